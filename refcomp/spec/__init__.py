@@ -1,0 +1,1 @@
+"""What programs are: types, the loop IR, graphs, operators, instructions and their text form."""

@@ -1,0 +1,116 @@
+"""The protocol that every back end implements, found through the `refcomp.backends` entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from refcomp.spec.ir import Func
+
+ARENA_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    """A machine to compile for. A back end subclasses it with what its rules read; its `repr` keys the cache."""
+
+    name: str
+    features: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Options:
+    """What default rules may assume. `constants` names the parameters whose contents are known at build time."""
+
+    strict: bool = False
+    check: bool = False
+    constants: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A func after the default rules, and a line for each rule that was taken or declined, with the reason."""
+
+    func: Func
+    report: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One lowering pass. An `exact` one keeps the bits; any other keeps the value over the reals."""
+
+    name: str
+    run: Callable[[Func], Func]
+    exact: bool = True
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a buffer lives: `at` is an argument's position, a constant's position, or a byte offset in the arena."""
+
+    space: Literal["argument", "constant", "arena"]
+    at: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of a lowered func, with a slot for each of its parameters and then for each of its scratch buffers."""
+
+    func: Func
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps that run in order as one native call. Steps share size parameters by name. A func is a one-step plan."""
+
+    steps: tuple[Step, ...]
+    arena_bytes: int = 0
+
+
+class Executable(Protocol):
+    """A compiled plan. Several threads may call it at once."""
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+
+    def __call__(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
+        """Run on arrays from the back end's `adopt` or `empty`, whose shapes and dtypes the caller has checked."""
+
+
+Cache = Callable[[str, Callable[[], bytes]], bytes]
+"""Returns the bytes stored under a key, calling the function to make them if there are none."""
+
+
+class Backend(Protocol):
+    """A kind of machine."""
+
+    def target(self, spelling: str) -> Target | None:
+        """The target that `spelling` names, or None if it is not one of this back end's."""
+
+    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
+        """Apply the default rules, which fit every valid func."""
+
+    def passes(self, target: Target) -> Sequence[Pass]:
+        """The passes that turn a scheduled func into a lowered one."""
+
+    def compile(
+        self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
+    ) -> Executable:
+        """Generate code. This needs no device; the call does."""
+
+    def unavailable(self, target: Target) -> str | None:
+        """Why code for `target` cannot run on this machine, or None if it can."""
+
+    def adopt(self, array: Any) -> Any:
+        """`array` as a contiguous array that executables take: the same memory where that is possible, else a copy."""
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        """A new array that executables take."""
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        """The contents of an array from `adopt` or `empty`."""

@@ -1,0 +1,74 @@
+"""The scalar types."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from refcomp.spec.errors import InvalidProgram
+
+
+class DType(Enum):
+    """A scalar type. Its value is the name that NumPy and TVMScript give it."""
+
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, spelling: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if spelling == "bfloat16" else spelling)
+        self.bytes: int = self.numpy.itemsize
+        self.bits: int = 8 * self.bytes
+        self.is_float = "float" in spelling
+        self.is_int = "int" in spelling
+        self.is_signed = spelling.startswith("int")
+
+    __hash__ = object.__hash__
+
+    def __str__(self) -> str:
+        return self.value
+
+    __repr__ = __str__
+
+    @property
+    def lowest(self) -> int | float:
+        """The value that no other is below: the identity of `max`."""
+        if self.is_float:
+            return -np.inf
+        return -(1 << self.bits - 1) if self.is_signed else 0
+
+    @property
+    def highest(self) -> int | float:
+        """The value that no other is above: the identity of `min`."""
+        if self.is_float:
+            return np.inf
+        return (1 << self.bits - self.is_signed) - 1 if self.is_int else 1
+
+
+BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 = DType
+INDEX = I64
+"""The type of every loop variable, block axis, size parameter and index."""
+
+
+def as_dtype(spelling: Any) -> DType:
+    """The type that a name, a NumPy dtype or a NumPy scalar type stands for."""
+    if isinstance(spelling, DType):
+        return spelling
+    try:
+        return DType(spelling if isinstance(spelling, str) else np.dtype(spelling).name)
+    except (ValueError, TypeError):
+        known = ", ".join(dtype.value for dtype in DType)
+        raise InvalidProgram(f"unknown dtype {str(spelling)!r}; the dtypes are {known}") from None

@@ -1,0 +1,240 @@
+"""Scalar expressions and the buffers they read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from refcomp.spec.dtypes import BOOL, INDEX, DType
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.node import Node, Tree, children, map_children
+
+ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max")
+BITWISE = ("and", "or", "xor", "shl", "shr")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+CHOICES = ("select", "if_then_else")
+SCOPES = ("global", "shared", "local", "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator")
+DEFAULT_BOUND = 2**31 - 1
+
+
+class Expr(Node):
+    """A scalar. `==` compares structure; `op("eq", a, b)` builds a comparison."""
+
+    dtype: DType
+
+    def __str__(self) -> str:
+        from refcomp.spec.text import show
+
+        return show(self)
+
+    def __add__(self, other: Operand) -> Expr:
+        return op("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return op("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return op("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return op("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return op("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return op("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return op("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return op("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return op("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return op("floormod", self, other)
+
+    def __neg__(self) -> Expr:
+        return op("neg", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return op("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return op("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return op("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return op("ge", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an IR expression has no truth value; compare it with TRUE, or test `is None`")
+
+
+Operand = Expr | int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """A literal, which `dtype` holds exactly. Build one with `const`."""
+
+    value: Any
+    dtype: DType = INDEX
+
+    def _key(self) -> tuple[Any, ...]:
+        return repr(self.value), self.dtype  # tells -0.0 from 0.0, and makes NaN equal itself
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """A loop variable, block axis or `Let` name. With a `bound`, it is a size parameter in [least, bound]."""
+
+    name: str
+    dtype: DType = INDEX
+    bound: int | None = None
+    least: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """An operation on scalars, whose meaning is in `spec.arithmetic`. Build one with `op`, `cast` or `bitcast`."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    children = ("args",)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a scratch buffer's elements map onto addresses. It never changes what a program computes.
+
+    Each `(axis, factor, offset)` in `aligns` pads the stride of `axis` until it is `offset` modulo `factor`.
+    A `swizzle` of `(bits, low, high)` XORs `bits` bits of the element offset, from bit `high`, into those from `low`.
+    """
+
+    aligns: tuple[tuple[int, int, int], ...] = ()
+    swizzle: tuple[int, int, int] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(Node):
+    """A row-major array. Its extents are constants or expressions of size parameters."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    scope: str = "global"
+    layout: Layout = Layout()
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
+        return Load(self, tuple(map(index, indices if isinstance(indices, tuple) else (indices,))))
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """One element of a buffer."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    children = ("indices",)
+
+    def __post_init__(self) -> None:
+        self.__dict__["dtype"] = self.buffer.dtype
+
+
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+ZERO, ONE = Const(0), Const(1)
+
+
+def const(value: Any, dtype: DType = INDEX) -> Const:
+    """A literal. A float is rounded to `dtype`; an integer must fit it."""
+    if dtype.is_float:
+        from refcomp.spec.arithmetic import round_float
+
+        return Const(round_float(value, dtype), dtype)
+    if not dtype.lowest <= value <= dtype.highest or value != int(value):
+        raise InvalidProgram(f"the constant {value} does not fit {dtype}")
+    return Const(bool(value) if dtype is BOOL else int(value), dtype)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    """`value` converted to `dtype`."""
+    return value if value.dtype is dtype else Op("cast", (value,), dtype)
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    """The bits of `value`, read as `dtype`."""
+    return value if value.dtype is dtype else Op("bitcast", (value,), dtype)
+
+
+def index(value: Operand) -> Expr:
+    """An integer or integer expression as an index."""
+    if not isinstance(value, Expr):
+        return const(value)
+    if not value.dtype.is_int:
+        raise InvalidProgram(f"an index must be an integer, but {value} is {value.dtype}")
+    return cast(value, INDEX)
+
+
+def op(name: str, *operands: Operand) -> Expr:
+    """An operation, unsimplified. Python numbers take the type of the other operands, which must agree."""
+    first = 1 if name in CHOICES else 0
+    dtype = next((arg.dtype for arg in operands[first:] if isinstance(arg, Expr)), INDEX)
+    args = tuple(
+        arg if isinstance(arg, Expr) else const(arg, dtype if place >= first else BOOL)
+        for place, arg in enumerate(operands)
+    )
+    for arg in args[first:]:
+        if arg.dtype is not dtype:
+            raise InvalidProgram(f"{name} mixes {dtype} and {arg.dtype}; cast one operand")
+    return Op(name, args, BOOL if name in COMPARISONS else dtype)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    """The conjunction of some conditions, without repeats."""
+    parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
+    return reduce(lambda left, right: Op("and", (left, right), BOOL), parts) if parts else TRUE
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    """The disjunction of some conditions."""
+    parts = [condition for condition in conditions if condition != FALSE]
+    return reduce(lambda left, right: Op("or", (left, right), BOOL), parts) if parts else FALSE
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that must all hold for `condition` to hold."""
+    if isinstance(condition, Op) and condition.name == "and":
+        return conjuncts(condition.args[0]) + conjuncts(condition.args[1])
+    return [] if condition == TRUE else [condition]
+
+
+def variables(tree: Node | Iterable[Node]) -> frozenset[Var]:
+    """The variables that occur in a tree. Those that occur only in a buffer's shape do not count."""
+    if not isinstance(tree, Node):
+        return frozenset().union(*map(variables, tree))
+    state = tree.__dict__
+    if "_variables" not in state:
+        if isinstance(tree, Var):
+            return frozenset((tree,))
+        state["_variables"] = variables(children(tree))
+    return state["_variables"]
+
+
+def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
+    """Replace uses of variables, all at once. Definitions are left alone."""
+
+    def visit(node: Node) -> Node:
+        if isinstance(node, Var):
+            return values.get(node, node)
+        return node if variables(node).isdisjoint(values) else map_children(node, visit)
+
+    return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)  # type: ignore[return-value]

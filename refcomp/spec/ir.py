@@ -1,0 +1,344 @@
+"""Statements, funcs and instruction records: the loop IR."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from refcomp.spec.expr import TRUE, Buffer, Expr, Var, substitute, variables
+from refcomp.spec.node import Node, map_children
+
+BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+VIRTUAL_AXES = ("vthread.x", "vthread.y", "vthread.z")
+GROUP_THREADS = {"thread": 1, "warp": 32, "warpgroup": 128}
+
+Notes = tuple[tuple[str, Any], ...]
+"""Annotations, sorted by key. A value is a bool, int, float, str or a tuple of those."""
+
+
+class LoopKind(StrEnum):
+    """How a loop runs. Every kind means what the serial loop means; the last three also promise no race."""
+
+    SERIAL = "serial"
+    UNROLLED = "unroll"
+    VECTOR = "vectorized"
+    PARALLEL = "parallel"
+    BOUND = "thread_binding"
+
+
+class Stmt(Node):
+    """A statement."""
+
+    def __str__(self) -> str:
+        from refcomp.spec.text import show
+
+        return show(self)
+
+
+Body = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """Write one element."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    children = ("indices", "value")
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """Run `body` for `var` from 0 up to `extent`. A bound loop names its GPU axis in `thread`."""
+
+    var: Var
+    extent: Expr
+    body: Body
+    kind: LoopKind = LoopKind.SERIAL
+    thread: str = ""
+    notes: Notes = ()
+    children = ("extent", "body")
+
+    @property
+    def concurrent(self) -> bool:
+        """Whether iterations may run at the same time."""
+        return self.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Node):
+    """A block's name for `value`. Its kind is spatial, reduce, scan or opaque; neither that nor `extent` is trusted."""
+
+    var: Var
+    kind: str
+    extent: Expr
+    value: Expr
+    children = ("extent", "value")
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Stmt):
+    """A named statement. Where `guard` holds: bind the axes, run `init` if every reduce axis is 0, then run `body`."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    body: Body
+    guard: Expr = TRUE
+    init: Body = ()
+    notes: Notes = ()
+    children = ("guard", "axes", "init", "body")
+
+    @property
+    def bindings(self) -> dict[Var, Expr]:
+        """Each axis's value."""
+        return {axis.var: axis.value for axis in self.axes}
+
+    @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        """The axes that decide when `init` runs."""
+        return tuple(axis for axis in self.axes if axis.kind == "reduce")
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    """Run `body` where `condition` holds and `orelse` elsewhere."""
+
+    condition: Expr
+    body: Body
+    orelse: Body = ()
+    children = ("condition", "body", "orelse")
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    """Run `body` for as long as `condition` holds."""
+
+    condition: Expr
+    body: Body
+    children = ("condition", "body")
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Stmt):
+    """Trap unless `condition` holds. Compiled code records the failure, goes on, and raises after the call."""
+
+    condition: Expr
+    message: str
+    children = ("condition",)
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    """Evaluate `value` once and call it `var` within `body`."""
+
+    var: Var
+    value: Expr
+    body: Body
+    children = ("value", "body")
+
+
+@dataclass(frozen=True, eq=False)
+class Alloc(Stmt):
+    """Give `body` a fresh, unwritten buffer."""
+
+    buffer: Buffer
+    body: Body
+    children = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Stmt):
+    """Wait for every thread of the GPU block. Only a lowered func has barriers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Commit(Stmt):
+    """Close a group: the asynchronous instructions that this thread has issued since its last commit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Stmt):
+    """Complete all but this thread's `pending` newest committed groups."""
+
+    pending: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Node):
+    """An instruction's operand. It starts at `indices`, and has its parameter's shape in the buffer's last axes."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    children = ("indices",)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Stmt):
+    """Run an instruction's body, with one tile for each of its parameters."""
+
+    instruction: Instruction
+    tiles: tuple[Tile, ...]
+    children = ("tiles",)
+
+
+@dataclass(frozen=True, eq=False)
+class Func(Node):
+    """Loops over buffers. `scratch` holds the buffers that live for the whole call.
+
+    In a `lowered` func, loops bound to `threadIdx` have per-thread meaning and buffers have their final size.
+    """
+
+    name: str
+    params: tuple[Buffer, ...]
+    body: Body
+    scratch: tuple[Buffer, ...] = ()
+    lowered: bool = False
+    notes: Notes = ()
+    children = ("body",)
+
+    def __str__(self) -> str:
+        from refcomp.spec.text import show
+
+        return show(self)
+
+    @cached_property
+    def sizes(self) -> tuple[Var, ...]:
+        """The size parameters, by name."""
+        buffers = [*self.params, *self.scratch, *(node.buffer for node in statements(self) if isinstance(node, Alloc))]
+        found = variables([self, *(extent for buffer in buffers for extent in buffer.shape)])
+        return tuple(sorted((var for var in found if var.bound is not None), key=lambda var: var.name))
+
+    @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        """The parameters that the func writes."""
+        stored = written(self.body)
+        return tuple(param for param in self.params if param in stored)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an instruction asks of one operand: where it lives, and the byte alignment of its start and of its rows."""
+
+    scopes: tuple[str, ...] = ("global", "shared", "local")
+    align: int = 1
+    row_align: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction(Node):
+    """A machine instruction: what it means, what it needs, and how it is emitted.
+
+    `issuer` is a key of GROUP_THREADS: that many threads issue it together, and it runs once for them all.
+    An `asynchronous` one completes at a `Wait`. `tensor_core` names the rounding rule of a block dot product, whose
+    `body` is then its meaning over the reals. `emit` pairs a language ("cuda", "llvm") with a template, and `feature`
+    is what a target must have.
+    """
+
+    name: str
+    body: Func
+    needs: tuple[Needs, ...]
+    emit: tuple[tuple[str, str], ...] = ()
+    feature: str = ""
+    issuer: str = "thread"
+    asynchronous: bool = False
+    tensor_core: str = ""
+
+
+def inner(node: Node) -> Body:
+    """The statements directly within a statement or func."""
+    state = node.__dict__
+    if not isinstance(node, Stmt | Func):
+        return ()
+    return state.get("init", ()) + state.get("body", ()) + state.get("orelse", ())
+
+
+def statements(tree: Node | Iterable[Stmt]) -> list[Stmt]:
+    """Every statement of a tree, parents first and in program order. It skips expressions, so it is quick."""
+    found: list[Stmt] = []
+    pending = list((tree,) if isinstance(tree, Stmt) else inner(tree) if isinstance(tree, Node) else tree)[::-1]
+    while pending:
+        found.append(pending.pop())
+        pending += inner(found[-1])[::-1]
+    return found
+
+
+def written(tree: Node | Iterable[Stmt]) -> set[Buffer]:
+    """The buffers that some statements write."""
+    found = set()
+    for stmt in statements(tree):
+        if isinstance(stmt, Store):
+            found.add(stmt.buffer)
+        elif isinstance(stmt, Call):
+            body = stmt.instruction.body
+            found |= {tile.buffer for tile, param in zip(stmt.tiles, body.params, strict=True) if param in body.outputs}
+    return found
+
+
+def nest(loops: Iterable[For], body: Body) -> Body:
+    """`body` within copies of `loops`, outermost first."""
+    for loop in reversed(list(loops)):
+        body = (loop.but(body=body),)
+    return body
+
+
+def identifier(text: str) -> str:
+    """The nearest name to `text` that the text form can use for a func, buffer or variable."""
+    name = unicodedata.normalize("NFKC", text)
+    if not name.isidentifier():
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        name = name if name.isidentifier() else f"v{name}"
+    return f"{name}_" if keyword.iskeyword(name) or name in ("T", "I", "R", "range", "__debug__") else name
+
+
+def fresh(name: str, taken: Container[str]) -> str:
+    """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
+    candidate, count = name, 0
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+def names(func: Func) -> set[str]:
+    """The names of a func's buffers and variables."""
+    found = {item.name for item in (*func.params, *func.scratch, *func.sizes)}
+    for stmt in statements(func):
+        if isinstance(stmt, For | Let):
+            found.add(stmt.var.name)
+        elif isinstance(stmt, Block):
+            found.update(axis.var.name for axis in stmt.axes)
+        elif isinstance(stmt, Alloc):
+            found.add(stmt.buffer.name)
+    return found
+
+
+def unique_names(func: Func) -> Func:
+    """Rename loops and blocks so that a name picks out one of them. The first to use a name keeps it."""
+    taken = names(func)
+    block_names = {stmt.name for stmt in statements(func) if isinstance(stmt, Block)}
+    loops: set[str] = set()
+    blocks: set[str] = set()
+
+    def visit(node: Node) -> Node:
+        if isinstance(node, For):
+            if node.var.name in loops:
+                var = Var(fresh(node.var.name, taken))
+                taken.add(var.name)
+                node = node.but(var=var, body=substitute(node.body, {node.var: var}))
+            loops.add(node.var.name)
+        elif isinstance(node, Block):
+            if node.name in blocks:
+                node = node.but(name=fresh(node.name, block_names))
+                block_names.add(node.name)
+            blocks.add(node.name)
+        return map_children(node, visit) if inner(node) else node
+
+    return map_children(func, visit)

@@ -1,0 +1,110 @@
+"""The base of every IR node: equality by structure, and the one generic traversal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Self, TypeVar
+
+N = TypeVar("N", bound="Node")
+Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")
+
+
+class Node:
+    """An immutable tree node. Subclasses are frozen dataclasses with `eq=False`.
+
+    `children` names the fields that hold nodes or tuples of nodes.
+    """
+
+    children: ClassVar[tuple[str, ...]] = ()
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+
+    def _fields(self) -> tuple[Any, ...]:
+        state = self.__dict__
+        return tuple([state[name] for name in self.__match_args__])
+
+    def _key(self) -> tuple[Any, ...]:
+        return self._fields()
+
+    def __hash__(self) -> int:
+        state = self.__dict__
+        if "_hash" not in state:
+            state["_hash"] = hash(self._key())
+        return state["_hash"]
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        return type(other) is type(self) and hash(self) == hash(other) and self._key() == other._key()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._fields()  # the cached hash holds for this process only
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        state = self.__dict__
+        return type(self)(**{name: state[name] for name in self.__match_args__} | changes)
+
+
+def children(node: Node) -> list[Node]:
+    """The nodes directly below `node`, in field order."""
+    found: list[Node] = []
+    for name in node.children:
+        value = node.__dict__[name]
+        if type(value) is tuple:
+            found += value
+        else:
+            found.append(value)
+    return found
+
+
+def walk(tree: Node | Iterable[Node]) -> Iterator[Node]:
+    """Every node of a tree, or of several, parents first and in program order."""
+    pending = [tree] if isinstance(tree, Node) else list(tree)[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        if node.children:
+            pending += children(node)[::-1]
+
+
+def find(tree: Node | Iterable[Node], kind: type[N]) -> list[N]:
+    """Every node of one class, parents first and in program order."""
+    return [node for node in walk(tree) if isinstance(node, kind)]
+
+
+def _map_all(nodes: tuple[Node, ...], change: Callable[[Any], Any]) -> tuple[Node, ...]:
+    result: list[Node] = []
+    same = True
+    for node in nodes:
+        new = change(node)
+        same = same and new is node
+        if type(new) is tuple:
+            result += new
+        else:
+            result.append(new)
+    return nodes if same else tuple(result)
+
+
+def map_children(tree: Tree, change: Callable[[Any], Any]) -> Tree:
+    """Apply `change` to each child. Within a tuple it may return a tuple, which is spliced in."""
+    if isinstance(tree, tuple):
+        return _map_all(tree, change)  # type: ignore[return-value]
+    changes = {}
+    for name in tree.children:
+        old = tree.__dict__[name]
+        new = _map_all(old, change) if type(old) is tuple else change(old)
+        if new is not old:
+            changes[name] = new
+    return tree.but(**changes) if changes else tree  # type: ignore[return-value]
+
+
+def rewrite(tree: Tree, change: Callable[[Any], Any]) -> Tree:
+    """Apply `change` to every node, children first. It returns the new node, a tuple to splice in, or None to keep."""
+
+    def visit(node: Node) -> Any:
+        if node.children:
+            node = map_children(node, visit)
+        new = change(node)
+        return node if new is None else new
+
+    return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)
