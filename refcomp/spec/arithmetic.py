@@ -1,0 +1,257 @@
+"""What every scalar operation means, on NumPy arrays. Each is defined for all operands, and none warns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from refcomp.spec import elementary
+from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType
+from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op
+
+Array = np.ndarray
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How many operands an operation takes, and the types they may share. A choice's first operand is a bool."""
+
+    arity: int
+    dtypes: frozenset[DType]
+
+
+ANY = frozenset(DType)
+INTS = frozenset(dtype for dtype in DType if dtype.is_int)
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+SIGNATURES: dict[str, Signature] = {
+    name: Signature(arity, dtypes)
+    for names, arity, dtypes in (
+        (("add", "sub", "mul", "div", "mod", "floordiv", "floormod"), 2, INTS | FLOATS),
+        (("neg", "abs"), 1, INTS | FLOATS),
+        (("min", "max", *COMPARISONS), 2, ANY),
+        (("and", "or", "xor"), 2, INTS | {BOOL}),
+        (("not",), 1, INTS | {BOOL}),
+        (("shl", "shr"), 2, INTS),
+        (CHOICES, 3, ANY),
+        (("cast",), 1, ANY),
+        (("bitcast",), 1, INTS | FLOATS),
+        (("fma",), 3, FLOATS),
+        (("sqrt", "floor", "ceil", "trunc", "round"), 1, FLOATS),
+        ([name for name in elementary.NAMES if name != "pow"], 1, FLOATS),
+        (("pow",), 2, FLOATS),
+    )
+    for name in names
+}
+_HALVES = (F16.numpy, BF16.numpy)
+
+
+@np.errstate(all="ignore")
+def apply(name: str, args: Sequence[Array], dtype: DType) -> Array:
+    """The operation `name` on arrays that broadcast together. `dtype` is the result's. It may share an operand's memory."""
+    if name == "cast":
+        return np.asarray(_cast(args[0], dtype))
+    if name == "bitcast":
+        return np.asarray(args[0]).view(dtype.numpy)
+    if name in CHOICES:
+        return np.where(*args)
+    if args[0].dtype in _HALVES:
+        wide = _FLOAT[name](*[arg.astype(np.float32) for arg in args])
+        return np.asarray(wide).astype(dtype.numpy, copy=False)
+    return np.asarray((_FLOAT if args[0].dtype.kind == "f" else _INTEGER)[name](*args))
+
+
+def round_float(value: Any, dtype: DType) -> float:
+    """The value of `dtype` that is nearest to a Python number, with ties to even."""
+    if isinstance(value, int):
+        spare = max(value.bit_length() - 53, 0) if dtype is not F64 else 0
+        value = _nearest_double((value >> spare | (value % (1 << spare) != 0)) << spare)  # rounded to odd
+    return float(value) if dtype is F64 else float(apply("cast", [np.array(float(value))], dtype))
+
+
+def _nearest_double(value: int | Fraction) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def _bits(x: Array) -> Array:
+    return np.asarray(x).view(f"i{x.itemsize}")
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what it lacks."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _to_odd(rounded: Array, error: Array) -> Array:
+    """`rounded + error`, rounded to odd. Rounding that to a type with two bits fewer is then a single rounding."""
+    inexact = np.abs(error) > 0
+    too_far = inexact & (np.signbit(error) != np.signbit(rounded))
+    return np.asarray((_bits(rounded) - too_far) | inexact).view(rounded.dtype)
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    if x.dtype in _HALVES:
+        x = x.astype(np.float32)
+    if dtype is BOOL:
+        return x != 0
+    if dtype.is_int and x.dtype.kind == "f":
+        x = x.astype(np.float64, copy=False)
+        above = x >= float(dtype.highest + 1)
+        inside = np.where(above | np.isnan(x), 0, np.maximum(x, float(dtype.lowest))).astype(dtype.numpy)
+        return np.where(above, dtype.numpy.type(dtype.highest), inside)
+    if dtype is BF16 and x.dtype != np.float32:
+        if x.dtype.kind != "f" and x.itemsize == 8:
+            x = _to_odd(*_two_sum((x >> 32) * 2.0**32, (x & 0xFFFFFFFF) * 1.0))
+        wide = x.astype(np.float64)
+        narrow = wide.astype(np.float32)
+        x = _to_odd(narrow, wide - narrow)
+    return x.astype(dtype.numpy, copy=False)
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    if a.dtype == np.float64:
+        return _fma_double(a, b, c)
+    product = a.astype(np.float64) * b.astype(np.float64)
+    total = np.asarray(product + c)
+    # Rounding twice differs from rounding once only if the first lands halfway between two floats. Among normal
+    # numbers the low 29 bits show that, and among subnormal ones the second rounding underflows.
+    try:
+        result = _narrow_unless_tiny(total)
+        low = total.view(np.int64)
+        if np.left_shift(low, 35, out=low).min(initial=0) != -(1 << 63):
+            return result
+    except FloatingPointError:
+        pass
+    return _to_odd(*_two_sum(product, c.astype(np.float64))).astype(np.float32)
+
+
+@np.errstate(under="raise")
+def _narrow_unless_tiny(x: Array) -> Array:
+    return x.astype(np.float32)
+
+
+def _fma_double(a: Array, b: Array, c: Array) -> Array:
+    """Dekker's exact product, then a three-term sum through round-to-odd. Fractions take what is out of their range."""
+    a, b, c = np.broadcast_arrays(a, b, c)
+    product = a * b
+    (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
+    residue = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+    high, low = _two_sum(c, product)
+    exact = high + _to_odd(*_two_sum(low, residue))
+    finite = np.isfinite(a) & np.isfinite(b)
+    ordinary = finite & np.isfinite(c) & (a != 0) & (b != 0)
+    result = np.where(ordinary, exact, np.where(finite & ~np.isfinite(c), c, product + c))
+    for at in np.flatnonzero(ordinary & ~(np.isfinite(exact) & (np.abs(product) > 2.0**-900))):
+        result.flat[at] = _nearest_double(Fraction(a.flat[at]) * Fraction(b.flat[at]) + Fraction(c.flat[at]))
+    return result
+
+
+def _split(x: Array) -> tuple[Array, Array]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _extremum(pick: np.ufunc, merge_signs: np.ufunc) -> Callable[[Array, Array], Array]:
+    def run(a: Array, b: Array) -> Array:
+        result, ties = pick(a, b), a == b
+        return np.where(ties, merge_signs(_bits(a), _bits(b)).view(a.dtype), result) if ties.any() else result
+
+    return run
+
+
+def _or_dividend(remainder: np.ufunc) -> Callable[[Array, Array], Array]:
+    return lambda a, b: remainder(a, b) if b.all() else np.where(b == 0, a, remainder(a, b))
+
+
+@cache
+def _program(name: str, dtype: DType) -> tuple[list[Any], list[tuple[int, str, list[int], DType]], int]:
+    """An elementary function as registers that hold its constants, operations on them, and the result's register."""
+    definition = elementary.definition(name, dtype)
+    places: dict[Expr, int] = {param: at for at, param in enumerate(definition.params)}
+    registers: list[Any] = [None] * len(places)
+    operations = []
+
+    def place(expr: Expr) -> int:
+        if expr not in places:
+            operands = [place(arg) for arg in expr.args] if isinstance(expr, Op) else []
+            places[expr] = len(registers)
+            registers.append(np.array(expr.value, expr.dtype.numpy) if isinstance(expr, Const) else None)
+            if isinstance(expr, Op):
+                operations.append((places[expr], expr.name, operands, expr.dtype))
+        return places[expr]
+
+    for var, value in definition.steps:
+        places[var] = place(value)
+    return registers, operations, place(definition.result)
+
+
+def _elementary(name: str) -> Callable[..., Array]:
+    def run(*args: Array) -> Array:
+        constants, operations, last = _program(name, F32 if args[0].dtype == np.float32 else F64)
+        shape = np.broadcast_shapes(*(arg.shape for arg in args))
+        flat = [np.broadcast_to(arg, shape).reshape(-1) for arg in args]
+        result = np.empty(flat[0].size, args[0].dtype)
+        for start in range(0, result.size, 8192):  # in pieces, so that the temporaries stay in the cache
+            registers = [arg[start : start + 8192] for arg in flat] + constants[len(args) :]
+            for target, operation, operands, dtype in operations:
+                registers[target] = apply(operation, [registers[at] for at in operands], dtype)
+            result[start : start + 8192] = registers[last]
+        return result.reshape(shape)
+
+    return run
+
+
+_SHARED: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "abs": np.absolute,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+# NumPy gives 0 for x // 0, wraps MIN // -1, and reads a shift count as unsigned, all as refcomp does.
+_INTEGER = _SHARED | {
+    "div": lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
+    "mod": _or_dividend(np.fmod),
+    "floordiv": np.floor_divide,
+    "floormod": _or_dividend(np.remainder),
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+}
+_FLOAT = _SHARED | {
+    "div": np.divide,
+    "mod": np.fmod,
+    "floordiv": lambda a, b: np.floor(a / b),
+    "floormod": lambda a, b: a - np.floor(a / b) * b,
+    "min": _extremum(np.minimum, np.bitwise_or),
+    "max": _extremum(np.maximum, np.bitwise_and),
+    "fma": _fma,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "round": np.rint,
+    **{name: _elementary(name) for name in elementary.NAMES},
+}
