@@ -1,0 +1,239 @@
+"""Prints the loop IR as TVMScript."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from refcomp.spec import ir
+from refcomp.spec.dtypes import BOOL, I32, INDEX
+from refcomp.spec.expr import CHOICES, DEFAULT_BOUND, TRUE, Buffer, Const, Expr, Load, Op, Var, variables
+from refcomp.spec.text.spelling import AND, ATOM, CALLS, COMPARE, INFIX, NOT, OR, REMAP, SIGN
+
+Extents = Mapping[Var, Expr]
+"""The extent of each enclosing loop."""
+
+
+def literal(value: Any) -> str:
+    """A string, a number or a tuple of those, as the text form writes it."""
+    if isinstance(value, str):
+        return '"' + "".join('\\"' if char == '"' else repr(char)[1:-1] for char in value) + '"'
+    if isinstance(value, tuple):
+        return "[" + ", ".join(map(literal, value)) + "]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'T.float64("{value}")'
+    return str(value)
+
+
+def _notes(notes: ir.Notes) -> str:
+    return "{" + ", ".join(f"{literal(key)}: {literal(value)}" for key, value in notes) + "}"
+
+
+def _typed(constant: Const) -> str:
+    value, dtype = constant.value, constant.dtype
+    if dtype.is_float and not math.isfinite(value):
+        return f'T.{dtype}("{value}")'
+    if dtype.is_float and not (abs(value) < 1e9 and value == int(value)):
+        short = float(str(dtype.numpy.type(value)))
+        value = short if float(dtype.numpy.type(short)) == value else value
+    return f"T.{dtype}({value})"
+
+
+def _operands(args: tuple[Expr, ...], levels: Iterable[int]) -> list[str]:
+    """Operands of one type. An int32 or int64 literal goes bare only where another operand tells its type."""
+    texts = [expression(arg, level) for arg, level in zip(args, levels, strict=False)]
+    if args and isinstance(args[0], Const) and all(isinstance(arg, Const) for arg in args):
+        return [_typed(args[0]), *texts[1:]]
+    return [_beside(arg, text) for arg, text in zip(args, texts, strict=True)]
+
+
+def _beside(value: Expr, text: str) -> str:
+    return str(value.value) if isinstance(value, Const) and value.dtype is I32 else text
+
+
+def _operation(node: Op) -> tuple[str, int]:
+    name, args = node.name, node.args
+    called = f"T.{CALLS.get(name, (name,))[0]}"
+    if name in ("cast", "bitcast"):
+        operand = _operands(args, [OR])[0]
+        return f'{called}("{node.dtype}", {operand})', ATOM
+    if name == "neg":
+        return "-" + _operands(args, [ATOM])[0], SIGN
+    if name == "not" and node.dtype is BOOL:
+        return "not " + expression(args[0], NOT), NOT
+    if name in INFIX:
+        symbol, level = INFIX[name]
+        if node.dtype is BOOL if level <= AND else name != "div" or node.dtype.is_float:
+            return f" {symbol} ".join(_operands(args, [level + (level == COMPARE), level + 1])), level
+    first = 1 if name in CHOICES else 0
+    texts = [*map(expression, args[:first]), *_operands(args[first:], [OR] * len(args))]
+    return f"{called}({', '.join(texts)})", ATOM
+
+
+def expression(node: Expr, level: int = OR) -> str:
+    """An expression, in parentheses if it binds more loosely than `level`."""
+    match node:
+        case Var():
+            return node.name
+        case Const():
+            return str(node.value) if node.dtype is INDEX else _typed(node)
+        case Load():
+            return element(node.buffer, node.indices)
+        case Op():
+            text, own = _operation(node)
+            return text if own >= level else f"({text})"
+    raise TypeError(f"{type(node).__name__} is not an expression")
+
+
+def _index(node: Expr) -> str:
+    """An index, without the widening cast that the parser puts back."""
+    match node:
+        case Op("cast", (Load() | Var() | Op() as narrow,)) if narrow.dtype.is_int and node.dtype is INDEX:
+            return expression(narrow)
+    return expression(node)
+
+
+def element(buffer: Buffer, indices: tuple[Expr, ...]) -> str:
+    """One element of a buffer."""
+    return f"{buffer.name}[{', '.join(map(_index, indices)) or '()'}]"
+
+
+def buffer_type(buffer: Buffer) -> str:
+    """The arguments that declare a buffer."""
+    shape = ", ".join(map(expression, buffer.shape)) + "," * (len(buffer.shape) == 1)
+    text = f'({shape}), "{buffer.dtype}"'
+    if buffer.scope != "global":
+        text += f", scope={literal(buffer.scope)}"
+    if buffer.layout.aligns:
+        text += f", aligns={literal(buffer.layout.aligns)}"
+    if buffer.layout.swizzle:
+        text += f", swizzle={literal(buffer.layout.swizzle)}"
+    return text
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    """Lines as the body of a compound statement."""
+    return [f"    {line}" if line else line for line in lines] or ["    T.evaluate(0)"]
+
+
+def suite(body: ir.Body, extents: Extents, open_ended: bool = True) -> list[str]:
+    """Statements. A last `Let` or `Alloc` needs no `with`, as a name lasts to the end of its suite."""
+    lines: list[str] = []
+    for place, stmt in enumerate(body, 1):
+        lines += _statement(stmt, extents, open_ended and place == len(body))
+    return lines
+
+
+def _plain(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.SERIAL and not stmt.notes
+
+
+def _loop(loop: ir.For, extents: Extents) -> list[str]:
+    grid = [loop]
+    while _plain(loop) and len(grid[-1].body) == 1 and isinstance(below := grid[-1].body[0], ir.For) and _plain(below):
+        if not variables(below.extent).isdisjoint(outer.var for outer in grid):
+            break
+        grid.append(below)
+    arguments = [expression(each.extent) for each in grid]
+    if loop.kind is ir.LoopKind.BOUND:
+        arguments.append(f"thread={literal(loop.thread)}")
+    if loop.notes:
+        arguments.append(f"annotations={_notes(loop.notes)}")
+    iterator = "T.grid" if len(grid) > 1 else "range" if _plain(loop) else f"T.{loop.kind}"
+    body = suite(grid[-1].body, {**extents, **{each.var: each.extent for each in grid}})
+    return [f"for {', '.join(each.var.name for each in grid)} in {iterator}({', '.join(arguments)}):", *indent(body)]
+
+
+def axis_line(axis: ir.Axis) -> str:
+    """The definition of one block axis."""
+    return f"{axis.var.name} = T.axis.{axis.kind}({expression(axis.extent)}, {expression(axis.value)})"
+
+
+def _axes(axes: tuple[ir.Axis, ...], extents: Extents) -> Iterator[str]:
+    def whole_loop(axis: ir.Axis) -> bool:
+        return axis.kind in REMAP and isinstance(axis.value, Var) and extents.get(axis.value) == axis.extent
+
+    for remapped, group in groupby(axes, whole_loop):
+        run = list(group)
+        if remapped and len(run) > 1:
+            names = ", ".join(axis.var.name for axis in run)
+            kinds = "".join(REMAP[axis.kind] for axis in run)
+            yield f'{names} = T.axis.remap("{kinds}", [{", ".join(expression(axis.value) for axis in run)}])'
+        else:
+            yield from map(axis_line, run)
+
+
+def _block(block: ir.Block, extents: Extents) -> list[str]:
+    lines = list(_axes(block.axes, extents))
+    if block.guard != TRUE:
+        lines.append(f"T.where({expression(block.guard)})")
+    if block.notes:
+        lines.append(f"T.sblock_attr({_notes(block.notes)})")
+    if block.init:
+        lines += ["with T.init():", *indent(suite(block.init, extents))]
+    return [f"with T.sblock({literal(block.name)}):", *indent(lines + suite(block.body, extents))]
+
+
+def _statement(stmt: ir.Stmt, extents: Extents, last: bool) -> list[str]:
+    match stmt:
+        case ir.Store(buffer, indices, value):
+            return [f"{element(buffer, indices)} = {_beside(value, expression(value))}"]
+        case ir.For():
+            return _loop(stmt, extents)
+        case ir.Block():
+            return _block(stmt, extents)
+        case ir.If(condition, body, orelse):
+            lines = [f"if {expression(condition)}:", *indent(suite(body, extents))]
+            return [*lines, "else:", *indent(suite(orelse, extents))] if orelse else lines
+        case ir.While(condition, body):
+            return [f"while {expression(condition)}:", *indent(suite(body, extents))]
+        case ir.Assert(condition, message):
+            return [f"assert {expression(condition)}, {literal(message)}"]
+        case ir.Let(var, value, body) if last:
+            return [f"{var.name}: T.let[T.{var.dtype}] = {expression(value)}", *suite(body, extents)]
+        case ir.Let(var, value, body):
+            return [f"with T.LetStmt({expression(value)}) as {var.name}:", *indent(suite(body, extents))]
+        case ir.Alloc(buffer, body) if last:
+            return [f"{buffer.name} = T.alloc_buffer({buffer_type(buffer)})", *suite(body, extents)]
+        case ir.Alloc(buffer, body):
+            return [f"with T.alloc_buffer({buffer_type(buffer)}) as {buffer.name}:", *indent(suite(body, extents))]
+        case ir.Barrier():
+            return ['T.tvm_storage_sync("shared")']
+        case ir.Commit():
+            return ["T.ptx_commit_group()"]
+        case ir.Wait(pending):
+            return [f"T.ptx_wait_group({pending})"]
+        case ir.Call(instruction, tiles):
+            arguments = [literal(instruction.name), *(element(tile.buffer, tile.indices) for tile in tiles)]
+            return [f"T.call_instruction({', '.join(arguments)})"]
+    raise TypeError(f"{type(stmt).__name__} is not a statement")
+
+
+def size_line(size: Var) -> str:
+    """The declaration of a size parameter."""
+    limits = [f"bound={size.bound}"] * (size.bound != DEFAULT_BOUND) + [f"least={size.least}"] * (size.least != 0)
+    return f"{size.name} = T.int64({', '.join(limits)})"
+
+
+def function(func: ir.Func) -> list[str]:
+    """A func. As in TVM, a parameter whose shape has a size parameter is a handle that the body matches."""
+    lines = [f"T.func_attr({_notes(func.notes)})"] if func.notes else []
+    lines += map(size_line, func.sizes)
+    params = []
+    for param in func.params:
+        if variables(param.shape):
+            handle = ir.fresh(f"{param.name}_handle", ir.names(func))
+            params.append(f"{handle}: T.handle")
+            lines.append(f"{param.name} = T.match_buffer({handle}, {buffer_type(param)})")
+        else:
+            params.append(f"{param.name}: T.Buffer({buffer_type(param)})")
+    lines += [f"{buffer.name} = T.sblock_alloc_buffer({buffer_type(buffer)})" for buffer in func.scratch]
+    match func.body:
+        case (ir.Block("root"),):  # the parser takes one root block off
+            lines += _block(ir.Block("root", (), func.body), {})
+        case _:
+            lines += suite(func.body, {}, open_ended=False)
+    decorator = "@T.prim_func(lowered=True)" if func.lowered else "@T.prim_func(s_tir=True)"
+    return [decorator, f"def {func.name}({', '.join(params)}):", *indent(lines)]
