@@ -53,7 +53,7 @@ _HALVES = (F16.numpy, BF16.numpy)
 
 @np.errstate(all="ignore")
 def apply(name: str, args: Sequence[Array], dtype: DType) -> Array:
-    """The operation `name` on arrays that broadcast together. `dtype` is the result's. It may share an operand's memory."""
+    """The operation `name` on arrays that broadcast together. The result, of `dtype`, may be a view of an operand."""
     if name == "cast":
         return np.asarray(_cast(args[0], dtype))
     if name == "bitcast":

@@ -1,0 +1,115 @@
+"""The elementary functions against mpmath and the C library."""
+
+import math
+import os
+
+import mpmath
+import numpy as np
+import pytest
+
+from refcomp.spec.arithmetic import apply
+from refcomp.spec.dtypes import BF16, F16, F32, F64
+from refcomp.spec.elementary import NAMES
+
+SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
+LIMITS = {
+    name: limit
+    for limit, names in {
+        1: "exp log log2 log10 log1p pow",
+        2: "exp2 expm1 erf rsqrt sin cos acos atan sinh cosh asinh atanh",
+        3: "sigmoid tanh asin acosh",
+        4: "tan",
+    }.items()
+    for name in names.split()
+}
+LIBM = {name: getattr(np, name, None) for name in NAMES} | {
+    "erf": np.vectorize(math.erf),
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+EXACT = {name: getattr(mpmath, name, None) for name in NAMES} | {
+    "exp2": lambda x: mpmath.power(2, x),
+    "log2": lambda x: mpmath.log(x, 2),
+    "pow": mpmath.power,
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+}
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    with np.errstate(all="ignore"):
+        yield
+
+
+def operands(name, dtype, count):
+    """Every binade, ordinary sizes, and the neighbourhoods of 1, of overflow and of the multiples of pi/2."""
+    random = np.random.default_rng(1)
+    most = math.log(np.finfo(dtype.numpy).max)
+    anything = random.integers(0, 256, count * dtype.bytes, np.uint8).view(dtype.numpy)
+    spread = [random.uniform(-limit, limit, count) for limit in (1, 2, 7, 1.1 * most, 1.6 * most)]
+    near_one = 1 + random.normal(size=count) * 2.0 ** random.uniform(-30, 0, count)
+    turns = np.round(2.0 ** random.uniform(0, 44, count)) * (np.pi / 2)
+    x = np.concatenate([anything, *spread, near_one, near_one - 1, -near_one, turns]).astype(dtype.numpy)
+    if name == "pow":
+        return [np.abs(x), (random.uniform(-1.2, 1.1, x.size) * most / np.log(np.abs(x))).astype(dtype.numpy)]
+    return [x[np.abs(x) < 2.0**45] if dtype is F64 and name in ("sin", "cos", "tan") else x]
+
+
+def worst_error(name, dtype):
+    """In units in the last place. Where the C library gives no finite number, the result must equal its result."""
+    args = operands(name, dtype, SCALE * (10000 if dtype is F32 else 100))
+    got, want = apply(name, args, dtype), LIBM[name](*[arg.astype(np.float64) for arg in args])
+    finite = np.isfinite(want.astype(dtype.numpy))
+    np.testing.assert_array_equal(got[~finite], want[~finite].astype(dtype.numpy))
+    got, want, args = got[finite], want[finite], [arg[finite].tolist() for arg in args]
+    error = got - want
+    if dtype is F64:
+        with mpmath.workprec(120):
+            for at in np.flatnonzero((want != 0) & np.isfinite(args).all(axis=0)):
+                unit = mpmath.mpf(np.spacing(abs(want[at])))
+                error[at] = (mpmath.mpf(got[at]) - EXACT[name](*[mpmath.mpf(arg[at]) for arg in args])) / unit
+        return np.abs(error).max()
+    return np.abs(error / np.spacing(np.abs(want).astype(np.float32))).max()
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_error_is_within_the_documented_limit(name, dtype):
+    assert worst_error(name, dtype) <= LIMITS[name]
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_special_values(name, dtype):
+    values = np.array([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 2, -2, 3, -3, 0.5, -0.5])
+    args = [values[:, None], values] if name == "pow" else [values]
+    want = np.vectorize(math_pow)(*args) if name == "pow" else LIBM[name](*args)
+    got = apply(name, [arg.astype(dtype.numpy) for arg in args], dtype).astype(np.float64)
+    special = ~np.isfinite(want) | (want == np.round(want))
+    assert list(map(repr, got[special])) == list(map(repr, want[special]))
+
+
+def math_pow(x, y):
+    """C's pow. NumPy's takes a square root for an exponent of a half, which differs at -0 and -inf."""
+    try:
+        return math.pow(x, y)
+    except ValueError:
+        return np.power(x, y)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_results_that_a_float_holds_are_exact(dtype):
+    limit = 2 ** (np.finfo(dtype.numpy).nmant + 1)
+    powers = [(x, y, x**y) for x in range(-300, 300) for y in range(54) if abs(x**y) <= limit]
+    x, y, want = np.array(powers, dtype.numpy).T
+    np.testing.assert_array_equal(apply("pow", [x, y], dtype), want)
+    counts = np.arange(-149, 128).astype(dtype.numpy)
+    twos = np.ldexp(1.0, counts.astype(int)).astype(dtype.numpy)
+    np.testing.assert_array_equal(apply("exp2", [counts], dtype), twos)
+    np.testing.assert_array_equal(apply("log2", [twos], dtype), counts)
+    assert apply("log10", [np.array([10**k for k in range(11)], dtype.numpy)], dtype).tolist() == list(range(11))
+
+
+def test_a_float64_angle_past_the_limit_gives_nan():
+    for name in ("sin", "cos", "tan"):
+        assert np.isnan(apply(name, [np.array([2.0**45, -1e300])], F64)).all()
