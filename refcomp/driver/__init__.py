@@ -1,0 +1,58 @@
+"""`build` and `lower`: from a program and a target's name to something that runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.kernel import Kernel
+from refcomp.spec.backend import Scheduled
+from refcomp.spec.errors import Error, ScheduleError
+from refcomp.spec.ir import Func
+
+
+def build(x: Any, target: str = "cpu", threads: int | None = None, strict: bool = False, check: bool = False) -> Any:
+    """Compile a func, a Schedule or a graph, and return it as a callable.
+
+    `strict` allows only steps that keep the bits. `check` replays every step and pass in the interpreter, and matches
+    every call against it.
+    """
+    compiler = Compiler.create(target, threads, strict, check)
+    if _is_graph(x):
+        from refcomp.driver.graphs import build_graph
+
+        return build_graph(x, compiler)
+    return Kernel(compiler, _lower_func(x, compiler))
+
+
+def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False) -> Any:
+    """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
+    compiler = Compiler.create(target, None, strict, check)
+    if _is_graph(x):
+        from refcomp.driver.graphs import lower_graph
+
+        return lower_graph(x, compiler)
+    return _lower_func(x, compiler).func
+
+
+def _is_graph(x: Any) -> bool:
+    if isinstance(x, Func):
+        return False
+    from refcomp.spec.graph import Graph
+
+    return isinstance(x, Graph)
+
+
+def _lower_func(x: Any, compiler: Compiler) -> Scheduled:
+    if isinstance(x, Func):
+        return compiler.lower(x)
+    from refcomp.schedule import Schedule
+
+    if not isinstance(x, Schedule):
+        raise Error(
+            f"expected a func, a Schedule or a graph, got {type(x).__name__}; "
+            "refcomp.parse reads text and refcomp.load reads a file"
+        )
+    if compiler.strict and not x.exact:
+        raise ScheduleError("strict=True allows only exact steps, and this schedule has one that rounds", "strict")
+    return compiler.lower(x.func, scheduled=True)

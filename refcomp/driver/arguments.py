@@ -1,0 +1,139 @@
+"""Turns what a caller passes into checked arrays and the values of size parameters."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from refcomp.spec.affine import linear, simplify
+from refcomp.spec.backend import Backend
+from refcomp.spec.dtypes import DType
+from refcomp.spec.errors import Error
+from refcomp.spec.expr import Buffer, Const, Expr, Var, const, substitute, variables
+
+_HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory
+
+
+def array_module(backend: Backend) -> Any:
+    """The library, such as NumPy or CuPy, whose arrays a back end takes."""
+    return _module_of(type(backend.empty((0,), np.dtype(np.uint8))))
+
+
+@cache
+def _module_of(kind: type) -> Any:
+    return sys.modules[kind.__module__.partition(".")[0]]
+
+
+def view(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
+    """The argument `name` as a NumPy array or one of the back end's, over the same memory."""
+    array = value if type(value) is np.ndarray else _as_array(name, value, dtype, backend)
+    if array.dtype != dtype.numpy:
+        raise Error(f"{name} must be {dtype}, but it is {array.dtype}")
+    return array
+
+
+def _as_array(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
+    try:
+        if type(value) in (bool, int, float):
+            array = np.array(const(value, dtype).value, dtype.numpy)
+        elif isinstance(value, np.generic):
+            array = np.array(value)
+        elif isinstance(value, np.ndarray):
+            return np.asarray(value)
+        elif not hasattr(value, "__dlpack__"):
+            raise Error(f"expected a NumPy array or one with DLPack, got {type(value).__name__}")
+        elif value.__dlpack_device__()[0] in _HOST_DEVICES:
+            return np.from_dlpack(value)
+        elif (module := array_module(backend)) is np:
+            raise Error("it is on a GPU, and the target runs on the host")
+        else:
+            return value if isinstance(value, module.ndarray) else module.from_dlpack(value)
+    except (Error, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"cannot take the argument {name}: {error}") from None
+    array.flags.writeable = False  # a result stored in a scalar would be lost
+    return array
+
+
+def overlap(a: Any, b: Any) -> bool:
+    """Whether two arrays from `view` or `adopt` have memory in common."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray):
+        return np.shares_memory(a, b)
+    if a.flags.c_contiguous and b.flags.c_contiguous:
+        return max(a.data.ptr, b.data.ptr) < min(a.data.ptr + a.nbytes, b.data.ptr + b.nbytes)
+    return bool(_module_of(type(a)).shares_memory(a, b))
+
+
+def allocate(backend: Backend, name: str, shape: Sequence[int], dtype: DType) -> Any:
+    """A new array for the buffer `name`."""
+    try:
+        return backend.empty(shape, dtype.numpy)
+    except (MemoryError, ValueError, OverflowError):
+        raise Error(f"cannot allocate {name}: {dtype} of shape {tuple(shape)} does not fit in memory") from None
+
+
+def evaluate(extent: Expr, sizes: Mapping[str, int]) -> int:
+    """The value of an extent."""
+    known = extent if isinstance(extent, Const) else _partly(extent, sizes)
+    assert isinstance(known, Const), f"{extent} needs more than {sizes}"
+    return known.value
+
+
+def _partly(extent: Expr, sizes: Mapping[str, int]) -> Expr:
+    return simplify(
+        substitute(extent, {var: Const(sizes[var.name]) for var in variables(extent) if var.name in sizes}), {}
+    )
+
+
+def solve_sizes(
+    buffers: Sequence[Buffer],
+    shapes: Sequence[Sequence[int]],
+    sizes: Sequence[Var],
+    given: Mapping[str, Any] | None = None,
+) -> dict[str, int]:
+    """The values of `sizes` at which `buffers` have these shapes. `given` holds those that the caller named."""
+    values = dict(given or {})
+    for name, value in values.items():
+        if not isinstance(value, Integral) or abs(int(value)) >> 63:
+            raise Error(f"the size {name} must be a 64-bit integer, not {value!r:.40}")
+        values[name] = int(value)
+
+    def mismatch(buffer: Buffer, shape: Sequence[int]) -> Error:
+        wanted = ", ".join(map(str, buffer.shape)) + "," * (len(buffer.shape) == 1)
+        where = "".join(
+            f", {var.name} = {values[var.name]}"
+            for var in sizes
+            if var.name in values and var in variables(buffer.shape)
+        )
+        return Error(
+            f"{buffer.name} must have shape ({wanted}){where.replace(',', ' with', 1)}, but it has {tuple(shape)}"
+        )
+
+    extents = []
+    for buffer, shape in zip(buffers, shapes, strict=True):
+        if len(shape) != len(buffer.shape):
+            raise mismatch(buffer, shape)
+        extents += [(extent, length, buffer, shape) for extent, length in zip(buffer.shape, shape, strict=True)]
+    for _ in sizes:  # each round solves at least one, if any can be
+        for extent, length, buffer, shape in extents:
+            form = linear(_partly(extent, values), {})
+            match list(form.terms.items()):
+                case [(Var(name), factor)]:
+                    if (length - form.offset) % factor:
+                        raise mismatch(buffer, shape)
+                    values[name] = (length - form.offset) // factor
+    for var in sizes:
+        if var.name not in values:
+            raise Error(f"the arguments' shapes do not decide the size {var.name}; pass {var.name}=...")
+        if var.bound is not None and not var.least <= values[var.name] <= var.bound:
+            raise Error(f"the size {var.name} is {values[var.name]}, outside its range of {var.least} to {var.bound}")
+    for extent, length, buffer, shape in extents:
+        if evaluate(extent, values) != length:
+            raise mismatch(buffer, shape)
+    return values

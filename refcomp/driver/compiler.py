@@ -1,0 +1,125 @@
+"""Takes one func through the proofs, default rules and lowering passes of one target."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+
+from refcomp import store
+from refcomp.driver.backends import find_target
+from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
+from refcomp.spec.ir import For, Func, statements
+from refcomp.spec.text import parse_module, show
+from refcomp.spec.validity import validate
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A target and the options of one build."""
+
+    backend: Backend
+    target: Target
+    threads: int | None = None
+    strict: bool = False
+    check: bool = False
+
+    @staticmethod
+    def create(spelling: str, threads: int | None = None, strict: bool = False, check: bool = False) -> Compiler:
+        """A compiler for the arguments of `build`."""
+        return Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check))
+
+    @property
+    def key(self) -> str:
+        """Everything but the program that decides what `lower` returns. It is the same in every process."""
+        fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
+        return repr((type(self.backend).__module__, fields, self.strict))
+
+    def lower(self, func: Func, constants: frozenset[str] = frozenset(), scheduled: bool = False) -> Scheduled:
+        """The lowered func, and a report of the rules. A func that is `scheduled`, or plainly so, gets no rules."""
+        validate(func)
+        if self.target.name == "interp":  # it traps where compiled targets prove
+            return Scheduled(func, ("interpreted as it stands",))
+        # A check has to run, and the cache cannot tell when another package's back end has changed.
+        if self.check or not type(self.backend).__module__.startswith("refcomp."):
+            return self._lower(func, constants, scheduled)
+        key = f"lowered {self.key} {sorted(constants)} {scheduled}\n{show(func)}"
+        lowered = _decode(store.load(key))
+        if lowered is None:
+            lowered = self._lower(func, constants, scheduled)
+            entry = json.dumps({"func": show(lowered.func), "report": lowered.report}).encode()
+            if _decode(entry) == lowered:
+                store.save(key, entry)
+        return lowered
+
+    def _lower(self, func: Func, constants: frozenset[str], scheduled: bool) -> Scheduled:
+        from refcomp.analysis import check_func
+        from refcomp.schedule.lowering import guard_accesses
+
+        check_func(func)
+        passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
+        if scheduled or func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
+            start = Scheduled(func, ("compiled as it stands: already scheduled",))
+        else:
+            start = self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
+        func = start.func
+        for step in passes:
+            if self.strict and not step.exact:
+                continue
+            before, func = func, step.run(func)
+            if self.check and func != before:
+                from refcomp.gate import replay
+
+                replay(before, func, step.exact, f"the pass {step.name}")
+        return Scheduled(func, tuple(start.report))
+
+    def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
+        """Generate code for a plan of lowered funcs."""
+        return self.backend.compile(plan, constants, self.target, self.threads, store.fetch)
+
+    def require_device(self) -> None:
+        """Raise a TargetError unless this machine can run the target's code."""
+        if reason := self.backend.unavailable(self.target):
+            raise TargetError(f"cannot run on {self.target.name}: {reason}")
+
+    def match(
+        self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]
+    ) -> None:
+        """Raise a CompilerBug unless the interpreter, too, turns the arguments `before` into `after`."""
+        from refcomp.gate import match
+
+        if not (verdict := match(func, before, after, sizes)):
+            raise CompilerBug(
+                f"{func.name} on {self.target.name} differs from the interpreter: {verdict}\n"
+                'To reproduce, give the same arguments to the kernel k and to refcomp.build(k.program, "interp").'
+            )
+
+
+def _decode(entry: bytes | None) -> Scheduled | None:
+    if entry is None:
+        return None
+    fields = json.loads(entry)
+    try:
+        (func,) = parse_module(fields["func"]).values()
+    except InvalidProgram:  # past the reader's limits, or it calls an instruction that this process lacks
+        return None
+    return Scheduled(func, tuple(fields["report"])) if isinstance(func, Func) else None
+
+
+def _thread_count(threads: object) -> int | None:
+    name = "threads"
+    if threads is None:
+        name = "REFCOMP_NUM_THREADS"
+        if not (setting := os.environ.get(name, "").strip()):
+            return None
+        threads = int(setting) if setting.isdecimal() and len(setting) < 9 else setting
+    if not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise Error(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)

@@ -1,0 +1,162 @@
+"""A compiled func, as the callable that `build` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from refcomp.driver.arguments import allocate, evaluate, overlap, solve_sizes, view
+from refcomp.driver.compiler import Compiler
+from refcomp.spec.access import footprint
+from refcomp.spec.affine import interval
+from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
+from refcomp.spec.errors import Error
+from refcomp.spec.expr import Buffer, Layout
+from refcomp.spec.ir import Func
+
+ARENA_LIMIT = 256 << 20
+"""A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""
+
+Shape = tuple[int, ...]
+_LEFT_OUT: Any = object()
+
+
+class Kernel:
+    """Call it with the func's parameters, by position or name. It returns the outputs: an array, or a tuple of them.
+
+    Outputs that are left out start as zeros. A size that no shape decides is passed by name.
+    """
+
+    def __init__(self, compiler: Compiler, lowered: Scheduled) -> None:
+        self.program: Func = lowered.func
+        self.report: str = "\n".join(f"{lowered.func.name}: {line}" for line in lowered.report)
+        self._compiler = compiler
+        self._outputs = [at for at, param in enumerate(self.program.params) if param in self.program.outputs]
+        self._inputs = [at for at in range(len(self.program.params)) if at not in self._outputs]
+        plan, self._large = _plan(self.program)
+        self._executable = compiler.compile(plan)
+        self._device_found = False
+        self._shapes = lru_cache(maxsize=256, typed=True)(_shapes_of(self.program, self._large))
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+        return self._executable.source
+
+    def __repr__(self) -> str:
+        params = ", ".join(param.name for param in self.program.params)
+        return f"<kernel {self.program.name}({params}) for {self._compiler.target.name}>"
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if not self._device_found:
+            self._compiler.require_device()
+            self._device_found = True
+        backend, params = self._compiler.backend, self.program.params
+        values = self._bind(args, named) if named or len(args) != len(params) else args
+        given = [
+            None if value is _LEFT_OUT else view(param.name, value, param.dtype, backend)
+            for param, value in zip(params, values, strict=True)
+        ]
+        sizes, shapes = self._shapes(*[None if array is None else array.shape for array in given], **named)
+        arrays = self._adopt(given, shapes)
+        for buffer, shape in zip(self._large, shapes[len(params) :], strict=True):
+            arrays.append(allocate(backend, buffer.name, shape, buffer.dtype))
+        if self._compiler.check:
+            before = [backend.to_numpy(array).copy() for array in arrays[: len(params)]]
+            self._executable(arrays, sizes)
+            self._compiler.match(self.program, before, [backend.to_numpy(a) for a in arrays[: len(params)]], sizes)
+        else:
+            self._executable(arrays, sizes)
+        results = []
+        for at in self._outputs:
+            array, home = arrays[at], given[at]
+            if home is None:
+                on_host = all(other is None or type(other) is np.ndarray for other in given)
+                results.append(backend.to_numpy(array) if on_host else array)
+                continue
+            if array is not home:
+                home[...] = backend.to_numpy(array) if type(home) is np.ndarray else array
+            results.append(values[at])
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+        """A value for each parameter. It takes them out of `named`, and leaves the sizes there."""
+        func = self.program
+        values = [named.pop(param.name, _LEFT_OUT) for param in func.params]
+        free = [at for at, value in enumerate(values) if value is _LEFT_OUT]
+        for at in reversed(self._outputs):
+            if len(free) > len(args) and at in free:
+                free.remove(at)
+        for name, value in named.items():
+            if all(name != var.name for var in func.sizes):
+                raise Error(f"{func.name} has no parameter {name}; it takes {self._signature()}")
+            if not isinstance(value, int | np.integer):
+                raise Error(f"the size {name} must be an integer, not {type(value).__name__}")
+        if len(free) != len(args):
+            count = len(args) + sum(value is not _LEFT_OUT for value in values)
+            raise Error(f"{func.name} takes {self._signature()}, but got {count} argument{'s' * (count != 1)}")
+        for at, value in zip(free, args, strict=True):
+            values[at] = value
+        return values
+
+    def _signature(self) -> str:
+        outputs = ", ".join(param.name for param in self.program.outputs)
+        params = ", ".join(param.name for param in self.program.params)
+        return f"({params})" + (f", of which {outputs} may be left out" if outputs else "")
+
+    def _adopt(self, given: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
+        """Arrays that the executable can take, of which no output shares memory with another."""
+        backend, params = self._compiler.backend, self.program.params
+        arrays = [None if array is None else backend.adopt(array) for array in given]
+        for at in self._outputs:
+            name, output = params[at].name, given[at]
+            if output is None:
+                arrays[at] = allocate(backend, name, shapes[at], params[at].dtype)
+                arrays[at].fill(0)
+                continue
+            if type(output) is np.ndarray and not output.flags.writeable:
+                raise Error(f"{name} is an output, but its array is read-only")
+            if arrays[at] is not output and any(
+                n > 1 and not step for n, step in zip(output.shape, output.strides, strict=True)
+            ):
+                raise Error(f"{name} is an output, but its array is broadcast")
+            for other in self._outputs:
+                if other > at and overlap(output, given[other]):
+                    raise Error(f"the outputs {name} and {params[other].name} share memory")
+            for other in self._inputs:
+                if overlap(arrays[at], arrays[other]):
+                    arrays[other] = arrays[other].copy()
+        return arrays
+
+
+def _plan(func: Func) -> tuple[Plan, list[Buffer]]:
+    """The one-step plan, and the scratch buffers that it takes as further arguments."""
+    ranges = {var: (var.least, var.bound or 0) for var in func.sizes}
+    slots = [Slot("argument", at) for at in range(len(func.params))]
+    large: list[Buffer] = []
+    used = 0
+    for buffer in func.scratch:
+        size = interval(footprint(buffer), ranges)[1] * buffer.dtype.bytes
+        if size > ARENA_LIMIT:
+            slots.append(Slot("argument", len(func.params) + len(large)))
+            large.append(buffer)
+        else:
+            slots.append(Slot("arena", used))
+            used += -(-max(int(size), 0) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+    return Plan((Step(func, tuple(slots)),), used), large
+
+
+def _shapes_of(func: Func, large: Sequence[Buffer]) -> Any:
+    """A function from the shapes that a caller gave to the sizes, and the shapes of all the plan's arguments."""
+    wanted = [param.shape for param in func.params]
+    wanted += [buffer.shape if buffer.layout == Layout() else (footprint(buffer),) for buffer in large]
+
+    def solve(*shapes: Shape | None, **named: int) -> tuple[dict[str, int], list[Shape]]:
+        buffers = [param for param, shape in zip(func.params, shapes, strict=True) if shape is not None]
+        sizes = solve_sizes(buffers, [shape for shape in shapes if shape is not None], func.sizes, named)
+        return sizes, [tuple(evaluate(extent, sizes) for extent in shape) for shape in wanted]
+
+    return solve
