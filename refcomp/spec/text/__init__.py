@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from refcomp.spec import ir
+from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr
 from refcomp.spec.text import printer
 from refcomp.spec.text.spelling import HEADER, VERSION
@@ -28,7 +29,7 @@ def show(node: Any) -> str:
         case ir.Axis():
             return printer.axis_line(node)
         case Buffer():
-            return f"{node.name}: T.Buffer({printer.buffer_type(node)})"
+            return printer.parameter(node)
         case ir.Stmt() | tuple():
             return "\n".join(printer.suite(node if isinstance(node, tuple) else (node,), {}))
         case Mapping():
@@ -37,3 +38,28 @@ def show(node: Any) -> str:
         case _:
             lines = _program_lines(node)
     return "\n".join([f"{HEADER}{VERSION}", *lines])
+
+
+def parse_module(text: str, origin: str = "") -> dict[str, Any]:
+    """The funcs and graphs of a text, by name. Errors name `origin`, such as a file."""
+    from refcomp.spec.text.module import read_module
+    from refcomp.spec.text.source import quoting, split, syntax
+
+    lines = split(text)
+    with quoting(lines, origin):
+        return read_module(syntax(lines).body)
+
+
+class Module(dict[str, Any]):
+    """Several programs, by name."""
+
+    def __missing__(self, name: str) -> Any:
+        raise InvalidProgram(f"the module has no {name!r}; it has {', '.join(self)}")
+
+    def __str__(self) -> str:
+        return show(self)
+
+
+def as_program(programs: Mapping[str, Any]) -> Any:
+    """The only program of a module, or else the module."""
+    return next(iter(programs.values())) if len(programs) == 1 else Module(programs)

@@ -100,9 +100,9 @@ def element(buffer: Buffer, indices: tuple[Expr, ...]) -> str:
     return f"{buffer.name}[{', '.join(map(_index, indices)) or '()'}]"
 
 
-def buffer_type(buffer: Buffer) -> str:
-    """The arguments that declare a buffer."""
-    shape = ", ".join(map(expression, buffer.shape)) + "," * (len(buffer.shape) == 1)
+def _buffer_type(buffer: Buffer, quoted: bool = False) -> str:
+    extents = [literal(expression(n)) if quoted and variables(n) else expression(n) for n in buffer.shape]
+    shape = ", ".join(extents) + "," * (len(extents) == 1)
     text = f'({shape}), "{buffer.dtype}"'
     if buffer.scope != "global":
         text += f", scope={literal(buffer.scope)}"
@@ -111,6 +111,11 @@ def buffer_type(buffer: Buffer) -> str:
     if buffer.layout.swizzle:
         text += f", swizzle={literal(buffer.layout.swizzle)}"
     return text
+
+
+def parameter(buffer: Buffer) -> str:
+    """A buffer in a signature. As in TVM, an extent is quoted if it uses a size, which only the body declares."""
+    return f"{buffer.name}: T.Buffer({_buffer_type(buffer, quoted=True)})"
 
 
 def indent(lines: Iterable[str]) -> list[str]:
@@ -196,9 +201,9 @@ def _statement(stmt: ir.Stmt, extents: Extents, last: bool) -> list[str]:
         case ir.Let(var, value, body):
             return [f"with T.LetStmt({expression(value)}) as {var.name}:", *indent(suite(body, extents))]
         case ir.Alloc(buffer, body) if last:
-            return [f"{buffer.name} = T.alloc_buffer({buffer_type(buffer)})", *suite(body, extents)]
+            return [f"{buffer.name} = T.alloc_buffer({_buffer_type(buffer)})", *suite(body, extents)]
         case ir.Alloc(buffer, body):
-            return [f"with T.alloc_buffer({buffer_type(buffer)}) as {buffer.name}:", *indent(suite(body, extents))]
+            return [f"with T.alloc_buffer({_buffer_type(buffer)}) as {buffer.name}:", *indent(suite(body, extents))]
         case ir.Barrier():
             return ['T.tvm_storage_sync("shared")']
         case ir.Commit():
@@ -218,18 +223,11 @@ def size_line(size: Var) -> str:
 
 
 def function(func: ir.Func) -> list[str]:
-    """A func. As in TVM, a parameter whose shape has a size parameter is a handle that the body matches."""
-    lines = [f"T.func_attr({_notes(func.notes)})"] if func.notes else []
-    lines += map(size_line, func.sizes)
-    params = []
-    for param in func.params:
-        if variables(param.shape):
-            handle = ir.fresh(f"{param.name}_handle", ir.names(func))
-            params.append(f"{handle}: T.handle")
-            lines.append(f"{param.name} = T.match_buffer({handle}, {buffer_type(param)})")
-        else:
-            params.append(f"{param.name}: T.Buffer({buffer_type(param)})")
-    lines += [f"{buffer.name} = T.sblock_alloc_buffer({buffer_type(buffer)})" for buffer in func.scratch]
+    """A func."""
+    params = [parameter(param) for param in func.params]
+    lines = [size_line(size) for size in func.sizes]
+    lines += [f"T.func_attr({_notes(func.notes)})"] if func.notes else []
+    lines += [f"{buffer.name} = T.sblock_alloc_buffer({_buffer_type(buffer)})" for buffer in func.scratch]
     match func.body:
         case (ir.Block("root"),):  # the parser takes one root block off
             lines += _block(ir.Block("root", (), func.body), {})

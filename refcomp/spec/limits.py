@@ -1,0 +1,40 @@
+"""How large and how deep a program may be, so that recursive passes fit Python's stack."""
+
+from __future__ import annotations
+
+from refcomp.spec.node import Node, children
+
+MAX_CHARACTERS = 2_000_000
+MAX_LINES = 50_000
+MAX_NODES = 1_000_000
+MAX_DEPTH = 150
+"""Statements and expressions within one another, counted together."""
+MAX_INDENT = 90
+"""Levels of indentation in the text form. Python reads at most 100."""
+MAX_RANK = 32
+MAX_BYTES = 2**62
+
+
+def measure(root: Node) -> tuple[int, int]:
+    """The number of nodes in a tree, and its depth. It does not recurse, and visits a shared subtree once."""
+    pending = [root]
+    while pending:
+        state = pending[-1].__dict__
+        if "_measure" not in state:
+            below = children(pending[-1])
+            missing = [child for child in below if "_measure" not in child.__dict__]
+            if missing:
+                pending += missing
+                continue
+            sizes = [child.__dict__["_measure"] for child in below]
+            state["_measure"] = 1 + sum(size for size, _ in sizes), 1 + max((depth for _, depth in sizes), default=0)
+        pending.pop()
+    return root.__dict__["_measure"]
+
+
+def excess(root: Node) -> str | None:
+    """Which limit a tree is past, if any."""
+    size, depth = measure(root)
+    if depth > MAX_DEPTH:
+        return f"statements and expressions nest more than {MAX_DEPTH} deep"
+    return f"the program has more than {MAX_NODES:,} nodes" if size > MAX_NODES else None

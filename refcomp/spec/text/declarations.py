@@ -1,0 +1,207 @@
+"""Reads TVMScript's declarations of buffers, views and annotations."""
+
+from __future__ import annotations
+
+import ast
+import math
+from itertools import zip_longest
+from typing import Any
+
+from refcomp.spec import ir
+from refcomp.spec.dtypes import F32, INDEX
+from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, const
+from refcomp.spec.limits import MAX_RANK, excess
+from refcomp.spec.text.expressions import Scope, Value, View, convert, type_of
+from refcomp.spec.text.source import Misread, api, arguments, fail, syntax
+
+ALLOCATIONS = {
+    **dict.fromkeys(("alloc_buffer", "block_alloc_buffer", "decl_buffer"), "global"),
+    **{"alloc_local": "local", "alloc_shared": "shared"},
+}
+"""The functions that allocate, each with its default scope."""
+_OPTIONS = "dtype data strides elem_offset scope"
+_HINTS = "align offset_factor buffer_type axis_separators annotations aligns swizzle"
+
+
+def plus(left: Expr, right: Expr) -> Expr:
+    """A sum of indices, with constants folded."""
+    if isinstance(left, Const) and isinstance(right, Const):
+        return const(left.value + right.value)
+    return right if left == ZERO else left if right == ZERO else left + right
+
+
+def minus(left: Expr, right: Expr) -> Expr:
+    """A difference of indices, with constants folded."""
+    if isinstance(left, Const) and isinstance(right, Const):
+        return const(left.value - right.value)
+    return left if right == ZERO else left - right
+
+
+def buffer_arguments(node: ast.expr, leading: str = "") -> dict[str, ast.expr]:
+    """The arguments of `T.Buffer(...)`, of the older `T.Buffer[...]`, or of a function that takes the same."""
+    if isinstance(node, ast.Subscript):
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        node = ast.copy_location(ast.Call(node.value, parts, []), node)
+    return arguments(node, f"{leading} shape", _OPTIONS, _HINTS)
+
+
+def quoted_extent(node: ast.expr, text: str) -> ast.expr:
+    """The expression in a string such as "n + 1", placed where the string is."""
+    try:
+        body = syntax([text.strip()]).body if text.isprintable() else []
+    except Misread:
+        body = []
+    if len(body) != 1 or not isinstance(body[0], ast.Expr):
+        raise fail(node, "a quoted extent must be an expression of sizes")
+    for part in ast.walk(body[0].value):
+        ast.copy_location(part, node)
+    return body[0].value
+
+
+def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
+    """The extents in a tuple, or a single extent."""
+    found = scope.anything(node)
+    extents = found if isinstance(found, tuple) else (found,)
+    if len(extents) > MAX_RANK:
+        raise fail(node, f"a buffer has at most {MAX_RANK} axes")
+    extents = tuple(scope.value(quoted_extent(node, n)) if isinstance(n, str) else n for n in extents)
+    if not all(isinstance(extent, Value) and type_of(extent).is_int for extent in extents):
+        raise fail(node, "a shape is a tuple of integers")
+    return tuple(convert(extent, INDEX) for extent in extents)
+
+
+def _plain_value(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, tuple) and depth < 8 and len(value) <= 256:
+        items = tuple(_plain_value(item, depth + 1) for item in value)
+        return None if None in items else items
+    value = value.value if isinstance(value, Const) else value
+    if isinstance(value, float) and math.isnan(value):
+        return math.nan  # one object, so that notes that hold it are equal
+    return value if isinstance(value, int | float | str) else None
+
+
+def read_notes(node: ast.expr, scope: Scope) -> dict[str, Any]:
+    """Annotations. Those that hold one of TVM's own objects, such as a target, are dropped."""
+    if not isinstance(node, ast.Dict) or None in node.keys:
+        raise fail(node, "annotations are a dict")
+    notes = {}
+    for key, item in zip(filter(None, node.keys), node.values, strict=True):
+        name = scope.constant(key, str)
+        try:
+            notes[name] = _plain_value(scope.anything(item))
+        except Misread:
+            continue
+    return {name: value for name, value in notes.items() if value is not None}
+
+
+def sorted_notes(notes: dict[str, Any]) -> ir.Notes:
+    """Annotations as the IR holds them."""
+    return tuple(sorted(notes.items()))
+
+
+def _triple(node: ast.expr, scope: Scope) -> tuple[int, int, int]:
+    if not isinstance(node, ast.Tuple | ast.List) or len(node.elts) != 3:
+        raise fail(node, "expected three integers")
+    first, second, third = (scope.constant(item, int) for item in node.elts)
+    return first, second, third
+
+
+def read_buffer(name: str, given: dict[str, ast.expr], scope: Scope, memory: str = "global") -> Buffer:
+    """A buffer of its own. TVM's strides and alignments are left out: they do not change what a program means."""
+    if "data" in given:
+        raise fail(given["data"], "a buffer can share only the memory of another, as in `data=A.data`")
+    aligns = given.get("aligns", ast.List([]))
+    if not isinstance(aligns, ast.Tuple | ast.List):
+        raise fail(aligns, "expected a list of (axis, factor, offset)")
+    swizzle = _triple(given["swizzle"], scope) if "swizzle" in given else None
+    memory = scope.constant(given["scope"], str) if "scope" in given else memory
+    return Buffer(
+        ir.identifier(name),
+        read_shape(given["shape"], scope),
+        scope.dtype(given["dtype"]) if "dtype" in given else F32,
+        {"shared.dyn": "shared", "": "global"}.get(memory, memory),
+        Layout(tuple(_triple(item, scope) for item in aligns.elts), swizzle),
+    )
+
+
+def read_parameter(name: str, given: dict[str, ast.expr], scope: Scope) -> Buffer:
+    """A buffer that the caller passes, which is always row-major."""
+    buffer = read_buffer(name, given, scope)
+    _check_compact(buffer.shape, given, scope)
+    return buffer
+
+
+def _check_compact(shape: tuple[Expr, ...], given: dict[str, ast.expr], scope: Scope) -> None:
+    offset = read_shape(given["elem_offset"], scope) if "elem_offset" in given else ()
+    if any(isinstance(part, Const) and part != ZERO for part in offset):
+        raise fail(given["elem_offset"], "this buffer must start at its first element; add the offset to its indices")
+    strides = read_shape(given["strides"], scope) if "strides" in given else ()
+    for axis, stride in enumerate(strides):
+        inner = [extent.value if isinstance(extent, Const) else math.nan for extent in shape[axis + 1 :]]
+        if isinstance(stride, Const) and stride.value != math.prod(inner):
+            raise fail(given["strides"], "this buffer must be row-major and compact; declare its padded shape")
+
+
+def _bounded(node: ast.expr, indices: list[Expr]) -> tuple[Expr, ...]:
+    for index in indices:
+        if reason := excess(index):
+            raise fail(node, reason)
+    return tuple(indices)
+
+
+def region_view(call: ast.expr, scope: Scope) -> View:
+    """`T.match_buffer(A[i, j : j + 4], (4,))`: a window whose axes are the last of the buffer's."""
+    given = buffer_arguments(call, "source")
+    source, shape = given["source"], read_shape(given["shape"], scope)
+    base, parts = scope.subscripts(source) if isinstance(source, ast.Subscript) else (scope.view(source), [])
+    if len(shape) > len(base.shape):
+        raise fail(call, "a matched buffer cannot have more axes than its source")
+    if "dtype" in given and scope.dtype(given["dtype"]) is not base.buffer.dtype:
+        raise fail(given["dtype"], f"the source is {base.buffer.dtype}")
+    origin, wanted = [], (ONE,) * (len(base.shape) - len(shape)) + shape
+    for part, whole, extent in zip_longest(parts, base.shape, wanted):
+        part = part or ast.Slice()
+        bounds = (part.lower, part.upper) if isinstance(part, ast.Slice) else (part, None)
+        start, stop = (convert(scope.integer(bound), INDEX) if bound else None for bound in bounds)
+        origin.append(ZERO if start is None else start)
+        length = minus(whole if stop is None else stop, origin[-1]) if isinstance(part, ast.Slice) else ONE
+        if getattr(part, "step", None) or (
+            isinstance(length, Const) and isinstance(extent, Const) and length != extent
+        ):
+            raise fail(source, "the region does not have the matched buffer's shape")
+
+    def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        padded = (ZERO,) * (len(origin) - len(indices)) + indices
+        return base.place(_bounded(call, list(map(plus, origin, padded))))
+
+    return View(base.buffer, shape, place)
+
+
+def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
+    """`A.view(24)` or `T.decl_buffer((24,), data=A.data)`, if `call` is one: the same elements in another shape."""
+    if isinstance(call.func, ast.Attribute) and call.func.attr == "view" and not call.keywords:
+        base = scope.view(call.func.value)
+        shape = read_shape(ast.copy_location(ast.Tuple(call.args), call), scope)
+    elif api(call) in ("Buffer", "decl_buffer") and isinstance(
+        data := (given := buffer_arguments(call)).get("data"), ast.Attribute
+    ):
+        base, shape = scope.view(data.value), read_shape(given["shape"], scope)
+        _check_compact(shape, given, scope)
+        if (scope.dtype(given["dtype"]) if "dtype" in given else F32) is not base.buffer.dtype:
+            raise fail(call, f"a view keeps its buffer's dtype, {base.buffer.dtype}; use T.reinterpret on elements")
+    else:
+        return None
+    if base.place is not tuple or not base.shape:
+        raise fail(call, "only a whole buffer with at least one axis can be reshaped")
+
+    def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        flat = indices[0] if indices else ZERO
+        for index, extent in zip(indices[1:], shape[1:], strict=True):
+            flat = flat * extent + index
+        digits: list[Expr] = []
+        for extent in base.shape[:0:-1]:
+            digits.append(flat % extent)
+            flat //= extent
+        return _bounded(call, [flat, *digits[::-1]])
+
+    return base if shape == base.shape else View(base.buffer, shape, place)

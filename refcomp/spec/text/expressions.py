@@ -1,0 +1,344 @@
+"""Reads TVMScript expressions, with the conversions that TVM's types imply."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+from refcomp.spec import ir
+from refcomp.spec.arithmetic import SIGNATURES
+from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
+from refcomp.spec.limits import excess
+from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
+from refcomp.spec.text.spelling import CALLS
+
+DTYPES = {dtype.value: dtype for dtype in DType}
+_OPERATIONS = {name: name for name in SIGNATURES} | {call: name for name in CALLS for call in CALLS[name]}
+_OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("sub", operator.sub),
+    ast.Mult: ("mul", operator.mul),
+    ast.Div: ("div", operator.truediv),
+    ast.FloorDiv: ("floordiv", operator.floordiv),
+    ast.Mod: ("floormod", operator.mod),
+    ast.Pow: ("pow", lambda base, power: base**power if abs(power) <= 128 else math.pow(base, power)),
+    ast.LShift: ("shl", lambda value, count: value << min(count, 256)),
+    ast.RShift: ("shr", operator.rshift),
+    ast.BitAnd: ("and", operator.and_),
+    ast.BitOr: ("or", operator.or_),
+    ast.BitXor: ("xor", operator.xor),
+    ast.Eq: ("eq", operator.eq),
+    ast.NotEq: ("ne", operator.ne),
+    ast.Lt: ("lt", operator.lt),
+    ast.LtE: ("le", operator.le),
+    ast.Gt: ("gt", operator.gt),
+    ast.GtE: ("ge", operator.ge),
+    ast.USub: ("neg", operator.neg),
+    ast.Invert: ("not", operator.invert),
+}
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """An index expression, held in int64, whose type in TVM is int32. That matters where it meets data."""
+
+    expr: Expr
+
+
+Value = Expr | Narrow | int | float
+"""A Python number is a literal that has no type yet."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A name for a buffer or for a part of one. `place` maps its indices to the buffer's."""
+
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+    place: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] = tuple
+
+
+def type_of(value: Value) -> DType:
+    """The type that TVM gives a value."""
+    if isinstance(value, Expr):
+        return value.dtype
+    if isinstance(value, bool | float):
+        return BOOL if isinstance(value, bool) else F32
+    return I32 if isinstance(value, Narrow) or I32.lowest <= value <= I32.highest else INDEX
+
+
+def is_narrow(value: Value) -> bool:
+    """Whether a value is an int32 only to TVM."""
+    return not isinstance(value, Expr) and type_of(value) is I32
+
+
+def held(value: Value) -> Expr:
+    """A value as an expression, where nothing else decides its type."""
+    if isinstance(value, Expr | Narrow):
+        return value.expr if isinstance(value, Narrow) else value
+    return const(value, INDEX if type(value) is int else type_of(value))
+
+
+def convert(value: Value, dtype: DType) -> Expr:
+    """An implicit conversion. A literal that `dtype` can hold just takes that type."""
+    if not isinstance(value, Expr | Narrow):
+        return const(value, dtype)
+    expr = held(value)
+    if isinstance(expr, Const) and expr.dtype.is_int and dtype.lowest <= expr.value <= dtype.highest:
+        return const(expr.value, dtype)
+    return cast(expr, dtype)
+
+
+def _promoted(left: DType, right: DType) -> DType:
+    return max(left, right, key=lambda dtype: (dtype.is_float, dtype is not BOOL, dtype.bits, not dtype.is_signed))
+
+
+def operate(name: str, *values: Value, infix: bool = False) -> Value:
+    """An operation on operands promoted as in TVM. Beside an `infix` operator, a literal takes the type there."""
+    signature, first = SIGNATURES[name], int(name in CHOICES)
+    if len(values) != signature.arity:
+        raise InvalidProgram(f"{name} takes {signature.arity} operands, not {len(values)}")
+    operands = values[first:]
+    typed = [value for value in operands if isinstance(value, Expr | Narrow)]
+    dtype = reduce(_promoted, map(type_of, operands))
+    if infix and len(typed) == 1 and type_of(typed[0]) is not BOOL:
+        adopts = type_of(typed[0]).is_float or (isinstance(typed[0], Expr) and not dtype.is_float)
+        dtype = type_of(typed[0]) if adopts else dtype
+    if dtype.is_int and name in ("floor", "ceil", "trunc", "round"):
+        return values[0]
+    narrow = all(map(is_narrow, operands))
+    if dtype not in signature.dtypes:
+        raise InvalidProgram(f"{name} is not defined on {dtype}; cast the operands")
+    conditions = [truth(value) for value in values[:first]]
+    result = op(name, *conditions, *(convert(value, INDEX if narrow else dtype) for value in operands))
+    return Narrow(result) if narrow and result.dtype is INDEX else result
+
+
+def truth(value: Value) -> Expr:
+    """A value as a condition."""
+    return convert(value, BOOL) if type_of(value) is BOOL else held(operate("ne", value, 0, infix=True))
+
+
+def _ceildiv(left: Any, right: Any) -> Value:
+    if type(left) is int and type(right) is int and right > 0:
+        return -(-left // right)
+    return operate("floordiv", operate("sub", operate("add", left, right), 1), right)
+
+
+_DERIVED: dict[str, tuple[int, Callable[..., Value]]] = {
+    "likely": (1, lambda x: x),
+    "meta_var": (1, lambda x: x),
+    "isnan": (1, lambda x: operate("ne", x, x)),
+    "isinf": (1, lambda x: operate("eq", operate("abs", x), math.inf, infix=True)),
+    "isfinite": (1, lambda x: operate("lt", operate("abs", x), math.inf, infix=True)),
+    "ceildiv": (2, _ceildiv),
+}
+
+
+def _extreme(name: str, dtype: DType) -> Const:
+    """TVM's `min_value` and `max_value` are finite."""
+    if name == "infinity":
+        return const(math.inf, dtype)
+    if not dtype.is_float:
+        return const(dtype.lowest if name == "min_value" else dtype.highest, dtype)
+    from ml_dtypes import finfo
+
+    return const(float(finfo(dtype.numpy).max) * (-1 if name == "min_value" else 1), dtype)
+
+
+def _fold(compute: Callable[..., Any], *numbers: Any) -> Value:
+    try:
+        result = compute(*numbers)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise InvalidProgram(f"this constant has no value: {error}") from None
+    if isinstance(result, complex):
+        raise InvalidProgram("this constant is not a real number")
+    return result
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What names mean at one place. Scalars and buffers have separate names, as a subscript tells them apart."""
+
+    scalars: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[str, View] = field(default_factory=dict)
+    cells: dict[str, Buffer] = field(default_factory=dict)
+    """The scalars that can be assigned, each held in a 0-d buffer."""
+    ranges: dict[str, tuple[Expr, Expr]] = field(default_factory=dict)
+    """Where each loop starts and stops."""
+    live: set[str] = field(default_factory=set)
+    """The names that the variables in scope have in the IR."""
+
+    def nested(self) -> Scope:
+        """A scope within this one."""
+        return replace(self, **{name: table.copy() for name, table in vars(self).items()})
+
+    def variable(self, name: str, dtype: DType = INDEX) -> Var:
+        """A new variable, renamed if it would shadow another."""
+        var = Var(ir.fresh(ir.identifier(name), self.live), dtype)
+        self.live.add(var.name)
+        self.ranges.pop(name, None)
+        self.cells.pop(name, None)
+        return var
+
+    def anything(self, node: ast.expr) -> Any:
+        """A value, a string, None or a tuple of those."""
+        try:
+            found = self._read(node)
+            inside = found.expr if isinstance(found, Narrow) else found
+            if isinstance(inside, Expr) and (reason := excess(inside)):
+                raise InvalidProgram(reason)
+            if isinstance(found, int) and found.bit_length() > 128:
+                raise InvalidProgram("this integer is too large for any dtype")
+            return found
+        except Misread:
+            raise
+        except InvalidProgram as error:
+            raise fail(node, str(error)) from None
+
+    def value(self, node: ast.expr) -> Value:
+        """A scalar."""
+        found = self.anything(node)
+        if not isinstance(found, Value):
+            raise fail(node, "expected a scalar")
+        return found
+
+    def constant(self, node: ast.expr, kind: type[Any]) -> Any:
+        """A string, integer or bool that is known now."""
+        found = self.anything(node)
+        found = found.value if isinstance(found, Const) else found
+        if type(found) is not kind:
+            raise fail(node, f"expected a constant of type {kind.__name__}")
+        return found
+
+    def dtype(self, node: ast.expr) -> DType:
+        """A type, written `"int32"` or `T.int32`."""
+        if isinstance(node, ast.Attribute) and api(node) in DTYPES:
+            return DTYPES[api(node)]
+        spelling = self.constant(node, str)
+        try:
+            return as_dtype(spelling)
+        except InvalidProgram as error:
+            raise fail(node, str(error)) from None
+
+    def integer(self, node: ast.expr) -> Value:
+        """A scalar that can be an index."""
+        found = self.value(node)
+        if not type_of(found).is_int:
+            raise fail(node, f"expected an integer, but this is {type_of(found)}")
+        return found
+
+    def view(self, node: ast.expr) -> View:
+        """The buffer that a name stands for."""
+        if not isinstance(node, ast.Name) or node.id not in self.buffers:
+            raise fail(node, f"`{node.id}` is not a buffer" if isinstance(node, ast.Name) else "expected a buffer")
+        return self.buffers[node.id]
+
+    def subscripts(self, node: ast.expr) -> tuple[View, list[ast.expr]]:
+        """The parts of `A[i, j]`."""
+        if not isinstance(node, ast.Subscript):
+            raise fail(node, "expected an element of a buffer, such as A[i, j]")
+        view = self.view(node.value)
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        if len(parts) != len(view.shape):
+            raise fail(node, f"`{dotted(node.value)}` has rank {len(view.shape)}, but {len(parts)} indices are given")
+        return view, parts
+
+    def element(self, node: ast.expr) -> Load:
+        """An element of a buffer, with any view resolved."""
+        view, parts = self.subscripts(node)
+        return Load(view.buffer, view.place(tuple([convert(self.integer(part), INDEX) for part in parts])))
+
+    def _read(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(int() | float() | str() | None as value):
+                return value
+            case ast.Name(name) if name in self.scalars:
+                return self.scalars[name]
+            case ast.Name(name):
+                raise fail(node, f"`{name}` needs indices" if name in self.buffers else f"`{name}` is not defined")
+            case ast.Tuple(items) | ast.List(items):
+                return tuple([self.anything(item) for item in items])
+            case ast.Attribute(ast.Name() as base, "shape"):
+                return self.view(base).shape
+            case ast.Attribute(ast.Name() as base, "dtype"):
+                return self.view(base).buffer.dtype.value
+            case ast.Subscript(ast.Name(name)) if name in self.buffers or name not in self.scalars:
+                return self.element(node)
+            case ast.Subscript(base, at):
+                items, place = self.anything(base), self.constant(at, int)
+                if not isinstance(items, tuple) or not -len(items) <= place < len(items):
+                    raise fail(node, "only a buffer, or a tuple that has this item, can be indexed")
+                return items[place]
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.value(operand)
+            case ast.UnaryOp(ast.Not(), operand):
+                return op("not", truth(self.value(operand)))
+            case ast.UnaryOp(symbol, operand):
+                return self._operator(symbol, self.value(operand))
+            case ast.BinOp(left, symbol, right):
+                return self._operator(symbol, self.value(left), self.value(right))
+            case ast.BoolOp(symbol, items):
+                name = "and" if isinstance(symbol, ast.And) else "or"
+                return reduce(lambda left, right: op(name, left, right), [truth(self.value(item)) for item in items])
+            case ast.Compare(left, symbols, rest):
+                values = [self.value(item) for item in (left, *rest)]
+                return reduce(lambda a, b: operate("and", a, b), map(self._operator, symbols, values[:-1], values[1:]))
+            case ast.IfExp(test, body, orelse):
+                return operate("if_then_else", self.value(test), self.value(body), self.value(orelse))
+            case ast.Call():
+                return self._call(node)
+            case ast.Slice():
+                raise fail(node, "a slice is a vector access; write it as a loop over T.vectorized")
+        raise fail(node, "TVMScript has no such expression")
+
+    def _operator(self, symbol: ast.AST, *values: Value) -> Value:
+        if type(symbol) not in _OPERATORS:
+            raise InvalidProgram("TVMScript has no such operator")
+        name, compute = _OPERATORS[type(symbol)]
+        if all(isinstance(value, int | float) for value in values):
+            return _fold(compute, *values)
+        if name == "div" and not any(type_of(value).is_float for value in values):
+            raise InvalidProgram("`/` on integers is ambiguous; use `//` to round down, or T.Div to truncate")
+        return operate(name, *values, infix=True)
+
+    def _call(self, node: ast.Call) -> Value:
+        name = dotted(node) if dotted(node) in ("min", "max", "abs") else api(node)
+        if name in DTYPES:
+            return self._literal(arguments(node, "value")["value"], DTYPES[name])
+        if name in ("IntImm", "FloatImm", "const"):
+            given = arguments(node, "value dtype" if name == "const" else "dtype value")
+            return self._literal(given["value"], self.dtype(given["dtype"]))
+        if name in ("min_value", "max_value", "infinity"):
+            return _extreme(name, self.dtype(arguments(node, "dtype")["dtype"]))
+        if _OPERATIONS.get(name) in ("cast", "bitcast"):
+            value_first = name == "cast" or (name == "reinterpret" and len(node.args) == 1)
+            given = arguments(node, "value dtype" if value_first else "dtype value")
+            value, dtype = self.value(given["value"]), self.dtype(given["dtype"])
+            if _OPERATIONS[name] == "cast":
+                return cast(held(value), dtype)
+            return bitcast(convert(value, I32) if is_narrow(value) and dtype.bits == 32 else held(value), dtype)
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "astype":
+            return cast(held(self.value(node.func.value)), self.dtype(arguments(node, "dtype")["dtype"]))
+        if name not in _OPERATIONS and name not in _DERIVED:
+            raise fail(node, f"refcomp has no function `{dotted(node) or '...'}`")
+        arity = _DERIVED[name][0] if name in _DERIVED else SIGNATURES[_OPERATIONS[name]].arity
+        operands = "abc"[:arity]
+        given = arguments(node, " ".join(operands), ignored="dtype")
+        values = [self.value(given[operand]) for operand in operands]
+        return _DERIVED[name][1](*values) if name in _DERIVED else operate(_OPERATIONS[name], *values)
+
+    def _literal(self, node: ast.expr, dtype: DType) -> Expr:
+        value = self.anything(node)
+        if dtype.is_float and value in ("inf", "-inf", "nan", "-nan"):
+            return const(float(value), dtype)
+        if not isinstance(value, Value):
+            raise fail(node, f"expected a {dtype}")
+        return convert(value, dtype)

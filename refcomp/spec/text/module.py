@@ -1,0 +1,200 @@
+"""Reads TVMScript's modules and the signatures of their funcs."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from refcomp.spec import ir
+from refcomp.spec.dtypes import INDEX
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op
+from refcomp.spec.limits import excess
+from refcomp.spec.text import GRAPH_TEXT
+from refcomp.spec.text import declarations as declare
+from refcomp.spec.text.expressions import Narrow, Scope
+from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
+from refcomp.spec.text.statements import Header, Reader
+from refcomp.spec.validity import Broken, validate
+
+
+def read_module(nodes: list[ast.stmt], constants: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The programs among some top-level statements, by name. `constants` gives names their values."""
+    programs: dict[str, Any] = {}
+    scope = Scope(dict(constants or {}))
+    members = [member for node in nodes for member in (node.body if isinstance(node, ast.ClassDef) else [node])]
+    for node in members:
+        match node:
+            case ast.Import() | ast.ImportFrom() | ast.Pass() | ast.Expr(ast.Constant(str())):
+                pass
+            case ast.Expr(call) if dotted(call) in ("I.module_attrs", "I.module_global_infos"):
+                pass
+            case ast.Assign([ast.Name(name)], value):
+                if not _declare_size(name, value, scope):
+                    scope.scalars[name] = scope.anything(value)
+            case ast.FunctionDef(name) if ir.identifier(name) in programs:
+                raise fail(node, f"`{name}` is defined twice")
+            case ast.FunctionDef(name) if any(dotted(mark) == "R.function" for mark in node.decorator_list):
+                programs[ir.identifier(name)] = import_module(GRAPH_TEXT).read(node)
+            case ast.FunctionDef(name):
+                programs[ir.identifier(name)] = read_func(node, scope)
+            case _:
+                raise fail(node, "expected a function under @T.prim_func, or a class under @I.ir_module")
+    if not programs:
+        raise Misread("there is no function under @T.prim_func in this text")
+    return programs
+
+
+def _size(name: str, scope: Scope, narrow: bool, bound: int = DEFAULT_BOUND, least: int = 0) -> Var:
+    size = scope.variable(name).but(bound=bound, least=least)
+    scope.scalars[name] = Narrow(size) if narrow else size
+    return size
+
+
+def _declare_size(name: str, call: ast.expr, scope: Scope) -> bool:
+    """Declare a size parameter, if `call` is `T.int32()`, `T.int64(bound=..., least=...)` or `T.var("int32")`."""
+    if not isinstance(call, ast.Call) or not (
+        api(call) == "var" or (api(call) in ("int32", "int64") and not call.args)
+    ):
+        return False
+    given = arguments(call, "", "dtype", "bound least is_size_var")
+    dtype = scope.dtype(given.get("dtype", call.func))
+    if not dtype.is_int:
+        raise fail(call, "a size is an integer")
+    limits = {key: scope.constant(given[key], int) for key in ("bound", "least") if key in given}
+    _size(name, scope, dtype is not INDEX, **limits)
+    return True
+
+
+class _Signature:
+    """The parameters of a func, and the statements of its body that only complete them."""
+
+    def __init__(self, definition: ast.FunctionDef, scope: Scope, reader: Reader) -> None:
+        self.scope, self.reader = scope, reader
+        self.types = {arg.arg: arg.annotation or arg for arg in definition.args.args}
+        self.matches: dict[str, tuple[str, dict[str, ast.expr]]] = {}
+        self.checks: list[ir.Stmt] = []
+        listed = definition.args
+        if listed.vararg or listed.kwarg or listed.kwonlyargs or listed.posonlyargs or listed.defaults:
+            raise fail(definition, "a func has only plain parameters, without defaults")
+        if len(self.types) != len(listed.args):
+            raise fail(definition, "two parameters have one name")
+        self.rest = [node for node in definition.body if not self._takes(node)]
+        for name, annotation in self.types.items():
+            if (
+                api(getattr(annotation, "value", None) if isinstance(annotation, ast.Subscript) else annotation)
+                == "Buffer"
+            ):
+                self.matches[name] = name, declare.buffer_arguments(annotation)
+        self._declare_sizes()
+
+    def _takes(self, node: ast.stmt) -> bool:
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Call(args=[ast.Name(handle), *_]) as call) if (
+                api(call) == "match_buffer" and api(self.types.get(handle, call)) == "handle"
+            ):
+                if handle in self.matches:
+                    raise fail(node, f"`{handle}` is matched twice")
+                self.matches[handle] = name, declare.buffer_arguments(call, "source")
+                return True
+            case ast.Assign([ast.Name(name)], ast.Constant(int() | str() as value)) if (
+                len(self.reader.assigned[name]) == 1 and name not in self.types
+            ):
+                self.scope.scalars[name] = value
+                return True
+            case ast.Assign([ast.Name(name)], call):
+                return _declare_size(name, call, self.scope)
+        return False
+
+    def _declare_sizes(self) -> None:
+        """A name that a shape quotes is a size, and so is an integer parameter that a shape uses."""
+        self.sizes: dict[str, Var] = {}
+        shapes = [given[key] for _, given in self.matches.values() for key in ("shape", "strides") if key in given]
+        for part in (part for shape in shapes for part in ast.walk(shape)):
+            text = part.value if isinstance(part, ast.Constant) and isinstance(part.value, str) else None
+            quoted = declare.quoted_extent(part, text) if text and api(getattr(part, "func", part)) == "" else None
+            for name in [dotted(node) for node in (ast.walk(quoted) if quoted else [part]) if type(node) is ast.Name]:
+                if name in self.types and name not in self.matches and name not in self.sizes:
+                    narrow = self.scope.dtype(self.types[name]) is not INDEX
+                    self.sizes[name] = _size(name, self.scope, narrow)
+                elif quoted and name not in self.scope.scalars and name != "T":
+                    _size(name, self.scope, narrow=False)
+
+    def parameter(self, name: str) -> Buffer:
+        """A buffer. A scalar is passed as a 0-d buffer; one that is also a size must agree with the shapes."""
+        scope, annotation = self.scope, self.types[name]
+        if name in self.matches:
+            local, given = self.matches[name]
+            return self.reader.declare(local, declare.read_parameter(local, given, scope), scope)
+        if api(annotation) == "handle":
+            raise fail(annotation, f"no T.match_buffer gives `{name}` a shape")
+        if isinstance(annotation, ast.arg):
+            raise fail(annotation, f'`{name}` needs a type, such as T.Buffer((4,), "float32")')
+        size = scope.scalars.get(name)
+        buffer = self.reader.cell(name, scope.dtype(annotation), scope, "global")
+        del scope.cells[name]
+        if name in self.sizes:
+            scope.scalars[name] = size
+            agrees: Expr = op("eq", cast(buffer[()], INDEX), self.sizes[name])
+            self.checks.append(ir.Assert(agrees, f"{name} disagrees with the shapes of the arguments"))
+        return buffer
+
+
+def _without_root(nodes: list[ast.stmt]) -> list[ast.stmt]:
+    """A func's statements, with those of a last `with T.sblock("root")` in its place."""
+    match nodes:
+        case [*before, ast.With([ast.withitem(ast.Call(args=[ast.Constant("root")]) as call)], body)] if (
+            api(call) == "block"
+            and all(isinstance(node, ast.Expr | ast.Assign) for node in before)
+            and all(_is_declaration(node) for node in before)
+            and not any(_is_block_header(node) for node in body)
+        ):
+            return [*before, *body]
+    return nodes
+
+
+def _is_declaration(node: Any) -> bool:
+    if isinstance(node, ast.Assign):
+        return not isinstance(node.targets[0], ast.Subscript)
+    return isinstance(node.value, ast.Constant) or api(node.value) == "func_attr"
+
+
+def _is_block_header(node: ast.stmt) -> bool:
+    call = node.items[0].context_expr if isinstance(node, ast.With) else getattr(node, "value", None)
+    return call is not None and (api(call) in ("where", "init") or api(call).startswith("axis."))
+
+
+def _is_lowered(definition: ast.FunctionDef, scope: Scope) -> bool:
+    marks = definition.decorator_list
+    if len(marks) != 1 or api(marks[0]) != "prim_func":
+        raise fail(definition, f"`{definition.name}` must be under @T.prim_func, and no other decorator")
+    given = {keyword.arg: keyword.value for keyword in getattr(marks[0], "keywords", [])}
+    return "lowered" in given and scope.constant(given["lowered"], bool)
+
+
+def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Func:
+    """A valid func, with unique names for its loops and blocks."""
+    scope, reader, root = (outer or Scope()).nested(), Reader(definition), Header(root=True)
+    try:
+        lowered = _is_lowered(definition, scope)
+        signature = _Signature(definition, scope, reader)
+        params = tuple(map(signature.parameter, signature.types))
+    except Misread:
+        raise
+    except InvalidProgram as error:
+        raise fail(definition, str(error)) from None
+    body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
+    notes = declare.sorted_notes(root.notes)
+    read = ir.Func(ir.identifier(definition.name), params, body, tuple(root.scratch), lowered, notes)
+    if reason := excess(read):
+        raise fail(definition, reason)
+    func = ir.unique_names(read)
+    try:
+        validate(func)
+    except Broken as error:
+        pairs = zip(ir.statements(func), ir.statements(read), strict=True)
+        culprit = next((id(before) for after, before in pairs if after is error.stmt), 0)
+        raise fail(reader.origins.get(culprit, (None, definition))[1], error.reason) from None
+    return func

@@ -1,0 +1,163 @@
+"""Turns text into a Python syntax tree of bounded size, without running it, and places errors in that text."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
+from refcomp.spec.text.spelling import HEADER, VERSION
+
+_SYNTAX_DEPTH = MAX_DEPTH + 10  # a module, a class, a def and a typed literal add levels that the IR lacks
+_BLANKS = " \t\f\xa0"
+_TOO_DEEP = f"statements and expressions nest more than {MAX_DEPTH} deep"
+
+
+class Misread(InvalidProgram):
+    """A fault at a known place. `column` counts from 0, in UTF-8 bytes as `ast` does."""
+
+    def __init__(self, reason: str, line: int = 1, column: int = 0) -> None:
+        super().__init__(f"line {line}, column {column + 1}: {reason}")
+        self.reason, self.line, self.column = reason, line, column
+
+
+def fail(node: ast.AST, reason: str) -> Misread:
+    """The error to raise for a fault at `node`."""
+    return Misread(reason, getattr(node, "lineno", 1), getattr(node, "col_offset", 0))
+
+
+@contextmanager
+def quoting(lines: list[str], origin: str = "") -> Iterator[None]:
+    """Add the faulty line, and a caret, to an error raised within."""
+    try:
+        yield
+    except Misread as error:
+        line = lines[min(error.line, len(lines)) - 1]
+        column = len(line.encode(errors="replace")[: error.column].decode(errors="ignore"))
+        start = max(column - 60, min(column, len(line) - len(line.lstrip())))
+        excerpt = "".join(char if char.isprintable() else " " for char in line[start : start + 110]).rstrip()
+        reason = error.reason if len(error.reason) < 400 else f"{error.reason[:400]}..."
+        place = f"{origin}{', ' * bool(origin)}line {error.line}, column {column + 1}"
+        quoted = f"\n    {excerpt}\n    {' ' * (column - start)}^" if excerpt else ""
+        raise InvalidProgram(f"{place}: {reason}{quoted}") from None
+
+
+def split(text: str) -> list[str]:
+    """The lines of a text, whatever its line ends."""
+    text = text[: 2 * MAX_CHARACTERS + 4].removeprefix("\ufeff").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n", MAX_LINES)
+
+
+def _check_lines(lines: list[str]) -> None:
+    seen = -1
+    for number, line in enumerate(lines, 1):
+        seen += len(line) + 1
+        if seen > MAX_CHARACTERS or number > MAX_LINES:
+            raise Misread(f"the text has more than {MAX_CHARACTERS:,} characters or {MAX_LINES:,} lines", number)
+        if bad := re.search("[\0\ud800-\udfff]", line):
+            raise Misread(f"this is not text: it holds {bad[0]!r}", number, len(line[: bad.start()].encode()))
+        if (header := re.match(rf"\s*{HEADER}(\d+)", line)) and header[1] != str(VERSION):
+            raise Misread(f"this is version {header[1]} of the text form, but this refcomp reads {VERSION}", number)
+
+
+def _parse(lines: list[str], tab: int) -> ast.Module:
+    """Parse with the margin of the first definition taken off, and report columns as they were with it."""
+    rests = [line.lstrip(_BLANKS) for line in lines]
+    widths = [len(line[: len(line) - len(rest)].expandtabs(tab)) for line, rest in zip(lines, rests, strict=True)]
+    first = next((place for place, rest in enumerate(rests) if rest.startswith(("def ", "class "))), 0)
+    widths = [max(width - widths[first], 0) * (place > first) for place, width in enumerate(widths)]
+    clean = ["" if rest.startswith("```") else " " * width + rest for width, rest in zip(widths, rests, strict=True)]
+
+    def column(line: int, offset: int) -> int:
+        original, rest = lines[line - 1], rests[line - 1]
+        return max(offset - widths[line - 1], 0) + len(original[: len(original) - len(rest)].encode())
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("\n".join(clean))
+    except SyntaxError as error:
+        line = min(max(error.lineno or 1, 1), len(lines))
+        offset = len(clean[line - 1][: max((error.offset or 1) - 1, 0)].encode())
+        raise Misread(error.msg, line, column(line, offset)) from None
+    except (RecursionError, MemoryError):  # Python's own parser overflowed, and does not say where
+        line = 1 + max(range(len(lines)), key=lambda place: len(rests[place]))
+        raise Misread(_TOO_DEEP, line, column(line, 0)) from None
+    except ValueError as error:
+        raise Misread(str(error)) from None
+    pending: list[tuple[Any, int]] = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if hasattr(node, "lineno"):
+            node.col_offset = column(node.lineno, node.col_offset)
+            if depth > _SYNTAX_DEPTH:
+                raise fail(node, _TOO_DEEP)
+        pending += [(child, depth + (type(child) is not ast.Tuple)) for child in ast.iter_child_nodes(node)]
+    return tree
+
+
+def _outline(tree: ast.Module) -> list[tuple[int, int | None]]:
+    return [(node.lineno, node.end_lineno) for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+
+
+def syntax(lines: list[str]) -> ast.Module:
+    """The syntax tree of some lines. Tabs may stand for four columns or eight, if only one reading makes sense."""
+    _check_lines(lines)
+    tabbed = next((number for number, line in enumerate(lines, 1) if re.match(r" *\t", line)), 0)
+    trees, errors = [], []
+    for tab in (4, 8) if tabbed else (4,):
+        try:
+            trees.append(_parse(lines, tab))
+        except Misread as error:
+            errors.append(error)
+    if not trees:
+        raise errors[0]
+    if len(trees) > 1 and _outline(trees[0]) != _outline(trees[1]):
+        raise Misread("the nesting depends on how wide a tab is; indent with only tabs or only spaces", tabbed)
+    return trees[0]
+
+
+def dotted(node: ast.AST) -> str:
+    """A name such as `T.axis.remap`, or that of the function called. It is empty for anything else."""
+    node = node.func if isinstance(node, ast.Call) else node
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([node.id, *parts[::-1]]) if isinstance(node, ast.Name) else ""
+
+
+def api(node: ast.AST) -> str:
+    """What follows `T.` in a name or a call, with TVM's newer names for blocks put back to the older."""
+    found = re.fullmatch(r"(?:T|Tx|(?:(?:tvm|refcomp)\.script\.)?tirx?)\.(.+)", dotted(node))
+    return found[1].replace("sblock", "block") if found else ""
+
+
+def plain(node: ast.expr) -> Any:
+    """The value of a Python literal."""
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError, OverflowError):
+        raise fail(node, "expected a literal") from None
+
+
+def arguments(call: ast.expr, required: str, optional: str = "", ignored: str = "") -> dict[str, ast.expr]:
+    """A call's arguments by name. Each of the three lists of names is separated by spaces."""
+    if not isinstance(call, ast.Call):
+        raise fail(call, f"{dotted(call)} must be called")
+    names = f"{required} {optional}".split()
+    if len(call.args) > len(names):
+        raise fail(call, f"{dotted(call)} takes at most {len(names)} arguments, not {len(call.args)}")
+    given = dict(zip(names, call.args, strict=False))
+    for keyword in call.keywords:
+        if keyword.arg in given or keyword.arg not in names + ignored.split():
+            raise fail(keyword, f"{dotted(call)} does not take `{keyword.arg or '**'}` here")
+        given[str(keyword.arg)] = keyword.value
+    for name in required.split():
+        if name not in given:
+            raise fail(call, f"{dotted(call)} needs its `{name}`")
+    return given

@@ -1,0 +1,406 @@
+"""Reads TVMScript statements."""
+
+from __future__ import annotations
+
+import ast
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from refcomp.spec import ir
+from refcomp.spec.dtypes import INDEX, DType
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute
+from refcomp.spec.limits import MAX_DEPTH, excess
+from refcomp.spec.node import walk
+from refcomp.spec.text import declarations as declare
+from refcomp.spec.text.declarations import ALLOCATIONS, minus, plus
+from refcomp.spec.text.expressions import DTYPES, Narrow, Scope, Value, View, convert, held, is_narrow, truth, type_of
+from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
+from refcomp.spec.text.spelling import AXIS_KINDS, REMAP
+
+Opener = Callable[[ir.Body], ir.Body]
+"""Wraps a definition around the statements that can see it."""
+
+_LOOPS = {kind.value: kind for kind in ir.LoopKind} | {"range": ir.LoopKind.SERIAL}
+_AXES = {kind: kind for kind in AXIS_KINDS} | {letter: kind for kind, letter in REMAP.items()}
+_IGNORED = ("reads", "writes", "attr", "assume", "preflattened_buffer")
+
+
+@dataclass
+class Header:
+    """The parts of a block that its own statements declare. A func is the root block."""
+
+    root: bool = False
+    axes: list[ir.Axis] = field(default_factory=list)
+    guards: list[Expr] = field(default_factory=list)
+    init: ir.Body = ()
+    notes: dict[str, Any] = field(default_factory=dict)
+    scratch: list[Buffer] = field(default_factory=list)
+
+    def outside(self, value: Expr) -> Expr:
+        """`value` without the axes so far, since a block binds all of its axes at once."""
+        value = substitute(value, {axis.var: axis.value for axis in self.axes})
+        if reason := excess(value):
+            raise InvalidProgram(reason)
+        return value
+
+
+def targets(node: ast.expr, count: int) -> list[str]:
+    """The `count` names that a statement defines."""
+    items = node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
+    if len(items) != count or not all(isinstance(item, ast.Name) for item in items):
+        raise fail(node, f"expected {count} name{'s' * (count != 1)}")
+    return [dotted(item) for item in items]
+
+
+def _widened(var: Expr, narrow: bool) -> Value:
+    return Narrow(var) if narrow else var
+
+
+class Reader:
+    """Reads the statements of one func."""
+
+    def __init__(self, definition: ast.FunctionDef) -> None:
+        self.origins: dict[int, tuple[ir.Stmt, ast.AST]] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.data: set[Var] = set()
+        self.threads: dict[str, str] = {}
+        self.assigned: dict[str, list[int]] = {}
+        for node in ast.walk(definition):
+            match node:
+                case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):
+                    self.assigned.setdefault(name, []).append(node.lineno)
+        for lines in self.assigned.values():
+            lines.sort()
+
+    def declare(self, name: str, buffer: Buffer, scope: Scope) -> Buffer:
+        """Bring a buffer into scope, renamed if its name stands for another."""
+        visible = any(view.buffer.name == buffer.name for view in scope.buffers.values())
+        if visible or self.buffers.get(buffer.name, buffer) != buffer:
+            buffer = buffer.but(name=ir.fresh(buffer.name, self.buffers))
+        self.buffers[buffer.name] = buffer
+        scope.buffers[f"#{buffer.name}"] = scope.buffers[name] = View(buffer, buffer.shape)
+        return buffer
+
+    def cell(self, name: str, dtype: DType, scope: Scope, memory: str = "local") -> Buffer:
+        """Bring into scope a scalar that lives in a 0-d buffer."""
+        buffer = self.declare(f"#{name}", Buffer(ir.identifier(name), (), dtype, memory), scope)
+        scope.scalars[name], scope.cells[name] = Load(buffer, ()), buffer
+        return buffer
+
+    def suite(self, nodes: list[ast.stmt], scope: Scope, header: Header | None = None) -> ir.Body:
+        """Statements. A definition among them lasts until their end."""
+        scope = scope.nested()
+        groups: list[tuple[ast.stmt, Opener | None, list[ir.Stmt]]] = [(ast.Pass(), None, [])]
+        for node in nodes:
+            try:
+                found = self._statement(node, scope, header, nodes[-1].end_lineno or 0)
+            except Misread:
+                raise
+            except InvalidProgram as error:
+                raise fail(node, str(error)) from None
+            if isinstance(found, tuple):
+                groups[-1][2].extend(self._placed(found, node))
+            elif len(groups) > MAX_DEPTH:
+                raise fail(node, f"definitions nest more than {MAX_DEPTH} deep")
+            else:
+                groups.append((node, found, []))
+        body: ir.Body = ()
+        for node, opener, group in reversed(groups):
+            body = (*group, *body)
+            body = self._placed(opener(body), node) if opener else body
+        return body
+
+    def _placed(self, body: ir.Body, node: ast.stmt) -> ir.Body:
+        for stmt in body:
+            self.origins[id(stmt)] = stmt, node
+            if reason := excess(stmt):
+                raise fail(node, reason)
+        return body
+
+    def _statement(self, node: ast.stmt, scope: Scope, header: Header | None, end: int) -> ir.Body | Opener:
+        match node:
+            case ast.Pass() | ast.Expr(ast.Constant()):
+                return ()
+            case ast.Expr(ast.Call() as call):
+                return self._command(call, scope, header)
+            case ast.Assign([target], value) if isinstance(target, ast.Subscript) or dotted(target) in scope.cells:
+                return self._store(target, scope.value(value), scope)
+            case ast.AugAssign(target, symbol, value):
+                return self._store(
+                    target, scope.value(ast.copy_location(ast.BinOp(target, symbol, value), node)), scope
+                )
+            case ast.Assign([target], value) if api(value).startswith("axis."):
+                return self._axes(target, value, scope, self._block_only(node, header))
+            case ast.Assign([target], value):
+                return self._assign(target, None, value, scope, header, end)
+            case ast.AnnAssign(target, annotation, value):
+                return self._assign(target, annotation, value, scope, header, end)
+            case ast.For(target, ast.Call() as call, body, []):
+                inner = scope.nested()
+                openers = self._loops(target, call, scope, inner)
+                result = self.suite(body, inner)
+                for opener in reversed(openers):
+                    result = opener(result)
+                return result
+            case ast.If(test, body, orelse):
+                return (ir.If(truth(scope.value(test)), self.suite(body, scope), self.suite(orelse, scope)),)
+            case ast.While(test, body, []):
+                return (ir.While(truth(scope.value(test)), self.suite(body, scope)),)
+            case ast.Assert(test, message):
+                parts = [part.value for part in ast.walk(message or ast.Pass()) if isinstance(part, ast.Constant)]
+                texts = [part for part in parts[isinstance(message, ast.Tuple) :] if isinstance(part, str)]
+                return (ir.Assert(truth(scope.value(test)), "".join(texts) if message else "assertion failed"),)
+            case ast.With([ast.withitem(ast.Call() as call, target)], body):
+                return self._with(call, target, body, scope.nested(), header)
+        raise fail(node, "TVMScript has no such statement")
+
+    def _block_only(self, node: ast.AST, header: Header | None) -> Header:
+        if header is None or header.root:
+            raise fail(node, "this belongs directly within `with T.sblock(...)`")
+        return header
+
+    def _store(self, target: ast.expr, value: Value, scope: Scope) -> ir.Body:
+        cell = scope.cells.get(dotted(target))
+        if cell and type_of(value).is_float and not cell.dtype.is_float:
+            raise fail(target, f"`{dotted(target)}` is {cell.dtype}; declare it as a float, or cast the value")
+        element = Load(cell, ()) if cell else scope.element(target)
+        return (ir.Store(element.buffer, element.indices, convert(value, element.dtype)),)
+
+    def _command(self, call: ast.Call, scope: Scope, header: Header | None) -> ir.Body | Opener:
+        match api(call):
+            case name if name in _IGNORED:
+                pass
+            case "func_attr" | "block_attr" if header:
+                header.notes |= declare.read_notes(arguments(call, "notes")["notes"], scope)
+            case "where":
+                block = self._block_only(call, header)
+                block.guards.append(block.outside(truth(scope.value(arguments(call, "guard")["guard"]))))
+            case "evaluate":
+                value = arguments(call, "value")["value"]
+                if isinstance(value, ast.Call) and api(value) not in DTYPES:
+                    return self._command(value, scope, None)
+                scope.value(value)
+            case "tvm_storage_sync":
+                return (ir.Barrier(),)
+            case "ptx_commit_group":
+                return (ir.Commit(),)
+            case "ptx_wait_group":
+                return (ir.Wait(scope.constant(arguments(call, "pending")["pending"], int)),)
+            case "call_instruction" if call.args and not call.keywords:
+                from refcomp.spec.instructions import lookup
+
+                instruction = lookup(scope.constant(call.args[0], str))
+                tiles = [scope.element(operand) for operand in call.args[1:]]
+                return (ir.Call(instruction, tuple(ir.Tile(tile.buffer, tile.indices) for tile in tiles)),)
+            case "launch_thread":
+                return self._launch(None, call, scope)
+            case _:
+                raise fail(call, f"`{dotted(call) or '...'}` is not a statement that refcomp can read here")
+        return ()
+
+    def _assign(
+        self,
+        target: ast.expr,
+        annotation: ast.expr | None,
+        value: ast.expr | None,
+        scope: Scope,
+        header: Header | None,
+        end: int,
+    ) -> ir.Body | Opener:
+        (name,) = targets(target, 1)
+        if isinstance(value, ast.Call):
+            if view := declare.reshaped_view(value, scope):
+                scope.buffers[name] = view
+                return ()
+            match api(value):
+                case "match_buffer":
+                    scope.buffers[name] = declare.region_view(value, scope)
+                    return ()
+                case allocator if allocator in ALLOCATIONS:
+                    buffer = self._allocate(name, value, scope)
+                    if header is None or not header.root:
+                        return lambda body: (ir.Alloc(buffer, body),)
+                    header.scratch.append(buffer)
+                    return ()
+                case "launch_thread":
+                    return self._launch(name, value, scope)
+                case "env_thread":
+                    self.threads[name] = scope.constant(arguments(value, "thread")["thread"], str)
+                    return ()
+                case "int32" | "int64" if not value.args:  # a thread, or a stride or offset of a matched buffer
+                    scope.scalars[name] = scope.variable(name)
+                    return ()
+        if isinstance(annotation, ast.Subscript) and value and api(annotation.value) == "let":
+            return self._let(name, scope.value(value), scope.dtype(annotation.slice), scope)
+        dtype = scope.dtype(annotation) if annotation and api(annotation) != "let" else None
+        lines = self.assigned.get(name, [])
+        later = bisect_right(lines, target.lineno)
+        if value is None or (later < len(lines) and lines[later] <= end and name not in scope.scalars):
+            first = None if value is None else scope.value(value)
+            cell = self.cell(name, dtype or type_of(0 if first is None else first), scope)
+            start = () if first is None else self._store(target, first, scope)
+            return lambda body: (ir.Alloc(cell, start + body),)
+        if annotation is None and name in scope.scalars:
+            raise fail(target, f"`{name}` is already defined, and cannot change")
+        found = scope.anything(value)
+        if annotation is None and not isinstance(found, Expr | Narrow):
+            scope.scalars[name] = found
+            return ()
+        return self._let(name, scope.value(value), dtype, scope)
+
+    def _allocate(self, name: str, call: ast.Call, scope: Scope) -> Buffer:
+        buffer = declare.read_buffer(name, declare.buffer_arguments(call), scope, ALLOCATIONS[api(call)])
+        return self.declare(name, buffer, scope)
+
+    def _let(self, name: str, value: Value, dtype: DType | None, scope: Scope) -> Opener:
+        narrow = is_narrow(value) and dtype in (None, type_of(value))
+        expr = held(value) if narrow or dtype is None else convert(value, dtype)
+        var = scope.variable(name, expr.dtype)
+        scope.scalars[name] = _widened(var, narrow)
+        if self._reads_data(expr):
+            self.data.add(var)
+        return lambda body: (ir.Let(var, expr, body),)
+
+    def _reads_data(self, value: Expr) -> bool:
+        return any(isinstance(node, Load) or (isinstance(node, Var) and node in self.data) for node in walk(value))
+
+    def _with(
+        self, call: ast.Call, target: ast.expr | None, body: list[ast.stmt], scope: Scope, header: Header | None
+    ) -> ir.Body:
+        name = targets(target, 1)[0] if target else None
+        match api(call):
+            case "block":
+                given, block = arguments(call, "", "name no_realize"), Header()
+                title = scope.constant(given["name"], str) if "name" in given else ""
+                inside = self.suite(body, scope, block)
+                guard = block.guards[0] if block.guards else TRUE
+                for further in block.guards[1:]:
+                    guard = op("and", guard, further)
+                notes = declare.sorted_notes(block.notes)
+                return (ir.Block(title, tuple(block.axes), inside, guard, block.init, notes),)
+            case "init":
+                self._block_only(call, header).init += self.suite(body, scope)
+                return ()
+            case "attr":
+                return self.suite(body, scope)
+            case "launch_thread":
+                opener = self._launch(name, call, scope)
+            case "LetStmt" if name:
+                opener = self._let(name, scope.value(arguments(call, "value")["value"]), None, scope)
+            case allocator if allocator in ALLOCATIONS and name:
+                buffer = self._allocate(name, call, scope)
+                return (ir.Alloc(buffer, self.suite(body, scope)),)
+            case _:
+                raise fail(call, f"refcomp cannot read `with {dotted(call) or '...'}`")
+        return opener(self.suite(body, scope))
+
+    def _axes(self, target: ast.expr, call: ast.expr, scope: Scope, block: Header) -> ir.Body:
+        spelling = api(call).removeprefix("axis.")
+        found: list[tuple[str, Value, Value, ast.expr]] = []
+        if spelling == "remap":
+            given = arguments(call, "kinds loops", "dtype")
+            kinds, loops = scope.constant(given["kinds"], str), getattr(given["loops"], "elts", [given["loops"]])
+            if len(kinds) != len(loops) or not set(kinds) <= set(REMAP.values()):
+                raise fail(call, "T.axis.remap takes one letter, S or R, for each loop")
+            for letter, loop in zip(kinds, loops, strict=True):
+                if dotted(loop) not in scope.ranges:
+                    raise fail(loop, "T.axis.remap takes loop variables; use T.axis.spatial or T.axis.reduce")
+                found.append((_AXES[letter], *scope.ranges[dotted(loop)], loop))
+        elif spelling in _AXES:
+            given = arguments(call, "dom binding", "dtype")
+            domain = given["dom"]
+            pair = getattr(domain, "args" if api(domain) == "Range" else "elts", None)
+            ends = [ast.Constant(0), domain] if pair is None else pair
+            if len(ends) != 2:
+                raise fail(domain, "expected an extent, or (start, stop)")
+            found.append((_AXES[spelling], scope.integer(ends[0]), scope.integer(ends[1]), given["binding"]))
+        else:
+            raise fail(call, f"the kinds of axis are {', '.join(AXIS_KINDS)}")
+        values = [scope.integer(binding) for *_, binding in found]
+        for name, (kind, low, high, _), value in zip(targets(target, len(found)), found, values, strict=True):
+            start, stop, at = (block.outside(convert(part, INDEX)) for part in (low, high, value))
+            axis = ir.Axis(scope.variable(name), kind, minus(stop, start), minus(at, start))
+            scope.scalars[name] = _widened(plus(axis.var, start), is_narrow(value if spelling == "remap" else high))
+            block.axes.append(axis)
+            if self._reads_data(at):
+                self.data.add(axis.var)
+        return ()
+
+    def _loops(self, target: ast.expr, call: ast.Call, outer: Scope, inner: Scope) -> list[Opener]:
+        spelling = "range" if dotted(call) == "range" else api(call)
+        if spelling == "grid" and not call.keywords:
+            starred = [arg.value if isinstance(arg, ast.Starred) else arg for arg in call.args]
+            extents = [n for arg in starred for n in self._extents(arg, outer)]
+            if not 0 < len(extents) <= MAX_DEPTH:
+                raise fail(call, f"T.grid takes from 1 to {MAX_DEPTH} extents")
+            names = targets(target, len(extents))
+            return [self._loop(name, 0, extent, 1, inner) for name, extent in zip(names, extents, strict=True)]
+        if spelling not in _LOOPS:
+            raise fail(call, "a loop runs over range, T.grid or T." + ", T.".join(ir.LoopKind))
+        kind, thread = _LOOPS[spelling], ""
+        if kind is ir.LoopKind.BOUND:
+            short = len(call.args) == 2 and not any(keyword.arg == "thread" for keyword in call.keywords)
+            given = arguments(call, "start", "thread" if short else "stop thread", "annotations")
+            thread = outer.constant(given.get("thread", call), str)
+        else:
+            given = arguments(call, "start", "stop step", "annotations")
+        ends = [outer.integer(given[name]) for name in ("start", "stop") if name in given]
+        step = outer.constant(given["step"], int) if "step" in given else 1
+        if step == 0:
+            raise fail(given["step"], "a loop's step cannot be 0")
+        notes = declare.sorted_notes(declare.read_notes(given["annotations"], outer)) if "annotations" in given else ()
+        (name,) = targets(target, 1)
+        return [self._loop(name, ends[0] if len(ends) > 1 else 0, ends[-1], step, inner, kind, thread, notes)]
+
+    def _extents(self, node: ast.expr, scope: Scope) -> list[Value]:
+        several = isinstance(scope.anything(node), tuple)
+        return [*declare.read_shape(node, scope)] if several else [scope.integer(node)]
+
+    def _launch(self, name: str | None, call: ast.Call, scope: Scope) -> Opener:
+        """`T.launch_thread`. Where TVM has printed no axis for it, it is a serial loop, which means the same."""
+        given = arguments(call, "thread extent")
+        declared = dotted(given["thread"])
+        thread = self.threads.get(declared, "") if declared else scope.constant(given["thread"], str)
+        kind = ir.LoopKind.BOUND if thread else ir.LoopKind.SERIAL
+        return self._loop(name or declared or "thread", 0, scope.integer(given["extent"]), 1, scope, kind, thread)
+
+    def _loop(
+        self,
+        name: str,
+        low: Value,
+        high: Value,
+        step: int,
+        scope: Scope,
+        kind: ir.LoopKind = ir.LoopKind.SERIAL,
+        thread: str = "",
+        notes: ir.Notes = (),
+    ) -> Opener:
+        """A loop moved to start at 0 with a step of 1. One whose length depends on data becomes a `While`."""
+        start, stop = convert(low, INDEX), convert(high, INDEX)
+        extent = minus(stop, start) if step > 0 else minus(start, stop)
+        if abs(step) > 1:
+            extent = plus(extent, const(abs(step) - 1))
+            extent = const(extent.value // abs(step)) if isinstance(extent, Const) else extent // abs(step)
+        if isinstance(extent, Const) and extent.value < 0:
+            extent = ZERO
+        var = scope.variable(name)
+        narrow = type_of(low) is not INDEX and type_of(high) is not INDEX
+        if not self._reads_data(extent):
+            scope.scalars[name] = _widened(plus(var if step == 1 else var * step, start), narrow)
+            scope.ranges[name] = start, stop
+            axis = "vthread.x" if thread == "vthread" else thread
+            return lambda body: (ir.For(var, extent, body, kind, axis, notes),)
+        limit = scope.variable(f"{name}_stop")
+        counter = self.declare(f"#{name}", Buffer(f"{var.name}_next", (), INDEX, "local"), scope)
+        scope.scalars[name], scope.ranges[name] = _widened(var, narrow), (ZERO, const(INDEX.highest))
+        self.data.add(var)
+
+        def opener(body: ir.Body) -> ir.Body:
+            turn = ir.Let(var, counter[()], (ir.Store(counter, (), var + step), *body))
+            loop = ir.While(counter[()] < limit if step > 0 else counter[()] > limit, (turn,))
+            return (ir.Let(limit, stop, (ir.Alloc(counter, (ir.Store(counter, (), start), loop)),)),)
+
+        return opener

@@ -1,0 +1,327 @@
+"""The numbered rules that every func obeys, at every stage."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from refcomp.spec import ir
+from refcomp.spec.arithmetic import SIGNATURES, round_float
+from refcomp.spec.dtypes import BOOL, INDEX
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import CHOICES, COMPARISONS, SCOPES, Buffer, Const, Expr, Layout, Load, Op, Var, variables
+from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
+from refcomp.spec.node import find
+from refcomp.spec.text import show
+from refcomp.spec.text.spelling import AXIS_KINDS
+
+RULES = {
+    "limit.1": "A func is within the limits on size and nesting.",
+    "name.1": "A func, buffer or variable is named by an identifier that the text form does not reserve.",
+    "name.2": "A variable is used only where it is in scope, with the type it was defined with.",
+    "name.3": "A variable does not shadow another, or a size parameter.",
+    "name.4": "No two loops have one variable, and no two blocks one name.",
+    "name.5": "A buffer is used only where it is in scope.",
+    "name.6": "A name stands for one buffer, and no buffer is declared within its own scope.",
+    "type.1": "A literal's dtype holds it exactly.",
+    "type.2": "An operation exists, and has the operands and the result that its signature gives.",
+    "type.3": "An index, extent, loop variable or block axis is an int64.",
+    "type.4": "A condition or guard is a bool.",
+    "type.5": "A stored or named value has the dtype of its buffer or variable.",
+    "size.1": "A size parameter is an int64 with one range, 0 <= least <= bound.",
+    "size.2": "A loop's extent depends on sizes and outer loops, never on data, and so has a constant bound.",
+    "buffer.1": "An access has one index for each axis.",
+    "buffer.2": "A buffer's extents are made of constants and sizes; no constant one is negative or too large.",
+    "buffer.3": "A buffer's scope is a known one.",
+    "buffer.4": "Only scratch has a layout, and it names axes and bits that exist.",
+    "block.1": "An axis is spatial, reduce, scan or opaque.",
+    "note.1": "Annotations are sorted by key, and hold only bools, numbers, strings and tuples of those.",
+    "thread.1": "A loop names a GPU axis if, and only if, it is bound.",
+    "thread.2": "Only a lowered func has barriers.",
+    "thread.3": "A lowered launch is blockIdx loops, shared allocations, then threadIdx loops, each axis at most once.",
+    "call.1": "An instruction has one tile for each parameter, of its dtype and at least its rank.",
+    "call.2": "A tile lives in a scope that the instruction accepts.",
+    "call.3": "A wait leaves zero or more groups pending.",
+}
+_GPU_AXES = ir.BLOCK_AXES + ir.THREAD_AXES + ir.VIRTUAL_AXES
+
+
+class Broken(InvalidProgram):
+    """A func breaks `rule`, within `stmt` if that is not None."""
+
+    def __init__(self, rule: str, reason: str, stmt: ir.Stmt | None = None) -> None:
+        place = f"\n    {show(stmt).splitlines()[0][:110]}" if stmt else ""
+        self.rule, self.reason, self.stmt = rule, f"{reason} (rule {rule})", stmt
+        super().__init__(self.reason + place)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InvalidProgram, self.args
+
+
+def validate(func: ir.Func) -> None:
+    """Raise `InvalidProgram` unless `func` obeys every rule. A func is checked only once."""
+    if "_valid" not in func.__dict__:
+        if reason := excess(func):
+            raise Broken("limit.1", reason)
+        _Checker(func).check()
+        func.__dict__["_valid"] = True
+
+
+def _is_note(value: Any) -> bool:
+    return all(map(_is_note, value)) if type(value) is tuple else isinstance(value, int | float | str)
+
+
+def _holds(constant: Const) -> bool:
+    value, dtype = constant.value, constant.dtype
+    if dtype.is_float:
+        return type(value) is float and (math.isnan(value) or round_float(value, dtype) == value)
+    return type(value) is (bool if dtype is BOOL else int) and dtype.lowest <= value <= dtype.highest
+
+
+def _launch_form(stmt: ir.Stmt) -> list[ir.Stmt]:
+    """The statements that open a launch, outermost first."""
+    opening: list[ir.Stmt] = []
+    body: ir.Body = (stmt,)
+    for wanted in (ir.BLOCK_AXES, ("shared",), ir.THREAD_AXES):
+        left = list(wanted)
+        while len(body) == 1:
+            if isinstance(first := body[0], ir.For) and first.thread in left:
+                left.remove(first.thread)
+            elif not isinstance(first, ir.Alloc) or first.buffer.scope not in left:
+                break
+            opening.append(first)
+            body = first.body
+    return opening
+
+
+class _Checker:
+    def __init__(self, func: ir.Func) -> None:
+        self.func = func
+        self.stmt: ir.Stmt | None = None
+        self.sizes: dict[str, Var] = {}
+        self.live: dict[str, Var] = {}
+        self.data: set[str] = set()
+        self.visible: dict[str, Buffer] = {}
+        self.declared: dict[str, Buffer] = {}
+        self.loops: set[str] = set()
+        self.blocks: set[str] = set()
+        self.literals: set[Const] = set()
+        self.opening: list[ir.Stmt] = []
+
+    def broken(self, rule: str, reason: str) -> Broken:
+        return Broken(rule, reason, self.stmt)
+
+    def check(self) -> None:
+        func = self.func
+        self.name(func.name)
+        self.notes(func.notes)
+        for size in func.sizes:
+            self.name(size.name)
+            if size.dtype is not INDEX or not 0 <= size.least <= (size.bound or 0) <= INDEX.highest:
+                raise self.broken("size.1", f"the size {size.name} must be an int64 with 0 <= least <= bound")
+            if self.sizes.setdefault(size.name, size) != size:
+                raise self.broken("size.1", f"the size {size.name} has two different ranges")
+        self.live |= self.sizes
+        for buffer in (*func.params, *func.scratch):
+            self.declare(buffer)
+        for buffer in func.params:
+            if buffer.layout != Layout():
+                raise self.broken("buffer.4", f"the parameter {buffer.name} cannot have a layout")
+        for stmt in func.body:
+            self.opening = _launch_form(stmt) if func.lowered else []
+            self.statement(stmt, 1 + isinstance(stmt, ir.Let | ir.Alloc))
+
+    def name(self, name: str) -> None:
+        if ir.identifier(name) != name:
+            raise self.broken("name.1", f"{name!r} cannot be a name; {ir.identifier(name)!r} can")
+
+    def notes(self, notes: ir.Notes) -> None:
+        keys = [key for key, _ in notes]
+        if not all(isinstance(key, str) for key in keys) or keys != sorted(set(keys)) or not _is_note(notes):
+            raise self.broken("note.1", "annotations must be plain values, sorted by key")
+
+    def declare(self, buffer: Buffer) -> None:
+        name, rank = buffer.name, len(buffer.shape)
+        self.name(name)
+        if name in self.visible or self.declared.setdefault(name, buffer) != buffer:
+            raise self.broken("name.6", f"two buffers are called {name}")
+        self.visible[name] = buffer
+        if find(buffer.shape, Load) or any(var.bound is None for var in variables(buffer.shape)):
+            raise self.broken("buffer.2", f"the shape of {name} may use only constants and size parameters")
+        for extent in buffer.shape:
+            self.index(extent)
+        constants = [extent.value for extent in buffer.shape if isinstance(extent, Const)]
+        if min(constants, default=0) < 0:
+            raise self.broken("buffer.2", f"{name} has a negative extent")
+        if rank > MAX_RANK or math.prod(filter(None, constants)) * buffer.dtype.bytes > MAX_BYTES:
+            raise self.broken("buffer.2", f"{name} has more than {MAX_RANK} axes or 2^62 bytes")
+        if buffer.scope not in SCOPES:
+            raise self.broken("buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {', '.join(SCOPES)}")
+        aligns, (bits, low, high) = buffer.layout.aligns, buffer.layout.swizzle or (1, 0, 1)
+        if not all(0 <= axis < rank and 0 <= offset < factor < 2**31 for axis, factor, offset in aligns):
+            raise self.broken("buffer.4", f"each alignment of {name} needs an axis, and 0 <= offset < factor")
+        if len({axis for axis, _, _ in aligns}) < len(aligns):
+            raise self.broken("buffer.4", f"an axis of {name} is aligned twice")
+        if bits < 1 or low < 0 or low + bits > high or high + bits > 62:
+            raise self.broken("buffer.4", f"the swizzle of {name} must take its bits from above those it changes")
+
+    def access(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
+        if self.visible.get(buffer.name) != buffer:
+            raise self.broken("name.5", f"the buffer {buffer.name} is not declared here with this type")
+        if len(indices) != len(buffer.shape):
+            raise self.broken("buffer.1", f"{buffer.name} has {len(buffer.shape)} axes, not {len(indices)}")
+        for index in indices:
+            self.index(index)
+
+    def index(self, value: Expr) -> None:
+        self.expression(value)
+        if value.dtype is not INDEX:
+            raise self.broken("type.3", f"an index or extent must be int64, but {value} is {value.dtype}")
+
+    def condition(self, value: Expr) -> None:
+        self.expression(value)
+        if value.dtype is not BOOL:
+            raise self.broken("type.4", f"a condition must be bool, but {value} is {value.dtype}")
+
+    def expression(self, node: Expr) -> None:
+        if isinstance(node, Var):
+            if self.live.get(node.name) != node:
+                raise self.broken("name.2", f"the {node.dtype} variable {node.name} is not defined here")
+        elif isinstance(node, Op):
+            for arg in node.args:
+                self.expression(arg)
+            self.operation(node)
+        elif isinstance(node, Load):
+            self.access(node.buffer, node.indices)
+        elif isinstance(node, Const) and node not in self.literals:
+            if not _holds(node):
+                raise self.broken("type.1", f"{node.value!r} is not exactly a value of {node.dtype}")
+            self.literals.add(node)
+
+    def operation(self, node: Op) -> None:
+        name, signature = node.name, SIGNATURES.get(node.name)
+        if signature is None or len(node.args) != signature.arity:
+            raise self.broken("type.2", f"there is no operation {name} with {len(node.args)} operands")
+        types = [arg.dtype for arg in node.args]
+        dtype, first = types[-1], int(name in CHOICES)
+        if name in ("cast", "bitcast"):
+            fits = node.dtype in signature.dtypes and (name == "cast" or node.dtype.bits == dtype.bits)
+        else:
+            fits = node.dtype is (BOOL if name in COMPARISONS else dtype)
+        if not fits or dtype not in signature.dtypes or types != [BOOL] * first + [dtype] * (len(types) - first):
+            raise self.broken("type.2", f"{name} does not take {', '.join(map(str, types))} to {node.dtype}")
+
+    def reads_data(self, value: Expr) -> bool:
+        return not self.data.isdisjoint(var.name for var in variables(value)) or bool(find(value, Load))
+
+    def define(self, var: Var, data: bool) -> None:
+        self.name(var.name)
+        if var.name in self.live or var.bound is not None or var.least:
+            raise self.broken("name.3", f"{var.name} is already defined here, or is a size parameter")
+        self.live[var.name] = var
+        if data:
+            self.data.add(var.name)
+
+    def forget(self, var: Var) -> None:
+        del self.live[var.name]
+        self.data.discard(var.name)
+
+    def body(self, body: ir.Body, indent: int) -> None:
+        for place, stmt in enumerate(body, 1):
+            self.statement(stmt, indent + (place < len(body) and isinstance(stmt, ir.Let | ir.Alloc)))
+
+    def statement(self, stmt: ir.Stmt, indent: int) -> None:
+        self.stmt = stmt
+        if indent > MAX_INDENT:
+            raise self.broken("limit.1", f"loops, blocks and conditions nest more than {MAX_INDENT} deep")
+        match stmt:
+            case ir.Store(buffer, indices, value):
+                self.access(buffer, indices)
+                self.holds(buffer, value)
+            case ir.For():
+                self.loop(stmt, indent)
+            case ir.Block():
+                self.block(stmt, indent)
+            case ir.If() | ir.While() | ir.Assert():
+                self.condition(stmt.condition)
+                self.body(getattr(stmt, "body", ()), indent + 1)
+                self.body(getattr(stmt, "orelse", ()), indent + 1)
+            case ir.Let(var, value, body):
+                self.holds(var, value)
+                self.define(var, self.reads_data(value))
+                self.body(body, indent)
+                self.forget(var)
+            case ir.Alloc(buffer, body):
+                if buffer.scope == "shared" and any(isinstance(outer, ir.For) for outer in self.opening):
+                    self.opens_launch(stmt, f"the shared buffer {buffer.name}")
+                self.declare(buffer)
+                self.body(body, indent)
+                del self.visible[buffer.name]
+            case ir.Barrier() if not self.func.lowered:
+                raise self.broken("thread.2", "a barrier needs @T.prim_func(lowered=True); lowering inserts its own")
+            case ir.Wait(pending) if pending < 0:
+                raise self.broken("call.3", "a wait cannot leave a negative number of groups")
+            case ir.Call():
+                self.call(stmt)
+
+    def holds(self, holder: Buffer | Var, value: Expr) -> None:
+        self.expression(value)
+        if value.dtype is not holder.dtype:
+            raise self.broken("type.5", f"{holder.name} is {holder.dtype}, but the value is {value.dtype}")
+
+    def opens_launch(self, stmt: ir.Stmt, what: str) -> None:
+        if not any(stmt is outer for outer in self.opening):
+            form = "blockIdx loops, then shared allocations, then threadIdx loops, with nothing between"
+            raise self.broken("thread.3", f"{what} is out of place: a lowered launch is {form}")
+
+    def loop(self, loop: ir.For, indent: int) -> None:
+        name = loop.var.name
+        self.index(loop.extent)
+        self.notes(loop.notes)
+        if self.reads_data(loop.extent):
+            raise self.broken("size.2", f"the extent of {name} depends on data; use a while loop")
+        if loop.thread not in (_GPU_AXES if loop.kind is ir.LoopKind.BOUND else ("",)):
+            raise self.broken("thread.1", f"a bound loop, and no other, names one of {', '.join(_GPU_AXES)}")
+        if loop.thread and self.func.lowered:
+            self.opens_launch(loop, f"the loop {name}, bound to {loop.thread},")
+        self.define(loop.var, data=False)
+        self.index(loop.var)
+        if name in self.loops:
+            raise self.broken("name.4", f"two loops are called {name}")
+        self.loops.add(name)
+        self.body(loop.body, indent + 1)
+        self.forget(loop.var)
+
+    def block(self, block: ir.Block, indent: int) -> None:
+        if block.name in self.blocks:
+            raise self.broken("name.4", f"two blocks are called {block.name!r}")
+        self.blocks.add(block.name)
+        self.condition(block.guard)
+        self.notes(block.notes)
+        for axis in block.axes:
+            if axis.kind not in AXIS_KINDS:
+                raise self.broken("block.1", f"{axis.kind!r} is not a kind of axis")
+            self.index(axis.extent)
+            self.index(axis.value)
+        for axis in block.axes:
+            self.define(axis.var, self.reads_data(axis.value))
+            self.index(axis.var)
+        self.body(block.init, indent + 2)
+        self.body(block.body, indent + 1)
+        for axis in block.axes:
+            self.forget(axis.var)
+
+    def call(self, call: ir.Call) -> None:
+        name, params = call.instruction.name, call.instruction.body.params
+        if len(call.tiles) != len(params):
+            raise self.broken("call.1", f"{name} takes {len(params)} operands, not {len(call.tiles)}")
+        for tile, param, needs in zip(call.tiles, params, call.instruction.needs, strict=True):
+            buffer, operand = tile.buffer, f"operand {param.name} of {name}"
+            self.access(buffer, tile.indices)
+            if buffer.dtype is not param.dtype or len(buffer.shape) < len(param.shape):
+                raise self.broken(
+                    "call.1", f"{operand} needs a {param.dtype} buffer of rank {len(param.shape)} or more"
+                )
+            if buffer.scope not in needs.scopes:
+                scopes = " or ".join(needs.scopes)
+                raise self.broken("call.2", f"{operand} must be in {scopes}, but {buffer.name} is in {buffer.scope}")
