@@ -1,0 +1,84 @@
+"""The CPU back end, behind the protocol of `spec.backend`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refcomp.jit_cpu.target import CpuTarget, parse_target, unavailable
+from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.errors import TargetError
+from refcomp.spec.ir import For, Func, LoopKind, statements
+from refcomp.spec.node import Node, rewrite
+
+
+def _unbind(func: Func) -> Func:
+    """Loops that are bound to GPU axes become ordinary ones, and those over blocks may use threads."""
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, For) and node.kind is LoopKind.BOUND:
+            return node.but(
+                kind=LoopKind.PARALLEL if node.thread.startswith("blockIdx") else LoopKind.SERIAL, thread=""
+            )
+        return None
+
+    return rewrite(func, change)
+
+
+def _cpu(target: Target) -> CpuTarget:
+    assert isinstance(target, CpuTarget)
+    return target
+
+
+class CpuBackend:
+    """Compiles through LLVM, and runs in this process. LLVM and the scheduler are imported when first needed."""
+
+    def target(self, spelling: str) -> Target | None:
+        return parse_target(spelling)
+
+    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
+        return Scheduled(func, ("serial loops, as written",))
+
+    def passes(self, target: Target) -> Sequence[Pass]:
+        from refcomp.schedule import lowering
+
+        return (
+            Pass("unbind", _unbind),
+            Pass("erase_blocks", lowering.erase_blocks),
+            Pass("guard_accesses", lowering.guard_accesses),
+            Pass("place_allocations", lowering.place_allocations),
+            Pass("peel_tails", lowering.peel_tails),
+            Pass("simplify", lambda func: lowering.simplify_func(func).but(lowered=True)),
+        )
+
+    def compile(
+        self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
+    ) -> Executable:
+        from refcomp.jit_cpu.executable import CpuExecutable
+        from refcomp.jit_cpu.pool import usable_cores
+
+        for func in {step.func for step in plan.steps}:
+            if any(isinstance(stmt, For) and stmt.kind is LoopKind.BOUND for stmt in statements(func)):
+                raise TargetError(
+                    f"{func.name} was lowered for a GPU; build it for cuda or interp, or build its source"
+                )
+        return CpuExecutable(plan, constants, _cpu(target), threads or usable_cores(), cache)
+
+    def unavailable(self, target: Target) -> str | None:
+        return unavailable(_cpu(target))
+
+    def adopt(self, array: Any) -> Any:
+        return np.asarray(array, order="C")
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        from refcomp.jit_cpu.executable import aligned_empty
+
+        return aligned_empty(shape, np.dtype(dtype))
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array
+
+
+BACKEND = CpuBackend()

@@ -1,0 +1,190 @@
+"""Writes LLVM IR as text: values, control flow and functions."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from refcomp.spec.dtypes import BOOL, F32, F64, INDEX, DType
+
+_TYPES = {BOOL: "i1", F32: "float", F64: "double"}
+"""Every other dtype is an integer to LLVM: float16 and bfloat16 are held as their bits."""
+
+
+def type_of(dtype: DType, lanes: int = 1) -> str:
+    """LLVM's name for a scalar, or for a vector of `lanes` of them."""
+    element = _TYPES.get(dtype) or f"i{dtype.bits}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+class Value(NamedTuple):
+    """A register or a literal. With one lane it is a scalar, which in a vector loop stands for every lane."""
+
+    text: str
+    dtype: DType = INDEX
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.lanes)
+
+    @property
+    def known(self) -> int | None:
+        """The value of an integer literal."""
+        return int(self.text) if self.text.lstrip("-").isdigit() else None
+
+
+def literal(value: int | float, dtype: DType = INDEX) -> Value:
+    """A scalar that `dtype` holds exactly."""
+    if dtype in (F32, F64):
+        return Value("0x" + struct.pack(">d", value).hex(), dtype)
+    if dtype.is_float:
+        return Value(str(np.array(value).astype(dtype.numpy).view(np.int16)), dtype)
+    half = 1 << dtype.bits - 1
+    return Value(str((int(value) + half) % (2 * half) - half), dtype)
+
+
+def integers(values: Iterable[int], dtype: DType = INDEX) -> Value:
+    """A vector of integer literals."""
+    items = [str(literal(value, dtype)) for value in values]
+    return Value(f"<{', '.join(items)}>", dtype, len(items))
+
+
+class Builder:
+    """The body of one function. It makes up every name itself, and computes no pure value twice."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.allocas: list[str] = []
+        self.block = "start"
+        self._count = 0
+        self._available: dict[str, str] = {}
+
+    def fresh(self, stem: str = "%v") -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def get(self, instruction: str) -> str:
+        """The result of an instruction that reads or writes memory."""
+        name = self.fresh()
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """The result of an instruction that depends on its operands alone."""
+        if instruction not in self._available:
+            self._available[instruction] = self.get(instruction)
+        return self._available[instruction]
+
+    def alloca(self, size: int, align: int = 8) -> str:
+        name = self.fresh()
+        self.allocas.append(f"  {name} = alloca [{size} x i8], align {align}")
+        return name
+
+    def offset(self, pointer: str, amount: Value, element: str = "i8") -> str:
+        return pointer if amount.known == 0 else self.pure(f"getelementptr {element}, ptr {pointer}, {amount}")
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        """`value` in each of `lanes` lanes."""
+        if value.lanes == lanes:
+            return value
+        if not value.text.startswith("%"):
+            return Value(f"splat ({value})", value.dtype, lanes)
+        first = self.pure(f"insertelement {type_of(value.dtype, lanes)} poison, {value}, i32 0")
+        spread = f"shufflevector {type_of(value.dtype, lanes)} {first}, {type_of(value.dtype, lanes)} poison"
+        return Value(self.pure(f"{spread}, <{lanes} x i32> zeroinitializer"), value.dtype, lanes)
+
+    def shuffle(self, value: Value, picks: Iterable[int]) -> Value:
+        """Some lanes of a vector, in any order."""
+        order = integers(picks, DType.I32)
+        if order.lanes == 1:
+            return Value(self.pure(f"extractelement {value}, {order.text[1:-1]}"), value.dtype)
+        return Value(self.pure(f"shufflevector {value}, {value.type} poison, {order}"), value.dtype, order.lanes)
+
+    def join(self, parts: list[Value]) -> Value:
+        """Values of one type, side by side in one vector."""
+        if len(parts) == 1:
+            return parts[0]
+        _, dtype, width = parts[0]
+        whole = Value("poison", dtype, width * len(parts))
+        for at, part in enumerate(parts):
+            if width == 1:
+                text = self.pure(f"insertelement {whole}, {part}, i32 {at}")
+            else:
+                wide = self.shuffle(part, [lane % width for lane in range(whole.lanes)])
+                picks = (lane + whole.lanes * (lane // width == at) for lane in range(whole.lanes))
+                text = self.pure(f"shufflevector {whole}, {wide}, {integers(picks, DType.I32)}")
+            whole = whole._replace(text=text)
+        return whole
+
+    def any(self, mask: Value) -> Value:
+        return mask if mask.lanes == 1 else Value(self.pure(f"call i1 @llvm.vector.reduce.or({mask})"), BOOL)
+
+    def label(self, name: str) -> None:
+        self.lines.append(f"{name}:")
+        self.block = name
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[None]:
+        """Code that may be skipped, and whose values are therefore not available after it."""
+        count = len(self._available)
+        self.label(name)
+        yield
+        while len(self._available) > count:
+            self._available.popitem()
+
+    def branch(
+        self, condition: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None] = lambda: None
+    ) -> list[tuple[Value | None, str]]:
+        """Run one of two pieces of code. Returns what each gave and the block where it ended, for a phi."""
+        stem = self.fresh("if")
+        self.do(f"br {condition}, label %{stem}.then, label %{stem}.else")
+        results = []
+        for side, code in (("then", then), ("else", otherwise)):
+            with self.region(f"{stem}.{side}"):
+                results.append((code(), self.block))
+                self.do(f"br label %{stem}.end")
+        self.label(f"{stem}.end")
+        return results
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        """Repeat for each value of `range(start, stop, step)`."""
+        stem, before = self.fresh("for"), self.block
+        self.do(f"br i1 {self.pure(f'icmp slt {start}, {stop.text}')}, label %{stem}, label %{stem}.end")
+        with self.region(stem):
+            self.do(f"%{stem}.i = phi i64 [{start.text}, %{before}], [%{stem}.j, %{stem}.next]")
+            yield Value(f"%{stem}.i")
+            self.do(f"br label %{stem}.next")
+            self.label(f"{stem}.next")
+            self.do(f"%{stem}.j = add nsw i64 %{stem}.i, {step}")
+            self.do(f"br i1 {self.pure(f'icmp slt i64 %{stem}.j, {stop.text}')}, label %{stem}, label %{stem}.end")
+        self.label(f"{stem}.end")
+
+
+class Module:
+    """A set of functions, in which equal ones are written once."""
+
+    def __init__(self) -> None:
+        self.helpers: dict[object, str] = {}
+        """The names of small functions that are already written, by what they compute."""
+        self._functions: dict[tuple[str, str], str] = {}
+
+    def define(self, stem: str, params: Iterable[str], body: Builder, inline: bool, result: str = "void") -> str:
+        """Add an internal function, and return its name. `result` is a type and a value."""
+        lines = ["start:", *body.allocas, *body.lines, f"  ret {result}"]
+        rest = f"({', '.join(params)}) {'alwaysinline' if inline else 'noinline'} #0 {{\n" + "\n".join(lines) + "\n}\n"
+        return self._functions.setdefault((result.rsplit(" ", 1)[0], rest), f"@{stem}.{len(self._functions)}")
+
+    def __str__(self) -> str:
+        return "\n".join(f"define internal {result} {name}{rest}" for (result, rest), name in self._functions.items())

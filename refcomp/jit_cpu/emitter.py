@@ -1,0 +1,298 @@
+"""Prints a plan of lowered funcs as one LLVM module. No name from the program appears in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from refcomp.jit_cpu import expansion, templates
+from refcomp.jit_cpu.builder import Module, Value, integers, literal, type_of
+from refcomp.jit_cpu.target import CpuTarget
+from refcomp.jit_cpu.values import ZEROS, Scope, Values
+from refcomp.spec.access import footprint
+from refcomp.spec.affine import interval
+from refcomp.spec.backend import Plan
+from refcomp.spec.dtypes import BOOL, INDEX
+from refcomp.spec.errors import CompilerBug
+from refcomp.spec.expr import Buffer, Const, Expr, Load, Var, substitute, variables
+from refcomp.spec.ir import (
+    Alloc,
+    Assert,
+    Barrier,
+    Body,
+    Call,
+    Commit,
+    For,
+    Func,
+    If,
+    Let,
+    LoopKind,
+    Stmt,
+    Store,
+    Tile,
+    Wait,
+    While,
+    statements,
+)
+from refcomp.spec.node import find, walk
+
+ENTRY = "refcomp_run"
+"""`i32 (ptr frame)`: runs the plan. Returns 0, or 1 + the position of the first step in which an assertion failed."""
+
+
+class Frame(IntEnum):
+    """The 8-byte words of a call's frame. From `ARGUMENTS` on come the arguments' addresses, and then the sizes."""
+
+    STATUS = 0  # 1 + the position in `messages` of the assertion that failed
+    POOL = 1
+    THREADS = 2
+    WORKSPACE = 3
+    WORKSPACE_STRIDE = 4
+    ARENA = 5
+    CONSTANTS = 6  # the address of a table of addresses
+    ARGUMENTS = 7
+
+
+def messages(func: Func) -> list[str]:
+    """What each of a func's assertions says."""
+    return list(dict.fromkeys(stmt.message for stmt in statements(func) if isinstance(stmt, Assert)))
+
+
+def frame_layout(plan: Plan) -> tuple[int, list[str]]:
+    """How many arguments a plan's frame holds, and the names of the sizes that follow them."""
+    used = [slot.at for step in plan.steps for slot in step.slots if slot.space == "argument"]
+    return max(used, default=-1) + 1, sorted({size.name for step in plan.steps for size in step.func.sizes})
+
+
+class _Function(Values):
+    """Writes statements into one function. Parallel loops use the thread pool only where `threaded` is set."""
+
+    def __init__(self, module: Module, target: CpuTarget, scope: Scope, messages: list[str], threaded: bool) -> None:
+        super().__init__(module, target, scope)
+        self.messages, self.threaded = messages, threaded
+        self._allocas: dict[tuple[int, int], str] = {}
+
+    def word(self, at: int, kind: str = "i64", table: str = "%frame") -> str:
+        return self.code.get(f"load {kind}, ptr {self.code.offset(table, literal(at), 'i64')}")
+
+    def callee(self, buffers: Iterable[Buffer], scalars: Iterable[Var], threaded: bool) -> tuple[_Function, list[str]]:
+        """A new function that takes the frame, some buffers and some scalars; and its parameters."""
+        pointers = {buffer: f"%b{at}" for at, buffer in enumerate(buffers)}
+        values = {var: Value(f"%s{at}", var.dtype) for at, var in enumerate(scalars)}
+        params = ["ptr %frame", *(f"ptr noalias {name}" for name in pointers.values()), *map(str, values.values())]
+        scope = Scope(values, self.scope.ranges, pointers=pointers)
+        return _Function(self.module, self.target, scope, self.messages, threaded), params
+
+    def run(self, body: Body) -> None:
+        for stmt in body:
+            self._statement(stmt)
+
+    def _statement(self, stmt: Stmt) -> None:
+        match stmt:
+            case Store(buffer, indices, value):
+                self.store(buffer, indices, self.value(value))
+            case For():
+                self._loop(stmt)
+            case If(condition, body, orelse):
+                self._if(self.value(condition), body, orelse)
+            case Let(var, expr, body):
+                value, lets = self.value(expr), dict(self.scope.lets)
+                if value.lanes > 1 and var.dtype is INDEX and not find(expr, Load):
+                    lets[var] = substitute(expr, lets)  # so that an address shows its stride
+                with self.within(values={**self.scope.values, var: value}, lets=lets):
+                    self.run(body)
+            case Alloc():
+                self._alloc(stmt)
+            case While(condition, body):
+                stem = self.code.fresh("while")
+                self.code.do(f"br label %{stem}")
+                self.code.label(stem)
+                self.code.do(f"br {self.value(condition)}, label %{stem}.body, label %{stem}.end")
+                with self.code.region(f"{stem}.body"):
+                    self.run(body)
+                    self.code.do(f"br label %{stem}")
+                self.code.label(f"{stem}.end")
+            case Assert(condition, message):
+                failed = self.apply("not", self.value(condition))
+                failed = self.code.any(self.apply("and", failed, self.scope.mask or True))
+                record = f"cmpxchg ptr %frame, i32 0, i32 {self.messages.index(message) + 1} monotonic monotonic"
+                self.code.branch(failed, lambda: self.code.do(f"{self.code.fresh()} = {record}"))
+            case Call():
+                self._call(stmt)
+            case Barrier() | Commit() | Wait():
+                pass  # one thread runs each iteration, and its instructions complete at once
+            case _:
+                raise CompilerBug(f"a {type(stmt).__name__} was left in a func that was lowered for a CPU")
+
+    def _if(self, condition: Value, body: Body, orelse: Body) -> None:
+        if condition.lanes == 1:
+            self.code.branch(condition, lambda: self.run(body), lambda: self.run(orelse))
+            return
+        for side, holds in ((body, condition), (orelse, self.apply("not", condition) if orelse else condition)):
+            with self.masked(holds):
+                if self.scope.mask and any(isinstance(stmt, For) for stmt in statements(side)):
+                    self._if(self.code.any(self.scope.mask), side, ())
+                else:
+                    self.run(side)
+
+    def _alloc(self, alloc: Alloc) -> None:
+        scope, buffer = self.scope, alloc.buffer
+        changes: dict[str, Any] = {"per_lane": scope.per_lane | {buffer}} if scope.lanes > 1 else {}
+        if buffer not in scope.pointers:
+            count = footprint(buffer) // buffer.dtype.bytes * scope.lanes
+            key = (id(alloc), count)  # the copies of an unrolled body take turns with one place
+            if key not in self._allocas:
+                self._allocas[key] = self.code.alloca(count * buffer.dtype.bytes, self.target.vector_bytes)
+            changes |= {
+                "pointers": {**scope.pointers, buffer: self._allocas[key]},
+                "stack": {**scope.stack, buffer: count},
+            }
+        with self.within(**changes):
+            self.run(alloc.body)
+
+    def _iteration(self, loop: For, value: Value, **changes: Any) -> None:
+        with self.within(values={**self.scope.values, loop.var: value}, **changes):
+            self.run(loop.body)
+
+    def _loop(self, loop: For) -> None:
+        most = interval(loop.extent, self.scope.ranges)[1]
+        if most <= 0:
+            return
+        extent, lanes = self.value(loop.extent), expansion.lanes_of(loop, self.target)
+        with self.within(ranges={**self.scope.ranges, loop.var: (0, most - 1)}):
+            if lanes > 1 and most > 1:
+                self._vector_loop(loop, extent, min(lanes, 1 << int(most - 1).bit_length()))
+            elif loop.kind is LoopKind.PARALLEL and self.threaded and most > 1:
+                self._parallel_loop(loop, extent)
+            elif isinstance(loop.extent, Const) and expansion.unrolls(loop, set(self.scope.stack), self.target):
+                for at in range(loop.extent.value):
+                    self._iteration(loop, literal(at))
+            else:
+                with self.code.loop(literal(0), extent) as at:
+                    self._iteration(loop, at)
+
+    def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
+        """Whole vectors, then what is left: as a shorter vector if that is a power of two, else under a mask."""
+        count = extent.known
+        whole = self.apply("and", self.apply("max", extent, 0), -lanes) if count is None else literal(count & -lanes)
+        room = expansion.UNROLL_LIMIT // max(expansion.expanded_size(loop.body, self.target), 1)
+        if count is not None and count // lanes <= min(expansion.STRAIGHT_VECTORS, room):
+            for first in range(0, count & -lanes, lanes):
+                self._iteration(loop, literal(first), lane=loop.var, lanes=lanes)
+        else:
+            with self.code.loop(literal(0), whole, lanes) as start:
+                self._iteration(loop, start, lane=loop.var, lanes=lanes)
+        if count is None:
+            mask = self.apply("lt", integers(range(lanes)), self.apply("sub", extent, whole))
+            self.code.branch(
+                self.apply("lt", whole, extent),
+                lambda: self._iteration(loop, whole, lane=loop.var, lanes=lanes, mask=mask),
+            )
+        elif (left := count % lanes) == 1:
+            self._iteration(loop, whole)
+        elif left:
+            lanes = 1 << (left - 1).bit_length()
+            on = None if left == lanes else integers((lane < left for lane in range(lanes)), BOOL)
+            self._iteration(loop, whole, lane=loop.var, lanes=lanes, mask=on)
+
+    def _parallel_loop(self, loop: For, extent: Value) -> None:
+        """Move the body into a task for the pool, which finds what it uses in a table on this function's stack."""
+        used = {node.buffer for node in walk(loop.body) if isinstance(node, Load | Store | Tile | Alloc)}
+        private = {stmt.buffer for stmt in statements(loop) if isinstance(stmt, Alloc)}
+        buffers = [buffer for buffer in self.scope.pointers if buffer in used]
+        scalars = [var for var in self.scope.values if var.bound is not None or var in variables(loop.body)]
+        body, params = self.callee(buffers, scalars, threaded=False)
+        with body.code.loop(Value("%begin"), Value("%end")) as at:
+            body._iteration(loop, at)
+        name = self.module.define("iterations", [*params, "i64 %begin", "i64 %end"], body.code, inline=False)
+
+        captured = ["ptr %frame", *(f"ptr {self.scope.pointers[buffer]}" for buffer in buffers)]
+        captured += [str(self.scope.values[var]) for var in scalars]
+        table = self._allocas.setdefault((id(loop), 0), self.code.alloca(8 * len(captured)))
+        task, _ = self.callee((), (), threaded=False)
+        args = []
+        for place, (item, buffer) in enumerate(zip(captured, [None, *buffers, *scalars], strict=True)):
+            kind = item.split()[0]
+            self.code.do(f"store {item}, ptr {self.code.offset(table, literal(place), 'i64')}")
+            arg = task.word(place, kind, "%table")
+            if buffer in private:
+                stride = Value(task.word(Frame.WORKSPACE_STRIDE, table=task.word(0, "ptr", "%table")))
+                arg = task.code.offset(arg, task.apply("mul", stride, Value("%thread")))
+            args.append(f"{kind} {arg}")
+        task.code.do(f"call void {name}({', '.join(args)}, i64 %begin, i64 %end)")
+        name = self.module.define("task", ["ptr %table", "i64 %begin", "i64 %end", "i64 %thread"], task.code, False)
+        pool, threads = self.word(Frame.POOL, "ptr"), self.word(Frame.THREADS)
+        self.code.do(f"call void @refcomp_parallel(ptr {pool}, ptr {name}, ptr {table}, {extent}, i64 {threads})")
+
+    def _call(self, call: Call) -> None:
+        """Read each tile into one vector, run the instruction's template on those, and write back its results."""
+        function, outputs = templates.define(call.instruction, self.module, self.target)
+        lane, places = Var("#lane"), []
+        for tile, param in zip(call.tiles, call.instruction.body.params, strict=True):
+            *outer, width = templates.shape_of(param) or (1,)
+            rows = []
+            for row in np.ndindex(*outer):
+                steps: list[Expr | int] = [0] * len(tile.indices) + [*row, lane if width > 1 else 0]
+                steps = steps[len(steps) - len(tile.indices) :]
+                rows.append(tuple(index + step for index, step in zip(tile.indices, steps, strict=True)))
+            scope = {"values": {**self.scope.values, lane: literal(0)}, "lane": lane, "lanes": width}
+            places.append((tile.buffer, rows, scope, width))
+        operands = []
+        for buffer, rows, scope, width in places:
+            with self.within(**scope):
+                operands.append(self.code.join([self.code.splat(self.load(buffer, row), width) for row in rows]))
+        kinds = "{" + ", ".join(operands[at].type for at in outputs) + "}"
+        results = self.code.pure(f"call {kinds} {function}({', '.join(map(str, operands))})")
+        for position, at in enumerate(outputs):
+            buffer, rows, scope, width = places[at]
+            result = operands[at]._replace(text=self.code.pure(f"extractvalue {kinds} {results}, {position}"))
+            with self.within(**scope):
+                for number, row in enumerate(rows):
+                    picks = range(number * width, (number + 1) * width)
+                    self.store(buffer, row, self.code.shuffle(result, picks) if len(rows) > 1 else result)
+
+
+def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
+    """The module for a plan. Without `threaded` it needs no thread pool."""
+    module = Module()
+    entry = _Function(module, target, Scope(), [], threaded)
+    code = entry.code
+    arguments, size_names = frame_layout(plan)
+    sizes = {name: Value(entry.word(Frame.ARGUMENTS + arguments + at)) for at, name in enumerate(size_names)}
+    arena, constants, space = (entry.word(at, "ptr") for at in (Frame.ARENA, Frame.CONSTANTS, Frame.WORKSPACE))
+    kernels: dict[Func, tuple[str, dict[Buffer, Expr]]] = {}
+    for position, step in enumerate(plan.steps):
+        func = step.func
+        entry.messages = messages(func)
+        if func not in kernels:
+            offsets, _ = expansion.workspace(func, target)
+            kernel, params = entry.callee([*func.params, *func.scratch, *offsets], func.sizes, threaded)
+            kernel.run(func.body)
+            kernels[func] = module.define("kernel", params, kernel.code, inline=False), offsets
+        name, offsets = kernels[func]
+        pointers = [
+            code.offset(arena, literal(slot.at))
+            if slot.space == "arena"
+            else entry.word(slot.at, "ptr", constants)
+            if slot.space == "constant"
+            else entry.word(Frame.ARGUMENTS + slot.at, "ptr")
+            for slot in step.slots
+        ]
+        values = {size: sizes[size.name] for size in func.sizes}
+        pointers += [code.offset(space, entry.apply.evaluate(offset, values)) for offset in offsets.values()]
+        args = ["ptr %frame", *(f"ptr {pointer}" for pointer in pointers), *map(str, values.values())]
+        code.do(f"call void {name}({', '.join(args)})")
+        if entry.messages:
+            failed, stem = code.pure(f"icmp ne i32 {entry.word(Frame.STATUS, 'i32')}, 0"), code.fresh("trap")
+            code.do(f"br i1 {failed}, label %{stem}, label %{stem}.none\n{stem}:\n  ret i32 {position + 1}")
+            code.label(f"{stem}.none")
+    body = "\n".join(code.lines)
+    return (
+        f'target triple = "{target.triple}"\n\n{ZEROS} = private constant {type_of(INDEX)} 0\n'
+        f"declare void @refcomp_parallel(ptr, ptr, ptr, i64, i64)\n\n{module}\n"
+        f"define i32 @{ENTRY}(ptr %frame) noinline optnone #0 {{\nstart:\n{body}\n  ret i32 0\n}}\n\n"
+        f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.cpu}" }}\n'
+    )

@@ -1,0 +1,106 @@
+"""A compiled plan, and the memory and threads of one call."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from refcomp.jit_cpu import emitter, native
+from refcomp.jit_cpu.expansion import workspace
+from refcomp.jit_cpu.pool import pool
+from refcomp.jit_cpu.target import CpuTarget, unavailable
+from refcomp.spec.affine import interval
+from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Plan
+from refcomp.spec.errors import Error, TargetError, Trap
+from refcomp.spec.expr import variables
+from refcomp.spec.ir import For, LoopKind, statements
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any], alignment: int = 64) -> np.ndarray:
+    """A new array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        raw = np.empty(size + alignment, np.uint8)
+    except (MemoryError, ValueError):
+        raise Error(f"cannot allocate {size:,} bytes of memory") from None
+    return np.ndarray(tuple(shape), dtype, raw.data, -raw.ctypes.data % alignment)
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    if array.flags.c_contiguous and array.ctypes.data % 64 == 0:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+class CpuExecutable:
+    """Runs a plan as one native call, without the GIL. Calls that overlap each take memory of their own."""
+
+    def __init__(
+        self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
+    ) -> None:
+        funcs = {func: at for at, func in enumerate(dict.fromkeys(step.func for step in plan.steps))}
+        loops = (stmt for func in funcs for stmt in statements(func) if isinstance(stmt, For))
+        self._threads = threads if any(loop.kind is LoopKind.PARALLEL for loop in loops) else 1
+        self._plan, self._target = plan, target
+        self._arguments, self._size_names = emitter.frame_layout(plan)
+        self._frame_type = ctypes.c_int64 * (emitter.Frame.ARGUMENTS + self._arguments + len(self._size_names))
+        self._constants = [_aligned(constant) for constant in constants]
+        self._constant_table = (ctypes.c_void_p * len(constants))(*(array.ctypes.data for array in self._constants))
+        self._workspaces = {workspace(func, target)[1] for func in funcs}
+        self._fixed_workspace = None if variables(self._workspaces) else self._workspace_bytes({})
+        self._spare: list[tuple[np.ndarray, int]] = []
+
+        steps = [(funcs[step.func], step.slots) for step in plan.steps]
+        key = repr((native.VERSION, target, self._threads > 1, list(funcs), steps))
+        image = cache(hashlib.sha256(key.encode()).hexdigest(), lambda: native.compile_object(self.source, target))
+        self._obstacle = unavailable(target)
+        self._pool = pool() if self._threads > 1 and not self._obstacle else None
+        if not self._obstacle:
+            imports = {"refcomp_parallel": self._pool.dispatch} if self._pool else {}
+            self._library = native.Library(image, (emitter.ENTRY,), imports)
+            self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.symbols[emitter.ENTRY])
+
+    @cached_property
+    def source(self) -> str:
+        """The LLVM IR, before LLVM's own passes."""
+        return emitter.emit(self._plan, self._target, self._threads > 1)
+
+    def _workspace_bytes(self, sizes: Mapping[str, int]) -> int:
+        ranges = {var: (sizes[var.name],) * 2 for var in variables(self._workspaces)}
+        return max((int(interval(total, ranges)[1]) for total in self._workspaces), default=0)
+
+    def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
+        if self._obstacle:
+            raise TargetError(self._obstacle)
+        stride = self._workspace_bytes(sizes) if self._fixed_workspace is None else self._fixed_workspace
+        arena_bytes = -(-self._plan.arena_bytes // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+        needed = arena_bytes + stride * self._threads
+        try:
+            memory, start = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or memory.size < needed:
+            memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
+            start = memory.ctypes.data
+        if self._pool:
+            self._pool.grow(self._threads)
+        frame = self._frame_type(
+            *(0, self._pool.state if self._pool else 0, self._threads, start + arena_bytes, stride, start),
+            ctypes.addressof(self._constant_table),
+            *[array.ctypes.data for array in arguments[: self._arguments]],
+            *[sizes[name] for name in self._size_names],
+        )
+        failed = self._run(frame)
+        self._spare.append((memory, start))
+        if failed:
+            func = self._plan.steps[failed - 1].func
+            message = emitter.messages(func)[frame[emitter.Frame.STATUS] - 1]
+            raise Trap(f"{func.name}: {message}", "bounds" if "out of bounds" in message else "assert")

@@ -1,0 +1,97 @@
+"""The calls into LLVM: text to an object file, and an object file into this process."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+from uuid import uuid4
+
+import llvmlite.binding as llvm
+
+from refcomp.jit_cpu.target import CpuTarget, host
+from refcomp.spec.errors import CompilerBug, TargetError
+
+VERSION = llvm.llvm_version_info
+_TRIAL = """
+import json, sys, llvmlite.binding as llvm
+text, triple, options = json.load(sys.stdin)
+llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+llvm.Target.from_triple(triple).create_target_machine(**options).emit_object(llvm.parse_assembly(text))
+"""
+
+
+def _machine_options(target: CpuTarget) -> dict[str, Any]:
+    """The baseline CPU plus the features, because a model's name would bring in features of its own."""
+    features = ",".join(f"+{feature}" for feature in sorted(target.features))
+    return {"cpu": "x86-64" if target.is_x86 else "generic", "features": features, "reloc": "pic", "codemodel": "small"}
+
+
+def _machine(target: CpuTarget) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(**_machine_options(target))
+
+
+def _parse(text: str) -> Any:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.verify()  # invalid IR would abort the process later on
+    return module
+
+
+def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> bytes:
+    """Optimise a module and compile it to an object file, or to `assembly` for reading."""
+    machine = _machine(target)
+    try:
+        module = _parse(text)
+    except RuntimeError as error:
+        raise CompilerBug(f"the CPU emitter wrote invalid LLVM IR: {str(error)[:600]}") from None
+    module.data_layout = str(machine.target_data)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+
+
+def impurity(text: str) -> str | None:
+    """What is wrong with a module that should be valid, and should call only intrinsics that have no effects."""
+    try:
+        module = _parse(text)
+    except RuntimeError as error:
+        return " ".join(line.strip() for line in str(error).splitlines()[:3])[:300]
+    for function in module.functions:
+        if function.is_declaration and not {b"memory(none)"} <= set(b" ".join(function.attributes).split()):
+            return f"{function.name} is not an intrinsic without side effects"
+    return None
+
+
+@cache
+def fatal_error(text: str, target: CpuTarget) -> str | None:
+    """Why LLVM aborts on a module, as it does on an intrinsic that the CPU lacks. A child process finds out."""
+    request = json.dumps([text, target.triple, _machine_options(target)])
+    trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], input=request, capture_output=True, text=True)
+    return (trial.stderr.strip() or "it crashed").splitlines()[0][:200] if trial.returncode else None
+
+
+class Library:
+    """An object file, loaded for as long as this is alive. It may call the C library."""
+
+    def __init__(self, image: bytes, exports: tuple[str, ...], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        try:
+            self.symbols = builder.link(_jit(), uuid4().hex)
+        except RuntimeError as error:
+            raise TargetError(f"cannot load the compiled code: {str(error)[:300]}") from None
+
+
+@cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler(_machine(host()), suppress_errors=True)
