@@ -1,0 +1,7 @@
+"""The interpreter: it runs any valid program, and traps where the program has no meaning."""
+
+from refcomp.interp.observe import Event
+from refcomp.interp.program import Program, run
+from refcomp.interp.tensor_core import mma
+
+__all__ = ["Event", "Program", "mma", "run"]

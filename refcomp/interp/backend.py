@@ -1,0 +1,76 @@
+"""The interpreter as a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from refcomp.interp.program import run
+from refcomp.interp.values import evaluate
+from refcomp.spec.backend import Cache, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.ir import Func
+
+
+@dataclass(frozen=True)
+class Interpreted:
+    """A plan whose steps are interpreted in turn. Scratch buffers are the interpreter's own, whatever their slots."""
+
+    plan: Plan
+    constants: Sequence[np.ndarray]
+
+    @property
+    def source(self) -> str:
+        """The text of the funcs."""
+        return "\n\n".join(map(str, dict.fromkeys(step.func for step in self.plan.steps)))
+
+    def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
+        arena = np.zeros(self.plan.arena_bytes, np.uint8)
+        for step in self.plan.steps:
+            values = {var: sizes[var.name] for var in step.func.sizes}
+            arrays = []
+            for param, slot in zip(step.func.params, step.slots, strict=False):
+                shape = [evaluate(extent, values) for extent in param.shape]
+                if slot.space == "arena":
+                    memory = arena[slot.at :]
+                else:
+                    memory = (arguments if slot.space == "argument" else self.constants)[slot.at].reshape(-1)
+                raw = memory.view(np.uint8)[: prod(shape) * param.dtype.bytes]
+                arrays.append(raw.view(param.dtype.numpy).reshape(shape))
+            run(step.func, arrays, sizes)
+
+
+class InterpBackend:
+    """It runs a func at any stage as it stands, so it has no rules and no passes."""
+
+    def target(self, spelling: str) -> Target | None:
+        return Target("interp") if spelling == "interp" else None
+
+    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
+        return Scheduled(func)
+
+    def passes(self, target: Target) -> Sequence[Pass]:
+        return ()
+
+    def compile(
+        self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
+    ) -> Interpreted:
+        return Interpreted(plan, constants)
+
+    def unavailable(self, target: Target) -> str | None:
+        return None
+
+    def adopt(self, array: Any) -> np.ndarray:
+        return np.asarray(array, order="C")
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+
+BACKEND = InterpBackend()

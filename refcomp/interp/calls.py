@@ -1,0 +1,244 @@
+"""Runs instructions: who issues them, what their operands must be, tensor cores, and late completion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from refcomp.interp.expressions import Compute, Scope, Step, after
+from refcomp.interp.loops import along, thread_level
+from refcomp.interp.machine import Machine, Place
+from refcomp.interp.memory import FILLING, Memory, Site
+from refcomp.interp.races import Level
+from refcomp.interp.reference import Prelude, Sum
+from refcomp.interp.tensor_core import mma
+from refcomp.interp.values import Value, element, evaluate, pick
+from refcomp.spec.access import accesses, address, inline_call, strides
+from refcomp.spec.expr import ZERO, Load, Var, op, substitute, variables
+from refcomp.spec.ir import GROUP_THREADS, Alloc, Body, Call, Store, Tile
+from refcomp.spec.node import find
+
+
+@dataclass(eq=False)
+class Flight:
+    """An access by an asynchronous instruction, in the lanes that have not yet waited for its `group`."""
+
+    memory: Memory
+    site: Site
+    offset: int
+    writes: bool
+    group: Value
+    level: Level
+    issuers: int
+
+    def mark(self, site: Site, sign: int) -> None:
+        """Count the access in to the memory's pending ones, or out."""
+        if self.memory.busy is None:
+            self.memory.busy = np.zeros(self.memory.data.size, np.int64)
+        np.add.at(self.memory.busy[self.offset :], site.active, sign * (FILLING if self.writes else 1))
+
+
+class Issue:
+    """One call of an instruction. Its tiles' indices are evaluated once, into slots, and its body uses those."""
+
+    def __init__(self, call: Call, scope: Scope, compile_body: Callable[[Body, Scope], Step]) -> None:
+        self.call, self.scope, self.instruction = call, scope, call.instruction
+        plan = self.plan = scope.frame.plan
+        self.issuers = GROUP_THREADS[self.instruction.issuer]
+        self.prelude: Prelude = []
+        self.starts = [[self._slot(scope.compute(index)) for index in tile.indices] for tile in call.tiles]
+        self.tiles = [
+            Tile(tile.buffer, tuple(Var(f"#{slot}") for slot in slots))
+            for tile, slots in zip(call.tiles, self.starts, strict=True)
+        ]
+        values = {Var(f"#{slot}"): Sum(((slot, 1),)) for slot, _ in self.prelude}
+        within = replace(scope, values={**scope.values, **values}, call=call)
+        body = inline_call(call.but(tiles=tuple(self.tiles)))
+        for buffer in self.instruction.body.scratch:
+            body = (Alloc(buffer, body),)
+        self.body = compile_body(body, within)
+        self.multiply = self._tensor_core(within) if self.instruction.tensor_core else None
+        self.misplaced = self._misplaced()
+        self.offsets = [  # scratch has no addresses until it is lowered
+            (at, within.compute(address(tile.buffer, tile.indices) * tile.buffer.dtype.bytes % needs.align))
+            for at, (tile, needs) in enumerate(zip(self.tiles, self.instruction.needs, strict=True))
+            if needs.align > tile.buffer.dtype.bytes and self._has_addresses(tile)
+        ]
+        self.comparisons = [] if plan.func.lowered or self.issuers == 1 else list(self._against_lane_zero())
+        self.late = self.instruction.asynchronous and (plan.func.lowered or plan.waits)
+        self.run: Step = after(self.prelude, self._run)
+
+    def _slot(self, compute: Callable[[Machine], Value]) -> int:
+        self.prelude.append((slot := self.scope.frame.slot(), compute))
+        return slot
+
+    def _has_addresses(self, tile: Tile) -> bool:
+        return self.plan.func.lowered or tile.buffer in self.plan.func.params
+
+    def _misplaced(self) -> tuple[str, str] | None:
+        """The kind and the message of a trap that every execution of this call runs into."""
+        name, params = self.instruction.name, self.instruction.body.params
+        for tile, needs, param in zip(self.tiles, self.instruction.needs, params, strict=True):
+            buffer = tile.buffer
+            if buffer.scope not in needs.scopes:
+                return "scope", f"{name} needs {buffer.name} in {' or '.join(needs.scopes)} memory, not {buffer.scope}"
+            if len(param.shape) > 1 and needs.row_align > 1 and self._has_addresses(tile):
+                row = evaluate(strides(buffer)[-2], self.plan.sizes) * buffer.dtype.bytes
+                if row % needs.row_align:
+                    wanted = f"{name} needs a multiple of {needs.row_align}"
+                    return "alignment", f"the rows of {buffer.name} are {row} bytes apart, but {wanted}"
+        return None
+
+    def _run(self, machine: Machine) -> None:
+        if self.misplaced:
+            machine.trap(*self.misplaced, self.scope.place, machine.confirm(True))
+        saved = machine.slots[:], machine.mask, machine.level
+        for at, name, differs in self.comparisons:
+            self._agree(machine, differs(machine), at, f"varies along {name}, which is bound to threadIdx.x")
+        if self.issuers > 1 and self.plan.func.lowered:
+            self._act_as_groups(machine)
+        for at, remainder in self.offsets:
+            if Site(0, machine.mask).anywhere(off := remainder(machine) != 0):
+                lane = machine.confirm(off)
+                wanted = f"{self.instruction.name} needs a multiple of {self.instruction.needs[at].align} bytes"
+                machine.trap(
+                    "alignment", f"{self._tile(machine, at, lane)} is misaligned: {wanted}", self.scope.place, lane
+                )
+        machine.issuing = [] if self.late else None
+        (self.multiply if self.multiply and machine.floats.has_tensor_cores else self.body)(machine)
+        if machine.issuing:
+            self._launch(machine, machine.issuing)
+        machine.issuing = None
+        machine.slots[:], machine.mask, machine.level = saved
+
+    def _tile(self, machine: Machine, at: int, lane: tuple[int, ...]) -> str:
+        return element(self.tiles[at].buffer.name, [pick(machine.slots[slot], lane) for slot in self.starts[at]])
+
+    def _agree(self, machine: Machine, differs: Value, at: int | None, how: str) -> None:
+        if Site(0, machine.mask).anywhere(differs):
+            lane = machine.confirm(differs)
+            message = f"the threads of a {self.instruction.issuer} issue {self.instruction.name} together, but "
+            message += how if at is None else f"its operand {self._tile(machine, at, lane)} {how}"
+            machine.trap("warp", message, self.scope.place, lane)
+
+    def _against_lane_zero(self) -> Iterator[tuple[int, str, Compute]]:
+        """Iterations bound to threadIdx.x will be the lanes of a warp, so each is compared with the first."""
+        lanes = [loop.var for loop, _ in self.scope.place.loops if loop.thread == "threadIdx.x"]
+        buffers = [tile.buffer for tile in self.tiles]
+        for access in accesses(self.plan.func) if lanes else ():
+            if access.stmt is self.call and access.buffer in buffers:
+                corner = {loop.var: ZERO for loop in access.loops if loop.var.name[0] == "."}
+                for index in substitute(access.indices, corner):
+                    for var in (var for var in lanes if var in variables(index)):
+                        differs = op("ne", index, substitute(index, {var: ZERO}))
+                        yield buffers.index(access.buffer), var.name, self.scope.compute(differs)
+
+    def _act_as_groups(self, machine: Machine) -> None:
+        """Check that the threads of each group agree, and let the first of them stand for it."""
+        threads, size = thread_level(machine), self.issuers
+        if threads is None:
+            return self._agree(machine, True, None, "only one thread runs here")
+        if threads.size % size:
+            self._agree(machine, threads.index >= threads.size // size * size, None, f"it has fewer than {size}")
+        if machine.mask is not None:
+            uneven, mask = _leaders(machine, machine.mask, threads, size)[1], machine.mask
+            machine.mask = None
+            self._agree(machine, uneven, None, "not all of them are active")
+            machine.mask = mask
+        for at, tile in enumerate(self.tiles):
+            for slot in self.starts[at]:
+                self._agree(machine, _leaders(machine, machine.slots[slot], threads, size)[1], at, "differs among them")
+            copy = machine.slots[self.scope.place.buffers[tile.buffer].copy]
+            self._agree(machine, _leaders(machine, copy, threads, size)[1], at, "is private to each of them")
+        machine.slots[:] = [_leaders(machine, value, threads, size)[0] for value in machine.slots]
+        machine.mask = _leaders(machine, machine.mask, threads, size)[0]
+        if found := machine.memo.get(key := (machine.level, size)):
+            machine.level = found[0]
+            return None
+        level = replace(threads, index=threads.index[::size] + threads.size, size=-(-threads.size // size))
+        for below in machine.level.chain[len(threads.chain) :]:
+            level = replace(below, parent=level)
+        machine.level = machine.remember(key, level)
+        return None
+
+    def _tensor_core(self, scope: Scope) -> Step:
+        """A closure for `C += A @ B` with the hardware's rounding. The body says which way round A and B are stored."""
+        body = self.instruction.body
+        store = find(body, Store)[-1]
+        indices = [next(load.indices for load in find(store, Load) if load.buffer == param) for param in body.params]
+        row, (depth,) = store.indices[0], set(indices[0]) - set(store.indices)
+        slots = [scope.frame.slot(), scope.frame.slot()]
+        axes = [Var("#row"), Var("#column")]
+        scope = replace(scope, values={**scope.values, **{v: Sum(((s, 1),)) for v, s in zip(axes, slots, strict=True)}})
+        operands = []
+        for tile, param, used, first in zip(self.tiles, body.params, indices, (row, depth, row), strict=True):
+            order = 1 if used[0] == first else -1
+            moved = (start + axis for start, axis in zip(tile.indices[-2:], axes[::order], strict=True))
+            operands.append(
+                (scope.reference(tile.buffer, (*tile.indices[:-2], *moved)), self.plan.shape(param)[::order])
+            )
+        dtypes, rule = [param.dtype for param in body.params], self.instruction.tensor_core
+        arch = dict(self.plan.func.notes).get("arch", "sm_90")
+
+        def run(machine: Machine) -> None:
+            tiles = []
+            for reference, shape in operands:
+                for axis in (0, 1):
+                    machine.slots[slots[axis]] = along(machine, range(shape[axis]), machine.level.axes + 1 - axis)
+                tiles.append(np.moveaxis(reference.load(machine), (0, 1), (-2, -1)))
+            if dtypes[2].is_float:
+                result = machine.floats.mma(tiles, dtypes, arch, rule)
+            else:
+                result = mma(*tiles, arch=arch, instruction=rule)
+            operands[2][0].store(machine, np.moveaxis(result, (-2, -1), (0, 1)))
+
+        return run
+
+    def _launch(self, machine: Machine, issued: list[tuple[Memory, Site, int, bool]]) -> None:
+        """The body has run already, but what it touched is out of reach until a wait."""
+        everyone = np.broadcast_shapes(*(np.shape(level.index) for level in machine.level.chain))
+        for memory, site, offset, writes in issued:
+            if memory.buffer in self.plan.homes or memory.buffer in self.plan.func.outputs:
+                whole = Site(site.address + np.zeros(everyone, np.int64), site.mask)
+                flight = Flight(memory, whole, offset, writes, machine.committed, machine.level, self.issuers)
+                flight.mark(whole, 1)
+                machine.flights.append(flight)
+
+
+def _leaders(machine: Machine, value: Value, threads: Level, size: int) -> tuple[Value, Value]:
+    """`value` in the first thread of each group, and the threads in which it is something else."""
+    if type(value) is not np.ndarray or value.ndim < threads.axes or value.shape[-threads.axes] != threads.size:
+        return value, False
+    if found := machine.memo.get(key := ("leaders", id(value), threads.axes, size)):
+        return found[0]
+    first = value.take(range(0, threads.size, size), -threads.axes)
+    differs = first.take(np.arange(threads.size) // size, -threads.axes) != value
+    return machine.remember(key, (first, differs if differs.any() else False), value, value.size)
+
+
+def commit(machine: Machine) -> None:
+    """Close a group in each active thread."""
+    machine.committed = machine.committed + (1 if machine.mask is None else machine.mask)
+
+
+def wait(machine: Machine, pending: int, place: Place) -> None:
+    """Complete the older groups of each active thread. Their accesses happen now, as far as other threads can tell."""
+    threads, remaining = thread_level(machine), []
+    for flight in machine.flights:
+        ready = np.asarray(flight.group < machine.committed - pending) & (
+            True if machine.mask is None else machine.mask
+        )
+        if threads and flight.issuers > 1:
+            ready = _leaders(machine, ready, threads, flight.issuers)[0]
+        site = flight.site
+        waiting = True if site.mask is None else site.mask
+        if site.anywhere(ready):
+            done = site if ready.all() else Site(site.address, np.asarray(waiting & ready))
+            flight.mark(done, -1)
+            level = flight.level if threads else machine.level
+            machine.log(flight.memory, (done, flight.offset, flight.writes), level, place, False)
+        if site.anywhere(~ready):
+            remaining.append(replace(flight, site=Site(site.address, waiting & ~ready)) if ready.any() else flight)
+    machine.flights = remaining

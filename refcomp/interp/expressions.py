@@ -1,0 +1,140 @@
+"""Turns expressions into closures over a machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from refcomp.interp.machine import Machine, Place
+from refcomp.interp.plan import Plan
+from refcomp.interp.reference import Prelude, Reference, Sum
+from refcomp.interp.values import Value, evaluate, settled
+from refcomp.spec.access import reads_memory
+from refcomp.spec.arithmetic import apply
+from refcomp.spec.dtypes import BOOL, INDEX
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var
+from refcomp.spec.ir import Call
+
+Compute = Callable[[Machine], Value]
+Step = Callable[[Machine], None]
+
+
+@dataclass
+class Frame:
+    """The slots of one compiled func. Slot 0 holds 0, and `constants` says which slots hold float literals."""
+
+    plan: Plan
+    size: int = 1
+    constants: dict[Const, int] = field(default_factory=dict)
+
+    def slot(self) -> int:
+        """A new slot."""
+        self.size += 1
+        return self.size - 1
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the names mean at a point in a program. A variable that is no index is a sum of just its own slot."""
+
+    frame: Frame
+    values: Mapping[Var, Sum]
+    place: Place
+    call: Call | None = None
+    in_init: bool = False
+    accumulating: Buffer | None = None
+
+    def within(self, **changes: Any) -> Scope:
+        """This scope at a changed place."""
+        return replace(self, place=replace(self.place, **changes))
+
+    def binding(self, values: Mapping[Var, Expr], prelude: Prelude) -> Scope:
+        """This scope with more variables, which have their values once `prelude` has run."""
+        return replace(self, values={**self.values, **{var: self.sum(expr, prelude) for var, expr in values.items()}})
+
+    def sum(self, expr: Expr, prelude: Prelude) -> Sum:
+        """`expr` as a sum of slots. Whatever in it is not linear gets a slot of its own, filled by `prelude`."""
+        if isinstance(expr, Var):
+            if expr not in self.values:
+                raise InvalidProgram(f"the variable {expr.name} is not defined")
+            return self.values[expr]
+        if expr.dtype is INDEX:
+            if isinstance(expr, Const):
+                return Sum((), expr.value)
+            if isinstance(expr, Op) and _is_linear(expr):
+                left, right = (self.sum(arg, prelude) for arg in expr.args)
+                if expr.name != "mul":
+                    return left.plus(right, 1 if expr.name == "add" else -1)
+                return Sum().plus(left, right.offset) if left.terms else Sum().plus(right, left.offset)
+        prelude.append((slot := self.frame.slot(), self.compute(expr)))
+        return Sum(((slot, 1),))
+
+    def reference(self, buffer: Buffer, indices: Sequence[Expr]) -> Reference:
+        """An access to one element."""
+        if buffer not in self.place.buffers:
+            raise InvalidProgram(f"the buffer {buffer.name} is not declared")
+        prelude: Prelude = []
+        sums = [self.sum(index, prelude) for index in indices]
+        return Reference(buffer, self.place.buffers[buffer], sums, prelude, self.place, buffer == self.accumulating)
+
+    def compute(self, expr: Expr) -> Compute:
+        """A closure that gives the value of `expr`."""
+        if isinstance(expr, Load):
+            return self.reference(expr.buffer, expr.indices).load
+        if isinstance(expr, Const):
+            if expr.dtype.is_float:
+                slot = self.frame.constants.get(expr) or self.frame.constants.setdefault(expr, self.frame.slot())
+                return lambda machine: machine.slots[slot]
+            value = evaluate(expr, {})
+            return lambda machine: value
+        if isinstance(expr, Op) and not (expr.dtype is INDEX and _is_linear(expr)):
+            return _operation(expr, [self.compute(arg) for arg in expr.args])
+        prelude: Prelude = []
+        total = self.sum(expr, prelude)
+        if len(total.terms) == 1 and total.terms[0][1] == 1 and not total.offset:
+            slot = total.terms[0][0]
+            return after(prelude, lambda machine: machine.slots[slot])
+        return after(prelude, total.value)
+
+
+def after(prelude: Prelude, then: Compute) -> Compute:
+    """A closure that fills the slots of `prelude` first."""
+
+    def run(machine: Machine) -> Value:
+        for slot, compute in prelude:
+            machine.slots[slot] = compute(machine)
+        return then(machine)
+
+    return run if prelude else then
+
+
+def _is_linear(op: Op) -> bool:
+    return op.name in ("add", "sub") or (op.name == "mul" and any(isinstance(arg, Const) for arg in op.args))
+
+
+def _operation(op: Op, args: Sequence[Compute]) -> Compute:
+    name, dtype = op.name, op.dtype
+    dtypes = {dtype, *(arg.dtype for arg in op.args)}
+    if name == "if_then_else" and (reads_memory(op.args[1]) or reads_memory(op.args[2])):
+        return _lazy_choice(*args)
+    if dtypes <= {INDEX, BOOL} and name != "cast" and not reads_memory(op):
+        return lambda machine: machine.index_op(name, dtype, [arg(machine) for arg in args])
+    if name in CHOICES or not any(one.is_float for one in dtypes):
+        return lambda machine: settled(apply(name, [np.asarray(arg(machine)) for arg in args], dtype))
+    return lambda machine: settled(machine.floats.apply(op, [np.asarray(arg(machine)) for arg in args]))
+
+
+def _lazy_choice(condition: Compute, yes: Compute, no: Compute) -> Compute:
+    def run(machine: Machine) -> Value:
+        holds, mask, values = condition(machine), machine.mask, []
+        for wanted, branch in ((True, yes), (False, no)):
+            if machine.narrow(holds, wanted):
+                values.append(branch(machine))
+                machine.mask = mask
+        return np.where(holds, *values) if len(values) == 2 else values[0]
+
+    return run

@@ -1,0 +1,160 @@
+"""Runs loops, as lanes where the plan says so, and GPU threads in lockstep."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from refcomp.interp.expressions import Compute, Step
+from refcomp.interp.machine import Machine, Place
+from refcomp.interp.plan import HELD, LANES, Plan, Retry
+from refcomp.interp.races import Ledger, Level
+from refcomp.interp.values import Value, pick
+from refcomp.spec.dtypes import BOOL
+from refcomp.spec.ir import For
+
+LONG = 1 << 12
+"""Before running this many iterations on the word of data, make sure that the data is right."""
+
+
+class Loop:
+    """A loop that is not one of a lowered func's thread loops."""
+
+    def __init__(self, plan: Plan, loop: For, key: str, slot: int, extent: Compute, body: Step) -> None:
+        self.loop, self.key, self.slot, self.extent, self.body = loop, key, slot, extent, body
+        self.serial, self.cost, self.alike = key in plan.serial, plan.costs[key], plan.alike(key)
+        self.concurrent = loop.concurrent and not plan.observed
+        self.only, self.cuts = plan.only.get(key), sorted(plan.lessons.cuts.get(key, ()))
+        self.watched = plan.written[key]
+        self.reduced = plan.reducible[key] if key in plan.reductions else ()
+
+    def run(self, machine: Machine) -> None:
+        """Run every iteration, as many at a time as fit."""
+        extent = most = self.extent(machine)
+        mask, slots, parent = machine.mask, machine.slots, machine.level
+        if ragged := type(extent) is np.ndarray:
+            most = int((extent if mask is None else np.where(mask, extent, 0)).max())
+        if most > LONG:
+            machine.verify_all()
+        values = range(most) if self.only is None else self.only[: bisect_left(self.only, most)]
+        together = 1 if self.serial or len(values) < 2 else self._together(parent)
+        if together < 2 and not (self.concurrent and len(values) > 1):
+            for slots[self.slot] in values:
+                if not ragged or machine.narrow(extent > slots[self.slot]):
+                    self.body(machine)
+                    machine.mask = mask
+            return
+        ledger = None
+        for chunk in self._chunks(values, together):
+            if ledger is None:
+                everyone = Level(parent, self.key, (self.loop,), most, most + 1, 1) if self.reduced else None
+                earlier = _open(machine, ledger := Ledger(self.watched, self.reduced, everyone))
+            machine.level = self._level(machine, parent, chunk, most)
+            slots[self.slot] = machine.level.index
+            if not ragged or machine.narrow(machine.index_op("lt", BOOL, (machine.level.index, extent))):
+                self.body(machine)
+                machine.mask = mask
+            if not self.concurrent or chunk[-1] == values[-1]:
+                _close(machine, earlier)
+                ledger = None
+        machine.level = parent
+
+    def _together(self, parent: Level) -> int:
+        lanes = prod(one.size for one in parent.chain if one.key not in self.alike) if self.alike else parent.lanes
+        return max(min(int(LANES / (lanes * self.cost.lanes)), HELD // (lanes * self.cost.held + 1)), 1)
+
+    def _chunks(self, values: Sequence[int], together: int) -> Iterator[Sequence[int]]:
+        together = -(-len(values) // max(round(len(values) / together), 1))
+        edges = [0, *(bisect_left(values, cut) for cut in self.cuts), len(values)]
+        for start, stop in pairwise(edges):
+            for first in range(start, stop, together):
+                yield values[first : min(first + together, stop)]
+
+    def _level(self, machine: Machine, parent: Level, chunk: Sequence[int], most: int) -> Level:
+        key = (parent, self, chunk[0], len(chunk), most)
+        if found := machine.memo.get(key):
+            return found[0]
+        index = chunk[0] if len(chunk) == 1 else along(machine, chunk, parent.axes)
+        return machine.remember(key, Level(parent, self.key, (self.loop,), index, most + 1, len(chunk)))
+
+
+def along(machine: Machine, values: Sequence[int], axes: int) -> np.ndarray:
+    """`values` on a new lane axis, after `axes` others."""
+    key = ("along", values if isinstance(values, range) else tuple(values), axes)
+    if found := machine.memo.get(key):
+        return found[0]
+    array = np.arange(values.start, values.stop) if isinstance(values, range) else np.array(values)
+    return machine.remember(key, array.reshape((-1,) + (1,) * axes), None, len(values))
+
+
+def _open(machine: Machine, ledger: Ledger) -> set[object]:
+    """Start a ledger. Returns the memories that the one around it has already seen."""
+    earlier: set[object] = set(machine.ledgers[-1].entries) if machine.ledgers else set()
+    machine.ledgers.append(ledger)
+    return earlier
+
+
+def _close(machine: Machine, earlier: set[object]) -> None:
+    """Verify the innermost ledger. That tells outer lanes apart too, so the next one need not repeat it."""
+    machine.verify(ledger := machine.ledgers[-1])
+    machine.ledgers.pop()
+    if machine.ledgers:
+        outer = machine.ledgers[-1]
+        for memory in (ledger.entries.keys() & outer.entries.keys()) - earlier:
+            outer.checked[memory] = len(outer.entries[memory])
+
+
+def run_threads(machine: Machine, loops: Sequence[tuple[For, int]], extents: Sequence[Value], body: Step) -> None:
+    """Run the code of one thread for all threads of a block at once, on one lane axis."""
+    if any(type(extent) is np.ndarray for extent in extents):
+        one_block_at_a_time(machine)
+    if min(extents) < 1:
+        return
+    parent, count, key = machine.level, prod(extents), loops[0][0].var.name
+    numbers = along(machine, range(count), parent.axes)
+    for (loop, slot), extent in zip(loops, extents, strict=True):
+        stride = prod(size for (other, _), size in zip(loops, extents, strict=True) if other.thread < loop.thread)
+        machine.slots[slot] = numbers // stride % extent
+    machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
+    machine.block_mask, machine.committed = machine.mask, 0
+    machine.ledgers.append(Ledger(() if machine.plan.observed else machine.plan.written[key]))
+    body(machine)
+    machine.verify(machine.ledgers[-1])
+    machine.ledgers.pop()
+    machine.level = parent
+    for flight in machine.flights:
+        flight.memory.busy = None
+    machine.flights.clear()
+
+
+def one_block_at_a_time(machine: Machine) -> None:
+    """Start again, with no loop around the threads running as lanes."""
+    machine.plan.lessons.serial.update(level.key for level in machine.level.chain if not level.threads)
+    raise Retry
+
+
+def thread_level(machine: Machine) -> Level | None:
+    """The threads that are running, if any are."""
+    return next((level for level in machine.level.chain if level.threads), None)
+
+
+def barrier(machine: Machine, place: Place) -> None:
+    """Check that all threads of a block have arrived and that none raced, and forget what they did."""
+    if (threads := thread_level(machine)) is None:
+        return
+    if machine.mask is not machine.block_mask:
+        here = machine.mask & (threads.index >= 0)
+        absent = ~here & here.any(-threads.axes, keepdims=True)
+        if not absent.any():
+            one_block_at_a_time(machine)
+        machine.mask = None
+        lane = machine.confirm(absent)
+        machine.trap("barrier", f"divergent barrier: thread {pick(threads.index, lane)} does not reach it", place, lane)
+    ledger = machine.ledgers[len(threads.chain) - 1]
+    machine.verify(ledger)
+    ledger.entries.clear()
+    ledger.checked.clear()

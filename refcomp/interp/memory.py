@@ -1,0 +1,95 @@
+"""A buffer's storage with its shadow state, and the addresses that lanes touch in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from refcomp.interp.values import Lane, Mask, Value, element, pick, settled
+from refcomp.spec.expr import Buffer
+
+FILLING = 1 << 32
+"""What `Memory.busy` counts for a pending write. A pending read counts 1."""
+
+
+def copy_size(extents: Sequence[int]) -> int:
+    """How far apart the lanes' copies of a buffer lie. An odd distance spreads them over the cache."""
+    return prod(extents) | 1
+
+
+@dataclass(eq=False)
+class Memory:
+    """A box of one buffer, with a copy for each lane of the `depth` loops that ran as lanes when it was made."""
+
+    buffer: Buffer
+    data: np.ndarray
+    extents: tuple[int, ...]
+    origins: Sequence[Value] = ()
+    depth: int = 0
+    shared_axes: tuple[int, ...] = ()
+    """The lane axes along which one copy serves."""
+    written: np.ndarray | None = None
+    """Which elements have been written. None if all have."""
+    known: set[tuple[Site, int]] = field(default_factory=set)
+    """Some accesses whose elements have all been written."""
+    busy: np.ndarray | None = None
+    """For each element, the asynchronous accesses that are under way."""
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """Room for the race check to note a lane for each element."""
+        return np.empty(self.data.size, np.int64)
+
+    def name(self, address: int, lane: Lane) -> str:
+        """The element that a lane finds at `address`."""
+        indices = [int(place) for place in np.unravel_index(address % copy_size(self.extents), self.extents)]
+        for axis, origin in enumerate(self.origins):
+            indices[axis] += pick(origin, lane)
+        return element(self.buffer.name, indices)
+
+
+@dataclass(eq=False)
+class Site:
+    """An address for each active lane, from an offset that is given with each use. Other lanes hold any number."""
+
+    address: Value
+    mask: Mask
+
+    @cached_property
+    def _packed(self) -> tuple[Value, Mask]:
+        if self.mask is None:
+            return self.address, None
+        address, mask = np.broadcast_arrays(self.address, self.mask)
+        return address[mask], np.ascontiguousarray(mask)
+
+    @property
+    def active(self) -> Value:
+        """The addresses of the active lanes."""
+        return self._packed[0]
+
+    def take(self, data: np.ndarray, offset: int) -> Value:
+        """What each lane finds."""
+        if type(self.address) is int:
+            return settled(data[offset + self.address, ...])
+        return data[offset:].take(self.address, mode="clip")
+
+    def put(self, data: np.ndarray, offset: int, value: Value) -> None:
+        """Write each active lane's value. Where lanes collide, any of them wins."""
+        address, mask = self._packed
+        if type(value) is np.ndarray:
+            shape = np.shape(address if mask is None else mask)
+            if value.shape != shape and (whole := np.broadcast_shapes(shape, value.shape)) != shape:
+                return Site(np.broadcast_to(self.address, whole), self.mask).put(data, offset, value)
+            if mask is not None:
+                value = np.broadcast_to(value, shape)[mask]
+        data[offset:][address] = value
+
+    def anywhere(self, found: Value) -> bool:
+        """Whether `found` holds in some active lane."""
+        if type(found) is not np.ndarray:
+            return bool(found)
+        return bool((found if self.mask is None else found & self.mask).any())

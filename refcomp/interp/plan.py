@@ -1,0 +1,239 @@
+"""Guesses which loops can run as lanes and which scratch buffers are private. Running verifies every guess."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import log2, prod
+
+from refcomp.interp.values import evaluate
+from refcomp.spec.access import Access, accesses, update_of, window
+from refcomp.spec.affine import Interval, interval
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, variables
+from refcomp.spec.ir import GROUP_THREADS, THREAD_AXES, Alloc, Barrier, Body, Call, Commit, For, Func, Wait, inner
+from refcomp.spec.node import find
+
+LANES = 1 << 15
+"""How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""
+HELD = 1 << 25
+"""The most scratch elements that all lanes together should hold."""
+SMALL = 256
+"""A private buffer of this many elements is not worth shrinking."""
+
+
+class Retry(Exception):
+    """A guess was wrong. `Lessons` now says so, and the program must start again."""
+
+
+@dataclass
+class Lessons:
+    """What running has shown about the guesses. Loops go by name."""
+
+    serial: set[str] = field(default_factory=set)
+    cuts: dict[str, set[int]] = field(default_factory=dict)
+    """Iterations that must not run together with earlier ones, so that a trap in them is certain."""
+    reductions: set[str] = field(default_factory=set)
+    demotions: Counter[Buffer] = field(default_factory=Counter)
+    plain: set[Buffer] = field(default_factory=set)
+    """Buffers of which every lane needs a whole copy."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """How a scratch buffer is held: afresh in each iteration of `loop`, or where it is declared if that is None.
+
+    Only the box at `origins` is held. Iterations of the `alike` loops fill it alike, so their lanes share one copy.
+    `depth` counts the loops that have their own copy.
+    """
+
+    loop: str | None
+    depth: int
+    origins: tuple[Expr, ...]
+    extents: tuple[int, ...]
+    alike: frozenset[str]
+
+
+@dataclass
+class Cost:
+    """An estimate of what running some statements takes, if every loop that can runs as lanes."""
+
+    work: int = 0
+    steps: int = 0
+    log_lanes: float = 0.0
+    held: int = 0
+    synchronises: bool = False
+
+    @property
+    def lanes(self) -> float:
+        """The lanes of a typical step."""
+        return 2 ** (self.log_lanes / self.steps) if self.steps else 1
+
+    def add(self, other: Cost, serial: int = 1, lanes: float = 1) -> None:
+        """Count `other` in, repeated and widened."""
+        self.work += int(other.work * serial * lanes)
+        self.steps += other.steps * serial
+        self.log_lanes += (other.log_lanes + other.steps * log2(lanes or 1)) * serial
+        self.held = max(self.held, int(other.held * lanes))
+        self.synchronises |= other.synchronises
+
+
+def loop_key(loop: For, call: object) -> str:
+    """A loop's name, which for a loop of an instruction's body includes the instruction's."""
+    name = loop.var.name
+    return call.instruction.name + name if name[0] == "." and isinstance(call, Call) else name
+
+
+class Plan:
+    """The guesses for one func at given sizes, when the loops in `only` run just those iterations."""
+
+    def __init__(
+        self,
+        func: Func,
+        sizes: Mapping[Var, int],
+        lessons: Lessons,
+        only: Mapping[str, Sequence[int]],
+        observed: bool = False,
+    ) -> None:
+        self.func, self.sizes, self.lessons, self.only, self.observed = func, sizes, lessons, only, observed
+        self.homes: dict[Buffer, Home] = {}
+        self.serial = set(lessons.serial)
+        self.reductions = set(lessons.reductions)
+        self.written: dict[str, set[Buffer]] = defaultdict(set)
+        """For each loop, the buffers that it writes and that its iterations share."""
+        self.reducible: dict[str, set[Buffer]] = defaultdict(set)
+        self.costs: dict[str, Cost] = {}
+        self.waits = False
+        self._depths = dict.fromkeys(func.scratch, 0)
+        self._pinned: set[Buffer] = set()
+        self._survey(func.body, 0)
+        uses: dict[Buffer, list[Access]] = defaultdict(list)
+        by_stmt: dict[int, list[Access]] = defaultdict(list)
+        for access in accesses(func):
+            uses[access.buffer].append(access)
+            by_stmt[id(access.stmt)].append(access)
+        for buffer in self._depths:
+            self.homes[buffer] = self._home(buffer, uses[buffer], by_stmt)
+        for buffer, found in uses.items():
+            self._guess_lanes(buffer, [access for access in found if access.writes])
+        self.cost = self._cost(func.body, {var: (size, size) for var, size in sizes.items()}, None)
+
+    def shape(self, buffer: Buffer) -> tuple[int, ...]:
+        """A buffer's extents at these sizes."""
+        return tuple(max(evaluate(extent, self.sizes), 0) for extent in buffer.shape)
+
+    def residents(self, loop: For) -> list[Buffer]:
+        """The buffers that are guessed to be private to the iterations of `loop`."""
+        return [buffer for buffer, home in self.homes.items() if home.loop == loop.var.name]
+
+    def _survey(self, body: Body, depth: int) -> None:
+        for stmt in body:
+            match stmt:
+                case Alloc(buffer):
+                    self._depths[buffer] = depth
+                case For(_, extent) if not isinstance(extent, Const):
+                    self._pinned.update(load.buffer for load in find(extent, Load))
+                case Call(instruction, tiles) if instruction.asynchronous:
+                    self._pinned.update(tile.buffer for tile in tiles)
+                case Wait():
+                    self.waits = True
+            self._survey(inner(stmt), depth + isinstance(stmt, For))
+
+    def _home(self, buffer: Buffer, found: list[Access], by_stmt: Mapping[int, list[Access]]) -> Home:
+        declared = depth = self._depths[buffer]
+        shape = self.shape(buffer)
+        origins, extents = [ZERO] * len(shape), list(shape)
+        if not found or self.observed or buffer in self._pinned:
+            return Home(None, depth, tuple(origins), shape, frozenset())
+        loops = found[0].loops
+        for loop in loops[declared:]:
+            around = all(len(access.loops) > depth and access.loops[depth].var == loop.var for access in found)
+            if not around or loop.var.name[0] == "." or (self.func.lowered and loop.concurrent):
+                break
+            depth += 1
+        depth = max(depth - self.lessons.demotions[buffer], declared)
+        alike: set[Var] = set()
+        if buffer not in self.lessons.plain and prod(shape) > SMALL:
+            if depth > declared:
+                within = {loop.var for access in found for loop in access.loops[depth:]}
+                for axis, (origin, extent) in enumerate(window(found, within)):
+                    if 0 < (count := evaluate(extent, self.sizes)) < shape[axis]:
+                        origins[axis], extents[axis] = origin, count
+            filling = [other for access in found if access.writes for other in by_stmt[id(access.stmt)]]
+            if all(other.writes or (other.buffer != buffer and other.buffer not in self._depths) for other in filling):
+                parts = (part for other in filling for part in (*other.indices, *other.conditions))
+                alike = {loop.var for loop in loops[:depth]} - variables(parts)
+        name = loops[depth - 1].var.name if depth > declared else None
+        return Home(name, depth, tuple(origins), tuple(extents), frozenset(var.name for var in alike))
+
+    def _guess_lanes(self, buffer: Buffer, stores: list[Access]) -> None:
+        """A loop whose variable is missing from a store's indices writes one element again and again."""
+        depth = self.homes[buffer].depth if buffer in self.homes else 0
+        for store in stores:
+            used = variables(store.indices)
+            for loop in store.loops[depth:]:
+                key = loop_key(loop, store.stmt)
+                self.written[key].add(buffer)
+                repeats = loop.var not in used and used.isdisjoint(store.data)
+                if repeats and not loop.concurrent:
+                    self.serial.add(key)
+                if loop.thread in THREAD_AXES and not self.func.lowered and _accumulate(stores, loop):
+                    self.reducible[key].add(buffer)
+                    if repeats:
+                        self.reductions.add(key)
+
+    def _cost(self, body: Body, ranges: Mapping[Var, Interval], call: Call | None) -> Cost:
+        total = Cost()
+        for stmt in body:
+            if isinstance(stmt, For):
+                self._add_loop(total, stmt, ranges, call)
+            elif isinstance(stmt, Call):
+                once = self._cost(stmt.instruction.body.body, {}, stmt)
+                if stmt.instruction.tensor_core:
+                    once = Cost(once.work, 1, log2(max(once.work / 4, 1)))
+                total.add(once, lanes=1 / GROUP_THREADS[stmt.instruction.issuer] if self.func.lowered else 1)
+            elif inner(stmt):
+                within = self._cost(inner(stmt), ranges, call)
+                if isinstance(stmt, Alloc) and stmt.buffer in self.homes and not self.homes[stmt.buffer].loop:
+                    within.held += prod(self.homes[stmt.buffer].extents)
+                total.add(within)
+            else:
+                total.add(Cost(synchronises=True) if isinstance(stmt, Barrier | Commit | Wait) else Cost(1, 1))
+        return total
+
+    def _add_loop(self, total: Cost, loop: For, ranges: Mapping[Var, Interval], call: Call | None) -> None:
+        key = f"{call.instruction.name}.{loop.var.name}" if call else loop.var.name
+        count = trip_count(loop, ranges)
+        once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
+        once.held += sum(prod(self.homes[buffer].extents) for buffer in self.residents(loop) if not call)
+        if self.observed or key in self.reductions or once.synchronises:
+            self.serial.add(key)
+        count = len(self.only[key]) if key in self.only else count
+        if self.func.lowered and loop.thread in THREAD_AXES:
+            total.add(once, lanes=count)
+            total.synchronises = False
+        elif key in self.serial:
+            total.add(once, serial=count)
+        else:
+            total.add(once, lanes=count)
+
+    def alike(self, key: str) -> Collection[str]:
+        """The loops around the loop `key` along which nothing that it computes varies."""
+        sets = [self.homes[buffer].alike if buffer in self.homes else frozenset() for buffer in self.written[key]]
+        return frozenset.intersection(*sets) if sets else ()
+
+
+def trip_count(loop: For, ranges: Mapping[Var, Interval]) -> int:
+    """The most iterations that a loop runs, or a guess if data decides."""
+    if isinstance(loop.extent, Const):
+        return max(loop.extent.value, 0)
+    most = max(interval(loop.extent, ranges)[1], 0)
+    known = variables(loop.extent) <= ranges.keys() and not find(loop.extent, Load)
+    return most if known else min(most, 16)
+
+
+def _accumulate(stores: list[Access], loop: For) -> bool:
+    """Whether, within `loop` and apart from inits, these stores make one sum, product, minimum or maximum."""
+    inside = [store for store in stores if not store.in_init and any(other.var == loop.var for other in store.loops)]
+    kinds = {update.op if (update := update_of(store.stmt)) else None for store in inside}
+    return len(kinds) == 1 and kinds <= {"add", "mul", "min", "max"}

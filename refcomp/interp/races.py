@@ -1,0 +1,123 @@
+"""Finds out whether lanes that ran together touched each other's elements."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refcomp.interp.memory import Memory, Site
+from refcomp.interp.values import Lane, Value, first_lane, pick
+from refcomp.spec.expr import Buffer
+from refcomp.spec.ir import For
+
+
+@dataclass(eq=False)
+class Level:
+    """The iterations of a loop that are running together, or all the threads of a GPU block.
+
+    `index` tells lanes apart and is below `radix`. It has `size` values, along the lane axis `-axes` if it has several.
+    """
+
+    parent: Level | None
+    key: str
+    loops: Sequence[For]
+    index: Value
+    radix: int
+    size: int
+    threads: tuple[int, ...] = ()
+    """The extent of each thread loop. A group of threads that acts as one has an index past those of the threads."""
+
+    def __post_init__(self) -> None:
+        parent = self.parent
+        self.chain: tuple[Level, ...] = (*parent.chain, self) if parent else ()
+        self.axes: int = parent.axes + (type(self.index) is np.ndarray) if parent else 0
+        self.lanes: int = parent.lanes * self.size if parent else 1
+
+
+Entry = tuple[Site, int, bool, Level]
+"""An access: its site and offset, whether it writes, and who made it."""
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Two iterations of `level`, one of which writes an element that the other touches."""
+
+    level: Level
+    memory: Memory
+    element: str
+    writer: int
+    other: int
+    both_write: bool
+    lane: Lane
+    place: Any
+
+
+@dataclass(eq=False)
+class Ledger:
+    """The accesses of one running loop to the buffers that it writes, each with its place in the program.
+
+    Accumulations into the `reduced` buffers count as the work of one extra iteration, `everyone`.
+    """
+
+    watched: Collection[Buffer]
+    reduced: Collection[Buffer] = ()
+    everyone: Level | None = None
+    entries: dict[Memory, dict[Entry, Any]] = field(default_factory=dict)
+    checked: dict[Memory, int] = field(default_factory=dict)
+    """How many of a memory's entries are known not to conflict."""
+
+
+def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> Conflict | None:
+    """Give each written element to one of its writers, and look for an access by any other lane."""
+    owners = memory.owners
+    numbers = {level: _number(level.chain[memory.depth :]) for level in {entry[3] for entry in entries}}
+    for site, offset, writes, _ in entries:
+        if not writes:
+            site.put(owners, offset, -1)
+    for site, offset, writes, level in entries:
+        if writes:
+            site.put(owners, offset, numbers[level])
+    for (site, offset, writes, level), place in entries.items():
+        found = site.take(owners, offset)
+        foreign = found != numbers[level]
+        if site.anywhere(foreign) and site.anywhere(foreign := foreign & (found >= 0)):
+            lane = first_lane(foreign, site.mask)
+            theirs, ours = pick(found, lane), pick(numbers[level], lane)
+            for candidate in reversed(level.chain[memory.depth :]):
+                (theirs, writer), (ours, other) = divmod(theirs, candidate.radix), divmod(ours, candidate.radix)
+                if theirs == ours:
+                    name = memory.name(offset + pick(site.address, lane), lane)
+                    return Conflict(candidate, memory, name, writer, other, writes, lane, place)
+    return None
+
+
+def _number(chain: Sequence[Level]) -> Value:
+    number = chain[0].index
+    for level in chain[1:]:
+        number = number * level.radix + level.index
+    return number
+
+
+def describe(conflict: Conflict) -> str:
+    """The race, in words."""
+    level, name = conflict.level, conflict.element
+    writer, other = _who(level, conflict.writer), _who(level, conflict.other)
+    if conflict.both_write:
+        clash = " and ".join(_who(level, one) for one in sorted((conflict.writer, conflict.other)))
+        clash += f" both write {name}"
+    else:
+        clash = f"{writer} writes {name}, which {other} reads"
+    if level.threads:
+        return f"race between threads: {clash}, with no barrier in between"
+    loop = level.loops[0]
+    return f"race in the {f'{loop.thread} ' if loop.thread else f'{loop.kind} '}loop {level.key}: {clash}"
+
+
+def _who(level: Level, index: int) -> str:
+    if not level.threads:
+        return f"{level.key}={index}" if index < level.radix - 1 else "the reduction"
+    count = level.radix // 2
+    return f"thread {index}" if index < count else f"warp {(index - count) // 32}"

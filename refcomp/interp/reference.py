@@ -1,0 +1,198 @@
+"""Loads and stores, with their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NoReturn
+
+import numpy as np
+
+from refcomp.interp.machine import Machine, Place
+from refcomp.interp.memory import FILLING, Memory, Site, copy_size
+from refcomp.interp.observe import report
+from refcomp.interp.plan import Retry
+from refcomp.interp.values import Value, element, pick, wrap
+from refcomp.spec.expr import Buffer
+
+Terms = tuple[tuple[int, int], ...]
+Prelude = list[tuple[int, Callable[[Machine], Value]]]
+"""Slots to fill before some sums can be taken, each with how."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """An index: `offset` plus some slots, each times a factor."""
+
+    terms: Terms = ()
+    offset: int = 0
+
+    def plus(self, other: Sum, factor: int = 1) -> Sum:
+        """`self + other * factor`."""
+        terms = dict(self.terms)
+        for slot, own in other.terms:
+            terms[slot] = wrap(terms.get(slot, 0) + own * factor)
+        return Sum(tuple(term for term in terms.items() if term[1]), wrap(self.offset + other.offset * factor))
+
+    def split(self, slots: Sequence[Value]) -> tuple[Value, Terms]:
+        """The sum of the terms that vary across lanes, and the other terms."""
+        varying: Value = 0
+        for slot, factor in self.terms:
+            if type(slots[slot]) is np.ndarray:
+                term = slots[slot] if factor == 1 else slots[slot] * factor
+                varying = term if type(varying) is int else varying + term
+        return varying, tuple(term for term in self.terms if type(slots[term[0]]) is not np.ndarray)
+
+    def value(self, machine: Machine) -> Value:
+        """The index in each lane."""
+        slots, total, arrays = machine.slots, self.offset, []
+        for slot, factor in self.terms:
+            if type(value := slots[slot]) is np.ndarray:
+                arrays.append((id(value), factor))
+            else:
+                total += value * factor
+        total = wrap(total)
+        if not arrays:
+            return total
+        if found := machine.memo.get(key := (total, *arrays)):
+            return found[0]
+        result = self.split(slots)[0] + total
+        return machine.remember(key, result, [slots[slot] for slot, _ in self.terms], result.size)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a buffer is held: the slots of its memory and of each lane's copy number, and the box that is kept."""
+
+    memory: int
+    copy: int
+    shape: tuple[int, ...]
+    extents: tuple[int, ...]
+    origins: tuple[Sum, ...] = ()
+
+
+@dataclass(eq=False)
+class Reference:
+    """One load or store in a program. It `reduces` if it is part of an accumulation or of its init."""
+
+    buffer: Buffer
+    storage: Storage
+    indices: Sequence[Sum]
+    prelude: Prelude
+    place: Place
+    reduces: bool = False
+
+    def __post_init__(self) -> None:
+        storage = self.storage
+        self.ranges = list(zip(self.indices, storage.shape, strict=True))
+        self.address = Sum(((storage.copy, copy_size(storage.extents)),))
+        for axis, index in enumerate(self.indices):
+            if storage.extents[axis] < storage.shape[axis]:
+                index = index.plus(storage.origins[axis], -1)
+                self.ranges.append((index, storage.extents[axis]))
+            self.address = self.address.plus(index, prod(storage.extents[axis + 1 :]))
+        self.inputs = list({slot: None for part in (self.address, *self.indices) for slot, _ in part.terms})
+        self.key = repr((storage.memory, [(index.terms, index.offset) for index in self.indices]))
+
+    def locate(self, machine: Machine, verb: str) -> tuple[Site, int]:
+        """The addresses, which are in bounds. Only the terms that are the same in all lanes are added up each time."""
+        slots = machine.slots
+        for slot, compute in self.prelude:
+            slots[slot] = compute(machine)
+        key = (self.key, id(machine.mask), *[type(slots[at]) is np.ndarray and id(slots[at]) for at in self.inputs])
+        found = machine.memo.get(key)
+        site, offset, terms, limits = found[0] if found else self._survey(machine, key)
+        for uniform, low, high in limits:
+            total = 0
+            for slot, factor in uniform:
+                total += slots[slot] * factor
+            if not low <= total < high:
+                self._out_of_bounds(machine, verb)
+        for slot, factor in terms:
+            offset += slots[slot] * factor
+        return site, offset
+
+    def _survey(
+        self, machine: Machine, key: tuple[object, ...]
+    ) -> tuple[Site, int, Terms, list[tuple[Terms, int, int]]]:
+        mask, limits = machine.mask, []
+        for index, extent in self.ranges:
+            varying, uniform = index.split(machine.slots)
+            least = most = 0
+            if type(varying) is np.ndarray:
+                varying = varying if mask is None else Site(varying, mask).active
+                least, most = int(varying.min()), int(varying.max())
+            low, high = -least - index.offset, extent - most - index.offset
+            if uniform or not low <= 0 < high:
+                limits.append((uniform, low, high))
+        address, terms = self.address.split(machine.slots)
+        start = 0
+        if type(address) is np.ndarray and (start := int(Site(address, mask).active.min())):
+            address = address - start
+        result = Site(address, mask), self.address.offset + start, terms, limits
+        return machine.remember(key, result, [machine.slots[slot] for slot in self.inputs], 2 * np.size(address))
+
+    def _out_of_bounds(self, machine: Machine, verb: str) -> NoReturn:
+        indices = [index.value(machine) for index in self.indices]
+        outside: Value = False
+        for index, extent in zip(indices, self.storage.shape, strict=True):
+            outside = outside | (index < 0) | (index >= extent)
+        if len(self.ranges) > len(indices) and not Site(0, machine.mask).anywhere(outside):
+            machine.plan.lessons.plain.add(self.buffer)
+            raise Retry
+        lane = machine.confirm(outside)
+        name = element(self.buffer.name, [pick(index, lane) for index in indices])
+        machine.trap("bounds", f"out-of-bounds {verb} of {name}, whose shape is {self.storage.shape}", self.place, lane)
+
+    def _begin(self, machine: Machine, writes: bool) -> tuple[Memory, Site, int]:
+        site, offset = self.locate(machine, "write" if writes else "read")
+        memory: Memory = machine.slots[self.storage.memory]
+        if len(machine.ledgers) > memory.depth:
+            machine.log(memory, (site, offset, writes), machine.level, self.place, self.reduces)
+        if memory.busy is not None and site.anywhere(early := site.take(memory.busy, offset) >= (writes or FILLING)):
+            lane = machine.confirm(early)
+            what = f"{'write' if writes else 'read'} of {memory.name(offset + pick(site.address, lane), lane)}"
+            machine.trap(
+                "async", f"{what} before the wait for an asynchronous instruction's use of it", self.place, lane
+            )
+        if machine.issuing is not None:
+            machine.issuing.append((memory, site, offset, writes))
+        return memory, site, offset
+
+    def load(self, machine: Machine) -> Value:
+        """The element in each active lane."""
+        memory, site, offset = self._begin(machine, False)
+        if memory.written is not None and (site, offset) not in memory.known:
+            if site.anywhere(unwritten := np.logical_not(site.take(memory.written, offset))):
+                lane = machine.confirm(unwritten)
+                if (home := machine.plan.homes.get(self.buffer)) and home.loop:
+                    machine.plan.lessons.demotions[self.buffer] += 1
+                    raise Retry
+                name = memory.name(offset + pick(site.address, lane), lane)
+                machine.trap("unwritten", f"read of {name}, which has not been written", self.place, lane)
+            _note_written(memory, site, offset)
+        value = site.take(memory.data, offset)
+        if machine.observer:
+            report(machine, "load", self.place, self.buffer, [index.value(machine) for index in self.indices], value)
+        return value
+
+    def store(self, machine: Machine, value: Value) -> None:
+        """Write the element in each active lane."""
+        memory, site, offset = self._begin(machine, True)
+        for axis in memory.shared_axes:
+            if any(np.ndim(part) >= -axis and part.shape[axis] > 1 for part in (value, site.address, site.mask)):
+                machine.plan.lessons.plain.add(self.buffer)
+                raise Retry
+        site.put(memory.data, offset, value)
+        if memory.written is not None and (site, offset) not in memory.known:
+            site.put(memory.written, offset, True)
+            _note_written(memory, site, offset)
+        if machine.observer:
+            report(machine, "store", self.place, self.buffer, [index.value(machine) for index in self.indices], value)
+
+
+def _note_written(memory: Memory, site: Site, offset: int) -> None:
+    if len(memory.known) > 256:
+        memory.known.clear()
+    memory.known.add((site, offset))

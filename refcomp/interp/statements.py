@@ -1,0 +1,224 @@
+"""Turns statements into closures over a machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from refcomp.interp import calls
+from refcomp.interp.expressions import Compute, Scope, Step, after
+from refcomp.interp.loops import LONG, Loop, barrier, run_threads
+from refcomp.interp.machine import Machine
+from refcomp.interp.memory import Memory, Site, copy_size
+from refcomp.interp.observe import report
+from refcomp.interp.plan import loop_key
+from refcomp.interp.reference import Prelude, Storage, Sum
+from refcomp.interp.values import Value
+from refcomp.spec.access import update_of
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import Buffer, Expr, conjuncts, op
+from refcomp.spec.ir import (
+    THREAD_AXES,
+    Alloc,
+    Assert,
+    Barrier,
+    Block,
+    Body,
+    Call,
+    Commit,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    Wait,
+    While,
+)
+
+
+def compile_body(body: Body, scope: Scope) -> Step:
+    """A closure that runs some statements in the active lanes."""
+    return sequence([_statement(stmt, scope if scope.call else scope.within(stmt=stmt)) for stmt in body])
+
+
+def sequence(steps: Sequence[Step]) -> Step:
+    """One closure after another."""
+
+    def run(machine: Machine) -> None:
+        for step in steps:
+            step(machine)
+
+    return steps[0] if len(steps) == 1 else run
+
+
+def _statement(stmt: Stmt, scope: Scope) -> Step:
+    match stmt:
+        case Store():
+            if scope.frame.plan.reductions and (scope.in_init or update_of(stmt)):
+                scope = replace(scope, accumulating=stmt.buffer)
+            value, store = scope.compute(stmt.value), scope.reference(stmt.buffer, stmt.indices).store
+            return lambda machine: store(machine, value(machine))
+        case For():
+            return (
+                _threads(stmt, scope)
+                if scope.frame.plan.func.lowered and stmt.thread in THREAD_AXES
+                else _loop(stmt, scope)
+            )
+        case Block():
+            return _block(stmt, scope.within(block=stmt.name))
+        case If(condition, yes, ()):
+            return _when([condition], scope, compile_body(yes, scope))
+        case If(condition, yes, no):
+            return _either(scope.compute(condition), compile_body(yes, scope), compile_body(no, scope))
+        case While():
+            return _while(stmt, scope)
+        case Assert():
+            return _assert(stmt, scope)
+        case Let(var, bound, body):
+            prelude: Prelude = []
+            return after(prelude, compile_body(body, scope.binding({var: bound}, prelude)))
+        case Alloc(buffer, body):
+            return with_buffers([buffer], None, body, scope)
+        case Barrier():
+            return lambda machine: barrier(machine, scope.place)
+        case Commit():
+            return calls.commit
+        case Wait(pending):
+            return lambda machine: calls.wait(machine, pending, scope.place)
+        case Call():
+            return calls.Issue(stmt, scope, compile_body).run
+    raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
+
+
+def _enter(loop: For, scope: Scope) -> Scope:
+    slot = scope.frame.slot()
+    scope = scope.within(loops=(*scope.place.loops, (loop, slot)))
+    return replace(scope, values={**scope.values, loop.var: Sum(((slot, 1),))})
+
+
+def _loop(loop: For, scope: Scope) -> Step:
+    plan, within = scope.frame.plan, _enter(loop, scope)
+    body = with_buffers(plan.residents(loop), loop.var.name, loop.body, within)
+    return Loop(plan, loop, loop_key(loop, scope.call), within.place.loops[-1][1], scope.compute(loop.extent), body).run
+
+
+def _threads(loop: For, scope: Scope) -> Step:
+    body: Body = (loop,)
+    extents = []
+    while len(body) == 1 and isinstance(body[0], For) and body[0].thread in THREAD_AXES:
+        extents.append(scope.compute(body[0].extent))
+        scope, body = _enter(body[0], scope), body[0].body
+    loops, code = scope.place.loops[-len(extents) :], compile_body(body, scope)
+    return lambda machine: run_threads(machine, loops, [extent(machine) for extent in extents], code)
+
+
+def _block(block: Block, scope: Scope) -> Step:
+    prelude: Prelude = []
+    within = scope.binding(block.bindings, prelude)
+    steps = [compile_body(block.body, within)]
+    if block.init:
+        first = [op("eq", axis.var, 0) for axis in block.reduce_axes]
+        steps.insert(0, _when(first, within, compile_body(block.init, replace(within, in_init=True))))
+    if scope.frame.plan.observed:
+        steps.insert(0, lambda machine: report(machine, "block", scope.place, None, (), None))
+    return _when([block.guard], scope, after(prelude, sequence(steps)))
+
+
+def _when(conditions: Sequence[Expr], scope: Scope, body: Step) -> Step:
+    tests = [scope.compute(part) for condition in conditions for part in conjuncts(condition)]
+
+    def run(machine: Machine) -> None:
+        mask = machine.mask
+        if all(map(machine.narrow, [test(machine) for test in tests])):
+            body(machine)
+        machine.mask = mask
+
+    return run if tests else body
+
+
+def _either(condition: Compute, yes: Step, no: Step) -> Step:
+    def run(machine: Machine) -> None:
+        holds, mask = condition(machine), machine.mask
+        for wanted, branch in ((True, yes), (False, no)):
+            if machine.narrow(holds, wanted):
+                branch(machine)
+                machine.mask = mask
+
+    return run
+
+
+def _while(loop: While, scope: Scope) -> Step:
+    condition, body = scope.compute(loop.condition), compile_body(loop.body, scope)
+
+    def run(machine: Machine) -> None:
+        mask, trips = machine.mask, 0
+        while machine.narrow(condition(machine)):
+            trips += 1
+            if trips % LONG == 0:  # it may be waiting for an earlier iteration that is only a lane beside it
+                lane = machine.confirm(True)
+                if machine.trip_limit is not None and trips >= machine.trip_limit:
+                    machine.trap("limit", f"the loop has not ended after {trips} iterations", scope.place, lane)
+            body(machine)
+        machine.mask = mask
+
+    return run
+
+
+def _assert(stmt: Assert, scope: Scope) -> Step:
+    condition = scope.compute(stmt.condition)
+
+    def run(machine: Machine) -> None:
+        if Site(0, machine.mask).anywhere(failed := np.logical_not(condition(machine))):
+            machine.trap("assert", f"assertion failed: {stmt.message}", scope.place, machine.confirm(failed))
+
+    return run
+
+
+def with_buffers(buffers: Sequence[Buffer], loop: str | None, body: Body, scope: Scope) -> Step:
+    """`body`, after making those of `buffers` whose home is `loop`."""
+    steps = []
+    for buffer in buffers:
+        home = scope.frame.plan.homes.get(buffer)
+        if home is None or home.loop == loop:
+            storage, make = _allocate(buffer, scope)
+            scope = scope.within(buffers={**scope.place.buffers, buffer: storage})
+            steps.append(make)
+    return sequence([*steps, compile_body(body, scope)])
+
+
+def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
+    frame = scope.frame
+    home, shape = frame.plan.homes.get(buffer), frame.plan.shape(buffer)
+    prelude: Prelude = []
+    origins = tuple(scope.sum(origin, prelude) for origin in home.origins) if home else ()
+    storage = Storage(frame.slot(), frame.slot(), shape, home.extents if home else shape, origins)
+    alike = home.alike if home else frozenset()
+    per_warp = frame.plan.func.lowered and buffer.scope.startswith("wmma.")
+
+    def run(machine: Machine) -> None:
+        level, dtype = machine.level, buffer.dtype
+        machine.slots[storage.copy], copies, shared = _copies(machine, alike, per_warp)
+        size = copies * copy_size(storage.extents)
+        data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
+        starts = [origin.value(machine) for origin in origins]
+        memory = Memory(buffer, data, storage.extents, starts, len(level.chain), shared, np.zeros(size, bool))
+        machine.slots[storage.memory] = memory
+
+    return storage, after(prelude, run)
+
+
+def _copies(machine: Machine, alike: frozenset[str], per_warp: bool) -> tuple[Value, int, tuple[int, ...]]:
+    """Each lane's copy number, how many copies there are, and the lane axes along which a copy is shared."""
+    if found := machine.memo.get(key := (machine.level, alike, per_warp)):
+        return found[0]
+    number: Value = 0
+    copies, shared = 1, []
+    for level in machine.level.chain:
+        if level.size > 1 and level.key in alike and not level.threads:
+            shared.append(-level.axes)
+        elif level.size > 1:
+            own = np.arange(level.size).reshape(level.index.shape) // (32 if per_warp and level.threads else 1)
+            number, copies = number + own * copies, copies * (int(own.max()) + 1)
+    return machine.remember(key, (number, copies, tuple(shared)), None, np.size(number))

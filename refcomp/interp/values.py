@@ -1,0 +1,87 @@
+"""Values across lanes, and what floats stand for.
+
+Iterations that run together are lanes, with one NumPy axis for each loop and the innermost loop's axis first. A value
+is an array that broadcasts over those axes, or a scalar if all lanes agree. Such arrays are never changed in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from refcomp.interp.tensor_core import mma
+from refcomp.spec.arithmetic import apply
+from refcomp.spec.dtypes import DType
+from refcomp.spec.expr import Const, Expr, Op, Var
+
+Value = Any
+Mask = np.ndarray | None
+"""The lanes that are active. None stands for all."""
+Lane = tuple[int, ...]
+
+
+class Floats:
+    """Floats as IEEE numbers. The gate runs programs over other number systems by overriding these methods."""
+
+    has_tensor_cores = True
+    """If false, a tensor-core instruction runs its body."""
+
+    def storage(self, dtype: DType) -> np.dtype[Any]:
+        """The type of an array that holds floats of `dtype`."""
+        return dtype.numpy
+
+    def constant(self, constant: Const) -> Value:
+        """A float literal."""
+        return constant.dtype.numpy.type(constant.value)
+
+    def apply(self, op: Op, args: Sequence[np.ndarray]) -> np.ndarray:
+        """An operation, other than a choice, with a float operand or result."""
+        return apply(op.name, args, op.dtype)
+
+    def mma(self, tiles: Sequence[np.ndarray], dtypes: Sequence[DType], arch: str, rule: str) -> np.ndarray:
+        """`c + a @ b` on a tensor core, for the float tiles `a`, `b` and `c`."""
+        return mma(*tiles, arch=arch, instruction=rule)
+
+
+def settled(array: np.ndarray) -> Value:
+    """`array` as a value: a scalar if it has no axes, and a Python one if it is an index or a bool."""
+    if array.ndim:
+        return array
+    return array.item() if array.dtype.char in "?lq" else array[()]
+
+
+def wrap(number: int) -> int:
+    """`number` as an int64."""
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def evaluate(expr: Expr, values: Mapping[Var, Value]) -> Value:
+    """The value of an expression that has no loads."""
+    if isinstance(expr, Const):
+        return expr.value if expr.dtype.numpy.char in "?lq" else expr.dtype.numpy.type(expr.value)
+    if isinstance(expr, Var):
+        return values[expr]
+    assert isinstance(expr, Op)
+    return settled(apply(expr.name, [np.asarray(evaluate(arg, values)) for arg in expr.args], expr.dtype))
+
+
+def first_lane(chosen: Value, mask: Mask = None) -> Lane:
+    """Of the active lanes in which `chosen` holds, the one that the serial loops would reach first."""
+    flipped = np.asarray(chosen if mask is None else chosen & mask).T
+    return tuple(int(place) for place in np.unravel_index(flipped.argmax(), flipped.shape))[::-1]
+
+
+def pick(value: Value, lane: Lane) -> Any:
+    """What `value` is in one lane."""
+    if type(value) is not np.ndarray:
+        return value
+    lane = (0,) * value.ndim + lane
+    places = zip(lane[len(lane) - value.ndim :], value.shape, strict=True)
+    return settled(np.asarray(value[tuple(place if extent > 1 else 0 for place, extent in places)]))
+
+
+def element(name: str, indices: Sequence[int]) -> str:
+    """An element as the text form writes it."""
+    return f"{name}[{', '.join(map(str, indices)) or '()'}]"
