@@ -9,6 +9,7 @@ from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.ir import Func
+from refcomp.spec.text import Module
 
 
 def build(x: Any, target: str = "cpu", threads: int | None = None, strict: bool = False, check: bool = False) -> Any:
@@ -22,7 +23,7 @@ def build(x: Any, target: str = "cpu", threads: int | None = None, strict: bool 
         from refcomp.driver.graphs import build_graph
 
         return build_graph(x, compiler)
-    return Kernel(compiler, _lower_func(x, compiler))
+    return Kernel(compiler, _lower_func(x, compiler), x if isinstance(x, Func) else x.func)
 
 
 def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False) -> Any:
@@ -38,14 +39,16 @@ def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False
 def _is_graph(x: Any) -> bool:
     if isinstance(x, Func):
         return False
-    from refcomp.spec.graph import Graph
+    from refcomp.spec.graph import Program
 
-    return isinstance(x, Graph)
+    return isinstance(x, Program)
 
 
 def _lower_func(x: Any, compiler: Compiler) -> Scheduled:
     if isinstance(x, Func):
         return compiler.lower(x)
+    if isinstance(x, Module):
+        raise Error(f"this module has several functions; pick one of {', '.join(x)}, as in module[{next(iter(x))!r}]")
     from refcomp.schedule import Schedule
 
     if not isinstance(x, Schedule):

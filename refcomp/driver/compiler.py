@@ -59,16 +59,20 @@ class Compiler:
                 store.save(key, entry)
         return lowered
 
-    def _lower(self, func: Func, constants: frozenset[str], scheduled: bool) -> Scheduled:
+    def schedule(self, func: Func, constants: frozenset[str] = frozenset(), scheduled: bool = False) -> Scheduled:
+        """The func that the lowering passes start from."""
         from refcomp.analysis import check_func
-        from refcomp.schedule.lowering import guard_accesses
 
         check_func(func)
-        passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
         if scheduled or func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
-            start = Scheduled(func, ("compiled as it stands: already scheduled",))
-        else:
-            start = self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
+            return Scheduled(func, ("compiled as it stands: already scheduled",))
+        return self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
+
+    def _lower(self, func: Func, constants: frozenset[str], scheduled: bool) -> Scheduled:
+        from refcomp.schedule.lowering import guard_accesses
+
+        start = self.schedule(func, constants, scheduled)
+        passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
         func = start.func
         for step in passes:
             if self.strict and not step.exact:
@@ -93,6 +97,8 @@ class Compiler:
         self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]
     ) -> None:
         """Raise a CompilerBug unless the interpreter, too, turns the arguments `before` into `after`."""
+        if self.target.name == "interp":
+            return
         from refcomp.gate import match
 
         if not (verdict := match(func, before, after, sizes)):

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from refcomp.driver.arguments import allocate, evaluate, overlap, solve_sizes, view
 from refcomp.driver.compiler import Compiler
-from refcomp.spec.access import footprint
-from refcomp.spec.affine import interval
+from refcomp.spec.access import accesses, footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
 from refcomp.spec.errors import Error
-from refcomp.spec.expr import Buffer, Layout
-from refcomp.spec.ir import Func
+from refcomp.spec.expr import Buffer, Const, Layout, Var
+from refcomp.spec.ir import For, Func, Let, nest
 
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""
+
+_WORTH_A_PROOF = 256 << 10  # a smaller output is zeroed without asking whether it needs to be
 
 Shape = tuple[int, ...]
 _LEFT_OUT: Any = object()
@@ -30,7 +31,7 @@ class Kernel:
     Outputs that are left out start as zeros. A size that no shape decides is passed by name.
     """
 
-    def __init__(self, compiler: Compiler, lowered: Scheduled) -> None:
+    def __init__(self, compiler: Compiler, lowered: Scheduled, original: Func | None = None) -> None:
         self.program: Func = lowered.func
         self.report: str = "\n".join(f"{lowered.func.name}: {line}" for line in lowered.report)
         self._compiler = compiler
@@ -39,7 +40,8 @@ class Kernel:
         plan, self._large = _plan(self.program)
         self._executable = compiler.compile(plan)
         self._device_found = False
-        self._shapes = lru_cache(maxsize=256, typed=True)(_shapes_of(self.program, self._large))
+        self._overwrites = cache(partial(_overwrites, original or self.program))
+        self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, self.program, self._large))
 
     @property
     def source(self) -> str:
@@ -115,7 +117,8 @@ class Kernel:
             name, output = params[at].name, given[at]
             if output is None:
                 arrays[at] = allocate(backend, name, shapes[at], params[at].dtype)
-                arrays[at].fill(0)
+                if arrays[at].nbytes < _WORTH_A_PROOF or not self._overwrites(at):
+                    arrays[at].fill(0)
                 continue
             if type(output) is np.ndarray and not output.flags.writeable:
                 raise Error(f"{name} is an output, but its array is read-only")
@@ -132,31 +135,42 @@ class Kernel:
         return arrays
 
 
+def _overwrites(func: Func, at: int) -> bool:
+    """Whether a parameter's contents before the call provably affect nothing."""
+    from refcomp.analysis.coverage import written_first
+
+    output = func.params[at]
+    indices = tuple(Var(f"result.{axis}") for axis in range(len(output.shape)))
+    loops = [For(var, extent, ()) for var, extent in zip(indices, output.shape, strict=True)]
+    found = accesses(func.body + nest(loops, (Let(Var("result.", output.dtype), output[indices], ()),)))
+    return written_first([access for access in found if access.buffer == output], 0)
+
+
 def _plan(func: Func) -> tuple[Plan, list[Buffer]]:
     """The one-step plan, and the scratch buffers that it takes as further arguments."""
-    ranges = {var: (var.least, var.bound or 0) for var in func.sizes}
     slots = [Slot("argument", at) for at in range(len(func.params))]
     large: list[Buffer] = []
     used = 0
     for buffer in func.scratch:
-        size = interval(footprint(buffer), ranges)[1] * buffer.dtype.bytes
-        if size > ARENA_LIMIT:
+        if (size := footprint(buffer)) > ARENA_LIMIT:
             slots.append(Slot("argument", len(func.params) + len(large)))
             large.append(buffer)
         else:
             slots.append(Slot("arena", used))
-            used += -(-max(int(size), 0) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+            used += -(-size // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
     return Plan((Step(func, tuple(slots)),), used), large
 
 
-def _shapes_of(func: Func, large: Sequence[Buffer]) -> Any:
-    """A function from the shapes that a caller gave to the sizes, and the shapes of all the plan's arguments."""
-    wanted = [param.shape for param in func.params]
-    wanted += [buffer.shape if buffer.layout == Layout() else (footprint(buffer),) for buffer in large]
-
-    def solve(*shapes: Shape | None, **named: int) -> tuple[dict[str, int], list[Shape]]:
-        buffers = [param for param, shape in zip(func.params, shapes, strict=True) if shape is not None]
-        sizes = solve_sizes(buffers, [shape for shape in shapes if shape is not None], func.sizes, named)
-        return sizes, [tuple(evaluate(extent, sizes) for extent in shape) for shape in wanted]
-
-    return solve
+def _solve(func: Func, large: Sequence[Buffer], /, *shapes: Any, **named: int) -> tuple[dict[str, int], list[Shape]]:
+    """The sizes, and the shapes of all the plan's arguments, given the shapes that a caller passed or None."""
+    buffers = [param for param, shape in zip(func.params, shapes, strict=True) if shape is not None]
+    sizes = solve_sizes(buffers, [shape for shape in shapes if shape is not None], func.sizes, named)
+    solved = []
+    for buffer in (*func.params, *large):
+        shape = tuple(evaluate(extent, sizes) for extent in buffer.shape)
+        if min(shape, default=0) < 0:
+            raise Error(f"at the sizes {sizes}, {buffer.name} would have the shape {shape}")
+        if buffer.layout != Layout():
+            shape = (footprint(buffer.but(shape=tuple(map(Const, shape)))) // buffer.dtype.bytes,)
+        solved.append(shape)
+    return sizes, solved

@@ -1,0 +1,1 @@
+"""The suite that every operator, primitive, pass, instruction and back end must pass."""
