@@ -11,6 +11,7 @@ from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
 from refcomp.spec.errors import InvalidProgram, TargetError, Trap
 from refcomp.spec.expr import CHOICES, COMPARISONS, Buffer, Const, Layout, Op, Var, cast, const, index, op
+from refcomp.spec.instructions import x86
 from refcomp.spec.ir import Alloc, Assert, Call, For, Func, If, Instruction, Let, LoopKind, Needs, Store, Tile, While
 
 SPELLINGS = ["cpu", "llvm -mcpu=haswell", "llvm -mcpu=x86-64"] if host().is_x86 else ["cpu"]
@@ -306,6 +307,22 @@ def test_an_instruction_that_the_target_lacks():
     ]:
         with pytest.raises(TargetError, match=complaint):
             calling(record, "llvm -mcpu=x86-64")
+
+
+@pytest.mark.skipif(not host().is_x86, reason="x86 instructions")
+@pytest.mark.parametrize("record", list(x86.records()), ids=lambda record: record.name)
+def test_a_built_in_instruction_does_what_its_body_says(record):
+    params = record.body.params
+    call = Call(record, tuple(Tile(param, (Const(0),) * len(param.shape)) for param in params))
+    run = compiled(params, call, target="cpu" if record.feature in host().features else "llvm -mcpu=cascadelake")
+    if record.feature not in host().features:
+        pytest.skip(f"compiled, but this CPU lacks {record.feature}")
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        a, b, c = (rng.choice(edge_values(param.dtype), [size.value for size in param.shape]) for param in params)
+        want = (c + b.astype(np.int64) @ a.astype(np.int64)).astype(np.int32)
+        run(a, b, c)
+        assert np.array_equal(c, want)
 
 
 def test_aarch64_code_is_generated_from_any_host():

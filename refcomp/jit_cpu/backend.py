@@ -49,8 +49,8 @@ class CpuBackend:
             Pass("erase_blocks", lowering.erase_blocks),
             Pass("guard_accesses", lowering.guard_accesses),
             Pass("place_allocations", lowering.place_allocations),
-            Pass("peel_tails", lowering.peel_tails),
-            Pass("simplify", lambda func: lowering.simplify_func(func).but(lowered=True)),
+            Pass("simplify", lowering.simplify_func),
+            Pass("peel_tails", lambda func: lowering.peel_tails(func).but(lowered=True)),
         )
 
     def compile(

@@ -1,7 +1,7 @@
 """Turns an instruction's "llvm" template into a function, after checking that it can do no harm.
 
 A template is straight-line LLVM IR over values, one instruction to a line. It finds the parameter `A` in `%A`, as a
-vector of its elements in row-major order, and leaves a parameter `C` that it writes in `%C.out`. It cannot touch memory.
+vector of its elements in row-major order, and leaves a parameter `C` that it writes in `%C.out`. It sees no memory.
 """
 
 from __future__ import annotations

@@ -116,7 +116,7 @@ def producer(func: Func, buffer: Buffer) -> Stage | None:
 
 
 def epilogue(func: Func, stage: Stage) -> Stage | None:
-    """The elementwise stage that alone reads a stage's scratch result: each element once, with the axes in any order."""
+    """The elementwise stage that alone reads a stage's scratch result: each element once, axes in any order."""
     buffer = stage.store.buffer
     nests = readers(func, buffer)
     after = as_stage(nests[0]) if len(nests) == 1 and buffer in func.scratch else None

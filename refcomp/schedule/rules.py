@@ -1,4 +1,4 @@
-"""Applies a back end's default rules. A rule schedules a stage with the public primitives, or declines with a reason."""
+"""Applies a back end's default rules. A rule schedules a stage with the public primitives, or says why not."""
 
 from __future__ import annotations
 

@@ -4,6 +4,8 @@ A "cuda" template is CUDA C statements in `string.Template` syntax. For each par
 
 - `$P` points to the tile's first element. For a `wmma.*` operand it is this thread's eight `unsigned` registers.
 - `${P_stride}` is the number of elements from one row of the tile to the next.
+
+An "llvm" template is straight-line LLVM IR that finds `P` in the vector `%P`, and leaves its new value in `%P.out`.
 """
 
 from __future__ import annotations
@@ -13,11 +15,11 @@ from difflib import get_close_matches
 from types import MappingProxyType
 
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.instructions import cp_async, wmma
+from refcomp.spec.instructions import cp_async, wmma, x86
 from refcomp.spec.ir import Instruction
 
 INSTRUCTIONS: Mapping[str, Instruction] = MappingProxyType(
-    {record.name: record for family in (cp_async, wmma) for record in family.records()}
+    {record.name: record for family in (cp_async, wmma, x86) for record in family.records()}
 )
 
 

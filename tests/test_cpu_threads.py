@@ -1,0 +1,109 @@
+"""The thread pool, whole plans and the spellings of CPU targets."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import refcomp
+from refcomp.jit_cpu.backend import BACKEND
+from refcomp.jit_cpu.target import CpuTarget, host
+from refcomp.spec.backend import Plan, Slot, Step
+from refcomp.spec.dtypes import I64
+from refcomp.spec.expr import Buffer, Var
+from refcomp.spec.ir import For, Func, LoopKind, Store
+
+n, i = Var("n", bound=5000), Var("i")
+
+
+def adder(*names):
+    a, b, c = (Buffer(name, (n,), I64) for name in names)
+    return Func("add", (a, b, c), (For(i, n, (Store(c, (i,), a[i] + b[i]),), LoopKind.PARALLEL),), lowered=True)
+
+
+def chain(threads, cache=lambda _, make: make()):
+    """out = (x + constant) + x, through the arena."""
+    x, out, constant, middle = Slot("argument", 0), Slot("argument", 1), Slot("constant", 0), Slot("arena", 256)
+    steps = Step(adder("a", "b", "c"), (x, constant, middle)), Step(adder("p", "q", "r"), (middle, x, out))
+    return BACKEND.compile(Plan(steps, 256 + 8 * 5000), [np.arange(5000)], host(), threads, cache)
+
+
+def is_right(executable, size):
+    x, out = np.full(size, size), np.full(size, -1)
+    executable([x, out], {"n": size})
+    return np.array_equal(out, np.arange(size) + 2 * size)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_each_iteration_runs_once_while_callers_overlap(threads):
+    executable = chain(threads)
+    with ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(lambda size: is_right(executable, size), [0, 1, 2, 3, 31, 113, 4999, 5000] * 100))
+
+
+def test_equal_funcs_compile_once_and_a_stored_object_is_used():
+    stored = {}
+    first = chain(1, lambda key, make: stored.setdefault(key, make()))
+    assert first.source.count("define internal void @kernel") == 1
+    assert is_right(chain(1, lambda key, _: stored[key]), 77)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="reads /proc")
+def test_workers_sleep_when_idle_and_return_after_a_fork():
+    script = f"""
+        import os, sys, time
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        from test_cpu_threads import chain, is_right
+
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+
+        def asleep(thread):
+            return open(f"/proc/self/task/{{thread}}/stat").read().rpartition(")")[2].split()[0] == "S"
+
+        executable, before = chain(3), threads()
+        assert is_right(executable, 999)
+        workers = threads() - before
+        assert len(workers) == 2
+        while not all(map(asleep, workers)):
+            time.sleep(0.01)
+        assert is_right(executable, 998)
+        if os.fork() == 0:
+            os._exit(0 if is_right(executable, 997) and len(threads()) == 3 else 1)
+        assert os.wait()[1] == 0 and is_right(executable, 996)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
+
+
+@pytest.mark.skipif(not host().is_x86, reason="names x86 models")
+@pytest.mark.parametrize(
+    ("spelling", "vector_bytes", "registers", "fma"),
+    [
+        ("llvm -mcpu=x86-64", 16, 16, False),
+        ("llvm  -keys=cpu -mcpu=core-avx2 -num-cores=4", 32, 16, True),
+        ("llvm -mcpu=x86-64 -mattr=+avx2", 32, 16, True),
+        ("llvm -mtriple=x86_64-linux-gnu -mcpu=cascadelake", 64, 32, True),
+    ],
+)
+def test_a_named_cpu(spelling, vector_bytes, registers, fma):
+    target = BACKEND.target(spelling)
+    assert (target.vector_bytes, target.registers, target.has_fma) == (vector_bytes, registers, fma)
+
+
+@pytest.mark.parametrize("option", ["-mcpu=pentium9", "-mcpu=", "-mattr=+warp", "-mtriple=riscv64-linux", "-fast"])
+def test_an_unknown_option_is_refused(option):
+    with pytest.raises(refcomp.TargetError, match=re.escape(option.split("=")[-1]) or "unknown CPU"):
+        BACKEND.target(f"llvm {option}")
+
+
+def test_code_for_another_cpu_compiles_but_does_not_run():
+    other = CpuTarget("cpu", frozenset({"neon"}), "aarch64-unknown-none")
+    plan = Plan((Step(adder("a", "b", "c"), tuple(Slot("argument", at) for at in range(3))),))
+    executable = BACKEND.compile(plan, (), other, 1, lambda _, make: make())
+    with pytest.raises(refcomp.TargetError, match="not aarch64-unknown-none"):
+        executable([np.zeros(1, np.int64)] * 3, {"n": 1})
