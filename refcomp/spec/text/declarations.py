@@ -19,6 +19,7 @@ ALLOCATIONS = {
     **{"alloc_local": "local", "alloc_shared": "shared"},
 }
 """The functions that allocate, each with its default scope."""
+_VIEW_DEPTH = 16
 _OPTIONS = "dtype data strides elem_offset scope"
 _HINTS = "align offset_factor buffer_type axis_separators annotations aligns swizzle"
 
@@ -45,7 +46,7 @@ def buffer_arguments(node: ast.expr, leading: str = "") -> dict[str, ast.expr]:
     return arguments(node, f"{leading} shape", _OPTIONS, _HINTS)
 
 
-def quoted_extent(node: ast.expr, text: str) -> ast.expr:
+def quoted_extent(node: ast.AST, text: str) -> ast.expr:
     """The expression in a string such as "n + 1", placed where the string is."""
     try:
         body = syntax([text.strip()]).body if text.isprintable() else []
@@ -70,9 +71,9 @@ def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
     return tuple(convert(extent, INDEX) for extent in extents)
 
 
-def _plain_value(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, tuple) and depth < 8 and len(value) <= 256:
-        items = tuple(_plain_value(item, depth + 1) for item in value)
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, tuple):
+        items = tuple(map(_plain_value, value))
         return None if None in items else items
     value = value.value if isinstance(value, Const) else value
     if isinstance(value, float) and math.isnan(value):
@@ -154,6 +155,8 @@ def region_view(call: ast.expr, scope: Scope) -> View:
     given = buffer_arguments(call, "source")
     source, shape = given["source"], read_shape(given["shape"], scope)
     base, parts = scope.subscripts(source) if isinstance(source, ast.Subscript) else (scope.view(source), [])
+    if base.depth >= _VIEW_DEPTH:
+        raise fail(call, f"matched buffers nest more than {_VIEW_DEPTH} deep")
     if len(shape) > len(base.shape):
         raise fail(call, "a matched buffer cannot have more axes than its source")
     if "dtype" in given and scope.dtype(given["dtype"]) is not base.buffer.dtype:
@@ -174,7 +177,7 @@ def region_view(call: ast.expr, scope: Scope) -> View:
         padded = (ZERO,) * (len(origin) - len(indices)) + indices
         return base.place(_bounded(call, list(map(plus, origin, padded))))
 
-    return View(base.buffer, shape, place)
+    return View(base.buffer, shape, place, base.depth + 1)
 
 
 def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
@@ -191,7 +194,7 @@ def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
             raise fail(call, f"a view keeps its buffer's dtype, {base.buffer.dtype}; use T.reinterpret on elements")
     else:
         return None
-    if base.place is not tuple or not base.shape:
+    if base.depth or not base.shape:
         raise fail(call, "only a whole buffer with at least one axis can be reshaped")
 
     def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
@@ -204,4 +207,4 @@ def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
             flat //= extent
         return _bounded(call, [flat, *digits[::-1]])
 
-    return base if shape == base.shape else View(base.buffer, shape, place)
+    return base if shape == base.shape else View(base.buffer, shape, place, 1)

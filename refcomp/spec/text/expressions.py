@@ -14,7 +14,7 @@ from refcomp.spec import ir
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
+from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
 from refcomp.spec.limits import excess
 from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
 from refcomp.spec.text.spelling import CALLS
@@ -63,6 +63,7 @@ class View:
     buffer: Buffer
     shape: tuple[Expr, ...]
     place: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] = tuple
+    depth: int = 0
 
 
 def type_of(value: Value) -> DType:
@@ -100,17 +101,18 @@ def _promoted(left: DType, right: DType) -> DType:
     return max(left, right, key=lambda dtype: (dtype.is_float, dtype is not BOOL, dtype.bits, not dtype.is_signed))
 
 
-def operate(name: str, *values: Value, infix: bool = False) -> Value:
-    """An operation on operands promoted as in TVM. Beside an `infix` operator, a literal takes the type there."""
+def operate(name: str, *values: Value) -> Value:
+    """An operation, promoted as in TVM. In a comparison or on bits, a literal takes the other's type."""
     signature, first = SIGNATURES[name], int(name in CHOICES)
     if len(values) != signature.arity:
         raise InvalidProgram(f"{name} takes {signature.arity} operands, not {len(values)}")
     operands = values[first:]
     typed = [value for value in operands if isinstance(value, Expr | Narrow)]
     dtype = reduce(_promoted, map(type_of, operands))
-    if infix and len(typed) == 1 and type_of(typed[0]) is not BOOL:
-        adopts = type_of(typed[0]).is_float or (isinstance(typed[0], Expr) and not dtype.is_float)
-        dtype = type_of(typed[0]) if adopts else dtype
+    if len(typed) == 1 and isinstance(typed[0], Expr):
+        other = typed[0].dtype
+        if (name in COMPARISONS and other.is_float) or (name in BITWISE and other.is_int and dtype.is_int):
+            dtype = other
     if dtype.is_int and name in ("floor", "ceil", "trunc", "round"):
         return values[0]
     narrow = all(map(is_narrow, operands))
@@ -123,7 +125,7 @@ def operate(name: str, *values: Value, infix: bool = False) -> Value:
 
 def truth(value: Value) -> Expr:
     """A value as a condition."""
-    return convert(value, BOOL) if type_of(value) is BOOL else held(operate("ne", value, 0, infix=True))
+    return convert(value, BOOL) if type_of(value) is BOOL else held(operate("ne", value, 0))
 
 
 def _ceildiv(left: Any, right: Any) -> Value:
@@ -136,8 +138,8 @@ _DERIVED: dict[str, tuple[int, Callable[..., Value]]] = {
     "likely": (1, lambda x: x),
     "meta_var": (1, lambda x: x),
     "isnan": (1, lambda x: operate("ne", x, x)),
-    "isinf": (1, lambda x: operate("eq", operate("abs", x), math.inf, infix=True)),
-    "isfinite": (1, lambda x: operate("lt", operate("abs", x), math.inf, infix=True)),
+    "isinf": (1, lambda x: operate("eq", operate("abs", x), math.inf)),
+    "isfinite": (1, lambda x: operate("lt", operate("abs", x), math.inf)),
     "ceildiv": (2, _ceildiv),
 }
 
@@ -151,6 +153,15 @@ def _extreme(name: str, dtype: DType) -> Const:
     from ml_dtypes import finfo
 
     return const(float(finfo(dtype.numpy).max) * (-1 if name == "min_value" else 1), dtype)
+
+
+def _small(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    pending = [(items, 1)]
+    for part, depth in pending:
+        pending += [(item, depth + 1) for item in part if isinstance(item, tuple)]
+        if len(pending) > 256 or depth > 8:
+            raise InvalidProgram("a tuple holds at most 256 others, nested at most 8 deep")
+    return items
 
 
 def _fold(compute: Callable[..., Any], *numbers: Any) -> Value:
@@ -265,7 +276,7 @@ class Scope:
             case ast.Name(name):
                 raise fail(node, f"`{name}` needs indices" if name in self.buffers else f"`{name}` is not defined")
             case ast.Tuple(items) | ast.List(items):
-                return tuple([self.anything(item) for item in items])
+                return _small(tuple([self.anything(item) for item in items]))
             case ast.Attribute(ast.Name() as base, "shape"):
                 return self.view(base).shape
             case ast.Attribute(ast.Name() as base, "dtype"):
@@ -280,7 +291,8 @@ class Scope:
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.value(operand)
             case ast.UnaryOp(ast.Not(), operand):
-                return op("not", truth(self.value(operand)))
+                found = self.value(operand)
+                return op("not", truth(found)) if isinstance(found, Expr | Narrow) else not found
             case ast.UnaryOp(symbol, operand):
                 return self._operator(symbol, self.value(operand))
             case ast.BinOp(left, symbol, right):
@@ -307,7 +319,7 @@ class Scope:
             return _fold(compute, *values)
         if name == "div" and not any(type_of(value).is_float for value in values):
             raise InvalidProgram("`/` on integers is ambiguous; use `//` to round down, or T.Div to truncate")
-        return operate(name, *values, infix=True)
+        return operate(name, *values)
 
     def _call(self, node: ast.Call) -> Value:
         name = dotted(node) if dotted(node) in ("min", "max", "abs") else api(node)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -20,10 +19,10 @@ from refcomp.spec.text.statements import Header, Reader
 from refcomp.spec.validity import Broken, validate
 
 
-def read_module(nodes: list[ast.stmt], constants: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The programs among some top-level statements, by name. `constants` gives names their values."""
+def read_module(nodes: list[ast.stmt]) -> dict[str, Any]:
+    """The programs among some top-level statements, by name."""
     programs: dict[str, Any] = {}
-    scope = Scope(dict(constants or {}))
+    scope = Scope()
     members = [member for node in nodes for member in (node.body if isinstance(node, ast.ClassDef) else [node])]
     for node in members:
         match node:
@@ -55,6 +54,9 @@ def _size(name: str, scope: Scope, narrow: bool, bound: int = DEFAULT_BOUND, lea
 
 def _declare_size(name: str, call: ast.expr, scope: Scope) -> bool:
     """Declare a size parameter, if `call` is `T.int32()`, `T.int64(bound=..., least=...)` or `T.var("int32")`."""
+    if dotted(call) in ("TypeVar", "typing.TypeVar"):
+        _size(name, scope, narrow=False)
+        return True
     if not isinstance(call, ast.Call) or not (
         api(call) == "var" or (api(call) in ("int32", "int64") and not call.args)
     ):
@@ -73,20 +75,19 @@ class _Signature:
 
     def __init__(self, definition: ast.FunctionDef, scope: Scope, reader: Reader) -> None:
         self.scope, self.reader = scope, reader
-        self.types = {arg.arg: arg.annotation or arg for arg in definition.args.args}
+        self.types: dict[str, ast.expr] = {}
+        for arg in definition.args.args:
+            if arg.annotation is None or arg.arg in self.types:
+                raise fail(arg, f'`{arg.arg}` needs a name of its own and a type, such as T.Buffer((4,), "float32")')
+            self.types[arg.arg] = arg.annotation
         self.matches: dict[str, tuple[str, dict[str, ast.expr]]] = {}
         self.checks: list[ir.Stmt] = []
         listed = definition.args
         if listed.vararg or listed.kwarg or listed.kwonlyargs or listed.posonlyargs or listed.defaults:
             raise fail(definition, "a func has only plain parameters, without defaults")
-        if len(self.types) != len(listed.args):
-            raise fail(definition, "two parameters have one name")
         self.rest = [node for node in definition.body if not self._takes(node)]
         for name, annotation in self.types.items():
-            if (
-                api(getattr(annotation, "value", None) if isinstance(annotation, ast.Subscript) else annotation)
-                == "Buffer"
-            ):
+            if api(annotation.value if isinstance(annotation, ast.Subscript) else annotation) == "Buffer":
                 self.matches[name] = name, declare.buffer_arguments(annotation)
         self._declare_sizes()
 
@@ -100,7 +101,7 @@ class _Signature:
                 self.matches[handle] = name, declare.buffer_arguments(call, "source")
                 return True
             case ast.Assign([ast.Name(name)], ast.Constant(int() | str() as value)) if (
-                len(self.reader.assigned[name]) == 1 and name not in self.types
+                len(self.reader.assigned[name]) == 1 and name not in self.types and name not in self.scope.scalars
             ):
                 self.scope.scalars[name] = value
                 return True
@@ -114,13 +115,13 @@ class _Signature:
         shapes = [given[key] for _, given in self.matches.values() for key in ("shape", "strides") if key in given]
         for part in (part for shape in shapes for part in ast.walk(shape)):
             text = part.value if isinstance(part, ast.Constant) and isinstance(part.value, str) else None
-            quoted = declare.quoted_extent(part, text) if text and api(getattr(part, "func", part)) == "" else None
+            quoted = declare.quoted_extent(part, text) if text else None
             for name in [dotted(node) for node in (ast.walk(quoted) if quoted else [part]) if type(node) is ast.Name]:
                 if name in self.types and name not in self.matches and name not in self.sizes:
                     narrow = self.scope.dtype(self.types[name]) is not INDEX
                     self.sizes[name] = _size(name, self.scope, narrow)
                 elif quoted and name not in self.scope.scalars and name != "T":
-                    _size(name, self.scope, narrow=False)
+                    _size(name, self.scope, narrow=True)
 
     def parameter(self, name: str) -> Buffer:
         """A buffer. A scalar is passed as a 0-d buffer; one that is also a size must agree with the shapes."""
@@ -130,8 +131,6 @@ class _Signature:
             return self.reader.declare(local, declare.read_parameter(local, given, scope), scope)
         if api(annotation) == "handle":
             raise fail(annotation, f"no T.match_buffer gives `{name}` a shape")
-        if isinstance(annotation, ast.arg):
-            raise fail(annotation, f'`{name}` needs a type, such as T.Buffer((4,), "float32")')
         size = scope.scalars.get(name)
         buffer = self.reader.cell(name, scope.dtype(annotation), scope, "global")
         del scope.cells[name]
@@ -147,7 +146,6 @@ def _without_root(nodes: list[ast.stmt]) -> list[ast.stmt]:
     match nodes:
         case [*before, ast.With([ast.withitem(ast.Call(args=[ast.Constant("root")]) as call)], body)] if (
             api(call) == "block"
-            and all(isinstance(node, ast.Expr | ast.Assign) for node in before)
             and all(_is_declaration(node) for node in before)
             and not any(_is_block_header(node) for node in body)
         ):
@@ -155,10 +153,10 @@ def _without_root(nodes: list[ast.stmt]) -> list[ast.stmt]:
     return nodes
 
 
-def _is_declaration(node: Any) -> bool:
+def _is_declaration(node: ast.stmt) -> bool:
     if isinstance(node, ast.Assign):
         return not isinstance(node.targets[0], ast.Subscript)
-    return isinstance(node.value, ast.Constant) or api(node.value) == "func_attr"
+    return isinstance(node, ast.Expr) and (isinstance(node.value, ast.Constant) or api(node.value) == "func_attr")
 
 
 def _is_block_header(node: ast.stmt) -> bool:

@@ -15,6 +15,7 @@ from refcomp.spec.text.spelling import HEADER, VERSION
 
 _SYNTAX_DEPTH = MAX_DEPTH + 10  # a module, a class, a def and a typed literal add levels that the IR lacks
 _BLANKS = " \t\f\xa0"
+_GENERIC = re.compile(r"( *def \w+)\[([\w ,:]*)\]")  # how TVM declares sizes under Python 3.12, which 3.11 cannot parse
 _TOO_DEEP = f"statements and expressions nest more than {MAX_DEPTH} deep"
 
 
@@ -73,6 +74,10 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
     widths = [max(width - widths[first], 0) * (place > first) for place, width in enumerate(widths)]
     clean = ["" if rest.startswith("```") else " " * width + rest for width, rest in zip(widths, rests, strict=True)]
 
+    generics = {number: found for number, line in enumerate(clean, 1) if (found := _GENERIC.match(line))}
+    for number, found in generics.items():
+        clean[number - 1] = found[1].ljust(found.end()) + found.string[found.end() :]
+
     def column(line: int, offset: int) -> int:
         original, rest = lines[line - 1], rests[line - 1]
         return max(offset - widths[line - 1], 0) + len(original[: len(original) - len(rest)].encode())
@@ -96,6 +101,10 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
             node.col_offset = column(node.lineno, node.col_offset)
             if depth > _SYNTAX_DEPTH:
                 raise fail(node, _TOO_DEEP)
+        if isinstance(node, ast.FunctionDef) and node.lineno in generics:
+            for name in re.findall(r"(\w+)(?:\s*:\s*\w+)?", generics[node.lineno][2]):
+                place: Any = {"lineno": node.lineno, "end_lineno": node.lineno, "col_offset": 0}
+                node.body.insert(0, ast.Assign([ast.Name(name, **place)], ast.Name("TypeVar", **place), **place))
         pending += [(child, depth + (type(child) is not ast.Tuple)) for child in ast.iter_child_nodes(node)]
     return tree
 

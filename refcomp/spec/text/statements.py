@@ -146,7 +146,9 @@ class Reader:
                     result = opener(result)
                 return result
             case ast.If(test, body, orelse):
-                return (ir.If(truth(scope.value(test)), self.suite(body, scope), self.suite(orelse, scope)),)
+                if isinstance(condition := scope.value(test), bool):
+                    return self.suite(body if condition else orelse, scope)
+                return (ir.If(truth(condition), self.suite(body, scope), self.suite(orelse, scope)),)
             case ast.While(test, body, []):
                 return (ir.While(truth(scope.value(test)), self.suite(body, scope)),)
             case ast.Assert(test, message):
