@@ -17,7 +17,7 @@ KINDS = {"steps": "schedule", "before": "pair", "model": "onnx", "program": "fun
 
 
 class Machine:
-    """A target. Where its code cannot run, that code is still compiled, and the interpreter runs the lowered program."""
+    """A target. Where its code cannot run, it is still compiled, and the interpreter runs the lowered program."""
 
     def __init__(self, spelling):
         self.spelling = spelling

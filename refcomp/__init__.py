@@ -7,10 +7,11 @@ from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, ScheduleErro
 
 __version__ = "0.1.0"
 
-_MODULES = {"te": "refcomp.spec.te", "interp": "refcomp.interp", "onnx": "refcomp.onnx"}
+_MODULES = {"te": "refcomp.spec.te", "ops": "refcomp.spec.ops", "interp": "refcomp.interp", "onnx": "refcomp.onnx"}
 _NAMES = {
     "parse": "refcomp.frontend",
     "load": "refcomp.frontend",
+    "Graph": "refcomp.spec.graph",
     "Schedule": "refcomp.schedule",
     "build": "refcomp.driver",
     "lower": "refcomp.driver",

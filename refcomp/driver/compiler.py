@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -19,6 +19,7 @@ from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
 
 MAX_THREADS = 1024
+_AS_IT_STANDS = ("compiled as it stands: already scheduled",)
 
 
 @dataclass(frozen=True)
@@ -42,38 +43,48 @@ class Compiler:
         fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
         return repr((type(self.backend).__module__, fields, self.strict))
 
+    def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
+        """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""
+        return self._cached(f"scheduled {sorted(constants)}", func, lambda: self._schedule(func, constants))
+
     def lower(self, func: Func, constants: frozenset[str] = frozenset(), scheduled: bool = False) -> Scheduled:
-        """The lowered func, and a report of the rules. A func that is `scheduled`, or plainly so, gets no rules."""
+        """`schedule`, then the lowering passes. A `scheduled` func has been proved, and gets only the passes."""
+
+        def make() -> Scheduled:
+            start = Scheduled(func, _AS_IT_STANDS) if scheduled else self._schedule(func, constants)
+            return Scheduled(self._run_passes(start.func), tuple(start.report))
+
+        return self._cached(f"lowered {sorted(constants)} {scheduled}", func, make)
+
+    def _cached(self, stage: str, func: Func, make: Callable[[], Scheduled]) -> Scheduled:
         validate(func)
         if self.target.name == "interp":  # it traps where compiled targets prove
             return Scheduled(func, ("interpreted as it stands",))
         # A check has to run, and the cache cannot tell when another package's back end has changed.
         if self.check or not type(self.backend).__module__.startswith("refcomp."):
-            return self._lower(func, constants, scheduled)
-        key = f"lowered {self.key} {sorted(constants)} {scheduled}\n{show(func)}"
-        lowered = _decode(store.load(key))
-        if lowered is None:
-            lowered = self._lower(func, constants, scheduled)
-            entry = json.dumps({"func": show(lowered.func), "report": lowered.report}).encode()
-            if _decode(entry) == lowered:
+            return make()
+        key = f"{stage} {self.key}\n{show(func)}"
+        result = _decode(store.load(key))
+        if result is None:
+            result = make()
+            entry = json.dumps({"func": show(result.func), "report": result.report}).encode()
+            if _decode(entry) == result:
                 store.save(key, entry)
-        return lowered
+        return result
 
-    def schedule(self, func: Func, constants: frozenset[str] = frozenset(), scheduled: bool = False) -> Scheduled:
-        """The func that the lowering passes start from."""
+    def _schedule(self, func: Func, constants: frozenset[str]) -> Scheduled:
         from refcomp.analysis import check_func
 
         check_func(func)
-        if scheduled or func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
-            return Scheduled(func, ("compiled as it stands: already scheduled",))
+        if func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
+            return Scheduled(func, _AS_IT_STANDS)
         return self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
 
-    def _lower(self, func: Func, constants: frozenset[str], scheduled: bool) -> Scheduled:
+    def _run_passes(self, func: Func) -> Func:
         from refcomp.schedule.lowering import guard_accesses
 
-        start = self.schedule(func, constants, scheduled)
+        # A lowered func may have been written by hand, so its accesses are proved or guarded like any other's.
         passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
-        func = start.func
         for step in passes:
             if self.strict and not step.exact:
                 continue
@@ -82,7 +93,7 @@ class Compiler:
                 from refcomp.gate import replay
 
                 replay(before, func, step.exact, f"the pass {step.name}")
-        return Scheduled(func, tuple(start.report))
+        return func
 
     def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
         """Generate code for a plan of lowered funcs."""

@@ -98,6 +98,9 @@ class Kernel:
             if not isinstance(value, int | np.integer):
                 raise Error(f"the size {name} must be an integer, not {type(value).__name__}")
         if len(free) != len(args):
+            for param, value in zip(func.params[: len(args)], values, strict=False):
+                if value is not _LEFT_OUT and len(free) < len(args):
+                    raise Error(f"{func.name} got {param.name} twice")
             count = len(args) + sum(value is not _LEFT_OUT for value in values)
             raise Error(f"{func.name} takes {self._signature()}, but got {count} argument{'s' * (count != 1)}")
         for at, value in zip(free, args, strict=True):
