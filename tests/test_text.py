@@ -231,6 +231,7 @@ def test_modules():
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("def", "\x1b[1;32mdef\x1b[0m").encode(),
         lambda text: f"# café\n{text}".encode("cp1252"),
         lambda text: text.replace("\n", " \r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),

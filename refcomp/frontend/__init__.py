@@ -39,9 +39,13 @@ def load(path: str | os.PathLike[str]) -> Any:
     file = Path(path)
     if reader := _READERS.get(file.suffix.lower()):
         return import_module(reader).read(file)
+    return as_program(parse_module(read_text(file), str(file)))
+
+
+def read_text(file: Path) -> str:
+    """The text of a file, however it was saved. Reading stops once it is known to be past the limit."""
     try:
         with file.open("rb") as stream:
-            data = stream.read(4 * MAX_CHARACTERS + 8)
+            return _decode(stream.read(4 * MAX_CHARACTERS + 8))
     except (OSError, ValueError) as error:
         raise InvalidProgram(f"cannot read {str(file)[:200]!r}: {getattr(error, 'strerror', error)}") from None
-    return as_program(parse_module(_decode(data), str(file)))

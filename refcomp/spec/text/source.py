@@ -49,8 +49,10 @@ def quoting(lines: list[str], origin: str = "") -> Iterator[None]:
 
 
 def split(text: str) -> list[str]:
-    """The lines of a text, whatever its line ends."""
+    """The lines of a text, whatever its line ends, and without a terminal's colours."""
     text = text[: 2 * MAX_CHARACTERS + 4].removeprefix("\ufeff").removesuffix("\x1a")
+    if len(text) <= MAX_CHARACTERS:
+        text = re.sub(r"\x1b\[[\d;]*m", "", text)  # the colours of TVM's show()
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n", MAX_LINES)
 
 
