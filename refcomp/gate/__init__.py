@@ -1,0 +1,117 @@
+"""The gate: compares two programs, or a program and what a kernel made of its arguments."""
+
+from __future__ import annotations
+
+import difflib
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refcomp.gate.compare import Terms, compare, coverage, different_bits, witness_of
+from refcomp.gate.sampling import Slice, choose_sample
+from refcomp.gate.verdict import Verdict, Witness
+from refcomp.interp.program import IEEE, Program
+from refcomp.spec.errors import CompilerBug, Error, Trap
+from refcomp.spec.ir import Func
+from refcomp.spec.validity import validate
+
+__all__ = ["Verdict", "Witness", "match", "replay", "verify"]
+
+REPLAY = Terms(exact=True, trusts_first=True, budget=1 << 21, refusal=1 << 29)
+VERIFY = Terms(exact=False, trusts_first=False, budget=1 << 25, refusal=1 << 31)
+MATCH_BUDGET = 1 << 25
+SHOWN_LINES = 40
+
+
+def verify(first: Any, second: Any) -> Verdict:
+    """Whether two funcs, or two graphs, are equal over the reals, with integers wrapping. A trap is a difference."""
+    funcs, terms = _as_funcs(first, second, VERIFY)
+    if isinstance(first, Func):
+        for func in funcs:
+            validate(func)
+    return compare(*funcs, terms)
+
+
+def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
+    """Check the step `what`, and raise a CompilerBug if it changed the bits or, unless `exact`, the value.
+
+    The verdict is falsy if nothing could be compared, as when `before` traps on every input.
+    """
+    funcs, terms = _as_funcs(before, after, replace(REPLAY, exact=exact))
+    if (verdict := compare(*funcs, terms)).witness:
+        changed = "bits" if exact else "meaning"
+        raise CompilerBug(
+            f"{what} changed the {changed} of {before.name}: {verdict.witness}\n{_reproducer(before, after)}"
+        )
+    return verdict
+
+
+def match(
+    func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int] | None = None
+) -> Verdict:
+    """Whether the interpreter, too, turns the arguments `before` into `after`, bit for bit."""
+    sizes = {var.name: size for var in func.sizes if (size := (sizes or {}).get(var.name)) is not None}
+    part = _matched(func, tuple(sizes.items()))
+    shapes = [part.program.plan.shape(param) for param in func.params]
+    given, got = (
+        [np.asarray(array, order="C").reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
+        for arrays in (before, after)
+    )
+    sampled = part.wanted is not None
+    how = "the kernel against the interpreter, bit for bit" + (f"; {coverage(part.wanted)}" if part.wanted else "")
+    try:
+        expected = part.run(given, IEEE, None)
+    except Trap as trap:
+        witness = replace(witness_of(func, given, sizes, "the given", {}), trap=f"the interpreter traps: {trap}")
+        return Verdict(False, False, how, witness, sampled)
+    differences = {}
+    for at, (left, right) in enumerate(zip(got, expected, strict=True)):
+        if (differs := different_bits(left, right) & (part.wanted or {}).get(at, True)).any():
+            differences[at] = np.asarray(differs)
+    if differences:
+        return Verdict(
+            False, False, how, witness_of(func, given, sizes, "the given", differences, got, expected), sampled
+        )
+    return Verdict(True, True, how, None, sampled)
+
+
+@lru_cache(maxsize=16)
+def _matched(func: Func, sizes: tuple[tuple[str, int], ...]) -> Slice:
+    program = Program(func, dict(sizes))
+    return Slice(program, choose_sample(program.plan, MATCH_BUDGET) if program.plan.cost.work > MATCH_BUDGET else None)
+
+
+def _as_funcs(first: Any, second: Any, terms: Terms) -> tuple[tuple[Func, Func], Terms]:
+    if isinstance(first, Func) and isinstance(second, Func):
+        return (first, second), terms
+    from refcomp.gate.graphs import as_funcs
+    from refcomp.spec.graph import Graph
+
+    if not (isinstance(first, Graph) and isinstance(second, Graph)):
+        raise Error(
+            f"only two funcs or two graphs can be compared, not {type(first).__name__} and {type(second).__name__}"
+        )
+    funcs, constants = as_funcs([first, second])
+    return (funcs[0], funcs[1]), replace(terms, constants=constants)
+
+
+def _reproducer(before: Any, after: Any) -> str:
+    """What changed, and the files that show it again."""
+    texts = str(before), str(after)
+    lines = list(
+        difflib.unified_diff(texts[0].splitlines(), texts[1].splitlines(), "before", "after", lineterm="", n=2)
+    )
+    lines[SHOWN_LINES:] = ["..."] if len(lines) > SHOWN_LINES else []
+    with suppress(OSError):
+        folder = Path(tempfile.mkdtemp(prefix="refcomp-bug-"))
+        paths = [folder / "before.tvmscript", folder / "after.tvmscript"]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_text(text + "\n", encoding="utf-8")
+        lines.append(f"To reproduce: refcomp verify {paths[0]} {paths[1]}")
+    return "\n".join(lines)

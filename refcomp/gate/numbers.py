@@ -1,0 +1,191 @@
+"""Two number systems that stand in for floats, to tell a difference in rounding from a difference in meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from math import isfinite
+from typing import Any
+from zlib import crc32
+
+import ml_dtypes
+import numpy as np
+
+from refcomp.interp.values import Floats, Value
+from refcomp.spec.arithmetic import apply
+from refcomp.spec.dtypes import BOOL, F64, I64, DType
+from refcomp.spec.expr import COMPARISONS, Const, Op
+
+PRIME = 2**31 - 1
+HALF = PRIME // 2
+ROUNDOFF = 2.0**-52
+"""The gap between neighbouring float64s, relative to them: twice what one basic operation can lose."""
+ELEMENTARY_ULPS = 16
+"""More than any float64 elementary function is from the true value."""
+TINY = 2.0**-1022
+Array = np.ndarray
+
+
+def _residue(x: Array) -> Array:
+    """The member of `x`'s class from -HALF to HALF."""
+    return x - (x + HALF) // PRIME * PRIME
+
+
+class Field(Floats):
+    """Floats as integers modulo 2^31 - 1, where sums and products regroup freely and nothing rounds.
+
+    Residues are held signed, and min, max and comparisons use that order. Other functions hash their operands.
+    `opaque` says whether any of those ran, in which case two equal programs may still give different residues.
+    """
+
+    has_tensor_cores = False
+    opaque = False
+
+    def storage(self, dtype: DType) -> np.dtype[Any]:
+        return I64.numpy
+
+    def constant(self, constant: Const) -> Value:
+        value = constant.value
+        if not isfinite(value) or abs(value) == float(ml_dtypes.finfo(constant.dtype.numpy).max):
+            return -HALF if value < 0 else HALF  # the identities of max and min, as people write them
+        top, bottom = value.as_integer_ratio()
+        return (top * pow(bottom, -1, PRIME) + HALF) % PRIME - HALF
+
+    def lift(self, array: Array) -> Array:
+        """The residues that floats stand for."""
+        fraction, exponent = np.frexp(np.nan_to_num(array.astype(np.float64)))
+        scaled = _residue(_residue((fraction * 2.0**53).astype(np.int64)) << (exponent - 53) % 31)  # 2^31 is 1
+        return np.where(np.isfinite(array), scaled, np.where(array < 0, -HALF, HALF))
+
+    def apply(self, op: Op, args: Sequence[Array]) -> Array:
+        name, source = op.name, op.args[0].dtype
+        if name in ("add", "sub", "mul", "neg"):
+            return _residue(apply(name, args, I64))
+        if name == "fma":
+            return _residue(args[0] * args[1] + args[2])
+        if name == "div":
+            return _residue(args[0] * _inverse(args[1]))
+        if name == "cast" and op.dtype.is_float:
+            wide = args[0] % np.uint64(PRIME) if args[0].dtype == np.uint64 else args[0]
+            return args[0] if source.is_float else _residue(wide.astype(np.int64) % PRIME)
+        self.opaque = True
+        if name in ("min", "max", "abs", *COMPARISONS) or (name == "cast" and op.dtype is BOOL):
+            return apply(name, args, I64 if op.dtype.is_float else op.dtype)
+        mixed = np.asarray(crc32(name.encode()))
+        for arg in args:
+            mixed = _residue((mixed + arg.astype(np.int64) % PRIME) * 48271)
+            mixed = _residue((mixed ^ mixed >> 13) * 69621)
+        return mixed if op.dtype.is_float else mixed.astype(op.dtype.numpy)
+
+
+def _inverse(x: Array) -> Array:
+    """`x` to the power PRIME - 2, which is 1 / x, or 0 for 0."""
+    result = x
+    for bit in f"{PRIME - 2:b}"[1:]:
+        result = _residue(result * result)
+        result = _residue(result * x) if bit == "1" else result
+    return result
+
+
+class Enclosure(Floats):
+    """Floats with a bound on their distance from the value over the reals, as a real and an imaginary part.
+
+    Each operation adds the rounding error that it made to what its operands' errors can cause. If `wide`, all floats
+    are float64, which makes the bound tight. It is void if `unsure`: rounding may have swayed a choice, or overflowed.
+    """
+
+    unsure = False
+
+    def __init__(self, wide: bool = False) -> None:
+        self.wide, self.has_tensor_cores = wide, not wide
+
+    def storage(self, dtype: DType) -> np.dtype[Any]:
+        return np.dtype(np.complex128)
+
+    def constant(self, constant: Const) -> Value:
+        return np.complex128(constant.value)
+
+    def lift(self, array: Array) -> Array:
+        """Floats that are known exactly."""
+        return array.astype(np.float64).astype(np.complex128)
+
+    def apply(self, op: Op, args: Sequence[Array]) -> Array:
+        name = op.name
+        if not op.args[0].dtype.is_float:
+            computed = apply(name, args, F64 if self.wide and name == "cast" else op.dtype).astype(np.float64)
+            exact = computed if name == "bitcast" else args[0].astype(np.float64)
+            return self._around(computed, exact, np.where(np.abs(exact) > 2.0**53, ROUNDOFF * np.abs(exact), 0))
+        values, errors = [arg.real for arg in args], [arg.imag for arg in args]
+        if not op.dtype.is_float or name == "bitcast":
+            return self._decide(op, values, errors)
+        exact = values[0] * values[1] + values[2] if name == "fma" else apply(name, values, F64)
+        computed = exact
+        if not self.wide:
+            narrow = [value.astype(arg.dtype.numpy) for value, arg in zip(values, op.args, strict=True)]
+            computed = apply(name, narrow, op.dtype).astype(np.float64)
+        return self._around(computed, exact, self._spread(name, values, errors, exact))
+
+    def _around(self, computed: Array, exact: Array, spread: Array) -> Array:
+        result = computed.astype(np.complex128)
+        lost = np.abs(exact - computed)
+        if not np.isfinite(lost).all():
+            self.unsure |= bool(np.isinf(lost).any())
+            lost = np.where(np.isfinite(lost), lost, 0)
+        result.imag = spread + lost
+        return result
+
+    def _spread(self, name: str, values: Sequence[Array], errors: Sequence[Array], exact: Array) -> Array:
+        """How far `exact`, which float64 computed from `values`, can be from the true result on the true operands."""
+        if name in ("cast", "neg", "abs", "min", "max"):
+            return errors[0] if len(errors) == 1 else np.maximum(*errors)
+        own = ROUNDOFF * np.abs(np.where(np.isinf(exact), 0, exact))
+        if name in ("add", "sub"):
+            return own + errors[0] + errors[1]
+        if name in ("mul", "fma"):
+            left, right = np.abs(values[0]), np.abs(values[1])
+            spread = own + TINY + left * errors[1] + errors[0] * (right + errors[1])
+            return spread if name == "mul" else spread + errors[2] + ROUNDOFF * left * right
+        if name in ("floor", "ceil", "trunc", "round"):
+            own = own * 0
+        spread = errors[0] if name in ("sin", "cos") else np.zeros(exact.shape)
+        for signs in product((-1, 1), repeat=len(values)) if any(error.any() for error in errors) else ():
+            corner = apply(name, [x + sign * error for x, sign, error in zip(values, signs, errors, strict=True)], F64)
+            self.unsure |= bool((np.isnan(corner) != np.isnan(exact)).any())
+            spread = np.maximum(spread, np.where(corner == exact, 0, np.abs(corner - exact)))
+        if name in ("div", "mod", "floordiv", "floormod", "tan"):  # these have poles or jumps between the corners
+            near = np.abs(np.cos(values[0]) if name == "tan" else values[1]) < errors[-1]
+            jumps = name in ("mod", "floormod") and (errors[0] + errors[1]) * 2 > np.abs(values[1])
+            spread = np.where(near | jumps, np.inf, spread)
+        return spread + own * ELEMENTARY_ULPS + TINY * (own > 0)
+
+    def _decide(self, op: Op, values: Sequence[Array], errors: Sequence[Array]) -> Array:
+        """An operation whose result cannot carry an error: a comparison, a cast to an integer, or a bit cast."""
+        if op.name == "bitcast":
+            self.unsure |= bool(errors[0].any())
+            bits = apply("bitcast", [values[0].astype(op.args[0].dtype.numpy)], op.dtype)
+            return self.lift(bits) if op.dtype.is_float else bits
+        if op.name == "cast" and op.dtype is not BOOL:
+            low, high = (apply("cast", [values[0] + sign * errors[0]], op.dtype) for sign in (-1, 1))
+            self.unsure |= bool((low != high).any())
+        else:
+            gap, doubt = np.abs(values[0] - sum(values[1:])), np.asarray(sum(errors))
+            self.unsure |= bool(((doubt != 0) & ~(gap > doubt)).any())
+        return apply(op.name, values, op.dtype)
+
+    def mma(self, tiles: Sequence[Array], dtypes: Sequence[DType], arch: str, rule: str) -> Array:
+        a, b, c = tiles
+        narrow = [tile.real.astype(dtype.numpy) for tile, dtype in zip(tiles, dtypes, strict=True)]
+        computed = super().mma(narrow, dtypes, arch, rule).astype(np.float64)
+        left, right = np.abs(a.real), np.abs(b.real)
+        own = (a.shape[-1] + 1) * ROUNDOFF * (left @ right + np.abs(c.real))
+        return self._around(
+            computed, c.real + a.real @ b.real, own + c.imag + left @ b.imag + a.imag @ (right + b.imag)
+        )
+
+
+def separated(left: Array, right: Array) -> Array:
+    """Where two enclosures cannot hold the same real number, or only one of them holds a number at all."""
+    bound = (left.imag + right.imag) * (1 + 2.0**-20)  # the bounds were rounded too
+    sure_left, sure_right = np.isfinite(left), np.isfinite(right)
+    lost = (sure_left & np.isnan(right.real)) | (sure_right & np.isnan(left.real))
+    return lost | (sure_left & sure_right & (np.abs(left.real - right.real) > bound))
