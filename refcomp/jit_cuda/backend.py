@@ -1,0 +1,54 @@
+"""The CUDA back end, behind the protocol in `spec.backend`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refcomp.jit_cuda import lowering
+from refcomp.jit_cuda.runtime import CudaExecutable, upload
+from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
+from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.ir import Func
+
+
+def _gpu(machine: Target) -> Gpu:
+    assert isinstance(machine, Gpu)
+    return machine
+
+
+class CudaBackend:
+    """NVIDIA GPUs. Building needs NVRTC; running needs CuPy and a card."""
+
+    def target(self, spelling: str) -> Target | None:
+        return parse(spelling)
+
+    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
+        return Scheduled(func)
+
+    def passes(self, target: Target) -> Sequence[Pass]:
+        return lowering.passes(_gpu(target))
+
+    def compile(
+        self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
+    ) -> Executable:
+        return CudaExecutable(plan, constants, _gpu(target), cache)
+
+    def unavailable(self, target: Target) -> str | None:
+        return why_absent()
+
+    def adopt(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return upload(array)
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        return cupy().empty(tuple(shape), dtype)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array.get()
+
+
+BACKEND = CudaBackend()

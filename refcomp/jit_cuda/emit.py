@@ -1,0 +1,334 @@
+"""A lowered func as CUDA C: one kernel for each top-level statement."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from string import Template
+
+from refcomp.jit_cuda.scalars import Scalars
+from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, Gpu
+from refcomp.jit_cuda.vectors import divisor, run_length
+from refcomp.spec.access import accesses, address, footprint, strides
+from refcomp.spec.affine import interval
+from refcomp.spec.dtypes import INDEX
+from refcomp.spec.errors import InvalidProgram, TargetError
+from refcomp.spec.expr import ONE, Buffer, Const, Expr, Load, Op, Var
+from refcomp.spec.instructions.wmma import SIDE
+from refcomp.spec.ir import (
+    BLOCK_AXES,
+    GROUP_THREADS,
+    THREAD_AXES,
+    Alloc,
+    Assert,
+    Barrier,
+    Body,
+    Call,
+    Commit,
+    For,
+    Func,
+    If,
+    Let,
+    LoopKind,
+    Needs,
+    Stmt,
+    Store,
+    Tile,
+    Wait,
+    While,
+    written,
+)
+
+SHARED_ALIGNMENT = 128
+MAX_LOCAL_BYTES = 1 << 16
+_MAX_UNROLL = 1024
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch. It takes the func's parameters and scratch at the places in `buffers`, `sizes`, and a status word."""
+
+    name: str
+    blocks: tuple[Expr, ...]
+    threads: tuple[int, ...]
+    shared_bytes: int
+    buffers: tuple[int, ...]
+    sizes: tuple[Var, ...]
+
+    def grid(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """The blocks to launch. Where sizes ask for more than an axis allows, each block takes several turns."""
+        known = {var: (sizes[var.name],) * 2 for var in self.sizes}
+        counts = (extent.value if isinstance(extent, Const) else interval(extent, known)[1] for extent in self.blocks)
+        return tuple(min(count, MAX_EXTENTS[axis]) for count, axis in zip(counts, BLOCK_AXES, strict=True))
+
+
+@dataclass(frozen=True)
+class Module:
+    """A func's kernels, in order. `source` follows the prelude. A failed assert writes its place, from 1, as status."""
+
+    source: str
+    kernels: tuple[Kernel, ...]
+    asserts: tuple[Assert, ...]
+
+
+def emit(func: Func, target: Gpu) -> Module:
+    """Print a lowered func. Raises TargetError for what the target lacks."""
+    printer = _Printer(func, target)
+    kernels = tuple(printer.kernel(stmt, f"kernel_{place}") for place, stmt in enumerate(func.body))
+    source = "\n".join([*printer.scalars.functions.values(), *printer.lines, ""])
+    return Module(source, kernels, tuple(printer.asserts))
+
+
+def shared_footprint(buffer: Buffer) -> int:
+    """The shared memory that a buffer takes."""
+    return -(-footprint(buffer) // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+
+
+def _header(stmt: Stmt) -> tuple[dict[str, For], list[Buffer], Body]:
+    """A launch's bound loops by axis, its shared buffers, and the code of one thread."""
+    loops: dict[str, For] = {}
+    shared: list[Buffer] = []
+    body: Body = (stmt,)
+    while len(body) == 1:
+        match body[0]:
+            case For(thread=axis) as loop if axis in MAX_EXTENTS and axis not in loops:
+                loops[axis], body = loop, loop.body
+            case Alloc(buffer, within) if buffer.scope == "shared" and loops.keys().isdisjoint(THREAD_AXES):
+                shared, body = [*shared, buffer], within
+            case _:
+                break
+    return loops, shared, body
+
+
+def _plain_loads(expr: Expr) -> list[Load]:
+    """The loads that evaluating `expr` always makes, but not those within indices."""
+    if isinstance(expr, Op):
+        return [load for arg in expr.args[: 1 if expr.name == "if_then_else" else None] for load in _plain_loads(arg)]
+    return [expr] if isinstance(expr, Load) else []
+
+
+class _Printer:
+    def __init__(self, func: Func, target: Gpu) -> None:
+        self.func, self.target = func, target
+        self.scalars = Scalars()
+        self.lines: list[str] = []
+        self.asserts: list[Assert] = []
+        self.depth = 0
+        self.threads = 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def braces(self, head: str = "") -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def kernel(self, stmt: Stmt, name: str) -> Kernel:
+        loops, shared, body = _header(stmt)
+        extents = {axis: loops[axis].extent if axis in loops else ONE for axis in MAX_EXTENTS}
+        threads = tuple(interval(extents[axis], {})[1] for axis in THREAD_AXES)
+        self.threads, shared_bytes = prod(threads), sum(map(shared_footprint, shared))
+        self.check_limits(extents, shared_bytes)
+        used, stored, c = {access.buffer for access in accesses(stmt)}, written(stmt), self.scalars
+        buffers = {at: buffer for at, buffer in enumerate((*self.func.params, *self.func.scratch)) if buffer in used}
+        params = [
+            f"{buffer.dtype}* {c.name(buffer)}"
+            if buffer in stored
+            else f"const {buffer.dtype}* __restrict__ {c.name(buffer)}"
+            for buffer in buffers.values()
+        ]
+        params += [*(f"int64 size{place}" for place in range(len(self.func.sizes))), "int* status"]
+        bounds = f"__launch_bounds__({max(self.threads, 1)})"
+        with self.braces(f'extern "C" __global__ void {bounds} {name}({", ".join(params)})'):
+            for place, var in enumerate(self.func.sizes):
+                self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")
+            if shared:
+                self.line(f"extern __shared__ __align__({SHARED_ALIGNMENT}) uint8 shared[];")
+            for place, buffer in enumerate(shared):
+                offset = sum(map(shared_footprint, shared[:place]))
+                self.line(f"{buffer.dtype}* const {c.name(buffer)} = ({buffer.dtype}*)(shared + {offset});")
+            self.bound(list(loops.values()), body if self.threads > 0 else (), bool(shared))
+        blocks = tuple(extents[axis] for axis in BLOCK_AXES)
+        return Kernel(name, blocks, tuple(max(n, 1) for n in threads), shared_bytes, tuple(buffers), self.func.sizes)
+
+    def check_limits(self, extents: Mapping[str, Expr], shared_bytes: int) -> None:
+        for axis, extent in extents.items():
+            if axis in THREAD_AXES and not isinstance(extent, Const):
+                raise TargetError(f"in a lowered func, a loop bound to {axis} needs a constant extent, not {extent}")
+            if isinstance(extent, Const) and extent.value > MAX_EXTENTS[axis]:
+                raise TargetError(f"{axis} runs to {extent}, but a GPU allows {MAX_EXTENTS[axis]}; split the loop")
+        if self.threads > MAX_THREADS:
+            raise TargetError(f"a block has {self.threads} threads, but a GPU allows {MAX_THREADS}; bind shorter loops")
+        if shared_bytes > (limit := self.target.shared_bytes):
+            raise TargetError(
+                f"a block needs {shared_bytes} bytes of shared memory, but {self.target.arch} has {limit}"
+            )
+
+    def bound(self, loops: list[For], body: Body, shares: bool) -> None:
+        if not loops:
+            return self.body(body)
+        loop, c = loops[0], self.scalars
+        most = c.rules.interval(loop.extent)[1]
+        declared = c.declare(loop.var, (0, max(most - 1, 0)))
+        if most <= MAX_EXTENTS[loop.thread]:
+            self.line(f"const {declared} = {loop.thread};")
+            return self.bound(loops[1:], body, shares)
+        turn, step = f"turn_{loop.thread[-1]}", f"gridDim.{loop.thread[-1]}"
+        with self.braces(f"for (int64 {turn} = {loop.thread}; {turn} < {c.text(loop.extent)}; {turn} += {step})"):
+            self.line(f"const {declared} = {turn};")
+            self.bound(loops[1:], (*body, Barrier()) if shares else body, shares)
+
+    def body(self, body: Body) -> None:
+        for stmt in body:
+            self.statement(stmt)
+
+    def statement(self, stmt: Stmt) -> None:
+        c = self.scalars
+        match stmt:
+            case Store(buffer, indices, value):
+                self.line(f"{c.element(buffer, indices)} = {c.text(value)};")
+            case For(kind=LoopKind.VECTOR, extent=Const(count)) if 1 < count <= 64 and all(
+                isinstance(store, Store) for store in stmt.body
+            ):
+                for store in stmt.body:
+                    self.vector(stmt, store, count)  # type: ignore[arg-type]
+            case For() if stmt.kind is not LoopKind.BOUND:
+                with self.loop(stmt):
+                    self.body(stmt.body)
+            case If(condition, yes, no):
+                with self.braces(f"if ({c.text(condition)})"):
+                    self.body(yes)
+                if no:
+                    with self.braces("else"):
+                        self.body(no)
+            case While(condition, repeated):
+                with self.braces(f"while ({c.text(condition)})"):
+                    self.body(repeated)
+            case Assert(condition):
+                self.asserts.append(stmt)
+                self.line(f"if (!{c.text(condition)}) atomicCAS(status, 0, {len(self.asserts)});")
+            case Let(var, value, within):
+                text, bounds = c.text(value), c.rules.interval(value) if var.dtype is INDEX else None
+                with self.braces():
+                    self.line(f"const {c.declare(var, bounds)} = {text};")
+                    self.body(within)
+            case Alloc(buffer, within) if buffer.scope not in ("shared", "global"):
+                with self.braces():
+                    self.allocate(buffer, within)
+                    self.body(within)
+            case Barrier():
+                self.line("__syncthreads();")
+            case Commit():
+                self.line('asm volatile("cp.async.commit_group;" ::: "memory");')
+            case Wait(pending):
+                self.line(f'asm volatile("cp.async.wait_group {pending};" ::: "memory");')
+            case Call():
+                self.call(stmt)
+            case _:
+                raise InvalidProgram(
+                    "a lowered launch is blockIdx loops, then shared allocations, then threadIdx loops, then one "
+                    f"thread's code; this is out of place:\n    {str(stmt).splitlines()[0]}"
+                )
+
+    @contextmanager
+    def loop(self, loop: For) -> Iterator[None]:
+        c = self.scalars
+        most, extent, var = c.rules.interval(loop.extent)[1], c.index(loop.extent)[0], c.name(loop.var)
+        if loop.kind in (LoopKind.UNROLLED, LoopKind.VECTOR) and isinstance(loop.extent, Const) and most <= _MAX_UNROLL:
+            self.line("#pragma unroll")
+        declared = c.declare(loop.var, (0, max(most - 1, 0)))
+        with self.braces(f"for ({declared} = 0; {var} < {extent}; ++{var})"):
+            yield
+
+    def vector(self, loop: For, store: Store, count: int) -> None:
+        """One store of a vector loop. Whatever is contiguous and aligned in memory moves in wide pieces."""
+        c = self.scalars
+        lane = c.name(loop.var)
+        c.declare(loop.var, (0, count - 1))
+
+        def staged(element: Load, name: str, direction: str) -> tuple[str, str] | None:
+            width = run_length(element.buffer, element.indices, loop.var, count, c.rules)
+            if width == 1 or element.buffer.scope == "local":
+                return None
+            pack = f"Pack<{element.dtype}, {width}>"
+            self.line(f"{pack} {name}[{count // width}];")
+            move = direction.format(
+                f"{name}[{lane} / {width}]", f"*({pack}*)&{c.element(element.buffer, element.indices)}"
+            )
+            return (
+                f"{name}[{lane} / {width}].at[{lane} % {width}]",
+                f"for (int {lane} = 0; {lane} < {count}; {lane} += {width}) {move};",
+            )
+
+        with self.braces():
+            for place, load in enumerate(dict.fromkeys(_plain_loads(store.value))):
+                if found := staged(load, f"in{place}", "{0} = {1}"):
+                    c.preloaded[load] = found[0]
+                    self.line(f'_Pragma("unroll") {found[1]}')
+            result = staged(store.buffer[store.indices], "out", "{1} = {0}")
+            with self.loop(loop):
+                self.line(f"{result[0] if result else c.element(store.buffer, store.indices)} = {c.text(store.value)};")
+            if result:
+                self.line(f'_Pragma("unroll") {result[1]}')
+        c.preloaded.clear()
+
+    def allocate(self, buffer: Buffer, within: Body) -> None:
+        name, count = self.scalars.name(buffer), footprint(buffer) // buffer.dtype.bytes
+        if buffer.scope == "local":
+            if footprint(buffer) > MAX_LOCAL_BYTES:
+                raise TargetError(f"{buffer.name} takes {footprint(buffer)} bytes a thread, past {MAX_LOCAL_BYTES}")
+            return self.line(f"alignas({ARGUMENT_ALIGNMENT}) {buffer.dtype} {name}[{max(count, 1)}];")
+        users = [access.stmt for access in accesses(within) if access.buffer == buffer]
+        if not all(isinstance(user, Call) for user in users):
+            raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, so every access to it must be tensorized")
+        used = sorted({user.instruction.name for user in users if isinstance(user, Call)})
+        if buffer.scope == "wmma.matrix_b" and len({"_trans" in name for name in used}) > 1:
+            raise TargetError(f"{buffer.name} is used by {' and '.join(used)}; all or none must be `_trans`")
+        self.line(f"uint32 {name}[{max(footprint(_fragments(buffer)) // buffer.dtype.bytes, 1)}][8];")
+
+    def call(self, call: Call) -> None:
+        record, c = call.instruction, self.scalars
+        template = dict(record.emit).get("cuda")
+        if template is None or (record.feature and record.feature not in self.target.features):
+            raise TargetError(f"{self.target.arch} lacks the instruction {record.name}")
+        if self.threads % GROUP_THREADS[record.issuer]:
+            raise TargetError(f"{record.name} needs a whole {record.issuer}, but the block has {self.threads} threads")
+        fields = {}
+        for param, tile, needs in zip(record.body.params, call.tiles, record.needs, strict=True):
+            fields[param.name] = self.operand(tile, param, needs, record.name)
+            fields[f"{param.name}_stride"] = c.index(strides(tile.buffer)[-2] if len(tile.indices) > 1 else ONE)[0]
+        try:
+            self.line(f"{{ {Template(template).substitute(fields)} }}")
+        except (KeyError, ValueError) as error:
+            raise InvalidProgram(f"the cuda template of {record.name} has a bad placeholder: {error}") from None
+
+    def operand(self, tile: Tile, param: Buffer, needs: Needs, instruction: str) -> str:
+        buffer, c = tile.buffer, self.scalars
+        if buffer.scope not in needs.scopes:
+            raise TargetError(f"{instruction} needs {buffer.name} in {' or '.join(needs.scopes)}, not {buffer.scope}")
+        if buffer.scope.startswith("wmma"):
+            if any(divisor(place, c.rules) % SIDE for place in tile.indices[-2:]):
+                raise TargetError(f"{instruction} needs its tile of {buffer.name} to start at multiples of {SIDE}")
+            which = address(_fragments(buffer), (*tile.indices[:-2], *(place // SIDE for place in tile.indices[-2:])))
+            return f"{c.name(buffer)}[{c.index(c.rules.simplify(which))[0]}]"
+        start = divisor(address(buffer, tile.indices), c.rules) * buffer.dtype.bytes
+        row = divisor(strides(buffer)[-2], c.rules) * buffer.dtype.bytes if len(param.shape) > 1 else 0
+        if buffer.layout.swizzle or start % needs.align or row % needs.row_align:
+            raise TargetError(
+                f"{instruction} needs an unswizzled tile of {buffer.name} whose start is provably aligned to "
+                f"{needs.align} bytes, and its rows to {needs.row_align}"
+            )
+        return f"(&{c.element(buffer, tile.indices)})"
+
+
+def _fragments(buffer: Buffer) -> Buffer:
+    """A buffer with one element for each fragment of a wmma buffer."""
+    return Buffer(
+        buffer.name, (*buffer.shape[:-2], *((side + SIDE - 1) // SIDE for side in buffer.shape[-2:])), buffer.dtype
+    )

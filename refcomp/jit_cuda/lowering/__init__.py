@@ -1,0 +1,25 @@
+"""The passes that turn any valid scheduled func into launches of per-thread code."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from refcomp.jit_cuda.lowering.launches import form_launches
+from refcomp.jit_cuda.lowering.reductions import reduce_across_threads
+from refcomp.jit_cuda.target import Gpu
+from refcomp.jit_cuda.vectors import unswitch_vectors
+from refcomp.schedule.lowering import erase_blocks, guard_accesses, place_allocations, simplify_func
+from refcomp.spec.backend import Pass
+
+
+def passes(target: Gpu) -> tuple[Pass, ...]:
+    """The passes, in order. Only the last changes what a bound loop means."""
+    return (
+        Pass("erase_blocks", erase_blocks),
+        Pass("place_allocations", place_allocations),
+        Pass("guard_accesses", guard_accesses),
+        Pass("reduce_across_threads", reduce_across_threads, exact=False),
+        Pass("simplify", simplify_func),
+        Pass("unswitch_vectors", unswitch_vectors),
+        Pass("form_launches", partial(form_launches, target=target)),
+    )

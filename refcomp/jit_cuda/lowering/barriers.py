@@ -1,0 +1,68 @@
+"""Puts a barrier wherever two threads of a block could otherwise touch one element, one of them writing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from refcomp.jit_cuda.lowering.common import clash, group_calls
+from refcomp.spec.access import Access, accesses, ranges_of
+from refcomp.spec.affine import interval
+from refcomp.spec.expr import Buffer, Var
+from refcomp.spec.ir import Alloc, Barrier, Body, Call, For, Stmt
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Some statements, with their accesses that no barrier of their own precedes (`head`) or follows (`tail`)."""
+
+    body: Body = ()
+    head: tuple[Access, ...] = ()
+    tail: tuple[Access, ...] = ()
+    synced: bool = False
+
+    def then(self, later: _Span) -> _Span:
+        head = self.head if self.synced else self.head + later.head
+        tail = later.tail if later.synced else self.tail + later.tail
+        return _Span(self.body + later.body, head, tail, self.synced or later.synced)
+
+
+_BARRIER = _Span((Barrier(),), synced=True)
+
+
+def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var], shared: Collection[Buffer]) -> Body:
+    """`code`, from a Spreader, with barriers. It runs within the bound loops of `header`; threads share `shared`."""
+
+    def hazard(before: Sequence[Access], after: Sequence[Access], loops: Sequence[For]) -> bool:
+        same = [loop.var for loop in loops if loop.var not in threads]
+        for access in before:
+            # Any lane may make the accesses of a warp's instruction, so it is never the same thread as another.
+            lanes = [other for other in after if group_calls(access.stmt) or group_calls(other.stmt)]
+            if clash([access], lanes, same, None) or clash([access], after, same, threads):
+                return True
+        return False
+
+    def sequence(body: Body, loops: tuple[For, ...]) -> _Span:
+        done = _Span()
+        for stmt in body:
+            span = single(stmt, loops)
+            done = (done.then(_BARRIER) if hazard(done.tail, span.head, loops) else done).then(span)
+        return done
+
+    def single(stmt: Stmt, loops: tuple[For, ...]) -> _Span:
+        if isinstance(stmt, Barrier):
+            return _BARRIER
+        if not isinstance(stmt, For | Alloc):
+            found = tuple(access for access in accesses(stmt, loops) if access.buffer in shared)
+            # A pipeline orders its copies before later accesses itself, with a wait and a barrier.
+            late = (a for a in found if not (isinstance(a.stmt, Call) and a.stmt.instruction.asynchronous and a.writes))
+            return _Span((stmt,), found, tuple(late))
+        least = most = 1
+        if isinstance(stmt, For):
+            least, most = interval(stmt.extent, ranges_of(loops))
+        span = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops)
+        if most > 1 and hazard(span.tail, span.head, loops):
+            span = span.then(_BARRIER)
+        return _Span((stmt.but(body=span.body),), span.head, span.tail, span.synced and least > 0)
+
+    return sequence(code, tuple(header)).body

@@ -1,0 +1,76 @@
+"""Small questions and edits that the GPU passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+
+from refcomp.analysis import conflict, primed
+from refcomp.analysis.dependence import pairs
+from refcomp.spec.access import Access, accesses
+from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Var, any_of, op
+from refcomp.spec.ir import Alloc, Body, Call, For, LoopKind, Stmt, Store, Tile, statements, written
+from refcomp.spec.node import Node, Tree, find, rewrite
+
+Indices = tuple[Expr, ...]
+
+
+def clash(
+    first: Iterable[Access], second: Sequence[Access], same: Collection[Var], differ: Collection[Var] | None
+) -> bool:
+    """Whether two accesses, one a write, may meet with `same` equal and, if given, some of `differ` unequal."""
+    relation = TRUE if differ is None else any_of(op("ne", var, primed(var)) for var in differ)
+    return relation != FALSE and any(conflict(a, b, same, relation) for a, b in pairs(first, second))
+
+
+def carries(loop: For, outer: Sequence[For], buffers: Collection[Buffer]) -> bool:
+    """Whether different iterations of `loop` may clash in one of `buffers`."""
+    found = [access for access in accesses(loop, outer) if access.buffer in buffers]
+    return clash([access for access in found if access.writes], found, [each.var for each in outer], [loop.var])
+
+
+def allocated(tree: Stmt | Body) -> set[Buffer]:
+    """The buffers that some statements allocate."""
+    return {stmt.buffer for stmt in statements(tree) if isinstance(stmt, Alloc)}
+
+
+def results(tree: Stmt | Body) -> set[Buffer]:
+    """The buffers that some statements write and that outlive them."""
+    return written(tree) - allocated(tree)
+
+
+def loaded(tree: Node | Iterable[Node]) -> set[Buffer]:
+    """The buffers that the expressions in a tree read."""
+    return {load.buffer for load in find(tree, Load)}
+
+
+def group_calls(tree: Stmt | Body) -> list[Call]:
+    """The calls that several threads issue together."""
+    return [stmt for stmt in statements(tree) if isinstance(stmt, Call) and stmt.instruction.issuer != "thread"]
+
+
+def serial(loop: For) -> For:
+    """`loop`, run in order by one thread."""
+    return loop.but(kind=LoopKind.SERIAL, thread="")
+
+
+def move(tree: Tree, old: Buffer, new: Buffer, place: Callable[[Indices], Indices]) -> Tree:
+    """Replace a buffer, and map the indices of each access to it."""
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, Load | Store | Tile) and node.buffer == old:
+            return node.but(buffer=new, indices=place(node.indices))
+        return node.but(buffer=new) if isinstance(node, Alloc) and node.buffer == old else None
+
+    return rewrite(tree, change)
+
+
+def with_copies(buffer: Buffer, counts: Sequence[Expr]) -> Buffer:
+    """`buffer` with new leading axes."""
+    aligns = tuple((axis + len(counts), factor, offset) for axis, factor, offset in buffer.layout.aligns)
+    return buffer.but(shape=(*counts, *buffer.shape), layout=replace(buffer.layout, aligns=aligns))
+
+
+def pick_copy(tree: Tree, old: Buffer, new: Buffer, which: Sequence[Expr]) -> Tree:
+    """Send every access to `old` to one of the copies in `new`."""
+    return move(tree, old, new, lambda indices: (*which, *indices))

@@ -1,0 +1,192 @@
+"""Cuts a func into launches, and gives each its grid, its threads and a home for every buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from refcomp.jit_cuda.emit import MAX_LOCAL_BYTES, shared_footprint
+from refcomp.jit_cuda.lowering.barriers import insert_barriers
+from refcomp.jit_cuda.lowering.common import allocated, carries, clash, loaded, move, pick_copy, with_copies
+from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
+from refcomp.jit_cuda.lowering.threads import Spreader
+from refcomp.jit_cuda.target import Gpu
+from refcomp.schedule.lowering import simplify_func
+from refcomp.spec.access import accesses, footprint, window
+from refcomp.spec.errors import TargetError
+from refcomp.spec.expr import ONE, SCOPES, Buffer, Const, Var, op, substitute, variables
+from refcomp.spec.ir import (
+    BLOCK_AXES,
+    THREAD_AXES,
+    Alloc,
+    Body,
+    Call,
+    For,
+    Func,
+    If,
+    Let,
+    LoopKind,
+    Stmt,
+    fresh,
+    inner,
+    names,
+    nest,
+    statements,
+    unique_names,
+    written,
+)
+from refcomp.spec.node import rewrite
+
+_MAX_REPEATS = 64
+"""A serial loop around a grid becomes a launch for each iteration, up to this many. Past it one block runs it all."""
+
+
+def form_launches(func: Func, target: Gpu) -> Func:
+    """The lowered form of a func that has no blocks."""
+    scratch = list(func.scratch)
+    body = tuple(launch for stmt in func.body for launch in _cut(stmt, scratch))
+    for place, buffer in enumerate(scratch):  # what outlives a launch can only be in global memory
+        scratch[place] = buffer.but(scope="global")
+        body = move(body, buffer, scratch[place], lambda indices: indices) if buffer.scope != "global" else body
+    taken = names(func)
+    ids = {axis: Var(fresh(f"t{axis[-1]}", taken)) for axis in THREAD_AXES}
+    launches = tuple(_Launch(stmt, ids, target, scratch).build() for stmt in body)
+    notes = tuple(sorted({**dict(func.notes), "arch": f"sm_{target.sm}"}.items()))
+    formed = func.but(body=launches, scratch=tuple(scratch), lowered=True, notes=notes)
+    return simplify_func(unique_names(formed))
+
+
+def _grid_axis(stmt: Stmt) -> str | None:
+    """The block axis that a loop asks for. A `parallel` loop asks for the first."""
+    if isinstance(stmt, For) and (stmt.thread in BLOCK_AXES or stmt.kind is LoopKind.PARALLEL):
+        return stmt.thread or BLOCK_AXES[0]
+    return None
+
+
+def _cut(stmt: Stmt, scratch: list[Buffer]) -> Body:
+    """A statement as launches. Allocations that span them join `scratch`."""
+    if _grid_axis(stmt) or not any(map(_grid_axis, statements(stmt))):
+        return (stmt,)
+    match stmt:
+        case Alloc(buffer, parts):
+            scratch += [buffer] * (buffer not in scratch)
+        case Let(var, value, within) if loaded(value).isdisjoint(written(within)):
+            parts = substitute(within, {var: value})
+        case If(condition, yes, no) if loaded(condition).isdisjoint(written(stmt)):
+            sides = (yes, condition), (no, op("not", condition))
+            return tuple(If(test, (cut,)) for side, test in sides for part in side for cut in _cut(part, scratch))
+        case For(var, Const(count), repeated) if not stmt.concurrent and count <= _MAX_REPEATS and not _grid(stmt)[0]:
+            parts = tuple(part for step in range(count) for part in substitute(repeated, {var: Const(step)}))
+        case _:
+            return (stmt,)
+    return tuple(cut for part in parts for cut in _cut(part, scratch))
+
+
+def _grid(stmt: Stmt) -> tuple[list[For], Body]:
+    """The block loops that are, or provably can be, outermost, and what each block runs."""
+    grid: list[For] = []
+    around: list[Stmt] = []
+
+    def wrap(body: Body) -> Body:
+        for outer in reversed(around):
+            body = (outer.but(body=body),)
+        return body
+
+    body: Body = (stmt,)
+    while len(body) == 1 and isinstance(node := body[0], For | If | Let | Alloc) and inner(node) == node.body:
+        body, axis = node.body, _grid_axis(node)
+        if axis and isinstance(node, For) and all(axis != loop.thread for loop in grid):
+            loop = node.but(body=wrap(body), kind=LoopKind.BOUND, thread=axis)
+            fixed = all(var.bound is not None for var in variables(node.extent))
+            if fixed and not (around and carries(loop, grid, written(node) - allocated(node))):
+                grid.append(loop)
+                continue
+        around.append(node)
+    return grid, wrap(body)
+
+
+class _Launch:
+    def __init__(self, stmt: Stmt, ids: dict[str, Var], target: Gpu, scratch: list[Buffer]) -> None:
+        self.ids, self.target, self.scratch = ids, target, scratch
+        self.grid, body = _grid(stmt)
+        body, self.staged = expand_pipelines(body)
+        self.spread = Spreader(body, self.grid, ids)
+        self.code = self.spread.code
+        self.threads = [
+            For(ids[axis], Const(count), (), LoopKind.BOUND, axis)
+            for axis, count in reversed(self.spread.extents.items())
+        ]
+        self.header = (*self.grid, *self.threads)
+        self.shared: list[Buffer] = []
+
+    def build(self) -> Stmt:
+        homes = dict(_allocations(self.code, self.header))
+        for buffer in sorted(homes, key=lambda buffer: buffer.scope != "shared"):
+            self._place(buffer, homes[buffer])
+        code = copy_asynchronously(self.code, self.header, self.staged)
+        threads = [loop.var for loop in self.threads if loop.extent != ONE]
+        if threads:
+            code = insert_barriers(code, self.header, threads, written(code) - allocated(code))
+        unused = {loop.var: Const(0) for loop in self.threads[:-1] if loop.extent == ONE}
+        body = nest([loop for loop in self.threads if loop.var not in unused], substitute(code, unused))
+        for buffer in reversed(self.shared):
+            body = (Alloc(buffer, body),)
+        return nest(self.grid, body)[0]
+
+    def _place(self, buffer: Buffer, loops: Sequence[For]) -> None:
+        """Keep a buffer in the narrowest memory that all its users reach, that its instructions take, and that fits."""
+        owners, scopes = self.spread.owners[buffer], self._scopes(buffer)
+        fragment = buffer.scope.startswith("wmma") and "local" not in scopes
+        others = [
+            self.ids[axis] for axis in THREAD_AXES[fragment:] if axis not in owners and self.spread.extents[axis] > 1
+        ]
+        found = [access for access in accesses(self.code, self.header) if access.buffer == buffer] if others else []
+        same = [loop.var for loop in loops if loop.var not in others]
+        private = buffer not in self.spread.joint or not clash([a for a in found if a.writes], found, same, others)
+        if fragment and not private:
+            raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, but more than one warp uses its elements")
+        if fragment or (
+            private and "local" in scopes and not (buffer.scope == "shared" and buffer in self.spread.joint)
+        ):
+            own = buffer if fragment else buffer.but(scope="local")
+            box = (
+                window(found, variables([i for a in found for i in a.indices]) - {loop.var for loop in loops})
+                if found
+                else ()
+            )
+            if box and buffer in self.spread.joint:
+                own = own.but(shape=tuple(extent for _, extent in box))
+            if footprint(own) <= MAX_LOCAL_BYTES or fragment:
+                origins = [origin for origin, _ in box] if buffer in self.spread.joint else []
+                self.code = move(
+                    self.code,
+                    buffer,
+                    own,
+                    lambda at: tuple(i - o for i, o in zip(at, origins, strict=True)) if origins else at,
+                )
+                return
+        copies = [(self.ids[axis], Const(count)) for axis, count in reversed(sorted(owners.items()))]
+        wide = with_copies(buffer, [count for _, count in copies]).but(scope="shared")
+        fits = sum(map(shared_footprint, [*self.shared, wide])) <= self.target.shared_bytes
+        if "global" not in scopes or ("shared" in scopes and (fits or buffer.scope == "shared")):
+            self.shared.append(wide)
+        else:
+            copies = [(loop.var, loop.extent) for loop in self.grid] + copies
+            wide = with_copies(buffer, [count for _, count in copies]).but(scope="global")
+            self.scratch += [wide] * (wide not in self.scratch)
+        freed = rewrite(
+            self.code, lambda node: node.body if isinstance(node, Alloc) and node.buffer == buffer else None
+        )
+        self.code = pick_copy(freed, buffer, wide, [var for var, _ in copies])
+
+    def _scopes(self, buffer: Buffer) -> set[str]:
+        """The scopes that all instructions which use `buffer` take."""
+        calls = [stmt for stmt in statements(self.code) if isinstance(stmt, Call)]
+        operands = (pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True))
+        return set(SCOPES).intersection(*(needs.scopes for tile, needs in operands if tile.buffer == buffer))
+
+
+def _allocations(body: Body, loops: tuple[For, ...]) -> Iterator[tuple[Buffer, tuple[For, ...]]]:
+    for stmt in body:
+        if isinstance(stmt, Alloc):
+            yield stmt.buffer, loops
+        yield from _allocations(inner(stmt), (*loops, stmt) if isinstance(stmt, For) else loops)

@@ -1,0 +1,118 @@
+"""Cross-thread reductions: each thread keeps a partial result, and the threads combine them as a tree."""
+
+from __future__ import annotations
+
+from refcomp.analysis import prove
+from refcomp.jit_cuda.lowering.common import allocated, clash, move
+from refcomp.spec.access import Access, accesses, ranges_of, update_of
+from refcomp.spec.affine import interval
+from refcomp.spec.dtypes import DType
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, op, substitute, variables
+from refcomp.spec.ir import (
+    THREAD_AXES,
+    Alloc,
+    Body,
+    For,
+    Func,
+    If,
+    Stmt,
+    Store,
+    fresh,
+    inner,
+    names,
+    nest,
+    unique_names,
+)
+from refcomp.spec.node import Node, map_children, rewrite
+
+
+def reduce_across_threads(func: Func) -> Func:
+    """Rewrite each `threadIdx` loop that accumulates into one element. One that is left alone will run serially."""
+    taken = names(func)
+
+    def visit(node: Node, outer: tuple[For, ...]) -> Node:
+        if isinstance(node, For) and (threads := _thread_loop(node)):
+            found = accesses(node, outer)
+            for access in found:
+                if access.writes and (guard := _guard(access, threads, found, len(outer))) is not None:
+                    name = fresh(f"{access.buffer.name}_part", taken)
+                    taken.add(name)
+                    return visit(_as_tree(node, threads, access, len(outer), guard, name), outer)
+        within = (*outer, node) if isinstance(node, For) else outer
+        return map_children(node, lambda child: visit(child, within)) if inner(node) else node
+
+    return unique_names(map_children(func, lambda stmt: visit(stmt, ())))
+
+
+def _thread_loop(loop: For) -> For | None:
+    """The thread loop that `loop` is, or that it holds alone through serial loops."""
+    while not loop.concurrent and len(loop.body) == 1 and isinstance(loop.body[0], For):
+        loop = loop.body[0]
+    return loop if loop.thread in THREAD_AXES else None
+
+
+def _split_loops(write: Access, depth: int) -> tuple[list[For], list[For]]:
+    """The loops below `depth` that pick the element, and those that accumulate into it."""
+    picks = variables(write.indices)
+    return [loop for loop in write.loops[depth:] if loop.var in picks], [
+        loop for loop in write.loops[depth:] if loop.var not in picks
+    ]
+
+
+def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr | None:
+    """If `write` accumulates across `threads` and can move to partial results: where it has any term. Else None."""
+    spatial, summed = _split_loops(write, depth)
+    over = {loop.var for loop in summed}
+    if not update_of(write.stmt) or threads.var not in over or write.buffer in allocated(write.loops[depth]):
+        return None
+    if write.in_while or not all(map(write.is_static, write.indices + write.conditions)):
+        return None
+    if not variables(loop.extent for loop in (*spatial, threads)).isdisjoint(over):
+        return None
+    if clash([write], [write], [loop.var for loop in write.loops[:depth]], [loop.var for loop in spatial]):
+        return None
+    for other in found:
+        if other.buffer == write.buffer and other.stmt is not write.stmt:
+            # Only an init, which comes before every term, may stay behind.
+            first = all_of(op("eq", loop.var, 0) for loop in other.loops if loop.var in over)
+            before = other.writes and other.order < write.order and other.indices == write.indices
+            if not (before and prove(first, other.loops, other.conditions)):
+                return None
+    if sum(access.writes and access.stmt is write.stmt for access in found) > 1:
+        return None
+    runs = all_of([*(loop.extent > 0 for loop in summed), *write.conditions])
+    guard = substitute(runs, dict.fromkeys(over, ZERO))
+    return guard if prove(guard, write.loops, write.conditions) else None
+
+
+def _identity(name: str, dtype: DType) -> Const:
+    if dtype.is_float:
+        return Const({"add": -0.0, "mul": 1.0, "min": dtype.highest, "max": dtype.lowest}[name], dtype)
+    ones = -1 if dtype.is_signed else dtype.highest
+    value = {"mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones}.get(name, 0)
+    return Const(value if dtype.is_int else bool(value), dtype)
+
+
+def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, name: str) -> Stmt:
+    update = update_of(write.stmt)
+    assert update is not None
+    spatial, ranges = _split_loops(write, depth)[0], ranges_of(write.loops)
+    picks, lane = tuple(loop.var for loop in spatial), threads.var
+    shape = [max(interval(loop.extent, ranges)[1], 1) for loop in (*spatial, threads)]
+    part = Buffer(name, tuple(map(Const, shape)), write.buffer.dtype, "local")
+
+    def each(count: int, value: Expr) -> Body:
+        return nest([*spatial, threads.but(extent=Const(count))], (Store(part, (*picks, lane), value),))
+
+    moved = move(write.stmt, write.buffer, part, lambda _: (*picks, lane))
+    body = (
+        *each(shape[-1], _identity(update.op, part.dtype)),
+        rewrite(region, lambda node: moved if node is write.stmt else None),
+    )
+    left = shape[-1]
+    while left > 1:
+        half = (left + 1) // 2
+        body += each(left - half, op(update.op, part[*picks, lane], part[*picks, lane + half]))
+        left = half
+    total = Store(write.buffer, write.indices, op(update.op, write.buffer[write.indices], part[*picks, 0]))
+    return Alloc(part, (*body, *nest(spatial, (If(guard, (total,)),))))

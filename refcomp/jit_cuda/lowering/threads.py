@@ -1,0 +1,187 @@
+"""Turns the `threadIdx` loops of one block, wherever they stand, into the code that every thread runs.
+
+Each statement ends up under guards that name the threads which run it. The loops around such statements are the same
+for all threads, so a barrier may go between any two. A thread loop for which that cannot be arranged runs serially.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from refcomp.jit_cuda.lowering.common import allocated, carries, group_calls, loaded, serial
+from refcomp.spec.access import Access, accesses, ranges_of, reads_memory, update_of
+from refcomp.spec.affine import interval
+from refcomp.spec.errors import InvalidProgram, TargetError
+from refcomp.spec.expr import Buffer, Const, Expr, Var, all_of, op, substitute, variables
+from refcomp.spec.ir import (
+    GROUP_THREADS,
+    THREAD_AXES,
+    Alloc,
+    Barrier,
+    Body,
+    Commit,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Stmt,
+    Wait,
+    statements,
+    written,
+)
+from refcomp.spec.node import Node, rewrite
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A thread loop that the walk is inside, and the buffers that all its iterations fill alike."""
+
+    extent: Expr
+    common: frozenset[Buffer]
+
+
+@dataclass(frozen=True)
+class _Place:
+    loops: tuple[For, ...]
+    held: Mapping[str, _Held] = field(default_factory=dict)
+    guards: tuple[Expr, ...] = ()
+
+
+def _thread_loops(tree: Stmt | Body) -> list[For]:
+    return [stmt for stmt in statements(tree) if isinstance(stmt, For) and stmt.thread in THREAD_AXES]
+
+
+def _unbind(node: Node) -> Node | None:
+    if isinstance(node, For) and node.thread.startswith("vthread"):
+        return node.but(kind=LoopKind.UNROLLED, thread="")
+    return serial(node) if isinstance(node, For) and node.kind in (LoopKind.BOUND, LoopKind.PARALLEL) else None
+
+
+class Spreader:
+    """Spreads one block's statements over threads.
+
+    Afterwards `extents` is the block's shape, and `owners` gives the axes along which each allocation needs a copy
+    per thread. Allocations in `joint` are reached from more than one thread's statements.
+    """
+
+    def __init__(self, body: Body, grid: Sequence[For], ids: Mapping[str, Var]) -> None:
+        self.ids = ids
+        self.extents = dict.fromkeys(THREAD_AXES, 1)
+        self.owners: dict[Buffer, dict[str, int]] = {}
+        self.joint: set[Buffer] = set()
+        self._stored = written(body)
+        self.code = self._body(body, _Place(tuple(grid)))
+        if calls := group_calls(body):
+            group = max(GROUP_THREADS[call.instruction.issuer] for call in calls)
+            self.extents["threadIdx.x"] += -self.extents["threadIdx.x"] % group
+
+    def _body(self, body: Body, at: _Place) -> Body:
+        return tuple(new for stmt in body for new in self._statement(stmt, at))
+
+    def _statement(self, stmt: Stmt, at: _Place) -> Body:
+        if isinstance(stmt, Commit | Wait):
+            return (stmt, Barrier()) if isinstance(stmt, Wait) else (stmt,)
+        stored = written(stmt)
+        # What every iteration of a loop would do alike is done once, which frees its axis for a cooperative fetch.
+        held = {
+            axis: loop
+            for axis, loop in at.held.items()
+            if not (stored and stored <= loop.common and self.ids[axis] not in variables(stmt))
+        }
+        at = replace(at, held=held)
+        if not (_thread_loops(stmt) or group_calls(stmt) or any(stored & loop.common for loop in held.values())):
+            return self._leaf(stmt, at)
+        match stmt:
+            case For() if stmt.thread in THREAD_AXES and stmt.thread not in held and self._independent(stmt, at):
+                return self._enter(stmt, at)
+            case For() if variables(stmt.extent).isdisjoint(self.ids.values()):
+                loop = stmt if stmt.kind is LoopKind.UNROLLED else _unbind(stmt) or serial(stmt)
+                return (loop.but(body=self._body(stmt.body, replace(at, loops=(*at.loops, stmt)))),)
+            case If(condition, yes, no) if self._fixed(condition):
+                sides = (yes, condition), (no, op("not", condition))
+                return tuple(
+                    new for side, test in sides for new in self._body(side, replace(at, guards=(*at.guards, test)))
+                )
+            case Let(var, value, within) if self._fixed(value):
+                return self._body(substitute(within, {var: value}), at)
+            case Alloc(buffer, within):
+                self._own(buffer, at)
+                self.joint.add(buffer)
+                return (stmt.but(body=self._body(within, at)),)
+        return self._leaf(stmt, at)
+
+    def _fixed(self, expr: Expr) -> bool:
+        """Whether `expr` has the same value whenever in the launch it is evaluated."""
+        return loaded(expr).isdisjoint(self._stored)
+
+    def _independent(self, loop: For, at: _Place) -> bool:
+        """Whether `loop` can go to threads: it carries no reduction, and no instruction needs their lanes."""
+        if loop.thread == "threadIdx.x" and (calls := group_calls(loop)):
+            for record in (call.instruction for call in calls if loop.var in variables(call)):
+                raise InvalidProgram(
+                    f"a whole {record.issuer} issues {record.name} together, but its operands vary along "
+                    f"{loop.var.name}, which is bound to threadIdx.x; bind that loop to threadIdx.y"
+                )
+            return False
+        summed = {stmt.buffer for stmt in statements(loop) if update_of(stmt)} - allocated(loop)  # type: ignore[attr-defined]
+        return not carries(loop, at.loops, summed)
+
+    def _enter(self, loop: For, at: _Place) -> Body:
+        least, most = interval(loop.extent, ranges_of(at.loops))
+        self.extents[loop.thread] = max(self.extents[loop.thread], most)
+        thread = self.ids[loop.thread]
+        loop = loop.but(var=thread, body=substitute(loop.body, {loop.var: thread}))
+        steady = least > 0 and variables(loop.extent).isdisjoint(self.ids.values())
+        held = _Held(loop.extent, self._filled_alike(loop) if steady else frozenset())
+        # An axis that was freed for a cooperative fetch is bound anew.
+        loops = (*(outer for outer in at.loops if outer.var != thread), loop)
+        return self._body(loop.body, _Place(loops, {**at.held, loop.thread: held}, at.guards))
+
+    def _filled_alike(self, loop: For) -> frozenset[Buffer]:
+        """The shared buffers, and the fetches' own temporaries, that hold the same values in every iteration."""
+        fetches = tuple(inner for inner in _thread_loops(loop.body) if inner.thread == loop.thread)
+        common = {buffer for buffer in allocated(loop) if buffer.scope == "shared"} | allocated(fetches)
+        threads = {*self.ids.values(), *(inner.var for inner in _thread_loops(loop))}
+        varying = {loop.var, *(stmt.var for stmt in statements(loop) if isinstance(stmt, Let))}
+        writes = [access for access in accesses(loop.body) if access.writes] if common else []
+
+        def alike(write: Access) -> bool:
+            extents = [inner.extent for inner in write.loops]
+            return (
+                not (write.in_while or write.data or group_calls(write.stmt))
+                and variables((write.stmt, *write.conditions, *extents)).isdisjoint(varying)
+                and variables(extents).isdisjoint(threads)
+                and all(map(self._fixed, write.conditions))
+                and all(read.buffer in common or read.buffer not in stored for read in accesses(write.stmt))
+            )
+
+        stored = written(loop)
+        while unlike := {write.buffer for write in writes if write.buffer in common and not alike(write)}:
+            common -= unlike
+        return frozenset(common)
+
+    def _own(self, buffer: Buffer, at: _Place) -> None:
+        ranges = ranges_of(at.loops)
+        apart = {axis: loop.extent for axis, loop in at.held.items() if buffer not in loop.common}
+        self.owners[buffer] = {axis: max(interval(extent, ranges)[1], 1) for axis, extent in apart.items()}
+
+    def _leaf(self, stmt: Stmt, at: _Place) -> Body:
+        """A statement that each of some threads, or warps, runs whole."""
+        lanes = 1
+        if calls := group_calls(stmt):
+            lanes = GROUP_THREADS[calls[0].instruction.issuer]
+            if stmt is not calls[0]:
+                raise TargetError(f"{calls[0].instruction.name} stands in control flow that differs between threads")
+        for buffer in allocated(stmt):
+            self._own(buffer, at)
+        limits = {axis: Const(lanes if axis == "threadIdx.x" else 1) for axis in THREAD_AXES}
+        limits |= {axis: loop.extent for axis, loop in at.held.items()}
+        body: Body = (rewrite(stmt, _unbind),)
+        for guard in reversed([guard for guard in at.guards if reads_memory(guard)]):
+            body = (If(guard, body),)
+        plain = [
+            *(self.ids[axis] < limit for axis, limit in limits.items()),
+            *(g for g in at.guards if not reads_memory(g)),
+        ]
+        return (If(all_of(plain), body),)

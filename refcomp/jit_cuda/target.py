@@ -1,0 +1,87 @@
+"""GPU targets: their spellings, their limits, and the card that is present."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from refcomp.spec.backend import Target
+from refcomp.spec.errors import TargetError
+
+WARP = 32
+MAX_THREADS = 1024
+MAX_EXTENTS = {
+    **{"threadIdx.x": 1024, "threadIdx.y": 1024, "threadIdx.z": 64},
+    **{"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535},
+}
+ARGUMENT_ALIGNMENT = 32
+"""What kernels assume of every global buffer's address. The runtime copies an argument that lacks it."""
+
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_CARDS = {
+    r"nvidia-a(100|30)": 80,
+    r"nvidia-a(2|10g?|16|40)|rtx-a\d000|geforce-rtx-30\d0(-ti)?": 86,
+    r"nvidia-l(4|40s?)|geforce-rtx-40\d0(-ti)?": 89,
+    r"nvidia-h[12]00": 90,
+}
+
+
+@dataclass(frozen=True)
+class Gpu(Target):
+    """A GPU of compute capability `sm`. A block may use `shared_bytes` of shared memory."""
+
+    sm: int = 80
+    shared_bytes: int = 1024 * _SHARED_KIB[80]
+
+    @property
+    def arch(self) -> str:
+        """NVRTC's name for the machine code."""
+        return "sm_90a" if self.sm == 90 else f"sm_{self.sm}"
+
+
+def gpu(sm: int) -> Gpu:
+    """The target for a compute capability, such as 86 for 8.6."""
+    if sm not in _SHARED_KIB:
+        known = ", ".join(f"sm_{known}" for known in _SHARED_KIB)
+        raise TargetError(f"sm_{sm} is not supported; the GPU architectures are {known}")
+    features = {f"sm_{older}" for older in _SHARED_KIB if older <= sm} | ({"sm_90a"} if sm == 90 else set())
+    return Gpu("cuda", frozenset(features), sm, 1024 * _SHARED_KIB[sm])
+
+
+def parse(spelling: str) -> Gpu | None:
+    """The GPU that `spelling` names. A card that is present takes its place, since kernels must run there."""
+    if found := re.fullmatch(r"cuda(?:\s+--?arch=sm_(\d{2,3})a?)?", spelling):
+        named = gpu(int(found[1] or 80))
+    elif sm := next((sm for cards, sm in _CARDS.items() if re.fullmatch(f"nvidia/({cards})", spelling)), None):
+        named = gpu(sm)
+    else:
+        return None
+    return named if why_absent() else gpu(present())
+
+
+def cupy() -> Any:
+    """The CuPy module, with a card to run on."""
+    if reason := why_absent():
+        raise TargetError(reason)
+    import cupy
+
+    return cupy
+
+
+def present() -> int:
+    """The compute capability of the current card."""
+    return int(cupy().cuda.Device().compute_capability)
+
+
+def why_absent() -> str | None:
+    """Why kernels cannot run here, or None if they can."""
+    try:
+        import cupy
+    except ImportError:
+        return "running on a GPU needs CuPy, which is not installed; try pip install 'refcomp[cuda]'"
+    try:
+        sm = int(cupy.cuda.Device().compute_capability)
+    except RuntimeError as error:
+        return f"no usable GPU was found ({str(error).splitlines()[0]})"
+    return None if sm in _SHARED_KIB else f"the GPU here is sm_{sm}, which is not supported"

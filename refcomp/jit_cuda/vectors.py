@@ -1,0 +1,78 @@
+"""Which accesses of a vector loop can be one wide access, and a pass that frees such loops of their conditions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import gcd
+
+from refcomp.spec.access import address, reads_memory
+from refcomp.spec.affine import Simplifier
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Op, Var, conjuncts, substitute, variables
+from refcomp.spec.ir import Body, For, Func, If, LoopKind, Stmt, Store, inner, unique_names
+from refcomp.spec.node import map_children
+
+WIDEST = 16
+"""The bytes in the widest access."""
+
+
+def divisor(expr: Expr, rules: Simplifier) -> int:
+    """A number that provably divides `expr`, or 0 if `expr` is 0."""
+    form = rules.linear(expr)
+    return gcd(form.offset, *form.terms.values())
+
+
+def run_length(buffer: Buffer, indices: tuple[Expr, ...], var: Var, count: int, rules: Simplifier) -> int:
+    """How many elements one aligned access can move as `var` runs up to `count`. It divides `count`."""
+    swizzle = buffer.layout.swizzle
+    form = rules.linear(address(buffer.but(layout=replace(buffer.layout, swizzle=None)), indices))
+    rest = {atom: factor for atom, factor in form.terms.items() if atom != var}
+    if form.terms.get(var) != 1 or var in variables(rest) or any(map(reads_memory, rest)):
+        return 1
+    unswizzled = 1 << min(swizzle[1:]) if swizzle else 0
+    return gcd(WIDEST // buffer.dtype.bytes, count, form.offset, unswizzled, *rest.values())
+
+
+def _same_in_all_lanes(condition: Expr, var: Var, count: int, rules: Simplifier) -> bool:
+    for part in conjuncts(condition):
+        if var not in variables(part):
+            continue
+        if not (isinstance(part, Op) and part.name == "lt" and part.args[0].dtype is var.dtype):
+            return False
+        gap = rules.linear(part.args[0] - part.args[1])
+        step = gap.terms.get(var, 0)
+        rest = {atom: factor for atom, factor in gap.terms.items() if atom != var}
+        if abs(step) != 1 or var in variables(rest) or not rules.fits(gap):
+            return False
+        if gcd(gap.offset + (step < 0), *rest.values()) % count:
+            return False
+    return not reads_memory(condition)
+
+
+def _unswitch(loop: For, count: int, rules: Simplifier) -> Stmt:
+    yes: Body
+    no: Body
+    match loop.body:
+        case (If(condition, yes, no),):
+            pass
+        case (Store(value=Op("if_then_else", (condition, first, second))) as store,):
+            yes, no = (store.but(value=first),), (store.but(value=second),)
+        case _:
+            return loop
+    condition = rules.simplify(condition)
+    if not _same_in_all_lanes(condition, loop.var, count, rules):
+        return loop
+    yes, no = ((_unswitch(loop.but(body=body), count, rules),) if body else () for body in (yes, no))
+    return If(rules.simplify(substitute(condition, {loop.var: ZERO})), yes, no)
+
+
+def unswitch_vectors(func: Func) -> Func:
+    """Test a condition once, outside a vector loop, where all its lanes agree on it."""
+
+    def visit(node: Stmt, rules: Simplifier) -> Stmt:
+        if isinstance(node, For):
+            rules = Simplifier({**rules.ranges, node.var: (0, max(rules.interval(node.extent)[1] - 1, 0))})
+            if node.kind is LoopKind.VECTOR and isinstance(node.extent, Const) and node.extent.value > 1:
+                return _unswitch(node, node.extent.value, rules)
+        return map_children(node, lambda child: visit(child, rules)) if inner(node) else node
+
+    return unique_names(func.but(body=tuple(visit(stmt, Simplifier({})) for stmt in func.body)))
