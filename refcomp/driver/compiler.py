@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
 from refcomp.spec.ir import For, Func, statements
 from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
+
+if TYPE_CHECKING:
+    from refcomp.gate import Verdict
 
 MAX_THREADS = 1024
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
@@ -106,10 +110,10 @@ class Compiler:
 
     def match(
         self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]
-    ) -> None:
-        """Raise a CompilerBug unless the interpreter, too, turns the arguments `before` into `after`."""
+    ) -> tuple[Verdict, ...]:
+        """Raise a CompilerBug unless the interpreter, too, turns `before` into `after`. Returns the verdict, if any."""
         if self.target.name == "interp":
-            return
+            return ()
         from refcomp.gate import match
 
         if not (verdict := match(func, before, after, sizes)):
@@ -117,6 +121,7 @@ class Compiler:
                 f"{func.name} on {self.target.name} differs from the interpreter: {verdict}\n"
                 'To reproduce, give the same arguments to the kernel k and to refcomp.build(k.program, "interp").'
             )
+        return (verdict,)
 
 
 def _decode(entry: bytes | None) -> Scheduled | None:

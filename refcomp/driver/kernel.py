@@ -14,7 +14,7 @@ from refcomp.spec.access import accesses, footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Layout, Var
-from refcomp.spec.ir import For, Func, Let, nest
+from refcomp.spec.ir import For, Func, Let, identifier, nest
 
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""
@@ -34,6 +34,8 @@ class Kernel:
     def __init__(self, compiler: Compiler, lowered: Scheduled, original: Func | None = None) -> None:
         self.program: Func = lowered.func
         self.report: str = "\n".join(f"{lowered.func.name}: {line}" for line in lowered.report)
+        self.verdicts: tuple[Any, ...] = ()
+        """With `check`, how the last call was matched."""
         self._compiler = compiler
         self._outputs = [at for at, param in enumerate(self.program.params) if param in self.program.outputs]
         self._inputs = [at for at in range(len(self.program.params)) if at not in self._outputs]
@@ -69,7 +71,8 @@ class Kernel:
         if self._compiler.check:
             before = [backend.to_numpy(array).copy() for array in arrays[: len(params)]]
             self._executable(arrays, sizes)
-            self._compiler.match(self.program, before, [backend.to_numpy(a) for a in arrays[: len(params)]], sizes)
+            after = [backend.to_numpy(array) for array in arrays[: len(params)]]
+            self.verdicts = self._compiler.match(self.program, before, after, sizes)
         else:
             self._executable(arrays, sizes)
         results = []
@@ -87,6 +90,8 @@ class Kernel:
     def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
         """A value for each parameter. It takes them out of `named`, and leaves the sizes there."""
         func = self.program
+        for name in list(named):
+            named[identifier(name)] = named.pop(name)
         values = [named.pop(param.name, _LEFT_OUT) for param in func.params]
         free = [at for at, value in enumerate(values) if value is _LEFT_OUT]
         for at in reversed(self._outputs):
@@ -98,11 +103,11 @@ class Kernel:
             if not isinstance(value, int | np.integer):
                 raise Error(f"the size {name} must be an integer, not {type(value).__name__}")
         if len(free) != len(args):
-            for param, value in zip(func.params[: len(args)], values, strict=False):
-                if value is not _LEFT_OUT and len(free) < len(args):
-                    raise Error(f"{func.name} got {param.name} twice")
             count = len(args) + sum(value is not _LEFT_OUT for value in values)
             raise Error(f"{func.name} takes {self._signature()}, but got {count} argument{'s' * (count != 1)}")
+        for at in self._inputs:
+            if at not in free and at < max(free, default=0):
+                raise Error(f"{func.name} got {func.params[at].name} twice")
         for at, value in zip(free, args, strict=True):
             values[at] = value
         return values

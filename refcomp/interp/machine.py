@@ -61,7 +61,7 @@ class Machine:
         self.flights: list[Any] = []
         self.issuing: list[tuple[Memory, Site, int, bool]] | None = None
         """The accesses of the asynchronous instruction that is being issued."""
-        self.observer: Callable[[Any], None] | None = None
+        self.observer: Any = None
         self.trip_limit: int | None = None
 
     def remember(self, key: Hashable, result: Any, operands: Any = None, size: int = 0) -> Any:

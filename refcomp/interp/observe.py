@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from refcomp.spec.ir import Stmt
 class Event:
     """The entry to a block, a load, or a store that has just happened: `kind` is "block", "load" or "store".
 
+    The loops of an instruction's body have a dot before their names.
     While the observer runs, `contents(name)` copies a buffer as this thread sees it, with unwritten elements masked.
     """
 
@@ -35,12 +37,30 @@ class Event:
     value: Any = None
 
 
+class Listener(ABC):
+    """An observer that takes all lanes of a load or store at once, so that the program keeps its speed."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Forget everything: the program starts, or starts again."""
+
+    @abstractmethod
+    def hear(self, machine: Machine, place: Place, stores: bool, access: tuple[Buffer, Sequence[Value], Value]) -> None:
+        """An access, as its buffer, indices and value."""
+
+
+Observer = Callable[[Event], None] | Listener
+
+
 def report(
     machine: Machine, kind: str, place: Place, buffer: Buffer | None, indices: Sequence[Value], value: Value
 ) -> None:
     """Call the observer once for each active thread."""
     assert machine.observer is not None
-    loops = {loop.var.name.lstrip("."): machine.slots[slot] for loop, slot in place.loops}
+    if isinstance(machine.observer, Listener):
+        assert buffer is not None
+        return machine.observer.hear(machine, place, kind == "store", (buffer, indices, value))
+    loops = {loop.var.name: machine.slots[slot] for loop, slot in place.loops}
     mask = True if machine.mask is None else machine.mask
     shape = np.broadcast_shapes(*map(np.shape, (*loops.values(), *indices, mask)))
     for lane in (backwards[::-1] for backwards in np.ndindex(shape[::-1])):

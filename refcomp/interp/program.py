@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.interp.expressions import Frame, Scope, Step
 from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import Memory
-from refcomp.interp.observe import Event
+from refcomp.interp.observe import Event, Listener, Observer
 from refcomp.interp.plan import Lessons, Plan, Retry
 from refcomp.interp.reference import Storage, Sum
 from refcomp.interp.statements import with_buffers
@@ -31,7 +31,7 @@ class Program:
         sizes: Mapping[str, int],
         only: Mapping[str, Sequence[int]] | None = None,
         lessons: Lessons | None = None,
-        observer: Callable[[Event], None] | None = None,
+        observer: Observer | None = None,
     ) -> None:
         for var in func.sizes:
             if var.name not in sizes:
@@ -40,7 +40,7 @@ class Program:
                 raise Error(f"the size {var.name} is {sizes[var.name]}, outside its range {var.least} to {var.bound}")
         self.func, self.sizes = func, {var: int(sizes[var.name]) for var in func.sizes}
         self.only, self.lessons, self.observer = only or {}, lessons or Lessons(), observer
-        self.plan = Plan(func, self.sizes, self.lessons, self.only, observer is not None)
+        self.plan = Plan(func, self.sizes, self.lessons, self.only, callable(observer))
         self._code: tuple[Frame, Step] | None = None
 
     def _compile(self) -> tuple[Frame, Step]:
@@ -63,13 +63,15 @@ class Program:
                 slots[slot] = floats.constant(constant)
             machine = Machine(frame.plan, slots, floats)
             machine.observer, machine.trip_limit = self.observer, trip_limit
+            if isinstance(self.observer, Listener):
+                self.observer.start()
             try:
                 with np.errstate(all="ignore"):
                     return code(machine)
             except MemoryError:
                 raise Error(f"there is not enough memory to interpret {self.func.name}") from None
             except Retry:
-                self.plan = Plan(self.func, self.sizes, self.lessons, self.only, self.observer is not None)
+                self.plan = Plan(self.func, self.sizes, self.lessons, self.only, callable(self.observer))
                 self._code = None
                 for array, old in zip(outputs, saved, strict=True):
                     array[...] = old

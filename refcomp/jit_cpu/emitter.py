@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -17,7 +18,7 @@ from refcomp.spec.affine import interval
 from refcomp.spec.backend import Plan
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.errors import CompilerBug
-from refcomp.spec.expr import Buffer, Const, Expr, Load, Var, substitute, variables
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import (
     Alloc,
     Assert,
@@ -41,6 +42,9 @@ from refcomp.spec.node import find, walk
 
 ENTRY = "refcomp_run"
 """`i32 (ptr frame)`: runs the plan. Returns 0, or 1 + the position of the first step in which an assertion failed."""
+PREFETCH = "prefetch"
+"""A loop's note `(buffer name, bytes)`: each pass of an innermost loop that reads the buffer also fetches that many
+bytes into L2, in order from where the noted loop's next iteration will start reading."""
 
 
 class Frame(IntEnum):
@@ -92,8 +96,8 @@ class _Function(Values):
 
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
-            case Store(buffer, indices, value):
-                self.store(buffer, indices, self.value(value))
+            case Store(buffer, indices, expr):
+                self.store(buffer, indices, self.value(expr))
             case For():
                 self._loop(stmt)
             case If(condition, body, orelse):
@@ -155,7 +159,34 @@ class _Function(Values):
 
     def _iteration(self, loop: For, value: Value, **changes: Any) -> None:
         with self.within(values={**self.scope.values, loop.var: value}, **changes):
+            if hint := dict(loop.notes).get(PREFETCH):
+                self._start_prefetch(loop, hint)
             self.run(loop.body)
+
+    def _start_prefetch(self, loop: For, hint: Any) -> None:
+        """Point a cursor at the first element that the next iteration reads. A hint that makes no sense is ignored."""
+        match hint:
+            case (str(name), int(step)) if 0 < step <= 1024 and self.scope.lanes == 1:
+                for load in find(loop.body, Load):
+                    if load.buffer.name == name and load.buffer in self.scope.pointers and not find(load.indices, Load):
+                        inside = {var: ZERO for var in variables(load) if var not in self.scope.values}
+                        place = self.place(load.buffer, substitute(load.indices, {**inside, loop.var: loop.var + 1}))
+                        cursor = self.code.alloca(8)
+                        self.code.do(f"store ptr {place.pointer}, ptr {cursor}")
+                        self.scope = replace(self.scope, prefetch=(load.buffer, cursor, step))
+                        return
+
+    def _prefetch(self, loop: For) -> None:
+        if self.scope.prefetch is None or any(stmt.kind is LoopKind.SERIAL for stmt in find(loop.body, For)):
+            return
+        buffer, cursor, step = self.scope.prefetch
+        if any(load.buffer == buffer for load in find(loop.body, Load)):
+            pointer = self.word(0, "ptr", cursor)
+            for ahead in range(0, step, expansion.CACHE_LINE):
+                self.code.do(
+                    f"call void @llvm.prefetch(ptr {self.code.offset(pointer, literal(ahead))}, i32 0, i32 2, i32 1)"
+                )
+            self.code.do(f"store ptr {self.code.offset(pointer, literal(step))}, ptr {cursor}")
 
     def _loop(self, loop: For) -> None:
         most = interval(loop.extent, self.scope.ranges)[1]
@@ -168,10 +199,11 @@ class _Function(Values):
             elif loop.kind is LoopKind.PARALLEL and self.threaded and most > 1:
                 self._parallel_loop(loop, extent)
             elif isinstance(loop.extent, Const) and expansion.unrolls(loop, set(self.scope.stack), self.target):
-                for at in range(loop.extent.value):
-                    self._iteration(loop, literal(at))
+                for number in range(loop.extent.value):
+                    self._iteration(loop, literal(number))
             else:
                 with self.code.loop(literal(0), extent) as at:
+                    self._prefetch(loop)
                     self._iteration(loop, at)
 
     def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
@@ -235,7 +267,7 @@ class _Function(Values):
             *outer, width = templates.shape_of(param) or (1,)
             rows = []
             for row in np.ndindex(*outer):
-                steps: list[Expr | int] = [0] * len(tile.indices) + [*row, lane if width > 1 else 0]
+                steps: list[Expr | int] = [*[0] * len(tile.indices), *row, lane if width > 1 else 0]
                 steps = steps[len(steps) - len(tile.indices) :]
                 rows.append(tuple(index + step for index, step in zip(tile.indices, steps, strict=True)))
             scope = {"values": {**self.scope.values, lane: literal(0)}, "lane": lane, "lanes": width}

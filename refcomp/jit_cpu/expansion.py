@@ -54,7 +54,7 @@ def expanded_size(body: Body, target: CpuTarget) -> int:
 
 
 def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
-    """Whether to unroll: if asked to, or if a short innermost loop picks the elements of a buffer on the stack.
+    """Whether to unroll: if asked to, or if a short innermost loop picks the elements that it writes on the stack.
 
     Such a buffer becomes registers once all its indices are constants.
     """
@@ -63,9 +63,7 @@ def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
     if loop.kind is not LoopKind.UNROLLED:
         loops = [loop, *(stmt for stmt in statements(loop.body) if isinstance(stmt, For))]
         own = {each.var for each in loops}
-        uses = [
-            variables(node.indices) for node in walk(loop) if isinstance(node, Load | Store) and node.buffer in stack
-        ]
+        uses = [variables(node.indices) for node in walk(loop) if isinstance(node, Store) and node.buffer in stack]
         if loop.concurrent or not any(loop.var in used and used <= own for used in uses):
             return False
         if any(each.kind is LoopKind.SERIAL and not unrolls(each, stack, target) for each in loops[1:]):

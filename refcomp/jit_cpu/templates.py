@@ -61,7 +61,7 @@ def _lines(instruction: Instruction) -> list[str]:
     template = dict(instruction.emit).get("llvm")
     if template is None:
         raise TargetError(f"the instruction {instruction.name} has no llvm template, so a CPU cannot run it")
-    names = {}
+    names: dict[str, str] = {}
     for at, param in enumerate(instruction.body.params):
         names |= {f"%{param.name}": f"%x{at}", f"%{param.name}.out": f"%x{at}.out"}
     lines = [" ".join(line.partition(";")[0].split()) for line in template.splitlines()]

@@ -38,6 +38,7 @@ class Scope:
     lanes: int = 1
     mask: Value | None = None
     per_lane: frozenset[Buffer] = frozenset()
+    prefetch: tuple[Buffer, str, int] | None = None
 
 
 @dataclass(frozen=True)

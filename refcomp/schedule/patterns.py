@@ -185,7 +185,7 @@ def row_group(func: Func, first: Stage) -> tuple[list[Stage], int]:
         if stage is None:
             break
         made = {each.store.buffer for each in group}
-        shared = [stage.store, *(load for load in stage.loads if load.buffer in made)]
+        shared: list[Load | Store] = [stage.store, *(load for load in stage.loads if load.buffer in made)]
         depth = min(_leading(stage, access, first.loops[:depth]) for access in shared)
         if depth == 0 or (group and len(shared) == 1):
             break

@@ -97,7 +97,7 @@ def _stage(shape: tuple[Any, ...], spatial: Sequence[Local], value: Any, name: s
 
 
 def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag: str = "", attrs: Any = None) -> Any:
-    """The tensor whose element at some indices is `fcompute(*indices)`. A tuple of elements gives a tuple of tensors."""
+    """The tensor whose element at some indices is `fcompute(*indices)`. A tuple of elements gives a tensor each."""
     shape = _shape(shape)
     spatial = [Local(label) for label in _index_names(fcompute, len(shape), name)]
     value = fcompute(*map(Scalar, spatial))

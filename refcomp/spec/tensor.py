@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -9,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec.affine import simplify
+from refcomp.spec.affine import linear, simplify
 from refcomp.spec.dtypes import BOOL, F32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Var, cast, const, index, op, variables
+from refcomp.spec.expr import CHOICES, ZERO, Buffer, Const, Expr, Load, Op, Var, cast, const, index, op, variables
 from refcomp.spec.ir import Body, Func, fresh, identifier, unique_names
 from refcomp.spec.node import Node, find, rewrite
 
@@ -81,6 +83,8 @@ class Scalar:
                 f"{self} has no value until the program runs; "
                 "write te.if_then_else, te.all, te.any, te.min or te.max for Python's if, and, or, min or max"
             )
+        if isinstance(expr, Op) and expr.name in ("eq", "ne") and expr.args[0] == expr.args[1]:
+            return expr.name == "eq"
         value = simplify(expr, {})
         if not isinstance(value, Const):
             raise Undecided(value)
@@ -209,7 +213,7 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """An input, a `constant`, or the result of a `stage`. `origins` lists the calls that returned it, innermost first."""
+    """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first."""
 
     shape: tuple[Dim, ...]
     dtype: DType
@@ -231,7 +235,11 @@ class Tensor:
         indices = indices if isinstance(indices, tuple | list) else (indices,)
         if len(indices) != self.ndim:
             raise InvalidProgram(f"{self.name} has {self.ndim} axes, but is given {len(indices)} indices")
-        return Scalar(Load(self.buffer, tuple(index(as_expr(at)) for at in indices)))
+        place = tuple(index(as_expr(at)) for at in indices)
+        array = self.constant and self.constant.array
+        if array is not None and array.size == 1 and all(at == ZERO for at in place):
+            return Scalar(const(array.item(), self.dtype))
+        return Scalar(Load(self.buffer, place))
 
     def __call__(self, *indices: Any) -> Scalar:
         return self[indices]
@@ -310,7 +318,27 @@ def make_func(name: str, params: Sequence[Tensor], stages: Sequence[Stage], labe
     return unique_names(Func(identifier(name), found[: len(params)], body, found[len(params) :]))
 
 
-def product(extents: Iterable[Dim]) -> Dim:
-    """The number of elements in a shape."""
-    factors = sorted(extents, key=lambda extent: (type(extent) is int, str(extent)))
-    return as_dim(reduce(lambda total, extent: total * extent, factors, 1))
+def _factors(extent: Expr) -> tuple[int, list[Expr]]:
+    """An extent as a constant times some factors, in a form that does not depend on how it was multiplied out."""
+    form = linear(extent, {})
+    scale = math.gcd(form.offset, *form.terms.values())
+    if not form.terms:
+        return form.offset, []
+    match rest := form.divide(scale)[0].expr():
+        case Op("mul", (left, right)):
+            (first, these), (second, those) = _factors(left), _factors(right)
+            return scale * first * second, these + those
+    return scale, [rest]
+
+
+def product(extents: Iterable[Dim], over: Iterable[Dim] = ()) -> Dim:
+    """The number of elements in a shape, divided by that in `over` and rounded down."""
+    top, bottom = ([(n, []) if type(n) is int else _factors(n.expr) for n in map(as_dim, s)] for s in (extents, over))
+    above, below = (Counter(factor for _, factors in side for factor in factors) for side in (top, bottom))
+    scale, divisor = (math.prod(scale for scale, _ in side) for side in (top, bottom))
+    common = math.gcd(scale, divisor) or 1
+    total, parts = (
+        math.prod(map(Scalar, sorted(factors.elements(), key=str))) * (number // common)
+        for factors, number in ((above - below, scale), (below - above, divisor))
+    )
+    return as_dim(total // parts)

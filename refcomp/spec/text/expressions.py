@@ -271,8 +271,8 @@ class Scope:
         match node:
             case ast.Constant(int() | float() | str() | None as value):
                 return value
-            case ast.Name(name) if name in self.scalars:
-                return self.scalars[name]
+            case ast.Name() | ast.Attribute() if dotted(node) in self.scalars:
+                return self.scalars[dotted(node)]
             case ast.Name(name):
                 raise fail(node, f"`{name}` needs indices" if name in self.buffers else f"`{name}` is not defined")
             case ast.Tuple(items) | ast.List(items):

@@ -1,0 +1,135 @@
+"""Whether two accesses can touch the same element, and whether a loop's iterations are independent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from refcomp.analysis.coverage import is_private
+from refcomp.analysis.order import primed, primed_loops, shared_loops
+from refcomp.analysis.radix import agreeing
+from refcomp.analysis.solver import Point, satisfy
+from refcomp.spec.access import Access, accesses, update_of
+from refcomp.spec.expr import TRUE, Buffer, Expr, Var, op, substitute
+from refcomp.spec.ir import THREAD_AXES, For, Func, Store
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Two accesses at one element. In `point`, the second one's own loop variables are primed."""
+
+    first: Access
+    second: Access
+    point: Point
+    equal: frozenset[Var]
+
+    def __str__(self) -> str:
+        first, second, point = self.first, self.second, self.point
+        if not point.certain:
+            return f"It cannot be shown that {_act(first)} and {_act(second)} keep to different elements."
+        element = f"{first.buffer.name}[{', '.join(str(point.of(index)) for index in first.indices)}]"
+        here = [loop.var for loop in first.loops]
+        there = [loop.var if loop.var in self.equal else primed(loop.var) for loop in second.loops]
+        moved = {var for var in here if primed(var) in there and point.of(var) != point.of(primed(var))}
+        if moved and first.block is second.block:
+            who = [point.describe(var for var in here if var in moved)]
+            who.append(point.describe(primed(var) for var in here if var in moved))
+        else:
+            who = [_who(first, point.describe(here)), _who(second, point.describe(there))]
+        if first.writes and second.writes:
+            return f"{who[0]} and {who[1]} both write {element}."
+        verbs = ("writes", "reads") if first.writes else ("reads", "writes")
+        return f"{who[0]} {verbs[0]} {element} and {who[1]} {verbs[1]} it."
+
+
+def _act(access: Access) -> str:
+    return f"the {'write' if access.writes else 'read'} of {access.buffer[access.indices]}"
+
+
+def _who(access: Access, place: str) -> str:
+    name = f'Block "{access.block.name}"' if access.block else "The statement"
+    return f"{name} at {place}" if place else name
+
+
+def conflict(first: Access, second: Access, equal: Collection[Var] = (), relation: Expr = TRUE) -> Conflict | None:
+    """Two runs of the accesses that touch one element, or None if there are provably none.
+
+    The runs are at the same iteration of the `equal` loops, and `relation` holds, in which `primed(var)` is the second
+    run's value of a loop variable.
+    """
+    shared = {loop.var for loop in shared_loops(first, second)}
+    same = agreeing(first, second, shared, shared.intersection(equal))
+    own, renamed = primed_loops(second.loops, same)
+    relation = substitute(relation, {primed(var): var for var in same})
+    conditions = [condition for condition in first.conditions if first.is_static(condition)]
+    conditions += [substitute(condition, renamed) for condition in second.conditions if second.is_static(condition)]
+    for one, other in zip(first.indices, second.indices, strict=True):
+        if first.is_static(one) and second.is_static(other):
+            conditions.append(op("eq", one, substitute(other, renamed)))
+    point = satisfy([*first.loops, *own], [relation, *conditions])
+    if point is None:
+        return None
+    static = all(access.is_static(expr) for access in (first, second) for expr in access.indices + access.conditions)
+    return Conflict(first, second, Point(point.values, point.certain and static), frozenset(same))
+
+
+def pairs(firsts: Iterable[Access], seconds: Sequence[Access]) -> Iterator[tuple[Access, Access]]:
+    """The pairs of accesses to one buffer of which at least one writes. Pairs of two writes come first."""
+    for first in sorted(firsts, key=lambda access: not access.writes):
+        for second in sorted(seconds, key=lambda access: not access.writes):
+            if (first.writes or second.writes) and first.buffer == second.buffer:
+                yield first, second
+
+
+def under(found: Iterable[Access], loop: For) -> list[Access]:
+    """The accesses within a loop."""
+    return [access for access in found if any(outer.var == loop.var for outer in access.loops)]
+
+
+def outer_vars(access: Access, loop: For) -> list[Var]:
+    """The variables of the loops around `loop`, which is one of the access's."""
+    found = [outer.var for outer in access.loops]
+    return found[: found.index(loop.var)]
+
+
+def commute(first: Access, second: Access) -> bool:
+    """Whether two accesses are parts of accumulations by one operation, which may happen in either order."""
+    updates = [
+        update_of(access.stmt) if isinstance(access.stmt, Store) and access.stmt.buffer == access.buffer else None
+        for access in (first, second)
+    ]
+    return updates[0] is not None and updates[1] is not None and updates[0].op == updates[1].op
+
+
+def across_threads(first: Access, second: Access) -> bool:
+    """Whether two accesses belong to one accumulation or its init, which threads may share."""
+    if first.stmt is second.stmt and commute(first, second):
+        return True
+    init, update = (first, second) if first.in_init else (second, first)
+    own_init = init.in_init and init.writes and not update.in_init and init.block is update.block
+    return own_init and commute(update, update) and init.indices == update.indices
+
+
+def carried_dependence(
+    func: Func, loop: For, excused: Callable[[Access, Access], bool] | None = None
+) -> Conflict | None:
+    """Two iterations of `loop` of which one writes an element that the other touches, private buffers aside."""
+    inside = under(accesses(func), loop)
+    private: dict[Buffer, bool] = {}
+    asked = set()
+    for first, second in pairs(inside, inside):
+        if first.buffer not in private:
+            private[first.buffer] = is_private(func, first.buffer, loop)
+        if private[first.buffer] or (excused and excused(first, second)):
+            continue
+        question = first.buffer, *((access.indices, access.loops, access.conditions) for access in (first, second))
+        if question not in asked:
+            asked.add(question)
+            if found := conflict(first, second, outer_vars(first, loop), loop.var < primed(loop.var)):
+                return found
+    return None
+
+
+def race(func: Func, loop: For) -> Conflict | None:
+    """What stops the iterations of a concurrent loop from running at once."""
+    return carried_dependence(func, loop, across_threads if loop.thread in THREAD_AXES else None)

@@ -1,0 +1,54 @@
+"""Finds the faults that can be proved before a func runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from refcomp.analysis.dependence import race
+from refcomp.analysis.solver import Point, counterexample
+from refcomp.spec.access import Access, accesses
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import Buffer, Expr, all_of
+from refcomp.spec.ir import THREAD_AXES, For, Func, statements
+
+
+def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    """The condition that `indices` name an element of `buffer`."""
+    return all_of(all_of([index >= 0, index < size]) for index, size in zip(indices, buffer.shape, strict=True))
+
+
+def out_of_bounds(access: Access) -> Point | None:
+    """A run of an access that falls outside its buffer, or None if there is provably none."""
+    given = [condition for condition in access.conditions if access.is_static(condition)]
+    point = counterexample(in_bounds(access.buffer, access.indices), access.loops, given)
+    return point and Point(point.values, point.certain and len(given) == len(access.conditions))
+
+
+def describe(access: Access, point: Point) -> str:
+    """One run of an access, as "At i=4, block "B" reads A[4]"."""
+    element = f"{access.buffer.name}[{', '.join(str(point.of(index)) for index in access.indices)}]"
+    if not point.certain:
+        element = str(access.buffer[access.indices])
+    sizes = sorted((var for var in point.values if var.bound is not None), key=lambda var: var.name)
+    place = point.describe([*sizes, *(loop.var for loop in access.loops)]) if point.certain else ""
+    who = f'lock "{access.block.name}"' if access.block else ""
+    subject = (f"At {place}, b{who}" if place else f"B{who}") if who else f"At {place or 'the start'}, the func"
+    verb = "write" if access.writes else "read"
+    return (
+        f"{subject} {verb}s {element}" if point.certain else f"{'B' + who if who else 'The func'} may {verb} {element}"
+    )
+
+
+def check_func(func: Func) -> None:
+    """Raise InvalidProgram if an access is out of bounds at any size, or a concurrent loop is not provably race-free."""
+    for access in accesses(func):
+        point = out_of_bounds(access)
+        if point and point.certain and all(var.bound is None for var in point.values):
+            shape = ", ".join(map(str, access.buffer.shape))
+            raise InvalidProgram(f"out of bounds: {describe(access, point)}, but its shape is ({shape})")
+    for loop in statements(func):
+        per_thread = func.lowered and isinstance(loop, For) and loop.thread in THREAD_AXES
+        if isinstance(loop, For) and loop.concurrent and not per_thread and (found := race(func, loop)):
+            raise InvalidProgram(
+                f"the {loop.thread or loop.kind} loop {loop.var.name} needs independent iterations\n  {found}"
+            )

@@ -1,0 +1,105 @@
+"""Reads indices as mixed-radix numbers: which variables an element determines, and what their values are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from refcomp.spec.access import Access
+from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder
+from refcomp.spec.expr import ZERO, Expr, Var, substitute, variables
+
+
+def _by_weight(terms: Iterable[tuple[Expr, int]]) -> list[tuple[Expr, int]]:
+    return sorted(terms, key=lambda term: -abs(term[1]))
+
+
+def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Collection[Var]) -> set[Var]:
+    """The `shared` loops that must be at the same iteration for two accesses to meet, given that `equal` ones are."""
+    rules = first.simplifier
+    known: set[Expr] = {*equal, *(var for var in shared if rules.ranges[var] == (0, 0))}
+
+    def is_known(atom: Expr) -> bool:
+        return atom in known or all(var in known or var.bound is not None for var in variables(atom))
+
+    numbers: list[tuple[dict[Expr, int], int]] = []  # each: digits, and how far the two sums of them can differ
+    for one, other in zip(first.indices, second.indices, strict=True):
+        left, right = rules.linear(one), second.simplifier.linear(other)
+        if first.is_static(one) and second.is_static(other) and rules.fits(left) and second.simplifier.fits(right):
+            common = {
+                atom: factor
+                for atom, factor in left.terms.items()
+                if right.terms.get(atom) == factor and all(v in shared or v.bound is not None for v in variables(atom))
+            }
+            low, high = rules.span(left.plus(Linear(common), -1))
+            least, most = second.simplifier.span(right.plus(Linear(common), -1))
+            numbers.append((common, max(high - least, most - low)))
+    count, joined = -1, set()
+    while count != len(known) + len(joined):
+        count = len(known) + len(joined)
+        for terms, slack in numbers:
+            digits = _by_weight(term for term in terms.items() if not is_known(term[0]))
+            for place, (atom, factor) in enumerate(digits):
+                low, high = rules.span(Linear(dict(digits[place + 1 :])))
+                if abs(factor) <= slack + high - low:
+                    break
+                known.add(atom)
+        for atom in known - joined:
+            parts = quotient_or_remainder(atom, "floormod")
+            if parts and rules.fits(whole := rules.linear(parts[0])):
+                if all(map(is_known, rules.floordiv(whole, parts[1]).terms)):
+                    joined.add(atom)
+                    numbers.append((whole.terms, 0))
+    return {var for var in shared if var in known}
+
+
+def invert(
+    indices: Sequence[Expr], targets: Sequence[Expr], unknowns: Collection[Var], rules: Simplifier
+) -> dict[Var, Expr]:
+    """A guess at values of `unknowns` that make `indices` equal `targets`. It undoes splits and fuses.
+
+    The caller must prove whatever it needs of the guess. `targets` must not use the unknowns.
+    """
+    values: dict[Expr, Expr] = {}
+    joined: set[Expr] = set()
+
+    def value_of(atom: Expr) -> Expr | None:
+        if atom in values:
+            return values[atom]
+        needed = variables(atom).intersection(unknowns)
+        return substitute(atom, {var: values[var] for var in needed}) if needed <= values.keys() else None
+
+    def solve(form: Linear, target: Expr) -> None:
+        digits = {}
+        for atom, factor in form.terms.items():
+            if (value := value_of(atom)) is None:
+                digits[atom] = factor
+            else:
+                target = target - value * factor
+        rest = target - rules.span(Linear(digits, form.offset))[0]
+        for atom, factor in _by_weight(digits.items()):
+            low, high = rules.interval(atom)
+            values[atom] = rest // factor + low if factor > 0 else high - rest // -factor
+            rest = rest % abs(factor)
+
+    def join(atom: Expr, force: bool) -> bool:
+        """Recover `x` from a known `x % c` and `x // c`. With `force`, take a missing one of them as 0."""
+        if parts := quotient_or_remainder(atom, "floormod"):
+            quotient = rules.floordiv(rules.linear(parts[0]), parts[1])
+            known = [(value_of(part), factor) for part, factor in quotient.terms.items()]
+            if not force and any(value is None for value, _ in known):
+                return False
+            high = sum((value * factor for value, factor in known if value is not None), start=ZERO + quotient.offset)
+            solve(rules.linear(parts[0]), high * parts[1] + values[atom])
+        elif force and (parts := quotient_or_remainder(atom, "floordiv")):
+            solve(rules.linear(parts[0]), values[atom] * parts[1])
+        else:
+            return False
+        joined.add(atom)
+        return True
+
+    forms = [(rules.linear(index), target) for index, target in zip(indices, targets, strict=True)]
+    for form, target in sorted(forms, key=lambda pair: len(pair[0].terms)):
+        solve(form, target)
+    while any(join(atom, force) for force in (False, True) for atom in list(values) if atom not in joined):
+        pass
+    return {var: values.get(var, ZERO) for var in unknowns}

@@ -1,0 +1,170 @@
+"""Decides whether conditions on loop variables can hold, by the normal form first and then by isl."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from refcomp.spec.access import ranges_of
+from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder
+from refcomp.spec.dtypes import BOOL, INDEX
+from refcomp.spec.expr import CHOICES, FALSE, ZERO, Const, Expr, Op, Var, conjuncts, op, substitute, variables
+from refcomp.spec.ir import For
+
+QUOTA = 400_000
+"""The operations that isl may spend on one question."""
+
+RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
+
+Region = tuple[Sequence[For], Sequence[Expr]]
+"""The points of some loops at which some conditions hold."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """Values at which conditions hold. If not `certain`, the solver only failed to rule such a point out."""
+
+    values: dict[Var, int]
+    certain: bool = True
+
+    def of(self, expr: Expr) -> Expr:
+        """`expr` at this point. A variable that did not matter takes its least value."""
+        values = {var: Const(self.values.get(var, var.least)) for var in variables(expr) if var.dtype is INDEX}
+        return Simplifier({}).simplify(substitute(expr, values))
+
+    def describe(self, shown: Iterable[Var]) -> str:
+        """Some variables' values, as "i=0, j=3". Primes are left out."""
+        return ", ".join(f"{var.name.rstrip(chr(39))}={self.values.get(var, 0)}" for var in shown)
+
+
+class _Encoder:
+    """Writes conditions in isl's syntax. What isl cannot express becomes a new variable, which loses exactness."""
+
+    def __init__(self, rules: Simplifier) -> None:
+        self.rules = rules
+        self.names: dict[Expr, str] = {}
+        self.definitions: list[str] = []
+        self.exact = True
+
+    def name(self, atom: Expr) -> str:
+        if atom not in self.names:
+            name = self.names[atom] = f"x{len(self.names)}"
+            if isinstance(atom, Op) and atom.name in CHOICES and atom.dtype is INDEX:
+                test, yes, no = self.formula(atom.args[0]), self.value(atom.args[1]), self.value(atom.args[2])
+                self.definitions.append(f"(({test} and {name} = {yes}) or (not ({test}) and {name} = {no}))")
+            else:
+                low, high = self.rules.interval(atom)
+                self.definitions.append(f"{low} <= {name} <= {high}")
+                self.exact &= isinstance(atom, Var) and (atom in self.rules.ranges or atom.bound is not None)
+        return self.names[atom]
+
+    def value(self, expr: Expr) -> str:
+        form = self.rules.linear(expr)
+        return self.form(form) if self.rules.fits(form) else self.name(expr)
+
+    def form(self, form: Linear) -> str:
+        return " + ".join([*(f"{factor}*{self.atom(atom)}" for atom, factor in form.terms.items()), str(form.offset)])
+
+    def atom(self, atom: Expr) -> str:
+        if parts := quotient_or_remainder(atom, "floordiv"):
+            return f"floor(({self.value(parts[0])})/{parts[1]})"
+        if parts := quotient_or_remainder(atom, "floormod"):
+            return f"(({self.value(parts[0])}) mod {parts[1]})"
+        if isinstance(atom, Op) and atom.name in ("min", "max"):
+            return f"({atom.name}({self.value(atom.args[0])}, {self.value(atom.args[1])}))"
+        return self.name(atom)
+
+    def formula(self, condition: Expr) -> str:
+        match condition:
+            case Const(value):
+                return "(0 = 0)" if value else "(0 = 1)"
+            case Op("and" | "or" as name, (left, right)):
+                return f"({self.formula(left)} {name} {self.formula(right)})"
+            case Op("not", (inner,)):
+                return f"(not {self.formula(inner)})"
+            case Op(name, (left, right)) if name in RELATIONS and left.dtype is INDEX:
+                return f"({self.value(left)} {RELATIONS[name]} {self.value(right)})"
+        assert condition.dtype is BOOL
+        return f"({self.name(condition)} = 1)"
+
+    def region(self, loops: Sequence[For], conditions: Sequence[Expr]) -> str:
+        """Constant extents are left to the variables' ranges."""
+        limits = [loop.var < loop.extent for loop in loops if not _surely_runs(loop)]
+        return " and ".join(["0 = 0", *map(self.formula, [*limits, *conditions])])
+
+
+def _surely_runs(loop: For) -> bool:
+    return isinstance(loop.extent, Const) and loop.extent.value > 0
+
+
+@lru_cache(maxsize=4096)
+def _sample(count: int, inside: str, outside: tuple[str, ...]) -> tuple[int, ...] | str:
+    """A point of `count` coordinates that meets `inside` and none of `outside`; else "none" or "unknown"."""
+    import islpy
+
+    context = islpy.Context()
+    context.set_max_operations(QUOTA)
+    space = ", ".join(f"x{place}" for place in range(count))
+    try:
+        points = islpy.Set.read_from_str(context, f"{{ [{space}] : {inside} }}")
+        for other in outside:
+            points = points.subtract(islpy.Set.read_from_str(context, f"{{ [{space}] : {other} }}"))
+        point = points.sample_point()
+        if point.is_void():
+            return "none"
+        return tuple(point.get_coordinate_val(islpy.dim_type.set, place).to_python() for place in range(count))
+    except islpy.Error:  # a spent quota surfaces as any kind of error
+        return "unknown"
+
+
+def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[Region] = ()) -> Point | None:
+    """A point of `loops` where all `conditions` hold, or None if there is provably none.
+
+    With `unless`, the point must also leave each of those regions empty. Their loops are their own, and their
+    conditions may use both sets of variables. Equal loads count as equal values.
+    """
+    rules = Simplifier(ranges_of(loops))
+    parts = [part for condition in conditions for part in conjuncts(rules.simplify(condition))]
+    if FALSE in parts or any(loop.extent == ZERO for loop in loops):
+        return None
+    encoder = _Encoder(rules)
+    inside = encoder.region(loops, parts)
+    outside = [_exists(encoder, loops, region) for region in unless]
+    found = _sample(len(encoder.names), " and ".join([inside, *encoder.definitions]), tuple(filter(None, outside)))
+    if isinstance(found, str):
+        return None if found == "none" else Point({}, certain=False)
+    values = {atom: value for atom, value in zip(encoder.names, found, strict=True) if isinstance(atom, Var)}
+    return Point(values, encoder.exact and all(outside))
+
+
+def _exists(outer: _Encoder, loops: Sequence[For], region: Region) -> str:
+    """The condition that `region` has a point, or nothing if isl cannot express that exactly."""
+    own = [loop.var for loop in region[0]]
+    encoder = _Encoder(Simplifier(ranges_of([*loops, *region[0]])))
+    used = variables([*region[1], *(loop.extent for loop in region[0])])
+    for var in sorted(used.difference(own), key=lambda var: var.name):
+        encoder.names[var] = outer.name(var)
+    encoder.names |= {var: f"y{place}" for place, var in enumerate(own)}
+    known = len(encoder.names)
+    limits = [f"0 <= {encoder.names[var]} <= {encoder.rules.ranges[var][1]}" for var in own]
+    text = " and ".join([encoder.region(*region), *limits])
+    if len(encoder.names) > known:
+        return ""
+    return f"exists ({', '.join(encoder.names[var] for var in own)} : {text})" if own else text
+
+
+def counterexample(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr] = ()) -> Point | None:
+    """A point of `loops` where `conditions` hold and `claim` does not, or None if there is provably none."""
+    rules = Simplifier(ranges_of(loops))
+    open_parts = conjuncts(rules.simplify(claim))
+    given = [part for condition in conditions for part in conjuncts(rules.simplify(condition))] if open_parts else []
+    for part in open_parts:
+        if part not in given and (point := satisfy(loops, [*given, op("not", part)])):
+            return point
+    return None
+
+
+def prove(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr] = ()) -> bool:
+    """Whether `claim` provably holds at every point of `loops` where `conditions` hold."""
+    return counterexample(claim, loops, conditions) is None

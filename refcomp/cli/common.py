@@ -1,0 +1,82 @@
+"""What the commands share: reading a program, and printing results."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import refcomp
+from refcomp.spec.errors import Error
+
+JSON_VERSION = 1
+
+
+def add_program(parser: argparse.ArgumentParser) -> None:
+    """The arguments that say what to compile, and for what."""
+    parser.add_argument("program", help="an ONNX model (.onnx, .onnxtxt) or a TVMScript file")
+    parser.add_argument("-t", "--target", default="cpu", help="cpu (the default), cuda, interp, or a TVM spelling")
+    parser.add_argument("--function", metavar="NAME", help="the function to use, in a file that has several")
+    parser.add_argument("--trace", metavar="FILE", help="schedule steps to apply in place of the default rules")
+    parser.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def read_program(path: str, function: str | None) -> Any:
+    """The func, graph or model in a file."""
+    program = refcomp.load(path)
+    functions = program if isinstance(program, dict) else {getattr(program, "name", "main"): program}
+    if function is None and len(functions) == 1:
+        return program
+    if function not in functions:
+        raise Error(f"choose a function of {path} with --function: {', '.join(functions)}")
+    return functions[function]
+
+
+def read_schedule(func: Any, options: argparse.Namespace) -> Any:
+    """A Schedule of `func` after the steps of --trace."""
+    from refcomp.frontend import read_text
+    from refcomp.spec.ir import Func
+
+    if not isinstance(func, Func):
+        raise Error("--trace applies to a func, and this is a graph")
+    schedule = refcomp.Schedule(func, strict=options.strict)
+    schedule.run(read_text(Path(options.trace)))
+    return schedule
+
+
+def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write one array as .npy, or else all as .npz. `np.savez` would rename the file, and reserves some names."""
+    if path.endswith(".npy"):
+        if len(arrays) != 1:
+            raise Error(f"an .npy file holds one array, and there are {len(arrays)}; use .npz")
+        np.save(path, *arrays.values())
+        return
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def print_json(**fields: Any) -> None:
+    print(json.dumps({"version": JSON_VERSION, **fields}, allow_nan=False, default=str))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))  # so that a name is never read as markup
+    Console().print(table)

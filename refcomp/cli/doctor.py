@@ -1,0 +1,73 @@
+"""Say what is installed, and try a small checked kernel on each target."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+from typing import Any
+
+import numpy as np
+
+import refcomp
+from refcomp import store
+from refcomp.cli.common import add_json, print_json, print_table
+from refcomp.spec.errors import Error, TargetError
+
+_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "islpy", "onnx", "nvidia-cuda-nvrtc", "cupy-cuda13x")
+_PROBE = """
+@T.prim_func
+def probe(A: T.Buffer((100,), "float32"), B: T.Buffer((100,), "float32")):
+    for i in range(100):
+        with T.sblock("B"):
+            vi = T.axis.spatial(100, i)
+            B[vi] = A[vi] * A[vi]
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_json(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    from refcomp.driver.backends import backend_names
+
+    versions = {"refcomp": refcomp.__version__, "python": platform.python_version()}
+    packages = versions | {name: _version(name) for name in _PACKAGES}
+    targets = {name: _try_target(name) for name in backend_names()}
+    folder = store.directory()
+    cache = {"directory": str(folder), "writable": os.access(folder, os.W_OK) and folder.is_dir()}
+    if options.json:
+        print_json(packages=packages, targets=targets, cache=cache)
+    else:
+        print_table(("package", "version"), [(name, found or "not installed") for name, found in packages.items()])
+        print()
+        print_table(("target", "status", "detail"), [(name, *found.values()) for name, found in targets.items()])
+        print(f"\nkernel cache: {folder}" + ("" if cache["writable"] else " (not writable, so nothing is cached)"))
+    return int(any(found["status"] == "failed" for found in targets.values()))
+
+
+def _version(package: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _try_target(name: str) -> dict[str, Any]:
+    from refcomp.driver.backends import find_target
+
+    try:
+        backend, target = find_target(name)
+        kernel = refcomp.build(refcomp.parse(_PROBE), name, check=True)
+        if reason := backend.unavailable(target):
+            return {"status": "builds only", "detail": reason}
+        values = np.arange(100, dtype=np.float32)
+        if not np.array_equal(kernel(values), values * values):
+            return {"status": "failed", "detail": "a kernel gave a wrong result"}
+    except Error as error:
+        return {"status": "unavailable" if isinstance(error, TargetError) else "failed", "detail": str(error)}
+    details = {key: value for key, value in vars(target).items() if key not in ("name", "features")}
+    return {"status": "ok", "detail": ", ".join(f"{key}={value}" for key, value in details.items())}

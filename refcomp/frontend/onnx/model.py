@@ -1,0 +1,131 @@
+"""An ONNX model that has been read, and found to need nothing that is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from refcomp.frontend.onnx.protos import dtype_of, initializers, read_model
+from refcomp.frontend.onnx.readers import READERS
+from refcomp.frontend.onnx.scope import Context, opsets_of
+from refcomp.frontend.onnx.segments import Segment
+from refcomp.spec.dtypes import DType
+from refcomp.spec.errors import Error, InvalidProgram
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
+from refcomp.spec.graph import Program
+
+
+@dataclass(frozen=True)
+class Port:
+    """A model's input or output, as onnxruntime describes one. A dimension is a size, a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    dtype: DType | None
+
+    @staticmethod
+    def of(info: onnx.ValueInfoProto) -> Port:
+        kind, spelling = info.type, "{}"
+        while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            spelling = spelling.format("seq({})" if wrapper == "sequence_type" else "optional({})")
+            kind = getattr(kind, wrapper).elem_type
+        if wrapper not in (None, "tensor_type"):
+            raise InvalidProgram(f"{info.name} is of the ONNX kind {wrapper}, which is not supported")
+        tensor = kind.tensor_type
+        shape = [
+            n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
+            for n in tensor.shape.dim
+        ]
+        dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+        spelling = spelling.format(f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})")
+        return Port(info.name, spelling, shape if tensor.HasField("shape") else None, dtype)
+
+    @property
+    def labels(self) -> list[str | None]:
+        """A name for each dimension that is not fixed."""
+        return [None if type(n) is int else str(n or f"{self.name}_{at}") for at, n in enumerate(self.shape or ())]
+
+
+class Model(Program):
+    """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
+
+    def __init__(self, source: Any) -> None:
+        proto, folder = read_model(source)
+        self.proto = onnx.ModelProto()  # a copy without the weights
+        for part, copy in ((proto, self.proto), (proto.graph, self.proto.graph)):
+            fields = [(f.name, value) for f, value in part.ListFields() if f.name not in ("graph", "initializer")]
+            copy.MergeFrom(type(part)(**dict(fields)))
+        graph, opsets = self.proto.graph, opsets_of(proto)
+        functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
+        context = Context(READERS, opsets, functions, folder)
+        if missing := context.missing(graph.node):
+            raise InvalidProgram(f"the model needs operators that are not supported: {', '.join(sorted(missing))}")
+        if opsets.get("", 0) > onnx.defs.onnx_opset_version():
+            raise InvalidProgram(f"the model is of opset {opsets['']}, which is newer than the installed onnx package")
+        weights = initializers(proto.graph, folder)
+        self.ports = {info.name: Port.of(info) for info in graph.input}
+        self.results = [Port.of(info) for info in graph.output]
+        self.input_names = tuple(name for name in self.ports if name not in weights)
+        self.output_names = tuple(port.name for port in self.results)
+        for name in self.input_names:
+            if self.ports[name].dtype is None:
+                raise InvalidProgram(f"the input {name} has no type")
+        ports = [self.ports[name] for name in self.input_names]
+        self.plain = all(port.type.startswith("tensor") and port.shape is not None for port in ports)
+        labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
+        self.entry = Segment(context, list(graph.node), self.output_names, weights, labels)
+
+    def __str__(self) -> str:
+        return onnx.printer.to_text(self.proto)
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        """The inputs' types, with a size parameter for each dimension that is not fixed."""
+        found = []
+        for port in map(self.ports.__getitem__, self.input_names):
+            dims = zip(port.labels, port.shape or (), strict=True)
+            shape = tuple(Const(size) if label is None else Var(label, bound=DEFAULT_BOUND) for label, size in dims)
+            found.append(Buffer(port.name, shape, port.dtype or DType.F32))
+        return tuple(found)
+
+    def example(self, size: int) -> dict[str, np.ndarray]:
+        """Inputs of zeros that take no memory, with `size` for each dimension that is not fixed."""
+        shapes = {x: [n.value if isinstance(n, Const) else size for n in x.shape] for x in self.inputs}
+        try:
+            return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), shape) for x, shape in shapes.items()}
+        except ValueError:
+            raise InvalidProgram("an input's shape is too large for memory") from None
+
+    def accept(self, values: Mapping[str, Any], view: Callable[[str, Any, Any], Any]) -> dict[str, Any]:
+        """A caller's inputs as arrays, checked against their declared types. `view` checks one array's dtype."""
+
+        def array(port: Port, value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                try:
+                    value = np.array(value, port.dtype and port.dtype.numpy)
+                except (ValueError, TypeError, OverflowError) as error:
+                    raise Error(f"cannot take the input {port.name}: {error}") from None
+            found = view(port.name, value, port.dtype)
+            if port.shape is not None and port.type.startswith("tensor"):
+                pairs = zip(port.shape, found.shape, strict=False)
+                if len(port.shape) != found.ndim or any(type(n) is int and n != size for n, size in pairs):
+                    wanted = ", ".join(str("?" if n is None else n) for n in port.shape)
+                    raise Error(f"{port.name} must have shape ({wanted}), but it has {found.shape}")
+            return found
+
+        if unknown := [str(name) for name in values if name not in self.ports]:
+            raise Error(f"the model has no input {', '.join(unknown)}; its inputs are {', '.join(self.input_names)}")
+        feeds: dict[str, Any] = {}
+        for name, port in self.ports.items():
+            if (value := values.get(name)) is not None:
+                feeds[name] = [array(port, part) for part in value] if "seq(" in port.type else array(port, value)
+            elif port.type.startswith("optional"):
+                feeds[name] = None
+            elif name in self.input_names:
+                raise Error(f"the input {name} is missing; the model's inputs are {', '.join(self.input_names)}")
+        return feeds

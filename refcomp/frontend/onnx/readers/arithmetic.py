@@ -1,0 +1,158 @@
+"""Readers of elementwise operators and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from refcomp.frontend.onnx.protos import dtype_of
+from refcomp.frontend.onnx.scope import Scope
+from refcomp.spec import ops
+from refcomp.spec.ops.base import axis_of, wide
+from refcomp.spec.tensor import Tensor
+
+Reader = Callable[..., Any]
+
+
+def _direct(*names: str) -> list[Reader]:
+    """Readers for operators that take the node's inputs as they are."""
+
+    def reader(operator: Reader) -> Reader:
+        return lambda scope, *inputs: operator(*inputs)
+
+    return [reader(ops.OPERATORS[name]) for name in names]
+
+
+Add, Sub, Mul, Div, Pow, Neg, Abs = _direct("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
+Equal, Less, LessOrEqual, Greater, GreaterOrEqual = _direct("equal", "less", "less_equal", "greater", "greater_equal")
+And, Or, Xor, Not = _direct("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
+BitwiseAnd, BitwiseOr, BitwiseXor, BitwiseNot = And, Or, Xor, Not
+Floor, Ceil, Round, Sign, Sqrt, Erf = _direct("floor", "ceil", "rint", "sign", "sqrt", "erf")
+Exp, Expm1, Log, Log1p, Sigmoid, Softplus = _direct("exp", "expm1", "log", "log1p", "sigmoid", "softplus")
+Sin, Cos, Tan, Asin, Acos, Atan = _direct("sin", "cos", "tan", "asin", "acos", "atan")
+Sinh, Cosh, Tanh, Asinh, Acosh, Atanh = _direct("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+Relu, PRelu, Where, MatMul = _direct("relu", "leaky_relu", "where", "matmul")
+
+
+def _variadic(operator: Reader) -> Reader:
+    return lambda scope, *inputs: reduce(operator, inputs)
+
+
+Sum, Max, Min = map(_variadic, (ops.add, ops.maximum, ops.minimum))
+
+
+def Mean(scope: Scope, *inputs: Tensor) -> Tensor:
+    return reduce(ops.add, inputs) / len(inputs)
+
+
+def Reciprocal(scope: Scope, x: Tensor) -> Tensor:
+    return 1 / x
+
+
+def Mod(scope: Scope, x: Tensor, y: Tensor, fmod: int = 0) -> Tensor:
+    return ops.fmod(x, y) if fmod else ops.remainder(x, y)
+
+
+def BitShift(scope: Scope, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    return {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[direction](x, y)
+
+
+def IsNaN(scope: Scope, x: Tensor) -> Tensor:
+    return ops.not_equal(x, x)
+
+
+def IsInf(scope: Scope, x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    ends = [float(end) for end, wanted in (("-inf", detect_negative), ("inf", detect_positive)) if wanted]
+    return reduce(ops.bitwise_or, [ops.equal(x, end) for end in ends or [float("nan")]])
+
+
+def Clip(scope: Scope, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    return ops.clip(x, min, max)
+
+
+def LeakyRelu(scope: Scope, x: Tensor, alpha: float = 0.01) -> Tensor:
+    return ops.leaky_relu(x, alpha)
+
+
+def Gelu(scope: Scope, x: Tensor, approximate: str = "none") -> Tensor:
+    return ops.gelu(x, approximate)
+
+
+def Cast(scope: Scope, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(dtype_of(to))  # the last two attributes concern only the 8-bit floats
+
+
+def CastLike(scope: Scope, x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(like.dtype)
+
+
+def BitCast(scope: Scope, x: Tensor, *, to: int) -> Tensor:
+    return ops.bitcast(x, dtype_of(to))
+
+
+def _reduction(operator: Reader) -> Reader:
+    def reader(scope: Scope, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        return operator(x, scope.ints(axes) or (() if noop_with_empty_axes else None), bool(keepdims))
+
+    return reader
+
+
+ReduceSum, ReduceProd, ReduceMean = map(_reduction, (ops.reduce_sum, ops.reduce_prod, ops.reduce_mean))
+ReduceMax, ReduceMin = map(_reduction, (ops.reduce_max, ops.reduce_min))
+ReduceL2, ReduceLogSumExp = map(_reduction, (ops.norm, ops.logsumexp))
+ReduceL1 = _reduction(lambda x, *rest: ops.norm(x, *rest, p=1))
+ReduceLogSum = _reduction(lambda x, *rest: ops.log(ops.reduce_sum(x, *rest)))
+ReduceSumSquare = _reduction(lambda x, *rest: ops.reduce_sum(wide(x) * wide(x), *rest).astype(x.dtype))
+
+
+def _extreme(largest: bool) -> Reader:
+    def reader(scope: Scope, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        return ops.arg_extreme(x, axis, bool(keepdims), largest, bool(select_last_index))
+
+    return reader
+
+
+ArgMax, ArgMin = _extreme(True), _extreme(False)
+
+
+def _along(operator: Reader) -> Reader:
+    """Before opset 13, these work on all the axes from `axis` on."""
+
+    def reader(scope: Scope, x: Tensor, axis: int | None = None) -> Tensor:
+        if scope.opset >= 13:
+            return operator(x, -1 if axis is None else axis)
+        return operator(x, range(axis_of(1 if axis is None else axis, x.ndim), x.ndim))
+
+    return reader
+
+
+def _hardmax(x: Tensor, axes: Any) -> Tensor:
+    rows = ops.moveaxis(x, axes, -1) if isinstance(axes, int) else ops.reshape(x, [*x.shape[: axes[0]], -1])
+    hot = ops.equal(ops.arg_extreme(rows, -1, True), ops.arange(rows.shape[-1])).astype(x.dtype)
+    return ops.moveaxis(hot, -1, axes) if isinstance(axes, int) else ops.reshape(hot, x.shape)
+
+
+Softmax, LogSoftmax, Hardmax = map(_along, (ops.softmax, ops.log_softmax, _hardmax))
+
+
+def Einsum(scope: Scope, *inputs: Tensor, equation: str) -> Tensor:
+    return ops.einsum(equation, inputs)
+
+
+def Gemm(
+    scope: Scope,
+    a: Tensor,
+    b: Tensor,
+    c: Any = None,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    def scaled(x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else (x if x.dtype.is_float else x.astype("float64")) * factor
+
+    left, right = (ops.transpose(x, (1, 0) if turned else (0, 1)) for x, turned in ((a, transA), (b, transB)))
+    y = scaled(ops.matmul(left, right, wide(a).dtype), alpha)
+    return (y if c is None or beta == 0 else y + scaled(wide(c), beta).astype(y.dtype)).astype(a.dtype)

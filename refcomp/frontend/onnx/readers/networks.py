@@ -1,0 +1,234 @@
+"""Readers of convolutions, pools, normalisations and quantised operators. ONNX has channels first; refcomp, last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from refcomp.frontend.onnx.protos import dtype_of
+from refcomp.frontend.onnx.scope import Scope
+from refcomp.spec import ops
+from refcomp.spec.ops.base import axis_of, put, require, wide
+from refcomp.spec.tensor import Dim, Tensor, as_dim, product
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, *range(2, x.ndim), 1))
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along one axis of another tensor."""
+    return ops.reshape(values, (*values.shape, *[1] * (like.ndim - axis_of(axis, like.ndim) - values.ndim)))
+
+
+def _kernel_first(weight: Tensor) -> Tensor:
+    return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
+
+
+def _halves(total: Dim, upper: bool) -> tuple[Dim, Dim]:
+    return (total // 2, total - total // 2)[:: 1 if upper else -1]
+
+
+def _window(
+    x: Tensor, kernel: Any, auto_pad: str = "NOTSET", pads: Any = None, strides: Any = None, dilations: Any = None
+) -> tuple[Any, Any, Any]:
+    """The strides, pairs of pads and dilations that a node's attributes mean."""
+    rank = len(kernel)
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "window.4", f"no auto_pad is {auto_pad!r}")
+    if not auto_pad.startswith("SAME"):
+        return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
+    axes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
+    totals = [max(int((size - 1) * dilation - (n - 1) % stride), 0) for n, size, stride, dilation in axes]
+    return strides, [_halves(total, auto_pad == "SAME_UPPER") for total in totals], dilations
+
+
+def _biased(y: Tensor, bias: Any, dtype: Any) -> Tensor:
+    return channels_first((y if bias is None else y + bias.astype(y.dtype)).astype(dtype))
+
+
+def Conv(
+    scope: Scope, x: Tensor, weight: Tensor, bias: Any = None, group: int = 1, kernel_shape: Any = None, **window: Any
+) -> Tensor:
+    require(x.dtype is weight.dtype, "dtype.4", f"conv cannot multiply {x.dtype} by {weight.dtype}")
+    y = ops.conv(channels_last(x), _kernel_first(weight), *_window(x, weight.shape[2:], **window), group, wide(x).dtype)
+    return _biased(y, bias, x.dtype)
+
+
+def ConvTranspose(
+    scope: Scope,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    output_padding: Any = None,
+    output_shape: Any = None,
+    auto_pad: str = "NOTSET",
+    **window: Any,
+) -> Tensor:
+    space, kernel = x.shape[2:], weight.shape[2:]
+    strides, pads, dilations = _window(x, kernel, **window)
+    extra = output_padding or [0] * len(kernel)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-len(space) :] if output_shape else [n * s for n, s in zip(space, strides, strict=True)]
+        axes = zip(space, kernel, strides, dilations, extra, wanted, strict=True)
+        totals = [int(as_dim(s * (n - 1) + more + (size - 1) * d + 1 - out)) for n, size, s, d, more, out in axes]
+        pads = [_halves(total, auto_pad == "SAME_UPPER") if total > 0 else (0, total) for total in totals]
+    pads = [(before, after - more) for (before, after), more in zip(pads, extra, strict=True)]
+    return _biased(
+        ops.conv_transpose(channels_last(x), _kernel_first(weight), strides, pads, dilations, group), bias, x.dtype
+    )
+
+
+def _pool(operator: Any, x: Tensor, *more: Any, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> Tensor:
+    ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") == "NOTSET"
+    return channels_first(operator(channels_last(x), kernel_shape, *_window(x, kernel_shape, **window), ceil, *more))
+
+
+def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Any) -> Tensor:
+    return _pool(ops.average_pool, x, bool(count_include_pad), **window)
+
+
+def LpPool(scope: Scope, x: Tensor, p: float = 2, **window: Any) -> Tensor:
+    return _pool(ops.norm_pool, x, p, **window)
+
+
+def MaxPool(scope: Scope, x: Tensor, storage_order: int = 0, **window: Any) -> Any:
+    y, space = _pool(ops.max_pool, x, **window), x.shape[2:]
+    if not scope.wants(1):
+        return y
+    places = _pool(ops.max_pool_indices, x, **window)
+    if storage_order:
+        places = ops.gather(
+            ops.reshape(ops.transpose(ops.reshape(ops.arange(product(space)), space[::-1])), [-1]), places
+        )
+    planes = ops.reshape(ops.arange(product(x.shape[:2])), (*x.shape[:2], *[1] * len(space)))
+    return y, places + planes * product(space)
+
+
+def GlobalAveragePool(scope: Scope, x: Tensor) -> Tensor:
+    return ops.reduce_mean(x, range(2, x.ndim), True)
+
+
+def GlobalMaxPool(scope: Scope, x: Tensor) -> Tensor:
+    return ops.reduce_max(x, range(2, x.ndim), True)
+
+
+def GlobalLpPool(scope: Scope, x: Tensor, p: float = 2) -> Tensor:
+    return ops.norm(x, range(2, x.ndim), True, p)
+
+
+def LRN(scope: Scope, x: Tensor, **attributes: Any) -> Tensor:
+    return channels_first(ops.local_response_norm(channels_last(x), **attributes))
+
+
+def LpNormalization(scope: Scope, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+    length = ops.norm(x, axis, True, p)
+    return ops.where(ops.equal(length, 0), 0, x / length)
+
+
+def BatchNormalization(
+    scope: Scope,
+    x: Tensor,
+    *params: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
+) -> Any:
+    scale, bias, *stored = (_along(param, min(1, x.ndim - 1), x) for param in params)
+    require(
+        scope.opset >= 7 and (training_mode or not scope.wants(1)), "batch_norm.1", "this old form is not supported"
+    )
+    if not training_mode:
+        return ops.normalize(x, *stored, scale, bias, epsilon)
+    current = ops.moments(x, put(range(x.ndim), 1))
+    running = [
+        old * momentum + ops.reshape(new, old.shape).astype(old.dtype) * (1 - momentum)
+        for old, new in zip(params[2:], current, strict=True)
+    ]
+    return ops.normalize(x, *current, scale, bias, epsilon), *running
+
+
+def InstanceNormalization(scope: Scope, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
+    return ops.layer_norm(x, _along(scale, 1, x), _along(bias, 1, x), range(2, x.ndim), epsilon)
+
+
+def LayerNormalization(
+    scope: Scope, x: Tensor, scale: Tensor, bias: Any = None, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    axes, stash = range(axis_of(axis, x.ndim), x.ndim), dtype_of(stash_type)
+    mean, variance = ops.moments(x, axes)
+    y = ops.layer_norm(x, scale, 0 if bias is None else bias, axes, epsilon)
+    return y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)
+
+
+def Dropout(scope: Scope, x: Tensor, ratio: Any = None, training: Any = None, seed: int = 0) -> Any:
+    drops = training is not None and scope.number(training) and (ratio is None or scope.number(ratio) > 0)
+    require(not drops, "dropout.1", "random numbers are not supported, so neither is training mode")
+    return x, ops.full(x.shape, 1, "bool" if scope.opset >= 10 else x.dtype)
+
+
+def _per_element(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or zero point that is per tensor, per axis or per block, shaped to broadcast with `x`."""
+    if block_size:
+        return ops.gather(param, ops.arange(x.shape[axis]) / block_size, axis)
+    return ops.reshape(param, ()) if product(param.shape) == 1 else _along(param, axis, x)
+
+
+def QuantizeLinear(
+    scope: Scope,
+    x: Tensor,
+    scale: Tensor,
+    zero: Any = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    zero = ops.full(scale.shape, 0, dtype_of(output_dtype or 2)) if zero is None else zero
+    scale = scale.astype(dtype_of(precision)) if precision else scale
+    return ops.quantize(x, *(_per_element(param, x, axis, block_size) for param in (scale, zero)))
+
+
+def DequantizeLinear(
+    scope: Scope, x: Tensor, scale: Tensor, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Tensor:
+    params = wide(scale), ops.full(scale.shape, 0, x.dtype) if zero is None else zero
+    y = ops.dequantize(x, *(_per_element(param, x, axis, block_size) for param in params))
+    return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+def _centred(x: Tensor, zero: Any, axis: int) -> Tensor:
+    y = x.astype("int32")
+    return y if zero is None else y - (zero if zero.ndim > 1 else _per_element(zero, x, axis)).astype("int32")
+
+
+def MatMulInteger(scope: Scope, a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
+    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+
+
+def ConvInteger(scope: Scope, x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **window: Any) -> Tensor:
+    return Conv(scope, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **window)
+
+
+def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    steps = total.astype("float32") * (wide(first) * wide(second) / wide(scale))
+    return ops.quantize(steps, ops.constant(1, "float32"), zero)
+
+
+def QLinearMatMul(scope: Scope, *inputs: Tensor) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    a_scale = a_scale if a_scale.ndim > 1 else _per_element(a_scale, a, -2)
+    return _requantized(MatMulInteger(scope, a, b, a_zero, b_zero), a_scale, b_scale, scale, zero)
+
+
+def QLinearConv(scope: Scope, *inputs: Any, **window: Any) -> Tensor:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    total = Conv(scope, _centred(x, x_zero, 1), _centred(w, w_zero, 0), *bias, **window)
+    return _requantized(total, x_scale, _per_element(w_scale, total, 1), scale, zero)

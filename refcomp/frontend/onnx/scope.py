@@ -1,0 +1,234 @@
+"""Turns ONNX nodes into calls of operators: through a reader of ours, or else through the node's function body."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import FunctionProto, GraphProto, NodeProto
+
+from refcomp.frontend.onnx.protos import initializers, nested_nodes, read_attribute
+from refcomp.frontend.onnx.values import Values
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.tensor import Scalar, Tensor, Undecided, as_dim, in_order
+
+MAX_NESTING = 40
+PINNED_ELEMENTS = 16
+
+
+class Pin(Exception):
+    """Tracing needs the values of these inputs, so the graph must be specialised to them."""
+
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
+        self.inputs = list(inputs)
+
+
+class Pause(Exception):
+    """The segment ends here. The host gives the values of `needs` to `resume`, and its result is called `name`."""
+
+    def __init__(self, name: str, needs: Any, resume: Callable[..., Any]) -> None:
+        self.name, self.needs, self.resume = name, needs, resume
+
+
+@dataclass(frozen=True)
+class Context:
+    """What nodes mean at one place in a model. `attributes` are those of the function call that they are within."""
+
+    readers: Mapping[str, Callable[..., Any]]
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    folder: Path | None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    depth: int = 0
+
+    def within(self, function: FunctionProto, attributes: Mapping[str, Any]) -> Context:
+        """The context of a function's body."""
+        if self.depth > MAX_NESTING:
+            raise InvalidProgram(f"functions call each other more than {MAX_NESTING} deep")
+        opsets = {**self.opsets, **opsets_of(function)}
+        return replace(self, opsets=opsets, attributes=attributes, depth=self.depth + 1)
+
+    def schema(self, node: NodeProto) -> Any:
+        """ONNX's definition of a node's operator, or None."""
+        domain = domain_of(node)
+        known = domain in self.opsets and onnx.defs.has(node.op_type, self.opsets[domain], domain)
+        return onnx.defs.get_schema(node.op_type, self.opsets[domain], domain) if known else None
+
+    def missing(self, nodes: Iterable[NodeProto]) -> set[str]:
+        """The operators among some nodes, and within them, that cannot be read."""
+        found = set()
+        for node in {(n.domain, n.op_type, n.overload): n for n in nested_nodes(nodes)}.values():
+            function, schema = self.functions.get((node.domain, node.op_type, node.overload)), self.schema(node)
+            if function:
+                found |= self.within(function, {}).missing(function.node)
+            elif schema is None or not (name_of(node) in self.readers or schema.has_context_dependent_function):
+                body = schema and schema.has_function and _body(schema, self.opsets[schema.domain], node, [])
+                if not body or self.within(body, {}).missing(body.node):
+                    found.add(name_of(node))
+        return found
+
+
+def domain_of(node: Any) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
+def name_of(node: NodeProto) -> str:
+    return f"{domain_of(node)}.{node.op_type}" if domain_of(node) else node.op_type
+
+
+def opsets_of(owner: Any) -> dict[str, int]:
+    """The version of each domain that a model or function imports."""
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def _type(value: Any) -> bytes:
+    proto = onnx.TypeProto()
+    if isinstance(value, Tensor):
+        shape = [extent if type(extent) is int else None for extent in value.shape]
+        proto = onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
+    return proto.SerializeToString()
+
+
+def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Any]) -> FunctionProto:
+    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
+    version = max((version for version in versions if version <= opset), default=min(versions))
+    if not schema.has_context_dependent_function:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    types = list(map(_type, inputs))
+    return FunctionProto.FromString(
+        schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    )
+
+
+class Tracer:
+    """One attempt at a segment. The host's answers to the current node's questions are in `env`, numbered in order."""
+
+    def __init__(self, env: MutableMapping[str, Any]) -> None:
+        self.env, self.values = env, Values()
+        self.prefix, self.asked = "", 0
+        self._sources: dict[Tensor, frozenset[Tensor]] = {}
+
+    def sources(self, tensor: Tensor) -> frozenset[Tensor]:
+        """The inputs whose values a tensor depends on."""
+        for stage in in_order([tensor], lambda x: None if x in self._sources else x.stage):
+            self._sources.update(dict.fromkeys(stage.outputs, frozenset().union(*map(self.sources, stage.inputs))))
+        return self._sources.get(tensor, frozenset(() if tensor.constant else (tensor,)))
+
+    def question(self) -> str:
+        self.asked += 1
+        return f"{self.prefix}{self.asked}"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values that names have in one graph or function. A reader gets the scope, with the `node` it is reading."""
+
+    context: Context
+    tracer: Tracer
+    env: MutableMapping[str, Any]
+    node: Any = None
+
+    @property
+    def opset(self) -> int:
+        return self.context.opsets[domain_of(self.node)]
+
+    def wants(self, place: int) -> bool:
+        """Whether the node has an output at this place."""
+        return any(self.node.output[place : place + 1])
+
+    def known(self, tensor: Tensor) -> np.ndarray:
+        """A tensor's elements. If they depend on data, tracing stops, and starts again when the host has them."""
+        name = self.tracer.question()
+        tensor = self.tracer.env.get(name, tensor)
+        if sources := self.tracer.sources(tensor):
+            small = all(not x.dtype.is_float and x.ndim < 2 and x.shape <= (PINNED_ELEMENTS,) for x in sources)
+            if tensor in sources or small:
+                raise Pin(sources)
+            raise Pause(name, tensor, lambda array, run: array)
+        return self.tracer.values[tensor]
+
+    def numbers(self, value: Any) -> Any:
+        """The elements of a tensor or an attribute, as a flat list in which integers may be symbolic; or None."""
+        if not isinstance(value, Tensor):
+            return None if value is None else list(value) if isinstance(value, tuple) else [value]
+        elements = self.known(value).ravel().tolist()
+        for element in elements:
+            if isinstance(element, Scalar) and not element.dtype.is_int:
+                raise Undecided(element.expr)
+        return [as_dim(element) if isinstance(element, Scalar) else element for element in elements]
+
+    def ints(self, value: Any) -> Any:
+        """`numbers` that must be constants."""
+        return None if value is None else list(map(int, self.numbers(value)))
+
+    def number(self, value: Any) -> Any:
+        """The one element of a tensor or attribute."""
+        (element,) = self.numbers(value)
+        return element
+
+    def on_host(self, needs: Any, resume: Callable[..., Any]) -> Any:
+        """The tensors that the host gives, by calling `resume` with the values of `needs` and a segment runner."""
+        name = self.tracer.question()
+        if name not in self.tracer.env:
+            raise Pause(name, needs, resume)
+        return self.tracer.env[name]
+
+    def lookup(self, name: str) -> Any:
+        if name and name not in self.env:
+            raise InvalidProgram(f"{name!r} is read before anything defines it")
+        return self.env[name] if name else None
+
+    def inline(self, graph: GraphProto) -> tuple[Any, ...]:
+        """The outputs of a graph within this one that has no inputs."""
+        scope = replace(self, env=ChainMap(initializers(graph, self.context.folder), self.env))
+        for node in graph.node:
+            scope.run(node)
+        return tuple(scope.lookup(output.name) for output in graph.output)
+
+    def _call(self, function: FunctionProto, inputs: list[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
+        attributes = {default.name: default for default in function.attribute_proto} | attributes
+        env = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        scope = Scope(self.context.within(function, attributes), self.tracer, env)
+        for node in function.node:
+            scope.run(node)
+        return tuple(map(env.get, function.output))
+
+    def _results(self, node: NodeProto) -> Any:
+        context, inputs = self.context, [self.lookup(name) for name in node.input]
+        given = {a.name: context.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        given = {name: attribute for name, attribute in given.items() if attribute is not None}
+        if function := context.functions.get((node.domain, node.op_type, node.overload)):
+            return self._call(function, inputs, given)
+        if reader := context.readers.get(name_of(node)):
+            values = {name: read_attribute(attribute, context.folder) for name, attribute in given.items()}
+            return reader(replace(self, node=node), *inputs, **values)
+        schema = context.schema(node)
+        if schema is None or not (schema.has_function or schema.has_context_dependent_function):
+            raise InvalidProgram("this operator is not supported")
+        defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+        resolved = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+        for name, attribute in given.items():
+            resolved.attribute.append(attribute)
+            resolved.attribute[-1].name = name
+        body = _body(schema, context.opsets[schema.domain], resolved, inputs)
+        if not body.node:
+            raise InvalidProgram("ONNX defines no body for these inputs and attributes")
+        return self._call(body, inputs, defaults | given)
+
+    def run(self, node: NodeProto) -> None:
+        """Define a node's outputs."""
+        try:
+            results = self._results(node)
+            results = results if isinstance(results, tuple) else (results,)
+            self.env.update((name, results[place]) for place, name in enumerate(node.output) if name)
+        except Undecided:
+            raise
+        except (InvalidProgram, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            label = f" {(node.name or next(iter(node.output), ''))[:80]!r}" * (self.context.depth == 0)
+            cause = error if isinstance(error, InvalidProgram) else f"its inputs or attributes are not valid ({error})"
+            raise InvalidProgram(f"{name_of(node)}{label}: {str(cause)[:400]}") from None

@@ -1,0 +1,1 @@
+"""Graph passes: layouts, fusion, folding and the memory plan."""

@@ -1,0 +1,92 @@
+"""Keeps channels last from one convolution or pool to the next, by moving transposes down until they cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from refcomp.gate import replay
+from refcomp.spec import ops
+from refcomp.spec.graph import Graph, call, leaves, mapped, trace
+from refcomp.spec.ir import Func
+from refcomp.spec.ops.base import axes_of, axis_of, is_one
+from refcomp.spec.tensor import Tensor, in_order, make_func
+
+Order = tuple[int, ...]
+_REDUCTIONS = (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min)
+
+
+def _inverse(order: Order) -> Order:
+    return tuple(map(order.index, range(len(order))))
+
+
+class _Carrier:
+    """A rule for `trace`. `sources` has, for each tensor that is a transpose of another, that one and the order."""
+
+    def __init__(self, check: bool) -> None:
+        self.sources: dict[Tensor, tuple[Tensor, Order]] = {}
+        self.check = check
+        self.replayed: set[tuple[Func, ...]] = set()
+
+    def arrange(self, x: Tensor, order: Order) -> Tensor:
+        """A transpose, joined with the one before it, and a view if it moves only axes of extent 1."""
+        x, first = self.sources.get(x, (x, tuple(range(x.ndim))))
+        order = tuple(first[axis] for axis in order)
+        moved = [axis for axis in order if not is_one(x.shape[axis])]
+        result = ops.reshape(x, [x.shape[a] for a in order]) if moved == sorted(moved) else ops.transpose(x, order)
+        if result is not x:
+            self.sources[result] = x, order
+        return result
+
+    def below(self, callee: Any, arguments: tuple[Any, ...], order: Order) -> tuple[Any, ...] | None:
+        """The arguments with which `callee` gives, before the transpose by `order`, what it gives after it."""
+        rank, back = len(order), _inverse(order)
+
+        def unmoved(x: Tensor) -> Tensor:
+            if all(map(is_one, x.shape)) and x.ndim < rank:
+                return x
+            return self.arrange(ops.reshape(x, (1,) * (rank - x.ndim) + x.shape), back)
+
+        if callee.pointwise:
+            return mapped(arguments, Tensor, unmoved)
+        if callee is ops.concat:
+            return mapped(arguments[0], Tensor, unmoved), order[axis_of(arguments[1], rank)]
+        if callee is ops.pad:
+            return unmoved(arguments[0]), [arguments[1][axis] for axis in back], *arguments[2:]
+        if callee in _REDUCTIONS and arguments[2]:
+            axes = [order[axis] for axis in sorted(axes_of(arguments[1], rank))]
+            return (unmoved(arguments[0]), axes, True) if axes == sorted(axes) else None
+        return None
+
+    def __call__(self, callee: Any, arguments: tuple[Any, ...]) -> Sequence[Tensor]:
+        if isinstance(callee, Func):
+            return call(callee, arguments)
+        tensors = leaves(arguments, Tensor)
+        rank = max((tensor.ndim for tensor in tensors), default=0)
+        channels_first = (0, rank - 1, *range(1, rank - 1))
+        moved = rank > 2 and any(self.sources.get(tensor, (None, None))[1] == channels_first for tensor in tensors)
+        if callee is ops.transpose and arguments[1] is not None:
+            result = self.arrange(arguments[0], axes_of(arguments[1], rank))
+        elif moved and (earlier := self.below(callee, arguments, channels_first)):
+            result = self.arrange(callee(*earlier), channels_first)
+        else:
+            return call(callee, arguments)
+        if self.check:
+            self.replay(callee.name, [self.sources.get(x, (x,))[0] for x in tensors], callee(*arguments), result)
+        return (result,)
+
+    def replay(self, name: str, inputs: Sequence[Tensor], *results: Tensor) -> None:
+        """Hold one rewrite against the gate."""
+        given = list(dict.fromkeys(inputs))
+        copies = [ops.copy(result) for result in results]
+        labels = [f"x{place}" for place in range(len(given) + 1)]
+        stages = [in_order([y], lambda tensor: None if tensor in given else tensor.stage) for y in copies]
+        funcs = tuple(make_func(name, [*given, y], some, labels) for y, some in zip(copies, stages, strict=True))
+        if funcs not in self.replayed:
+            self.replayed.add(funcs)
+            replay(funcs[0], funcs[1], True, f"moving a transpose past {name}")
+
+
+def carry_layouts(graph: Graph, check: bool = False) -> Graph:
+    """Join transposes, and move those that put channels first past the operators that can work in either layout."""
+    return graph.like(*trace(graph, _Carrier(check)))

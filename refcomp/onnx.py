@@ -1,0 +1,167 @@
+"""onnxruntime's and onnx.backend's names, over `refcomp.build`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from refcomp.driver import build
+from refcomp.driver.backends import find_target
+from refcomp.frontend.onnx.model import Model, Port
+from refcomp.spec.errors import Error, TargetError
+
+_TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
+
+GraphOptimizationLevel = IntEnum(
+    "GraphOptimizationLevel",
+    {"ORT_DISABLE_ALL": 0, "ORT_ENABLE_BASIC": 1, "ORT_ENABLE_EXTENDED": 2, "ORT_ENABLE_ALL": 99},
+)
+ExecutionMode = IntEnum("ExecutionMode", {"ORT_SEQUENTIAL": 0, "ORT_PARALLEL": 1})
+
+
+@dataclass
+class SessionOptions:
+    """`intra_op_num_threads` sets the threads, with 0 for all. Any other option may be set, and has no effect."""
+
+    intra_op_num_threads: int = 0
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """Accepted, and without effect."""
+
+
+def _unavailable(target: str) -> str | None:
+    backend, found = find_target(target)
+    return backend.unavailable(found)
+
+
+def get_available_providers() -> list[str]:
+    """The providers that can run on this machine."""
+    return [provider for provider, target in _TARGETS.items() if not _unavailable(target)]
+
+
+def _target_of(providers: Sequence[Any]) -> str:
+    """The first provider that can run, as a target."""
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
+    targets = [_TARGETS[name] for name in names if name in _TARGETS]
+    if not targets:
+        raise TargetError(f"none of the providers {names} is supported; refcomp has {' and '.join(_TARGETS)}")
+    return next((target for target in targets if not _unavailable(target)), targets[0])
+
+
+class InferenceSession:
+    """A model from a path, bytes or a proto. It compiles when it first meets each range of shapes.
+
+    `target`, `threads`, `strict` and `check` are `build`'s, and the first two override `providers` and `sess_options`.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
+        *,
+        target: str | None = None,
+        threads: int | None = None,
+        strict: bool = False,
+        check: bool = False,
+    ) -> None:
+        if isinstance(sess_options, str):  # refcomp's own order: the model, the target, the threads
+            target, threads, sess_options, providers = sess_options, threads or providers, None, None
+        self._options = sess_options or SessionOptions()
+        self._target = target or _target_of(providers or ["CPUExecutionProvider"])
+        if reason := _unavailable(self._target):
+            raise TargetError(f"cannot run on {self._target}: {reason}")
+        self._model = Model(path_or_bytes)
+        threads = self._options.intra_op_num_threads or None if threads is None else threads
+        self.kernel = build(self._model, self._target, threads, strict, check)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The outputs that are named, or all of them. Several threads may call this at once."""
+        names = self._model.output_names
+        if unknown := [str(name) for name in output_names or () if name not in names]:
+            raise Error(f"the model has no output {', '.join(unknown)}; its outputs are {', '.join(names)}")
+        if not isinstance(input_feed, Mapping):
+            raise Error(f"the inputs must be a dict from names to arrays, not {type(input_feed).__name__}")
+        outputs = self.kernel.run(input_feed)
+        return [outputs[names.index(name)] for name in output_names] if output_names else outputs
+
+    def get_inputs(self) -> list[Port]:
+        """The name, type and shape of each input."""
+        return [self._model.ports[name] for name in self._model.input_names]
+
+    def get_outputs(self) -> list[Port]:
+        """The name, type and shape of each output."""
+        return list(self._model.results)
+
+    def get_overridable_initializers(self) -> list[Port]:
+        """The inputs that have a stored value, and so may be left out."""
+        return [port for name, port in self._model.ports.items() if name not in self._model.input_names]
+
+    def get_providers(self) -> list[str]:
+        """The provider in use."""
+        return ["CUDAExecutionProvider" if find_target(self._target)[1].name == "cuda" else "CPUExecutionProvider"]
+
+    def get_session_options(self) -> Any:
+        """The options that the session was given."""
+        return self._options
+
+    def get_modelmeta(self) -> SimpleNamespace:
+        """What the model says about itself."""
+        proto = self._model.proto
+        return SimpleNamespace(
+            producer_name=proto.producer_name,
+            graph_name=proto.graph.name,
+            domain=proto.domain,
+            description=proto.doc_string,
+            version=proto.model_version,
+            custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
+        )
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if not isinstance(inputs, Mapping):
+            names = [port.name for port in self.session.get_inputs()]
+            values = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(values) > len(names):
+                raise Error(f"the model has {len(names)} inputs, but {len(values)} are given")
+            inputs = dict(zip(names, values, strict=False))
+        outputs = self.session.run(None, inputs)
+        return base.namedtupledict("Outputs", [port.name for port in self.session.get_outputs()])(*outputs)
+
+
+class Backend(base.Backend):
+    """For onnx's backend tests. The device is "CPU" or "CUDA", and other arguments go to `InferenceSession`."""
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+        options = {name: kwargs[name] for name in ("target", "threads", "strict", "check") if name in kwargs}
+        return _Prepared(InferenceSession(model, **{"target": device.partition(":")[0].lower(), **options}))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        types = {name: onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in feeds.items()}
+        ports = [onnx.helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feeds.items()]
+        graph = onnx.helper.make_graph([node], "node", ports, [onnx.ValueInfoProto(name=y) for y in node.output if y])
+        opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+        return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] in ("CPU", "CUDA") and not _unavailable(device.partition(":")[0].lower())

@@ -1,0 +1,1 @@
+"""Schedules: primitives, traces and lowering passes."""

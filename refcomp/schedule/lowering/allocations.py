@@ -1,0 +1,59 @@
+"""Moves each scratch buffer into the innermost loop to which it is private, and shrinks it to what is used there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from refcomp.analysis.coverage import written_first
+from refcomp.analysis.faults import out_of_bounds
+from refcomp.analysis.order import shared_loops
+from refcomp.schedule.edit import loop_named, replace
+from refcomp.spec.access import Access, Window, accesses, window
+from refcomp.spec.expr import Buffer, Load
+from refcomp.spec.ir import Alloc, For, Func, Store, Tile
+from refcomp.spec.node import Node, rewrite
+
+Across = Callable[[Buffer, For], bool]
+
+
+def place_allocations(func: Func, across: Across | None = None) -> Func:
+    """Allocate and shrink scratch. Where `across(buffer, loop)`, the buffer has room for every iteration of the loop.
+
+    The func must have no blocks. A buffer that is never used is dropped.
+    """
+    everything = accesses(func)
+    for buffer in func.scratch:
+        found = [access for access in everything if access.buffer == buffer]
+        loops = _private_loops(found) if found else []
+        if loops or not found:
+            func = func.but(scratch=tuple(other for other in func.scratch if other != buffer))
+        if loops:
+            fixed = {loop.var for loop in loops if not (across and across(buffer, loop))}
+            moving = {loop.var for access in found for loop in access.loops} - fixed
+            home = loop_named(func, loops[-1].var.name)
+            box = window(found, moving) if not any(map(out_of_bounds, found)) else None
+            func = replace(func, home, home.but(body=(_allocate(buffer, box, home),)))
+    return func
+
+
+def _private_loops(found: Sequence[Access]) -> list[For]:
+    """The loops around the deepest place at which the buffer can be allocated."""
+    loops = min((shared_loops(found[0], access) for access in found), key=len)
+    while loops and not written_first(found, len(loops)):
+        loops.pop()
+    return loops
+
+
+def _allocate(buffer: Buffer, box: Window | None, home: For) -> Alloc:
+    """An access that may be out of bounds must still be caught, so without a `box` the buffer keeps its shape."""
+    if box is None:
+        return Alloc(buffer, home.body)
+    small = buffer.but(shape=tuple(extent for _, extent in box))
+
+    def shift(node: Node) -> Node | None:
+        if isinstance(node, Load | Store | Tile) and node.buffer == buffer:
+            indices = tuple(index - origin for index, (origin, _) in zip(node.indices, box, strict=True))
+            return node.but(buffer=small, indices=indices)
+        return None
+
+    return Alloc(small, rewrite(home.body, shift))

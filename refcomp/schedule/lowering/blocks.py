@@ -1,0 +1,39 @@
+"""Replaces blocks by plain statements."""
+
+from __future__ import annotations
+
+from refcomp.spec.access import reads_memory
+from refcomp.spec.expr import TRUE, Expr, Var, all_of, op, substitute
+from refcomp.spec.ir import Block, Body, Func, If, Let, Stmt, inner
+from refcomp.spec.node import Node, map_children
+
+
+def guarded(condition: Expr, body: Body) -> Body:
+    """`body`, run only where `condition` holds."""
+    return body if condition == TRUE or not body else (If(condition, body),)
+
+
+def _erase(node: Node) -> Node | Body:
+    if not inner(node) and not isinstance(node, Block):
+        return node
+    node = map_children(node, _erase)
+    if not isinstance(node, Block):
+        return node
+    body = guarded(all_of(op("eq", axis.var, 0) for axis in node.reduce_axes), node.init) + node.body
+    static: dict[Var, Expr] = {}
+    for axis in reversed(node.axes):
+        if reads_memory(axis.value):
+            body = (Let(axis.var, axis.value, body),)
+        else:
+            static[axis.var] = axis.value
+    return guarded(node.guard, substitute(body, static))
+
+
+def without_blocks(body: Body) -> tuple[Stmt, ...]:
+    """Statements with their blocks erased."""
+    return map_children(body, _erase)
+
+
+def erase_blocks(func: Func) -> Func:
+    """Turn guards and inits into ifs, and put each axis's value in its place."""
+    return func.but(body=without_blocks(func.body))

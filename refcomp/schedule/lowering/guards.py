@@ -1,0 +1,128 @@
+"""Makes a func safe to compile: guards accesses not proved in bounds, and zeroes scratch not proved written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from refcomp.analysis.coverage import written_first
+from refcomp.analysis.faults import in_bounds, out_of_bounds
+from refcomp.analysis.solver import prove
+from refcomp.spec.access import accesses, reads_memory
+from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Op, Var, all_of, conjuncts, const, op
+from refcomp.spec.ir import (
+    Alloc,
+    Assert,
+    Body,
+    Call,
+    For,
+    Func,
+    If,
+    Stmt,
+    Store,
+    While,
+    fresh,
+    inner,
+    names,
+    nest,
+    written,
+)
+from refcomp.spec.node import Node, children, find, map_children
+
+Check = tuple[Buffer, Expr, tuple[Expr, ...]]
+"""A buffer, the condition that an access to it is in bounds, and the conditions under which the access happens."""
+
+
+def _checks(node: Node, path: tuple[Expr, ...] = ()) -> Iterator[Check]:
+    """The accesses that a statement makes itself, in an order in which each can be tested after those before it."""
+    if isinstance(node, Op) and node.name == "if_then_else":
+        condition, yes, no = node.args
+        yield from _checks(condition, path)
+        yield from _checks(yes, (*path, condition))
+        yield from _checks(no, (*path, op("not", condition)))
+        return
+    for child in children(node):
+        if not isinstance(child, Stmt) and (not isinstance(child, Expr) or reads_memory(child)):
+            yield from _checks(child, path)
+    if isinstance(node, Load | Store):
+        yield node.buffer, in_bounds(node.buffer, node.indices), path
+    elif isinstance(node, Call):
+        for tile, param in zip(node.tiles, node.instruction.body.params, strict=True):
+            reach = [0] * (len(tile.indices) - len(param.shape)) + [size - 1 for size in param.shape]
+            last = [origin + step for origin, step in zip(tile.indices, reach, strict=True)]
+            yield tile.buffer, all_of([in_bounds(tile.buffer, tile.indices), in_bounds(tile.buffer, last)]), path
+
+
+class _Guard:
+    def __init__(self, func: Func) -> None:
+        self.accesses = accesses(func)
+        self.written = written(func)
+        self.taken = names(func)
+        self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
+
+    def zero(self, buffer: Buffer, depth: int) -> Body:
+        """Statements that zero a buffer, unless it is written before it is read."""
+        if written_first([access for access in self.accesses if access.buffer == buffer], depth):
+            return ()
+        loops = []
+        for size in buffer.shape:
+            loops.append(For(Var(fresh(f"{buffer.name}_zero", self.taken)), size, ()))
+            self.taken.add(loops[-1].var.name)
+        return nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))
+
+    def stmt(self, stmt: Node, loops: tuple[For, ...], facts: tuple[Expr, ...]) -> Node | Body:
+        if not isinstance(stmt, Stmt):
+            return stmt
+        result: Stmt = stmt
+        if isinstance(stmt, If):
+            yes = self.body(stmt.body, loops, facts + self.lasting(stmt.condition))
+            result = If(
+                stmt.condition, yes, self.body(stmt.orelse, loops, facts + self.lasting(op("not", stmt.condition)))
+            )
+        elif inner(stmt):
+            within = (*loops, stmt) if isinstance(stmt, For) else loops
+            result = map_children(stmt, lambda child: self.stmt(child, within, facts))
+        if isinstance(result, Alloc):
+            return result.but(body=self.zero(result.buffer, len(loops)) + result.body)
+        tests = self.tests(stmt, loops, facts)
+        if tests and isinstance(result, While):
+            return self.repeat(result, tests)
+        return _protect(tests, result)
+
+    def body(self, body: Body, loops: tuple[For, ...], facts: tuple[Expr, ...]) -> Body:
+        return map_children(body, lambda stmt: self.stmt(stmt, loops, facts))
+
+    def lasting(self, condition: Expr) -> tuple[Expr, ...]:
+        """The parts of a condition that no store can make false."""
+        parts = conjuncts(condition)
+        return tuple(part for part in parts if self.written.isdisjoint(load.buffer for load in find(part, Load)))
+
+    def tests(self, stmt: Stmt, loops: Sequence[For], facts: tuple[Expr, ...]) -> list[tuple[Buffer, Expr]]:
+        found = {}
+        for buffer, inside, path in _checks(stmt) if self.doubtful else ():
+            if buffer in self.doubtful:
+                test = all_of(part for part in conjuncts(inside) if not prove(part, loops, facts + path))
+                if test != TRUE:
+                    for condition in reversed(path):
+                        test = op("if_then_else", condition, test, TRUE)
+                    found[buffer, test] = None
+        return list(found)
+
+    def repeat(self, loop: While, tests: list[tuple[Buffer, Expr]]) -> Body:
+        """A while loop stops at a condition that it cannot evaluate, and the fault is reported after it."""
+        condition = loop.condition
+        for _, test in reversed(tests):
+            condition = op("if_then_else", test, condition, FALSE)
+        return (loop.but(condition=condition), _protect(tests, Assert(TRUE, "")))
+
+
+def _protect(tests: list[tuple[Buffer, Expr]], stmt: Stmt) -> Stmt:
+    for buffer, test in reversed(tests):
+        stmt = If(test, (stmt,), (Assert(FALSE, f"an index into {buffer.name} is out of bounds"),))
+    return stmt
+
+
+def guard_accesses(func: Func) -> Func:
+    """Skip, and report, a statement whose access is out of bounds. The func must have no blocks."""
+    guard = _Guard(func)
+    zeroing = tuple(stmt for buffer in func.scratch for stmt in guard.zero(buffer, 0))
+    return func.but(body=zeroing + guard.body(func.body, (), ()))

@@ -1,0 +1,166 @@
+"""The text form of a graph: one line for each call. Large constants appear by digest."""
+
+from __future__ import annotations
+
+import ast
+import math
+from typing import Any
+
+import numpy as np
+
+from refcomp.spec.dtypes import DType, as_dtype
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
+from refcomp.spec.graph import Apply, Data, Graph, call, constant, data_named, freeze
+from refcomp.spec.ir import Func
+from refcomp.spec.ops import OPERATORS
+from refcomp.spec.tensor import Scalar, Tensor, as_dim
+from refcomp.spec.text import printer
+from refcomp.spec.text.expressions import Scope, held
+from refcomp.spec.text.module import read_func
+from refcomp.spec.text.source import Misread, arguments, dotted, fail, plain
+
+INLINE_ELEMENTS = 256
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, Buffer | Expr):
+        return value.name if isinstance(value, Buffer) else printer.expression(value)
+    return f"T.{value}" if isinstance(value, DType) else printer.literal(value)
+
+
+def _typed(buffer: Buffer) -> str:
+    return f"{buffer.name}: R.Tensor({printer.buffer_type(buffer)})"
+
+
+def _constant(buffer: Buffer, data: Data) -> str:
+    small = data.array is not None and data.array.size <= INLINE_ELEMENTS
+    values = data.array.ravel().tolist() if data.array is not None and small else [math.nan]
+    return f"{_typed(buffer)} = R.constant({_value(data.digest if any(map(math.isnan, values)) else values)})"
+
+
+def _call(node: Apply) -> str:
+    texts = list(map(_value, node.arguments))
+    if isinstance(node.callee, str):
+        params = OPERATORS[node.callee].signature.parameters.values()
+        named = next((at for at, value in enumerate(node.arguments) if not isinstance(value, Buffer)), len(texts))
+        rest = list(zip(params, texts, strict=True))[named:]
+        texts[named:] = [f"{p.name}={text}" for p, text in rest if p.default is p.empty or text != _value(p.default)]
+    results = _typed(node.results[0]) if len(node.results) == 1 else ", ".join(r.name for r in node.results)
+    return f"{results} = {f'R.{node.callee}' if isinstance(node.callee, str) else node.callee.name}({', '.join(texts)})"
+
+
+def lines(graph: Graph) -> list[str]:
+    """A graph, with the funcs that it calls defined inside it."""
+    body = [f'R.func_attr({{"inputs": {_value(graph.input_names)}, "outputs": {_value(graph.output_names)}}})']
+    body += map(printer.size_line, graph.sizes)
+    for func in dict.fromkeys(node.callee for node in graph.nodes if isinstance(node.callee, Func)):
+        body += ["", *printer.function(func), ""]
+    body += [_constant(*pair) for pair in graph.constants]
+    body += [*map(_call, graph.nodes), f"return {_value(graph.outputs)}"]
+    return ["@R.function", f"def {graph.name}({', '.join(map(_typed, graph.inputs))}):", *printer.indent(body)]
+
+
+class _Reader:
+    """Calls the operators and funcs that a text names, so that their own checks apply."""
+
+    def __init__(self) -> None:
+        self.scope = Scope()
+        self.tensors: dict[str, Tensor] = {}
+        self.funcs: dict[str, Func] = {}
+        self.labels: dict[str, Any] = {}
+
+    def value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name) if name in self.tensors:
+                return self.tensors[name]
+            case ast.List(items) | ast.Tuple(items):
+                return tuple(map(self.value, items))
+            case ast.Attribute():
+                return self.scope.dtype(node)
+        found = self.scope.anything(node)
+        if found is None or isinstance(found, int | float | str | Const):
+            return found.value if isinstance(found, Const) else found
+        return as_dim(Scalar(held(found)))
+
+    def declared(self, name: str, annotation: ast.expr | None, place: ast.AST) -> Tensor:
+        if annotation is None or dotted(annotation) != "R.Tensor":
+            raise fail(place, f'{name} needs a type, such as R.Tensor((2, 3), "float32")')
+        given = arguments(annotation, "shape dtype")
+        return Tensor(tuple(self.value(given["shape"])), as_dtype(self.value(given["dtype"])), name)
+
+    def results(self, node: ast.Call, wanted: Tensor | None) -> tuple[Tensor, ...]:
+        name, values = dotted(node), [self.value(argument) for argument in node.args]
+        if name == "R.constant" and wanted is not None and len(values) == 1:
+            if not isinstance(values[0], str):
+                return (constant(np.array(values[0], wanted.dtype.numpy).reshape(wanted.shape)),)
+            data = data_named(values[0])
+            return (
+                Tensor(wanted.shape, wanted.dtype, "", constant=data) if data.array is None else constant(data.array),
+            )
+        if name in self.funcs and not node.keywords:
+            return call(self.funcs[name], values)
+        if not name.startswith("R.") or name[2:] not in OPERATORS:
+            raise fail(node, f"there is no operator or func `{name}`")
+        found = OPERATORS[name[2:]](*values, **{str(word.arg): self.value(word.value) for word in node.keywords})
+        return found if isinstance(found, tuple) else (found,)
+
+    def statement(self, node: ast.stmt) -> None:
+        wanted = None
+        match node:
+            case ast.FunctionDef(name):
+                self.funcs[name] = read_func(node)
+                return
+            case ast.Expr(ast.Call(args=[notes]) as attribute) if dotted(attribute) == "R.func_attr":
+                self.labels = dict(plain(notes))
+                return
+            case ast.AnnAssign(ast.Name(name), annotation, ast.Call() as value):
+                wanted, names = self.declared(name, annotation, node), [name]
+            case ast.Assign([target], ast.Call() as value):
+                names = [dotted(part) for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
+            case _:
+                raise fail(node, "a graph holds only sizes, funcs, constants and calls, and ends with `return`")
+        results = self.results(value, wanted)
+        if len(results) != len(names) or (wanted is not None and repr(wanted) != repr(results[0])):
+            raise fail(node, f"this call gives {list(results)}")
+        for name, result in zip(names, results, strict=True):
+            result.name = result.name if result in self.tensors.values() else name
+            self.tensors[name] = result
+
+    def size(self, node: ast.stmt) -> bool:
+        match node:
+            case ast.Assign([ast.Name(name)], value) if dotted(value) == "T.int64":
+                limits = {key: self.scope.constant(v, int) for key, v in arguments(value, "", "bound least").items()}
+                self.scope.scalars[name] = Var(name, **{"bound": DEFAULT_BOUND, **limits})
+                return True
+        return False
+
+
+def read(definition: ast.FunctionDef) -> Graph:
+    """The graph that an `@R.function` defines."""
+    reader = _Reader()
+    place: ast.AST = definition
+    *body, last = definition.body
+    try:
+        body = [node for node in body if not reader.size(node)]
+        inputs = [reader.declared(param.arg, param.annotation, param) for param in definition.args.args]
+        reader.tensors = {tensor.name: tensor for tensor in inputs}
+        for node in body:
+            place = node
+            reader.statement(node)
+        place = last
+        returned = reader.value(last.value) if isinstance(last, ast.Return) and last.value else None
+        outputs = list(returned) if isinstance(returned, tuple) else [returned]
+        if not all(isinstance(output, Tensor) for output in outputs):
+            raise fail(last, "a graph ends by returning tensors")
+        sides = {"inputs": inputs, "outputs": outputs}
+        names = [list(map(str, reader.labels.get(side, [t.name for t in sides[side]]))) for side in sides]
+        if list(map(len, names)) != [len(inputs), len(outputs)]:
+            raise fail(definition, "R.func_attr must give one name for each input and each output")
+        return freeze(definition.name, inputs, outputs, names[0], names[1])
+    except Misread:
+        raise
+    except (InvalidProgram, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise fail(place, str(error)) from None

@@ -1,0 +1,30 @@
+"""The graph operators, each defined once: its checks, and the tensor expressions that compute it."""
+
+from importlib import import_module
+from types import MappingProxyType
+from typing import Any
+
+from refcomp.spec.graph import constant
+from refcomp.spec.ops.base import Operator
+
+FAMILIES = ("elementwise", "movement", "reductions", "linear")
+OPERATORS = MappingProxyType(
+    {
+        value.name: value
+        for family in FAMILIES
+        for value in vars(import_module(f"{__name__}.{family}")).values()
+        if isinstance(value, Operator)
+    }
+)
+__all__ = ["constant"]
+__all__ += OPERATORS
+
+
+def __getattr__(name: str) -> Any:
+    if name not in OPERATORS:
+        raise AttributeError(f"there is no operator {name!r}")
+    return OPERATORS[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

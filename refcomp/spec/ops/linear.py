@@ -1,0 +1,273 @@
+"""Matrix products, and the convolutions and pools, which take their channels last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from refcomp.spec import te
+from refcomp.spec.ops.base import (
+    Shape,
+    broadcast,
+    flat_index,
+    floats,
+    is_one,
+    operator,
+    reduce_axes,
+    require,
+    spread,
+    wide,
+)
+from refcomp.spec.ops.elementwise import power
+from refcomp.spec.ops.movement import expand_dims, flip, full, pad, reshape, squeeze, transpose
+from refcomp.spec.ops.reductions import p_norm
+from refcomp.spec.tensor import Dim, Scalar, Tensor, as_dim, product
+
+Steps = Sequence[int] | None
+Pads = Sequence[Sequence[Dim]] | None
+
+
+def _factors(name: str, x: Tensor, y: Tensor, dtype: Any) -> Callable[[Scalar], Scalar]:
+    """Checks the operands of a product, and says how each element reaches the dtype that accumulates."""
+    numbers = x.dtype.is_int or x.dtype.is_float
+    require(numbers and (dtype or x.dtype is y.dtype), "dtype.4", f"{name} cannot multiply {x.dtype} by {y.dtype}")
+    return lambda value: wide(value.astype(dtype or x.dtype))
+
+
+@operator
+def matmul(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
+    """The matrix product, as NumPy's, in the operands' dtype or in a wider `dtype`."""
+    require(x.ndim and y.ndim, "matmul.1", "a scalar is not a matrix")
+    if x.ndim == 1:
+        return squeeze(matmul(expand_dims(x, 0), y, dtype), -min(y.ndim, 2))
+    if y.ndim == 1:
+        return squeeze(matmul(x, expand_dims(y, 1), dtype), -1)
+    require(x.shape[-1] == y.shape[-2], "matmul.2", f"the inner extents of {x} and {y} differ")
+    widen, k = _factors("matmul", x, y, dtype), te.reduce_axis((0, x.shape[-1]), "k")
+
+    def element(*at: Scalar) -> Any:
+        left, right = (spread(operand.shape[:-2], at[:-2]) for operand in (x, y))
+        return te.dot(widen(x[(*left, at[-2], k)]), widen(y[(*right, k, at[-1])]), k)
+
+    shape = (*broadcast([x.shape[:-2], y.shape[:-2]]), x.shape[-2], y.shape[-1])
+    return te.compute(shape, element, "matmul").astype(dtype or x.dtype)
+
+
+def _subscripts(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[Any]], list[Any]]:
+    """The labels of each operand's axes and of the result's. The axes of an ellipsis are numbered from its end."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    require(len(terms) == len(operands), "einsum.1", f"{equation!r} does not have {len(operands)} operands")
+
+    def labels(term: str, hidden: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *range(-hidden if dots else 0, 0), *after]
+
+    inputs = [labels(term, x.ndim - len(term) + 3) for term, x in zip(terms, operands, strict=True)]
+    every = [label for term in inputs for label in term]
+    once = "".join(sorted(label for label in every if isinstance(label, str) and every.count(label) == 1))
+    output = labels(right if arrow else f"...{once}", -min([0, *(n for n in every if isinstance(n, int))]))
+    fits = [len(term) for term in inputs] == [x.ndim for x in operands] and "." not in every
+    fits = fits and set(output) <= set(every) and len(set(output)) == len(output)
+    require(fits, "einsum.2", f"{equation!r} does not fit {list(operands)}")
+    return inputs, output
+
+
+@operator
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """A sum of products in Einstein's notation, as NumPy's. Operands are multiplied from the left."""
+    terms, output = _subscripts(equation, operands)
+
+    def contract(pairs: Sequence[tuple[list[Any], Tensor]], kept: list[Any]) -> Tensor:
+        sizes: dict[Any, Dim] = {}
+        for label, extent in (pair for term, x in pairs for pair in zip(term, x.shape, strict=True)):
+            (sizes[label],) = broadcast([(sizes.get(label, 1),), (extent,)])
+        summed = [label for label in sizes if label not in kept]
+        inner = reduce_axes(sizes[label] for label in summed)
+        widen = _factors("einsum", pairs[0][1], pairs[-1][1], None)
+
+        def element(*at: Scalar) -> Any:
+            place = dict(zip([*kept, *summed], [*at, *inner], strict=True))
+            values = [widen(x[spread(x.shape, [place[label] for label in term])]) for term, x in pairs]
+            if not inner:
+                return values[0] * values[1] if values[1:] else values[0]
+            return te.dot(values[0], values[1], inner) if values[1:] else te.sum(values[0], inner)
+
+        return te.compute([sizes[label] for label in kept], element, "einsum").astype(operands[0].dtype)
+
+    pending = list(zip(terms, operands, strict=True))
+    while len(pending) > 2:
+        needed = {*output, *(label for term, _ in pending[2:] for label in term)}
+        kept = [label for label in dict.fromkeys(pending[0][0] + pending[1][0]) if label in needed]
+        pending[:2] = [(kept, contract(pending[:2], kept))]
+    return contract(pending, output)
+
+
+class _Window:
+    """A kernel that slides over the axes between the batch and the channels."""
+
+    def __init__(self, x: Tensor, kernel: Shape, strides: Steps, pads: Pads, dilations: Steps, ceil: bool = False):
+        rank = len(kernel)
+        self.strides, self.dilations = strides or (1,) * rank, dilations or (1,) * rank
+        self.pads = list(pads or [(0, 0)] * rank)
+        fits = x.ndim - 2 == len(self.strides) == len(self.dilations) == len(self.pads) == rank
+        require(
+            fits, "window.1", f"{x} does not have the {rank} spatial axes of the kernel, strides, pads and dilations"
+        )
+        positive = all(n > 0 for n in (*kernel, *self.strides, *self.dilations))
+        require(positive, "window.2", "kernel extents, strides and dilations must be positive")
+        self.shape: list[Dim] = []
+        self.overhang: list[tuple[Dim, Dim]] = []
+        for n, size, stride, dilation, (before, after) in zip(
+            x.shape[1:-1], kernel, self.strides, self.dilations, self.pads, strict=True
+        ):
+            room = n + before + after - (size - 1) * dilation - 1
+            count = as_dim((room + (stride - 1 if ceil else 0)) // stride + 1)
+            require(count >= 0, "window.3", f"the kernel {tuple(kernel)} is larger than the padded {x}")
+            if ceil and (count - 1) * stride >= n + before:  # a window must start before the end padding
+                count = count - 1
+            self.shape.append(count)
+            self.overhang.append((0, max(as_dim((count - 1) * stride - room), 0) if ceil else 0))
+        self.kernel = kernel
+
+    def padded(self, x: Tensor, value: Any = 0, overhang: Any = None) -> Tensor:
+        """`x` with `value` in the padding, and `overhang` where the last window reaches past that."""
+        x = pad(x, [(0, 0), *self.pads, (0, 0)], value=value)
+        return pad(x, [(0, 0), *self.overhang, (0, 0)], value=value if overhang is None else overhang)
+
+    def place(self, at: Sequence[Scalar], offsets: Sequence[Scalar]) -> list[Scalar]:
+        """Where an offset within the window of the output `at` lies in the padded input."""
+        return [i * s + r * d for i, s, r, d in zip(at[1:-1], self.strides, offsets, self.dilations, strict=True)]
+
+    def fold(self, name: str, combine: Callable[..., Any], x: Tensor) -> Tensor:
+        """Combine each window of a padded tensor."""
+        offsets = reduce_axes(self.kernel, "r")
+        shape = (x.shape[0], *self.shape, x.shape[-1])
+        return te.compute(shape, lambda *at: combine(x[(at[0], *self.place(at, offsets), at[-1])], offsets), name)
+
+
+@operator
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int = 1,
+    dtype: Any = None,
+) -> Tensor:
+    """Cross-correlation of `x` (batch, *space, channels) with `weight` (*kernel, channels / groups, outputs)."""
+    window = _Window(x, weight.shape[:-2], strides, pads, dilations)
+    fits = weight.ndim == x.ndim and groups > 0 and x.shape[-1] == weight.shape[-2] * groups
+    require(
+        fits and weight.shape[-1] % groups == 0,
+        "conv.1",
+        f"the channels of {x} and {weight} are not in {groups} groups",
+    )
+    *kernel, depth, outputs = weight.shape
+    widen, padded = _factors("conv", x, weight, dtype), window.padded(x)
+    offsets, c = reduce_axes(kernel, "r"), te.reduce_axis((0, depth), "c")
+
+    def element(*at: Scalar) -> Any:
+        each = outputs // groups
+        channel = c if groups == 1 else (at[-1] if is_one(each) else at[-1] // each) * depth + c
+        value = padded[(at[0], *window.place(at, offsets), channel)]
+        return te.dot(widen(value), widen(weight[(*offsets, c, at[-1])]), [*offsets, c])
+
+    return te.compute((x.shape[0], *window.shape, outputs), element, "conv").astype(dtype or x.dtype)
+
+
+@operator
+def conv_transpose(
+    x: Tensor, weight: Tensor, strides: Steps = None, pads: Pads = None, dilations: Steps = None, groups: int = 1
+) -> Tensor:
+    """The transpose of `conv` with this `weight`, which is (*kernel, outputs / groups, channels). Pads crop."""
+    rank = x.ndim - 2
+    strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or [(0, 0)] * rank
+    fits = weight.ndim - 2 == len(strides) == len(dilations) == len(pads) == rank and min(groups, *strides) > 0
+    require(fits and weight.shape[-1] % groups == 0, "conv_transpose.1", f"{weight} and its attributes do not fit {x}")
+    *kernel, each, channels = weight.shape
+
+    def spaced(*at: Scalar) -> Scalar:
+        pairs = list(zip(at[1:-1], strides, strict=True))
+        value = x[(at[0], *(i // stride for i, stride in pairs), at[-1])]
+        return te.select(te.all(*(i % stride == 0 for i, stride in pairs)), value, 0)
+
+    space = [(n - 1) * stride + 1 for n, stride in zip(x.shape[1:-1], strides, strict=True)]
+    turned = reshape(flip(weight, range(rank)), [*kernel, each, groups, channels // groups])
+    turned = transpose(turned, [*range(rank), -1, -2, -3])
+    reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
+    widths = [(span - before, span - after) for span, (before, after) in zip(reach, pads, strict=True)]
+    source = te.compute((x.shape[0], *space, x.shape[-1]), spaced, "spaced")
+    source = pad(source, [(0, 0), *((max(a, 0), max(b, 0)) for a, b in widths), (0, 0)])
+    crops = [(min(a, 0), min(b, 0)) for a, b in widths]
+    return conv(source, reshape(turned, [*kernel, channels // groups, groups * each]), None, crops, dilations, groups)
+
+
+@operator
+def max_pool(
+    x: Tensor, kernel: Shape, strides: Steps = None, pads: Pads = None, dilations: Steps = None, ceil: bool = False
+) -> Tensor:
+    """The maximum of each window. With `ceil`, the last one may reach past the padding."""
+    window = _Window(x, kernel, strides, pads, dilations, ceil)
+    return window.fold("max_pool", te.max, window.padded(x, x.dtype.lowest))
+
+
+@operator
+def max_pool_indices(
+    x: Tensor, kernel: Shape, strides: Steps = None, pads: Pads = None, dilations: Steps = None, ceil: bool = False
+) -> Tensor:
+    """Where each window's first maximum is, as a row-major position among the spatial axes."""
+    window, offsets = _Window(x, kernel, strides, pads, dilations, ceil), reduce_axes(kernel, "r")
+    best, space = max_pool(x, kernel, strides, pads, dilations, ceil), x.shape[1:-1]
+
+    def element(*at: Scalar) -> Any:
+        place = [i - before for i, (before, _) in zip(window.place(at, offsets), window.pads, strict=True)]
+        value = x[(at[0], *place, at[-1])]
+        inside = te.all(*((i >= 0) & (i < n) for i, n in zip(place, space, strict=True)))
+        found = te.if_then_else(inside, (value == best[at]) | te.isnan(value), False)
+        return te.min(flat_index(place, space), offsets, where=found)
+
+    return te.compute(best.shape, element, "max_pool_indices")
+
+
+@operator
+def average_pool(
+    x: Tensor,
+    kernel: Shape,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil: bool = False,
+    count_padding: bool = False,
+) -> Tensor:
+    """The mean of each window, over the elements of `x` in it, or over those and the padding."""
+    window, y = _Window(x, kernel, strides, pads, dilations, ceil), floats(x, "average_pool")
+    ones = full((1, *x.shape[1:-1], 1), 1, y.dtype)
+    counted = window.padded(ones, int(count_padding), 0)
+    count = product(kernel) if counted is ones else window.fold("count", te.sum, counted)
+    return (window.fold("sum_pool", te.sum, window.padded(y)) / count).astype(x.dtype)
+
+
+@operator
+def norm_pool(
+    x: Tensor,
+    kernel: Shape,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil: bool = False,
+    p: float = 2,
+) -> Tensor:
+    """The `p`-norm of each window."""
+    window = _Window(x, kernel, strides, pads, dilations, ceil)
+    return p_norm(x, p, lambda powers: window.fold("sum_pool", te.sum, window.padded(powers)))
+
+
+@operator
+def local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    """`x / (bias + alpha * m) ^ beta`, where `m` is the mean square of the `size` nearest channels."""
+    y = floats(x, "local_response_norm")
+    rows = reshape(y * y, (product(x.shape[:-1]), x.shape[-1], 1))
+    mean = average_pool(rows, (size,), pads=[((size - 1) // 2, size // 2)], count_padding=True)
+    return (y / power(reshape(mean, x.shape) * alpha + bias, beta)).astype(x.dtype)

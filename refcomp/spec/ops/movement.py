@@ -1,0 +1,238 @@
+"""Operators that make, rearrange and pick elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from refcomp.spec import te
+from refcomp.spec.dtypes import INDEX, as_dtype
+from refcomp.spec.ops.base import (
+    Axes,
+    Shape,
+    axes_of,
+    axis_of,
+    broadcast,
+    flat_index,
+    is_one,
+    operator,
+    put,
+    require,
+    spread,
+    unflatten,
+)
+from refcomp.spec.tensor import Dim, Scalar, Tensor, product, surely
+
+
+def _same(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(surely(a == b) for a, b in zip(first, second, strict=True))
+
+
+@operator
+def full(shape: Shape, value: Any, dtype: Any = "float32") -> Tensor:
+    """One number everywhere."""
+    return te.compute(shape, lambda *_: te.const(value, dtype).astype(dtype), "full")
+
+
+@operator
+def arange(count: Dim, start: Any = 0, step: Any = 1, dtype: Any = "int64") -> Tensor:
+    """`count` numbers from `start`, `step` apart."""
+    exact = "float64" if as_dtype(dtype).is_float else "int64"
+    return te.compute((count,), lambda i: (i.astype(exact) * step + start).astype(dtype), "arange")
+
+
+@operator
+def extents(shape: Shape) -> Tensor:
+    """A shape as a vector of int64."""
+
+    def element(i: Scalar) -> Scalar:
+        value = te.const(0)
+        for place, extent in enumerate(shape):
+            value = te.select(i == place, extent, value)
+        return value
+
+    return te.compute((len(shape),), element, "extents")
+
+
+@operator
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """The same elements in row-major order, in another shape. One extent may be -1. It copies nothing."""
+    free = [axis for axis, extent in enumerate(shape) if type(extent) is int and extent == -1]
+    others = put(shape, free[0]) if free else shape
+    if len(free) == 1 and not surely(product(others) == 0):
+        shape = put(shape, free[0], product(x.shape, others))
+    fits = not any(surely(extent < 0) for extent in shape) and product(shape) == product(x.shape)
+    require(fits, "reshape.1", f"{x} cannot take the shape {tuple(shape)}")
+    if _same(shape, x.shape):
+        return x
+    return te.compute(shape, lambda *at: x[unflatten(flat_index(at, shape), x.shape)], "reshape")
+
+
+@operator
+def expand_dims(x: Tensor, axes: Axes) -> Tensor:
+    """Axes of extent 1, inserted so that they have these places in the result."""
+    rank = x.ndim + (len(axes) if isinstance(axes, Sequence) else 1)
+    new, old = axes_of(axes, rank), iter(x.shape)
+    return reshape(x, [1 if axis in new else next(old) for axis in range(rank)])
+
+
+@operator
+def squeeze(x: Tensor, axes: Axes = None) -> Tensor:
+    """Without some axes of extent 1, or without all of them."""
+    gone = [axis for axis in range(x.ndim) if x.shape[axis] == 1] if axes is None else axes_of(axes, x.ndim)
+    require(all(x.shape[axis] == 1 for axis in gone), "squeeze.1", f"the axes {axes} of {x} are not of extent 1")
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in gone])
+
+
+@operator
+def transpose(x: Tensor, axes: Axes = None) -> Tensor:
+    """The axes in another order, reversed by default."""
+    order = axes_of(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    require(len(order) == x.ndim, "transpose.1", f"{axes} is not an order of {x.ndim} axes")
+    if order == tuple(range(x.ndim)):
+        return x
+    shape = [x.shape[axis] for axis in order]
+    return te.compute(shape, lambda *at: x[[at[order.index(axis)] for axis in range(x.ndim)]], "transpose")
+
+
+@operator
+def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    """One axis moved, and the others in their order."""
+    order = list(range(x.ndim))
+    order.insert(axis_of(destination, x.ndim), order.pop(axis_of(source, x.ndim)))
+    return transpose(x, order)
+
+
+@operator
+def expand(x: Tensor, shape: Shape) -> Tensor:
+    """`x` broadcast together with a shape."""
+    shape = broadcast([x.shape, shape])
+    return x if _same(shape, x.shape) else te.compute(shape, lambda *at: x[spread(x.shape, at)], "expand")
+
+
+@operator
+def tile(x: Tensor, repeats: Shape) -> Tensor:
+    """Copies of `x` side by side along each axis."""
+    require(len(repeats) == x.ndim, "tile.1", f"{x} needs {x.ndim} repeats, not {len(repeats)}")
+    pairs = [extent for pair in zip(repeats, x.shape, strict=True) for extent in pair]
+    copies = te.compute(pairs, lambda *at: x[at[1::2]], "tile")
+    return reshape(copies, [product(pair) for pair in zip(repeats, x.shape, strict=True)])
+
+
+@operator
+def take_range(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+    """`count` slices along an axis, from `start` and `step` apart."""
+    axis = axis_of(axis, x.ndim)
+    ends = (start, start + (count - 1) * step)
+    whole = step == 1 and surely(start >= 0) and surely(count >= 0) and surely(start + count <= x.shape[axis])
+    inside = whole or count == 0 or (count > 0 and all(0 <= end < x.shape[axis] for end in ends))
+    require(inside, "take_range.1", f"{count} slices from {start} do not lie within axis {axis} of {x}")
+    if step == 1 and surely(count == x.shape[axis]):
+        return x
+    return te.compute(put(x.shape, axis, count), lambda *at: x[put(at, axis, at[axis] * step + start)], "slice")
+
+
+@operator
+def flip(x: Tensor, axes: Axes = None) -> Tensor:
+    """The elements in reverse order along some axes."""
+    turned = axes_of(axes, x.ndim)
+    return te.compute(
+        x.shape, lambda *at: x[[x.shape[n] - 1 - i if n in turned else i for n, i in enumerate(at)]], "flip"
+    )
+
+
+@operator
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Tensors joined along an axis."""
+    require(parts, "concat.1", "there is nothing to join")
+    first, axis = parts[0], axis_of(axis, parts[0].ndim)
+    alike = all(p.ndim == first.ndim and p.dtype is first.dtype for p in parts)
+    alike = alike and all(put(part.shape, axis) == put(first.shape, axis) for part in parts)
+    require(alike, "concat.2", f"{list(parts)} differ in more than axis {axis}")
+    parts = [part for part in parts if not surely(part.shape[axis] == 0)] or [first]
+
+    def element(at: Sequence[Scalar], start: Dim, some: Sequence[Tensor]) -> Scalar:
+        if len(some) == 1:
+            return some[0][put(at, axis, at[axis] - start)]
+        left, right = some[: len(some) // 2], some[len(some) // 2 :]
+        middle = start + sum(part.shape[axis] for part in left)
+        return te.if_then_else(at[axis] < middle, element(at, start, left), element(at, middle, right))
+
+    shape = put(first.shape, axis, sum(part.shape[axis] for part in parts))
+    return parts[0] if len(parts) == 1 else te.compute(shape, lambda *at: element(at, 0, parts), "concat")
+
+
+@operator
+def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", value: Any = 0) -> Tensor:
+    """Elements added before and after each axis: a `value`, or by "edge", "reflect" or "wrap". Negative widths crop."""
+    require(len(widths) == x.ndim, "pad.1", f"{x} needs {x.ndim} pairs of widths, not {len(widths)}")
+    require(mode in ("constant", "edge", "reflect", "wrap"), "pad.2", f"there is no mode {mode!r}")
+    for axis, (before, after) in enumerate(widths):
+        x = take_range(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+    grown = {axis: (max(pair[0], 0), max(pair[1], 0)) for axis, pair in enumerate(widths) if max(pair) > 0}
+    require(mode == "constant" or all(x.shape[axis] > 0 for axis in grown), "pad.3", f"{x} has nothing to repeat")
+
+    def element(*at: Scalar) -> Scalar:
+        place, inside = list(at), []
+        for axis, (before, after) in grown.items():
+            i, n = at[axis] - before, x.shape[axis]
+            inside += [at[axis] >= before] * bool(before > 0) + [at[axis] < n + before] * bool(after > 0)
+            if mode == "reflect":
+                i = 0 if is_one(n) else n - 1 - abs(i % (2 * n - 2) - (n - 1))
+            place[axis] = i % n if mode == "wrap" else i if mode == "constant" else te.max(te.min(i, n - 1), 0)
+        if mode != "constant":
+            return x[place]
+        fill = value[(0,) * value.ndim] if isinstance(value, Tensor) else te.const(value, x.dtype)
+        return te.if_then_else(te.all(*inside), x[place], fill.astype(x.dtype))
+
+    shape = [extent + sum(grown.get(axis, ())) for axis, extent in enumerate(x.shape)]
+    return te.compute(shape, element, "pad") if grown else x
+
+
+@operator
+def triangle(x: Tensor, k: Dim = 0, upper: bool = True) -> Tensor:
+    """Zero below diagonal `k` of the last two axes, or above it."""
+    require(x.ndim >= 2, "triangle.1", f"{x} is not a matrix")
+    side = 1 if upper else -1
+    return te.compute(x.shape, lambda *at: te.select((at[-1] - at[-2] - k) * side >= 0, x[at], 0), "triangle")
+
+
+def wrapped(index: Scalar, extent: Dim) -> Scalar:
+    """An index from a tensor, where a negative one counts from the end. One out of range traps when it is used."""
+    require(index.dtype.is_int, "index.1", f"indices must be integers, not {index.dtype}")
+    index = index.astype(INDEX)
+    return te.select(index < 0, index + extent, index)
+
+
+@operator
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """The slices along an axis that `indices` names."""
+    axis = axis_of(axis, x.ndim)
+    end = axis + indices.ndim
+
+    def element(*at: Scalar) -> Scalar:
+        return x[(*at[:axis], wrapped(indices[spread(indices.shape, at[axis:end])], x.shape[axis]), *at[end:])]
+
+    return te.compute(put(x.shape, axis, *indices.shape), element, "gather")
+
+
+@operator
+def gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """For each element of `indices`, the element of `x` at its place, but at that index along an axis."""
+    require(x.ndim == indices.ndim, "gather_elements.1", f"{x} and {indices} differ in rank")
+    axis = axis_of(axis, x.ndim)
+    return te.compute(indices.shape, lambda *at: x[put(at, axis, wrapped(indices[at], x.shape[axis]))], "gather")
+
+
+@operator
+def gather_nd(x: Tensor, indices: Tensor, batch: int = 0) -> Tensor:
+    """The slices that the rows of `indices` name, after `batch` axes that both share."""
+    fits = 0 <= batch < indices.ndim and indices.shape[-1] + batch <= x.ndim
+    require(fits, "gather_nd.1", f"the rows of {indices} are not indices of {x}")
+    depth, rows = int(indices.shape[-1]), indices.ndim - 1
+
+    def element(*at: Scalar) -> Scalar:
+        picked = [wrapped(indices[(*at[:rows], part)], x.shape[batch + part]) for part in range(depth)]
+        return x[(*spread(x.shape[:batch], at[:batch]), *picked, *at[rows:])]
+
+    return te.compute((*indices.shape[:-1], *x.shape[batch + depth :]), element, "gather")

@@ -1,0 +1,71 @@
+"""Shows a func's steps: as coloured diffs in a terminal, or as one self-contained page."""
+
+from __future__ import annotations
+
+import html
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from refcomp.spec.ir import Func
+from refcomp.view.picture import Pictures
+
+Steps = Sequence[tuple[str, Func]]
+"""A title and the func after it, starting with the func as written."""
+
+_CONTEXT = 2
+_EXAMPLE_SIZE = 24
+
+
+def diff(before: Func, after: Func) -> list[tuple[str, str]]:
+    """The lines of both, each marked " ", "-" or "+". A line whose indentation alone has changed counts as kept."""
+    old, new = (str(func).split("\n")[1:] for func in (before, after))
+    matcher = SequenceMatcher(None, [line.strip() for line in old], [line.strip() for line in new], autojunk=False)
+    lines = []
+    for tag, old_start, old_stop, start, stop in matcher.get_opcodes():
+        lines += [("-", line) for line in old[old_start:old_stop] if tag != "equal"]
+        lines += [(" " if tag == "equal" else "+", line) for line in new[start:stop]]
+    return lines
+
+
+def _diffs(steps: Steps) -> Iterator[tuple[str, Func, list[tuple[str, str]]]]:
+    for position, (title, func) in enumerate(steps):
+        yield title, func, diff(steps[max(position - 1, 0)][1], func)
+
+
+def coloured(steps: Steps) -> Iterator[Any]:
+    """For each step, a rich Text of the lines that it changed and a few around them."""
+    from rich.text import Text
+
+    for position, (title, _, lines) in enumerate(_diffs(steps)):
+        text = Text.assemble((f"{position}. {title}", "bold"))
+        near = {at + by for at, (mark, _) in enumerate(lines) if mark != " " for by in range(-_CONTEXT, _CONTEXT + 1)}
+        for at, (mark, line) in enumerate(lines):
+            if at in near or position == 0:
+                text.append(f"\n{mark} {line}", {"+": "green", "-": "red"}.get(mark))
+            elif at + 1 in near:
+                text.append("\n  ...", "dim")
+        yield text if near or position == 0 else text.append("\n  no change", "dim")
+
+
+def page(steps: Steps, sizes: Mapping[str, int] | None = None) -> str:
+    """An HTML document that loads nothing else. A size that is not given gets a small value within its range."""
+    every = {size for _, func in steps for size in func.sizes}
+    example = {size.name: max(size.least, min(size.bound or 0, _EXAMPLE_SIZE)) for size in every}
+    pictures = Pictures(dict(sorted((example | dict(sizes or {})).items())))
+    shown = [{"title": title, "lines": lines, "panels": pictures.of(func)} for title, func, lines in _diffs(steps)]
+    data = {"steps": shown, "sizes": pictures.sizes, "tables": [json.loads(table) for table in pictures.tables]}
+    assets = {name: (files(__name__) / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
+    embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that no name can end the script
+    return Template(assets.pop("html")).substitute(assets, name=html.escape(steps[0][1].name), data=embedded)
+
+
+def notebook(steps: Steps) -> str:
+    """The page in a frame of its own, for `_repr_html_`."""
+    style = "width: 100%; height: 760px; border: 0"
+    return (
+        f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{html.escape(page(steps))}"></iframe>'
+    )

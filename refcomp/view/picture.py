@@ -1,0 +1,151 @@
+"""Works out which iterations and threads touch each element in a corner of each buffer, without running anything."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from refcomp.interp.values import evaluate
+from refcomp.spec.access import Access, accesses
+from refcomp.spec.affine import interval
+from refcomp.spec.expr import Const, Expr, Var, substitute, variables
+from refcomp.spec.ir import Func
+
+SIDE = 32
+"""A picture has at most this many rows and columns, from a buffer's last two axes that are longer than 1."""
+POINTS = 1 << 17
+"""The most iterations followed for one access."""
+
+
+@dataclass(frozen=True)
+class _Touches:
+    """For each loop or GPU axis, rows of (cell, first value, last value). `doubt` says why some may be missing."""
+
+    cells: np.ndarray
+    who: dict[str, np.ndarray]
+    doubt: str = ""
+
+
+def _shown_axes(shape: tuple[int, ...]) -> list[int]:
+    return [axis for axis, extent in enumerate(shape) if extent > 1][-2:]
+
+
+def _window(shape: tuple[int, ...]) -> list[int]:
+    return [min(extent, SIDE if axis in _shown_axes(shape) else 1) for axis, extent in enumerate(shape)]
+
+
+def _counts(extents: Mapping[Var, Expr]) -> dict[Var, int]:
+    ranges: dict[Var, tuple[int, int]] = {}
+    for var, extent in extents.items():
+        ranges[var] = 0, interval(extent, ranges)[1] - 1
+    return {var: max(last + 1, 0) for var, (_, last) in ranges.items()}
+
+
+def _trimmed(counts: dict[Var, int], indices: tuple[Expr, ...], window: list[int]) -> dict[Var, int]:
+    """Counts without later iterations that provably miss the window."""
+    ranges = {var: (0, count - 1) for var, count in counts.items()}
+    for var in counts:
+        while (last := ranges[var][1]) > 0:
+            later = ranges | {var: (last // 2 + 1, last)}
+            if all(interval(index, later)[0] < side for index, side in zip(indices, window, strict=True)):
+                break
+            ranges[var] = 0, last // 2
+    return {var: last + 1 for var, (_, last) in ranges.items()}
+
+
+def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _Touches:
+    nothing = np.zeros(0, np.int64)
+    if not all(map(access.is_static, access.indices)):
+        return _Touches(nothing, {}, "accesses whose indices depend on data are left out")
+    extents = {loop.var: substitute(loop.extent, sizes) for loop in access.loops}
+    counts, indices = _counts(extents), substitute(access.indices, sizes)
+    if not all(counts.values()) or not all(window):
+        return _Touches(nothing, {})
+    conditions = [substitute(condition, sizes) for condition in access.conditions if access.is_static(condition)]
+    doubt = "conditions on data are taken to hold" * (len(conditions) < len(access.conditions))
+    conditions += [var < extent for var, extent in extents.items() if variables(extent)]
+    used = variables([*indices, *conditions])
+    grid = {var: count for var, count in _trimmed(counts, indices, window).items() if var in used}
+    for var in grid:
+        while prod(grid.values()) > POINTS and grid[var] > 1:
+            grid[var] //= 2
+            doubt = "only the first iterations are drawn"
+    shape = [count for count in grid.values() if count > 1]
+    axes = iter(np.indices(shape, sparse=True))
+    values = {var: next(axes) if count > 1 else 0 for var, count in grid.items()}
+    cell, inside = np.zeros(shape, np.int64), np.ones(shape, bool)
+    for condition in conditions:
+        inside = inside & evaluate(condition, values)
+    for index, side in zip(indices, window, strict=True):
+        at = evaluate(index, values)
+        cell, inside = cell * side + at, inside & (at >= 0) & (at < side)
+    cell, who = np.asarray(cell)[inside], {}
+    cells = np.unique(cell)
+    for loop in access.loops:
+        if loop.var in grid:
+            span = grid[loop.var]
+            found, value = np.divmod(np.unique(cell * span + np.broadcast_to(values[loop.var], shape)[inside]), span)
+            rows = [found, value, value]
+        else:
+            rows = [cells, cells * 0, cells * 0 + counts[loop.var] - 1]
+        if not loop.var.name.startswith("."):
+            who[loop.thread or loop.var.name] = np.stack(rows, 1)
+    return _Touches(cells, who, doubt)
+
+
+def _runs(rows: Iterable[np.ndarray], count: int) -> list[tuple[int, ...]]:
+    """For each cell, its values as (first, last, first, last, ...)."""
+    runs: list[list[int]] = [[] for _ in range(count)]
+    table = np.concatenate(list(rows))
+    for cell, first, last in table[np.lexsort((table[:, 1], table[:, 0]))].tolist():
+        if (found := runs[cell]) and first <= found[-1] + 1:
+            found[-1] = max(found[-1], last)
+        else:
+            found += first, last
+    return [tuple(found) for found in runs]
+
+
+class Pictures:
+    """The pictures of several funcs. Most steps leave most of them alone, so each table is kept once, as JSON."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = sizes
+        self.tables: dict[str, int] = {}
+        self._known: dict[Any, _Touches] = {}
+
+    def _table(self, rows: Iterable[np.ndarray], count: int) -> int:
+        palette: dict[tuple[int, ...], int] = {}
+        cells = [palette.setdefault(run, len(palette)) for run in _runs(rows, count)]
+        return self.tables.setdefault(json.dumps({"cells": cells, "sets": list(palette)}), len(self.tables))
+
+    def of(self, func: Func) -> list[dict[str, Any]]:
+        """A panel for the reads of each buffer, and one for its writes."""
+        sizes = {size: Const(self.sizes[size.name]) for size in func.sizes}
+        groups: dict[Any, list[Access]] = {}
+        for access in accesses(func):
+            groups.setdefault((access.buffer, access.writes), []).append(access)
+        panels = []
+        for (buffer, writes), group in groups.items():
+            shape = tuple(max(int(evaluate(extent, {})), 0) for extent in substitute(buffer.shape, sizes))
+            window, found = _window(shape), []
+            for access in group:
+                key = shape, access.indices, access.conditions, *[(n.var, n.extent, n.thread) for n in access.loops]
+                if key not in self._known:
+                    self._known[key] = _touches(access, sizes, window)
+                found.append(self._known[key])
+            names = dict.fromkeys(name for each in found for name in each.who)
+            touched = (np.stack([each.cells, each.cells * 0, each.cells * 0], 1) for each in found)
+            panels.append(
+                {
+                    **{"name": buffer.name, "scope": buffer.scope, "writes": writes, "shape": shape, "window": window},
+                    "touched": self._table(touched, prod(window)),
+                    "who": [(n, self._table((t.who[n] for t in found if n in t.who), prod(window))) for n in names],
+                    "doubts": sorted({each.doubt for each in found if each.doubt}),
+                }
+            )
+        return panels
