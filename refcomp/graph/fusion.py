@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from refcomp.gate import replay
 from refcomp.graph.folding import worth_folding
-from refcomp.schedule import Schedule, patterns
+from refcomp.schedule import patterns
 from refcomp.spec import ops
-from refcomp.spec.expr import Expr, Load, Op, variables
+from refcomp.spec.expr import Buffer, Expr, Load, Op, Var, substitute, variables
 from refcomp.spec.graph import Graph, call, mapped, trace
-from refcomp.spec.ir import Block, Func, statements
-from refcomp.spec.node import find
+from refcomp.spec.ir import Func, Store
+from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.ops.base import is_one
 from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 
@@ -128,11 +129,27 @@ def _join(member: _Member, readers: Sequence[_Member]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _inlined(func: Func, blocks: tuple[str, ...], check: bool) -> Func:
-    schedule = Schedule(func, replay=check)
-    for name in blocks:
-        schedule.compute_inline(schedule.get_block(name))
-    return schedule.func
+def _inlined(func: Func, gone: tuple[bool, ...], check: bool) -> Func:
+    """Put the expression of each nest that is `gone` wherever its result is read."""
+    stores: dict[Buffer, Store] = {}
+
+    def expand(node: Node) -> Node | None:
+        if isinstance(node, Load) and (store := stores.get(node.buffer)):
+            return substitute(store.value, dict(zip(find(store.indices, Var), node.indices, strict=True)))
+        return None
+
+    body = []
+    for nest, inline in zip(func.body, gone, strict=True):
+        nest = rewrite(nest, expand)
+        if inline:
+            (store,) = find(nest, Store)
+            stores[store.buffer] = store
+        else:
+            body.append(nest)
+    fused = func.but(body=tuple(body), scratch=tuple(buffer for buffer in func.scratch if buffer not in stores))
+    if check:
+        replay(func, fused, True, "fusion")
+    return fused
 
 
 def _func(kernel: _Kernel, check: bool) -> tuple[Func, list[Tensor]]:
@@ -144,10 +161,8 @@ def _func(kernel: _Kernel, check: bool) -> tuple[Func, list[Tensor]]:
     labels = [*(f"x{place}" for place in range(len(inputs))), *["y"] * len(outputs), *names]
     title = "_".join(list(dict.fromkeys(names))[:4])
     func = make_func(title, [*inputs, *outputs], [member.stage for member in members], labels)
-    nests = zip(members, func.body, strict=False)
-    gone = [block for member, nest in nests if member not in member.hosts for block in statements(nest)]
-    blocks = tuple(block.name for block in gone if isinstance(block, Block))
-    return _inlined(func, blocks, check) if blocks else func, inputs
+    gone = tuple(member not in member.hosts for member in members)
+    return _inlined(func, gone, check) if any(gone) else func, inputs
 
 
 def _maker(tensor: Tensor) -> Origin | Stage | None:
