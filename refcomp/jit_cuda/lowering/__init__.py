@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from refcomp.jit_cuda.lowering.launches import form_launches
-from refcomp.jit_cuda.lowering.reductions import reduce_across_threads
+from refcomp.jit_cuda.lowering.reductions import park_reductions, reduce_across_threads
 from refcomp.jit_cuda.target import Gpu
 from refcomp.jit_cuda.vectors import unswitch_vectors
 from refcomp.schedule.lowering import erase_blocks, guard_accesses, place_allocations, simplify_func
@@ -15,6 +15,7 @@ from refcomp.spec.backend import Pass
 def passes(target: Gpu) -> tuple[Pass, ...]:
     """The passes, in order. Only the last changes what a bound loop means."""
     return (
+        Pass("park_reductions", park_reductions),
         Pass("erase_blocks", erase_blocks),
         Pass("place_allocations", place_allocations),
         Pass("guard_accesses", guard_accesses),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from refcomp.analysis import prove
-from refcomp.jit_cuda.lowering.common import allocated, clash, move
+from refcomp.jit_cuda.lowering.common import allocated, carries, clash, move, results, serial
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import DType
@@ -15,6 +15,7 @@ from refcomp.spec.ir import (
     For,
     Func,
     If,
+    LoopKind,
     Stmt,
     Store,
     fresh,
@@ -24,6 +25,21 @@ from refcomp.spec.ir import (
     unique_names,
 )
 from refcomp.spec.node import Node, map_children, rewrite
+
+_ASKS_FOR = "reduce_across"
+
+
+def park_reductions(func: Func) -> Func:
+    """Make a `threadIdx` loop over a reduce axis serial, and note its axis: only in a block may an init stand there."""
+    inits = [access for access in accesses(func) if access.in_init and access.writes]
+    summed = {var for init in inits for var in variables(init.conditions) - variables(init.indices)}
+
+    def park(node: Node) -> Node | None:
+        if isinstance(node, For) and node.thread in THREAD_AXES and node.var in summed:
+            return serial(node).but(notes=((_ASKS_FOR, node.thread),))
+        return None
+
+    return rewrite(func, park)
 
 
 def reduce_across_threads(func: Func) -> Func:
@@ -38,6 +54,9 @@ def reduce_across_threads(func: Func) -> Func:
                     name = fresh(f"{access.buffer.name}_part", taken)
                     taken.add(name)
                     return visit(_as_tree(node, threads, access, len(outer), guard, name), outer)
+        if isinstance(node, For) and (axis := dict(node.notes).get(_ASKS_FOR)):
+            node = node.but(notes=())
+            node = node if carries(node, outer, results(node)) else node.but(kind=LoopKind.BOUND, thread=axis)
         within = (*outer, node) if isinstance(node, For) else outer
         return map_children(node, lambda child: visit(child, within)) if inner(node) else node
 
@@ -46,9 +65,10 @@ def reduce_across_threads(func: Func) -> Func:
 
 def _thread_loop(loop: For) -> For | None:
     """The thread loop that `loop` is, or that it holds alone through serial loops."""
-    while not loop.concurrent and len(loop.body) == 1 and isinstance(loop.body[0], For):
-        loop = loop.body[0]
-    return loop if loop.thread in THREAD_AXES else None
+    if loop.thread in THREAD_AXES or _ASKS_FOR in dict(loop.notes):
+        return loop
+    alone = not loop.concurrent and len(loop.body) == 1
+    return _thread_loop(loop.body[0]) if alone and isinstance(loop.body[0], For) else None
 
 
 def _split_loops(write: Access, depth: int) -> tuple[list[For], list[For]]:
