@@ -4,13 +4,14 @@ import itertools
 import operator
 import random
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import refcomp
 from refcomp.gate.sampling import Slice
-from refcomp.interp import Program, loops, plan, run
+from refcomp.interp import Program, debugger, loops, plan, run
 from refcomp.interp.program import IEEE
 from refcomp.spec.dtypes import F32, I32, I64
 from refcomp.spec.expr import Buffer, Const, Load, Op, Var, cast, op
@@ -33,7 +34,7 @@ class Walker:
         self.func = func
         self.memory = {buffer: {} for buffer in func.scratch}
         self.memory |= {param: dict(np.ndenumerate(array)) for param, array in zip(func.params, arrays, strict=True)}
-        self.running = []
+        self.running, self.stores = [], []
         self.clashes, self.carried = set(), set()
 
     def touch(self, node, env, writes):
@@ -79,7 +80,10 @@ class Walker:
             match stmt:
                 case Store(buffer, _, value):
                     result = self.value(value, env)
-                    self.memory[buffer][self.touch(stmt, env, True)] = result
+                    self.memory[buffer][at := self.touch(stmt, env, True)] = result
+                    self.stores.append(
+                        (buffer, at, result, {loop.var.name: env[loop.var] for loop, *_ in self.running})
+                    )
                 case For(var, extent, within):
                     self.running.append((stmt, {}, {}))
                     for count in range(self.value(extent, env)):
@@ -209,6 +213,26 @@ def arguments(func, seed):
     return arrays
 
 
+def check_debugger(func, seed, stores):
+    """Watch the element of some store, and stop at the first store that has made it what that one did."""
+    buffer, at, value, loops = stores[seed % len(stores)]
+    name = f"{buffer.name}[{at[0]}, {at[1]}]"
+    watched = debugger.watch(func, arguments(func, seed), {}, name).stores
+    assert [(w.value, w.loops) for w in watched] == [store[2:] for store in stores if store[:2] == (buffer, at)], seed
+    if buffer not in func.params:
+        return
+    state = dict(zip(func.params, arguments(func, seed), strict=True))
+    for store in stores:
+        if store[0] in state:
+            state[store[0]][store[1]] = store[2]
+        if state[buffer][at] == value:
+            loops = store[3]
+            break
+    stopped = debugger.stop(func, arguments(func, seed), {}, None, f"{name} == {value.item()!r}", 1)
+    assert stopped.loops == loops, seed
+    assert all(np.array_equal(stopped.buffers[param.name], state[param]) for param in state), seed
+
+
 def check(seed):
     """What the walker made of one program, once the interpreter has agreed."""
     func = Generator(seed).func()
@@ -231,6 +255,12 @@ def check(seed):
         return "overflow"
     wanted = np.random.default_rng(seed).random((SIDE, SIDE)) < 0.06
     sliced = Slice(Program(func, {}), {2: wanted, 3: wanted}).run(arrays, IEEE, None)
+    if seed % 3 == 0 and walker.stores:
+        check_debugger(func, seed, walker.stores)
+    trials = [np.array([-array, array, array.T] if array.ndim > 1 else [array] * 3) for array in arrays]
+    with suppress(refcomp.Trap):  # other data may take another branch
+        Program(func, {}).run(trials, trials=3)
+        assert all(np.array_equal(trial[1], want) for trial, want in zip(trials[2:], wants, strict=True)), seed
     run(func, arrays)
     for want, whole, part in zip(wants, arrays[2:], sliced[2:], strict=True):
         assert np.array_equal(whole, want), f"seed {seed}\n{func}"

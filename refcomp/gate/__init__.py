@@ -30,11 +30,12 @@ SHOWN_LINES = 40
 
 
 def verify(first: Any, second: Any) -> Verdict:
-    """Whether two funcs, or two graphs, are equal over the reals, with integers wrapping. A trap is a difference."""
-    funcs, terms = _as_funcs(first, second, VERIFY)
-    if isinstance(first, Func):
-        for func in funcs:
-            validate(func)
+    """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping. A trap is a difference."""
+    programs = [getattr(program, "func", program) for program in (first, second)]
+    for program in programs:
+        if isinstance(program, Func):
+            validate(program)
+    funcs, terms = _as_funcs(programs, VERIFY)
     return compare(*funcs, terms)
 
 
@@ -43,7 +44,7 @@ def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
 
     The verdict is falsy if nothing could be compared, as when `before` traps on every input.
     """
-    funcs, terms = _as_funcs(before, after, replace(REPLAY, exact=exact))
+    funcs, terms = _as_funcs([before, after], replace(REPLAY, exact=exact))
     if (verdict := compare(*funcs, terms)).witness:
         changed = "bits" if exact else "meaning"
         raise CompilerBug(
@@ -87,18 +88,19 @@ def _matched(func: Func, sizes: tuple[tuple[str, int], ...]) -> Slice:
     return Slice(program, choose_sample(program.plan, MATCH_BUDGET) if program.plan.cost.work > MATCH_BUDGET else None)
 
 
-def _as_funcs(first: Any, second: Any, terms: Terms) -> tuple[tuple[Func, Func], Terms]:
-    if isinstance(first, Func) and isinstance(second, Func):
-        return (first, second), terms
-    from refcomp.gate.graphs import as_funcs
-    from refcomp.spec.graph import Graph
+def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func], Terms]:
+    """A graph becomes a func of its inputs, outputs and constants. A func beside it gets the constants too."""
+    if graphs := [program for program in programs if not isinstance(program, Func)]:
+        from refcomp.gate.graphs import as_funcs
+        from refcomp.spec.graph import Graph
 
-    if not (isinstance(first, Graph) and isinstance(second, Graph)):
-        raise Error(
-            f"only two funcs or two graphs can be compared, not {type(first).__name__} and {type(second).__name__}"
-        )
-    funcs, constants = as_funcs([first, second])
-    return (funcs[0], funcs[1]), replace(terms, constants=constants)
+        for graph in graphs:
+            if not isinstance(graph, Graph):
+                raise Error(f"only a func, a Schedule or one graph can be compared, not {type(graph).__name__}")
+        funcs, constants = as_funcs(graphs)
+        extra, terms = tuple(funcs[0].params[at] for at in constants), replace(terms, constants=constants)
+        programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
+    return (programs[0], programs[1]), terms
 
 
 def _reproducer(before: Any, after: Any) -> str:

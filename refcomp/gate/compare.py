@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from refcomp.gate import inputs
-from refcomp.gate.inputs import FIELD, Limits
+from refcomp.gate.inputs import BORDERLINE, FIELD, Limits
 from refcomp.gate.numbers import Enclosure, Field, separated
 from refcomp.gate.sampling import Slice, Wanted, choose_sample
 from refcomp.gate.verdict import Verdict, Witness
@@ -63,6 +65,17 @@ class Subject:
             self.constants[at] if at in self.constants else inputs.draw(shape, param.dtype, kind, limit, at)
             for at, (param, shape, limit) in enumerate(zip(self.func.params, self.shapes, limits, strict=True))
         ]
+
+    def run_together(self, kinds: Sequence[str], limits: Limits) -> None:
+        """Find the outcomes on floats in one run, if the func is so small that this is quicker and nothing traps."""
+        cost = self.slice.program.plan.cost
+        kinds = [kind for kind in kinds if ("ieee", kind, limits) not in self.outcomes]
+        if len(kinds) > 1 and cost.work < cost.steps * STEP_WORK and sum(map(prod, self.shapes)) < REMEMBERED_ELEMENTS:
+            stacked = [np.array(each) for each in zip(*(self.inputs(kind, limits) for kind in kinds), strict=True)]
+            with suppress(Trap):
+                results = self.slice.run(stacked, IEEE, TRIP_LIMIT, len(kinds))
+                for at, kind in enumerate(kinds):
+                    self.outcomes["ieee", kind, limits] = Outcome([array[at, ...] for array in results])
 
     def outcome(self, system: str, kind: str, limits: Limits) -> Outcome:
         """The result with floats that are "ieee", "field", "bounded" or "wide"."""
@@ -132,6 +145,8 @@ class Trial:
         self.wanted: Wanted | None = None
         self.notes: list[str] = []
         self.limits: dict[str, Limits] = {}
+        self.borders = () if terms.trusts_first else inputs.borders(funcs)
+        self.ladder = list(inputs.limit_ladder(funcs[0], self.subjects[0].slice.program.sizes))
 
     def decide(self) -> Verdict:
         """Sample if need be, and compare."""
@@ -152,9 +167,12 @@ class Trial:
         if self._work() > self.terms.refusal:
             return self._verdict(False, "even a sample is too much work to interpret")
         kinds = inputs.KINDS + (inputs.ORDERED_KINDS if inputs.picks_by_order(self.funcs[0]) else ())
+        kinds += (BORDERLINE,) if self.borders else ()
         if self.wanted is not None:
             kinds = tuple(kind for kind in ("signed", "rising", "special") if kind in kinds)
             kinds = kinds[: max(1, 4 * self.terms.budget // self._work())]
+        for subject in self.subjects:
+            subject.run_together([kind for kind in kinds if kind != BORDERLINE], self.ladder[0])
         with np.errstate(all="ignore"):
             return self._compare(kinds)
 
@@ -188,9 +206,8 @@ class Trial:
 
     def _on_floats(self, kind: str) -> list[Outcome]:
         """Both outcomes, on the widest range of integers that the programs accept."""
-        program = self.subjects[0].slice.program
-        for limits in inputs.limit_ladder(self.funcs[0], program.sizes):
-            self.limits[kind] = limits
+        for limits in self.ladder:
+            self.limits[kind] = tuple(limit or self.borders for limit in limits) if kind == BORDERLINE else limits
             pair = self._pair("ieee", kind)
             if not pair[0].trap or not (pair[1].trap or self.terms.trusts_first):
                 break

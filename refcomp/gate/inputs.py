@@ -1,4 +1,4 @@
-"""The sizes and inputs that programs are compared on. They depend on nothing but the signature."""
+"""The sizes and inputs that programs are compared on. They are seeded, so a verdict can be repeated."""
 
 from __future__ import annotations
 
@@ -12,21 +12,24 @@ import numpy as np
 from refcomp.gate.numbers import HALF
 from refcomp.interp.values import evaluate
 from refcomp.spec.access import accesses
-from refcomp.spec.dtypes import BOOL, DType
-from refcomp.spec.expr import Buffer, Load, Op, Var
+from refcomp.spec.dtypes import BOOL, INDEX, DType
+from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var
 from refcomp.spec.ir import Func, While, statements
 from refcomp.spec.node import find
 
 KINDS = ("signed", "random", "special")
 ORDERED_KINDS = ("rising", "falling", "one-spike")
 """For programs that pick among values: negative with each row's last the largest, the opposite, and one large value."""
+BORDERLINE = "borderline"
+"""Many ties, and values at and beside the constants that the programs compare data with."""
 FIELD = "finite-field"
 PERIOD = 65521
 """Larger inputs repeat after this many elements. It is prime, so that no two rows are alike."""
 MOST_AT_BOUND = 1 << 22
 
-Limits = tuple[int | None, ...]
-"""For each integer parameter, a number that its elements stay below and not under 0, or None."""
+Limit = int | tuple[float, ...] | None
+Limits = tuple[Limit, ...]
+"""For each parameter, a number that its integers stay below and not under 0, or the values to draw from, or None."""
 
 
 def size_choices(sizes: Sequence[Var], params: Sequence[Buffer]) -> list[dict[str, int]]:
@@ -56,6 +59,15 @@ def picks_by_order(func: Func) -> bool:
     return bool(find([*choosing, *conditions], Load))
 
 
+def borders(funcs: Sequence[Func]) -> tuple[float, ...]:
+    """The values of BORDERLINE inputs, or none if nothing turns on data."""
+    choices = [node for node in find(funcs, Op) if node.name in ("min", "max", *COMPARISONS)]
+    choices = [node for node in choices if node.args[0].dtype is not INDEX or find(node, Load)]
+    found = {arg.value for node in choices for arg in node.args if isinstance(arg, Const)}
+    near = {value + step for value in found if abs(value) < 1 << 15 or type(value) is int for step in (-1, 0, 1)}
+    return tuple(sorted(near | {-1, 1, 2})) if choices else ()
+
+
 def limit_ladder(func: Func, sizes: dict[Var, int]) -> Iterator[Limits]:
     """Ever narrower ranges for the integer inputs, for a func that uses them as indices or to end a loop."""
     steering: dict[Buffer, int] = {}
@@ -75,7 +87,7 @@ def limit_ladder(func: Func, sizes: dict[Var, int]) -> Iterator[Limits]:
         yield (None,) * len(func.params)
 
 
-def draw(shape: tuple[int, ...], dtype: DType, kind: str, limit: int | None, seed: int) -> np.ndarray:
+def draw(shape: tuple[int, ...], dtype: DType, kind: str, limit: Limit, seed: int) -> np.ndarray:
     """A read-only input."""
     count = prod(shape)
     if dtype.is_float and kind in ("rising", "falling"):
@@ -88,12 +100,15 @@ def draw(shape: tuple[int, ...], dtype: DType, kind: str, limit: int | None, see
 
 
 @lru_cache(maxsize=256)
-def _pattern(count: int, dtype: DType, kind: str, limit: int | None, seed: int) -> np.ndarray:
+def _pattern(count: int, dtype: DType, kind: str, limit: Limit, seed: int) -> np.ndarray:
     rng = np.random.default_rng([seed, *kind.encode()])
     if dtype is BOOL:
         return rng.random(count) < {"rising": 0.02, "falling": 0.98}.get(kind, 0.5)
     if dtype.is_float and kind == FIELD:
         return rng.integers(-HALF, HALF + 1, count)
+    if isinstance(limit, tuple):
+        held = np.array([value for value in limit if dtype.lowest <= value <= dtype.highest], object)
+        return rng.choice(held, count).astype(np.float64 if dtype.is_float else object).astype(dtype.numpy)
     if dtype.is_int and limit is not None:
         distinct = kind != "random"  # a scatter may need its indices to differ
         flat = (

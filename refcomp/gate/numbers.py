@@ -156,6 +156,7 @@ class Enclosure(Floats):
             near = np.abs(np.cos(values[0]) if name == "tan" else values[1]) < errors[-1]
             jumps = name in ("mod", "floormod") and (errors[0] + errors[1]) * 2 > np.abs(values[1])
             spread = np.where(near | jumps, np.inf, spread)
+            self.unsure |= name != "tan" and not values[1].all()
         return spread + own * ELEMENTARY_ULPS + TINY * (own > 0)
 
     def _decide(self, op: Op, values: Sequence[Array], errors: Sequence[Array]) -> Array:

@@ -205,7 +205,9 @@ class Slice:
         func, sizes = self.program.func, {var.name: size for var, size in self.program.sizes.items()}
         self.program = Program(func, sizes, Demand(self.program.plan, wanted).only, lessons)
 
-    def run(self, inputs: Sequence[np.ndarray], floats: Floats, trip_limit: int | None) -> list[np.ndarray]:
+    def run(
+        self, inputs: Sequence[np.ndarray], floats: Floats, trip_limit: int | None, trials: int = 1
+    ) -> list[np.ndarray]:
         """The parameters after a run. A cut that took a buffer for private, wrongly, is made again."""
         func = self.program.func
         while True:
@@ -215,7 +217,7 @@ class Slice:
             ]
             demotions = self.program.lessons.demotions.total()
             try:
-                self.program.run(arrays, floats, trip_limit)
+                self.program.run(arrays, floats, trip_limit, trials)
             except Trap:
                 if self.wanted is None or self.program.lessons.demotions.total() == demotions:
                     raise

@@ -1,7 +1,6 @@
 """The interpreter: it runs any valid program, and traps where the program has no meaning."""
 
-from refcomp.interp.observe import Event
 from refcomp.interp.program import Program, run
 from refcomp.interp.tensor_core import mma
 
-__all__ = ["Event", "Program", "mma", "run"]
+__all__ = ["Program", "mma", "run"]

@@ -10,9 +10,9 @@ import numpy as np
 from refcomp.interp.expressions import Compute, Scope, Step, after
 from refcomp.interp.loops import along, thread_level
 from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import FILLING, Memory, Site
+from refcomp.interp.memory import FILLING, Memory, Site, Sum
 from refcomp.interp.races import Level
-from refcomp.interp.reference import Prelude, Sum
+from refcomp.interp.reference import Prelude
 from refcomp.interp.tensor_core import mma
 from refcomp.interp.values import Value, element, evaluate, pick
 from refcomp.spec.access import accesses, address, inline_call, strides
@@ -54,7 +54,7 @@ class Issue:
             for tile, slots in zip(call.tiles, self.starts, strict=True)
         ]
         values = {Var(f"#{slot}"): Sum(((slot, 1),)) for slot, _ in self.prelude}
-        within = replace(scope, values={**scope.values, **values}, call=call)
+        within = scope._replace(values={**scope.values, **values}, call=call)
         body = inline_call(call.but(tiles=tuple(self.tiles)))
         for buffer in self.instruction.body.scratch:
             body = (Alloc(buffer, body),)
@@ -171,7 +171,7 @@ class Issue:
         row, (depth,) = store.indices[0], set(indices[0]) - set(store.indices)
         slots = [scope.frame.slot(), scope.frame.slot()]
         axes = [Var("#row"), Var("#column")]
-        scope = replace(scope, values={**scope.values, **{v: Sum(((s, 1),)) for v, s in zip(axes, slots, strict=True)}})
+        scope = scope._replace(values={**scope.values, **{v: Sum(((s, 1),)) for v, s in zip(axes, slots, strict=True)}})
         operands = []
         for tile, param, used, first in zip(self.tiles, body.params, indices, (row, depth, row), strict=True):
             order = 1 if used[0] == first else -1

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from refcomp.interp.expressions import Observer, Scope, Step
 from refcomp.interp.machine import Machine, Place
-from refcomp.interp.observe import Event, Listener
 from refcomp.interp.program import Program
-from refcomp.interp.values import Value, element, evaluate, pick
+from refcomp.interp.reference import Reference
+from refcomp.interp.values import Lane, Value, element, evaluate, pick
 from refcomp.spec import ir
-from refcomp.spec.access import reads_memory
-from refcomp.spec.arithmetic import apply
-from refcomp.spec.errors import Error, Trap
-from refcomp.spec.expr import Buffer, Expr, Load, Op, Var, substitute, variables
+from refcomp.spec.errors import Error, InvalidProgram, Trap
+from refcomp.spec.expr import Buffer, Load, Var, variables
 from refcomp.spec.node import find
-from refcomp.spec.text.expressions import Scope, View, truth
+from refcomp.spec.text import expressions
 from refcomp.spec.text.source import Misread, quoting, split, syntax
 
 MAX_STORES = 100_000
@@ -46,14 +46,14 @@ class Moment:
 
 @dataclass(frozen=True)
 class Write(Moment):
-    """One store, and each element that was read for it."""
+    """One store, and each element or named value that was read for it."""
 
     value: Any
-    reads: tuple[tuple[str, Any], ...]
-    stmt: ir.Stmt = field(repr=False)
+    reads: dict[str, Any]
+    stmt: ir.Stmt | None = field(repr=False)
 
     def __str__(self) -> str:
-        reads = ", ".join(f"{name} = {value!s}" for name, value in self.reads)
+        reads = ", ".join(f"{name} = {value!s}" for name, value in self.reads.items())
         source = self.stmt.instruction.name if isinstance(self.stmt, ir.Call) else reads
         return f"{self.value!s}" + f" from {source}" * bool(source) + f"  ({self.where})"
 
@@ -75,100 +75,92 @@ class Watch:
 class Stop(Moment):
     """A stopped program. `buffers` are as its thread sees them, with unwritten elements masked."""
 
-    axes: dict[str, int]
+    values: dict[str, Any]
+    """The block axes and named values in scope."""
     buffers: dict[str, np.ma.MaskedArray]
 
     def __str__(self) -> str:
-        axes = f"\nwith {_assignments(self.axes)}" * bool(self.axes)
-        contents = "".join(f"\n{name} =\n{array}" for name, array in self.buffers.items())
-        return f"stopped in {self.where}{axes}{contents}"
+        values = f"\nwith {_assignments(self.values)}" * bool(self.values)
+        return f"stopped in {self.where}{values}" + "".join(f"\n{name} =\n{x}" for name, x in self.buffers.items())
 
 
-def _buffers(func: ir.Func) -> dict[str, Buffer]:
-    inner = [stmt.buffer for stmt in ir.statements(func) if isinstance(stmt, ir.Alloc)]
-    return {buffer.name: buffer for buffer in (*func.params, *func.scratch, *inner)}
+def _lanes(machine: Machine, chosen: Value) -> Iterator[Lane]:
+    """The active lanes that are `chosen`, in the order of the serial loops."""
+    chosen = np.asarray(chosen if machine.mask is None else chosen & machine.mask)
+    if chosen.any():
+        shape = np.broadcast_shapes(chosen.shape, *(np.shape(level.index) for level in machine.level.chain))
+        yield from (tuple(backwards[::-1]) for backwards in np.argwhere(np.broadcast_to(chosen, shape).T))
 
 
-def _position(func_loops: Mapping[str, str], values: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, int]]:
-    """The loops of the func among `values`, and the GPU axes that some are bound to."""
-    loops = {name: int(value) for name, value in values.items() if name in func_loops}
-    return loops, {func_loops[name]: value for name, value in loops.items() if func_loops[name]}
+def _moment(machine: Machine, place: Place, lane: Lane) -> tuple[str | None, dict[str, int], dict[str, int]]:
+    values = [(loop, pick(machine.slots[slot], lane)) for loop, slot in place.loops if loop.var.name[0] != "."]
+    return place.block, {loop.var.name: n for loop, n in values}, {loop.thread: n for loop, n in values if loop.thread}
 
 
-def _loops(func: ir.Func) -> dict[str, str]:
-    return {stmt.var.name: stmt.thread for stmt in ir.statements(func) if isinstance(stmt, ir.For)}
-
-
-def _read(text: str, func: ir.Func, names: Iterable[str], how: Callable[[Scope, ast.expr], Any]) -> Any:
-    """Read an expression over a func's buffers and some variables. It is never run as Python."""
-    views = {name: View(buffer, buffer.shape) for name, buffer in _buffers(func).items()}
-    scope = Scope({name: Var(name) for name in names} | {size.name: size for size in func.sizes}, views)
-    with quoting(lines := split(text.strip())):
+def _read(text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: Callable[[Any, ast.expr], Any]) -> Any:
+    """Read an expression over some variables and buffers. It is never run as Python."""
+    scope = expressions.Scope(dict(names), {buffer.name: expressions.View(buffer, buffer.shape) for buffer in buffers})
+    with quoting(lines := split(str(text).strip())):
         match syntax(lines).body:
             case [ast.Expr(node)]:
                 return how(scope, node)
         raise Misread("expected one expression")
 
 
-class _Watcher(Listener):
+class _Watcher(Observer):
     def __init__(self, func: ir.Func, buffer: Buffer, indices: tuple[int, ...]) -> None:
-        self.buffer, self.indices, self.loops = buffer, indices, _loops(func)
-        self.lets = [stmt for stmt in ir.statements(func) if isinstance(stmt, ir.Let)]
-        self.start()
+        self.buffer, self.indices = buffer, indices
+        self.lets = {stmt.var for stmt in ir.statements(func) if isinstance(stmt, ir.Let)}
 
     def start(self) -> None:
         self.stores: list[Write] = []
-        self.loads: dict[Any, tuple[list[Value], list[tuple[Buffer, Sequence[Value], Value, Value]]]] = {}
+        self.loads: list[tuple[str, list[Value], Value, Value]] = []
 
-    def _sources(self, stmt: ir.Stmt) -> list[Any]:
-        """The keys in `loads` of a store and of the lets that it uses."""
-        used = set(variables(stmt))
-        for let in reversed(self.lets):
-            used |= variables(let.value) if let.var in used else set()
-        return [*dict.fromkeys(let.var for let in self.lets if let.var in used), id(stmt)]
+    def wrap(self, reference: Reference, scope: Scope) -> Any:
+        stmt = scope.place.stmt
+        wanted = stmt.buffer == self.buffer if isinstance(stmt, ir.Store) else isinstance(stmt, ir.Call)
+        return _Watched(self, reference, scope) if wanted else reference
 
-    def hear(self, machine: Machine, place: Place, stores: bool, access: tuple[Buffer, Sequence[Value], Value]) -> None:
-        (buffer, indices, value), stmt = access, place.stmt
-        loops = [machine.slots[slot] for _, slot in place.loops]
-        active = True if machine.mask is None else machine.mask
-        if stores and buffer == self.buffer and stmt:
-            for index, wanted in zip(indices, self.indices, strict=True):
-                active = active & (index == wanted)
-            if np.any(active):
-                self._record(place, stmt, loops, active, value)
-            self.loads.pop(id(stmt), None)
-        elif not stores and (isinstance(stmt, ir.Let) or (isinstance(stmt, ir.Store) and stmt.buffer == self.buffer)):
-            key = stmt.var if isinstance(stmt, ir.Let) else id(stmt)
-            earlier, loads = self.loads.get(key, ([], []))
-            if len(loads) >= len(find(stmt.value if key != id(stmt) else stmt, Load)) or not _within(loops, earlier):
-                loads = []
-            self.loads[key] = loops, [*loads, (buffer, indices, np.copy(value), active)]
 
-    def _record(self, place: Place, stmt: ir.Stmt, loops: list[Value], active: Value, value: Value) -> None:
-        found = [self.loads.get(key, ([], [])) for key in self._sources(stmt)]
-        loads = [load for earlier, loads in found if _within(loops, earlier) for load in loads]
-        everywhere = np.broadcast_to(active, np.broadcast_shapes(np.shape(active), *map(np.shape, loops)))
-        for lane in (tuple(backwards[::-1]) for backwards in np.argwhere(everywhere.T)):
-            if len(self.stores) == MAX_STORES:
+@dataclass
+class _Watched:
+    """A load or store of a statement that may write the watched element."""
+
+    watcher: _Watcher
+    reference: Reference
+    scope: Scope
+
+    def load(self, machine: Machine) -> Value:
+        value, indices = self.reference.load(machine), [index.value(machine) for index in self.reference.indices]
+        if not self.scope.call:
+            self.watcher.loads.append((self.reference.buffer.name, indices, value, machine.mask))
+        return value
+
+    def store(self, machine: Machine, value: Value) -> None:
+        self.reference.store(machine, value)
+        watcher, place = self.watcher, self.scope.place
+        hit = self.reference.buffer == watcher.buffer
+        for index, wanted in zip(self.reference.indices, watcher.indices, strict=False):
+            hit = hit & (index.value(machine) == wanted)
+        for lane in _lanes(machine, hit):
+            if len(watcher.stores) == MAX_STORES:
                 raise Error(f"the element is stored to more than {MAX_STORES:,} times; try smaller sizes")
-            at = {loop.var.name: pick(count, lane) for (loop, _), count in zip(place.loops, loops, strict=True)}
             reads = {
-                element(buffer.name, [pick(index, lane) for index in indices]): pick(read, lane)
-                for buffer, indices, read, mask in loads
-                if pick(mask, lane)
+                element(name, [pick(index, lane) for index in indices]): pick(read, lane)
+                for name, indices, read, mask in watcher.loads
+                if mask is None or pick(mask, lane)
             }
-            position = _position(self.loops, at)
-            self.stores.append(Write(place.block, *position, pick(value, lane), tuple(reads.items()), stmt))
-
-
-def _within(loops: Sequence[Value], earlier: Sequence[Value]) -> bool:
-    """Whether the loops around an earlier access are still in the same iterations."""
-    return all(np.array_equal(now, then) for now, then in zip(loops, earlier, strict=False))
+            for var in sorted(watcher.lets & variables(place.stmt or ()), key=str):
+                reads[var.name] = pick(self.scope.compute(var)(machine), lane)
+            watcher.stores.append(Write(*_moment(machine, place, lane), pick(value, lane), reads, place.stmt))
+        watcher.loads = []
 
 
 def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], text: str) -> Watch:
     """Run `func` in place, and collect the stores to an element such as "C[3, 5]"."""
-    load = _read(text, func, (), Scope.element)
+    inner = [stmt.buffer for stmt in ir.statements(func) if isinstance(stmt, ir.Alloc)]
+    names = {size.name: size for size in func.sizes}
+    load = _read(text, names, (*func.params, *func.scratch, *inner), expressions.Scope.element)
     if find(load.indices, Load):
         raise Error(f"the indices of {text} must be numbers")
     values = {size: sizes[size.name] for size in func.sizes}
@@ -182,11 +174,9 @@ def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int],
     except Trap as error:
         trap = error
     # Iterations that each have a copy of the buffer have run side by side. So do a lowered func's threads, by right.
-    around = [
-        loop
-        for loop, thread in watcher.loops.items()
-        if all(loop in store.loops for store in watcher.stores) and not (func.lowered and thread in ir.THREAD_AXES)
-    ]
+    loops = [stmt for stmt in ir.statements(func) if isinstance(stmt, ir.For)]
+    in_turn = [loop.var.name for loop in loops if not (func.lowered and loop.thread in ir.THREAD_AXES)]
+    around = [loop for loop in in_turn if all(loop in store.loops for store in watcher.stores)]
     return Watch(name, tuple(sorted(watcher.stores, key=lambda store: [store.loops[loop] for loop in around])), trap)
 
 
@@ -194,76 +184,65 @@ class _Stopped(Exception):
     """Carries a Stop out of the interpreter."""
 
 
-def _axes(body: ir.Body, known: Mapping[Var, Expr], found: dict[str, dict[Var, Expr]]) -> dict[str, dict[Var, Expr]]:
-    """For each block, the axes that it can see, in terms of loops. Those that depend on data are left out."""
-    for stmt in body:
-        new = stmt.bindings if isinstance(stmt, ir.Block) else {stmt.var: stmt.value} if type(stmt) is ir.Let else {}
-        within = {**known, **{var: substitute(value, known) for var, value in new.items()}}
-        if isinstance(stmt, ir.Block):
-            found[stmt.name] = {var: value for var, value in within.items() if not reads_memory(value)}
-        _axes(ir.inner(stmt), within, found)
-    return found
+class _Stopper(Observer):
+    stops = True
 
+    def __init__(self, block: str | None, when: str, hit: int) -> None:
+        self.block, self.when, self.hit = block, when, hit
+        self.armed = False
+        self.misread: InvalidProgram | None = None
 
-def _value(expr: Expr, names: Mapping[str, Any], event: Event) -> Any:
-    """The value of `expr` now. It raises a LookupError for a name out of scope, or an element that has no value."""
-    match expr:
-        case Var(name):
-            return np.asarray(names[name], expr.dtype.numpy)
-        case Load(buffer, indices):
-            at = tuple(int(_value(index, names, event)) for index in indices)
-            contents = _contents(event, [buffer.name])[buffer.name]
-            if min(at, default=0) < 0 or contents[at] is np.ma.masked:
-                raise IndexError(at)
-            return np.asarray(contents.data[at])
-        case Op("if_then_else", (condition, yes, no)):
-            return _value(yes if _value(condition, names, event) else no, names, event)
-        case Op("or", (left, _)) if expr.dtype.numpy.kind == "b" and _value(left, names, event):
-            return np.asarray(True)
-        case Op(name, args, dtype):
-            return apply(name, [_value(arg, names, event) for arg in args], dtype)
-    return np.asarray(evaluate(expr, {}), expr.dtype.numpy)
+    def start(self) -> None:
+        if self.misread and not self.armed:
+            raise self.misread
+        self.left = self.hit
 
-
-def _contents(event: Event, names: Iterable[str]) -> dict[str, np.ma.MaskedArray]:
-    """Those of some buffers that are in scope."""
-    found = {}
-    for name in names:
+    def probe(self, scope: Scope, entering: bool) -> list[Step]:
+        place = scope.place
+        if (entering, place.block if entering else None) != (self.block is not None, self.block):
+            return []
+        names = {var.name: var for var in scope.values} | {loop.thread: loop.var for loop, _ in place.loops}
         try:
-            found[name] = event.contents(name)
-        except Error:
-            continue
-    return found
+            condition = _read(self.when, names, list(place.buffers), lambda at, x: expressions.truth(at.value(x)))
+        except InvalidProgram as error:  # its names may be in scope at another store
+            self.misread = error
+            return []
+        self.armed, holds = True, scope._replace(peeks=True).compute(condition)
+
+        def run(machine: Machine) -> None:
+            for lane in _lanes(machine, found := holds(machine)):
+                machine.confirm(found, alone=True)
+                self.left -= 1
+                if not self.left:
+                    raise _Stopped(_snapshot(machine, scope, lane))
+
+        return [run]
+
+
+def _snapshot(machine: Machine, scope: Scope, lane: Lane) -> Stop:
+    block, loops, thread = _moment(machine, scope.place, lane)
+    values = {var.name: pick(scope.compute(var)(machine), lane) for var in scope.values if var.name not in loops}
+    buffers = {}
+    for buffer, storage in scope.place.buffers.items():
+        memory, start = machine.slots[storage.memory], pick(machine.slots[storage.copy], lane) * storage.stride
+        part = slice(start, start + prod(storage.shape))
+        hidden = False if memory.written is None else ~memory.written[part]
+        buffers[buffer.name] = np.ma.masked_array(memory.data[part], hidden, copy=True).reshape(storage.shape)
+    return Stop(block, loops, thread, values, buffers)
 
 
 def stop(
     func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], block: str | None, when: str | None, hit: int
 ) -> Stop | None:
-    """Run `func` until the `hit`th time that `when` holds on entry to `block`, or after a store if there is no block."""
-    loops, axes = _loops(func), _axes(func.body, {}, {})
-    if block is not None and block not in axes:
-        raise Error(f"there is no block {block!r}; the blocks are {', '.join(map(repr, axes)) or 'gone once lowered'}")
+    """Run `func` until the `hit`th time that `when` holds on entry to `block`, or after a store if that is None."""
+    blocks = [stmt.name for stmt in ir.statements(func) if isinstance(stmt, ir.Block)]
+    if block is not None and block not in blocks:
+        known = f"the blocks are {', '.join(map(repr, blocks))}" if blocks else "this func has none"
+        raise Error(f"there is no block {block!r}; {known}")
     if not isinstance(hit, int) or hit < 1:
         raise Error(f"hit counts from 1, so it cannot be {hit!r}")
-    names = [*loops, *filter(None, loops.values()), *(var.name for seen in axes.values() for var in seen)]
-    condition = _read(when or "True", func, names, lambda scope, node: truth(scope.value(node)))
-
-    def observe(event: Event) -> None:
-        nonlocal hit
-        if event.kind != "store" if block is None else (event.kind, event.block) != ("block", block):
-            return
-        at, thread = _position(loops, event.loops)
-        seen = {**sizes, **at, **thread}
-        bound = {var.name: _value(value, seen, event).item() for var, value in axes.get(event.block, {}).items()}
-        try:
-            hit -= bool(_value(condition, seen | bound, event))
-        except LookupError:
-            return
-        if hit == 0:
-            raise _Stopped(Stop(event.block, at, thread, bound, _contents(event, _buffers(func))))
-
     try:
-        Program(func, sizes, observer=observe).run(arrays)
+        Program(func, sizes, observer=_Stopper(block, when or "True", hit)).run(arrays)
     except _Stopped as stopped:
         return stopped.args[0]
     return None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refcomp.interp.machine import Machine, Place
+from refcomp.interp.memory import Sum
 from refcomp.interp.plan import Plan
-from refcomp.interp.reference import Prelude, Reference, Sum
+from refcomp.interp.reference import Prelude, Reference
 from refcomp.interp.values import Value, evaluate, settled
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply
@@ -23,11 +24,29 @@ Compute = Callable[[Machine], Value]
 Step = Callable[[Machine], None]
 
 
+class Observer:
+    """A debugger's part in a program as it is compiled. One that `stops` sees whole buffers, and hears of no race."""
+
+    stops = False
+
+    def start(self) -> None:
+        """Forget what has run: the program starts, or starts again."""
+
+    def wrap(self, reference: Reference, scope: Scope) -> Reference:
+        """What to use in place of a load or store."""
+        return reference
+
+    def probe(self, scope: Scope, entering: bool) -> list[Step]:
+        """What to run on `entering` a block, or else after a store or an instruction."""
+        return []
+
+
 @dataclass
 class Frame:
-    """The slots of one compiled func. Slot 0 holds 0, and `constants` says which slots hold float literals."""
+    """The slots of one compiled func. Slot 0 holds the trial, and `constants` says which slots hold float literals."""
 
     plan: Plan
+    observer: Observer | None = None
     size: int = 1
     constants: dict[Const, int] = field(default_factory=dict)
 
@@ -37,8 +56,7 @@ class Frame:
         return self.size - 1
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """What the names mean at a point in a program. A variable that is no index is a sum of just its own slot."""
 
     frame: Frame
@@ -47,14 +65,15 @@ class Scope:
     call: Call | None = None
     in_init: bool = False
     accumulating: Buffer | None = None
+    peeks: bool = False
 
     def within(self, **changes: Any) -> Scope:
         """This scope at a changed place."""
-        return replace(self, place=replace(self.place, **changes))
+        return self._replace(place=self.place._replace(**changes))
 
     def binding(self, values: Mapping[Var, Expr], prelude: Prelude) -> Scope:
         """This scope with more variables, which have their values once `prelude` has run."""
-        return replace(self, values={**self.values, **{var: self.sum(expr, prelude) for var, expr in values.items()}})
+        return self._replace(values={**self.values, **{var: self.sum(expr, prelude) for var, expr in values.items()}})
 
     def sum(self, expr: Expr, prelude: Prelude) -> Sum:
         """`expr` as a sum of slots. Whatever in it is not linear gets a slot of its own, filled by `prelude`."""
@@ -79,7 +98,9 @@ class Scope:
             raise InvalidProgram(f"the buffer {buffer.name} is not declared")
         prelude: Prelude = []
         sums = [self.sum(index, prelude) for index in indices]
-        return Reference(buffer, self.place.buffers[buffer], sums, prelude, self.place, buffer == self.accumulating)
+        storage, reduces = self.place.buffers[buffer], buffer == self.accumulating
+        reference = Reference(buffer, storage, sums, prelude, self.place, reduces, self.peeks)
+        return self.frame.observer.wrap(reference, self) if self.frame.observer else reference
 
     def compute(self, expr: Expr) -> Compute:
         """A closure that gives the value of `expr`."""

@@ -15,6 +15,7 @@ from refcomp.interp.plan import HELD, LANES, Plan, Retry
 from refcomp.interp.races import Ledger, Level
 from refcomp.interp.values import Value, pick
 from refcomp.spec.dtypes import BOOL
+from refcomp.spec.errors import Trap
 from refcomp.spec.ir import For
 
 LONG = 1 << 12
@@ -27,7 +28,7 @@ class Loop:
     def __init__(self, plan: Plan, loop: For, key: str, slot: int, extent: Compute, body: Step) -> None:
         self.loop, self.key, self.slot, self.extent, self.body = loop, key, slot, extent, body
         self.serial, self.cost, self.alike = key in plan.serial, plan.costs[key], plan.alike(key)
-        self.concurrent = loop.concurrent and not plan.observed
+        self.concurrent = loop.concurrent and not plan.stops
         self.only, self.cuts = plan.only.get(key), sorted(plan.lessons.cuts.get(key, ()))
         self.watched = plan.written[key]
         self.reduced = plan.reducible[key] if key in plan.reductions else ()
@@ -121,7 +122,7 @@ def run_threads(machine: Machine, loops: Sequence[tuple[For, int]], extents: Seq
         machine.slots[slot] = numbers // stride % extent
     machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
     machine.block_mask, machine.committed = machine.mask, 0
-    machine.ledgers.append(Ledger(() if machine.plan.observed else machine.plan.written[key]))
+    machine.ledgers.append(Ledger(() if machine.plan.stops else machine.plan.written[key]))
     body(machine)
     machine.verify(machine.ledgers[-1])
     machine.ledgers.pop()
@@ -133,6 +134,8 @@ def run_threads(machine: Machine, loops: Sequence[tuple[For, int]], extents: Seq
 
 def one_block_at_a_time(machine: Machine) -> None:
     """Start again, with no loop around the threads running as lanes."""
+    if machine.trials.size > 1:
+        raise Trap("the trials must run one at a time", "barrier")
     machine.plan.lessons.serial.update(level.key for level in machine.level.chain if not level.threads)
     raise Retry
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from refcomp.interp.memory import Memory, Site
+from refcomp.interp.memory import Memory, Site, Storage
 from refcomp.interp.plan import Plan, Retry
 from refcomp.interp.races import Ledger, Level, describe, find_conflict
 from refcomp.interp.values import Floats, Lane, Mask, Value, first_lane, pick, settled
@@ -20,7 +19,7 @@ from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import For, Stmt
 
 MEMO_ELEMENTS = 1 << 22
-MAX_CUTS = 3
+MAX_CUTS = 4
 _ON_SCALARS: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},
     **{"and": operator.and_, "or": operator.or_, "min": min, "max": max},
@@ -28,14 +27,13 @@ _ON_SCALARS: dict[str, Callable[[Any, Any], Any]] = {
 _BY_POSITIVE = {"floordiv": operator.floordiv, "floormod": operator.mod}
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """A statement, its block, and the slots of the loops and buffers around it."""
 
+    buffers: dict[Buffer, Storage]
     stmt: Stmt | None = None
     block: str | None = None
     loops: tuple[tuple[For, int], ...] = ()
-    buffers: dict[Buffer, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         if self.block is not None:
@@ -47,10 +45,10 @@ class Place:
 class Machine:
     """One run. `slots` holds the values of variables and the memories of buffers."""
 
-    def __init__(self, plan: Plan, slots: list[Any], floats: Floats) -> None:
-        self.plan, self.slots, self.floats = plan, slots, floats
+    def __init__(self, plan: Plan, slots: list[Any], floats: Floats, trip_limit: int | None) -> None:
+        self.plan, self.slots, self.floats, self.trip_limit = plan, slots, floats, trip_limit
         self.mask: Mask = None
-        self.level = Level(None, "", (), 0, 1, 1)
+        self.level = self.trials = Level(None, "", (), slots[0], 1, np.size(slots[0]))
         self.ledgers: list[Ledger] = []
         """One for each level of `level.chain`."""
         self.memo: dict[Hashable, Any] = {}
@@ -61,8 +59,6 @@ class Machine:
         self.flights: list[Any] = []
         self.issuing: list[tuple[Memory, Site, int, bool]] | None = None
         """The accesses of the asynchronous instruction that is being issued."""
-        self.observer: Any = None
-        self.trip_limit: int | None = None
 
     def remember(self, key: Hashable, result: Any, operands: Any = None, size: int = 0) -> Any:
         """Put `result` in the memo, which is emptied when it grows large."""
@@ -133,7 +129,7 @@ class Machine:
                 self.remember(key, None, None, 16 * len(entries))
                 continue
             level, lessons = conflict.level, self.plan.lessons
-            if not level.loops[0].concurrent:
+            if not level.loops[0].concurrent or self.plan.stops:
                 lessons.serial.add(level.key)
                 raise Retry
             if memory.buffer in self.plan.reducible[level.key] and level.key not in self.plan.reductions:
@@ -150,18 +146,19 @@ class Machine:
         for ledger in self.ledgers:
             self.verify(ledger)
 
-    def confirm(self, failing: Value) -> Lane:
+    def confirm(self, failing: Value, alone: bool = False) -> Lane:
         """The first lane that is `failing`, once it is sure that the serial loops would fail there too.
 
         Earlier iterations have not finished while they run as lanes, so the program starts again with them apart.
+        For the lane to be `alone`, later ones must not have begun either.
         """
         self.verify_all()
-        lane = first_lane(failing, self.mask)
-        lessons = self.plan.lessons
-        early = [one for one in self.level.chain if not one.threads and pick(one.index, lane) != pick(one.index, ())]
+        lane, lessons = first_lane(failing, self.mask), self.plan.lessons
+        loops = [one for one in self.level.chain if one.size > 1 and not one.threads]
+        early = [one for one in loops if alone or pick(one.index, lane) != pick(one.index, ())]
         for level in early:
             cuts = lessons.cuts.setdefault(level.key, set())
-            cuts.add(pick(level.index, lane))
+            cuts |= {pick(level.index, lane), pick(level.index, lane) + alone}
             if len(cuts) > MAX_CUTS:
                 lessons.serial.add(level.key)
         if early:

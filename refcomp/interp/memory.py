@@ -5,20 +5,70 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from refcomp.interp.values import Lane, Mask, Value, element, pick, settled
+from refcomp.interp.values import Lane, Mask, Value, element, pick, settled, wrap
 from refcomp.spec.expr import Buffer
+
+if TYPE_CHECKING:
+    from refcomp.interp.machine import Machine
 
 FILLING = 1 << 32
 """What `Memory.busy` counts for a pending write. A pending read counts 1."""
+Terms = tuple[tuple[int, int], ...]
 
 
-def copy_size(extents: Sequence[int]) -> int:
-    """How far apart the lanes' copies of a buffer lie. An odd distance spreads them over the cache."""
-    return prod(extents) | 1
+class Sum(NamedTuple):
+    """An index: `offset` plus some slots, each times a factor."""
+
+    terms: Terms = ()
+    offset: int = 0
+
+    def plus(self, other: Sum, factor: int = 1) -> Sum:
+        """`self + other * factor`."""
+        terms = dict(self.terms)
+        for slot, own in other.terms:
+            terms[slot] = wrap(terms.get(slot, 0) + own * factor)
+        return Sum(tuple(term for term in terms.items() if term[1]), wrap(self.offset + other.offset * factor))
+
+    def split(self, slots: Sequence[Value]) -> tuple[Value, Terms]:
+        """The sum of the terms that vary across lanes, and the other terms."""
+        varying: Value = 0
+        for slot, factor in self.terms:
+            if type(slots[slot]) is np.ndarray:
+                term = slots[slot] if factor == 1 else slots[slot] * factor
+                varying = term if type(varying) is int else varying + term
+        return varying, tuple(term for term in self.terms if type(slots[term[0]]) is not np.ndarray)
+
+    def value(self, machine: Machine) -> Value:
+        """The index in each lane."""
+        slots, total, arrays = machine.slots, self.offset, []
+        for slot, factor in self.terms:
+            if type(value := slots[slot]) is np.ndarray:
+                arrays.append((id(value), factor))
+            else:
+                total += value * factor
+        total = wrap(total)
+        if not arrays:
+            return total
+        if found := machine.memo.get(key := (total, *arrays)):
+            return found[0]
+        result = self.split(slots)[0] + total
+        return machine.remember(key, result, [slots[slot] for slot, _ in self.terms], result.size)
+
+
+class Storage(NamedTuple):
+    """How a buffer is held: the slots of its memory and of each lane's copy number, and the box that is kept."""
+
+    memory: int
+    copy: int
+    shape: tuple[int, ...]
+    extents: tuple[int, ...]
+    stride: int
+    """How far apart the copies lie."""
+    origins: tuple[Sum, ...] = ()
 
 
 @dataclass(eq=False)
@@ -27,7 +77,7 @@ class Memory:
 
     buffer: Buffer
     data: np.ndarray
-    extents: tuple[int, ...]
+    storage: Storage
     origins: Sequence[Value] = ()
     depth: int = 0
     shared_axes: tuple[int, ...] = ()
@@ -46,7 +96,7 @@ class Memory:
 
     def name(self, address: int, lane: Lane) -> str:
         """The element that a lane finds at `address`."""
-        indices = [int(place) for place in np.unravel_index(address % copy_size(self.extents), self.extents)]
+        indices = [int(place) for place in np.unravel_index(address % self.storage.stride, self.storage.extents)]
         for axis, origin in enumerate(self.origins):
             indices[axis] += pick(origin, lane)
         return element(self.buffer.name, indices)

@@ -10,9 +10,8 @@ from math import log2, prod
 from refcomp.interp.values import evaluate
 from refcomp.spec.access import Access, accesses, update_of, window
 from refcomp.spec.affine import Interval, interval
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, variables
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, variables
 from refcomp.spec.ir import GROUP_THREADS, THREAD_AXES, Alloc, Barrier, Body, Call, Commit, For, Func, Wait, inner
-from refcomp.spec.node import find
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""
@@ -85,7 +84,7 @@ def loop_key(loop: For, call: object) -> str:
 
 
 class Plan:
-    """The guesses for one func at given sizes, when the loops in `only` run just those iterations."""
+    """The guesses for one func at given sizes. Loops in `only` run just those iterations; see `Observer.stops`."""
 
     def __init__(
         self,
@@ -93,9 +92,9 @@ class Plan:
         sizes: Mapping[Var, int],
         lessons: Lessons,
         only: Mapping[str, Sequence[int]],
-        observed: bool = False,
+        stops: bool = False,
     ) -> None:
-        self.func, self.sizes, self.lessons, self.only, self.observed = func, sizes, lessons, only, observed
+        self.func, self.sizes, self.lessons, self.only, self.stops = func, sizes, lessons, only, stops
         self.homes: dict[Buffer, Home] = {}
         self.serial = set(lessons.serial)
         self.reductions = set(lessons.reductions)
@@ -131,8 +130,6 @@ class Plan:
             match stmt:
                 case Alloc(buffer):
                     self._depths[buffer] = depth
-                case For(_, extent) if not isinstance(extent, Const):
-                    self._pinned.update(load.buffer for load in find(extent, Load))
                 case Call(instruction, tiles) if instruction.asynchronous:
                     self._pinned.update(tile.buffer for tile in tiles)
                 case Wait():
@@ -143,7 +140,7 @@ class Plan:
         declared = depth = self._depths[buffer]
         shape = self.shape(buffer)
         origins, extents = [ZERO] * len(shape), list(shape)
-        if not found or self.observed or buffer in self._pinned:
+        if not found or self.stops or buffer in self._pinned:
             return Home(None, depth, tuple(origins), shape, frozenset())
         loops = found[0].loops
         for loop in loops[declared:]:
@@ -175,7 +172,7 @@ class Plan:
                 key = loop_key(loop, store.stmt)
                 self.written[key].add(buffer)
                 repeats = loop.var not in used and used.isdisjoint(store.data)
-                if repeats and not loop.concurrent:
+                if repeats and (self.stops or not loop.concurrent):
                     self.serial.add(key)
                 if loop.thread in THREAD_AXES and not self.func.lowered and _accumulate(stores, loop):
                     self.reducible[key].add(buffer)
@@ -203,10 +200,10 @@ class Plan:
 
     def _add_loop(self, total: Cost, loop: For, ranges: Mapping[Var, Interval], call: Call | None) -> None:
         key = f"{call.instruction.name}.{loop.var.name}" if call else loop.var.name
-        count = trip_count(loop, ranges)
+        count = max(loop.extent.value if isinstance(loop.extent, Const) else interval(loop.extent, ranges)[1], 0)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
         once.held += sum(prod(self.homes[buffer].extents) for buffer in self.residents(loop) if not call)
-        if self.observed or key in self.reductions or once.synchronises:
+        if key in self.reductions or once.synchronises:
             self.serial.add(key)
         count = len(self.only[key]) if key in self.only else count
         if self.func.lowered and loop.thread in THREAD_AXES:
@@ -221,15 +218,6 @@ class Plan:
         """The loops around the loop `key` along which nothing that it computes varies."""
         sets = [self.homes[buffer].alike if buffer in self.homes else frozenset() for buffer in self.written[key]]
         return frozenset.intersection(*sets) if sets else ()
-
-
-def trip_count(loop: For, ranges: Mapping[Var, Interval]) -> int:
-    """The most iterations that a loop runs, or a guess if data decides."""
-    if isinstance(loop.extent, Const):
-        return max(loop.extent.value, 0)
-    most = max(interval(loop.extent, ranges)[1], 0)
-    known = variables(loop.extent) <= ranges.keys() and not find(loop.extent, Load)
-    return most if known else min(most, 16)
 
 
 def _accumulate(stores: list[Access], loop: For) -> bool:

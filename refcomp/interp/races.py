@@ -16,7 +16,7 @@ from refcomp.spec.ir import For
 
 @dataclass(eq=False)
 class Level:
-    """The iterations of a loop that are running together, or all the threads of a GPU block.
+    """The iterations of a loop that are running together, all the threads of a GPU block, or at the root the trials.
 
     `index` tells lanes apart and is below `radix`. It has `size` values, along the lane axis `-axes` if it has several.
     """
@@ -33,8 +33,8 @@ class Level:
     def __post_init__(self) -> None:
         parent = self.parent
         self.chain: tuple[Level, ...] = (*parent.chain, self) if parent else ()
-        self.axes: int = parent.axes + (type(self.index) is np.ndarray) if parent else 0
-        self.lanes: int = parent.lanes * self.size if parent else 1
+        self.axes: int = (parent.axes if parent else 0) + (type(self.index) is np.ndarray)
+        self.lanes: int = (parent.lanes if parent else 1) * self.size
 
 
 Entry = tuple[Site, int, bool, Level]
@@ -46,7 +46,6 @@ class Conflict:
     """Two iterations of `level`, one of which writes an element that the other touches."""
 
     level: Level
-    memory: Memory
     element: str
     writer: int
     other: int
@@ -90,7 +89,7 @@ def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> Conflict | None:
                 (theirs, writer), (ours, other) = divmod(theirs, candidate.radix), divmod(ours, candidate.radix)
                 if theirs == ours:
                     name = memory.name(offset + pick(site.address, lane), lane)
-                    return Conflict(candidate, memory, name, writer, other, writes, lane, place)
+                    return Conflict(candidate, name, writer, other, writes, lane, place)
     return None
 
 

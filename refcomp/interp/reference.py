@@ -10,71 +10,18 @@ from typing import NoReturn
 import numpy as np
 
 from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import FILLING, Memory, Site, copy_size
-from refcomp.interp.observe import report
+from refcomp.interp.memory import FILLING, Memory, Site, Storage, Sum, Terms
 from refcomp.interp.plan import Retry
-from refcomp.interp.values import Value, element, pick, wrap
+from refcomp.interp.values import Value, element, pick
 from refcomp.spec.expr import Buffer
 
-Terms = tuple[tuple[int, int], ...]
 Prelude = list[tuple[int, Callable[[Machine], Value]]]
 """Slots to fill before some sums can be taken, each with how."""
 
 
-@dataclass(frozen=True)
-class Sum:
-    """An index: `offset` plus some slots, each times a factor."""
-
-    terms: Terms = ()
-    offset: int = 0
-
-    def plus(self, other: Sum, factor: int = 1) -> Sum:
-        """`self + other * factor`."""
-        terms = dict(self.terms)
-        for slot, own in other.terms:
-            terms[slot] = wrap(terms.get(slot, 0) + own * factor)
-        return Sum(tuple(term for term in terms.items() if term[1]), wrap(self.offset + other.offset * factor))
-
-    def split(self, slots: Sequence[Value]) -> tuple[Value, Terms]:
-        """The sum of the terms that vary across lanes, and the other terms."""
-        varying: Value = 0
-        for slot, factor in self.terms:
-            if type(slots[slot]) is np.ndarray:
-                term = slots[slot] if factor == 1 else slots[slot] * factor
-                varying = term if type(varying) is int else varying + term
-        return varying, tuple(term for term in self.terms if type(slots[term[0]]) is not np.ndarray)
-
-    def value(self, machine: Machine) -> Value:
-        """The index in each lane."""
-        slots, total, arrays = machine.slots, self.offset, []
-        for slot, factor in self.terms:
-            if type(value := slots[slot]) is np.ndarray:
-                arrays.append((id(value), factor))
-            else:
-                total += value * factor
-        total = wrap(total)
-        if not arrays:
-            return total
-        if found := machine.memo.get(key := (total, *arrays)):
-            return found[0]
-        result = self.split(slots)[0] + total
-        return machine.remember(key, result, [slots[slot] for slot, _ in self.terms], result.size)
-
-
-@dataclass(frozen=True)
-class Storage:
-    """How a buffer is held: the slots of its memory and of each lane's copy number, and the box that is kept."""
-
-    memory: int
-    copy: int
-    shape: tuple[int, ...]
-    extents: tuple[int, ...]
-    origins: tuple[Sum, ...] = ()
-
-
 @dataclass(eq=False)
 class Reference:
-    """One load or store in a program. It `reduces` if it is part of an accumulation or of its init."""
+    """One load or store. It `reduces` if it is part of an accumulation or of its init. A debugger's `peeks`."""
 
     buffer: Buffer
     storage: Storage
@@ -82,18 +29,19 @@ class Reference:
     prelude: Prelude
     place: Place
     reduces: bool = False
+    peeks: bool = False
 
     def __post_init__(self) -> None:
         storage = self.storage
         self.ranges = list(zip(self.indices, storage.shape, strict=True))
-        self.address = Sum(((storage.copy, copy_size(storage.extents)),))
+        self.address = Sum(((storage.copy, storage.stride),))
         for axis, index in enumerate(self.indices):
             if storage.extents[axis] < storage.shape[axis]:
                 index = index.plus(storage.origins[axis], -1)
                 self.ranges.append((index, storage.extents[axis]))
             self.address = self.address.plus(index, prod(storage.extents[axis + 1 :]))
         self.inputs = list({slot: None for part in (self.address, *self.indices) for slot, _ in part.terms})
-        self.key = repr((storage.memory, [(index.terms, index.offset) for index in self.indices]))
+        self.key = repr((storage.memory, *map(tuple, self.indices)))
 
     def locate(self, machine: Machine, verb: str) -> tuple[Site, int]:
         """The addresses, which are in bounds. Only the terms that are the same in all lanes are added up each time."""
@@ -150,7 +98,8 @@ class Reference:
         memory: Memory = machine.slots[self.storage.memory]
         if len(machine.ledgers) > memory.depth:
             machine.log(memory, (site, offset, writes), machine.level, self.place, self.reduces)
-        if memory.busy is not None and site.anywhere(early := site.take(memory.busy, offset) >= (writes or FILLING)):
+        busy = None if self.peeks else memory.busy
+        if busy is not None and site.anywhere(early := site.take(busy, offset) >= (writes or FILLING)):
             lane = machine.confirm(early)
             what = f"{'write' if writes else 'read'} of {memory.name(offset + pick(site.address, lane), lane)}"
             machine.trap(
@@ -163,7 +112,7 @@ class Reference:
     def load(self, machine: Machine) -> Value:
         """The element in each active lane."""
         memory, site, offset = self._begin(machine, False)
-        if memory.written is not None and (site, offset) not in memory.known:
+        if memory.written is not None and (site, offset) not in memory.known and not self.peeks:
             if site.anywhere(unwritten := np.logical_not(site.take(memory.written, offset))):
                 lane = machine.confirm(unwritten)
                 if (home := machine.plan.homes.get(self.buffer)) and home.loop:
@@ -172,10 +121,7 @@ class Reference:
                 name = memory.name(offset + pick(site.address, lane), lane)
                 machine.trap("unwritten", f"read of {name}, which has not been written", self.place, lane)
             _note_written(memory, site, offset)
-        value = site.take(memory.data, offset)
-        if machine.observer:
-            report(machine, "load", self.place, self.buffer, [index.value(machine) for index in self.indices], value)
-        return value
+        return site.take(memory.data, offset)
 
     def store(self, machine: Machine, value: Value) -> None:
         """Write the element in each active lane."""
@@ -188,8 +134,6 @@ class Reference:
         if memory.written is not None and (site, offset) not in memory.known:
             site.put(memory.written, offset, True)
             _note_written(memory, site, offset)
-        if machine.observer:
-            report(machine, "store", self.place, self.buffer, [index.value(machine) for index in self.indices], value)
 
 
 def _note_written(memory: Memory, site: Site, offset: int) -> None:

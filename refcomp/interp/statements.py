@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from refcomp.interp import calls
 from refcomp.interp.expressions import Compute, Scope, Step, after
 from refcomp.interp.loops import LONG, Loop, barrier, run_threads
 from refcomp.interp.machine import Machine
-from refcomp.interp.memory import Memory, Site, copy_size
-from refcomp.interp.observe import report
+from refcomp.interp.memory import Memory, Site, Storage, Sum
 from refcomp.interp.plan import loop_key
-from refcomp.interp.reference import Prelude, Storage, Sum
+from refcomp.interp.reference import Prelude
 from refcomp.interp.values import Value
 from refcomp.spec.access import update_of
 from refcomp.spec.errors import InvalidProgram
@@ -57,9 +56,9 @@ def _statement(stmt: Stmt, scope: Scope) -> Step:
     match stmt:
         case Store():
             if scope.frame.plan.reductions and (scope.in_init or update_of(stmt)):
-                scope = replace(scope, accumulating=stmt.buffer)
+                scope = scope._replace(accumulating=stmt.buffer)
             value, store = scope.compute(stmt.value), scope.reference(stmt.buffer, stmt.indices).store
-            return lambda machine: store(machine, value(machine))
+            return sequence([lambda machine: store(machine, value(machine)), *_probe(scope, False)])
         case For():
             return (
                 _threads(stmt, scope)
@@ -67,7 +66,7 @@ def _statement(stmt: Stmt, scope: Scope) -> Step:
                 else _loop(stmt, scope)
             )
         case Block():
-            return _block(stmt, scope.within(block=stmt.name))
+            return _block(stmt, scope if scope.call else scope.within(block=stmt.name))
         case If(condition, yes, ()):
             return _when([condition], scope, compile_body(yes, scope))
         case If(condition, yes, no):
@@ -88,14 +87,18 @@ def _statement(stmt: Stmt, scope: Scope) -> Step:
         case Wait(pending):
             return lambda machine: calls.wait(machine, pending, scope.place)
         case Call():
-            return calls.Issue(stmt, scope, compile_body).run
+            return sequence([calls.Issue(stmt, scope, compile_body).run, *_probe(scope, False)])
     raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
+
+
+def _probe(scope: Scope, entering: bool) -> list[Step]:
+    return scope.frame.observer.probe(scope, entering) if scope.frame.observer and not scope.call else []
 
 
 def _enter(loop: For, scope: Scope) -> Scope:
     slot = scope.frame.slot()
     scope = scope.within(loops=(*scope.place.loops, (loop, slot)))
-    return replace(scope, values={**scope.values, loop.var: Sum(((slot, 1),))})
+    return scope._replace(values={**scope.values, loop.var: Sum(((slot, 1),))})
 
 
 def _loop(loop: For, scope: Scope) -> Step:
@@ -120,10 +123,8 @@ def _block(block: Block, scope: Scope) -> Step:
     steps = [compile_body(block.body, within)]
     if block.init:
         first = [op("eq", axis.var, 0) for axis in block.reduce_axes]
-        steps.insert(0, _when(first, within, compile_body(block.init, replace(within, in_init=True))))
-    if scope.frame.plan.observed:
-        steps.insert(0, lambda machine: report(machine, "block", scope.place, None, (), None))
-    return _when([block.guard], scope, after(prelude, sequence(steps)))
+        steps.insert(0, _when(first, within, compile_body(block.init, within._replace(in_init=True))))
+    return _when([block.guard], scope, after(prelude, sequence([*_probe(within, True), *steps])))
 
 
 def _when(conditions: Sequence[Expr], scope: Scope, body: Step) -> Step:
@@ -193,17 +194,19 @@ def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
     home, shape = frame.plan.homes.get(buffer), frame.plan.shape(buffer)
     prelude: Prelude = []
     origins = tuple(scope.sum(origin, prelude) for origin in home.origins) if home else ()
-    storage = Storage(frame.slot(), frame.slot(), shape, home.extents if home else shape, origins)
+    extents = home.extents if home else shape
+    stride = prod(extents) | 1  # an odd distance spreads the lanes' copies over the cache
+    storage = Storage(frame.slot(), frame.slot(), shape, extents, stride, origins)
     alike = home.alike if home else frozenset()
     per_warp = frame.plan.func.lowered and buffer.scope.startswith("wmma.")
 
     def run(machine: Machine) -> None:
         level, dtype = machine.level, buffer.dtype
         machine.slots[storage.copy], copies, shared = _copies(machine, alike, per_warp)
-        size = copies * copy_size(storage.extents)
+        size = copies * stride
         data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
         starts = [origin.value(machine) for origin in origins]
-        memory = Memory(buffer, data, storage.extents, starts, len(level.chain), shared, np.zeros(size, bool))
+        memory = Memory(buffer, data, storage, starts, len(level.chain), shared, np.zeros(size, bool))
         machine.slots[storage.memory] = memory
 
     return storage, after(prelude, run)
@@ -213,8 +216,7 @@ def _copies(machine: Machine, alike: frozenset[str], per_warp: bool) -> tuple[Va
     """Each lane's copy number, how many copies there are, and the lane axes along which a copy is shared."""
     if found := machine.memo.get(key := (machine.level, alike, per_warp)):
         return found[0]
-    number: Value = 0
-    copies, shared = 1, []
+    number, copies, shared = machine.trials.index, machine.trials.size, []
     for level in machine.level.chain:
         if level.size > 1 and level.key in alike and not level.threads:
             shared.append(-level.axes)
