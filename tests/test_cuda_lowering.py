@@ -199,7 +199,6 @@ def test_cross_thread_reductions(axes, update, strict):
     [
         ({"threadIdx.x": 1025}, "threadIdx.x runs to 1025"),
         ({"threadIdx.z": 65}, "threadIdx.z runs to 65"),
-        ({"blockIdx.y": 65536}, "blockIdx.y runs to 65536"),
         ({"threadIdx.y": 33, "threadIdx.x": 32}, "1056 threads"),
     ],
 )
@@ -210,6 +209,20 @@ def test_launch_limits(loops, message):
     lines.append(f"  B[{', '.join(f'i{at}' for at in range(len(loops)))}] = 1")
     with pytest.raises(refcomp.TargetError, match=message):
         refcomp.build(func(f'B: T.Buffer({tuple(loops.values())}, "int32")', "\n".join(lines)), "cuda")
+
+
+def test_blocks_take_turns_on_an_axis_that_is_too_short():
+    body = """
+        S = T.sblock_alloc_buffer((70000, 2), "float32", scope="shared")
+        for b in T.thread_binding(70000, thread="blockIdx.y"):
+            for i in T.thread_binding(2, thread="threadIdx.x"):
+                S[b, i] = A[b, i]
+            for j in T.thread_binding(2, thread="threadIdx.x"):
+                B[b, j] = S[b, 1 - j]
+    """
+    kernel, a = build(buffers((70000, 2), (70000, 2)), body), whole_numbers((70000, 2))
+    np.testing.assert_array_equal(run(kernel, a), a[:, ::-1])
+    assert "gridDim.y" in kernel.source
 
 
 def random_body(rng, depth, loops, tiles, names):

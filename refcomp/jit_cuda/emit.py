@@ -42,7 +42,7 @@ from refcomp.spec.ir import (
 )
 
 SHARED_ALIGNMENT = 128
-MAX_LOCAL_BYTES = 1 << 16
+_MAX_LOCAL_BYTES = 1 << 18
 _MAX_UNROLL = 1024
 
 
@@ -58,7 +58,7 @@ class Kernel:
     sizes: tuple[Var, ...]
 
     def grid(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        """The blocks to launch. Where sizes ask for more than an axis allows, each block takes several turns."""
+        """The blocks to launch. Where a loop is longer than its axis allows, each block takes several turns."""
         known = {var: (sizes[var.name],) * 2 for var in self.sizes}
         counts = (extent.value if isinstance(extent, Const) else interval(extent, known)[1] for extent in self.blocks)
         return tuple(min(count, MAX_EXTENTS[axis]) for count, axis in zip(counts, BLOCK_AXES, strict=True))
@@ -158,10 +158,10 @@ class _Printer:
         return Kernel(name, blocks, tuple(max(n, 1) for n in threads), shared_bytes, tuple(buffers), self.func.sizes)
 
     def check_limits(self, extents: Mapping[str, Expr], shared_bytes: int) -> None:
-        for axis, extent in extents.items():
-            if axis in THREAD_AXES and not isinstance(extent, Const):
+        for axis in THREAD_AXES:
+            if not isinstance(extent := extents[axis], Const):
                 raise TargetError(f"in a lowered func, a loop bound to {axis} needs a constant extent, not {extent}")
-            if isinstance(extent, Const) and extent.value > MAX_EXTENTS[axis]:
+            if extent.value > MAX_EXTENTS[axis]:
                 raise TargetError(f"{axis} runs to {extent}, but a GPU allows {MAX_EXTENTS[axis]}; split the loop")
         if self.threads > MAX_THREADS:
             raise TargetError(f"a block has {self.threads} threads, but a GPU allows {MAX_THREADS}; bind shorter loops")
@@ -281,8 +281,8 @@ class _Printer:
     def allocate(self, buffer: Buffer, within: Body) -> None:
         name, count = self.scalars.name(buffer), footprint(buffer) // buffer.dtype.bytes
         if buffer.scope == "local":
-            if footprint(buffer) > MAX_LOCAL_BYTES:
-                raise TargetError(f"{buffer.name} takes {footprint(buffer)} bytes a thread, past {MAX_LOCAL_BYTES}")
+            if footprint(buffer) > _MAX_LOCAL_BYTES:
+                raise TargetError(f"{buffer.name} takes {footprint(buffer)} bytes a thread, past {_MAX_LOCAL_BYTES}")
             return self.line(f"alignas({ARGUMENT_ALIGNMENT}) {buffer.dtype} {name}[{max(count, 1)}];")
         users = [access.stmt for access in accesses(within) if access.buffer == buffer]
         if not all(isinstance(user, Call) for user in users):

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refcomp.jit_cuda import nvrtc
-from refcomp.jit_cuda.emit import Kernel, Module, emit
+from refcomp.jit_cuda.emit import Module, emit
 from refcomp.jit_cuda.scalars import PRELUDE
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
 from refcomp.spec.backend import Cache, Plan, Step
-from refcomp.spec.errors import TargetError, Trap
+from refcomp.spec.errors import Error, TargetError, Trap
 
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_KEPT = 16
+"""How many sets of addresses and sizes keep their launches."""
 
 
 class CudaExecutable:
@@ -27,8 +30,10 @@ class CudaExecutable:
         self._plan, self._constants, self._cache = plan, constants, cache
         modules = {func: emit(func, target) for func in dict.fromkeys(step.func for step in plan.steps)}
         self._modules = [modules[step.func] for step in plan.steps]
+        self._traps = any(module.asserts for module in self._modules)
         self._cubins = {target.arch: self._compile(target.arch)}
         self._loaded: dict[int, tuple[dict[tuple[str, str], Any], list[Any]]] = {}
+        self._calls: dict[Hashable, _Launches] = {}
         self._lock = threading.Lock()
 
     @property
@@ -47,21 +52,18 @@ class CudaExecutable:
 
     def _load(self, cp: Any) -> tuple[dict[tuple[str, str], Any], list[Any]]:
         """The kernels, by source and name, and the constants, on the current device."""
-        device = cp.cuda.runtime.getDevice()
-        with self._lock:
-            if device not in self._loaded:
-                arch, functions = gpu(present()).arch, {}
-                if arch not in self._cubins:
-                    self._cubins[arch] = self._compile(arch)
-                for module in {module.source: module for module in self._modules if module.kernels}.values():
-                    loaded = cp.cuda.Module()
-                    loaded.load(self._cubins[arch][module.source])
-                    for kernel in module.kernels:
-                        function = functions[module.source, kernel.name] = loaded.get_function(kernel.name)
-                        cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
-                self._loaded[device] = functions, [upload(constant) for constant in self._constants]
-                cp.cuda.get_current_stream().synchronize()  # other streams will read the constants
-            return self._loaded[device]
+        arch, functions = gpu(present()).arch, {}
+        if arch not in self._cubins:
+            self._cubins[arch] = self._compile(arch)
+        for module in {module.source: module for module in self._modules if module.kernels}.values():
+            loaded = cp.cuda.Module()
+            loaded.load(self._cubins[arch][module.source])
+            for kernel in module.kernels:
+                function = functions[module.source, kernel.name] = loaded.get_function(kernel.name)
+                cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
+        constants = [upload(constant) for constant in self._constants]
+        cp.cuda.get_current_stream().synchronize()  # other streams will read them
+        return functions, constants
 
     def __call__(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
         cp = cupy()
@@ -71,36 +73,76 @@ class CudaExecutable:
             raise TargetError(f"the GPU could not run the kernel: {error}") from None
 
     def _run(self, cp: Any, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
-        functions, constants = self._load(cp)
+        device = cp.cuda.runtime.getDevice()
+        if elsewhere := [array.device.id for array in arguments if array.device.id != device]:
+            raise Error(f"an argument is on GPU {elsewhere[0]}, but the current one is GPU {device}")
         aligned = [array.copy() if array.data.ptr % ARGUMENT_ALIGNMENT else array for array in arguments]
         arena = cp.cuda.alloc(self._plan.arena_bytes)
-        status = cp.zeros(len(self._modules), np.int32) if any(module.asserts for module in self._modules) else None
-        arrays = {"argument": aligned, "constant": constants}
-        for place, (step, module) in enumerate(zip(self._plan.steps, self._modules, strict=True)):
-            pointers = [
-                arena.ptr + slot.at if slot.space == "arena" else arrays[slot.space][slot.at].data.ptr
-                for slot in step.slots
-            ]
-            word = 0 if status is None else status.data.ptr + 4 * place
-            for kernel in module.kernels:
-                _launch(functions[module.source, kernel.name], kernel, pointers, sizes, word)
+        status = cp.zeros(len(self._modules), np.int32) if self._traps else None
+        addresses = [array.data.ptr for array in aligned]
+        word = 0 if status is None else status.data.ptr
+        key = device, arena.ptr, word, *addresses, *sizes.items()
+        with self._lock:
+            if device not in self._loaded:
+                self._loaded[device] = self._load(cp)
+            launches = self._calls.pop(key, None) or self._launches(device, addresses, arena.ptr, word, sizes)
+            self._calls[key] = launches
+            if len(self._calls) > _KEPT:
+                del self._calls[next(iter(self._calls))]
+            launches.queue(cp)
         for place, (array, used) in enumerate(zip(arguments, aligned, strict=True)):
             if used is not array and any(_writes(step, place) for step in self._plan.steps):
-                cp.copyto(array.reshape(-1).view(np.uint8), used.reshape(-1).view(np.uint8))
+                array.data.copy_from_device_async(used.data, array.nbytes)
         if status is not None:
-            _raise_first(status.get(), self._modules)
+            _raise_first(status.get(), self._plan.steps, self._modules)
+
+    def _launches(
+        self, device: int, addresses: Sequence[int], arena: int, status: int, sizes: Mapping[str, int]
+    ) -> _Launches:
+        functions, constants = self._loaded[device]
+        homes = {"argument": addresses, "constant": [constant.data.ptr for constant in constants]}
+        found = []
+        for place, (step, module) in enumerate(zip(self._plan.steps, self._modules, strict=True)):
+            pointers = [arena + slot.at if slot.space == "arena" else homes[slot.space][slot.at] for slot in step.slots]
+            for kernel in module.kernels:
+                values = [*(pointers[at] for at in kernel.buffers), *(sizes[var.name] for var in kernel.sizes)]
+                passed = tuple(map(np.int64, [*values, status + 4 * place]))
+                if min(grid := kernel.grid(sizes)) > 0:
+                    function = functions[module.source, kernel.name]
+                    found.append(partial(function, grid, kernel.threads, passed, kernel.shared_bytes))
+        return _Launches(found)
+
+
+class _Launches:
+    """A plan's launches at fixed addresses and sizes. Queued a second time, they become one CUDA graph."""
+
+    def __init__(self, launches: Sequence[Callable[[], None]]) -> None:
+        self._launches, self._seen = launches, False
+        self._graph: Any = None
+
+    def queue(self, cp: Any) -> None:
+        if self._seen and self._graph is None and len(self._launches) > 2:
+            with cp.cuda.Stream(non_blocking=True) as recorder:
+                recorder.begin_capture()
+                self._launch()
+                self._graph = recorder.end_capture()
+        self._seen = True
+        if self._graph is None:
+            self._launch()
+        else:
+            self._graph.launch()
+
+    def _launch(self) -> None:
+        for launch in self._launches:
+            launch()
 
 
 def upload(array: np.ndarray) -> Any:
     """A contiguous copy on the GPU."""
-    return cupy().asarray(np.asarray(array, order="C"))
-
-
-def _launch(function: Any, kernel: Kernel, pointers: list[int], sizes: Mapping[str, int], status: int) -> None:
-    grid = kernel.grid(sizes)
-    if min(grid) > 0:
-        values = [*(pointers[place] for place in kernel.buffers), *(sizes[var.name] for var in kernel.sizes), status]
-        function(grid, kernel.threads, tuple(map(np.int64, values)), kernel.shared_bytes)
+    try:
+        return cupy().asarray(np.asarray(array, order="C"))
+    except MemoryError:
+        raise TargetError(f"{array.dtype} of shape {array.shape} does not fit in the GPU's memory") from None
 
 
 def _writes(step: Step, argument: int) -> bool:
@@ -108,7 +150,8 @@ def _writes(step: Step, argument: int) -> bool:
     return any(slot.space == "argument" and slot.at == argument and param in step.func.outputs for param, slot in slots)
 
 
-def _raise_first(status: np.ndarray, modules: Sequence[Module]) -> None:
-    for word, module in zip(status, modules, strict=True):
+def _raise_first(status: np.ndarray, steps: Sequence[Step], modules: Sequence[Module]) -> None:
+    for word, step, module in zip(status, steps, modules, strict=True):
         if word:
-            raise Trap(module.asserts[word - 1].message)
+            message = module.asserts[word - 1].message
+            raise Trap(f"{step.func.name}: {message}", "bounds" if "out of bounds" in message else "assert")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from refcomp.spec.backend import Target
@@ -60,6 +61,7 @@ def parse(spelling: str) -> Gpu | None:
     return named if why_absent() else gpu(present())
 
 
+@cache
 def cupy() -> Any:
     """The CuPy module, with a card to run on."""
     if reason := why_absent():

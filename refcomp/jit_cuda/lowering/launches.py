@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import sub
 
-from refcomp.jit_cuda.emit import MAX_LOCAL_BYTES, shared_footprint
+from refcomp.jit_cuda.emit import shared_footprint
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
 from refcomp.jit_cuda.lowering.common import allocated, carries, clash, loaded, move, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
@@ -13,7 +14,7 @@ from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.lowering import simplify_func
 from refcomp.spec.access import accesses, footprint, window
 from refcomp.spec.errors import TargetError
-from refcomp.spec.expr import ONE, SCOPES, Buffer, Const, Var, op, substitute, variables
+from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Var, op, substitute, variables
 from refcomp.spec.ir import (
     BLOCK_AXES,
     THREAD_AXES,
@@ -36,6 +37,8 @@ from refcomp.spec.ir import (
 )
 from refcomp.spec.node import rewrite
 
+_LOCAL_BYTES = 1 << 13
+"""The largest buffer that a thread keeps. The driver reserves that much for every thread that the card can hold."""
 _MAX_REPEATS = 64
 """A serial loop around a grid becomes a launch for each iteration, up to this many. Past it one block runs it all."""
 
@@ -135,35 +138,13 @@ class _Launch:
     def _place(self, buffer: Buffer, loops: Sequence[For]) -> None:
         """Keep a buffer in the narrowest memory that all its users reach, that its instructions take, and that fits."""
         owners, scopes = self.spread.owners[buffer], self._scopes(buffer)
-        fragment = buffer.scope.startswith("wmma") and "local" not in scopes
-        others = [
-            self.ids[axis] for axis in THREAD_AXES[fragment:] if axis not in owners and self.spread.extents[axis] > 1
-        ]
-        found = [access for access in accesses(self.code, self.header) if access.buffer == buffer] if others else []
-        same = [loop.var for loop in loops if loop.var not in others]
-        private = buffer not in self.spread.joint or not clash([a for a in found if a.writes], found, same, others)
-        if fragment and not private:
-            raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, but more than one warp uses its elements")
-        if fragment or (
-            private and "local" in scopes and not (buffer.scope == "shared" and buffer in self.spread.joint)
-        ):
-            own = buffer if fragment else buffer.but(scope="local")
-            box = (
-                window(found, variables([i for a in found for i in a.indices]) - {loop.var for loop in loops})
-                if found
-                else ()
-            )
-            if box and buffer in self.spread.joint:
-                own = own.but(shape=tuple(extent for _, extent in box))
-            if footprint(own) <= MAX_LOCAL_BYTES or fragment:
-                origins = [origin for origin, _ in box] if buffer in self.spread.joint else []
-                self.code = move(
-                    self.code,
-                    buffer,
-                    own,
-                    lambda at: tuple(i - o for i, o in zip(at, origins, strict=True)) if origins else at,
-                )
-                return
+        if buffer.scope.startswith("wmma") and "local" not in scopes:
+            if not self._keep(buffer, buffer.scope, loops):
+                raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, but more than one warp uses an element")
+            return
+        wanted = buffer.scope == "local" or buffer not in self.spread.joint
+        if wanted and "local" in scopes and self._keep(buffer, "local", loops):
+            return
         copies = [(self.ids[axis], Const(count)) for axis, count in reversed(sorted(owners.items()))]
         wide = with_copies(buffer, [count for _, count in copies]).but(scope="shared")
         fits = sum(map(shared_footprint, [*self.shared, wide])) <= self.target.shared_bytes
@@ -177,6 +158,23 @@ class _Launch:
             self.code, lambda node: node.body if isinstance(node, Alloc) and node.buffer == buffer else None
         )
         self.code = pick_copy(freed, buffer, wide, [var for var, _ in copies])
+
+    def _keep(self, buffer: Buffer, scope: str, loops: Sequence[For]) -> bool:
+        """Give each thread, or each warp for a fragment, its own part of a buffer, if no other uses that part."""
+        own, origins = buffer.but(scope=scope), [ZERO] * len(buffer.shape)
+        axes = [axis for axis in THREAD_AXES[scope != "local" :] if axis not in self.spread.owners[buffer]]
+        others = [self.ids[axis] for axis in axes if self.spread.extents[axis] > 1]
+        found = [access for access in accesses(self.code, self.header) if access.buffer == buffer]
+        if found and others and buffer in self.spread.joint:
+            fixed = {loop.var for loop in loops}
+            if clash([access for access in found if access.writes], found, fixed - set(others), others):
+                return False
+            box = window(found, variables(index for access in found for index in access.indices) - fixed)
+            own, origins = own.but(shape=tuple(extent for _, extent in box)), [origin for origin, _ in box]
+        if scope == "local" and footprint(own) > _LOCAL_BYTES:
+            return False
+        self.code = move(self.code, buffer, own, lambda at: tuple(map(sub, at, origins)))
+        return True
 
     def _scopes(self, buffer: Buffer) -> set[str]:
         """The scopes that all instructions which use `buffer` take."""
