@@ -207,7 +207,7 @@ class _Function(Values):
                     self._iteration(loop, at)
 
     def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
-        """Whole vectors, then what is left: as a shorter vector if that is a power of two, else under a mask."""
+        """Whole vectors, then what is left: under a mask if its length varies or masks are cheap, else as it is."""
         count = extent.known
         whole = self.apply("and", self.apply("max", extent, 0), -lanes) if count is None else literal(count & -lanes)
         room = expansion.UNROLL_LIMIT // max(expansion.expanded_size(loop.body, self.target), 1)
@@ -226,7 +226,7 @@ class _Function(Values):
         elif (left := count % lanes) == 1:
             self._iteration(loop, whole)
         elif left:
-            lanes = 1 << (left - 1).bit_length()
+            lanes = 1 << (left - 1).bit_length() if "avx512bw" in self.target.features else left
             on = None if left == lanes else integers((lane < left for lane in range(lanes)), BOOL)
             self._iteration(loop, whole, lane=loop.var, lanes=lanes, mask=on)
 

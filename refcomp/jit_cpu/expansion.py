@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from refcomp.jit_cpu.target import CpuTarget
+from refcomp.spec import elementary
 from refcomp.spec.access import footprint, strides
 from refcomp.spec.affine import simplify
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, op, variables
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, op, variables
 from refcomp.spec.ir import Alloc, Body, Call, For, Func, Let, LoopKind, Stmt, Store, While, inner, statements
 from refcomp.spec.node import walk
 
@@ -35,9 +36,7 @@ def lanes_of(loop: For, target: CpuTarget) -> int:
             varying.add(stmt.var)
         elif isinstance(stmt, Alloc):
             private.add(stmt.buffer)
-    dtypes = {node.buffer.dtype for node in walk(loop) if isinstance(node, Load | Store)}
-    widest = max((max(dtype.bytes, 4 * dtype.is_float) for dtype in dtypes), default=8)
-    return target.vector_bytes // widest
+    return target.lanes(node.buffer.dtype for node in walk(loop) if isinstance(node, Load | Store))
 
 
 def expanded_size(body: Body, target: CpuTarget) -> int:
@@ -54,7 +53,7 @@ def expanded_size(body: Body, target: CpuTarget) -> int:
 
 
 def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
-    """Whether to unroll: if asked to, or if a short innermost loop picks the elements that it writes on the stack.
+    """Whether to unroll: if asked to, or if a short, cheap, innermost loop picks the elements of a stack buffer.
 
     Such a buffer becomes registers once all its indices are constants.
     """
@@ -63,8 +62,10 @@ def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
     if loop.kind is not LoopKind.UNROLLED:
         loops = [loop, *(stmt for stmt in statements(loop.body) if isinstance(stmt, For))]
         own = {each.var for each in loops}
-        uses = [variables(node.indices) for node in walk(loop) if isinstance(node, Store) and node.buffer in stack]
-        if loop.concurrent or not any(loop.var in used and used <= own for used in uses):
+        nodes = list(walk(loop))
+        uses = [variables(node.indices) for node in nodes if isinstance(node, Load | Store) and node.buffer in stack]
+        costly = any(isinstance(node, Op) and node.name in elementary.NAMES for node in nodes)
+        if loop.concurrent or costly or not any(loop.var in used and used <= own for used in uses):
             return False
         if any(each.kind is LoopKind.SERIAL and not unrolls(each, stack, target) for each in loops[1:]):
             return False

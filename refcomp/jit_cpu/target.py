@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from refcomp.spec.backend import Target
+from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import TargetError
 
 _V1 = frozenset({"sse", "sse2", "cmov"})
@@ -56,6 +58,10 @@ class CpuTarget(Target):
     def registers(self) -> int:
         """How many vector registers there are."""
         return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    def lanes(self, dtypes: Iterable[DType]) -> int:
+        """How many iterations that use these types fit in a vector. Floats are computed in 32 bits at least."""
+        return self.vector_bytes // max((max(dtype.bytes, 4 * dtype.is_float) for dtype in dtypes), default=8)
 
     @property
     def has_fma(self) -> bool:

@@ -14,7 +14,7 @@ from refcomp.spec.access import address
 from refcomp.spec.affine import Linear, interval, linear
 from refcomp.spec.dtypes import BOOL, I32, INDEX, U8, DType
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var, substitute
-from refcomp.spec.node import find
+from refcomp.spec.node import Node, find, walk
 
 ZEROS = "@zeros"
 """What a scalar load reads when every lane is masked off."""
@@ -112,14 +112,23 @@ class Values:
         """Every operation is total, so only loads need to be kept from running on the side that is not taken."""
         if not find((then, otherwise), Load):
             return self.apply("select", condition, self.value(then), self.value(otherwise))
-        if self.scope.lanes > 1:
+        if condition.lanes > 1:
             with self.masked(condition):
                 first = self.value(then)
             with self.masked(self.apply("not", condition)):
                 return self.apply("select", condition, first, self.value(otherwise))
-        sides = self.code.branch(condition, lambda: self.value(then), lambda: self.value(otherwise))
+        lanes, splat = self.scope.lanes if any(map(self._varies, walk((then, otherwise)))) else 1, self.code.splat
+        sides = self.code.branch(
+            condition, lambda: splat(self.value(then), lanes), lambda: splat(self.value(otherwise), lanes)
+        )
         incoming = ", ".join(f"[{value.text}, %{block}]" for value, block in sides if value)
-        return Value(self.code.get(f"phi {type_of(then.dtype)} {incoming}"), then.dtype)
+        return Value(self.code.get(f"phi {type_of(then.dtype, lanes)} {incoming}"), then.dtype, lanes)
+
+    def _varies(self, node: Node) -> bool:
+        """Whether a node is by itself a reason for a value to differ from lane to lane."""
+        if isinstance(node, Var):
+            return node == self.scope.lane or self.scope.values[node].lanes > 1
+        return isinstance(node, Load) and node.buffer in self.scope.per_lane
 
     def _form(self, expr: Expr) -> Linear:
         key = (expr, *self.scope.lets.items(), *self.scope.ranges.items())

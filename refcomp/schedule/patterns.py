@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from refcomp.spec.access import address, update_of
-from refcomp.spec.affine import interval, linear, simplify
+from refcomp.spec.access import address, ranges_of, update_of
+from refcomp.spec.affine import Linear, Simplifier, interval, simplify
 from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, Op, Var, substitute, variables
 from refcomp.spec.ir import Block, For, Func, LoopKind, Stmt, Store, Tile, written
-from refcomp.spec.node import find, walk
+from refcomp.spec.node import find, rewrite, walk
 
 
 def most(loop: For) -> int:
     """The most iterations that a loop has."""
-    return max(interval(loop.extent, {})[1], 0)
+    return max(loop.extent.value if isinstance(loop.extent, Const) else interval(loop.extent, {})[1], 0)
 
 
 def volume(loops: Iterable[For]) -> int:
@@ -54,10 +54,25 @@ class Stage:
         """What the store reads from other buffers."""
         return tuple(dict.fromkeys(load for load in find(self.store, Load) if load.buffer != self.store.buffer))
 
+    @cached_property
+    def computes_with(self) -> frozenset[Var]:
+        """The variables that the stored value uses other than in an index, as a pad's condition does."""
+        return variables(rewrite(self.store.value, lambda node: TRUE if isinstance(node, Load) else None))
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the order of a reduction's terms may change its bits."""
+        update = update_of(self.store)
+        return update is None or (self.store.buffer.dtype.is_float and update.op not in ("min", "max"))
+
+    @cached_property
+    def _addresses(self) -> dict[Load | Store, Linear]:
+        rules = Simplifier(ranges_of(self.loops))
+        return {at: rules.linear(address(at.buffer, at.indices)) for at in (self.store, *find(self.store, Load))}
+
     def stride(self, access: Load | Store, loop: For) -> int | None:
-        """How many elements an access moves in one iteration of `loop`, or None if that is not a constant."""
-        ranges = {each.var: (0, max(most(each) - 1, 0)) for each in self.loops}
-        form = linear(address(access.buffer, access.indices), ranges)
+        """How many elements one of its accesses moves in one iteration of `loop`, or None if that is not a constant."""
+        form = self._addresses[access]
         tangled = any(loop.var in variables(term) and term != loop.var for term in form.terms)
         return None if tangled else form.terms.get(loop.var, 0)
 

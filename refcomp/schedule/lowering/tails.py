@@ -1,14 +1,17 @@
-"""Gives full tiles code without guards, by peeling off or branching around the ragged ones."""
+"""Gives whole tiles code without guards, and a ragged tile constant sizes where it can have only one."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from math import gcd
 
-from refcomp.analysis.solver import prove
+from refcomp.schedule.lowering.blocks import guarded
 from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import Linear, Simplifier
-from refcomp.spec.expr import CHOICES, TRUE, Const, Expr, Op, conjuncts, op, substitute, variables
+from refcomp.spec.affine import Interval, Linear, Simplifier
+from refcomp.spec.dtypes import INDEX
+from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, all_of, conjuncts, op, variables
 from refcomp.spec.ir import Body, For, Func, If, LoopKind, inner, unique_names
 from refcomp.spec.node import Node, children, map_children, rewrite
 
@@ -16,56 +19,71 @@ MOST_VERSIONS = 3
 """How many times the code within a nest may be doubled."""
 
 Loops = tuple[For, ...]
+Limits = dict[Expr, tuple[Linear, Interval]]
+"""Tests of the form `origin + rest < 0` with one origin: the rest of each, and its range within a tile."""
 
 
-def _tests(node: Node, loops: Loops) -> list[tuple[Expr, Loops]]:
-    """The conditions tested within a node, each with the loops around it."""
-    within = (*loops, node) if isinstance(node, For) else loops
-    found = [test for child in children(node) for test in _tests(child, within)]
+def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:
+    """The limits on indices that are tested within a node, each with the loops around it."""
+    for child in children(node):
+        yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
     if isinstance(node, If) or (isinstance(node, Op) and node.name in CHOICES):
-        condition = node.condition if isinstance(node, If) else node.args[0]
-        found += [(part, loops) for part in conjuncts(condition) if not reads_memory(part)]
+        for part in conjuncts(node.condition if isinstance(node, If) else node.args[0]):
+            if isinstance(part, Op) and part.name == "lt" and part.args[0].dtype is INDEX and not reads_memory(part):
+                yield part, loops
+
+
+def _limits(body: Body, outer: Loops) -> dict[Expr, Limits]:
+    """By origin, the upper limits in `body` on the tiles that the last of `outer` steps through.
+
+    A tile is the innermost loop that a test uses, and the vector and unrolled ones just outside that.
+    """
+    found: dict[Expr, Limits] = defaultdict(dict)
+    for test, loops in (each for stmt in body for each in _tests(stmt, outer)):
+        used = variables(test)
+        around = [loop for loop in loops if loop.var in used]
+        homes = [loop for loop in around[:-1] if loop.kind not in (LoopKind.VECTOR, LoopKind.UNROLLED)]
+        if not homes or homes[-1].var != outer[-1].var or len(around) < sum(var.bound is None for var in used):
+            continue
+        rules, within = Simplifier(ranges_of(loops)), {loop.var for loop in loops[len(outer) :]}
+        sides = [rules.linear(side) for side in test.args]
+        gap = sides[0].plus(sides[1], -1)
+        origin = Linear({atom: factor for atom, factor in gap.terms.items() if within.isdisjoint(variables(atom))})
+        rises = any(factor > 0 and outer[-1].var in variables(atom) for atom, factor in origin.terms.items())
+        if rises and all(map(rules.fits, (*sides, gap, origin))):
+            rest = gap.plus(origin, -1)
+            found[origin.expr()][test] = rest, rules.span(rest)
     return found
 
 
-def _whole_tile(test: Expr, loops: Loops, depth: int) -> Expr | None:
-    """A condition on the `depth` outer loops under which the upper limit `test` holds throughout the others."""
-    known = {loop.var for loop in loops}
-    if (
-        not isinstance(test, Op)
-        or test.name != "lt"
-        or any(v not in known and v.bound is None for v in variables(test))
-    ):
-        return None
-    rules = Simplifier(ranges_of(loops))
-    gap = rules.linear(test.args[0]).plus(rules.linear(test.args[1]), -1)
-    deeper = {loop.var for loop in loops[depth:]}
-    moving = Linear({atom: factor for atom, factor in gap.terms.items() if not deeper.isdisjoint(variables(atom))})
-    fixed, reach = gap.plus(moving, -1), rules.span(moving)[1]
-    step = max((factor for atom, factor in fixed.terms.items() if loops[depth - 1].var in variables(atom)), default=0)
-    if not moving.terms or step <= 0 or not all(rules.fits(rules.linear(side)) for side in test.args):
-        return None
-    whole = rules.simplify(fixed.plus(reach).expr() < 0)
-    return None if isinstance(whole, Const) else whole
-
-
 def _versions(body: Body, loops: Loops, left: int, done: frozenset[Expr] = frozenset()) -> Body:
-    """The body of the last of `loops`, branching on whether each kind of tile is whole."""
-    wholes: dict[Expr, set[Expr | None]] = {}
-    if left and loops[-1].kind not in (LoopKind.VECTOR, LoopKind.UNROLLED):
-        for test, around in (found for stmt in body for found in _tests(stmt, loops)):
-            wholes.setdefault(test, set()).add(_whole_tile(test, around, len(loops)))
-    votes = Counter(whole for found in wholes.values() for whole in found if whole is not None and whole not in done)
-    if not votes:
+    """The body of the last of `loops`, branching on whether each kind of tile is whole, ragged or empty."""
+    found = {origin: limits for origin, limits in _limits(body, loops).items() if origin not in done} if left else {}
+    if not found:
         return map_children(body, lambda stmt: _visit(stmt, loops, left))
-    whole = votes.most_common(1)[0][0]
-    decided = {test for test, found in wholes.items() if found == {whole}}
-    full = simplify_body(rewrite(body, lambda part: TRUE if part in decided else None), loops)
-    loop, last = loops[-1], Simplifier({}).simplify(loops[-1].extent - 1)
-    if isinstance(last, Const) and prove(op("eq", loop.var, last), loops, [op("not", whole)]):
-        body = simplify_body(substitute(body, {loop.var: last}), loops)
-    done |= {whole}
-    return (If(whole, _versions(full, loops, left - 1, done), _versions(body, loops, left - 1, done)),)
+    origin, limits = max(found.items(), key=lambda item: len(item[1]))
+
+    def version(decide: Callable[[Linear], Expr] | None) -> Body:
+        settled = decide and rewrite(body, lambda part: decide(limits[part][0]) if part in limits else None)
+        code = body if settled is None else _tighten(simplify_body(settled, loops))
+        return _versions(code, loops, left - 1, done | {origin})
+
+    rules = Simplifier(ranges_of(loops))
+    step = gcd(*rules.linear(origin).terms.values())
+    first_ragged = -(max(high for _, (_, high) in limits.values()) // step) * step
+    first_empty = -min(low for _, (low, _) in limits.values())
+    if first_ragged + step < first_empty:
+        rest = version(None)
+    else:
+        rest = version(lambda _: FALSE) if rules.interval(origin)[1] >= max(first_empty, first_ragged) else ()
+        if first_ragged < first_empty:
+            ragged = version(lambda form: form.plus(first_ragged).expr() < 0)
+            rest = _branch(rules.simplify(op("le", origin, first_ragged)), ragged, rest)
+    return _branch(rules.simplify(origin < first_ragged), version(lambda _: TRUE), rest)
+
+
+def _branch(condition: Expr, yes: Body, no: Body) -> Body:
+    return (yes if condition.value else no) if isinstance(condition, Const) else (If(condition, yes, no),)
 
 
 def _visit(node: Node, outer: Loops, left: int) -> Node:
@@ -74,9 +92,26 @@ def _visit(node: Node, outer: Loops, left: int) -> Node:
     return map_children(node, lambda child: _visit(child, outer, left)) if inner(node) else node
 
 
-def peel_tails(func: Func) -> Func:
-    """Branch once per tile on whether it is whole. Where only the last can be ragged, its sizes become constants.
+def _tighten(body: Body) -> Body:
+    """Where a loop holds only an `if`, test outside it what does not vary, and make a constant limit its extent."""
 
-    Allocations must have been placed, and the func simplified.
-    """
-    return unique_names(map_children(func, lambda stmt: _visit(stmt, (), MOST_VERSIONS)))
+    def change(loop: Node) -> Node | Body:
+        match loop := map_children(loop, change) if inner(loop) else loop:
+            case For(var, extent, (If(condition, within, ()),), kind) if kind is not LoopKind.BOUND:
+                outside, inside = [], []
+                for part in conjuncts(condition):
+                    match part, extent:
+                        case Op("lt", (index, Const(limit))), Const(count) if index == var:
+                            extent = Const(min(limit, count))
+                        case _:
+                            (inside if var in variables(part) or reads_memory(condition) else outside).append(part)
+                return guarded(all_of(outside), (loop.but(extent=extent, body=guarded(all_of(inside), within)),))
+        return loop
+
+    return map_children(body, change)
+
+
+def peel_tails(func: Func) -> Func:
+    """Branch once for each tile on whether it is whole. Allocations must have been placed, and the func simplified."""
+    body = map_children(_tighten(func.body), lambda stmt: _visit(stmt, (), MOST_VERSIONS))
+    return unique_names(func.but(body=body))
