@@ -7,7 +7,11 @@ from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, ScheduleErro
 
 __version__ = "0.1.0"
 
-_MODULES = {"te": "refcomp.spec.te", "ops": "refcomp.spec.ops", "interp": "refcomp.interp", "onnx": "refcomp.onnx"}
+_MODULES = {
+    "te": "refcomp.spec.te",
+    "ops": "refcomp.spec.ops",
+    **{name: f"refcomp.{name}" for name in ("debug", "interp", "onnx", "script")},
+}
 _NAMES = {
     "parse": "refcomp.frontend",
     "load": "refcomp.frontend",
@@ -15,6 +19,7 @@ _NAMES = {
     "Schedule": "refcomp.schedule",
     "build": "refcomp.driver",
     "lower": "refcomp.driver",
+    "register_instruction": "refcomp.driver.instructions",
     "verify": "refcomp.gate",
 }
 __all__ = ["CompilerBug", "Error", "InvalidProgram", "ScheduleError", "TargetError", "Trap"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from refcomp import store
 from refcomp.driver.backends import find_target
 from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
+from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements
 from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
@@ -56,7 +57,7 @@ class Compiler:
 
         def make() -> Scheduled:
             start = Scheduled(func, _AS_IT_STANDS) if scheduled else self._schedule(func, constants)
-            return Scheduled(self._run_passes(start.func), tuple(start.report))
+            return Scheduled(self._run_passes(start.func), (*start.report, *self._vet(start.func)))
 
         return self._cached(f"lowered {sorted(constants)} {scheduled}", func, make)
 
@@ -64,8 +65,8 @@ class Compiler:
         validate(func)
         if self.target.name == "interp":  # it traps where compiled targets prove
             return Scheduled(func, ("interpreted as it stands",))
-        # A check has to run, and the cache cannot tell when another package's back end has changed.
-        if self.check or not type(self.backend).__module__.startswith("refcomp."):
+        # A check has to run, and the cache cannot tell when a user's instruction or back end has changed.
+        if self.check or foreign(func) or not type(self.backend).__module__.startswith("refcomp."):
             return make()
         key = f"{stage} {self.key}\n{show(func)}"
         result = _decode(store.load(key))
@@ -83,6 +84,12 @@ class Compiler:
         if func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
             return Scheduled(func, _AS_IT_STANDS)
         return self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
+
+    def _vet(self, func: Func) -> Iterator[str]:
+        for instruction in foreign(func):
+            from refcomp.driver.instructions import vet
+
+            yield vet(instruction, Compiler(self.backend, self.target))
 
     def _run_passes(self, func: Func) -> Func:
         from refcomp.schedule.lowering import guard_accesses

@@ -120,7 +120,7 @@ def _pattern(count: int, dtype: DType, kind: str, limit: Limit, seed: int) -> np
     flat = (_floats if dtype.is_float else _integers)(rng, count, dtype, kind).astype(dtype.numpy)
     if kind == "special":
         chosen = rng.random(count) < min(0.3, 2 / (count + 1) ** 0.5)  # sparse, so that not every sum is NaN
-        flat[chosen] = rng.choice(_specials(dtype), int(chosen.sum()))
+        flat[chosen] = rng.choice(specials(dtype), int(chosen.sum()))
     if kind == "one-spike" and count:
         flat[rng.integers(count)] = 100
     return flat
@@ -139,8 +139,9 @@ def _integers(rng: np.random.Generator, count: int, dtype: DType, kind: str) -> 
     return rng.integers(-9 if dtype.is_signed else 0, 10, count)
 
 
-def _specials(dtype: DType) -> np.ndarray:
-    if dtype.is_int:
+def specials(dtype: DType) -> np.ndarray:
+    """The values at the edges of a dtype."""
+    if not dtype.is_float:
         return np.array([0, 1, dtype.lowest, dtype.highest, -dtype.is_signed, dtype.bits], dtype.numpy)
     info = ml_dtypes.finfo(dtype.numpy)
     ends = [0.0, 1.0, 0.5, np.inf, float(info.max), float(info.tiny), float(info.smallest_subnormal)]

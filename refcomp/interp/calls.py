@@ -17,7 +17,7 @@ from refcomp.interp.tensor_core import mma
 from refcomp.interp.values import Value, element, evaluate, pick
 from refcomp.spec.access import accesses, address, inline_call, strides
 from refcomp.spec.expr import ZERO, Load, Var, op, substitute, variables
-from refcomp.spec.ir import GROUP_THREADS, Alloc, Body, Call, Store, Tile
+from refcomp.spec.ir import GROUP_THREADS, Body, Call, Store, Tile
 from refcomp.spec.node import find
 
 
@@ -55,10 +55,7 @@ class Issue:
         ]
         values = {Var(f"#{slot}"): Sum(((slot, 1),)) for slot, _ in self.prelude}
         within = scope._replace(values={**scope.values, **values}, call=call)
-        body = inline_call(call.but(tiles=tuple(self.tiles)))
-        for buffer in self.instruction.body.scratch:
-            body = (Alloc(buffer, body),)
-        self.body = compile_body(body, within)
+        self.body = compile_body(inline_call(call.but(tiles=tuple(self.tiles))), within)
         self.multiply = self._tensor_core(within) if self.instruction.tensor_core else None
         self.misplaced = self._misplaced()
         self.offsets = [  # scratch has no addresses until it is lowered

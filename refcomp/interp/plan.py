@@ -191,7 +191,7 @@ class Plan:
                 total.add(once, lanes=1 / GROUP_THREADS[stmt.instruction.issuer] if self.func.lowered else 1)
             elif inner(stmt):
                 within = self._cost(inner(stmt), ranges, call)
-                if isinstance(stmt, Alloc) and stmt.buffer in self.homes and not self.homes[stmt.buffer].loop:
+                if isinstance(stmt, Alloc) and not self.homes[stmt.buffer].loop:
                     within.held += prod(self.homes[stmt.buffer].extents)
                 total.add(within)
             else:

@@ -181,8 +181,7 @@ def with_buffers(buffers: Sequence[Buffer], loop: str | None, body: Body, scope:
     """`body`, after making those of `buffers` whose home is `loop`."""
     steps = []
     for buffer in buffers:
-        home = scope.frame.plan.homes.get(buffer)
-        if home is None or home.loop == loop:
+        if scope.frame.plan.homes[buffer].loop == loop:
             storage, make = _allocate(buffer, scope)
             scope = scope.within(buffers={**scope.place.buffers, buffer: storage})
             steps.append(make)
@@ -191,18 +190,16 @@ def with_buffers(buffers: Sequence[Buffer], loop: str | None, body: Body, scope:
 
 def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
     frame = scope.frame
-    home, shape = frame.plan.homes.get(buffer), frame.plan.shape(buffer)
+    home, shape = frame.plan.homes[buffer], frame.plan.shape(buffer)
     prelude: Prelude = []
-    origins = tuple(scope.sum(origin, prelude) for origin in home.origins) if home else ()
-    extents = home.extents if home else shape
-    stride = prod(extents) | 1  # an odd distance spreads the lanes' copies over the cache
-    storage = Storage(frame.slot(), frame.slot(), shape, extents, stride, origins)
-    alike = home.alike if home else frozenset()
+    origins = tuple(scope.sum(origin, prelude) for origin in home.origins)
+    stride = prod(home.extents) | 1  # an odd distance spreads the lanes' copies over the cache
+    storage = Storage(frame.slot(), frame.slot(), shape, home.extents, stride, origins)
     per_warp = frame.plan.func.lowered and buffer.scope.startswith("wmma.")
 
     def run(machine: Machine) -> None:
         level, dtype = machine.level, buffer.dtype
-        machine.slots[storage.copy], copies, shared = _copies(machine, alike, per_warp)
+        machine.slots[storage.copy], copies, shared = _copies(machine, home.alike, per_warp)
         size = copies * stride
         data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
         starts = [origin.value(machine) for origin in origins]

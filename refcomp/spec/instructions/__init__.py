@@ -1,4 +1,4 @@
-"""The built-in instructions, by name. Each file holds the records of one family.
+"""The instructions, by name. Each file holds the records of one built-in family.
 
 A "cuda" template is CUDA C statements in `string.Template` syntax. For each parameter `P` of the body:
 
@@ -13,20 +13,63 @@ from __future__ import annotations
 from collections.abc import Mapping
 from difflib import get_close_matches
 from types import MappingProxyType
+from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import SCOPES, Const
 from refcomp.spec.instructions import cp_async, wmma, x86
-from refcomp.spec.ir import Instruction
+from refcomp.spec.ir import GROUP_THREADS, Alloc, Barrier, Call, Commit, Func, Instruction, Needs, Wait, statements
 
 INSTRUCTIONS: Mapping[str, Instruction] = MappingProxyType(
     {record.name: record for family in (cp_async, wmma, x86) for record in family.records()}
 )
+REGISTERED: dict[str, Instruction] = {}
+"""A user's own. They have to be global, since the text form calls an instruction by its name."""
 
 
 def lookup(name: str) -> Instruction:
     """The instruction called `name`. TVM's `_shared_dyn` names stand for the `_shared` ones."""
-    found = INSTRUCTIONS.get(name.removesuffix("_dyn"))
+    found = REGISTERED.get(name) or INSTRUCTIONS.get(name.removesuffix("_dyn"))
     if found is None:
-        near = get_close_matches(name, INSTRUCTIONS, 1)
-        raise InvalidProgram(f"unknown instruction {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+        near = get_close_matches(name, [*INSTRUCTIONS, *REGISTERED], 1)
+        hint = f"did you mean {near[0]!r}?" if near else "refcomp.register_instruction adds one"
+        raise InvalidProgram(f"unknown instruction {name!r}; {hint}")
     return found
+
+
+def foreign(func: Func) -> list[Instruction]:
+    """The instructions that a func calls and that are not built in."""
+    called = dict.fromkeys(stmt.instruction for stmt in statements(func) if isinstance(stmt, Call))
+    return [record for record in called if INSTRUCTIONS.get(record.name) != record]
+
+
+def described(
+    name: str, body: Func, emit: tuple[tuple[str, str], ...], needs: Mapping[str, Any], feature: str, issuer: str
+) -> Instruction:
+    """A user's record. An operand may be in any memory, unless its parameter's scope or `needs` says otherwise."""
+
+    def require(holds: object, reason: str) -> None:
+        if not holds:
+            raise InvalidProgram(f"cannot register the instruction {name!r}: {reason}")
+
+    require(name.isidentifier() and name.isascii(), "a name is made of letters, digits and underscores")
+    require(name.removesuffix("_dyn") not in INSTRUCTIONS, "a built-in one has that name")
+    require(issuer in list(GROUP_THREADS), f"its issuer must be one of {', '.join(GROUP_THREADS)}")
+    require(body.outputs, "its body writes no parameter")
+    extents = [extent for param in body.params for extent in param.shape]
+    fixed = not body.sizes and all(isinstance(extent, Const) and extent.value for extent in extents)
+    require(fixed, "its operands must have constant shapes, and not be empty")
+    rich = any(
+        isinstance(x, Alloc | Barrier | Call | Commit | Wait) or getattr(x, "thread", "") for x in statements(body)
+    )
+    require(not rich and not body.scratch, "its body cannot allocate, call instructions or use threads")
+    wanted = {param.name: Needs() if param.scope == "global" else Needs((param.scope,)) for param in body.params}
+    form = 'needs must be like {"A": {"scopes": ("shared",), "align": 16, "row_align": 16}}, for its parameters'
+    require(isinstance(needs, Mapping) and needs.keys() <= wanted.keys(), form)
+    for key, given in needs.items():
+        require(isinstance(given, Mapping) and given.keys() <= vars(Needs()).keys(), form)
+        scopes, *aligns = (vars(wanted[key]) | dict(given)).values()
+        require(isinstance(scopes, tuple | list) and scopes and all(scope in SCOPES for scope in scopes), form)
+        require(all(align in (1, 2, 4, 8, 16, 32) for align in aligns), "an alignment is a power of two up to 32")
+        wanted[key] = Needs(tuple(scopes), *map(int, aligns))
+    return Instruction(name, body, tuple(wanted.values()), emit, feature, issuer)
