@@ -1,89 +1,68 @@
-"""The debugger. Each function takes a func or a Schedule, and arguments as its kernel would. They are never changed."""
+"""The debugger. Each function takes a func or a Schedule, and arguments as its kernel would, but never changes them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from html import escape
 from typing import Any
 
 import numpy as np
 
 from refcomp import view
+from refcomp.driver import build
 from refcomp.driver.arguments import solve_sizes
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.interp import debugger
-from refcomp.interp.backend import InterpBackend
 from refcomp.schedule.bisect import Change, Stage, first_change
-from refcomp.spec.backend import Scheduled, Target
+from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
 from refcomp.spec.validity import validate
 
-__all__ = ["bisect", "diffs", "html", "stop", "watch"]
+__all__ = ["bisect", "diffs", "html", "notebook", "stop", "watch"]
 
 
 def _func(x: Any) -> Func:
-    func = getattr(x, "func", x)
-    if not isinstance(func, Func):
-        raise Error(f"the debugger takes a func or a Schedule, not {type(x).__name__}")
+    if not isinstance(func := getattr(x, "func", x), Func):
+        raise Error(f"the debugger takes a func or a Schedule, not a {type(x).__name__}; a model's kernels are funcs")
     validate(func)
     return func
-
-
-@dataclass
-class _Recorder(InterpBackend):
-    """A back end that runs nothing, and keeps the checked arguments of each call."""
-
-    calls: list[tuple[Sequence[np.ndarray], Mapping[str, int]]] = field(default_factory=list)
-
-    def compile(self, *_: Any) -> Any:
-        return lambda arguments, sizes: self.calls.append((arguments, sizes))
-
-
-def _arguments(func: Func, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[np.ndarray], Mapping[str, int]]:
-    recorder = _Recorder()
-    Kernel(Compiler(recorder, Target("interp")), Scheduled(func))(*args, **named)
-    ((arrays, sizes),) = recorder.calls
-    return [array.copy() for array in arrays[: len(func.params)]], sizes
 
 
 def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
     """Every store to an element such as "C[3, 5]", with its loops, its thread and the values that it read."""
     func = _func(x)
-    return debugger.watch(func, *_arguments(func, args, named), element)
+    arrays, sizes = build(func, "interp").arguments(*args, **named)
+    return debugger.watch(func, arrays, sizes, element)
 
 
 def stop(
     x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
 ) -> debugger.Stop | None:
-    """The program's state on entry to `block`, or else after a store, the `hit`th time that the condition `when` holds."""
+    """The state on entry to `block`, or else after a store, the `hit`th time that the condition `when` holds."""
     func = _func(x)
-    return debugger.stop(func, *_arguments(func, args, named), block, when, hit)
+    arrays, sizes = build(func, "interp").arguments(*args, **named)
+    return debugger.stop(func, arrays, sizes, block, when, hit)
 
 
-def _stages(x: Any, compiler: Compiler | None) -> Iterator[Stage]:
-    func = _func(x)
-    yield Stage("as written", func if x is func else x.trace.start)
-    if x is not func:
-        yield from (Stage(str(step), step.func, step.exact) for step in x.trace)
-    if compiler is None or func.lowered:
-        return
-    if x is func and (scheduled := compiler.schedule(func).func) != func:
-        yield Stage("default rules", func := scheduled, compiler.strict)
-    for each in compiler.backend.passes(compiler.target):
-        if each.exact or not compiler.strict:
-            yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
-
-
-def _steps(x: Any, target: str | None, strict: bool) -> view.Steps:
-    compiler = Compiler.create(target, strict=strict) if target else None
-    return [(stage.title, stage.func) for stage in _stages(x, compiler)]
+def _stages(x: Any, target: str | None, strict: bool) -> Iterator[Stage]:
+    func, trace = _func(x), getattr(x, "trace", None)
+    yield Stage("as written", func if trace is None else trace.start)
+    compiler = Compiler.create(target or "interp", strict=strict)
+    if trace is None and compiler.target.name != "interp":
+        scheduled = compiler.apply_rules(func)
+        if (trace := getattr(scheduled, "trace", None)) is None and scheduled.func != func:
+            yield Stage("default rules", scheduled.func, strict)
+        func = scheduled.func
+    yield from (Stage(str(step), step.func, step.exact) for step in trace or ())
+    for each in compiler.passes(func) if compiler.target.name != "interp" else ():
+        yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
 
 
 def diffs(x: Any, target: str | None = None, strict: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
-    return list(view.coloured(_steps(x, target, strict)))
+    return list(view.coloured(list(_stages(x, target, strict))))
 
 
 def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping[str, int] | None = None) -> str:
@@ -91,7 +70,14 @@ def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping
     known = {size.name: size for size in _func(x).sizes}
     if unknown := [name for name in sizes or {} if name not in known]:
         raise Error(f"there is no size {unknown[0]}; this program's sizes are {', '.join(known) or 'none'}")
-    return view.page(_steps(x, target, strict), solve_sizes([], [], [known[name] for name in sizes or {}], sizes))
+    given = solve_sizes([], [], [known[name] for name in sizes or {}], sizes)
+    return view.page(list(_stages(x, target, strict)), given)
+
+
+def notebook(x: Any, target: str | None = None, strict: bool = False) -> str:
+    """The page in a frame of its own. A notebook shows this for a Schedule."""
+    style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict))
+    return f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def bisect(
@@ -101,8 +87,7 @@ def bisect(
 
     With `rounding=False`, a step that is allowed to round is passed over, so that only a fault is found.
     """
-    compiler = Compiler.create(target, strict=strict)
-    stages = list(_stages(x, compiler))
+    compiler, stages = Compiler.create(target, strict=strict), list(_stages(x, target, strict))
 
     def compiled(func: Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         unshadowed = {name: size for name, size in sizes.items() if all(name != param.name for param in func.params)}
@@ -110,4 +95,5 @@ def bisect(
 
     if compiler.backend.unavailable(compiler.target) is None:
         stages.append(Stage(f"the code generated for {target}", stages[-1].func, runner=compiled))
-    return first_change(stages, *_arguments(stages[0].func, args, named), rounding)
+    arrays, sizes = build(stages[0].func, "interp").arguments(*args, **named)
+    return first_change(stages, arrays, sizes, rounding)

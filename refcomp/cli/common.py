@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 
 import refcomp
+from refcomp.frontend import read_text
 from refcomp.spec.errors import Error
+from refcomp.spec.expr import Var
+from refcomp.spec.ir import Func
 
 JSON_VERSION = 1
 
@@ -24,6 +27,7 @@ def add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--function", metavar="NAME", help="the function to use, in a file that has several")
     parser.add_argument("--trace", metavar="FILE", help="schedule steps to apply in place of the default rules")
     parser.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
+    parser.add_argument("--size", action="append", default=[], metavar="NAME=N", help="a symbolic extent's value")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -42,15 +46,26 @@ def read_program(path: str, function: str | None) -> Any:
 
 
 def read_schedule(func: Any, options: argparse.Namespace) -> Any:
-    """A Schedule of `func` after the steps of --trace."""
-    from refcomp.frontend import read_text
-    from refcomp.spec.ir import Func
-
+    """A Schedule of `func` after the steps of --trace, or else `func` itself."""
+    if not options.trace:
+        return func
     if not isinstance(func, Func):
         raise Error("--trace applies to a func, and this is a graph")
     schedule = refcomp.Schedule(func, strict=options.strict)
     schedule.run(read_text(Path(options.trace)))
     return schedule
+
+
+def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, int]:
+    """The values of --size."""
+    given = {}
+    for item in options.size:
+        name, _, value = item.partition("=")
+        if all(var.name != name for var in sizes) or not value.isdecimal() or len(value) > 18:
+            known = ", ".join(var.name for var in sizes) or "none"
+            raise Error(f"--size takes NAME=N, not {item!r}; this program's sizes are {known}")
+        given[name] = int(value)
+    return given
 
 
 def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:

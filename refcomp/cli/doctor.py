@@ -12,6 +12,7 @@ import numpy as np
 import refcomp
 from refcomp import store
 from refcomp.cli.common import add_json, print_json, print_table
+from refcomp.driver.backends import backend_names, find_target
 from refcomp.spec.errors import Error, TargetError
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "islpy", "onnx", "nvidia-cuda-nvrtc", "cupy-cuda13x")
@@ -30,8 +31,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from refcomp.driver.backends import backend_names
-
     versions = {"refcomp": refcomp.__version__, "python": platform.python_version()}
     packages = versions | {name: _version(name) for name in _PACKAGES}
     targets = {name: _try_target(name) for name in backend_names()}
@@ -57,8 +56,6 @@ def _version(package: str) -> str | None:
 
 
 def _try_target(name: str) -> dict[str, Any]:
-    from refcomp.driver.backends import find_target
-
     try:
         backend, target = find_target(name)
         kernel = refcomp.build(refcomp.parse(_PROBE), name, check=True)

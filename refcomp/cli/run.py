@@ -11,7 +11,18 @@ from typing import Any
 import numpy as np
 
 import refcomp
-from refcomp.cli.common import add_json, add_program, print_json, print_table, read_program, read_schedule, save_arrays
+from refcomp.cli import debugging
+from refcomp.cli.common import (
+    add_json,
+    add_program,
+    print_json,
+    print_table,
+    read_program,
+    read_schedule,
+    read_sizes,
+    save_arrays,
+)
+from refcomp.driver.arguments import evaluate, solve_sizes
 from refcomp.spec.dtypes import BF16
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, variables
@@ -30,12 +41,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]FILE",
         help="an .npz of inputs by name, or an .npy of one; inputs that are not given are drawn at random",
     )
-    parser.add_argument("--size", action="append", default=[], metavar="NAME=N", help="a symbolic extent's value")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs")
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs by name as .npz, or the one as .npy")
     parser.add_argument("--threads", type=int, help="how many CPU threads to use")
     parser.add_argument("--check", action="store_true", help="hold every step, pass and kernel to the interpreter")
     add_json(parser)
+    debugging.add_to_run(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -47,15 +58,17 @@ def main(options: argparse.Namespace) -> int:
         params, names = dict(zip(program.input_names, program.inputs, strict=True)), program.output_names
         needed = list(params)
     inputs = _read_inputs(options.input, params, needed)
-    sizes = _choose_sizes(options.size, program, params, inputs)
+    sizes = _choose_sizes(options, program, params, inputs)
     drawn = [name for name in needed if name not in inputs]
-    random = np.random.default_rng(abs(options.seed))
-    inputs |= {name: _draw(params[name], sizes, random) for name in drawn}
+    inputs |= {name: _draw(params[name], sizes, abs(options.seed) << 16 | at) for at, name in enumerate(drawn)}
+    unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
 
     start = time.perf_counter()
-    subject = read_schedule(program, options) if options.trace else program
+    subject = read_schedule(program, options)
+    if debugging.wanted(options):
+        arrays = [inputs[name] if name in inputs else _draw(params[name], sizes, None) for name in params]
+        return debugging.run(subject, arrays, unsolved, options)
     kernel = refcomp.build(subject, options.target, options.threads, options.strict, options.check)
-    unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
     results = kernel(**inputs, **unsolved)
     seconds = time.perf_counter() - start
 
@@ -102,36 +115,28 @@ def _read_inputs(items: Sequence[str], params: Mapping[str, Buffer], needed: Seq
 
 
 def _choose_sizes(
-    items: Sequence[str], program: Any, params: Mapping[str, Buffer], inputs: Mapping[str, np.ndarray]
+    options: argparse.Namespace, program: Any, params: Mapping[str, Buffer], inputs: Mapping[str, np.ndarray]
 ) -> dict[str, int]:
     """Each size from --size, or else from the inputs' shapes, or else the value in its range nearest the default."""
-    from refcomp.driver.arguments import solve_sizes
-
     used = variables([extent for param in params.values() for extent in param.shape])
     sizes = program.sizes if isinstance(program, Func) else sorted(used, key=lambda var: var.name)
-    given = {}
-    for item in items:
-        name, _, value = item.partition("=")
-        if all(var.name != name for var in sizes) or not value.isdecimal() or len(value) > 18:
-            known = ", ".join(var.name for var in sizes) or "none"
-            raise Error(f"--size takes NAME=N, not {item!r}; this program's sizes are {known}")
-        given[name] = int(value)
+    given = read_sizes(options, sizes)
     decided = variables([extent for name in inputs for extent in params[name].shape])
     defaults = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in sizes if var not in decided}
     shapes = [array.shape for array in inputs.values()]
     return solve_sizes([params[name] for name in inputs], shapes, sizes, defaults | given)
 
 
-def _draw(param: Buffer, sizes: Mapping[str, int], random: np.random.Generator) -> np.ndarray:
-    """Wide integers are usually indices or masks, so they are 0 or 1."""
-    from refcomp.driver.arguments import evaluate
-
+def _draw(param: Buffer, sizes: Mapping[str, int], seed: int | None) -> np.ndarray:
+    """A random input, or zeros without a seed. Wide integers are usually indices or masks, so they are 0 or 1."""
     shape, dtype = tuple(evaluate(extent, sizes) for extent in param.shape), param.dtype
     try:
+        if seed is None:
+            return np.zeros(shape, dtype.numpy)
         if dtype.is_float:
-            return random.standard_normal(shape, np.float32).astype(dtype.numpy, copy=False)
+            return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype.numpy, copy=False)
         low, high = (int(dtype.lowest), int(dtype.highest)) if dtype.bits < 32 else (0, 1)
-        return random.integers(low, high, shape, dtype.numpy, endpoint=True)
+        return np.random.default_rng(seed).integers(low, high, shape, dtype.numpy, endpoint=True)
     except (MemoryError, ValueError):
         raise Error(f"cannot allocate {param.name}: {dtype} of shape {shape}") from None
 

@@ -1,53 +1,77 @@
-"""Print a program at one stage of its compilation."""
+"""Print a program at one stage of its compilation, or show every step."""
 
 from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 from typing import Any
 
 import refcomp
-from refcomp.cli.common import add_program, read_program, read_schedule
+from refcomp.cli.common import add_program, read_program, read_schedule, read_sizes
+from refcomp.driver.compiler import Compiler
 from refcomp.spec.errors import Error
+from refcomp.spec.ir import Func
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
-    parser.add_argument(
+    one = parser.add_mutually_exclusive_group()
+    one.add_argument(
         "-s",
         "--stage",
         choices=("read", "scheduled", "lowered", "source", "report"),
         help="the default is read, or scheduled with --trace; report says which rules were taken, and why",
     )
+    one.add_argument("--steps", action="store_true", help="print each step and lowering pass as a coloured diff")
+    one.add_argument("--html", nargs="?", const="-", metavar="FILE", help="write them as one self-contained page")
 
 
 def main(options: argparse.Namespace) -> int:
-    stage = options.stage or ("scheduled" if options.trace else "read")
-    text = str(_at_stage(read_program(options.program, options.function), stage, options)).rstrip("\n")
-    if stage == "report" or not sys.stdout.isatty():
-        print(text)
-        return 0
-    from rich.console import Console
-    from rich.syntax import Syntax
-
-    language = "python" if stage != "source" else "cuda" if "__global__" in text else "llvm"
-    Console().print(Syntax(text, language, theme="ansi_dark").highlight(text), soft_wrap=True, end="")
+    program = read_program(options.program, options.function)
+    subject = read_schedule(program, options)
+    if options.html:
+        sizes = read_sizes(options, getattr(program, "sizes", ()))
+        page = refcomp.debug.html(subject, options.target, options.strict, sizes).encode()
+        (sys.stdout.buffer.write if options.html == "-" else Path(options.html).write_bytes)(page)
+    elif options.steps:
+        _page_through(refcomp.debug.diffs(subject, options.target, options.strict))
+    else:
+        stage = options.stage or ("scheduled" if options.trace else "read")
+        _print(str(program if stage == "read" else _at_stage(subject, stage, options)).rstrip("\n"), stage)
     return 0
 
 
-def _at_stage(program: Any, stage: str, options: argparse.Namespace) -> Any:
-    from refcomp.driver.compiler import Compiler
-    from refcomp.spec.ir import Func
-
-    if stage == "read":
-        return program
-    subject = read_schedule(program, options) if options.trace else program
+def _at_stage(subject: Any, stage: str, options: argparse.Namespace) -> Any:
     if stage == "lowered":
         return refcomp.lower(subject, options.target, options.strict)
     if stage != "scheduled":
         return getattr(refcomp.build(subject, options.target, strict=options.strict), stage)
     if options.trace:
         return subject.func
-    if not isinstance(program, Func):
+    if not isinstance(subject, Func):
         raise Error("a graph's kernels are scheduled as they are lowered; use --stage lowered")
-    return Compiler.create(options.target, strict=options.strict).schedule(program).func
+    return Compiler.create(options.target, strict=options.strict).schedule(subject).func
+
+
+def _print(text: str, stage: str) -> None:
+    if stage == "report" or not sys.stdout.isatty():
+        return print(text)
+    from rich.console import Console
+    from rich.syntax import Syntax
+
+    language = "python" if stage != "source" else "cuda" if "__global__" in text else "llvm"
+    return Console().print(Syntax(text, language, theme="ansi_dark").highlight(text), soft_wrap=True, end="")
+
+
+def _page_through(diffs: list[Any]) -> None:
+    """A terminal waits for Enter between steps."""
+    from rich.console import Console
+
+    console = Console(soft_wrap=True)
+    for position, diff in enumerate(diffs):
+        if position and sys.stdin.isatty() and sys.stdout.isatty():
+            console.print("Enter for the next step, q to quit: ", style="dim", end="")
+            if sys.stdin.readline().strip() == "q":
+                break
+        console.print(diff, end="\n\n")

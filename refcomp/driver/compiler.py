@@ -50,13 +50,13 @@ class Compiler:
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""
-        return self._cached(f"scheduled {sorted(constants)}", func, lambda: self._schedule(func, constants))
+        return self._cached(f"scheduled {sorted(constants)}", func, lambda: self.apply_rules(func, constants))
 
     def lower(self, func: Func, constants: frozenset[str] = frozenset(), scheduled: bool = False) -> Scheduled:
         """`schedule`, then the lowering passes. A `scheduled` func has been proved, and gets only the passes."""
 
         def make() -> Scheduled:
-            start = Scheduled(func, _AS_IT_STANDS) if scheduled else self._schedule(func, constants)
+            start = Scheduled(func, _AS_IT_STANDS) if scheduled else self.apply_rules(func, constants)
             return Scheduled(self._run_passes(start.func), (*start.report, *self._vet(start.func)))
 
         return self._cached(f"lowered {sorted(constants)} {scheduled}", func, make)
@@ -77,7 +77,8 @@ class Compiler:
                 store.save(key, entry)
         return result
 
-    def _schedule(self, func: Func, constants: frozenset[str]) -> Scheduled:
+    def apply_rules(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
+        """`schedule`, past the cache, so that the result has its trace."""
         from refcomp.analysis import check_func
 
         check_func(func)
@@ -91,14 +92,15 @@ class Compiler:
 
             yield vet(instruction, Compiler(self.backend, self.target))
 
-    def _run_passes(self, func: Func) -> Func:
+    def passes(self, func: Func) -> list[Pass]:
+        """The passes that lower `func`. One that is lowered may be written by hand, so it is still guarded."""
         from refcomp.schedule.lowering import guard_accesses
 
-        # A lowered func may have been written by hand, so its accesses are proved or guarded like any other's.
         passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
-        for step in passes:
-            if self.strict and not step.exact:
-                continue
+        return [step for step in passes if step.exact or not self.strict]
+
+    def _run_passes(self, func: Func) -> Func:
+        for step in self.passes(func):
             before, func = func, step.run(func)
             if self.check and func != before:
                 from refcomp.gate import replay

@@ -61,7 +61,7 @@ def register_instruction(
 
 @lru_cache(maxsize=256)
 def vet(instruction: ir.Instruction, compiler: Compiler) -> str:
-    """Raise InvalidProgram if the code for a target does not compile, or disagrees with the body. Says what was done."""
+    """Raise InvalidProgram if the code does not compile, or disagrees with the body. Otherwise say what was done."""
     func = Harness(instruction, compiler).func()
     try:
         kernel = Kernel(compiler, Scheduled(func))

@@ -59,12 +59,7 @@ class Kernel:
             self._compiler.require_device()
             self._device_found = True
         backend, params = self._compiler.backend, self.program.params
-        values = self._bind(args, named) if named or len(args) != len(params) else args
-        given = [
-            None if value is _LEFT_OUT else view(param.name, value, param.dtype, backend)
-            for param, value in zip(params, values, strict=True)
-        ]
-        sizes, shapes = self._shapes(*[None if array is None else array.shape for array in given], **named)
+        values, given, sizes, shapes = self._read(args, named)
         arrays = self._adopt(given, shapes)
         for buffer, shape in zip(self._large, shapes[len(params) :], strict=True):
             arrays.append(allocate(backend, buffer.name, shape, buffer.dtype))
@@ -86,6 +81,21 @@ class Kernel:
                 home[...] = backend.to_numpy(array) if type(home) is np.ndarray else array
             results.append(values[at])
         return results[0] if len(results) == 1 else tuple(results) or None
+
+    def arguments(self, /, *args: Any, **named: Any) -> tuple[list[Any], dict[str, int]]:
+        """Copies of the arrays that a call would run on, and its sizes."""
+        _, given, sizes, shapes = self._read(args, named)
+        return [array.copy() for array in self._adopt(given, shapes)], sizes
+
+    def _read(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Sequence[Any], list[Any], Any, list[Shape]]:
+        """Each parameter's value and its array or None, the sizes, and the shapes of the plan's arguments."""
+        params = self.program.params
+        values = self._bind(args, named) if named or len(args) != len(params) else args
+        given = [
+            None if value is _LEFT_OUT else view(param.name, value, param.dtype, self._compiler.backend)
+            for param, value in zip(params, values, strict=True)
+        ]
+        return values, given, *self._shapes(*[None if array is None else array.shape for array in given], **named)
 
     def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
         """A value for each parameter. It takes them out of `named`, and leaves the sizes there."""

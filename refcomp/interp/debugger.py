@@ -81,7 +81,16 @@ class Stop(Moment):
 
     def __str__(self) -> str:
         values = f"\nwith {_assignments(self.values)}" * bool(self.values)
-        return f"stopped in {self.where}{values}" + "".join(f"\n{name} =\n{x}" for name, x in self.buffers.items())
+        return "\n".join([f"stopped in {self.where}{values}", *map(_contents, self.buffers, self.buffers.values())])
+
+
+def _contents(name: str, array: np.ma.MaskedArray) -> str:
+    def cell(at: Any) -> str:
+        value = array.flat[at]
+        return ("--" if value is np.ma.masked else str(value) if array.dtype.kind in "biu" else f"{value:.5g}").rjust(9)
+
+    places = np.arange(array.size).reshape(array.shape)
+    return f"{name} = " + np.array2string(places, 120, prefix=f"{name} = ", formatter={"all": cell}, threshold=200)
 
 
 def _lanes(machine: Machine, chosen: Value) -> Iterator[Lane]:

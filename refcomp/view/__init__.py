@@ -10,11 +10,9 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from refcomp.schedule.bisect import Stage
 from refcomp.spec.ir import Func
 from refcomp.view.picture import Pictures
-
-Steps = Sequence[tuple[str, Func]]
-"""A title and the func after it, starting with the func as written."""
 
 _CONTEXT = 2
 _EXAMPLE_SIZE = 24
@@ -31,12 +29,12 @@ def diff(before: Func, after: Func) -> list[tuple[str, str]]:
     return lines
 
 
-def _diffs(steps: Steps) -> Iterator[tuple[str, Func, list[tuple[str, str]]]]:
-    for position, (title, func) in enumerate(steps):
-        yield title, func, diff(steps[max(position - 1, 0)][1], func)
+def _diffs(steps: Sequence[Stage]) -> Iterator[tuple[str, Func, list[tuple[str, str]]]]:
+    for position, step in enumerate(steps):
+        yield step.title, step.func, diff(steps[max(position - 1, 0)].func, step.func)
 
 
-def coloured(steps: Steps) -> Iterator[Any]:
+def coloured(steps: Sequence[Stage]) -> Iterator[Any]:
     """For each step, a rich Text of the lines that it changed and a few around them."""
     from rich.text import Text
 
@@ -51,21 +49,13 @@ def coloured(steps: Steps) -> Iterator[Any]:
         yield text if near or position == 0 else text.append("\n  no change", "dim")
 
 
-def page(steps: Steps, sizes: Mapping[str, int] | None = None) -> str:
+def page(steps: Sequence[Stage], sizes: Mapping[str, int]) -> str:
     """An HTML document that loads nothing else. A size that is not given gets a small value within its range."""
-    every = {size for _, func in steps for size in func.sizes}
+    every = {size for step in steps for size in step.func.sizes}
     example = {size.name: max(size.least, min(size.bound or 0, _EXAMPLE_SIZE)) for size in every}
-    pictures = Pictures(dict(sorted((example | dict(sizes or {})).items())))
+    pictures = Pictures(dict(sorted((example | dict(sizes)).items())))
     shown = [{"title": title, "lines": lines, "panels": pictures.of(func)} for title, func, lines in _diffs(steps)]
     data = {"steps": shown, "sizes": pictures.sizes, "tables": [json.loads(table) for table in pictures.tables]}
     assets = {name: (files(__name__) / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that no name can end the script
-    return Template(assets.pop("html")).substitute(assets, name=html.escape(steps[0][1].name), data=embedded)
-
-
-def notebook(steps: Steps) -> str:
-    """The page in a frame of its own, for `_repr_html_`."""
-    style = "width: 100%; height: 760px; border: 0"
-    return (
-        f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{html.escape(page(steps))}"></iframe>'
-    )
+    return Template(assets.pop("html")).substitute(assets, name=html.escape(steps[0].func.name), data=embedded)
