@@ -13,7 +13,7 @@ from refcomp.spec.dtypes import BOOL, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op
 from refcomp.spec.expr import const as literal
-from refcomp.spec.ir import Axis, Block, Body, For, Func, Store, identifier
+from refcomp.spec.ir import Body, Func, Store, identifier
 from refcomp.spec.tensor import (
     Local,
     ReduceAxis,
@@ -22,10 +22,10 @@ from refcomp.spec.tensor import (
     Tensor,
     as_dim,
     as_expr,
+    block_nest,
     define,
     in_order,
     make_func,
-    rebind,
     scalar_op,
     surely,
 )
@@ -71,15 +71,6 @@ def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str
     return [param.name for param in named[:rank]] + [f"i{axis}" for axis in range(len(named), rank)]
 
 
-def _nest(name: str, ranges: Sequence[tuple[Local, str, Expr]], body: Body, init: Body = ()) -> Body:
-    inside = {var: Local(f"v_{var.name}") for var, _, _ in ranges}
-    axes = tuple(Axis(inside[var], kind, extent, var) for var, kind, extent in ranges)
-    body = (Block(name, axes, rebind(body, inside), init=rebind(init, inside)),)
-    for var, _, extent in reversed(ranges):
-        body = (For(var, extent, body),)
-    return body
-
-
 def _stage(shape: tuple[Any, ...], spatial: Sequence[Local], value: Any, name: str) -> Tensor:
     folds = isinstance(value, Reduction)
     result = Tensor(shape, (value.init if folds else as_expr(value)).dtype, name)
@@ -92,7 +83,7 @@ def _stage(shape: tuple[Any, ...], spatial: Sequence[Local], value: Any, name: s
         init, body = (), (Store(result.buffer, tuple(spatial), value.update(value.init)),)
     elif folds and [axis for axis in value.axes if surely(Scalar(axis.extent) <= 0)]:
         ranges, init, body = ranges[: len(spatial)], (), init
-    define([result], _nest(name, ranges, body, init))
+    define([result], block_nest(name, ranges, body, init))
     return result
 
 

@@ -15,7 +15,7 @@ from refcomp.spec.affine import linear, simplify
 from refcomp.spec.dtypes import BOOL, F32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, ZERO, Buffer, Const, Expr, Load, Op, Var, cast, const, index, op, variables
-from refcomp.spec.ir import Body, Func, fresh, identifier, unique_names
+from refcomp.spec.ir import Axis, Block, Body, For, Func, fresh, identifier, unique_names
 from refcomp.spec.node import Node, find, rewrite
 
 Dim = Any
@@ -254,6 +254,7 @@ class Tensor:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __mod__ = _operator("floor_divide"), _operator("remainder")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
     __and__, __or__, __invert__ = map(_operator, ("bitwise_and", "bitwise_or", "bitwise_not"))
     __neg__, __matmul__, astype = map(_operator, ("negative", "matmul", "astype"))
@@ -294,6 +295,16 @@ def rebind(body: Body, names: Mapping[Any, Any]) -> Body:
         return None
 
     return rewrite(body, change)
+
+
+def block_nest(name: str, ranges: Sequence[tuple[Local, str, Expr]], body: Body, init: Body = ()) -> Body:
+    """Loops around one block. Each range is a variable that `body` uses, the kind of its axis, and its extent."""
+    inside = {var: Local(f"v_{var.name}") for var, _, _ in ranges}
+    axes = tuple(Axis(inside[var], kind, extent, var) for var, kind, extent in ranges)
+    body = (Block(name, axes, rebind(body, inside), init=rebind(init, inside)),)
+    for var, _, extent in reversed(ranges):
+        body = (For(var, extent, body),)
+    return body
 
 
 def make_func(name: str, params: Sequence[Tensor], stages: Sequence[Stage], labels: Sequence[str] = ()) -> Func:

@@ -15,7 +15,9 @@ from onnx import FunctionProto, GraphProto, NodeProto
 from refcomp.frontend.onnx.protos import initializers, nested_nodes, read_attribute
 from refcomp.frontend.onnx.values import Values
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.tensor import Scalar, Tensor, Undecided, as_dim, in_order
+from refcomp.spec.expr import variables
+from refcomp.spec.graph import leaves
+from refcomp.spec.tensor import Dim, Scalar, Tensor, Undecided, as_dim, in_order
 
 MAX_NESTING = 40
 PINNED_ELEMENTS = 16
@@ -42,7 +44,7 @@ class Context:
     readers: Mapping[str, Callable[..., Any]]
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], FunctionProto]
-    folder: Path | None
+    path: Path | None
     attributes: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
 
@@ -119,6 +121,13 @@ class Tracer:
             self._sources.update(dict.fromkeys(stage.outputs, frozenset().union(*map(self.sources, stage.inputs))))
         return self._sources.get(tensor, frozenset(() if tensor.constant else (tensor,)))
 
+    def is_fixed(self, value: Any) -> bool:
+        """Whether a value is the same for every input that this graph covers."""
+        tensors = leaves(value, Tensor)
+        if any(map(self.sources, tensors)):
+            return False
+        return all(var.bound is None for stage in in_order(tensors, lambda x: x.stage) for var in variables(stage.body))
+
     def question(self) -> str:
         self.asked += 1
         return f"{self.prefix}{self.asked}"
@@ -141,13 +150,16 @@ class Scope:
         """Whether the node has an output at this place."""
         return any(self.node.output[place : place + 1])
 
-    def known(self, tensor: Tensor) -> np.ndarray:
-        """A tensor's elements. If they depend on data, tracing stops, and starts again when the host has them."""
+    def known(self, tensor: Tensor, pin_sources: bool = True) -> np.ndarray:
+        """A tensor's elements. If they depend on data, tracing stops, and starts again when the host has them.
+
+        With `pin_sources`, a few integers that they come from are fixed instead, which saves a segment.
+        """
         name = self.tracer.question()
         tensor = self.tracer.env.get(name, tensor)
         if sources := self.tracer.sources(tensor):
             small = all(not x.dtype.is_float and x.ndim < 2 and x.shape <= (PINNED_ELEMENTS,) for x in sources)
-            if tensor in sources or small:
+            if tensor in sources or (small and pin_sources):
                 raise Pin(sources)
             raise Pause(name, tensor, lambda array, run: array)
         return self.tracer.values[tensor]
@@ -171,6 +183,13 @@ class Scope:
         (element,) = self.numbers(value)
         return element
 
+    def extent(self, count: Tensor) -> Dim:
+        """A number from the data, as an extent. It becomes a size parameter once it is seen to change."""
+        if not self.tracer.sources(count):
+            self.tracer.question()
+            return as_dim(self.tracer.values[count].item())
+        return self.on_host(count, lambda n, run: np.empty((max(n.item(), 0), 0), bool)).shape[0]
+
     def on_host(self, needs: Any, resume: Callable[..., Any]) -> Any:
         """The tensors that the host gives, by calling `resume` with the values of `needs` and a segment runner."""
         name = self.tracer.question()
@@ -185,7 +204,7 @@ class Scope:
 
     def inline(self, graph: GraphProto) -> tuple[Any, ...]:
         """The outputs of a graph within this one that has no inputs."""
-        scope = replace(self, env=ChainMap(initializers(graph, self.context.folder), self.env))
+        scope = replace(self, env=ChainMap(initializers(graph, self.context.path), self.env))
         for node in graph.node:
             scope.run(node)
         return tuple(scope.lookup(output.name) for output in graph.output)
@@ -205,7 +224,7 @@ class Scope:
         if function := context.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, inputs, given)
         if reader := context.readers.get(name_of(node)):
-            values = {name: read_attribute(attribute, context.folder) for name, attribute in given.items()}
+            values = {name: read_attribute(attribute, context.path) for name, attribute in given.items()}
             return reader(replace(self, node=node), *inputs, **values)
         schema = context.schema(node)
         if schema is None or not (schema.has_function or schema.has_context_dependent_function):

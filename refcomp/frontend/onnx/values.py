@@ -13,7 +13,7 @@ from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, const, substitute, variables
-from refcomp.spec.node import find, map_children
+from refcomp.spec.node import map_children
 from refcomp.spec.tensor import Scalar, Stage, Tensor, Undecided, as_expr, in_order, make_func
 
 MAX_SYMBOLIC = 64
@@ -46,12 +46,12 @@ class Values:
             return
         result = results[0].astype(object)
         partial = {stage.outputs[0]: result, **dict(zip(stage.inputs, inputs, strict=True))}
-        for init in nest.block.init:
-            result[...] = find(init, Const)[-1].value
+        stores = [*substitute(nest.block.init, nest.block.bindings), nest.store]
         for point in product(*(range(Scalar(loop.extent)) for loop in nest.loops)):
-            store = substitute(nest.store, {loop.var: Const(at) for loop, at in zip(nest.loops, point, strict=True)})
-            value = _evaluate(store.value, partial)
-            result[point[: result.ndim]] = value.value if isinstance(value, Const) else Scalar(value)
+            place = {loop.var: Const(at) for loop, at in zip(nest.loops, point, strict=True)}
+            for store in stores[-1:] if any(point[result.ndim :]) else stores:
+                value = _evaluate(substitute(store.value, place), partial)  # type: ignore[attr-defined]
+                result[point[: result.ndim]] = value.value if isinstance(value, Const) else Scalar(value)
         symbolic = any(isinstance(element, Scalar) for element in result.flat)
         self.arrays[stage.outputs[0]] = result if symbolic else result.astype(results[0].dtype)
 

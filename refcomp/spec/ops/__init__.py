@@ -6,8 +6,9 @@ from typing import Any
 
 from refcomp.spec.graph import constant
 from refcomp.spec.ops.base import Operator
+from refcomp.spec.ops.movement import split
 
-FAMILIES = ("elementwise", "movement", "reductions", "linear")
+FAMILIES = ("elementwise", "movement", "reductions", "linear", "sampling", "loops", "ordering")
 OPERATORS = MappingProxyType(
     {
         value.name: value
@@ -16,7 +17,7 @@ OPERATORS = MappingProxyType(
         if isinstance(value, Operator)
     }
 )
-__all__ = ["constant"]
+__all__ = ["constant", "split"]
 __all__ += OPERATORS
 
 

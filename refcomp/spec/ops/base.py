@@ -98,6 +98,11 @@ def is_one(extent: Dim) -> bool:
     return type(extent) is int and extent == 1
 
 
+def clamped(at: Any, extent: Dim) -> Scalar:
+    """The nearest index within an extent."""
+    return te.max(te.min(at, extent - 1), 0)
+
+
 def broadcast(shapes: Sequence[Shape]) -> tuple[Dim, ...]:
     """The shape that several broadcast to, by NumPy's rule."""
     result = []

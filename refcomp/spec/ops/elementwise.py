@@ -33,6 +33,7 @@ def _lifted(name: str, scalar: str = "") -> Operator:
 
 add, subtract, multiply = _lifted("add"), _lifted("subtract", "sub"), _lifted("multiply", "mul")
 divide, fmod, negative = _lifted("divide", "div"), _lifted("fmod", "mod"), _lifted("negative", "neg")
+floor_divide = _lifted("floor_divide", "floordiv")
 minimum, maximum, absolute = _lifted("minimum", "min"), _lifted("maximum", "max"), _lifted("absolute", "abs")
 equal, not_equal = _lifted("equal", "eq"), _lifted("not_equal", "ne")
 less, less_equal = _lifted("less", "lt"), _lifted("less_equal", "le")

@@ -9,6 +9,7 @@ from refcomp.spec import te
 from refcomp.spec.ops.base import (
     Shape,
     broadcast,
+    clamped,
     flat_index,
     floats,
     is_one,
@@ -19,7 +20,7 @@ from refcomp.spec.ops.base import (
     wide,
 )
 from refcomp.spec.ops.elementwise import power
-from refcomp.spec.ops.movement import expand_dims, flip, full, pad, reshape, squeeze, transpose
+from refcomp.spec.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.spec.ops.reductions import p_norm
 from refcomp.spec.tensor import Dim, Scalar, Tensor, as_dim, product
 
@@ -103,19 +104,21 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     return contract(pending, output)
 
 
+def _steps(kernel: Shape, rank: int, strides: Steps, pads: Pads, dilations: Steps) -> tuple[Any, Any, Any]:
+    """The strides, pads and dilations of a window, checked and with their defaults."""
+    strides, pads, dilations = strides or (1,) * rank, pads or [(0, 0)] * rank, dilations or (1,) * rank
+    fits = len(kernel) == len(strides) == len(dilations) == len(pads) == rank
+    require(fits, "window.1", f"the kernel, strides, pads and dilations must each have {rank} spatial axes")
+    positive = all(n > 0 for n in (*kernel, *strides, *dilations))
+    require(positive, "window.2", "kernel extents, strides and dilations must be positive")
+    return strides, pads, dilations
+
+
 class _Window:
     """A kernel that slides over the axes between the batch and the channels."""
 
     def __init__(self, x: Tensor, kernel: Shape, strides: Steps, pads: Pads, dilations: Steps, ceil: bool = False):
-        rank = len(kernel)
-        self.strides, self.dilations = strides or (1,) * rank, dilations or (1,) * rank
-        self.pads = list(pads or [(0, 0)] * rank)
-        fits = x.ndim - 2 == len(self.strides) == len(self.dilations) == len(self.pads) == rank
-        require(
-            fits, "window.1", f"{x} does not have the {rank} spatial axes of the kernel, strides, pads and dilations"
-        )
-        positive = all(n > 0 for n in (*kernel, *self.strides, *self.dilations))
-        require(positive, "window.2", "kernel extents, strides and dilations must be positive")
+        self.strides, self.pads, self.dilations = _steps(kernel, x.ndim - 2, strides, pads, dilations)
         self.shape: list[Dim] = []
         self.overhang: list[tuple[Dim, Dim]] = []
         for n, size, stride, dilation, (before, after) in zip(
@@ -178,30 +181,43 @@ def conv(
 
 
 @operator
+def overlap_add(
+    patches: Tensor, space: Shape, strides: Steps = None, pads: Pads = None, dilations: Steps = None
+) -> Tensor:
+    """The image (batch, *space, channels) that sums `patches` (batch, *places, *kernel, channels) at their windows."""
+    rank, y = len(space), wide(patches)
+    require(y.ndim == 2 * rank + 2, "overlap_add.1", f"{patches} does not have {rank} axes of places and of a kernel")
+    places, offsets = y.shape[1 : rank + 1], reduce_axes(y.shape[rank + 1 : -1], "r")
+    strides, pads, dilations = _steps(y.shape[rank + 1 : -1], rank, strides, pads, dilations)
+
+    def element(*at: Scalar) -> Any:
+        starts = [i + before - r * d for i, (before, _), r, d in zip(at[1:-1], pads, offsets, dilations, strict=True)]
+        axes = list(zip(starts, strides, places, strict=True))
+        value = y[(at[0], *(clamped(start // stride, n) for start, stride, n in axes), *offsets, at[-1])]
+        return te.sum(value, offsets, te.all(*((i >= 0) & (i < n * step) & (i % step == 0) for i, step, n in axes)))
+
+    return te.compute((y.shape[0], *space, y.shape[-1]), element, "overlap_add").astype(patches.dtype)
+
+
+@operator
 def conv_transpose(
     x: Tensor, weight: Tensor, strides: Steps = None, pads: Pads = None, dilations: Steps = None, groups: int = 1
 ) -> Tensor:
     """The transpose of `conv` with this `weight`, which is (*kernel, outputs / groups, channels). Pads crop."""
-    rank = x.ndim - 2
-    strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or [(0, 0)] * rank
-    fits = weight.ndim - 2 == len(strides) == len(dilations) == len(pads) == rank and min(groups, *strides) > 0
-    require(fits and weight.shape[-1] % groups == 0, "conv_transpose.1", f"{weight} and its attributes do not fit {x}")
+    strides, pads, dilations = _steps(weight.shape[:-2], x.ndim - 2, strides, pads, dilations)
     *kernel, each, channels = weight.shape
-
-    def spaced(*at: Scalar) -> Scalar:
-        pairs = list(zip(at[1:-1], strides, strict=True))
-        value = x[(at[0], *(i // stride for i, stride in pairs), at[-1])]
-        return te.select(te.all(*(i % stride == 0 for i, stride in pairs)), value, 0)
-
-    space = [(n - 1) * stride + 1 for n, stride in zip(x.shape[1:-1], strides, strict=True)]
-    turned = reshape(flip(weight, range(rank)), [*kernel, each, groups, channels // groups])
-    turned = transpose(turned, [*range(rank), -1, -2, -3])
-    reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
-    widths = [(span - before, span - after) for span, (before, after) in zip(reach, pads, strict=True)]
-    source = te.compute((x.shape[0], *space, x.shape[-1]), spaced, "spaced")
-    source = pad(source, [(0, 0), *((max(a, 0), max(b, 0)) for a, b in widths), (0, 0)])
-    crops = [(min(a, 0), min(b, 0)) for a, b in widths]
-    return conv(source, reshape(turned, [*kernel, channels // groups, groups * each]), None, crops, dilations, groups)
+    fits = groups > 0 and x.shape[-1] == channels and channels % groups == 0 and x.dtype is weight.dtype
+    require(fits, "conv_transpose.1", f"{x} and {weight} do not have one dtype and {groups} groups of channels")
+    size, depth = product(kernel), channels // groups
+    matrix = transpose(reshape(weight, (size * each, groups, depth)))
+    matrix = reshape(matrix, (*[1] * len(kernel), depth, groups * size * each))
+    patches = conv(x, matrix, groups=groups, dtype=wide(x).dtype)
+    if groups > 1:
+        patches = moveaxis(reshape(patches, (*x.shape[:-1], groups, size, each)), -3, -2)
+    axes = zip(x.shape[1:-1], kernel, strides, dilations, pads, strict=True)
+    space = [(n - 1) * stride + (width - 1) * dilation + 1 - sum(ends) for n, width, stride, dilation, ends in axes]
+    patches = reshape(patches, (*x.shape[:-1], *kernel, groups * each))
+    return overlap_add(patches, space, strides, pads, dilations).astype(x.dtype)
 
 
 @operator
@@ -243,6 +259,11 @@ def average_pool(
 ) -> Tensor:
     """The mean of each window, over the elements of `x` in it, or over those and the padding."""
     window, y = _Window(x, kernel, strides, pads, dilations, ceil), floats(x, "average_pool")
+    disputed = count_padding and any(
+        d > 1 and more > 0 for d, (_, more) in zip(window.dilations, window.overhang, strict=True)
+    )
+    reason = "onnx and onnxruntime disagree on the count of a dilated window that reaches past counted padding"
+    require(not disputed, "average_pool.1", f"{reason}, so that is not supported")
     ones = full((1, *x.shape[1:-1], 1), 1, y.dtype)
     counted = window.padded(ones, int(count_padding), 0)
     count = product(kernel) if counted is ones else window.fold("count", te.sum, counted)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from refcomp.spec import te
@@ -13,6 +14,7 @@ from refcomp.spec.ops.base import (
     axes_of,
     axis_of,
     broadcast,
+    clamped,
     flat_index,
     is_one,
     operator,
@@ -21,7 +23,7 @@ from refcomp.spec.ops.base import (
     spread,
     unflatten,
 )
-from refcomp.spec.tensor import Dim, Scalar, Tensor, product, surely
+from refcomp.spec.tensor import Dim, Scalar, Tensor, as_dim, product, surely
 
 
 def _same(first: Shape, second: Shape) -> bool:
@@ -132,6 +134,12 @@ def take_range(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> T
     return te.compute(put(x.shape, axis, count), lambda *at: x[put(at, axis, at[axis] * step + start)], "slice")
 
 
+def split(x: Tensor, axis: int, counts: Sequence[Dim]) -> list[Tensor]:
+    """Consecutive ranges of an axis, with these numbers of slices."""
+    require(sum(counts) == x.shape[axis_of(axis, x.ndim)], "split.1", f"{counts} do not add up to axis {axis} of {x}")
+    return [take_range(x, axis, end - n, n) for n, end in zip(counts, accumulate(counts), strict=True)]
+
+
 @operator
 def flip(x: Tensor, axes: Axes = None) -> Tensor:
     """The elements in reverse order along some axes."""
@@ -167,8 +175,13 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
     """Elements added before and after each axis: a `value`, or by "edge", "reflect" or "wrap". Negative widths crop."""
     require(len(widths) == x.ndim, "pad.1", f"{x} needs {x.ndim} pairs of widths, not {len(widths)}")
     require(mode in ("constant", "edge", "reflect", "wrap"), "pad.2", f"there is no mode {mode!r}")
+    shape = [as_dim(n + before + after) for n, (before, after) in zip(x.shape, widths, strict=True)]
+    fill = (value[(0,) * value.ndim] if isinstance(value, Tensor) else te.const(value, x.dtype)).astype(x.dtype)
     for axis, (before, after) in enumerate(widths):
-        x = take_range(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        kept = x.shape[axis] + min(before, 0) + min(after, 0)
+        if mode == "constant" and kept < 0:
+            return te.compute(shape, lambda *_: fill, "full")
+        x = take_range(x, axis, max(-before, 0), kept)
     grown = {axis: (max(pair[0], 0), max(pair[1], 0)) for axis, pair in enumerate(widths) if max(pair) > 0}
     require(mode == "constant" or all(x.shape[axis] > 0 for axis in grown), "pad.3", f"{x} has nothing to repeat")
 
@@ -179,13 +192,9 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
             inside += [at[axis] >= before] * bool(before > 0) + [at[axis] < n + before] * bool(after > 0)
             if mode == "reflect":
                 i = 0 if is_one(n) else n - 1 - abs(i % (2 * n - 2) - (n - 1))
-            place[axis] = i % n if mode == "wrap" else i if mode == "constant" else te.max(te.min(i, n - 1), 0)
-        if mode != "constant":
-            return x[place]
-        fill = value[(0,) * value.ndim] if isinstance(value, Tensor) else te.const(value, x.dtype)
-        return te.if_then_else(te.all(*inside), x[place], fill.astype(x.dtype))
+            place[axis] = i % n if mode == "wrap" else i if mode == "constant" else clamped(i, n)
+        return te.if_then_else(te.all(*inside), x[place], fill) if mode == "constant" else x[place]
 
-    shape = [extent + sum(grown.get(axis, ())) for axis, extent in enumerate(x.shape)]
     return te.compute(shape, element, "pad") if grown else x
 
 

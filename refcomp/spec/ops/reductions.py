@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from refcomp.spec import te
+from refcomp.spec.dtypes import F16
 from refcomp.spec.ops.base import Axes, axes_of, axis_of, floats, operator, pointwise, put, reduce_axes, require, wide
-from refcomp.spec.ops.elementwise import absolute, exp, log, power, sqrt, where
+from refcomp.spec.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
 from refcomp.spec.ops.movement import reshape
 from refcomp.spec.tensor import Scalar, Tensor, product, surely
+
+_LARGEST_HALF = 65504
 
 
 def _reduce(name: str, fold: Callable[..., Any], x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -98,18 +101,24 @@ def arg_extreme(x: Tensor, axis: int, keepdims: bool = False, largest: bool = Tr
 
 @operator
 def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
-    """Exponentials along some axes, scaled to sum to one."""
+    """Exponentials along some axes, scaled to sum to one. For f16, they and their sum are rounded to it, as in ONNX."""
     y = floats(x, "softmax")
     weights = exp(y - reduce_max(y, axes, keepdims=True))
-    return (weights / reduce_sum(weights, axes, keepdims=True)).astype(x.dtype)
+    weights = wide(weights.astype(F16)) if x.dtype is F16 else weights
+    total = reduce_sum(weights, axes, keepdims=True)
+    if x.dtype is F16:
+        total = where(total < _LARGEST_HALF, wide(total.astype(F16)), total)
+    return (weights / total).astype(x.dtype)
 
 
 @operator
 def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
-    """The logarithm of `softmax`."""
+    """The logarithm of `softmax`, accurate near 0 too."""
     y = floats(x, "log_softmax")
     shifted = y - reduce_max(y, axes, keepdims=True)
-    return (shifted - log(reduce_sum(exp(shifted), axes, keepdims=True))).astype(x.dtype)
+    top = equal(shifted, 0)
+    others = reduce_sum(where(top, 0, exp(shifted)), axes, True) + (reduce_sum(top.astype(y.dtype), axes, True) - 1)
+    return (shifted - log1p(others)).astype(x.dtype)
 
 
 @operator

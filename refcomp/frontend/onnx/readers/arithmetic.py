@@ -32,7 +32,7 @@ Floor, Ceil, Round, Sign, Sqrt, Erf = _direct("floor", "ceil", "rint", "sign", "
 Exp, Expm1, Log, Log1p, Sigmoid, Softplus = _direct("exp", "expm1", "log", "log1p", "sigmoid", "softplus")
 Sin, Cos, Tan, Asin, Acos, Atan = _direct("sin", "cos", "tan", "asin", "acos", "atan")
 Sinh, Cosh, Tanh, Asinh, Acosh, Atanh = _direct("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-Relu, PRelu, Where, MatMul = _direct("relu", "leaky_relu", "where", "matmul")
+Relu, PRelu, Where, MatMul, Det = _direct("relu", "leaky_relu", "where", "matmul", "determinant")
 
 
 def _variadic(operator: Reader) -> Reader:
@@ -102,7 +102,11 @@ ReduceSum, ReduceProd, ReduceMean = map(_reduction, (ops.reduce_sum, ops.reduce_
 ReduceMax, ReduceMin = map(_reduction, (ops.reduce_max, ops.reduce_min))
 ReduceL2, ReduceLogSumExp = map(_reduction, (ops.norm, ops.logsumexp))
 ReduceL1 = _reduction(lambda x, *rest: ops.norm(x, *rest, p=1))
-ReduceLogSum = _reduction(lambda x, *rest: ops.log(ops.reduce_sum(x, *rest)))
+ReduceLogSum = _reduction(
+    lambda x, *rest: ops.log(ops.reduce_sum(wide(x) if x.dtype.is_float else x.astype("float64"), *rest)).astype(
+        x.dtype
+    )
+)
 ReduceSumSquare = _reduction(lambda x, *rest: ops.reduce_sum(wide(x) * wide(x), *rest).astype(x.dtype))
 
 
@@ -153,6 +157,6 @@ def Gemm(
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else (x if x.dtype.is_float else x.astype("float64")) * factor
 
-    left, right = (ops.transpose(x, (1, 0) if turned else (0, 1)) for x, turned in ((a, transA), (b, transB)))
+    left, right = (ops.moveaxis(x, -1, -2) if turned and x.ndim > 1 else x for x, turned in ((a, transA), (b, transB)))
     y = scaled(ops.matmul(left, right, wide(a).dtype), alpha)
     return (y if c is None or beta == 0 else y + scaled(wide(c), beta).astype(y.dtype)).astype(a.dtype)

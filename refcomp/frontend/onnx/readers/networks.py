@@ -32,7 +32,7 @@ def _halves(total: Dim, upper: bool) -> tuple[Dim, Dim]:
     return (total // 2, total - total // 2)[:: 1 if upper else -1]
 
 
-def _window(
+def window_of(
     x: Tensor, kernel: Any, auto_pad: str = "NOTSET", pads: Any = None, strides: Any = None, dilations: Any = None
 ) -> tuple[Any, Any, Any]:
     """The strides, pairs of pads and dilations that a node's attributes mean."""
@@ -54,7 +54,9 @@ def Conv(
     scope: Scope, x: Tensor, weight: Tensor, bias: Any = None, group: int = 1, kernel_shape: Any = None, **window: Any
 ) -> Tensor:
     require(x.dtype is weight.dtype, "dtype.4", f"conv cannot multiply {x.dtype} by {weight.dtype}")
-    y = ops.conv(channels_last(x), _kernel_first(weight), *_window(x, weight.shape[2:], **window), group, wide(x).dtype)
+    y = ops.conv(
+        channels_last(x), _kernel_first(weight), *window_of(x, weight.shape[2:], **window), group, wide(x).dtype
+    )
     return _biased(y, bias, x.dtype)
 
 
@@ -71,7 +73,7 @@ def ConvTranspose(
     **window: Any,
 ) -> Tensor:
     space, kernel = x.shape[2:], weight.shape[2:]
-    strides, pads, dilations = _window(x, kernel, **window)
+    strides, pads, dilations = window_of(x, kernel, **window)
     extra = output_padding or [0] * len(kernel)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-len(space) :] if output_shape else [n * s for n, s in zip(space, strides, strict=True)]
@@ -84,9 +86,20 @@ def ConvTranspose(
     )
 
 
+def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Any) -> Tensor:
+    space, kernel = scope.numbers(image), scope.ints(block)
+    strides, pads, dilations = window_of(x, kernel, **window)
+    axes = zip(space, kernel, strides, pads, dilations, strict=True)
+    places = [(n + sum(ends) - (size - 1) * dilation - 1) // stride + 1 for n, size, stride, ends, dilation in axes]
+    channels = x.shape[1] // product(kernel)
+    patches = ops.transpose(ops.reshape(x, (x.shape[0], channels, product(kernel), x.shape[2])), (0, 3, 2, 1))
+    patches = ops.reshape(patches, (x.shape[0], *places, *kernel, channels))
+    return channels_first(ops.overlap_add(patches, space, strides, pads, dilations))
+
+
 def _pool(operator: Any, x: Tensor, *more: Any, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> Tensor:
     ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") == "NOTSET"
-    return channels_first(operator(channels_last(x), kernel_shape, *_window(x, kernel_shape, **window), ceil, *more))
+    return channels_first(operator(channels_last(x), kernel_shape, *window_of(x, kernel_shape, **window), ceil, *more))
 
 
 def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Any) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
 from typing import Any
 
 from refcomp.frontend.onnx.protos import dtype_of
@@ -86,16 +85,11 @@ def Concat(scope: Scope, *inputs: Tensor, axis: int = 1) -> Tensor:
     return ops.concat(inputs, axis)
 
 
-def split(x: Tensor, axis: int, counts: list[Dim]) -> list[Tensor]:
-    require(sum(counts) == x.shape[axis_of(axis, x.ndim)], "split.1", f"{counts} do not add up to axis {axis} of {x}")
-    return [ops.take_range(x, axis, end - n, n) for n, end in zip(counts, accumulate(counts), strict=True)]
-
-
 def Split(scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, num_outputs: int = 0, **old: Any) -> Any:
     parts, length = len(scope.node.output), x.shape[axis_of(axis, x.ndim)]
     each = as_dim((length + parts - 1) // parts)
     counts = scope.numbers(old.get("split", sizes)) or [max(min(each, length - each * n), 0) for n in range(parts)]
-    return tuple(split(x, axis, counts))
+    return tuple(ops.split(x, axis, counts))
 
 
 def Slice(scope: Scope, x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:

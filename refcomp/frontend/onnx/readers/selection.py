@@ -1,0 +1,114 @@
+"""Readers of the operators that scatter, sort and select. Some have results whose size depends on the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from refcomp.frontend.onnx.scope import Scope
+from refcomp.spec import ops
+from refcomp.spec.ops.base import axis_of, put, unflatten
+from refcomp.spec.tensor import Dim, Tensor, product
+
+
+def _counting(extent: Dim, axis: int, rank: int) -> Tensor:
+    """The indices along one axis, shaped to broadcast."""
+    return ops.reshape(ops.arange(extent), put([1] * rank, axis, extent))
+
+
+def CumSum(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    return ops.accumulate(x, int(scope.number(axis)), "add", bool(exclusive), bool(reverse))
+
+
+def CumProd(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    return ops.accumulate(x, int(scope.number(axis)), "mul", bool(exclusive), bool(reverse))
+
+
+def ScatterElements(scope: Scope, *inputs: Tensor, axis: int = 0, reduction: str = "none") -> Tensor:
+    return ops.scatter_elements(*inputs, axis, reduction)
+
+
+Scatter = ScatterElements
+
+
+def ScatterND(scope: Scope, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    return ops.scatter_nd(x, indices, updates, reduction)
+
+
+def TensorScatter(
+    scope: Scope, cache: Tensor, update: Tensor, starts: Any = None, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis = axis_of(axis, cache.ndim)
+    places = _counting(update.shape[axis], axis, cache.ndim)
+    places = places if starts is None else places + ops.expand_dims(starts, range(1, cache.ndim))
+    places = ops.remainder(places, cache.shape[axis]) if mode == "circular" else places
+    return ops.scatter_elements(cache, ops.expand(places, update.shape), update, axis)
+
+
+def MaxUnpool(
+    scope: Scope, x: Tensor, indices: Tensor, shape: Any = None, *, kernel_shape: Any, pads: Any = (), strides: Any = ()
+) -> Tensor:
+    rank = len(kernel_shape)
+    axes = zip(x.shape[2:], kernel_shape, strides or [1] * rank, range(rank), strict=True)
+    space = [(n - 1) * stride + size - sum(pads[axis::rank]) for n, size, stride, axis in axes]
+    shape = scope.numbers(shape) or [*x.shape[:2], *space]
+    flat = (ops.reshape(part, [product(x.shape)]) for part in (indices, x))
+    return ops.reshape(ops.scatter_elements(ops.full([product(shape)], 0, x.dtype), *flat), shape)
+
+
+def ReverseSequence(scope: Scope, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    times = _counting(x.shape[time_axis], time_axis, x.ndim)
+    ends = ops.reshape(lengths, put([1] * x.ndim, batch_axis, x.shape[batch_axis]))
+    return ops.gather_elements(x, ops.expand(ops.where(times < ends, ends - 1 - times, times), x.shape), time_axis)
+
+
+def TopK(scope: Scope, x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+    indices = ops.argsort(x, axis, scope.number(k), bool(largest))
+    return ops.gather_elements(x, indices, axis), indices
+
+
+def _count(scope: Scope, mask: Tensor) -> Dim:
+    return scope.extent(ops.reduce_sum(mask.astype("bool").astype("int64")))
+
+
+def _coordinates(scope: Scope, mask: Tensor) -> list[Tensor]:
+    """For each axis, the indices of the elements that are not zero."""
+    return unflatten(ops.true_positions(mask, _count(scope, mask)), mask.shape or (1,))
+
+
+def _stacked(parts: list[Tensor], axis: int) -> Tensor:
+    return ops.concat([ops.expand_dims(part, axis) for part in parts], axis)
+
+
+def NonZero(scope: Scope, x: Tensor) -> Tensor:
+    return ops.take_range(_stacked(_coordinates(scope, x), 0), 0, 0, x.ndim)
+
+
+def Compress(scope: Scope, x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
+    (chosen,) = _coordinates(scope, condition)
+    return ops.gather(ops.reshape(x, [product(x.shape)]) if axis is None else x, chosen, axis or 0)
+
+
+def Unique(scope: Scope, x: Tensor, axis: int | None = None, sorted: int = 1) -> Any:
+    x = ops.reshape(x, [product(x.shape)]) if axis is None else x
+    return ops.unique(x, _count(scope, ops.sorted_kinds(x, axis or 0)[1]), axis or 0, bool(sorted))
+
+
+def NonMaxSuppression(
+    scope: Scope,
+    boxes: Tensor,
+    scores: Tensor,
+    most: Any = None,
+    overlap: Any = None,
+    least_score: Any = None,
+    center_point_box: int = 0,
+) -> Tensor:
+    if center_point_box:
+        centres, sizes = ops.split(boxes, -1, [2, 2])
+        boxes = ops.concat([centres - sizes / 2, centres + sizes / 2], -1)
+    candidates = ops.equal(scores, scores) if least_score is None else scores > least_score
+    largest = ops.reduce_max(ops.reduce_sum(candidates.astype("int64"), -1))
+    count = scope.extent(ops.maximum(ops.minimum(largest, 0 if most is None else ops.reshape(most, ())), 0))
+    overlap = ops.constant(0, boxes.dtype) if overlap is None else overlap
+    chosen = ops.suppress_overlaps(boxes, scores, candidates, count, overlap)
+    places = _coordinates(scope, chosen >= 0)
+    return _stacked([*places[:2], ops.gather_nd(chosen, _stacked(places, 1))], 1)

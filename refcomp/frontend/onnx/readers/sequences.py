@@ -1,0 +1,71 @@
+"""Readers of sequences and optionals. A sequence is a list, and an optional is its value or None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from refcomp.frontend.onnx.scope import Scope
+from refcomp.spec import ops
+from refcomp.spec.errors import Trap
+from refcomp.spec.ops.base import axis_of
+from refcomp.spec.tensor import Tensor
+
+
+def _position(scope: Scope, items: list[Tensor], position: Any, spare: int = 0) -> int:
+    """A place in a sequence, by default the last. With `spare`, that is one past its end."""
+    at = len(items) - 1 + spare if position is None else int(scope.number(position))
+    if not -len(items) <= at < len(items) + spare:
+        raise Trap(f"{scope.node.op_type}: the position {at} is outside a sequence of {len(items)}", "bounds")
+    return at + len(items) if at < 0 else at
+
+
+def SequenceEmpty(scope: Scope, dtype: int = 0) -> list[Tensor]:
+    return []
+
+
+def SequenceConstruct(scope: Scope, *items: Tensor) -> list[Tensor]:
+    return list(items)
+
+
+def SequenceLength(scope: Scope, items: list[Tensor]) -> Tensor:
+    return ops.constant(len(items), "int64")
+
+
+def SequenceAt(scope: Scope, items: list[Tensor], position: Tensor) -> Tensor:
+    return items[_position(scope, items, position)]
+
+
+def SequenceInsert(scope: Scope, items: list[Tensor], item: Tensor, position: Any = None) -> list[Tensor]:
+    at = _position(scope, items, position, 1)
+    return [*items[:at], item, *items[at:]]
+
+
+def SequenceErase(scope: Scope, items: list[Tensor], position: Any = None) -> list[Tensor]:
+    at = _position(scope, items, position)
+    return items[:at] + items[at + 1 :]
+
+
+def SplitToSequence(scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
+    if sizes is not None and sizes.ndim:
+        return list(ops.split(x, axis, scope.numbers(sizes)))
+    length, each = int(x.shape[axis_of(axis, x.ndim)]), 1 if sizes is None else int(scope.number(sizes))
+    parts = ops.split(x, axis, [min(each, length - start) for start in range(0, length, each)])
+    return [part if keepdims or sizes is not None else ops.squeeze(part, axis) for part in parts]
+
+
+def ConcatFromSequence(scope: Scope, items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
+    return ops.concat([ops.expand_dims(item, axis) if new_axis else item for item in items], axis)
+
+
+def Optional(scope: Scope, value: Any = None, type: Any = None) -> Any:
+    return value
+
+
+def OptionalHasElement(scope: Scope, value: Any = None) -> Tensor:
+    return ops.constant(value is not None)
+
+
+def OptionalGetElement(scope: Scope, value: Any) -> Any:
+    if value is None:
+        raise Trap("OptionalGetElement: the optional is empty")
+    return value

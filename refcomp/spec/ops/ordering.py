@@ -1,0 +1,152 @@
+"""Sorting and selection. Where the size of a result depends on the data, the caller works it out first and gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from refcomp.spec import te
+from refcomp.spec.affine import interval
+from refcomp.spec.expr import ZERO, Expr
+from refcomp.spec.ops.base import axis_of, clamped, floats, operator, put, require
+from refcomp.spec.ops.elementwise import where
+from refcomp.spec.ops.loops import accumulate, repeat, row, scatter_elements
+from refcomp.spec.ops.movement import arange, flip, gather, moveaxis, pad, reshape, transpose
+from refcomp.spec.ops.reductions import reduce_max, reduce_min
+from refcomp.spec.tensor import Dim, Reduction, Scalar, Tensor, as_expr, product, surely
+
+
+def _most(extent: Dim) -> int:
+    return interval(as_expr(extent), {})[1]
+
+
+def _bisect(limit: Dim, holds: Callable[[Scalar], Scalar]) -> Reduction:
+    """The largest count up to `limit` that `holds`, or 0. If one holds, so must all those below it."""
+    bits = _most(limit).bit_length()
+    bit = te.reduce_axis((0, bits), "bit")
+
+    def update(found: Expr) -> Expr:
+        trial = Scalar(found) + (1 << (bits - 1 - bit))
+        return te.select((trial <= limit) & holds(clamped(trial - 1, limit) + 1), trial, found).expr
+
+    return Reduction((bit,), ZERO, update)
+
+
+def _merged(keys: Tensor, runs: Tensor, length: int, descending: bool) -> Tensor:
+    """The first `length` of each two sorted runs of indices into `keys`. The number of keys stands for no index."""
+    *rows, count, width = runs.shape
+    n = keys.shape[-1]
+
+    def item(at: tuple[Scalar, ...], side: int, place: Scalar) -> Scalar:
+        run = 2 * at[-2] + side
+        return te.select(
+            (run < count) & (place < width), runs[(*at[:-2], te.min(run, count - 1), clamped(place, width))], n
+        )
+
+    def from_first(*at: Scalar) -> Reduction:
+        def holds(taken: Scalar) -> Scalar:
+            first, second = item(at, 0, taken - 1), item(at, 1, at[-1] - taken)
+            low, high = (keys[(*at[:-2], clamped(i, n))] for i in (first, second)[:: -1 if descending else 1])
+            return (taken <= at[-1]) & ((second == n) | ((first < n) & ((low <= high) | te.isnan(high))))
+
+        return _bisect(width, holds)
+
+    taken = te.compute((*rows, (count + 1) // 2, length + 1), from_first, "taken")
+
+    def element(*at: Scalar) -> Scalar:
+        before, after = taken[at], taken[(*at[:-1], at[-1] + 1)]
+        return te.select(after > before, item(at, 0, before), item(at, 1, at[-1] - before))
+
+    return te.compute((*taken.shape[:-1], length), element, "merged")
+
+
+@operator
+def argsort(x: Tensor, axis: int = -1, count: Dim | None = None, descending: bool = False) -> Tensor:
+    """The indices that sort an axis, or the first `count` of them. Equal elements keep their order; NaN is largest."""
+    keys = moveaxis(x, axis, -1)
+    *rows, n = keys.shape
+    count = n if count is None else count
+    require(count >= 0 and count <= n, "argsort.1", f"axis {axis} of {x} does not have {count} elements")
+    runs = te.compute((*rows, n, 1), lambda *at: at[-2], "runs")
+    while not surely(runs.shape[-2] <= 1):
+        runs = _merged(keys, runs, min(2 * runs.shape[-1], max(_most(count), 1)), descending)
+    return moveaxis(te.compute((*rows, count), lambda *at: runs[(*at[:-1], 0, at[-1])], "argsort"), -1, axis)
+
+
+@operator
+def true_positions(mask: Tensor, count: Dim) -> Tensor:
+    """The row-major positions of the first `count` elements that are not zero. Any more are the size of `mask`."""
+    totals = accumulate(reshape(mask.astype("bool").astype("int64"), [product(mask.shape)]), 0)
+    return te.compute((count,), lambda i: _bisect(totals.shape[0], lambda past: totals[past - 1] <= i), "positions")
+
+
+@operator
+def sorted_kinds(x: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
+    """The indices that sort the slices along an axis, and whether each in that order differs from the one before."""
+    n = x.shape[axis_of(axis, x.ndim)]
+    rows = reshape(moveaxis(x, axis, 0), (n, product(put(x.shape, axis % x.ndim))))
+    columns = flip(transpose(rows), 0)
+
+    def by_column(turn: Scalar, order: Tensor) -> list[Tensor]:
+        return [gather(order, argsort(gather(row(columns, turn), order)))]
+
+    if surely(rows.shape[1] == 1):
+        order = argsort(reshape(rows, [n]))
+    else:
+        (order,) = repeat("sort", rows.shape[1], [arange(n)], by_column)
+    ordered, column = gather(rows, order), te.reduce_axis((0, rows.shape[1]), "column")
+
+    def is_new(i: Scalar) -> Any:
+        this, last = ordered[i, column], ordered[te.max(i - 1, 0), column]
+        return te.max((this != last) & ~(te.isnan(this) & te.isnan(last)), column, init=i == 0)
+
+    return order, te.compute((n,), is_new, "is_new")
+
+
+@operator
+def unique(x: Tensor, count: Dim, axis: int = 0, ascending: bool = True) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The `count` distinct slices along an axis; where each first is; which each slice is; and how often each occurs.
+
+    They are in ascending order, or in order of appearance.
+    """
+    order, is_new = sorted_kinds(x, axis)
+    starts = true_positions(is_new, count + 1)
+    firsts = gather(order, pad(starts, [(0, -1)]))
+    kinds = scatter_elements(order, order, accumulate(is_new.astype("int64"), 0) - 1)
+    sizes = te.compute((count,), lambda i: starts[i + 1] - starts[i], "sizes")
+    if not ascending:
+        turn = argsort(firsts)
+        firsts, sizes = gather(firsts, turn), gather(sizes, turn)
+        kinds = gather(scatter_elements(turn, turn, arange(count)), kinds)
+    return gather(x, firsts, axis), firsts, kinds, sizes
+
+
+@operator
+def suppress_overlaps(corners: Tensor, scores: Tensor, candidates: Tensor, count: Dim, threshold: Tensor) -> Tensor:
+    """For each batch and class, the `count` best-scoring candidate boxes that overlap no better one; then -1.
+
+    `corners` is (batch, boxes, 4), and the next two are (batch, classes, boxes). Two boxes overlap if their
+    intersection over their union is above `threshold`.
+    """
+    fits = scores.ndim == 3 and corners.shape == (scores.shape[0], scores.shape[2], 4)
+    require(fits and scores.shape == candidates.shape, "suppress_overlaps.1", f"{corners} do not fit {scores}")
+    boxes, n = floats(corners, "suppress_overlaps"), scores.shape[2]
+
+    def sides(batch: Scalar, box: Scalar) -> list[tuple[Scalar, Scalar]]:
+        ends = [(boxes[batch, box, axis], boxes[batch, box, axis + 2]) for axis in (0, 1)]
+        return [(te.min(*pair), te.max(*pair)) for pair in ends]
+
+    def choose(turn: Scalar, left: Tensor) -> list[Tensor]:
+        top = reduce_max(where(left, scores, scores.dtype.lowest), 2, True)
+        best = reduce_min(where(left & (scores >= top), arange(n), n), 2)
+
+        def stays(batch: Scalar, kind: Scalar, box: Scalar) -> Scalar:
+            pair = sides(batch, box), sides(batch, clamped(best[batch, kind], n))
+            height, width = (te.max(te.min(a[1], b[1]) - te.max(a[0], b[0]), 0) for a, b in zip(*pair, strict=True))
+            union = sum((y[1] - y[0]) * (x[1] - x[0]) for y, x in pair) - height * width
+            overlaps = height * width / union > threshold[(0,) * threshold.ndim]
+            return left[batch, kind, box] & (box != best[batch, kind]) & ~overlaps
+
+        return [te.compute(left.shape, stays, "stays"), where(best < n, best, -1)]
+
+    return moveaxis(repeat("suppress", count, [candidates.astype("bool")], choose)[1], 0, -1)

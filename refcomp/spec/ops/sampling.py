@@ -1,0 +1,170 @@
+"""Operators that read between the elements of a signal or image, and the Fourier transform. Channels are last."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from refcomp.spec import te
+from refcomp.spec.dtypes import F32, F64, INDEX
+from refcomp.spec.ops.base import axis_of, clamped, floats, is_one, operator, put, reduce_axes, require, wide
+from refcomp.spec.ops.elementwise import ceil, clip, maximum, minimum, rint, where
+from refcomp.spec.ops.movement import arange, expand_dims, full, reshape, split, squeeze
+from refcomp.spec.ops.reductions import reduce_sum
+from refcomp.spec.tensor import Dim, Scalar, Tensor
+
+_RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
+
+
+def _taps(coordinates: Tensor, mode: str, cubic: float = -0.75, stretch: float = 1) -> tuple[Tensor, Tensor]:
+    """For each coordinate, along a new last axis: the indices around it, which may be outside, and their weights."""
+    require(mode in _RADIUS and stretch >= 1, "sample.1", f"there is no {mode!r} filter of width {stretch}")
+    reach = math.ceil(_RADIUS[mode] * stretch)
+    shape = (*coordinates.shape, 2 * reach or 1)
+
+    def place(*at: Scalar) -> Scalar:
+        centre = coordinates[at[:-1]]
+        return te.floor(centre).astype(INDEX) + (at[-1] - reach + 1) if reach else te.round(centre).astype(INDEX)
+
+    def weight(*at: Scalar) -> Scalar:
+        centre = coordinates[at[:-1]]
+        gap = abs(centre - te.floor(centre) - (at[-1] - reach + 1)) / stretch
+        if mode != "cubic":
+            return te.max(1 - gap, 0) if reach else te.const(1, gap.dtype)
+        near, far = ((cubic + 2) * gap - (cubic + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * cubic
+        return te.select(gap <= 1, near, te.select(gap < 2, far, 0))
+
+    return te.compute(shape, place, "places"), te.compute(shape, weight, "weights")
+
+
+@operator
+def interpolate(
+    x: Tensor,
+    coordinates: Tensor,
+    axis: int,
+    mode: str = "linear",
+    cubic: float = -0.75,
+    stretch: float = 1,
+    exclude_outside: bool = False,
+) -> Tensor:
+    """`x` at fractional positions along an axis, by a "linear" or "cubic" filter that is `stretch` times as wide.
+
+    The edges repeat, or are given no weight. Integers are rounded to even.
+    """
+    axis, y = axis_of(axis, x.ndim), wide(x) if x.dtype.is_float else x.astype(F32 if x.dtype.bits < 32 else F64)
+    n = x.shape[axis]
+    require(coordinates.ndim == 1, "interpolate.1", f"the coordinates {coordinates} are not a vector")
+    places, weights = _taps(coordinates.astype(y.dtype), mode, cubic, stretch)
+    if exclude_outside:
+        weights = where((places >= 0) & (places < n), weights, 0)
+    if exclude_outside or stretch > 1:
+        total = reduce_sum(weights, -1, True)
+        weights = where((total < 0) | (total > 0), weights / total, 0)
+    tap = te.reduce_axis((0, places.shape[-1]), "tap")
+
+    def element(*at: Scalar) -> Any:
+        return te.dot(weights[at[axis], tap], y[put(at, axis, clamped(places[at[axis], tap], n))], tap)
+
+    result = te.compute(put(x.shape, axis, *coordinates.shape), element, "interpolate")
+    return (result if x.dtype.is_float else rint(result)).astype(x.dtype)
+
+
+def _folded(place: Scalar, n: Dim, padding: str) -> Scalar:
+    """The element that stands at an index which may be outside."""
+    if padding == "reflect" and not is_one(n):
+        return n - 1 - abs(place % te.max(2 * n - 2, 1) - (n - 1))
+    return te.min(place % (2 * n), (-1 - place) % (2 * n)) if padding == "symmetric" else place
+
+
+@operator
+def sample(x: Tensor, coordinates: Tensor, mode: str = "linear", padding: str = "zeros") -> Tensor:
+    """`x` (batch, *space, channels) at `coordinates` (batch, *any, spatial axes), by "nearest", "linear" or "cubic".
+
+    Outside it are "zeros", or what NumPy's "edge", "reflect" or "symmetric" padding gives.
+    """
+    space = x.shape[1:-1]
+    fits = min(x.ndim - 1, coordinates.ndim) >= 2 and coordinates.shape[0] == x.shape[0]
+    require(fits and coordinates.shape[-1] == len(space), "sample.2", f"{coordinates} are not places in {x}")
+    require(padding in ("zeros", "edge", "reflect", "symmetric"), "sample.3", f"there is no padding {padding!r}")
+    y = wide(x) if x.dtype.is_float else x.astype(F64)
+    tables = [_taps(squeeze(part, -1), mode) for part in split(coordinates.astype(y.dtype), -1, [1] * len(space))]
+    taps = reduce_axes((places.shape[-1] for places, _ in tables), "tap")
+
+    def element(*at: Scalar) -> Any:
+        place, weights = zip(
+            *([t[(*at[:-1], tap)] for t in pair] for pair, tap in zip(tables, taps, strict=True)), strict=True
+        )
+        axes = list(zip(place, space, strict=True))
+        value = y[(at[0], *(clamped(_folded(i, n, padding), n) for i, n in axes), at[-1])]
+        if padding == "zeros":
+            value = te.if_then_else(te.all(*((i >= 0) & (i < n) for i, n in axes)), value, 0)
+        return te.dot(math.prod(weights[1:], start=weights[0]), value, taps)
+
+    return te.compute((*coordinates.shape[:-1], x.shape[-1]), element, "sample").astype(x.dtype)
+
+
+def _bins(starts: Tensor, lengths: Tensor, bins: int, n: Dim, samples: Dim, fixed: bool, mode: str) -> list[Tensor]:
+    """The taps (region, bin, sample, 2) along one axis of `roi_align`. Samples that a region lacks repeat its last."""
+    start, size = reshape(starts, (-1, 1, 1)), reshape(lengths, (-1, 1, 1)) / bins
+    count = full(size.shape, samples, size.dtype) if fixed else ceil(size)
+    number, corner = arange(samples, dtype=size.dtype), expand_dims(arange(bins, dtype=size.dtype), 1) * size + start
+    points = corner + (minimum(number, count - 1) + 0.5) * size / maximum(count, 1)
+    counted = (points >= -1) & (points <= n) & (count > (number if mode == "avg" else 0))
+    places, weights = _taps(clip(points, 0, n - 1), "linear")
+    weights = weights / expand_dims(count, -1) if mode == "avg" else weights
+    return [places, where(expand_dims(counted, -1), weights, 0)]
+
+
+@operator
+def roi_align(
+    x: Tensor, images: Tensor, starts: Tensor, lengths: Tensor, bins: Any, samples: Dim, fixed: bool, mode: str = "avg"
+) -> Tensor:
+    """Regions of `x` (batch, height, width, channels), each cut into `bins` that take the "avg" or "max" of samples.
+
+    A region has an image, and a start and length (y, x). A bin has `samples` each way if that is `fixed`, and
+    otherwise one for each pixel, of which `samples` is the most. As in ONNX, "max" is over weighted corners.
+    """
+    fits = x.ndim == 4 and images.ndim == 1 and starts.shape == lengths.shape == (*images.shape, 2)
+    require(fits and mode in ("avg", "max"), "roi_align.1", f"the regions {starts} or the mode {mode!r} do not fit {x}")
+    y = floats(x, "roi_align")
+    sides = zip(
+        *(split(part.astype(y.dtype), 1, [1, 1]) for part in (starts, lengths)), bins, x.shape[1:3], strict=True
+    )
+    (rows, down), (columns, across) = (_bins(*side, samples, fixed, mode) for side in sides)
+    inner = reduce_axes((samples, 2, samples, 2))
+
+    def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Any:
+        first, second = (region, i, *inner[:2]), (region, j, *inner[2:])
+        value = y[images[region], clamped(rows[first], x.shape[1]), clamped(columns[second], x.shape[2]), channel]
+        return (te.sum if mode == "avg" else te.max)(down[first] * across[second] * value, inner)
+
+    return te.compute((*images.shape, *bins, x.shape[-1]), element, "roi_align").astype(x.dtype)
+
+
+@operator
+def fourier(x: Tensor, axis: int, length: Dim, inverse: bool = False, onesided: bool = False) -> Tensor:
+    """The discrete Fourier transform of `length` points, as a direct sum in f64. The last axis is (real, imaginary).
+
+    A `onesided` spectrum is the first half of a real signal's.
+    """
+    axis = axis_of(axis, x.ndim)
+    fits = axis < x.ndim - 1 and x.shape[-1] in (1, 2) and length > 0
+    require(fits, "fourier.1", f"{x} does not hold real or complex signals of length {length} along axis {axis}")
+    y, half, real = floats(x, "fourier").astype(F64), length // 2 + 1, inverse and onesided
+
+    def rotation(turn: Scalar, source: Scalar, target: Scalar) -> Scalar:
+        angle = turn.astype(F64) * (2 * math.pi if inverse else -2 * math.pi) / length
+        return te.select(source == target, te.cos(angle), te.sin(angle) * (target - source)) / (
+            length if inverse else 1
+        )
+
+    rotations = te.compute((length, 2, 2), rotation, "rotations")
+    j, part = reduce_axes((te.min(x.shape[axis], half if real else length), x.shape[-1]))
+
+    def element(*at: Scalar) -> Any:
+        value = y[(*put(at[:-1], axis, j), part)]
+        value = te.select((j == 0) | (2 * j == length), value, value * 2) if real else value
+        return te.dot(value, rotations[j * at[axis] % length, part, at[-1]], [j, part])
+
+    shape = (*put(x.shape[:-1], axis, half if onesided and not inverse else length), 1 if real else 2)
+    return te.compute(shape, element, "fourier").astype(x.dtype)
