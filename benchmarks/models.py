@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
+CACHES = [f"{layer}.{part}" for layer in range(12) for part in ("key", "value")]
 
 
 class Net:
@@ -109,6 +112,11 @@ def download(repository: str, file: str) -> str:
     return cached if isinstance(cached, str) else hf_hub_download(repository, file)
 
 
+def exported(name: str) -> Path:
+    """Where export_models.py puts a model."""
+    return Path(os.environ.get("REFCOMP_MODELS", "~/.cache/refcomp/models")).expanduser() / f"{name}.onnx"
+
+
 def timm_weights(name: str) -> Mapping[str, np.ndarray]:
     from safetensors.numpy import load_file
 
@@ -196,7 +204,7 @@ def gpt2(layers: int = 12, width: int = 768, heads: int = 12, words: int = 50257
         x = net.Add(x, net.attention(net.layer_norm(x, width), width, heads, mask, str(layer)))
         x = net.Add(x, net.feed_forward(net.layer_norm(x, width), width))
     net.MatMul(net.layer_norm(x, width), net.Transpose(table), out="logits")
-    caches = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
+    caches = CACHES[: 2 * layers]
     inputs = [("input_ids", INT64, ["batch", "tokens"]), ("attention_mask", INT64, ["batch", "total"])]
     inputs += [(f"past_key_values.{name}", FLOAT, ["batch", heads, "past", width // heads]) for name in caches]
     outputs = [(f"present.{name}", FLOAT, ["batch", heads, "total", width // heads]) for name in caches]
@@ -220,8 +228,12 @@ REAL = {
 
 
 def model(name: str, seeded: bool = False) -> bytes | str:
-    """A model's bytes or path. It has real weights if they can be downloaded and `seeded` is false."""
-    return (SEEDED if seeded else SEEDED | REAL)[name]()
+    """A model's bytes or path, with real weights unless it is `seeded`. MobileNet's are always seeded."""
+    if seeded or name == "mobilenet":
+        return SEEDED[name]()
+    if name not in REAL and not exported(name).exists():
+        raise SystemExit(f"{name} with real weights needs `python benchmarks/export_models.py {name}`; or use --seeded")
+    return REAL[name]() if name in REAL else str(exported(name))
 
 
 def feeds(name: str, tokens: int = 128, batch: int = 1) -> dict[str, np.ndarray]:
@@ -231,7 +243,7 @@ def feeds(name: str, tokens: int = 128, batch: int = 1) -> dict[str, np.ndarray]
     if name in ("minilm", "bert"):
         return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     if name == "gpt2":
-        caches = [f"past_key_values.{layer}.{part}" for layer in range(12) for part in ("key", "value")]
+        caches = [f"past_key_values.{part}" for part in CACHES]
         past = {cache: random.standard_normal((batch, 12, tokens - 1, 64), np.float32) for cache in caches}
         return {"input_ids": ids[:, :1].copy(), "attention_mask": np.ones_like(ids), **past}
     return {"image": random.standard_normal((batch, 3, 224, 224), np.float32)}

@@ -17,6 +17,11 @@ from typing import Any
 import models
 import numpy as np
 
+from refcomp.frontend.onnx.model import Model
+from refcomp.frontend.onnx.segments import trace_segment
+from refcomp.graph.folding import split_constants
+from refcomp.graph.fusion import fuse
+from refcomp.graph.layout import carry_layouts
 from refcomp.onnx import InferenceSession
 
 AGREEMENT = 1e-4
@@ -72,9 +77,10 @@ def many_lengths(name: str, ours: InferenceSession, peer: Any) -> Iterator[float
 
 
 def save_kernels(source: bytes | str, feeds: dict[str, np.ndarray], folder: Path) -> None:
-    """Write each distinct kernel as the default rules get it, which is as the interpreter runs it."""
+    """Write each distinct kernel as the default rules get it."""
     folder.mkdir(parents=True, exist_ok=True)
-    for node in InferenceSession(source, target="interp").kernel.prepare(feeds).program.nodes:
+    graph = fuse(carry_layouts(trace_segment(Model(source).entry, feeds, np.asarray, {}).graph))
+    for node in split_constants(graph)[1].nodes:
         if not isinstance(node.callee, str):
             (folder / f"{node.callee.name}.tvmscript").write_text(f"{node.callee}\n", encoding="utf-8")
 

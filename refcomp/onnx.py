@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,26 +15,46 @@ from onnx.backend import base
 
 from refcomp.driver import build
 from refcomp.driver.backends import find_target
-from refcomp.frontend.onnx.model import Model, Port
+from refcomp.frontend.onnx.model import Model
+from refcomp.frontend.onnx.protos import Port
 from refcomp.spec.errors import Error, TargetError
+
+__all__ = ["Backend", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions"]
+__all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]
 
 _TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 
 GraphOptimizationLevel = IntEnum(
     "GraphOptimizationLevel",
-    {"ORT_DISABLE_ALL": 0, "ORT_ENABLE_BASIC": 1, "ORT_ENABLE_EXTENDED": 2, "ORT_ENABLE_ALL": 99},
+    {
+        "ORT_DISABLE_ALL": 0,
+        "ORT_ENABLE_BASIC": 1,
+        "ORT_ENABLE_EXTENDED": 2,
+        "ORT_ENABLE_LAYOUT": 3,
+        "ORT_ENABLE_ALL": 99,
+    },
 )
 ExecutionMode = IntEnum("ExecutionMode", {"ORT_SEQUENTIAL": 0, "ORT_PARALLEL": 1})
 
 
-@dataclass
-class SessionOptions:
+class RunOptions(SimpleNamespace):
+    """Any option may be set, and has no effect."""
+
+
+class SessionOptions(SimpleNamespace):
     """`intra_op_num_threads` sets the threads, with 0 for all. Any other option may be set, and has no effect."""
 
-    intra_op_num_threads: int = 0
+    intra_op_num_threads = 0
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Accepted, and without effect."""
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Accepted, and without effect."""
+
+
+def set_default_logger_severity(level: int) -> None:
+    """Accepted, and without effect: refcomp writes no log."""
 
 
 def _unavailable(target: str) -> str | None:
@@ -46,13 +67,24 @@ def get_available_providers() -> list[str]:
     return [provider for provider, target in _TARGETS.items() if not _unavailable(target)]
 
 
-def _target_of(providers: Sequence[Any]) -> str:
-    """The first provider that can run, as a target."""
-    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
-    targets = [_TARGETS[name] for name in names if name in _TARGETS]
-    if not targets:
-        raise TargetError(f"none of the providers {names} is supported; refcomp has {' and '.join(_TARGETS)}")
-    return next((target for target in targets if not _unavailable(target)), targets[0])
+def get_device() -> str:
+    """The name "GPU" if one can be used, and otherwise "CPU"."""
+    return "CPU" if _unavailable("cuda") else "GPU"
+
+
+def _target_of(providers: Any, provider_options: Any) -> str:
+    """The first provider that can run, as a target. As in onnxruntime, the CPU is the last resort."""
+    if not isinstance(providers or (), list | tuple):
+        raise Error(f"providers must be a list of names, not {providers!r:.60}")
+    for entry, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
+        name, options = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, options)
+        if reason := _unavailable(_TARGETS[name]) if str(name) in _TARGETS else "refcomp has no such provider":
+            warnings.warn(f"{name} is skipped: {reason}", stacklevel=3)
+        elif str(options.get("device_id", 0)) != "0":
+            raise TargetError("device_id must be 0; choose the card with CUDA_VISIBLE_DEVICES")
+        else:
+            return _TARGETS[name]
+    return "cpu"
 
 
 class InferenceSession:
@@ -76,18 +108,28 @@ class InferenceSession:
         if isinstance(sess_options, str):  # refcomp's own order: the model, the target, the threads
             target, threads, sess_options, providers = sess_options, threads or providers, None, None
         self._options = sess_options or SessionOptions()
-        self._target = target or _target_of(providers or ["CPUExecutionProvider"])
-        if reason := _unavailable(self._target):
-            raise TargetError(f"cannot run on {self._target}: {reason}")
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise Error(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
         self._model = Model(path_or_bytes)
-        threads = self._options.intra_op_num_threads or None if threads is None else threads
-        self.kernel = build(self._model, self._target, threads, strict, check)
+        self._settings = (self._options.intra_op_num_threads or None if threads is None else threads), strict, check
+        self._build(_target_of(providers, provider_options) if target is None else target)
+
+    def _build(self, target: str) -> None:
+        if reason := _unavailable(target):
+            raise TargetError(f"cannot run on {target}: {reason}")
+        self.kernel, self._on_gpu = build(self._model, target, *self._settings), find_target(target)[1].name == "cuda"
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Build the model again, for the first of these providers that can run."""
+        self._build(_target_of(providers, provider_options))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The outputs that are named, or all of them. Several threads may call this at once."""
         names = self._model.output_names
+        if isinstance(output_names, str | Mapping):
+            raise Error("run takes a list of output names or None, and then a dict of inputs")
         if unknown := [str(name) for name in output_names or () if name not in names]:
             raise Error(f"the model has no output {', '.join(unknown)}; its outputs are {', '.join(names)}")
         if not isinstance(input_feed, Mapping):
@@ -108,8 +150,12 @@ class InferenceSession:
         return [port for name, port in self._model.ports.items() if name not in self._model.input_names]
 
     def get_providers(self) -> list[str]:
-        """The provider in use."""
-        return ["CUDAExecutionProvider" if find_target(self._target)[1].name == "cuda" else "CPUExecutionProvider"]
+        """The provider in use, and the CPU's."""
+        return list(_TARGETS)[not self._on_gpu :]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Each provider's options, of which there are none."""
+        return {provider: {} for provider in self.get_providers()}
 
     def get_session_options(self) -> Any:
         """The options that the session was given."""
@@ -121,6 +167,7 @@ class InferenceSession:
         return SimpleNamespace(
             producer_name=proto.producer_name,
             graph_name=proto.graph.name,
+            graph_description=proto.graph.doc_string,
             domain=proto.domain,
             description=proto.doc_string,
             version=proto.model_version,

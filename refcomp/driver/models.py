@@ -2,115 +2,131 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.graphs import GraphKernel, bind
+from refcomp.driver.graphs import GraphKernel, Runner
+from refcomp.driver.plans import Variant
 from refcomp.frontend.onnx.model import Model
-from refcomp.frontend.onnx.segments import Feeds, Segment, Traced, arrays_of, outline, trace_segment
+from refcomp.frontend.onnx.segments import Feeds, Segment, Traced, arrays_of, each, outline, trace_segment
 from refcomp.spec.errors import Error
+from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import Graph, mapped
 
 MAX_VARIANTS = 64
 """How many graphs each segment keeps. The oldest goes first."""
 
+Compiled = tuple[Traced, GraphKernel | None]
+
+
+class _NeedsValues(Error):
+    """A graph cannot be traced from shapes alone."""
+
+
+def _no_values(array: Any) -> np.ndarray:
+    raise _NeedsValues("this model's graph depends on the values of its inputs, so call it first")
+
 
 @lru_cache(maxsize=1024)
-def _covers(inputs: tuple[Any, ...], sizes: tuple[Any, ...], shapes: tuple[tuple[int, ...], ...]) -> bool:
+def _covers(extents: Buffer, lengths: tuple[int, ...]) -> bool:
+    distinct, found = (
+        zip(*dict.fromkeys(zip(extents.shape, lengths, strict=True)), strict=True) if lengths else ((), ())
+    )
     try:
-        solve_sizes(inputs, shapes, sizes)
+        solve_sizes([extents.but(shape=distinct)], [found], tuple(variables(distinct)))
     except Error:
         return False
     return True
 
 
-class ModelKernel:
-    """Call it with a model's inputs, by position or name. It returns the outputs: an array, or a tuple of them.
+@dataclass
+class _History:
+    """A segment's graphs, newest first, and the shapes that it has met."""
 
-    `program`, `source` and `report` are those of the graph that ran last, and `compiled` counts the graphs.
-    """
+    variants: deque[Compiled] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
+    shapes: dict[Any, Any] = field(default_factory=dict)
+
+
+class ModelKernel(Runner):
+    """A model that is compiled at once if its shapes are fixed, and otherwise as calls need."""
 
     def __init__(self, compiler: Compiler, model: Model) -> None:
-        self.input_names, self.output_names = model.input_names, model.output_names
-        self.compiled = 0
-        self._compiler, self._model = compiler, model
-        self._lock = threading.Lock()
-        self._variants: dict[Segment, deque[tuple[Traced, GraphKernel]]] = {}
+        super().__init__(compiler, model)
+        self._model = model
+        self._segments: WeakKeyDictionary[Segment, _History] = WeakKeyDictionary()
+        self._kernels: WeakValueDictionary[Graph, GraphKernel] = WeakValueDictionary()
         self._last: GraphKernel | None = None
+        self._verdicts: tuple[Any, ...] = ()
+        if model.plain and not variables([extent for x in model.inputs for extent in x.shape]):
+            with suppress(_NeedsValues):
+                self._last = self._variant(model.entry, model.example(1), _no_values)[1]
 
-    def _current(self) -> GraphKernel:
-        if self._last is None:
-            feeds = self._model.example(1)
-            self._last = self._variant(self._model.entry, feeds, arrays_of(feeds))[1]
-        return self._last
-
-    @property
-    def program(self) -> Graph:
-        """The graph of lowered kernels."""
-        return self._current().program
+    def current(self) -> Variant:
+        if kernel := self._last or self._variant(self._model.entry, self._model.example(2), _no_values)[1]:
+            return kernel.current()
+        raise Error("this model's graph depends on the values of its inputs, so call it first")
 
     @property
-    def source(self) -> str:
-        """The generated code."""
-        return self._current().source
-
-    @property
-    def report(self) -> str:
-        """The rule that each kernel took, and why not others."""
-        return self._current().report
+    def verdicts(self) -> tuple[Any, ...]:
+        return self._verdicts
 
     def _host(self, array: Any) -> np.ndarray:
         return array if type(array) is np.ndarray else self._compiler.backend.to_numpy(array)
 
-    def _variant(self, segment: Segment, feeds: Feeds, arrays: list[Any]) -> tuple[Traced, GraphKernel]:
-        def find() -> tuple[Traced, GraphKernel] | None:
-            for traced, kernel in tuple(self._variants.get(segment, ())):
-                if traced.outline == form and all(
-                    (arrays[at].shape, self._host(arrays[at]).tobytes()) == pin for at, pin in traced.pins.items()
-                ):
-                    shapes = tuple(array.shape for at, array in enumerate(arrays) if at not in traced.pins)
-                    if _covers(traced.graph.inputs, traced.graph.sizes, shapes):
-                        return traced, kernel
+    def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> Compiled:
+        form, arrays = outline(feeds), arrays_of(feeds)
+        lengths = tuple([length for array in arrays for length in array.shape])
+
+        def find() -> Compiled | None:
+            history = self._segments.get(segment)
+            for traced, kernel in tuple(history.variants if history else ()):
+                fits = traced.outline == form and _covers(traced.extents, lengths)
+                if fits and all(host(arrays[at]).tobytes() == pin for at, pin in traced.pins.items()):
+                    return traced, kernel
             return None
 
-        form = outline(feeds)
         if found := find():
             return found
         with self._lock:
-            if not (found := find()):
-                traced = trace_segment(segment, feeds, self._host)
-                found = traced, GraphKernel(self._compiler, traced.graph)
-                self._variants.setdefault(segment, deque(maxlen=MAX_VARIANTS)).appendleft(found)
-                self.compiled += bool(traced.graph.outputs)
-            return found
+            if found := find():
+                return found
+            history = self._segments.setdefault(segment, _History())
+            traced = trace_segment(segment, feeds, host, history.shapes)
+            if not (kernel := self._kernels.get(traced.graph)) and traced.graph.outputs:
+                kernel = self._kernels[traced.graph] = GraphKernel(self._compiler, traced.graph)
+                self.compiled += 1
+            history.variants.appendleft((traced, kernel))
+            return traced, kernel
 
-    def _run(self, segment: Segment, feeds: Feeds) -> list[Any]:
+    def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any]) -> list[Any]:
+        def run_body(body: Segment, feeds: Feeds) -> list[Any]:
+            return self._run(body, feeds, verdicts)
+
         while True:
-            arrays = arrays_of(feeds)
-            traced, kernel = self._variant(segment, feeds, arrays)
-            if traced.graph.outputs:
+            (traced, kernel), arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
+            if kernel:
                 self._last = kernel
-                arrays += kernel.run([array for at, array in enumerate(arrays) if at not in traced.pins])
+                arrays += kernel.launch([arrays[at] for at in traced.reads])
+                verdicts += kernel.verdicts
             results = mapped(traced.results, int, arrays.__getitem__)
-            if traced.pause is None:
+            if traced.pause is None or traced.rest is None:
                 return results
             feeds = {name: mapped(places, int, arrays.__getitem__) for name, places in traced.live.items()}
-            feeds[traced.pause.name] = traced.pause.resume(mapped(results, type(arrays[-1]), self._host), self._run)
+            feeds[traced.pause.name] = traced.pause.resume(each(results, self._host), run_body)
             segment = traced.rest
 
-    def run(self, values: Mapping[str, Any]) -> list[Any]:
-        """The outputs for inputs by name."""
-        backend = self._compiler.backend
-        feeds = self._model.accept(values, lambda name, value, dtype: view(name, value, dtype, backend))
-        return self._run(self._model.entry, feeds)
-
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
-        outputs = self.run(bind(self._model, args, named))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        backend, verdicts = self._compiler.backend, list[Any]()
+        feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))
+        outputs = self._run(self._model.entry, feeds, verdicts)
+        self._verdicts = tuple(verdicts)
+        return outputs

@@ -9,7 +9,7 @@ import numpy as np
 
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Load, Var
-from refcomp.spec.graph import Data, Graph, trace
+from refcomp.spec.graph import Data, Graph, freeze, trace
 from refcomp.spec.ir import Body, For, Func, Store, nest, unique_names
 from refcomp.spec.tensor import rebind
 
@@ -19,35 +19,36 @@ def as_funcs(graphs: Sequence[Graph]) -> tuple[list[Func], dict[int, np.ndarray]
     counts = {(len(graph.inputs), len(graph.outputs)) for graph in graphs}
     if len(counts) > 1:
         raise Error("the graphs cannot be compared: they have different numbers of inputs or outputs")
-    graphs = [graph.like(*trace(graph), keep=lambda origin: isinstance(origin.callee, Func)) for graph in graphs]
+    graphs = [freeze(graph.name, *trace(graph), graph.input_names, graph.output_names, True) for graph in graphs]
     shared: dict[Data, Buffer] = {}
     arrays = {}
-    for data in dict.fromkeys(data for graph in graphs for _, data in graph.constants):
-        buffer = next(buffer for graph in graphs for buffer, own in graph.constants if own == data)
+    for buffer, data in (pair for graph in graphs for pair in graph.constants):
         if data.array is None:
             raise Error(f"the contents of the constant {buffer.name} are not loaded")
-        arrays[sum(*counts) + len(shared)] = data.array
-        shared[data] = Buffer(f"constant {len(shared)}", tuple(map(Const, data.array.shape)), buffer.dtype)
+        if data not in shared:
+            arrays[sum(*counts) + len(shared)] = data.array
+            shared[data] = Buffer(f"constant {len(shared)}", tuple(map(Const, data.array.shape)), buffer.dtype)
     return [_chain(graph, shared) for graph in graphs], arrays
 
 
 def _chain(graph: Graph, shared: dict[Data, Buffer]) -> Func:
-    constants = {buffer: shared[data] for buffer, data in graph.constants}
-    scratch: list[Buffer] = []
+    """A graph of funcs as one. Its names have spaces, so that none of the funcs' own can clash with them."""
+    tensors = (*graph.inputs, *(y for node in graph.nodes for y in node.results))
+    homes = {x: x.but(name=f"tensor {x.name}") for x in tensors} | {x: shared[data] for x, data in graph.constants}
+    scratch = [homes[x] for x in tensors[len(graph.inputs) :]]
     body: Body = ()
+    lowered = False
     for at, node in enumerate(graph.nodes):
         func = node.callee
         assert isinstance(func, Func)
         names: dict[Any, Buffer] = {buffer: buffer.but(name=f"{buffer.name} of call {at}") for buffer in func.scratch}
-        scratch += [*names.values(), *node.results]
-        for param, buffer in zip(func.params, (*node.arguments, *node.results), strict=True):
-            names[param] = constants.get(buffer, buffer)
-        body += rebind(func.body, names)
-    results = [
-        buffer.but(name=f"output {name}") for buffer, name in zip(graph.outputs, graph.output_names, strict=True)
-    ]
+        scratch += names.values()
+        names.update(zip(func.params, map(homes.__getitem__, node.inputs + node.results), strict=True))
+        body, lowered = body + rebind(func.body, names), lowered or func.lowered
+    results = [y.but(name=f"output {at} ({graph.output_names[at]})") for at, y in enumerate(graph.outputs)]
     for result, buffer in zip(results, graph.outputs, strict=True):
         loops = [For(Var(f"axis {axis}"), extent, ()) for axis, extent in enumerate(result.shape)]
         indices = tuple(loop.var for loop in loops)
-        body += nest(loops, (Store(result, indices, Load(constants.get(buffer, buffer), indices)),))
-    return unique_names(Func(graph.name, (*graph.inputs, *results, *shared.values()), body, tuple(scratch)))
+        body += nest(loops, (Store(result, indices, Load(homes[buffer], indices)),))
+    params = (*map(homes.__getitem__, graph.inputs), *results, *shared.values())
+    return unique_names(Func(graph.name, params, body, tuple(scratch), lowered))

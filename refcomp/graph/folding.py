@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
+from functools import lru_cache
 
 import numpy as np
 
-from refcomp.gate import replay
 from refcomp.graph.memory import most_bytes
 from refcomp.spec.expr import Buffer, Layout, Load, variables
-from refcomp.spec.graph import Apply, Graph, constant
+from refcomp.spec.graph import Apply, Data, Graph
 from refcomp.spec.ir import Alloc, Call, Func, Stmt, Tile, statements, written
 from refcomp.spec.node import walk
 
@@ -24,29 +24,50 @@ def worth_folding(inputs: Sequence[Buffer], results: Sequence[Buffer]) -> bool:
     return sum(map(most_bytes, results)) <= max(SMALL_BYTES, MAX_GROWTH * sum(map(most_bytes, inputs)))
 
 
-def fold(graph: Graph, evaluate: Callable[[Graph], Sequence[np.ndarray]]) -> Graph:
-    """Replace calls on constants by their results. `evaluate` runs a graph that has no inputs."""
-    data = dict(graph.constants)
-    known = set(data)
-    early: list[Apply] = []
-    late: list[Apply] = []
+@lru_cache(maxsize=256)
+def replay_once(before: Func, after: Func, what: str) -> None:
+    """Hold an exact change against the gate. A model repeats most of them in every layer."""
+    if before != after:
+        from refcomp.gate import replay
+
+        replay(before, after, True, what)
+
+
+def known_tensors(graph: Graph) -> set[Buffer]:
+    """The constants, and the results that can be worked out from them at build time."""
+    known = {buffer for buffer, _ in graph.constants}
     for node in graph.nodes:
         sized = isinstance(node.callee, Func) and node.callee.sizes
-        if sized or not known.issuperset(node.inputs) or not worth_folding(node.inputs, node.results):
-            late.append(node)
-            continue
-        known.update(node.results)
-        if node.callee == "reshape" and node.inputs[0] in data:
-            array = np.reshape(data[node.inputs[0]].array, [n.value for n in node.results[0].shape])  # type: ignore
-            data[node.results[0]] = constant(array).constant
-        else:
-            early.append(node)
-    used = dict.fromkeys([*(buffer for node in late for buffer in node.inputs), *graph.outputs])
-    if wanted := tuple(buffer for buffer in used if buffer in known and buffer not in data):
-        names = tuple(buffer.name for buffer in wanted)
-        arrays = evaluate(Graph("constants", (), tuple(data.items()), tuple(early), wanted, (), names))
-        data.update((buffer, constant(array).constant) for buffer, array in zip(wanted, arrays, strict=True))
-    return graph.but(constants=tuple((buffer, data[buffer]) for buffer in used if buffer in data), nodes=tuple(late))
+        if known.issuperset(node.inputs) and not sized and worth_folding(node.inputs, node.results):
+            known.update(node.results)
+    return known
+
+
+def _part(graph: Graph, nodes: Sequence[Apply], outputs: tuple[Buffer, ...]) -> tuple[Graph, set[Buffer]]:
+    """The graph of those of `nodes` that `outputs` need, and every tensor that it reads."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.results):
+            needed.update(node.inputs)
+            kept.append(node)
+    constants = tuple(pair for pair in graph.constants if pair[0] in needed)
+    return graph.but(constants=constants, nodes=tuple(kept[::-1]), outputs=outputs), needed
+
+
+def split_constants(graph: Graph) -> tuple[Graph, Graph]:
+    """A graph of kernels and views as two: one with no inputs, and the rest, which `with_constants` completes."""
+    known = known_tensors(graph)
+    folded = [y for node in graph.nodes if isinstance(node.callee, Func) for y in node.results if y in known]
+    skipped = set(folded)
+    late, read = _part(graph, [node for node in graph.nodes if node.results[0] not in skipped], graph.outputs)
+    early = _part(graph, graph.nodes, tuple(y for y in folded if y in read))[0]
+    names = tuple(y.name for y in early.outputs)
+    return early.but(name="constants", inputs=(), input_names=(), output_names=names), late
+
+
+def with_constants(late: Graph, buffers: Sequence[Buffer], arrays: Sequence[np.ndarray]) -> Graph:
+    """A graph with more constants. It keeps the arrays, so nothing else may write them."""
+    return late.but(constants=(*late.constants, *zip(buffers, map(Data.of, arrays), strict=True)))
 
 
 def _read(body: Iterable[Stmt]) -> set[Buffer]:
@@ -84,5 +105,5 @@ def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, F
     params = tuple(param for param in func.params if param in needed or param not in known)
     rest = func.but(params=packed + params, body=tuple(late), scratch=tuple(b for b in func.scratch if b not in known))
     if check:
-        replay(func, func.but(body=first.body + rest.body), True, "hoisting work on constants")
+        replay_once(func, func.but(body=first.body + rest.body), "hoisting work on constants")
     return first, rest

@@ -6,19 +6,16 @@ several blocks that work row by row, as softmax does. Reshapes stay between kern
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from refcomp.gate import replay
-from refcomp.graph.folding import worth_folding
+from refcomp.graph.folding import replay_once, worth_folding
 from refcomp.schedule import patterns
 from refcomp.spec import ops
-from refcomp.spec.expr import Buffer, Expr, Load, Op, Var, substitute, variables
+from refcomp.spec.expr import ONE, Load, Op, substitute, variables
 from refcomp.spec.graph import Graph, call, mapped, trace
-from refcomp.spec.ir import Func, Store
+from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.ops.base import is_one
 from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
@@ -37,44 +34,72 @@ class _Kernel:
     heavy: bool = False
 
 
-class _Member:
-    """A stage, what kind it is, and its place in a kernel.
+def _plain_nest(stage: Stage) -> patterns.Stage | None:
+    """The stage's one nest, if that gives each element of one result as a function of its indices."""
+    nest = patterns.as_stage(stage.body[0]) if len(stage.body) == len(stage.outputs) == 1 else None
+    if nest is None or nest.store.indices != tuple(loop.var for loop in nest.spatial):
+        return None
+    own = {load.indices for load in find(nest.store, Load) if load.buffer is nest.store.buffer}
+    return nest if own <= {nest.store.indices} else None
 
-    A `heavy` reduction, such as a matmul or a pool, reads some elements many times. A stage `follows` the reduction
-    that it reads through elementwise stages alone. It is `aligned` if its indices are those of the kernel's result,
-    and its `hosts` are the blocks that will hold its expression, `copies` times in all.
+
+class _Member:
+    """A stage, what kind it is, and its place in a kernel. A reader of None is a view, a func or the graph's caller.
+
+    A `heavy` reduction, such as a matmul or a pool, reads some elements many times. It and the elementwise stages
+    after it have one `end`. A stage `follows` a light reduction if it reads one through elementwise stages alone. It
+    is `aligned` if its indices are those of the kernel's result. Its `hosts` are the blocks that will hold its
+    expression, `copies` times in all.
     """
 
-    def __init__(self, stage: Stage, makers: dict[Tensor, _Member], constants: set[Tensor]) -> None:
-        self.stage, self.result = stage, stage.outputs[0]
-        self.nest = patterns.as_stage(stage.body[0]) if len(stage.body) == len(stage.outputs) == 1 else None
-        self.constant = constants.issuperset(stage.outputs)
-        self.reduces = bool(self.nest and self.nest.reduce)
-        self.work = patterns.volume(self.nest.loops) if self.nest else 0
+    def __init__(self, stage: Stage, place: int, constant: bool) -> None:
+        self.stage, self.result, self.place, self.constant = stage, stage.outputs[0], place, constant
+        self.nest = nest = _plain_nest(stage)
+        self.loads = {
+            x: [y for y in find(nest.store if nest else (), Load) if y.buffer is x.buffer] for x in stage.inputs
+        }
+        self.reduces = bool(nest and nest.reduce)
+        self.work = patterns.volume(nest.loops) if nest else 0
         self.heavy = self.reduces and (len(stage.inputs) > 1 or not all(map(self.permutes, stage.inputs)))
-        earlier = [makers[x].follows for x in stage.inputs if x in makers and self.reads_in_place(x)]
-        earlier.sort(key=lambda reduction: (reduction is None, reduction and not reduction.heavy))
-        self.follows: _Member | None = self if self.reduces else earlier[0] if earlier else None
+        self.follows = self.reduces and not self.heavy
+        self.readers: list[Any] = []
+        self.end: _Member | None = None
         self.kernel, self.hosts, self.copies, self.aligned = _Kernel(), {self}, 1, True
-
-    def loads(self, x: Tensor) -> list[Load]:
-        return [load for load in find(self.nest.store if self.nest else (), Load) if load.buffer is x.buffer]
 
     def permutes(self, x: Tensor) -> bool:
         """Whether it reads all of `x` at one place whose indices are plain loops."""
-        places = set(self.loads(x))
+        places = set(self.loads[x])
         return self.nest is not None and len(places) == 1 and self.nest.indexing(places.pop()) is not None
 
     def reads_in_place(self, x: Tensor) -> bool:
         """Whether each element of the result reads only the same element of `x`."""
-        if self.nest is None or self.reduces or x.buffer.shape != self.result.buffer.shape:
+        if self.nest is None or self.reduces or x.buffer.shape != self.result.buffer.shape or self.looks_up(x):
             return False
-        return all(self.nest.indexing(load) == self.nest.indexing(self.nest.store) for load in self.loads(x))
+        axes = [(axis, loop.var) for axis, loop in enumerate(self.nest.loops) if loop.extent != ONE]
+        return all(load.indices[axis] == var for load in self.loads[x] for axis, var in axes)
+
+    def reads_all(self, x: Tensor) -> bool:
+        """Whether its kernel comes to read every element of `x` through it."""
+        return self.permutes(x) and (self in self.hosts or any(y.reads_all(self.result) for y in self.readers))
+
+    def looks_up(self, x: Tensor) -> bool:
+        """Whether it reads `x` at places that depend on data, and so may be out of range."""
+        return any(find(load.indices, Load) for load in self.loads[x])
 
     def only_moves(self) -> bool:
         """Whether it computes nothing, and reads at places that do not depend on data."""
-        value: Expr | None = self.nest.store.value if self.nest else None
-        return value is not None and not isinstance(value, Op) and len(find(value, Load)) <= 1
+        return self.nest is not None and not isinstance(self.nest.store.value, Op) and len(self.stage.inputs) <= 1
+
+    def transposes(self) -> bool:
+        return self.only_moves() and any(self.permutes(x) and x.ndim == self.result.ndim for x in self.stage.inputs)
+
+    def moves_rows(self) -> bool:
+        """Whether it is a transpose that keeps the last axis."""
+        store: Any = self.nest and self.nest.store
+        whole = self.transposes() and sorted(map(str, self.result.shape)) == sorted(
+            map(str, self.stage.inputs[0].shape)
+        )
+        return whole and store.value.indices[-1:] == store.indices[-1:]
 
     def is_row_of(self, whole: Tensor) -> bool:
         """Whether the result has one element for each row of `whole`."""
@@ -83,86 +108,96 @@ class _Member:
         return len(shape) == whole.ndim > lead and shape[:lead] == whole.buffer.shape[:lead]
 
 
-def _placement(member: _Member, readers: Sequence[_Member]) -> str | None:
+def _epilogue(reduction: _Member) -> list[_Member]:
+    """A reduction, and the most elementwise stages after it such that only the last has other readers."""
+    taken, pending, count = [reduction], set(reduction.readers), 1
+    while pending and None not in pending and len(taken) < MAX_STAGES // 2:
+        pending.remove(member := min(pending, key=lambda reader: reader.place))
+        in_place = all(member.reads_in_place(each.result) for each in taken if each.result in member.loads)
+        if member.end or member.constant != reduction.constant or not (in_place or member.moves_rows()):
+            break
+        taken.append(member)
+        count = count if pending else len(taken)
+        if not in_place:
+            break
+        pending.update(member.readers)
+    return taken[:count]
+
+
+def _placement(member: _Member, readers: Sequence[_Member], hosts: set[_Member]) -> str | None:
     """How a stage can join the kernel of its readers: as a "block" of its own, "inline", or not at all."""
     kernel, result = readers[0].kernel, member.result
-    root, hosts = kernel.members[0], set().union(*(reader.hosts for reader in readers))
+    root = kernel.members[0]
     if not (member.nest and root.nest) or member.constant != root.constant or len(kernel.members) >= MAX_STAGES:
         return None
-    aligned = all(reader.aligned and reader.reads_in_place(result) for reader in readers)
-    after_heavy = member.follows is not None and member.follows.heavy
-    if (member.reduces or after_heavy) and aligned and not kernel.reduces:
-        return "block" if member.reduces else "inline"
-    if after_heavy:
-        return None
-    if member.follows and member.is_row_of(root.result) and not kernel.heavy and not aligned:
+    if member.end:
+        return None if member.end is member else "block" if member.reduces else "inline"
+    may_trap = any(map(member.looks_up, member.stage.inputs))
+    if any(reader.looks_up(result) or (may_trap and not reader.reads_all(result)) for reader in readers):
+        return None  # the check of an index would be lost
+    if member.reduces and member.aligned and not (kernel.reduces or kernel.heavy):
+        return "block"
+    if member.follows and member.is_row_of(root.result) and not kernel.heavy and not member.aligned:
         return "block" if member.reduces or any(r.work > member.work for r in readers) or len(hosts) > 1 else "inline"
     if member.reduces:
         return None
     if any(host.heavy for host in hosts):
-        if len(readers) > 1:
-            return None
-        transposes = member.only_moves() and all(map(member.permutes, member.stage.inputs))
-        inline = transposes and member.stage.inputs and readers[0].permutes(result)
-        return "block" if member.nest.name == "pad" and readers[0].heavy else "inline" if inline else None
+        if len(readers) == 1 and member.nest.name == "pad" and readers[0].heavy:
+            return "block"
+        return "inline" if len(readers) == 1 and member.transposes() and readers[0].permutes(result) else None
     if len(hosts) > 1:
-        rows = not kernel.heavy and result.buffer.shape == root.result.buffer.shape
-        return "block" if rows else None
-    places = sum(len(set(reader.loads(result))) for reader in readers if not reader.reads_in_place(result))
+        return "block" if not kernel.heavy and result.buffer.shape == root.result.buffer.shape else None
+    places = sum(len(set(reader.loads[result])) for reader in readers if not reader.reads_in_place(result))
     once = max(places, 1) * max(host.work for host in hosts) <= 2 * member.work
     return "inline" if once or member.only_moves() else None
 
 
-def _join(member: _Member, readers: Sequence[_Member]) -> None:
+def _join(member: _Member) -> None:
     """Put a stage in the kernel of its readers if they share one and it fits, and otherwise in its own."""
-    placement = _placement(member, readers) if len({reader.kernel for reader in readers}) == 1 else None
-    copies = sum(reader.copies * len(reader.loads(member.result)) for reader in readers)
-    if placement == "block" or (placement and copies <= MAX_COPIES):
-        member.kernel = readers[0].kernel
+    readers, placement = member.readers, None
+    if None not in readers and len({reader.kernel for reader in readers}) == 1:
+        hosts = set().union(*(reader.hosts for reader in readers))
+        copies = sum(reader.copies * len(reader.loads[member.result]) for reader in readers)
         member.aligned = all(reader.aligned and reader.reads_in_place(member.result) for reader in readers)
-        if placement == "inline":
-            member.hosts, member.copies = set().union(*(reader.hosts for reader in readers)), copies
-        member.kernel.reduces |= placement == "block"
+        placement = _placement(member, readers, hosts)
+    if placement == "block":
+        member.kernel = readers[0].kernel
+        member.kernel.reduces = True
+    elif placement == "inline" and copies <= MAX_COPIES:
+        member.kernel, member.hosts, member.copies = readers[0].kernel, hosts, copies
+    else:
+        member.aligned, member.kernel.reduces, member.kernel.heavy = True, member.reduces, member.end is not None
     member.kernel.members.append(member)
-    member.kernel.reduces |= member.reduces
-    member.kernel.heavy |= member.heavy
 
 
-@lru_cache(maxsize=1024)
-def _inlined(func: Func, gone: tuple[bool, ...], check: bool) -> Func:
-    """Put the expression of each nest that is `gone` wherever its result is read."""
-    stores: dict[Buffer, Store] = {}
+def _inlined(members: Sequence[_Member]) -> list[Stage]:
+    """The stages that stay blocks, with the expressions of the others wherever their results were read."""
+    gone = {member.result.buffer: member.nest for member in members if member not in member.hosts}
 
     def expand(node: Node) -> Node | None:
-        if isinstance(node, Load) and (store := stores.get(node.buffer)):
-            return substitute(store.value, dict(zip(find(store.indices, Var), node.indices, strict=True)))
+        if isinstance(node, Load) and (nest := gone.get(node.buffer)):  # type: ignore[call-overload]
+            indices = {loop.var: index for loop, index in zip(nest.loops, node.indices, strict=True)}
+            return substitute(rewrite(nest.store.value, expand), indices)
         return None
 
-    body = []
-    for nest, inline in zip(func.body, gone, strict=True):
-        nest = rewrite(nest, expand)
-        if inline:
-            (store,) = find(nest, Store)
-            stores[store.buffer] = store
-        else:
-            body.append(nest)
-    fused = func.but(body=tuple(body), scratch=tuple(buffer for buffer in func.scratch if buffer not in stores))
-    if check:
-        replay(func, fused, True, "fusion")
-    return fused
+    return [replace(m.stage, body=rewrite(m.stage.body, expand)) for m in members if m in m.hosts]
 
 
 def _func(kernel: _Kernel, check: bool) -> tuple[Func, list[Tensor]]:
     """A kernel as a func, and the tensors it takes. Its names depend only on its structure, so equal ones are equal."""
     members = kernel.members[::-1]
-    made = {tensor for member in members for tensor in member.stage.outputs}
-    inputs = list(dict.fromkeys(x for member in members for x in member.stage.inputs if x not in made))
-    outputs, names = members[-1].stage.outputs, [m.nest.name if m.nest else m.result.name for m in members]
-    labels = [*(f"x{place}" for place in range(len(inputs))), *["y"] * len(outputs), *names]
-    title = "_".join(list(dict.fromkeys(names))[:4])
-    func = make_func(title, [*inputs, *outputs], [member.stage for member in members], labels)
-    gone = tuple(member not in member.hosts for member in members)
-    return _inlined(func, gone, check) if any(gone) else func, inputs
+    names = {member.result: member.nest.name if member.nest else member.result.name for member in members}
+    inputs = list(dict.fromkeys(x for member in members for x in member.stage.inputs if x not in names))
+    outputs, title = members[-1].stage.outputs, "_".join(list(dict.fromkeys(names.values()))[:4])
+
+    def func_of(stages: Sequence[Stage]) -> Func:
+        labels = [f"x{at}" for at in range(len(inputs))] + ["y"] * len(outputs)
+        return make_func(title, [*inputs, *outputs], stages, labels + [names[stage.outputs[0]] for stage in stages])
+
+    func = func_of(_inlined(members))
+    if check:
+        replay_once(func_of([member.stage for member in members]), func, "fusion")
+    return func, inputs
 
 
 def _maker(tensor: Tensor) -> Origin | Stage | None:
@@ -170,29 +205,42 @@ def _maker(tensor: Tensor) -> Origin | Stage | None:
     return first if first and (first.callee is ops.reshape or isinstance(first.callee, Func)) else tensor.stage
 
 
+def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict[Tensor, _Member]:
+    """A member for each stage, by its first result, in the kernel that it belongs to."""
+    constants = {tensor for step in steps for tensor in step.inputs if tensor.constant}
+    members: dict[Tensor, _Member] = {}
+    for place, step in enumerate(steps):
+        sized = isinstance(step, Stage) and any(var.bound is not None for var in variables(step.body))
+        sides = ([tensor.buffer for tensor in side] for side in (step.inputs, step.outputs))
+        if constant := constants.issuperset(step.inputs) and not sized and worth_folding(*sides):
+            constants.update(step.outputs)
+        member = _Member(step, place, constant) if isinstance(step, Stage) else None
+        for x in filter(members.__contains__, step.inputs):
+            members[x].readers.append(member)
+            if member and members[x].follows and member.reads_in_place(x):
+                member.follows = True
+        if member:
+            members[member.result] = member
+    for output in filter(members.__contains__, outputs):
+        members[output].readers.append(None)
+    for reduction in (member for member in reversed(members.values()) if member.heavy):
+        for member in (chain := _epilogue(reduction)):
+            member.end = chain[-1]
+    for member in reversed(members.values()):
+        _join(member)
+    return members
+
+
 def fuse(graph: Graph, check: bool = False) -> Graph:
     """The graph as calls of kernels and views. Work on constants alone stays apart from the rest, to be folded."""
     inputs, outputs = trace(graph)
     steps = in_order(outputs, _maker)
-    constants = {tensor for step in steps for tensor in step.inputs if tensor.constant}
-    makers: dict[Tensor, _Member] = {}
-    readers: dict[Tensor, list[Any]] = defaultdict(list, {output: [None] for output in outputs})
-    for step in steps:
-        sized = isinstance(step, Stage) and any(var.bound is not None for var in variables(step.body))
-        sides = ([tensor.buffer for tensor in side] for side in (step.inputs, step.outputs))
-        if constants.issuperset(step.inputs) and not sized and worth_folding(*sides):
-            constants.update(step.outputs)
-        if isinstance(step, Stage):
-            makers[step.outputs[0]] = _Member(step, makers, constants)
-        for tensor in step.inputs:
-            readers[tensor].append(makers.get(step.outputs[0]))
-    for member in reversed(makers.values()):
-        _join(member, () if None in readers[member.result] else readers[member.result])
+    members = _members(steps, outputs)
     fused: dict[Tensor, Tensor] = {}
     for step in steps:
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
-        elif (member := makers[step.outputs[0]]) is member.kernel.members[0]:
+        elif (member := members[step.outputs[0]]) is member.kernel.members[0]:
             callee, arguments = _func(member.kernel, check)
         else:
             continue

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-from refcomp.gate import replay
+from refcomp.graph.folding import replay_once
 from refcomp.spec import ops
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.ops.base import axes_of, axis_of, is_one
-from refcomp.spec.tensor import Tensor, in_order, make_func
+from refcomp.spec.ops.base import Shape, axes_of, axis_of, is_one
+from refcomp.spec.tensor import Tensor, in_order, make_func, product
 
 Order = tuple[int, ...]
+_RESHAPES = (ops.reshape, ops.squeeze, ops.expand_dims)
 _REDUCTIONS = (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min)
 
 
@@ -21,12 +23,15 @@ def _inverse(order: Order) -> Order:
 
 
 class _Carrier:
-    """A rule for `trace`. `sources` has, for each tensor that is a transpose of another, that one and the order."""
+    """A rule for `trace`. `sources` has, for each tensor that is a transpose of another, that one and the order.
+
+    The tensors in `images` have their channels last because they come from an operator that slides a window.
+    """
 
     def __init__(self, check: bool) -> None:
         self.sources: dict[Tensor, tuple[Tensor, Order]] = {}
+        self.images: set[Tensor] = set()
         self.check = check
-        self.replayed: set[tuple[Func, ...]] = set()
 
     def arrange(self, x: Tensor, order: Order) -> Tensor:
         """A transpose, joined with the one before it, and a view if it moves only axes of extent 1."""
@@ -37,6 +42,21 @@ class _Carrier:
         if result is not x:
             self.sources[result] = x, order
         return result
+
+    def regroup(self, x: Tensor, shape: Shape) -> Tensor | None:
+        """A reshape of a transpose as a transpose of a reshape, if the axes that it joins were neighbours before."""
+        source, order = self.sources[x]
+        kept = [axis for axis in range(source.ndim) if not is_one(source.shape[axis])]
+        old = [kept.index(axis) for axis in order if axis in kept]
+        sizes = [source.shape[kept[at]] for at in old]
+        ends = {str(product(shape[:end])): end for end in range(len(shape) + 1)}
+        cuts = [(at, ends[n]) for at in range(1, len(old) + 1) if (n := str(product(sizes[:at]))) in ends]
+        groups = [(old[a:c], range(b, d)) for (a, b), (c, d) in pairwise([(0, 0), *cuts])]
+        apart = any(axes != list(range(axes[0], axes[0] + len(axes))) for axes, _ in groups)
+        if apart or "0" in ends or cuts[-1:] != [(len(old), len(shape))]:
+            return None
+        new = tuple(axis for _, axes in sorted(groups, key=lambda group: group[0]) for axis in axes)
+        return self.arrange(ops.reshape(source, [shape[axis] for axis in new]), _inverse(new))
 
     def below(self, callee: Any, arguments: tuple[Any, ...], order: Order) -> tuple[Any, ...] | None:
         """The arguments with which `callee` gives, before the transpose by `order`, what it gives after it."""
@@ -64,13 +84,21 @@ class _Carrier:
         tensors = leaves(arguments, Tensor)
         rank = max((tensor.ndim for tensor in tensors), default=0)
         channels_first = (0, rank - 1, *range(1, rank - 1))
-        moved = rank > 2 and any(self.sources.get(tensor, (None, None))[1] == channels_first for tensor in tensors)
+        moved = [self.sources[tensor] for tensor in tensors if tensor in self.sources]
+        first = any(source in self.images and order == channels_first for source, order in moved)
+        result = None
         if callee is ops.transpose and arguments[1] is not None:
             result = self.arrange(arguments[0], axes_of(arguments[1], rank))
-        elif moved and (earlier := self.below(callee, arguments, channels_first)):
-            result = self.arrange(callee(*earlier), channels_first)
-        else:
-            return call(callee, arguments)
+        elif callee in _RESHAPES and moved:
+            result = self.regroup(arguments[0], callee(*arguments).shape)
+        elif first and rank > 2 and (earlier := self.below(callee, arguments, channels_first)):
+            self.images.add(image := callee(*earlier))
+            result = self.arrange(image, channels_first)
+        if result is None:
+            results = call(callee, arguments)
+            if "strides" in callee.signature.parameters or (callee not in _RESHAPES and self.images & set(tensors)):
+                self.images.update(y for y in results if y.ndim == rank)
+            return results
         if self.check:
             self.replay(callee.name, [self.sources.get(x, (x,))[0] for x in tensors], callee(*arguments), result)
         return (result,)
@@ -81,12 +109,12 @@ class _Carrier:
         copies = [ops.copy(result) for result in results]
         labels = [f"x{place}" for place in range(len(given) + 1)]
         stages = [in_order([y], lambda tensor: None if tensor in given else tensor.stage) for y in copies]
-        funcs = tuple(make_func(name, [*given, y], some, labels) for y, some in zip(copies, stages, strict=True))
-        if funcs not in self.replayed:
-            self.replayed.add(funcs)
-            replay(funcs[0], funcs[1], True, f"moving a transpose past {name}")
+        before, after = (make_func(name, [*given, y], some, labels) for y, some in zip(copies, stages, strict=True))
+        replay_once(before, after, f"moving a transpose past {name}")
 
 
 def carry_layouts(graph: Graph, check: bool = False) -> Graph:
     """Join transposes, and move those that put channels first past the operators that can work in either layout."""
+    if all(node.callee != "transpose" for node in graph.nodes):
+        return graph
     return graph.like(*trace(graph, _Carrier(check)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,10 +24,24 @@ class Data(Node):
     """A constant's contents, which only `digest` identifies. `array` is None if a text named data that is not here."""
 
     digest: str
-    array: np.ndarray | None
+    array: np.ndarray | None = field(repr=False)
 
     def _key(self) -> tuple[Any, ...]:
         return (self.digest,)
+
+    @staticmethod
+    def of(array: np.ndarray, copy: bool = False) -> Data:
+        """The data equal to a contiguous array. Unless it is to `copy` the array, it makes that read-only."""
+        digest = hashlib.sha256(f"{as_dtype(array.dtype)}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+        if (data := _LIVE.get(key := digest.hexdigest()[:32])) is None:
+            if copy:  # onto a cache line, so that no back end has to copy it again
+                raw = np.empty(array.nbytes + 64, np.uint8)
+                source, array = array, np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % 64)
+                array[...] = source
+            array.flags.writeable = False
+            data = _LIVE[key] = Data(key, array)
+        return data
 
 
 _LIVE: WeakValueDictionary[str, Data] = WeakValueDictionary()
@@ -43,14 +57,7 @@ def constant(value: Any, dtype: Any = None, name: str = "constant") -> Tensor:
     """A tensor that holds a copy of an array."""
     array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
     kind = as_dtype(array.dtype)
-    array = array.astype(kind.numpy, copy=False)
-    digest = hashlib.sha256(f"{kind}{array.shape}".encode())
-    digest.update(array.reshape(-1).view(np.uint8).data)
-    if (data := _LIVE.get(key := digest.hexdigest()[:32])) is None:
-        array = array.copy()
-        array.flags.writeable = False
-        data = _LIVE[key] = Data(key, array)
-    return Tensor(array.shape, kind, name, constant=data)
+    return Tensor(array.shape, kind, name, constant=Data.of(array.astype(kind.numpy, copy=False), copy=True))
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -124,28 +131,45 @@ class Graph(Node, Program):
         return tuple(sorted(variables(used), key=lambda var: var.name))
 
     @staticmethod
-    def of(inputs: Sequence[Tensor], outputs: Tensor | Sequence[Tensor], name: str = "main") -> Graph:
-        """The graph that computes `outputs` from the placeholders `inputs`."""
-        results = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-        if [tensor for tensor in (*inputs, *results) if not isinstance(tensor, Tensor)]:
-            raise InvalidProgram("a graph's inputs and outputs must be tensors")
-        if len({tensor.name for tensor in inputs}) < len(inputs):
-            raise InvalidProgram("a graph's inputs need distinct names")
-        return freeze(name, inputs, results, [t.name for t in inputs], [t.name for t in results])
+    def of(inputs: Any, outputs: Any, name: str = "main") -> Graph:
+        """The graph that computes `outputs` from `inputs`. Each is a tensor, a list of them, or a dict by name."""
+        (input_names, sources), (output_names, results) = _named(inputs, "inputs"), _named(outputs, "outputs")
+        if len(set(input_names)) < len(sources) or len(set(sources)) < len(sources) or any(x.constant for x in sources):
+            raise InvalidProgram(f"a graph's inputs must be distinct placeholders with distinct names: {input_names}")
+        graph = freeze(name, sources, results, input_names, output_names)
+        given = variables([extent for buffer in graph.inputs for extent in buffer.shape])
+        if not results or len({var.name for var in graph.sizes}) < len(graph.sizes) or not given >= set(graph.sizes):
+            raise InvalidProgram(
+                "a graph needs an output, and each size needs a name of its own and an input that has it"
+            )
+        return graph
 
-    def like(
-        self,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-    ) -> Graph:
+    def names(self) -> Names:
+        """A source of names that no tensor or func of this graph has."""
+        items = [*self.inputs, *self.outputs, *self.sizes, *(buffer for buffer, _ in self.constants)]
+        items += [item for node in self.nodes for item in (node.callee, *node.inputs, *node.results)]
+        return Names(item.name for item in items if not isinstance(item, str))
+
+    def like(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
         """A graph with this one's names, over other tensors."""
         return freeze(self.name, inputs, outputs, self.input_names, self.output_names)
+
+
+def _named(tensors: Any, side: str) -> tuple[list[str], list[Tensor]]:
+    listed = list(tensors.values()) if isinstance(tensors, Mapping) else tensors
+    listed = list(listed) if isinstance(listed, list | tuple) else [listed]
+    if strays := [type(tensor).__name__ for tensor in listed if not isinstance(tensor, Tensor)]:
+        raise InvalidProgram(f"a graph's {side} must be tensors, not {strays[0]}")
+    if isinstance(tensors, Mapping):
+        return list(map(str, tensors)), listed
+    names = [tensor.name for tensor in listed]
+    return names if side == "inputs" else list(map(Names(()), names)), listed
 
 
 Rule = Callable[[Any, tuple[Any, ...]], Any]
 
 
-class _Names:
+class Names:
     """Hands out distinct identifiers."""
 
     def __init__(self, taken: Iterable[str]) -> None:
@@ -166,11 +190,16 @@ def freeze(
     outputs: Sequence[Tensor],
     input_names: Sequence[str],
     output_names: Sequence[str],
+    expand: bool = False,
 ) -> Graph:
-    """The calls that `outputs` need, each once. A tensor comes from the outermost call that gave it."""
+    """The calls that `outputs` need, each once: the outermost operators, or with `expand` a func for each stage."""
 
     def maker(tensor: Tensor) -> Any:
-        return None if tensor in given else tensor.origins[-1] if tensor.origins else tensor.stage
+        if tensor in given or (tensor.constant and expand):
+            return None
+        if expand:
+            return tensor.stage or next(iter(tensor.origins), None)
+        return tensor.origins[-1] if tensor.origins else tensor.stage
 
     def declare(tensor: Tensor) -> Buffer:
         return Buffer(fresh(tensor.name), tensor.buffer.shape, tensor.dtype)
@@ -185,11 +214,11 @@ def freeze(
         return buffers[item]
 
     given = set(inputs)
-    fresh = _Names(var.name for var in variables([extent for tensor in inputs for extent in tensor.buffer.shape]))
+    fresh = Names(var.name for var in variables([extent for tensor in inputs for extent in tensor.buffer.shape]))
     buffers = {tensor: declare(tensor) for tensor in inputs}
     constants: dict[Data, Buffer] = {}
     funcs: dict[Func, Func] = {}
-    func_names = _Names(())
+    func_names = Names(())
     nodes: dict[Apply, Apply] = {}
     for step in in_order(outputs, maker):
         if isinstance(step, Origin):

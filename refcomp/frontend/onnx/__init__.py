@@ -15,5 +15,4 @@ def read(source: Any) -> Program:
     graph = whole_graph(model.entry, model.example(2)) if model.plain else None
     if graph is None:
         return model
-    graph = graph.but(input_names=model.input_names, output_names=model.output_names)
     return graph.but(model=model) if graph.sizes else graph

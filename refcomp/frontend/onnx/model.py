@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
-from refcomp.frontend.onnx.protos import dtype_of, initializers, read_model
+from refcomp.frontend.onnx import control
+from refcomp.frontend.onnx.protos import Port, in_running_order, initializers, missing_types, read_model
 from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.scope import Context, opsets_of
 from refcomp.frontend.onnx.segments import Segment
@@ -19,55 +19,26 @@ from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
 from refcomp.spec.graph import Program
 
 
-@dataclass(frozen=True)
-class Port:
-    """A model's input or output, as onnxruntime describes one. A dimension is a size, a name or None."""
-
-    name: str
-    type: str
-    shape: list[int | str | None] | None
-    dtype: DType | None
-
-    @staticmethod
-    def of(info: onnx.ValueInfoProto) -> Port:
-        kind, spelling = info.type, "{}"
-        while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            spelling = spelling.format("seq({})" if wrapper == "sequence_type" else "optional({})")
-            kind = getattr(kind, wrapper).elem_type
-        if wrapper not in (None, "tensor_type"):
-            raise InvalidProgram(f"{info.name} is of the ONNX kind {wrapper}, which is not supported")
-        tensor = kind.tensor_type
-        shape = [
-            n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
-            for n in tensor.shape.dim
-        ]
-        dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-        spelling = spelling.format(f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})")
-        return Port(info.name, spelling, shape if tensor.HasField("shape") else None, dtype)
-
-    @property
-    def labels(self) -> list[str | None]:
-        """A name for each dimension that is not fixed."""
-        return [None if type(n) is int else str(n or f"{self.name}_{at}") for at, n in enumerate(self.shape or ())]
-
-
 class Model(Program):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     def __init__(self, source: Any) -> None:
-        proto, folder = read_model(source)
+        proto, path = read_model(source)
         self.proto = onnx.ModelProto()  # a copy without the weights
         for part, copy in ((proto, self.proto), (proto.graph, self.proto.graph)):
             fields = [(f.name, value) for f, value in part.ListFields() if f.name not in ("graph", "initializer")]
             copy.MergeFrom(type(part)(**dict(fields)))
         graph, opsets = self.proto.graph, opsets_of(proto)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
-        context = Context(READERS, opsets, functions, folder)
-        if missing := context.missing(graph.node):
-            raise InvalidProgram(f"the model needs operators that are not supported: {', '.join(sorted(missing))}")
+        context = Context({**READERS, **control.READERS}, opsets, functions, path)
         if opsets.get("", 0) > onnx.defs.onnx_opset_version():
             raise InvalidProgram(f"the model is of opset {opsets['']}, which is newer than the installed onnx package")
-        weights = initializers(proto.graph, folder)
+        lacks = {"operators": context.missing(graph.node), "element types": missing_types(proto)}
+        if parts := [
+            f"{kind} that are not supported: {', '.join(sorted(lacks[kind]))}" for kind in lacks if lacks[kind]
+        ]:
+            raise InvalidProgram(f"the model needs {'; and '.join(parts)}")
+        weights = initializers(proto.graph, path)
         self.ports = {info.name: Port.of(info) for info in graph.input}
         self.results = [Port.of(info) for info in graph.output]
         self.input_names = tuple(name for name in self.ports if name not in weights)
@@ -78,7 +49,7 @@ class Model(Program):
         ports = [self.ports[name] for name in self.input_names]
         self.plain = all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
-        self.entry = Segment(context, list(graph.node), self.output_names, weights, labels)
+        self.entry = Segment(context, in_running_order(graph.node), self.output_names, weights, labels)
 
     def __str__(self) -> str:
         return onnx.printer.to_text(self.proto)
@@ -123,6 +94,8 @@ class Model(Program):
         feeds: dict[str, Any] = {}
         for name, port in self.ports.items():
             if (value := values.get(name)) is not None:
+                if "seq(" in port.type and not isinstance(value, list | tuple):
+                    raise Error(f"{name} is a sequence, so it must be a list of arrays, not {type(value).__name__}")
                 feeds[name] = [array(port, part) for part in value] if "seq(" in port.type else array(port, value)
             elif port.type.startswith("optional"):
                 feeds[name] = None

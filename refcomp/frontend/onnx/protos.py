@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper, numpy_helper
 
+from refcomp.frontend import read_text
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import constant
@@ -22,9 +25,54 @@ DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in 
 def dtype_of(code: int) -> DType:
     """The dtype that ONNX numbers `code`."""
     if code not in DTYPES:
-        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
-        raise InvalidProgram(f"the ONNX element type {name} is not supported")
+        raise InvalidProgram(f"the ONNX element type {_type_name(code)} is not supported")
     return DTYPES[code]
+
+
+def _type_name(code: int) -> str:
+    return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
+
+
+def missing_types(model: ModelProto) -> set[str]:
+    """The element types that a model stores, takes, gives or casts to, and that refcomp lacks."""
+    graph, nodes = model.graph, [node for owner in (model.graph, *model.functions) for node in owner.node]
+    codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    codes |= {tensor.data_type for tensor in graph.initializer}
+    for attribute in (attribute for node in nested_nodes(nodes) for attribute in node.attribute):
+        codes.add(attribute.i if attribute.name in ("to", "output_dtype") else attribute.t.data_type)
+    return set(map(_type_name, codes - {TensorProto.UNDEFINED, *DTYPES}))
+
+
+@dataclass(frozen=True)
+class Port:
+    """A model's input or output, as onnxruntime describes one. A dimension is a size, a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    dtype: DType | None
+
+    @staticmethod
+    def of(info: onnx.ValueInfoProto) -> Port:
+        kind, spelling = info.type, "{}"
+        while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            spelling = spelling.format("seq({})" if wrapper == "sequence_type" else "optional({})")
+            kind = getattr(kind, wrapper).elem_type
+        if wrapper not in (None, "tensor_type"):
+            raise InvalidProgram(f"{info.name} is of the ONNX kind {wrapper}, which is not supported")
+        tensor = kind.tensor_type
+        shape = [
+            n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
+            for n in tensor.shape.dim
+        ]
+        dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+        spelling = spelling.format(f"tensor({TensorProto.DataType.Name(tensor.elem_type).lower()})")
+        return Port(info.name, spelling, shape if tensor.HasField("shape") else None, dtype)
+
+    @property
+    def labels(self) -> list[str | None]:
+        """A name for each dimension that is not fixed."""
+        return [None if type(n) is int else str(n or f"{self.name}_{at}") for at, n in enumerate(self.shape or ())]
 
 
 def _brief(error: Exception) -> str:
@@ -33,50 +81,56 @@ def _brief(error: Exception) -> str:
 
 
 def read_model(source: Any) -> tuple[ModelProto, Path | None]:
-    """The model in a path, in bytes or in a proto, and the folder that its external data may be in."""
+    """The model in a path, in bytes or in a proto, and its path, beside which its external data may be."""
     if not isinstance(source, ModelProto | bytes | bytearray | memoryview | str | os.PathLike):
         raise InvalidProgram(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     what = f"{str(path)[:200]!r}" if path else "the model"
     try:
         if path and path.suffix.lower() == ".onnxtxt":
-            model = onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
+            model = onnx.parser.parse_model(read_text(path).lstrip("\ufeff"))
         elif isinstance(source, ModelProto):
             model = source
         else:
             model = ModelProto.FromString(path.read_bytes() if path else bytes(source))  # type: ignore[arg-type]
     except OSError as error:
         raise InvalidProgram(f"cannot read {what}: {error.strerror}") from None
+    except InvalidProgram:
+        raise
     except Exception as error:  # protobuf's and onnx's parsers share no narrower class
         raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: {_brief(error)}") from None
     if not model.graph.output or not model.opset_import:
         lacks = "opset" if model.graph.output else "graph with outputs"
         raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: it has no {lacks}")
-    return model, path.parent if path else None
+    return model, path.absolute() if path else None
 
 
-def _external(proto: TensorProto, folder: Path | None) -> np.ndarray:
+def _external(proto: TensorProto, path: Path | None) -> np.ndarray:
     info = external_data_helper.ExternalDataInfo(proto)
-    if folder is None:
+    if path is None:
         raise InvalidProgram(f"{proto.name} is stored outside the model, so the model must be given by its path")
-    file = (folder / info.location).resolve()
-    if not file.is_relative_to(folder.resolve()):
-        raise InvalidProgram(f"the external data of {proto.name}, {info.location!r}, is outside the model's folder")
+    file, what = (path.parent / info.location).resolve(), f"the external data of {proto.name}, {info.location!r},"
+    # A download cache links the model and its data to files in another folder, which is then the model's too.
+    if not any(map(file.is_relative_to, (path.parent.resolve(), path.resolve().parent))):
+        raise InvalidProgram(f"{what} is outside the model's folder")
     if not file.is_file():
-        raise InvalidProgram(f"the external data of {proto.name}, {info.location!r}, is missing")
-    return np.memmap(file, dtype_of(proto.data_type).numpy, "r", info.offset or 0, tuple(proto.dims))
+        raise InvalidProgram(f"{what} is missing")
+    array = np.memmap(file, dtype_of(proto.data_type).numpy, "r", info.offset or 0, tuple(proto.dims))
+    if info.length not in (None, 0, array.nbytes):
+        raise InvalidProgram(f"{what} has a length of {info.length} bytes, but its shape needs {array.nbytes}")
+    return array
 
 
-def read_tensor(proto: Any, folder: Path | None) -> Tensor:
+def read_tensor(proto: Any, path: Path | None) -> Tensor:
     """A dense or sparse tensor as a constant."""
     sparse = isinstance(proto, onnx.SparseTensorProto)
     stored = proto.values if sparse else proto
     dtype = dtype_of(stored.data_type)
     try:
         outside = external_data_helper.uses_external_data(stored) and 0 not in stored.dims
-        array = _external(stored, folder) if outside else numpy_helper.to_array(stored)
+        array = _external(stored, path) if outside else numpy_helper.to_array(stored)
         if sparse:
-            places, values = read_tensor(proto.indices, folder).constant.array, array
+            places, values = read_tensor(proto.indices, path).constant.array, array
             array = np.zeros(tuple(proto.dims), dtype.numpy)
             array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = values
     except (ValueError, TypeError, IndexError, OSError, OverflowError, MemoryError) as error:
@@ -84,18 +138,18 @@ def read_tensor(proto: Any, folder: Path | None) -> Tensor:
     return constant(array, name=stored.name or "constant")
 
 
-def initializers(graph: GraphProto, folder: Path | None) -> dict[str, Tensor]:
+def initializers(graph: GraphProto, path: Path | None) -> dict[str, Tensor]:
     """A graph's stored tensors by name."""
     protos = [(p.name, p) for p in graph.initializer] + [(p.values.name, p) for p in graph.sparse_initializer]
-    return {name: read_tensor(proto, folder) for name, proto in protos}
+    return {name: read_tensor(proto, path) for name, proto in protos}
 
 
-def read_attribute(attribute: AttributeProto, folder: Path | None) -> Any:
+def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
     """An attribute as a number, text, a constant, a graph, or a tuple of those."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, TensorProto | onnx.SparseTensorProto):
-            return read_tensor(value, folder)
+            return read_tensor(value, path)
         if isinstance(value, list):
             return tuple(map(convert, value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -116,3 +170,15 @@ def names_read(nodes: Any) -> set[str]:
     inner = list(nested_nodes(nodes))
     returned = {output.name for node in inner for attribute in node.attribute for output in attribute.g.output}
     return {name for node in inner for name in node.input} | returned
+
+
+def in_running_order(nodes: Any) -> list[NodeProto]:
+    """Nodes with each after those that it reads. ONNX asks for that order, but tools that edit models break it."""
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    if all(makers.get(name, -1) < at for at, node in enumerate(nodes) for name in node.input):
+        return list(nodes)
+    needs = {at: sorted(makers[name] for name in names_read([node]) if name in makers) for at, node in enumerate(nodes)}
+    try:
+        return [nodes[at] for at in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        raise InvalidProgram(f"the nodes form a cycle through {nodes[error.args[1][0]].output[0]!r}") from None

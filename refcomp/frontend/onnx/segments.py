@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,10 @@ from refcomp.frontend.onnx.scope import Context, Pause, Pin, Scope, Tracer
 from refcomp.spec.affine import Linear, linear, simplify
 from refcomp.spec.dtypes import INDEX, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import DEFAULT_BOUND, Const, Expr, Op, Var, substitute, variables
-from refcomp.spec.graph import Graph, constant, freeze, leaves, mapped, size_range
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Op, Var, substitute, variables
+from refcomp.spec.graph import Graph, constant, freeze, mapped, size_range
 from refcomp.spec.ir import fresh, identifier
-from refcomp.spec.tensor import Tensor, Undecided, in_order
+from refcomp.spec.tensor import Tensor, Undecided
 
 Feeds = Mapping[str, Any]
 """Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""
@@ -31,48 +31,55 @@ Feeds = Mapping[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """The nodes that remain. `fixed` has the values that need no input, and `labels` names the dimensions of feeds."""
+    """The nodes that remain. `fixed` has the values that need no input, and `labels` names the dimensions of feeds.
+
+    The results of an `inner` segment, such as a loop's body, never reach a user, so they may be its feeds themselves.
+    """
 
     context: Context
     nodes: Sequence[NodeProto]
     outputs: Sequence[str]
     fixed: Mapping[str, Any]
     labels: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    inner: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A graph for feeds of one `outline`, whose inputs are the arrays of those that are not in `pins`.
+    """A graph for feeds of one `outline`, whose arrays have the `extents` laid end to end, and the bytes of `pins`.
 
-    In `results` and `live`, an integer is a place among the feeds' arrays followed by the graph's outputs. With no
+    An integer is a place among the feeds' arrays followed by the graph's outputs, and the graph `reads` some. With no
     `pause`, the results are the segment's outputs; with one, they are what it needs, and `rest` goes on from `live`.
     """
 
     outline: Any
-    pins: Mapping[int, tuple[tuple[int, ...], bytes]]
+    extents: Buffer
+    pins: Mapping[int, bytes]
     graph: Graph
+    reads: Sequence[int]
     results: Any
     live: Mapping[str, Any]
     pause: Pause | None
-    rest: Segment
+    rest: Segment | None
 
 
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+def each(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A value with `change` applied to each of its arrays."""
     if type(value) in (list, tuple):
-        return type(value)(_each(part, change) for part in value)
+        return type(value)(each(part, change) for part in value)
     return None if value is None else change(value)
 
 
 def arrays_of(feeds: Feeds) -> list[Any]:
     """Every array of some feeds, in order."""
     found: list[Any] = []
-    _each(list(feeds.values()), found.append)
+    each(list(feeds.values()), found.append)
     return found
 
 
 def outline(feeds: Feeds) -> Any:
-    """The names, structure and dtypes of some feeds."""
-    return [(name, _each(value, lambda array: array.dtype)) for name, value in feeds.items()]
+    """The names, structure, dtypes and ranks of some feeds."""
+    return [(name, each(value, lambda array: (array.dtype, array.ndim))) for name, value in feeds.items()]
 
 
 class _Sizes:
@@ -84,12 +91,15 @@ class _Sizes:
         self.actual: dict[str, int] = {}
 
     def extent(self, label: str | None, size: int) -> Expr:
-        if label is None:
+        if label is None or self.ranges(size) == (size, size):
             return Const(size)
         if (label, size) not in self.extents:
             name, (least, bound) = fresh(identifier(label), self.actual), self.ranges(size)
             self.extents[label, size], self.actual[name] = Var(name, INDEX, bound, least), size
         return self.extents[label, size]
+
+    def shapes(self, labels: Sequence[Sequence[str | None]], arrays: Sequence[Any]) -> list[tuple[Expr, ...]]:
+        return [tuple(map(self.extent, names, array.shape)) for names, array in zip(labels, arrays, strict=True)]
 
     def _solved(self, question: Expr) -> dict[Var, Expr] | None:
         """One size in terms of others, if the question is whether they are equal and those at hand are."""
@@ -127,68 +137,88 @@ class _Sizes:
         self.extents = {key: substitute(extent, changes) for key, extent in self.extents.items()}
 
 
-def _attempt(segment: Segment, feeds: Feeds, sizes: _Sizes, pins: Mapping[int, np.ndarray]) -> Traced:
-    places, tensors = count(), []
+def _labels(segment: Segment, feeds: Feeds, seen: dict[Any, Any]) -> list[list[str | None]]:
+    """For each array, a name for each dimension that the model leaves open, or that has changed since it was `seen`."""
+    found = []
+    for name, value in feeds.items():
+        for part, array in enumerate(arrays_of({name: value})):
+            first = zip(seen.get((name, part, array.ndim), array.shape), array.shape, strict=True)
+            seen[name, part, array.ndim] = steady = [size if size == now else None for size, now in first]
+            changed = [f"{name}_{axis}" if size is None else None for axis, size in enumerate(steady)]
+            named = segment.labels.get(name, ())
+            found.append([a or b for a, b in zip(named, changed, strict=True)] if len(named) == array.ndim else changed)
+    return found
+
+
+def _attempt(segment: Segment, feeds: Feeds, shapes: Sequence[Any], pins: Mapping[int, np.ndarray]) -> Traced:
+    places: dict[Tensor, int] = {}
 
     def declare(name: str, array: Any) -> Tensor:
-        place, labels = next(places), segment.labels.get(name, ())
-        shape = tuple(map(sizes.extent, labels, array.shape)) if len(labels) == array.ndim else array.shape
-        tensors.append(constant(pins[place]) if place in pins else Tensor(shape, as_dtype(array.dtype), name))
-        return tensors[-1]
+        at = len(places)
+        tensor = constant(pins[at]) if at in pins else Tensor(tuple(shapes[at]), as_dtype(array.dtype), name)
+        places[tensor] = at
+        return tensor
 
-    env = {**segment.fixed, **{name: _each(value, lambda x: declare(name, x)) for name, value in feeds.items()}}  # noqa: B023
-    tracer, pause, rest = Tracer(env), None, segment
+    env = {**segment.fixed, **{name: each(value, partial(declare, name)) for name, value in feeds.items()}}
+    tracer, pause, nodes = Tracer(env), None, segment.nodes
     scope = Scope(segment.context, tracer, env)
     try:
-        for done, node in enumerate(segment.nodes):
-            tracer.prefix, tracer.asked = f"\0{len(segment.nodes) - done} ", 0
+        for done, node in enumerate(nodes):
+            tracer.prefix, tracer.asked = f"\0{len(nodes) - done} ", 0
             scope.run(node)
     except Pin as pin:
-        raise Pin(map(tensors.index, pin.inputs)) from None  # type: ignore[arg-type]
+        raise Pin(map(places.__getitem__, pin.inputs)) from None
     except Pause as found:
-        pause, rest = found.with_traceback(None), replace(segment, nodes=segment.nodes[done:])
+        pause = found.with_traceback(None)
     outputs: list[Tensor] = []
+    shares = pause is not None or segment.inner
 
-    def place(tensor: Tensor) -> int:
-        if pause and tensor in tensors:
-            return tensors.index(tensor)
+    def place(tensor: Tensor) -> Any:
+        if shares and (tensor.constant or tensor in places):
+            return tensor.constant.array if tensor.constant else places[tensor]
         outputs.append(tensor)
-        return len(tensors) + len(outputs) - 1
+        return len(places) + len(outputs) - 1
 
     results = mapped(pause.needs if pause else list(map(scope.lookup, segment.outputs)), Tensor, place)
-    live = {}
-    if pause:
-        needed = names_read(rest.nodes) | set(segment.outputs)
-        kept = {name: value for name, value in env.items() if name in needed or name.startswith(tracer.prefix)}
-        fixed = {name: value for name, value in kept.items() if all(_fixed(x, tracer) for x in leaves(value, Tensor))}
-        live = {name: mapped(value, Tensor, place) for name, value in kept.items() if name not in fixed}
-        shapes = {name: kept[name].shape for name in live if isinstance(kept[name], Tensor)}
-        labels = {name: [None if type(n) is int else str(n) for n in shape] for name, shape in shapes.items()}
-        rest = replace(rest, fixed=fixed, labels=labels)
-    inputs = [tensor for tensor in tensors if not tensor.constant]
-    graph = freeze("main", inputs, outputs, [x.name for x in inputs], [y.name for y in outputs])
-    held = {at: (array.shape, array.tobytes()) for at, array in pins.items()}
-    return Traced(outline(feeds), held, graph, results, live, pause, rest)
+    rest, live = _remainder(replace(segment, nodes=nodes[done:]), tracer) if pause else (None, {})
+    live = {name: mapped(value, Tensor, place) for name, value in live.items()}
+    read = frozenset().union(*map(tracer.sources, outputs)) if shares else places
+    inputs = [x for x in places if not x.constant and (x in read or variables(x.buffer.shape))]
+    plain = not pause and all(type(result) is int for result in results) and len(results) == len(outputs)
+    names = [x.name for x in inputs], segment.outputs if plain else [y.name for y in outputs]
+    extents = Buffer("extents", tuple(extent for x in places for extent in x.buffer.shape), INDEX)
+    held, reads = {at: array.tobytes() for at, array in pins.items()}, [places[x] for x in inputs]
+    return Traced(
+        outline(feeds), extents, held, freeze("main", inputs, outputs, *names), reads, results, live, pause, rest
+    )
 
 
-def _fixed(tensor: Tensor, tracer: Tracer) -> bool:
-    """Whether a tensor is the same for every input that this graph covers."""
-    stages = () if tracer.sources(tensor) else in_order([tensor], lambda x: x.stage)
-    sized = any(var.bound is not None for stage in stages for var in variables(stage.body))
-    return not tracer.sources(tensor) and not sized
+def _remainder(rest: Segment, tracer: Tracer) -> tuple[Segment, dict[str, Any]]:
+    """The segment that goes on after a pause, and the values that it must be fed."""
+    needed = names_read(rest.nodes) | set(rest.outputs)
+    kept = {name: value for name, value in tracer.env.items() if name in needed or name.startswith(tracer.prefix)}
+    fixed = {name: value for name, value in kept.items() if tracer.is_fixed(value)}
+    live = {name: value for name, value in kept.items() if name not in fixed}
+    shapes = {name: value.shape for name, value in live.items() if isinstance(value, Tensor)}
+    labels = {name: [None if type(n) is int else str(n) for n in shape] for name, shape in shapes.items()}
+    return replace(rest, fixed=fixed, labels=labels), live
 
 
-def trace_segment(segment: Segment, feeds: Feeds, to_host: Callable[[Any], np.ndarray]) -> Traced:
-    """The graph of as many nodes as can be traced before some have run."""
-    sizes, arrays = _Sizes(size_range), arrays_of(feeds)
+def trace_segment(segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray], seen: dict[Any, Any]) -> Traced:
+    """The graph of as many nodes as can be traced before some have run. `seen` keeps shapes from call to call."""
+    sizes, arrays, labels = _Sizes(size_range), arrays_of(feeds), _labels(segment, feeds, seen)
     pins: dict[int, np.ndarray] = {}
     while True:
         try:
-            return _attempt(segment, feeds, sizes, pins)
+            return _attempt(segment, feeds, sizes.shapes(labels, arrays), pins)
         except Undecided as undecided:
             sizes.settle(undecided.question)
         except Pin as pin:
-            pins.update((place, to_host(arrays[place])) for place in pin.inputs)  # type: ignore
+            pins.update((place, host(arrays[place]).copy()) for place in pin.inputs)
+        except InvalidProgram:
+            if not variables(sizes.extents.values()):
+                raise
+            sizes = _Sizes(lambda size: (size, size))  # what is left to fail then fails with plain numbers
 
 
 def whole_graph(segment: Segment, example: Feeds) -> Graph | None:
@@ -196,7 +226,7 @@ def whole_graph(segment: Segment, example: Feeds) -> Graph | None:
     sizes = _Sizes(lambda size: (1, DEFAULT_BOUND))
     while all(variables(simplify(extent, {})) for extent in sizes.extents.values()):
         try:
-            traced = _attempt(segment, example, sizes, {})
+            traced = _attempt(segment, example, sizes.shapes(_labels(segment, example, {}), arrays_of(example)), {})
         except Undecided as undecided:
             sizes.settle(undecided.question)
         except Pin:

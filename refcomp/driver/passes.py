@@ -1,0 +1,142 @@
+"""Takes a graph through layout, fusion, the default rules, lowering and folding, to a graph of lowered kernels."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+from refcomp import store
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.plans import Variant, require_memory
+from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
+from refcomp.graph.fusion import fuse
+from refcomp.graph.layout import carry_layouts
+from refcomp.graph.memory import most_bytes, own_outputs
+from refcomp.spec.backend import Options
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.graph import Apply, Data, Graph
+from refcomp.spec.instructions import foreign
+from refcomp.spec.ir import Func
+
+SMALL_GRAPH = 1 << 18
+"""The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
+
+Translation = tuple[Graph, Graph, str]
+"""The lowered graph that runs once to fold constants, the one that runs at each call, and the rules' report."""
+
+
+def _is_small(graph: Graph) -> bool:
+    return sum(most_bytes(buffer) for node in graph.nodes for buffer in node.inputs + node.results) < SMALL_GRAPH
+
+
+def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler) -> Graph:
+    """With `check`, a pass replays each change that it makes; a small graph is then replayed whole as well."""
+    if compiler.check and before != after and _is_small(before):
+        from refcomp.gate import replay
+
+        replay(before, after, True, what)
+    return after
+
+
+def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Graph, str]:
+    """Give each distinct kernel its rules, and make the packing of its weights a call of its own.
+
+    Funcs with a body in `written` are a user's, and need proofs. In those that operators made, only an index from
+    the data can be at fault, and that is for a guard to trap.
+    """
+    known, names, report = known_tensors(graph), graph.names(), []
+    done: dict[Func, dict[frozenset[str], tuple[Func | None, Func]]] = {}
+    nodes: list[Apply] = []
+    for node in graph.nodes:
+        func = node.callee
+        if not isinstance(func, Func) or node.results[0] in known:
+            if isinstance(func, Func) and func.body in written:
+                compiler.schedule(func)  # for its proofs
+            nodes.append(node)
+            continue
+        given = {param.name: buffer for param, buffer in zip(func.params, node.arguments, strict=False)}
+        fixed = frozenset(name for name, buffer in given.items() if buffer in known)
+        if fixed not in done.setdefault(func, {}):
+            if func.body in written:
+                scheduled = compiler.schedule(func, fixed)
+            else:
+                scheduled = compiler.backend.schedule(
+                    func, compiler.target, Options(compiler.strict, compiler.check, fixed)
+                )
+            kernel = scheduled.func.but(name=names(func.name) if done[func] else func.name)
+            report += [f"{kernel.name}: {line}" for line in scheduled.report]
+            done[func][fixed] = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
+        pack, kernel = done[func][fixed]
+        if pack:
+            sources = tuple(given[param.name] for param in pack.params if param.name in fixed)
+            packed = {
+                p.name: p.but(name=names(f"{node.results[0].name}_{p.name}")) for p in pack.params[len(sources) :]
+            }
+            nodes.append(Apply(pack, sources, tuple(packed.values())))
+            given |= packed
+        nodes.append(Apply(kernel, tuple(given[p.name] for p in kernel.params[: -len(node.results)]), node.results))
+    return graph.but(nodes=tuple(nodes)), "\n".join(report)
+
+
+def _lower_kernels(graph: Graph, compiler: Compiler) -> Graph:
+    funcs = dict.fromkeys(node.callee for node in graph.nodes if isinstance(node.callee, Func))
+    lowered: dict[Any, Func] = {func: compiler.lower(func, scheduled=True).func for func in funcs}
+    return graph.but(nodes=tuple(node.but(callee=lowered.get(node.callee, node.callee)) for node in graph.nodes))
+
+
+def _host(early: Graph, compiler: Compiler) -> Compiler:
+    """The compiler that folds constants."""
+    name = "interp" if compiler.target.name == "interp" or _is_small(early) else "cpu"
+    return Compiler.create(name, compiler.threads, strict=True, check=compiler.check)
+
+
+def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
+    arrays = Variant(_host(early, compiler), early).run([], {}) if early.outputs else []
+    return with_constants(late, early.outputs, arrays)
+
+
+def _translate(graph: Graph, compiler: Compiler) -> Translation:
+    written = {node.callee.body for node in graph.nodes if isinstance(node.callee, Func)}
+    graph = _replayed(graph, carry_layouts(graph, compiler.check), "the layout pass", compiler)
+    graph = _replayed(graph, fuse(graph, compiler.check), "fusion", compiler)
+    graph, report = _schedule(graph, compiler, written)
+    early, late = split_constants(graph)
+    early = _lower_kernels(early, _host(early, compiler))
+    if compiler.check and _is_small(graph):
+        _replayed(graph, _folded(early, late, compiler), "folding", compiler)
+    return early, _lower_kernels(own_outputs(late), compiler), report
+
+
+def _cached(graph: Graph, compiler: Compiler) -> Translation:
+    """A translation from the cache. It holds no weights: to pack them again is as quick as to read them."""
+    weights: Mapping[str, Data] = {data.digest: data for _, data in graph.constants}
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> str | None:
+            return item.digest if isinstance(item, Data) and item.digest in weights else None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, digest: str) -> Data:
+            return weights[digest]
+
+    if entry := store.load(key := f"graph {compiler.key}\n{graph!r}"):
+        return Reader(io.BytesIO(entry)).load()
+    translation, stream = _translate(graph, compiler), io.BytesIO()
+    Writer(stream).dump(translation)
+    store.save(key, stream.getvalue())
+    return translation
+
+
+def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str]:
+    """The graph of lowered kernels and views, and the rule that each kernel took."""
+    for buffer, data in graph.constants:
+        if data.array is None:
+            raise InvalidProgram(f"the text gives only the digest of {buffer.name}; load the model that holds it")
+    for result in (result for node in graph.nodes for result in node.results):
+        require_memory(result.name, most_bytes(result, {var: (var.least, var.least) for var in graph.sizes}))
+    keeps = not compiler.check and type(compiler.backend).__module__.startswith("refcomp.jit")
+    keeps = keeps and not any(foreign(node.callee) for node in graph.nodes if isinstance(node.callee, Func))
+    early, late, report = (_cached if keeps else _translate)(graph.but(model=None), compiler)
+    return _folded(early, late, compiler), report

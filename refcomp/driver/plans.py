@@ -1,0 +1,124 @@
+"""Runs a graph of lowered kernels as one native call, and with `check` holds that against the interpreter."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refcomp.driver.arguments import allocate, evaluate
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.kernel import Kernel
+from refcomp.graph.memory import most_bytes, plan_memory
+from refcomp.spec.affine import Interval
+from refcomp.spec.backend import Executable, Scheduled
+from refcomp.spec.errors import CompilerBug, Error
+from refcomp.spec.expr import Buffer
+from refcomp.spec.graph import Graph
+from refcomp.spec.ir import Func
+
+ROOMY_ARENA = 1 << 30
+"""A range of sizes whose arena would be larger than this is planned in parts, each close to the sizes at hand."""
+
+
+def require_memory(what: str, size: int) -> None:
+    """Refuse at once what would otherwise end with the process killed."""
+    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise Error(f"{what} needs {size / 2**30:,.0f} GiB, which does not fit in memory")
+
+
+def _rounded_up(size: int) -> int:
+    """The next number with at most three significant bits."""
+    step = 1 << max(size.bit_length() - 3, 0)
+    return -(-size // step) * step
+
+
+class Variant:
+    """A lowered graph, compiled for the `ranges` of its sizes. `verdicts` says how `check` matched the last call."""
+
+    def __init__(self, compiler: Compiler, graph: Graph, report: str = "", ranges: Sequence[Interval] = ()) -> None:
+        self.compiler, self.graph, self.report = compiler, graph, report
+        self.verdicts: tuple[Any, ...] = ()
+        self._ranges = dict(zip(graph.sizes, ranges or [(n.least, n.bound or 0) for n in graph.sizes], strict=True))
+        self._part = lru_cache(maxsize=4)(self._compile_up_to)
+        self._shapes = lru_cache(maxsize=256)(self._output_shapes)
+        self._kernel = lru_cache(maxsize=None)(lambda func: Kernel(compiler, Scheduled(func)))
+        plan, constants = plan_memory(graph, self._ranges)
+        self._whole = compiler.compile(plan, constants) if plan.arena_bytes <= ROOMY_ARENA else None
+
+    def _compile_up_to(self, *sizes: int) -> Executable:
+        bounds = zip(self._ranges.items(), sizes, strict=True)
+        ranges = {var: (low, min(high, size)) for (var, (low, high)), size in bounds}
+        plan, constants = plan_memory(self.graph, ranges)
+        outputs = sum(most_bytes(output, ranges) for output in self.graph.outputs)
+        require_memory(f"the working memory of {self.graph.name}", plan.arena_bytes + outputs)
+        return self.compiler.compile(plan, constants)
+
+    def _output_shapes(self, *sizes: tuple[str, int]) -> list[tuple[int, ...]]:
+        values = {n: evaluate(n, dict(sizes)) for n in {n for output in self.graph.outputs for n in output.shape}}
+        shapes = [tuple(map(values.__getitem__, output.shape)) for output in self.graph.outputs]
+        exact = {var: (dict(sizes)[var.name],) * 2 for var in self.graph.sizes}
+        require_memory(f"the result of {self.graph.name}", sum(most_bytes(y, exact) for y in self.graph.outputs))
+        return shapes
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+        return (self._whole or self._part(*(low for low, _ in self._ranges.values()))).source
+
+    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+        """The outputs for checked inputs: NumPy arrays if all of those are, and otherwise the back end's."""
+        backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
+        executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
+        inputs = [backend.adopt(array) for array in arrays]
+        outputs = [allocate(backend, y.name, n, y.dtype) for y, n in zip(self.graph.outputs, shapes, strict=True)]
+        executable(inputs + outputs, sizes)
+        if self.compiler.check:
+            self._check(list(map(backend.to_numpy, inputs)), list(map(backend.to_numpy, outputs)), sizes)
+        return list(map(backend.to_numpy, outputs)) if all(type(x) is np.ndarray for x in arrays) else outputs
+
+    def _check(self, inputs: list[np.ndarray], outputs: list[np.ndarray], sizes: Mapping[str, int]) -> None:
+        """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
+        from refcomp.gate.compare import different_bits
+
+        values: dict[Buffer, Any] = {buffer: data.array for buffer, data in self.graph.constants}
+        values.update(zip(self.graph.inputs, inputs, strict=True))
+        verdicts: list[Any] = []
+        for node in self.graph.nodes:
+            arrays = [values[buffer] for buffer in node.inputs]
+            shapes = [[evaluate(extent, sizes) for extent in y.shape] for y in node.results]
+            if not isinstance(func := node.callee, Func):
+                values[node.results[0]] = arrays[0].reshape(shapes[0])
+                continue
+            results = [np.zeros(shape, y.dtype.numpy) for y, shape in zip(node.results, shapes, strict=True)]
+            own = {var.name: sizes[var.name] for var in func.sizes}
+            try:
+                self._kernel(func)(*arrays, *results, **own)
+            except CompilerBug as error:
+                raise CompilerBug(
+                    f"kernel {len(verdicts) + 1} of {self.graph.name}, {node.results[0].name} = {func.name}(...), is "
+                    f"the first that differs: {str(error).splitlines()[0]}\n{self._reproducer(func, arrays, own)}"
+                ) from None
+            verdicts += self._kernel(func).verdicts
+            values.update(zip(node.results, results, strict=True))
+        for name, buffer, got in zip(self.graph.output_names, self.graph.outputs, outputs, strict=True):
+            if different_bits(got, values[buffer]).any():
+                raise CompilerBug(f"each kernel matches the interpreter, but their memory plan gives another {name}")
+        self.verdicts = tuple(verdicts)
+
+    def _reproducer(self, func: Func, inputs: Sequence[np.ndarray], sizes: Mapping[str, int]) -> str:
+        arrays: dict[str, Any] = {param.name: array for param, array in zip(func.params, inputs, strict=False)}
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="refcomp-bug-"))
+            (folder / "kernel.tvmscript").write_text(f"{func}\n", encoding="utf-8")
+            np.savez(folder / "inputs.npz", **arrays)
+        except OSError as error:
+            return f"No reproducer could be saved: {error}"
+        files = f"{folder / 'kernel.tvmscript'} --input {folder / 'inputs.npz'}"
+        options = "".join(f" --size {name}={size}" for name, size in sizes.items())
+        return f"To reproduce: refcomp run {files} --target {self.compiler.target.name} --check{options}"
