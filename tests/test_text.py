@@ -61,6 +61,20 @@ def test_what_tvm_prints_computes_what_tvm_computes(case):
         np.testing.assert_allclose(array, np.array(want, array.dtype), rtol=2e-6, atol=1e-6)
 
 
+def test_what_tvm_has_tensorized_calls_the_same_instructions():
+    text = (Path(__file__).parent / "data" / "tvm_wmma.tvmscript").read_text()
+    func = parse(text)
+    assert parse(str(func)) == func and '"wmma_sync_16x16x16_f16f16f16_trans"' in str(func)
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 32, 32)).astype(np.float16)
+    run(func, [a, b, c := np.zeros_like(a)])
+    assert np.array_equal(c, a @ b.T)
+    with pytest.raises(refcomp.Trap, match="varies along j_0"):
+        run(parse(text.replace("threadIdx.y", "threadIdx.x")), [a, b, c])
+    for old, new in (("T.float32(0.0))", "T.float32(1.0))"), ("A_1.strides[0], ", "16, "), ("// 16 * (", "// 8 * (")):
+        with pytest.raises(refcomp.InvalidProgram, match="only as TVM's 16x16x16"):
+            parse(text.replace(old, new))
+
+
 def test_old_spellings_equal_new_ones():
     old = """
     import tvm

@@ -290,6 +290,9 @@ class Trial:
             return self._verdict(True, f"{how}; the finite field cannot tell")
         if failed:
             return self._verdict(False, "the bits differ, and neither the finite field nor an error bound applies")
+        for kind, found in rounded.items():  # a witness on floats is one that the user can run
+            if both := {at: x & found[at] for at, x in differences.items() if (x & found.get(at, False)).any()}:
+                return self._verdict(False, "the residues modulo 2^31 - 1 differ", self._witness(kind, both, ran[kind]))
         return self._verdict(False, "the residues modulo 2^31 - 1 differ", self._witness(FIELD, differences, pair))
 
 

@@ -57,7 +57,7 @@ class Issue:
         within = scope._replace(values={**scope.values, **values}, call=call)
         self.body = compile_body(inline_call(call.but(tiles=tuple(self.tiles))), within)
         self.multiply = self._tensor_core(within) if self.instruction.tensor_core else None
-        self.misplaced = self._misplaced()
+        self.bad_rows = self._bad_rows()
         self.offsets = [  # scratch has no addresses until it is lowered
             (at, within.compute(address(tile.buffer, tile.indices) * tile.buffer.dtype.bytes % needs.align))
             for at, (tile, needs) in enumerate(zip(self.tiles, self.instruction.needs, strict=True))
@@ -74,23 +74,19 @@ class Issue:
     def _has_addresses(self, tile: Tile) -> bool:
         return self.plan.func.lowered or tile.buffer in self.plan.func.params
 
-    def _misplaced(self) -> tuple[str, str] | None:
-        """The kind and the message of a trap that every execution of this call runs into."""
-        name, params = self.instruction.name, self.instruction.body.params
-        for tile, needs, param in zip(self.tiles, self.instruction.needs, params, strict=True):
-            buffer = tile.buffer
-            if buffer.scope not in needs.scopes:
-                return "scope", f"{name} needs {buffer.name} in {' or '.join(needs.scopes)} memory, not {buffer.scope}"
+    def _bad_rows(self) -> str | None:
+        """Why every execution of this call is misaligned, if it is."""
+        for tile, needs, param in zip(self.tiles, self.instruction.needs, self.instruction.body.params, strict=True):
             if len(param.shape) > 1 and needs.row_align > 1 and self._has_addresses(tile):
-                row = evaluate(strides(buffer)[-2], self.plan.sizes) * buffer.dtype.bytes
+                row = evaluate(strides(tile.buffer)[-2], self.plan.sizes) * tile.buffer.dtype.bytes
                 if row % needs.row_align:
-                    wanted = f"{name} needs a multiple of {needs.row_align}"
-                    return "alignment", f"the rows of {buffer.name} are {row} bytes apart, but {wanted}"
+                    wanted = f"{self.instruction.name} needs a multiple of {needs.row_align}"
+                    return f"the rows of {tile.buffer.name} are {row} bytes apart, but {wanted}"
         return None
 
     def _run(self, machine: Machine) -> None:
-        if self.misplaced:
-            machine.trap(*self.misplaced, self.scope.place, machine.confirm(True))
+        if self.bad_rows:
+            machine.trap("alignment", self.bad_rows, self.scope.place, machine.confirm(True))
         saved = machine.slots[:], machine.mask, machine.level
         for at, name, differs in self.comparisons:
             self._agree(machine, differs(machine), at, f"varies along {name}, which is bound to threadIdx.x")

@@ -12,9 +12,11 @@ from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute
+from refcomp.spec.instructions import lookup
 from refcomp.spec.limits import MAX_DEPTH, excess
 from refcomp.spec.node import walk
 from refcomp.spec.text import declarations as declare
+from refcomp.spec.text import intrinsics
 from refcomp.spec.text.declarations import ALLOCATIONS, minus, plus
 from refcomp.spec.text.expressions import DTYPES, Narrow, Scope, Value, View, convert, held, is_narrow, truth, type_of
 from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
@@ -66,6 +68,7 @@ class Reader:
         self.origins: dict[int, tuple[ir.Stmt, ast.AST]] = {}
         self.buffers: dict[str, Buffer] = {}
         self.data: set[Var] = set()
+        self.orders: dict[Buffer, str] = {}
         self.threads: dict[str, str] = {}
         self.assigned: dict[str, list[int]] = {}
         for node in ast.walk(definition):
@@ -192,11 +195,11 @@ class Reader:
             case "ptx_wait_group":
                 return (ir.Wait(scope.constant(arguments(call, "pending")["pending"], int)),)
             case "call_instruction" if call.args and not call.keywords:
-                from refcomp.spec.instructions import lookup
-
                 instruction = lookup(scope.constant(call.args[0], str))
                 tiles = [scope.element(operand) for operand in call.args[1:]]
                 return (ir.Call(instruction, tuple(ir.Tile(tile.buffer, tile.indices) for tile in tiles)),)
+            case name if name in intrinsics.FORMS:
+                return (intrinsics.read_call(call, scope, self.orders),)
             case "launch_thread":
                 return self._launch(None, call, scope)
             case _:
