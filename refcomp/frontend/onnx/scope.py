@@ -88,12 +88,13 @@ def opsets_of(owner: Any) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in owner.opset_import}
 
 
-def _type(value: Any) -> bytes:
-    proto = onnx.TypeProto()
-    if isinstance(value, Tensor):
-        shape = [extent if type(extent) is int else None for extent in value.shape]
-        proto = onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
-    return proto.SerializeToString()
+def _type(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):
+        return onnx.helper.make_sequence_type_proto(_type(value[0] if value else None))
+    if value is None:
+        return onnx.TypeProto()
+    shape = [extent if type(extent) is int else None for extent in value.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
 
 
 def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Any]) -> FunctionProto:
@@ -101,7 +102,7 @@ def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Any]) -> Fu
     version = max((version for version in versions if version <= opset), default=min(versions))
     if not schema.has_context_dependent_function:
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    types = list(map(_type, inputs))
+    types = [_type(value).SerializeToString() for value in inputs]
     return FunctionProto.FromString(
         schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     )
