@@ -9,6 +9,7 @@ from typing import Any
 
 from refcomp import store
 from refcomp.driver.compiler import Compiler
+from refcomp.driver.kernel import _overwrites
 from refcomp.driver.plans import Variant, require_memory
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
 from refcomp.graph.fusion import fuse
@@ -16,9 +17,10 @@ from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import most_bytes, own_outputs
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.graph import Apply, Data, Graph
+from refcomp.spec.expr import Var, const
+from refcomp.spec.graph import Apply, Data, Graph, Names
 from refcomp.spec.instructions import foreign
-from refcomp.spec.ir import Func
+from refcomp.spec.ir import For, Func, Store, names, nest
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
@@ -46,7 +48,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
     Funcs with a body in `written` are a user's, and need proofs. In those that operators made, only an index from
     the data can be at fault, and that is for a guard to trap.
     """
-    known, names, report = known_tensors(graph), graph.names(), []
+    known, fresh, report = known_tensors(graph), graph.names(), []
     done: dict[Func, dict[frozenset[str], tuple[Func | None, Func]]] = {}
     nodes: list[Apply] = []
     for node in graph.nodes:
@@ -65,14 +67,14 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
                 scheduled = compiler.backend.schedule(
                     func, compiler.target, Options(compiler.strict, compiler.check, fixed)
                 )
-            kernel = scheduled.func.but(name=names(func.name) if done[func] else func.name)
+            kernel = scheduled.func.but(name=fresh(func.name) if done[func] else func.name)
             report += [f"{kernel.name}: {line}" for line in scheduled.report]
             done[func][fixed] = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
         pack, kernel = done[func][fixed]
         if pack:
             sources = tuple(given[param.name] for param in pack.params if param.name in fixed)
             packed = {
-                p.name: p.but(name=names(f"{node.results[0].name}_{p.name}")) for p in pack.params[len(sources) :]
+                p.name: p.but(name=fresh(f"{node.results[0].name}_{p.name}")) for p in pack.params[len(sources) :]
             }
             nodes.append(Apply(pack, sources, tuple(packed.values())))
             given |= packed
@@ -97,7 +99,21 @@ def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     return with_constants(late, early.outputs, arrays)
 
 
+def _zeroed(node: Apply) -> Apply:
+    """A call whose results start as zeros, as a kernel's do, unless its func provably writes them first."""
+    if not isinstance(func := node.callee, Func) or func.lowered:
+        return node
+    for at in range(len(node.arguments), len(func.params)):
+        if not _overwrites(func, at):
+            result, taken = func.params[at], Names(names(func))
+            loops = [For(Var(taken("zero")), extent, ()) for extent in result.shape]
+            fill = Store(result, tuple(loop.var for loop in loops), const(0, result.dtype))
+            func = func.but(body=nest(loops, (fill,)) + func.body)
+    return node.but(callee=func)
+
+
 def _translate(graph: Graph, compiler: Compiler) -> Translation:
+    graph = graph.but(nodes=tuple(map(_zeroed, graph.nodes)))
     written = {node.callee.body for node in graph.nodes if isinstance(node.callee, Func)}
     graph = _replayed(graph, carry_layouts(graph, compiler.check), "the layout pass", compiler)
     graph = _replayed(graph, fuse(graph, compiler.check), "fusion", compiler)

@@ -32,7 +32,8 @@ def _value(value: Any) -> str:
 
 
 def _typed(buffer: Buffer) -> str:
-    return f"{buffer.name}: R.Tensor({printer.buffer_type(buffer)})"
+    shape = ", ".join(map(printer.expression, buffer.shape)) + "," * (len(buffer.shape) == 1)
+    return f'{buffer.name}: R.Tensor(({shape}), "{buffer.dtype}")'
 
 
 def _constant(buffer: Buffer, data: Data) -> str:

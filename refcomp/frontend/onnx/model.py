@@ -9,7 +9,14 @@ import numpy as np
 import onnx
 
 from refcomp.frontend.onnx import control
-from refcomp.frontend.onnx.protos import Port, in_running_order, initializers, missing_types, read_model
+from refcomp.frontend.onnx.protos import (
+    Port,
+    in_running_order,
+    initializers,
+    missing_types,
+    read_model,
+    without_weights,
+)
 from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.scope import Context, opsets_of
 from refcomp.frontend.onnx.segments import Segment
@@ -24,10 +31,7 @@ class Model(Program):
 
     def __init__(self, source: Any) -> None:
         proto, path = read_model(source)
-        self.proto = onnx.ModelProto()  # a copy without the weights
-        for part, copy in ((proto, self.proto), (proto.graph, self.proto.graph)):
-            fields = [(f.name, value) for f, value in part.ListFields() if f.name not in ("graph", "initializer")]
-            copy.MergeFrom(type(part)(**dict(fields)))
+        self.proto = without_weights(proto)
         graph, opsets = self.proto.graph, opsets_of(proto)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
         context = Context({**READERS, **control.READERS}, opsets, functions, path)

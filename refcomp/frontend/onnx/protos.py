@@ -76,8 +76,7 @@ class Port:
 
 
 def _brief(error: Exception) -> str:
-    text = error.args[0].decode(errors="replace") if error.args and isinstance(error.args[0], bytes) else str(error)
-    return " ".join(text.split())[:200]
+    return " ".join(str(_text(error.args[0]) if len(error.args) == 1 else error).split())[:200]
 
 
 def read_model(source: Any) -> tuple[ModelProto, Path | None]:
@@ -102,7 +101,27 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
     if not model.graph.output or not model.opset_import:
         lacks = "opset" if model.graph.output else "graph with outputs"
         raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: it has no {lacks}")
+    graph, nodes = model.graph, list(nested_nodes(model.graph.node))
+    names = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
+    names += [item.domain for item in (*nodes, *model.opset_import)] + [node.op_type for node in nodes]
+    if bytes in map(type, names):
+        raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: a name in it is not UTF-8")
     return model, path.absolute() if path else None
+
+
+def without_weights(model: ModelProto) -> ModelProto:
+    """A copy of a model that lacks its initializers."""
+
+    def fields(message: Any) -> dict[str, Any]:
+        kept = [(f.name, value) for f, value in message.ListFields() if f.name not in ("graph", "initializer")]
+        return {name: _text(value) for name, value in kept}
+
+    return ModelProto(graph=GraphProto(**fields(model.graph)), **fields(model))
+
+
+def _text(value: Any) -> Any:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _external(proto: TensorProto, path: Path | None) -> np.ndarray:
@@ -152,7 +171,7 @@ def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
             return read_tensor(value, path)
         if isinstance(value, list):
             return tuple(map(convert, value))
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return _text(value)
 
     return convert(onnx.helper.get_attribute_value(attribute))
 

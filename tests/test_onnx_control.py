@@ -1,0 +1,117 @@
+"""If, Loop, Scan and sizes that depend on data: their values, and how often they compile."""
+
+import numpy as np
+import onnx
+import pytest
+
+from refcomp import InvalidProgram
+from refcomp.onnx import InferenceSession
+
+
+@pytest.fixture(params=["interp", "cpu"])
+def session(request):
+    header = '<ir_version: 8, opset_import: ["" : 18]>\n'
+    return lambda text: InferenceSession(onnx.parser.parse_model(header + text), target=request.param)
+
+
+def run(made, **feeds):
+    return [np.asarray(y).tolist() for y in made.run(None, feeds)]
+
+
+def test_only_the_branch_that_the_data_picks_runs(session):
+    made = session("""f (int64[n] x, int64 i) => (y) {
+      size = Size(x)
+      inside = Less(i, size)
+      y = If<then_branch = a () => (p) { p = Gather(x, i) }, else_branch = b () => (q) { q = Neg(x) }>(inside)
+    }""")
+    for i in range(12):
+        assert run(made, x=[5, 6, 7], i=i) == [5 + i if i < 3 else [-5, -6, -7]]
+    assert made.kernel.compiled == 3
+
+
+def test_a_branch_on_a_shape_needs_no_pause(session):
+    made = session("""f (int64[n] x) => (y) <int64 five = {5}> {
+      size = Size(x)
+      few = Less(size, five)
+      y = If<then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Add(x, x) }>(few)
+    }""")
+    for n in range(2, 12):
+        assert run(made, x=np.arange(n)) == [[i * (-1 if n < 5 else 2) for i in range(n)]]
+    assert made.kernel.compiled == 2
+
+
+COLLATZ = """f (int64 start, int64 limit) => (last, path) <int64 one = {1}, int64 two = {2}, int64 three = {3}> {
+  first = Greater(start, one)
+  last, path = Loop<body = g (int64 i, bool c, int64 n) => (bool going, int64 next, int64 seen) {
+    rest = Mod(n, two)
+    odd = Equal(rest, one)
+    next = If<then_branch = a () => (p) { t = Mul(n, three) p = Add(t, one) },
+      else_branch = b () => (q) { q = Div(n, two) }>(odd)
+    going = Greater(next, one)
+    seen = Identity(n)
+  }>(limit, first, start)
+}"""
+
+
+def test_a_loop_stops_at_its_condition_or_its_limit(session):
+    made = session(COLLATZ)
+    assert run(made, start=6, limit=100) == [1, [6, 3, 10, 5, 16, 8, 4, 2]]
+    assert run(made, start=6, limit=3) == [5, [6, 3, 10]]
+    assert run(made, start=1, limit=3) == [1, []]
+    assert run(made, start=6, limit=-1) == [6, []]
+    assert len(run(made, start=27, limit=2**63 - 1)[1]) == 111
+    assert made.kernel.compiled <= 8
+
+
+def test_a_state_that_grows_and_a_count_that_slices_compile_by_range(session):
+    made = session("""f (int64[100] x, int64 trips) => (y) <int64[1] one = {1}, int64[0] none = {}> {
+      y = Loop<body = g (int64 i, bool c, int64[?] so_far) => (bool c, longer) {
+        from = Reshape(i, one)
+        to = Add(from, one)
+        part = Slice(x, from, to)
+        longer = Concat<axis = 0>(part, so_far)
+      }>(trips, , none)
+    }""")
+    assert run(made, x=np.arange(100) ** 2, trips=100) == [[i * i for i in reversed(range(100))]]
+    assert made.kernel.compiled <= 6
+
+
+def test_loops_nest_and_read_the_graphs_around_them(session):
+    made = session("""f (int64 n, int64[2] x) => (total, x) <int64[2] zero = {0, 0}> {
+      total = Loop<body = outer (int64 i, bool c, int64[2] a) => (bool c, b) {
+        b = Loop<body = inner (int64 j, bool d, int64[2] p) => (bool d, q) { t = Mul(x, j) q = Add(p, t) }>(i, , a)
+      }>(n, , zero)
+    }""")
+    x = np.array([1, 10])
+    total, same = made.run(None, {"n": 6, "x": x})
+    assert total.tolist() == (x * sum(j for i in range(6) for j in range(i))).tolist()
+    assert same.tolist() == [1, 10] and not np.shares_memory(same, x)
+
+
+SCAN = """f (int64[2] start, int64[2, n] x) => (last, sums) {
+  last, sums = Scan<num_scan_inputs = 1, scan_input_axes = [-1], scan_input_directions = [1], scan_output_axes = [1],
+    scan_output_directions = [1],
+    body = g (a, b) => (total, copy) { total = Add(a, b) copy = Identity(total) }>(start, x)
+}"""
+
+
+@pytest.mark.parametrize("length", [0, 1, 4])
+def test_scan_follows_axes_and_directions(session, length):
+    x = np.arange(2 * length).reshape(2, length)
+    last, sums = session(SCAN).run(None, {"start": [100, 200], "x": x})
+    np.testing.assert_array_equal(last, x.sum(1) + np.array([100, 200]), strict=True)
+    np.testing.assert_array_equal(sums, np.cumsum(x[:, ::-1], 1)[:, ::-1] + [[100], [200]], strict=True)
+
+
+def test_a_body_that_does_not_fit_is_refused(session):
+    with pytest.raises(InvalidProgram, match=r"loop\.1"):
+        run(session(COLLATZ.replace("first, start)", "first, start, start)")), start=6, limit=9)
+    with pytest.raises(InvalidProgram, match="one shape on every trip"):
+        run(session(COLLATZ.replace("Identity(n)", "Range(one, n, one)")), start=6, limit=3)
+
+
+def test_a_count_from_the_data_becomes_a_size_parameter(session):
+    made = session("f (int64[60] x) => (y) { places = NonZero(x) y = Add(places, places) }")
+    for count in range(61):
+        assert run(made, x=(np.arange(60) < count).astype(np.int64)) == [[list(range(0, 2 * count, 2))]]
+    assert made.kernel.compiled <= 5
