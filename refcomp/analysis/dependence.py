@@ -9,8 +9,9 @@ from refcomp.analysis.coverage import is_private
 from refcomp.analysis.order import primed, primed_loops, shared_loops
 from refcomp.analysis.radix import agreeing
 from refcomp.analysis.solver import Point, satisfy
-from refcomp.spec.access import Access, accesses, update_of
-from refcomp.spec.expr import TRUE, Buffer, Expr, Var, op, substitute
+from refcomp.spec.access import Access, accesses, ranges_of, update_of
+from refcomp.spec.affine import Simplifier
+from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, op, substitute
 from refcomp.spec.ir import THREAD_AXES, For, Func, Store
 
 
@@ -57,10 +58,14 @@ def conflict(first: Access, second: Access, equal: Collection[Var] = (), relatio
     The runs are at the same iteration of the `equal` loops, and `relation` holds, in which `primed(var)` is the second
     run's value of a loop variable.
     """
+    if relation == FALSE:
+        return None
     shared = {loop.var for loop in shared_loops(first, second)}
     same = agreeing(first, second, shared, shared.intersection(equal))
     own, renamed = primed_loops(second.loops, same)
     relation = substitute(relation, {primed(var): var for var in same})
+    if Simplifier(ranges_of([*first.loops, *own])).simplify(relation) == FALSE:
+        return None
     conditions = [condition for condition in first.conditions if first.is_static(condition)]
     conditions += [substitute(condition, renamed) for condition in second.conditions if second.is_static(condition)]
     for one, other in zip(first.indices, second.indices, strict=True):

@@ -26,21 +26,17 @@ def out_of_bounds(access: Access) -> Point | None:
 
 def describe(access: Access, point: Point) -> str:
     """One run of an access, as "At i=4, block "B" reads A[4]"."""
-    element = f"{access.buffer.name}[{', '.join(str(point.of(index)) for index in access.indices)}]"
-    if not point.certain:
-        element = str(access.buffer[access.indices])
-    sizes = sorted((var for var in point.values if var.bound is not None), key=lambda var: var.name)
-    place = point.describe([*sizes, *(loop.var for loop in access.loops)]) if point.certain else ""
-    who = f'lock "{access.block.name}"' if access.block else ""
-    subject = (f"At {place}, b{who}" if place else f"B{who}") if who else f"At {place or 'the start'}, the func"
+    who = f'block "{access.block.name}"' if access.block else "the func"
     verb = "write" if access.writes else "read"
-    return (
-        f"{subject} {verb}s {element}" if point.certain else f"{'B' + who if who else 'The func'} may {verb} {element}"
-    )
+    if not point.certain:
+        return f"For all that can be shown, {who} may {verb} {access.buffer[access.indices]}"
+    sizes = sorted((var for var in point.values if var.bound is not None), key=lambda var: var.name)
+    place = point.describe([*sizes, *(loop.var for loop in access.loops)]) or "the start"
+    return f"At {place}, {who} {verb}s {access.buffer.name}[{', '.join(str(point.of(at)) for at in access.indices)}]"
 
 
 def check_func(func: Func) -> None:
-    """Raise InvalidProgram if an access is out of bounds at any size, or a concurrent loop is not provably race-free."""
+    """Raise InvalidProgram if an access is out of bounds at any size, or a concurrent loop may have a race."""
     for access in accesses(func):
         point = out_of_bounds(access)
         if point and point.certain and all(var.bound is None for var in point.values):

@@ -45,10 +45,11 @@ def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Coll
                 known.add(atom)
         for atom in known - joined:
             parts = quotient_or_remainder(atom, "floormod")
-            if parts and rules.fits(whole := rules.linear(parts[0])):
-                if all(map(is_known, rules.floordiv(whole, parts[1]).terms)):
-                    joined.add(atom)
-                    numbers.append((whole.terms, 0))
+            if not parts or not rules.fits(whole := rules.linear(parts[0])):
+                continue
+            if all(map(is_known, rules.floordiv(whole, parts[1]).terms)):
+                joined.add(atom)
+                numbers.append((whole.terms, 0))
     return {var for var in shared if var in known}
 
 

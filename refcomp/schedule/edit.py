@@ -4,11 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from refcomp.spec.access import ranges_of, reads_memory
+from refcomp.analysis.solver import prove
+from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_of, substitute
-from refcomp.spec.ir import Block, Body, For, Func, If, Stmt, Store, Tile, fresh, identifier, inner, names, statements
+from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, Var, all_of, conjuncts, substitute
+from refcomp.spec.ir import (
+    Alloc,
+    Block,
+    Body,
+    For,
+    Func,
+    If,
+    Stmt,
+    Store,
+    Tile,
+    fresh,
+    identifier,
+    inner,
+    names,
+    statements,
+    written,
+)
 from refcomp.spec.node import Node, Tree, map_children, rewrite
 
 
@@ -74,12 +91,55 @@ def own_loops(func: Func, stmt: Stmt) -> list[For]:
 
 
 def replace(func: Func, old: Stmt, new: Stmt | Body) -> Func:
-    """Put `new` in the place of `old`. A loop that this leaves empty goes too."""
+    """Put `new` in the place of `old`. A statement that this leaves empty goes too."""
     path = path_to(func, old)
     for parent, child in zip(path[-2::-1], path[::-1], strict=False):
         changed = map_children(parent, lambda node, child=child, new=new: new if node is child else node)  # type: ignore[misc]
-        new = () if isinstance(changed, For) and not changed.body else changed
+        new = changed if inner(changed) else ()
     return map_children(func, lambda node: new if node is path[0] else node)
+
+
+def touched(block: Block, writes: bool) -> list[Buffer]:
+    """The buffers that a block writes, or reads, in the order that TVM numbers them.
+
+    That is their order of appearance, but a block's own results are its first reads, or with an init not among them.
+    """
+    found = list(dict.fromkeys(access.buffer for access in accesses(block) if access.writes == writes))
+    if writes:
+        return found
+    own = written(block)
+    started = written(block.init) if block.reduce_axes else set()
+    leading = [buffer for buffer in found if buffer in own and any(map(update_of, statements(block)))]
+    return [buffer for buffer in dict.fromkeys(leading + found) if buffer not in started]
+
+
+def _flows(func: Func, block: Block, forward: bool) -> list[Block]:
+    """The blocks of the same scope that come after `block` and read its results, or before it and write its inputs."""
+    scope = next((outer for outer in path_to(func, block)[-2::-1] if isinstance(outer, Block)), func)
+    peers = children_of(scope)
+    at = [peer.name for peer in peers].index(block.name)
+    own = set(touched(block, forward))
+    return [peer for peer in (peers[at + 1 :] if forward else peers[:at]) if own & set(touched(peer, not forward))]
+
+
+def producers(func: Func, block: Block) -> list[Block]:
+    """The earlier blocks of its scope that write what a block reads."""
+    return _flows(func, block, forward=False)
+
+
+def consumers(func: Func, block: Block) -> list[Block]:
+    """The later blocks of its scope that read what a block writes."""
+    return _flows(func, block, forward=True)
+
+
+def children_of(node: Node) -> list[Block]:
+    """The outermost blocks within a func or statement."""
+    return [block for stmt in inner(node) for block in ([stmt] if isinstance(stmt, Block) else children_of(stmt))]
+
+
+def simplified(expr: Expr, loops: Sequence[For]) -> Expr:
+    """An expression that stands within `loops`, simplified. A loop of one iteration stays in it."""
+    return Simplifier(ranges_of(loops), keep_units=True).simplify(expr)
 
 
 def tidy(tree: Tree, loops: Sequence[For]) -> Tree:
@@ -114,9 +174,36 @@ def redirect(tree: Tree, old: Buffer, new: Buffer, move: Callable[[tuple[Expr, .
     def change(node: Node) -> Node | None:
         if isinstance(node, Load | Store | Tile) and node.buffer == old:
             return node.but(buffer=new, indices=tuple(move(node.indices)))
-        return None
+        return node.but(buffer=new) if isinstance(node, Alloc) and node.buffer == old else None
 
     return rewrite(tree, change)
+
+
+def rebuffer(func: Func, old: Buffer, new: Buffer, move: Callable[[tuple[Expr, ...]], Sequence[Expr]] = tuple) -> Func:
+    """Replace a scratch buffer throughout a func."""
+    return redirect(func, old, new, move).but(scratch=tuple(new if each == old else each for each in func.scratch))
+
+
+def insert(func: Func, around: Sequence[For], place: int, new: Body) -> Func:
+    """Put statements at a place in the body of the last of `around`, or of the func if there is no loop."""
+    home = loop_named(func, around[-1].var.name) if around else func
+    changed = home.but(body=home.body[:place] + new + home.body[place:])
+    return changed if isinstance(changed, Func) else replace(func, home, changed)  # type: ignore[arg-type]
+
+
+def places(func: Func, around: Sequence[For], wanted: Iterable[Stmt]) -> list[int]:
+    """Which statements in the body that `insert` would change hold one of `wanted`."""
+    body = (loop_named(func, around[-1].var.name) if around else func).body
+    known = {id(stmt) for stmt in wanted}
+    return [at for at, stmt in enumerate(body) if any(id(each) in known for each in statements(stmt))]
+
+
+def open_parts(conditions: Iterable[Expr], loops: Sequence[For]) -> Expr:
+    """Those of some conditions that may fail within `loops`, simplified."""
+    rules = Simplifier(ranges_of(loops))
+    parts = conjuncts(rules.simplify(all_of(conditions)))
+    steady = all(isinstance(loop.extent, Const) for loop in loops)  # then intervals have said what can be said
+    return all_of(part for part in parts if steady or not prove(part, loops))
 
 
 class Namer:

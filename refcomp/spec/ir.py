@@ -11,6 +11,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import TRUE, Buffer, Expr, Var, substitute, variables
 from refcomp.spec.node import Node, map_children
 
@@ -208,6 +209,14 @@ class Func(Node):
         from refcomp.spec.text import show
 
         return show(self)
+
+    def __getitem__(self, name: str) -> Func:
+        """A func stands for the module that holds it alone."""
+        if name not in ("main", self.name):
+            raise InvalidProgram(f"the module has no {name!r}; it has {self.name}")
+        return self
+
+    __iter__ = None
 
     @cached_property
     def sizes(self) -> tuple[Var, ...]:

@@ -1,0 +1,98 @@
+"""The conditions that the program must meet after every step."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from refcomp.analysis.dependence import Conflict, race
+from refcomp.schedule.lowering import erase_blocks, place_allocations
+from refcomp.schedule.primitive import condition
+from refcomp.spec.access import accesses, address, strides
+from refcomp.spec.affine import Simplifier
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import Buffer
+from refcomp.spec.ir import Call, For, Func, Stmt, statements
+from refcomp.spec.validity import validate
+
+
+@condition("a valid result", "Choose other arguments, or take this step earlier.")
+def valid_result(before: Func, after: Func) -> str | None:
+    """The result obeys the validity rules and the limits on size."""
+    try:
+        validate(after)
+    except InvalidProgram as error:
+        return f"The result would be invalid: {str(error).splitlines()[0]}."
+    return None
+
+
+def _nests(func: Func) -> dict[tuple[Stmt, frozenset[Buffer]], list[For]]:
+    """The concurrent loops of each top-level nest, by all that decides their races: it, and what others use too."""
+    loops = [[stmt for stmt in statements(nest) if isinstance(stmt, For) and stmt.concurrent] for nest in func.body]
+    if not any(loops):
+        return {}
+    home = {id(stmt): at for at, nest in enumerate(func.body) for stmt in statements(nest)}
+    uses = {(home[id(access.stmt)], access.buffer) for access in accesses(func)}
+    users = Counter(buffer for _, buffer in uses)
+    shared = [
+        frozenset(buffer for at, buffer in uses if at == nest and users[buffer] > 1) for nest in range(len(loops))
+    ]
+    return dict(zip(zip(func.body, shared, strict=True), loops, strict=True))
+
+
+@condition(
+    "independent iterations", "Keep that loop serial; for a reduction, rfactor makes independent partial results."
+)
+def independent_iterations(before: Func, after: Func) -> Conflict | None:
+    """No iteration of a parallel, vector or bound loop writes an element that another reads or writes.
+
+    Scratch that is private to an iteration does not count, and a loop bound to `threadIdx` may carry a reduction.
+    """
+    nests = _nests(after)
+    proved = _nests(before) if nests else {}
+    races = (race(after, loop) for key, loops in nests.items() if key not in proved for loop in loops)
+    return next(filter(None, races), None)
+
+
+@condition("whole warps", "Bind that loop to threadIdx.y or threadIdx.z, which count warps.")
+def whole_warps(before: Func, after: Func) -> str | None:
+    """No loop bound to `threadIdx.x` stands around an instruction that a whole warp issues together."""
+    for loop in statements(after):
+        for call in statements(loop) if isinstance(loop, For) and loop.thread == "threadIdx.x" else ():
+            if isinstance(call, Call) and call.instruction.issuer != "thread":
+                name, issuer, var = call.instruction.name, call.instruction.issuer, loop.var.name  # type: ignore[attr-defined]
+                return (
+                    f"{var}=0 and {var}=1 would be lanes of one {issuer}, which issues {name} once for all its lanes."
+                )
+    return None
+
+
+@condition("aligned operands", "Copy the operand with cache_read or cache_write, and pad its rows with storage_align.")
+def aligned_operands(before: Func, after: Func) -> str | None:
+    """Once scratch is shrunk, each instruction's operands start, and have their rows, at the alignment that it needs."""
+    needs = [need for stmt in statements(after) if isinstance(stmt, Call) for need in stmt.instruction.needs]
+    if all(need.align == need.row_align == 1 for need in needs):
+        return None
+    sites = {id(access.stmt): access for access in accesses(place_allocations(erase_blocks(after)))}
+    for site in sites.values():
+        if isinstance(site.stmt, Call) and (reason := _misaligned(site.stmt, site.simplifier)):
+            return reason
+    return None
+
+
+def _misaligned(call: Call, rules: Simplifier) -> str | None:
+    instruction = call.instruction
+    for tile, param, needs in zip(call.tiles, instruction.body.params, instruction.needs, strict=True):
+        buffer = tile.buffer
+        if buffer.scope.startswith("wmma."):
+            continue
+        offsets = [("starts at byte", address(buffer, tile.indices), needs.align)]
+        offsets += [("has rows of", strides(buffer)[-2], needs.row_align)] if len(param.shape) > 1 else []
+        for what, elements, multiple in offsets:
+            count = rules.linear(elements * buffer.dtype.bytes)
+            if any(factor % multiple for factor in (count.offset, *count.terms.values())):
+                wanted = f"{instruction.name} needs a multiple of {multiple} bytes"
+                return f"The tile of {buffer.name} {what} {count.expr()}, but {wanted}."
+    return None
+
+
+INVARIANTS = (valid_result, whole_warps, independent_iterations, aligned_operands)

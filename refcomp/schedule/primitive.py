@@ -1,0 +1,100 @@
+"""What a primitive is: named conditions, then an edit."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar, get_type_hints
+
+from refcomp.spec.errors import ScheduleError
+from refcomp.spec.ir import Func
+
+T = TypeVar("T")
+
+
+class Refusal(ScheduleError):
+    """A step cannot be taken. The Schedule adds the step and its place, to make the message that a user sees."""
+
+    def __init__(self, witness: object, remedy: str, rule: str = "argument", wants: str = "valid arguments") -> None:
+        super().__init__(f"{witness} {remedy}", rule)
+        self.witness, self.remedy, self.wants = witness, remedy, wants
+
+
+@dataclass
+class Condition:
+    """Something that a step needs. `test` gives a witness against it, or None; its docstring says what it means."""
+
+    test: Callable[..., object]
+    name: str
+    meaning: str
+    wants: str
+    remedy: str
+
+    def __call__(self, *args: Any) -> None:
+        """Refuse the step unless the condition holds."""
+        if witness := self.test(*args):
+            raise Refusal(witness, self.remedy, self.name, self.wants)
+
+
+def condition(wants: str, remedy: str) -> Callable[[Callable[..., object]], Condition]:
+    """Declare a condition. `wants` ends the sentence "this step needs ..."."""
+    return lambda test: Condition(test, test.__name__, inspect.getdoc(test) or "", wants, remedy)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What a step did: the func after it, the loops, blocks or numbers that it returns, and blocks' new names."""
+
+    func: Func
+    made: Any = None
+    rounds: bool = False
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    decision: Any = None
+    """What a sampling step chose, for its trace to give again."""
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """A pure function from a func and arguments to an edit. A query changes nothing; `exact` ones never round."""
+
+    edit: Callable[..., Func | Edit]
+    needs: Sequence[Condition]
+    exact: bool
+    query: bool
+
+    @property
+    def name(self) -> str:
+        return self.edit.__name__
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.edit)
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        """The type of each parameter, which says how a user's argument is read."""
+        return get_type_hints(self.edit)
+
+    def __call__(self, func: Func, *args: Any, **named: Any) -> Edit:
+        result = self.edit(func, *args, **named)
+        return result if isinstance(result, Edit) else Edit(result)
+
+
+def primitive(
+    needs: Iterable[Condition] = (), exact: bool = True, query: bool = False
+) -> Callable[[Callable[..., Func | Edit]], Primitive]:
+    """Declare a primitive, with every condition that can refuse it."""
+    return lambda edit: Primitive(edit, tuple({need.name: need for need in needs}.values()), exact, query)
+
+
+def first_accepted(attempts: Iterable[Callable[[], T]]) -> T:
+    """The result of the first attempt that is not refused. If all are, the first refusal stands."""
+    refusals = []
+    for attempt in attempts:
+        try:
+            return attempt()
+        except Refusal as refusal:
+            refusals.append(refusal)
+    raise refusals[0]

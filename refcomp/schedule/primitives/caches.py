@@ -1,0 +1,299 @@
+"""Primitives that stage a block's input or result in a new buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from refcomp.analysis.dataflow import common_depth, precedes, unmatched, unwritten, writes_to
+from refcomp.analysis.definitions import Single, box_loops, in_loops
+from refcomp.analysis.dependence import Conflict, pairs
+from refcomp.analysis.faults import describe
+from refcomp.schedule import edit
+from refcomp.schedule.index_map import IndexMap
+from refcomp.schedule.primitive import Edit, condition, first_accepted, primitive
+from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives.inlining import check_copy
+from refcomp.schedule.primitives.layouts import mapped_shape
+from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named
+from refcomp.schedule.primitives.placement import compute_at, reverse_compute_at
+from refcomp.schedule.primitives.regions import Region
+from refcomp.spec.access import Access, accesses, reads_memory, window
+from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
+from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, written
+from refcomp.spec.node import Node, find, rewrite
+
+Indices = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """A new buffer, and a block over `axes` that copies `buffer[outside]` to `cache[inside]` or back."""
+
+    name: str
+    buffer: Buffer
+    cache: Buffer
+    axes: tuple[Axis, ...]
+    outside: Indices
+    inside: Indices
+    place: Callable[[Indices], Indices] = tuple
+    """Where in the cache an access goes."""
+
+    def copy(self, back: bool) -> Block:
+        source, target = self.buffer[self.outside], self.cache[self.inside]
+        source, target = (target, source) if back else (source, target)
+        return Block(self.name, self.axes, (Store(target.buffer, target.indices, source),))
+
+    def redirected(self, func: Func, blocks: Collection[str], writes: bool) -> Func:
+        """`func` with some blocks using the cache: for their reads, or for their writes as well."""
+
+        def use(node: Node, tiles: bool) -> Node | None:
+            wanted = (
+                isinstance(node, Load) or (isinstance(node, Tile) and tiles) or (isinstance(node, Store) and writes)
+            )
+            if wanted and node.buffer == self.buffer:  # type: ignore[attr-defined]
+                return node.but(buffer=self.cache, indices=self.place(node.indices))  # type: ignore[attr-defined]
+            return None
+
+        for name in blocks:
+            block = edit.block_named(func, name)
+            func = edit.replace(
+                func, block, rewrite(block, partial(use, tiles=writes or self.buffer not in written(block)))
+            )
+        return func.but(scratch=(*func.scratch, self.cache))
+
+
+def _plain_cache(namer: edit.Namer, buffer: Buffer, scope: str, suffix: str = "") -> _Cache:
+    """A cache of the buffer's own shape."""
+    name = f"{buffer.name}_{suffix or scope}"
+    cache = buffer.but(name=namer.name(name), scope=scope_named(scope), layout=Layout())
+    axes = regions.axes_over(namer, buffer.shape)
+    indices = tuple(axis.var for axis in axes)
+    return _Cache(namer.block(name), buffer, cache, axes, indices, indices)
+
+
+def _within(found: Sequence[Access], blocks: Collection[str]) -> list[Access]:
+    return [access for access in found if any(block.name in blocks for block in access.blocks)]
+
+
+def _uses(func: Func, buffer: Buffer) -> list[Access]:
+    return [access for access in accesses(func) if access.buffer == buffer]
+
+
+def _regions(namer: edit.Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
+    """The parts of the copy's axes that may serve some accesses within `depth` loops: a box, then the loops of one."""
+    values = [(access, access.indices) for access in found]
+    if cache.place is not tuple:
+        values = [(found[-1], in_loops(found[-1], [axis.var for axis in cache.axes]))]
+    inner = [loop for access in found for loop in access.loops[depth:]]
+    yield regions.boxed(namer, regions.axis_window(cache.axes, values, inner))
+    if all(map(found[-1].is_static, values[-1][1])):
+        yield regions.mirrored(namer, found[-1], depth, values[-1][1])
+
+
+def _read_through(func: Func, namer: edit.Namer, cache: _Cache, blocks: Collection[str]) -> Edit:
+    """Fill the cache before some blocks read it, as far out as the writes to the buffer allow."""
+    uses = _uses(func, cache.buffer)
+    reads = [access for access in _within(uses, blocks) if not access.writes]
+    earlier = [x for x in uses if x.writes and x.order < reads[0].order and not _within([x], blocks)]
+    least = max((common_depth([*reads, write]) for write in earlier), default=0)
+
+    def attempt(depth: int, region: Region) -> Edit:
+        around = reads[0].loops[:depth]
+        place = edit.places(func, around, [read.stmt for read in reads])[0]
+        after = edit.insert(
+            cache.redirected(func, blocks, False), around, place, region.around(cache.copy(False), around)
+        )
+        copy = moves.pure(after, cache.copy(False))
+        check_copy(copy)
+        moves.safe_accesses(after, copy.own)
+        return Edit(after, copy.block)
+
+    depths = range(least, common_depth(reads) + 1)
+    return first_accepted(partial(attempt, depth, x) for depth in depths for x in _regions(namer, cache, reads, depth))
+
+
+@condition("a buffer that nothing else touches meanwhile", "Cache the block before other blocks move into its loops.")
+def undisturbed_buffer(cached: Sequence[Access], others: Sequence[Access], depth: int) -> Conflict | None:
+    """No other statement reads or writes an element between a write to the cache and the end of its use."""
+    writes = [access for access in cached if access.writes]
+    return next(filter(None, (precedes(write, other, depth) for write, other in pairs(writes, others))), None)
+
+
+@condition("a cache that is written before it is read", "For a block that updates its buffer, use cache_inplace.")
+def filled_cache(func: Func, cache: Buffer, depth: int) -> str | None:
+    """Each element that is read from the cache, or copied back, was written to it first."""
+    return unwritten(func, [access for access in _uses(func, cache) if not access.writes], depth)
+
+
+@condition("a copy of all that is written", "Use cache_write, which copies a box.")
+def full_copy(cached: Sequence[Access], copy: Single, depth: int) -> str | None:
+    """Each element that is written to the cache is copied back."""
+    for write in cached:
+        if write.writes and (point := unmatched(write, copy.inputs[0], depth)):
+            return f"{describe(write, point)}, which would not be copied."
+    return None
+
+
+def _write_through(
+    func: Func, namer: edit.Namer, cache: _Cache, blocks: Collection[str], readers: Collection[str]
+) -> Edit:
+    """Make some blocks write the cache, and copy it back after them, as far out as the buffer's other readers allow."""
+    uses = _uses(func, cache.buffer)
+    cached = _within(uses, [*blocks, *readers])
+    writes, others = [x for x in cached if x.writes], [x for x in uses if x not in cached]
+    later = [access for access in uses if access.order > writes[-1].order and not _within([access], blocks)]
+    depth = max((common_depth([*cached, access]) for access in later), default=0)
+    around = writes[0].loops[:depth]
+    place = edit.places(func, around, [write.stmt for write in writes])[-1] + 1
+    last = edit.places(func, around, [access.stmt for access in cached])[-1]
+    meanwhile = [access for access in others if edit.places(func, around, [access.stmt])[:1] <= [last]]
+    undisturbed_buffer(
+        cached, [x for x in meanwhile if x.writes or edit.places(func, around, [x.stmt]) < [place]], depth
+    )
+
+    def attempt(region: Region, boxed: bool) -> Edit:
+        after = cache.redirected(func, [*blocks, *readers], True)
+        after = edit.insert(after, around, place, region.around(cache.copy(True), around))
+        filled_cache(after, cache.cache, depth)
+        copy = moves.single(after, cache.copy(True))
+        if not boxed:
+            full_copy(_uses(after, cache.cache), copy, depth)
+        return Edit(after, copy.block)
+
+    return first_accepted(partial(attempt, x, at == 0) for at, x in enumerate(_regions(namer, cache, writes, depth)))
+
+
+READ = (moves.pure_block, moves.unchanged_inputs, moves.safe_accesses)
+WRITE = (undisturbed_buffer, filled_cache, full_copy)
+
+
+def _names(blocks: Sequence[Block], buffer: Buffer) -> list[str]:
+    """The names of some blocks, which must read a buffer."""
+    return list(dict.fromkeys(block.name for block in blocks if pick(block, buffer.name, False)))
+
+
+@primitive(needs=READ[1:])
+def cache_read(
+    func: Func, block: Block, read_buffer_index: Which, storage_scope: str, consumer_blocks: list[Block] | None = None
+) -> Edit:
+    """Copy what a block reads of a buffer into a new one, and read that. Returns the block that copies.
+
+    `consumer_blocks` use the copy. By default they are all the buffer's readers or, where that cannot be, `block` alone.
+    """
+    buffer, namer = pick(block, read_buffer_index, False), edit.Namer(func)
+    cache = _plain_cache(namer, buffer, storage_scope)
+    if consumer_blocks:
+        return _read_through(func, namer, cache, _names(consumer_blocks, buffer))
+    readers = {x.block.name: x.block for x in _uses(func, buffer) if x.block and not _within([x], [block.name])}
+    others = [name for name, reader in readers.items() if buffer not in written(reader)]
+    choices = [[block.name, *others], [block.name]] if others else [[block.name]]
+    return first_accepted(partial(_read_through, func, namer, cache, names) for names in choices)
+
+
+@primitive(needs=WRITE)
+def cache_write(
+    func: Func, block: Block, write_buffer_index: Which, storage_scope: str, consumer_blocks: list[Block] | None = None
+) -> Edit:
+    """Make a block write a new buffer, and copy that to the old one. Returns the block that copies.
+
+    `consumer_blocks` read the new buffer too. The init of a decomposed reduction goes with its update.
+    """
+    buffer, namer = pick(block, write_buffer_index, True), edit.Namer(func)
+    cache, readers = _plain_cache(namer, buffer, storage_scope), _names(consumer_blocks or [], buffer)
+    writers = [x.block.name for x in writes_to(func, buffer) if x.block and not _within([x], [block.name])]
+    choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
+    return first_accepted(partial(_write_through, func, namer, cache, names, readers) for names in choices)
+
+
+@primitive(needs=[moves.safe_accesses])
+def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
+    """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copying blocks."""
+    buffer, namer = pick(block, pick(block, read_buffer_index, False).name, True), edit.Namer(func)
+    cache, top = _plain_cache(namer, buffer, storage_scope), [*edit.own_loops(func, block), block][0]
+    around, found = edit.loops_around(func, top), _within(_uses(func, buffer), [block.name])
+    box = window(found, {loop.var for access in found for loop in access.loops[len(around) :]})
+    copies = [cache.copy(False), cache.copy(True).but(name=namer.block(cache.name))]
+    fill, back = (regions.boxed(namer, box).around(copy, around) for copy in copies)
+    after = cache.redirected(func, [block.name], True)
+    top = edit.path_to(after, top)[-1]
+    after = edit.replace(after, top, (*fill, top, *back))
+    moves.safe_accesses(after, moves.single(after, copies[0]).own)
+    return Edit(after, copies)
+
+
+@condition("one access to the buffer", "Use cache_read or cache_write, and transform_layout on the copy.")
+def one_access(found: Single, buffer: Buffer) -> str | None:
+    """The block touches the buffer at one place, which depends on the block's axes and not on data."""
+    places = sorted({node.indices for node in _nodes(found.block, buffer)}, key=str)
+    if len(places) > 1 or any(map(reads_memory, places[0])):
+        return f'Block "{found.block.name}" uses {" and ".join(str(buffer[place]) for place in places[:2])}.'
+    return found.stray_axis
+
+
+def _nodes(block: Block, buffer: Buffer) -> list[Load | Store]:
+    return [node for node in [*find(block, Load), *find(block, Store)] if node.buffer == buffer]
+
+
+def _reindexed(
+    func: Func, block: Block, buffer: Buffer, writes: bool, scope: str | None, index_map: IndexMap | None
+) -> Edit:
+    """Stage a buffer in a cache that is indexed by the block's own axes, or by a map of them."""
+    found, namer = moves.single(func, block), edit.Namer(func)
+    one_access(found, buffer)
+    outside = _nodes(block, buffer)[0].indices
+    every = tuple(axis.var for axis in block.axes)
+    inside = index_map(every) if index_map else tuple(var for var in every if var in variables(outside))
+    axes = tuple(axis.but(kind="spatial") for axis in block.axes if axis.var in variables([*outside, *inside]))
+    name = f"{buffer.name}_{scope or 'reindex'}"
+    shape = mapped_shape(inside, box_loops(axes))
+    new = Buffer(namer.name(name), shape, buffer.dtype, scope_named(scope or buffer.scope))
+    cache = _Cache(namer.block(name), buffer, new, axes, outside, inside, lambda _: inside)
+    if not writes:
+        return _read_through(func, namer, cache, [block.name])
+    moves.pure_block(found)
+    result = _write_through(func, namer, cache, [block.name], [])
+    moves.pure(result.func, block)
+    return result
+
+
+REINDEX = (moves.one_store, one_access)
+
+
+@primitive(needs=[*REINDEX, *READ, *WRITE[:2]])
+def reindex(func: Func, block: Block, buffer: Operand) -> Edit:
+    """Stage a buffer in a new one that has an axis for each of the block's axes that index it. Returns the copy."""
+    return _reindexed(func, block, *operand(block, buffer), None, None)
+
+
+@primitive(needs=[*REINDEX, *READ])
+def reindex_cache_read(
+    func: Func, block: Block, read_buffer_index: Which, storage_scope: str, index_map: IndexMap
+) -> Edit:
+    """`cache_read` into a buffer whose indices are `index_map` of the block's axes."""
+    return _reindexed(func, block, pick(block, read_buffer_index, False), False, storage_scope, index_map)
+
+
+@primitive(needs=[*REINDEX, moves.pure_block, *WRITE[:2]])
+def reindex_cache_write(
+    func: Func, block: Block, write_buffer_index: Which, storage_scope: str, index_map: IndexMap
+) -> Edit:
+    """`cache_write` into a buffer whose indices are `index_map` of the block's axes."""
+    return _reindexed(func, block, pick(block, write_buffer_index, True), True, storage_scope, index_map)
+
+
+@primitive(needs=[*cache_read.needs, *compute_at.needs])
+def read_at(func: Func, loop: For, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
+    """`cache_read` for this block alone, then `compute_at` of the copy."""
+    cached = cache_read(func, block, read_buffer_index, storage_scope, [block])
+    loop = edit.loop_named(cached.func, loop.var.name)
+    return Edit(compute_at(cached.func, cached.made, loop, True).func, cached.made)
+
+
+@primitive(needs=[*cache_write.needs, *reverse_compute_at.needs])
+def write_at(func: Func, loop: For, block: Block, write_buffer_index: Which, storage_scope: str) -> Edit:
+    """`cache_write`, then `reverse_compute_at` of the copy."""
+    cached = cache_write(func, block, write_buffer_index, storage_scope)
+    loop = edit.loop_named(cached.func, loop.var.name)
+    return Edit(reverse_compute_at(cached.func, cached.made, loop, True).func, cached.made)

@@ -1,0 +1,190 @@
+"""Primitives that put one block's expression into another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refcomp.analysis.dataflow import changed_input
+from refcomp.analysis.definitions import Single, box_loops
+from refcomp.analysis.faults import describe, in_bounds
+from refcomp.analysis.solver import counterexample, prove
+from refcomp.schedule import edit
+from refcomp.schedule.primitive import Edit, condition, primitive
+from refcomp.schedule.primitives import moves, regions
+from refcomp.spec.access import Access, accesses, update_of
+from refcomp.spec.expr import TRUE, ZERO, Buffer, Expr, Load, Var, all_of, op, substitute
+from refcomp.spec.ir import Alloc, Block, Call, Func, Store, written
+from refcomp.spec.node import Node, find, rewrite
+
+
+def _axes_at(found: Single, indices: Sequence[Expr]) -> dict[Var, Expr]:
+    """The values of the axes at which a block writes an element."""
+    stored = found.store.indices
+    plain = {axis.var: indices[stored.index(axis.var)] for axis in found.spatial if axis.var in stored}
+    guess = {} if len(plain) == len(found.spatial) else regions.solved(found.spatial, stored, indices)
+    return {axis.var: plain.get(axis.var, guess.get(axis, ZERO)) for axis in found.spatial}
+
+
+@condition("a block that is one expression", "Try compute_at, which keeps the buffer but shrinks it.")
+def one_expression(found: Single) -> str | None:
+    """The block has no init, writes scratch that no instruction reads, and its axes follow from the element."""
+    name, buffer = f'Block "{found.block.name}"', found.store.buffer
+    if found.block.init:
+        return f"{name} is a reduction into {buffer[found.store.indices]}."
+    if buffer in found.func.params:
+        return f"{name} writes the parameter {buffer.name}."
+    for read in found.readers:
+        if isinstance(read.stmt, Call):
+            return f"{read.stmt.instruction.name} reads {buffer.name} from memory."
+    again = all_of(op("eq", var, value) for var, value in _axes_at(found, found.store.indices).items())
+    if not prove(again, box_loops(found.spatial)):
+        return f"The axes cannot be worked out from the indices of {buffer[found.store.indices]}."
+    return None
+
+
+@condition("reads that are in bounds", "Keep the block, so that the fault is caught when the program runs.")
+def bounded_reads(found: Single) -> str | None:
+    """Each read of the buffer is in bounds, or else the expression makes the same fault in one of its own loads."""
+    own = [access for access in accesses(found.store) if not access.writes and not access.conditions]
+    limits = {pair for access in own for pair in zip(access.indices, access.buffer.shape, strict=True)}
+    shape = found.store.buffer.shape
+    axes = [at for at, pair in enumerate(zip(found.store.indices, shape, strict=True)) if pair not in limits]
+    part = found.store.buffer.but(shape=tuple(shape[at] for at in axes))
+    for read in found.readers:
+        given = [each for each in read.conditions if read.is_static(each)]
+        if point := counterexample(in_bounds(part, [read.indices[at] for at in axes]), read.loops, given):
+            return f"{describe(read, point)}, which is out of bounds."
+    return None
+
+
+def check_copy(found: Single) -> None:
+    """Refuse unless each read of a pure block's buffer gets the value that its expression has at that read."""
+    depth = moves.scope_depth(found)
+    moves.ready_values(found, found.readers, depth)
+    there: list[Access] = []
+    for read in found.readers:
+        loads = find(substitute(found.store.value, _axes_at(found, read.indices)), Load)
+        own = find(read.indices, Load)
+        there += [replace(read, buffer=load.buffer, indices=load.indices) for load in loads if load not in own]
+    moves.unchanged_inputs([(found.func, found.inputs + there)], depth)
+
+
+INLINE = (moves.one_store, moves.pure_block, one_expression, bounded_reads, moves.ready_values, moves.unchanged_inputs)
+
+
+def _without(func: Func, buffer: Buffer) -> Func:
+    def change(node: Node) -> object:
+        return node.body if isinstance(node, Alloc) and node.buffer == buffer else None
+
+    if buffer in func.scratch:
+        return func.but(scratch=tuple(each for each in func.scratch if each != buffer))
+    return rewrite(func, change)
+
+
+@primitive(needs=INLINE)
+def compute_inline(func: Func, block: Block) -> Func:
+    """Put a block's expression in the place of each read of its result, and drop the block."""
+    found = moves.pure(func, block)
+    one_expression(found)
+    bounded_reads(found)
+    check_copy(found)
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, Load) and node.buffer == found.store.buffer:
+            return substitute(found.store.value, _axes_at(found, node.indices))
+        return None
+
+    return _without(rewrite(edit.replace(func, block, ()), change), found.store.buffer)
+
+
+@condition("one producer", "Try reverse_compute_at, or compute_inline on the producers.")
+def one_producer(consumer: Single, producers: Sequence[Block]) -> str | None:
+    """The block has no init, and is the only reader of one earlier block's scratch, always at the same indices."""
+    name = f'Block "{consumer.block.name}"'
+    if consumer.block.init or len(producers) != 1:
+        return f"{name} {'is a reduction' if consumer.block.init else f'has {len(producers)} producers'}."
+    reads = [access for access in accesses(consumer.func) if not access.writes]
+    for buffer in written(producers[0]):
+        places = {load.indices for load in find(consumer.store, Load) if load.buffer == buffer}
+        others = [x for x in reads if x.buffer == buffer and x.block not in (consumer.block, producers[0])]
+        if len(places) != 1 or others or buffer in consumer.func.params:
+            return f"{buffer.name} is a parameter, or is read by other blocks or at several places."
+    return None
+
+
+def _beside(consumer: Single, producer: Single) -> tuple[dict[Var, Expr], Expr]:
+    """The consumer's axes where it reads what the producer writes, and the guard on them, in the producer's axes."""
+    load = next(load for load in find(consumer.store, Load) if load.buffer == producer.store.buffer)
+    guess = regions.solved(consumer.block.axes, load.indices, producer.store.indices)
+    values = {axis.var: guess.get(axis, ZERO) for axis in consumer.block.axes}
+    loops = box_loops(producer.block.axes)
+    values = {var: edit.simplified(value, loops) for var, value in values.items()}
+    limits = [all_of([axis.var >= 0, axis.var < axis.extent]) for axis in consumer.block.axes]
+    same = [op("eq", substitute(at, values), to) for at, to in zip(load.indices, producer.store.indices, strict=True)]
+    own = substitute((*limits, regions.guard_in_axes(consumer.block)), values)
+    return values, edit.open_parts([*own, *same], loops)
+
+
+@primitive(needs=[*INLINE, one_producer, moves.same_results, moves.safe_accesses])
+def reverse_compute_inline(func: Func, block: Block) -> Func:
+    """Make a block's only producer compute the block's result in place of its own, and drop the block."""
+    consumer, producers = moves.pure(func, block), edit.producers(func, block)
+    made = [each for each in producers if not written(each) & set(func.params)] or producers
+    one_producer(consumer, made)
+    producer = moves.pure(func, made[0])
+    one_expression(producer)
+    host = producer.block
+    values, guard = _beside(consumer, producer)
+    guard = all_of([host.guard, substitute(guard, host.bindings)])
+    axes = tuple(axis.but(value=substitute(values[axis.var], host.bindings)) for axis in block.axes)
+    moved = edit.replace(edit.replace(func, block, ()), host, (host, block.but(axes=axes, guard=guard)))
+    moves.check_move(consumer, moved, block)
+    compute_inline(moved, edit.block_named(moved, host.name))  # for its conditions: the same result is built below
+
+    def change(node: Node) -> Node | None:
+        return producer.store.value if isinstance(node, Load) and node.buffer == producer.store.buffer else None
+
+    merged = host.but(body=rewrite(substitute(block.body, values), change), guard=guard)
+    merged = edit.tidy(merged, edit.loops_around(func, host))
+    return _without(edit.replace(edit.replace(func, block, ()), host, merged), producer.store.buffer)
+
+
+@condition("an epilogue that adds to a sum", "Try reverse_compute_at, which runs any epilogue on the finished sum.")
+def added_term(reduction: Single, epilogue: Single) -> str | None:
+    """The first block is a sum with an init, and the second adds something else to that sum."""
+    update, (own, other) = update_of(reduction.store), _addends(epilogue.store, reduction.store.buffer)
+    if not reduction.block.init or update is None or update.op != "add":
+        return f'Block "{reduction.block.name}" is not a sum with an init.'
+    if own is None or any(load.buffer == own.buffer for load in find(other, Load)):
+        return f"{epilogue.store.value} is not the sum plus another term, so it would act on partial sums."
+    return changed_input([(reduction.func, reduction.inputs)], 0)
+
+
+def _addends(store: Store, buffer: Buffer) -> tuple[Load | None, Expr]:
+    terms = store.value.args if getattr(store.value, "name", "") == "add" else ()  # type: ignore[attr-defined]
+    for own, other in (terms, terms[::-1]) if terms else ():
+        if isinstance(own, Load) and own.buffer == buffer:
+            return own, other
+    return None, TRUE
+
+
+@primitive(needs=[*moves.MOVE, one_producer, added_term], exact=False)
+def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: Block) -> Edit:
+    """Where an epilogue adds a term to a sum, start the sum from that term and write it to the epilogue's buffer."""
+    reduction, epilogue = moves.pure(func, reduction_block), moves.pure(func, epilogue_block)
+    added_term(reduction, epilogue)
+    one_producer(epilogue, [reduction_block])
+    moves.ready_values(reduction, reduction.readers, 0)
+    values, guard = _beside(epilogue, reduction)
+    partial, target = reduction.store.buffer, substitute(epilogue.store, values)
+    (start,) = reduction_block.init
+    assert isinstance(start, Store)
+    init = start.but(value=start.value + _addends(target, partial)[1])
+    guard = all_of([reduction_block.guard, substitute(guard, reduction_block.bindings)])
+    fused = edit.redirect(
+        reduction_block.but(init=(init,), guard=guard), partial, target.buffer, lambda _: target.indices
+    )
+    after = _without(edit.replace(edit.replace(func, epilogue_block, ()), reduction_block, fused), partial)
+    moves.check_move(epilogue, after, fused, [access for access in epilogue.inputs if access.buffer != partial])
+    return Edit(after, rounds=partial.dtype.is_float)

@@ -1,0 +1,216 @@
+"""Primitives that change how a buffer is stored, or how a block numbers its runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refcomp.analysis.definitions import Single, box_loops
+from refcomp.analysis.dependence import conflict
+from refcomp.analysis.faults import describe, out_of_bounds
+from refcomp.analysis.order import primed
+from refcomp.analysis.solver import counterexample, prove
+from refcomp.schedule import edit
+from refcomp.schedule.index_map import IndexMap
+from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
+from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives.loops import ordered_dependences, plain_loops, resorting_rounds
+from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named, scratch_only
+from refcomp.spec.access import Access, accesses, sweep
+from refcomp.spec.affine import quotient_or_remainder
+from refcomp.spec.dtypes import INDEX
+from refcomp.spec.expr import (
+    ONE,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Layout,
+    all_of,
+    any_of,
+    conjuncts,
+    const,
+    op,
+    substitute,
+    variables,
+)
+from refcomp.spec.ir import Axis, Block, Call, For, Func, Store
+
+
+def _probe(indices: Sequence[Expr], loops: Sequence[For]) -> Access:
+    store = Store(Buffer("new", (ONE,) * len(indices), INDEX), tuple(indices), ZERO)
+    return accesses(store, loops)[0]
+
+
+def mapped_shape(indices: Sequence[Expr], loops: Sequence[For]) -> tuple[Expr, ...]:
+    """The shape of a buffer that holds `indices` as some loops run. A remainder gets the whole of its divisor."""
+    probe, shape = _probe(indices, loops), []
+    for index in indices:
+        reach = sweep(probe, index, {loop.var for loop in loops})
+        if reach is None or probe.simplifier.span(reach[0])[0] < 0:
+            raise Refusal(f"The index {index} can be negative or too large.", "Add an offset, or use smaller factors.")
+        remainder = quotient_or_remainder(index, "floormod")
+        extent = Const(remainder[1]) if remainder else reach[0].plus(reach[1]).plus(1).expr()
+        shape.append(ZERO if isinstance(extent, Const) and extent.value < 0 else extent)
+    return tuple(shape)
+
+
+@condition("a map that is one-to-one", "Keep both the quotient and the remainder of each index that you divide.")
+def injective_map(indices: Sequence[Expr], loops: Sequence[For]) -> object:
+    """The map sends no two points to one."""
+    probe = _probe(indices, loops)
+    return conflict(probe, probe, (), any_of(op("ne", loop.var, primed(loop.var)) for loop in loops))
+
+
+@condition(
+    "plain accesses that are in bounds", "Take this step before tensorize, and on a buffer that is not gathered from."
+)
+def plain_accesses(func: Func, buffer: Buffer) -> str | None:
+    """No instruction uses the buffer, and each access is in bounds, so that the new layout cannot hide a fault."""
+    for access in accesses(func):
+        if access.buffer == buffer and isinstance(access.stmt, Call):
+            return f"{access.stmt.instruction.name} uses a tile of {buffer.name}."
+        if access.buffer == buffer and (point := out_of_bounds(access)):
+            return f"{describe(access, point)}, which is out of bounds."
+    return None
+
+
+@condition("a map that can be undone", "Use a map made of splits, fuses and permutations.")
+def invertible_map(axes: Sequence[Axis], index_map: IndexMap) -> str | None:
+    """The old indices can be worked out from the new ones."""
+    own = [axis.var for axis in axes]
+    again = _undo(axes, index_map, index_map(own))[0]
+    point = counterexample(all_of(op("eq", var, value) for var, value in zip(own, again, strict=True)), box_loops(axes))
+    return point and f"{point.describe(own)} cannot be recovered from its image."
+
+
+def _undo(axes: Sequence[Axis], index_map: IndexMap, image: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+    """The values of `axes` that a map sends to `image`, and the condition that there are such values."""
+    guess = regions.solved(axes, index_map([axis.var for axis in axes]), image)
+    values = [guess.get(axis, ZERO) for axis in axes]
+    inside = [all_of([value >= 0, value < axis.extent]) for axis, value in zip(axes, values, strict=True)]
+    return values, all_of([*inside, *(op("eq", a, b) for a, b in zip(index_map(values), image, strict=True))])
+
+
+@primitive(needs=[scratch_only, plain_accesses, injective_map, invertible_map])
+def transform_layout(
+    func: Func,
+    block: Block,
+    buffer: Operand,
+    index_map: IndexMap,
+    pad_value: float | None = None,
+    *,
+    assume_injective_transform: bool = False,
+) -> Func:
+    """Store each element of a scratch buffer at `index_map` of its indices. Nothing is assumed, whatever the flag says.
+
+    With a `pad_value`, a new block first writes it to the places that no element has.
+    """
+    old, namer = operand(block, buffer)[0], edit.Namer(func)
+    scratch_only(func, old)
+    plain_accesses(func, old)
+    axes = regions.axes_over(namer, old.shape)
+    indices = index_map([axis.var for axis in axes])
+    injective_map(indices, box_loops(axes))
+    new = old.but(shape=mapped_shape(indices, box_loops(axes)), layout=Layout())
+    after = edit.rebuffer(func, old, new, index_map)
+    if pad_value is None:
+        return after
+    invertible_map(axes, index_map)
+    places = regions.axes_over(namer, new.shape)
+    image = tuple(axis.var for axis in places)
+    if prove(used := _undo(axes, index_map, image)[1], box_loops(places)):
+        return after
+    fill = Block(
+        namer.block(f"{new.name}_padding"), places, (Store(new, image, const(pad_value, new.dtype)),), op("not", used)
+    )
+    first = edit.places(after, [], [access.stmt for access in accesses(after) if access.buffer == new])[0]
+    return edit.insert(after, [], first, regions.boxed(namer, regions.whole(places)).around(fill, []))
+
+
+@condition("a loop for each axis", "Take this step before those that split, fuse or move the block's loops.")
+def plain_bindings(found: Single) -> str | None:
+    """Each axis is one of the block's own loops, whole, and the guard can be said of the axes."""
+    block, loops = found.block, own_nest(found)
+    extents = {loop.var: loop.extent for loop in loops}
+    for axis in block.axes:
+        if extents.pop(axis.value, ONE if axis.value == ZERO else None) != axis.extent:  # type: ignore[arg-type]
+            return f"The axis {axis.var.name} is {axis.value}, not a loop of extent {axis.extent}."
+    if extents or substitute(regions.guard_in_axes(block), block.bindings) != block.guard:
+        return f'A loop or the guard of block "{block.name}" is not tied to its axes.'
+    return found.stray_axis
+
+
+def own_nest(found: Single) -> list[For]:
+    """The block's own loops, from the outermost that moves an axis."""
+    loops, used = edit.own_loops(found.func, found.block), variables(found.block.axes)
+    return loops[next((at for at, loop in enumerate(loops) if loop.var in used), len(loops)) :]
+
+
+@condition("reduce axes that stay apart", "Map spatial axes to spatial ones, and reduce axes to reduce ones from 0.")
+def separate_axes(block: Block, image: Sequence[Expr]) -> str | None:
+    """Each new axis is made of spatial axes or of reduce axes, and the init runs at the same points as before."""
+    summed = {axis.var for axis in block.reduce_axes}
+    new = [index for index in image if variables(index) & summed]
+    if mixed := [index for index in new if not variables(index) <= summed]:
+        return f"{mixed[0]} mixes the two kinds."
+    tests = [all_of(op("eq", each, 0) for each in values) for values in (summed, new)]
+    if block.init and not all(prove(claim, box_loops(block.axes), [given]) for claim, given in (tests, tests[::-1])):
+        return f"The init would run where {tests[1]}."
+    return None
+
+
+@primitive(
+    needs=[moves.one_store, plain_bindings, plain_loops, invertible_map, separate_axes, ordered_dependences],
+    exact=False,
+)
+def transform_block_layout(func: Func, block: Block, index_map: IndexMap) -> Edit:
+    """Give a block new axes, `index_map` of the old ones, with a loop for each. It rounds as `reorder` does."""
+    found, namer = moves.single(func, block), edit.Namer(func)
+    plain_bindings(found)
+    plain_loops(loops := own_nest(found))
+    invertible_map(block.axes, index_map)
+    image = index_map([axis.var for axis in block.axes])
+    separate_axes(block, image)
+    keys = substitute(image, block.bindings)
+    if loops:
+        ordered_dependences(func, loops, keys)
+    summed = {axis.var for axis in block.reduce_axes}
+    axes = regions.axes_over(namer, mapped_shape(image, box_loops(block.axes)))
+    axes = tuple(x.but(kind="reduce") if variables(at) & summed else x for x, at in zip(axes, image, strict=True))
+    undone, used = _undo(block.axes, index_map, [axis.var for axis in axes])
+    box = box_loops(axes)
+    values = {axis.var: edit.simplified(value, box) for axis, value in zip(block.axes, undone, strict=True)}
+    open_tests = [part for part in conjuncts(edit.open_parts([used], box)) if not prove(part, box)]
+    guard = all_of([*open_tests, substitute(regions.guard_in_axes(block), values)])
+    new = block.but(axes=axes, guard=guard, body=substitute(block.body, values), init=substitute(block.init, values))
+    top = [*loops, block][0]
+    body = regions.boxed(namer, regions.whole(axes)).around(new, edit.loops_around(func, top))
+    return Edit(edit.replace(func, top, body), rounds=bool(loops) and resorting_rounds(func, loops, keys))
+
+
+@primitive()
+def reorder_block_iter_var(func: Func, block: Block, new_order: list[int]) -> Func:
+    """List a block's axes in another order. Its loops stay as they are."""
+    if sorted(new_order) != list(range(len(block.axes))):
+        raise Refusal(f"The order is {new_order}.", f"Give each number below {len(block.axes)} once.")
+    return edit.replace(func, block, block.but(axes=tuple(block.axes[at] for at in new_order)))
+
+
+@primitive(needs=[scratch_only])
+def storage_align(func: Func, block: Block, buffer_index: Which, axis: int, factor: int, offset: int) -> Func:
+    """Pad the stride of an axis of a block's result until it is `offset` modulo `factor`, in elements."""
+    old = pick(block, buffer_index, True)
+    scratch_only(func, old)
+    if not -len(old.shape) <= axis < len(old.shape) or factor < 1:
+        raise Refusal(f"axis is {axis} and factor is {factor}.", f"Give an axis of {old.name}, and a positive factor.")
+    aligns = {each[0]: each for each in (*old.layout.aligns, (axis % len(old.shape), factor, offset % factor))}
+    return edit.rebuffer(func, old, old.but(layout=replace(old.layout, aligns=tuple(sorted(aligns.values())))))
+
+
+@primitive(needs=[scratch_only])
+def set_scope(func: Func, block: Block, buffer_index: Which, storage_scope: str) -> Func:
+    """Ask for a block's result to live in another scope."""
+    old = pick(block, buffer_index, True)
+    scratch_only(func, old)
+    return edit.rebuffer(func, old, old.but(scope=scope_named(storage_scope)))

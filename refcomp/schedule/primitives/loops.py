@@ -1,0 +1,295 @@
+"""Primitives that reshape loops, or change how they run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations, pairwise
+
+from refcomp.analysis.coverage import is_private
+from refcomp.analysis.dependence import Conflict, commute, conflict, outer_vars, pairs, under
+from refcomp.analysis.order import ascending, primed
+from refcomp.analysis.solver import prove
+from refcomp.schedule import edit
+from refcomp.schedule.invariants import independent_iterations, whole_warps
+from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
+from refcomp.spec import ir
+from refcomp.spec.access import Access, accesses, ranges_of, update_of
+from refcomp.spec.affine import Simplifier
+from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
+from refcomp.spec.ir import Block, Body, For, Func, LoopKind
+from refcomp.spec.node import Node, rewrite
+
+MAX_ITERATIONS = 2**62
+
+
+@condition("plain loops", "Bind and annotate loops after reshaping them, or call unannotate first.")
+def plain_loops(loops: Sequence[For]) -> str | None:
+    """No loop is bound or annotated, since the step would lose that. Other kinds of loop become serial."""
+    for loop in loops:
+        if loop.thread or loop.notes:
+            return f"The loop {loop.var.name} has {loop.thread or loop.notes[0][0]!r} on it."
+    return None
+
+
+@condition("factors that fit the loop", "Leave one factor as None, and it is worked out.")
+def fitting_factors(fit: Expr, loop: For, outer: Sequence[For]) -> str | None:
+    """A split's factors cover the loop, and a partition's parts lie within it. Only the first may depend on sizes."""
+    return None if prove(fit, outer) else f"The loop runs {loop.extent} times, and {fit} does not hold."
+
+
+@condition("a perfect nest", "Move the other statements away first, with compute_at or reverse_compute_at.")
+def perfect_nest(func: Func, loops: Sequence[For], adjacent: bool) -> str | None:
+    """Each loop is the only statement of the one before. For `reorder`, other loops may stand between them."""
+    for outer, inner in pairwise(loops):
+        above = edit.own_loops(func, inner)
+        if outer.var not in [loop.var for loop in (above[-1:] if adjacent else above)]:
+            return f"The loop {inner.var.name} is not the only statement within {outer.var.name}."
+    return None
+
+
+@condition("rectangular loops", "Split off a constant extent first, or leave this loop where it is.")
+def rectangular_loops(loops: Sequence[For], constant: bool) -> str | None:
+    """No extent depends on a loop that is within it afterwards. All fused loops but the first have constant extents."""
+    for at, loop in enumerate(loops):
+        if variables(loop.extent) & {later.var for later in loops[at:]} or (at and constant and variables(loop.extent)):
+            return f"The loop {loop.var.name} runs {loop.extent} times."
+    return None
+
+
+def _positive(factors: Sequence[int | None]) -> list[int]:
+    known = [factor for factor in factors if factor is not None]
+    if not factors or len(factors) - len(known) > 1 or min(known, default=1) < 1 or math.prod(known) > MAX_ITERATIONS:
+        raise Refusal(
+            f"The factors are {list(factors)}.", "Give positive integers of modest size, and at most one None."
+        )
+    return known
+
+
+@primitive(needs=[plain_loops, fitting_factors])
+def split(
+    func: Func,
+    loop: For,
+    factors: list[int | None],
+    preserve_unit_iters: bool = True,
+    disable_predication: bool = False,
+) -> Edit:
+    """Turn a loop into a nest with these extents. Iterations past its end are guarded, whatever the flags say."""
+    plain_loops([loop])
+    outer, product = edit.loops_around(func, loop), math.prod(_positive(factors))
+    rules = Simplifier(ranges_of(outer))
+    rest = rules.simplify((loop.extent + (product - 1)) // product)
+    if None not in factors:
+        fitting_factors(loop.extent <= product, loop, outer)
+    elif factors[0] is not None:
+        fitting_factors(op("eq", rest, most := rules.interval(rest)[1]), loop, outer)
+        rest = Const(max(most, 0))
+    extents = [rest if factor is None else Const(factor) for factor in factors]
+    namer = edit.Namer(func)
+    loops = [For(namer.var(f"{loop.var.name}_{at}"), extent, ()) for at, extent in enumerate(extents)]
+    value: Expr = loops[0].var
+    for inner in loops[1:]:
+        value = value * inner.extent + inner.var
+    around = [*outer, *loops]
+    body = edit.restrict(substitute(loop.body, {loop.var: value}), edit.open_parts([value < loop.extent], around))
+    return Edit(edit.replace(func, loop, ir.nest(loops, edit.tidy(body, around))), loops)
+
+
+@primitive(needs=[plain_loops, perfect_nest, rectangular_loops])
+def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
+    """Turn a nest, given from the outside in, into one loop."""
+    _distinct(loops, 1)
+    plain_loops(loops)
+    perfect_nest(func, loops, True)
+    rectangular_loops(loops, True)
+    outer, rules = edit.loops_around(func, loops[0]), Simplifier({})
+    var = edit.Namer(func).var("_".join(loop.var.name for loop in loops) + "_fused")
+    counts = [max(rules.interval(loop.extent)[1], 0) for loop in loops[1:]]
+    if Simplifier(ranges_of(outer)).interval(loops[0].extent)[1] * math.prod(counts) > MAX_ITERATIONS:
+        raise Refusal("The fused loop could run more than 2^62 times.", "Give the sizes lower bounds.")
+    values = {loops[0].var: var // max(math.prod(counts), 1)}
+    for at, loop in enumerate(loops[1:]):
+        values[loop.var] = var // max(math.prod(counts[at + 1 :]), 1) % max(counts[at], 1)
+    fused = For(var, rules.simplify(loops[0].extent * math.prod(counts)), substitute(loops[-1].body, values))
+    return Edit(edit.replace(func, loops[0], edit.tidy(fused, outer)), fused)
+
+
+def _distinct(loops: Sequence[For], least: int) -> None:
+    if len({loop.var for loop in loops}) < max(len(loops), least):
+        names = ", ".join(loop.var.name for loop in loops) or "none"
+        raise Refusal(f"The loops given are {names}.", f"Give {least} or more loops, each once.")
+
+
+def rounds(access: Access) -> bool:
+    """Whether the order of the accumulation that an access belongs to can change its bits."""
+    update = update_of(access.stmt)
+    return update is not None and access.buffer.dtype.is_float and update.op in ("add", "mul")
+
+
+def _reversals(func: Func, chain: Sequence[For], keys: Sequence[Expr], commuting: bool) -> Iterator[Conflict]:
+    """Pairs of runs at one element that change places if a nest's iterations are sorted by `keys`."""
+    later = {loop.var: primed(loop.var) for loop in chain}
+    old, new = ascending(list(later.items())), ascending([(substitute(key, later), key) for key in keys])
+    inside = under(accesses(func), chain[-1])
+    shared = {buffer for buffer in ir.written(chain[-1]) if not is_private(func, buffer, chain[-1])}
+    asked = set()
+    for first, second in pairs(inside, inside):
+        question = first.buffer, *((access.indices, access.loops, access.conditions) for access in (first, second))
+        wanted = commute(first, second) == commuting and (not commuting or rounds(first))
+        if wanted and first.buffer in shared and question not in asked:
+            asked.add(question)
+            if found := conflict(first, second, outer_vars(first, chain[0]), all_of([old, new])):
+                yield found
+
+
+@condition("every dependence kept in order", "Keep the loops that carry it in their present order.")
+def ordered_dependences(func: Func, chain: Sequence[For], keys: Sequence[Expr]) -> Conflict | None:
+    """Two runs that touch one element, one of them a write, keep their order. Terms of one reduction need not."""
+    return next(_reversals(func, chain, keys, commuting=False), None)
+
+
+def resorting_rounds(func: Func, chain: Sequence[For], keys: Sequence[Expr]) -> bool:
+    """Whether sorting a nest's iterations by `keys` changes the order of a floating-point sum or product."""
+    return any(_reversals(func, chain, keys, commuting=True))
+
+
+@primitive(needs=[perfect_nest, rectangular_loops, ordered_dependences], exact=False)
+def reorder(func: Func, *ordered_loops: For) -> Edit:
+    """Put some loops of a nest in this order. It rounds only if the terms of a floating-point sum change order."""
+    _distinct(ordered_loops, 0)
+    given = sorted(ordered_loops, key=lambda loop: len(edit.path_to(func, loop)))
+    perfect_nest(func, given, False)
+    if list(ordered_loops) == given:
+        return Edit(func)
+    chain = [*edit.loops_around(func, given[-1]), given[-1]][len(edit.loops_around(func, given[0])) :]
+    moved = {old.var: new for old, new in zip(given, ordered_loops, strict=True)}
+    order = [moved.get(loop.var, loop) for loop in chain]
+    rectangular_loops(order, False)
+    keys = [loop.var for loop in order]
+    ordered_dependences(func, chain, keys)
+    return Edit(
+        edit.replace(func, chain[0], ir.nest(order, chain[-1].body)), rounds=resorting_rounds(func, chain, keys)
+    )
+
+
+@primitive()
+def add_unit_loop(func: Func, block_or_loop: Block | For) -> Edit:
+    """Put a loop of one iteration around a block or a loop."""
+    loop = For(edit.Namer(func).var("u"), ONE, (block_or_loop,))
+    return Edit(edit.replace(func, block_or_loop, loop), loop)
+
+
+@primitive(needs=[plain_loops, fitting_factors])
+def loop_partition(func: Func, loop: For, factors: list[int | None], preserve_unit_iters: bool = True) -> Edit:
+    """Cut a loop into consecutive loops of these lengths. With no None, one more takes what is left over.
+
+    Each part has its own copy of the blocks: "B" under the loop `i` becomes "B_i0", "B_i1" and so on.
+    """
+    plain_loops([loop])
+    outer, total = edit.loops_around(func, loop), sum(_positive(factors))
+    fitting_factors(loop.extent >= total, loop, outer)
+    rest = Simplifier({}).simplify(loop.extent - total)
+    extents = [rest if factor is None else Const(factor) for factor in factors]
+    extents += [rest] if None not in factors and rest != ZERO else []
+    namer, parts, renamed = edit.Namer(func), [], {}
+    start: Expr = ZERO
+    for at, extent in enumerate(extents):
+        var = namer.var(f"{loop.var.name}{at}")
+        names = {block.name: namer.block(f"{block.name}_{var.name}") for block in edit.blocks_in(loop)}
+        body = _with_block_names(substitute(loop.body, {loop.var: var + start}), names)
+        parts.append(edit.tidy(For(var, extent, body), outer))
+        start, renamed = start + extent, renamed or names
+    return Edit(ir.unique_names(edit.replace(func, loop, tuple(parts))), parts, renamed=renamed)
+
+
+def _with_block_names(body: Body, names: dict[str, str]) -> Body:
+    def change(node: Node) -> Node | None:
+        return node.but(name=names[node.name]) if isinstance(node, Block) else None
+
+    return rewrite(body, change)
+
+
+@condition("loops of one shape", "Split or reorder the nests until they match down to the loops to merge.")
+def matching_nests(chains: Sequence[Sequence[For]], siblings: Body) -> str | None:
+    """The loops end perfect nests that are statements of one body, and have the same extents at every depth."""
+    for chain in chains:
+        if not chain or not any(chain[0] is stmt for stmt in siblings) or any(len(x.body) > 1 for x in chain[:-1]):
+            return "One loop stands within another, or its nest holds other statements above it."
+        same = {loop.var: first.var for loop, first in zip(chain, chains[0], strict=False)}
+        shapes = [", ".join(str(substitute(loop.extent, same)) for loop in each) for each in (chains[0], chain)]
+        if shapes[0] != shapes[1]:
+            return f"The nests have the extents ({shapes[0]}) and ({shapes[1]})."
+    return None
+
+
+@condition("every dependence kept in order", "Try compute_at, which computes just what each iteration needs.")
+def ordered_statements(
+    earlier: Sequence[Access], later: Sequence[Access], outer: Sequence[For], swapped: Expr
+) -> Conflict | None:
+    """No statement comes to run after one that it used to precede, if both touch one element and one writes it."""
+    found = (conflict(first, second, [loop.var for loop in outer], swapped) for first, second in pairs(earlier, later))
+    return next(filter(None, found), None)
+
+
+@primitive(needs=[plain_loops, matching_nests, ordered_statements])
+def merge(func: Func, *loops: For) -> Edit:
+    """Turn sibling loops of one extent into one loop, which stands where the last of them stood."""
+    _distinct(loops, 2)
+    paths = [edit.path_to(func, loop) for loop in loops]
+    depth = next((at for at, level in enumerate(zip(*paths, strict=False)) if len(set(map(id, level))) > 1), 0)
+    siblings = (paths[0][depth - 1] if depth else func).body  # type: ignore[attr-defined]
+    chains = [path[depth:] if all(isinstance(x, For) for x in path[depth:]) else [] for path in paths]
+    matching_nests(chains if len({id(chain[0]) for chain in chains if chain}) == len(chains) else [[]], siblings)
+    nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))  # type: ignore[misc]
+    plain_loops([loop for chain in nests.values() for loop in chain])
+    copies, _ = edit.Namer(func).copies(nests[min(nests)], "_m")
+    merged = [loop.but(kind=LoopKind.SERIAL) for loop in copies]
+    bodies = {
+        at: substitute(chain[-1].body, {old.var: new.var for old, new in zip(chain, merged, strict=True)})
+        for at, chain in nests.items()
+    }
+    outer = edit.loops_around(func, siblings[min(nests)])
+    found = {at: accesses(body, [*outer, *merged]) for at, body in bodies.items()}
+    for first, second in combinations(range(min(nests), max(nests) + 1), 2):
+        if first in nests and second in nests:
+            ordered_statements(found[first], found[second], outer, ascending([(primed(x.var), x.var) for x in merged]))
+        elif first in nests:
+            ordered_statements(found[first], accesses(siblings[second], outer), outer, TRUE)
+    for at in nests:
+        body = ir.nest(merged, sum(bodies.values(), ())) if at == max(nests) else ()
+        func = edit.replace(func, siblings[at], body)
+    return Edit(func, merged[-1])
+
+
+def _mark(func: Func, loop: For, kind: LoopKind, thread: str = "") -> Func:
+    return edit.replace(func, loop, loop.but(kind=kind, thread=thread))
+
+
+@primitive(needs=[independent_iterations])
+def parallel(func: Func, loop: For) -> Func:
+    """Run a loop's iterations on several threads."""
+    return _mark(func, loop, LoopKind.PARALLEL)
+
+
+@primitive(needs=[independent_iterations])
+def vectorize(func: Func, loop: For) -> Func:
+    """Run a loop's iterations as the lanes of vectors."""
+    return _mark(func, loop, LoopKind.VECTOR)
+
+
+@primitive()
+def unroll(func: Func, loop: For) -> Func:
+    """Write out each iteration of a loop."""
+    return _mark(func, loop, LoopKind.UNROLLED)
+
+
+@primitive(needs=[independent_iterations, whole_warps], exact=False)
+def bind(func: Func, loop: For, thread_axis: str) -> Edit:
+    """Run a loop's iterations as GPU blocks or threads. It rounds only if threads then share a floating-point sum."""
+    thread, axes = {"vthread": "vthread.x"}.get(thread_axis, thread_axis), ir.BLOCK_AXES + ir.THREAD_AXES
+    if thread not in axes + ir.VIRTUAL_AXES:
+        raise Refusal(f"There is no axis {thread_axis!r}.", "Use blockIdx, threadIdx or vthread, with .x, .y or .z.")
+    backwards = [-loop.var] if thread in ir.THREAD_AXES else None
+    return Edit(
+        _mark(func, loop, LoopKind.BOUND, thread), rounds=bool(backwards and resorting_rounds(func, [loop], backwards))
+    )

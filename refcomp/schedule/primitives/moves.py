@@ -1,0 +1,109 @@
+"""The conditions under which a block may run somewhere else. Every primitive that moves or copies one asks them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from refcomp.analysis import dataflow
+from refcomp.analysis.definitions import Single
+from refcomp.analysis.faults import describe
+from refcomp.schedule.primitive import Refusal, condition
+from refcomp.schedule.primitives.loops import rounds
+from refcomp.spec.access import Access, update_of
+from refcomp.spec.ir import Block, Func
+
+
+@condition("a pure block", "Take this step before those that decompose, partition or blockize, or cache_write first.")
+def pure_block(found: Single) -> str | None:
+    """The block alone writes its buffer, and gives each element a value that depends only on its axes and inputs.
+
+    If it has an init, then that runs first, and each term is added once.
+    """
+    return found.impurity
+
+
+@condition("a block of one store", "Take this step before blockize and tensorize, and give each store its own block.")
+def one_store(func: Func, block: Block) -> str | None:
+    """The block's body is a single store."""
+    return None if Single.of(func, block) else f'The body of block "{block.name}" is not a single store.'
+
+
+def single(func: Func, block: Block) -> Single:
+    """The block as it stands in `func`, which must be one store."""
+    one_store(func, block)
+    found = Single.of(func, block)
+    assert found
+    return found
+
+
+def pure(func: Func, block: Block) -> Single:
+    """The block as it stands in `func`, which must be pure."""
+    pure_block(found := single(func, block))
+    return found
+
+
+@condition("unchanged inputs", "Choose a loop on the same side of that write, or copy the input with cache_read.")
+def unchanged_inputs(sides: Sequence[dataflow.Reads], depth: int) -> str | None:
+    """No write to an input comes between the old place of a read and its new place, unless it repeats a value."""
+    return dataflow.changed_input(sides, depth)
+
+
+@condition("values that are ready when read", "Choose an outer loop, or move the other readers under this one first.")
+def ready_values(producer: Single, reads: Sequence[Access], depth: int) -> str | None:
+    """Every element that is read was written before, and its reduction has finished."""
+    return dataflow.unfinished(producer, reads) or dataflow.unwritten(producer.func, reads, depth)
+
+
+@condition("the same results", "Choose a loop whose iterations together use every element, or cache_write first.")
+def same_results(old: Single, new: Single) -> str | None:
+    """A block that writes a parameter writes the same elements of it as before."""
+    for first, second, change in ((new, old, "would no longer"), (old, new, "did not before")):
+        if point := dataflow.unmatched(second.write, first.write, 0):
+            return f"{describe(second.write, point)}, which it {change}."
+    return None
+
+
+@condition("safe accesses", "Choose another loop, or split so that the tiles divide the extent.")
+def safe_accesses(func: Func, found: Sequence[Access]) -> str | None:
+    """What a step adds to the program is in bounds, and reads no scratch that is unwritten."""
+    return dataflow.faulty(func, found)
+
+
+MOVE = (one_store, pure_block, unchanged_inputs, ready_values, same_results, safe_accesses)
+
+
+def scope_depth(producer: Single, others: Sequence[Access] = ()) -> int:
+    """How many loops stand around the producer, its readers and `others`, with its buffer private to them."""
+    if producer.store.buffer in producer.func.params:
+        return 0
+    depth = dataflow.common_depth([producer.write, *producer.readers, *others])
+    depth = min(depth, producer.depth)
+    while depth and dataflow.unwritten(producer.func, producer.readers, depth):
+        depth -= 1
+    return depth
+
+
+def check_move(old: Single, after: Func, block: Block, moved: Sequence[Access] | None = None) -> bool:
+    """Refuse unless `block` in `after` does the work of the pure block `old`. Returns whether that rounds.
+
+    `moved` are the reads that go with it, if not all of them.
+    """
+    moved = old.inputs if moved is None else moved
+    new = pure(after, block)
+    depth = min(scope_depth(old, [new.write]), new.depth)
+    is_output = old.store.buffer in after.params
+    ready_values(new, new.readers, depth)
+    ready_values(old, old.readers, depth)
+    if is_output:
+        same_results(old, new)
+    buffers = {access.buffer for access in moved}
+    inputs = [access for access in new.inputs if access.buffer in buffers]
+    unchanged_inputs([(old.func, moved), (after, inputs)], depth)
+    if not is_output and dataflow.unmatched(new.write, old.write, depth):
+        safe_accesses(after, [*new.inputs, new.write])
+    if (old.in_order and new.in_order) or not old.reduce:
+        return False
+    if update_of(old.store) is None:
+        witness = f'The terms of block "{block.name}" would change order, and its update is not a sum or the like.'
+        raise Refusal(witness, pure_block.remedy, pure_block.name, pure_block.wants)
+    return rounds(old.write)

@@ -1,0 +1,144 @@
+"""Primitives that move a block under another's loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from functools import partial
+
+from refcomp.analysis.definitions import Single
+from refcomp.analysis.dependence import under
+from refcomp.schedule import edit
+from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
+from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives.inlining import compute_inline
+from refcomp.schedule.primitives.regions import Region
+from refcomp.spec.access import Access, Window, accesses, reads_memory
+from refcomp.spec.affine import Simplifier
+from refcomp.spec.expr import ZERO, Expr, Load, Var, substitute, variables
+from refcomp.spec.ir import BLOCK_AXES, Axis, Block, For, Func
+from refcomp.spec.node import find
+
+
+class Location(StrEnum):
+    """What `sample_compute_location` may choose besides a loop."""
+
+    ROOT = "root"
+    INLINE = "inline"
+
+
+@condition(
+    "a loop that holds the block's partner",
+    "Choose one of the loops of a consumer, or for reverse_compute_at of a producer.",
+)
+def partner_inside(partners: Sequence[Access], block: Block, loop: For) -> str | None:
+    """A consumer of the block stands within the loop, or for `reverse_compute_at` a producer."""
+    return None if partners else f'No such partner of block "{block.name}" stands within {loop.var.name}.'
+
+
+def _moved(old: Single, loop: For, region: Region, index: int) -> Edit:
+    """Run a pure block over a region, under a loop, after its producers there and before its consumers."""
+    func = edit.replace(old.func, old.block, ())
+    around = [*edit.loops_around(func, loop), loop]
+    inputs = {access.buffer for access in old.inputs}
+    readers = [x.stmt for x in accesses(func) if not x.writes and x.buffer == old.store.buffer]
+    last = min(edit.places(func, around, readers), default=len(edit.loop_named(func, loop.var.name).body))
+    makers = edit.places(func, around, [x.stmt for x in accesses(func) if x.writes and x.buffer in inputs])
+    first = max((at + 1 for at in makers if at < last), default=0)
+    place = {-1: last, -2: first}.get(index, index)
+    if not first <= place <= last:
+        raise Refusal(f"The index is {index}.", f"Give -1, -2, or a position from {first} to {last}.")
+    block = old.block.but(guard=regions.guard_in_axes(old.block))
+    after = edit.insert(func, around, place, region.around(block, around))
+    return Edit(after, rounds=moves.check_move(old, after, block))
+
+
+def _inner_loops(found: Sequence[Access], depth: int) -> list[For]:
+    return [loop for access in found for loop in access.loops[depth:]]
+
+
+@primitive(needs=[*moves.MOVE, partner_inside], exact=False)
+def compute_at(
+    func: Func, block: Block, loop: For | Location, preserve_unit_loops: bool = False, index: int = -1
+) -> Edit:
+    """Compute, in each iteration of a consumer's loop, the part of a block that the iteration reads.
+
+    The block gets a new loop for each axis. In `shared` scope the part covers all the threads of the GPU block.
+    `index` is its position in the loop's body: -1 for the last that is possible, and -2 for the first.
+    It rounds only if earlier steps had reordered the block's sum, since the new loops restore the order.
+    """
+    if isinstance(loop, Location):
+        return compute_inline(func, block) if loop is Location.INLINE else Edit(func)
+    old = moves.pure(func, block)
+    reads = under(old.readers, loop)
+    partner_inside(reads, block, loop)
+    around = [*edit.loops_around(func, loop), loop]
+    inner = _inner_loops(reads, len(around))
+    if old.store.buffer.scope == "shared":
+        inner += [outer for outer in around if outer.thread and outer.thread not in BLOCK_AXES]
+    wanted = [(read, regions.solved(block.axes, old.store.indices, read.indices)) for read in reads]
+    axes = list(wanted[0][1])
+    box = regions.axis_window(axes, [(read, list(values.values())) for read, values in wanted], inner)
+    return _moved(old, loop, regions.boxed(edit.Namer(func), _filled(block, axes, box), preserve_unit_loops), index)
+
+
+def _filled(block: Block, axes: Sequence[Axis], box: Window) -> Window:
+    """A box of some axes, extended by the whole of the others."""
+    sides = dict(zip(axes, box, strict=True))
+    return tuple(sides.get(axis, (ZERO, axis.extent)) for axis in block.axes)
+
+
+@primitive(needs=[*moves.MOVE, partner_inside], exact=False)
+def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops: bool = False, index: int = -1) -> Edit:
+    """Compute, in each iteration of a producer's loop, the part of a block whose inputs have just become ready.
+
+    The block gets a new loop for each axis or, where no box fits the producer's tile, copies of the producer's loops.
+    `index` and rounding are as for `compute_at`.
+    """
+    old = moves.pure(func, block)
+    inputs = {access.buffer for access in old.inputs}
+    writes = [access for access in under(accesses(func), loop) if access.writes and access.buffer in inputs]
+    partner_inside(writes, block, loop)
+    depth = len(edit.loops_around(func, loop)) + 1
+    found = _ready_regions(old, writes, depth, preserve_unit_loops)
+    return first_accepted(partial(_moved, old, loop, region, index) for region in found)
+
+
+def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units: bool) -> Iterator[Region]:
+    """Guesses at the runs of a consumer that some writes make possible, the plainest first."""
+    block, inner = old.block, _inner_loops(writes, depth)
+    loads = [load for load in find(block, Load) if not any(map(reads_memory, load.indices))]
+    guesses = [
+        (write, regions.solved(block.axes, _last_term(block, load), write.indices))
+        for write in {write.buffer: write for write in writes}.values()
+        for load in loads
+        if load.buffer == write.buffer and all(map(write.is_static, write.indices))
+    ]
+    sides = {axis: (ZERO, axis.extent) for axis in block.axes}
+    seen: set[Axis] = set()
+    for write, values in guesses:
+        box = regions.axis_window(list(values), [(write, list(values.values()))], inner)
+        for axis, side in zip(values, box, strict=True):
+            if axis not in seen or _is_tighter(write.simplifier, side, sides[axis]):
+                sides[axis] = side
+            seen.add(axis)
+    yield regions.boxed(edit.Namer(old.func), tuple(sides.values()), keep_units)
+    for write, values in guesses[-1:]:
+        namer = edit.Namer(old.func)
+        tile = regions.mirrored(namer, write, depth, list(values.values()))
+        others = [axis for axis in block.axes if axis not in values]
+        rest = regions.boxed(namer, regions.whole(others), keep_units)
+        placed = dict(zip([*values, *others], [*tile.values, *rest.values], strict=True))
+        yield Region([*tile.loops, *rest.loops], [placed[axis] for axis in block.axes], tile.conditions)
+
+
+def _last_term(block: Block, load: Load) -> list[Expr]:
+    """A load's indices, with a reduce axis that shares one with a spatial axis at its end: a window waits for that."""
+    ends: dict[Var, Expr] = {axis.var: axis.extent - 1 for axis in block.reduce_axes}
+    return [substitute(at, ends) if variables(at) & block.bindings.keys() - ends.keys() else at for at in load.indices]
+
+
+def _is_tighter(rules: Simplifier, side: tuple[Expr, Expr], other: tuple[Expr, Expr]) -> bool:
+    """Whether a range is shorter than another or, being as long, lags behind it."""
+    longer, ahead = rules.interval(side[1] - other[1]), rules.interval(side[0] - other[0])
+    return longer[0] < 0 if longer != (0, 0) else ahead[1] < 0

@@ -1,0 +1,158 @@
+"""Primitives that make a tile of a loop nest, and hand it to an instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from refcomp.analysis.solver import prove
+from refcomp.schedule import edit
+from refcomp.schedule.invariants import aligned_operands, whole_warps
+from refcomp.schedule.lowering.blocks import without_blocks
+from refcomp.schedule.lowering.simplify import simplify_body
+from refcomp.schedule.matching import Mismatch, match_instruction
+from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
+from refcomp.schedule.primitives.reductions import block_inside, early_init, hoisted_init
+from refcomp.spec.access import ranges_of
+from refcomp.spec.affine import Linear, Simplifier
+from refcomp.spec.expr import Const, Expr, Var, all_of, conjuncts, op, substitute, variables
+from refcomp.spec.ir import Axis, Block, Body, Call, Commit, For, Func, Instruction, Stmt, Wait, statements
+from refcomp.spec.node import Node, rewrite
+
+
+def _wrap(func: Func, target: Stmt, name: str) -> tuple[Func, Block]:
+    block = Block(edit.Namer(func).block(f"{name}_o"), (), (target,))
+    return edit.replace(func, target, block), block
+
+
+def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For) -> tuple[list[Axis], dict[Var, Expr]]:
+    """An axis for the part of each of a block's axes that the outer loops move, and the old axes' values with those."""
+    inner = [stmt for stmt in statements(loop) if isinstance(stmt, For)]
+    rules, moving = Simplifier(ranges_of([*outer, *inner]), keep_units=True), {each.var for each in inner}
+    axes, values = [], {}
+    for axis in block.axes:
+        form = rules.linear(axis.value)
+        within = Linear({atom: factor for atom, factor in form.terms.items() if variables(atom) & moving})
+        tile, (scaled, rest) = (
+            rules.span(within)[1] + 1,
+            form.plus(within, -1).divide(max(rules.span(within)[1] + 1, 1)),
+        )
+        tile, scaled = (tile, scaled) if tile > 0 and rest == Linear({}) else (1, form.plus(within, -1))
+        var = Var(namer.name(f"{axis.var.name}_o"))
+        axes.append(Axis(var, axis.kind, Const(max(rules.span(scaled)[1] + 1, 1)), scaled.expr()))
+        values[axis.var] = within.plus(Linear({var: tile})).expr()
+    return axes, values
+
+
+def _blockized(func: Func, loop: For) -> tuple[Func, Block]:
+    """A loop within a new block. If it holds one block, then the new one takes that one's outer axes, guard and init."""
+    blocks = edit.children_of(loop)
+    if (
+        len(blocks) != 1
+        or len(edit.own_loops(func, blocks[0])) < len(edit.path_to(func.but(body=(loop,)), blocks[0])) - 1
+    ):
+        return _wrap(func, loop, "_".join(block.name for block in blocks) or loop.var.name)
+    block, outer, namer = blocks[0], edit.loops_around(func, loop), edit.Namer(func)
+    block_inside(func, block, loop)
+    axes, values = _outer_axes(namer, block, outer, loop)
+    moving = {stmt.var for stmt in statements(loop) if isinstance(stmt, For)}
+    guard = [part for part in conjuncts(block.guard) if variables(part).isdisjoint(moving)]
+    first = [op("eq", axis.value, 0) for axis in axes if axis.kind == "reduce"]
+    starts = [block.guard, *(op("eq", axis.value, 0) for axis in block.reduce_axes)]
+    hoists = bool(block.init and first) and prove(all_of(first), edit.loops_around(func, block), starts)
+    init = hoisted_init(func, block, loop) if hoists else ()
+
+    def within(node: Node) -> Node | None:
+        if not isinstance(node, Block) or node.name not in (
+            block.name,
+            *(x.name for x in edit.children_of(Block("", (), init))),
+        ):
+            return None
+        loops = [*outer, *(stmt for stmt in statements([loop, *init]) if isinstance(stmt, For))]
+        known = [*guard, *first] if node.name != block.name else guard
+        rest = all_of(part for part in conjuncts(node.guard) if not prove(part, loops, known))
+        if node.name != block.name:
+            return node.but(guard=rest)
+        return node.but(
+            axes=tuple(x.but(value=values[x.var]) for x in node.axes), guard=rest, init=() if hoists else node.init
+        )
+
+    new = Block(
+        namer.block(f"{block.name}_o"), tuple(axes), (rewrite(loop, within),), all_of(guard), rewrite(init, within)
+    )
+    return edit.replace(func, loop, new), new
+
+
+@condition("blocks that stand side by side", "Give blocks whose nests follow one another in one body.")
+def adjacent_blocks(func: Func, blocks: Sequence[Block]) -> str | None:
+    """The blocks are all that some consecutive statements of one body hold."""
+    _, held = _span(func, blocks)
+    others = [each.name for each in edit.children_of(Block("", (), held)) if each not in blocks]
+    return f'Block "{others[0]}" stands among them.' if others else None
+
+
+def _span(func: Func, blocks: Sequence[Block]) -> tuple[Stmt | Func, Body]:
+    """The innermost statement that holds some blocks, and the part of its body from the first to the last of them."""
+    paths = [[func, *edit.path_to(func, block)] for block in blocks]
+    depth = next((at for at, level in enumerate(zip(*paths, strict=False)) if len(set(map(id, level))) > 1), 0)
+    depth = depth or min(map(len, paths)) - 1
+    body = getattr(paths[0][depth - 1], "body", ())
+    held = [at for at, stmt in enumerate(body) if any(path[depth] is stmt for path in paths)]
+    return paths[0][depth - 1], body[min(held) : max(held) + 1] if held else ()
+
+
+@primitive(needs=[block_inside, early_init, adjacent_blocks])
+def blockize(func: Func, target: For | list[Block], preserve_unit_iters: bool = True) -> Edit:
+    """Put a loop, or the nests of some blocks, within a new block such as "C_o". A reduction's init moves to that."""
+    if isinstance(target, For):
+        return Edit(*_blockized(func, target))
+    if not target or not (held := _span(func, target)[1]):
+        raise Refusal("There are no blocks to put together.", adjacent_blocks.remedy)
+    adjacent_blocks(func, target)
+    block = Block(edit.Namer(func).block("outer_" + "_".join(each.name for each in target)), (), held)
+    for stmt in held[1:]:
+        func = edit.replace(func, stmt, ())
+    return Edit(edit.replace(func, held[0], block), block)
+
+
+def _call(func: Func, block: Block, instruction: Instruction) -> Body | Mismatch:
+    """The statements that do a block's body by an instruction."""
+    loops = (*edit.loops_around(func, block),)
+    facts, body = [block.guard], substitute(block.body, block.bindings)
+    for outer in reversed(edit.path_to(func, block)[:-1]):
+        if isinstance(outer, Block):
+            body, facts = substitute(body, outer.bindings), [outer.guard, *substitute(tuple(facts), outer.bindings)]
+    body = simplify_body(without_blocks(body), loops, tuple(facts))
+    tiles = match_instruction(instruction, body, loops)
+    if isinstance(tiles, Mismatch):
+        return tiles
+    return (Call(instruction, tiles), *((Commit(), Wait(0)) if instruction.asynchronous else ()))
+
+
+@condition(
+    "loops that match the instruction", "Split, reorder and cache until the loops read like the instruction's body."
+)
+def matching_body(call: Body | Mismatch) -> Mismatch | None:
+    """The loops are those of the instruction's body, on tiles of buffers that have its dtypes and scopes.
+
+    No guard cuts a tile short, and the buffer that is written is no other operand.
+    """
+    return call if isinstance(call, Mismatch) else None
+
+
+def _tensorized(func: Func, block: Block, instruction: Instruction) -> Edit:
+    matching_body(call := _call(func, block, instruction))
+    rounds = bool(instruction.tensor_core) and instruction.body.outputs[0].dtype.is_float
+    return Edit(edit.replace(func, block, block.but(body=call)), rounds=rounds)
+
+
+@primitive(needs=[matching_body, whole_warps, aligned_operands], exact=False)
+def tensorize(
+    func: Func, block_or_loop: Block | For, tensor_intrin: Instruction, preserve_unit_iters: bool = True
+) -> Edit:
+    """Replace a loop, or a block's body, by an instruction that does the same. Only a tensor core's sum rounds."""
+    if isinstance(block_or_loop, Block):
+        return _tensorized(func, block_or_loop, tensor_intrin)
+    name = "_".join(block.name for block in edit.children_of(block_or_loop)) or block_or_loop.var.name
+    ways = [partial(_blockized, func, block_or_loop), partial(_wrap, func, block_or_loop, name)]
+    return first_accepted(lambda way=way: _tensorized(*way(), tensor_intrin) for way in ways)  # type: ignore[misc]

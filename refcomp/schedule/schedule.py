@@ -1,0 +1,321 @@
+"""A program and the steps taken on it, each of them proved and replayed."""
+
+from __future__ import annotations
+
+import copy
+import reprlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from random import Random
+from typing import Any
+
+import refcomp
+from refcomp.analysis import Conflict, check_func
+from refcomp.schedule import arguments, reader
+from refcomp.schedule.arguments import Handle, Sample
+from refcomp.schedule.invariants import INVARIANTS
+from refcomp.schedule.primitive import Edit, Primitive, Refusal
+from refcomp.schedule.primitives import (
+    caches,
+    inlining,
+    layouts,
+    loops,
+    notes,
+    padding,
+    placement,
+    queries,
+    reductions,
+    reuse,
+    tensors,
+)
+from refcomp.schedule.primitives.placement import Location
+from refcomp.schedule.trace import Step, Trace
+from refcomp.spec.errors import InvalidProgram, ScheduleError
+from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, fresh, identifier, statements
+from refcomp.spec.text import Module
+from refcomp.spec.validity import validate
+
+FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, notes, queries)
+PRIMITIVES: Mapping[str, Primitive] = {
+    found.name: found
+    for family in FAMILIES
+    for found in vars(family).values()
+    if isinstance(found, Primitive) and found.edit.__module__ == family.__name__
+}
+ALIASES = {"get_block": "get_sblock"}
+Key = tuple[type, str]
+
+
+def _key(found: For | Block | Func | Location) -> Key:
+    return type(found), found.var.name if isinstance(found, For) else found.name if isinstance(found, Block) else ""
+
+
+class Schedule:
+    """A func under transformation, with TVM's methods. A step that is refused leaves it as it was.
+
+    With `replay`, the interpreter checks each step after its proof. With `strict`, a step that rounds is refused.
+    `seed` is for the sampling steps. TVM's other options are accepted and ignored: no check can be turned off.
+    """
+
+    def __init__(
+        self,
+        func: Func | Mapping[str, Any],
+        *,
+        replay: bool = True,
+        strict: bool = False,
+        seed: int | None = None,
+        debug_mask: object = None,
+        error_render_level: object = None,
+        enable_check: object = None,
+    ) -> None:
+        found = func.get("main", func) if isinstance(func, Mapping) else func
+        if not isinstance(found, Func) or found.lowered:
+            what = "a lowered one" if isinstance(found, Func) else f"a {type(found).__name__}"
+            raise ScheduleError(f"a Schedule takes a func, or a module with one called main, not {what}")
+        validate(found)
+        if replay:
+            check_func(found)
+        self.replay, self.strict, self.trace = replay, strict, Trace(found)
+        self._random = Random(seed)
+        self._handles: dict[Key, Handle] = {}
+        self._samples: dict[str, Sample] = {}
+        self._old_names: dict[str, str] = {}
+        self._labels = {"sch", "float"}
+
+    @property
+    def func(self) -> Func:
+        """The program now."""
+        return self.trace.steps[-1].func if self.trace.steps else self.trace.start
+
+    @property
+    def mod(self) -> Module:
+        """The program now, as a module."""
+        return Module(main=self.func)
+
+    @property
+    def exact(self) -> bool:
+        """Whether every step so far has kept the bits."""
+        return all(step.exact for step in self.trace)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Each primitive is a method."""
+        if (found := PRIMITIVES.get(ALIASES.get(name, name))) is None:
+            raise AttributeError(f"a Schedule has no step {name!r}")
+        method = partial(self._take, found)
+        method.__doc__ = found.edit.__doc__
+        return method
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *PRIMITIVES, *ALIASES]
+
+    def __str__(self) -> str:
+        return str(self.func)
+
+    def _repr_html_(self) -> str:
+        return refcomp.debug.notebook(self)
+
+    def show(self) -> None:
+        """Print the program and the steps."""
+        print(self.func, self.trace, sep="\n\n")
+
+    def copy(self) -> Schedule:
+        """A schedule that goes on from here by itself. Handles made so far serve both."""
+        other = object.__new__(type(self))
+        vars(other).update({name: value if name == "trace" else copy.copy(value) for name, value in vars(self).items()})
+        return other
+
+    def seed(self, seed: int) -> None:
+        """Restart the sampling steps' random numbers."""
+        self._random = Random(seed)
+
+    def fork_seed(self) -> int:
+        """A seed drawn from this schedule's random numbers."""
+        return self._random.randrange(1, 2**31 - 1)
+
+    def enter_postproc(self) -> None:
+        """Nothing: TVM's traces mark with this where their search ends."""
+
+    def get(self, handle: Any) -> Any:
+        """The loop, block or number that a handle stands for now."""
+        try:
+            return (
+                self._resolve(handle, arguments.PLACES) if isinstance(handle, Handle | str) else handle and int(handle)
+            )
+        except (Refusal, TypeError) as refusal:
+            raise ScheduleError(f"get({handle!r}): {refusal}") from None
+
+    def can_decompose_padding(self, block: Handle | str, loop: Handle | str) -> bool:
+        """Whether `decompose_padding` would be accepted."""
+        try:
+            return bool(self.copy().decompose_padding(block, loop))
+        except ScheduleError:
+            return False
+
+    def run(self, text: str) -> None:
+        """Take the steps of a trace, as Python or JSON text. If one fails, none is taken."""
+        attempt = self.copy()
+        names = [*PRIMITIVES, *ALIASES, "enter_postproc"]
+        try:
+            reader.run(text, {name: getattr(attempt, name) for name in names})
+        except InvalidProgram as error:
+            raise ScheduleError(str(error)) from None
+        vars(self).update(vars(attempt))
+
+    def _resolve(self, given: Handle | str, kinds: tuple[type, ...]) -> Any:
+        func = self.func
+        found: dict[Key, Any] = {_key(x): x for x in statements(func) if isinstance(x, For | Block)} | {
+            (Func, ""): func
+        }
+        if isinstance(given, str):
+            keys = [(Block, given), (For, given), (Block, self._old_names.get(given, given))]
+            keys += [(Func, "")] if given == "root" else []
+            if key := next((key for key in keys if key in found and key[0] in kinds), None):
+                return found[key]
+            known = ", ".join([name for kind, name in found if kind in kinds and name][:12]) or "none"
+            raise Refusal(f"Nothing that this step takes is called {given!r}.", f"There are: {known}.")
+        key = next((key for key, handle in self._handles.items() if handle is given), None)
+        if key is None:
+            witness = f"An earlier step replaced {given}, or it is another schedule's."
+            raise Refusal(witness, "Use what that step returned, or call get_loops or get_block again.")
+        if key[0] not in kinds:
+            raise arguments.Unfit
+        return Location(key[1]) if key[0] is Location else found[key]
+
+    def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
+        before, values = self.func, {}
+        try:
+            hidden = (before, self._random) if "random" in primitive.signature.parameters else (before,)
+            given, values = self._read(primitive, hidden, args, named)
+            bound = primitive.signature.bind_partial()
+            bound.arguments.update(values)
+            result = primitive(*bound.args, **bound.kwargs)
+            if result.func != before:
+                self._prove(before, result)
+        except (Refusal, InvalidProgram) as error:
+            refusal = error if isinstance(error, Refusal) else Refusal(f"The {error}.", "Give a value that fits.")
+            raise ScheduleError(_message(primitive, [*args, *named.values()], values, refusal), refusal.rule) from None
+        if self.replay and result.func != before:
+            from refcomp.gate import replay
+
+            replay(before, result.func, not result.rounds, f"{primitive.name}({', '.join(map(repr, args))})")
+        return self._record(primitive, given, values, result)
+
+    def _read(
+        self, primitive: Primitive, hidden: tuple[Any, ...], args: Any, named: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The user's arguments by parameter, as given and as read."""
+        params = list(primitive.signature.parameters.values())
+        usage = f"Call {primitive.name}({', '.join(param.name for param in params[len(hidden) :])})."
+        try:
+            given = dict(primitive.signature.bind(*hidden, *args, **named).arguments)
+        except TypeError as error:
+            raise Refusal(f"The call has the wrong arguments: {error}.", usage) from None
+        values = {param.name: given.pop(param.name) for param in params[: len(hidden)]}
+        for name, value in given.items():
+            hint = primitive.types[name]
+            if primitive.signature.parameters[name].kind is params[0].VAR_POSITIONAL:
+                hint = tuple[hint, ...]  # type: ignore[valid-type]
+            try:
+                values[name] = arguments.read(value, hint, self._resolve)
+            except (arguments.Unfit, RecursionError):
+                raise Refusal(f"{name} is {reprlib.repr(value)}.", f"Give {arguments.wording(hint)}.") from None
+        return given, values
+
+    def _prove(self, before: Func, result: Edit) -> None:
+        for invariant in INVARIANTS:
+            invariant(before, result.func)
+        if result.rounds and self.strict:
+            raise Refusal(
+                "This step changes how results are rounded.",
+                "Leave it out, or drop strict=True.",
+                "strict",
+                "to keep the bits",
+            )
+
+    def _record(self, primitive: Primitive, given: dict[str, Any], values: dict[str, Any], result: Edit) -> Any:
+        """Add a step to the trace, and return handles for what it made."""
+        if primitive in (queries.get_sblock, queries.get_loop):
+            texts = {"name": repr(_key(result.made)[1] or "root")}
+        else:
+            texts = {name: arguments.text(given[name], values[name], self._label) for name in given}
+        if result.decision is not None:
+            texts["decision"] = repr(result.decision)
+        args, named = [], {}
+        for name, param in primitive.signature.parameters.items():
+            if param.kind is param.VAR_POSITIONAL and name in texts:
+                args.append(texts[name].strip("(,)"))
+            elif name in texts and not named and param.default is param.empty and name != "factors":
+                args.append(texts[name])
+            elif name in texts:
+                named[name] = texts[name]
+        self._follow(result)
+        made = (
+            [self._handle(each) for each in result.made] if isinstance(result.made, list) else self._handle(result.made)
+        )
+        labels = [
+            getattr(each, "label", "_") for each in (made if isinstance(made, list) else [made] * (made is not None))
+        ]
+        results = ", ".join(labels) + "," * (isinstance(made, list) and len(made) == 1)
+        step = Step(primitive.name, tuple(args), named, results, result.func, not result.rounds, primitive.query)
+        self.trace = Trace(self.trace.start, (*self.trace.steps, step))
+        return made
+
+    def _follow(self, result: Edit) -> None:
+        """Keep the handles of what is still there, under its new name if it has one."""
+        if result.func is not self.func:
+            alive = {_key(stmt) for stmt in statements(result.func) if isinstance(stmt, For | Block)}
+            moved = {(Block, old): (Block, new) for old, new in result.renamed.items()}
+            handles = {moved.get(key, key): handle for key, handle in self._handles.items()}
+            self._handles = {
+                key: handle for key, handle in handles.items() if key in alive or key[0] in (Func, Location)
+            }
+            self._old_names = {old: result.renamed.get(new, new) for old, new in self._old_names.items()} | dict(
+                result.renamed
+            )
+
+    def _new_label(self, wish: str) -> str:
+        label = fresh(identifier(wish), self._labels)
+        self._labels.add(label)
+        return label
+
+    def _handle(self, made: Any) -> Any:
+        if made is None:
+            return None
+        if isinstance(made, int):
+            sample = Sample(made)
+            sample.label = self._new_label("v")
+            self._samples[sample.label] = sample
+            return sample
+        key = (Location, made.value) if isinstance(made, Location) else _key(made)
+        if key not in self._handles:
+            self._handles[key] = Handle(key[0], self._new_label(f"b_{key[1]}" if key[0] is Block else key[1] or "root"))
+        return self._handles[key]
+
+    def _label(self, found: Any) -> str:
+        """What the trace calls an argument. One that was given by name is looked up in a step of its own."""
+        if isinstance(found, Sample):
+            return found.label if self._samples.get(found.label) is found else str(int(found))
+        if not isinstance(found, Location) and _key(found) not in self._handles:
+            query = queries.get_loop if isinstance(found, For) else queries.get_sblock
+            self._record(query, {}, {}, Edit(self.func, found))
+        return self._handle(found).label
+
+
+def _line(stmt: Stmt) -> str:
+    head = stmt.but(body=()) if isinstance(stmt, For) else Block(stmt.name, (), ()) if isinstance(stmt, Block) else stmt
+    return str(head).splitlines()[0]
+
+
+def _message(primitive: Primitive, given: list[Any], values: Mapping[str, Any], refusal: Refusal) -> str:
+    """The rule, the place, the witness and the remedy."""
+    flat = [each for value in values.values() for each in (value if isinstance(value, list | tuple) else [value])]
+    subjects = [each for each in flat if isinstance(each, For | Block)][:3]
+    leaves = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
+    if isinstance(refusal.witness, Conflict):
+        leaves = list(dict.fromkeys(access.stmt for access in (refusal.witness.first, refusal.witness.second)))
+    shown = ", ".join("..." if callable(each) else reprlib.repr(each) for each in given)
+    place = [f"    {_line(stmt)}" for stmt in subjects] + [f"        {_line(stmt)}" for stmt in leaves]
+    place = place or [f"    def {values['func'].name if values else 'main'}(...):"]
+    lines = [f"{primitive.name}({shown}) needs {refusal.wants} (rule {refusal.rule})"]
+    lines += [line if len(line) <= 120 else f"{line[:117]}..." for line in place]
+    return "\n".join([*lines, f"  {str(refusal.witness).splitlines()[0][:400]}", f"  {refusal.remedy}"])

@@ -1,0 +1,62 @@
+"""The record of a schedule's steps, as Python and as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from refcomp.spec.ir import Func
+
+VERSION = 1
+HEADER = "# refcomp trace "
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. Arguments are Python text, and `results` is the text left of its `=`, if it has one."""
+
+    name: str
+    args: tuple[str, ...]
+    named: Mapping[str, str]
+    results: str
+    func: Func
+    """The program after the step."""
+    exact: bool = True
+    query: bool = False
+
+    def __str__(self) -> str:
+        args = ", ".join([*self.args, *(f"{name}={value}" for name, value in self.named.items())])
+        return f"{self.results}{' = ' * bool(self.results)}sch.{self.name}({args})"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The steps that lead from `start` to a schedule's program. Iterating gives those that are not queries."""
+
+    start: Func
+    steps: tuple[Step, ...] = ()
+
+    def __iter__(self) -> Iterator[Step]:
+        return (step for step in self.steps if not step.query)
+
+    def __len__(self) -> int:
+        return sum(not step.query for step in self.steps)
+
+    def __str__(self) -> str:
+        return "\n".join([f"{HEADER}{VERSION}", *map(str, self.steps)])
+
+    def to_json(self) -> str:
+        """The steps as JSON text, which `Schedule.run` reads."""
+        fields = ("name", "args", "named", "results")
+        steps = [{field: getattr(step, field) for field in fields} for step in self.steps]
+        return json.dumps({"refcomp_trace": VERSION, "steps": steps})
+
+    def apply_to_schedule(self, sch: Any, remove_postproc: bool = False) -> None:
+        """Take the same steps in another schedule."""
+        sch.run(str(self))
+
+    def show(self) -> None:
+        """Print the steps."""
+        print(self)
