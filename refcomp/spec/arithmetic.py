@@ -226,7 +226,7 @@ _SHARED: dict[str, Callable[..., Array]] = {
     "ge": np.greater_equal,
 }
 # NumPy gives 0 for x // 0, wraps MIN // -1, and reads a shift count as unsigned, all as refcomp does.
-_INTEGER = _SHARED | {
+_INTEGER: dict[str, Callable[..., Array]] = _SHARED | {
     "div": lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
     "mod": _or_dividend(np.fmod),
     "floordiv": np.floor_divide,
@@ -240,7 +240,7 @@ _INTEGER = _SHARED | {
     "shl": np.left_shift,
     "shr": np.right_shift,
 }
-_FLOAT = _SHARED | {
+_FLOAT: dict[str, Callable[..., Array]] = _SHARED | {
     "div": np.divide,
     "mod": np.fmod,
     "floordiv": lambda a, b: np.floor(a / b),

@@ -36,5 +36,6 @@ def fit(function: Callable[[Decimal], Decimal], low: float, high: float, degree:
             differences[k] = (differences[k] - differences[k - 1]) / (points[k] - points[k - order])
     coefficients: list[Decimal] = []
     for point, difference in zip(reversed(points), reversed(differences), strict=True):
-        coefficients = [a - point * b for a, b in zip([difference, *coefficients], [*coefficients, 0], strict=True)]
+        shifted = zip([difference, *coefficients], [*coefficients, Decimal(0)], strict=True)
+        coefficients = [a - point * b for a, b in shifted]
     return coefficients

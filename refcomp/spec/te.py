@@ -11,9 +11,9 @@ import ml_dtypes
 
 from refcomp.spec.dtypes import BOOL, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op
+from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op, variables
 from refcomp.spec.expr import const as literal
-from refcomp.spec.ir import Body, Func, Store, identifier
+from refcomp.spec.ir import Body, Func, Let, Store, identifier
 from refcomp.spec.tensor import (
     Local,
     ReduceAxis,
@@ -26,6 +26,7 @@ from refcomp.spec.tensor import (
     define,
     in_order,
     make_func,
+    plain,
     scalar_op,
     surely,
 )
@@ -39,8 +40,8 @@ def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Sc
 
 
 def const(value: Any, dtype: Any = None) -> Scalar:
-    """A literal."""
-    return Scalar(as_expr(value, None if dtype is None else as_dtype(dtype)))
+    """A literal, by default an int32 or a float32."""
+    return Scalar(plain(value) if dtype is None else as_expr(value, as_dtype(dtype)))
 
 
 def _shape(shape: Any) -> tuple[Any, ...]:
@@ -71,26 +72,53 @@ def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str
     return [param.name for param in named[:rank]] + [f"i{axis}" for axis in range(len(named), rank)]
 
 
-def _stage(shape: tuple[Any, ...], spatial: Sequence[Local], value: Any, name: str) -> Tensor:
-    folds = isinstance(value, Reduction)
-    result = Tensor(shape, (value.init if folds else as_expr(value)).dtype, name)
+def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction, name: str) -> Any:
+    joint = isinstance(fold.init, tuple)
+    starts = fold.init if joint else (fold.init,)
+    results = [Tensor(shape, start.dtype, f"{name}_v{n}" if joint else name) for n, start in enumerate(starts)]
+
+    def assign(values: Sequence[Expr]) -> Body:
+        return tuple(Store(result.buffer, spatial, value) for result, value in zip(results, values, strict=True))
+
+    updated = fold.update(*([result[spatial].expr for result in results] if fold.axes else starts))
+    names = [Local(result.name, result.dtype) for result in results]
+    body = assign(names if joint else [updated])
+    for var, value in reversed(list(zip(names, updated, strict=True))) if joint else ():
+        body = (Let(var, value, body),)
+    outer = [(var, "spatial", extent) for var, extent in zip(spatial, results[0].buffer.shape, strict=True)]
+    inner = [(axis.loop, "reduce", axis.extent) for axis in fold.axes]
+    if [extent for _, _, extent in inner if surely(Scalar(extent) <= 0)]:
+        nests = block_nest(name, outer, assign(starts))
+    elif variables([extent for _, _, extent in inner]) & set(spatial):  # some elements may have no terms
+        nests = block_nest(f"{name}_init", outer, assign(starts)) + block_nest(name, outer + inner, body)
+    else:
+        nests = block_nest(name, outer + inner, body, assign(starts) if inner else ())
+    define(results, nests)
+    return tuple(results) if joint else results[0]
+
+
+def _stage(shape: tuple[Any, ...], spatial: tuple[Local, ...], value: Any, name: str) -> Any:
+    if isinstance(value, Reduction):
+        return _reduced(shape, spatial, value, name)
+    result = Tensor(shape, plain(value).dtype, name)
     ranges = [(var, "spatial", extent) for var, extent in zip(spatial, result.buffer.shape, strict=True)]
-    ranges += [(axis.var, "reduce", axis.extent) for axis in value.axes] if folds else []
-    element = result[tuple(spatial)].expr
-    init: Body = (Store(result.buffer, tuple(spatial), value.init),) if folds else ()
-    body: Body = (Store(result.buffer, tuple(spatial), value.update(element) if folds else as_expr(value)),)
-    if folds and not value.axes:
-        init, body = (), (Store(result.buffer, tuple(spatial), value.update(value.init)),)
-    elif folds and [axis for axis in value.axes if surely(Scalar(axis.extent) <= 0)]:
-        ranges, init, body = ranges[: len(spatial)], (), init
-    define([result], block_nest(name, ranges, body, init))
+    define([result], block_nest(name, ranges, (Store(result.buffer, spatial, plain(value)),)))
     return result
 
 
-def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag: str = "", attrs: Any = None) -> Any:
+def compute(
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Any = None,
+    varargs_names: Sequence[str] = (),
+) -> Any:
     """The tensor whose element at some indices is `fcompute(*indices)`. A tuple of elements gives a tensor each."""
     shape = _shape(shape)
-    spatial = [Local(label) for label in _index_names(fcompute, len(shape), name)]
+    labels = _index_names(fcompute, len(shape), name)
+    labels[len(labels) - len(varargs_names or ()) :] = varargs_names or ()
+    spatial = tuple(map(Local, labels))
     value = fcompute(*map(Scalar, spatial))
     if isinstance(value, tuple | list):
         return tuple(_stage(shape, spatial, part, f"{name}_v{place}") for place, part in enumerate(value))
@@ -104,25 +132,38 @@ def _axes(axis: Any) -> tuple[ReduceAxis, ...]:
     return axes
 
 
-def _reducer(name: str, identity: Callable[[Any], Any]) -> Callable[..., Any]:
+def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce") -> Any:
+    """A reduction like `sum`, from `fcombine(total, term)` and `fidentity(dtype)`. Both may work on tuples."""
+
     def reducer(expr: Any, axis: Any, *more: Any, where: Any = None, init: Any = None) -> Any:
         """Combine `expr` over reduce axes in ascending order, where `where` holds; or combine several scalars."""
         if not isinstance(axis, ReduceAxis | Sequence):
-            return reduce(lambda left, right: scalar_op(name, left, right), (expr, axis, *more))
-        term, where = as_expr(expr), more[0] if more else where
-        neutral = literal(identity(term.dtype), term.dtype)
+            return reduce(fcombine, (expr, axis, *more))
+        joint, where = isinstance(expr, Sequence), more[0] if more else where
+        terms = [Scalar(plain(term)) for term in _shape(expr)]
+
+        def typed(values: Any) -> tuple[Expr, ...]:
+            return tuple(cast(as_expr(v, t.dtype), t.dtype) for v, t in zip(_shape(values), terms, strict=True))
+
+        neutral = typed(fidentity(*(term.dtype for term in terms)))
         if where is not None:
-            term = if_then_else(where, term, neutral).expr
-        start = neutral if init is None else cast(as_expr(init, term.dtype), term.dtype)
-        return Reduction(_axes(axis), start, lambda total: op(name, total, term))
+            terms = [if_then_else(where, term, other) for term, other in zip(terms, neutral, strict=True)]
+        starts = neutral if init is None else typed(init)
+        if joint:
+            return Reduction(_axes(axis), starts, lambda *totals: typed(fcombine(tuple(map(Scalar, totals)), terms)))
+        return Reduction(_axes(axis), starts[0], lambda total: typed(fcombine(Scalar(total), terms[0]))[0])
 
     return reducer
 
 
-sum = _reducer("add", lambda dtype: 0)
-prod = _reducer("mul", lambda dtype: 1)
-max = _reducer("max", lambda dtype: dtype.lowest)
-min = _reducer("min", lambda dtype: dtype.highest)
+def _function(name: str) -> Callable[..., Scalar]:
+    return lambda *operands: scalar_op(name, *operands)
+
+
+sum = comm_reducer(_function("add"), lambda dtype: 0)
+prod = comm_reducer(_function("mul"), lambda dtype: 1)
+max = comm_reducer(_function("max"), lambda dtype: dtype.lowest)
+min = comm_reducer(_function("min"), lambda dtype: dtype.highest)
 
 
 def dot(left: Scalar, right: Scalar, axis: Any) -> Reduction:
@@ -130,10 +171,6 @@ def dot(left: Scalar, right: Scalar, axis: Any) -> Reduction:
     if not left.dtype.is_float:
         return sum(left * right, _axes(axis))
     return Reduction(_axes(axis), literal(0, left.dtype), lambda total: op("fma", left.expr, right.expr, total))
-
-
-def _function(name: str) -> Callable[..., Scalar]:
-    return lambda *operands: scalar_op(name, *operands)
 
 
 if_then_else, select, fma, abs, power = map(_function, ("if_then_else", "select", "fma", "abs", "pow"))
@@ -176,6 +213,11 @@ def isfinite(x: Scalar) -> Scalar:
     return abs(x) < float("inf")
 
 
+def logaddexp(x: Scalar, y: Scalar) -> Scalar:
+    """`log(exp(x) + exp(y))`, without overflow."""
+    return scalar_op("max", x, y) + log1p(exp(-abs(select(x == y, 0, x - y))))
+
+
 def min_value(dtype: Any) -> Scalar:
     """The lowest finite value of a type."""
     return const(_finite_range(dtype)[0], dtype)
@@ -197,11 +239,14 @@ def reinterpret(dtype: Any, x: Scalar) -> Scalar:
     return Scalar(bitcast(x.expr, as_dtype(dtype)))
 
 
-def create_prim_func(ops: Sequence[Tensor], name: str = "main") -> Func:
-    """The func with one parameter for each tensor, which computes those that are not placeholders."""
+def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *, name: str = "main") -> Func:
+    """The func with one parameter for each tensor, which computes those that are not placeholders.
+
+    Size parameters in the list are passed over, since a call reads them from its arrays. Indices are always int64.
+    """
     from refcomp.spec.validity import validate
 
-    tensors = list(ops)
+    tensors = [item for item in _shape(ops) if not (isinstance(item, Scalar) and isinstance(item.expr, Var))]
     if [tensor for tensor in tensors if not isinstance(tensor, Tensor)] or len(set(map(id, tensors))) < len(tensors):
         raise InvalidProgram("create_prim_func takes a list of distinct tensors")
     stages = in_order(tensors, lambda tensor: tensor.stage)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec.affine import linear, simplify
-from refcomp.spec.dtypes import BOOL, F32, INDEX, DType, as_dtype
+from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, ZERO, Buffer, Const, Expr, Load, Op, Var, cast, const, index, op, variables
 from refcomp.spec.ir import Axis, Block, Body, For, Func, fresh, identifier, unique_names
@@ -20,6 +20,7 @@ from refcomp.spec.node import Node, find, rewrite
 
 Dim = Any
 """An extent: an int, or a Scalar of size parameters."""
+_WHOLE_BODY = "a reduction must be the whole body of its te.compute"
 
 
 class Undecided(InvalidProgram):
@@ -60,7 +61,8 @@ class Scalar:
     __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)
     __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
-    __eq__, __ne__ = _binary("eq"), _binary("ne")
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __eq__, __ne__, equal = _binary("eq"), _binary("ne"), _binary("eq")
 
     def __neg__(self) -> Scalar:
         return scalar_op("neg", self)
@@ -114,9 +116,14 @@ def as_expr(value: Any, dtype: DType | None = None) -> Expr:
         return value.expr if isinstance(value, Scalar) else value
     number = value.item() if isinstance(value, np.generic) else value
     if not isinstance(number, int | float):
-        hint = "; a reduction must be the whole body of its te.compute" if isinstance(value, Reduction) else ""
+        hint = f"; {_WHOLE_BODY}" if isinstance(value, Reduction) else ""
         raise InvalidProgram(f"expected a scalar expression, not a {type(value).__name__}{hint}")
     return const(number, dtype or (BOOL if isinstance(number, bool) else INDEX if isinstance(number, int) else F32))
+
+
+def plain(value: Any) -> Expr:
+    """A value that nothing else gives a type. As in TVM, an integer is an int32 if it fits."""
+    return as_expr(value, I32 if type(value) is int and I32.lowest <= value <= I32.highest else None)
 
 
 def scalar_op(name: str, *operands: Any) -> Scalar:
@@ -125,7 +132,8 @@ def scalar_op(name: str, *operands: Any) -> Scalar:
     typed = [value.dtype for value in values if isinstance(value, Scalar | Expr)]
     if not any(dtype.is_float for dtype in typed) and any(isinstance(value, float | np.floating) for value in values):
         typed.append(F32)
-    dtype = reduce(_wider, typed or [as_expr(value).dtype for value in values])
+    literals = (plain(value) if name in CHOICES else as_expr(value) for value in values)
+    dtype = reduce(_wider, typed or [literal.dtype for literal in literals])
     args = [cast(as_expr(value, dtype), dtype) for value in values]
     if dtype.is_int and name in ("add", "sub", "mul"):
         neutral = const(int(name == "mul"), dtype)
@@ -146,17 +154,25 @@ def surely(condition: Any) -> bool:
     """Whether a condition on extents holds at every size."""
     try:
         return bool(condition)
-    except Undecided:
+    except InvalidProgram:
         return False
 
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """What `te.sum` and its kin return: start at `init`, and apply `update` at each point of `axes` in order."""
+    """What `te.sum` and its kin return: start at `init`, and apply `update` at each point of `axes` in order.
+
+    One that carries several values has a tuple for `init`, and its `update` takes them all and returns a tuple.
+    """
 
     axes: tuple[ReduceAxis, ...]
-    init: Expr
-    update: Callable[[Expr], Expr]
+    init: Any
+    update: Callable[..., Any]
+
+    def _misused(self, *_: Any) -> Any:
+        raise InvalidProgram(_WHOLE_BODY)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = astype = _misused
 
 
 class Local(Var):
@@ -170,8 +186,8 @@ class ReduceAxis(Scalar):
     """An index that a reduction runs over, from `start`."""
 
     def __init__(self, name: str, start: Any, extent: Expr) -> None:
-        self.var, self.extent = Local(name), extent
-        super().__init__(scalar_op("add", self.var, start).expr)
+        self.loop, self.extent, self.var = Local(name), extent, self
+        super().__init__(scalar_op("add", self.loop, start).expr)
 
 
 class Handle(Buffer):

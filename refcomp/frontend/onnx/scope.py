@@ -68,6 +68,8 @@ class Context:
             function, schema = self.functions.get((node.domain, node.op_type, node.overload)), self.schema(node)
             if function:
                 found |= self.within(function, {}).missing(function.node)
+            elif name_of(node) == "Bernoulli":  # its body, which needs the inputs' types, draws random numbers
+                found.add(name_of(node))
             elif schema is None or not (name_of(node) in self.readers or schema.has_context_dependent_function):
                 body = schema and schema.has_function and _body(schema, self.opsets[schema.domain], node, [])
                 if not body or self.within(body, {}).missing(body.node):
@@ -220,8 +222,8 @@ class Scope:
 
     def _results(self, node: NodeProto) -> Any:
         context, inputs = self.context, [self.lookup(name) for name in node.input]
-        given = {a.name: context.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
-        given = {name: attribute for name, attribute in given.items() if attribute is not None}
+        named = {a.name: context.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        given = {name: attribute for name, attribute in named.items() if attribute is not None}
         if function := context.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, inputs, given)
         if reader := context.readers.get(name_of(node)):

@@ -40,7 +40,10 @@ class Operator:
         for param, value in zip(self.signature.parameters.values(), arguments, strict=True):
             if param.annotation == "Tensor" and not isinstance(value, Tensor):
                 raise InvalidProgram(f"{self.name}: {param.name} must be a tensor, not {value!r:.40}")
-        result = self.define(*arguments)
+        try:
+            result = self.define(*arguments)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InvalidProgram(f"{self.name}: an argument has the wrong type, length or value ({error})") from error
         origin = Origin(self, arguments, tuple(leaves(arguments, Tensor)), tuple(leaves(result, Tensor)))
         for output in origin.outputs:
             if output not in origin.inputs:

@@ -91,7 +91,7 @@ def remainder(x: Any, y: Any) -> Tensor:
 @pointwise
 def power(x: Tensor, y: Any) -> Tensor:
     """`x` to the power `y`, in the dtype of `x`. A constant power of 2 is a product."""
-    data = isinstance(y, Tensor) and y.ndim <= x.ndim and y.constant and y.constant.array
+    data: Any = isinstance(y, Tensor) and y.ndim <= x.ndim and y.constant and y.constant.array
     if (data.item() if getattr(data, "size", 0) == 1 else y) == 2:
         return x * x
     if not isinstance(y, Tensor) or (x.dtype.is_float and x.dtype is y.dtype):

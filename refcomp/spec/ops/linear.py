@@ -186,7 +186,8 @@ def overlap_add(
 ) -> Tensor:
     """The image (batch, *space, channels) that sums `patches` (batch, *places, *kernel, channels) at their windows."""
     rank, y = len(space), wide(patches)
-    require(y.ndim == 2 * rank + 2, "overlap_add.1", f"{patches} does not have {rank} axes of places and of a kernel")
+    fits = y.ndim == 2 * rank + 2 and (y.dtype.is_int or y.dtype.is_float)
+    require(fits, "overlap_add.1", f"{patches} is not numbers with {rank} axes of places and of a kernel")
     places, offsets = y.shape[1 : rank + 1], reduce_axes(y.shape[rank + 1 : -1], "r")
     strides, pads, dilations = _steps(y.shape[rank + 1 : -1], rank, strides, pads, dilations)
 

@@ -48,7 +48,7 @@ def extents(shape: Shape) -> Tensor:
     """A shape as a vector of int64."""
 
     def element(i: Scalar) -> Scalar:
-        value = te.const(0)
+        value = te.const(0, INDEX)
         for place, extent in enumerate(shape):
             value = te.select(i == place, extent, value)
         return value

@@ -103,8 +103,9 @@ def sample(x: Tensor, coordinates: Tensor, mode: str = "linear", padding: str = 
     return te.compute((*coordinates.shape[:-1], x.shape[-1]), element, "sample").astype(x.dtype)
 
 
-def _bins(starts: Tensor, lengths: Tensor, bins: int, n: Dim, samples: Dim, fixed: bool, mode: str) -> list[Tensor]:
+def _bins(side: tuple[Any, ...], samples: Dim, fixed: bool, mode: str) -> list[Tensor]:
     """The taps (region, bin, sample, 2) along one axis of `roi_align`. Samples that a region lacks repeat its last."""
+    starts, lengths, bins, n = side
     start, size = reshape(starts, (-1, 1, 1)), reshape(lengths, (-1, 1, 1)) / bins
     count = full(size.shape, samples, size.dtype) if fixed else ceil(size)
     number, corner = arange(samples, dtype=size.dtype), expand_dims(arange(bins, dtype=size.dtype), 1) * size + start
@@ -130,7 +131,7 @@ def roi_align(
     sides = zip(
         *(split(part.astype(y.dtype), 1, [1, 1]) for part in (starts, lengths)), bins, x.shape[1:3], strict=True
     )
-    (rows, down), (columns, across) = (_bins(*side, samples, fixed, mode) for side in sides)
+    (rows, down), (columns, across) = (_bins(side, samples, fixed, mode) for side in sides)
     inner = reduce_axes((samples, 2, samples, 2))
 
     def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Any:

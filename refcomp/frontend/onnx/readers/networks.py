@@ -98,8 +98,8 @@ def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Any)
 
 
 def _pool(operator: Any, x: Tensor, *more: Any, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> Tensor:
-    ceil = bool(ceil_mode) and window.get("auto_pad", "NOTSET") == "NOTSET"
-    return channels_first(operator(channels_last(x), kernel_shape, *window_of(x, kernel_shape, **window), ceil, *more))
+    steps = window_of(x, kernel_shape, **window)
+    return channels_first(operator(channels_last(x), kernel_shape, *steps, bool(ceil_mode), *more))
 
 
 def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Any) -> Tensor:

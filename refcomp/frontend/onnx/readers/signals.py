@@ -21,6 +21,10 @@ _ROUNDINGS = {
 }
 
 
+def _padded(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    return inputs + (None,) * (count - len(inputs))
+
+
 def _scaled(extent: Dim, scale: float) -> Dim:
     """An extent times a float32, rounded down. It stays symbolic if the product is exact."""
     above, below = scale.as_integer_ratio()
@@ -78,7 +82,7 @@ def Resize(
     extrapolation_value: float = 0,
 ) -> Tensor:
     old, chosen = scope.opset < 11, axes_of(axes, x.ndim)
-    roi, scales, sizes = (None, *inputs, None) if old else (*inputs, None, None)[:3]
+    roi, scales, sizes = _padded((None, *inputs) if old else inputs, 3)
     transform, extents = "asymmetric" if old else coordinate_transformation_mode, [x.shape[axis] for axis in chosen]
     crops = transform == "tf_crop_and_resize"
     ends = ops.split(roi.astype("float32"), 0, [1] * 2 * len(chosen)) if crops else ()
@@ -201,7 +205,7 @@ def _recurrent(
     activation_alpha: Any = (),
     activation_beta: Any = (),
 ) -> tuple[Tensor, ...]:
-    x, w, r, bias, lengths, h, c, peepholes = (*inputs, *[None] * 5)[:8]
+    x, w, r, bias, lengths, h, c, peepholes = _padded(inputs, 8)
     x, h, c = (ops.moveaxis(part, 0, 1) if layout and part is not None else part for part in (x, h, c))
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     given = iter(activation_alpha), iter(activation_beta)

@@ -1,0 +1,125 @@
+"""`te`, called as TVM's users call it."""
+
+import numpy as np
+import pytest
+
+import refcomp
+from refcomp import InvalidProgram, te
+
+RNG = np.random.default_rng(0)
+
+
+def run(tensors, *arrays):
+    return refcomp.build(te.create_prim_func(tensors), "interp")(*arrays)
+
+
+def integers(*shape, dtype="float32"):
+    return RNG.integers(-9, 10, shape).astype(dtype)
+
+
+def test_a_reduction_is_the_func_that_tvm_prints():
+    a = te.placeholder((2, 3), name="A")
+    k = te.reduce_axis((0, 3), "k")
+    b = te.compute((2,), lambda i: te.sum(a[i, k], axis=k), name="B")
+    printed = """
+        @T.prim_func(s_tir=True)
+        def main(A: T.Buffer((2, 3), "float32"), B: T.Buffer((2,), "float32")):
+            for i, k in T.grid(2, 3):
+                with T.sblock("B"):
+                    v_i, v_k = T.axis.remap("SR", [i, k])
+                    with T.init():
+                        B[v_i] = T.float32(0.0)
+                    B[v_i] = B[v_i] + A[v_i, v_k]
+    """
+    assert te.create_prim_func([a, b], "int64") == refcomp.parse(printed)
+
+
+def test_a_padded_convolution_with_size_parameters():
+    n = te.var("n")
+    a, w = te.placeholder((n,), "int8", "A"), te.placeholder((3,), "int8", "W")
+    padded = te.compute((n + 2,), lambda i: te.if_then_else(te.all(i >= 1, i <= n), a[i - 1], te.const(0, "int8")))
+    r = te.reduce_axis((-1, 2), name="r")
+    b = te.compute(a.shape, lambda i: te.sum(padded(i + r.var + 1).astype("int32") * w[r + 1], axis=[r]))
+    x, y = integers(7, dtype="int8") * 13, integers(3, dtype="int8") * 11
+    want = np.correlate(x.astype("int32"), y.astype("int32"), "same")
+    np.testing.assert_array_equal(run([n, a, w, b], x, y), want, strict=True)
+
+
+def test_a_range_that_depends_on_the_element_may_be_empty():
+    a = te.placeholder((5,))
+
+    def before(i):
+        k = te.reduce_axis((0, i))
+        return te.max(a[k], axis=k)
+
+    x = integers(5)
+    np.testing.assert_array_equal(run([a, te.compute((5,), before)], x), [-np.inf, *np.maximum.accumulate(x)[:-1]])
+
+
+def test_where_and_init():
+    a, k = te.placeholder((4, 6)), te.reduce_axis((0, 6))
+    b = te.compute((4,), lambda i: te.sum(a[i, k], axis=k, where=k % 2 == 0, init=a[i, 1]))
+    x = integers(4, 6)
+    np.testing.assert_array_equal(run([a, b], x), x[:, ::2].sum(1) + x[:, 1])
+
+
+def test_reducers_of_ones_own():
+    def better(x, y):
+        return tuple(te.if_then_else(x[1] >= y[1], *pair) for pair in zip(x, y, strict=True))
+
+    argmax = te.comm_reducer(better, lambda t0, t1: (te.const(-1, t0), te.min_value(t1)), name="argmax")
+    product = te.comm_reducer(lambda x, y: x * y, lambda t: te.const(1, dtype=t))
+    a, k = te.placeholder((4, 6)), te.reduce_axis((0, 6))
+    place, top = te.compute((4,), lambda i: argmax((k.var, a[i, k]), axis=k), name="T")
+    x = integers(4, 6)
+    got = run([a, place, top, te.compute((4,), lambda i: product(a[i, k], axis=k))], x)
+    for result, want in zip(got, (x.argmax(1), x.max(1), x.prod(1)), strict=True):
+        np.testing.assert_array_equal(result, want, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("element", "want"),
+    [
+        (lambda x: te.if_then_else(x > 0, 1, 0), lambda x: (x > 0).astype("int32")),
+        (lambda x: 7, lambda x: np.full(x.shape, 7, "int32")),
+        (lambda x: te.const(1) + x.astype("int8"), lambda x: x.astype("int32") + 1),
+        (lambda x: te.max(x, 0), lambda x: np.maximum(x, 0)),
+        (lambda x: te.min(x, 3.0, -x), lambda x: -abs(x)),
+        (lambda x: x.equal(2), lambda x: x == 2),
+        (lambda x: x**2 / np.float32(4), lambda x: x * x / 4),
+        (lambda x: x.astype("int32") // 4 % 3, lambda x: x.astype("int32") // 4 % 3),
+        (lambda x: te.truncdiv(x.astype("int32"), 4), lambda x: (x / 4).astype("int32")),
+        (lambda x: te.logaddexp(x * 50, x), lambda x: np.logaddexp(x * 50, x)),
+        (lambda x: te.any(te.isnan(x / x), te.isinf(1 / (x - 1))), lambda x: (x == 0) | (x == 1)),
+    ],
+)
+def test_expressions_have_tvms_types_and_values(element, want):
+    a, x = te.placeholder((19,)), np.arange(-9, 10, dtype="float32")
+    got = run([a, te.compute(a.shape, lambda *at: element(a[at]), varargs_names=["p"])], x)
+    np.testing.assert_allclose(got, want(x), rtol=1e-6, strict=True)
+
+
+A, K = te.placeholder((4, 6), name="A"), te.reduce_axis((0, 6), "k")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: te.compute((4,), lambda i: A[i]), "2 axes, but is given 1"),
+        (lambda: te.compute((4,), lambda i, j: A[i, j]), "takes 2 indices"),
+        (lambda: te.compute((4,), lambda i: A[i, 0] if A[i, 1] > 0 else 0), "te.if_then_else"),
+        (lambda: te.compute((4,), lambda i: te.sum(A[i, K], K) + 1), "whole body"),
+        (lambda: te.compute((4,), lambda i: A[i, 0] * te.sum(A[i, K], K)), "whole body"),
+        (lambda: te.compute((4,), lambda i: te.sum(A[i, K], [i])), "te.reduce_axis"),
+        (lambda: te.compute((4,), lambda i: A[i, A[i, 0]]), "must be an integer"),
+        (lambda: te.create_prim_func([te.compute((4,), lambda i: A[i, 0])]), "placeholder A"),
+        (lambda: te.create_prim_func([A, te.compute((4,), lambda i: A[i, K])]), "variable k"),
+        (lambda: te.placeholder((-1,)), "negative"),
+        (lambda: te.placeholder((1,), "float8"), "unknown dtype"),
+        (lambda: te.reduce_axis(6), r"\(start, stop\)"),
+        (lambda: te.var("x", "float32"), "integer dtype"),
+    ],
+)
+def test_mistakes_are_named(mistake, words):
+    with pytest.raises(InvalidProgram, match=words):
+        mistake()
