@@ -109,7 +109,7 @@ class Single:
         """Two runs within one reduction, in order, that agree on `axes` and meet `relation`."""
         probe, outer = self.probe(axes), [loop.var for loop in self.write.loops[: self.depth]]
         found = conflict(probe, probe, outer, all_of([runs_before(probe, probe), relation]))
-        return found and self.at(found.point, self.block.axes)
+        return self.at(found.point, self.block.axes) if found else None
 
     def later(self, axes: Sequence[Axis]) -> tuple[Expr, ...]:
         """The values of some axes in the second of two runs."""
@@ -172,7 +172,7 @@ class Single:
             return None
         probe = replace(self.write, indices=self.store.indices, loops=tuple(box_loops(self.spatial)), conditions=())
         found = conflict(probe, probe, (), any_of(op("ne", axis.var, primed(axis.var)) for axis in axes))
-        return found and str(found)
+        return str(found) if found else None
 
     def _broken_reduction(self) -> str | None:
         if not self.reduce:

@@ -37,6 +37,7 @@ class Conflict:
             who.append(point.describe(primed(var) for var in here if var in moved))
         else:
             who = [_who(first, point.describe(here)), _who(second, point.describe(there))]
+            who[0] = who[0][0].upper() + who[0][1:]
         if first.writes and second.writes:
             return f"{who[0]} and {who[1]} both write {element}."
         verbs = ("writes", "reads") if first.writes else ("reads", "writes")
@@ -48,7 +49,7 @@ def _act(access: Access) -> str:
 
 
 def _who(access: Access, place: str) -> str:
-    name = f'Block "{access.block.name}"' if access.block else "The statement"
+    name = f'block "{access.block.name}"' if access.block else "the statement"
     return f"{name} at {place}" if place else name
 
 

@@ -22,8 +22,13 @@ def primed_loops(loops: Sequence[For], same: Collection[Var] = ()) -> tuple[list
 
 
 def shared_loops(first: Access, second: Access) -> list[For]:
-    """The loops around both accesses."""
-    return [one for one, other in zip(first.loops, second.loops, strict=False) if one.var == other.var]
+    """The loops around both accesses. Those of an instruction's body, whose names have a dot, are each call's own."""
+    shared = []
+    for one, other in zip(first.loops, second.loops, strict=False):
+        if one.var != other.var or (one.var.name.startswith(".") and first.stmt is not second.stmt):
+            break
+        shared.append(one)
+    return shared
 
 
 def ascending(pairs: Sequence[tuple[Expr, Expr]], tie: bool = False) -> Expr:

@@ -33,7 +33,8 @@ def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Coll
             low, high = rules.span(left.plus(Linear(common), -1))
             least, most = second.simplifier.span(right.plus(Linear(common), -1))
             numbers.append((common, max(high - least, most - low)))
-    count, joined = -1, set()
+    count = -1
+    joined: set[Expr] = set()
     while count != len(known) + len(joined):
         count = len(known) + len(joined)
         for terms, slack in numbers:

@@ -68,7 +68,7 @@ def whole_warps(before: Func, after: Func) -> str | None:
 
 @condition("aligned operands", "Copy the operand with cache_read or cache_write, and pad its rows with storage_align.")
 def aligned_operands(before: Func, after: Func) -> str | None:
-    """Once scratch is shrunk, each instruction's operands start, and have their rows, at the alignment that it needs."""
+    """Once scratch is shrunk, each instruction's operands have the alignment that it needs, and so do their rows."""
     needs = [need for stmt in statements(after) if isinstance(stmt, Call) for need in stmt.instruction.needs]
     if all(need.align == need.row_align == 1 for need in needs):
         return None

@@ -117,7 +117,7 @@ class _Reader:
             case ast.List(items) | ast.Tuple(items):
                 return (list if isinstance(node, ast.List) else tuple)(self.values(items, names))
             case ast.Subscript(whole, ast.Slice(low, high, step)):
-                ends = [end and self.number(end, names, int) for end in (low, high, step)]
+                ends = [self.number(end, names, int) if end else None for end in (low, high, step)]
                 return self.sequence(whole, names)[ends[0] : ends[1] : ends[2] or None]
             case ast.Subscript(whole, place):
                 items, at = self.sequence(whole, names), self.number(place, names, int)

@@ -182,7 +182,8 @@ class Schedule:
         return Location(key[1]) if key[0] is Location else found[key]
 
     def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
-        before, values = self.func, {}
+        before = self.func
+        values: dict[str, Any] = {}
         try:
             hidden = (before, self._random) if "random" in primitive.signature.parameters else (before,)
             given, values = self._read(primitive, hidden, args, named)
@@ -240,7 +241,8 @@ class Schedule:
             texts = {name: arguments.text(given[name], values[name], self._label) for name in given}
         if result.decision is not None:
             texts["decision"] = repr(result.decision)
-        args, named = [], {}
+        args = []
+        named: dict[str, str] = {}
         for name, param in primitive.signature.parameters.items():
             if param.kind is param.VAR_POSITIONAL and name in texts:
                 args.append(texts[name].strip("(,)"))
@@ -264,7 +266,7 @@ class Schedule:
         """Keep the handles of what is still there, under its new name if it has one."""
         if result.func is not self.func:
             alive = {_key(stmt) for stmt in statements(result.func) if isinstance(stmt, For | Block)}
-            moved = {(Block, old): (Block, new) for old, new in result.renamed.items()}
+            moved: dict[Key, Key] = {(Block, old): (Block, new) for old, new in result.renamed.items()}
             handles = {moved.get(key, key): handle for key, handle in self._handles.items()}
             self._handles = {
                 key: handle for key, handle in handles.items() if key in alive or key[0] in (Func, Location)
@@ -310,7 +312,7 @@ def _message(primitive: Primitive, given: list[Any], values: Mapping[str, Any], 
     """The rule, the place, the witness and the remedy."""
     flat = [each for value in values.values() for each in (value if isinstance(value, list | tuple) else [value])]
     subjects = [each for each in flat if isinstance(each, For | Block)][:3]
-    leaves = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
+    leaves: list[Stmt] = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
     if isinstance(refusal.witness, Conflict):
         leaves = list(dict.fromkeys(access.stmt for access in (refusal.witness.first, refusal.witness.second)))
     shown = ", ".join("..." if callable(each) else reprlib.repr(each) for each in given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -36,6 +36,8 @@ class Scheduled:
 
     func: Func
     report: tuple[str, ...] = ()
+    trace: Any = field(default=None, compare=False, repr=False)
+    """The steps that the rules took, where they were taken in this process."""
 
 
 @dataclass(frozen=True)

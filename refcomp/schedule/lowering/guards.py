@@ -97,7 +97,7 @@ class _Guard:
         return tuple(part for part in parts if self.written.isdisjoint(load.buffer for load in find(part, Load)))
 
     def tests(self, stmt: Stmt, loops: Sequence[For], facts: tuple[Expr, ...]) -> list[tuple[Buffer, Expr]]:
-        found = {}
+        found: dict[tuple[Buffer, Expr], None] = {}
         for buffer, inside, path in _checks(stmt) if self.doubtful else ():
             if buffer in self.doubtful:
                 test = all_of(part for part in conjuncts(inside) if not prove(part, loops, facts + path))

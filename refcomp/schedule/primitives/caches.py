@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +22,7 @@ from refcomp.schedule.primitives.regions import Region
 from refcomp.spec.access import Access, accesses, reads_memory, window
 from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, written
-from refcomp.spec.node import Node, find, rewrite
+from refcomp.spec.node import Node, rewrite, walk
 
 Indices = tuple[Expr, ...]
 
@@ -37,8 +37,8 @@ class _Cache:
     axes: tuple[Axis, ...]
     outside: Indices
     inside: Indices
-    place: Callable[[Indices], Indices] = tuple
-    """Where in the cache an access goes."""
+    by_axes: bool = False
+    """Whether `axes` are those of the block that uses the cache, and not the buffer's own."""
 
     def copy(self, back: bool) -> Block:
         source, target = self.buffer[self.outside], self.cache[self.inside]
@@ -53,7 +53,7 @@ class _Cache:
                 isinstance(node, Load) or (isinstance(node, Tile) and tiles) or (isinstance(node, Store) and writes)
             )
             if wanted and node.buffer == self.buffer:  # type: ignore[attr-defined]
-                return node.but(buffer=self.cache, indices=self.place(node.indices))  # type: ignore[attr-defined]
+                return node.but(buffer=self.cache, indices=self.inside if self.by_axes else node.indices)  # type: ignore[attr-defined]
             return None
 
         for name in blocks:
@@ -84,7 +84,7 @@ def _uses(func: Func, buffer: Buffer) -> list[Access]:
 def _regions(namer: edit.Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
     """The parts of the copy's axes that may serve some accesses within `depth` loops: a box, then the loops of one."""
     values = [(access, access.indices) for access in found]
-    if cache.place is not tuple:
+    if cache.by_axes:
         values = [(found[-1], in_loops(found[-1], [axis.var for axis in cache.axes]))]
     inner = [loop for access in found for loop in access.loops[depth:]]
     yield regions.boxed(namer, regions.axis_window(cache.axes, values, inner))
@@ -180,7 +180,7 @@ def cache_read(
 ) -> Edit:
     """Copy what a block reads of a buffer into a new one, and read that. Returns the block that copies.
 
-    `consumer_blocks` use the copy. By default they are all the buffer's readers or, where that cannot be, `block` alone.
+    `consumer_blocks` use the copy. By default they are all the buffer's readers or, failing that, `block` alone.
     """
     buffer, namer = pick(block, read_buffer_index, False), edit.Namer(func)
     cache = _plain_cache(namer, buffer, storage_scope)
@@ -209,7 +209,7 @@ def cache_write(
 
 @primitive(needs=[moves.safe_accesses])
 def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
-    """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copying blocks."""
+    """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copies."""
     buffer, namer = pick(block, pick(block, read_buffer_index, False).name, True), edit.Namer(func)
     cache, top = _plain_cache(namer, buffer, storage_scope), [*edit.own_loops(func, block), block][0]
     around, found = edit.loops_around(func, top), _within(_uses(func, buffer), [block.name])
@@ -233,7 +233,7 @@ def one_access(found: Single, buffer: Buffer) -> str | None:
 
 
 def _nodes(block: Block, buffer: Buffer) -> list[Load | Store]:
-    return [node for node in [*find(block, Load), *find(block, Store)] if node.buffer == buffer]
+    return [node for node in walk(block) if isinstance(node, Load | Store) and node.buffer == buffer]
 
 
 def _reindexed(
@@ -249,7 +249,7 @@ def _reindexed(
     name = f"{buffer.name}_{scope or 'reindex'}"
     shape = mapped_shape(inside, box_loops(axes))
     new = Buffer(namer.name(name), shape, buffer.dtype, scope_named(scope or buffer.scope))
-    cache = _Cache(namer.block(name), buffer, new, axes, outside, inside, lambda _: inside)
+    cache = _Cache(namer.block(name), buffer, new, axes, outside, inside, by_axes=True)
     if not writes:
         return _read_through(func, namer, cache, [block.name])
     moves.pure_block(found)

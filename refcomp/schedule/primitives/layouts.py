@@ -38,7 +38,7 @@ from refcomp.spec.ir import Axis, Block, Call, For, Func, Store
 
 
 def _probe(indices: Sequence[Expr], loops: Sequence[For]) -> Access:
-    store = Store(Buffer("new", (ONE,) * len(indices), INDEX), tuple(indices), ZERO)
+    store = Store(Buffer("the new element ", (ONE,) * len(indices), INDEX), tuple(indices), ZERO)
     return accesses(store, loops)[0]
 
 
@@ -81,7 +81,7 @@ def invertible_map(axes: Sequence[Axis], index_map: IndexMap) -> str | None:
     own = [axis.var for axis in axes]
     again = _undo(axes, index_map, index_map(own))[0]
     point = counterexample(all_of(op("eq", var, value) for var, value in zip(own, again, strict=True)), box_loops(axes))
-    return point and f"{point.describe(own)} cannot be recovered from its image."
+    return f"{point.describe(own)} cannot be recovered from its image." if point else None
 
 
 def _undo(axes: Sequence[Axis], index_map: IndexMap, image: Sequence[Expr]) -> tuple[list[Expr], Expr]:
@@ -132,9 +132,9 @@ def transform_layout(
 def plain_bindings(found: Single) -> str | None:
     """Each axis is one of the block's own loops, whole, and the guard can be said of the axes."""
     block, loops = found.block, own_nest(found)
-    extents = {loop.var: loop.extent for loop in loops}
+    extents: dict[Expr, Expr] = {loop.var: loop.extent for loop in loops}
     for axis in block.axes:
-        if extents.pop(axis.value, ONE if axis.value == ZERO else None) != axis.extent:  # type: ignore[arg-type]
+        if extents.pop(axis.value, ONE if axis.value == ZERO else None) != axis.extent:
             return f"The axis {axis.var.name} is {axis.value}, not a loop of extent {axis.extent}."
     if extents or substitute(regions.guard_in_axes(block), block.bindings) != block.guard:
         return f'A loop or the guard of block "{block.name}" is not tied to its axes.'

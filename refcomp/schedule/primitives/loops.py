@@ -191,7 +191,8 @@ def loop_partition(func: Func, loop: For, factors: list[int | None], preserve_un
     rest = Simplifier({}).simplify(loop.extent - total)
     extents = [rest if factor is None else Const(factor) for factor in factors]
     extents += [rest] if None not in factors and rest != ZERO else []
-    namer, parts, renamed = edit.Namer(func), [], {}
+    namer, parts = edit.Namer(func), []
+    renamed: dict[str, str] = {}
     start: Expr = ZERO
     for at, extent in enumerate(extents):
         var = namer.var(f"{loop.var.name}{at}")
@@ -237,7 +238,7 @@ def merge(func: Func, *loops: For) -> Edit:
     _distinct(loops, 2)
     paths = [edit.path_to(func, loop) for loop in loops]
     depth = next((at for at, level in enumerate(zip(*paths, strict=False)) if len(set(map(id, level))) > 1), 0)
-    siblings = (paths[0][depth - 1] if depth else func).body  # type: ignore[attr-defined]
+    siblings = ir.inner(paths[0][depth - 1] if depth else func)
     chains = [path[depth:] if all(isinstance(x, For) for x in path[depth:]) else [] for path in paths]
     matching_nests(chains if len({id(chain[0]) for chain in chains if chain}) == len(chains) else [[]], siblings)
     nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))  # type: ignore[misc]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from refcomp.analysis import dataflow
 from refcomp.analysis.definitions import Single
 from refcomp.analysis.faults import describe
-from refcomp.schedule.primitive import Refusal, condition
+from refcomp.schedule.primitive import condition
 from refcomp.schedule.primitives.loops import rounds
 from refcomp.spec.access import Access, update_of
 from refcomp.spec.ir import Block, Func
@@ -69,7 +69,15 @@ def safe_accesses(func: Func, found: Sequence[Access]) -> str | None:
     return dataflow.faulty(func, found)
 
 
-MOVE = (one_store, pure_block, unchanged_inputs, ready_values, same_results, safe_accesses)
+@condition("terms in the same order", "Move the block before reordering its reduce loops or its axes.")
+def ordered_terms(old: Single, new: Single) -> str | None:
+    """The terms of a reduction keep their order, unless it is a sum, a product, a minimum, a maximum or the like."""
+    if update_of(old.store) or not old.reduce or (old.in_order and new.in_order):
+        return None
+    return f"The new loops would change the order of the terms in {old.store}."
+
+
+MOVE = (one_store, pure_block, unchanged_inputs, ready_values, same_results, safe_accesses, ordered_terms)
 
 
 def scope_depth(producer: Single, others: Sequence[Access] = ()) -> int:
@@ -101,9 +109,5 @@ def check_move(old: Single, after: Func, block: Block, moved: Sequence[Access] |
     unchanged_inputs([(old.func, moved), (after, inputs)], depth)
     if not is_output and dataflow.unmatched(new.write, old.write, depth):
         safe_accesses(after, [*new.inputs, new.write])
-    if (old.in_order and new.in_order) or not old.reduce:
-        return False
-    if update_of(old.store) is None:
-        witness = f'The terms of block "{block.name}" would change order, and its update is not a sum or the like.'
-        raise Refusal(witness, pure_block.remedy, pure_block.name, pure_block.wants)
-    return rounds(old.write)
+    ordered_terms(old, new)
+    return bool(old.reduce) and rounds(old.write) and not (old.in_order and new.in_order)

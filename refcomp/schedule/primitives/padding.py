@@ -120,9 +120,10 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
 def _padded_copy(found: Single, namer: edit.Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
     """The element that stands in for an operand, and the block that copies it in, or for the result out."""
     own = {axis.var: axis for axis in found.block.axes}
-    used = [var for var in dict.fromkeys(load.indices) if var in own]
+    used = [var for var in dict.fromkeys(load.indices) if isinstance(var, Var) and var in own]
     shape = tuple(
-        padded[at].extent if at in own else size for at, size in zip(load.indices, load.buffer.shape, strict=True)
+        padded[at].extent if isinstance(at, Var) and at in own else size
+        for at, size in zip(load.indices, load.buffer.shape, strict=True)
     )
     buffer = load.buffer.but(name=namer.name(f"{load.buffer.name}_pad"), shape=shape, layout=Layout())
     is_result = load.buffer == found.store.buffer

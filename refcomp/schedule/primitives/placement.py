@@ -114,7 +114,7 @@ def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units
         for load in loads
         if load.buffer == write.buffer and all(map(write.is_static, write.indices))
     ]
-    sides = {axis: (ZERO, axis.extent) for axis in block.axes}
+    sides = dict(zip(block.axes, regions.whole(block.axes), strict=True))
     seen: set[Axis] = set()
     for write, values in guesses:
         box = regions.axis_window(list(values), [(write, list(values.values()))], inner)

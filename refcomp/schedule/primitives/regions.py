@@ -24,7 +24,7 @@ class Region:
     conditions: Sequence[Expr] = ()
 
     def around(self, block: Block, outer: Sequence[For]) -> Body:
-        """The block within the loops, guarded to stay within its axes. The block's own guard is in terms of its axes."""
+        """The block within the loops, guarded to stay within its axes. Its own guard is given in terms of its axes."""
         axes = tuple(axis.but(value=value) for axis, value in zip(block.axes, self.values, strict=True))
         limits = [all_of([axis.value >= 0, axis.value < axis.extent]) for axis in axes]
         own = substitute(block.guard, {axis.var: axis.value for axis in axes})
@@ -37,7 +37,7 @@ def guard_in_axes(block: Block) -> Expr:
     """The parts of a block's guard that can be said of its axes, and so can move with it."""
     names = {axis.value: axis.var for axis in block.axes if isinstance(axis.value, Var) and axis.value.bound is None}
     parts = [part for part in conjuncts(block.guard) if all(v in names or v.bound is not None for v in variables(part))]
-    return substitute(all_of(parts), names)  # type: ignore[arg-type]
+    return substitute(all_of(parts), names)
 
 
 def boxed(namer: edit.Namer, box: Window, keep_units: bool = True) -> Region:

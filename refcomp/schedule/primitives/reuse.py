@@ -23,7 +23,7 @@ from refcomp.spec.node import Node, find, map_children
 
 
 def _overlaps(found: Single) -> list[tuple[int, int, Expr]]:
-    """For each axis along which a shared loop slides a window: that loop's depth, the axis, and a test for what is new."""
+    """For each axis along which a shared loop slides a window: the loop's depth, the axis, and what is new."""
     write, depth = found.write, common_depth([found.write, *found.readers])
     rules, slides = write.simplifier, []
     for axis, (origin, extent) in enumerate(window([write], {loop.var for loop in write.loops[depth:]})):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 from refcomp.analysis.solver import prove
 from refcomp.schedule import edit
@@ -26,7 +25,7 @@ def _wrap(func: Func, target: Stmt, name: str) -> tuple[Func, Block]:
 
 
 def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For) -> tuple[list[Axis], dict[Var, Expr]]:
-    """An axis for the part of each of a block's axes that the outer loops move, and the old axes' values with those."""
+    """An axis for the part of each of a block's axes that the outer loops move, and the old axes' new values."""
     inner = [stmt for stmt in statements(loop) if isinstance(stmt, For)]
     rules, moving = Simplifier(ranges_of([*outer, *inner]), keep_units=True), {each.var for each in inner}
     axes, values = [], {}
@@ -86,19 +85,19 @@ def _blockized(func: Func, loop: For) -> tuple[Func, Block]:
 @condition("blocks that stand side by side", "Give blocks whose nests follow one another in one body.")
 def adjacent_blocks(func: Func, blocks: Sequence[Block]) -> str | None:
     """The blocks are all that some consecutive statements of one body hold."""
-    _, held = _span(func, blocks)
+    held = _span(func, blocks)
     others = [each.name for each in edit.children_of(Block("", (), held)) if each not in blocks]
     return f'Block "{others[0]}" stands among them.' if others else None
 
 
-def _span(func: Func, blocks: Sequence[Block]) -> tuple[Stmt | Func, Body]:
-    """The innermost statement that holds some blocks, and the part of its body from the first to the last of them."""
+def _span(func: Func, blocks: Sequence[Block]) -> Body:
+    """The statements from the first to the last of some blocks, in the innermost body that holds them all."""
     paths = [[func, *edit.path_to(func, block)] for block in blocks]
     depth = next((at for at, level in enumerate(zip(*paths, strict=False)) if len(set(map(id, level))) > 1), 0)
     depth = depth or min(map(len, paths)) - 1
     body = getattr(paths[0][depth - 1], "body", ())
     held = [at for at, stmt in enumerate(body) if any(path[depth] is stmt for path in paths)]
-    return paths[0][depth - 1], body[min(held) : max(held) + 1] if held else ()
+    return body[min(held) : max(held) + 1] if held else ()
 
 
 @primitive(needs=[block_inside, early_init, adjacent_blocks])
@@ -106,7 +105,7 @@ def blockize(func: Func, target: For | list[Block], preserve_unit_iters: bool = 
     """Put a loop, or the nests of some blocks, within a new block such as "C_o". A reduction's init moves to that."""
     if isinstance(target, For):
         return Edit(*_blockized(func, target))
-    if not target or not (held := _span(func, target)[1]):
+    if not target or not (held := _span(func, target)):
         raise Refusal("There are no blocks to put together.", adjacent_blocks.remedy)
     adjacent_blocks(func, target)
     block = Block(edit.Namer(func).block("outer_" + "_".join(each.name for each in target)), (), held)
@@ -154,5 +153,9 @@ def tensorize(
     if isinstance(block_or_loop, Block):
         return _tensorized(func, block_or_loop, tensor_intrin)
     name = "_".join(block.name for block in edit.children_of(block_or_loop)) or block_or_loop.var.name
-    ways = [partial(_blockized, func, block_or_loop), partial(_wrap, func, block_or_loop, name)]
-    return first_accepted(lambda way=way: _tensorized(*way(), tensor_intrin) for way in ways)  # type: ignore[misc]
+    return first_accepted(
+        [
+            lambda: _tensorized(*_blockized(func, block_or_loop), tensor_intrin),
+            lambda: _tensorized(*_wrap(func, block_or_loop, name), tensor_intrin),  # for an instruction with an init
+        ]
+    )
