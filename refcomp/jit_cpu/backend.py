@@ -39,7 +39,9 @@ class CpuBackend:
         return parse_target(spelling)
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
-        return Scheduled(func, ("serial loops, as written",))
+        from refcomp.jit_cpu.rules import schedule
+
+        return schedule(func, _cpu(target), options)
 
     def passes(self, target: Target) -> Sequence[Pass]:
         from refcomp.schedule import lowering

@@ -1,0 +1,142 @@
+"""Rough cycle counts for a core that loads two vectors and does two operations a cycle; and the tile they favour."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from refcomp.jit_cpu.target import CpuTarget
+from refcomp.schedule.patterns import Stage, contraction, most
+from refcomp.spec import elementary
+from refcomp.spec.backend import Options
+from refcomp.spec.dtypes import INDEX
+from refcomp.spec.expr import Const, Load, Op, variables
+from refcomp.spec.ir import For, Store
+from refcomp.spec.node import find
+
+LATENCY = 4.5
+"""The cycles until an accumulator can be updated again, and a little more, because no core keeps to the least."""
+TYPICAL_SIZE = 1024
+"""What a size parameter is taken to be, unless its bound is lower."""
+
+
+def count(*loops: For) -> int:
+    """How many iterations to plan for."""
+    return math.prod(most(loop) if isinstance(loop.extent, Const) else min(most(loop), TYPICAL_SIZE) for loop in loops)
+
+
+def moving(access: Load | Store, loops: Iterable[For]) -> list[For]:
+    """Those of some loops on which an access's place depends."""
+    used = variables(access.indices)
+    return [loop for loop in loops if loop.var in used]
+
+
+def lanes(stage: Stage, target: CpuTarget) -> int:
+    """How many iterations of a stage fit in a vector."""
+    return target.lanes(access.buffer.dtype for access in (stage.store, *stage.loads))
+
+
+def price(stage: Stage, access: Load | Store, loop: For, target: CpuTarget) -> float:
+    """How many plain vector loads or stores an access is worth, if `loop` is the vector loop."""
+    stride = stage.stride(access, loop)
+    if stride in (0, 1):
+        return 1
+    if isinstance(access, Load):
+        return 1.5 * (abs(stride) if stride is not None and -1 <= stride <= 4 else lanes(stage, target))
+    return 3 * lanes(stage, target)
+
+
+def operations(stage: Stage) -> int:
+    """About how many instructions a stage's arithmetic takes."""
+    names = [node.name for node in find(stage.store.value, Op) if node.dtype is not INDEX]
+    return sum(20 if name in elementary.NAMES else 1 for name in names)
+
+
+def row_cycles(stage: Stage, row: Sequence[For], target: CpuTarget) -> float:
+    """The time of a reduction whose last loops make the vector loop, with a partial result in each lane."""
+    last, width = max(reversed(row), key=lambda loop: most(loop) > 1), lanes(stage, target)
+    step = max(sum(price(stage, load, last, target) for load in stage.loads), operations(stage), 2) / 2
+    vectors = count(*stage.reduce[: -len(row)]) * math.ceil(count(*row) / width)
+    return count(*stage.spatial) * (vectors * step + 2 * width)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A register tile: `width` iterations of the vector loop `across`, for each of `height` iterations of `down`.
+
+    `shared` is an operand that is read in vectors, each of which many outputs use. It may be `packed` into panels.
+    """
+
+    cycles: float
+    across: For
+    width: int
+    down: For | None
+    height: int
+    shared: Load | None
+    packed: bool
+
+    def __str__(self) -> str:
+        rows = f"{self.height} of {self.down.var.name} by " if self.down else ""
+        packed = f", {self.shared.buffer.name} packed" if self.shared is not None and self.packed else ""
+        return f"tiles of {rows}{self.width} of {self.across.var.name}{packed}"
+
+
+def best_tiling(stage: Stage, target: CpuTarget, options: Options) -> Tiling | None:
+    """The quickest register tile for a reduction, or None if it has a single output. Later loops win ties."""
+    loops = [loop for loop in reversed(stage.spatial) if most(loop) > 1]
+    found = (tiling for across in loops for tiling in _tilings(stage, across, loops, target, options))
+    return min(found, key=lambda tiling: tiling.cycles, default=None)
+
+
+def _packing(stage: Stage, load: Load, across: For, target: CpuTarget, options: Options) -> float | None:
+    """The cycles that packing an operand takes in each call, or None where it cannot be done or would not repay."""
+    places = [index for index in load.indices if across.var in variables(index)]
+    if places != [across.var] or len(variables(load)) > len(load.indices):
+        return None
+    elements, scattered = count(*moving(load, stage.loops)), stage.stride(load, across) != 1
+    if not scattered and elements * load.dtype.bytes <= target.l1_bytes:
+        return None
+    if load.buffer.name in options.constants:
+        return 0
+    reuse = count(*stage.loops) / max(elements, 1)
+    cycles = elements / lanes(stage, target) * (price(stage, load, across, target) / 2 + 1)
+    return cycles if reuse > (4 if scattered else 12) else None
+
+
+def _pieces(total: int, size: int) -> list[tuple[int, int]]:
+    """How many tiles of each size cover `total`."""
+    return [(times, part) for times, part in ((total // size, size), (1, total % size)) if times and part]
+
+
+def _tilings(stage: Stage, across: For, loops: list[For], target: CpuTarget, options: Options) -> Iterator[Tiling]:
+    width, steps = lanes(stage, target), count(*stage.reduce)
+    vectors = [load for load in stage.loads if moving(load, [across])]
+    shared = min(vectors, key=lambda load: count(*moving(load, loops)), default=None)
+    packing = None if shared is None else _packing(stage, shared, across, target, options)
+    prices = {load: price(stage, load, across, target) for load in stage.loads}
+    if shared is not None and packing is not None:
+        prices[shared] = 1
+    work = 1 if contraction(stage) else operations(stage)
+    finish = price(stage, stage.store, across, target)
+    for down in [None, *(loop for loop in loops if loop is not across)]:
+        tall = [load for load in stage.loads if down and moving(load, [down])]
+        repeats = count(*(loop for loop in loops if loop is not across and loop is not down))
+        rows, columns = count(down) if down else 1, math.ceil(count(across) / width)
+
+        def cycles(height: int, across_tile: int, tall: list[Load] = tall) -> float:
+            loads = sum(
+                each * (height if load in tall else 1) * (across_tile if load in vectors else 1)
+                for load, each in prices.items()
+            )
+            updates = height * across_tile
+            return steps * (max(LATENCY, updates * work / 2, loads / 2) + loads / 16) + updates * finish + 10
+
+        held = sum(load not in tall for load in vectors) if down else 0
+        for height, wide in product(range(2, min(rows, 12) + 1) if down else [1], range(1, min(columns, 8) + 1)):
+            if (height + held) * wide + 1 + (options.strict or not target.has_fma) <= target.registers:
+                tiles = list(product(_pieces(rows, height), _pieces(columns, wide)))
+                total = sum(some * more * cycles(high, broad) for (some, high), (more, broad) in tiles)
+                total = total * repeats * 1.01 ** len(tiles) + (packing or 0)
+                yield Tiling(total, across, min(wide * width, most(across)), down, height, shared, packing is not None)

@@ -1,0 +1,204 @@
+"""The CPU's default rules: which one each workload takes, and that the kernel is right on every kind of CPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import refcomp
+from refcomp import te
+from refcomp.driver.compiler import Compiler
+from refcomp.jit_cpu import native
+from refcomp.jit_cpu.backend import BACKEND
+from refcomp.jit_cpu.emitter import emit
+from refcomp.jit_cpu.target import CpuTarget, host
+from refcomp.spec import ops
+from refcomp.spec.backend import Plan, Slot, Step
+from refcomp.spec.ir import For, LoopKind, statements
+
+NARROW = "llvm -mcpu=x86-64" if host().is_x86 else "cpu"
+AVX512 = CpuTarget(
+    "cpu", frozenset({"avx", "avx2", "fma", "avx512f", "avx512bw"}), "x86_64-unknown-linux-gnu", "x86-64"
+)
+NEON = CpuTarget("cpu", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
+
+
+def einsum(equation):
+    return (lambda *xs: ops.einsum(equation, xs)), (lambda *xs: np.einsum(equation, *xs))
+
+
+def windows(x, kernel, stride, pad, fill=0.0):
+    """(n, h, w, c, *kernel) views of an NHWC array."""
+    x = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)], constant_values=fill)
+    return sliding_window_view(x, kernel, axis=(1, 2))[:, ::stride, ::stride]
+
+
+def conv(stride=1, pad=0, groups=1):
+    def reference(x, w):
+        views = windows(x, w.shape[:2], stride, pad)
+        views = views.reshape(*views.shape[:3], groups, -1, *w.shape[:2])
+        y = np.einsum("nhwgcrs,rscgo->nhwgo", views, w.reshape(*w.shape[:3], groups, -1))
+        return y.reshape(*y.shape[:3], -1)
+
+    return (lambda x, w: ops.conv(x, w, [stride] * 2, [(pad, pad)] * 2, groups=groups)), reference
+
+
+def nchw_conv(x, w):
+    c, r, s = (te.reduce_axis((0, n), name) for n, name in zip(w.shape[1:], "crs", strict=True))
+    shape = (x.shape[0], w.shape[0], x.shape[2] - w.shape[2] + 1, x.shape[3] - w.shape[3] + 1)
+    return te.compute(shape, lambda n, o, i, j: te.sum(x[n, c, i + r, j + s] * w[o, c, r, s], [c, r, s]), "conv")
+
+
+def matmul(a, b):
+    k = te.reduce_axis((0, a.shape[1]), "k")
+    return te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, k] * b[k, j], k), "C")
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def layer_norm(x, scale):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale
+
+
+NCHW = nchw_conv, lambda x, w: np.einsum("nchwrs,ocrs->nohw", sliding_window_view(x, w.shape[2:], axis=(2, 3)), w)
+DENSE = (lambda a, b, c: ops.maximum(a @ b + c, 0.0)), (lambda a, b, c: np.maximum(a @ b + c, 0))
+POOL = (
+    (lambda x: ops.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2)),
+    lambda x: windows(x, (3, 3), 2, 1, -np.inf).max((4, 5)),
+)
+WORKLOADS = {
+    "ragged matmul": ("contraction", matmul, np.matmul, (29, 131), (131, 83)),
+    "dense layer": ("contraction", *DENSE, (14, 20), (20, 37), (37,)),
+    "transposed left": ("contraction", *einsum("ki,kj->ij"), (17, 25), (17, 40)),
+    "transposed right": ("contraction", *einsum("ik,jk->ij"), (50, 12), (35, 12)),
+    "batched": ("contraction", *einsum("bik,bjk->bij"), (9, 20, 7), (9, 21, 7)),
+    "gram": ("contraction", lambda a: ops.einsum("ik,jk->ij", [a, a]), lambda a: a @ a.T, (41, 9)),
+    "three columns": ("contraction", matmul, np.matmul, (70, 5), (5, 3)),
+    "vector by matrix": ("contraction", matmul, np.matmul, (1, 33), (33, 150)),
+    "matrix by vector": ("rows", *einsum("ik,k->i"), (21, 150), (150,)),
+    "strided conv": ("contraction", *conv(2, 1), (2, 9, 13, 5), (3, 3, 5, 20)),
+    "grouped conv": ("contraction", *conv(1, 1, 3), (1, 5, 7, 6), (3, 3, 2, 24)),
+    "ragged groups": ("contraction", *conv(1, 0, 2), (1, 3, 12, 4), (1, 2, 2, 86)),
+    "depthwise conv": ("contraction", *conv(1, 1, 19), (1, 6, 7, 19), (3, 3, 1, 19)),
+    "NCHW conv": ("contraction", *NCHW, (1, 3, 6, 21), (7, 3, 3, 3)),
+    "narrow NCHW conv": ("contraction", *NCHW, (1, 12, 9, 5), (32, 12, 3, 3)),
+    "one-channel conv": ("contraction", *NCHW, (2, 1, 4, 20), (1, 1, 3, 1)),
+    "max pool": ("window", *POOL, (1, 9, 11, 12)),
+    "column sums": ("window", lambda x: ops.reduce_sum(x, 0), lambda x: x.sum(0), (13, 45)),
+    "whole sum": ("rows", ops.reduce_sum, np.sum, (37, 61)),
+    "softmax": ("rows", ops.softmax, softmax, (2, 5, 77)),
+    "layer norm": ("rows", ops.layer_norm, layer_norm, (6, 600), (600,)),
+    "chain": ("elementwise", lambda x, y: ops.tanh(x * y) + x, lambda x, y: np.tanh(x * y) + x, (7, 11, 3), (7, 11, 3)),
+    "transpose": ("elementwise", lambda x: ops.transpose(x, (1, 0)), np.transpose, (101, 93)),
+}  # fmt: skip
+every_workload = pytest.mark.parametrize("name", WORKLOADS)
+
+
+def program(compute, *shapes, dtype="float32"):
+    inputs = [te.placeholder(shape, dtype, f"x{at}") for at, shape in enumerate(shapes)]
+    return te.create_prim_func([*inputs, compute(*inputs)])
+
+
+def random(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def workload(name):
+    """The rule that it should take, its func, its inputs, and NumPy's answer in float64."""
+    rule, compute, reference, *shapes = WORKLOADS[name]
+    arrays = random(*shapes)
+    return rule, program(compute, *shapes), arrays, reference(*(array.astype(np.float64) for array in arrays))
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * max(np.abs(want).max(initial=0), 1))
+
+
+def kinds(func):
+    return {stmt.kind for stmt in statements(func) if isinstance(stmt, For)}
+
+
+def taken(report):
+    return {line.split(": ")[-2] for line in str(report).splitlines() if "declined" not in line and ": " in line}
+
+
+@every_workload
+def test_a_workload_takes_its_rule_and_every_step_replays(name):
+    rule, func, arrays, want = workload(name)
+    kernel = refcomp.build(func, "cpu", check=True)
+    assert rule in taken(kernel.report) and LoopKind.VECTOR in kinds(kernel.program)
+    assert_close(kernel(*arrays), want)
+
+
+@every_workload
+def test_strict_keeps_the_bits_at_another_vector_width(name):
+    _, func, arrays, _ = workload(name)
+    want = refcomp.build(func, "interp")(*arrays)
+    for target, threads in ((NARROW, 1), ("cpu", 3)):
+        assert refcomp.build(func, target, threads, strict=True)(*arrays).tobytes() == want.tobytes()
+
+
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=["avx512", "neon"])
+@pytest.mark.parametrize("name", ["ragged matmul", "strided conv", "depthwise conv", "softmax", "transpose"])
+def test_schedules_for_other_cpus_compile_for_them_and_are_right_here(name, target):
+    rule, func, arrays, want = workload(name)
+    lowered = Compiler(BACKEND, target).lower(func)
+    buffers = len(lowered.func.params) + len(lowered.func.scratch)
+    plan = Plan((Step(lowered.func, tuple(Slot("argument", at) for at in range(buffers))),))
+    assembly = native.compile_object(emit(plan, target, False), target, assembly=True).decode()
+    assert rule in taken("\n".join(lowered.report)) and ("zmm" if target is AVX512 else ".4s") in assembly
+    assert_close(refcomp.build(lowered.func, "cpu")(*arrays), want)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_matmul_kernel_serves_every_row_count(strict):
+    kernel = refcomp.build(program(matmul, (te.var("n", bound=70), 150), (150, 75)), "cpu", 2, strict=strict)
+    a, b = random((70, 150), (150, 75))
+    whole = kernel(a, b)
+    assert_close(whole, a.astype(np.float64) @ b)
+    for rows in range(71):
+        out = np.full((71, 75), 7, np.float32)
+        kernel(a[:rows], b, out[:rows])
+        assert (out[:rows] == whole[:rows]).all() and (out[rows:] == 7).all()
+
+
+@pytest.mark.parametrize("name", ["ragged matmul", "transposed right", "softmax", "column sums", "transpose"])
+def test_every_extent_may_be_a_size_parameter(name):
+    rule, compute, reference, *shapes = WORKLOADS[name]
+    sizes = {n: te.var(f"n{n}", bound=512) for shape in shapes for n in shape}
+    kernel = refcomp.build(program(compute, *([sizes[n] for n in shape] for shape in shapes)), "cpu", 2)
+    assert rule in taken(kernel.report) and LoopKind.VECTOR in kinds(kernel.program)
+    for shrink in (1, 3, 1000):
+        arrays = random(*([-(-n // shrink) for n in shape] for shape in shapes))
+        assert_close(kernel(*arrays), reference(*(array.astype(np.float64) for array in arrays)))
+
+
+@pytest.mark.parametrize("shapes", [[(100, 70), (70, 300)], [(13, 40), (40, 500)], [(9, 30, 200), (9, 200, 50)]])
+def test_packed_blocks_are_shared_among_threads(shapes):
+    small_caches = replace(host(), l1_bytes=1 << 10, l2_bytes=16 << 10)
+    lowered = Compiler(BACKEND, small_caches).lower(program(ops.matmul, *shapes))
+    assert "x1 packed" in lowered.report[-1] and LoopKind.PARALLEL in kinds(lowered.func)
+    a, b = random(*shapes)
+    one, three = (refcomp.build(lowered.func, "cpu", threads)(a, b) for threads in (1, 3))
+    assert_close(one, a.astype(np.float64) @ b)
+    assert one.tobytes() == three.tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "wide"), [("int8", "int32"), ("float16", "float32"), ("float64", "float64")])
+def test_other_dtypes_are_tiled_too(dtype, wide):
+    shapes = (15, 40), (40, 27)
+    kernel = refcomp.build(program(lambda a, b: ops.matmul(a, b, wide), *shapes, dtype=dtype), "cpu")
+    a, b = (np.rint(array * 30).astype(dtype) for array in random(*shapes))
+    assert "contraction" in taken(kernel.report) and (kernel(a, b) == a.astype(wide) @ b.astype(wide)).all()
+
+
+def test_a_tiny_func_is_left_alone():
+    kernel = refcomp.build(program(matmul, (2, 3), (3, 4)), "cpu")
+    a, b = random((2, 3), (3, 4))
+    assert kinds(kernel.program) == {LoopKind.SERIAL}
+    assert_close(kernel(a, b), a @ b)
