@@ -48,8 +48,8 @@ def stop(
 
 def _stages(x: Any, target: str | None, strict: bool) -> Iterator[Stage]:
     func, trace = _func(x), getattr(x, "trace", None)
-    yield Stage("as written", func if trace is None else trace.start)
     compiler = Compiler.create(target or "interp", strict=strict)
+    yield Stage("as written", func if trace is None else trace.start)
     if trace is None and compiler.target.name != "interp":
         scheduled = compiler.apply_rules(func)
         if (trace := getattr(scheduled, "trace", None)) is None and scheduled.func != func:
@@ -60,9 +60,22 @@ def _stages(x: Any, target: str | None, strict: bool) -> Iterator[Stage]:
         yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
 
 
+def _shown(x: Any, target: str | None, strict: bool) -> list[Stage]:
+    """The stages. If compiling fails, a last one says why, since those before it help to explain that."""
+    stages: list[Stage] = []
+    try:
+        for stage in _stages(x, target, strict):
+            stages.append(stage)
+    except Error as error:
+        if not stages:
+            raise
+        stages.append(Stage(f"{type(error).__name__}: {error}", stages[-1].func))
+    return stages
+
+
 def diffs(x: Any, target: str | None = None, strict: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
-    return list(view.coloured(list(_stages(x, target, strict))))
+    return list(view.coloured(_shown(x, target, strict)))
 
 
 def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping[str, int] | None = None) -> str:
@@ -71,7 +84,7 @@ def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping
     if unknown := [name for name in sizes or {} if name not in known]:
         raise Error(f"there is no size {unknown[0]}; this program's sizes are {', '.join(known) or 'none'}")
     given = solve_sizes([], [], [known[name] for name in sizes or {}], sizes)
-    return view.page(list(_stages(x, target, strict)), given)
+    return view.page(_shown(x, target, strict), given)
 
 
 def notebook(x: Any, target: str | None = None, strict: bool = False) -> str:

@@ -96,8 +96,12 @@ def test_a_difference_comes_with_an_input_that_shows_it(name):
         arrays = {name: array.copy() for name, array in witness.inputs.items()}
         refcomp.build(program, "interp")(**arrays)
         seen.append(arrays[witness.buffer][witness.index])
-    assert seen[0] != seen[1]
-    assert tuple(seen) == witness.values or "with all floats as float64" in verdict.how
+    assert seen[0] != seen[1] and tuple(seen) == witness.values
+
+
+def test_a_difference_too_small_for_the_floats():
+    tiny = each("A[i] * B[i] + A[0]"), each("T.fma(A[i], B[i], A[0]) + T.Select(i == 7, 1e-30, 0.0)")
+    assert refcomp.verify(*tiny).witness.index == (7,)
 
 
 def test_the_first_differing_element_is_named():

@@ -10,7 +10,7 @@ from refcomp.spec.dtypes import BOOL, F16, F32, I8, I32
 from refcomp.spec.expr import ONE, TRUE, ZERO, Buffer, Const, Layout, Load, Op, Var, cast
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.limits import MAX_DEPTH, MAX_INDENT
-from refcomp.spec.validity import RULES, Broken, validate
+from refcomp.spec.validity import Broken, validate
 
 FOUR = Const(4)
 A, N = Buffer("A", (FOUR,), F32), Buffer("N", (FOUR,), I32)
@@ -133,7 +133,7 @@ BREAKS = {
 }
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", BREAKS)
 def test_rule(rule):
     for broken in BREAKS[rule]:
         with pytest.raises(Broken) as caught:
@@ -156,5 +156,8 @@ def test_the_valid_neighbours_pass():
 
 
 def test_the_manual_lists_the_rules():
-    manual = (Path(__file__).parents[1] / "docs/text.md").read_text()
-    assert dict(re.findall(r"^\| `(\w+\.\d)` \| (.*) \|$", manual, re.MULTILINE)) == RULES
+    root = Path(__file__).parents[1]
+    listed = re.findall(r"^\| `(\w+\.\d)` \|", (root / "docs/semantics.md").read_text(), re.MULTILINE)
+    assert (
+        set(listed) == set(BREAKS) == set(re.findall(r'"(\w+\.\d)"', (root / "refcomp/spec/validity.py").read_text()))
+    )

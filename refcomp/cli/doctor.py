@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,10 @@ import refcomp
 from refcomp import store
 from refcomp.cli.common import add_json, print_json, print_table
 from refcomp.driver.backends import backend_names, find_target
+from refcomp.spec import te
 from refcomp.spec.errors import Error, TargetError
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "islpy", "onnx", "nvidia-cuda-nvrtc", "cupy-cuda13x")
-_PROBE = """
-@T.prim_func
-def probe(A: T.Buffer((100,), "float32"), B: T.Buffer((100,), "float32")):
-    for i in range(100):
-        with T.sblock("B"):
-            vi = T.axis.spatial(100, i)
-            B[vi] = A[vi] * A[vi]
-"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +41,6 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _version(package: str) -> str | None:
-    from importlib import metadata
-
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -58,7 +50,8 @@ def _version(package: str) -> str | None:
 def _try_target(name: str) -> dict[str, Any]:
     try:
         backend, target = find_target(name)
-        kernel = refcomp.build(refcomp.parse(_PROBE), name, check=True)
+        x = te.placeholder((100,), name="x")
+        kernel = refcomp.build(te.create_prim_func([x, te.compute((100,), lambda i: x[i] * x[i])]), name, check=True)
         if reason := backend.unavailable(target):
             return {"status": "builds only", "detail": reason}
         values = np.arange(100, dtype=np.float32)

@@ -42,7 +42,7 @@ class Kernel:
         plan, self._large = _plan(self.program)
         self._executable = compiler.compile(plan)
         self._device_found = False
-        self._overwrites = cache(partial(_overwrites, original or self.program))
+        self._overwrites = cache(partial(overwrites, original or self.program))
         self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, self.program, self._large))
 
     @property
@@ -153,7 +153,7 @@ class Kernel:
         return arrays
 
 
-def _overwrites(func: Func, at: int) -> bool:
+def overwrites(func: Func, at: int) -> bool:
     """Whether a parameter's contents before the call provably affect nothing."""
     from refcomp.analysis.coverage import written_first
 

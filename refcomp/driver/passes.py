@@ -9,7 +9,7 @@ from typing import Any
 
 from refcomp import store
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.kernel import _overwrites
+from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant, require_memory
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
 from refcomp.graph.fusion import fuse
@@ -104,7 +104,7 @@ def _zeroed(node: Apply) -> Apply:
     if not isinstance(func := node.callee, Func) or func.lowered:
         return node
     for at in range(len(node.arguments), len(func.params)):
-        if not _overwrites(func, at):
+        if not overwrites(func, at):
             result, taken = func.params[at], Names(names(func))
             loops = [For(Var(taken("zero")), extent, ()) for extent in result.shape]
             fill = Store(result, tuple(loop.var for loop in loops), const(0, result.dtype))

@@ -16,7 +16,7 @@ from refcomp.gate.numbers import Enclosure, Field, separated
 from refcomp.gate.sampling import Slice, Wanted, choose_sample
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
-from refcomp.spec.dtypes import DType
+from refcomp.interp.values import Floats
 from refcomp.spec.errors import Error, Trap
 from refcomp.spec.ir import Func
 
@@ -24,6 +24,7 @@ STEP_WORK = 1000
 """One step of a loop that cannot run as lanes takes about as long as this many stores in lanes."""
 TRIP_LIMIT = 1 << 16
 REMEMBERED_ELEMENTS = 1 << 18
+GF = "GF(2^31 - 1)"
 Differences = dict[int, np.ndarray]
 
 
@@ -44,11 +45,14 @@ class Terms:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The parameters after a run, or its trap. It is `shaky` if the field hashed something or a bound is void."""
+    """The parameters after a run, or its trap, and whether its floats were `shaky`."""
 
     arrays: Sequence[np.ndarray]
     trap: Trap | None = None
     shaky: bool = False
+
+
+Pair = Sequence[Outcome]
 
 
 class Subject:
@@ -57,7 +61,7 @@ class Subject:
     def __init__(self, program: Program, wanted: Wanted | None, constants: Mapping[int, np.ndarray]) -> None:
         self.slice, self.constants = Slice(program, wanted), constants
         self.func, self.shapes = program.func, [program.plan.shape(param) for param in program.func.params]
-        self.outcomes: dict[tuple[str, str, Limits], Outcome] = {}
+        self.outcomes: dict[tuple[type[Floats], str, Limits], Outcome] = {}
 
     def inputs(self, kind: str, limits: Limits) -> list[np.ndarray]:
         """The contents of the parameters before a run."""
@@ -69,26 +73,23 @@ class Subject:
     def run_together(self, kinds: Sequence[str], limits: Limits) -> None:
         """Find the outcomes on floats in one run, if the func is so small that this is quicker and nothing traps."""
         cost = self.slice.program.plan.cost
-        kinds = [kind for kind in kinds if ("ieee", kind, limits) not in self.outcomes]
+        kinds = [kind for kind in kinds if (Floats, kind, limits) not in self.outcomes]
         if len(kinds) > 1 and cost.work < cost.steps * STEP_WORK and sum(map(prod, self.shapes)) < REMEMBERED_ELEMENTS:
             stacked = [np.array(each) for each in zip(*(self.inputs(kind, limits) for kind in kinds), strict=True)]
             with suppress(Trap):
                 results = self.slice.run(stacked, IEEE, TRIP_LIMIT, len(kinds))
                 for at, kind in enumerate(kinds):
-                    self.outcomes["ieee", kind, limits] = Outcome([array[at, ...] for array in results])
+                    self.outcomes[Floats, kind, limits] = Outcome([array[at, ...] for array in results])
 
-    def outcome(self, system: str, kind: str, limits: Limits) -> Outcome:
-        """The result with floats that are "ieee", "field", "bounded" or "wide"."""
+    def outcome(self, system: type[Floats], kind: str, limits: Limits) -> Outcome:
+        """The result with floats that stand for what `system` says."""
         if (key := (system, kind, limits)) not in self.outcomes:
-            arrays = self.inputs(kind, limits)
-            floats = IEEE if system == "ieee" else Field() if system == "field" else Enclosure(system == "wide")
-            if isinstance(floats, Field | Enclosure):
-                for at, param in enumerate(self.func.params):
-                    if param.dtype.is_float and (kind != FIELD or at in self.constants):
-                        arrays[at] = floats.lift(arrays[at])
+            arrays, floats = self.inputs(kind, limits), system()
+            for at, param in enumerate(self.func.params):
+                if param.dtype.is_float and (kind != FIELD or at in self.constants):
+                    arrays[at] = floats.lift(arrays[at])
             try:
-                arrays = self.slice.run(arrays, floats, TRIP_LIMIT)
-                outcome = Outcome(arrays, None, getattr(floats, "opaque", False) or getattr(floats, "unsure", False))
+                outcome = Outcome(arrays := self.slice.run(arrays, floats, TRIP_LIMIT), None, floats.shaky)
             except Trap as trap:
                 outcome = Outcome((), trap.with_traceback(None))
             if sum(array.size for array in arrays) > REMEMBERED_ELEMENTS:
@@ -142,6 +143,7 @@ class Trial:
         self.funcs, self.sizes, self.terms = funcs, sizes, terms
         self.subjects = [_whole(func, tuple(sizes.items())) for func in funcs]
         self.outputs = sorted({at for func in funcs for at, param in enumerate(func.params) if param in func.outputs})
+        self.exact = terms.exact or not any(map(inputs.has_floats, funcs))
         self.wanted: Wanted | None = None
         self.notes: list[str] = []
         self.limits: dict[str, Limits] = {}
@@ -151,11 +153,7 @@ class Trial:
     def decide(self) -> Verdict:
         """Sample if need be, and compare."""
         plans = [subject.slice.program.plan for subject in self.subjects]
-        buffers = [(*plan.func.params, *plan.homes) for plan in plans]
-        if (
-            max(inputs.elements(some, dict(plan.sizes)) for some, plan in zip(buffers, plans, strict=True))
-            > self.terms.refusal // 4
-        ):
+        if any(inputs.elements([*x.func.params, *x.homes], x.sizes) > self.terms.refusal // 4 for x in plans):
             return self._verdict(False, "the buffers are too large to interpret")
         if self._work() > self.terms.budget:
             self.wanted = dict(choose_sample(plans[1], self.terms.budget))
@@ -183,14 +181,14 @@ class Trial:
     def _verdict(self, equal: bool, how: str, witness: Witness | None = None, exact: bool = False) -> Verdict:
         return Verdict(equal, exact, "; ".join([how, *self.notes]), witness, self.wanted is not None)
 
-    def _pair(self, system: str, kind: str) -> list[Outcome]:
+    def _pair(self, system: type[Floats], kind: str) -> Pair:
         return [subject.outcome(system, kind, self.limits[kind]) for subject in self.subjects]
 
-    def _witness(self, kind: str, differences: Differences, pair: Sequence[Outcome]) -> Witness:
+    def _witness(self, kind: str, differences: Differences, pair: Pair) -> Witness:
         given = self.subjects[0].inputs(kind, self.limits[kind])
         return witness_of(self.funcs[0], given, self.sizes, kind, differences, *(one.arrays for one in pair))
 
-    def _differences(self, pair: Sequence[Outcome], bounded: bool = False) -> Differences:
+    def _differences(self, pair: Pair, bounded: bool = False) -> Differences:
         found = {}
         for at in self.outputs:
             test = separated if bounded and self.funcs[0].params[at].dtype.is_float else different_bits
@@ -204,17 +202,17 @@ class Trial:
                 found[at] = differs
         return found
 
-    def _on_floats(self, kind: str) -> list[Outcome]:
+    def _on_floats(self, kind: str) -> Pair:
         """Both outcomes, on the widest range of integers that the programs accept."""
         for limits in self.ladder:
             self.limits[kind] = tuple(limit or self.borders for limit in limits) if kind == BORDERLINE else limits
-            pair = self._pair("ieee", kind)
+            pair = self._pair(Floats, kind)
             if not pair[0].trap or not (pair[1].trap or self.terms.trusts_first):
                 break
         return pair
 
     def _compare(self, kinds: Sequence[str]) -> Verdict:
-        ran: dict[str, list[Outcome]] = {}
+        ran: dict[str, Pair] = {}
         rounded: dict[str, Differences] = {}
         for kind in kinds:
             pair = self._on_floats(kind)
@@ -224,11 +222,9 @@ class Trial:
                 return self._trapped(kind, pair)
             ran[kind] = pair
             if differences := self._differences(pair):
-                if self.terms.exact or not self._has_floats():
+                if self.exact:
                     return self._verdict(False, "the bits differ", self._witness(kind, differences, pair))
                 rounded[kind] = differences
-                if kind != "special" and (verdict := self._beyond_bound("bounded", kind, pair)) is not None:
-                    return verdict
         if not ran:
             if self.terms.trusts_first or (pair[0].trap and pair[0].trap.kind == "limit"):
                 return self._verdict(False, f"the first program traps on every input: {pair[0].trap}")
@@ -236,67 +232,54 @@ class Trial:
         if len(ran) < len(kinds):
             self.notes.append(f"the first program traps on {_listed([k for k in kinds if k not in ran])} inputs")
         same = self._verdict(True, f"the same bits on {_listed(list(ran))} inputs", exact=True)
-        return same if self.terms.exact or not self._has_floats() else self._over_reals(ran, rounded, same)
+        return same if self.exact else self._over_reals(ran, rounded, same)
 
-    def _has_floats(self) -> bool:
-        return any(map(inputs.has_floats, self.funcs))
-
-    def _trapped(self, kind: str, pair: Sequence[Outcome]) -> Verdict:
+    def _trapped(self, kind: str, pair: Pair) -> Verdict:
         trap = f"the first program traps: {pair[0].trap}" if pair[0].trap else f"the second traps: {pair[1].trap}"
         return self._verdict(False, "a trap is a difference", replace(self._witness(kind, {}, pair), trap=trap))
 
-    def _beyond_bound(self, system: str, kind: str, floats: Sequence[Outcome]) -> Verdict | None:
-        """A verdict if the results are further apart than rounding explains."""
-        pair = self._pair(system, kind)
-        if any(one.trap or one.shaky for one in pair):
-            if system == "bounded":
-                self.notes.append(f"no bound holds on {kind} inputs, where rounding may sway a choice or overflow")
-        elif differences := self._differences(pair, True):
-            shown = [Outcome([array.real for array in one.arrays]) for one in pair] if system == "wide" else floats
-            how = "further apart than the error bounds allow" + ", with all floats as float64" * (system == "wide")
-            return self._verdict(False, how, self._witness(kind, differences, shown))
-        return None
-
-    def _over_reals(
-        self, ran: Mapping[str, list[Outcome]], rounded: Mapping[str, Differences], same: Verdict
-    ) -> Verdict:
-        """Decide in the field. Where hashing may be to blame for a difference there, tight bounds decide instead."""
-        ordinary = [kind for kind in ran if kind != "special"]
+    def _over_reals(self, ran: Mapping[str, Pair], rounded: Mapping[str, Differences], same: Verdict) -> Verdict:
+        """Decide by error bounds and in the field. Where hashing may explain a difference there, bounds alone do."""
         self.limits[FIELD] = self.limits[next(iter(ran))]
-        pair = self._pair("field", FIELD)
-        failed = any(one.trap for one in pair)
-        differences = {} if failed else self._differences(pair)
-        if not failed and not differences:
-            if not rounded:
-                return replace(same, how=f"equal over GF(2^31 - 1), and {same.how}")
-            return self._verdict(
-                True, f"equal over GF(2^31 - 1), and inside the error bounds on {_listed(ordinary)} inputs"
-            )
-        if not rounded and (failed or _telling(ran, differences)):
-            return same
-        bounded = {at: np.zeros_like(differs) for at, differs in differences.items()}
-        trusted = False
-        for kind in ordinary:
-            if (verdict := self._beyond_bound("wide", kind, ran[kind])) is not None:
-                return verdict
-            wide = self._pair("wide", kind)
-            if not any(one.trap or one.shaky for one in wide):
-                trusted = True
-                for at in bounded:
-                    bounded[at] |= np.isfinite(wide[0].arrays[at]) & np.isfinite(wide[1].arrays[at])
-        covered = trusted and all((bounded[at] | ~differs).all() for at, differs in differences.items())
-        if covered and (failed or any(one.shaky for one in pair)):
-            how = f"inside the error bounds, with all floats as float64, on {_listed(ordinary)} inputs"
-            return self._verdict(True, f"{how}; the finite field cannot tell")
+        residues = self._pair(Field, FIELD)
+        failed = any(one.trap for one in residues)
+        differences = {} if failed else self._differences(residues)
+        agrees = not failed and not differences
+        if not rounded and (not differences or _telling(ran, differences)):
+            return replace(same, how=f"equal over {GF}, and {same.how}") if agrees else same
+        bounded, doubtful = [], dict(differences)
+        for kind in ran:
+            if kind == "special" or (agrees and kind not in rounded):
+                continue
+            pair = self._pair(Enclosure, kind)
+            if any(one.trap or one.shaky for one in pair):
+                continue
+            if apart := self._differences(pair, True):
+                return self._apart("further apart than the error bounds allow", kind, apart, pair, ran[kind])
+            bounded.append(kind)
+            for at in doubtful:
+                doubtful[at] = doubtful[at] & ~(np.isfinite(pair[0].arrays[at]) & np.isfinite(pair[1].arrays[at]))
+        inside = f"inside the error bounds on {_listed(bounded)} inputs"
+        if agrees:
+            return self._verdict(True, f"equal over {GF}" + f", and {inside}" * bool(bounded))
+        if bounded and not any(map(np.any, doubtful.values())) and any(one.trap or one.shaky for one in residues):
+            return self._verdict(True, f"{inside}; the finite field cannot tell")
         if failed:
             return self._verdict(False, "the bits differ, and neither the finite field nor an error bound applies")
-        for kind, found in rounded.items():  # a witness on floats is one that the user can run
-            if both := {at: x & found[at] for at, x in differences.items() if (x & found.get(at, False)).any()}:
-                return self._verdict(False, "the residues modulo 2^31 - 1 differ", self._witness(kind, both, ran[kind]))
-        return self._verdict(False, "the residues modulo 2^31 - 1 differ", self._witness(FIELD, differences, pair))
+        kind = next(iter(rounded), next(iter(ran)))
+        return self._apart(f"the results differ over {GF}", kind, differences, residues, ran[kind])
+
+    def _apart(self, how: str, kind: str, differences: Differences, pair: Pair, floats: Pair) -> Verdict:
+        """The witness is on `floats`, which a user can run, if those show it. Otherwise it is `pair` itself."""
+        visible = self._differences(floats)
+        if both := {at: x & visible[at] for at, x in differences.items() if (x & visible.get(at, False)).any()}:
+            return self._verdict(False, how, self._witness(kind, both, floats))
+        reals = [Outcome([array.real for array in one.arrays]) for one in pair]
+        witness = self._witness(FIELD if GF in how else kind, differences, reals)
+        return self._verdict(False, f"{how}, by less than the floats' own precision", witness)
 
 
-def _telling(ran: Mapping[str, list[Outcome]], differences: Differences) -> bool:
+def _telling(ran: Mapping[str, Pair], differences: Differences) -> bool:
     """Whether equal bits at these elements mean something: that they are not all overflows, NaNs or zeros."""
     found = (pair[0].arrays[at][differs] for pair in ran.values() for at, differs in differences.items())
     return any((np.isfinite(values) & (values != 0)).any() for values in found)
@@ -334,16 +317,10 @@ def _sizes(choice: Mapping[str, int]) -> str:
 
 
 def _check_signatures(trial: Trial) -> None:
-    first = trial.subjects[0]
-    types: list[list[tuple[tuple[int, ...], DType]]] = [
-        [(shape, param.dtype) for shape, param in zip(one.shapes, one.func.params, strict=True)]
-        for one in trial.subjects
-    ]
-    if len(types[0]) != len(types[1]):
-        raise Error(f"the programs cannot be compared: they take {len(types[0])} and {len(types[1])} parameters")
-    for param, left, right in zip(first.func.params, *types, strict=True):
+    first, second = trial.subjects
+    if len(first.shapes) != len(second.shapes):
+        raise Error(f"the programs are not alike: they take {len(first.shapes)} and {len(second.shapes)} parameters")
+    for at, param in enumerate(first.func.params):
+        left, right = (f"{one.func.params[at].dtype} of shape {one.shapes[at]}" for one in trial.subjects)
         if left != right:
-            raise Error(
-                f"the programs cannot be compared: {param.name} is {left[1]} of shape {left[0]} in the first,"
-                f" and {right[1]} of shape {right[0]} in the second"
-            )
+            raise Error(f"the programs are not alike: {param.name} is {left} in the first, and {right} in the second")

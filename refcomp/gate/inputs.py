@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 
@@ -45,7 +45,7 @@ def size_choices(sizes: Sequence[Var], params: Sequence[Buffer]) -> list[dict[st
     return [{var.name: size for var, size in choice.items()} for choice in distinct.values()]
 
 
-def elements(buffers: Sequence[Buffer], sizes: dict[Var, int]) -> int:
+def elements(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
     """How many elements some buffers hold."""
     return sum(prod(max(evaluate(extent, sizes), 0) for extent in buffer.shape) for buffer in buffers)
 
@@ -68,7 +68,7 @@ def borders(funcs: Sequence[Func]) -> tuple[float, ...]:
     return tuple(sorted(near | {-1, 1, 2})) if choices else ()
 
 
-def limit_ladder(func: Func, sizes: dict[Var, int]) -> Iterator[Limits]:
+def limit_ladder(func: Func, sizes: Mapping[Var, int]) -> Iterator[Limits]:
     """Ever narrower ranges for the integer inputs, for a func that uses them as indices or to end a loop."""
     steering: dict[Buffer, int] = {}
     smallest = 8

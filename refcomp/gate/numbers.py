@@ -35,11 +35,10 @@ class Field(Floats):
     """Floats as integers modulo 2^31 - 1, where sums and products regroup freely and nothing rounds.
 
     Residues are held signed, and min, max and comparisons use that order. Other functions hash their operands.
-    `opaque` says whether any of those ran, in which case two equal programs may still give different residues.
+    If any of those ran, the result is `shaky`: two equal programs may still give different residues.
     """
 
-    has_tensor_cores = False
-    opaque = False
+    rounds = False
 
     def storage(self, dtype: DType) -> np.dtype[Any]:
         return I64.numpy
@@ -52,7 +51,6 @@ class Field(Floats):
         return (top * pow(bottom, -1, PRIME) + HALF) % PRIME - HALF
 
     def lift(self, array: Array) -> Array:
-        """The residues that floats stand for."""
         fraction, exponent = np.frexp(np.nan_to_num(array.astype(np.float64)))
         scaled = _residue(_residue((fraction * 2.0**53).astype(np.int64)) << (exponent - 53) % 31)  # 2^31 is 1
         return np.where(np.isfinite(array), scaled, np.where(array < 0, -HALF, HALF))
@@ -68,7 +66,7 @@ class Field(Floats):
         if name == "cast" and op.dtype.is_float:
             wide = args[0] % np.uint64(PRIME) if args[0].dtype == np.uint64 else args[0]
             return args[0] if source.is_float else _residue(wide.astype(np.int64) % PRIME)
-        self.opaque = True
+        self.shaky = True
         if name in ("min", "max", "abs", *COMPARISONS) or (name == "cast" and op.dtype is BOOL):
             return apply(name, args, I64 if op.dtype.is_float else op.dtype)
         mixed = np.asarray(crc32(name.encode()))
@@ -88,16 +86,13 @@ def _inverse(x: Array) -> Array:
 
 
 class Enclosure(Floats):
-    """Floats with a bound on their distance from the value over the reals, as a real and an imaginary part.
+    """Every float as a float64 and a bound on its distance from the value over the reals: a real and an imaginary part.
 
-    Each operation adds the rounding error that it made to what its operands' errors can cause. If `wide`, all floats
-    are float64, which makes the bound tight. It is void if `unsure`: rounding may have swayed a choice, or overflowed.
+    Each operation adds its own rounding to what its operands' errors can cause. The bound is void, or `shaky`, if
+    rounding may have swayed a choice.
     """
 
-    unsure = False
-
-    def __init__(self, wide: bool = False) -> None:
-        self.wide, self.has_tensor_cores = wide, not wide
+    rounds = False
 
     def storage(self, dtype: DType) -> np.dtype[Any]:
         return np.dtype(np.complex128)
@@ -106,32 +101,21 @@ class Enclosure(Floats):
         return np.complex128(constant.value)
 
     def lift(self, array: Array) -> Array:
-        """Floats that are known exactly."""
         return array.astype(np.float64).astype(np.complex128)
 
     def apply(self, op: Op, args: Sequence[Array]) -> Array:
         name = op.name
         if not op.args[0].dtype.is_float:
-            computed = apply(name, args, F64 if self.wide and name == "cast" else op.dtype).astype(np.float64)
-            exact = computed if name == "bitcast" else args[0].astype(np.float64)
-            return self._around(computed, exact, np.where(np.abs(exact) > 2.0**53, ROUNDOFF * np.abs(exact), 0))
-        values, errors = [arg.real for arg in args], [arg.imag for arg in args]
-        if not op.dtype.is_float or name == "bitcast":
-            return self._decide(op, values, errors)
-        exact = values[0] * values[1] + values[2] if name == "fma" else apply(name, values, F64)
-        computed = exact
-        if not self.wide:
-            narrow = [value.astype(arg.dtype.numpy) for value, arg in zip(values, op.args, strict=True)]
-            computed = apply(name, narrow, op.dtype).astype(np.float64)
-        return self._around(computed, exact, self._spread(name, values, errors, exact))
-
-    def _around(self, computed: Array, exact: Array, spread: Array) -> Array:
-        result = computed.astype(np.complex128)
-        lost = np.abs(exact - computed)
-        if not np.isfinite(lost).all():
-            self.unsure |= bool(np.isinf(lost).any())
-            lost = np.where(np.isfinite(lost), lost, 0)
-        result.imag = spread + lost
+            exact = apply(name, args, F64 if name == "cast" else op.dtype).astype(np.float64)
+            spread = np.where((np.abs(exact) > 2.0**53) & (name == "cast"), ROUNDOFF * np.abs(exact), 0)
+        else:
+            values, errors = [arg.real for arg in args], [arg.imag for arg in args]
+            if not op.dtype.is_float or name == "bitcast":
+                return self._decide(op, values, errors)
+            exact = np.asarray(values[0] * values[1] + values[2]) if name == "fma" else apply(name, values, F64)
+            spread = self._spread(name, values, errors, exact)
+        result = self.lift(exact)
+        result.imag = spread
         return result
 
     def _spread(self, name: str, values: Sequence[Array], errors: Sequence[Array], exact: Array) -> Array:
@@ -150,38 +134,28 @@ class Enclosure(Floats):
         spread = errors[0] if name in ("sin", "cos") else np.zeros(exact.shape)
         for signs in product((-1, 1), repeat=len(values)) if any(error.any() for error in errors) else ():
             corner = apply(name, [x + sign * error for x, sign, error in zip(values, signs, errors, strict=True)], F64)
-            self.unsure |= bool((np.isnan(corner) != np.isnan(exact)).any())
+            self.shaky |= bool((np.isnan(corner) != np.isnan(exact)).any())
             spread = np.maximum(spread, np.where(corner == exact, 0, np.abs(corner - exact)))
         if name in ("div", "mod", "floordiv", "floormod", "tan"):  # these have poles or jumps between the corners
             near = np.abs(np.cos(values[0]) if name == "tan" else values[1]) < errors[-1]
             jumps = name in ("mod", "floormod") and (errors[0] + errors[1]) * 2 > np.abs(values[1])
             spread = np.where(near | jumps, np.inf, spread)
-            self.unsure |= name != "tan" and not values[1].all()
+            self.shaky |= name != "tan" and not values[1].all()
         return spread + own * ELEMENTARY_ULPS + TINY * (own > 0)
 
     def _decide(self, op: Op, values: Sequence[Array], errors: Sequence[Array]) -> Array:
         """An operation whose result cannot carry an error: a comparison, a cast to an integer, or a bit cast."""
         if op.name == "bitcast":
-            self.unsure |= bool(errors[0].any())
+            self.shaky |= bool(errors[0].any())
             bits = apply("bitcast", [values[0].astype(op.args[0].dtype.numpy)], op.dtype)
             return self.lift(bits) if op.dtype.is_float else bits
         if op.name == "cast" and op.dtype is not BOOL:
             low, high = (apply("cast", [values[0] + sign * errors[0]], op.dtype) for sign in (-1, 1))
-            self.unsure |= bool((low != high).any())
+            self.shaky |= bool((low != high).any())
         else:
             gap, doubt = np.abs(values[0] - sum(values[1:])), np.asarray(sum(errors))
-            self.unsure |= bool(((doubt != 0) & ~(gap > doubt)).any())
+            self.shaky |= bool(((doubt != 0) & ~(gap > doubt)).any())
         return apply(op.name, values, op.dtype)
-
-    def mma(self, tiles: Sequence[Array], dtypes: Sequence[DType], arch: str, rule: str) -> Array:
-        a, b, c = tiles
-        narrow = [tile.real.astype(dtype.numpy) for tile, dtype in zip(tiles, dtypes, strict=True)]
-        computed = super().mma(narrow, dtypes, arch, rule).astype(np.float64)
-        left, right = np.abs(a.real), np.abs(b.real)
-        own = (a.shape[-1] + 1) * ROUNDOFF * (left @ right + np.abs(c.real))
-        return self._around(
-            computed, c.real + a.real @ b.real, own + c.imag + left @ b.imag + a.imag @ (right + b.imag)
-        )
 
 
 def separated(left: Array, right: Array) -> Array:

@@ -1,6 +1,7 @@
 """The interpreter: it runs any valid program, and traps where the program has no meaning."""
 
-from refcomp.interp.program import Program, run
+from refcomp.interp.program import Program as Program
+from refcomp.interp.program import run as run
 from refcomp.interp.tensor_core import mma
 
-__all__ = ["Program", "mma", "run"]
+__all__ = ["mma"]

@@ -100,7 +100,7 @@ class Issue:
                     "alignment", f"{self._tile(machine, at, lane)} is misaligned: {wanted}", self.scope.place, lane
                 )
         machine.issuing = [] if self.late else None
-        (self.multiply if self.multiply and machine.floats.has_tensor_cores else self.body)(machine)
+        (self.multiply if self.multiply and machine.floats.rounds else self.body)(machine)
         if machine.issuing:
             self._launch(machine, machine.issuing)
         machine.issuing = None
@@ -172,7 +172,6 @@ class Issue:
             operands.append(
                 (scope.reference(tile.buffer, (*tile.indices[:-2], *moved)), self.plan.shape(param)[::order])
             )
-        dtypes, rule = [param.dtype for param in body.params], self.instruction.tensor_core
         arch = dict(self.plan.func.notes).get("arch", "sm_90")
 
         def run(machine: Machine) -> None:
@@ -181,10 +180,7 @@ class Issue:
                 for axis in (0, 1):
                     machine.slots[slots[axis]] = along(machine, range(shape[axis]), machine.level.axes + 1 - axis)
                 tiles.append(np.moveaxis(reference.load(machine), (0, 1), (-2, -1)))
-            if dtypes[2].is_float:
-                result = machine.floats.mma(tiles, dtypes, arch, rule)
-            else:
-                result = mma(*tiles, arch=arch, instruction=rule)
+            result = mma(*tiles, arch=arch, instruction=self.instruction.tensor_core)
             operands[2][0].store(machine, np.moveaxis(result, (-2, -1), (0, 1)))
 
         return run

@@ -15,26 +15,11 @@ from refcomp.interp.memory import Memory, Site, Storage, Sum
 from refcomp.interp.plan import loop_key
 from refcomp.interp.reference import Prelude
 from refcomp.interp.values import Value
+from refcomp.spec import ir
 from refcomp.spec.access import update_of
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, conjuncts, op
-from refcomp.spec.ir import (
-    THREAD_AXES,
-    Alloc,
-    Assert,
-    Barrier,
-    Block,
-    Body,
-    Call,
-    Commit,
-    For,
-    If,
-    Let,
-    Stmt,
-    Store,
-    Wait,
-    While,
-)
+from refcomp.spec.ir import THREAD_AXES, Body, For
 
 
 def compile_body(body: Body, scope: Scope) -> Step:
@@ -52,41 +37,39 @@ def sequence(steps: Sequence[Step]) -> Step:
     return steps[0] if len(steps) == 1 else run
 
 
-def _statement(stmt: Stmt, scope: Scope) -> Step:
+def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
     match stmt:
-        case Store():
+        case ir.Store():
             if scope.frame.plan.reductions and (scope.in_init or update_of(stmt)):
                 scope = scope._replace(accumulating=stmt.buffer)
             value, store = scope.compute(stmt.value), scope.reference(stmt.buffer, stmt.indices).store
             return sequence([lambda machine: store(machine, value(machine)), *_probe(scope, False)])
+        case For() if scope.frame.plan.func.lowered and stmt.thread in THREAD_AXES:
+            return _threads(stmt, scope)
         case For():
-            return (
-                _threads(stmt, scope)
-                if scope.frame.plan.func.lowered and stmt.thread in THREAD_AXES
-                else _loop(stmt, scope)
-            )
-        case Block():
+            return _loop(stmt, scope)
+        case ir.Block():
             return _block(stmt, scope if scope.call else scope.within(block=stmt.name))
-        case If(condition, yes, ()):
+        case ir.If(condition, yes, ()):
             return _when([condition], scope, compile_body(yes, scope))
-        case If(condition, yes, no):
+        case ir.If(condition, yes, no):
             return _either(scope.compute(condition), compile_body(yes, scope), compile_body(no, scope))
-        case While():
+        case ir.While():
             return _while(stmt, scope)
-        case Assert():
+        case ir.Assert():
             return _assert(stmt, scope)
-        case Let(var, bound, body):
+        case ir.Let(var, bound, body):
             prelude: Prelude = []
             return after(prelude, compile_body(body, scope.binding({var: bound}, prelude)))
-        case Alloc(buffer, body):
+        case ir.Alloc(buffer, body):
             return with_buffers([buffer], None, body, scope)
-        case Barrier():
+        case ir.Barrier():
             return lambda machine: barrier(machine, scope.place)
-        case Commit():
+        case ir.Commit():
             return calls.commit
-        case Wait(pending):
+        case ir.Wait(pending):
             return lambda machine: calls.wait(machine, pending, scope.place)
-        case Call():
+        case ir.Call():
             return sequence([calls.Issue(stmt, scope, compile_body).run, *_probe(scope, False)])
     raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
 
@@ -117,7 +100,7 @@ def _threads(loop: For, scope: Scope) -> Step:
     return lambda machine: run_threads(machine, loops, [extent(machine) for extent in extents], code)
 
 
-def _block(block: Block, scope: Scope) -> Step:
+def _block(block: ir.Block, scope: Scope) -> Step:
     prelude: Prelude = []
     within = scope.binding(block.bindings, prelude)
     steps = [compile_body(block.body, within)]
@@ -150,7 +133,7 @@ def _either(condition: Compute, yes: Step, no: Step) -> Step:
     return run
 
 
-def _while(loop: While, scope: Scope) -> Step:
+def _while(loop: ir.While, scope: Scope) -> Step:
     condition, body = scope.compute(loop.condition), compile_body(loop.body, scope)
 
     def run(machine: Machine) -> None:
@@ -167,7 +150,7 @@ def _while(loop: While, scope: Scope) -> Step:
     return run
 
 
-def _assert(stmt: Assert, scope: Scope) -> Step:
+def _assert(stmt: ir.Assert, scope: Scope) -> Step:
     condition = scope.compute(stmt.condition)
 
     def run(machine: Machine) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.interp.tensor_core import mma
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Const, Expr, Op, Var
@@ -25,8 +24,10 @@ Lane = tuple[int, ...]
 class Floats:
     """Floats as IEEE numbers. The gate runs programs over other number systems by overriding these methods."""
 
-    has_tensor_cores = True
+    rounds = True
     """If false, a tensor-core instruction runs its body."""
+    shaky = False
+    """Set once an operation has run that makes the result less than sure."""
 
     def storage(self, dtype: DType) -> np.dtype[Any]:
         """The type of an array that holds floats of `dtype`."""
@@ -40,9 +41,9 @@ class Floats:
         """An operation, other than a choice, with a float operand or result."""
         return apply(op.name, args, op.dtype)
 
-    def mma(self, tiles: Sequence[np.ndarray], dtypes: Sequence[DType], arch: str, rule: str) -> np.ndarray:
-        """`c + a @ b` on a tensor core, for the float tiles `a`, `b` and `c`."""
-        return mma(*tiles, arch=arch, instruction=rule)
+    def lift(self, array: np.ndarray) -> np.ndarray:
+        """IEEE numbers as these floats."""
+        return array
 
 
 def settled(array: np.ndarray) -> Value:

@@ -1,4 +1,4 @@
-"""The numbered rules that every func obeys, at every stage."""
+"""The numbered rules that every func obeys, at every stage. docs/semantics.md lists them."""
 
 from __future__ import annotations
 
@@ -15,34 +15,6 @@ from refcomp.spec.node import find
 from refcomp.spec.text import show
 from refcomp.spec.text.spelling import AXIS_KINDS
 
-RULES = {
-    "limit.1": "A func is within the limits on size and nesting.",
-    "name.1": "A func, buffer or variable is named by an identifier that the text form does not reserve.",
-    "name.2": "A variable is used only where it is in scope, with the type it was defined with.",
-    "name.3": "A variable does not shadow another, or a size parameter.",
-    "name.4": "No two loops have one variable, and no two blocks one name.",
-    "name.5": "A buffer is used only where it is in scope.",
-    "name.6": "A name stands for one buffer, and no buffer is declared within its own scope.",
-    "type.1": "A literal's dtype holds it exactly.",
-    "type.2": "An operation exists, and has the operands and the result that its signature gives.",
-    "type.3": "An index, extent, loop variable or block axis is an int64.",
-    "type.4": "A condition or guard is a bool.",
-    "type.5": "A stored or named value has the dtype of its buffer or variable.",
-    "size.1": "A size parameter is an int64 with one range, 0 <= least <= bound.",
-    "size.2": "A loop's extent depends on sizes and outer loops, never on data, and so has a constant bound.",
-    "buffer.1": "An access has one index for each axis.",
-    "buffer.2": "A buffer's extents are made of constants and sizes; no constant one is negative or too large.",
-    "buffer.3": "A buffer's scope is a known one.",
-    "buffer.4": "Only scratch has a layout, and it names axes and bits that exist.",
-    "block.1": "An axis is spatial, reduce, scan or opaque.",
-    "note.1": "Annotations are sorted by key, and hold only bools, numbers, strings and tuples of those.",
-    "thread.1": "A loop names a GPU axis if, and only if, it is bound.",
-    "thread.2": "Only a lowered func has barriers.",
-    "thread.3": "A lowered launch is blockIdx loops, shared allocations, then threadIdx loops, each axis at most once.",
-    "call.1": "An instruction has one tile for each parameter, of its dtype and at least its rank.",
-    "call.2": "A tile lives in a scope that the instruction accepts.",
-    "call.3": "A wait leaves zero or more groups pending.",
-}
 _GPU_AXES = ir.BLOCK_AXES + ir.THREAD_AXES + ir.VIRTUAL_AXES
 
 

@@ -130,7 +130,10 @@ class Pictures:
         for access in accesses(func):
             groups.setdefault((access.buffer, access.writes), []).append(access)
         panels = []
-        for (buffer, writes), group in groups.items():
+        buffers = list(dict.fromkeys([*func.params, *(buffer for buffer, _ in groups)]))
+        for (buffer, writes), group in sorted(
+            groups.items(), key=lambda item: (buffers.index(item[0][0]), not item[0][1])
+        ):
             shape = tuple(max(int(evaluate(extent, {})), 0) for extent in substitute(buffer.shape, sizes))
             window, found = _window(shape), []
             for access in group:

@@ -8,7 +8,7 @@ from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import Buffer, Expr
+from refcomp.spec.expr import Expr
 from refcomp.spec.text import printer
 from refcomp.spec.text.spelling import HEADER, VERSION
 
@@ -24,12 +24,6 @@ def show(node: Any) -> str:
     match node:
         case Expr():
             return printer.expression(node)
-        case ir.Tile():
-            return printer.element(node.buffer, node.indices)
-        case ir.Axis():
-            return printer.axis_line(node)
-        case Buffer():
-            return printer.parameter(node)
         case ir.Stmt() | tuple():
             return "\n".join(printer.suite(node if isinstance(node, tuple) else (node,), {}))
         case Mapping():
