@@ -144,7 +144,7 @@ def test_strict_keeps_the_bits_at_another_vector_width(name):
 
 
 @pytest.mark.parametrize("target", [AVX512, NEON], ids=["avx512", "neon"])
-@pytest.mark.parametrize("name", ["ragged matmul", "strided conv", "depthwise conv", "softmax", "transpose"])
+@pytest.mark.parametrize("name", ["ragged matmul", "strided conv", "depthwise conv", "softmax", "chain"])
 def test_schedules_for_other_cpus_compile_for_them_and_are_right_here(name, target):
     rule, func, arrays, want = workload(name)
     lowered = Compiler(BACKEND, target).lower(func)
