@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cuda import lowering
 from refcomp.jit_cuda.runtime import CudaExecutable, upload
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
 from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
@@ -20,15 +19,19 @@ def _gpu(machine: Target) -> Gpu:
 
 
 class CudaBackend:
-    """NVIDIA GPUs. Building needs NVRTC; running needs CuPy and a card."""
+    """NVIDIA GPUs. Building needs NVRTC; running needs CuPy and a card. A warm cache needs no scheduler."""
 
     def target(self, spelling: str) -> Target | None:
         return parse(spelling)
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
-        return Scheduled(func)
+        from refcomp.jit_cuda import rules
+
+        return rules.schedule(func, _gpu(target), options)
 
     def passes(self, target: Target) -> Sequence[Pass]:
+        from refcomp.jit_cuda import lowering
+
         return lowering.passes(_gpu(target))
 
     def compile(

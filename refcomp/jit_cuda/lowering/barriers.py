@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from refcomp.analysis import primed
 from refcomp.jit_cuda.lowering.common import clash, group_calls
 from refcomp.spec.access import Access, accesses, ranges_of
 from refcomp.spec.affine import interval
-from refcomp.spec.expr import Buffer, Var
+from refcomp.spec.expr import TRUE, Buffer, Expr, Var
 from refcomp.spec.ir import Alloc, Barrier, Body, Call, For, Stmt
 
 
@@ -33,12 +34,12 @@ _BARRIER = _Span((Barrier(),), synced=True)
 def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var], shared: Collection[Buffer]) -> Body:
     """`code`, from a Spreader, with barriers. It runs within the bound loops of `header`; threads share `shared`."""
 
-    def hazard(before: Sequence[Access], after: Sequence[Access], loops: Sequence[For]) -> bool:
+    def hazard(before: Sequence[Access], after: Sequence[Access], loops: Sequence[For], turn: Expr = TRUE) -> bool:
         same = [loop.var for loop in loops if loop.var not in threads]
         for access in before:
             # Any lane may make the accesses of a warp's instruction, so it is never the same thread as another.
             lanes = [other for other in after if group_calls(access.stmt) or group_calls(other.stmt)]
-            if clash([access], lanes, same, None) or clash([access], after, same, threads):
+            if clash([access], lanes, same, None, turn) or clash([access], after, same, threads, turn):
                 return True
         return False
 
@@ -57,12 +58,11 @@ def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var],
             # A pipeline orders its copies before later accesses itself, with a wait and a barrier.
             late = (a for a in found if not (isinstance(a.stmt, Call) and a.stmt.instruction.asynchronous and a.writes))
             return _Span((stmt,), found, tuple(late))
-        least = most = 1
+        span, least = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops), 1
         if isinstance(stmt, For):
             least, most = interval(stmt.extent, ranges_of(loops))
-        span = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops)
-        if most > 1 and hazard(span.tail, span.head, loops):
-            span = span.then(_BARRIER)
+            if most > 1 and hazard(span.tail, span.head, loops, stmt.var < primed(stmt.var)):
+                span = span.then(_BARRIER)
         return _Span((stmt.but(body=span.body),), span.head, span.tail, span.synced and least > 0)
 
     return sequence(code, tuple(header)).body

@@ -8,7 +8,7 @@ from dataclasses import replace
 from refcomp.analysis import conflict, primed
 from refcomp.analysis.dependence import pairs
 from refcomp.spec.access import Access, accesses
-from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Var, any_of, op
+from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Var, all_of, any_of, op
 from refcomp.spec.ir import Alloc, Body, Call, For, LoopKind, Stmt, Store, Tile, statements, written
 from refcomp.spec.node import Node, Tree, find, rewrite
 
@@ -16,11 +16,15 @@ Indices = tuple[Expr, ...]
 
 
 def clash(
-    first: Iterable[Access], second: Sequence[Access], same: Collection[Var], differ: Collection[Var] | None
+    first: Iterable[Access],
+    second: Sequence[Access],
+    same: Collection[Var],
+    differ: Collection[Var] | None,
+    given: Expr = TRUE,
 ) -> bool:
     """Whether two accesses, one a write, may meet with `same` equal and, if given, some of `differ` unequal."""
     relation = TRUE if differ is None else any_of(op("ne", var, primed(var)) for var in differ)
-    return relation != FALSE and any(conflict(a, b, same, relation) for a, b in pairs(first, second))
+    return relation != FALSE and any(conflict(a, b, same, all_of([relation, given])) for a, b in pairs(first, second))
 
 
 def carries(loop: For, outer: Sequence[For], buffers: Collection[Buffer]) -> bool:

@@ -1,0 +1,29 @@
+"""The default rules, fastest first. What none of them takes runs on one thread, which fits every func."""
+
+from __future__ import annotations
+
+from refcomp.jit_cuda.rules.threads import block_per_row, independent_loops, thread_per_output, thread_per_sum
+from refcomp.jit_cuda.rules.tiles import register_tiles, tensor_cores
+from refcomp.jit_cuda.target import Gpu
+from refcomp.schedule import Schedule
+from refcomp.schedule.patterns import as_stage
+from refcomp.schedule.rules import apply_rules
+from refcomp.spec.backend import Options, Scheduled
+from refcomp.spec.ir import For, Func, statements
+
+RULES = (tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
+
+
+def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
+    """Give each stage a rule, and then threads to whatever is independent in the other nests."""
+    done = apply_rules(func, RULES, gpu, options)
+    left = [
+        nest
+        for nest in done.func.body
+        if not as_stage(nest) and not any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(nest))
+    ]
+    if not left:
+        return done
+    sch = Schedule(done.func, strict=options.strict, replay=options.check)
+    lines = [f"{name}: independent loops: on threads" for nest in left for name in independent_loops(sch, nest, True)]
+    return Scheduled(sch.func, (*done.report, *lines))

@@ -1,0 +1,181 @@
+"""The default GPU rules: which one a func takes, and that the result is NumPy's. On a GPU, the bits must match too."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import refcomp
+from refcomp import ops, te
+from refcomp.spec.ir import Call, For, statements
+from tests.cuda_support import count, func, needs_gpu, run, whole_numbers
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+PAIRS = [("float16", "float16"), ("float16", "float32"), (BF16, "float32"), ("int8", "int32")]
+
+
+def matmul(rows, columns, depth, operand="float32", total="float32", turned=""):
+    a = te.placeholder((depth, rows) if "A" in turned else (rows, depth), operand, "A")
+    b = te.placeholder((columns, depth) if "B" in turned else (depth, columns), operand, "B")
+    k = te.reduce_axis((0, depth), "k")
+
+    def element(i, j):
+        left, right = a[k, i] if "A" in turned else a[i, k], b[j, k] if "B" in turned else b[k, j]
+        return te.sum(left.astype(total) * right.astype(total), k)
+
+    return te.create_prim_func([a, b, te.compute((rows, columns), element, "C")])
+
+
+def build(program, rule, **options):
+    kernel = refcomp.build(program, "cuda", **options)
+    taken = [line for line in kernel.report.splitlines() if "declined" not in line]
+    assert any(f": {rule}" in line for line in taken), kernel.report
+    return kernel
+
+
+def noise(shape, dtype, seed=0):
+    values = np.random.default_rng(seed).normal(size=shape)
+    return (40 * values).clip(-128, 127).astype(dtype) if dtype == "int8" else values.astype(dtype)
+
+
+@pytest.mark.parametrize("shape", [(128, 128, 128), (77, 45, 131)], ids=str)
+@pytest.mark.parametrize(("operand", "total"), PAIRS, ids=str)
+def test_wmma_sums_ascending_blocks_of_sixteen(operand, total, shape):
+    rows, columns, depth = shape
+    kernel = build(matmul(*shape, operand, total), "tensor cores")
+    a, b = noise((rows, depth), operand), noise((depth, columns), operand, 1)
+    want = refcomp.interp.mma(a, b, np.zeros((rows, columns), total), dict(kernel.program.notes)["arch"])
+    np.testing.assert_array_equal(run(kernel, a, b), want)
+    assert "wmma.mma.sync" in kernel.source and len(kernel.program.body) == 1
+
+
+@pytest.mark.parametrize("turned", ["A", "B", "AB"])
+@pytest.mark.parametrize(
+    ("operand", "total", "rule"),
+    [("float16", "float32", "tensor cores"), ("int8", "int32", "tensor cores"), ("float32", "float32", "register")],
+)
+def test_transposed_operands(operand, total, rule, turned):
+    kernel = build(matmul(40, 24, 272, operand, total, turned), rule)
+    a, b = whole_numbers((40, 272), operand), whole_numbers((272, 24), operand, 1)
+    got = run(kernel, a.T.copy() if "A" in turned else a, b.T.copy() if "B" in turned else b)
+    np.testing.assert_array_equal(got, a.astype(total) @ b.astype(total))
+
+
+@pytest.mark.parametrize("rows", [900, 1400, 4096])
+@pytest.mark.parametrize(("operand", "rule"), [("float16", "tensor cores"), ("float32", "register tiles")])
+def test_large_tiles(operand, rule, rows):
+    """With a size parameter, the tiles are chosen for the bound and the call can be small."""
+    n = te.var("n", bound=rows)
+    kernel = build(matmul(n, 520, 104, operand), rule)
+    for size in (0, 1, 131):
+        a, b = whole_numbers((size, 104), operand), whole_numbers((104, 520), operand, 1)
+        np.testing.assert_array_equal(run(kernel, a, b), a.astype("float32") @ b.astype("float32"))
+
+
+@pytest.mark.parametrize("operand", ["float16", "float32"])
+def test_every_extent_may_be_a_size(operand):
+    kernel = refcomp.build(matmul(te.var("m"), te.var("n"), te.var("k"), operand), "cuda")
+    assert "tiles" in kernel.report
+    for rows, columns, depth in [(3, 70, 5), (130, 2, 101)]:
+        a, b = whole_numbers((rows, depth), operand), whole_numbers((depth, columns), operand, 1)
+        np.testing.assert_array_equal(run(kernel, a, b), a.astype("float32") @ b.astype("float32"))
+
+
+@pytest.mark.parametrize(
+    ("operand", "total", "rule"),
+    [("float16", "float32", "tensor cores"), ("int8", "int32", "tensor cores"), ("float32", "float32", "register")],
+)
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_convolution_with_its_padding_and_epilogue_is_one_launch(operand, total, rule, channels):
+    x, w = te.placeholder((2, 11, 9, channels), operand, "X"), te.placeholder((3, 3, channels, 20), operand, "W")
+    y = ops.maximum(ops.conv(x, w, (2, 1), [(1, 1), (0, 2)], dtype=total) + 1, 0)
+    kernel = build(te.create_prim_func([x, w, y]), rule, check=channels == 3)
+    image, weight = whole_numbers(x.shape, operand), whole_numbers(w.shape, operand, 1)
+    windows = sliding_window_view(np.pad(image, [(0, 0), (1, 1), (0, 2), (0, 0)]), (3, 3), (1, 2))[:, ::2]
+    want = np.einsum("nhwcrs,rsco->nhwo", windows.astype(total), weight.astype(total))
+    np.testing.assert_array_equal(run(kernel, image, weight), np.maximum(want + 1, 0))
+    assert (len(kernel.program.body), kernel.program.scratch) == (1, ())
+
+
+def test_batches_broadcast():
+    x, y = te.placeholder((3, 1, 33, 20), name="X"), te.placeholder((2, 20, 17), name="Y")
+    kernel = build(te.create_prim_func([x, y, ops.matmul(x, y)]), "register tiles")
+    a, b = whole_numbers(x.shape), whole_numbers(y.shape, seed=1)
+    np.testing.assert_array_equal(run(kernel, a, b), a @ b)
+
+
+@pytest.mark.parametrize("shape", [(5, 300), (2, 3, 33), (1, 20000)], ids=str)
+def test_softmax_is_one_launch_with_a_block_for_each_row(shape):
+    x = te.placeholder((te.var("n", bound=8), *shape), name="X")
+    kernel, a = build(te.create_prim_func([x, ops.softmax(x)]), "block per row"), noise((2, *shape), "float32")
+    weights = np.exp(a.astype("float64"))
+    np.testing.assert_allclose(run(kernel, a), weights / weights.sum(-1, keepdims=True), rtol=1e-5)
+    assert len(kernel.program.body) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "rule"),
+    [
+        ((7, 1000), 1, "block per row"),
+        ((1000, 7), 0, "block per row"),
+        ((31, 37), None, "block per row"),
+        ((40, 300), 0, "thread per sum"),
+        ((300, 5), 1, "thread per sum"),
+        ((1, 5), 1, "serial loops"),
+    ],
+    ids=str,
+)
+def test_reductions(shape, axes, rule):
+    x, a = te.placeholder(shape, name="X"), whole_numbers(shape)
+    kernel = build(te.create_prim_func([x, ops.reduce_sum(x, axes)]), rule, check=True)
+    np.testing.assert_array_equal(run(kernel, a), a.sum(axes))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (0, 5), (3, 0), (1, 67, 1), (3, 1 << 17)], ids=str)
+def test_elementwise(shape):
+    x, a = te.placeholder(shape, name="X"), whole_numbers(shape)
+    kernel = refcomp.build(te.create_prim_func([x, x * 2 + 1]), "cuda")
+    np.testing.assert_array_equal(run(kernel, a), a * 2 + 1)
+    assert ("Pack<float32, 4>" in kernel.source) == (a.size > 1 << 18)
+
+
+def test_more_sizes_than_a_grid_has_axes():
+    x, a = te.placeholder([te.var(name) for name in "abcde"], name="X"), whole_numbers((2, 3, 2, 4, 5))
+    np.testing.assert_array_equal(run(build(te.create_prim_func([x, -x]), "thread per output"), a), -a)
+
+
+def strict_funcs():
+    x = te.placeholder((9, 200), name="X")
+    yield from (matmul(45, 37, 51, operand) for operand in ("float32", "float16"))
+    yield from (te.create_prim_func([x, each(x)]) for each in (ops.softmax, ops.layer_norm, ops.reduce_sum))
+
+
+@pytest.mark.parametrize("program", list(strict_funcs()), ids=["f32", "f16", "softmax", "layer_norm", "sum"])
+def test_strict_keeps_the_bits_of_the_func_as_written(program):
+    inputs = [noise([n.value for n in x.shape], x.dtype.numpy, at) for at, x in enumerate(program.params[:-1])]
+    kernel = refcomp.build(program, "cuda", strict=True)
+    assert run(kernel, *inputs).tobytes() == refcomp.build(program, "interp")(*inputs).tobytes()
+    assert all(not call.instruction.tensor_core for call in statements(kernel.program) if isinstance(call, Call))
+
+
+def test_a_scatter_and_a_while_loop_keep_their_order():
+    body = """
+        for i in range(6):
+            B[At[i]] = i
+        for j in range(4):
+            while B[j] > 2:
+                B[j] = B[j] - 2
+    """
+    kernel = refcomp.build(func('At: T.Buffer((6,), "int32"), B: T.Buffer((4,), "int64")', body), "cuda")
+    np.testing.assert_array_equal(run(kernel, np.array([3, 0, 3, 1, 0, 3], "int32")), [2, 1, 0, 1])
+    threads = [loop.extent.value for loop in statements(kernel.program) if isinstance(loop, For) and loop.thread]
+    assert count(kernel.program, For) > len(threads) and max(threads) == 4
+
+
+@needs_gpu
+@pytest.mark.parametrize(("operand", "total"), [*PAIRS, ("float32", "float32")], ids=str)
+def test_a_large_matmul_matches_the_interpreter_on_sampled_tiles(operand, total):
+    kernel = refcomp.build(matmul(2000, 2048, 520, operand, total), "cuda")
+    a, b = noise((2000, 520), operand), noise((520, 2048), operand, 1)
+    got = kernel(a, b)
+    assert refcomp.gate.match(kernel.program, [a, b, np.zeros_like(got)], [a, b, got], {})
