@@ -33,15 +33,17 @@ class Machine:
 
 @cache
 def _all_cases():
-    found = []
+    found, bases = [], {}
     for path in sorted(Path(__file__).with_name("cases").rglob("*")):
         if path.suffix == ".toml":
-            found += [(path.stem, case) for case in tomllib.loads(path.read_text("utf-8-sig"))["case"]]
+            tables = tomllib.loads(path.read_text("utf-8-sig"))
+            found += [(path.stem, case) for case in tables.get("case", [])]
+            bases |= tables.get("base", {})
         elif path.suffix == ".jsonl":
             found += [
                 (path.stem, json.loads(line)) for line in path.read_text("utf-8-sig").splitlines() if line.strip()
             ]
-    return found
+    return [(file, bases[case["base"]] | case if "base" in case else case) for file, case in found]
 
 
 def cases(kind):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 from refcomp.analysis.dependence import Conflict, race
 from refcomp.schedule.lowering import erase_blocks, place_allocations
@@ -69,14 +70,26 @@ def whole_warps(before: Func, after: Func) -> str | None:
 @condition("aligned operands", "Copy the operand with cache_read or cache_write, and pad its rows with storage_align.")
 def aligned_operands(before: Func, after: Func) -> str | None:
     """Once scratch is shrunk, each instruction's operands have the alignment that it needs, and so do their rows."""
-    needs = [need for stmt in statements(after) if isinstance(stmt, Call) for need in stmt.instruction.needs]
-    if all(need.align == need.row_align == 1 for need in needs):
+    if not (uses := _operand_uses(after)) or uses == _operand_uses(before):
         return None
-    sites = {id(access.stmt): access for access in accesses(place_allocations(erase_blocks(after)))}
+    operands = {use[0] for use in uses}
+    sites = {id(access.stmt): access for access in accesses(place_allocations(erase_blocks(after), only=operands))}
     for site in sites.values():
         if isinstance(site.stmt, Call) and (reason := _misaligned(site.stmt, site.simplifier)):
             return reason
     return None
+
+
+def _operand_uses(func: Func) -> list[tuple[Any, ...]]:
+    """All that decides where the operands which need an alignment end up: every access to their buffers."""
+    calls = [stmt for stmt in statements(func) if isinstance(stmt, Call)]
+    operands = [pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True)]
+    buffers = {tile.buffer for tile, needs in operands if max(needs.align, needs.row_align) > 1}
+    return [
+        (x.buffer, x.indices, x.conditions, isinstance(x.stmt, Call), [(loop.var, loop.extent) for loop in x.loops])
+        for x in (accesses(func) if buffers else ())
+        if x.buffer in buffers and not x.buffer.scope.startswith("wmma.")
+    ]
 
 
 def _misaligned(call: Call, rules: Simplifier) -> str | None:

@@ -63,6 +63,7 @@ class Primitive:
     needs: Sequence[Condition]
     exact: bool
     query: bool
+    made_of: Sequence[Primitive] = ()
 
     @property
     def name(self) -> str:
@@ -83,10 +84,10 @@ class Primitive:
 
 
 def primitive(
-    needs: Iterable[Condition] = (), exact: bool = True, query: bool = False
+    needs: Iterable[Condition] = (), exact: bool = True, query: bool = False, made_of: Sequence[Primitive] = ()
 ) -> Callable[[Callable[..., Func | Edit]], Primitive]:
-    """Declare a primitive, with every condition that can refuse it."""
-    return lambda edit: Primitive(edit, tuple({need.name: need for need in needs}.values()), exact, query)
+    """Declare a primitive, with every condition that can refuse it but those of the steps that it is `made_of`."""
+    return lambda edit: Primitive(edit, tuple({need.name: need for need in needs}.values()), exact, query, made_of)
 
 
 def first_accepted(attempts: Iterable[Callable[[], T]]) -> T:

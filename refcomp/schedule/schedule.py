@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -312,7 +312,7 @@ def _message(primitive: Primitive, given: list[Any], values: Mapping[str, Any], 
     """The rule, the place, the witness and the remedy."""
     flat = [each for value in values.values() for each in (value if isinstance(value, list | tuple) else [value])]
     subjects = [each for each in flat if isinstance(each, For | Block)][:3]
-    leaves: list[Stmt] = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
+    leaves: Sequence[Stmt] = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
     if isinstance(refusal.witness, Conflict):
         leaves = list(dict.fromkeys(access.stmt for access in (refusal.witness.first, refusal.witness.second)))
     shown = ", ".join("..." if callable(each) else reprlib.repr(each) for each in given)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
@@ -13,23 +13,20 @@ from refcomp.spec.expr import Buffer, Load
 from refcomp.spec.ir import Alloc, For, Func, Store, Tile
 from refcomp.spec.node import Node, rewrite
 
-Across = Callable[[Buffer, For], bool]
 
-
-def place_allocations(func: Func, across: Across | None = None) -> Func:
-    """Allocate and shrink scratch. Where `across(buffer, loop)`, the buffer has room for every iteration of the loop.
+def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func:
+    """Allocate and shrink scratch, or `only` some of it.
 
     The func must have no blocks. A buffer that is never used is dropped.
     """
     everything = accesses(func)
-    for buffer in func.scratch:
+    for buffer in (each for each in func.scratch if only is None or each in only):
         found = [access for access in everything if access.buffer == buffer]
         loops = _private_loops(found) if found else []
         if loops or not found:
             func = func.but(scratch=tuple(other for other in func.scratch if other != buffer))
         if loops:
-            fixed = {loop.var for loop in loops if not (across and across(buffer, loop))}
-            moving = {loop.var for access in found for loop in access.loops} - fixed
+            moving = {loop.var for access in found for loop in access.loops[len(loops) :]}
             home = loop_named(func, loops[-1].var.name)
             box = window(found, moving) if not any(map(out_of_bounds, found)) else None
             func = replace(func, home, home.but(body=(_allocate(buffer, box, home),)))

@@ -283,7 +283,7 @@ def reindex_cache_write(
     return _reindexed(func, block, pick(block, write_buffer_index, True), True, storage_scope, index_map)
 
 
-@primitive(needs=[*cache_read.needs, *compute_at.needs])
+@primitive(made_of=[cache_read, compute_at])
 def read_at(func: Func, loop: For, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
     """`cache_read` for this block alone, then `compute_at` of the copy."""
     cached = cache_read(func, block, read_buffer_index, storage_scope, [block])
@@ -291,7 +291,7 @@ def read_at(func: Func, loop: For, block: Block, read_buffer_index: Which, stora
     return Edit(compute_at(cached.func, cached.made, loop, True).func, cached.made)
 
 
-@primitive(needs=[*cache_write.needs, *reverse_compute_at.needs])
+@primitive(made_of=[cache_write, reverse_compute_at])
 def write_at(func: Func, loop: For, block: Block, write_buffer_index: Which, storage_scope: str) -> Edit:
     """`cache_write`, then `reverse_compute_at` of the copy."""
     cached = cache_write(func, block, write_buffer_index, storage_scope)

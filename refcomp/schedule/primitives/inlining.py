@@ -70,9 +70,6 @@ def check_copy(found: Single) -> None:
     moves.unchanged_inputs([(found.func, found.inputs + there)], depth)
 
 
-INLINE = (moves.one_store, moves.pure_block, one_expression, bounded_reads, moves.ready_values, moves.unchanged_inputs)
-
-
 def _without(func: Func, buffer: Buffer) -> Func:
     def change(node: Node) -> object:
         return node.body if isinstance(node, Alloc) and node.buffer == buffer else None
@@ -82,7 +79,9 @@ def _without(func: Func, buffer: Buffer) -> Func:
     return rewrite(func, change)
 
 
-@primitive(needs=INLINE)
+@primitive(
+    needs=[moves.one_store, moves.pure_block, one_expression, bounded_reads, moves.ready_values, moves.unchanged_inputs]
+)
 def compute_inline(func: Func, block: Block) -> Func:
     """Put a block's expression in the place of each read of its result, and drop the block."""
     found = moves.pure(func, block)
@@ -126,7 +125,7 @@ def _beside(consumer: Single, producer: Single) -> tuple[dict[Var, Expr], Expr]:
     return values, edit.open_parts([*own, *same], loops)
 
 
-@primitive(needs=[*INLINE, one_producer, moves.same_results, moves.safe_accesses])
+@primitive(needs=[*moves.MOVE, one_producer, one_expression])
 def reverse_compute_inline(func: Func, block: Block) -> Func:
     """Make a block's only producer compute the block's result in place of its own, and drop the block."""
     consumer, producers = moves.pure(func, block), edit.producers(func, block)
@@ -140,7 +139,7 @@ def reverse_compute_inline(func: Func, block: Block) -> Func:
     axes = tuple(axis.but(value=substitute(values[axis.var], host.bindings)) for axis in block.axes)
     moved = edit.replace(edit.replace(func, block, ()), host, (host, block.but(axes=axes, guard=guard)))
     moves.check_move(consumer, moved, block)
-    compute_inline(moved, edit.block_named(moved, host.name))  # for its conditions: the same result is built below
+    check_copy(moves.single(moved, host))
 
     def change(node: Node) -> Node | None:
         return producer.store.value if isinstance(node, Load) and node.buffer == producer.store.buffer else None

@@ -77,7 +77,7 @@ def ordered_terms(old: Single, new: Single) -> str | None:
     return f"The new loops would change the order of the terms in {old.store}."
 
 
-MOVE = (one_store, pure_block, unchanged_inputs, ready_values, same_results, safe_accesses, ordered_terms)
+MOVE = (one_store, pure_block, unchanged_inputs, ready_values, same_results, safe_accesses)
 
 
 def scope_depth(producer: Single, others: Sequence[Access] = ()) -> int:

@@ -57,7 +57,7 @@ def _inner_loops(found: Sequence[Access], depth: int) -> list[For]:
     return [loop for access in found for loop in access.loops[depth:]]
 
 
-@primitive(needs=[*moves.MOVE, partner_inside], exact=False)
+@primitive(needs=[*moves.MOVE, moves.ordered_terms, partner_inside], exact=False)
 def compute_at(
     func: Func, block: Block, loop: For | Location, preserve_unit_loops: bool = False, index: int = -1
 ) -> Edit:
@@ -88,7 +88,7 @@ def _filled(block: Block, axes: Sequence[Axis], box: Window) -> Window:
     return tuple(sides.get(axis, (ZERO, axis.extent)) for axis in block.axes)
 
 
-@primitive(needs=[*moves.MOVE, partner_inside], exact=False)
+@primitive(needs=[*moves.MOVE, moves.ordered_terms, partner_inside], exact=False)
 def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops: bool = False, index: int = -1) -> Edit:
     """Compute, in each iteration of a producer's loop, the part of a block whose inputs have just become ready.
 

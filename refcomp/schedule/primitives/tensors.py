@@ -25,7 +25,7 @@ def _wrap(func: Func, target: Stmt, name: str) -> tuple[Func, Block]:
 
 
 def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For) -> tuple[list[Axis], dict[Var, Expr]]:
-    """An axis for the part of each of a block's axes that the outer loops move, and the old axes' new values."""
+    """An axis for the outer loops' part of each of a block's axes, and the old axes' new values."""
     inner = [stmt for stmt in statements(loop) if isinstance(stmt, For)]
     rules, moving = Simplifier(ranges_of([*outer, *inner]), keep_units=True), {each.var for each in inner}
     axes, values = [], {}
@@ -141,8 +141,9 @@ def matching_body(call: Body | Mismatch) -> Mismatch | None:
 
 def _tensorized(func: Func, block: Block, instruction: Instruction) -> Edit:
     matching_body(call := _call(func, block, instruction))
+    renamed = {inner.name: block.name for inner in edit.blocks_in(block.body)[-1:]}
     rounds = bool(instruction.tensor_core) and instruction.body.outputs[0].dtype.is_float
-    return Edit(edit.replace(func, block, block.but(body=call)), rounds=rounds)
+    return Edit(edit.replace(func, block, block.but(body=call)), rounds=rounds, renamed=renamed)
 
 
 @primitive(needs=[matching_body, whole_warps, aligned_operands], exact=False)
