@@ -32,7 +32,7 @@ class Machine:
 
 
 @cache
-def _all_cases():
+def all_cases():
     found, bases = [], {}
     for path in sorted(Path(__file__).with_name("cases").rglob("*")):
         if path.suffix == ".toml":
@@ -50,7 +50,7 @@ def cases(kind):
     """Parametrises a test by the cases of one kind."""
     chosen = [
         pytest.param(case, id=f"{file}/{case['name']}")
-        for file, case in _all_cases()
+        for file, case in all_cases()
         if next(KINDS[field] for field in KINDS if field in case) == kind
     ]
     return pytest.mark.parametrize("case", chosen)

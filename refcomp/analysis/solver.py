@@ -168,3 +168,8 @@ def counterexample(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr]
 def prove(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr] = ()) -> bool:
     """Whether `claim` provably holds at every point of `loops` where `conditions` hold."""
     return counterexample(claim, loops, conditions) is None
+
+
+def forget() -> None:
+    """Drop the answers that are remembered between questions."""
+    _sample.cache_clear()

@@ -227,9 +227,10 @@ class Func(Node):
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
-        """The parameters that the func writes."""
-        stored = written(self.body)
-        return tuple(param for param in self.params if param in stored)
+        """The parameters that the func writes, and those that its note "outputs" names."""
+        stored, named = written(self.body), dict(self.notes).get("outputs")
+        named = named if isinstance(named, tuple) else ()
+        return tuple(param for param in self.params if param in stored or param.name in named)
 
 
 @dataclass(frozen=True)
@@ -345,8 +346,8 @@ def unique_names(func: Func) -> Func:
             loops.add(node.var.name)
         elif isinstance(node, Block):
             if node.name in blocks:
-                node = node.but(name=fresh(node.name, block_names))
-                block_names.add(node.name)
+                block_names.add(name := fresh(node.name, block_names))
+                node = node.but(name=name)
             blocks.add(node.name)
         return map_children(node, visit) if inner(node) else node
 

@@ -95,7 +95,7 @@ def map_children(tree: Tree, change: Callable[[Any], Any]) -> Tree:
         new = _map_all(old, change) if type(old) is tuple else change(old)
         if new is not old:
             changes[name] = new
-    return tree.but(**changes) if changes else tree  # type: ignore[return-value]
+    return tree.but(**changes) if changes else tree
 
 
 def rewrite(tree: Tree, change: Callable[[Any], Any]) -> Tree:

@@ -96,4 +96,8 @@ def simplify_body(body: Body, loops: tuple[For, ...] = (), facts: tuple[Expr, ..
 
 def simplify_func(func: Func) -> Func:
     """Put indices in normal form, decide what conditions can be decided, and remove loops of one iteration."""
-    return func.but(body=simplify_body(func.body))
+    result = func.but(body=simplify_body(func.body))
+    if result.outputs == func.outputs:
+        return result
+    names = tuple(param.name for param in func.outputs)  # one whose stores never run is an output all the same
+    return result.but(notes=tuple(sorted((dict(func.notes) | {"outputs": names}).items())))

@@ -44,7 +44,7 @@ def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For
 
 
 def _blockized(func: Func, loop: For) -> tuple[Func, Block]:
-    """A loop within a new block. If it holds one block, then the new one takes that one's outer axes, guard and init."""
+    """A loop within a new block. If it holds one block, the new one takes its outer axes, guard and init."""
     blocks = edit.children_of(loop)
     if (
         len(blocks) != 1
