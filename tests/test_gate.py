@@ -1,6 +1,7 @@
 """`verify`, `replay` and `match` tell rounding from a change of meaning, and show an input that proves it."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,6 +141,13 @@ def test_a_failed_replay_leaves_a_reproducer():
         gate.replay(each("A[i]"), each("B[i]"), False, "a step")
     paths = str(caught.value).split()[-2:]
     assert [refcomp.load(path) for path in paths] == [each("A[i]"), each("B[i]")]
+
+
+def test_a_func_that_names_no_gpu_is_compared_on_the_other_one():
+    anywhere = refcomp.load(Path(__file__).parent / "data/tvm_wmma.tvmscript")
+    old, new = (anywhere.but(notes=(("arch", arch),)) for arch in ("sm_80", "sm_90"))
+    assert refcomp.verify(anywhere, old).exact and refcomp.verify(new, anywhere).exact
+    assert (verdict := refcomp.verify(old, new)) and not verdict.exact
 
 
 def test_match_sees_one_bit():

@@ -100,6 +100,9 @@ def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func],
         funcs, constants = as_funcs(graphs)
         extra, terms = tuple(funcs[0].params[at] for at in constants), replace(terms, constants=constants)
         programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
+    card = {key: value for func in programs for key, value in func.notes if key == "arch"}
+    if card:  # a func that names no GPU runs on the other's, since tensor cores round differently on each
+        programs = [func.but(notes=tuple(sorted((card | dict(func.notes)).items()))) for func in programs]
     return (programs[0], programs[1]), terms
 
 

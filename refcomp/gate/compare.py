@@ -246,7 +246,7 @@ class Trial:
         differences = {} if failed else self._differences(residues)
         agrees = not failed and not differences
         if not rounded and (not differences or _telling(ran, differences)):
-            return replace(same, how=f"equal over {GF}, and {same.how}") if agrees else same
+            return replace(same, how=f"the same results over {GF}, and {same.how}") if agrees else same
         bounded, doubtful = [], dict(differences)
         for kind in ran:
             if kind == "special" or (agrees and kind not in rounded):
@@ -261,7 +261,7 @@ class Trial:
                 doubtful[at] = doubtful[at] & ~(np.isfinite(pair[0].arrays[at]) & np.isfinite(pair[1].arrays[at]))
         inside = f"inside the error bounds on {_listed(bounded)} inputs"
         if agrees:
-            return self._verdict(True, f"equal over {GF}" + f", and {inside}" * bool(bounded))
+            return self._verdict(True, f"the same results over {GF}" + f", and {inside}" * bool(bounded))
         if bounded and not any(map(np.any, doubtful.values())) and any(one.trap or one.shaky for one in residues):
             return self._verdict(True, f"{inside}; the finite field cannot tell")
         if failed:
