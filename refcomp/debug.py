@@ -52,7 +52,7 @@ def _stages(x: Any, target: str | None, strict: bool) -> Iterator[Stage]:
     yield Stage("as written", func if trace is None else trace.start)
     if trace is None and compiler.target.name != "interp":
         scheduled = compiler.apply_rules(func)
-        if (trace := getattr(scheduled, "trace", None)) is None and scheduled.func != func:
+        if (trace := scheduled.trace) is None and scheduled.func != func:
             yield Stage("default rules", scheduled.func, strict)
         func = scheduled.func
     yield from (Stage(str(step), step.func, step.exact) for step in trace or ())

@@ -109,7 +109,9 @@ function show(position) {
   buttons.forEach((button, at) => button.setAttribute("aria-current", at === current));
   byId("title").textContent = steps[current].title;
   const loops = lastValues(), names = [...loops.keys()], varying = names.filter((name) => loops.get(name) > 0);
-  const wanted = [...varying.filter((name) => !before.has(name)), byId("who").value, "threadIdx.x", ...varying, ...names];
+  const mentioned = steps[current].title.match(/(?:block|thread)Idx\.[xyz]|\b\w+\b(?!\.)/g) ?? [];
+  const fresh = varying.filter((name) => !before.has(name));
+  const wanted = [...mentioned, ...fresh, byId("who").value, "threadIdx.x", ...varying, ...names];
   byId("who").replaceChildren(...names.map((name) => new Option(name, name)));
   byId("who").value = wanted.find((name) => loops.has(name));
   byId("only").value = -1;
@@ -119,7 +121,8 @@ function show(position) {
 
 const buttons = steps.map((step, position) => {
   const same = position > 0 && step.lines.every(([mark]) => mark === " ");
-  const button = make("button", same ? "same" : "", make("span", "", position), make("span", "", step.title));
+  const brief = step.title.replace(/^([\w, ]+ = )?sch\./, "");
+  const button = make("button", same ? "same" : "", make("span", "", position), make("span", "", brief));
   button.title = step.title + (same ? " (no change)" : "");
   button.onclick = () => show(position);
   byId("steps").append(make("li", "", button));

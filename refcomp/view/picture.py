@@ -12,8 +12,8 @@ import numpy as np
 
 from refcomp.interp.values import evaluate
 from refcomp.spec.access import Access, accesses
-from refcomp.spec.affine import interval
-from refcomp.spec.expr import Const, Expr, Var, substitute, variables
+from refcomp.spec.affine import Simplifier, interval
+from refcomp.spec.expr import FALSE, Const, Expr, Var, substitute, variables
 from refcomp.spec.ir import Func
 
 SIDE = 32
@@ -46,13 +46,13 @@ def _counts(extents: Mapping[Var, Expr]) -> dict[Var, int]:
     return {var: max(last + 1, 0) for var, (_, last) in ranges.items()}
 
 
-def _trimmed(counts: dict[Var, int], indices: tuple[Expr, ...], window: list[int]) -> dict[Var, int]:
-    """Counts without later iterations that provably miss the window."""
+def _trimmed(counts: dict[Var, int], conditions: list[Expr]) -> dict[Var, int]:
+    """Counts without the later iterations that provably fail a condition."""
     ranges = {var: (0, count - 1) for var, count in counts.items()}
     for var in counts:
         while (last := ranges[var][1]) > 0:
-            later = ranges | {var: (last // 2 + 1, last)}
-            if all(interval(index, later)[0] < side for index, side in zip(indices, window, strict=True)):
+            later = Simplifier(ranges | {var: (last // 2 + 1, last)})
+            if all(later.simplify(condition) != FALSE for condition in conditions if var in variables(condition)):
                 break
             ranges[var] = 0, last // 2
     return {var: last + 1 for var, (_, last) in ranges.items()}
@@ -69,8 +69,8 @@ def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _T
     conditions = [substitute(condition, sizes) for condition in access.conditions if access.is_static(condition)]
     doubt = "conditions on data are taken to hold" * (len(conditions) < len(access.conditions))
     conditions += [var < extent for var, extent in extents.items() if variables(extent)]
-    used = variables([*indices, *conditions])
-    grid = {var: count for var, count in _trimmed(counts, indices, window).items() if var in used}
+    conditions += [test for index, side in zip(indices, window, strict=True) for test in (index >= 0, index < side)]
+    grid = {var: count for var, count in _trimmed(counts, conditions).items() if var in variables(conditions)}
     for var in grid:
         while prod(grid.values()) > POINTS and grid[var] > 1:
             grid[var] //= 2
@@ -82,8 +82,7 @@ def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _T
     for condition in conditions:
         inside = inside & evaluate(condition, values)
     for index, side in zip(indices, window, strict=True):
-        at = evaluate(index, values)
-        cell, inside = cell * side + at, inside & (at >= 0) & (at < side)
+        cell = cell * side + evaluate(index, values)
     cell, who = np.asarray(cell)[inside], {}
     cells = np.unique(cell)
     for loop in access.loops:

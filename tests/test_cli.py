@@ -1,0 +1,130 @@
+"""The command line: results, files, JSON and exit statuses. The manual's own commands run in test_docs.py."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from refcomp import cli
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+MATMUL, TRACE, MODEL = (str(EXAMPLES / name) for name in ("matmul.tvmscript", "matmul.trace", "stripes.onnxtxt"))
+GATHER = """
+@T.prim_func
+def gather(X: T.Buffer(("n",), "bfloat16"), J: T.Buffer((3,), "int32"), Y: T.Buffer((3,), "bfloat16")):
+    for i in range(3):
+        Y[i] = X[J[i]]
+"""
+
+
+@pytest.fixture
+def refcomp(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder, checks its exit status, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    Path("gather.tvmscript").write_text(GATHER)
+
+    def run(*arguments, status=0):
+        assert cli.main(arguments) == status
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+@pytest.mark.parametrize("options", [(), ("--trace", TRACE), ("-t", "interp"), ("--threads", "2", "--strict")])
+def test_run_reads_and_writes_arrays(refcomp, options):
+    a, b = (np.random.default_rng(0).integers(-5, 5, shape).astype(np.float32) for shape in ((48, 40), (40, 64)))
+    np.save("a.npy", a.astype(">f4"))
+    np.savez("b.npz", B=np.asfortranarray(b))
+    result = refcomp("run", MATMUL, "-i", "a.npy", "-i", "b.npz", "-o", "c.npy", "--check", "--json", *options)
+    assert np.array_equal(np.load("c.npy"), a @ b)
+    assert (result["version"], result["drawn"], result["outputs"][0]["max"]) == (1, [], (a @ b).max())
+    assert result["matched"] == ("interp" not in options)
+
+
+def test_the_example_model_tells_stripes_apart(refcomp):
+    vertical = np.tile(np.float32([0, 0, 1, 1]), (1, 1, 16, 4))
+    for image, answer in ((vertical, 0), (vertical.swapaxes(2, 3), 1)):
+        np.save("image.npy", image)
+        assert "gave the interpreter's bits" in refcomp("run", MODEL, "-i", "image.npy", "-o", "out.npz", "--check")
+        assert np.load("out.npz")["probabilities"][0, answer] > 0.9
+
+
+def test_sizes_and_seeds(refcomp):
+    first, again, other = (refcomp("run", "gather.tvmscript", "--size", "n=5", "--seed", x, "--json") for x in "112")
+    assert first["sizes"] == {"n": 5} and first["outputs"] == again["outputs"] != other["outputs"]
+
+
+def test_a_trap_fails(refcomp):
+    np.save("j.npy", np.int32([0, 8, 1]))
+    assert refcomp("run", "gather.tvmscript", "-i", "J=j.npy", "--json", status=1)["error"] == "Trap"
+    assert "read of X[8]" in refcomp("run", "gather.tvmscript", "-i", "J=j.npy", "--watch", "Y[0]", status=1)
+
+
+def test_verify_saves_an_input_that_run_takes(refcomp):
+    Path("other.tvmscript").write_text(Path(MATMUL).read_text().replace("T.grid(48, 64, 40)", "T.grid(48, 64, 39)"))
+    witness = refcomp("verify", MATMUL, "other.tvmscript", "-o", "shows.npz", "--json", status=1)["witness"]
+    for program, value in zip((MATMUL, "other.tvmscript"), witness["values"], strict=True):
+        refcomp("run", program, "-t", "interp", "-i", "shows.npz", "-o", "c.npy")
+        assert np.load("c.npy")[tuple(witness["index"])] == np.float32(value)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_each_stage_that_show_prints_verifies(refcomp, target):
+    for stage in ("read", "scheduled", "lowered"):
+        Path("stage.tvmscript").write_text(refcomp("show", MATMUL, "-s", stage, "-t", target))
+        assert refcomp("verify", MATMUL, "stage.tvmscript").startswith("equal")
+    refcomp("verify", MATMUL, "stage.tvmscript", "--exact", status=1)
+    assert ("__global__" if target == "cuda" else "define") in refcomp("show", MODEL, "-s", "source", "-t", target)
+
+
+def test_show_writes_a_page(refcomp):
+    refcomp("show", "gather.tvmscript", "--html", "page.html", "--size", "n=5")
+    assert '"sizes":{"n":5}' in Path("page.html").read_text("utf-8")
+
+
+def test_doctor(refcomp):
+    found = refcomp("doctor", "--json")
+    assert found["targets"]["cpu"]["status"] == "ok" and found["packages"]["numpy"] == np.__version__
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("run", "absent.onnx"), "absent.onnx"),
+        (("run", "cut.onnx"), "cut.onnx"),
+        (("run", "."), "cannot read"),
+        (("run", TRACE), "line 1"),
+        (("run", MATMUL, "-t", "tpu"), "unknown target 'tpu'"),
+        (("run", MATMUL, "-i", "small.npy"), "A must have shape (48, 40), but it has (3,)"),
+        (("run", "gather.tvmscript", "-i", "J=small.npy"), "J must be int32, but it is float32"),
+        (("run", MODEL, "-i", "small.npy"), "image"),
+        (("run", MATMUL, "-i", "Z=small.npy"), "there is no input Z"),
+        (("run", MATMUL, "-i", "cut.onnx"), "not an .npy or .npz"),
+        (("run", MATMUL, "-o", "nowhere/c.npy"), "nowhere"),
+        (("run", MATMUL, "--size", "n=1"), "sizes are none"),
+        (("run", MATMUL, "--threads", "0"), "threads must be"),
+        (("run", MATMUL, "--trace", MATMUL), "line"),
+        (("run", MATMUL, "--function", "other"), "--function: matmul"),
+        (("run", MODEL, "--watch", "x[0]"), "a func or a Schedule"),
+        (("show", MODEL, "--trace", TRACE), "applies to a func"),
+        (("verify", MATMUL, "gather.tvmscript"), "not alike"),
+    ],
+)
+def test_bad_input_gets_a_short_message(refcomp, arguments, message):
+    import onnx.parser
+
+    np.save("small.npy", np.zeros(3, np.float32))
+    Path("cut.onnx").write_bytes(onnx.parser.parse_model(Path(MODEL).read_text()).SerializeToString()[:150])
+    printed = refcomp(*arguments, status=2)
+    assert message in printed and len(printed.splitlines()) <= 4
+
+
+def test_python_m_and_a_closed_pipe():
+    command = [sys.executable, "-m", "refcomp", "show", MATMUL, "--html"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
