@@ -24,7 +24,12 @@ _OPERATORS = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
+MAX_ITEMS = 10_000
 Methods = Mapping[str, Callable[..., Any]]
+
+
+def _size(value: Any) -> int:
+    return 1 + sum(map(_size, value)) if isinstance(value, list | tuple) else 1
 
 
 def _from_json(text: str) -> str:
@@ -56,6 +61,8 @@ def run(text: str, methods: Methods) -> None:
         for stmt in body:
             try:
                 reader.statement(stmt)
+            except RecursionError:
+                raise fail(stmt, "lists are nested too deep") from None
             except ScheduleError as error:
                 first, _, rest = str(error).partition("\n")
                 raise ScheduleError(f"line {stmt.lineno}: {first}\n{rest}".rstrip(), error.rule) from None
@@ -95,10 +102,12 @@ class _Reader:
 
     def values(self, nodes: list[ast.expr], names: Mapping[str, Any]) -> list[Any]:
         found: list[Any] = []
+        size = 0
         for node in nodes:
-            found += self.sequence(node.value, names) if isinstance(node, ast.Starred) else [self.value(node, names)]
-            if len(found) > 10_000:
-                raise fail(node, "a list has more than 10,000 items")
+            more = self.sequence(node.value, names) if isinstance(node, ast.Starred) else [self.value(node, names)]
+            if (size := size + _size(more)) > MAX_ITEMS:
+                raise fail(node, f"a list has more than {MAX_ITEMS:,} items")
+            found += more
         return found
 
     def sequence(self, node: ast.expr, names: Mapping[str, Any]) -> list[Any]:

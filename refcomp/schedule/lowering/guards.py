@@ -57,10 +57,13 @@ class _Guard:
         self.accesses = accesses(func)
         self.written = written(func)
         self.taken = names(func)
+        self.per_thread = func.lowered
         self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
 
     def zero(self, buffer: Buffer, depth: int) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""
+        if self.per_thread and buffer.scope not in ("local", "global"):
+            return ()  # threads fill it for each other, which no proof here follows and no one thread can zero
         if written_first([access for access in self.accesses if access.buffer == buffer], depth):
             return ()
         loops = []
