@@ -76,6 +76,7 @@ def _target_of(providers: Any, provider_options: Any) -> str:
     """The first provider that can run, as a target. As in onnxruntime, the CPU is the last resort."""
     if not isinstance(providers or (), list | tuple):
         raise Error(f"providers must be a list of names, not {providers!r:.60}")
+    options: Any
     for entry, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
         name, options = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, options)
         if reason := _unavailable(_TARGETS[name]) if str(name) in _TARGETS else "refcomp has no such provider":

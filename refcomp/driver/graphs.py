@@ -12,7 +12,9 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
 from refcomp.spec.affine import Interval
+from refcomp.spec.dtypes import INDEX
 from refcomp.spec.errors import Error
+from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import Graph, Program, size_range, trace
 from refcomp.spec.ir import Func
 
@@ -73,6 +75,16 @@ def _tidy(graph: Graph) -> Graph:
     return graph.like(*trace(graph))
 
 
+def sizes_at(extents: Buffer, lengths: tuple[int, ...]) -> Mapping[str, int] | None:
+    """The sizes at which the extents of many arrays, laid end to end, have these lengths; or None if there are none."""
+    pairs = dict.fromkeys(zip(extents.shape, lengths, strict=True))
+    distinct = extents.but(shape=tuple(extent for extent, _ in pairs))
+    try:
+        return solve_sizes([distinct], [[length for _, length in pairs]], tuple(variables(distinct.shape)))
+    except Error:
+        return None
+
+
 class GraphKernel(Runner):
     """A graph that is compiled at once if one range holds all its sizes, and otherwise as calls need."""
 
@@ -80,6 +92,7 @@ class GraphKernel(Runner):
         super().__init__(compiler, graph)
         self._graph = graph
         self._inputs = [buffer.but(name=name) for buffer, name in zip(graph.inputs, self.input_names, strict=True)]
+        self._extents = Buffer("extents", tuple(extent for x in graph.inputs for extent in x.shape), INDEX)
         self._variants: dict[tuple[Interval, ...], Variant] = {}
         self._last: Variant | None = None
         self._select = lru_cache(maxsize=256)(self._variant_for)
@@ -103,8 +116,11 @@ class GraphKernel(Runner):
                 self.compiled += 1
             return self._variants[ranges]
 
-    def _variant_for(self, *shapes: tuple[int, ...]) -> tuple[Variant, dict[str, int]]:
-        sizes = solve_sizes(self._inputs, shapes, self._graph.sizes)
+    def _variant_for(self, *shapes: tuple[int, ...]) -> tuple[Variant, Mapping[str, int]]:
+        ranked = list(map(len, shapes)) == [len(x.shape) for x in self._inputs]
+        sizes = sizes_at(self._extents, sum(shapes, ())) if ranked else None
+        if sizes is None or len(sizes) < len(self._graph.sizes):
+            sizes = solve_sizes(self._inputs, shapes, self._graph.sizes)  # for an error that names the input
         return self._variant([sizes[var.name] for var in self._graph.sizes]), sizes
 
     def current(self) -> Variant:
@@ -126,11 +142,11 @@ class GraphKernel(Runner):
 
 def build_graph(x: Any, compiler: Compiler) -> Runner:
     """The callable of a graph or a model."""
-    if isinstance(x, Graph) and x.model is None:
-        return GraphKernel(compiler, x)
+    if isinstance(source := getattr(x, "model", None) or x, Graph):
+        return GraphKernel(compiler, source)
     from refcomp.driver.models import ModelKernel
 
-    return ModelKernel(compiler, x.model if isinstance(x, Graph) else x)
+    return ModelKernel(compiler, source)
 
 
 def lower_graph(x: Any, compiler: Compiler) -> Graph:

@@ -6,53 +6,48 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from refcomp.driver.arguments import solve_sizes, view
+from refcomp.driver.arguments import view
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.graphs import GraphKernel, Runner
+from refcomp.driver.graphs import GraphKernel, Runner, sizes_at
 from refcomp.driver.plans import Variant
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.segments import Feeds, Segment, Traced, arrays_of, each, outline, trace_segment
 from refcomp.spec.errors import Error
-from refcomp.spec.expr import Buffer, variables
+from refcomp.spec.expr import variables
 from refcomp.spec.graph import Graph, mapped
 
 MAX_VARIANTS = 64
 """How many graphs each segment keeps. The oldest goes first."""
 
-Compiled = tuple[Traced, GraphKernel | None]
-
 
 class _NeedsValues(Error):
-    """A graph cannot be traced from shapes alone."""
+    def __init__(self) -> None:
+        super().__init__("this model's graph depends on the values of its inputs, so call it first")
 
 
 def _no_values(array: Any) -> np.ndarray:
-    raise _NeedsValues("this model's graph depends on the values of its inputs, so call it first")
+    raise _NeedsValues
 
 
-@lru_cache(maxsize=1024)
-def _covers(extents: Buffer, lengths: tuple[int, ...]) -> bool:
-    distinct, found = (
-        zip(*dict.fromkeys(zip(extents.shape, lengths, strict=True)), strict=True) if lengths else ((), ())
-    )
-    try:
-        solve_sizes([extents.but(shape=distinct)], [found], tuple(variables(distinct)))
-    except Error:
-        return False
-    return True
+class _Compiled:
+    """A traced graph and its kernel, of which there is none if the graph has nothing to compute."""
+
+    def __init__(self, traced: Traced, kernel: GraphKernel | None) -> None:
+        self.traced, self.kernel = traced, kernel
+        self.sizes_at = lru_cache(maxsize=256)(partial(sizes_at, traced.extents))
 
 
 @dataclass
 class _History:
     """A segment's graphs, newest first, and the shapes that it has met."""
 
-    variants: deque[Compiled] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
+    variants: deque[_Compiled] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
     shapes: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -68,12 +63,13 @@ class ModelKernel(Runner):
         self._verdicts: tuple[Any, ...] = ()
         if model.plain and not variables([extent for x in model.inputs for extent in x.shape]):
             with suppress(_NeedsValues):
-                self._last = self._variant(model.entry, model.example(1), _no_values)[1]
+                self._last = self._variant(model.entry, model.example(1), _no_values).kernel
 
     def current(self) -> Variant:
-        if kernel := self._last or self._variant(self._model.entry, self._model.example(2), _no_values)[1]:
-            return kernel.current()
-        raise Error("this model's graph depends on the values of its inputs, so call it first")
+        kernel = self._last or self._variant(self._model.entry, self._model.example(2), _no_values).kernel
+        if kernel is None:
+            raise _NeedsValues
+        return kernel.current()
 
     @property
     def verdicts(self) -> tuple[Any, ...]:
@@ -82,16 +78,16 @@ class ModelKernel(Runner):
     def _host(self, array: Any) -> np.ndarray:
         return array if type(array) is np.ndarray else self._compiler.backend.to_numpy(array)
 
-    def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> Compiled:
+    def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> _Compiled:
         form, arrays = outline(feeds), arrays_of(feeds)
         lengths = tuple([length for array in arrays for length in array.shape])
 
-        def find() -> Compiled | None:
+        def find() -> _Compiled | None:
             history = self._segments.get(segment)
-            for traced, kernel in tuple(history.variants if history else ()):
-                fits = traced.outline == form and _covers(traced.extents, lengths)
-                if fits and all(host(arrays[at]).tobytes() == pin for at, pin in traced.pins.items()):
-                    return traced, kernel
+            for variant in tuple(history.variants if history else ()):
+                fits = variant.traced.outline == form and variant.sizes_at(lengths) is not None
+                if fits and all(host(arrays[at]).tobytes() == pin for at, pin in variant.traced.pins.items()):
+                    return variant
             return None
 
         if found := find():
@@ -104,16 +100,17 @@ class ModelKernel(Runner):
             if not (kernel := self._kernels.get(traced.graph)) and traced.graph.outputs:
                 kernel = self._kernels[traced.graph] = GraphKernel(self._compiler, traced.graph)
                 self.compiled += 1
-            history.variants.appendleft((traced, kernel))
-            return traced, kernel
+            history.variants.appendleft(found := _Compiled(traced, kernel))
+            return found
 
     def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any]) -> list[Any]:
         def run_body(body: Segment, feeds: Feeds) -> list[Any]:
             return self._run(body, feeds, verdicts)
 
         while True:
-            (traced, kernel), arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
-            if kernel:
+            variant, arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
+            traced = variant.traced
+            if kernel := variant.kernel:
                 self._last = kernel
                 arrays += kernel.launch([arrays[at] for at in traced.reads])
                 verdicts += kernel.verdicts

@@ -95,7 +95,8 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
 
 
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
-    arrays = Variant(_host(early, compiler), early).run([], {}) if early.outputs else []
+    # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
+    arrays = Variant(_host(early, compiler), early).run([], {}, zeroed=True) if early.outputs else []
     return with_constants(late, early.outputs, arrays)
 
 

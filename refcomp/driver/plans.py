@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -62,8 +63,8 @@ class Variant:
     def _output_shapes(self, *sizes: tuple[str, int]) -> list[tuple[int, ...]]:
         values = {n: evaluate(n, dict(sizes)) for n in {n for output in self.graph.outputs for n in output.shape}}
         shapes = [tuple(map(values.__getitem__, output.shape)) for output in self.graph.outputs]
-        exact = {var: (dict(sizes)[var.name],) * 2 for var in self.graph.sizes}
-        require_memory(f"the result of {self.graph.name}", sum(most_bytes(y, exact) for y in self.graph.outputs))
+        total = sum(math.prod(shape) * y.dtype.bytes for shape, y in zip(shapes, self.graph.outputs, strict=True))
+        require_memory(f"the result of {self.graph.name}", total)
         return shapes
 
     @property
@@ -71,12 +72,14 @@ class Variant:
         """The generated code."""
         return (self._whole or self._part(*(low for low, _ in self._ranges.values()))).source
 
-    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False) -> list[Any]:
         """The outputs for checked inputs: NumPy arrays if all of those are, and otherwise the back end's."""
         backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
         executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
         inputs = [backend.adopt(array) for array in arrays]
         outputs = [allocate(backend, y.name, n, y.dtype) for y, n in zip(self.graph.outputs, shapes, strict=True)]
+        for output in outputs if zeroed else ():
+            output.fill(0)
         executable(inputs + outputs, sizes)
         if self.compiler.check:
             self._check(list(map(backend.to_numpy, inputs)), list(map(backend.to_numpy, outputs)), sizes)

@@ -237,6 +237,7 @@ def fuse(graph: Graph, check: bool = False) -> Graph:
     steps = in_order(outputs, _maker)
     members = _members(steps, outputs)
     fused: dict[Tensor, Tensor] = {}
+    arguments: Sequence[Any]
     for step in steps:
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments

@@ -20,7 +20,7 @@ from refcomp.spec.tensor import Tensor, make_func
 def most_bytes(buffer: Buffer, ranges: Ranges | None = None) -> int:
     """The most memory that a buffer needs while its size parameters are in their ranges."""
     size = buffer.dtype.bytes
-    for extent in buffer.shape if buffer.layout == Layout() else (footprint(buffer),):
+    for extent in buffer.shape if buffer.layout == Layout() else (Const(footprint(buffer) // size),):
         size *= extent.value if isinstance(extent, Const) else max(interval(extent, ranges or {})[1], 0)
     return size
 

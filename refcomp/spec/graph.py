@@ -146,7 +146,7 @@ class Graph(Node, Program):
 
     def names(self) -> Names:
         """A source of names that no tensor or func of this graph has."""
-        items = [*self.inputs, *self.outputs, *self.sizes, *(buffer for buffer, _ in self.constants)]
+        items: list[Any] = [*self.inputs, *self.outputs, *self.sizes, *(buffer for buffer, _ in self.constants)]
         items += [item for node in self.nodes for item in (node.callee, *node.inputs, *node.results)]
         return Names(item.name for item in items if not isinstance(item, str))
 

@@ -153,7 +153,7 @@ def read(definition: ast.FunctionDef) -> Graph:
             reader.statement(node)
         place = last
         returned = reader.value(last.value) if isinstance(last, ast.Return) and last.value else None
-        outputs = list(returned) if isinstance(returned, tuple) else [returned]
+        outputs: list[Any] = list(returned) if isinstance(returned, tuple) else [returned]
         if not all(isinstance(output, Tensor) for output in outputs):
             raise fail(last, "a graph ends by returning tensors")
         sides = {"inputs": inputs, "outputs": outputs}

@@ -127,4 +127,4 @@ def Scan(scope: Scope, *inputs: Any, body: GraphProto, num_scan_inputs: int, **l
     return _repeat(scope, body, list(inputs[batched:]), drive_batch if batched else drive)
 
 
-READERS = {"If": If, "Loop": Loop, "Scan": Scan}
+READERS: dict[str, Callable[..., Any]] = {"If": If, "Loop": Loop, "Scan": Scan}

@@ -19,7 +19,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import constant
 from refcomp.spec.tensor import Tensor
 
-DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 
 def dtype_of(code: int) -> DType:

@@ -26,7 +26,7 @@ PINNED_ELEMENTS = 16
 class Pin(Exception):
     """Tracing needs the values of these inputs, so the graph must be specialised to them."""
 
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, inputs: Iterable[Any]) -> None:
         self.inputs = list(inputs)
 
 

@@ -118,7 +118,7 @@ class _Sizes:
         ranges = {var: (self.actual[var.name],) * 2 for var in sizes}
 
         def open_at(var: Var, low: int, high: int) -> bool:
-            return not isinstance(simplify(question, ranges | {var: (low, high)}), Const)  # type: ignore[operator]
+            return not isinstance(simplify(question, ranges | {var: (low, high)}), Const)
 
         for var in sizes:
             size = self.actual[var.name]
