@@ -79,10 +79,14 @@ def conflict(first: Access, second: Access, equal: Collection[Var] = (), relatio
     return Conflict(first, second, Point(point.values, point.certain and static), frozenset(same))
 
 
+def _plainness(access: Access) -> tuple[bool, bool]:
+    return not access.writes, access.in_init
+
+
 def pairs(firsts: Iterable[Access], seconds: Sequence[Access]) -> Iterator[tuple[Access, Access]]:
-    """The pairs of accesses to one buffer of which at least one writes. Pairs of two writes come first."""
-    for first in sorted(firsts, key=lambda access: not access.writes):
-        for second in sorted(seconds, key=lambda access: not access.writes):
+    """The pairs of accesses to one buffer of which at least one writes. The plainest witnesses come first."""
+    for first in sorted(firsts, key=_plainness):
+        for second in sorted(seconds, key=_plainness):
             if (first.writes or second.writes) and first.buffer == second.buffer:
                 yield first, second
 

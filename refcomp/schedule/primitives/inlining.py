@@ -13,7 +13,7 @@ from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.spec.access import Access, accesses, update_of
-from refcomp.spec.expr import TRUE, ZERO, Buffer, Expr, Load, Var, all_of, op, substitute
+from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, all_of, op, substitute
 from refcomp.spec.ir import Alloc, Block, Call, Func, Store, written
 from refcomp.spec.node import Node, find, rewrite
 
@@ -151,21 +151,20 @@ def reverse_compute_inline(func: Func, block: Block) -> Func:
 
 @condition("an epilogue that adds to a sum", "Try reverse_compute_at, which runs any epilogue on the finished sum.")
 def added_term(reduction: Single, epilogue: Single) -> str | None:
-    """The first block is a sum with an init, and the second adds something else to that sum."""
-    update, (own, other) = update_of(reduction.store), _addends(epilogue.store, reduction.store.buffer)
+    """The first block is a sum with an init, and the second copies that sum or adds something else to it."""
+    update, others = update_of(reduction.store), _added(epilogue.store, reduction.store.buffer)
     if not reduction.block.init or update is None or update.op != "add":
         return f'Block "{reduction.block.name}" is not a sum with an init.'
-    if own is None or any(load.buffer == own.buffer for load in find(other, Load)):
+    if others is None or any(load.buffer == reduction.store.buffer for load in find(others, Load)):
         return f"{epilogue.store.value} is not the sum plus another term, so it would act on partial sums."
     return changed_input([(reduction.func, reduction.inputs)], 0)
 
 
-def _addends(store: Store, buffer: Buffer) -> tuple[Load | None, Expr]:
-    terms = store.value.args if getattr(store.value, "name", "") == "add" else ()  # type: ignore[attr-defined]
-    for own, other in (terms, terms[::-1]) if terms else ():
-        if isinstance(own, Load) and own.buffer == buffer:
-            return own, other
-    return None, TRUE
+def _added(store: Store, buffer: Buffer) -> list[Expr] | None:
+    """What a store adds to an element of `buffer`, or None if it does anything else."""
+    terms = list(store.value.args) if isinstance(store.value, Op) and store.value.name == "add" else [store.value]
+    own = [at for at, term in enumerate(terms) if isinstance(term, Load) and term.buffer == buffer]
+    return terms[: own[0]] + terms[own[0] + 1 :] if own else None
 
 
 @primitive(needs=[*moves.MOVE, one_producer, added_term], exact=False)
@@ -179,11 +178,12 @@ def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: 
     partial, target = reduction.store.buffer, substitute(epilogue.store, values)
     (start,) = reduction_block.init
     assert isinstance(start, Store)
-    init = start.but(value=start.value + _addends(target, partial)[1])
+    added = _added(target, partial) or []
+    init = start.but(value=sum(added, start=start.value))
     guard = all_of([reduction_block.guard, substitute(guard, reduction_block.bindings)])
     fused = edit.redirect(
         reduction_block.but(init=(init,), guard=guard), partial, target.buffer, lambda _: target.indices
     )
     after = _without(edit.replace(edit.replace(func, epilogue_block, ()), reduction_block, fused), partial)
     moves.check_move(epilogue, after, fused, [access for access in epilogue.inputs if access.buffer != partial])
-    return Edit(after, rounds=partial.dtype.is_float)
+    return Edit(after, rounds=partial.dtype.is_float and bool(added))

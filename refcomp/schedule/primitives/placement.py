@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 
-from refcomp.analysis.definitions import Single
+from refcomp.analysis.definitions import Single, in_loops
 from refcomp.analysis.dependence import under
 from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
@@ -32,8 +33,8 @@ class Location(StrEnum):
     "Choose one of the loops of a consumer, or for reverse_compute_at of a producer.",
 )
 def partner_inside(partners: Sequence[Access], block: Block, loop: For) -> str | None:
-    """A consumer of the block stands within the loop, or for `reverse_compute_at` a producer."""
-    return None if partners else f'No such partner of block "{block.name}" stands within {loop.var.name}.'
+    """The loop holds a consumer of the block or, for `reverse_compute_at`, any other statement."""
+    return None if partners else f'No partner of block "{block.name}" stands within {loop.var.name}.'
 
 
 def _moved(old: Single, loop: For, region: Region, index: int) -> Edit:
@@ -93,15 +94,25 @@ def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops:
     """Compute, in each iteration of a producer's loop, the part of a block whose inputs have just become ready.
 
     The block gets a new loop for each axis or, where no box fits the producer's tile, copies of the producer's loops.
-    `index` and rounding are as for `compute_at`.
+    Under a reduce loop it waits for the last iteration. `index` and rounding are as for `compute_at`.
     """
     old = moves.pure(func, block)
     inputs = {access.buffer for access in old.inputs}
     writes = [access for access in under(accesses(func), loop) if access.writes and access.buffer in inputs]
-    partner_inside(writes, block, loop)
+    partner_inside([access for access in under(accesses(func), loop) if access not in old.own], block, loop)
     depth = len(edit.loops_around(func, loop)) + 1
+    waits = [test for write in writes for test in _last_terms(write, depth)]
     found = _ready_regions(old, writes, depth, preserve_unit_loops)
-    return first_accepted(partial(_moved, old, loop, region, index) for region in found)
+    return first_accepted(
+        partial(_moved, old, loop, replace(region, conditions=[*region.conditions, *waits]), index) for region in found
+    )
+
+
+def _last_terms(write: Access, depth: int) -> list[Expr]:
+    """The conditions that the outer loops which only add terms to an element are at their ends."""
+    summed = variables(in_loops(write, [axis.var for axis in write.block.reduce_axes] if write.block else []))
+    loops = [loop for loop in write.loops[:depth] if loop.var in summed - variables(write.indices)]
+    return [loop.var >= loop.extent - 1 for loop in loops]
 
 
 def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units: bool) -> Iterator[Region]:
@@ -109,7 +120,7 @@ def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units
     block, inner = old.block, _inner_loops(writes, depth)
     loads = [load for load in find(block, Load) if not any(map(reads_memory, load.indices))]
     guesses = [
-        (write, regions.solved(block.axes, _last_term(block, load), write.indices))
+        (write, regions.solved(block.axes, _window_end(block, load), write.indices))
         for write in {write.buffer: write for write in writes}.values()
         for load in loads
         if load.buffer == write.buffer and all(map(write.is_static, write.indices))
@@ -132,7 +143,7 @@ def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units
         yield Region([*tile.loops, *rest.loops], [placed[axis] for axis in block.axes], tile.conditions)
 
 
-def _last_term(block: Block, load: Load) -> list[Expr]:
+def _window_end(block: Block, load: Load) -> list[Expr]:
     """A load's indices, with a reduce axis that shares one with a spatial axis at its end: a window waits for that."""
     ends: dict[Var, Expr] = {axis.var: axis.extent - 1 for axis in block.reduce_axes}
     return [substitute(at, ends) if variables(at) & block.bindings.keys() - ends.keys() else at for at in load.indices]

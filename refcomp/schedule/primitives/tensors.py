@@ -38,7 +38,14 @@ def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For
         )
         tile, scaled = (tile, scaled) if tile > 0 and rest == Linear({}) else (1, form.plus(within, -1))
         var = Var(namer.name(f"{axis.var.name}_o"))
-        axes.append(Axis(var, axis.kind, Const(max(rules.span(scaled)[1] + 1, 1)), scaled.expr()))
+        axes.append(
+            Axis(
+                var,
+                axis.kind,
+                Const(max(min(rules.span(scaled)[1] + 1, rules.interval(axis.extent)[1]), 1)),
+                scaled.expr(),
+            )
+        )
         values[axis.var] = within.plus(Linear({var: tile})).expr()
     return axes, values
 
