@@ -98,17 +98,18 @@ class Simplifier:
         self.keep_units = keep_units
         self._forms: dict[Expr, Linear] = {}
         self._intervals: dict[Expr, Interval] = {}
+        self._simplified: dict[Expr, Expr] = {}
 
     def linear(self, expr: Expr) -> Linear:
         """The normal form of an index expression."""
+        if isinstance(expr, Const):
+            return Linear({}, int(expr.value))
         if (form := self._forms.get(expr)) is None:
             form = self._forms[expr] = self._linear(expr)
         return form
 
     def _linear(self, expr: Expr) -> Linear:
         match expr:
-            case Const(value):
-                return Linear({}, int(value))
             case Var():
                 low, high = self._atom_interval(expr)
                 return Linear({}, low) if low == high and not self.keep_units else Linear({expr: 1})
@@ -251,6 +252,13 @@ class Simplifier:
 
     def simplify(self, expr: Expr) -> Expr:
         """An expression with the same value. Arithmetic on anything but indices and conditions is left as it is."""
+        if isinstance(expr, Const):
+            return expr
+        if (found := self._simplified.get(expr)) is None:
+            found = self._simplified[expr] = self._simplify(expr)
+        return found
+
+    def _simplify(self, expr: Expr) -> Expr:
         if expr.dtype is INDEX:
             return self.linear(expr).expr()
         if isinstance(expr, Op) and expr.name in COMPARISONS and expr.args[0].dtype is INDEX:

@@ -222,19 +222,23 @@ def variables(tree: Node | Iterable[Node]) -> frozenset[Var]:
     if not isinstance(tree, Node):
         return frozenset().union(*map(variables, tree))
     state = tree.__dict__
-    if "_variables" not in state:
-        if isinstance(tree, Var):
-            return frozenset((tree,))
-        state["_variables"] = variables(children(tree))
-    return state["_variables"]
+    if (found := state.get("_variables")) is None:
+        found = state["_variables"] = frozenset((tree,)) if isinstance(tree, Var) else variables(children(tree))
+    return found
 
 
 def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
     """Replace uses of variables, all at once. Definitions are left alone."""
 
-    def visit(node: Node) -> Node:
+    wanted = frozenset(values)  # two sets are compared by the hashes that they store
+
+    def visit(node: Any) -> Any:
         if isinstance(node, Var):
             return values.get(node, node)
-        return node if variables(node).isdisjoint(values) else map_children(node, visit)
+        if not node.children or variables(node).isdisjoint(wanted):
+            return node
+        return (
+            Op(node.name, tuple(map(visit, node.args)), node.dtype) if type(node) is Op else map_children(node, visit)
+        )
 
-    return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)  # type: ignore[return-value]
+    return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)

@@ -265,9 +265,9 @@ class Instruction(Node):
 def inner(node: Node) -> Body:
     """The statements directly within a statement or func."""
     state = node.__dict__
-    if not isinstance(node, Stmt | Func):
+    if type(body := state.get("body")) is not tuple:
         return ()
-    return state.get("init", ()) + state.get("body", ()) + state.get("orelse", ())
+    return state.get("init", ()) + body + state.get("orelse", ())
 
 
 def statements(tree: Node | Iterable[Stmt]) -> list[Stmt]:
@@ -348,7 +348,8 @@ def unique_names(func: Func) -> Func:
             if node.name in blocks:
                 block_names.add(name := fresh(node.name, block_names))
                 node = node.but(name=name)
-            blocks.add(node.name)
+            else:
+                blocks.add(node.name)
         return map_children(node, visit) if inner(node) else node
 
     return map_children(func, visit)

@@ -17,6 +17,8 @@ class Node:
 
     children: ClassVar[tuple[str, ...]] = ()
     __match_args__: ClassVar[tuple[str, ...]] = ()
+    _hash: int | None = None
+    _known_key: tuple[Any, ...]
 
     def _fields(self) -> tuple[Any, ...]:
         state = self.__dict__
@@ -26,15 +28,18 @@ class Node:
         return self._fields()
 
     def __hash__(self) -> int:
-        state = self.__dict__
-        if "_hash" not in state:
-            state["_hash"] = hash(self._key())
-        return state["_hash"]
+        if self._hash is None:
+            state = self.__dict__
+            state["_known_key"] = self._key()
+            state["_hash"] = hash(self._known_key)
+        return self._hash  # type: ignore[return-value]
 
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        return type(other) is type(self) and hash(self) == hash(other) and self._key() == other._key()
+        if type(other) is not type(self):
+            return False
+        return (self._hash or hash(self)) == (other._hash or hash(other)) and self._known_key == other._known_key
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._fields()  # the cached hash holds for this process only
