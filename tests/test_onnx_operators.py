@@ -82,7 +82,9 @@ FILTERS = (
     'mode = "linear", antialias = 1',
 )
 FILTERS += ('mode = "cubic", exclude_outside = 1, cubic_coeff_a = -0.5',)
+DOUBLED = "s = Shape(x) f = Cast<to = 1>(s) m = Mul(f, two) l = Floor(m) i = Cast<to = 7>(l) y = Resize(x, , , i)"
 RESAMPLING = [
+    (18, IMAGE, floats("two", 1, 1, 2, 2) + DOUBLED),
     *(
         (19, IMAGE, f'{target} y = Resize<{mode}, coordinate_transformation_mode = "{transform}">(x, , {gap} s)')
         for mode, transform in itertools.product(FILTERS, TRANSFORMS)
@@ -283,7 +285,7 @@ def test_the_answer_is_onnxruntimes(case):
     compare(*load(*case))
 
 
-@pytest.mark.parametrize("case", CASES[::5], ids=label)
+@pytest.mark.parametrize("case", [RESAMPLING[0], *CASES[::4]], ids=label)
 def test_so_it_is_with_every_dimension_open(case):
     model, feeds = load(*case)
     for dim in (dim for port in model.graph.input for dim in port.type.tensor_type.shape.dim):

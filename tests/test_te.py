@@ -1,5 +1,8 @@
 """`te`, called as TVM's users call it."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -97,6 +100,19 @@ def test_expressions_have_tvms_types_and_values(element, want):
     a, x = te.placeholder((19,)), np.arange(-9, 10, dtype="float32")
     got = run([a, te.compute(a.shape, lambda *at: element(a[at]), varargs_names=["p"])], x)
     np.testing.assert_allclose(got, want(x), rtol=1e-6, strict=True)
+
+
+def test_a_question_about_a_small_size_is_settled_by_trying_each():
+    n = te.var("n", bound=100)
+    assert n // 2 * 2 <= n
+    with pytest.raises(InvalidProgram, match="do not settle"):
+        bool(n // 2 * 2 == n)
+
+
+def test_the_docs_list_the_public_names():
+    page = (Path(__file__).parents[1] / "docs/operators.md").read_text("utf-8")
+    table = page.partition("| kind | names |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == set(dir(te))
 
 
 A, K = te.placeholder((4, 6), name="A"), te.reduce_axis((0, 6), "k")

@@ -256,3 +256,13 @@ def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *,
     func = make_func(name, tensors, stages)
     validate(func)
     return func
+
+
+__all__ = ["Tensor"]
+__all__ += [
+    name for name, value in list(globals().items()) if name[0] != "_" and getattr(value, "__module__", "") == __name__
+]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

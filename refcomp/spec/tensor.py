@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec.affine import linear, simplify
+from refcomp.spec.affine import Ranges, linear, simplify
+from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, ZERO, Buffer, Const, Expr, Load, Op, Var, cast, const, index, op, variables
@@ -20,6 +21,8 @@ from refcomp.spec.node import Node, find, rewrite
 
 Dim = Any
 """An extent: an int, or a Scalar of size parameters."""
+MAX_TRIALS = 1 << 18
+"""The most combinations of sizes that `decide` tries."""
 _WHOLE_BODY = "a reduction must be the whole body of its te.compute"
 
 
@@ -29,6 +32,23 @@ class Undecided(InvalidProgram):
     def __init__(self, question: Expr) -> None:
         super().__init__(f"a shape depends on {question}, which the bounds of its size parameters do not settle")
         self.question = question
+
+
+def decide(expr: Expr, ranges: Ranges) -> Expr:
+    """An expression of size parameters, simplified. An integer or bool is a constant if trying each size shows that."""
+    expr = simplify(expr, ranges)
+    spans = {var: ranges.get(var, (var.least, var.bound or 0)) for var in variables(expr)}
+    if not spans or expr.dtype.is_float or math.prod(high - low + 1 for low, high in spans.values()) > MAX_TRIALS:
+        return expr
+    grid = dict(zip(spans, np.ix_(*(np.arange(low, high + 1) for low, high in spans.values())), strict=True))
+
+    def values(node: Any) -> np.ndarray:
+        if isinstance(node, Op):
+            return apply(node.name, list(map(values, node.args)), node.dtype)
+        return grid[node] if isinstance(node, Var) else np.array(node.value, node.dtype.numpy)
+
+    found = values(expr)
+    return const(found.flat[0].item(), expr.dtype) if found.min() == found.max() else expr
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -87,7 +107,7 @@ class Scalar:
             )
         if isinstance(expr, Op) and expr.name in ("eq", "ne") and expr.args[0] == expr.args[1]:
             return expr.name == "eq"
-        value = simplify(expr, {})
+        value = decide(expr, {})
         if not isinstance(value, Const):
             raise Undecided(value)
         return value.value

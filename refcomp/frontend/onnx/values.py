@@ -72,4 +72,6 @@ def _evaluate(expr: Expr, arrays: dict[Tensor, Any]) -> Expr:
     if all(isinstance(arg, Const) for arg in folded.args):
         args = [np.array(arg.value, arg.dtype.numpy) for arg in folded.args]
         return const(apply(folded.name, args, expr.dtype).item(), expr.dtype)
+    if expr.dtype.is_float:  # nothing could be proved about an extent that comes back from it
+        raise Undecided(min(variables(folded), key=str))
     return simplify(folded, {})

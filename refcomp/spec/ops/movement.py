@@ -67,7 +67,20 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     require(fits, "reshape.1", f"{x} cannot take the shape {tuple(shape)}")
     if _same(shape, x.shape):
         return x
-    return te.compute(shape, lambda *at: x[unflatten(flat_index(at, shape), x.shape)], "reshape")
+    old, new = ([axis for axis, n in enumerate(extents) if not is_one(n)] for extents in (x.shape, shape))
+
+    def element(*at: Scalar) -> Scalar:
+        place, before, after = (
+            [at[axis] for axis in new],
+            [x.shape[axis] for axis in old],
+            [shape[axis] for axis in new],
+        )
+        found = dict(
+            zip(old, place if _same(before, after) else unflatten(flat_index(place, after), before), strict=True)
+        )
+        return x[[found.get(axis, 0) for axis in range(x.ndim)]]
+
+    return te.compute(shape, element, "reshape")
 
 
 @operator

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from refcomp.spec import te
 from refcomp.spec.affine import interval
+from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ZERO, Expr
-from refcomp.spec.ops.base import axis_of, clamped, floats, operator, put, require
-from refcomp.spec.ops.elementwise import where
+from refcomp.spec.ops.base import Shape, axis_of, clamped, floats, operator, put, require
+from refcomp.spec.ops.elementwise import minimum, where
 from refcomp.spec.ops.loops import accumulate, repeat, row, scatter_elements
-from refcomp.spec.ops.movement import arange, flip, gather, moveaxis, pad, reshape, transpose
+from refcomp.spec.ops.movement import arange, flip, gather, gather_elements, moveaxis, pad, reshape, transpose
 from refcomp.spec.ops.reductions import reduce_max, reduce_min
 from refcomp.spec.tensor import Dim, Reduction, Scalar, Tensor, as_expr, product, surely
 
@@ -26,38 +28,44 @@ def _bisect(limit: Dim, holds: Callable[[Scalar], Scalar]) -> Reduction:
     bit = te.reduce_axis((0, bits), "bit")
 
     def update(found: Expr) -> Expr:
-        trial = Scalar(found) + (1 << (bits - 1 - bit))
-        return te.select((trial <= limit) & holds(clamped(trial - 1, limit) + 1), trial, found).expr
+        trial = clamped(Scalar(found) + (1 << (bits - 1 - bit)) - 1, limit) + 1
+        return te.select(holds(trial), trial, found).expr
 
     return Reduction((bit,), ZERO, update)
 
 
-def _merged(keys: Tensor, runs: Tensor, length: int, descending: bool) -> Tensor:
-    """The first `length` of each two sorted runs of indices into `keys`. The number of keys stands for no index."""
-    *rows, count, width = runs.shape
-    n = keys.shape[-1]
+def _paired(rows: Shape, count: Dim, width: int, end: Dim, item: Callable[..., Scalar]) -> Tensor:
+    """`count` runs of `item(*row, run, place)`, as (*rows, pair, 2, width + 1). What they leave unfilled is `end`."""
+
+    def element(*at: Scalar) -> Scalar:
+        run = 2 * at[-3] + at[-2]
+        return te.if_then_else((run < count) & (at[-1] < width), item(*at[:-3], run, at[-1]), end)
+
+    return te.compute((*rows, (count + 1) // 2, 2, width + 1), element, "runs")
+
+
+def _merge(keys: Tensor, runs: Tensor, length: int, descending: bool) -> Callable[..., Scalar]:
+    """The first `length` items of each pair of sorted runs, merged. The items are indices into `keys`."""
+    width = runs.shape[-1] - 1
 
     def item(at: tuple[Scalar, ...], side: int, place: Scalar) -> Scalar:
-        run = 2 * at[-2] + side
-        return te.select(
-            (run < count) & (place < width), runs[(*at[:-2], te.min(run, count - 1), clamped(place, width))], n
-        )
+        return runs[(*at[:-1], side, clamped(place, width + 1))]
 
     def from_first(*at: Scalar) -> Reduction:
         def holds(taken: Scalar) -> Scalar:
-            first, second = item(at, 0, taken - 1), item(at, 1, at[-1] - taken)
-            low, high = (keys[(*at[:-2], clamped(i, n))] for i in (first, second)[:: -1 if descending else 1])
-            return (taken <= at[-1]) & ((second == n) | ((first < n) & ((low <= high) | te.isnan(high))))
+            pair = item(at, 0, taken - 1), item(at, 1, at[-1] - taken)
+            low, high = (keys[(*at[:-2], clamped(i, keys.shape[-1]))] for i in pair[:: -1 if descending else 1])
+            return (taken <= at[-1]) & ((low <= high) | te.isnan(high) if keys.dtype.is_float else low <= high)
 
         return _bisect(width, holds)
 
-    taken = te.compute((*rows, (count + 1) // 2, length + 1), from_first, "taken")
+    taken = te.compute((*runs.shape[:-2], length + 1), from_first, "taken")
 
-    def element(*at: Scalar) -> Scalar:
+    def merged(*at: Scalar) -> Scalar:
         before, after = taken[at], taken[(*at[:-1], at[-1] + 1)]
         return te.select(after > before, item(at, 0, before), item(at, 1, at[-1] - before))
 
-    return te.compute((*taken.shape[:-1], length), element, "merged")
+    return merged
 
 
 @operator
@@ -67,17 +75,27 @@ def argsort(x: Tensor, axis: int = -1, count: Dim | None = None, descending: boo
     *rows, n = keys.shape
     count = n if count is None else count
     require(count >= 0 and count <= n, "argsort.1", f"axis {axis} of {x} does not have {count} elements")
-    runs = te.compute((*rows, n, 1), lambda *at: at[-2], "runs")
-    while not surely(runs.shape[-2] <= 1):
-        runs = _merged(keys, runs, min(2 * runs.shape[-1], max(_most(count), 1)), descending)
-    return moveaxis(te.compute((*rows, count), lambda *at: runs[(*at[:-1], 0, at[-1])], "argsort"), -1, axis)
+    last = x.dtype.lowest if descending else math.nan if x.dtype.is_float else x.dtype.highest
+    keys = pad(keys, [(0, 0)] * len(rows) + [(0, 1)], value=last)  # index n ends each run, and sorts after the rest
+    runs, width, item = n, 1, lambda *at: at[-2]
+    while not surely(runs <= 1):
+        pairs = _paired(rows, runs, width, n, item)
+        runs, width = pairs.shape[-3], min(2 * width, max(_most(count), 1))
+        item = _merge(keys, pairs, width, descending)
+    return moveaxis(
+        te.compute((*rows, count), lambda *at: item(*at[:-1], te.const(0, INDEX), at[-1]), "argsort"), -1, axis
+    )
 
 
 @operator
 def true_positions(mask: Tensor, count: Dim) -> Tensor:
-    """The row-major positions of the first `count` elements that are not zero. Any more are the size of `mask`."""
-    totals = accumulate(reshape(mask.astype("bool").astype("int64"), [product(mask.shape)]), 0)
-    return te.compute((count,), lambda i: _bisect(totals.shape[0], lambda past: totals[past - 1] <= i), "positions")
+    """Along the last axis, the first `count` indices at which `mask` is not zero. Any more are that axis's extent."""
+    totals, n = accumulate(mask.astype("bool").astype("int64"), -1), mask.shape[-1]
+
+    def element(*at: Scalar) -> Reduction:
+        return _bisect(n, lambda past: totals[(*at[:-1], past - 1)] <= at[-1])
+
+    return te.compute((*mask.shape[:-1], count), element, "positions")
 
 
 @operator
@@ -123,14 +141,15 @@ def unique(x: Tensor, count: Dim, axis: int = 0, ascending: bool = True) -> tupl
 
 @operator
 def suppress_overlaps(corners: Tensor, scores: Tensor, candidates: Tensor, count: Dim, threshold: Tensor) -> Tensor:
-    """For each batch and class, the `count` best-scoring candidate boxes that overlap no better one; then -1.
+    """For each batch and class, the `count` best-scoring `candidates` that overlap no better one; then -1.
 
-    `corners` is (batch, boxes, 4), and the next two are (batch, classes, boxes). Two boxes overlap if their
-    intersection over their union is above `threshold`.
+    `corners` is (batch, boxes, 4), `scores` is (batch, classes, boxes), and `candidates` has each class's box numbers,
+    as `true_positions` gives them. Two boxes overlap if their intersection over their union is above `threshold`.
     """
     fits = scores.ndim == 3 and corners.shape == (scores.shape[0], scores.shape[2], 4)
-    require(fits and scores.shape == candidates.shape, "suppress_overlaps.1", f"{corners} do not fit {scores}")
+    require(fits and scores.shape[:2] == candidates.shape[:-1], "suppress_overlaps.1", f"{corners} do not fit {scores}")
     boxes, n = floats(corners, "suppress_overlaps"), scores.shape[2]
+    scores = gather_elements(scores, minimum(candidates, n - 1), 2)
 
     def sides(batch: Scalar, box: Scalar) -> list[tuple[Scalar, Scalar]]:
         ends = [(boxes[batch, box, axis], boxes[batch, box, axis + 2]) for axis in (0, 1)]
@@ -138,15 +157,15 @@ def suppress_overlaps(corners: Tensor, scores: Tensor, candidates: Tensor, count
 
     def choose(turn: Scalar, left: Tensor) -> list[Tensor]:
         top = reduce_max(where(left, scores, scores.dtype.lowest), 2, True)
-        best = reduce_min(where(left & (scores >= top), arange(n), n), 2)
+        best = reduce_min(where(left & (scores >= top), candidates, n), 2)
 
-        def stays(batch: Scalar, kind: Scalar, box: Scalar) -> Scalar:
-            pair = sides(batch, box), sides(batch, clamped(best[batch, kind], n))
+        def stays(*at: Scalar) -> Scalar:
+            pair = [sides(at[0], clamped(box, n)) for box in (candidates[at], best[at[:2]])]
             height, width = (te.max(te.min(a[1], b[1]) - te.max(a[0], b[0]), 0) for a, b in zip(*pair, strict=True))
             union = sum((y[1] - y[0]) * (x[1] - x[0]) for y, x in pair) - height * width
             overlaps = height * width / union > threshold[(0,) * threshold.ndim]
-            return left[batch, kind, box] & (box != best[batch, kind]) & ~overlaps
+            return left[at] & (candidates[at] != best[at[:2]]) & ~overlaps
 
         return [te.compute(left.shape, stays, "stays"), where(best < n, best, -1)]
 
-    return moveaxis(repeat("suppress", count, [candidates.astype("bool")], choose)[1], 0, -1)
+    return moveaxis(repeat("suppress", count, [candidates < n], choose)[1], 0, -1)

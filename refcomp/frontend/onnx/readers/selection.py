@@ -15,6 +15,10 @@ def _counting(extent: Dim, axis: int, rank: int) -> Tensor:
     return ops.reshape(ops.arange(extent), put([1] * rank, axis, extent))
 
 
+def _flat(x: Tensor) -> Tensor:
+    return ops.reshape(x, [product(x.shape)])
+
+
 def CumSum(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
     return ops.accumulate(x, int(scope.number(axis)), "add", bool(exclusive), bool(reverse))
 
@@ -51,8 +55,7 @@ def MaxUnpool(
     axes = zip(x.shape[2:], kernel_shape, strides or [1] * rank, range(rank), strict=True)
     space = [(n - 1) * stride + size - sum(pads[axis::rank]) for n, size, stride, axis in axes]
     shape = scope.numbers(shape) or [*x.shape[:2], *space]
-    flat = (ops.reshape(part, [product(x.shape)]) for part in (indices, x))
-    return ops.reshape(ops.scatter_elements(ops.full([product(shape)], 0, x.dtype), *flat), shape)
+    return ops.reshape(ops.scatter_elements(ops.full([product(shape)], 0, x.dtype), _flat(indices), _flat(x)), shape)
 
 
 def ReverseSequence(scope: Scope, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
@@ -72,7 +75,7 @@ def _count(scope: Scope, mask: Tensor) -> Dim:
 
 def _coordinates(scope: Scope, mask: Tensor) -> list[Tensor]:
     """For each axis, the indices of the elements that are not zero."""
-    return unflatten(ops.true_positions(mask, _count(scope, mask)), mask.shape or (1,))
+    return unflatten(ops.true_positions(_flat(mask), _count(scope, mask)), mask.shape or (1,))
 
 
 def _stacked(parts: list[Tensor], axis: int) -> Tensor:
@@ -85,11 +88,11 @@ def NonZero(scope: Scope, x: Tensor) -> Tensor:
 
 def Compress(scope: Scope, x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
     (chosen,) = _coordinates(scope, condition)
-    return ops.gather(ops.reshape(x, [product(x.shape)]) if axis is None else x, chosen, axis or 0)
+    return ops.gather(_flat(x) if axis is None else x, chosen, axis or 0)
 
 
 def Unique(scope: Scope, x: Tensor, axis: int | None = None, sorted: int = 1) -> Any:
-    x = ops.reshape(x, [product(x.shape)]) if axis is None else x
+    x = _flat(x) if axis is None else x
     return ops.unique(x, _count(scope, ops.sorted_kinds(x, axis or 0)[1]), axis or 0, bool(sorted))
 
 
@@ -105,9 +108,10 @@ def NonMaxSuppression(
     if center_point_box:
         centres, sizes = ops.split(boxes, -1, [2, 2])
         boxes = ops.concat([centres - sizes / 2, centres + sizes / 2], -1)
-    candidates = ops.equal(scores, scores) if least_score is None else scores > least_score
-    largest = ops.reduce_max(ops.reduce_sum(candidates.astype("int64"), -1))
-    count = scope.extent(ops.maximum(ops.minimum(largest, 0 if most is None else ops.reshape(most, ())), 0))
+    allowed = ops.equal(scores, scores) if least_score is None else scores > least_score
+    largest = ops.maximum(ops.reduce_max(ops.reduce_sum(allowed.astype("int64"), -1)), 0)
+    candidates = ops.true_positions(allowed, scope.extent(largest))
+    count = scope.extent(ops.clip(largest, None, 0 if most is None else ops.maximum(ops.reshape(most, ()), 0)))
     overlap = ops.constant(0, boxes.dtype) if overlap is None else overlap
     chosen = ops.suppress_overlaps(boxes, scores, candidates, count, overlap)
     places = _coordinates(scope, chosen >= 0)
