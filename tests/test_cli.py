@@ -1,6 +1,7 @@
 """The command line: results, files, JSON and exit statuses. The manual's own commands run in test_docs.py."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -108,6 +109,7 @@ def test_doctor(refcomp):
         (("run", MATMUL, "--size", "n=1"), "sizes are none"),
         (("run", MATMUL, "--threads", "0"), "threads must be"),
         (("run", MATMUL, "--trace", MATMUL), "line"),
+        (("run", MATMUL, "--trace", os.devnull), "is empty"),
         (("run", MATMUL, "--function", "other"), "--function: matmul"),
         (("run", MODEL, "--watch", "x[0]"), "a func or a Schedule"),
         (("show", MODEL, "--trace", TRACE), "applies to a func"),

@@ -116,6 +116,12 @@ def test_a_trap_is_a_difference():
         assert not verdict and "out-of-bounds read of A[40]" in verdict.witness.trap
 
 
+def test_a_loop_that_never_ends_is_undecided(monkeypatch):
+    monkeypatch.setattr("refcomp.gate.compare.TRIP_LIMIT", 1)
+    endless = func("C: f32[1]", "while C[0] == C[0]: C[0] = 1.0")
+    assert str(refcomp.verify(endless, endless)).startswith("undecided: the first program may never end")
+
+
 def test_sizes_are_tried_at_their_edges():
     def total(extent):
         return func("A: i32[n]; C: i32[1]", f"n = T.int64(bound=300)\nC[0] = 0\nfor k in range({extent}): C[0] += A[k]")

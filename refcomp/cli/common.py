@@ -52,7 +52,9 @@ def read_schedule(func: Any, options: argparse.Namespace) -> Any:
     if not isinstance(func, Func):
         raise Error("--trace applies to a func, and this is a graph")
     schedule = refcomp.Schedule(func, strict=options.strict)
-    schedule.run(read_text(Path(options.trace)))
+    if not (text := read_text(Path(options.trace))).strip():
+        raise Error(f"the trace {options.trace} is empty")
+    schedule.run(text)
     return schedule
 
 
@@ -73,7 +75,7 @@ def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     if path.endswith(".npy"):
         if len(arrays) != 1:
             raise Error(f"an .npy file holds one array, and there are {len(arrays)}; use .npz")
-        np.save(path, *arrays.values())
+        np.save(path, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():

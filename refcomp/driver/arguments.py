@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
 from numbers import Integral
 from typing import Any
 
@@ -19,14 +18,9 @@ from refcomp.spec.expr import Buffer, Const, Expr, Var, const, substitute, varia
 _HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory
 
 
-def array_module(backend: Backend) -> Any:
-    """The library, such as NumPy or CuPy, whose arrays a back end takes."""
-    return _module_of(type(backend.empty((0,), np.dtype(np.uint8))))
-
-
-@cache
-def _module_of(kind: type) -> Any:
-    return sys.modules[kind.__module__.partition(".")[0]]
+def _library(array: Any) -> Any:
+    """The module, such as NumPy or CuPy, that an array comes from."""
+    return sys.modules[type(array).__module__.partition(".")[0]]
 
 
 def view(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
@@ -49,7 +43,7 @@ def _as_array(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
             raise Error(f"expected a NumPy array or one with DLPack, got {type(value).__name__}")
         elif value.__dlpack_device__()[0] in _HOST_DEVICES:
             return np.from_dlpack(value)
-        elif (module := array_module(backend)) is np:
+        elif (module := _library(backend.empty((0,), np.dtype(np.uint8)))) is np:
             raise Error("it is on a GPU, and the target runs on the host")
         else:
             return value if isinstance(value, module.ndarray) else module.from_dlpack(value)
@@ -67,7 +61,7 @@ def overlap(a: Any, b: Any) -> bool:
         return np.shares_memory(a, b)
     if a.flags.c_contiguous and b.flags.c_contiguous:
         return max(a.data.ptr, b.data.ptr) < min(a.data.ptr + a.nbytes, b.data.ptr + b.nbytes)
-    return bool(_module_of(type(a)).shares_memory(a, b))
+    return bool(_library(a).shares_memory(a, b))
 
 
 def allocate(backend: Backend, name: str, shape: Sequence[int], dtype: DType) -> Any:

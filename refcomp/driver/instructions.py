@@ -78,7 +78,7 @@ def vet(instruction: ir.Instruction, compiler: Compiler) -> str:
         name = element(found.buffer.rpartition("_")[0], found.index[1:])
         lines.append(f"  the code makes {name} {found.values[0]!s}, and the body {found.values[1]!s}, given")
         for param, array in zip(instruction.body.params, before, strict=False):
-            tile = array[(found.index[0], *map(slice, _shape(param)))].reshape(-1)
+            tile = array[found.index[0], ...][tuple(map(slice, _shape(param)))].reshape(-1)
             lines.append(f"  {param.name} = {np.array2string(tile, 200, threshold=16, edgeitems=8)}")
     raise InvalidProgram("\n".join(lines) + found.trap)
 

@@ -130,7 +130,7 @@ class Kernel:
     def _adopt(self, given: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         """Arrays that the executable can take, of which no output shares memory with another."""
         backend, params = self._compiler.backend, self.program.params
-        arrays = [None if array is None else backend.adopt(array) for array in given]
+        arrays: list[Any] = [None if array is None else backend.adopt(array) for array in given]
         for at in self._outputs:
             name, output = params[at].name, given[at]
             if output is None:

@@ -22,7 +22,7 @@ from refcomp.spec.ir import Func
 
 STEP_WORK = 1000
 """One step of a loop that cannot run as lanes takes about as long as this many stores in lanes."""
-TRIP_LIMIT = 1 << 16
+TRIP_LIMIT = 1 << 14
 REMEMBERED_ELEMENTS = 1 << 18
 GF = "GF(2^31 - 1)"
 Differences = dict[int, np.ndarray]
@@ -217,6 +217,8 @@ class Trial:
         for kind in kinds:
             pair = self._on_floats(kind)
             if pair[0].trap and (pair[1].trap or self.terms.trusts_first):
+                if pair[0].trap.kind == "limit" and not ran:
+                    return self._verdict(False, f"the first program may never end: {pair[0].trap}")
                 continue
             if pair[0].trap or pair[1].trap:
                 return self._trapped(kind, pair)
@@ -226,7 +228,7 @@ class Trial:
                     return self._verdict(False, "the bits differ", self._witness(kind, differences, pair))
                 rounded[kind] = differences
         if not ran:
-            if self.terms.trusts_first or (pair[0].trap and pair[0].trap.kind == "limit"):
+            if self.terms.trusts_first:
                 return self._verdict(False, f"the first program traps on every input: {pair[0].trap}")
             return self._trapped(kinds[-1], pair)
         if len(ran) < len(kinds):

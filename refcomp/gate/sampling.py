@@ -115,14 +115,11 @@ class Demand:
         if (grid := self._grid(values, [*static, *conditions])) is None:
             marks[...] = True
             return
-        places = [evaluate(index, grid) if access.is_static(index) else None for index in access.indices]
-        axes = [axis for axis, place in enumerate(places) if place is not None]
-        inside = [(places[axis] >= 0) & (places[axis] < marks.shape[axis]) for axis in axes]
-        chosen, *spots = np.broadcast_arrays(
-            _all(*inside, *(evaluate(condition, grid) for condition in conditions)), *(places[axis] for axis in axes)
-        )
+        places = {axis: evaluate(index, grid) for axis, index in enumerate(access.indices) if access.is_static(index)}
+        inside = [(place >= 0) & (place < marks.shape[axis]) for axis, place in places.items()]
+        chosen, *spots = np.broadcast_arrays(_all(*inside, *(evaluate(x, grid) for x in conditions)), *places.values())
         if chosen.any():
-            np.moveaxis(marks, axes, range(len(axes)))[tuple(spot[chosen] for spot in spots)] = True
+            np.moveaxis(marks, list(places), range(len(places)))[tuple(spot[chosen] for spot in spots)] = True
 
     def _conditions(self, access: Access, values: Values) -> list[Expr]:
         """Narrow `values` by each condition alone. Returns those over the variables of the indices."""
@@ -130,7 +127,7 @@ class Demand:
         conditions = [condition for condition in (*access.conditions, *ragged) if access.is_static(condition)]
         for condition in conditions:
             self._filter(values, [condition], _all)
-        known = variables(list(filter(access.is_static, access.indices))) | self.plan.sizes.keys()
+        known = variables(index for index in access.indices if access.is_static(index)) | self.plan.sizes.keys()
         return [condition for condition in conditions if variables(condition) <= known]
 
     def _grid(self, values: Values, exprs: Sequence[Expr]) -> dict[Var, Value] | None:
@@ -160,7 +157,7 @@ def _all(*conditions: Value) -> Value:
     return result
 
 
-def _lookup(marks: np.ndarray, *places: Value) -> Value:
+def _lookup(marks: Value, *places: Value) -> Value:
     """`marks` at some places, each moved to the nearest edge if it is outside, so that a stray write is kept too."""
     return marks[tuple(np.clip(place, 0, extent - 1) for place, extent in zip(places, marks.shape, strict=True))]
 

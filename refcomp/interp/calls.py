@@ -180,7 +180,7 @@ class Issue:
                 for axis in (0, 1):
                     machine.slots[slots[axis]] = along(machine, range(shape[axis]), machine.level.axes + 1 - axis)
                 tiles.append(np.moveaxis(reference.load(machine), (0, 1), (-2, -1)))
-            result = mma(*tiles, arch=arch, instruction=self.instruction.tensor_core)
+            result = mma(tiles[0], tiles[1], tiles[2], arch, self.instruction.tensor_core)
             operands[2][0].store(machine, np.moveaxis(result, (-2, -1), (0, 1)))
 
         return run

@@ -41,7 +41,7 @@ class Moment:
     def where(self) -> str:
         """The same on one line."""
         parts = [self.block and f"block {self.block}", _assignments(self.loops), _assignments(self.thread)]
-        return ", ".join(filter(None, parts)) or "outside any loop"
+        return ", ".join(filter(None, parts)) or "the top level"
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,8 @@ class Plan:
     def _home(self, buffer: Buffer, found: list[Access], by_stmt: Mapping[int, list[Access]]) -> Home:
         declared = depth = self._depths[buffer]
         shape = self.shape(buffer)
-        origins, extents = [ZERO] * len(shape), list(shape)
+        origins: list[Expr] = [ZERO] * len(shape)
+        extents = list(shape)
         if not found or self.stops or buffer in self._pinned:
             return Home(None, depth, tuple(origins), shape, frozenset())
         loops = found[0].loops

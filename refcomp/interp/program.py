@@ -85,7 +85,7 @@ def run(func: Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int] | Non
     """Run in place on one array for each parameter, or raise a Trap. A size that is an extent may be left out."""
     if len(arrays) != len(func.params):
         raise Error(f"{func.name} takes {len(func.params)} arrays, but got {len(arrays)}")
-    found = {}
+    found: dict[str, int] = {}
     for param, array in zip(func.params, arrays, strict=True):
         if not isinstance(array, np.ndarray) or array.dtype != param.dtype.numpy:
             raise Error(f"{param.name} must be a {param.dtype} array, not {getattr(array, 'dtype', type(array))}")

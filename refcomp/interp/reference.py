@@ -127,7 +127,10 @@ class Reference:
         """Write the element in each active lane."""
         memory, site, offset = self._begin(machine, True)
         for axis in memory.shared_axes:
-            if any(np.ndim(part) >= -axis and part.shape[axis] > 1 for part in (value, site.address, site.mask)):
+            if any(
+                type(x) is np.ndarray and x.ndim >= -axis and x.shape[axis] > 1
+                for x in (value, site.address, site.mask)
+            ):
                 machine.plan.lessons.plain.add(self.buffer)
                 raise Retry
         site.put(memory.data, offset, value)
