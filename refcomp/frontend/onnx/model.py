@@ -56,7 +56,10 @@ class Model(Program):
         self.entry = Segment(context, in_running_order(graph.node), self.output_names, weights, labels)
 
     def __str__(self) -> str:
-        return onnx.printer.to_text(self.proto)
+        try:
+            return onnx.printer.to_text(self.proto)
+        except UnicodeDecodeError:
+            raise InvalidProgram("the model cannot be printed: some text in it is not UTF-8") from None
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

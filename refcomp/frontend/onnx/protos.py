@@ -35,10 +35,10 @@ def _type_name(code: int) -> str:
 
 def missing_types(model: ModelProto) -> set[str]:
     """The element types that a model stores, takes, gives or casts to, and that refcomp lacks."""
-    graph, nodes = model.graph, [node for owner in (model.graph, *model.functions) for node in owner.node]
+    graph = model.graph
     codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
     codes |= {tensor.data_type for tensor in graph.initializer}
-    for attribute in (attribute for node in nested_nodes(nodes) for attribute in node.attribute):
+    for attribute in (attribute for node in _all_nodes(model) for attribute in node.attribute):
         codes.add(attribute.i if attribute.name in ("to", "output_dtype") else attribute.t.data_type)
     return set(map(_type_name, codes - {TensorProto.UNDEFINED, *DTYPES}))
 
@@ -101,7 +101,7 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
     if not model.graph.output or not model.opset_import:
         lacks = "opset" if model.graph.output else "graph with outputs"
         raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: it has no {lacks}")
-    graph, nodes = model.graph, list(nested_nodes(model.graph.node))
+    graph, nodes = model.graph, list(_all_nodes(model))
     names = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
     names += [item.domain for item in (*nodes, *model.opset_import)] + [node.op_type for node in nodes]
     if bytes in map(type, names):
@@ -182,6 +182,10 @@ def nested_nodes(nodes: Any) -> Iterator[NodeProto]:
         yield node
         for attribute in node.attribute:
             yield from nested_nodes(attribute.g.node)
+
+
+def _all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    return nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
 def names_read(nodes: Any) -> set[str]:

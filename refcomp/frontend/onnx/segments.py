@@ -23,7 +23,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Op, Var, substitute, variables
 from refcomp.spec.graph import Graph, constant, freeze, mapped, size_range
 from refcomp.spec.ir import fresh, identifier
-from refcomp.spec.tensor import Tensor, Undecided
+from refcomp.spec.tensor import Tensor, Undecided, decide
 
 Feeds = Mapping[str, Any]
 """Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""
@@ -118,7 +118,7 @@ class _Sizes:
         ranges = {var: (self.actual[var.name],) * 2 for var in sizes}
 
         def open_at(var: Var, low: int, high: int) -> bool:
-            return not isinstance(simplify(question, ranges | {var: (low, high)}), Const)
+            return not isinstance(decide(question, ranges | {var: (low, high)}), Const)
 
         for var in sizes:
             size = self.actual[var.name]
