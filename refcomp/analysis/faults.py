@@ -42,6 +42,11 @@ def check_func(func: Func) -> None:
         if point and point.certain and all(var.bound is None for var in point.values):
             shape = ", ".join(map(str, access.buffer.shape))
             raise InvalidProgram(f"out of bounds: {describe(access, point)}, but its shape is ({shape})")
+    check_races(func)
+
+
+def check_races(func: Func) -> None:
+    """Raise InvalidProgram if a concurrent loop may have a race."""
     for loop in statements(func):
         per_thread = func.lowered and isinstance(loop, For) and loop.thread in THREAD_AXES
         if isinstance(loop, For) and loop.concurrent and not per_thread and (found := race(func, loop)):

@@ -11,6 +11,7 @@ from typing import Any
 
 import refcomp
 from refcomp.analysis import Conflict, check_func
+from refcomp.analysis.faults import check_races
 from refcomp.schedule import arguments, reader
 from refcomp.schedule.arguments import Handle, Sample
 from refcomp.schedule.invariants import INVARIANTS
@@ -73,8 +74,7 @@ class Schedule:
             what = "a lowered one" if isinstance(found, Func) else f"a {type(found).__name__}"
             raise ScheduleError(f"a Schedule takes a func, or a module with one called main, not {what}")
         validate(found)
-        if replay:
-            check_func(found)
+        (check_func if replay else check_races)(found)  # lowering guards any access that is not proved in bounds
         self.replay, self.strict, self.trace = replay, strict, Trace(found)
         self._random = Random(seed)
         self._handles: dict[Key, Handle] = {}
@@ -251,16 +251,12 @@ class Schedule:
             elif name in texts:
                 named[name] = texts[name]
         self._follow(result)
-        made = (
-            [self._handle(each) for each in result.made] if isinstance(result.made, list) else self._handle(result.made)
-        )
-        labels = [
-            getattr(each, "label", "_") for each in (made if isinstance(made, list) else [made] * (made is not None))
-        ]
-        results = ", ".join(labels) + "," * (isinstance(made, list) and len(made) == 1)
+        several = isinstance(result.made, list)
+        made = [self._handle(each) for each in (result.made if several else [result.made] * (result.made is not None))]
+        results = ", ".join(getattr(each, "label", "_") for each in made) + "," * (several and len(made) == 1)
         step = Step(primitive.name, tuple(args), named, results, result.func, not result.rounds, primitive.query)
         self.trace = Trace(self.trace.start, (*self.trace.steps, step))
-        return made
+        return made if several else next(iter(made), None)
 
     def _follow(self, result: Edit) -> None:
         """Keep the handles of what is still there, under its new name if it has one."""

@@ -345,11 +345,9 @@ def unique_names(func: Func) -> Func:
                 node = node.but(var=var, body=substitute(node.body, {node.var: var}))
             loops.add(node.var.name)
         elif isinstance(node, Block):
-            if node.name in blocks:
-                block_names.add(name := fresh(node.name, block_names))
-                node = node.but(name=name)
-            else:
-                blocks.add(node.name)
+            name = fresh(node.name, block_names | blocks) if node.name in blocks else node.name
+            blocks.add(name)
+            node = node if name == node.name else node.but(name=name)
         return map_children(node, visit) if inner(node) else node
 
     return map_children(func, visit)

@@ -18,7 +18,7 @@ from refcomp.schedule.primitives.loops import ordered_dependences, plain_loops, 
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named, scratch_only
 from refcomp.spec.access import Access, accesses, sweep
 from refcomp.spec.affine import quotient_or_remainder
-from refcomp.spec.dtypes import INDEX
+from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.expr import (
     ONE,
     ZERO,
@@ -26,8 +26,11 @@ from refcomp.spec.expr import (
     Const,
     Expr,
     Layout,
+    Load,
+    Op,
     all_of,
     any_of,
+    cast,
     conjuncts,
     const,
     op,
@@ -35,6 +38,7 @@ from refcomp.spec.expr import (
     variables,
 )
 from refcomp.spec.ir import Axis, Block, Call, For, Func, Store
+from refcomp.spec.node import Node, rewrite
 
 
 def _probe(indices: Sequence[Expr], loops: Sequence[For]) -> Access:
@@ -214,3 +218,35 @@ def set_scope(func: Func, block: Block, buffer_index: Which, storage_scope: str)
     old = pick(block, buffer_index, True)
     scratch_only(func, old)
     return edit.rebuffer(func, old, old.but(scope=scope_named(storage_scope)))
+
+
+@condition("a dtype that holds every value", "Give a wider integer dtype, and a signed one for a signed buffer.")
+def lossless_dtype(buffer: Buffer, dtype: DType) -> str | None:
+    """Both dtypes are integers, and the new one holds every value of the old."""
+    old = buffer.dtype
+    holds = old.is_int and dtype.is_int and dtype.lowest <= old.lowest and old.highest <= dtype.highest
+    return None if holds else f"{buffer.name} is {old}, and not every {old} is an integer that fits in {dtype}."
+
+
+@primitive(needs=[scratch_only, plain_accesses, lossless_dtype])
+def widen(func: Func, block: Block, buffer_index: Which, dtype: str) -> Func:
+    """Keep a block's integer result in a wider dtype, such as an instruction may ask for. The values stay the same."""
+    old = pick(block, buffer_index, True)
+    scratch_only(func, old)
+    plain_accesses(func, old)
+    if dtype not in (dtypes := {str(each): each for each in DType}):
+        raise Refusal(f"There is no dtype {dtype!r}.", 'Give a name such as "int16".')
+    lossless_dtype(old, dtypes[dtype])
+    new = old.but(dtype=dtypes[dtype])
+
+    def change(node: Node) -> Node | None:
+        match node:
+            case Load(buffer, indices) if buffer == old:
+                return cast(new[indices], old.dtype)
+            case Op("cast", (Op("cast", (Load(buffer) as load,), narrow),), wanted) if buffer == new:
+                return cast(load, wanted) if narrow is old.dtype else None
+            case Store(buffer, indices, value) if buffer == old:
+                return Store(new, indices, cast(value, new.dtype))
+        return None
+
+    return edit.rebuffer(rewrite(func, change), old, new)

@@ -152,7 +152,7 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     loops, summed = edit.own_loops(func, block), _reduce_loops(found)
     others = {each.var: ZERO for each in summed}
     guard = substitute(all_of([block.guard, *(each.extent > 0 for each in summed if each.var != loop.var)]), others)
-    guard = edit.open_parts([guard], found.write.loops)
+    guard = edit.open_parts([guard], [each for each in found.write.loops if each.var not in others])
     partials = _partials(found, namer, lane, partial).but(guard=guard)
     copies, renamed = namer.copies(loops)
     update = update_of(store)

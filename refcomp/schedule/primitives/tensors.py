@@ -15,28 +15,27 @@ from refcomp.schedule.primitives.reductions import block_inside, early_init, hoi
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Linear, Simplifier
 from refcomp.spec.expr import Const, Expr, Var, all_of, conjuncts, op, substitute, variables
-from refcomp.spec.ir import Axis, Block, Body, Call, Commit, For, Func, Instruction, Stmt, Wait, statements
-from refcomp.spec.node import Node, rewrite
+from refcomp.spec.ir import Axis, Block, Body, Call, Commit, For, Func, Instruction, Wait, nest
 
 
-def _wrap(func: Func, target: Stmt, name: str) -> tuple[Func, Block]:
-    block = Block(edit.Namer(func).block(f"{name}_o"), (), (target,))
-    return edit.replace(func, target, block), block
+def _wrap(func: Func, loop: For) -> tuple[Func, Block]:
+    name = "_".join(block.name for block in edit.children_of(loop)) or loop.var.name
+    block = Block(edit.Namer(func).block(f"{name}_o"), (), (loop,))
+    return edit.replace(func, loop, block), block
 
 
-def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For) -> tuple[list[Axis], dict[Var, Expr]]:
+def _outer_axes(
+    namer: edit.Namer, block: Block, outer: Sequence[For], inner: Sequence[For]
+) -> tuple[list[Axis], dict[Var, Expr]]:
     """An axis for the outer loops' part of each of a block's axes, and the old axes' new values."""
-    inner = [stmt for stmt in statements(loop) if isinstance(stmt, For)]
     rules, moving = Simplifier(ranges_of([*outer, *inner]), keep_units=True), {each.var for each in inner}
     axes, values = [], {}
     for axis in block.axes:
         form = rules.linear(axis.value)
         within = Linear({atom: factor for atom, factor in form.terms.items() if variables(atom) & moving})
-        tile, (scaled, rest) = (
-            rules.span(within)[1] + 1,
-            form.plus(within, -1).divide(max(rules.span(within)[1] + 1, 1)),
-        )
-        tile, scaled = (tile, scaled) if tile > 0 and rest == Linear({}) else (1, form.plus(within, -1))
+        start, tile = form.plus(within, -1), max(rules.span(within)[1] + 1, 1)
+        scaled, rest = start.divide(tile)
+        tile, scaled = (tile, scaled) if rest == Linear({}) else (1, start)
         var = Var(namer.name(f"{axis.var.name}_o"))
         axes.append(
             Axis(
@@ -53,40 +52,32 @@ def _outer_axes(namer: edit.Namer, block: Block, outer: Sequence[For], loop: For
 def _blockized(func: Func, loop: For) -> tuple[Func, Block]:
     """A loop within a new block. If it holds one block, the new one takes its outer axes, guard and init."""
     blocks = edit.children_of(loop)
-    if (
-        len(blocks) != 1
-        or len(edit.own_loops(func, blocks[0])) < len(edit.path_to(func.but(body=(loop,)), blocks[0])) - 1
-    ):
-        return _wrap(func, loop, "_".join(block.name for block in blocks) or loop.var.name)
+    if len(blocks) != 1 or loop not in edit.own_loops(func, blocks[0]):
+        return _wrap(func, loop)
     block, outer, namer = blocks[0], edit.loops_around(func, loop), edit.Namer(func)
     block_inside(func, block, loop)
-    axes, values = _outer_axes(namer, block, outer, loop)
-    moving = {stmt.var for stmt in statements(loop) if isinstance(stmt, For)}
-    guard = [part for part in conjuncts(block.guard) if variables(part).isdisjoint(moving)]
+    around = edit.loops_around(func, block)
+    inner = around[len(outer) :]
+    axes, values = _outer_axes(namer, block, outer, inner)
+    guard = [part for part in conjuncts(block.guard) if variables(part).isdisjoint(each.var for each in inner)]
     first = [op("eq", axis.value, 0) for axis in axes if axis.kind == "reduce"]
     starts = [block.guard, *(op("eq", axis.value, 0) for axis in block.reduce_axes)]
-    hoists = bool(block.init and first) and prove(all_of(first), edit.loops_around(func, block), starts)
-    init = hoisted_init(func, block, loop) if hoists else ()
-
-    def within(node: Node) -> Node | None:
-        if not isinstance(node, Block) or node.name not in (
-            block.name,
-            *(x.name for x in edit.children_of(Block("", (), init))),
-        ):
-            return None
-        loops = [*outer, *(stmt for stmt in statements([loop, *init]) if isinstance(stmt, For))]
-        known = [*guard, *first] if node.name != block.name else guard
-        rest = all_of(part for part in conjuncts(node.guard) if not prove(part, loops, known))
-        if node.name != block.name:
-            return node.but(guard=rest)
-        return node.but(
-            axes=tuple(x.but(value=values[x.var]) for x in node.axes), guard=rest, init=() if hoists else node.init
-        )
-
-    new = Block(
-        namer.block(f"{block.name}_o"), tuple(axes), (rewrite(loop, within),), all_of(guard), rewrite(init, within)
-    )
+    tile = block.but(axes=tuple(axis.but(value=values[axis.var]) for axis in block.axes))
+    init: Body = ()
+    if block.init and first and prove(all_of(first), around, starts):
+        init, tile = _assuming([*guard, *first], hoisted_init(func, block, loop), outer), tile.but(init=())
+    body = _assuming(guard, nest(inner, (tile,)), outer)
+    new = Block(namer.block(f"{block.name}_o"), tuple(axes), body, all_of(guard), init)
     return edit.replace(func, loop, new), new
+
+
+def _assuming(facts: Sequence[Expr], body: Body, loops: Sequence[For]) -> Body:
+    """A perfect nest around a block, without the parts of its guard that follow from some facts."""
+    (stmt,) = body
+    if isinstance(stmt, For):
+        return (stmt.but(body=_assuming(facts, stmt.body, [*loops, stmt])),)
+    assert isinstance(stmt, Block)
+    return (stmt.but(guard=all_of(part for part in conjuncts(stmt.guard) if not prove(part, loops, facts))),)
 
 
 @condition("blocks that stand side by side", "Give blocks whose nests follow one another in one body.")
@@ -160,10 +151,9 @@ def tensorize(
     """Replace a loop, or a block's body, by an instruction that does the same. Only a tensor core's sum rounds."""
     if isinstance(block_or_loop, Block):
         return _tensorized(func, block_or_loop, tensor_intrin)
-    name = "_".join(block.name for block in edit.children_of(block_or_loop)) or block_or_loop.var.name
     return first_accepted(
         [
             lambda: _tensorized(*_blockized(func, block_or_loop), tensor_intrin),
-            lambda: _tensorized(*_wrap(func, block_or_loop, name), tensor_intrin),  # for an instruction with an init
+            lambda: _tensorized(*_wrap(func, block_or_loop), tensor_intrin),  # for an instruction with an init
         ]
     )
