@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.jit_cpu.target import CpuTarget, parse_target, unavailable
 from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.errors import TargetError
-from refcomp.spec.ir import For, Func, LoopKind, statements
+from refcomp.spec.ir import Call, For, Func, LoopKind, statements
 from refcomp.spec.node import Node, rewrite
 
 
@@ -18,6 +18,8 @@ def _unbind(func: Func) -> Func:
     """Loops that are bound to GPU axes become ordinary ones, and those over blocks may use threads."""
 
     def change(node: Node) -> Node | None:
+        if isinstance(node, Call) and "llvm" not in dict(node.instruction.emit):
+            raise TargetError(f"the instruction {node.instruction.name} has no llvm template, so a CPU cannot run it")
         if isinstance(node, For) and node.kind is LoopKind.BOUND:
             return node.but(
                 kind=LoopKind.PARALLEL if node.thread.startswith("blockIdx") else LoopKind.SERIAL, thread=""
@@ -58,6 +60,7 @@ class CpuBackend:
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
     ) -> Executable:
+        from refcomp.jit_cpu.emulator import EmulatedExecutable
         from refcomp.jit_cpu.executable import CpuExecutable
         from refcomp.jit_cpu.pool import usable_cores
 
@@ -66,6 +69,8 @@ class CpuBackend:
                 raise TargetError(
                     f"{func.name} was lowered for a GPU; build it for cuda or interp, or build its source"
                 )
+        if _cpu(target).emulated:
+            return EmulatedExecutable(plan, constants, _cpu(target), 1, cache)
         return CpuExecutable(plan, constants, _cpu(target), threads or usable_cores(), cache)
 
     def unavailable(self, target: Target) -> str | None:

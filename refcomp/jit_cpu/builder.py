@@ -163,12 +163,14 @@ class Builder:
         stem, before = self.fresh("for"), self.block
         self.do(f"br i1 {self.pure(f'icmp slt {start}, {stop.text}')}, label %{stem}, label %{stem}.end")
         with self.region(stem):
-            self.do(f"%{stem}.i = phi i64 [{start.text}, %{before}], [%{stem}.j, %{stem}.next]")
-            yield Value(f"%{stem}.i")
+            self.do(f"%{stem}.i = phi {start.type} [{start.text}, %{before}], [%{stem}.j, %{stem}.next]")
+            yield Value(f"%{stem}.i", start.dtype)
             self.do(f"br label %{stem}.next")
             self.label(f"{stem}.next")
-            self.do(f"%{stem}.j = add nsw i64 %{stem}.i, {step}")
-            self.do(f"br i1 {self.pure(f'icmp slt i64 %{stem}.j, {stop.text}')}, label %{stem}, label %{stem}.end")
+            self.do(f"%{stem}.j = add nsw {start.type} %{stem}.i, {step}")
+            self.do(
+                f"br i1 {self.pure(f'icmp slt {start.type} %{stem}.j, {stop.text}')}, label %{stem}, label %{stem}.end"
+            )
         self.label(f"{stem}.end")
 
 

@@ -45,6 +45,7 @@ ENTRY = "refcomp_run"
 PREFETCH = "prefetch"
 """A loop's note `(buffer name, bytes)`: each pass of an innermost loop that reads the buffer also fetches that many
 bytes into L2, in order from where the noted loop's next iteration will start reading."""
+_NO_ALIASING = "memory(inaccessiblemem: readwrite)"  # or LLVM keeps storing a loop's accumulators
 
 
 class Frame(IntEnum):
@@ -183,9 +184,8 @@ class _Function(Values):
         if any(load.buffer == buffer for load in find(loop.body, Load)):
             pointer = self.word(0, "ptr", cursor)
             for ahead in range(0, step, expansion.CACHE_LINE):
-                self.code.do(
-                    f"call void @llvm.prefetch(ptr {self.code.offset(pointer, literal(ahead))}, i32 0, i32 2, i32 1)"
-                )
+                line = self.code.offset(pointer, literal(ahead))
+                self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
             self.code.do(f"store ptr {self.code.offset(pointer, literal(step))}, ptr {cursor}")
 
     def _loop(self, loop: For) -> None:
@@ -202,9 +202,9 @@ class _Function(Values):
                 for number in range(loop.extent.value):
                     self._iteration(loop, literal(number))
             else:
-                with self.code.loop(literal(0), extent) as at:
+                with self.code.loop(*self.in_words(ZERO, ZERO, loop.extent)) as at:
                     self._prefetch(loop)
-                    self._iteration(loop, at)
+                    self._iteration(loop, self.apply("cast", at, to=INDEX))
 
     def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
         """Whole vectors, then what is left: under a mask if its length varies or masks are cheap, else as it is."""
@@ -295,16 +295,19 @@ def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
     arguments, size_names = frame_layout(plan)
     sizes = {name: Value(entry.word(Frame.ARGUMENTS + arguments + at)) for at, name in enumerate(size_names)}
     arena, constants, space = (entry.word(at, "ptr") for at in (Frame.ARENA, Frame.CONSTANTS, Frame.WORKSPACE))
-    kernels: dict[Func, tuple[str, dict[Buffer, Expr]]] = {}
+    kernels: dict[tuple[Func, frozenset[int]], tuple[str, dict[Buffer, Expr]]] = {}
     for position, step in enumerate(plan.steps):
         func = step.func
         entry.messages = messages(func)
-        if func not in kernels:
+        given = frozenset(at for at, slot in enumerate(step.slots) if slot.space == "argument" and target.is_cortex_m)
+        if (func, given) not in kernels:
             offsets, _ = expansion.workspace(func, target)
             kernel, params = entry.callee([*func.params, *func.scratch, *offsets], func.sizes, threaded)
+            for at in set(range(len(step.slots) + len(offsets))) - given if target.is_cortex_m else ():
+                params[at + 1] = params[at + 1].replace("noalias", "noalias align 8")  # for loads of two words at once
             kernel.run(func.body)
-            kernels[func] = module.define("kernel", params, kernel.code, inline=False), offsets
-        name, offsets = kernels[func]
+            kernels[func, given] = module.define("kernel", params, kernel.code, inline=False), offsets
+        name, offsets = kernels[func, given]
         pointers = [
             code.offset(arena, literal(slot.at))
             if slot.space == "arena"

@@ -6,7 +6,7 @@ import ctypes
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,49 +40,67 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-class CpuExecutable:
-    """Runs a plan as one native call, without the GIL. Calls that overlap each take memory of their own."""
+class Compiled:
+    """A plan as an object file, and what a caller must know to fill its frame."""
 
     def __init__(
         self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
     ) -> None:
         funcs = {func: at for at, func in enumerate(dict.fromkeys(step.func for step in plan.steps))}
         loops = (stmt for func in funcs for stmt in statements(func) if isinstance(stmt, For))
-        self._threads = threads if any(loop.kind is LoopKind.PARALLEL for loop in loops) else 1
-        self._plan, self._target = plan, target
-        self._arguments, self._size_names = emitter.frame_layout(plan)
-        self._frame_type = ctypes.c_int64 * (emitter.Frame.ARGUMENTS + self._arguments + len(self._size_names))
-        self._constants = [_aligned(constant) for constant in constants]
-        self._constant_table = (ctypes.c_void_p * len(constants))(*(array.ctypes.data for array in self._constants))
+        self.threads = threads if any(loop.kind is LoopKind.PARALLEL for loop in loops) else 1
+        self.plan, self.target, self.constants = plan, target, [_aligned(constant) for constant in constants]
+        self.arguments, self.size_names = emitter.frame_layout(plan)
+        self.arena_bytes = plan.arena_bytes + -plan.arena_bytes % target.arena_alignment
         self._workspaces = {workspace(func, target)[1] for func in funcs}
-        self._fixed_workspace = None if variables(self._workspaces) else self._workspace_bytes({})
-        self._spare: list[tuple[np.ndarray, int]] = []
-
+        self._size_vars = variables(self._workspaces)
+        self._workspace_at = lru_cache(maxsize=64)(self._measure_workspace)
         steps = [(funcs[step.func], step.slots) for step in plan.steps]
-        key = repr((native.VERSION, target, self._threads > 1, list(funcs), steps))
-        image = cache(hashlib.sha256(key.encode()).hexdigest(), lambda: native.compile_object(self.source, target))
-        self._obstacle = unavailable(target)
-        self._pool = pool() if self._threads > 1 and not self._obstacle else None
-        if not self._obstacle:
-            imports = {"refcomp_parallel": self._pool.dispatch} if self._pool else {}
-            self._library = native.Library(image, (emitter.ENTRY,), imports)
-            self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.symbols[emitter.ENTRY])
+        key = repr((native.VERSION, target, self.threads > 1, list(funcs), steps))
+        self.image = cache(hashlib.sha256(key.encode()).hexdigest(), lambda: native.compile_object(self.source, target))
 
     @cached_property
     def source(self) -> str:
         """The LLVM IR, before LLVM's own passes."""
-        return emitter.emit(self._plan, self._target, self._threads > 1)
+        return emitter.emit(self.plan, self.target, self.threads > 1)
 
-    def _workspace_bytes(self, sizes: Mapping[str, int]) -> int:
-        ranges = {var: (sizes[var.name],) * 2 for var in variables(self._workspaces)}
+    def _measure_workspace(self, *sizes: int) -> int:
+        ranges = {var: (size, size) for var, size in zip(self._size_vars, sizes, strict=True)}
         return max((int(interval(total, ranges)[1]) for total in self._workspaces), default=0)
+
+    def workspace_bytes(self, sizes: Mapping[str, int]) -> int:
+        """The memory that each thread needs after the arena."""
+        return self._workspace_at(*[sizes[var.name] for var in self._size_vars])
+
+    def trap(self, step: int, status: int) -> Trap:
+        """The error for what a call returned and left in its frame."""
+        func = self.plan.steps[step - 1].func
+        message = emitter.messages(func)[status - 1]
+        return Trap(f"{func.name}: {message}", "bounds" if "out of bounds" in message else "assert")
+
+
+class CpuExecutable(Compiled):
+    """Runs a plan as one native call, without the GIL. Calls that overlap each take memory of their own."""
+
+    def __init__(
+        self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
+    ) -> None:
+        super().__init__(plan, constants, target, threads, cache)
+        self._frame_type = ctypes.c_int64 * (emitter.Frame.ARGUMENTS + self.arguments + len(self.size_names))
+        self._constant_table = (ctypes.c_int64 * len(constants))(*(array.ctypes.data for array in self.constants))
+        self._spare: list[tuple[np.ndarray, int]] = []
+        self._obstacle = unavailable(target)
+        self._pool = pool() if self.threads > 1 and not self._obstacle else None
+        if not self._obstacle:
+            imports = {"refcomp_parallel": self._pool.dispatch} if self._pool else {}
+            self._library = native.Library(self.image, (emitter.ENTRY,), imports)
+            self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.symbols[emitter.ENTRY])
 
     def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         if self._obstacle:
             raise TargetError(self._obstacle)
-        stride = self._workspace_bytes(sizes) if self._fixed_workspace is None else self._fixed_workspace
-        arena_bytes = -(-self._plan.arena_bytes // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
-        needed = arena_bytes + stride * self._threads
+        stride = self.workspace_bytes(sizes)
+        needed = self.arena_bytes + stride * self.threads
         try:
             memory, start = self._spare.pop()
         except IndexError:
@@ -91,16 +109,14 @@ class CpuExecutable:
             memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
             start = memory.ctypes.data
         if self._pool:
-            self._pool.grow(self._threads)
+            self._pool.grow(self.threads)
         frame = self._frame_type(
-            *(0, self._pool.state if self._pool else 0, self._threads, start + arena_bytes, stride, start),
+            *(0, self._pool.state if self._pool else 0, self.threads, start + self.arena_bytes, stride, start),
             ctypes.addressof(self._constant_table),
-            *[array.ctypes.data for array in arguments[: self._arguments]],
-            *[sizes[name] for name in self._size_names],
+            *[array.ctypes.data for array in arguments[: self.arguments]],
+            *[sizes[name] for name in self.size_names],
         )
         failed = self._run(frame)
         self._spare.append((memory, start))
         if failed:
-            func = self._plan.steps[failed - 1].func
-            message = emitter.messages(func)[frame[emitter.Frame.STATUS] - 1]
-            raise Trap(f"{func.name}: {message}", "bounds" if "out of bounds" in message else "assert")
+            raise self.trap(failed, frame[emitter.Frame.STATUS])

@@ -16,6 +16,7 @@ STRAIGHT_VECTORS = 8
 """A vector loop of up to this many registers is written out, and a longer one stays a loop."""
 STACK_BUFFER_BYTES = 4 << 10
 STACK_BYTES = 32 << 10
+SMALL_STACK_BYTES = 1 << 10
 CACHE_LINE = 64
 
 
@@ -57,15 +58,21 @@ def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
 
     Such a buffer becomes registers once all its indices are constants.
     """
-    if not isinstance(loop.extent, Const) or (loop.extent.value > STRAIGHT_VECTORS and loop.kind is LoopKind.SERIAL):
+    if not isinstance(loop.extent, Const):
         return False
     if loop.kind is not LoopKind.UNROLLED:
+        if loop.extent.value > STRAIGHT_VECTORS:
+            return False
         loops = [loop, *(stmt for stmt in statements(loop.body) if isinstance(stmt, For))]
         own = {each.var for each in loops}
         nodes = list(walk(loop))
         uses = [variables(node.indices) for node in nodes if isinstance(node, Load | Store) and node.buffer in stack]
         costly = any(isinstance(node, Op) and node.name in elementary.NAMES for node in nodes)
-        if loop.concurrent or costly or not any(loop.var in used and used <= own for used in uses):
+        if (
+            loop.kind is LoopKind.PARALLEL
+            or costly
+            or not any(loop.var in used and (used <= own or loop.concurrent) for used in uses)
+        ):
             return False
         if any(each.kind is LoopKind.SERIAL and not unrolls(each, stack, target) for each in loops[1:]):
             return False
@@ -86,7 +93,7 @@ def workspace(func: Func, target: CpuTarget) -> tuple[dict[Buffer, Expr], Expr]:
     """
     sizes: dict[Buffer, Expr] = {}
     spilled: set[Buffer] = set()
-    stack_left = STACK_BYTES
+    stack_left = SMALL_STACK_BYTES if target.is_cortex_m else STACK_BYTES
 
     def visit(stmt: Stmt, lanes: int) -> None:
         nonlocal stack_left

@@ -12,6 +12,7 @@ from uuid import uuid4
 
 import llvmlite.binding as llvm
 
+from refcomp.jit_cpu import runtime
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.errors import CompilerBug, TargetError
 
@@ -27,6 +28,8 @@ llvm.Target.from_triple(triple).create_target_machine(**options).emit_object(llv
 def _machine_options(target: CpuTarget) -> dict[str, Any]:
     """The baseline CPU plus the features, because a model's name would bring in features of its own."""
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
+    if target.is_cortex_m:
+        return {"cpu": target.cpu, "features": "+no-movt,+use-misched", "reloc": "static", "codemodel": "small"}
     return {"cpu": "x86-64" if target.is_x86 else "generic", "features": features, "reloc": "pic", "codemodel": "small"}
 
 
@@ -54,6 +57,8 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
+    if target.emulated and (missing := runtime.needed(machine.emit_object(module.clone()), target)):
+        module = _parse(f"{module}\n{missing}")
     return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 
 

@@ -33,6 +33,8 @@ class Operations:
         args = [arg if isinstance(arg, Value) else literal(arg, dtype) for arg in operands]
         if name in _FOLDS and dtype.is_int and args[0].known is not None and args[1].known is not None:
             return literal(_FOLDS[name](args[0].known, args[1].known), dtype)
+        if name == "cast" and to is not None and to.is_int and dtype.is_signed and args[0].known is not None:
+            return literal(args[0].known, to)
         divisor = args[-1].known
         lanes = max(arg.lanes for arg in args)
         args = [self.code.splat(arg, lanes) for arg in args]

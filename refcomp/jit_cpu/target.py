@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-from refcomp.spec.backend import Target
+from refcomp.spec.backend import ARENA_ALIGNMENT, Target
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import TargetError
 
@@ -31,17 +33,31 @@ _X86_MODELS = {
     )
     for name in names
 }
-_IGNORED_OPTIONS = ("keys", "num-cores", "link-params", "opt-level")
+_ARM_MODELS = {
+    name: frozenset(features.split())
+    for names, features in (
+        ("generic cortex-a53 cortex-a57 cortex-a72 cortex-a73", "neon"),
+        ("cortex-a55 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2", "neon dotprod"),
+    )
+    for name in names.split()
+}
+_CORTEX_M = {"cortex-m4": frozenset({"dsp", "vfp4d16sp"}), "cortex-m7": frozenset({"dsp", "fp-armv8d16"})}
+_SHORTHANDS = {"aarch64": "llvm -mtriple=aarch64 -mattr=+dotprod"} | {name: f"llvm -mcpu={name}" for name in _CORTEX_M}
+_IGNORED_OPTIONS = ("keys", "num-cores", "link-params", "opt-level", "device", "model", "march", "mfloat-abi")
 
 
 @dataclass(frozen=True, repr=False)
 class CpuTarget(Target):
-    """A CPU. `features` has LLVM's names; the code uses those and no others, and is tuned for the model `cpu`."""
+    """A CPU. `features` has LLVM's names; the code uses those and no others, and is tuned for the model `cpu`.
+
+    Calls run natively, or else in an emulator.
+    """
 
     triple: str = ""
     cpu: str = "generic"
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    emulated: bool = False
 
     def __repr__(self) -> str:
         return f"CpuTarget({self.triple}, {self.cpu}, {sorted(self.features)}, {self.l1_bytes}, {self.l2_bytes})"
@@ -51,17 +67,27 @@ class CpuTarget(Target):
         return self.triple.startswith("x86_64")
 
     @property
+    def is_cortex_m(self) -> bool:
+        """Whether it is a microcontroller: 32-bit addresses, no vector registers, and little memory."""
+        return self.triple.startswith("thumb")
+
+    @property
     def vector_bytes(self) -> int:
-        return 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+        return 4 if self.is_cortex_m else 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+
+    @property
+    def arena_alignment(self) -> int:
+        return 8 if self.is_cortex_m else ARENA_ALIGNMENT
 
     @property
     def registers(self) -> int:
-        """How many vector registers there are."""
-        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+        """How many registers can hold data."""
+        return 10 if self.is_cortex_m else 16 if self.is_x86 and "avx512f" not in self.features else 32
 
     def lanes(self, dtypes: Iterable[DType]) -> int:
         """How many iterations that use these types fit in a vector. Floats are computed in 32 bits at least."""
-        return self.vector_bytes // max((max(dtype.bytes, 4 * dtype.is_float) for dtype in dtypes), default=8)
+        widest = max((max(dtype.bytes, 4 * dtype.is_float) for dtype in dtypes), default=8)
+        return 1 if self.is_cortex_m else self.vector_bytes // widest
 
     @property
     def has_fma(self) -> bool:
@@ -101,35 +127,53 @@ def _cache_sizes() -> dict[str, int]:
     return sizes
 
 
+def _family(triple: str, cpu: str) -> tuple[CpuTarget, Mapping[str, frozenset[str]]]:
+    """The plainest target of the kind that -mtriple and -mcpu ask for, and that kind's models."""
+    if cpu.startswith("cortex-m") or triple.startswith(("thumb", "armv7e")):
+        return CpuTarget("", frozenset(), "thumbv7em-unknown-none-eabihf", "", 1 << 30, 1 << 30, True), _CORTEX_M
+    if triple.startswith(("aarch64", "arm64")):
+        return CpuTarget("", _ARM_MODELS["generic"], "aarch64-unknown-linux-gnu", emulated=True), _ARM_MODELS
+    if triple and triple.split("-")[0] != host().triple.split("-")[0]:
+        raise TargetError(
+            f"cannot compile for {triple!r}, only for this machine ({host().triple}), aarch64 and thumbv7em"
+        )
+    return host(), _X86_MODELS if host().is_x86 else _ARM_MODELS
+
+
 def parse_target(spelling: str) -> CpuTarget | None:
-    """The target for `cpu`, or for `llvm` with TVM's options. None if `spelling` is neither."""
-    kind, *options = spelling.split() or [""]
-    if kind not in ("cpu", "llvm"):
+    """The target for one of our names, or for `llvm` or `c` with TVM's options. None if `spelling` is neither."""
+    words = spelling.split() or [""]
+    kind, *options = *_SHORTHANDS.get(words[0], words[0] or "?").split(), *words[1:]
+    if kind not in ("cpu", "llvm", "c"):
         return None
-    target = host()
     settings = {key: value for key, _, value in (option.lstrip("-").partition("=") for option in options)}
     for key in settings:
         if key not in ("mcpu", "mattr", "mtriple", *_IGNORED_OPTIONS):
             raise TargetError(f"unknown option -{key} in the target {spelling!r}; use -mcpu, -mattr or -mtriple")
-    if settings.get("mtriple", target.triple).split("-")[0] != target.triple.split("-")[0]:
-        raise TargetError(f"cannot compile for {settings['mtriple']!r} on this machine, which is {target.triple}")
-    models = _X86_MODELS if target.is_x86 else {"generic": frozenset({"neon"})}
-    cpu = settings.get("mcpu", "native")
+    target, models = _family(settings.get("mtriple", ""), settings.get("mcpu", ""))
+    cpu = settings.get("mcpu", next(iter(models)) if target.emulated else "native")
     cpu = "x86-64" if cpu == "generic" and target.is_x86 else cpu
+    if target.is_cortex_m and settings.get("mfloat-abi", "hard") != "hard":
+        raise TargetError("Cortex-M code uses the FPU and the hard-float ABI, so -mfloat-abi must be hard")
     if cpu in models:
         target = replace(target, cpu=cpu, features=models[cpu])
-    elif cpu not in ("native", target.cpu):
-        raise TargetError(f"unknown CPU {cpu!r}; the names are native, {', '.join(models)}")
-    for attribute in filter(None, settings.get("mattr", "").split(",")):
-        having = [features for features in (*models.values(), host().features) if attribute[1:] in features]
+    elif target.emulated or cpu not in ("native", target.cpu):
+        known = [*["native"] * (not target.emulated), *(_CORTEX_M | dict(models))]
+        raise TargetError(f"unknown CPU {cpu!r}; the names are {', '.join(known)}")
+    for attribute in re.findall(r"[^,]+", re.sub(r"\+v8(\.\d)?a", "", settings.get("mattr", ""))):
+        known_sets = (*models.values(), *[host().features] * (not target.emulated))
+        having = [features for features in known_sets if attribute[1:] in features]
         if not attribute.startswith("+") or not having:
             raise TargetError(f"cannot use -mattr={attribute}: give +FEATURE, or pick a lesser CPU with -mcpu")
         target = replace(target, features=target.features | min(having, key=len))
-    return replace(target, name=" ".join([kind, *options]))
+    return replace(target, name=" ".join(words))
 
 
 def unavailable(target: CpuTarget) -> str | None:
     """Why this machine cannot run code for `target`, or None if it can."""
+    if target.emulated:
+        missing = [name for name in ("unicorn", "elftools") if not find_spec(name)]
+        return f"its emulator needs {' and '.join(missing)}: pip install 'refcomp[arm]'" if missing else None
     if target.triple != host().triple:
         return f"this machine is {host().triple}, not {target.triple}"
     missing = sorted(target.features - host().features)

@@ -13,7 +13,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.access import address
 from refcomp.spec.affine import Linear, interval, linear
 from refcomp.spec.dtypes import BOOL, I32, INDEX, U8, DType
-from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var, substitute
+from refcomp.spec.expr import ARITHMETIC, COMPARISONS, Buffer, Const, Expr, Load, Op, Var, substitute
 from refcomp.spec.node import Node, find, walk
 
 ZEROS = "@zeros"
@@ -61,6 +61,7 @@ class Values:
     def __init__(self, module: Module, target: CpuTarget, scope: Scope) -> None:
         self.code, self.module, self.target, self.scope = Builder(), module, target, scope
         self.apply = Operations(self.code, module, target)
+        self.word_type = I32 if target.is_cortex_m else INDEX
         self._forms: dict[tuple[Any, ...], Linear] = {}
 
     @contextmanager
@@ -89,12 +90,23 @@ class Values:
                 return self._choose(self.value(condition), then, otherwise)
             case Op("floordiv" | "floormod" as name, (a, Const(divisor) as b)) if a.dtype is INDEX and divisor > 0:
                 if divisor.bit_count() > 1 and interval(a, self.scope.ranges)[0] >= 0:
-                    return self.apply.binary("udiv" if name == "floordiv" else "urem", self.value(a), self.value(b))
+                    divided = self.apply.binary("udiv" if name == "floordiv" else "urem", *self.in_words(expr, a, b))
+                    return self.apply("cast", divided, to=INDEX)
             case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype is INDEX and self.scope.lane is not None:
                 if (mask := self._lanes_below(name, a, b)) is not None:
                     return mask
         assert isinstance(expr, Op)
+        if expr.name in (*ARITHMETIC, *COMPARISONS) and expr.args[0].dtype is INDEX:
+            return self.apply("cast", self.apply(expr.name, *self.in_words(expr, *expr.args)), to=expr.dtype)
         return self.apply(expr.name, *map(self.value, expr.args), to=expr.dtype)
+
+    def in_words(self, result: Expr, *indices: Expr) -> list[Value]:
+        """Some indices, in a 32-bit machine's own word if they and what is computed from them fit it."""
+        values = list(map(self.value, indices))
+        ends = (end for each in (result, *indices) for end in interval(each, self.scope.ranges))
+        if self.word_type is INDEX or any(abs(end) > self.word_type.highest for end in ends):
+            return values
+        return [self.apply("cast", value, to=self.word_type) for value in values]
 
     def _lanes_below(self, name: str, a: Expr, b: Expr) -> Value | None:
         """A comparison of neighbouring indices with a limit, in 32-bit lanes rather than 64-bit ones."""
@@ -149,6 +161,7 @@ class Values:
             if value.known is not None:
                 constant += value.known * factor
                 continue
+            value = self.apply("cast", value, to=self.word_type)  # an address is right modulo the word's size
             value = value if factor == 1 else self.apply("mul", value, factor)
             varies = value.lanes > 1
             sums[varies] = self.apply("add", sums[varies], value) if varies in sums else value
@@ -177,10 +190,14 @@ class Values:
         pointers = self.code.offset(place.pointer, place.offsets or self._steps(place.stride), type_of(place.dtype))
         return f"<{lanes} x ptr> align 1 {pointers}", self.scope.mask or self.code.splat(literal(1, BOOL), lanes)
 
+    def _alignment(self, dtype: DType) -> int:
+        """A host's arrays may lie anywhere. A microcontroller's are C arrays, and its FPU needs that."""
+        return dtype.bytes if self.target.is_cortex_m else 1
+
     def _read(self, pointer: str, dtype: DType, lanes: int, mask: Value | None) -> Value:
         kind = type_of(dtype, lanes)
         if mask is None:
-            return Value(self.code.get(f"load {kind}, ptr {pointer}, align 1"), dtype, lanes)
+            return Value(self.code.get(f"load {kind}, ptr {pointer}, align {self._alignment(dtype)}"), dtype, lanes)
         call = f"call {kind} @llvm.masked.load(ptr align 1 {pointer}, {mask}, {kind} zeroinitializer)"
         return Value(self.code.get(call), dtype, lanes)
 
@@ -228,4 +245,4 @@ class Values:
         else:
             if mask is not None:
                 value = self.apply("select", mask, value, self._read(place.pointer, place.dtype, lanes, None))
-            self.code.do(f"store {value}, ptr {place.pointer}, align 1")
+            self.code.do(f"store {value}, ptr {place.pointer}, align {self._alignment(place.dtype)}")

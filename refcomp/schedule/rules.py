@@ -53,7 +53,7 @@ def apply_rules(func: Func, rules: Sequence[Rule[T]], target: T, options: Option
     left = {stage.name for stage in stages(sch.func)} - taken
     report = [line for name in lines if name in taken | left for line in lines[name]]
     report += [f"{name}: serial loops, as written" for name in sorted(left)]
-    return Scheduled(sch.func, tuple(report or ["serial loops, as written"]))
+    return Scheduled(sch.func, tuple(report or ["serial loops, as written"]), sch.trace)
 
 
 def inline_elementwise(sch: Schedule) -> None:

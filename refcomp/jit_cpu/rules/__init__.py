@@ -20,4 +20,8 @@ def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     """Offer each stage to the rules in turn."""
     if all(volume(stage.loops) <= TINY for stage in stages(func)):
         return Scheduled(func, ("serial loops, as written",))
-    return apply_rules(func, RULES, target, options)
+    if target.is_x86:
+        return apply_rules(func, RULES, target, options)
+    from refcomp.jit_cpu import arm_rules
+
+    return apply_rules(func, (*arm_rules.RULES, *RULES), target, options)

@@ -18,6 +18,8 @@ from refcomp.spec.node import find
 
 LATENCY = 4.5
 """The cycles until an accumulator can be updated again, and a little more, because no core keeps to the least."""
+LONGEST_TILE = 80
+"""A tile of more instructions than this takes long to compile, and hides no more latency."""
 TYPICAL_SIZE = 1024
 """What a size parameter is taken to be, unless its bound is lower."""
 
@@ -93,7 +95,7 @@ def best_tiling(stage: Stage, target: CpuTarget, options: Options) -> Tiling | N
 def _packing(stage: Stage, load: Load, across: For, target: CpuTarget, options: Options) -> float | None:
     """The cycles that packing an operand takes in each call, or None where it cannot be done or would not repay."""
     places = [index for index in load.indices if across.var in variables(index)]
-    if places != [across.var] or len(variables(load)) > len(load.indices):
+    if target.is_cortex_m or places != [across.var] or len(variables(load)) > len(load.indices):
         return None
     elements, scattered = count(*moving(load, stage.loops)), stage.stride(load, across) != 1
     if not scattered and elements * load.dtype.bytes <= target.l1_bytes:
@@ -119,6 +121,7 @@ def _tilings(stage: Stage, across: For, loops: list[For], target: CpuTarget, opt
     if shared is not None and packing is not None:
         prices[shared] = 1
     work = 1 if contraction(stage) else operations(stage)
+    size = work + sum(each - 1 for each in prices.values())
     finish = price(stage, stage.store, across, target)
     for down in [None, *(loop for loop in loops if loop is not across)]:
         tall = [load for load in stage.loads if down and moving(load, [down])]
@@ -134,8 +137,11 @@ def _tilings(stage: Stage, across: For, loops: list[For], target: CpuTarget, opt
             return steps * (max(LATENCY, updates * work / 2, loads / 2) + loads / 16) + updates * finish + 10
 
         held = sum(load not in tall for load in vectors) if down else 0
-        for height, wide in product(range(2, min(rows, 12) + 1) if down else [1], range(1, min(columns, 8) + 1)):
-            if (height + held) * wide + 1 + (options.strict or not target.has_fma) <= target.registers:
+        for height, wide in product(
+            range(2, min(rows, 12) + 1) if down else [1], range(1 + (width == 1), min(columns, 8) + 1)
+        ):
+            fits = (height + held) * wide + 1 + (options.strict or not target.has_fma) <= target.registers
+            if fits and (height * wide <= 2 or height * wide * size <= LONGEST_TILE):
                 tiles = list(product(_pieces(rows, height), _pieces(columns, wide)))
                 total = sum(some * more * cycles(high, broad) for (some, high), (more, broad) in tiles)
                 total = total * repeats * 1.01 ** len(tiles) + (packing or 0)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from refcomp.jit_cpu.emitter import PREFETCH
-from refcomp.jit_cpu.rules.costs import Tiling, best_tiling, count, moving, operations
+from refcomp.jit_cpu.rules.costs import Tiling, best_tiling, count, moving
 from refcomp.jit_cpu.rules.moves import contract, current, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.target import CpuTarget
@@ -22,8 +22,6 @@ from refcomp.spec.expr import Const, Load, Op, variables
 from refcomp.spec.ir import For, Store
 from refcomp.spec.node import find
 
-UNROLLED_EPILOGUE = 16
-"""An epilogue of more operations is not written out for each register, but loops over a copy of the tile."""
 FEW_TASKS = 8
 """With fewer blocks of panels than this, threads share the rows too."""
 
@@ -45,15 +43,13 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     require(count(*stage.spatial) > 1, "it has one output")
     tiling = best_tiling(stage, target, options)
     assert tiling
-    finishing = [] if after and operations(after) <= UNROLLED_EPILOGUE else [sch.cache_write(block, 0, "local")]
-    finishing += [sch.get_block(after.name)] if after else []
+    finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     nest = _arrange(sch, block, stage, tiling, target, options)
-    for finish in finishing:
-        sch.reverse_compute_at(finish, nest.panels)
+    sch.reverse_compute_at(finish, nest.panels)
     shareable = [*nest.batch, nest.blocks, *nest.rows]
     if tiling.packed:
         shareable = _pack(sch, block, tiling, nest, target, options) or shareable
-    _vectorize_tile(sch, [block, *finishing], nest)
+    _vectorize_tile(sch, block, finish, nest)
     with suppress(ScheduleError):  # a sum that may be empty keeps its init where it is
         sch.decompose_reduction(block, nest.reduce[0])
     use_threads(sch, shareable, tiling.cycles)
@@ -70,7 +66,7 @@ def _split_groups(sch: Schedule, block: Any) -> None:
 
 
 class _Nest(NamedTuple):
-    """The loops of a tiled reduction, outermost first. The tile's own two come after `reduce`.
+    """The loops of a tiled reduction, outermost first. The last of the `tile` is its vector loop.
 
     A panel is the part of the shared operand that one column of tiles reads. A block is as many panels as stay in L2
     while the `rows`, which do not move that operand, run past them.
@@ -81,7 +77,7 @@ class _Nest(NamedTuple):
     rows: list[Any]
     panels: Any
     reduce: list[Any]
-    vector: Any
+    tile: list[Any]
 
 
 def _block_size(stage: Stage, tiling: Tiling, rows: int, target: CpuTarget, options: Options) -> int:
@@ -110,7 +106,7 @@ def _arrange(sch: Schedule, block: Any, stage: Stage, tiling: Tiling, target: Cp
         tile.insert(0, row)
     outer, middle, inner = ([handles[loop.var] for loop in loops] for loops in (batch, rows, stage.reduce))
     sch.reorder(*outer, blocks, *middle, panels, *inner, *tile)
-    return _Nest(outer, blocks, middle, panels, inner, vector)
+    return _Nest(outer, blocks, middle, panels, inner, tile)
 
 
 def _axis(access: Load | Store, loop: For) -> int:
@@ -118,28 +114,20 @@ def _axis(access: Load | Store, loop: For) -> int:
     return max(axis for axis, index in enumerate(access.indices) if loop.var in variables(index))
 
 
-def _vectorize_tile(sch: Schedule, blocks: list[Any], nest: _Nest) -> None:
-    """Run the reduction and the blocks after it along the same vectors, with the tiles between them laid out to suit.
-
-    The first two are unrolled, which makes registers of the tile between them.
-    """
-    along, depth = sch.get(nest.vector), len(nest.batch) + len(nest.rows) + 2
-    for at, block in enumerate(blocks):
-        stage, handles = current(sch, block)
-        own = [loop for loop in stage.loops[depth:] if loop not in stage.reduce]
-        if at:
-            tile = next(load for load in stage.loads if load.buffer.name == name)
-            (along,) = moving(tile.but(indices=tile.indices[axis:][:1]), own)
-        name, axis = stage.store.buffer.name, _axis(stage.store, along)
-        if block is not blocks[-1] and stage.stride(stage.store, along) != 1:
-            sch.transform_layout(block, ("write", 0), lambda *i, a=axis: (*i[:a], *i[a + 1 :], i[a]))
-            axis = -1
-        rows = [handles[loop.var] for loop in own if loop.var != along.var]
-        if along.var != own[-1].var:
-            sch.reorder(*rows, handles[along.var])
-        for row in rows if at < 2 else ():
-            sch.unroll(row)
-        sch.vectorize(handles[along.var])
+def _vectorize_tile(sch: Schedule, block: Any, finish: Any, nest: _Nest) -> None:
+    """Make the tile contiguous along its vector loop, and read it out in the same vectors."""
+    (stage, _), (after, handles), vector = current(sch, block), current(sch, finish), sch.get(nest.tile[-1])
+    axis, own = _axis(stage.store, vector), after.loops[len(nest.batch) + len(nest.rows) + 2 :]
+    tile = next(load for load in after.loads if load.buffer == stage.store.buffer)
+    along = next(loop for loop in reversed(own) if loop.var in variables(tile.indices[axis]))
+    if stage.stride(stage.store, vector) != 1:
+        sch.transform_layout(block, ("write", 0), lambda *at: (*at[:axis], *at[axis + 1 :], at[axis]))
+    if along is not own[-1]:
+        sch.reorder(*(handles[loop.var] for loop in own if loop is not along), handles[along.var])
+    for loop in nest.tile[:-1]:
+        sch.unroll(loop)
+    sch.vectorize(nest.tile[-1])
+    sch.vectorize(handles[along.var])
 
 
 def _pack(sch: Schedule, block: Any, tiling: Tiling, nest: _Nest, target: CpuTarget, options: Options) -> list[Any]:
