@@ -98,7 +98,7 @@ def summary(times: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--by-primitive", action="store_true")
     options = parser.parse_args()
     step_times(*next(workloads(10)))  # loads isl
@@ -111,12 +111,13 @@ def main() -> None:
         print(f"{name:26}{summary(by_name[name])}")
     print(f"{'schedule_cases.jsonl':26}{summary([taken for times in by_name.values() for taken in times])}")
     # Each extent leaves the same remainders by the tile sizes, so that the same guards must be reasoned about.
-    by_extent: dict[int, list[float]] = {10: [], 1_000_006: []}
+    by_extent: dict[int, list[list[float]]] = {10: [], 1_000_006: []}
     for _ in range(options.rounds):
-        for n, times in by_extent.items():
-            times += [taken for workload in workloads(n) for _, taken in step_times(*workload)]
-    for n, times in by_extent.items():
-        print(f"{f'extents of {n:,}':26}{summary(times)}   in all {sum(times) / options.rounds:4.0f} ms a round")
+        for n, rounds in by_extent.items():
+            rounds.append([taken for workload in workloads(n) for _, taken in step_times(*workload)])
+    for n, rounds in by_extent.items():
+        times = list(map(statistics.median, zip(*rounds, strict=True)))
+        print(f"{f'extents of {n:,}':26}{summary(times)}   in all {sum(times):4.0f} ms")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 import ml_dtypes
@@ -11,8 +11,8 @@ import numpy as np
 from refcomp.spec.errors import InvalidProgram
 
 
-class DType(Enum):
-    """A scalar type. Its value is the name that NumPy and TVMScript give it."""
+class DType(StrEnum):
+    """A scalar type. It equals the name that NumPy and TVMScript give it."""
 
     BOOL = "bool"
     I8 = "int8"
@@ -36,12 +36,10 @@ class DType(Enum):
         self.is_int = "int" in spelling
         self.is_signed = spelling.startswith("int")
 
-    __hash__ = object.__hash__
+    __hash__ = str.__hash__
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.value
-
-    __repr__ = __str__
 
     @property
     def lowest(self) -> int | float:
