@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import refcomp
 from refcomp import ops, te
+from refcomp.gate import match
 from refcomp.spec.ir import Call, For, statements
 from tests.cuda_support import count, func, needs_gpu, run, whole_numbers
 
@@ -178,4 +179,4 @@ def test_a_large_matmul_matches_the_interpreter_on_sampled_tiles(operand, total)
     kernel = refcomp.build(matmul(2000, 2048, 520, operand, total), "cuda")
     a, b = noise((2000, 520), operand), noise((520, 2048), operand, 1)
     got = kernel(a, b)
-    assert refcomp.gate.match(kernel.program, [a, b, np.zeros_like(got)], [a, b, got], {})
+    assert match(kernel.program, [a, b, np.zeros_like(got)], [a, b, got], {})

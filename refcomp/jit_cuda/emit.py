@@ -9,7 +9,7 @@ from math import prod
 from string import Template
 
 from refcomp.jit_cuda.scalars import Scalars
-from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, Gpu
+from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, WARP, Gpu
 from refcomp.jit_cuda.vectors import divisor, run_length
 from refcomp.spec.access import accesses, address, footprint, strides
 from refcomp.spec.affine import interval
@@ -144,7 +144,7 @@ class _Printer:
             for buffer in buffers.values()
         ]
         params += [*(f"int64 size{place}" for place in range(len(self.func.sizes))), "int* status"]
-        bounds = f"__launch_bounds__({max(self.threads, 1)})"
+        bounds = f"__launch_bounds__({max(self.threads, WARP)})"  # told of one thread, ptxas 13.0 loses packed halves
         with self.braces(f'extern "C" __global__ void {bounds} {name}({", ".join(params)})'):
             for place, var in enumerate(self.func.sizes):
                 self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")

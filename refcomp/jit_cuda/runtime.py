@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +22,7 @@ from refcomp.spec.errors import Error, TargetError, Trap
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _KEPT = 16
 """How many sets of addresses and sizes keep their launches."""
+_UPLOADED: dict[tuple[int, int], Any] = {}
 
 
 class CudaExecutable:
@@ -61,7 +63,7 @@ class CudaExecutable:
             for kernel in module.kernels:
                 function = functions[module.source, kernel.name] = loaded.get_function(kernel.name)
                 cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
-        constants = [upload(constant) for constant in self._constants]
+        constants = [_constant(cp, constant) for constant in self._constants]
         cp.cuda.get_current_stream().synchronize()  # other streams will read them
         return functions, constants
 
@@ -135,6 +137,15 @@ class _Launches:
     def _launch(self) -> None:
         for launch in self._launches:
             launch()
+
+
+def _constant(cp: Any, array: np.ndarray) -> Any:
+    """A constant on the current device. The variants of a model hold the same arrays, and so share one copy."""
+    key = cp.cuda.runtime.getDevice(), id(array)
+    if (found := _UPLOADED.get(key)) is None:
+        found = _UPLOADED[key] = upload(array)
+        weakref.finalize(array, _UPLOADED.pop, key, None)
+    return found
 
 
 def upload(array: np.ndarray) -> Any:
