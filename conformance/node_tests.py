@@ -78,7 +78,7 @@ def report(target, cases, processes):
         if verdict == "refused":
             refusals[detail] += 1
         elif verdict != "passed":
-            print(f"{verdict.upper()} {case.name}: {detail}", flush=True)
+            print(f"FAILED {case.name}: {detail}" if verdict == "failed" else f"excused {case.name}", flush=True)
     for cause, count in refusals.most_common():
         print(f"{count:5} refused: {cause}")
     counts = Counter(verdicts.values())

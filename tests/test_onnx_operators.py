@@ -41,6 +41,7 @@ OLD_OPSETS = [
     (7, CUBE, "y, y1 = Split<axis = 2, split = [1, 4]>(x) y2, y3 = Split<axis = 1>(x)"),
     (7, CUBE, "y = Unsqueeze<axes = [4, 0]>(x) y1 = Squeeze<axes = [0]>(y) y2 = Squeeze(y)"),
     (7, CUBE, "y, y1 = TopK<k = 3, axis = 1>(x)"),
+    (7, CUBE, floats("two", 2) + floats("three", 3) + "y = Pow(x, two) y1 = Pow(x, three)"),
     (7, CUBE, "y = Dropout<ratio = 0.3>(x)"),
     (7, "float[3,4] x, float[5,4] w, float[5] c", "y = Gemm<transB = 1, alpha = 0.5, beta = 2.0>(x, w, c)"),
     (7, f"{CUBE}, float[4,5] p", "v = Abs(p) y = BatchNormalization<spatial = 0>(x, p, v, p, v)"),
@@ -216,6 +217,8 @@ SELECTION = [
     ),
 ]
 EMPTY = [
+    (11, "float[1,0,4] b, float[1,3,0] s", ints("n", 3) + "y = NonMaxSuppression(b, s, n)"),
+    (16, f"{IMAGE}, float[0,4] r, int64[0] i", "y = RoiAlign<output_height = 2>(x, r, i)"),
     (
         18,
         "float[2,0,3] x",
@@ -283,6 +286,13 @@ def compare(model, feeds, target="interp"):
 @pytest.mark.parametrize("case", CASES, ids=label)
 def test_the_answer_is_onnxruntimes(case):
     compare(*load(*case))
+
+
+def test_resized_integers_are_rounded_once():
+    model, _ = load(19, "uint8[2,2] x", floats("s", 2, 2) + 'y = Resize<mode = "linear">(x, , s)')
+    (got,) = InferenceSession(model, target="interp").run(None, {"x": np.array([[0, 0], [2, 253]], "uint8")})
+    weights = np.array([[1, 0], [0.75, 0.25], [0.25, 0.75], [0, 1]])
+    np.testing.assert_array_equal(got, np.rint(weights @ [[0, 0], [2, 253]] @ weights.T).astype("uint8"), strict=True)
 
 
 @pytest.mark.parametrize("case", [RESAMPLING[0], *CASES[::4]], ids=label)

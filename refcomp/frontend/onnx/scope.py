@@ -187,11 +187,8 @@ class Scope:
         return element
 
     def extent(self, count: Tensor) -> Dim:
-        """A number from the data, as an extent. It becomes a size parameter once it is seen to change."""
-        if not self.tracer.sources(count):
-            self.tracer.question()
-            return as_dim(self.tracer.values[count].item())
-        return self.on_host(count, lambda n, run: np.empty((max(n.item(), 0), 0), bool)).shape[0]
+        """A number that is worked out from the data. It becomes a size parameter once it is seen to change."""
+        return as_dim(self.known(count, pin_sources=False).item())
 
     def on_host(self, needs: Any, resume: Callable[..., Any]) -> Any:
         """The tensors that the host gives, by calling `resume` with the values of `needs` and a segment runner."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import te
-from refcomp.spec.dtypes import BF16, F16, F32
+from refcomp.spec.dtypes import BF16, F16, F32, F64
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import constant, leaves
 from refcomp.spec.tensor import Dim, Origin, ReduceAxis, Scalar, Tensor, as_dim, surely
@@ -146,6 +146,11 @@ def reduce_axes(extents: Iterable[Dim], stem: str = "k") -> list[ReduceAxis]:
 def wide(x: Any) -> Any:
     """A tensor or scalar in the dtype that accumulates it: f32 for the 16-bit floats."""
     return x.astype(F32) if x.dtype in (F16, BF16) else x
+
+
+def as_float(x: Tensor) -> Tensor:
+    """Any operand as floating point: widened, or f64 for an integer."""
+    return wide(x) if x.dtype.is_float else x.astype(F64)
 
 
 def floats(x: Tensor, name: str) -> Tensor:

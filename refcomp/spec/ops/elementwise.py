@@ -8,7 +8,7 @@ from typing import Any
 from refcomp.spec import te
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, F64, as_dtype
-from refcomp.spec.ops.base import Operator, broadcast, elementwise, floats, pointwise, require, spread
+from refcomp.spec.ops.base import Operator, broadcast, elementwise, floats, pointwise, require, spread, wide
 from refcomp.spec.tensor import Reduction, Scalar, Tensor, scalar_op
 
 
@@ -90,10 +90,10 @@ def remainder(x: Any, y: Any) -> Tensor:
 
 @pointwise
 def power(x: Tensor, y: Any) -> Tensor:
-    """`x` to the power `y`, in the dtype of `x`. A constant power of 2 is a product."""
+    """`x` to the power `y`, in the dtype of `x`. A constant square or cube is a product."""
     data: Any = isinstance(y, Tensor) and y.ndim <= x.ndim and y.constant and y.constant.array
-    if (data.item() if getattr(data, "size", 0) == 1 else y) == 2:
-        return x * x
+    if (degree := data.item() if getattr(data, "size", 0) == 1 else y) in (2, 3):
+        return x * x if degree == 2 else (wide(x) * wide(x) * wide(x)).astype(x.dtype)
     if not isinstance(y, Tensor) or (x.dtype.is_float and x.dtype is y.dtype):
         return elementwise("power", te.power, x if x.dtype.is_float else x.astype(F64), y).astype(x.dtype)
     if x.dtype.is_float or y.dtype.is_float:

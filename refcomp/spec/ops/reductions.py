@@ -7,7 +7,19 @@ from typing import Any
 
 from refcomp.spec import te
 from refcomp.spec.dtypes import F16
-from refcomp.spec.ops.base import Axes, axes_of, axis_of, floats, operator, pointwise, put, reduce_axes, require, wide
+from refcomp.spec.ops.base import (
+    Axes,
+    as_float,
+    axes_of,
+    axis_of,
+    floats,
+    operator,
+    pointwise,
+    put,
+    reduce_axes,
+    require,
+    wide,
+)
 from refcomp.spec.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
 from refcomp.spec.ops.movement import reshape
 from refcomp.spec.tensor import Scalar, Tensor, product, surely
@@ -69,7 +81,7 @@ def norm(x: Tensor, axes: Axes = None, keepdims: bool = False, p: float = 2) -> 
 def p_norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
     """The `p`-th root of the `total` of the `p`-th powers."""
     require(p > 0, "norm.1", f"there is no {p}-norm")
-    y = wide(x) if x.dtype.is_float or p == 1 else x.astype("float64")
+    y = wide(x) if p == 1 else as_float(x)
     if p in (1, 2):
         return (total(absolute(y)) if p == 1 else sqrt(total(y * y))).astype(x.dtype)
     return power(total(power(absolute(y), p)), 1 / p).astype(x.dtype)
@@ -78,7 +90,7 @@ def p_norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
 @operator
 def logsumexp(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """The logarithm of the sum of the exponentials, without overflow."""
-    y = wide(x) if x.dtype.is_float else x.astype("float64")
+    y = as_float(x)
     top = reduce_max(y, axes, True)
     top = where(absolute(top) < float("inf"), top, 0)
     total = reduce_sum(exp(y - top), axes, keepdims)

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from refcomp.spec import te
-from refcomp.spec.dtypes import F32, F64, INDEX
-from refcomp.spec.ops.base import axis_of, clamped, floats, is_one, operator, put, reduce_axes, require, wide
-from refcomp.spec.ops.elementwise import ceil, clip, maximum, minimum, rint, where
+from refcomp.spec.dtypes import F64, INDEX
+from refcomp.spec.ops.base import as_float, axis_of, clamped, floats, is_one, operator, put, reduce_axes, require
+from refcomp.spec.ops.elementwise import ceil, clip, maximum, minimum, where
 from refcomp.spec.ops.movement import arange, expand_dims, full, reshape, split, squeeze
 from refcomp.spec.ops.reductions import reduce_sum
 from refcomp.spec.tensor import Dim, Scalar, Tensor
@@ -49,9 +49,9 @@ def interpolate(
 ) -> Tensor:
     """`x` at fractional positions along an axis, by a "linear" or "cubic" filter that is `stretch` times as wide.
 
-    The edges repeat, or are given no weight. Integers are rounded to even.
+    The edges repeat, or are given no weight.
     """
-    axis, y = axis_of(axis, x.ndim), wide(x) if x.dtype.is_float else x.astype(F32 if x.dtype.bits < 32 else F64)
+    axis, y = axis_of(axis, x.ndim), floats(x, "interpolate")
     n = x.shape[axis]
     require(coordinates.ndim == 1, "interpolate.1", f"the coordinates {coordinates} are not a vector")
     places, weights = _taps(coordinates.astype(y.dtype), mode, cubic, stretch)
@@ -65,8 +65,7 @@ def interpolate(
     def element(*at: Scalar) -> Any:
         return te.dot(weights[at[axis], tap], y[put(at, axis, clamped(places[at[axis], tap], n))], tap)
 
-    result = te.compute(put(x.shape, axis, *coordinates.shape), element, "interpolate")
-    return (result if x.dtype.is_float else rint(result)).astype(x.dtype)
+    return te.compute(put(x.shape, axis, *coordinates.shape), element, "interpolate").astype(x.dtype)
 
 
 def _folded(place: Scalar, n: Dim, padding: str) -> Scalar:
@@ -86,7 +85,7 @@ def sample(x: Tensor, coordinates: Tensor, mode: str = "linear", padding: str = 
     fits = min(x.ndim - 1, coordinates.ndim) >= 2 and coordinates.shape[0] == x.shape[0]
     require(fits and coordinates.shape[-1] == len(space), "sample.2", f"{coordinates} are not places in {x}")
     require(padding in ("zeros", "edge", "reflect", "symmetric"), "sample.3", f"there is no padding {padding!r}")
-    y = wide(x) if x.dtype.is_float else x.astype(F64)
+    y = as_float(x)
     tables = [_taps(squeeze(part, -1), mode) for part in split(coordinates.astype(y.dtype), -1, [1] * len(space))]
     taps = reduce_axes((places.shape[-1] for places, _ in tables), "tap")
 

@@ -9,7 +9,7 @@ from typing import Any
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.ops.base import axis_of, wide
+from refcomp.spec.ops.base import as_float, axis_of, wide
 from refcomp.spec.tensor import Tensor
 
 Reader = Callable[..., Any]
@@ -102,11 +102,7 @@ ReduceSum, ReduceProd, ReduceMean = map(_reduction, (ops.reduce_sum, ops.reduce_
 ReduceMax, ReduceMin = map(_reduction, (ops.reduce_max, ops.reduce_min))
 ReduceL2, ReduceLogSumExp = map(_reduction, (ops.norm, ops.logsumexp))
 ReduceL1 = _reduction(lambda x, *rest: ops.norm(x, *rest, p=1))
-ReduceLogSum = _reduction(
-    lambda x, *rest: ops.log(ops.reduce_sum(wide(x) if x.dtype.is_float else x.astype("float64"), *rest)).astype(
-        x.dtype
-    )
-)
+ReduceLogSum = _reduction(lambda x, *rest: ops.log(ops.reduce_sum(as_float(x), *rest)).astype(x.dtype))
 ReduceSumSquare = _reduction(lambda x, *rest: ops.reduce_sum(wide(x) * wide(x), *rest).astype(x.dtype))
 
 
@@ -155,7 +151,7 @@ def Gemm(
     transB: int = 0,
 ) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else (x if x.dtype.is_float else x.astype("float64")) * factor
+        return x if factor == 1 else as_float(x) * factor
 
     left, right = (ops.moveaxis(x, -1, -2) if turned and x.ndim > 1 else x for x, turned in ((a, transA), (b, transB)))
     y = scaled(ops.matmul(left, right, wide(a).dtype), alpha)

@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, window_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.ops.base import axes_of, put, require, wide
+from refcomp.spec.ops.base import as_float, axes_of, put, require, wide
 from refcomp.spec.tensor import Dim, Tensor, as_dim, product, surely
 
 _ROUNDINGS = {
@@ -86,7 +86,7 @@ def Resize(
     transform, extents = "asymmetric" if old else coordinate_transformation_mode, [x.shape[axis] for axis in chosen]
     crops = transform == "tf_crop_and_resize"
     ends = ops.split(roi.astype("float32"), 0, [1] * 2 * len(chosen)) if crops else ()
-    y, inside = wide(x) if mode != "nearest" else x, []
+    y, inside = x if mode == "nearest" else as_float(x), []
     targets = _targets(extents, scope.numbers(scales), scope.numbers(sizes), keep_aspect_ratio_policy)
     for place, (axis, n, (size, scale)) in enumerate(zip(chosen, extents, targets, strict=True)):
         if not crops and (scale == 1 or (scale is None and surely(size == n))):
@@ -102,7 +102,7 @@ def Resize(
             inside.append(ops.reshape((sources >= 0) & (sources <= n - 1), put([1] * x.ndim, axis, size)))
     for mask in inside:
         y = ops.where(mask, y, ops.constant(extrapolation_value).astype(y.dtype))
-    return y.astype(x.dtype)
+    return (ops.rint(y) if y.dtype.is_float and not x.dtype.is_float else y).astype(x.dtype)
 
 
 def Upsample(scope: Scope, x: Tensor, scales: Any, mode: str = "nearest") -> Tensor:
@@ -115,10 +115,9 @@ def GridSample(
     grid = ops.flip(wide(grid), -1) + 1
     space = ops.extents(x.shape[2:]).astype(grid.dtype)
     places = grid / 2 * (space - 1) if align_corners else (grid * space - 1) / 2
-    padding = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}.get(
-        padding_mode, padding_mode
-    )
-    return channels_first(ops.sample(channels_last(x), places, mode.removeprefix("bi"), padding))
+    names = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
+    y = ops.sample(channels_last(x), places, mode.removeprefix("bi"), names.get(padding_mode, padding_mode))
+    return channels_first(y)
 
 
 def RoiAlign(
