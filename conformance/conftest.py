@@ -30,10 +30,14 @@ def machine(request):
 
 
 def pytest_terminal_summary(terminalreporter):
-    passed = terminalreporter.stats.get("passed", [])
-    counts = Counter(tuple(value) for report in passed for key, value in report.user_properties if key == "machine")
-    if counts:
+    def count(outcome):
+        reports = terminalreporter.stats.get(outcome, [])
+        return Counter(tuple(value) for report in reports for key, value in report.user_properties if key == "machine")
+
+    passed, skipped = count("passed"), count("skipped")
+    if passed or skipped:
         terminalreporter.section("conformance")
-    for (target, absent), count in sorted(counts.items()):
-        caveat = f", NONE ON HARDWARE ({absent}); they were compiled, and their lowered programs interpreted"
-        terminalreporter.line(f"{target}: {count} cases passed{caveat if absent else ''}")
+    for target, absent in sorted(passed + skipped):
+        line = f"{target}: {passed[target, absent]} cases passed, {skipped[target, absent]} do not apply to it"
+        caveat = f". NONE ON HARDWARE: they were compiled, and their lowered programs interpreted ({absent})"
+        terminalreporter.line(line + caveat * bool(absent))

@@ -1,9 +1,12 @@
 """`build`, and the arguments that a kernel takes."""
 
+import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Pass
 from refcomp.spec.expr import Op
 from refcomp.spec.node import rewrite
+from tests import support
 
 REVERSE = """
 @T.prim_func
@@ -77,6 +81,12 @@ def test_a_large_output_starts_as_zeros(body, monkeypatch):
     kernel = refcomp.build(refcomp.parse(text), "cpu")
     monkeypatch.setattr(load_backend("cpu"), "empty", lambda shape, dtype: np.full(shape, 7, dtype))
     assert kernel().tolist() == [0] + [1] * 99998
+
+
+@pytest.mark.parametrize("target", ["interp", "cpu"])
+def test_an_output_that_is_never_reached_is_still_an_output(target):
+    never = support.func("A: f32[4]; B: f32[4]", "for i in range(0): B[i] = A[i]")
+    assert refcomp.build(never, target)(np.ones(4, np.float32)).tolist() == [0] * 4
 
 
 def test_any_layout_works(reverse):
@@ -257,3 +267,11 @@ def test_another_package_adds_a_back_end(tmp_path):
     script = f"import sys; sys.path.append({str(tmp_path)!r}); import refcomp, numpy\n"
     script += f"print(refcomp.build(refcomp.parse({REVERSE!r}), 'toy', check=True)(numpy.float32([1, 2]), 3))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[6. 3.]\n"
+
+
+def test_conformance_says_what_did_not_run_on_hardware():
+    command = [sys.executable, "-m", "pytest", "conformance/test_instructions.py", "-k", "fill_16x16x16_f32"]
+    hidden, root = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, Path(__file__).parents[1]
+    for options, status, words in (([], 0, "1 cases passed.*NONE ON HARDWARE"), (["--hardware"], 1, "1 error")):
+        done = subprocess.run([*command, "--target", "cuda", *options], env=hidden, cwd=root, capture_output=True)
+        assert done.returncode == status and re.search(words, done.stdout.decode())

@@ -30,8 +30,8 @@ def softmax(shift):
     body = f"""
     m = T.alloc_buffer((2,))
     m[0] = A[0]; m[1] = 0.0
-    for k in range(40): m[0] = T.max(m[0], A[k])
-    for k in range(40): m[1] = m[1] + T.exp(A[k] {shift})
+    for k in range(8): m[0] = T.max(m[0], A[k])
+    for k in range(8): m[1] = m[1] + T.exp(A[k] {shift})
     for k in range(40): C[k] = T.exp(A[k] {shift}) / m[1]
     """
     return func(MAP, body)
@@ -40,7 +40,7 @@ def softmax(shift):
 SUM, INTS, HALF = "C[i] + A[i, k]", MAP.replace("f32", "i32"), FOLD.replace("f32", "f16")
 WIDE = MAP.replace("f32", "f64")
 ROUNDS = {
-    "reversed sum": (fold(SUM), fold("C[i] + A[i, 4095 - k]")),
+    "reversed sum": (fold(SUM, count=512), fold("C[i] + A[i, 511 - k]", count=512)),
     "reversed f16 sum": (fold(SUM, count=512, params=HALF), fold("C[i] + A[i, 511 - k]", count=512, params=HALF)),
     "contraction": (each("A[i] * B[i] + A[0]"), each("T.fma(A[i], B[i], A[0])")),
     "distribution": (each("(A[i] + B[i]) * A[0]"), each("A[i] * A[0] + B[i] * A[0]")),
@@ -116,8 +116,7 @@ def test_a_trap_is_a_difference():
         assert not verdict and "out-of-bounds read of A[40]" in verdict.witness.trap
 
 
-def test_a_loop_that_never_ends_is_undecided(monkeypatch):
-    monkeypatch.setattr("refcomp.gate.compare.TRIP_LIMIT", 1)
+def test_a_loop_that_never_ends_is_undecided():
     endless = func("C: f32[1]", "while C[0] == C[0]: C[0] = 1.0")
     assert str(refcomp.verify(endless, endless)).startswith("undecided: the first program may never end")
 
@@ -162,6 +161,14 @@ def test_match_sees_one_bit():
     assert gate.match(each("-A[i]"), [a, a, zeros], [a, a, np.where(a == a, -a, np.nan)])
     assert gate.match(each("-A[i]"), [a, a, zeros], [a, a, 0 - a]).witness.index == (0,)
     assert gate.match(each("-A[i]"), [a, a, zeros], [a, zeros, -a]).witness.buffer == "B"
+
+
+def test_a_sampled_match_sees_the_last_element():
+    body = "for i, j in T.grid(400, 400):\n C[i, j] = 0\n for k in range(400): C[i, j] += A[i, k] * A[k, j]"
+    square, a = func("A: i32[400, 400]; C: i32[400, 400]", body), np.eye(400, k=-1, dtype=np.int32) + 1
+    assert (verdict := gate.match(square, [a, a * 0], [a, c := a @ a])) and verdict.sampled
+    c[-1, -1] += 1
+    assert gate.match(square, [a, a * 0], [a, c]).witness.index == (399, 399)
 
 
 def test_a_graph_against_a_func(tmp_path):

@@ -16,6 +16,7 @@ from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Expr, Var, const, substitute, variables
 
 _HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory
+Shape = Sequence[int]
 
 
 def _library(array: Any) -> Any:
@@ -86,10 +87,7 @@ def _partly(extent: Expr, sizes: Mapping[str, int]) -> Expr:
 
 
 def solve_sizes(
-    buffers: Sequence[Buffer],
-    shapes: Sequence[Sequence[int]],
-    sizes: Sequence[Var],
-    given: Mapping[str, Any] | None = None,
+    buffers: Sequence[Buffer], shapes: Sequence[Shape], sizes: Sequence[Var], given: Mapping[str, Any] | None = None
 ) -> dict[str, int]:
     """The values of `sizes` at which `buffers` have these shapes. `given` holds those that the caller named."""
     values = dict(given or {})
@@ -100,14 +98,9 @@ def solve_sizes(
 
     def mismatch(buffer: Buffer, shape: Sequence[int]) -> Error:
         wanted = ", ".join(map(str, buffer.shape)) + "," * (len(buffer.shape) == 1)
-        where = "".join(
-            f", {var.name} = {values[var.name]}"
-            for var in sizes
-            if var.name in values and var in variables(buffer.shape)
-        )
-        return Error(
-            f"{buffer.name} must have shape ({wanted}){where.replace(',', ' with', 1)}, but it has {tuple(shape)}"
-        )
+        known = sorted(var.name for var in variables(buffer.shape) if var.name in values)
+        where = " with " * bool(known) + ", ".join(f"{name} = {values[name]}" for name in known)
+        return Error(f"{buffer.name} must have shape ({wanted}){where}, but it has {tuple(shape)}")
 
     extents = []
     for buffer, shape in zip(buffers, shapes, strict=True):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.gate.compare import Terms, compare, coverage, different_bits, witness_of
+from refcomp.gate.compare import Arrays, Terms, compare, coverage, different_bits, witness_of
 from refcomp.gate.sampling import Slice, choose_sample
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
@@ -46,40 +46,26 @@ def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
     """
     funcs, terms = _as_funcs([before, after], replace(REPLAY, exact=exact))
     if (verdict := compare(*funcs, terms)).witness:
-        changed = "bits" if exact else "meaning"
-        raise CompilerBug(
-            f"{what} changed the {changed} of {before.name}: {verdict.witness}\n{_reproducer(before, after)}"
-        )
+        changed = f"{what} changed the {'bits' if exact else 'meaning'} of {before.name}"
+        raise CompilerBug(f"{changed}: {verdict.witness}\n{_reproducer(before, after)}")
     return verdict
 
 
-def match(
-    func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int] | None = None
-) -> Verdict:
+def match(func: Func, before: Arrays, after: Arrays, sizes: Mapping[str, int] | None = None) -> Verdict:
     """Whether the interpreter, too, turns the arguments `before` into `after`, bit for bit."""
     sizes = {var.name: size for var in func.sizes if (size := (sizes or {}).get(var.name)) is not None}
     part = _matched(func, tuple(sizes.items()))
     shapes = [part.program.plan.shape(param) for param in func.params]
-    given, got = (
-        [np.asarray(array, order="C").reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
-        for arrays in (before, after)
-    )
-    sampled = part.wanted is not None
+    given, got = ([np.ravel(x).reshape(shape) for x, shape in zip(xs, shapes, strict=True)] for xs in (before, after))
     how = "the kernel against the interpreter, bit for bit" + (f"; {coverage(part.wanted)}" if part.wanted else "")
     try:
         expected = part.run(given, IEEE, None)
+        differs = [different_bits(x, expected[at]) & (part.wanted or {}).get(at, True) for at, x in enumerate(got)]
+        found = {at: np.asarray(mask) for at, mask in enumerate(differs) if mask.any()}
+        witness = witness_of(func, given, sizes, "the given", found, got, expected) if found else None
     except Trap as trap:
         witness = replace(witness_of(func, given, sizes, "the given", {}), trap=f"the interpreter traps: {trap}")
-        return Verdict(False, False, how, witness, sampled)
-    differences = {}
-    for at, (left, right) in enumerate(zip(got, expected, strict=True)):
-        if (differs := different_bits(left, right) & (part.wanted or {}).get(at, True)).any():
-            differences[at] = np.asarray(differs)
-    if differences:
-        return Verdict(
-            False, False, how, witness_of(func, given, sizes, "the given", differences, got, expected), sampled
-        )
-    return Verdict(True, True, how, None, sampled)
+    return Verdict(not witness, not witness, how, witness, part.wanted is not None)
 
 
 @lru_cache(maxsize=16)
@@ -109,9 +95,8 @@ def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func],
 def _reproducer(before: Any, after: Any) -> str:
     """What changed, and the files that show it again."""
     texts = str(before), str(after)
-    lines = list(
-        difflib.unified_diff(texts[0].splitlines(), texts[1].splitlines(), "before", "after", lineterm="", n=2)
-    )
+    old, new = (text.splitlines() for text in texts)
+    lines = list(difflib.unified_diff(old, new, "before", "after", lineterm="", n=2))
     lines[SHOWN_LINES:] = ["..."] if len(lines) > SHOWN_LINES else []
     with suppress(OSError):
         folder = Path(tempfile.mkdtemp(prefix="refcomp-bug-"))

@@ -25,6 +25,7 @@ STEP_WORK = 1000
 TRIP_LIMIT = 1 << 14
 REMEMBERED_ELEMENTS = 1 << 18
 GF = "GF(2^31 - 1)"
+Arrays = Sequence[np.ndarray]
 Differences = dict[int, np.ndarray]
 
 
@@ -47,7 +48,7 @@ class Terms:
 class Outcome:
     """The parameters after a run, or its trap, and whether its floats were `shaky`."""
 
-    arrays: Sequence[np.ndarray]
+    arrays: Arrays
     trap: Trap | None = None
     shaky: bool = False
 
@@ -114,16 +115,11 @@ def different_bits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def witness_of(
-    func: Func,
-    given: Sequence[np.ndarray],
-    sizes: Mapping[str, int],
-    kind: str,
-    differences: Differences,
-    *results: Sequence[np.ndarray],
+    func: Func, given: Arrays, sizes: Mapping[str, int], kind: str, found: Differences, *results: Arrays
 ) -> Witness:
     """The first of some differences between `results`, which came from the arguments `given`."""
     witness = Witness({param.name: array for param, array in zip(func.params, given, strict=True)}, sizes, kind)
-    for at, differs in differences.items():
+    for at, differs in found.items():
         index = tuple(int(place) for place in np.unravel_index(differs.argmax(), differs.shape))
         values = tuple(arrays[at][index] for arrays in results)
         return replace(witness, buffer=func.params[at].name, index=index, values=values, count=int(differs.sum()))

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import product
-from math import isfinite
 from typing import Any
 from zlib import crc32
 
 import ml_dtypes
 import numpy as np
 
-from refcomp.interp.values import Floats, Value
+from refcomp.interp.values import Floats
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import BOOL, F64, I64, DType
-from refcomp.spec.expr import COMPARISONS, Const, Op
+from refcomp.spec.expr import COMPARISONS, Op
 
 PRIME = 2**31 - 1
 HALF = PRIME // 2
@@ -43,17 +42,11 @@ class Field(Floats):
     def storage(self, dtype: DType) -> np.dtype[Any]:
         return I64.numpy
 
-    def constant(self, constant: Const) -> Value:
-        value = constant.value
-        if not isfinite(value) or abs(value) == float(ml_dtypes.finfo(constant.dtype.numpy).max):
-            return -HALF if value < 0 else HALF  # the identities of max and min, as people write them
-        top, bottom = value.as_integer_ratio()
-        return (top * pow(bottom, -1, PRIME) + HALF) % PRIME - HALF
-
     def lift(self, array: Array) -> Array:
         fraction, exponent = np.frexp(np.nan_to_num(array.astype(np.float64)))
         scaled = _residue(_residue((fraction * 2.0**53).astype(np.int64)) << (exponent - 53) % 31)  # 2^31 is 1
-        return np.where(np.isfinite(array), scaled, np.where(array < 0, -HALF, HALF))
+        ordinary = np.abs(array) < ml_dtypes.finfo(array.dtype).max  # the others are how people start a max or a min
+        return np.where(ordinary, scaled, np.where(array < 0, -HALF, HALF))
 
     def apply(self, op: Op, args: Sequence[Array]) -> Array:
         name, source = op.name, op.args[0].dtype
@@ -96,9 +89,6 @@ class Enclosure(Floats):
 
     def storage(self, dtype: DType) -> np.dtype[Any]:
         return np.dtype(np.complex128)
-
-    def constant(self, constant: Const) -> Value:
-        return np.complex128(constant.value)
 
     def lift(self, array: Array) -> Array:
         return array.astype(np.float64).astype(np.complex128)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
+from operator import and_
 
 import numpy as np
 
-from refcomp.interp.plan import Lessons, Plan
+from refcomp.interp.plan import Plan
 from refcomp.interp.program import Program
 from refcomp.interp.values import Floats, Value, evaluate
 from refcomp.spec.access import Access, accesses
@@ -151,10 +152,7 @@ class Demand:
 
 
 def _all(*conditions: Value) -> Value:
-    result = True
-    for condition in conditions:
-        result = result & condition
-    return result
+    return reduce(and_, conditions, True)
 
 
 def _lookup(marks: Value, *places: Value) -> Value:
@@ -196,11 +194,8 @@ class Slice:
     def __init__(self, program: Program, wanted: Wanted | None) -> None:
         self.program, self.wanted = program, wanted
         if wanted is not None:
-            self._cut(wanted, Lessons())
-
-    def _cut(self, wanted: Wanted, lessons: Lessons) -> None:
-        func, sizes = self.program.func, {var.name: size for var, size in self.program.sizes.items()}
-        self.program = Program(func, sizes, Demand(self.program.plan, wanted).only, lessons)
+            self.program = Program(program.func, {var.name: size for var, size in program.sizes.items()})
+            self.program.restrict(Demand(program.plan, wanted).only)
 
     def run(
         self, inputs: Sequence[np.ndarray], floats: Floats, trip_limit: int | None, trials: int = 1
@@ -220,4 +215,4 @@ class Slice:
                     raise
             if self.wanted is None or self.program.lessons.demotions.total() == demotions:
                 return arrays
-            self._cut(self.wanted, self.program.lessons)
+            self.program.restrict(Demand(self.program.plan, self.wanted).only)

@@ -141,7 +141,7 @@ def _operation(op: Op, args: Sequence[Compute]) -> Compute:
     name, dtype = op.name, op.dtype
     dtypes = {dtype, *(arg.dtype for arg in op.args)}
     if name == "if_then_else" and (reads_memory(op.args[1]) or reads_memory(op.args[2])):
-        return _lazy_choice(*args)
+        return either(*args)
     if dtypes <= {INDEX, BOOL} and name != "cast" and not reads_memory(op):
         return lambda machine: machine.index_op(name, dtype, [arg(machine) for arg in args])
     if name in CHOICES or not any(one.is_float for one in dtypes):
@@ -149,13 +149,15 @@ def _operation(op: Op, args: Sequence[Compute]) -> Compute:
     return lambda machine: settled(machine.floats.apply(op, [np.asarray(arg(machine)) for arg in args]))
 
 
-def _lazy_choice(condition: Compute, yes: Compute, no: Compute) -> Compute:
+def either(condition: Compute, yes: Compute, no: Compute) -> Compute:
+    """A closure that runs each branch in the lanes that take it, and merges their values if they have any."""
+
     def run(machine: Machine) -> Value:
         holds, mask, values = condition(machine), machine.mask, []
         for wanted, branch in ((True, yes), (False, no)):
             if machine.narrow(holds, wanted):
                 values.append(branch(machine))
                 machine.mask = mask
-        return np.where(holds, *values) if len(values) == 2 else values[0]
+        return np.where(holds, *values) if len(values) == 2 and values[0] is not None else values[0]
 
     return run

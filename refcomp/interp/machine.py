@@ -10,7 +10,7 @@ import numpy as np
 
 from refcomp.interp.memory import Memory, Site, Storage
 from refcomp.interp.plan import Plan, Retry
-from refcomp.interp.races import Ledger, Level, describe, find_conflict
+from refcomp.interp.races import Ledger, Level, find_conflict
 from refcomp.interp.values import Floats, Lane, Mask, Value, first_lane, pick, settled
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import DType
@@ -128,7 +128,7 @@ class Machine:
             if (conflict := find_conflict(memory, entries)) is None:
                 self.remember(key, None, None, 16 * len(entries))
                 continue
-            level, lessons = conflict.level, self.plan.lessons
+            (level, clash, lane, place), lessons = conflict, self.plan.lessons
             if not level.loops[0].concurrent or self.plan.stops:
                 lessons.serial.add(level.key)
                 raise Retry
@@ -138,8 +138,8 @@ class Machine:
             for outer in self.ledgers[: self.ledgers.index(ledger)]:
                 self.verify(outer)
             around = level.chain[:-1]
-            values = ", ".join(f"{one.key}={pick(one.index, conflict.lane)}" for one in around if not one.threads)
-            raise Trap(f"{describe(conflict)}\n  {conflict.place}" + (f", at {values}" if values else ""), "race")
+            values = ", ".join(f"{one.key}={pick(one.index, lane)}" for one in around if not one.threads)
+            raise Trap(f"{clash}\n  {place}" + (f", at {values}" if values else ""), "race")
 
     def verify_all(self) -> None:
         """Verify what the running loops have done so far."""

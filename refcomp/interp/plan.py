@@ -19,6 +19,8 @@ HELD = 1 << 25
 """The most scratch elements that all lanes together should hold."""
 SMALL = 256
 """A private buffer of this many elements is not worth shrinking."""
+Only = Mapping[str, Sequence[int]]
+"""For some loops, by name, the only iterations to run, ascending."""
 
 
 class Retry(Exception):
@@ -84,16 +86,9 @@ def loop_key(loop: For, call: object) -> str:
 
 
 class Plan:
-    """The guesses for one func at given sizes. Loops in `only` run just those iterations; see `Observer.stops`."""
+    """The guesses for one func at given sizes. With `stops`, they suit a debugger that stops the program."""
 
-    def __init__(
-        self,
-        func: Func,
-        sizes: Mapping[Var, int],
-        lessons: Lessons,
-        only: Mapping[str, Sequence[int]],
-        stops: bool = False,
-    ) -> None:
+    def __init__(self, func: Func, sizes: Mapping[Var, int], lessons: Lessons, only: Only, stops: bool) -> None:
         self.func, self.sizes, self.lessons, self.only, self.stops = func, sizes, lessons, only, stops
         self.homes: dict[Buffer, Home] = {}
         self.serial = set(lessons.serial)

@@ -11,9 +11,9 @@ import numpy as np
 from refcomp.interp.expressions import Frame, Observer, Scope, Step
 from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import Memory, Storage, Sum
-from refcomp.interp.plan import Lessons, Plan, Retry
+from refcomp.interp.plan import Lessons, Only, Plan, Retry
 from refcomp.interp.statements import with_buffers
-from refcomp.interp.values import Floats
+from refcomp.interp.values import Floats, settled
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Var
 from refcomp.spec.ir import Func
@@ -22,27 +22,21 @@ IEEE = Floats()
 
 
 class Program:
-    """A func at fixed sizes, ready to run many times. A loop named in `only` runs just those iterations, ascending."""
+    """A func at fixed sizes, ready to run many times."""
 
-    def __init__(
-        self,
-        func: Func,
-        sizes: Mapping[str, int],
-        only: Mapping[str, Sequence[int]] | None = None,
-        lessons: Lessons | None = None,
-        observer: Observer | None = None,
-    ) -> None:
+    def __init__(self, func: Func, sizes: Mapping[str, int], observer: Observer | None = None) -> None:
         for var in func.sizes:
             if var.name not in sizes:
                 raise Error(f"{func.name} needs a value for its size {var.name}")
             if not var.least <= sizes[var.name] <= (var.bound or 0):
                 raise Error(f"the size {var.name} is {sizes[var.name]}, outside its range {var.least} to {var.bound}")
         self.func, self.sizes = func, {var: int(sizes[var.name]) for var in func.sizes}
-        self.only, self.lessons, self.observer = only or {}, lessons or Lessons(), observer
-        self._guess()
+        self.lessons, self.observer = Lessons(), observer
+        self.restrict({})
 
-    def _guess(self) -> None:
-        self.plan = Plan(self.func, self.sizes, self.lessons, self.only, bool(self.observer and self.observer.stops))
+    def restrict(self, only: Only) -> None:
+        """From now on, run just these iterations. The guesses are made afresh, from the lessons so far."""
+        self.plan = Plan(self.func, self.sizes, self.lessons, only, bool(self.observer and self.observer.stops))
         self._code: tuple[Frame, Scope, Step] | None = None
 
     def _compile(self) -> tuple[Frame, Scope, Step]:
@@ -67,7 +61,7 @@ class Program:
             for (param, storage), array in zip(scope.place.buffers.items(), arrays, strict=True):
                 slots[storage.memory] = Memory(param, array.reshape(-1), storage)
             for constant, slot in frame.constants.items():
-                slots[slot] = floats.constant(constant)
+                slots[slot] = settled(floats.lift(np.array(constant.value, constant.dtype.numpy)))
             if self.observer:
                 self.observer.start()
             try:
@@ -76,7 +70,7 @@ class Program:
             except MemoryError:
                 raise Error(f"there is not enough memory to interpret {self.func.name}") from None
             except Retry:
-                self._guess()
+                self.restrict(self.plan.only)
                 for array, old in zip(outputs, saved, strict=True):
                     array[...] = old
 

@@ -41,19 +41,6 @@ Entry = tuple[Site, int, bool, Level]
 """An access: its site and offset, whether it writes, and who made it."""
 
 
-@dataclass(frozen=True)
-class Conflict:
-    """Two iterations of `level`, one of which writes an element that the other touches."""
-
-    level: Level
-    element: str
-    writer: int
-    other: int
-    both_write: bool
-    lane: Lane
-    place: Any
-
-
 @dataclass(eq=False)
 class Ledger:
     """The accesses of one running loop to the buffers that it writes, each with its place in the program.
@@ -69,8 +56,11 @@ class Ledger:
     """How many of a memory's entries are known not to conflict."""
 
 
-def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> Conflict | None:
-    """Give each written element to one of its writers, and look for an access by any other lane."""
+def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> tuple[Level, str, Lane, Any] | None:
+    """The level at which two lanes share a written element, the same in words, and the lane and place of one access.
+
+    Each written element is given to one of its writers, and then no other lane may touch it.
+    """
     owners = memory.owners
     numbers = {level: _number(level.chain[memory.depth :]) for level in {entry[3] for entry in entries}}
     for site, offset, writes, _ in entries:
@@ -89,7 +79,7 @@ def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> Conflict | None:
                 (theirs, writer), (ours, other) = divmod(theirs, candidate.radix), divmod(ours, candidate.radix)
                 if theirs == ours:
                     name = memory.name(offset + pick(site.address, lane), lane)
-                    return Conflict(candidate, name, writer, other, writes, lane, place)
+                    return candidate, _describe(candidate, name, writer, other, writes), lane, place
     return None
 
 
@@ -100,15 +90,10 @@ def _number(chain: Sequence[Level]) -> Value:
     return number
 
 
-def describe(conflict: Conflict) -> str:
-    """The race, in words."""
-    level, name = conflict.level, conflict.element
-    writer, other = _who(level, conflict.writer), _who(level, conflict.other)
-    if conflict.both_write:
-        clash = " and ".join(_who(level, one) for one in sorted((conflict.writer, conflict.other)))
-        clash += f" both write {name}"
-    else:
-        clash = f"{writer} writes {name}, which {other} reads"
+def _describe(level: Level, name: str, writer: int, other: int, both_write: bool) -> str:
+    clash = f"{_who(level, writer)} writes {name}, which {_who(level, other)} reads"
+    if both_write:
+        clash = " and ".join(_who(level, one) for one in sorted((writer, other))) + f" both write {name}"
     if level.threads:
         return f"race between threads: {clash}, with no barrier in between"
     loop = level.loops[0]

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from refcomp.interp import calls
-from refcomp.interp.expressions import Compute, Scope, Step, after
+from refcomp.interp.expressions import Scope, Step, after, either
 from refcomp.interp.loops import LONG, Loop, barrier, run_threads
 from refcomp.interp.machine import Machine
 from refcomp.interp.memory import Memory, Site, Storage, Sum
@@ -53,7 +53,7 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
         case ir.If(condition, yes, ()):
             return _when([condition], scope, compile_body(yes, scope))
         case ir.If(condition, yes, no):
-            return _either(scope.compute(condition), compile_body(yes, scope), compile_body(no, scope))
+            return either(scope.compute(condition), compile_body(yes, scope), compile_body(no, scope))
         case ir.While():
             return _while(stmt, scope)
         case ir.Assert():
@@ -120,17 +120,6 @@ def _when(conditions: Sequence[Expr], scope: Scope, body: Step) -> Step:
         machine.mask = mask
 
     return run if tests else body
-
-
-def _either(condition: Compute, yes: Step, no: Step) -> Step:
-    def run(machine: Machine) -> None:
-        holds, mask = condition(machine), machine.mask
-        for wanted, branch in ((True, yes), (False, no)):
-            if machine.narrow(holds, wanted):
-                branch(machine)
-                machine.mask = mask
-
-    return run
 
 
 def _while(loop: ir.While, scope: Scope) -> Step:

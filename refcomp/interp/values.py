@@ -33,10 +33,6 @@ class Floats:
         """The type of an array that holds floats of `dtype`."""
         return dtype.numpy
 
-    def constant(self, constant: Const) -> Value:
-        """A float literal."""
-        return constant.dtype.numpy.type(constant.value)
-
     def apply(self, op: Op, args: Sequence[np.ndarray]) -> np.ndarray:
         """An operation, other than a choice, with a float operand or result."""
         return apply(op.name, args, op.dtype)

@@ -11,16 +11,15 @@ from string import Template
 from typing import Any
 
 from refcomp.schedule.bisect import Stage
-from refcomp.spec.ir import Func
 from refcomp.view.picture import Pictures
 
 _CONTEXT = 2
 _EXAMPLE_SIZE = 24
 
 
-def diff(before: Func, after: Func) -> list[tuple[str, str]]:
-    """The lines of both, each marked " ", "-" or "+". A line whose indentation alone has changed counts as kept."""
-    old, new = (str(func).split("\n")[1:] for func in (before, after))
+def _diff(steps: Sequence[Stage], position: int) -> list[tuple[str, str]]:
+    """The lines before and after a step, each marked " ", "-" or "+". One that was only indented counts as kept."""
+    old, new = (str(steps[at].func).split("\n")[1:] for at in (max(position - 1, 0), position))
     matcher = SequenceMatcher(None, [line.strip() for line in old], [line.strip() for line in new], autojunk=False)
     lines = []
     for tag, old_start, old_stop, start, stop in matcher.get_opcodes():
@@ -29,17 +28,12 @@ def diff(before: Func, after: Func) -> list[tuple[str, str]]:
     return lines
 
 
-def _diffs(steps: Sequence[Stage]) -> Iterator[tuple[str, Func, list[tuple[str, str]]]]:
-    for position, step in enumerate(steps):
-        yield step.title, step.func, diff(steps[max(position - 1, 0)].func, step.func)
-
-
 def coloured(steps: Sequence[Stage]) -> Iterator[Any]:
     """For each step, a rich Text of the lines that it changed and a few around them."""
     from rich.text import Text
 
-    for position, (title, _, lines) in enumerate(_diffs(steps)):
-        text = Text.assemble((f"{position}. {title}", "bold"))
+    for position, step in enumerate(steps):
+        text, lines = Text.assemble((f"{position}. {step.title}", "bold")), _diff(steps, position)
         near = {at + by for at, (mark, _) in enumerate(lines) if mark != " " for by in range(-_CONTEXT, _CONTEXT + 1)}
         for at, (mark, line) in enumerate(lines):
             if at in near or position == 0:
@@ -54,7 +48,7 @@ def page(steps: Sequence[Stage], sizes: Mapping[str, int]) -> str:
     every = {size for step in steps for size in step.func.sizes}
     example = {size.name: max(size.least, min(size.bound or 0, _EXAMPLE_SIZE)) for size in every}
     pictures = Pictures(dict(sorted((example | dict(sizes)).items())))
-    shown = [{"title": title, "lines": lines, "panels": pictures.of(func)} for title, func, lines in _diffs(steps)]
+    shown = [{"title": x.title, "lines": _diff(steps, at), "panels": pictures.of(x.func)} for at, x in enumerate(steps)]
     data = {"steps": shown, "sizes": pictures.sizes, "tables": [json.loads(table) for table in pictures.tables]}
     assets = {name: (files(__name__) / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that no name can end the script

@@ -125,14 +125,8 @@ def read_buffer(name: str, given: dict[str, ast.expr], scope: Scope, memory: str
     )
 
 
-def read_parameter(name: str, given: dict[str, ast.expr], scope: Scope) -> Buffer:
-    """A buffer that the caller passes, which is always row-major."""
-    buffer = read_buffer(name, given, scope)
-    _check_compact(buffer.shape, given, scope)
-    return buffer
-
-
-def _check_compact(shape: tuple[Expr, ...], given: dict[str, ast.expr], scope: Scope) -> None:
+def check_compact(shape: tuple[Expr, ...], given: dict[str, ast.expr], scope: Scope) -> None:
+    """A parameter or a view is always row-major."""
     offset = read_shape(given["elem_offset"], scope) if "elem_offset" in given else ()
     if any(isinstance(part, Const) and part != ZERO for part in offset):
         raise fail(given["elem_offset"], "this buffer must start at its first element; add the offset to its indices")
@@ -189,7 +183,7 @@ def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
         data := (given := buffer_arguments(call)).get("data"), ast.Attribute
     ):
         base, shape = scope.view(data.value), read_shape(given["shape"], scope)
-        _check_compact(shape, given, scope)
+        check_compact(shape, given, scope)
         if (scope.dtype(given["dtype"]) if "dtype" in given else F32) is not base.buffer.dtype:
             raise fail(call, f"a view keeps its buffer's dtype, {base.buffer.dtype}; use T.reinterpret on elements")
     else:

@@ -16,7 +16,7 @@ from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
 from refcomp.spec.limits import excess
-from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
+from refcomp.spec.text.source import api, arguments, dotted, fail, placing
 from refcomp.spec.text.spelling import CALLS
 
 DTYPES = {dtype.value: dtype for dtype in DType}
@@ -201,18 +201,13 @@ class Scope:
 
     def anything(self, node: ast.expr) -> Any:
         """A value, a string, None or a tuple of those."""
-        try:
+        with placing(node):
             found = self._read(node)
-            inside = found.expr if isinstance(found, Narrow) else found
-            if isinstance(inside, Expr) and (reason := excess(inside)):
-                raise InvalidProgram(reason)
-            if isinstance(found, int) and found.bit_length() > 128:
-                raise InvalidProgram("this integer is too large for any dtype")
-            return found
-        except Misread:
-            raise
-        except InvalidProgram as error:
-            raise fail(node, str(error)) from None
+        if isinstance(found, Expr | Narrow) and (reason := excess(held(found))):
+            raise fail(node, reason)
+        if isinstance(found, int) and found.bit_length() > 128:
+            raise fail(node, "this integer is too large for any dtype")
+        return found
 
     def value(self, node: ast.expr) -> Value:
         """A scalar."""
@@ -233,11 +228,8 @@ class Scope:
         """A type, written `"int32"` or `T.int32`."""
         if isinstance(node, ast.Attribute) and api(node) in DTYPES:
             return DTYPES[api(node)]
-        spelling = self.constant(node, str)
-        try:
-            return as_dtype(spelling)
-        except InvalidProgram as error:
-            raise fail(node, str(error)) from None
+        with placing(node):
+            return as_dtype(self.constant(node, str))
 
     def integer(self, node: ast.expr) -> Value:
         """A scalar that can be an index."""

@@ -8,13 +8,12 @@ from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op
 from refcomp.spec.limits import excess
 from refcomp.spec.text import GRAPH_TEXT
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text.expressions import Narrow, Scope
-from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
+from refcomp.spec.text.source import Misread, api, arguments, dotted, fail, placing
 from refcomp.spec.text.statements import Header, Reader
 from refcomp.spec.validity import Broken, validate
 
@@ -128,7 +127,9 @@ class _Signature:
         scope, annotation = self.scope, self.types[name]
         if name in self.matches:
             local, given = self.matches[name]
-            return self.reader.declare(local, declare.read_parameter(local, given, scope), scope)
+            buffer = declare.read_buffer(local, given, scope)
+            declare.check_compact(buffer.shape, given, scope)
+            return self.reader.declare(local, buffer, scope)
         if api(annotation) == "handle":
             raise fail(annotation, f"no T.match_buffer gives `{name}` a shape")
         size = scope.scalars.get(name)
@@ -175,14 +176,10 @@ def _is_lowered(definition: ast.FunctionDef, scope: Scope) -> bool:
 def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Func:
     """A valid func, with unique names for its loops and blocks."""
     scope, reader, root = (outer or Scope()).nested(), Reader(definition), Header(root=True)
-    try:
+    with placing(definition):
         lowered = _is_lowered(definition, scope)
         signature = _Signature(definition, scope, reader)
         params = tuple(map(signature.parameter, signature.types))
-    except Misread:
-        raise
-    except InvalidProgram as error:
-        raise fail(definition, str(error)) from None
     body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
     notes = declare.sorted_notes(root.notes)
     read = ir.Func(ir.identifier(definition.name), params, body, tuple(root.scratch), lowered, notes)

@@ -33,6 +33,15 @@ def fail(node: ast.AST, reason: str) -> Misread:
 
 
 @contextmanager
+def placing(node: ast.AST) -> Iterator[None]:
+    """Put an error raised within at `node`, unless it has a place already."""
+    try:
+        yield
+    except InvalidProgram as error:
+        raise error if isinstance(error, Misread) else fail(node, str(error)) from None
+
+
+@contextmanager
 def quoting(lines: list[str], origin: str = "") -> Iterator[None]:
     """Add the faulty line, and a caret, to an error raised within."""
     try:

@@ -19,7 +19,7 @@ from refcomp.spec.text import declarations as declare
 from refcomp.spec.text import intrinsics
 from refcomp.spec.text.declarations import ALLOCATIONS, minus, plus
 from refcomp.spec.text.expressions import DTYPES, Narrow, Scope, Value, View, convert, held, is_narrow, truth, type_of
-from refcomp.spec.text.source import Misread, api, arguments, dotted, fail
+from refcomp.spec.text.source import api, arguments, dotted, fail, placing
 from refcomp.spec.text.spelling import AXIS_KINDS, REMAP
 
 Opener = Callable[[ir.Body], ir.Body]
@@ -98,12 +98,8 @@ class Reader:
         scope = scope.nested()
         groups: list[tuple[ast.stmt, Opener | None, list[ir.Stmt]]] = [(ast.Pass(), None, [])]
         for node in nodes:
-            try:
+            with placing(node):
                 found = self._statement(node, scope, header, nodes[-1].end_lineno or 0)
-            except Misread:
-                raise
-            except InvalidProgram as error:
-                raise fail(node, str(error)) from None
             if isinstance(found, tuple):
                 groups[-1][2].extend(self._placed(found, node))
             elif len(groups) > MAX_DEPTH:
@@ -137,10 +133,8 @@ class Reader:
                 )
             case ast.Assign([target], value) if api(value).startswith("axis."):
                 return self._axes(target, value, scope, self._block_only(node, header))
-            case ast.Assign([target], value):
-                return self._assign(target, None, value, scope, header, end)
-            case ast.AnnAssign(target, annotation, value):
-                return self._assign(target, annotation, value, scope, header, end)
+            case ast.Assign([target]) | ast.AnnAssign(target):
+                return self._assign(node, target, scope, header, end)
             case ast.For(target, ast.Call() as call, body, []):
                 inner = scope.nested()
                 openers = self._loops(target, call, scope, inner)
@@ -206,15 +200,8 @@ class Reader:
                 raise fail(call, f"`{dotted(call) or '...'}` is not a statement that refcomp can read here")
         return ()
 
-    def _assign(
-        self,
-        target: ast.expr,
-        annotation: ast.expr | None,
-        value: ast.expr | None,
-        scope: Scope,
-        header: Header | None,
-        end: int,
-    ) -> ir.Body | Opener:
+    def _assign(self, node: Any, target: ast.expr, scope: Scope, header: Header | None, end: int) -> ir.Body | Opener:
+        annotation, value = getattr(node, "annotation", None), node.value
         (name,) = targets(target, 1)
         if isinstance(value, ast.Call):
             if view := declare.reshaped_view(value, scope):
@@ -358,7 +345,8 @@ class Reader:
             raise fail(given["step"], "a loop's step cannot be 0")
         notes = declare.sorted_notes(declare.read_notes(given["annotations"], outer)) if "annotations" in given else ()
         (name,) = targets(target, 1)
-        return [self._loop(name, ends[0] if len(ends) > 1 else 0, ends[-1], step, inner, kind, thread, notes)]
+        low = ends[0] if len(ends) > 1 else 0
+        return [self._loop(name, low, ends[-1], step, inner, kind=kind, thread=thread, notes=notes)]
 
     def _extents(self, node: ast.expr, scope: Scope) -> list[Value]:
         several = isinstance(scope.anything(node), tuple)
@@ -370,19 +358,10 @@ class Reader:
         declared = dotted(given["thread"])
         thread = self.threads.get(declared, "") if declared else scope.constant(given["thread"], str)
         kind = ir.LoopKind.BOUND if thread else ir.LoopKind.SERIAL
-        return self._loop(name or declared or "thread", 0, scope.integer(given["extent"]), 1, scope, kind, thread)
+        name = name or declared or "thread"
+        return self._loop(name, 0, scope.integer(given["extent"]), 1, scope, kind=kind, thread=thread)
 
-    def _loop(
-        self,
-        name: str,
-        low: Value,
-        high: Value,
-        step: int,
-        scope: Scope,
-        kind: ir.LoopKind = ir.LoopKind.SERIAL,
-        thread: str = "",
-        notes: ir.Notes = (),
-    ) -> Opener:
+    def _loop(self, name: str, low: Value, high: Value, step: int, scope: Scope, **fields: Any) -> Opener:
         """A loop moved to start at 0 with a step of 1. One whose length depends on data becomes a `While`."""
         start, stop = convert(low, INDEX), convert(high, INDEX)
         extent = minus(stop, start) if step > 0 else minus(start, stop)
@@ -396,8 +375,8 @@ class Reader:
         if not self._reads_data(extent):
             scope.scalars[name] = _widened(plus(var if step == 1 else var * step, start), narrow)
             scope.ranges[name] = start, stop
-            axis = "vthread.x" if thread == "vthread" else thread
-            return lambda body: (ir.For(var, extent, body, kind, axis, notes),)
+            fields |= {"thread": "vthread.x"} if fields.get("thread") == "vthread" else {}
+            return lambda body: (ir.For(var, extent, body, **fields),)
         limit = scope.variable(f"{name}_stop")
         counter = self.declare(f"#{name}", Buffer(f"{var.name}_next", (), INDEX, "local"), scope)
         scope.scalars[name], scope.ranges[name] = _widened(var, narrow), (ZERO, const(INDEX.highest))
