@@ -166,7 +166,8 @@ def test_match_sees_one_bit():
 def test_a_sampled_match_sees_the_last_element():
     body = "for i, j in T.grid(400, 400):\n C[i, j] = 0\n for k in range(400): C[i, j] += A[i, k] * A[k, j]"
     square, a = func("A: i32[400, 400]; C: i32[400, 400]", body), np.eye(400, k=-1, dtype=np.int32) + 1
-    assert (verdict := gate.match(square, [a, a * 0], [a, c := a @ a])) and verdict.sampled
+    verdict = gate.match(square, [a, a * 0], [a, c := a @ a])
+    assert verdict and verdict.sampled
     c[-1, -1] += 1
     assert gate.match(square, [a, a * 0], [a, c]).witness.index == (399, 399)
 

@@ -23,7 +23,7 @@ JSON_VERSION = 1
 def add_program(parser: argparse.ArgumentParser) -> None:
     """The arguments that say what to compile, and for what."""
     parser.add_argument("program", help="an ONNX model (.onnx, .onnxtxt) or a TVMScript file")
-    parser.add_argument("-t", "--target", default="cpu", help="cpu (the default), cuda, interp, or a TVM spelling")
+    parser.add_argument("-t", "--target", default="cpu", help="cpu, cuda, interp, aarch64, cortex-m4, cortex-m7, ...")
     parser.add_argument("--function", metavar="NAME", help="the function to use, in a file that has several")
     parser.add_argument("--trace", metavar="FILE", help="schedule steps to apply in place of the default rules")
     parser.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")

@@ -47,4 +47,5 @@ def find_target(spelling: str) -> tuple[Backend, Target]:
             continue
         if (target := backend.target(spelling)) is not None:
             return backend, target
-    raise TargetError(f"unknown target {spelling[:80]!r}; the targets are {', '.join(backend_names())}{broken}")
+    known = ", ".join([*backend_names(), "aarch64", "cortex-m4", "cortex-m7"])
+    raise TargetError(f"unknown target {spelling[:80]!r}; the targets are {known}{broken}")

@@ -40,7 +40,7 @@ class Kernel:
         self._outputs = [at for at, param in enumerate(self.program.params) if param in self.program.outputs]
         self._inputs = [at for at in range(len(self.program.params)) if at not in self._outputs]
         plan, self._large = _plan(self.program)
-        self._executable = compiler.compile(plan)
+        self.executable = compiler.compile(plan)
         self._device_found = False
         self._overwrites = cache(partial(overwrites, original or self.program))
         self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, self.program, self._large))
@@ -48,7 +48,12 @@ class Kernel:
     @property
     def source(self) -> str:
         """The generated code."""
-        return self._executable.source
+        return self.executable.source
+
+    @property
+    def instructions(self) -> int | None:
+        """On an emulated target, how many instructions the last call executed."""
+        return getattr(self.executable, "instructions", None)
 
     def __repr__(self) -> str:
         params = ", ".join(param.name for param in self.program.params)
@@ -65,11 +70,11 @@ class Kernel:
             arrays.append(allocate(backend, buffer.name, shape, buffer.dtype))
         if self._compiler.check:
             before = [backend.to_numpy(array).copy() for array in arrays[: len(params)]]
-            self._executable(arrays, sizes)
+            self.executable(arrays, sizes)
             after = [backend.to_numpy(array) for array in arrays[: len(params)]]
             self.verdicts = self._compiler.match(self.program, before, after, sizes)
         else:
-            self._executable(arrays, sizes)
+            self.executable(arrays, sizes)
         results = []
         for at in self._outputs:
             array, home = arrays[at], given[at]
