@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,9 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.text import as_program, parse_module
 
-_READERS = {".onnx": "refcomp.frontend.onnx", ".onnxtxt": "refcomp.frontend.onnx"}
+MAX_MODEL_BYTES = 2**28
+_RELAY = re.compile(r"^[ \t\xa0\ufeff]*+(#\[version\s*=|def\s+@|fn\s*\(%)", re.MULTILINE)
+_NO_OUTPUTS = "only a TFLite or Relay model has tensors that can be chosen as outputs"
 
 
 def _decode(data: bytes) -> str:
@@ -25,27 +29,55 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def parse(text: str | bytes) -> Any:
-    """The func or graph in some TVMScript, or a `Module` if it has several. The text is never executed."""
+def _from_text(text: str, origin: str, outputs: Sequence[str | int] | None) -> Any:
+    if origin.lower().endswith(".relay") or _RELAY.search(text, 0, MAX_CHARACTERS):
+        return import_module("refcomp.frontend.relay").read(text, origin, outputs)
+    if outputs is not None:
+        raise InvalidProgram(_NO_OUTPUTS)
+    return as_program(parse_module(text, origin))
+
+
+def _listed(outputs: Any) -> Any:
+    return outputs if outputs is None or isinstance(outputs, list | tuple) else [outputs]
+
+
+def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
+    """The program in TVMScript, Relay text or a TFLite file's bytes; a `Module` if there are several.
+
+    The text is never executed. `outputs` names tensors of a Relay or TFLite model to give in place of its own results.
+    """
     if not isinstance(text, str | bytes):
         raise InvalidProgram(f"parse takes text, not {type(text).__name__}; load takes a path")
-    return as_program(parse_module(text if isinstance(text, str) else _decode(text)))
+    if text[4:8] == b"TFL3":
+        return import_module("refcomp.frontend.tflite").read(text, "the model", _listed(outputs))
+    return _from_text(text if isinstance(text, str) else _decode(text), "", _listed(outputs))
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The program in a file: an ONNX model if its name ends in .onnx or .onnxtxt, and otherwise TVMScript."""
+def load(path: str | os.PathLike[str], outputs: Sequence[str | int] | None = None) -> Any:
+    """The program in a file: an ONNX model if its name ends in .onnx or .onnxtxt, and otherwise as for `parse`."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidProgram(f"load takes a path, not {type(path).__name__}")
     file = Path(path)
-    if reader := _READERS.get(file.suffix.lower()):
-        return import_module(reader).read(file)
-    return as_program(parse_module(read_text(file), str(file)))
+    if file.suffix.lower() in (".onnx", ".onnxtxt"):
+        if outputs is not None:
+            raise InvalidProgram(_NO_OUTPUTS)
+        return import_module("refcomp.frontend.onnx").read(file)
+    data = _read(file, MAX_MODEL_BYTES + 1)
+    if len(data) > MAX_MODEL_BYTES:
+        raise InvalidProgram(f"{file} has more than {MAX_MODEL_BYTES:,} bytes")
+    if file.suffix.lower() == ".tflite" or data[4:8] == b"TFL3":
+        return import_module("refcomp.frontend.tflite").read(data, str(file), _listed(outputs))
+    return _from_text(_decode(data), str(file), _listed(outputs))
+
+
+def _read(file: Path, most: int) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            return stream.read(most)
+    except (OSError, ValueError) as error:
+        raise InvalidProgram(f"cannot read {str(file)[:200]!r}: {getattr(error, 'strerror', error)}") from None
 
 
 def read_text(file: Path) -> str:
     """The text of a file, however it was saved. Reading stops once it is known to be past the limit."""
-    try:
-        with file.open("rb") as stream:
-            return _decode(stream.read(4 * MAX_CHARACTERS + 8))
-    except (OSError, ValueError) as error:
-        raise InvalidProgram(f"cannot read {str(file)[:200]!r}: {getattr(error, 'strerror', error)}") from None
+    return _decode(_read(file, 4 * MAX_CHARACTERS + 8))

@@ -1,0 +1,289 @@
+"""Each of Relay's operators in terms of refcomp's. A reader takes the operator's arguments and attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from refcomp.frontend import layers
+from refcomp.frontend.layers import arranged, known, need
+from refcomp.spec import ops
+from refcomp.spec.ops.base import axes_of, axis_of
+from refcomp.spec.tensor import Tensor
+
+Ints = Sequence[int]
+
+
+def _laid(x: Tensor, old: str, new: str) -> Tensor:
+    need(sorted(old) == sorted(new) and len(new) == x.ndim, f"{x} cannot go from the layout {old} to {new}")
+    return arranged(x, [old.index(axis) for axis in new])
+
+
+def _along(axis: int, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """An operator for the last axis, applied to another."""
+    order = sorted(range(x.ndim), key=lambda each: each == axis_of(axis, x.ndim))
+    return arranged(change(arranged(x, order)), np.argsort(order).tolist())
+
+
+def _each(values: Any, rank: int) -> list[int]:
+    values = np.ravel(values).tolist()
+    return values * rank if len(values) == 1 else values
+
+
+def _pads(padding: Ints, rank: int) -> list[tuple[int, int]]:
+    """Padding is one width, one for each axis, or those before each axis and then those after."""
+    ends = _each(_each(padding, rank) * (2 if np.size(padding) in (1, rank) else 1), rank)
+    return list(zip(ends[:rank], ends[rank:], strict=True))
+
+
+def _values(x: Tensor) -> Any:
+    """A scale or zero point, as one number if it is the same for every channel."""
+    values = known(x).ravel().astype(np.float64 if x.dtype.is_float else np.int64)
+    return values if np.any(values != values[0]) else values[0].item()
+
+
+def _multiplied(multiply: Any, x: Tensor, weight: Tensor, quantization: Sequence[Tensor], dtype: Any) -> Tensor:
+    if not quantization:
+        return multiply(x, weight, dtype=dtype)
+    zero, weight_zero, _, _ = quantization
+    return layers.accumulated(multiply, x, weight, _values(zero), _values(weight_zero)).astype(dtype or "int32")
+
+
+def _conv(
+    space: str,
+    x: Tensor,
+    weight: Tensor,
+    *quantization: Tensor,
+    strides: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels: int = 0,
+    kernel_size: Any = None,
+    out_dtype: Any = None,
+    **layouts: str,
+) -> Tensor:
+    rank, last, source = len(space), f"N{space}C", layouts.pop("data_layout", f"NC{space}")
+    x, weight = _laid(x, source, last), _laid(weight, layouts.pop("kernel_layout", f"OI{space}"), f"{space}IO")
+    target, kernel = layouts.pop("out_layout", source), list(weight.shape[:rank])
+    need(not layouts, f"there is no attribute {', '.join(layouts)}")
+    if 1 < groups == x.shape[-1] == weight.shape[-1]:  # depthwise, where I is the multiplier
+        weight = layers.reshaped(_laid(weight, f"{space}IO", f"{space}OI"), (*kernel, 1, -1))
+    fits = channels in (0, weight.shape[-1]) and _each(kernel_size or kernel, rank) == kernel
+    need(fits, f"the weights have {weight.shape[-1]} channels and the kernel {kernel}, unlike the attributes")
+    fill = _values(quantization[0]) if quantization else 0
+
+    def multiply(image: Tensor, filters: Tensor, dtype: Any) -> Tensor:
+        padded = ops.pad(image, [(0, 0), *_pads(padding, rank), (0, 0)], value=fill)
+        return ops.conv(padded, filters, _each(strides, rank), None, _each(dilation, rank), groups, dtype)
+
+    return _laid(_multiplied(multiply, x, weight, quantization, out_dtype), last, target)
+
+
+def _dense(x: Tensor, weight: Tensor, *quantization: Tensor, units: int = 0, out_dtype: Any = None) -> Tensor:
+    need(weight.ndim == 2 and units in (0, weight.shape[0]), f"the weights {weight} are not a matrix of {units} units")
+    return _multiplied(ops.matmul, x, arranged(weight, (1, 0)), quantization, out_dtype)
+
+
+def _average(x: Tensor, *window: Any) -> Tensor:
+    return ops.average_pool(x, *window) if x.dtype.is_float else ops.integer_pool(x, *window)
+
+
+def _pool(
+    operator: Any,
+    space: str,
+    x: Tensor,
+    pool_size: Any,
+    strides: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    layout: str = "",
+    out_layout: str = "",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> Tensor:
+    rank, last, layout = len(space), f"N{space}C", layout or f"NC{space}"
+    window = _each(pool_size, rank), _each(strides, rank), _pads(padding, rank), _each(dilation, rank), bool(ceil_mode)
+    return _laid(operator(_laid(x, layout, last), *window, *[True] * count_include_pad), last, out_layout or layout)
+
+
+def _adaptive(operator: Any, x: Tensor, output_size: Any = 1, layout: str = "NCHW", out_layout: str = "") -> Tensor:
+    space = _laid(x, layout, "NHWC").shape[1:3]
+    kernel, rest = np.divmod(space, _each(output_size, 2))
+    need(not any(rest), f"the output size must divide {space}")
+    return _pool(operator, "HW", x, kernel, kernel, layout=layout, out_layout=out_layout)
+
+
+def _batch_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> tuple[Tensor, ...]:
+    statistics = mean, variance, gamma if scale else 1, beta if center else 0, epsilon
+    return _along(axis, x, lambda y: ops.normalize(y, *statistics)), mean, variance
+
+
+def _reshape(x: Tensor, newshape: Any, allowzero: bool = False) -> Tensor:
+    """0 copies an extent, -1 is what is left, -2 copies the rest, -3 joins two, and -4 splits one into the next two."""
+    old, new, codes = list(x.shape), [], iter(_each(newshape, 1))
+    for code in codes:
+        taken = len(old) if code == -2 else 2 if code == -3 else 1
+        used, old = old[:taken], old[taken:]
+        if code == -4:
+            pair = next(codes, 0), next(codes, 0)
+            new += [used[0] // max(pair) if n == -1 else n for n in pair]
+        else:
+            new += used if code == -2 or (code == 0 and not allowzero) else [used[0] * used[1] if code == -3 else code]
+    return layers.reshaped(x, new)
+
+
+def _reduce(operator: Any, x: Tensor, axis: Any = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    axes = axes_of(axis, x.ndim)
+    return operator(x, [n for n in range(x.ndim) if n not in axes] if exclude and axis is not None else axes, keepdims)
+
+
+def _split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, ...]:
+    size, cuts = x.shape[axis], indices_or_sections
+    counts = [size // cuts] * min(cuts, size) if type(cuts) is int else [b - a for a, b in pairwise([0, *cuts, size])]
+    return tuple(ops.split(x, axis, counts))
+
+
+def _strided_slice(
+    x: Tensor, begin: Ints, end: Ints, strides: Ints = (), slice_mode: str = "end", axes: Any = None
+) -> Tensor:
+    ranges, steps = [slice(None)] * x.ndim, [*strides, *[1] * x.ndim]
+    for axis, start, stop, step in zip(axes or range(x.ndim), begin, end, steps, strict=False):
+        ranges[axis] = (
+            slice(start, stop, step) if slice_mode == "end" else slice(start, None if stop < 0 else start + stop)
+        )
+    return layers.sliced(x, ranges)
+
+
+def _pad(x: Tensor, pad_value: Any = 0, *, pad_width: Any, pad_mode: str = "constant") -> Tensor:
+    return ops.pad(x, pad_width, pad_mode, pad_value)
+
+
+def _clip(x: Tensor, a_min: float, a_max: float) -> Tensor:
+    ends = np.clip([a_min, a_max], x.dtype.lowest, x.dtype.highest).tolist()
+    return ops.clip(x, *(ends if x.dtype.is_float else map(int, ends)))
+
+
+def _requantize(
+    x: Tensor,
+    *quantization: Tensor,
+    axis: int = -1,
+    rounding: str = "UPWARD",
+    compute_dtype: str = "int64",
+    out_dtype: Any = "int8",
+) -> Tensor:
+    need(compute_dtype == "int64", "only the compute_dtype int64 is supported")
+    need(rounding in ("UPWARD", "TONEAREST"), f"there is no rounding {rounding}")
+    (scale, zero, unit, start), mode = map(_values, quantization), "up" if rounding == "UPWARD" else "away"
+    if np.ndim(scale) + np.ndim(zero) == 0 and (moved := layers.made_by(x, ops.transpose)):
+        axis = moved[1].index(x.ndim - 1)  # any axis will do, and this one needs no transpose
+    return _along(axis, x, lambda y: layers.requantized(y, scale / unit, zero, start, out_dtype, rounding=mode))
+
+
+def _quantize(x: Tensor, scale: Tensor, zero: Tensor, out_dtype: str = "int8", axis: int = -1) -> Tensor:
+    return _along(axis, x, lambda y: layers.quantized(y, _values(scale), _values(zero), out_dtype))
+
+
+def _dequantize(x: Tensor, scale: Tensor, zero: Tensor, out_dtype: str = "float32", axis: int = -1) -> Tensor:
+    return _along(axis, x, lambda y: layers.dequantized(y, _values(scale), _values(zero)).astype(out_dtype))
+
+
+def _saturated(x: Tensor, like: Tensor) -> Tensor:
+    return ops.clip(x, like.dtype.lowest, like.dtype.highest).astype(like.dtype)
+
+
+def _qnn_add(sign: int, x: Tensor, y: Tensor, *scales: Tensor, lhs_axis: int = -1, rhs_axis: int = -1) -> Tensor:
+    left = _requantize(x, *scales[:2], *scales[4:], axis=lhs_axis, out_dtype="int32")
+    right = _requantize(y, *scales[2:], axis=rhs_axis, out_dtype="int32") - _values(scales[5])
+    return _saturated(left + right if sign > 0 else left - right, x)
+
+
+def _qnn_mul(x: Tensor, y: Tensor, *scales: Tensor, lhs_axis: int = -1, rhs_axis: int = -1) -> Tensor:
+    need(all(np.ndim(_values(value)) == 0 for value in scales), "scales for each channel are not supported")
+    total = (x.astype("int32") - _values(scales[1])) * (y.astype("int32") - _values(scales[3]))
+    scale = ops.constant(_values(scales[0]) * _values(scales[2]), "float32")
+    return _requantize(total, scale, ops.constant(0), *scales[4:], out_dtype=x.dtype)
+
+
+def _qnn_concatenate(parts: Any, scales: Any, zeros: Any, *result: Tensor, axis: int = 0) -> Tensor:
+    sides = zip(parts, scales, zeros, strict=True)
+    return ops.concat([_requantize(*side, *result, out_dtype=side[0].dtype) for side in sides], axis)
+
+
+def _qnn_pool(x: Tensor, *quantization: Tensor, **window: Any) -> Tensor:
+    return _saturated(_pool(_average, "HW", _requantize(x, *quantization, out_dtype="int32"), **window), x)
+
+
+def _qnn_table(function: Any, x: Tensor, *quantization: Tensor) -> Tensor:
+    scale, zero, unit, start = map(_values, quantization)
+    return layers.tabulated(function, x, (scale, unit), (zero, start))
+
+
+def _fixed_point_multiply(x: Tensor, multiplier: int, shift: int) -> Tensor:
+    return ops.requantize(x, multiplier * 2.0 ** (shift - 31), 0, x.dtype, rounding="up")
+
+
+_SAME_NAMES = "add subtract multiply divide floor_divide maximum minimum power negative exp log sqrt erf tanh sigmoid floor ceil sign where copy equal not_equal less less_equal greater greater_equal left_shift right_shift bitwise_and bitwise_or bitwise_xor bitwise_not"
+_REDUCTIONS = {"sum": ops.reduce_sum, "mean": ops.reduce_mean, "max": ops.reduce_max, "min": ops.reduce_min}
+_POOLS, _SPACES = {"max": ops.max_pool, "avg": _average}, {"1d": "W", "2d": "HW", "3d": "DHW"}
+READERS: dict[str, Callable[..., Any]] = {
+    **{name: ops.OPERATORS[name] for name in _SAME_NAMES.split()},
+    **{name: partial(_reduce, operator) for name, operator in _REDUCTIONS.items()},
+    **{f"nn.conv{rank}": partial(_conv, space) for rank, space in _SPACES.items()},
+    **{f"nn.{a}_pool{b}": partial(_pool, pool, space) for a, pool in _POOLS.items() for b, space in _SPACES.items()},
+    **{f"nn.{a}_{b}_pool2d": partial(_adaptive, _POOLS[b]) for a in ("global", "adaptive") for b in _POOLS},
+    "abs": ops.absolute,
+    "round": ops.round_away,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "cast": lambda x, dtype: x.astype(dtype),
+    "clip": _clip,
+    "fixed_point_multiply": _fixed_point_multiply,
+    "argmax": partial(_reduce, lambda x, axes, keep: ops.arg_extreme(x, *axes, keepdims=keep).astype("int32")),
+    "reshape": _reshape,
+    "squeeze": lambda x, axis=None: ops.squeeze(x, axis or None),
+    "expand_dims": lambda x, axis, num_newaxis=1: layers.reshaped(
+        x, np.insert(x.shape, [axis % (x.ndim + 1)] * num_newaxis, 1).astype(int).tolist()
+    ),
+    "transpose": lambda x, axes=None: arranged(x, axes_of(axes or range(x.ndim)[::-1], x.ndim)),
+    "layout_transform": lambda x, src_layout, dst_layout: _laid(x, src_layout, dst_layout),
+    "concatenate": lambda parts, axis=0: ops.concat(parts, axis),
+    "split": _split,
+    "strided_slice": _strided_slice,
+    "nn.dense": _dense,
+    "nn.bias_add": lambda x, bias, axis=1: _along(axis, x, lambda y: y + bias),
+    "nn.batch_norm": _batch_norm,
+    "nn.batch_flatten": lambda x: _reshape(x, (0, -1)),
+    "nn.dropout": lambda x, rate=0.5: (x, ops.full(x.shape, 1, x.dtype)),
+    "nn.pad": _pad,
+    "nn.relu": ops.relu,
+    "nn.leaky_relu": lambda x, alpha=0.25: ops.leaky_relu(x, alpha),
+    "nn.prelu": lambda x, alpha, axis=1: _along(axis, x, lambda y: ops.leaky_relu(y, alpha)),
+    "nn.softmax": lambda x, axis=-1: ops.softmax(x, axis),
+    "nn.log_softmax": lambda x, axis=-1: ops.log_softmax(x, axis),
+    "qnn.conv2d": partial(_conv, "HW"),
+    "qnn.dense": _dense,
+    "qnn.requantize": _requantize,
+    "qnn.quantize": _quantize,
+    "qnn.dequantize": _dequantize,
+    "qnn.add": partial(_qnn_add, 1),
+    "qnn.subtract": partial(_qnn_add, -1),
+    "qnn.mul": _qnn_mul,
+    "qnn.concatenate": _qnn_concatenate,
+    "qnn.avg_pool2d": _qnn_pool,
+    "qnn.sigmoid": partial(_qnn_table, lambda x: 1 / (1 + np.exp(-x))),
+    "qnn.tanh": partial(_qnn_table, np.tanh),
+}

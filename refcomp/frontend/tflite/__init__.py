@@ -1,0 +1,145 @@
+"""The TFLite reader: from a file's tables to a graph."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refcomp.frontend.layers import MAX_ELEMENTS, MAX_OPERATORS, need
+from refcomp.frontend.tflite.operators import READERS, Call, Value
+from refcomp.spec import ops, te
+from refcomp.spec.errors import Error, InvalidProgram
+from refcomp.spec.graph import Graph
+from refcomp.spec.limits import MAX_RANK
+
+try:
+    import tflite
+except ImportError:
+    raise Error("reading a TFLite model needs the tflite package: pip install 'refcomp[arm]'") from None
+
+_DAMAGE = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What the flatbuffers package and NumPy raise for offsets, lengths and values that make no sense."""
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {number: name for name, number in vars(enumeration).items() if name[0] != "_"}
+
+
+_OPERATORS, _OPTIONS, _DTYPES = map(_names, (tflite.BuiltinOperator, tflite.BuiltinOptions, tflite.TensorType))
+
+
+def _list(table: Any, field: str, most: int = MAX_OPERATORS) -> list[Any]:
+    count = getattr(table, f"{field}Length")()
+    need(count <= most, f"a list of {field.lower()} has {count:,} entries, and the limit is {most:,}")
+    return [getattr(table, field)(at) for at in range(count)]
+
+
+def _text(name: bytes | None) -> str:
+    return (name or b"").decode(errors="replace")
+
+
+class _Model:
+    """The first subgraph of a file. `values` has the tensors that are defined so far, by number."""
+
+    def __init__(self, data: bytes) -> None:
+        need(data[4:8] == b"TFL3", "this is not a TFLite model: it lacks the identifier TFL3")
+        self.data, self.root = data, tflite.Model.GetRootAs(data)
+        need(self.root.Version() == 3, f"this is version {self.root.Version()} of the schema, and refcomp reads 3")
+        need(self.root.SubgraphsLength(), "the model has no subgraph")
+        self.graph = self.root.Subgraphs(0)
+        self.tensors = dict(enumerate(_list(self.graph, "Tensors", 4 * MAX_OPERATORS)))
+        self.codes, self.values = _list(self.root, "OperatorCodes"), dict[int, Value]()
+
+    def name(self, number: int) -> str:
+        need(number in self.tensors, f"there is no tensor {number}")
+        return _text(self.tensors[number].Name()) or f"tensor_{number}"
+
+    def number(self, wanted: Any) -> int:
+        """The tensor with some name or number."""
+        found = [n for n in self.tensors if wanted in (n, str(n), self.name(n))]
+        if not found:
+            results = [n for node in _list(self.graph, "Operators") for n in _list(node, "Outputs")]
+            listed = "".join(f"\n  {n}: {self.name(n)[:100]}" for n in results[-20:])
+            raise InvalidProgram(f"there is no tensor {wanted!r}. The last results, by number and name, are:{listed}")
+        return found[0]
+
+    def declared(self, number: int) -> Value:
+        """A tensor as the file describes it, without its contents."""
+        name, table = self.name(number), self.tensors[number]
+        shape, dtype = _list(table, "Shape", MAX_RANK), _DTYPES.get(table.Type(), "unknown").lower()
+        need(math.prod(n or 1 for n in shape) <= MAX_ELEMENTS, f"{name} has more than {MAX_ELEMENTS:,} elements")
+        need(not table.Sparsity() and not table.IsVariable(), f"{name} is sparse or variable, which is not supported")
+        x, about = te.placeholder(shape, dtype, name), table.Quantization()
+        if not (about and about.ScaleLength() and x.dtype.is_int):
+            return Value(x)
+        scale, zero, axis = about.ScaleAsNumpy(), about.ZeroPointAsNumpy(), about.QuantizedDimension()
+        fits = np.size(zero) == scale.size and np.all((x.dtype.lowest <= zero) & (zero <= x.dtype.highest))
+        need(fits and np.all(np.isfinite(scale) & (scale >= 0)), f"{name} has an impossible scale or zero point")
+        return Value(x, scale.astype(np.float64).squeeze(), np.squeeze(zero), axis)
+
+    def value(self, number: int) -> Value:
+        """A result so far, or a constant."""
+        if number not in self.values:
+            value = self.declared(number)
+            x, place = value.tensor, self.tensors[number].Buffer()
+            need(place < self.root.BuffersLength(), f"{x.name} is in the buffer {place}, which does not exist")
+            buffer, size = self.root.Buffers(place), math.prod(x.shape) * x.dtype.bytes
+            start = buffer.Offset()
+            raw = buffer.DataAsNumpy() if buffer.DataLength() else self.data[start : start + buffer.Size()]
+            need(len(raw) == size, f"{x.name} is no earlier result, and has {len(raw)} bytes of data for {x}")
+            array = np.frombuffer(raw, x.dtype.numpy).reshape(x.shape)
+            self.values[number] = value._replace(tensor=ops.constant(array))
+        return self.values[number]
+
+    def kind(self, node: Any) -> str:
+        code = self.codes[node.OpcodeIndex()]
+        name = _OPERATORS.get(code.BuiltinCode(), f"number {code.BuiltinCode()}")
+        return f"the custom {_text(code.CustomCode())!r:.60}" if name == "CUSTOM" else name
+
+    def needed(self, outputs: Sequence[int]) -> list[tuple[int, Any]]:
+        """The operators that some tensors depend on, with their numbers."""
+        wanted, nodes = set(outputs), []
+        for place, node in reversed(list(enumerate(_list(self.graph, "Operators")))):
+            if wanted.intersection(_list(node, "Outputs")):
+                wanted.update(_list(node, "Inputs"))
+                nodes.append((place, node))
+        missing = sorted({self.kind(node) for _, node in nodes} - READERS.keys())
+        need(not missing, f"these operators are not supported: {', '.join(missing)}")
+        return nodes[::-1]
+
+    def apply(self, node: Any) -> None:
+        options, numbers = None, _list(node, "Outputs")
+        if node.BuiltinOptionsType() and (table := node.BuiltinOptions()):
+            options = getattr(tflite, _OPTIONS[node.BuiltinOptionsType()])()
+            options.Init(table.Bytes, table.Pos)
+        inputs = [self.value(number) for number in _list(node, "Inputs") if number != -1]
+        outputs = list(map(self.declared, numbers))
+        results = READERS[self.kind(node)](Call(outputs[0], options), *inputs)
+        for number, value, y in zip(numbers, outputs, results if type(results) is list else [results], strict=True):
+            need(repr(y) == repr(value.tensor), f"it gives {y}, but the file says {value.tensor}")
+            self.values[number] = value._replace(tensor=y)
+
+
+def read(data: bytes, origin: str, outputs: Sequence[Any] | None) -> Graph:
+    """The graph of a model, with the tensors that `outputs` names or numbers in place of its own outputs."""
+    place = origin
+    try:
+        model = _Model(data)
+        sources = _list(model.graph, "Inputs")
+        numbers = _list(model.graph, "Outputs") if outputs is None else list(map(model.number, outputs))
+        model.values = {number: model.declared(number) for number in sources}
+        inputs = [model.values[number].tensor for number in sources]
+        for at, node in model.needed(numbers):
+            place = f"{origin}, operator {at} ({model.kind(node)})"
+            model.apply(node)
+        place = origin
+        graph = Graph.of(inputs, [model.value(number).tensor for number in numbers])
+        return graph.but(output_names=tuple(map(model.name, numbers)))
+    except InvalidProgram as error:
+        raise InvalidProgram(f"{place}: {error}") from None
+    except _DAMAGE as error:
+        raise InvalidProgram(f"{place}: the file is truncated or corrupt ({str(error)[:100]})") from error

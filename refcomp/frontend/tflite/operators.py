@@ -1,0 +1,262 @@
+"""Each of TFLite's operators in terms of refcomp's. A reader takes a `Call` and then the operator's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refcomp.frontend import layers
+from refcomp.frontend.layers import arranged, known, need
+from refcomp.spec import ops
+from refcomp.spec.tensor import Tensor
+
+_ACTIVATIONS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
+
+
+class Value(NamedTuple):
+    """A tensor. If it is quantised it stands for `scale * (tensor - zero)`, where both may vary along `axis`."""
+
+    tensor: Tensor
+    scale: Any = None
+    zero: Any = 0
+    axis: int = 0
+
+    def whole(self) -> tuple[float, int]:
+        """The one scale and zero point of an 8-bit tensor."""
+        fits = self.tensor.dtype.bits == 8 and self.scale is not None and self.scale.size == 1 and self.scale > 0
+        need(fits, f"{self.tensor} is not supported here: it must have 8 bits and one positive scale")
+        return float(self.scale), int(self.zero)
+
+    def real(self) -> Tensor:
+        """The tensor in float32."""
+        if self.scale is None:
+            return self.tensor.astype("float32")
+        shape = (-1, *[1] * (self.tensor.ndim - 1 - self.axis)) if self.scale.ndim else ()
+        return layers.dequantized(self.tensor, self.scale.reshape(shape), self.zero.reshape(shape))
+
+
+class Call(NamedTuple):
+    """An operator's first result as the file declares it, and its table of options."""
+
+    out: Value
+    options: Any
+
+    def limits(self, activation: int | None = None) -> list[Any]:
+        """The bounds that an activation, by default the fused one, puts on the result."""
+        activation = self.options.FusedActivationFunction() if activation is None and self.options else activation or 0
+        need(activation in _ACTIVATIONS, f"the fused activation {activation} is not supported")
+        if self.out.scale is None:
+            return list(_ACTIVATIONS[activation])
+        scale, zero = self.out.whole()
+        steps = [None if end is None else float(end / np.float32(scale)) for end in _ACTIVATIONS[activation]]
+        kind = self.out.tensor.dtype
+        return [
+            n if n is None else int(np.clip(zero + int(n + np.copysign(0.5, n)), kind.lowest, kind.highest))
+            for n in steps
+        ]
+
+    def finish(self, total: Tensor, scale: Any, zero: int = 0, activation: int | None = None, **named: Any) -> Tensor:
+        """`scale * (total - zero)` on the result's scale, and activated."""
+        (unit, start), dtype = self.out.whole(), self.out.tensor.dtype
+        return layers.requantized(total, scale / unit, zero, start, dtype, *self.limits(activation), **named)
+
+    def window(self, x: Value, kernel: Any, dilations: Any = (1, 1)) -> tuple[Any, Any]:
+        """Strides and pads. SAME padding puts an odd cell last."""
+        strides = self.options.StrideH(), self.options.StrideW()
+        axes = zip(x.tensor.shape[1:-1], kernel, strides, dilations, strict=True)
+        totals = [max((size - 1) * dilation - (n - 1) % max(stride, 1), 0) for n, size, stride, dilation in axes]
+        return strides, [(0, 0) if self.options.Padding() else (n // 2, n - n // 2) for n in totals]
+
+
+def _layer(call: Call, multiply: Any, x: Value, weight: Value, order: Any, bias: Value | None, rounding: str) -> Tensor:
+    if x.scale is None:
+        need(x.tensor.dtype.is_float, f"{x.tensor} has no scale")
+        y = multiply(x.tensor, arranged(weight.real(), order))
+        return ops.clip(y + bias.tensor if bias else y, *call.limits())
+    scale, zero = x.whole()
+    need(weight.scale is not None, f"the weights {weight.tensor} have no scale")
+    total = layers.accumulated(multiply, x.tensor, arranged(weight.tensor, order), zero, weight.zero)
+    return call.finish(total + bias.tensor if bias else total, scale * weight.scale, rounding=rounding)
+
+
+def _conv(order: Any, call: Call, x: Value, weight: Value, bias: Value | None = None) -> Tensor:
+    dilations = call.options.DilationHFactor(), call.options.DilationWFactor()
+    strides, pads = call.window(x, weight.tensor.shape[1:3], dilations)
+
+    def multiply(image: Tensor, kernel: Tensor, dtype: Any = None) -> Tensor:
+        padded = ops.pad(image, [(0, 0), *pads, (0, 0)], value=int(x.zero))
+        return ops.conv(padded, kernel, strides, None, dilations, image.shape[-1] // kernel.shape[-2], dtype)
+
+    return _layer(call, multiply, x, weight, order, bias, "twice")
+
+
+def _dense(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Tensor:
+    need(not (call.options and call.options.WeightsFormat()), "shuffled weights are not supported")
+    rows = x._replace(tensor=ops.reshape(x.tensor, (-1, weight.tensor.shape[-1])))
+    return ops.reshape(_layer(call, ops.matmul, rows, weight, (1, 0), bias, "float"), call.out.tensor.shape)
+
+
+def _pool(floating: Any, integer: Any, call: Call, x: Value) -> Tensor:
+    kernel = call.options.FilterHeight(), call.options.FilterWidth()
+    return ops.clip(
+        (floating if x.scale is None else integer)(x.tensor, kernel, *call.window(x, kernel)), *call.limits()
+    )
+
+
+def _binary(operator: Any, call: Call, x: Value, y: Value) -> Tensor:
+    if x.scale is None:
+        return ops.clip(operator(x.tensor, y.tensor), *call.limits())
+    need(operator is not ops.divide, "it is supported only on floats")
+    scales, zeros = zip(x.whole(), y.whole(), call.out.whole(), strict=True)
+    if operator is not ops.multiply:
+        return ops.quantized_add(x.tensor, y.tensor, scales, zeros, *call.limits(), operator is ops.subtract)
+    total = (x.tensor.astype("int32") - zeros[0]) * (y.tensor.astype("int32") - zeros[1])
+    return call.finish(total, _single(scales[0] * scales[1], scales[2]))
+
+
+def _single(scale: float, unit: float) -> float:
+    """The scale whose ratio to `unit` is the one that float32 arithmetic gives."""
+    return float(np.float32(scale) / np.float32(unit)) * unit
+
+
+def _relu(activation: int, call: Call, x: Value) -> Tensor:
+    if x.scale is None:
+        return ops.clip(x.tensor, *call.limits(activation))
+    return call.finish(x.tensor, _single(x.whole()[0], call.out.whole()[0]), x.whole()[1], activation)
+
+
+def _leaky_relu(call: Call, x: Value) -> Tensor:
+    if x.scale is None:
+        return ops.leaky_relu(x.tensor, call.options.Alpha())
+    (scale, zero), unit = x.whole(), call.out.whole()[0]
+    sides = (call.finish(x.tensor, _single(scale * slope, unit), zero, 0) for slope in (call.options.Alpha(), 1))
+    return ops.where(x.tensor < zero, *sides)
+
+
+def _smooth(operator: Any, function: Any, call: Call, x: Value) -> Tensor:
+    if x.scale is None:
+        return operator(x.tensor)
+    need(function, "it is supported only on floats")
+    return layers.tabulated(function, x.tensor, *zip(x.whole(), call.out.whole(), strict=True))
+
+
+def _softmax(call: Call, x: Value) -> Tensor:
+    beta = call.options.Beta()
+    if x.scale is None:
+        return ops.softmax(x.tensor if beta == 1 else x.tensor * beta)
+    return ops.quantized_softmax(x.tensor, beta * x.whole()[0])
+
+
+def _quantize(call: Call, x: Value) -> Tensor:
+    if x.scale is None:
+        return layers.quantized(x.tensor, *call.out.whole(), call.out.tensor.dtype)
+    return call.finish(x.tensor, *x.whole(), 0)
+
+
+def _reduce(operator: Any, call: Call, x: Value, axes: Value) -> Tensor:
+    gone, keep = (
+        sorted({axis % x.tensor.ndim for axis in _numbers(axes)}),
+        bool(call.options and call.options.KeepDims()),
+    )
+    if x.scale is None or operator in (ops.reduce_max, ops.reduce_min):
+        return operator(x.tensor, gone, keep)
+    (scale, zero), (unit, start) = x.whole(), call.out.whole()
+    if operator is ops.reduce_mean:
+        return ops.quantized_mean(x.tensor, gone, keep, scale / unit, (zero, start))
+    return call.finish(ops.reduce_sum(x.tensor.astype("int32") - zero, gone, keep), scale, activation=0)
+
+
+def _unscaled(call: Call, *values: Value) -> list[Tensor]:
+    alike = all(x.scale is None or x.whole() == call.out.whole() for x in values)
+    need(alike, "its inputs and its result must have one scale and zero point")
+    return [x.tensor for x in values]
+
+
+def _numbers(x: Value) -> list[int]:
+    return known(x.tensor).ravel().tolist()
+
+
+def _pad(call: Call, x: Value, widths: Value, value: Value | None = None) -> Tensor:
+    return ops.pad(x.tensor, known(widths.tensor).tolist(), value=value.tensor if value else int(call.out.zero))
+
+
+def _slice(call: Call, x: Value, starts: Value, sizes: Value) -> Tensor:
+    pairs = zip(_numbers(starts), _numbers(sizes), strict=True)
+    return layers.sliced(x.tensor, [slice(start, None if size < 0 else start + size) for start, size in pairs])
+
+
+def _strided_slice(call: Call, x: Value, *bounds: Value) -> Tensor:
+    masks, ranges = call.options, []
+    need(not (masks.EllipsisMask() or masks.NewAxisMask() or masks.Offset()), "ellipses and new axes are not supported")
+    for axis, (start, end, step) in enumerate(zip(*map(_numbers, bounds), strict=True)):
+        first, last = (
+            None if mask >> axis & 1 else at for mask, at in ((masks.BeginMask(), start), (masks.EndMask(), end))
+        )
+        ranges.append(
+            slice(first, (first or 0) + 1 or None) if masks.ShrinkAxisMask() >> axis & 1 else slice(first, last, step)
+        )
+    return ops.reshape(layers.sliced(x.tensor, ranges), call.out.tensor.shape)
+
+
+def _split(call: Call, axis: Value, x: Value) -> list[Tensor]:
+    (along,), count = _numbers(axis), call.options.NumSplits()
+    need(0 < count <= x.tensor.shape[along], f"{x.tensor} cannot be cut in {count}")
+    return ops.split(x.tensor, along, [x.tensor.shape[along] // count] * count)
+
+
+def _arg_extreme(largest: bool, call: Call, x: Value, axis: Value) -> Tensor:
+    return ops.arg_extreme(x.tensor, *_numbers(axis), largest=largest).astype(call.out.tensor.dtype)
+
+
+def _reshape(call: Call, x: Value, *_: Value) -> Tensor:
+    return layers.reshaped(x.tensor, call.out.tensor.shape)
+
+
+_FLOAT_ONLY = {"ABS": ops.absolute, "EXP": ops.exp, "LOG": ops.log, "NEG": ops.negative, "SQRT": ops.sqrt}
+_FLOAT_ONLY |= {"RSQRT": lambda x: 1 / ops.sqrt(x), "SQUARE": lambda x: x * x, "LOG_SOFTMAX": ops.log_softmax}
+_FLOAT_ONLY |= {"HARD_SWISH": lambda x: x * ops.clip(x + 3, 0, 6) / 6}
+_BINARY = {"ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide}
+_REDUCTIONS = {
+    "MEAN": ops.reduce_mean,
+    "SUM": ops.reduce_sum,
+    "REDUCE_MAX": ops.reduce_max,
+    "REDUCE_MIN": ops.reduce_min,
+}
+READERS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_smooth, operator, None) for name, operator in _FLOAT_ONLY.items()},
+    **{name: partial(_binary, operator) for name, operator in _BINARY.items()},
+    **{name: partial(_reduce, operator) for name, operator in _REDUCTIONS.items()},
+    **{name: partial(_relu, code) for code, name in enumerate(("RELU", "RELU_N1_TO_1", "RELU6"), 1)},
+    **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), _reshape),
+    **dict.fromkeys(("PAD", "PADV2"), _pad),
+    "CONV_2D": partial(_conv, (1, 2, 3, 0)),
+    "DEPTHWISE_CONV_2D": partial(_conv, (1, 2, 0, 3)),
+    "FULLY_CONNECTED": _dense,
+    "AVERAGE_POOL_2D": partial(_pool, ops.average_pool, ops.integer_pool),
+    "MAX_POOL_2D": partial(_pool, ops.max_pool, ops.max_pool),
+    "SOFTMAX": _softmax,
+    "LOGISTIC": partial(_smooth, ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "TANH": partial(_smooth, ops.tanh, np.tanh),
+    "LEAKY_RELU": _leaky_relu,
+    "QUANTIZE": _quantize,
+    "DEQUANTIZE": lambda call, x: x.real(),
+    "CAST": lambda call, x: x.tensor.astype(call.out.tensor.dtype),
+    "MAXIMUM": lambda call, *pair: ops.maximum(*_unscaled(call, *pair)),
+    "MINIMUM": lambda call, *pair: ops.minimum(*_unscaled(call, *pair)),
+    "ARG_MAX": partial(_arg_extreme, True),
+    "ARG_MIN": partial(_arg_extreme, False),
+    "CONCATENATION": lambda call, *parts: ops.clip(
+        ops.concat(_unscaled(call, *parts), call.options.Axis()), *call.limits()
+    ),
+    "PACK": lambda call, *parts: ops.concat(
+        [ops.expand_dims(x, call.options.Axis()) for x in _unscaled(call, *parts)], call.options.Axis()
+    ),
+    "SHAPE": lambda call, x: ops.constant(x.tensor.shape, call.out.tensor.dtype),
+    "TRANSPOSE": lambda call, x, order: arranged(x.tensor, _numbers(order)),
+    "SLICE": _slice,
+    "STRIDED_SLICE": _strided_slice,
+    "SPLIT": _split,
+}

@@ -1,0 +1,263 @@
+"""The integer arithmetic of quantised networks, bit for bit that of TFLite's reference kernels and of Relay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refcomp.spec import te
+from refcomp.spec.dtypes import I8, I32, I64, U8, as_dtype
+from refcomp.spec.graph import constant
+from refcomp.spec.ops.base import Axes, Shape, axes_of, elementwise, floats, operator, pointwise, require, spread
+from refcomp.spec.ops.elementwise import where
+from refcomp.spec.ops.linear import Pads, Steps, _Window
+from refcomp.spec.ops.movement import full
+from refcomp.spec.ops.reductions import reduce_max, reduce_sum
+from refcomp.spec.tensor import Reduction, Scalar, Tensor, product
+
+PerChannel = float | Sequence[float]
+
+
+def _fixed_point(scale: Any) -> tuple[Any, Any]:
+    """A multiplier below 2^31 and a right shift that stand for each scale."""
+    require(np.all((np.array(scale) >= 0) & (np.array(scale) < 2**29)), "scale.1", "a scale must be from 0 to 2^29")
+    fraction, exponent = np.frexp(scale)
+    multiplier = np.floor(fraction * 2**31 + 0.5).astype(np.int64)
+    shift = 31 - exponent - (carry := multiplier >> 31)
+    vanishes = (shift > 62) | (multiplier == 0)
+    return np.where(vanishes, 0, multiplier >> carry), np.where(vanishes, 32, shift)
+
+
+def _by_channel(element: Any, x: Tensor, *columns: tuple[Any, Any]) -> Tensor:
+    """`element` of `x` and of some constants with their dtypes. One that is the same for every channel is a literal."""
+    arrays = [np.ravel(values).astype(dtype.numpy) for values, dtype in columns]
+    tables = [constant(array if np.any(array != array[0]) else array[0]) for array in arrays]
+    return elementwise("rescale", element, x, *tables, same=False)
+
+
+def _line(x: Tensor, multiplier: Any, offset: Any, shift: Any, bias: Any, zero: int, drop: Any = 0) -> Tensor:
+    """`zero + (((x + bias) * multiplier + offset) >> shift)`, with `drop` off the offset where `x + bias` is negative.
+
+    On a 32-bit core that is one long multiply-add and a shift of its high word, so all that can be is in the offset.
+    """
+    inside = zero if abs(zero) << int(np.max(shift)) < 2**61 else 0
+    high_word = bool(np.min(shift) >= 32)
+    early = bias if np.any(drop) else 0
+    offset = offset + (bias - early) * multiplier + (inside << shift)
+
+    def element(value: Scalar, before: Scalar, factor: Scalar, start: Scalar, less: Scalar, right: Scalar) -> Scalar:
+        value = value.astype(I32) + before
+        total = value.astype(I64) * factor.astype(I64) + start
+        total = total + (value >> 31).astype(I64) * less if np.any(drop) else total
+        return ((total >> 32).astype(I32) if high_word else total) >> right
+
+    y = _by_channel(
+        element, x, (early, I32), (multiplier, I32), (offset, I64), (drop, I64), (shift - 32 * high_word, I8)
+    )
+    return y if inside == zero else y + zero
+
+
+def _halves_away(x: Tensor, multiplier: Any, shift: Any, bias: Any, zero: int, low: int, twice: bool) -> Tensor:
+    """Rounding with ties away from zero. With `twice`, the product is first rounded to its high 32 bits, ties up."""
+    signed = low < zero  # under a ReLU, every negative value is clipped anyway
+
+    def element(value: Scalar, before: Scalar, excess: Scalar, right: Scalar) -> Scalar:
+        value = value.astype(I32) + before
+        value = value + ((value.astype(I64) * excess.astype(I64) + 2**31) >> 32).astype(I32)
+        return (((value + (value >> 31) if signed else value) >> right) + (2 * zero + 1)) >> 1
+
+    if twice and abs(zero) < 2**16 and np.all((multiplier == 0) | (multiplier >= 2**30) & (shift > 32)):
+        # The usual case needs only the high word of a product, and 9 bytes of constants for each channel.
+        right = np.where(multiplier, shift - 32, 31)
+        return _by_channel(element, x, (bias, I32), (2 * multiplier - 2**32, I32), (right, I8))
+    first = np.where(shift > 31, 2**30, 0) if twice else 0
+    drop = signed * (2 * first if twice else 1)
+    return _line(x, multiplier, first + (1 << shift - 1), shift, bias, zero, drop)
+
+
+def _fit(scale: np.ndarray, multiplier: Any, shift: Any, levels: range) -> tuple[Any, Any] | None:
+    """Multipliers and offsets whose lines reach each level at the same integer as float64 rounding does, if any do."""
+    if len(levels) > 255 or not np.all(multiplier):
+        return None
+    level, scale = np.array(levels, np.int64)[:, None], np.ravel(scale)
+    first = np.ceil((level - 0.5) / scale).astype(np.int64) - 1
+    for _ in range(2):
+        first += np.where(level > 0, first * scale < level - 0.5, first * scale <= level - 0.5)
+    for factor in (multiplier, np.minimum(multiplier + 1, I32.highest)):
+        gaps = (level << shift) - first * factor
+        if len(levels) and np.all(gaps.max(0) < gaps.min(0) + factor):
+            return factor, gaps.max(0)
+    return None
+
+
+def _limits(dtype: Any, low: int | None, high: int | None) -> tuple[int, int]:
+    kind = as_dtype(dtype)
+    require(kind.is_int and kind.highest <= I32.highest, "quantized.1", f"{kind} does not fit in int32")
+    least, most = int(kind.lowest), int(kind.highest)
+    return least if low is None else max(low, least), most if high is None else min(high, most)
+
+
+def _narrowed(y: Tensor, dtype: Any, low: int, high: int) -> Tensor:
+    if (low, high) == (I32.lowest, I32.highest):
+        return y.astype(dtype)
+    return elementwise("clip", lambda value: te.min(te.max(value, low), high).astype(dtype), y)
+
+
+@pointwise
+def round_away(x: Tensor) -> Tensor:
+    """The nearest whole number, with ties away from zero."""
+    y = floats(x, "round_away")
+    half = float(np.nextafter(y.dtype.numpy.type(0.5), y.dtype.numpy.type(0)))
+    return elementwise("round_away", lambda v: te.trunc(te.select(v < 0, v - half, v + half)), y).astype(x.dtype)
+
+
+@operator
+def requantize(
+    x: Tensor,
+    scale: PerChannel,
+    zero: int = 0,
+    dtype: Any = "int8",
+    low: int | None = None,
+    high: int | None = None,
+    bias: PerChannel = 0,
+    rounding: str = "twice",
+) -> Tensor:
+    """`(x + bias) * scale`, [rounded](readers.md#rounding), moved by `zero` and clipped to `low` and `high`.
+
+    `scale` and `bias` are numbers, or one for each index of the last axis. `x + bias` must fit in int32.
+    """
+    require(rounding in ("twice", "up", "away", "float"), "requantize.1", f"there is no rounding {rounding!r}")
+    fits = {np.shape(scale), np.shape(bias)} <= {(), (1,), x.shape[-1:]} and np.size(scale) * np.size(bias)
+    require(fits, "requantize.2", f"{x} needs one scale and one bias, or one for each index of its last axis")
+    _limits(x.dtype, None, None)
+    low, high = _limits(dtype, low, high)
+    (multiplier, shift), biases = _fixed_point(scale), np.array(bias, np.int64)
+    if rounding == "up":
+        y = _line(x, multiplier, 1 << shift - 1, shift, biases, zero)
+    elif rounding != "float":
+        y = _halves_away(x, multiplier, shift, biases, zero, low, rounding == "twice")
+    elif fitted := _fit(np.array(scale), multiplier, shift, range(low + 1 - zero, high + 1 - zero)):
+        y = _line(x, *fitted, shift, biases, zero)
+    else:
+        exact = (x.astype(I32) + constant(biases.astype(np.int32))).astype("float64") * constant(scale, "float64")
+        y = (round_away(exact) + zero).astype(I32)
+    return _narrowed(y, dtype, low, high)
+
+
+@operator
+def quantized_add(
+    x: Tensor,
+    y: Tensor,
+    scales: Sequence[float],
+    zeros: Sequence[int],
+    low: int | None = None,
+    high: int | None = None,
+    subtract: bool = False,
+) -> Tensor:
+    """TFLite's sum or difference. `scales` and `zeros` are those of `x`, `y` and the result."""
+    common = 2 * max(scales[:2])
+
+    def widened(side: Tensor, scale: float, zero: int) -> Tensor:
+        exact = scale == common / 2
+        wide = elementwise("widen", lambda value: (value.astype(I32) - zero) << 20 - exact, _bytes(side))
+        return wide if exact else requantize(wide, scale / common, 0, I32)
+
+    left, right = map(widened, (x, y), scales, zeros)
+    total = left - right if subtract else left + right
+    return requantize(total, common / (2**20 * scales[2]), zeros[2], x.dtype, low, high)
+
+
+@operator
+def quantized_mean(x: Tensor, axes: Axes, keepdims: bool, scale: float, zeros: Sequence[int]) -> Tensor:
+    """TFLite's mean. `scale` is that of `x` over that of the result, and `zeros` has the zero points of both."""
+    count = max(int(product(x.shape[axis] for axis in axes_of(axes, x.ndim))), 1)
+    multiplier, shift = _fixed_point(scale)
+    extra = min(count.bit_length() - 1, 32, 62 - shift)
+    total, (low, high) = reduce_sum(_bytes(x).astype(I32), axes, keepdims), _limits(x.dtype, None, None)
+    y = _halves_away(total, (multiplier << extra) // count, shift + extra, -zeros[0] * count, zeros[1], low, True)
+    return _narrowed(y, x.dtype, low, high)
+
+
+@operator
+def integer_pool(
+    x: Tensor,
+    kernel: Shape,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    ceil: bool = False,
+    count_padding: bool = False,
+    nearest: bool = True,
+) -> Tensor:
+    """`average_pool` of integers, summed in int32. It rounds to `nearest` with ties away from zero, or toward zero."""
+    _limits(x.dtype, None, None)
+    window = _Window(x, kernel, strides, pads, dilations, ceil)
+    total = window.fold("sum_pool", lambda value, axes: te.sum(value.astype(I32), axes), window.padded(x))
+    counted = window.padded(ones := full((1, *x.shape[1:-1], 1), 1, I32), int(count_padding), 0)
+    count = product(kernel) if counted is ones else window.fold("count", te.sum, counted)
+    total = where(total < 0, total - count // 2, total + count // 2) if nearest else total
+    return (total / count).astype(x.dtype)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    require(x.dtype in (I8, U8), "quantized.2", f"{x} is not int8 or uint8")
+    return x
+
+
+@operator
+def lookup(x: Tensor, table: Tensor) -> Tensor:
+    """The entry of `table` for each element of an 8-bit `x`. The first of the 256 is for the lowest value."""
+    require(table.shape == (256,), "lookup.1", f"a table needs 256 entries, and is {table}")
+    return elementwise("lookup", lambda v: table[(v.astype(I64) - x.dtype.lowest) % 256], _bytes(x))
+
+
+def _times(a: Any, b: Any) -> Any:
+    """The product of two fractions with 31 bits after the point, in int64."""
+    return (a * b + 2**30) >> 31
+
+
+def _exponentials(scale: float) -> np.ndarray:
+    """`exp(-scale * n)` for `n` up to 255, with 31 bits after the point and with the errors of gemmlowp's `exp`."""
+    multiplier, shift = _fixed_point(min(scale * 2**26, I32.highest) / 2**26)
+    steps = np.arange(256, dtype=np.int64)
+    power = (-steps * multiplier + (1 << shift - 27)) >> shift - 26 if shift > 26 else -steps * multiplier
+    rest = power % 2**24 - 2**24  # from -1/4 to 0; whole quarters are factors, below
+    x = (rest << 5) + 2**28
+    square, middle = _times(x, x), round(math.exp(-1 / 8) * 2**31)
+    series = (_times(((_times(square, square) + 2) >> 2) + _times(square, x), 715827883) + square + 1) >> 1
+    values = middle + _times(middle, x + series)
+    for bit in range(7):
+        values = np.where(
+            (rest - power) >> 24 + bit & 1, _times(values, round(math.exp(-(2**bit) / 4) * 2**31)), values
+        )
+    return np.where(power == 0, I32.highest, np.where(steps <= (31 << int(shift)) >> 31, values, 0))
+
+
+@operator
+def quantized_softmax(x: Tensor, scale: float) -> Tensor:
+    """TFLite's softmax of `x * scale` along the last axis, in 256ths counted from the lowest value of the dtype."""
+    table = constant(_exponentials(scale), I32)
+    weights = lookup((reduce_max(_bytes(x), -1, True) - x).astype(U8), table).astype(I64)
+    total = reduce_sum((weights + 2**11) // 2**12, -1, True)
+    doublings = range(20, 20 + int(x.shape[-1]).bit_length())
+    over = elementwise("log2", lambda v: sum((v >= 2**bit).astype(I64) for bit in doublings), total)
+
+    def reciprocal(*at: Scalar) -> Reduction:
+        half = (total[at] << 11) >> over[at]
+
+        def newton(guess: Any) -> Any:
+            return (Scalar(guess) + (_times(Scalar(guess), 2**29 - _times(half, Scalar(guess))) << 2)).expr
+
+        return Reduction((te.reduce_axis((0, 3), "step"),), (1515870810 + _times(half, -1010580540)).expr, newton)
+
+    inverse = te.compute(total.shape, reciprocal, "reciprocal")
+
+    def share(*at: Scalar) -> Scalar:
+        row = spread(total.shape, at)
+        halves = _times(te.min(inverse[row] << 1, I32.highest), weights[at]) >> over[row] + 22
+        return (te.min((halves + 1) >> 1, 255) + x.dtype.lowest).astype(x.dtype)
+
+    return te.compute(x.shape, share, "share")
