@@ -110,6 +110,18 @@ def test_a_body_that_does_not_fit_is_refused(session):
         run(session(COLLATZ.replace("Identity(n)", "Range(one, n, one)")), start=6, limit=3)
 
 
+@pytest.mark.parametrize("count", ["count = ReduceSum(mask)", "count = Identity(given)"])
+def test_a_value_that_decides_a_shape_compiles_by_range_once_it_changes(session, count):
+    made = session(f"""f (int64[60] mask, int64[1] given) => (y) <int64[1] zero = {{0}}> {{
+      {count}
+      kept = Slice(mask, zero, count)
+      y = Mul(kept, count)
+    }}""")
+    for n in [*range(61), 7]:
+        assert run(made, mask=(np.arange(60) < n).astype(np.int64), given=[n]) == [[n] * n]
+    assert made.kernel.compiled <= 6
+
+
 def test_a_count_from_the_data_becomes_a_size_parameter(session):
     made = session("f (int64[60] x) => (y) { places = NonZero(x) y = Add(places, places) }")
     for count in range(61):

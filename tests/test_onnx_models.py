@@ -30,7 +30,7 @@ def encoder():
 
 def test_every_length_to_256_compiles_four_variants():
     model = encoder()[0]
-    session = InferenceSession(model)
+    session = InferenceSession(model, threads=1)
     for tokens in range(1, 257):
         outputs = session.run(None, feeds := models.feeds("bert", tokens))
         if tokens in (1, 2, 17, 32, 33, 128, 129, 256):
@@ -40,7 +40,7 @@ def test_every_length_to_256_compiles_four_variants():
 
 def test_generating_64_tokens_with_a_cache_compiles_three_variants():
     model = models.gpt2(1, 16, 2, 50)
-    session, empty = InferenceSession(model), np.zeros((1, 2, 0, 8), np.float32)
+    session, empty = InferenceSession(model, threads=1), np.zeros((1, 2, 0, 8), np.float32)
     feeds = {"input_ids": np.arange(5)[None], "past_key_values.0.key": empty, "past_key_values.0.value": empty}
     for total in range(5, 69):
         feeds["attention_mask"] = np.ones((1, total), np.int64)
@@ -67,6 +67,6 @@ def test_strict_gives_the_same_bits_everywhere(make):
 @pytest.mark.parametrize("make", [convnet, encoder])
 def test_a_model_gives_the_bits_of_its_program(make):
     model, feeds = make()
-    session = InferenceSession(model)
+    session = InferenceSession(model, threads=1)
     (got,) = session.run(None, feeds)
     assert got.tobytes() == refcomp.build(session.kernel.program, "interp")(**feeds).tobytes()

@@ -114,7 +114,7 @@ def test_dimensions_of_one_name_may_differ_and_those_of_two_may_broadcast():
         made.run(None, {"a": c[:5], "b": b, "c": c[:4]})
 
 
-def test_an_input_that_decides_a_shape_is_specialised_by_value():
+def test_an_input_that_decides_a_shape_may_change():
     made = session("f (float[6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
     shape = np.array([2, 3])
     for shape[:] in ((2, 3), (3, -1), (2, 3)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from refcomp.driver.arguments import solve_sizes, view
@@ -12,9 +12,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
 from refcomp.spec.affine import Interval
-from refcomp.spec.dtypes import INDEX
 from refcomp.spec.errors import Error
-from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import Graph, Program, size_range, trace
 from refcomp.spec.ir import Func
 
@@ -29,6 +27,7 @@ class Runner:
         self.input_names, self.output_names = program.input_names, program.output_names
         self.compiled = 0
         self._compiler, self._lock = compiler, threading.Lock()
+        self._require_device = cache(compiler.require_device)
 
     def current(self) -> Variant:
         """The variant that ran last, or before any call one for small sizes."""
@@ -75,16 +74,6 @@ def _tidy(graph: Graph) -> Graph:
     return graph.like(*trace(graph))
 
 
-def sizes_at(extents: Buffer, lengths: tuple[int, ...]) -> Mapping[str, int] | None:
-    """The sizes at which the extents of many arrays, laid end to end, have these lengths; or None if there are none."""
-    pairs = dict.fromkeys(zip(extents.shape, lengths, strict=True))
-    distinct = extents.but(shape=tuple(extent for extent, _ in pairs))
-    try:
-        return solve_sizes([distinct], [[length for _, length in pairs]], tuple(variables(distinct.shape)))
-    except Error:
-        return None
-
-
 class GraphKernel(Runner):
     """A graph that is compiled at once if one range holds all its sizes, and otherwise as calls need."""
 
@@ -92,11 +81,9 @@ class GraphKernel(Runner):
         super().__init__(compiler, graph)
         self._graph = graph
         self._inputs = [buffer.but(name=name) for buffer, name in zip(graph.inputs, self.input_names, strict=True)]
-        self._extents = Buffer("extents", tuple(extent for x in graph.inputs for extent in x.shape), INDEX)
         self._variants: dict[tuple[Interval, ...], Variant] = {}
         self._last: Variant | None = None
         self._select = lru_cache(maxsize=256)(self._variant_for)
-        self._device_found = False
         if all(size_range(var.least)[1] >= (var.bound or 0) for var in graph.sizes):
             self.current()
 
@@ -117,10 +104,7 @@ class GraphKernel(Runner):
             return self._variants[ranges]
 
     def _variant_for(self, *shapes: tuple[int, ...]) -> tuple[Variant, Mapping[str, int]]:
-        ranked = list(map(len, shapes)) == [len(x.shape) for x in self._inputs]
-        sizes = sizes_at(self._extents, sum(shapes, ())) if ranked else None
-        if sizes is None or len(sizes) < len(self._graph.sizes):
-            sizes = solve_sizes(self._inputs, shapes, self._graph.sizes)  # for an error that names the input
+        sizes = solve_sizes(self._inputs, shapes, self._graph.sizes)
         return self._variant([sizes[var.name] for var in self._graph.sizes]), sizes
 
     def current(self) -> Variant:
@@ -128,13 +112,8 @@ class GraphKernel(Runner):
         return self._last
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        return self.launch([view(x.name, inputs[x.name], x.dtype, self._compiler.backend) for x in self._inputs])
-
-    def launch(self, arrays: Sequence[Any]) -> list[Any]:
-        """The outputs for arrays of the right dtypes, in order."""
-        if not self._device_found:
-            self._compiler.require_device()
-            self._device_found = True
+        self._require_device()
+        arrays = [view(x.name, inputs[x.name], x.dtype, self._compiler.backend) for x in self._inputs]
         variant, sizes = self._select(*[array.shape for array in arrays])
         self._last = variant
         return variant.run(arrays, sizes)

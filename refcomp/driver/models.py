@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -12,14 +12,16 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from refcomp.driver.arguments import view
+from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.graphs import GraphKernel, Runner, sizes_at
+from refcomp.driver.graphs import Runner
+from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
 from refcomp.frontend.onnx.model import Model
+from refcomp.frontend.onnx.scope import PINNED_ELEMENTS
 from refcomp.frontend.onnx.segments import Feeds, Segment, Traced, arrays_of, each, outline, trace_segment
 from refcomp.spec.errors import Error
-from refcomp.spec.expr import variables
+from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import Graph, mapped
 
 MAX_VARIANTS = 64
@@ -35,20 +37,38 @@ def _no_values(array: Any) -> np.ndarray:
     raise _NeedsValues
 
 
+def _sizes_at(extents: Buffer, lengths: tuple[int, ...]) -> Mapping[str, int] | None:
+    """The sizes at which some extents, of which most are repeats, have these lengths; or None if there are none."""
+    pairs = dict.fromkeys(zip(extents.shape, lengths, strict=True))
+    distinct = extents.but(shape=tuple(extent for extent, _ in pairs))
+    try:
+        return solve_sizes([distinct], [[length for _, length in pairs]], tuple(variables(distinct.shape)))
+    except Error:
+        return None
+
+
 class _Compiled:
     """A traced graph and its kernel, of which there is none if the graph has nothing to compute."""
 
-    def __init__(self, traced: Traced, kernel: GraphKernel | None) -> None:
+    def __init__(self, traced: Traced, kernel: Variant | None) -> None:
         self.traced, self.kernel = traced, kernel
-        self.sizes_at = lru_cache(maxsize=256)(partial(sizes_at, traced.extents))
+        self._sizes_at = lru_cache(maxsize=256)(partial(_sizes_at, traced.extents))
+
+    def sizes(self, arrays: Sequence[Any], host: Callable[[Any], np.ndarray]) -> Mapping[str, int] | None:
+        """The values of its size parameters for arrays of its outline, or None if it does not cover those."""
+        numbers = [length for array in arrays for length in array.shape]
+        for at in self.traced.counted:
+            numbers += host(arrays[at]).ravel()[:PINNED_ELEMENTS].tolist()
+        same = all(host(arrays[at]).tobytes() == pin for at, pin in self.traced.pins.items())
+        return self._sizes_at(tuple(numbers)) if same and len(numbers) == len(self.traced.extents.shape) else None
 
 
 @dataclass
 class _History:
-    """A segment's graphs, newest first, and the shapes that it has met."""
+    """A segment's graphs, newest first, and the sizes that it has met."""
 
     variants: deque[_Compiled] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
-    shapes: dict[Any, Any] = field(default_factory=dict)
+    seen: dict[Any, Any] = field(default_factory=dict)
 
 
 class ModelKernel(Runner):
@@ -58,18 +78,18 @@ class ModelKernel(Runner):
         super().__init__(compiler, model)
         self._model = model
         self._segments: WeakKeyDictionary[Segment, _History] = WeakKeyDictionary()
-        self._kernels: WeakValueDictionary[Graph, GraphKernel] = WeakValueDictionary()
-        self._last: GraphKernel | None = None
+        self._kernels: WeakValueDictionary[Graph, Variant] = WeakValueDictionary()
+        self._last: Variant | None = None
         self._verdicts: tuple[Any, ...] = ()
         if model.plain and not variables([extent for x in model.inputs for extent in x.shape]):
             with suppress(_NeedsValues):
-                self._last = self._variant(model.entry, model.example(1), _no_values).kernel
+                self._last = self._variant(model.entry, model.example(1), _no_values)[0].kernel
 
     def current(self) -> Variant:
-        kernel = self._last or self._variant(self._model.entry, self._model.example(2), _no_values).kernel
+        kernel = self._last or self._variant(self._model.entry, self._model.example(2), _no_values)[0].kernel
         if kernel is None:
             raise _NeedsValues
-        return kernel.current()
+        return kernel
 
     @property
     def verdicts(self) -> tuple[Any, ...]:
@@ -78,16 +98,14 @@ class ModelKernel(Runner):
     def _host(self, array: Any) -> np.ndarray:
         return array if type(array) is np.ndarray else self._compiler.backend.to_numpy(array)
 
-    def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> _Compiled:
+    def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> tuple[_Compiled, Any]:
         form, arrays = outline(feeds), arrays_of(feeds)
-        lengths = tuple([length for array in arrays for length in array.shape])
 
-        def find() -> _Compiled | None:
+        def find() -> tuple[_Compiled, Any] | None:
             history = self._segments.get(segment)
             for variant in tuple(history.variants if history else ()):
-                fits = variant.traced.outline == form and variant.sizes_at(lengths) is not None
-                if fits and all(host(arrays[at]).tobytes() == pin for at, pin in variant.traced.pins.items()):
-                    return variant
+                if variant.traced.outline == form and (sizes := variant.sizes(arrays, host)) is not None:
+                    return variant, sizes
             return None
 
         if found := find():
@@ -96,23 +114,23 @@ class ModelKernel(Runner):
             if found := find():
                 return found
             history = self._segments.setdefault(segment, _History())
-            traced = trace_segment(segment, feeds, host, history.shapes)
+            traced = trace_segment(segment, feeds, host, history.seen)
             if not (kernel := self._kernels.get(traced.graph)) and traced.graph.outputs:
-                kernel = self._kernels[traced.graph] = GraphKernel(self._compiler, traced.graph)
+                kernel = self._kernels[traced.graph] = Variant(self._compiler, *lower(traced.graph, self._compiler))
                 self.compiled += 1
-            history.variants.appendleft(found := _Compiled(traced, kernel))
-            return found
+            history.variants.appendleft(variant := _Compiled(traced, kernel))
+            return variant, variant.sizes(arrays, host)
 
     def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any]) -> list[Any]:
         def run_body(body: Segment, feeds: Feeds) -> list[Any]:
             return self._run(body, feeds, verdicts)
 
         while True:
-            variant, arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
+            (variant, sizes), arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
             traced = variant.traced
             if kernel := variant.kernel:
                 self._last = kernel
-                arrays += kernel.launch([arrays[at] for at in traced.reads])
+                arrays += kernel.run([arrays[at] for at in traced.reads], sizes)
                 verdicts += kernel.verdicts
             results = mapped(traced.results, int, arrays.__getitem__)
             if traced.pause is None or traced.rest is None:
@@ -122,6 +140,7 @@ class ModelKernel(Runner):
             segment = traced.rest
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        self._require_device()
         backend, verdicts = self._compiler.backend, list[Any]()
         feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))
         outputs = self._run(self._model.entry, feeds, verdicts)

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto
 
 from refcomp.frontend.onnx.protos import Port, initializers, names_read
 from refcomp.frontend.onnx.scope import Scope
@@ -19,23 +19,19 @@ from refcomp.spec.tensor import Tensor
 Step = Callable[[dict[str, Any]], list[Any]]
 """Runs a body on inputs by name."""
 
-_TRIPS = "\0trips"
-
 
 def If(scope: Scope, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> tuple[Any, ...]:
     return scope.inline(then_branch if scope.known(condition, pin_sources=False).item() else else_branch)
 
 
-def _repeat(
-    scope: Scope, body: GraphProto, needs: Any, drive: Callable[..., Any], first: Sequence[NodeProto] = (), **fixed: Any
-) -> tuple[Any, ...]:
+def _repeat(scope: Scope, body: GraphProto, needs: Any, drive: Callable[..., Any], fixed: dict[str, Any]) -> Any:
     """What `drive` gives, when the host calls it with a Step and the values of `needs`."""
     outputs, fixed = [info.name for info in body.output], fixed | initializers(body, scope.context.path)
     outer = sorted(names_read(body.node).union(outputs).difference(fixed, (info.name for info in body.input)))
     captured = {name: scope.env[name] for name in outer if name in scope.env}
     fixed |= {name: value for name, value in captured.items() if scope.tracer.is_fixed(value)}
     captured = {name: value for name, value in captured.items() if name not in fixed}
-    segment = Segment(scope.context, [*first, *body.node], outputs, fixed, inner=True)
+    segment = Segment(scope.context, list(body.node), outputs, fixed, inner=True)
 
     def resume(values: Any, run: Callable[..., list[Any]]) -> tuple[Any, ...]:
         around = dict(zip(captured, values[0], strict=True))
@@ -61,14 +57,11 @@ def Loop(scope: Scope, limit: Any = None, going: Any = None, *initial: Any, body
     fits = len(body.input) == carried + 2 and len(body.output) > carried
     require(fits, "loop.1", f"the body must take a count, a condition and {carried} values, and give the last two")
     (counter, condition, *state), scans = map(Port.of, body.input), list(map(Port.of, body.output[carried + 1 :]))
-    # The count is the length of an array, so that it is a size parameter wherever it decides a shape.
-    counts = counter.name in names_read(body.node) | {info.name for info in body.output}
-    first = [helper.make_node("Shape" if counter.shape else "Size", [_TRIPS], [counter.name])] * counts
 
     def drive(step: Step, limit: Any, going: Any, *values: Any) -> list[Any]:
         def trip(number: int) -> list[Any]:
             feeds = {port.name: value for port, value in zip(state, values, strict=True)}
-            return step(feeds | ({_TRIPS: np.zeros(number, bool)} if counts else {}))
+            return step(feeds | {counter.name: np.full((1,) if counter.shape else (), number, np.int64)})
 
         rows = []
         for number in count() if limit is None else range(_single(limit)):
@@ -80,7 +73,7 @@ def Loop(scope: Scope, limit: Any = None, going: Any = None, *initial: Any, body
         return [*values, *_stacked(rows, scans, lambda: trip(0)[carried + 1 :])]
 
     holds = {condition.name: constant([True] if condition.shape else True)}
-    return _repeat(scope, body, [limit, going, *initial], drive, first, **holds)
+    return _repeat(scope, body, [limit, going, *initial], drive, holds)
 
 
 def _single(value: Any) -> int:
@@ -124,7 +117,7 @@ def Scan(scope: Scope, *inputs: Any, body: GraphProto, num_scan_inputs: int, **l
     if batched:
         require(inputs[0] is None, "scan.4", "sequence_lens, which only opset 8 has, is not supported")
         require(all(0 < x.shape[0] == inputs[-1].shape[0] for x in inputs[1:]), "scan.5", "the batch sizes differ")
-    return _repeat(scope, body, list(inputs[batched:]), drive_batch if batched else drive)
+    return _repeat(scope, body, list(inputs[batched:]), drive_batch if batched else drive, {})
 
 
 READERS: dict[str, Callable[..., Any]] = {"If": If, "Loop": Loop, "Scan": Scan}

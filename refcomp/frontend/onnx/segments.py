@@ -1,12 +1,8 @@
-"""Traces a run of ONNX nodes into a graph, for inputs like the ones at hand.
-
-A segment ends where a shape or a branch needs data. A dimension that the model names becomes a size parameter. When
-an operator asks a question that its range does not settle, the range narrows around the size at hand until it does.
-"""
+"""Traces ONNX nodes into a graph for inputs like those at hand. It ends where a shape or a branch needs data."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,14 +12,15 @@ import numpy as np
 from onnx import NodeProto
 
 from refcomp.frontend.onnx.protos import names_read
-from refcomp.frontend.onnx.scope import Context, Pause, Pin, Scope, Tracer
-from refcomp.spec.affine import Linear, linear, simplify
+from refcomp.frontend.onnx.scope import PINNED_ELEMENTS, Context, Pause, Pin, Scope, Tracer
+from refcomp.frontend.onnx.sizes import Sizes
+from refcomp.spec import ops
+from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import INDEX, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Op, Var, substitute, variables
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
 from refcomp.spec.graph import Graph, constant, freeze, mapped, size_range
-from refcomp.spec.ir import fresh, identifier
-from refcomp.spec.tensor import Tensor, Undecided, decide
+from refcomp.spec.tensor import Tensor, Undecided, as_dim
 
 Feeds = Mapping[str, Any]
 """Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""
@@ -46,14 +43,16 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A graph for feeds of one `outline`, whose arrays have the `extents` laid end to end, and the bytes of `pins`.
+    """A graph for feeds of one `outline`, in which some arrays have the bytes of `pins`.
 
+    `extents` has, end to end, the shapes of all the arrays and then the elements of those that are `counted`.
     An integer is a place among the feeds' arrays followed by the graph's outputs, and the graph `reads` some. With no
     `pause`, the results are the segment's outputs; with one, they are what it needs, and `rest` goes on from `live`.
     """
 
     outline: Any
     extents: Buffer
+    counted: Sequence[int]
     pins: Mapping[int, bytes]
     graph: Graph
     reads: Sequence[int]
@@ -82,84 +81,38 @@ def outline(feeds: Feeds) -> Any:
     return [(name, each(value, lambda array: (array.dtype, array.ndim))) for name, value in feeds.items()]
 
 
-class _Sizes:
-    """What each labelled dimension is, as an expression of size parameters whose values at hand are `actual`."""
+class _Inputs:
+    """Makes a tensor for each array of some feeds. The integers of a small pinned one are followed like a shape."""
 
-    def __init__(self, ranges: Callable[[int], tuple[int, int]]) -> None:
-        self.ranges = ranges
-        self.extents: dict[tuple[str, int], Expr] = {}
-        self.actual: dict[str, int] = {}
+    def __init__(self, segment: Segment, sizes: Sizes, pins: Mapping[int, np.ndarray]) -> None:
+        self.labels, self.sizes, self.pins = segment.labels, sizes, pins
+        self.places: dict[Tensor, int] = {}
+        self.counted: dict[int, tuple[Expr, ...]] = {}
+        self.parts: Counter[str] = Counter()
 
-    def extent(self, label: str | None, size: int) -> Expr:
-        if label is None or self.ranges(size) == (size, size):
-            return Const(size)
-        if (label, size) not in self.extents:
-            name, (least, bound) = fresh(identifier(label), self.actual), self.ranges(size)
-            self.extents[label, size], self.actual[name] = Var(name, INDEX, bound, least), size
-        return self.extents[label, size]
-
-    def shapes(self, labels: Sequence[Sequence[str | None]], arrays: Sequence[Any]) -> list[tuple[Expr, ...]]:
-        return [tuple(map(self.extent, names, array.shape)) for names, array in zip(labels, arrays, strict=True)]
-
-    def _solved(self, question: Expr) -> dict[Var, Expr] | None:
-        """One size in terms of others, if the question is whether they are equal and those at hand are."""
-        if not (isinstance(question, Op) and question.name in ("eq", "ne") and question.args[0].dtype is INDEX):
-            return None
-        gap = linear(question.args[0] - question.args[1], {})
-        sizes = [term for term in gap.terms if isinstance(term, Var)]
-        if len(sizes) < max(len(gap.terms), 2) or gap.offset + sum(gap.terms[v] * self.actual[v.name] for v in sizes):
-            return None
-        var = max(sizes, key=lambda var: (abs(gap.terms[var]) == 1, self.actual[var.name], var.name))
-        return {var: Linear({var: 1}).plus(gap, -gap.terms[var]).expr()} if abs(gap.terms[var]) == 1 else None
-
-    def _narrowed(self, question: Expr) -> dict[Var, Expr]:
-        """The widest ranges found, around the sizes at hand, in which the question has one answer."""
-        sizes = sorted(variables(question), key=lambda var: var.name)
-        ranges = {var: (self.actual[var.name],) * 2 for var in sizes}
-
-        def open_at(var: Var, low: int, high: int) -> bool:
-            return not isinstance(decide(question, ranges | {var: (low, high)}), Const)
-
-        for var in sizes:
-            size = self.actual[var.name]
-            above, below = range(size + 1, (var.bound or 0) + 1), range(size - 1, var.least - 1, -1)
-            high = size + bisect_left(above, True, key=lambda n: open_at(var, size, n))
-            ranges[var] = size - bisect_left(below, True, key=lambda n: open_at(var, n, high)), high
-        if all(ranges[var] == (var.least, var.bound) for var in sizes):
-            return {var: Const(self.actual[var.name]) for var in sizes}
-        return {var: var.but(least=ranges[var][0], bound=ranges[var][1]) for var in sizes}
-
-    def settle(self, question: Expr) -> None:
-        """Restrict the sizes so that a question has the answer it has for those at hand."""
-        if not variables(question):
-            raise InvalidProgram(f"a shape depends on {question}, which cannot be worked out")
-        changes = self._solved(question) or self._narrowed(question)
-        self.extents = {key: substitute(extent, changes) for key, extent in self.extents.items()}
-
-
-def _labels(segment: Segment, feeds: Feeds, seen: dict[Any, Any]) -> list[list[str | None]]:
-    """For each array, a name for each dimension that the model leaves open, or that has changed since it was `seen`."""
-    found = []
-    for name, value in feeds.items():
-        for part, array in enumerate(arrays_of({name: value})):
-            first = zip(seen.get((name, part, array.ndim), array.shape), array.shape, strict=True)
-            seen[name, part, array.ndim] = steady = [size if size == now else None for size, now in first]
-            changed = [f"{name}_{axis}" if size is None else None for axis, size in enumerate(steady)]
-            named = segment.labels.get(name, ())
-            found.append([a or b for a, b in zip(named, changed, strict=True)] if len(named) == array.ndim else changed)
-    return found
-
-
-def _attempt(segment: Segment, feeds: Feeds, shapes: Sequence[Any], pins: Mapping[int, np.ndarray]) -> Traced:
-    places: dict[Tensor, int] = {}
-
-    def declare(name: str, array: Any) -> Tensor:
-        at = len(places)
-        tensor = constant(pins[at]) if at in pins else Tensor(tuple(shapes[at]), as_dtype(array.dtype), name)
-        places[tensor] = at
+    def declare(self, name: str, array: Any) -> Tensor:
+        at, key, dtype = len(self.places), f"{name}{self.parts[name] or ''}", as_dtype(array.dtype)
+        self.parts[name] += 1
+        if at not in self.pins:
+            tensor = Tensor(self.sizes.follow(key, array.shape, self.labels.get(name, ())), dtype, name)
+        elif array.dtype.kind == "i" and array.size <= PINNED_ELEMENTS:
+            self.counted[at] = numbers = self.sizes.follow(f"{key}_value", self.pins[at].ravel().tolist())
+            symbolic = variables(numbers) and ops.reshape(ops.extents(list(map(as_dim, numbers))), array.shape)
+            tensor = symbolic.astype(dtype) if symbolic else constant(self.pins[at])
+        else:
+            tensor = constant(self.pins[at])
+        self.places[tensor] = at
         return tensor
 
-    env = {**segment.fixed, **{name: each(value, partial(declare, name)) for name, value in feeds.items()}}
+    def extents(self) -> Buffer:
+        shapes = [*(x.buffer.shape for x in self.places), *self.counted.values()]
+        return Buffer("extents", tuple(extent for shape in shapes for extent in shape), INDEX)
+
+
+def _attempt(segment: Segment, feeds: Feeds, sizes: Sizes, pins: Mapping[int, np.ndarray]) -> Traced:
+    given = _Inputs(segment, sizes, pins)
+    places = given.places
+    env = {**segment.fixed, **{name: each(value, partial(given.declare, name)) for name, value in feeds.items()}}
     tracer, pause, nodes = Tracer(env), None, segment.nodes
     scope = Scope(segment.context, tracer, env)
     try:
@@ -183,14 +136,12 @@ def _attempt(segment: Segment, feeds: Feeds, shapes: Sequence[Any], pins: Mappin
     rest, live = _remainder(replace(segment, nodes=nodes[done:]), tracer) if pause else (None, {})
     live = {name: mapped(value, Tensor, place) for name, value in live.items()}
     read = frozenset().union(*map(tracer.sources, outputs)) if shares else places
-    inputs = [x for x in places if not x.constant and (x in read or variables(x.buffer.shape))]
+    inputs = [x for x in places if places[x] not in pins and (x in read or variables(x.buffer.shape))]
     plain = not pause and all(type(result) is int for result in results) and len(results) == len(outputs)
     names = [x.name for x in inputs], segment.outputs if plain else [y.name for y in outputs]
-    extents = Buffer("extents", tuple(extent for x in places for extent in x.buffer.shape), INDEX)
-    held, reads = {at: array.tobytes() for at, array in pins.items()}, [places[x] for x in inputs]
-    return Traced(
-        outline(feeds), extents, held, freeze("main", inputs, outputs, *names), reads, results, live, pause, rest
-    )
+    held = {at: array.tobytes() for at, array in pins.items() if at not in given.counted}
+    graph, reads = freeze("main", inputs, outputs, *names), [places[x] for x in inputs]
+    return Traced(outline(feeds), given.extents(), list(given.counted), held, graph, reads, results, live, pause, rest)
 
 
 def _remainder(rest: Segment, tracer: Tracer) -> tuple[Segment, dict[str, Any]]:
@@ -205,12 +156,12 @@ def _remainder(rest: Segment, tracer: Tracer) -> tuple[Segment, dict[str, Any]]:
 
 
 def trace_segment(segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray], seen: dict[Any, Any]) -> Traced:
-    """The graph of as many nodes as can be traced before some have run. `seen` keeps shapes from call to call."""
-    sizes, arrays, labels = _Sizes(size_range), arrays_of(feeds), _labels(segment, feeds, seen)
+    """The graph of as many nodes as can be traced before some have run. `seen` keeps sizes from call to call."""
+    sizes, arrays = Sizes(size_range, seen), arrays_of(feeds)
     pins: dict[int, np.ndarray] = {}
     while True:
         try:
-            return _attempt(segment, feeds, sizes.shapes(labels, arrays), pins)
+            return _attempt(segment, feeds, sizes, pins)
         except Undecided as undecided:
             sizes.settle(undecided.question)
         except Pin as pin:
@@ -218,15 +169,15 @@ def trace_segment(segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarr
         except InvalidProgram:
             if not variables(sizes.extents.values()):
                 raise
-            sizes = _Sizes(lambda size: (size, size))  # what is left to fail then fails with plain numbers
+            sizes = Sizes(lambda size: (size, size), seen)  # what is left to fail then fails with plain numbers
 
 
 def whole_graph(segment: Segment, example: Feeds) -> Graph | None:
     """The one graph of a segment for a wide range of every named dimension, if it has one."""
-    sizes = _Sizes(lambda size: (1, DEFAULT_BOUND))
+    sizes = Sizes(lambda size: (1, DEFAULT_BOUND), {})
     while all(variables(simplify(extent, {})) for extent in sizes.extents.values()):
         try:
-            traced = _attempt(segment, example, sizes.shapes(_labels(segment, example, {}), arrays_of(example)), {})
+            traced = _attempt(segment, example, sizes, {})
         except Undecided as undecided:
             sizes.settle(undecided.question)
         except Pin:

@@ -1,0 +1,81 @@
+"""Chooses the size parameters of a trace, and their ranges.
+
+A dimension that the model names becomes a size parameter, and so does any number that is seen to change. When an
+operator asks a question that its range does not settle, the range narrows around the size at hand until it does.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from refcomp.spec.affine import Linear, linear, simplify
+from refcomp.spec.dtypes import INDEX
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import DEFAULT_BOUND, Const, Expr, Op, Var, substitute, variables
+from refcomp.spec.ir import fresh, identifier
+from refcomp.spec.tensor import decide
+
+
+class Sizes:
+    """What each labelled number is, as an expression of size parameters whose values at hand are `actual`.
+
+    `seen` has the numbers of earlier traces, with None for each that has changed.
+    """
+
+    def __init__(self, ranges: Callable[[int], tuple[int, int]], seen: dict[Any, Any]) -> None:
+        self.ranges, self.seen = ranges, seen
+        self.extents: dict[tuple[str, int], Expr] = {}
+        self.actual: dict[str, int] = {}
+
+    def _extent(self, label: str | None, size: int) -> Expr:
+        if label is None or not 0 <= size <= DEFAULT_BOUND or self.ranges(size) == (size, size):
+            return Const(size)
+        if (label, size) not in self.extents:
+            name, (least, bound) = fresh(identifier(label), self.actual), self.ranges(size)
+            self.extents[label, size], self.actual[name] = Var(name, INDEX, bound, least), size
+        return simplify(self.extents[label, size], {})
+
+    def follow(self, name: str, numbers: Sequence[int], labels: Sequence[str | None] = ()) -> tuple[Expr, ...]:
+        """An expression for each number of a shape, or of an array that decides one."""
+        before = zip(self.seen.get((name, len(numbers)), numbers), numbers, strict=True)
+        self.seen[name, len(numbers)] = steady = [old if old == new else None for old, new in before]
+        labels = labels if len(labels) == len(numbers) else [None] * len(numbers)
+        changed = [f"{name}_{at}" if number is None else None for at, number in enumerate(steady)]
+        return tuple(self._extent(a or b, number) for a, b, number in zip(labels, changed, numbers, strict=True))
+
+    def _solved(self, question: Expr) -> dict[Var, Expr] | None:
+        """One size in terms of others, if the question is whether they are equal and those at hand are."""
+        if not (isinstance(question, Op) and question.name in ("eq", "ne") and question.args[0].dtype is INDEX):
+            return None
+        gap = linear(question.args[0] - question.args[1], {})
+        sizes = [term for term in gap.terms if isinstance(term, Var)]
+        if len(sizes) < max(len(gap.terms), 2) or gap.offset + sum(gap.terms[v] * self.actual[v.name] for v in sizes):
+            return None
+        var = max(sizes, key=lambda var: (abs(gap.terms[var]) == 1, self.actual[var.name], var.name))
+        return {var: Linear({var: 1}).plus(gap, -gap.terms[var]).expr()} if abs(gap.terms[var]) == 1 else None
+
+    def _narrowed(self, question: Expr) -> dict[Var, Expr]:
+        """The widest ranges found, around the sizes at hand, in which the question has one answer."""
+        sizes = sorted(variables(question), key=lambda var: var.name)
+        ranges = {var: (self.actual[var.name],) * 2 for var in sizes}
+
+        def open_at(var: Var, low: int, high: int) -> bool:
+            return not isinstance(decide(question, ranges | {var: (low, high)}), Const)
+
+        for var in sizes:
+            size = self.actual[var.name]
+            above, below = range(size + 1, (var.bound or 0) + 1), range(size - 1, var.least - 1, -1)
+            high = size + bisect_left(above, True, key=lambda n: open_at(var, size, n))
+            ranges[var] = size - bisect_left(below, True, key=lambda n: open_at(var, n, high)), high
+        if all(ranges[var] == (var.least, var.bound) for var in sizes):
+            return {var: Const(self.actual[var.name]) for var in sizes}
+        return {var: var.but(least=ranges[var][0], bound=ranges[var][1]) for var in sizes}
+
+    def settle(self, question: Expr) -> None:
+        """Restrict the sizes so that a question has the answer it has for those at hand."""
+        if not variables(question):
+            raise InvalidProgram(f"a shape depends on {question}, which cannot be worked out")
+        changes = self._solved(question) or self._narrowed(question)
+        self.extents = {key: substitute(extent, changes) for key, extent in self.extents.items()}
