@@ -121,6 +121,13 @@ def test_a_loop_that_never_ends_is_undecided():
     assert str(refcomp.verify(endless, endless)).startswith("undecided: the first program may never end")
 
 
+def test_a_loop_that_ends_only_on_positive_inputs_is_compared():
+    def halvings(step):
+        return func("A: i32[4]; C: i32[4]", f"for i in range(4):\n while A[i] != 1: A[i] //= 2; C[i] += {step}")
+
+    assert refcomp.verify(halvings(1), halvings(2)).witness.buffer == "C"
+
+
 def test_sizes_are_tried_at_their_edges():
     def total(extent):
         return func("A: i32[n]; C: i32[1]", f"n = T.int64(bound=300)\nC[0] = 0\nfor k in range({extent}): C[0] += A[k]")

@@ -22,8 +22,7 @@ from refcomp.spec.ir import Func
 
 STEP_WORK = 1000
 """One step of a loop that cannot run as lanes takes about as long as this many stores in lanes."""
-TRIP_LIMIT = 1 << 14
-REMEMBERED_ELEMENTS = 1 << 18
+TRIP_LIMIT = 1 << 12
 GF = "GF(2^31 - 1)"
 Arrays = Sequence[np.ndarray]
 Differences = dict[int, np.ndarray]
@@ -62,6 +61,8 @@ class Subject:
     def __init__(self, program: Program, wanted: Wanted | None, constants: Mapping[int, np.ndarray]) -> None:
         self.slice, self.constants = Slice(program, wanted), constants
         self.func, self.shapes = program.func, [program.plan.shape(param) for param in program.func.params]
+        self.small = sum(map(prod, self.shapes)) < (1 << 18 if wanted is None else 1 << 23)
+        """Whether outcomes are kept. Few samples are held at a time, so theirs may be larger."""
         self.outcomes: dict[tuple[type[Floats], str, Limits], Outcome] = {}
 
     def inputs(self, kind: str, limits: Limits) -> list[np.ndarray]:
@@ -72,10 +73,15 @@ class Subject:
         ]
 
     def run_together(self, kinds: Sequence[str], limits: Limits) -> None:
-        """Find the outcomes on floats in one run, if the func is so small that this is quicker and nothing traps."""
+        """Find the outcomes on floats in one run, if the func has so few lanes that this is quicker, and nothing traps."""
         cost = self.slice.program.plan.cost
         kinds = [kind for kind in kinds if (Floats, kind, limits) not in self.outcomes]
-        if len(kinds) > 1 and cost.work < cost.steps * STEP_WORK and sum(map(prod, self.shapes)) < REMEMBERED_ELEMENTS:
+        if (
+            len(kinds) > 1
+            and self.small
+            and cost.work < 4 * cost.steps * STEP_WORK
+            and not self.slice.program.plan.whiles
+        ):
             stacked = [np.array(each) for each in zip(*(self.inputs(kind, limits) for kind in kinds), strict=True)]
             with suppress(Trap):
                 results = self.slice.run(stacked, IEEE, TRIP_LIMIT, len(kinds))
@@ -90,10 +96,10 @@ class Subject:
                 if param.dtype.is_float and (kind != FIELD or at in self.constants):
                     arrays[at] = floats.lift(arrays[at])
             try:
-                outcome = Outcome(arrays := self.slice.run(arrays, floats, TRIP_LIMIT), None, floats.shaky)
+                outcome = Outcome(self.slice.run(arrays, floats, TRIP_LIMIT), None, floats.shaky)
             except Trap as trap:
                 outcome = Outcome((), trap.with_traceback(None))
-            if sum(array.size for array in arrays) > REMEMBERED_ELEMENTS:
+            if not self.small:
                 return outcome
             self.outcomes[key] = outcome
         return self.outcomes[key]
@@ -103,6 +109,12 @@ class Subject:
 def _whole(func: Func, sizes: tuple[tuple[str, int], ...]) -> Subject:
     """One step's `after` is the next one's `before`, so its outcomes are kept."""
     return Subject(Program(func, dict(sizes)), None, {})
+
+
+@lru_cache(maxsize=2)
+def _sampled(whole: Subject, masks: tuple[tuple[int, bytes], ...]) -> Subject:
+    wanted = {at: np.frombuffer(mask, bool).reshape(whole.shapes[at]) for at, mask in masks}
+    return Subject(whole.slice.program, wanted, {})
 
 
 def different_bits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -156,8 +168,11 @@ class Trial:
             if not self.wanted.keys() >= set(self.outputs):
                 self.wanted = {**choose_sample(plans[0], self.terms.budget), **self.wanted}
             self.notes.append(coverage(self.wanted))
-        if self.wanted is not None or self.terms.constants:
+        if self.terms.constants:
             self.subjects = [Subject(one.slice.program, self.wanted, self.terms.constants) for one in self.subjects]
+        elif self.wanted is not None:
+            masks = tuple((at, mask.tobytes()) for at, mask in self.wanted.items())
+            self.subjects = [_sampled(one, masks) for one in self.subjects]
         if self._work() > self.terms.refusal:
             return self._verdict(False, "even a sample is too much work to interpret")
         kinds = inputs.KINDS + (inputs.ORDERED_KINDS if inputs.picks_by_order(self.funcs[0]) else ())
@@ -205,6 +220,8 @@ class Trial:
             pair = self._pair(Floats, kind)
             if not pair[0].trap or not (pair[1].trap or self.terms.trusts_first):
                 break
+            if pair[0].trap.kind == "limit":  # too slow to try again for the next kind
+                self.ladder = [other for other in self.ladder if other != limits] or [limits]
         return pair
 
     def _compare(self, kinds: Sequence[str]) -> Verdict:

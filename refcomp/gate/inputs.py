@@ -79,12 +79,12 @@ def limit_ladder(func: Func, sizes: Mapping[Var, int]) -> Iterator[Limits]:
                 smallest = min(smallest, size)
                 for load in find(index, Load):
                     steering[load.buffer] = min(steering.get(load.buffer, size), size)
-    if not any(isinstance(stmt, While) for stmt in statements(func)):
+    integers = [param.dtype.is_int for param in func.params]
+    endless = any(integers) and any(isinstance(stmt, While) for stmt in statements(func))
+    if not endless:
         yield tuple(steering.get(param) for param in func.params)
-    if any(param.dtype.is_int for param in func.params):
-        yield from ((limit,) * len(func.params) for limit in dict.fromkeys((smallest, min(smallest, 2), 1)))
-    elif any(isinstance(stmt, While) for stmt in statements(func)):
-        yield (None,) * len(func.params)
+    for limit in (smallest, *[(1, 2, 3, 5, 6)] * endless, min(smallest, 2), 1) * any(integers):
+        yield tuple(limit if integer else None for integer in integers)
 
 
 def draw(shape: tuple[int, ...], dtype: DType, kind: str, limit: Limit, seed: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 // Names come from the user, so they reach the page only as text nodes.
 const byId = (id) => document.getElementById(id);
 const { steps, sizes, tables } = JSON.parse(byId("data").textContent);
-let current = 0;
+let current = 0, picked;
 
 function make(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -111,7 +111,7 @@ function show(position) {
   const loops = lastValues(), names = [...loops.keys()], varying = names.filter((name) => loops.get(name) > 0);
   const mentioned = steps[current].title.match(/(?:block|thread)Idx\.[xyz]|\b\w+\b(?!\.)/g) ?? [];
   const fresh = varying.filter((name) => !before.has(name));
-  const wanted = [...mentioned, ...fresh, byId("who").value, "threadIdx.x", ...varying, ...names];
+  const wanted = [...mentioned, picked, "threadIdx.x", ...fresh, byId("who").value, ...varying, ...names];
   byId("who").replaceChildren(...names.map((name) => new Option(name, name)));
   byId("who").value = wanted.find((name) => loops.has(name));
   byId("only").value = -1;
@@ -131,6 +131,7 @@ const buttons = steps.map((step, position) => {
 byId("removed").onchange = drawCode;
 byId("only").oninput = drawPanels;
 byId("who").onchange = () => {
+  picked = byId("who").value;
   byId("only").value = -1;
   drawPanels();
 };
