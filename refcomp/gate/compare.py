@@ -73,7 +73,7 @@ class Subject:
         ]
 
     def run_together(self, kinds: Sequence[str], limits: Limits) -> None:
-        """Find the outcomes on floats in one run, if the func has so few lanes that this is quicker, and nothing traps."""
+        """Find the outcomes on floats in one run, if the func has few lanes to fill and nothing traps."""
         cost = self.slice.program.plan.cost
         kinds = [kind for kind in kinds if (Floats, kind, limits) not in self.outcomes]
         if (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -20,13 +21,13 @@ SIDE = 32
 """A picture has at most this many rows and columns, from a buffer's last two axes that are longer than 1."""
 POINTS = 1 << 17
 """The most iterations followed for one access."""
+_ANYONE = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Touches:
     """For each loop or GPU axis, rows of (cell, first value, last value). `doubt` says why some may be missing."""
 
-    cells: np.ndarray
     who: dict[str, np.ndarray]
     doubt: str = ""
 
@@ -59,13 +60,12 @@ def _trimmed(counts: dict[Var, int], conditions: list[Expr]) -> dict[Var, int]:
 
 
 def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _Touches:
-    nothing = np.zeros(0, np.int64)
     if not all(map(access.is_static, access.indices)):
-        return _Touches(nothing, {}, "accesses whose indices depend on data are left out")
+        return _Touches({}, "accesses whose indices depend on data are left out")
     extents = {loop.var: substitute(loop.extent, sizes) for loop in access.loops}
     counts, indices = _counts(extents), substitute(access.indices, sizes)
     if not all(counts.values()) or not all(window):
-        return _Touches(nothing, {})
+        return _Touches({})
     conditions = [substitute(condition, sizes) for condition in access.conditions if access.is_static(condition)]
     doubt = "conditions on data are taken to hold" * (len(conditions) < len(access.conditions))
     conditions += [var < extent for var, extent in extents.items() if variables(extent)]
@@ -83,24 +83,24 @@ def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _T
         inside = inside & evaluate(condition, values)
     for index, side in zip(indices, window, strict=True):
         cell = cell * side + evaluate(index, values)
-    cell, who = np.asarray(cell)[inside], {}
-    cells = np.unique(cell)
-    for loop in access.loops:
+    cell = np.asarray(cell)[inside]
+    cells = np.flatnonzero(np.bincount(cell))
+    who = {_ANYONE: np.stack([cells, cells * 0, cells * 0], 1)}
+    for loop in (loop for loop in access.loops if loop.var.name[0] != "."):
+        rows = [cells, cells * 0, cells * 0 + counts[loop.var] - 1]
         if loop.var in grid:
-            span = grid[loop.var]
-            found, value = np.divmod(np.unique(cell * span + np.broadcast_to(values[loop.var], shape)[inside]), span)
-            rows = [found, value, value]
-        else:
-            rows = [cells, cells * 0, cells * 0 + counts[loop.var] - 1]
-        if not loop.var.name.startswith("."):
-            who[loop.thread or loop.var.name] = np.stack(rows, 1)
-    return _Touches(cells, who, doubt)
+            span = grid[loop.var] + 1  # so that no run of keys goes on into the next cell
+            keys = np.sort(cell * span + np.broadcast_to(values[loop.var], shape)[inside])
+            edges = np.diff(keys, prepend=-2, append=1 << 62) > 1
+            rows = [*np.divmod(keys[edges[:-1]], span), keys[edges[1:]] % span]
+        who[loop.thread or loop.var.name] = np.stack(rows, 1)
+    return _Touches(who, doubt)
 
 
 def _runs(rows: Iterable[np.ndarray], count: int) -> list[tuple[int, ...]]:
     """For each cell, its values as (first, last, first, last, ...)."""
     runs: list[list[int]] = [[] for _ in range(count)]
-    table = np.concatenate(list(rows))
+    table = np.concatenate([np.zeros((0, 3), np.int64), *rows])
     for cell, first, last in table[np.lexsort((table[:, 1], table[:, 0]))].tolist():
         if (found := runs[cell]) and first <= found[-1] + 1:
             found[-1] = max(found[-1], last)
@@ -116,11 +116,17 @@ class Pictures:
         self.sizes = sizes
         self.tables: dict[str, int] = {}
         self._known: dict[Any, _Touches] = {}
+        self._who = cache(self._tables)
 
-    def _table(self, rows: Iterable[np.ndarray], count: int) -> int:
-        palette: dict[tuple[int, ...], int] = {}
-        cells = [palette.setdefault(run, len(palette)) for run in _runs(rows, count)]
-        return self.tables.setdefault(json.dumps({"cells": cells, "sets": list(palette)}), len(self.tables))
+    def _tables(self, found: tuple[_Touches, ...], count: int) -> dict[str, int]:
+        """The number of the table for each loop of some accesses."""
+        numbers = {}
+        for name in dict.fromkeys([_ANYONE, *(name for each in found for name in each.who)]):
+            palette: dict[tuple[int, ...], int] = {}
+            runs = _runs([each.who[name] for each in found if name in each.who], count)
+            table = {"cells": [palette.setdefault(run, len(palette)) for run in runs], "sets": list(palette)}
+            numbers[name] = self.tables.setdefault(json.dumps(table), len(self.tables))
+        return numbers
 
     def of(self, func: Func) -> list[dict[str, Any]]:
         """A panel for the reads of each buffer, and one for its writes."""
@@ -140,14 +146,7 @@ class Pictures:
                 if key not in self._known:
                     self._known[key] = _touches(access, sizes, window)
                 found.append(self._known[key])
-            names = dict.fromkeys(name for each in found for name in each.who)
-            touched = (np.stack([each.cells, each.cells * 0, each.cells * 0], 1) for each in found)
-            panels.append(
-                {
-                    **{"name": buffer.name, "scope": buffer.scope, "writes": writes, "shape": shape, "window": window},
-                    "touched": self._table(touched, prod(window)),
-                    "who": [(n, self._table((t.who[n] for t in found if n in t.who), prod(window))) for n in names],
-                    "doubts": sorted({each.doubt for each in found if each.doubt}),
-                }
-            )
+            (_, touched), *who = self._who(tuple(found), prod(window)).items()
+            panel = {"name": buffer.name, "scope": buffer.scope, "writes": writes, "shape": shape, "window": window}
+            panels.append(panel | {"touched": touched, "who": who, "doubts": sorted({x.doubt for x in found} - {""})})
         return panels
