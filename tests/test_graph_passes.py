@@ -184,6 +184,13 @@ def test_a_chain_of_any_length_needs_room_for_two_tensors():
     assert plan_memory(refcomp.lower(Graph.of(x, y), "interp"), {})[0].arena_bytes == 2 * 64 * 64 * 4
 
 
+def test_the_arena_is_no_larger_than_the_peak_where_tensors_grow():
+    x = y = te.placeholder((64, 1), name="x")
+    for width in (2, 3, 4, 5, 1):
+        y = y @ weights(y.shape[1], width)
+    assert plan_memory(refcomp.lower(Graph.of(x, y), "interp"), {})[0].arena_bytes == (4 + 5) * 64 * 4
+
+
 @pytest.mark.parametrize("target", ["interp", "cpu"])
 def test_fusion_loses_no_check_of_an_index(target):
     x, at = te.placeholder((8,), name="x"), te.placeholder((2,), "int64", "at")
@@ -207,8 +214,8 @@ def swap_operands(tree):
     )
 
 
-def crowd_the_arena(graph, ranges):
-    plan, constants = plan_memory(graph, ranges)
+def crowd_the_arena(*args):
+    plan, constants = plan_memory(*args)
     slots = [tuple(Slot("arena", 0) if slot.space == "arena" else slot for slot in step.slots) for step in plan.steps]
     return replace(
         plan, steps=tuple(replace(step, slots=own) for step, own in zip(plan.steps, slots, strict=True))

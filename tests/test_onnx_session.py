@@ -34,9 +34,9 @@ def test_a_model_is_a_path_bytes_or_a_proto(tmp_path):
     assert refcomp.build(refcomp.load(path))(X)[1].tolist() == (-X @ W).tolist()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_text_reads_however_it_was_saved(tmp_path, encoding):
-    (path := tmp_path / "m.onnxtxt").write_bytes(codecs.encode((HEADER + DENSE).replace("\n", "\r\n\t"), encoding))
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n\t"), ("utf-16", "\r"), ("utf-8", "\x1b[0m\n")])
+def test_text_reads_however_it_was_saved(tmp_path, encoding, end):
+    (path := tmp_path / "m.onnxtxt").write_bytes(codecs.encode(f"# café\n{HEADER}{DENSE}".replace("\n", end), encoding))
     assert refcomp.build(refcomp.load(path), "interp")(X)[0].tolist() == (X @ W).tolist()
 
 

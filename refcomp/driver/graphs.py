@@ -45,7 +45,7 @@ class Runner:
     @property
     def source(self) -> str:
         """The generated code."""
-        return self.current().source
+        return self.current().executable.source
 
     @property
     def report(self) -> str:
@@ -56,6 +56,11 @@ class Runner:
     def verdicts(self) -> tuple[Any, ...]:
         """With `check`, how each kernel of the last call was matched."""
         return self.current().verdicts
+
+    @property
+    def instructions(self) -> int | None:
+        """On an emulated target, how many instructions the last native call took."""
+        return getattr(self.current().executable, "instructions", None)
 
     def __repr__(self) -> str:
         return f"<kernel ({', '.join(self.input_names)}) for {self._compiler.target.name}>"

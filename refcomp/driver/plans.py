@@ -17,7 +17,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.graph.memory import most_bytes, plan_memory
 from refcomp.spec.affine import Interval
-from refcomp.spec.backend import Executable, Scheduled
+from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
 from refcomp.spec.errors import CompilerBug, Error
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph
@@ -48,14 +48,16 @@ class Variant:
         self._ranges = dict(zip(graph.sizes, ranges or [(n.least, n.bound or 0) for n in graph.sizes], strict=True))
         self._part = lru_cache(maxsize=4)(self._compile_up_to)
         self._shapes = lru_cache(maxsize=256)(self._output_shapes)
+        self._last: Executable | None = None
         self._kernel = lru_cache(maxsize=None)(lambda func: Kernel(compiler, Scheduled(func)))
-        plan, constants = plan_memory(graph, self._ranges)
+        self._alignment = getattr(compiler.target, "arena_alignment", ARENA_ALIGNMENT)
+        plan, constants = plan_memory(graph, self._ranges, self._alignment)
         self._whole = compiler.compile(plan, constants) if plan.arena_bytes <= ROOMY_ARENA else None
 
     def _compile_up_to(self, *sizes: int) -> Executable:
         bounds = zip(self._ranges.items(), sizes, strict=True)
         ranges = {var: (low, min(high, size)) for (var, (low, high)), size in bounds}
-        plan, constants = plan_memory(self.graph, ranges)
+        plan, constants = plan_memory(self.graph, ranges, self._alignment)
         outputs = sum(most_bytes(output, ranges) for output in self.graph.outputs)
         require_memory(f"the working memory of {self.graph.name}", plan.arena_bytes + outputs)
         return self.compiler.compile(plan, constants)
@@ -68,14 +70,14 @@ class Variant:
         return shapes
 
     @property
-    def source(self) -> str:
-        """The generated code."""
-        return (self._whole or self._part(*(low for low, _ in self._ranges.values()))).source
+    def executable(self) -> Executable:
+        """The compiled plan that ran last, or before any call one for the least sizes."""
+        return self._last or self._whole or self._part(*(low for low, _ in self._ranges.values()))
 
     def run(self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False) -> list[Any]:
         """The outputs for checked inputs: NumPy arrays if all of those are, and otherwise the back end's."""
         backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
-        executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
+        self._last = executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
         inputs = [backend.adopt(array) for array in arrays]
         outputs = [allocate(backend, y.name, n, y.dtype) for y, n in zip(self.graph.outputs, shapes, strict=True)]
         for output in outputs if zeroed else ():

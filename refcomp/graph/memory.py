@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import insort
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -48,32 +48,36 @@ def own_outputs(graph: Graph) -> Graph:
     return graph.but(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
-def plan_memory(graph: Graph, ranges: Ranges) -> tuple[Plan, list[np.ndarray]]:
+def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) -> tuple[Plan, list[np.ndarray]]:
     """The plan of a graph whose outputs own their memory, and its constants. Its arguments are inputs, then outputs.
 
-    Each tensor takes the lowest span that is free from its kernel to its last reader.
+    From the largest down, each tensor takes the lowest span that is free from its kernel to its last reader.
     """
     owner = _owners(graph)
-    slots = {owner(buffer): Slot("argument", at) for at, buffer in enumerate(graph.inputs + graph.outputs)}
+    slots: dict[Any, Slot] = {
+        owner(buffer): Slot("argument", at) for at, buffer in enumerate(graph.inputs + graph.outputs)
+    }
     slots |= {buffer: Slot("constant", at) for at, (buffer, _) in enumerate(graph.constants)}
     kernels = [(node, node.callee) for node in graph.nodes if isinstance(node.callee, Func)]
     last_use = {owner(buffer): at for at, (node, _) in enumerate(kernels) for buffer in node.inputs}
-    live: list[tuple[int, int, int]] = []
-    steps, peak = [], 0
-
-    def reserve(buffer: Buffer, until: int) -> Slot:
-        size, start = -(-most_bytes(buffer, ranges) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT, 0
-        for low, high, _ in live:
-            if start + size <= low:
+    lives: dict[Any, tuple[Buffer, range]] = {}
+    for at, (node, func) in enumerate(kernels):
+        lives.update((y, (y, range(at, last_use.get(y, at) + 1))) for y in node.results if y not in slots)
+        lives.update(((at, buffer), (buffer, range(at, at + 1))) for buffer in func.scratch)
+    sizes = {key: -(-most_bytes(buffer, ranges) // alignment) * alignment for key, (buffer, _) in lives.items()}
+    spans: list[list[tuple[int, int]]] = [[] for _ in kernels]
+    for key in sorted(lives, key=sizes.__getitem__, reverse=True):
+        start, during = 0, lives[key][1]
+        for low, high in sorted({span for at in during for span in spans[at]}):
+            if start + sizes[key] <= low:
                 break
             start = max(start, high)
-        insort(live, (start, start + size, until))
-        return Slot("arena", start)
-
+        slots[key] = Slot("arena", start)
+        for at in during:
+            spans[at].append((start, start + sizes[key]))
+    steps = []
     for at, (node, func) in enumerate(kernels):
-        slots.update((y, reserve(y, last_use.get(y, at))) for y in node.results if y not in slots)
-        scratch = [reserve(buffer, at) for buffer in func.scratch]
-        steps.append(Step(func, (*(slots[owner(buffer)] for buffer in node.inputs + node.results), *scratch)))
-        peak = max([peak, *(high for _, high, _ in live)])
-        live[:] = [span for span in live if span[2] > at]
+        keys = [*map(owner, node.inputs + node.results), *((at, buffer) for buffer in func.scratch)]
+        steps.append(Step(func, tuple(slots[key] for key in keys)))
+    peak = max((high for some in spans for _, high in some), default=0)
     return Plan(tuple(steps), peak), [np.asarray(data.array) for _, data in graph.constants]

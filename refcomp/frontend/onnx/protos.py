@@ -17,7 +17,9 @@ from refcomp.frontend import read_text
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import constant
+from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.tensor import Tensor
+from refcomp.spec.text.source import split
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
@@ -87,7 +89,9 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
     what = f"{str(path)[:200]!r}" if path else "the model"
     try:
         if path and path.suffix.lower() == ".onnxtxt":
-            model = onnx.parser.parse_model(read_text(path).lstrip("\ufeff"))
+            if len(text := read_text(path)) > MAX_CHARACTERS:
+                raise InvalidProgram(f"{what} has more than {MAX_CHARACTERS:,} characters; save it as .onnx")
+            model = onnx.parser.parse_model("\n".join(split(text)))
         elif isinstance(source, ModelProto):
             model = source
         else:
