@@ -14,7 +14,7 @@ from refcomp.spec.expr import CHOICES, COMPARISONS, Buffer, Const, Layout, Op, V
 from refcomp.spec.instructions import x86
 from refcomp.spec.ir import Alloc, Assert, Call, For, Func, If, Instruction, Let, LoopKind, Needs, Store, Tile, While
 
-SPELLINGS = ["cpu", "llvm -mcpu=haswell", "llvm -mcpu=x86-64"] if host().is_x86 else ["cpu"]
+SPELLINGS = ["cpu", "aarch64", "cortex-m7", *["llvm -mcpu=x86-64"] * host().is_x86]
 TARGETS = [name for name in SPELLINGS if not BACKEND.unavailable(BACKEND.target(name))]
 VECTOR, PARALLEL, UNROLLED = LoopKind.VECTOR, LoopKind.PARALLEL, LoopKind.UNROLLED
 i, j, k = Var("i"), Var("j"), Var("k")

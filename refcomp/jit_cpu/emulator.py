@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import io
+import struct
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -54,29 +55,29 @@ def _counter() -> native.Library:
     return native.Library(native.compile_object(f'target triple = "{host().triple}"{_COUNTER}', host()), ("count",), {})
 
 
-def _relocated(kind: str, word: int, to: int, at: int) -> int:
+def _relocated(kind: int, word: int, to: int, at: int) -> int:
     """The 32 bits at the address `at`, made to refer to the address `to`."""
-    if kind == "R_ARM_ABS32":
-        return word + to
-    if kind in ("R_ARM_THM_CALL", "R_ARM_THM_JUMP24"):
-        reach = to - at - 4
-        sign = reach >> 24 & 1
-        j1, j2 = (~(reach >> bit ^ sign) & 1 for bit in (23, 22))
-        return word & 0xD000F800 | sign << 10 | reach >> 12 & 0x3FF | (j1 << 13 | j2 << 11 | reach >> 1 & 0x7FF) << 16
-    if kind in ("R_AARCH64_CALL26", "R_AARCH64_JUMP26"):
-        return word | to - at >> 2 & 0x3FFFFFF
-    if kind == "R_AARCH64_ADR_PREL_PG_HI21":
-        pages = (to >> 12) - (at >> 12)
-        return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
-    if kind.endswith("_ABS_LO12_NC"):
-        bits = int(kind.split("_")[2].removeprefix("LDST").replace("ADD", "8"))
-        return word | (to & 0xFFF) // (bits // 8) << 10
+    match kind:
+        case 2:  # R_ARM_ABS32
+            return word + to
+        case 10 | 30:  # R_ARM_THM_CALL, _JUMP24
+            reach = to - at - 4
+            sign = reach >> 24 & 1
+            j1, j2 = (~(reach >> bit ^ sign) & 1 for bit in (23, 22))
+            second = j1 << 13 | j2 << 11 | reach >> 1 & 0x7FF
+            return word & 0xD000F800 | sign << 10 | reach >> 12 & 0x3FF | second << 16
+        case 282 | 283:  # R_AARCH64_JUMP26, _CALL26
+            return word | (to - at) >> 2 & 0x3FFFFFF
+        case 275:  # R_AARCH64_ADR_PREL_PG_HI21
+            pages = (to >> 12) - (at >> 12)
+            return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
+        case 277 | 278 | 284 | 285 | 286 | 299:  # R_AARCH64_ADD_ABS_LO12_NC, and _LDST8_ to _LDST128_
+            return word | (to & 0xFFF) >> {284: 1, 285: 2, 286: 3, 299: 4}.get(kind, 0) << 10
     raise CompilerBug(f"the emulator's loader does not know the relocation {kind}")
 
 
 def _link(image: bytes) -> tuple[bytes, int]:
     """An object file's code and data as they lie from `_CODE` on, and the address of its entry."""
-    from elftools.elf.descriptions import describe_reloc_type
     from elftools.elf.elffile import ELFFile
 
     elf, code, starts = ELFFile(io.BytesIO(image)), bytearray(), {}
@@ -93,16 +94,12 @@ def _link(image: bytes) -> tuple[bytes, int]:
         return starts[symbol["st_shndx"]] + symbol["st_value"]
 
     for section in elf.iter_sections():
-        for entry in (
-            section.iter_relocations() if section.name.startswith(".rel") and section["sh_info"] in starts else ()
-        ):
-            at = starts[section["sh_info"]] + entry["r_offset"]
-            to = address(symbols[entry["r_info_sym"]]) + entry.entry.get("r_addend", 0)
-            place = slice(at - _CODE, at - _CODE + 4)
-            word = _relocated(
-                describe_reloc_type(entry["r_info_type"], elf), int.from_bytes(code[place], "little"), to, at
-            )
-            code[place] = (word % (1 << 32)).to_bytes(4, "little")
+        if section.name.startswith(".rel") and section["sh_info"] in starts:
+            for entry in section.iter_relocations():
+                at = starts[section["sh_info"]] + entry["r_offset"]
+                to = address(symbols[entry["r_info_sym"]]) + entry.entry.get("r_addend", 0)
+                (word,) = struct.unpack_from("<I", code, at - _CODE)
+                struct.pack_into("<I", code, at - _CODE, _relocated(entry["r_info_type"], word, to, at) % (1 << 32))
     return bytes(code), next(address(symbol) for symbol in symbols if symbol.name == emitter.ENTRY)
 
 

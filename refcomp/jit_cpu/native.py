@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -17,6 +18,8 @@ from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.errors import CompilerBug, TargetError
 
 VERSION = llvm.llvm_version_info
+_OPTIONS_LOCK = threading.Lock()
+"""LLVM's options belong to the whole process."""
 _TRIAL = """
 import json, sys, llvmlite.binding as llvm
 text, triple, options = json.load(sys.stdin)
@@ -57,9 +60,20 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
-    if target.emulated and (missing := runtime.needed(machine.emit_object(module.clone()), target)):
-        module = _parse(f"{module}\n{missing}")
-    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+    with _OPTIONS_LOCK:
+        # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
+        llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.is_cortex_m else 'none'}")
+        llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
+        if target.emulated and (missing := runtime.needed(machine.emit_object(module.clone()), target)):
+            module = _parse(f"{module}\n{missing}")
+        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+
+
+def stored_bytes(image: bytes) -> int:
+    """How much of an object file a program holds: its code and its constant data."""
+    kept = (b".text", b".rodata", b".data", b".ARM.exidx", b"__text", b"__const", b"__literal")
+    file = llvm.ObjectFileRef.from_data(image)
+    return sum(section.size() for section in file.sections() if (section.name() or b"").startswith(kept))
 
 
 def impurity(text: str) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from refcomp.jit_cpu.builder import Builder, Module, Value, literal, type_of
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec import elementary
-from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I32, U16, U32, DType
+from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I32, INDEX, U16, U32, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var, bitcast, cast, op
 
 _HALVES = (F16, BF16)
@@ -88,6 +88,11 @@ class Operations:
     def _float(self, name: str, args: list[Value]) -> Value:
         if name in _FLOAT_INSTRUCTIONS:
             return self.binary(_FLOAT_INSTRUCTIONS[name], *args)
+        if name in ("min", "max") and args[0].dtype is F64 and self.target.is_cortex_m:  # LLVM aborts on its own
+            a, b = args
+            bits = self("or" if name == "min" else "and", *(self("bitcast", arg, to=INDEX) for arg in args))
+            first = self("or", self("lt" if name == "min" else "gt", a, b), self("ne", a, a))
+            return self("select", self("eq", a, b), self("bitcast", bits, to=F64), self("select", first, a, b))
         if name in _FLOAT_INTRINSICS:
             return self._intrinsic(_FLOAT_INTRINSICS[name], args)
         if name == "neg":

@@ -1,7 +1,4 @@
-"""The routines that LLVM calls where an Arm core has no instruction, so that an object file needs no library.
-
-LLVM expands a division or conversion wider than 128 bits into plain loops, which is how the 64-bit ones are written.
-"""
+"""The routines that LLVM calls where an Arm core has no instruction, so that an object file needs no library."""
 
 from __future__ import annotations
 
@@ -10,7 +7,8 @@ import re
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.errors import TargetError
 
-_DIVIDE = """arm_aapcscc {{ i64, i64 }} @{name}(i64 %a, i64 %b) noinline optnone {{
+_DIVIDE = """arm_aapcscc {{ i64, i64 }} @{name}(i64 %a, i64 %b) nounwind noinline optnone {{
+  ; LLVM expands a division this wide into a loop
   %top = {extend} i64 %a to i129
   %bottom = {extend} i64 %b to i129
   %wide = {sign}div i129 %top, %bottom
@@ -21,17 +19,52 @@ _DIVIDE = """arm_aapcscc {{ i64, i64 }} @{name}(i64 %a, i64 %b) noinline optnone
   %both = insertvalue {{ i64, i64 }} %first, i64 %rest, 1
   ret {{ i64, i64 }} %both
 }}"""
-_TO_FLOAT = """arm_aapcscc {real} @{name}(i64 %x) noinline optnone {{
-  %wide = {extend} i64 %x to i129
-  %y = sitofp i129 %wide to {real}
-  ret {real} %y
+_TO_FLOAT = """arm_aapcscc float @{name}(i64 %x) nounwind {{
+  %negative = icmp {sign}lt i64 %x, 0
+  %negated = sub i64 0, %x
+  %size = select i1 %negative, i64 %negated, i64 %x
+  %zeros = call i64 @llvm.ctlz(i64 %size, i1 false)
+  %normal = call i64 @llvm.fshl(i64 %size, i64 0, i64 %zeros)
+  %low = and i64 %normal, 4294967295
+  %carry = add i64 %low, 4294967295
+  %sticky = or i64 %normal, %carry
+  %high = lshr i64 %sticky, 32
+  %top = trunc i64 %high to i32
+  %rounded = uitofp i32 %top to float
+  %shift = trunc i64 %zeros to i32
+  %exponent = sub i32 159, %shift
+  %bits = shl i32 %exponent, 23
+  %scale = bitcast i32 %bits to float
+  %plus = fmul float %rounded, %scale
+  %minus = fneg float %plus
+  %y = select i1 %negative, float %minus, float %plus
+  ret float %y
 }}"""
-_TO_INTEGER = """arm_aapcscc i64 @{name}({real} %x) noinline optnone {{
-  %wide = fptosi {real} %x to i129
-  %y = trunc i129 %wide to i64
+_TO_DOUBLE = """arm_aapcscc double @{name}(i64 %x) nounwind {{
+  %shifted = lshr i64 %x, 32
+  %high = trunc i64 %shifted to i32
+  %low = trunc i64 %x to i32
+  %upper = {sign}itofp i32 %high to double
+  %lower = uitofp i32 %low to double
+  %y = call double @llvm.fma(double %upper, double 4294967296.0, double %lower)
+  ret double %y
+}}"""
+_TO_INTEGER = """arm_aapcscc i64 @{name}({real} %x) nounwind {{
+  %size = call {real} @llvm.fabs({real} %x)
+  %scaled = fdiv {real} %size, 4294967296.0
+  %high = fptoui {real} %scaled to i32
+  %upper = uitofp i32 %high to {real}
+  %lower = call {real} @llvm.fma({real} %upper, {real} -4294967296.0, {real} %size)
+  %low = fptoui {real} %lower to i32
+  %first = insertelement <2 x i32> poison, i32 %low, i32 0
+  %both = insertelement <2 x i32> %first, i32 %high, i32 1
+  %plus = bitcast <2 x i32> %both to i64
+  %minus = sub i64 0, %plus
+  %negative = fcmp olt {real} %x, 0.0
+  %y = select i1 %negative, i64 %minus, i64 %plus
   ret i64 %y
 }}"""
-_ROUND = """float @{name}(float %x) {{
+_ROUND = """float @{name}(float %x) nounwind {{
   %size = call float @llvm.fabs(float %x)
   %shifted = fadd float %size, 8388608.0
   %back = fsub float %shifted, 8388608.0
@@ -44,7 +77,7 @@ _ROUND = """float @{name}(float %x) {{
   %y = call float @llvm.copysign(float %either, float %x)
   ret float %y
 }}"""
-_REMAINDER = """{real} @{name}({real} %x, {real} %y) {{
+_REMAINDER = """{real} @{name}({real} %x, {real} %y) nounwind {{
 start:
   %top = call {real} @llvm.fabs({real} %x)
   %bottom = call {real} @llvm.fabs({real} %y)
@@ -80,11 +113,12 @@ _ROUTINES: dict[str, tuple[str, dict[str, str]]] = {
     "truncf": (_ROUND, {"test": "ogt float %rounded, %size", "step": "%rounded, -1.0"}),
     "fmodf": (_REMAINDER, {"real": "float"}),
     "fmod": (_REMAINDER, {"real": "double"}),
-} | {
-    f"__aeabi_{name}": (template, {"real": real, "extend": "zext" if unsigned else "sext"})
-    for real in ("float", "double")
-    for unsigned in ("", "u")
-    for name, template in ((f"{unsigned}l2{real[0]}", _TO_FLOAT), (f"{real[0]}2{unsigned}lz", _TO_INTEGER))
+    "__aeabi_l2f": (_TO_FLOAT, {"sign": "s"}),
+    "__aeabi_ul2f": (_TO_FLOAT, {"sign": "u"}),
+    "__aeabi_l2d": (_TO_DOUBLE, {"sign": "s"}),
+    "__aeabi_ul2d": (_TO_DOUBLE, {"sign": "u"}),
+    **dict.fromkeys(("__aeabi_f2lz", "__aeabi_f2ulz"), (_TO_INTEGER, {"real": "float"})),
+    **dict.fromkeys(("__aeabi_d2lz", "__aeabi_d2ulz"), (_TO_INTEGER, {"real": "double"})),
 }
 
 

@@ -42,7 +42,7 @@ _ARM_MODELS = {
     for name in names.split()
 }
 _CORTEX_M = {"cortex-m4": frozenset({"dsp", "vfp4d16sp"}), "cortex-m7": frozenset({"dsp", "fp-armv8d16"})}
-_SHORTHANDS = {"aarch64": "llvm -mtriple=aarch64 -mattr=+dotprod"} | {name: f"llvm -mcpu={name}" for name in _CORTEX_M}
+_SHORTHANDS = {"aarch64": "llvm -mtriple=aarch64 -mcpu=cortex-a76"} | {m: f"llvm -mcpu={m}" for m in _CORTEX_M}
 _IGNORED_OPTIONS = ("keys", "num-cores", "link-params", "opt-level", "device", "model", "march", "mfloat-abi")
 
 

@@ -1,0 +1,106 @@
+"""Export a model as an object file, a C header and an example main.c."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import refcomp
+from refcomp.cli.common import add_json, add_program, print_json, read_program, read_schedule, read_sizes
+from refcomp.driver.arguments import evaluate
+from refcomp.driver.backends import find_target
+from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.expr import Const
+from refcomp.spec.graph import Graph, trace
+from refcomp.spec.ir import Func
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def _byte_count(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d{1,15}) ?([kmg]?)i?b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 65536, 64K or 1M")
+    return int(found[1]) * _UNITS[found[2]]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="where to write the files")
+    parser.add_argument("--name", help="what the files and the C function are called (default: as the model's file)")
+    parser.add_argument("--ram", type=_byte_count, metavar="BYTES", help="refuse a model that needs more, such as 64K")
+    parser.add_argument("--flash", type=_byte_count, metavar="BYTES", help="refuse a model that needs more")
+    add_json(parser)
+
+
+def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any], dict[str, int]]:
+    """The program's one executable, its arguments, and the values of its sizes."""
+    from refcomp.jit_cpu.export import Array
+
+    if not isinstance(program, Func | Graph):
+        raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
+    sizes = read_sizes(options, program.sizes)
+    for var in program.sizes:
+        if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
+            raise Error(f"exported code has fixed shapes; give --size {var.name}=N, from {var.least} to {var.bound}")
+    if isinstance(program, Func):
+        ends = [(param.name, param, param in program.outputs) for param in program.params]
+    else:
+        program = program.like(*trace(program, sizes={var: Const(sizes[var.name]) for var in program.sizes}))
+        names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
+        ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
+    kernel = refcomp.build(read_schedule(program, options), options.target, threads=1, strict=options.strict)
+    executable = (kernel if isinstance(program, Func) else kernel.current()).executable
+    if executable.arguments > len(ends):
+        raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
+    return (
+        executable,
+        [Array(name, x.dtype, [evaluate(n, sizes) for n in x.shape], out) for name, x, out in ends],
+        sizes,
+    )
+
+
+def _stamp(example: bytes) -> bytes:
+    return b"/* refcomp replaces this example unless it was edited: %08x */" % zlib.crc32(example)
+
+
+def _write_example(path: Path, example: bytes) -> bool:
+    """Write main.c, unless one is there that somebody wrote or changed."""
+    if path.exists():
+        stamp, _, old = path.read_bytes().partition(b"\n")
+        if stamp != _stamp(old):
+            return False
+    return bool(path.write_bytes(_stamp(example) + b"\n" + example))
+
+
+def main(options: argparse.Namespace) -> int:
+    from refcomp.jit_cpu.export import c_name, export
+    from refcomp.jit_cpu.target import CpuTarget
+
+    if not isinstance(find_target(options.target)[1], CpuTarget):
+        raise TargetError(f"cannot export for {options.target}; the targets are cpu, aarch64, cortex-m4 and cortex-m7")
+    name = c_name(options.name or Path(options.program).stem)
+    name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
+    executable, arrays, sizes = _compile(read_program(options.program, options.function), options)
+    result = export(executable, name, arrays, sizes)
+    lines = []
+    for label, parts, limit in (("flash", result.flash, options.flash), ("RAM", result.ram, options.ram)):
+        total, detail = sum(parts.values()), ", ".join(f"{part} {size:,}" for part, size in parts.items())
+        if limit is not None and total > limit:
+            raise TargetError(f"{name} needs {total:,} bytes of {label} ({detail}), but --{label.lower()} is {limit:,}")
+        lines.append(f"{label}: {total:,} bytes ({detail})")
+    options.output.mkdir(parents=True, exist_ok=True)
+    written = []
+    for file, contents in result.files.items():
+        path = options.output / file
+        if _write_example(path, contents) if file == "main.c" else path.write_bytes(contents):
+            written.append(str(path))
+        else:
+            lines.append(f"kept {path}, which was edited")
+    if options.json:
+        print_json(files=written, function=f"{name}_run", flash=result.flash, ram=result.ram)
+    else:
+        print(f"wrote {', '.join(written)}", *lines, sep="\n")
+    return 0
