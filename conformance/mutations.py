@@ -26,6 +26,8 @@ CONDITIONS = {need.name: need for each in PRIMITIVES.values() for need in (*each
 PAIRS = [(name, need.name) for name, each in PRIMITIVES.items() for need in each.needs]
 PAIRS += [(None, invariant.name) for invariant in INVARIANTS]
 """A primitive and one of its conditions. The invariants belong to every step."""
+NOTICED = (refcomp.CompilerBug, refcomp.Trap, AssertionError, pytest.fail.Exception)
+"""How a planted fault must fail: by a replay, a trap or a wrong answer, and not because a later pass trips over it."""
 
 
 class Lowering(Machine):
@@ -35,21 +37,21 @@ class Lowering(Machine):
         return refcomp.build(refcomp.lower(program, self.spelling, strict=strict, check=True), "interp")
 
 
-def fails(name, target):
-    """Whether the runner fails a case."""
+def failure(name, target):
+    """What the runner raises on a case, if anything."""
     try:
         (test_cases.test_schedule if "steps" in CASES[name] else test_cases.test_func)(CASES[name], Lowering(target))
-    except (Exception, pytest.fail.Exception):
-        return True
+    except (Exception, pytest.fail.Exception) as error:
+        return error
     except pytest.skip.Exception:
         pass
-    return False
+    return None
 
 
 @cache
 def passes(name, target):
     """Ask this with nothing planted: a case that fails anyway catches nothing."""
-    return not fails(name, target)
+    return not failure(name, target)
 
 
 @contextmanager
@@ -97,7 +99,7 @@ def test_a_broken_condition_is_caught(primitive, name, answer):
     """Only a case in which the real condition answers otherwise can tell."""
     for case in survey()[0][primitive, name, not answer]:
         with replaced([name], lambda step, _, witness: answer if primitive in (step, None) else witness):
-            caught = fails(case, "interp")
+            caught = failure(case, "interp")
         if caught and passes(case, "interp"):
             return
     pytest.fail("no case notices")
@@ -111,9 +113,9 @@ def test_a_primitive_lists_every_condition_that_refuses_it():
 
 @cache
 def stages(target):
-    """For each case that passes on a target: its func before the first pass, and after each."""
+    """For each case that a target lowers, the quickest first: its func before the first pass, and after each."""
     found = []
-    for title, case in sorted(CASES.items(), key=lambda item: len(str(item))):
+    for title, case in sorted(CASES.items(), key=lambda item: ("large" in item[0], len(str(item)))):
         if "refused" in case or "error" in case or target not in case.get("targets", [target]) or "tvm" in case:
             continue
         compiler = Compiler.create(target, strict=case.get("strict", False))
@@ -164,7 +166,7 @@ def test_a_planted_fault_is_caught(name):
             for place, func in funcs.items():
                 if not outcomes.get((target, place)) and planted(FAULTS[name], func) != func:
                     with after_pass(place, FAULTS[name]):
-                        caught = fails(case, target)
+                        caught = isinstance(failure(case, target), NOTICED)
                     outcomes[target, place] = caught and passes(case, target)
                     if not caught:
                         break  # this case would hardly notice after a later pass either

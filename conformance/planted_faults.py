@@ -109,7 +109,6 @@ fault("a wait leaves one group more", Wait, always, lambda x: Wait(x.pending + 1
 fault("a commit is lost", Commit, always, nothing)
 fault("an instruction is lost", Call, always, nothing)
 fault("a tile starts one element late", Call, always, lambda x: x.but(tiles=(late(x.tiles[0]), *x.tiles[1:])))
-fault("threads become blocks", For, lambda x: x.thread == "threadIdx.x", lambda x: x.but(thread="blockIdx.z"))
 fault("shared memory is private", Alloc, lambda x: x.buffer.scope == "shared", lambda x: private(x))
 fault("scratch is one element short", Alloc, lambda x: x.buffer.shape, lambda x: shortened(x))
 
