@@ -12,6 +12,11 @@ from refcomp.spec.ir import statements
 needs_gpu = pytest.mark.skipif(why_absent() is not None, reason="needs a GPU")
 
 
+def on_gpu(*values):
+    """Parameters that are worth their build time only where they can run on hardware."""
+    return pytest.param(*values, marks=needs_gpu)
+
+
 def func(params, body, lowered=False):
     head = "@T.prim_func" + "(lowered=True)" * lowered
     return refcomp.parse(f"{head}\ndef main({params}):\n{textwrap.indent(textwrap.dedent(body), '    ')}")

@@ -276,3 +276,16 @@ def test_random_programs_keep_their_serial_meaning(seeds=range(150)):
         np.testing.assert_array_equal(got, want, err_msg=str(program))
         valid, barriers = valid + 1, barriers + bool(count(lowered, Barrier))
     assert valid > 50 and barriers > 15
+
+
+def test_an_instructions_shared_operand_cannot_span_launches():
+    body = """
+        S = T.sblock_alloc_buffer((4,), "float32", scope="shared")
+        T.call_instruction("cp_async_4xfloat32", A[0], S[0])
+        T.ptx_commit_group()
+        T.ptx_wait_group(0)
+        for b in T.thread_binding(4, thread="blockIdx.x"):
+            B[b] = S[b]
+    """
+    with pytest.raises(refcomp.TargetError, match="needs S in shared, but more than one block or launch uses it"):
+        refcomp.lower(func(buffers((4,), (4,)), body), "cuda")

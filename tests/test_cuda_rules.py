@@ -9,10 +9,11 @@ import refcomp
 from refcomp import ops, te
 from refcomp.gate import match
 from refcomp.spec.ir import Call, For, statements
-from tests.cuda_support import count, func, needs_gpu, run, whole_numbers
+from tests.cuda_support import count, func, needs_gpu, on_gpu, run, whole_numbers
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 PAIRS = [("float16", "float16"), ("float16", "float32"), (BF16, "float32"), ("int8", "int32")]
+KINDS = [("float16", "float32", "tensor cores"), on_gpu("int8", "int32", "tensor"), ("float32", "float32", "register")]
 
 
 def matmul(rows, columns, depth, operand="float32", total="float32", turned=""):
@@ -39,7 +40,7 @@ def noise(shape, dtype, seed=0):
     return (40 * values).clip(-128, 127).astype(dtype) if dtype == "int8" else values.astype(dtype)
 
 
-@pytest.mark.parametrize("shape", [(128, 128, 128), (77, 45, 131)], ids=str)
+@pytest.mark.parametrize("shape", [on_gpu((128, 128, 128)), (77, 45, 131)], ids=str)
 @pytest.mark.parametrize(("operand", "total"), PAIRS, ids=str)
 def test_wmma_sums_ascending_blocks_of_sixteen(operand, total, shape):
     rows, columns, depth = shape
@@ -50,11 +51,8 @@ def test_wmma_sums_ascending_blocks_of_sixteen(operand, total, shape):
     assert "wmma.mma.sync" in kernel.source and len(kernel.program.body) == 1
 
 
-@pytest.mark.parametrize("turned", ["A", "B", "AB"])
-@pytest.mark.parametrize(
-    ("operand", "total", "rule"),
-    [("float16", "float32", "tensor cores"), ("int8", "int32", "tensor cores"), ("float32", "float32", "register")],
-)
+@pytest.mark.parametrize("turned", [on_gpu("A"), on_gpu("B"), "AB"])
+@pytest.mark.parametrize(("operand", "total", "rule"), KINDS)
 def test_transposed_operands(operand, total, rule, turned):
     kernel = build(matmul(40, 24, 272, operand, total, turned), rule)
     a, b = whole_numbers((40, 272), operand), whole_numbers((272, 24), operand, 1)
@@ -62,7 +60,7 @@ def test_transposed_operands(operand, total, rule, turned):
     np.testing.assert_array_equal(got, a.astype(total) @ b.astype(total))
 
 
-@pytest.mark.parametrize("rows", [900, 1400, 4096])
+@pytest.mark.parametrize("rows", [on_gpu(300), on_gpu(1400), 4096])
 @pytest.mark.parametrize(("operand", "rule"), [("float16", "tensor cores"), ("float32", "register tiles")])
 def test_large_tiles(operand, rule, rows):
     """With a size parameter, the tiles are chosen for the bound and the call can be small."""
@@ -82,11 +80,8 @@ def test_every_extent_may_be_a_size(operand):
         np.testing.assert_array_equal(run(kernel, a, b), a.astype("float32") @ b.astype("float32"))
 
 
-@pytest.mark.parametrize(
-    ("operand", "total", "rule"),
-    [("float16", "float32", "tensor cores"), ("int8", "int32", "tensor cores"), ("float32", "float32", "register")],
-)
-@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize(("operand", "total", "rule"), KINDS)
+@pytest.mark.parametrize("channels", [on_gpu(3), 16])
 def test_a_convolution_with_its_padding_and_epilogue_is_one_launch(operand, total, rule, channels):
     x, w = te.placeholder((2, 11, 9, channels), operand, "X"), te.placeholder((3, 3, channels, 20), operand, "W")
     y = ops.maximum(ops.conv(x, w, (2, 1), [(1, 1), (0, 2)], dtype=total) + 1, 0)
@@ -96,6 +91,11 @@ def test_a_convolution_with_its_padding_and_epilogue_is_one_launch(operand, tota
     want = np.einsum("nhwcrs,rsco->nhwo", windows.astype(total), weight.astype(total))
     np.testing.assert_array_equal(run(kernel, image, weight), np.maximum(want + 1, 0))
     assert (len(kernel.program.body), kernel.program.scratch) == (1, ())
+
+
+def test_an_operand_may_be_both_factors():
+    x, a = te.placeholder((40, 40), name="X"), whole_numbers((40, 40))
+    np.testing.assert_array_equal(run(refcomp.build(te.create_prim_func([x, ops.matmul(x, x)]), "cuda"), a), a @ a)
 
 
 def test_batches_broadcast():

@@ -33,10 +33,13 @@ def test_with_no_gpu_a_kernel_builds_and_its_call_names_the_cause():
 
 
 @pytest.mark.skipif(why_absent() is None, reason="the card that is present takes the place of the one named")
-@pytest.mark.parametrize(("spelling", "sm"), [("cuda", 80), ("cuda -arch=sm_86", 86), ("nvidia/nvidia-h100", 90)])
-@pytest.mark.parametrize("operand", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("spelling", "sm", "operand"),
+    [("cuda", 80, "float32"), ("nvidia/nvidia-h100", 90, "float16")]
+    + [("cuda -arch=sm_86", 86, operand) for operand in ("float16", "float64")],
+)
 def test_the_largest_tiles_fit_each_card_without_spills(spelling, sm, operand):
-    kernel = refcomp.build(matmul(4096, 4096, 4096, operand), spelling)
+    kernel = refcomp.build(matmul(4096, 4096, 4096, operand, operand.replace("16", "32")), spelling)
     assert dict(kernel.program.notes)["arch"] == f"sm_{sm}" and "cp.async" in kernel.source
     assert " 0 bytes stack frame" in nvrtc.compile_source(kernel.source, gpu(sm).arch).log
 

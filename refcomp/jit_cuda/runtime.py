@@ -19,7 +19,9 @@ from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
 from refcomp.spec.backend import Cache, Plan, Step
 from refcomp.spec.errors import Error, TargetError, Trap
 
-_MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MAX_DYNAMIC_SHARED, _SHARED_CARVEOUT = 8, 9  # the driver's numbers for these attributes of a kernel
+_LARGE_TILES = 48 << 10
+"""Past this, only two blocks get shared memory at once. The rest stays L1, which their copies go through."""
 _KEPT = 16
 """How many sets of addresses and sizes keep their launches."""
 _UPLOADED: dict[tuple[int, int], Any] = {}
@@ -54,15 +56,18 @@ class CudaExecutable:
 
     def _load(self, cp: Any) -> tuple[dict[tuple[str, str], Any], list[Any]]:
         """The kernels, by source and name, and the constants, on the current device."""
-        arch, functions = gpu(present()).arch, {}
-        if arch not in self._cubins:
-            self._cubins[arch] = self._compile(arch)
+        card, functions = gpu(present()), {}
+        if card.arch not in self._cubins:
+            self._cubins[card.arch] = self._compile(card.arch)
         for module in {module.source: module for module in self._modules if module.kernels}.values():
             loaded = cp.cuda.Module()
-            loaded.load(self._cubins[arch][module.source])
+            loaded.load(self._cubins[card.arch][module.source])
             for kernel in module.kernels:
                 function = functions[module.source, kernel.name] = loaded.get_function(kernel.name)
                 cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
+                if kernel.shared_bytes > _LARGE_TILES:
+                    percent = min(200 * kernel.shared_bytes // card.shared_bytes, 100)
+                    cp.cuda.driver.funcSetAttribute(function.ptr, _SHARED_CARVEOUT, percent)
         constants = [_constant(cp, constant) for constant in self._constants]
         cp.cuda.get_current_stream().synchronize()  # other streams will read them
         return functions, constants

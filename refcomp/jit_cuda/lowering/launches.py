@@ -14,7 +14,7 @@ from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.lowering import simplify_func
 from refcomp.spec.access import accesses, footprint, window
 from refcomp.spec.errors import TargetError
-from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Var, op, substitute, variables
+from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, op, substitute, variables
 from refcomp.spec.ir import (
     BLOCK_AXES,
     THREAD_AXES,
@@ -48,6 +48,11 @@ def form_launches(func: Func, target: Gpu) -> Func:
     scratch = list(func.scratch)
     body = tuple(launch for stmt in func.body for launch in _cut(stmt, scratch))
     for place, buffer in enumerate(scratch):  # what outlives a launch can only be in global memory
+        if "global" not in _scopes(buffer, body):
+            raise TargetError(
+                f"an instruction needs {buffer.name} in {buffer.scope}, but more than one block or launch uses it; "
+                "compute_at its producer under the blockIdx loops of its reader"
+            )
         scratch[place] = buffer.but(scope="global")
         body = move(body, buffer, scratch[place], lambda indices: indices) if buffer.scope != "global" else body
     taken = names(func)
@@ -137,7 +142,7 @@ class _Launch:
 
     def _place(self, buffer: Buffer, loops: Sequence[For]) -> None:
         """Keep a buffer in the narrowest memory that all its users reach, that its instructions take, and that fits."""
-        owners, scopes = self.spread.owners[buffer], self._scopes(buffer)
+        owners, scopes = self.spread.owners[buffer], _scopes(buffer, self.code)
         if buffer.scope.startswith("wmma") and "local" not in scopes:
             if not self._keep(buffer, buffer.scope, loops):
                 raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, but more than one warp uses an element")
@@ -145,7 +150,9 @@ class _Launch:
         wanted = buffer.scope == "local" or buffer not in self.spread.joint
         if wanted and "local" in scopes and self._keep(buffer, "local", loops):
             return
-        copies = [(self.ids[axis], Const(count)) for axis, count in reversed(sorted(owners.items()))]
+        copies: list[tuple[Var, Expr]] = [
+            (self.ids[axis], Const(count)) for axis, count in reversed(sorted(owners.items()))
+        ]
         wide = with_copies(buffer, [count for _, count in copies]).but(scope="shared")
         fits = sum(map(shared_footprint, [*self.shared, wide])) <= self.target.shared_bytes
         if "global" not in scopes or ("shared" in scopes and (fits or buffer.scope == "shared")):
@@ -161,7 +168,7 @@ class _Launch:
 
     def _keep(self, buffer: Buffer, scope: str, loops: Sequence[For]) -> bool:
         """Give each thread, or each warp for a fragment, its own part of a buffer, if no other uses that part."""
-        own, origins = buffer.but(scope=scope), [ZERO] * len(buffer.shape)
+        own, origins = buffer.but(scope=scope), list[Expr]([ZERO] * len(buffer.shape))
         axes = [axis for axis in THREAD_AXES[scope != "local" :] if axis not in self.spread.owners[buffer]]
         others = [self.ids[axis] for axis in axes if self.spread.extents[axis] > 1]
         found = [access for access in accesses(self.code, self.header) if access.buffer == buffer]
@@ -176,11 +183,12 @@ class _Launch:
         self.code = move(self.code, buffer, own, lambda at: tuple(map(sub, at, origins)))
         return True
 
-    def _scopes(self, buffer: Buffer) -> set[str]:
-        """The scopes that all instructions which use `buffer` take."""
-        calls = [stmt for stmt in statements(self.code) if isinstance(stmt, Call)]
-        operands = (pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True))
-        return set(SCOPES).intersection(*(needs.scopes for tile, needs in operands if tile.buffer == buffer))
+
+def _scopes(buffer: Buffer, body: Body) -> set[str]:
+    """The scopes that all instructions which use `buffer` take."""
+    calls = [stmt for stmt in statements(body) if isinstance(stmt, Call)]
+    operands = (pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True))
+    return set(SCOPES).intersection(*(needs.scopes for tile, needs in operands if tile.buffer == buffer))
 
 
 def _allocations(body: Body, loops: tuple[For, ...]) -> Iterator[tuple[Buffer, tuple[For, ...]]]:

@@ -52,7 +52,7 @@ def _thread_loops(tree: Stmt | Body) -> list[For]:
     return [stmt for stmt in statements(tree) if isinstance(stmt, For) and stmt.thread in THREAD_AXES]
 
 
-def _unbind(node: Node) -> Node | None:
+def _unbind(node: Node) -> For | None:
     if isinstance(node, For) and node.thread.startswith("vthread"):
         return node.but(kind=LoopKind.UNROLLED, thread="")
     return serial(node) if isinstance(node, For) and node.kind in (LoopKind.BOUND, LoopKind.PARALLEL) else None
@@ -175,7 +175,7 @@ class Spreader:
                 raise TargetError(f"{calls[0].instruction.name} stands in control flow that differs between threads")
         for buffer in allocated(stmt):
             self._own(buffer, at)
-        limits = {axis: Const(lanes if axis == "threadIdx.x" else 1) for axis in THREAD_AXES}
+        limits: dict[str, Expr] = {axis: Const(lanes if axis == "threadIdx.x" else 1) for axis in THREAD_AXES}
         limits |= {axis: loop.extent for axis, loop in at.held.items()}
         body: Body = (rewrite(stmt, _unbind),)
         for guard in reversed([guard for guard in at.guards if reads_memory(guard)]):

@@ -8,6 +8,7 @@ from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule import Schedule
 from refcomp.schedule.patterns import as_stage
 from refcomp.schedule.rules import apply_rules
+from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.ir import For, Func, statements
 
@@ -26,4 +27,5 @@ def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
         return done
     sch = Schedule(done.func, strict=options.strict, replay=options.check)
     lines = [f"{name}: independent loops: on threads" for nest in left for name in independent_loops(sch, nest, True)]
-    return Scheduled(sch.func, (*done.report, *lines))
+    report = [line for line in done.report if not lines or ":" in line]
+    return Scheduled(sch.func, (*report, *lines), Trace(func, done.trace.steps + sch.trace.steps))

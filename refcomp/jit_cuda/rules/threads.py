@@ -15,7 +15,7 @@ from refcomp.schedule.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.ir import For, Stmt
+from refcomp.spec.ir import Body, For, Stmt
 
 BLOCK = 256
 """The threads of an ordinary block."""
@@ -73,7 +73,7 @@ def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -
     named = dict(zip(stage.loops, sch.get_loops(sch.get_block(stage.name)), strict=True))
     if stage.reduce:
         sch.reorder(*(named[loop] for loop in (*stage.spatial, *stage.reduce)))
-    width = WIDEST // max(access.buffer.dtype.bytes for access in (stage.store, *stage.loads))
+    width = WIDEST // max([stage.store.buffer.dtype.bytes, *(load.dtype.bytes for load in stage.loads)])
     if stage.reduce or volume(stage.loops) < BUSY * width or most(stage.loops[-1]) % width:
         width = 1
     loops = share_out(sch, [named[loop] for loop in stage.spatial], {"threadIdx.x": _threads(stage.spatial)}, width)
@@ -86,7 +86,8 @@ def independent_loops(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:
 
     It yields the first loop's name in each such part.
     """
-    loops, body = [], (nest,)
+    loops: list[For] = []
+    body: Body = (nest,)
     while len(body) == 1 and isinstance(loop := body[0], For) and not carried_dependence(sch.func, loop):
         loops, body = [*loops, loop], loop.body
     if volume(loops) > 1:

@@ -48,7 +48,7 @@ class Tiling:
 
 WARP_TILINGS = (Tiling((2, 2), (64, 64), 32), Tiling((2, 2), (32, 32), 32), Tiling((2, 2), (16, 16), 64))
 THREAD_TILINGS = (
-    Tiling((16, 16), (8, 4), 16),
+    Tiling((16, 16), (8, 4), 32, 2),
     Tiling((16, 16), (4, 4), 16),
     Tiling((16, 8), (2, 4), 32),
     Tiling((16, 8), (1, 2), 32),
@@ -69,7 +69,7 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
     _skew(sch, store, total)
     term, row, column = sch.get_loops(block)[-3:]
     term, k = sch.split(term, [None, SIDE])
-    row, column, i, j = _split_both(sch, row, column, (SIDE, SIDE))
+    row, column, i, j = _split_both(sch, (row, column), (SIDE, SIDE))
     sch.reorder(term, row, column, i, j, k)
     trans = "_trans" * matmul.transposed
     loads = {}
@@ -78,12 +78,12 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
         sch.compute_at(loads[role], term, preserve_unit_loops=True)
     matmul.place_fetches()
     *warps, row, column = matmul.drain(store)
-    row, _, corner, _ = _split_both(sch, row, column, (SIDE, SIDE))
+    row, _, corner, _ = _split_both(sch, (row, column), (SIDE, SIDE))
     sch.reverse_compute_at(matmul.write, row, preserve_unit_loops=True)
     init = sch.decompose_reduction(block, matmul.step)
     starters = sch.get_loops(init)[-6:-4]
     for role, load in loads.items():
-        tiles = _split_both(sch, *sch.get_loops(load)[-2:], (SIDE, SIDE))
+        tiles = _split_both(sch, sch.get_loops(load)[-2:], (SIDE, SIDE))
         _tensorize(sch, load, tiles[2], f"wmma_load_16x16x16_{narrow}_{role}_shared", 2)
     _tensorize(sch, init, sch.get_loops(init)[-2], f"wmma_fill_16x16x16_{wide}", 2)
     _tensorize(sch, block, i, f"wmma_sync_16x16x16_{narrow}{narrow}{wide}{trans}", 3)
@@ -97,6 +97,7 @@ def register_tiles(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     """Each thread sums its part of a tile in registers, in the order written."""
     found = _matrices(stage)
     tiling = _choose(THREAD_TILINGS, found)
+    tiling = replace(tiling, depth=tiling.depth * 4 // max(found.left.dtype.bytes, found.right.dtype.bytes, 4))
     matmul = _Matmul(sch, found, tiling, ("threadIdx.y", "threadIdx.x"), "local", 1)
     matmul.place_fetches()
     *threads, row, column = matmul.drain(matmul.write)
@@ -166,8 +167,8 @@ class _Matmul:
             sch.reverse_compute_inline(sch.get_block(after.name))
         sch.set_scope(block, 0, scope)
         *batch, i, j, k = sch.get_loops(block)
-        top, left, i, j = _split_both(sch, i, j, tiling.shape)
-        *self.workers, i, j = _split_both(sch, i, j, tiling.part)
+        top, left, i, j = _split_both(sch, (i, j), tiling.shape)
+        *self.workers, i, j = _split_both(sch, (i, j), tiling.part)
         self.step, k = sch.split(k, [None, tiling.depth])
         sch.reorder(self.step, *self.workers, k, i, j)
         self.grid = [*batch, top, left]
@@ -193,7 +194,7 @@ class _Matmul:
     def drain(self, block: Handle) -> list[Handle]:
         """Move the block that reads the sums to the end of each tile. Returns its workers, rows and columns."""
         self.sch.reverse_compute_at(block, self.grid[-1], preserve_unit_loops=True)
-        return _split_both(self.sch, *self.sch.get_loops(block)[-2:], self.tiling.part)
+        return _split_both(self.sch, self.sch.get_loops(block)[-2:], self.tiling.part)
 
     def bind(self, more_workers: Sequence[Sequence[Handle]], lanes: Mapping[str, int]) -> None:
         """Bind the grid and each pair of worker loops. All threads fetch, along the axis that is contiguous."""
@@ -211,9 +212,9 @@ class _Matmul:
         bind_blocks(sch, self.grid)
 
 
-def _split_both(sch: Schedule, i: Handle, j: Handle, shape: tuple[int, int]) -> list[Handle]:
+def _split_both(sch: Schedule, loops: Sequence[Handle], shape: tuple[int, int]) -> list[Handle]:
     """Two loops as the two that pick a tile of this shape, and the two within it."""
-    (top, row), (left, column) = sch.split(i, [None, shape[0]]), sch.split(j, [None, shape[1]])
+    (top, row), (left, column) = (sch.split(loop, [None, n]) for loop, n in zip(loops, shape, strict=True))
     sch.reorder(top, left, row, column)
     return [top, left, row, column]
 

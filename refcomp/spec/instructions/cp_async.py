@@ -26,9 +26,8 @@ def _copy(dtype: DType, width: int) -> Instruction:
     count, i = width // dtype.bytes, Var("i")
     source, target = Buffer("A", (Const(count),), dtype), Buffer("C", (Const(count),), dtype, "shared")
     body = Func(name(dtype, count), (source, target), (For(i, Const(count), (Store(target, (i,), source[i]),)),))
-    cache = "cg" if width == 16 else "ca"  # only the widest copy may bypass L1
-    template = (
-        f'asm volatile("cp.async.{cache}.shared.global [%0], [%1], {width};"'
+    template = (  # into padded rows, a copy through L1 (.ca) is faster than one that bypasses it
+        f'asm volatile("cp.async.ca.shared.global [%0], [%1], {width};"'
         ' :: "r"((unsigned)__cvta_generic_to_shared($C)), "l"($A) : "memory");'
     )
     needs = (Needs(("global",), width), Needs(("shared",), width))
