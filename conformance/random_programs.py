@@ -17,6 +17,14 @@ EXTENTS = (2, 1, 3, 4, 4, 4, 3, 5, 6, 6, 8, 2, 7, 4, 6, 3, 5, 1, 8, 4, 4, 6, 2, 
 DTYPES = ("int32", "float32", "float32", "int32", "float32", "int32", "float16", "int8", "float64", "int64", "uint8")
 NAMES = "BCDE"
 """What the stages of a chain call their results. The input is A."""
+QUIRKS = {
+    "": "{extent}, {loop}",
+    "reversed": "{extent}, {extent} - 1 - {loop}",
+    "too short": "1, {loop}",
+    "too long": "{extent} + 1, {loop}",
+    "missing": "",
+}
+"""The extent that an axis declares, and its value."""
 
 
 @dataclass
@@ -40,27 +48,34 @@ class Nest:
     body: list
     init: str = ""
     guard: str = ""
+    quirk: str = ""
+    """How the axis of `i` is written, if not plainly: one of QUIRKS."""
+    branch: str = ""
+    """A test of data that the whole nest stands under."""
 
     def lines(self):
         loops = {axis: f"{self.name.lower()}_{axis}" for axis in self.loops}
-        axes = {axis: f"v{axis}" for axis in self.loops}
-        heads = [f"for {loops[axis]} in range({str(extent).format(**loops)}):" for axis, extent in self.loops.items()]
-        inside = [f'{", ".join(axes.values())} = T.axis.remap("{self.kinds}", [{", ".join(loops.values())}])']
+        axes = {axis: loops[axis] if (axis, self.quirk) == ("i", "missing") else f"v{axis}" for axis in loops}
+        inside = []
+        for (axis, extent), kind in zip(self.loops.items(), self.kinds, strict=True):
+            bound = QUIRKS[self.quirk if axis == "i" else ""].format(extent=extent.format(**loops), loop=loops[axis])
+            inside += [f"v{axis} = T.axis.{'spatial' if kind == 'S' else 'reduce'}({bound})"] * bool(bound)
         inside += [f"T.where({self.guard.format(**loops)})"] * bool(self.guard)
         inside += ["with T.init():", f"    {self.init.format(**axes)}"] * bool(self.init)
-        inside += [line.format(**axes) for line in self.body]
-        heads.append(f'with T.sblock("{self.name}"):')
-        return ["    " * at + head for at, head in enumerate(heads)] + ["    " * len(heads) + line for line in inside]
+        return self._within(loops, f'with T.sblock("{self.name}"):', inside + [x.format(**axes) for x in self.body])
 
     def python(self):
         """The same nest, for `exec`."""
-        axes = {axis: axis for axis in self.loops}
-        heads = [f"for {axis} in range({extent}):" for axis, extent in self.loops.items()]
-        heads.append(f"if {self.guard or True}:")
-        first = " and ".join(f"{axis} == 0" for axis, kind in zip(axes, self.kinds, strict=True) if kind == "R")
+        loops = {axis: axis for axis in self.loops}
+        axes = loops | {"i": f"({self.loops['i']} - 1 - i)" if self.quirk == "reversed" else "i"}
+        first = " and ".join(f"{axes[axis]} == 0" for axis, kind in zip(loops, self.kinds, strict=True) if kind == "R")
         inside = [f"if {first or True}: {self.init}"] * bool(self.init) + self.body
-        lines = ["    " * at + head for at, head in enumerate(heads)] + ["    " * len(heads) + x for x in inside]
-        return [line.format(**axes) for line in lines]
+        return self._within(loops, f"if {self.guard.format(**loops) or True}:", [x.format(**axes) for x in inside])
+
+    def _within(self, loops, head, inside):
+        heads = [f"if {self.branch}:"] * bool(self.branch)
+        heads += [f"for {loops[axis]} in range({extent.format(**loops)}):" for axis, extent in self.loops.items()]
+        return ["    " * min(at, len(heads) + 1) + line for at, line in enumerate([*heads, head, *inside])]
 
 
 class Program:
@@ -121,14 +136,19 @@ class Program:
         """Add a nest that writes Y, the `target`. Other capitals are `tensors`, and #2 is a literal of Y's dtype."""
 
         def spelled(text):
-            text = re.sub(r"#(\d+)", rf"T.{target.dtype}(\1)", re.sub(r"\b([ijklr])\b", r"{\1}", str(text)))
+            text = re.sub(r"#(\d+)", rf"T.{target.dtype}(\1)", re.sub(r"\b([ijkr])\b", r"{\1}", str(text)))
             return re.sub(r"\b([A-Z])\[", lambda found: f"{(tensors | {'Y': target})[found[1]].name}[", text)
 
         taken = sum(nest.name.split("x")[0] == target.name for nest in self.nests)
-        kinds = kinds or "".join("S" if axis in "ijl" else "R" for axis in loops)
+        quirk = "" if kinds else self.pick(*[""] * 24, *QUIRKS)
+        optional = (taken or target in self.params) and not {0, "n"} & set(self.params[0].shape)
+        branch = self.pick(*[""] * 7, "A[0, 0] > 0", "A[0, 0] <= 0") if optional and self.family == "chain" else ""
+        kinds = kinds or "".join("S" if axis in "ij" else "R" for axis in loops)
         lines = [spelled(line) for line in body.split("\n")]
         loops = {axis: spelled(extent) for axis, extent in loops.items()}
-        self.nests.append(Nest(target.name + "x" * taken, loops, kinds, lines, spelled(init), spelled(guard)))
+        self.nests.append(
+            Nest(target.name + "x" * taken, loops, kinds, lines, spelled(init), spelled(guard), quirk, branch)
+        )
         return target
 
     def map(self, shape, dtype, value, **tensors):
@@ -309,7 +329,7 @@ def reduction(p, x):
     """Of rows. Some updates cannot be regrouped, and some are guarded, so that the init may not run."""
     forms = "Y[i, 0] + X[i, k]", "T.max(Y[i, 0], X[i, k])", "X[i, k] - Y[i, 0]", "Y[i, 0] * #2 + X[i, k]"
     update, guard = (
-        p.pick(*forms, *forms[:2], "Y[i, 0] - X[i, k]"),
+        p.pick(*forms, *forms[:2], "Y[i, 0] - X[i, k]", f"Y[i, 0] {'*' if 'float' in x.dtype else '^'} X[i, k]"),
         p.pick("", "", "", "", "k != 1", "k >= 1", "k <= i"),
     )
     y = p.fresh((x.shape[0], 1), x.dtype)
@@ -334,7 +354,7 @@ def in_place(p, x):
     """Overwrites any earlier matrix, or a part of it, often between a write of `x` and the read of it."""
     y = p.pick(*p.matrices)
     value = p.pick("Y[i, j] + #1", "#2", f"Y[i, {y.shape[1]} - 1 - j] + #1", "Y[i, j] * #2 + Z[i, j]", "Z[i, j]")
-    guard = p.pick("", "", "j < 1", "i <= j", "j % 2 == 1")
+    guard = p.pick("", "", "j < 1", "i <= j", "j % 2 == 1", "Y[i, j] > #0")
     p.nest(y, grid(y.shape), f"Y[i, j] = {value}", guard=guard, Z=p.like(y) if "Z" in value else y)
     return elementwise(p, x) if x in p.scratch else x
 
@@ -378,9 +398,11 @@ def gather(p, x):
 
 
 def statements(p, x):
-    """A block of two stores, or with a branch."""
+    """A block of two stores, or with a named value or a branch."""
     two = "Y[i, j] = X[i, j]\nZ[i, j] = Y[i, j] + Z[i, j]"
-    body = p.pick(two, "if Z[i, j] > #0:\n    Y[i, j] = X[i, j]\nelse:\n    Y[i, j] = #1")
+    body = p.pick(
+        two, "x = X[i, j] + #1\nY[i, j] = x * x", "if Z[i, j] > #0:\n    Y[i, j] = X[i, j]\nelse:\n    Y[i, j] = #1"
+    )
     return p.nest(p.fresh(x.shape, x.dtype), grid(x.shape), body, X=x, Z=p.given(x.shape, x.dtype))
 
 
