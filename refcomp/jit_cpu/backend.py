@@ -46,6 +46,7 @@ class CpuBackend:
         return schedule(func, _cpu(target), options)
 
     def passes(self, target: Target) -> Sequence[Pass]:
+        from refcomp.jit_cpu.arm_rules.borders import unswitch
         from refcomp.schedule import lowering
 
         return (
@@ -54,6 +55,7 @@ class CpuBackend:
             Pass("guard_accesses", lowering.guard_accesses),
             Pass("place_allocations", lowering.place_allocations),
             Pass("simplify", lowering.simplify_func),
+            *[Pass("unswitch", unswitch)] * _cpu(target).is_cortex_m,
             Pass("peel_tails", lambda func: lowering.peel_tails(func).but(lowered=True)),
         )
 

@@ -97,6 +97,11 @@ class _Function(Values):
 
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
+            case Store(_, _, Load() as source) if self.target.is_cortex_m and self.scope.lanes > 1:
+                # LLVM would take a vector apart into its bytes
+                to, given = (self.place(each.buffer, each.indices).pointer for each in (stmt, source))
+                size = self.scope.lanes * source.dtype.bytes
+                self.code.do(f"call void @llvm.memcpy.inline(ptr {to}, ptr {given}, i32 {size}, i1 false)")
             case Store(buffer, indices, expr):
                 self.store(buffer, indices, self.value(expr))
             case For():
@@ -202,7 +207,9 @@ class _Function(Values):
                 for number in range(loop.extent.value):
                     self._iteration(loop, literal(number))
             else:
-                with self.code.loop(*self.in_words(ZERO, ZERO, loop.extent)) as at:
+                crowded = self.target.is_cortex_m and find(loop.body, Call)  # hoisted loads would only be spilled
+                start, stop = self.in_words(ZERO, ZERO, loop.extent)
+                with self.code.loop(start, stop, hoists=not crowded) as at:
                     self._prefetch(loop)
                     self._iteration(loop, self.apply("cast", at, to=INDEX))
 
@@ -330,4 +337,5 @@ def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
         f"declare void @refcomp_parallel(ptr, ptr, ptr, i64, i64)\n\n{module}\n"
         f"define i32 @{ENTRY}(ptr %frame) noinline optnone #0 {{\nstart:\n{body}\n  ret i32 0\n}}\n\n"
         f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.cpu}" }}\n'
+        '!0 = distinct !{!0, !{!"llvm.licm.disable"}}\n'
     )

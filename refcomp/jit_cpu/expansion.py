@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec import elementary
-from refcomp.spec.access import footprint, strides
+from refcomp.spec.access import address, footprint, strides
 from refcomp.spec.affine import simplify
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, op, variables
 from refcomp.spec.ir import Alloc, Body, Call, For, Func, Let, LoopKind, Stmt, Store, While, inner, statements
@@ -24,6 +24,12 @@ def lanes_of(loop: For, target: CpuTarget) -> int:
     """How many iterations of a loop run as one vector: 1 unless all lanes take the same path through inner loops."""
     if loop.kind is not LoopKind.VECTOR:
         return 1
+    if target.is_cortex_m:  # it has no vectors, but can copy and fill by words
+        match loop:
+            case For(var, Const(), (Store(buffer, _, Load() | Const()) as store,)) if buffer.dtype.is_int:
+                places = [address(node.buffer, node.indices) for node in walk(store) if isinstance(node, Load | Store)]
+                rests = [simplify(place - var, {}) for place in places]
+                return 1 if var in variables(rests) else 16 // buffer.dtype.bytes
     varying: set[Var] = {loop.var}
     private: set[Buffer] = set()
 
@@ -94,6 +100,7 @@ def workspace(func: Func, target: CpuTarget) -> tuple[dict[Buffer, Expr], Expr]:
     sizes: dict[Buffer, Expr] = {}
     spilled: set[Buffer] = set()
     stack_left = SMALL_STACK_BYTES if target.is_cortex_m else STACK_BYTES
+    largest = min(STACK_BUFFER_BYTES, stack_left * 3 // 4)  # a register tile must still find room
 
     def visit(stmt: Stmt, lanes: int) -> None:
         nonlocal stack_left
@@ -101,7 +108,7 @@ def workspace(func: Func, target: CpuTarget) -> tuple[dict[Buffer, Expr], Expr]:
             size = simplify(_bytes(stmt.buffer) * lanes, {})
             sizes[stmt.buffer] = op("max", size, sizes.get(stmt.buffer, ZERO))
             shared = any(isinstance(each, For) and each.kind is LoopKind.PARALLEL for each in statements(stmt))
-            if not shared and isinstance(size, Const) and size.value <= min(STACK_BUFFER_BYTES, stack_left):
+            if not shared and isinstance(size, Const) and size.value <= min(largest, stack_left):
                 stack_left -= size.value
             else:
                 spilled.add(stmt.buffer)

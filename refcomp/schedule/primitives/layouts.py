@@ -188,6 +188,12 @@ def transform_block_layout(func: Func, block: Block, index_map: IndexMap) -> Edi
     open_tests = [part for part in conjuncts(edit.open_parts([used], box)) if not prove(part, box)]
     guard = all_of([*open_tests, substitute(regions.guard_in_axes(block), values)])
     new = block.but(axes=axes, guard=guard, body=substitute(block.body, values), init=substitute(block.init, values))
+    new = rewrite(
+        new,
+        lambda at: (
+            at.but(indices=tuple(edit.simplified(x, box) for x in at.indices)) if isinstance(at, Load | Store) else None
+        ),
+    )
     top = [*loops, block][0]
     body = regions.boxed(namer, regions.whole(axes)).around(new, edit.loops_around(func, top))
     return Edit(edit.replace(func, top, body), rounds=bool(loops) and resorting_rounds(func, loops, keys))

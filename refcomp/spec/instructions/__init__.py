@@ -17,11 +17,11 @@ from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import SCOPES, Const
-from refcomp.spec.instructions import cp_async, wmma, x86
+from refcomp.spec.instructions import arm, cp_async, wmma, x86
 from refcomp.spec.ir import GROUP_THREADS, Alloc, Barrier, Call, Commit, Func, Instruction, Needs, Wait, statements
 
 INSTRUCTIONS: Mapping[str, Instruction] = MappingProxyType(
-    {record.name: record for family in (cp_async, wmma, x86) for record in family.records()}
+    {record.name: record for family in (arm, cp_async, wmma, x86) for record in family.records()}
 )
 REGISTERED: dict[str, Instruction] = {}
 """A user's own. They have to be global, since the text form calls an instruction by its name."""

@@ -67,7 +67,7 @@ def _halves_away(x: Tensor, multiplier: Any, shift: Any, bias: Any, zero: int, l
     def element(value: Scalar, before: Scalar, excess: Scalar, right: Scalar) -> Scalar:
         value = value.astype(I32) + before
         value = value + ((value.astype(I64) * excess.astype(I64) + 2**31) >> 32).astype(I32)
-        return (((value + (value >> 31) if signed else value) >> right) + (2 * zero + 1)) >> 1
+        return (((value + (value >> 31) if signed else value) >> (right & 31)) + (2 * zero + 1)) >> 1
 
     if twice and abs(zero) < 2**16 and np.all((multiplier == 0) | (multiplier >= 2**30) & (shift > 32)):
         # The usual case needs only the high word of a product, and 9 bytes of constants for each channel.
