@@ -141,7 +141,8 @@ def _c_files(name: str, target: str, arrays: Sequence[Array], arena: int) -> dic
     header = _HEADER.format(
         target=target, name=name, upper=name.upper(), arena=arena, counts="\n".join(counts), params=params or "void"
     )
-    reads, writes = [], []
+    reads: list[str] = []
+    writes: list[str] = []
     for at, (x, label, count) in enumerate(named, 1):
         if x.output:
             writes.append(f'    printf("{label}:");')

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from refcomp.spec.backend import ARENA_ALIGNMENT, Target
 from refcomp.spec.dtypes import DType
@@ -115,7 +116,7 @@ def host() -> CpuTarget:
     return CpuTarget("cpu", features, triple, llvm.get_host_cpu_name(), **_cache_sizes())
 
 
-def _cache_sizes() -> dict[str, int]:
+def _cache_sizes() -> dict[str, Any]:
     sizes = {}
     for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:

@@ -65,10 +65,14 @@ class Stage:
         update = update_of(self.store)
         return update is None or (self.store.buffer.dtype.is_float and update.op not in ("min", "max"))
 
+    @property
+    def accesses(self) -> tuple[Load | Store, ...]:
+        return self.store, *self.loads
+
     @cached_property
     def _addresses(self) -> dict[Load | Store, Linear]:
         rules = Simplifier(ranges_of(self.loops))
-        return {at: rules.linear(address(at.buffer, at.indices)) for at in (self.store, *find(self.store, Load))}
+        return {access: rules.linear(address(access.buffer, access.indices)) for access in self.accesses}
 
     def stride(self, access: Load | Store, loop: For) -> int | None:
         """How many elements one of its accesses moves in one iteration of `loop`, or None if that is not a constant."""

@@ -37,7 +37,7 @@ def moving(access: Load | Store, loops: Iterable[For]) -> list[For]:
 
 def lanes(stage: Stage, target: CpuTarget) -> int:
     """How many iterations of a stage fit in a vector."""
-    return target.lanes(access.buffer.dtype for access in (stage.store, *stage.loads))
+    return target.lanes(access.buffer.dtype for access in stage.accesses)
 
 
 def price(stage: Stage, access: Load | Store, loop: For, target: CpuTarget) -> float:
@@ -68,7 +68,7 @@ def row_cycles(stage: Stage, row: Sequence[For], target: CpuTarget) -> float:
 class Tiling:
     """A register tile: `width` iterations of the vector loop `across`, for each of `height` iterations of `down`.
 
-    `shared` is an operand that is read in vectors, each of which many outputs use. It may be `packed` into panels.
+    `shared` is the operand, read in vectors, that most outputs use. Those in `packed` are first copied into panels.
     """
 
     cycles: float
@@ -77,34 +77,34 @@ class Tiling:
     down: For | None
     height: int
     shared: Load | None
-    packed: bool
+    packed: tuple[Load, ...]
 
     def __str__(self) -> str:
         rows = f"{self.height} of {self.down.var.name} by " if self.down else ""
-        packed = f", {self.shared.buffer.name} packed" if self.shared is not None and self.packed else ""
+        packed = "".join(f", {load.buffer.name} packed" for load in self.packed)
         return f"tiles of {rows}{self.width} of {self.across.var.name}{packed}"
 
 
 def best_tiling(stage: Stage, target: CpuTarget, options: Options) -> Tiling | None:
     """The quickest register tile for a reduction, or None if it has a single output. Later loops win ties."""
     loops = [loop for loop in reversed(stage.spatial) if most(loop) > 1]
-    found = (tiling for across in loops for tiling in _tilings(stage, across, loops, target, options))
+    pairs = [(across, down) for across in loops for down in (None, *loops) if down is not across]
+    found = (tiling for pair in pairs for tiling in _tilings(stage, *pair, target, options))
     return min(found, key=lambda tiling: tiling.cycles, default=None)
 
 
-def _packing(stage: Stage, load: Load, across: For, target: CpuTarget, options: Options) -> float | None:
-    """The cycles that packing an operand takes in each call, or None where it cannot be done or would not repay."""
-    places = [index for index in load.indices if across.var in variables(index)]
-    if target.is_cortex_m or places != [across.var] or len(variables(load)) > len(load.indices):
+def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Options) -> float | None:
+    """The cycles in each call of packing an operand along a loop, or None where that is impossible or would not pay."""
+    places = [index for index in load.indices if loop.var in variables(index)]
+    if target.is_cortex_m or places != [loop.var] or len(variables(load)) > len(load.indices):
         return None
-    elements, scattered = count(*moving(load, stage.loops)), stage.stride(load, across) != 1
+    elements, scattered = count(*moving(load, stage.loops)), stage.stride(load, loop) != 1
     if not scattered and elements * load.dtype.bytes <= target.l1_bytes:
         return None
     if load.buffer.name in options.constants:
         return 0
-    reuse = count(*stage.loops) / max(elements, 1)
-    cycles = elements / lanes(stage, target) * (price(stage, load, across, target) / 2 + 1)
-    return cycles if reuse > (4 if scattered else 12) else None
+    cycles = elements / lanes(stage, target) * (price(stage, load, loop, target) / 2 + 1)
+    return cycles if count(*stage.loops) > elements * (4 if scattered else 16) else None
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:
@@ -112,37 +112,33 @@ def _pieces(total: int, size: int) -> list[tuple[int, int]]:
     return [(times, part) for times, part in ((total // size, size), (1, total % size)) if times and part]
 
 
-def _tilings(stage: Stage, across: For, loops: list[For], target: CpuTarget, options: Options) -> Iterator[Tiling]:
-    width, steps = lanes(stage, target), count(*stage.reduce)
+def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, options: Options) -> Iterator[Tiling]:
+    """Every tile along two loops that fits the registers."""
     vectors = [load for load in stage.loads if moving(load, [across])]
-    shared = min(vectors, key=lambda load: count(*moving(load, loops)), default=None)
-    packing = None if shared is None else _packing(stage, shared, across, target, options)
-    prices = {load: price(stage, load, across, target) for load in stage.loads}
-    if shared is not None and packing is not None:
-        prices[shared] = 1
-    work = 1 if contraction(stage) else operations(stage)
-    size = work + sum(each - 1 for each in prices.values())
-    finish = price(stage, stage.store, across, target)
-    for down in [None, *(loop for loop in loops if loop is not across)]:
-        tall = [load for load in stage.loads if down and moving(load, [down])]
-        repeats = count(*(loop for loop in loops if loop is not across and loop is not down))
-        rows, columns = count(down) if down else 1, math.ceil(count(across) / width)
+    tall = [load for load in stage.loads if down and moving(load, [down])]
+    shared = min(vectors, key=lambda load: count(*moving(load, stage.spatial)), default=None)
+    packings = {} if shared is None else {shared: _packing(stage, shared, across, target, options)}
+    for load in tall:  # a transposed left operand would take a new cache line for each term
+        if down and load not in vectors and stage.stride(load, down) == 1 and len(stage.loads) == 2:
+            packings[load] = _packing(stage, load, down, target, options)
+    packed = {load: cycles for load, cycles in packings.items() if cycles is not None}
+    prices = {load: 1 if load in packed else price(stage, load, across, target) for load in stage.loads}
+    work, finish = 1 if contraction(stage) else operations(stage) or 1, price(stage, stage.store, across, target)
+    width, steps = lanes(stage, target), count(*stage.reduce)
 
-        def cycles(height: int, across_tile: int, tall: list[Load] = tall) -> float:
-            loads = sum(
-                each * (height if load in tall else 1) * (across_tile if load in vectors else 1)
-                for load, each in prices.items()
-            )
-            updates = height * across_tile
-            return steps * (max(LATENCY, updates * work / 2, loads / 2) + loads / 16) + updates * finish + 10
+    def cycles(high: int, wide: int) -> float:
+        loads = sum(each * high ** (load in tall) * wide ** (load in vectors) for load, each in prices.items())
+        return steps * (max(LATENCY, high * wide * work / 2, loads / 2) + loads / 16) + high * wide * finish + 10
 
-        held = sum(load not in tall for load in vectors) if down else 0
-        for height, wide in product(
-            range(2, min(rows, 12) + 1) if down else [1], range(1 + (width == 1), min(columns, 8) + 1)
-        ):
-            fits = (height + held) * wide + 1 + (options.strict or not target.has_fma) <= target.registers
-            if fits and (height * wide <= 2 or height * wide * size <= LONGEST_TILE):
-                tiles = list(product(_pieces(rows, height), _pieces(columns, wide)))
-                total = sum(some * more * cycles(high, broad) for (some, high), (more, broad) in tiles)
-                total = total * repeats * 1.01 ** len(tiles) + (packing or 0)
-                yield Tiling(total, across, min(wide * width, most(across)), down, height, shared, packing is not None)
+    rows, columns = count(down) if down else 1, math.ceil(count(across) / width)
+    repeats = count(*(loop for loop in stage.spatial if loop is not across and loop is not down))
+    held = sum(load not in tall for load in vectors) if down else 0
+    free = target.registers - 1 - (options.strict or not target.has_fma)
+    most_updates = max(LONGEST_TILE / (work + sum(each - 1 for each in prices.values())), 2)
+    heights, widths = range(2, min(rows, 12) + 1) if down else [1], range(1 + (width == 1), min(columns, 8) + 1)
+    for high, wide in product(heights, widths):
+        if (high + held) * wide <= free and high * wide <= most_updates:
+            tiles = list(product(_pieces(rows, high), _pieces(columns, wide)))
+            total = sum(some * more * cycles(part, other) for (some, part), (more, other) in tiles) * repeats
+            total = total * 1.01 ** len(tiles) + sum(packed.values())  # each ragged tile is more code
+            yield Tiling(total, across, min(wide * width, most(across)), down, high, shared, tuple(packed))

@@ -26,11 +26,11 @@ def vectorize_map(sch: Schedule, block: Any, target: CpuTarget, depth: int = 0) 
     Returns those loops as they are now, with the vector loop last, and the cycles that they take.
     """
     stage, handles = current(sch, block)
-    own, width, accesses = stage.loops[depth:], lanes(stage, target), (stage.store, *stage.loads)
+    own, width = stage.loops[depth:], lanes(stage, target)
 
     def cycles(tail: list[For]) -> float:
         inner = next((loop for loop in reversed(tail) if most(loop) != 1), tail[-1])
-        step = (sum(price(stage, access, inner, target) for access in accesses) + operations(stage)) / 2
+        step = (sum(price(stage, access, inner, target) for access in stage.accesses) + operations(stage)) / 2
         return count(*(loop for loop in stage.loops if loop not in tail)) * (math.ceil(count(*tail) / width) * step + 2)
 
     if count(*own) <= 1:

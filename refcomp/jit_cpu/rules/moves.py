@@ -46,7 +46,7 @@ def contiguous_tail(stage: Stage, loops: Sequence[For], enough: int) -> list[For
             break
         inner = next((each for each in reversed(tail) if most(each) != 1), None)
         if inner and most(loop) != 1:
-            steps = [(stage.stride(at, loop), stage.stride(at, inner)) for at in (stage.store, *stage.loads)]
+            steps = [(stage.stride(at, loop), stage.stride(at, inner)) for at in stage.accesses]
             if stage.computes_with & {loop.var, inner.var} or any(b is None or a != b * count(*tail) for a, b in steps):
                 break
         tail.insert(0, loop)

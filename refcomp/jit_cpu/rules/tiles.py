@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from refcomp.jit_cpu.emitter import PREFETCH
 from refcomp.jit_cpu.rules.costs import Tiling, best_tiling, count, moving
@@ -22,6 +22,10 @@ from refcomp.spec.expr import Const, Load, Op, variables
 from refcomp.spec.ir import For, Store
 from refcomp.spec.node import find
 
+RUN = 2048
+"""The bytes in a row that are enough for the hardware to fetch ahead."""
+STREAMS = 8
+"""How many rows it can follow at once."""
 FEW_TASKS = 8
 """With fewer blocks of panels than this, threads share the rows too."""
 
@@ -44,15 +48,14 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     tiling = best_tiling(stage, target, options)
     assert tiling
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
-    nest = _arrange(sch, block, stage, tiling, target, options)
-    sch.reverse_compute_at(finish, nest.panels)
-    shareable = [*nest.batch, nest.blocks, *nest.rows]
-    if tiling.packed:
-        shareable = _pack(sch, block, tiling, nest, target, options) or shareable
-    _vectorize_tile(sch, block, finish, nest)
+    nest = _Nest(sch, block, stage, tiling, target, options)
+    sch.reverse_compute_at(finish, nest.blocks if nest.slabs else nest.panels)
+    for load in tiling.packed:
+        nest.pack(load)
+    nest.vectorize(finish)
     with suppress(ScheduleError):  # a sum that may be empty keeps its init where it is
-        sch.decompose_reduction(block, nest.reduce[0])
-    use_threads(sch, shareable, tiling.cycles)
+        sch.decompose_reduction(block, [*nest.slabs, *nest.reduce][0])
+    use_threads(sch, nest.shareable, tiling.cycles)
     return f"{tiling}, with {after.name}" if after else str(tiling)
 
 
@@ -65,99 +68,110 @@ def _split_groups(sch: Schedule, block: Any) -> None:
             sch.split(handles[loop.var], [None, divided[loop.var]])
 
 
-class _Nest(NamedTuple):
-    """The loops of a tiled reduction, outermost first. The last of the `tile` is its vector loop.
-
-    A panel is the part of the shared operand that one column of tiles reads. A block is as many panels as stay in L2
-    while the `rows`, which do not move that operand, run past them.
-    """
-
-    batch: list[Any]
-    blocks: Any
-    rows: list[Any]
-    panels: Any
-    reduce: list[Any]
-    tile: list[Any]
-
-
-def _block_size(stage: Stage, tiling: Tiling, rows: int, target: CpuTarget, options: Options) -> int:
-    """How many panels make a block."""
-    panels = math.ceil(count(tiling.across) / tiling.width)
-    if tiling.shared is None or rows == 1:
-        return 1
-    panel_bytes = max(count(*stage.reduce), 1) * tiling.width * tiling.shared.dtype.bytes
-    room = target.l2_bytes // 2
-    if tiling.packed and tiling.shared.buffer.name in options.constants:
-        others = sum(footprint(load.buffer) for load in stage.loads if load != tiling.shared)
-        room = 0 if others <= room else room if panels * panel_bytes <= room else room // 2
-    return math.ceil(panels / math.ceil(panels / max(room // panel_bytes, 1)))
-
-
-def _arrange(sch: Schedule, block: Any, stage: Stage, tiling: Tiling, target: CpuTarget, options: Options) -> _Nest:
-    _, handles = current(sch, block)
-    others = [loop for loop in stage.spatial if loop is not tiling.across]
-    batch = others if tiling.shared is None else moving(tiling.shared, others)
-    rows = [loop for loop in others if loop not in batch]
-    columns, vector = sch.split(handles[tiling.across.var], [None, tiling.width])
-    blocks, panels = sch.split(columns, [None, _block_size(stage, tiling, count(*rows), target, options)])
-    tile = [vector]
-    if tiling.down:
-        handles[tiling.down.var], row = sch.split(handles[tiling.down.var], [None, tiling.height])
-        tile.insert(0, row)
-    outer, middle, inner = ([handles[loop.var] for loop in loops] for loops in (batch, rows, stage.reduce))
-    sch.reorder(*outer, blocks, *middle, panels, *inner, *tile)
-    return _Nest(outer, blocks, middle, panels, inner, tile)
-
-
 def _axis(access: Load | Store, loop: For) -> int:
     """The axis of an access that a loop moves."""
     return max(axis for axis, index in enumerate(access.indices) if loop.var in variables(index))
 
 
-def _vectorize_tile(sch: Schedule, block: Any, finish: Any, nest: _Nest) -> None:
-    """Make the tile contiguous along its vector loop, and read it out in the same vectors."""
-    (stage, _), (after, handles), vector = current(sch, block), current(sch, finish), sch.get(nest.tile[-1])
-    axis, own = _axis(stage.store, vector), after.loops[len(nest.batch) + len(nest.rows) + 2 :]
-    tile = next(load for load in after.loads if load.buffer == stage.store.buffer)
-    along = next(loop for loop in reversed(own) if loop.var in variables(tile.indices[axis]))
-    if stage.stride(stage.store, vector) != 1:
-        sch.transform_layout(block, ("write", 0), lambda *at: (*at[:axis], *at[axis + 1 :], at[axis]))
-    if along is not own[-1]:
-        sch.reorder(*(handles[loop.var] for loop in own if loop is not along), handles[along.var])
-    for loop in nest.tile[:-1]:
-        sch.unroll(loop)
-    sch.vectorize(nest.tile[-1])
-    sch.vectorize(handles[along.var])
+def _blocking(stage: Stage, tiling: Tiling, rows: int, target: CpuTarget, options: Options) -> tuple[int, int]:
+    """How many panels make a block; and how many terms of a sum a slab, or 0 if a block takes them all."""
+    shared, panels, terms = tiling.shared, math.ceil(count(tiling.across) / tiling.width), count(*stage.reduce)
+    if shared is None or not terms:
+        return 1, 0
+    line, room, slab = tiling.width * shared.dtype.bytes, target.l2_bytes // 2, 0
+    if shared in tiling.packed and shared.buffer.name in options.constants:
+        others = sum(footprint(load.buffer) for load in stage.loads if load != shared)
+        room = 0 if others <= room else room if panels * terms * line <= room else room // 2
+    elif (
+        panels * terms * line > room
+        and stage.stride(shared, tiling.across) == 1
+        and not variables(loop.extent for loop in stage.reduce)
+    ):
+        run = min(max(room // 2 // rows, RUN // 4), RUN, panels * line)
+        slab = room // run if shared in tiling.packed else STREAMS if rows <= 16 and panels > 1 else 0
+        slab *= terms > 2 * slab
+        terms, room = (slab, slab * run) if slab else (terms, room)
+    fitting = max(room // (terms * line), 1) if rows > 1 or slab else 1
+    return math.ceil(panels / math.ceil(panels / fitting)), slab
 
 
-def _pack(sch: Schedule, block: Any, tiling: Tiling, nest: _Nest, target: CpuTarget, options: Options) -> list[Any]:
-    """Copy the shared operand into panels: a block at a time if threads can share the blocks, or else all at first.
+class _Nest:
+    """The loops of a tiled reduction. From the outside in: batch, blocks, slabs, rows, panels, reduce and tile.
 
-    A graph does the latter at build time for a constant. Returns the loops that threads should share, if not all.
+    A panel is the part of the shared operand that one column of tiles reads. A block is as many panels as stay in L2
+    while the rows, which do not move that operand, run past them. Where that is few, a sum is taken in slabs.
     """
-    assert tiling.shared is not None
-    name, axis, width = tiling.shared.buffer.name, _axis(tiling.shared, tiling.across), tiling.width
-    reads = [load for load in current(sch, block)[0].loads if load.buffer.name == name]
-    copy, outer = sch.cache_read(block, name, "global"), [*nest.batch, nest.blocks]
-    many = count(*map(sch.get, outer)) >= FEW_TASKS
-    by_block = many and name not in options.constants and len(reads) == 1
-    if by_block:
-        sch.compute_at(copy, nest.blocks)
-    stage, handles = current(sch, copy)
-    own = stage.loops[len(outer) * by_block :]
-    loops = [handles[loop.var] for loop in own]
-    at = next(at for at, loop in enumerate(own) if loop.var in variables(stage.store.indices[axis]))
-    loops[at], vector = sch.split(loops[at], [None, width])
-    sch.reorder(*loops, vector)
-    sch.transform_layout(copy, ("write", 0), lambda *i: (i[axis] // width, *i[:axis], *i[axis + 1 :], i[axis] % width))
-    sch.vectorize(vector)
-    if name not in options.constants:
-        use_threads(sch, [] if by_block else loops, count(*own) / 4)
-        return outer if by_block else []
-    if many:  # weights arrive cold, so the tiles of one block fetch the next between them
-        passes = count(*map(sch.get, nest.rows)) // (
-            1 if all(isinstance(sch.get(r).extent, Const) for r in nest.rows) else 2
+
+    def __init__(
+        self, sch: Schedule, block: Any, stage: Stage, tiling: Tiling, target: CpuTarget, options: Options
+    ) -> None:
+        self.sch, self.block, self.tiling, self.constants = sch, block, tiling, options.constants
+        _, handles = current(sch, block)
+        others = [loop for loop in stage.spatial if loop is not tiling.across]
+        batch = others if tiling.shared is None else moving(tiling.shared, others)
+        rows = [loop for loop in others if loop not in batch]
+        panels, slab = _blocking(stage, tiling, count(*rows), target, options)
+        columns, *self.tile = sch.split(handles[tiling.across.var], [None, tiling.width])
+        self.blocks, self.panels = sch.split(columns, [None, panels])
+        if tiling.down:
+            handles[tiling.down.var], row = sch.split(handles[tiling.down.var], [None, tiling.height])
+            self.tile.insert(0, row)
+        self.slabs = []
+        if slab:
+            first = next(loop for loop in stage.reduce if most(loop) > 1)
+            parts = min(math.ceil(count(*stage.reduce) / slab), most(first))
+            *self.slabs, handles[first.var] = sch.split(handles[first.var], [None, math.ceil(most(first) / parts)])
+        self.outer = [*(handles[loop.var] for loop in batch), self.blocks]
+        self.rows, self.reduce = ([handles[loop.var] for loop in loops] for loops in (rows, stage.reduce))
+        sch.reorder(*self.outer, *self.slabs, *self.rows, self.panels, *self.reduce, *self.tile)
+        self.many = count(*map(sch.get, self.outer)) >= FEW_TASKS or count(*map(sch.get, self.rows)) < FEW_TASKS
+        self.shareable = self.outer if self.many else self.rows if slab else [*self.outer, *self.rows]
+
+    def vectorize(self, finish: Any) -> None:
+        """Make the tile contiguous along its vector loop, and read it out in the same vectors."""
+        sch, vector = self.sch, self.sch.get(self.tile[-1])
+        (stage, _), (after, handles) = current(sch, self.block), current(sch, finish)
+        axis, own = _axis(stage.store, vector), [loop for loop in after.loops if loop not in stage.loops]
+        tile = next(load for load in after.loads if load.buffer == stage.store.buffer)
+        along = next(loop for loop in reversed(own) if loop.var in variables(tile.indices[axis]))
+        if stage.stride(stage.store, vector) != 1:
+            sch.transform_layout(self.block, ("write", 0), lambda *at: (*at[:axis], *at[axis + 1 :], at[axis]))
+        if along is not own[-1]:
+            sch.reorder(*(handles[loop.var] for loop in own if loop is not along), handles[along.var])
+        for loop in self.tile[:-1]:
+            sch.unroll(loop)
+        sch.vectorize(self.tile[-1])
+        sch.vectorize(handles[along.var])
+
+    def pack(self, load: Load) -> None:
+        """Copy an operand into panels: a block at a time if threads share the blocks, and otherwise all at first.
+
+        A graph does the latter at build time for a constant.
+        """
+        sch, tiling, name = self.sch, self.tiling, load.buffer.name
+        along, width = (tiling.across, tiling.width) if load == tiling.shared else (tiling.down, tiling.height)
+        reads = [each for each in current(sch, self.block)[0].loads if each.buffer.name == name]
+        if along is None or not reads:  # both factors are one buffer, which is packed already
+            return
+        axis, copy = _axis(load, along), sch.cache_read(self.block, name, "global")
+        home = [*self.outer, *self.slabs] if self.many and reads[1:] == [] and load == tiling.shared else []
+        if home and name not in self.constants:
+            sch.compute_at(copy, home[-1])
+        stage, handles = current(sch, copy)
+        own = [loop for loop in stage.loops if handles[loop.var] not in home]
+        loops = [handles[loop.var] for loop in own]
+        at = max(at for at, loop in enumerate(own) if loop.var in variables(stage.store.indices[axis]))
+        loops[at], vector = sch.split(loops[at], [None, width])
+        if at < len(loops) - 1:
+            sch.reorder(*loops, vector)
+        sch.transform_layout(
+            copy, ("write", 0), lambda *i: (i[axis] // width, *i[:axis], *i[axis + 1 :], i[axis] % width)
         )
-        step = math.ceil(width * tiling.shared.dtype.bytes / max(passes, 1))
-        sch.annotate(nest.blocks, PREFETCH, (current(sch, copy)[0].store.buffer.name, step))
-    return outer if many else []
+        sch.vectorize(vector)
+        if not home and name not in self.constants:
+            use_threads(sch, loops, count(*own) / 4)
+        elif home and name in self.constants:  # weights arrive cold, so the tiles of one block fetch the next
+            rows = list(map(sch.get, self.rows))
+            passes = count(*rows) / (2 if variables(loop.extent for loop in rows) else 1)
+            step = math.ceil(width * load.dtype.bytes / max(passes, 1))
+            sch.annotate(self.blocks, PREFETCH, (stage.store.buffer.name, step))

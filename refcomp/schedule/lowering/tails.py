@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import gcd
+from typing import TypeGuard
 
 from refcomp.schedule.lowering.blocks import guarded
 from refcomp.schedule.lowering.simplify import simplify_body
@@ -17,19 +18,25 @@ from refcomp.spec.node import Node, children, map_children, rewrite
 
 MOST_VERSIONS = 3
 """How many times the code within a nest may be doubled."""
+SHORT_LOOP = 12
+"""A serial loop that is no longer keeps its constant extent in whole tiles, so that it can be unrolled."""
 
 Loops = tuple[For, ...]
 Limits = dict[Expr, tuple[Linear, Interval]]
 """Tests of the form `origin + rest < 0` with one origin: the rest of each, and its range within a tile."""
 
 
+def _is_limit(test: Expr) -> TypeGuard[Op]:
+    return isinstance(test, Op) and test.name == "lt" and test.args[0].dtype is INDEX and not reads_memory(test)
+
+
 def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:
     """The limits on indices that are tested within a node, each with the loops around it."""
     for child in children(node):
         yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
-    if isinstance(node, If) or (isinstance(node, Op) and node.name in CHOICES):
+    if (isinstance(node, If) and not node.orelse) or (isinstance(node, Op) and node.name in CHOICES):
         for part in conjuncts(node.condition if isinstance(node, If) else node.args[0]):
-            if isinstance(part, Op) and part.name == "lt" and part.args[0].dtype is INDEX and not reads_memory(part):
+            if _is_limit(part):
                 yield part, loops
 
 
@@ -65,7 +72,7 @@ def _versions(body: Body, loops: Loops, left: int, done: frozenset[Expr] = froze
 
     def version(decide: Callable[[Linear], Expr] | None) -> Body:
         settled = decide and rewrite(body, lambda part: decide(limits[part][0]) if part in limits else None)
-        code = body if settled is None else _tighten(simplify_body(settled, loops))
+        code = body if settled is None else _tighten(simplify_body(settled, loops), loops)
         return _versions(code, loops, left - 1, done | {origin})
 
     rules = Simplifier(ranges_of(loops))
@@ -92,26 +99,40 @@ def _visit(node: Node, outer: Loops, left: int) -> Node:
     return map_children(node, lambda child: _visit(child, outer, left)) if inner(node) else node
 
 
-def _tighten(body: Body) -> Body:
-    """Where a loop holds only an `if`, test outside it what does not vary, and make a constant limit its extent."""
+def _new_extent(loop: For, test: Expr, outer: Loops) -> Expr | None:
+    """The extent that does the work of a test: a constant, or for a long serial loop any upper limit."""
+    rules = Simplifier(ranges_of((*outer, loop)), keep_units=True)
+    if not _is_limit(test) or any(var.bound is None and var not in rules.ranges for var in variables(test)):
+        return None
+    sides = [rules.linear(side) for side in test.args]
+    limit = sides[1].plus(sides[0], -1).plus(rules.linear(loop.var))
+    long = loop.kind is LoopKind.SERIAL and rules.interval(loop.extent)[1] > SHORT_LOOP
+    if loop.var in variables(limit.terms) or not all(map(rules.fits, (*sides, limit))) or (limit.terms and not long):
+        return None
+    return rules.simplify(op("min", loop.extent, limit.expr()))
 
-    def change(loop: Node) -> Node | Body:
-        match loop := map_children(loop, change) if inner(loop) else loop:
-            case For(var, extent, (If(condition, within, ()),), kind) if kind is not LoopKind.BOUND:
-                outside, inside = [], []
+
+def _tighten(body: Body, outer: Loops) -> Body:
+    """Where a loop holds only an `if`, test outside it what does not vary, and make a limit its extent."""
+
+    def change(node: Node, outer: Loops) -> Node | Body:
+        within = (*outer, node) if isinstance(node, For) else outer
+        match loop := map_children(node, lambda child: change(child, within)) if inner(node) else node:
+            case For(var, _, (If(condition, guarded_body, ()),), kind) if kind is not LoopKind.BOUND:
+                outside: list[Expr] = []
+                inside: list[Expr] = []
                 for part in conjuncts(condition):
-                    match part, extent:
-                        case Op("lt", (index, Const(limit))), Const(count) if index == var:
-                            extent = Const(min(limit, count))
-                        case _:
-                            (inside if var in variables(part) or reads_memory(condition) else outside).append(part)
-                return guarded(all_of(outside), (loop.but(extent=extent, body=guarded(all_of(inside), within)),))
+                    if (extent := _new_extent(loop, part, outer)) is not None:
+                        loop = loop.but(extent=extent)
+                    else:
+                        (inside if var in variables(part) or reads_memory(condition) else outside).append(part)
+                return guarded(all_of(outside), (loop.but(body=guarded(all_of(inside), guarded_body)),))
         return loop
 
-    return map_children(body, change)
+    return map_children(body, lambda stmt: change(stmt, outer))
 
 
 def peel_tails(func: Func) -> Func:
     """Branch once for each tile on whether it is whole. Allocations must have been placed, and the func simplified."""
-    body = map_children(_tighten(func.body), lambda stmt: _visit(stmt, (), MOST_VERSIONS))
+    body = map_children(_tighten(func.body, ()), lambda stmt: _visit(stmt, (), MOST_VERSIONS))
     return unique_names(func.but(body=body))
