@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from itertools import chain, repeat
 from types import SimpleNamespace
@@ -24,16 +25,8 @@ __all__ += ["get_available_providers", "get_device", "set_default_logger_severit
 
 _TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 
-GraphOptimizationLevel = IntEnum(
-    "GraphOptimizationLevel",
-    {
-        "ORT_DISABLE_ALL": 0,
-        "ORT_ENABLE_BASIC": 1,
-        "ORT_ENABLE_EXTENDED": 2,
-        "ORT_ENABLE_LAYOUT": 3,
-        "ORT_ENABLE_ALL": 99,
-    },
-)
+_LEVELS = {"DISABLE_ALL": 0, "ENABLE_BASIC": 1, "ENABLE_EXTENDED": 2, "ENABLE_LAYOUT": 3, "ENABLE_ALL": 99}
+GraphOptimizationLevel = IntEnum("GraphOptimizationLevel", {f"ORT_{name}": n for name, n in _LEVELS.items()})  # type: ignore[misc]
 ExecutionMode = IntEnum("ExecutionMode", {"ORT_SEQUENTIAL": 0, "ORT_PARALLEL": 1})
 
 
@@ -47,9 +40,6 @@ class SessionOptions(SimpleNamespace):
     intra_op_num_threads = 0
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Accepted, and without effect."""
-
-    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Accepted, and without effect."""
 
 
@@ -154,10 +144,6 @@ class InferenceSession:
         """The provider in use, and the CPU's."""
         return list(_TARGETS)[not self._on_gpu :]
 
-    def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """Each provider's options, of which there are none."""
-        return {provider: {} for provider in self.get_providers()}
-
     def get_session_options(self) -> Any:
         """The options that the session was given."""
         return self._options
@@ -176,9 +162,9 @@ class InferenceSession:
         )
 
 
+@dataclass
 class _Prepared(base.BackendRep):
-    def __init__(self, session: InferenceSession) -> None:
-        self.session = session
+    session: InferenceSession
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         if not isinstance(inputs, Mapping):

@@ -132,6 +132,13 @@ def test_a_matmul_takes_its_bias_activation_and_residual_and_rows_are_one_kernel
     assert len(kernels(x, ops.softmax(y))) == len(kernels(x, ops.layer_norm(y, weights(8), 1))) == 2
 
 
+def test_the_narrowest_tensor_is_the_one_stored_between_two_matmuls():
+    x = te.placeholder((4, 8), name="x")
+    first, second = ((x @ (weights(8, 8) + n)).astype("int8").astype("int32") * 3 for n in range(2))
+    lowered = refcomp.lower(Graph.of(x, first + second), "interp")
+    assert [str(node.results[0].dtype) for node in lowered.nodes] == ["int8", "int32"]
+
+
 def test_a_result_with_two_readers_is_computed_once():
     x = te.placeholder((4, 8), name="x")
     shared = ops.exp(x)
@@ -196,7 +203,8 @@ def test_fusion_loses_no_check_of_an_index(target):
     x, at = te.placeholder((8,), name="x"), te.placeholder((2,), "int64", "at")
     from_a_slice = ops.gather(ops.take_range(x, 0, 0, 4), at)
     then_dropped = ops.take_range(ops.gather(ops.take_range(x, 0, 0, 4), at) + 1, 0, 0, 1)
-    for y in (from_a_slice, then_dropped, ops.gather(x, ops.constant(8))):
+    fixed = [ops.gather(x, ops.constant(8)), ops.gather(ops.take_range(x, 0, 0, 4), ops.constant(5))]
+    for y in (from_a_slice, then_dropped, *fixed):
         with pytest.raises(Trap):
             refcomp.build(Graph.of([x, at], y), target)(np.ones(8, np.float32), np.array([0, 5]))
 

@@ -11,8 +11,8 @@ from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
-from refcomp.spec.affine import Interval
 from refcomp.spec.errors import Error
+from refcomp.spec.expr import Var
 from refcomp.spec.graph import Graph, Program, size_range, trace
 from refcomp.spec.ir import Func
 
@@ -20,12 +20,18 @@ from refcomp.spec.ir import Func
 class Runner:
     """Call it with the inputs, by position or name. It returns the outputs: an array, or a tuple of them.
 
-    `program`, `source`, `report` and `verdicts` are those of the variant that ran last. `compiled` counts variants.
+    The properties, which mean what a `Kernel`'s do, are those of the variant that ran last. `compiled` counts variants.
     """
+
+    program = property(lambda self: _tidy(self.current().graph))
+    source = property(lambda self: self.current().executable.source)
+    report = property(lambda self: self.current().report)
+    instructions = property(lambda self: getattr(self.current().executable, "instructions", None))
 
     def __init__(self, compiler: Compiler, program: Program) -> None:
         self.input_names, self.output_names = program.input_names, program.output_names
         self.compiled = 0
+        self.verdicts: tuple[Any, ...] = ()
         self._compiler, self._lock = compiler, threading.Lock()
         self._require_device = cache(compiler.require_device)
 
@@ -36,31 +42,6 @@ class Runner:
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs for inputs by name."""
         raise NotImplementedError
-
-    @property
-    def program(self) -> Graph:
-        """The graph of lowered kernels."""
-        return _tidy(self.current().graph)
-
-    @property
-    def source(self) -> str:
-        """The generated code."""
-        return self.current().executable.source
-
-    @property
-    def report(self) -> str:
-        """The rule that each kernel took, and why not others."""
-        return self.current().report
-
-    @property
-    def verdicts(self) -> tuple[Any, ...]:
-        """With `check`, how each kernel of the last call was matched."""
-        return self.current().verdicts
-
-    @property
-    def instructions(self) -> int | None:
-        """On an emulated target, how many instructions the last native call took."""
-        return getattr(self.current().executable, "instructions", None)
 
     def __repr__(self) -> str:
         return f"<kernel ({', '.join(self.input_names)}) for {self._compiler.target.name}>"
@@ -86,27 +67,26 @@ class GraphKernel(Runner):
         super().__init__(compiler, graph)
         self._graph = graph
         self._inputs = [buffer.but(name=name) for buffer, name in zip(graph.inputs, self.input_names, strict=True)]
-        self._variants: dict[tuple[Interval, ...], Variant] = {}
+        self._lowered = any(isinstance(node.callee, Func) and node.callee.lowered for node in graph.nodes)
+        self._variants: dict[tuple[Var, ...], Variant] = {}
         self._last: Variant | None = None
         self._select = lru_cache(maxsize=256)(self._variant_for)
-        if all(size_range(var.least)[1] >= (var.bound or 0) for var in graph.sizes):
+        if self._lowered or all(size_range(var.least)[1] >= (var.bound or 0) for var in graph.sizes):
             self.current()
 
     def _variant(self, sizes: Sequence[int]) -> Variant:
         graph = self._graph
-        ranges = tuple(
-            (max(low, var.least), min(high, var.bound or 0))
+        narrowed = tuple(
+            var if self._lowered else var.but(least=max(low, var.least), bound=min(high, var.bound or 0))
             for var, (low, high) in zip(graph.sizes, map(size_range, sizes), strict=True)
         )
         with self._lock:
-            if ranges not in self._variants:
-                narrowed = {var: var.but(least=a, bound=b) for var, (a, b) in zip(graph.sizes, ranges, strict=True)}
-                lowered = any(isinstance(node.callee, Func) and node.callee.lowered for node in graph.nodes)
-                if not lowered and tuple(narrowed.values()) != graph.sizes:
-                    graph = graph.like(*trace(graph, sizes=narrowed))
-                self._variants[ranges] = Variant(self._compiler, *lower(graph, self._compiler), ranges * lowered)
+            if narrowed not in self._variants:
+                if narrowed != graph.sizes:
+                    graph = graph.like(*trace(graph, sizes=dict(zip(graph.sizes, narrowed, strict=True))))
+                self._variants[narrowed] = Variant(self._compiler, *lower(graph, self._compiler))
                 self.compiled += 1
-            return self._variants[ranges]
+            return self._variants[narrowed]
 
     def _variant_for(self, *shapes: tuple[int, ...]) -> tuple[Variant, Mapping[str, int]]:
         sizes = solve_sizes(self._inputs, shapes, self._graph.sizes)
@@ -121,7 +101,8 @@ class GraphKernel(Runner):
         arrays = [view(x.name, inputs[x.name], x.dtype, self._compiler.backend) for x in self._inputs]
         variant, sizes = self._select(*[array.shape for array in arrays])
         self._last = variant
-        return variant.run(arrays, sizes)
+        outputs, self.verdicts = variant.run(arrays, sizes)
+        return outputs
 
 
 def build_graph(x: Any, compiler: Compiler) -> Runner:

@@ -80,7 +80,6 @@ class ModelKernel(Runner):
         self._segments: WeakKeyDictionary[Segment, _History] = WeakKeyDictionary()
         self._kernels: WeakValueDictionary[Graph, Variant] = WeakValueDictionary()
         self._last: Variant | None = None
-        self._verdicts: tuple[Any, ...] = ()
         if model.plain and not variables([extent for x in model.inputs for extent in x.shape]):
             with suppress(_NeedsValues):
                 self._last = self._variant(model.entry, model.example(1), _no_values)[0].kernel
@@ -90,10 +89,6 @@ class ModelKernel(Runner):
         if kernel is None:
             raise _NeedsValues
         return kernel
-
-    @property
-    def verdicts(self) -> tuple[Any, ...]:
-        return self._verdicts
 
     def _host(self, array: Any) -> np.ndarray:
         return array if type(array) is np.ndarray else self._compiler.backend.to_numpy(array)
@@ -122,21 +117,21 @@ class ModelKernel(Runner):
             return variant, variant.sizes(arrays, host)
 
     def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any]) -> list[Any]:
-        def run_body(body: Segment, feeds: Feeds) -> list[Any]:
-            return self._run(body, feeds, verdicts)
-
         while True:
             (variant, sizes), arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
             traced = variant.traced
             if kernel := variant.kernel:
                 self._last = kernel
-                arrays += kernel.run([arrays[at] for at in traced.reads], sizes)
-                verdicts += kernel.verdicts
+                outputs, matched = kernel.run([arrays[at] for at in traced.reads], sizes)
+                arrays += outputs
+                verdicts += matched
             results = mapped(traced.results, int, arrays.__getitem__)
             if traced.pause is None or traced.rest is None:
                 return results
             feeds = {name: mapped(places, int, arrays.__getitem__) for name, places in traced.live.items()}
-            feeds[traced.pause.name] = traced.pause.resume(each(results, self._host), run_body)
+            feeds[traced.pause.name] = traced.pause.resume(
+                each(results, self._host), partial(self._run, verdicts=verdicts)
+            )
             segment = traced.rest
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -144,5 +139,5 @@ class ModelKernel(Runner):
         backend, verdicts = self._compiler.backend, list[Any]()
         feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))
         outputs = self._run(self._model.entry, feeds, verdicts)
-        self._verdicts = tuple(verdicts)
+        self.verdicts = tuple(verdicts)
         return outputs

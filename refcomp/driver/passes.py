@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping
 from typing import Any
 
 from refcomp import store
@@ -61,23 +60,18 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
         given = {param.name: buffer for param, buffer in zip(func.params, node.arguments, strict=False)}
         fixed = frozenset(name for name, buffer in given.items() if buffer in known)
         if fixed not in done.setdefault(func, {}):
-            if func.body in written:
-                scheduled = compiler.schedule(func, fixed)
-            else:
-                scheduled = compiler.backend.schedule(
-                    func, compiler.target, Options(compiler.strict, compiler.check, fixed)
-                )
+            options = Options(compiler.strict, compiler.check, fixed)
+            by_hand = func.body in written and compiler.schedule(func, fixed)
+            scheduled = by_hand or compiler.backend.schedule(func, compiler.target, options)
             kernel = scheduled.func.but(name=fresh(func.name) if done[func] else func.name)
             report += [f"{kernel.name}: {line}" for line in scheduled.report]
             done[func][fixed] = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
         pack, kernel = done[func][fixed]
         if pack:
             sources = tuple(given[param.name] for param in pack.params if param.name in fixed)
-            packed = {
-                p.name: p.but(name=fresh(f"{node.results[0].name}_{p.name}")) for p in pack.params[len(sources) :]
-            }
-            nodes.append(Apply(pack, sources, tuple(packed.values())))
-            given |= packed
+            packed = pack.params[len(sources) :]
+            given |= {param.name: param.but(name=fresh(f"{node.results[0].name}_packed")) for param in packed}
+            nodes.append(Apply(pack, sources, tuple(given[param.name] for param in packed)))
         nodes.append(Apply(kernel, tuple(given[p.name] for p in kernel.params[: -len(node.results)]), node.results))
     return graph.but(nodes=tuple(nodes)), "\n".join(report)
 
@@ -96,7 +90,7 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
 
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
-    arrays = Variant(_host(early, compiler), early).run([], {}, zeroed=True) if early.outputs else []
+    arrays = Variant(_host(early, compiler), early).run([], {}, zeroed=True)[0] if early.outputs else []
     return with_constants(late, early.outputs, arrays)
 
 
@@ -128,7 +122,7 @@ def _translate(graph: Graph, compiler: Compiler) -> Translation:
 
 def _cached(graph: Graph, compiler: Compiler) -> Translation:
     """A translation from the cache. It holds no weights: to pack them again is as quick as to read them."""
-    weights: Mapping[str, Data] = {data.digest: data for _, data in graph.constants}
+    weights = {data.digest: data for _, data in graph.constants}
 
     class Writer(pickle.Pickler):
         def persistent_id(self, item: Any) -> str | None:

@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from refcomp.driver.arguments import allocate, evaluate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.graph.memory import most_bytes, plan_memory
-from refcomp.spec.affine import Interval
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
 from refcomp.spec.errors import CompilerBug, Error
 from refcomp.spec.expr import Buffer
@@ -40,23 +39,19 @@ def _rounded_up(size: int) -> int:
 
 
 class Variant:
-    """A lowered graph, compiled for the `ranges` of its sizes. `verdicts` says how `check` matched the last call."""
+    """A lowered graph, compiled for the whole range of its sizes if that is roomy, and otherwise in parts."""
 
-    def __init__(self, compiler: Compiler, graph: Graph, report: str = "", ranges: Sequence[Interval] = ()) -> None:
+    def __init__(self, compiler: Compiler, graph: Graph, report: str = "") -> None:
         self.compiler, self.graph, self.report = compiler, graph, report
-        self.verdicts: tuple[Any, ...] = ()
-        self._ranges = dict(zip(graph.sizes, ranges or [(n.least, n.bound or 0) for n in graph.sizes], strict=True))
         self._part = lru_cache(maxsize=4)(self._compile_up_to)
         self._shapes = lru_cache(maxsize=256)(self._output_shapes)
-        self._last: Executable | None = None
-        self._kernel = lru_cache(maxsize=None)(lambda func: Kernel(compiler, Scheduled(func)))
+        self._kernel = cache(lambda func: Kernel(compiler, Scheduled(func)))
         self._alignment = getattr(compiler.target, "arena_alignment", ARENA_ALIGNMENT)
-        plan, constants = plan_memory(graph, self._ranges, self._alignment)
-        self._whole = compiler.compile(plan, constants) if plan.arena_bytes <= ROOMY_ARENA else None
+        plan, constants = plan_memory(graph, {}, self._alignment)
+        self._last = self._whole = compiler.compile(plan, constants) if plan.arena_bytes <= ROOMY_ARENA else None
 
     def _compile_up_to(self, *sizes: int) -> Executable:
-        bounds = zip(self._ranges.items(), sizes, strict=True)
-        ranges = {var: (low, min(high, size)) for (var, (low, high)), size in bounds}
+        ranges = {var: (var.least, min(n, var.bound or 0)) for var, n in zip(self.graph.sizes, sizes, strict=True)}
         plan, constants = plan_memory(self.graph, ranges, self._alignment)
         outputs = sum(most_bytes(output, ranges) for output in self.graph.outputs)
         require_memory(f"the working memory of {self.graph.name}", plan.arena_bytes + outputs)
@@ -72,10 +67,10 @@ class Variant:
     @property
     def executable(self) -> Executable:
         """The compiled plan that ran last, or before any call one for the least sizes."""
-        return self._last or self._whole or self._part(*(low for low, _ in self._ranges.values()))
+        return self._last or self._part(*(var.least for var in self.graph.sizes))
 
-    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False) -> list[Any]:
-        """The outputs for checked inputs: NumPy arrays if all of those are, and otherwise the back end's."""
+    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False) -> tuple[list[Any], Any]:
+        """The outputs, as NumPy arrays if all the inputs are; and with `check`, how each kernel was matched."""
         backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
         self._last = executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
         inputs = [backend.adopt(array) for array in arrays]
@@ -83,16 +78,16 @@ class Variant:
         for output in outputs if zeroed else ():
             output.fill(0)
         executable(inputs + outputs, sizes)
-        if self.compiler.check:
-            self._check(list(map(backend.to_numpy, inputs)), list(map(backend.to_numpy, outputs)), sizes)
-        return list(map(backend.to_numpy, outputs)) if all(type(x) is np.ndarray for x in arrays) else outputs
+        verdicts = self._check(inputs, outputs, sizes) if self.compiler.check else ()
+        on_host = all(type(x) is np.ndarray for x in arrays)
+        return list(map(backend.to_numpy, outputs)) if on_host else outputs, verdicts
 
-    def _check(self, inputs: list[np.ndarray], outputs: list[np.ndarray], sizes: Mapping[str, int]) -> None:
+    def _check(self, inputs: list[Any], outputs: list[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
         from refcomp.gate.compare import different_bits
 
         values: dict[Buffer, Any] = {buffer: data.array for buffer, data in self.graph.constants}
-        values.update(zip(self.graph.inputs, inputs, strict=True))
+        values.update(zip(self.graph.inputs, map(self.compiler.backend.to_numpy, inputs), strict=True))
         verdicts: list[Any] = []
         for node in self.graph.nodes:
             arrays = [values[buffer] for buffer in node.inputs]
@@ -112,9 +107,9 @@ class Variant:
             verdicts += self._kernel(func).verdicts
             values.update(zip(node.results, results, strict=True))
         for name, buffer, got in zip(self.graph.output_names, self.graph.outputs, outputs, strict=True):
-            if different_bits(got, values[buffer]).any():
+            if different_bits(self.compiler.backend.to_numpy(got), values[buffer]).any():
                 raise CompilerBug(f"each kernel matches the interpreter, but their memory plan gives another {name}")
-        self.verdicts = tuple(verdicts)
+        return tuple(verdicts)
 
     def _reproducer(self, func: Func, inputs: Sequence[np.ndarray], sizes: Mapping[str, int]) -> str:
         arrays: dict[str, Any] = {param.name: array for param, array in zip(func.params, inputs, strict=False)}

@@ -6,6 +6,7 @@ several blocks that work row by row, as softmax does. Reshapes stay between kern
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,12 +14,12 @@ from typing import Any
 from refcomp.graph.folding import replay_once, worth_folding
 from refcomp.schedule import patterns
 from refcomp.spec import ops
-from refcomp.spec.expr import ONE, Load, Op, substitute, variables
+from refcomp.spec.expr import ONE, ZERO, Load, Op, substitute, variables
 from refcomp.spec.graph import Graph, call, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.ops.base import is_one
-from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
+from refcomp.spec.tensor import Origin, Scalar, Stage, Tensor, in_order, make_func, surely
 
 MAX_STAGES = 40
 MAX_COPIES = 8
@@ -55,9 +56,8 @@ class _Member:
     def __init__(self, stage: Stage, place: int, constant: bool) -> None:
         self.stage, self.result, self.place, self.constant = stage, stage.outputs[0], place, constant
         self.nest = nest = _plain_nest(stage)
-        self.loads = {
-            x: [y for y in find(nest.store if nest else (), Load) if y.buffer is x.buffer] for x in stage.inputs
-        }
+        loads = find(nest.store, Load) if nest else []
+        self.loads = {x: [load for load in loads if load.buffer is x.buffer] for x in stage.inputs}
         self.reduces = bool(nest and nest.reduce)
         self.work = patterns.volume(nest.loops) if nest else 0
         self.heavy = self.reduces and (len(stage.inputs) > 1 or not all(map(self.permutes, stage.inputs)))
@@ -83,23 +83,24 @@ class _Member:
         return self.permutes(x) and (self in self.hosts or any(y.reads_all(self.result) for y in self.readers))
 
     def looks_up(self, x: Tensor) -> bool:
-        """Whether it reads `x` at places that depend on data, and so may be out of range."""
-        return any(find(load.indices, Load) for load in self.loads[x])
+        """Whether it reads `x` at an index that may be out of range: one from the data, or one that no loop moves."""
+        indices = [pair for load in self.loads[x] for pair in zip(load.indices, x.shape, strict=True)]
+        still = [(Scalar(at), n) for at, n in indices if at != ZERO and all(v.bound is not None for v in variables(at))]
+        return any(find(at, Load) for at, _ in indices) or not all(surely((at >= 0) & (at < n)) for at, n in still)
 
     def only_moves(self) -> bool:
-        """Whether it computes nothing, and reads at places that do not depend on data."""
+        """Whether it computes nothing, and reads one tensor at most."""
         return self.nest is not None and not isinstance(self.nest.store.value, Op) and len(self.stage.inputs) <= 1
 
     def transposes(self) -> bool:
-        return self.only_moves() and any(self.permutes(x) and x.ndim == self.result.ndim for x in self.stage.inputs)
+        """Whether it only puts the axes of a tensor in another order."""
+        alike = [x for x in self.stage.inputs if Counter(x.buffer.shape) == Counter(self.result.buffer.shape)]
+        return self.only_moves() and any(map(self.permutes, alike))
 
     def moves_rows(self) -> bool:
         """Whether it is a transpose that keeps the last axis."""
         store: Any = self.nest and self.nest.store
-        whole = self.transposes() and sorted(map(str, self.result.shape)) == sorted(
-            map(str, self.stage.inputs[0].shape)
-        )
-        return whole and store.value.indices[-1:] == store.indices[-1:]
+        return self.transposes() and store.value.indices[-1:] == store.indices[-1:]
 
     def is_row_of(self, whole: Tensor) -> bool:
         """Whether the result has one element for each row of `whole`."""
@@ -110,18 +111,20 @@ class _Member:
 
 def _epilogue(reduction: _Member) -> list[_Member]:
     """A reduction, and the most elementwise stages after it such that only the last has other readers."""
-    taken, pending, count = [reduction], set(reduction.readers), 1
+    taken, pending, cuts = [reduction], set(reduction.readers), [1]
     while pending and None not in pending and len(taken) < MAX_STAGES // 2:
         pending.remove(member := min(pending, key=lambda reader: reader.place))
         in_place = all(member.reads_in_place(each.result) for each in taken if each.result in member.loads)
-        if member.end or member.constant != reduction.constant or not (in_place or member.moves_rows()):
+        if member.end:  # that epilogue can take in the rest, so store the narrowest tensor
+            return taken[: min(reversed(cuts), key=lambda cut: taken[cut - 1].result.dtype.bytes)]
+        if member.constant != reduction.constant or not (in_place or member.moves_rows()):
             break
         taken.append(member)
-        count = count if pending else len(taken)
+        cuts += [] if pending else [len(taken)]
         if not in_place:
             break
         pending.update(member.readers)
-    return taken[:count]
+    return taken[: cuts[-1]]
 
 
 def _placement(member: _Member, readers: Sequence[_Member], hosts: set[_Member]) -> str | None:

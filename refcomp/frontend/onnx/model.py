@@ -8,15 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from refcomp.frontend.onnx import control
-from refcomp.frontend.onnx.protos import (
-    Port,
-    in_running_order,
-    initializers,
-    missing_types,
-    read_model,
-    without_weights,
-)
+from refcomp.frontend.onnx import control, protos
+from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.scope import Context, opsets_of
 from refcomp.frontend.onnx.segments import Segment
@@ -30,30 +23,28 @@ class Model(Program):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     def __init__(self, source: Any) -> None:
-        proto, path = read_model(source)
-        self.proto = without_weights(proto)
+        proto, path = protos.read_model(source)
+        self.proto = protos.without_weights(proto)
         graph, opsets = self.proto.graph, opsets_of(proto)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
         context = Context({**READERS, **control.READERS}, opsets, functions, path)
         if opsets.get("", 0) > onnx.defs.onnx_opset_version():
             raise InvalidProgram(f"the model is of opset {opsets['']}, which is newer than the installed onnx package")
-        lacks = {"operators": context.missing(graph.node), "element types": missing_types(proto)}
-        if parts := [
-            f"{kind} that are not supported: {', '.join(sorted(lacks[kind]))}" for kind in lacks if lacks[kind]
-        ]:
+        lacks = {"operators": context.missing(graph.node), "element types": protos.missing_types(proto)}
+        parts = [f"{kind} that are not supported: {', '.join(sorted(some))}" for kind, some in lacks.items() if some]
+        if parts:
             raise InvalidProgram(f"the model needs {'; and '.join(parts)}")
-        weights = initializers(proto.graph, path)
+        weights = protos.initializers(proto.graph, path)
         self.ports = {info.name: Port.of(info) for info in graph.input}
         self.results = [Port.of(info) for info in graph.output]
         self.input_names = tuple(name for name in self.ports if name not in weights)
         self.output_names = tuple(port.name for port in self.results)
-        for name in self.input_names:
-            if self.ports[name].dtype is None:
-                raise InvalidProgram(f"the input {name} has no type")
         ports = [self.ports[name] for name in self.input_names]
+        if untyped := [port.name for port in ports if port.dtype is None]:
+            raise InvalidProgram(f"the input {untyped[0]} has no type")
         self.plain = all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
-        self.entry = Segment(context, in_running_order(graph.node), self.output_names, weights, labels)
+        self.entry = Segment(context, protos.in_running_order(graph.node), self.output_names, weights, labels)
 
     def __str__(self) -> str:
         try:
