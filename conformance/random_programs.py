@@ -283,7 +283,7 @@ def matmul(p, x):
     update = f"Y[i, j] = Y[i, j] + X[i, k] * W[{'j, k' if flipped else 'k, j'}]"
     z = p.given(shape, x.dtype) if "Z" in start else x
     p.nest(y, grid(shape, k=x.shape[1]), update, start and f"Y[i, j] = {start}", X=x, W=w, Z=z)
-    return p.map(shape, x.dtype, "X[i, j] + Z[i, j]", X=y, Z=p.like(y)) if p.pick(False, False, True) else y
+    return p.map(shape, x.dtype, "X[i, j] + Z[i, j]", X=y, Z=p.like(y)) if p.pick(False, True) else y
 
 
 def padded(p, x, width=2):

@@ -2,10 +2,11 @@
 
 from refcomp import ScheduleError
 from refcomp.schedule import edit
-from refcomp.spec.expr import Const
+from refcomp.spec.expr import Const, Load
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.wmma import SPELLING
 from refcomp.spec.ir import Block, For, Store, statements
+from refcomp.spec.node import find
 
 NONSENSE = (
     None,
@@ -64,8 +65,8 @@ class Chooser:
         return self.rng.choice(options)
 
     def among(self, fitting, others):
-        """Usually one that fits."""
-        return self.rng.choice(fitting if fitting and self.rng.random() < 0.93 else others)
+        """Usually one that fits, or else nothing."""
+        return self.rng.choice(fitting if self.rng.random() < 0.93 else others)
 
     def every(self, kind, tree=None):
         return [stmt for stmt in statements(tree or self.sch.func) if isinstance(stmt, kind)]
@@ -164,7 +165,7 @@ class Chooser:
         return self.among([loop for loop in self.around(block) if loop.var.name in summed], self.every(For))
 
     def epilogue(self):
-        block = self.block(lambda block: block.init and self.consumers(block))
+        block = self.block(lambda block: block.init and any(_stores(x, "add") for x in self.consumers(block)))
         return block, self.among(self.consumers(block), self.every(Block))
 
     def noted(self):
@@ -177,8 +178,17 @@ def _with(first, rest):
     return first, *rest(first)
 
 
+def _stores(block, operation):
+    return any(isinstance(stmt, Store) and getattr(stmt.value, "name", "") == operation for stmt in block.body)
+
+
 def _pads(block):
-    return any(getattr(getattr(stmt, "value", None), "name", "") == "if_then_else" for stmt in block.body)
+    return _stores(block, "if_then_else")
+
+
+def _slides(producer, consumer):
+    loads = [load for load in find(consumer, Load) if load.buffer in edit.touched(producer, True)]
+    return any(getattr(index, "name", "") == "add" for load in loads for index in load.indices)
 
 
 def _updates(block):
@@ -206,26 +216,26 @@ ARGUMENTS = {
     "reorder": (8, lambda c: c.loops(False)),
     "add_unit_loop": (1, lambda c: [c.pick(c.loop, c.block)()]),
     "loop_partition": (2, lambda c: (c.loop(), c.pick([1], [2, None], [None, 1], [1, 2], [1, None, 1]))),
-    "merge": (4, Chooser.siblings),
+    "merge": (5, Chooser.siblings),
     "parallel": (4, lambda c: [c.loop()]),
     "vectorize": (4, lambda c: [c.among(c.around(c.block())[-1:], c.every(For)) if c.pick(0, 1) else c.loop()]),
     "unroll": (1, lambda c: [c.loop()]),
     "bind": (2, lambda c: (c.loop(), c.pick(*THREADS))),
     "compute_at": (10, lambda c: c.placed(c.consumers)),
     "reverse_compute_at": (8, lambda c: c.placed(c.producers)),
-    "compute_inline": (4, lambda c: [c.block(lambda block: c.consumers(block) and not block.init)]),
-    "reverse_compute_inline": (4, lambda c: [c.block(lambda block: c.producers(block) and not block.init)]),
-    "fuse_reduction_epilogue": (2, Chooser.epilogue),
+    "compute_inline": (5, lambda c: [c.block(lambda block: c.consumers(block) and not block.init)]),
+    "reverse_compute_inline": (7, lambda c: [c.block(lambda x: [y.init for y in (x, *c.producers(x))] == [(), ()])]),
+    "fuse_reduction_epilogue": (8, Chooser.epilogue),
     "cache_read": (4, lambda c: _cached(c, False)),
     "cache_write": (4, lambda c: _cached(c, True)),
-    "cache_inplace": (2, lambda c: c.staged(False, c.block(_updates))),
+    "cache_inplace": (4, lambda c: c.staged(False, c.block(_updates))),
     "reindex": (2, Chooser.operand),
     "reindex_cache_read": (2, lambda c: c.mapped(False)),
     "reindex_cache_write": (2, lambda c: c.mapped(True)),
     "read_at": (3, lambda c: _at(c, False)),
     "write_at": (3, lambda c: _at(c, True)),
     "decompose_reduction": (4, lambda c: _with(c.block(lambda block: block.init), lambda block: [c.loop(block)])),
-    "rfactor": (4, lambda c: (c.reduce_loop(), c.pick(0, 1, -1, 2))),
+    "rfactor": (7, lambda c: (c.reduce_loop(), c.pick(0, 1, -1, 2))),
     "contract": (1, lambda c: [c.block()]),
     "transform_layout": (3, Chooser.relaid),
     "transform_block_layout": (3, lambda c: _with(c.block(), lambda block: [c.index_map(len(block.axes))])),
@@ -234,13 +244,13 @@ ARGUMENTS = {
     "set_scope": (1, lambda c: c.staged(True, c.scratch_writer())),
     "widen": (1, lambda c: (c.scratch_writer(), 0, c.pick("int64", "int64", "int32", "int16", "float64"))),
     "pad_einsum": (3, lambda c: _with(c.block(), lambda block: [[c.pick(1, 1, 2, 4) for _ in block.axes]])),
-    "decompose_padding": (2, lambda c: _with(c.block(_pads), lambda block: [c.loop(block)])),
+    "decompose_padding": (4, lambda c: _with(c.block(_pads), lambda block: [c.loop(block)])),
     "rolling_buffer": (1, lambda c: (c.scratch_writer(), 0)),
     "cache_index": (1, lambda c: (*c.staged(False, c.block(lambda block: "//" in str(block.body)))[::2], c.pick(0, 2))),
     "blockize": (3, lambda c: [c.pick(c.loop(), c.loop(), c.loop(), [c.block(), c.block()], c.every(Block)[-2:])]),
     "tensorize": (0.3, lambda c: (c.pick(c.loop, c.block)(), c.pick(*INSTRUCTIONS))),
     "annotate": (1, lambda c: (c.pick(c.loop(), c.loop(), c.block(), "root"), *c.pick(*NOTES))),
-    "unannotate": (0.5, Chooser.noted),
+    "unannotate": (3, Chooser.noted),
     "unsafe_set_dtype": (0.1, lambda c: (c.block(), 0, "float16")),
     "unsafe_hide_buffer_access": (0.1, lambda c: (c.block(), "read", [0])),
     "annotate_buffer_access": (0.1, lambda c: (c.block(), 0, "read")),
@@ -307,7 +317,7 @@ def flatten(c):
     block = c.block()
     yield step("fuse", *edit.own_loops(c.sch.func, block)[: c.pick(2, 2, 3)])
     yield step("split", edit.own_loops(c.sch.func, block)[0], [None, c.pick(2, 3, 4)])
-    outer, inner = (edit.own_loops(c.sch.func, block) * 2)[0], edit.own_loops(c.sch.func, block)[1]
+    outer, inner = (edit.own_loops(c.sch.func, block)[at] for at in (0, 1))
     yield step("bind", inner, "threadIdx.x") if c.gpu else step("vectorize", inner)
     if c.pick(True, False):
         yield step("bind", outer, "blockIdx.x") if c.gpu else step("parallel", outer)
@@ -332,11 +342,11 @@ def fetch(c):
 
 def roll(c):
     """Compute a window's producer within the loop that slides it, and keep only a ring of its results."""
-    producer = c.block(lambda block: any("+" in str(edit.blocks_in(x)[-1].body[-1].value) for x in c.consumers(block)))
+    producer = c.block(lambda block: any(_slides(block, each) for each in c.consumers(block)))
     consumer = c.pick(*c.consumers(producer))
     if c.pick(True, False):
         yield step("split", c.loop(consumer), [None, 2])
-    yield step("compute_at", producer, c.pick(*c.around(consumer)[1:3]))
+    yield step("compute_at", producer, c.pick(*c.around(consumer)[:3], *c.around(consumer)[1:2] * 3))
     yield step("rolling_buffer", producer, 0)
 
 
@@ -394,10 +404,12 @@ def tensor_cores(c):
 def steps(sch, rng, gpu, family):
     """The lines of one schedule. Take each before asking for the next."""
     c = Chooser(sch, rng, gpu)
-    draws = {name: weight for name, (weight, _) in ARGUMENTS.items()} | {tile: 3, flatten: 3, fetch: 3, roll: 4}
+    draws = {name: weight for name, (weight, _) in ARGUMENTS.items()} | {tile: 3, flatten: 3, fetch: 3, roll: 8}
     draws |= {"bind": 14, threads: 12, cross_thread: 5, flatten: 6, fetch: 8, "parallel": 1} if gpu else {}
-    opening = {"chain": [], "dot": [dot_product], "wmma": [tensor_cores]}[family]
-    for draw in opening + rng.choices(list(draws), list(draws.values()), k=rng.randint(*(0, 2) if opening else (2, 9))):
+    opening = {"chain": [], "dot": [dot_product], "wmma": [tensor_cores] * gpu}[family]
+    for draw in opening + rng.choices(
+        list(draws), list(draws.values()), k=rng.randint(*(0, 2) if opening else (3, 10))
+    ):
         try:
             yield from draw(c) if callable(draw) else [single(c, draw)]
         except (IndexError, AttributeError, ScheduleError):  # the move does not fit, or one of its steps was refused
