@@ -58,7 +58,7 @@ def test_links(page):
 def test_the_readme_lists_every_page_and_the_command_that_ci_runs():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-    assert f"\n{(ROOT / '.ci/run').read_text().splitlines()[-1]}\n" in readme
+    assert re.search(r"^(.*) && (.*/tox)$", readme, re.M).expand(r"\1\n\2\n") in (ROOT / ".ci/run").read_text()
 
 
 def section(title):

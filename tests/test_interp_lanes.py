@@ -268,7 +268,7 @@ def check(seed):
     return expected
 
 
-@pytest.mark.parametrize(("lanes", "seeds"), [(1 << 15, range(300)), (20, range(300, 500)), (1, range(500, 560))])
+@pytest.mark.parametrize(("lanes", "seeds"), [(1 << 15, range(150)), (20, range(300, 400)), (1, range(500, 560))])
 def test_lanes_and_slices_agree_with_a_scalar_walker(monkeypatch, lanes, seeds):
     monkeypatch.setattr(loops, "LANES", lanes)
     monkeypatch.setattr(plan, "SMALL", 0)

@@ -1,4 +1,4 @@
-"""Generated input for the text form. REFCOMP_FUZZ multiplies the number of cases."""
+"""Generated input for the text form. REFCOMP_TEST_SCALE multiplies the number of cases."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from refcomp.spec.expr import CHOICES, COMPARISONS, SCOPES, TRUE, Buffer, Layout
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
 from refcomp.spec.validity import validate
 
-SCALE = int(os.environ.get("REFCOMP_FUZZ", "1"))
+SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 DTYPES = list(DType)
 PLACED = re.compile(r"line \d+, column \d+: ")
 

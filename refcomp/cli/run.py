@@ -12,16 +12,7 @@ from typing import Any
 import numpy as np
 
 import refcomp
-from refcomp.cli.common import (
-    add_json,
-    add_program,
-    print_json,
-    print_table,
-    read_program,
-    read_schedule,
-    read_sizes,
-    save_arrays,
-)
+from refcomp.cli import common
 from refcomp.driver.arguments import evaluate, solve_sizes
 from refcomp.spec.dtypes import BF16
 from refcomp.spec.errors import Error
@@ -32,7 +23,7 @@ DEFAULT_SIZE = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_program(parser)
+    common.add_program(parser)
     parser.add_argument(
         "-i",
         "--input",
@@ -45,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs by name as .npz, or the one as .npy")
     parser.add_argument("--threads", type=int, help="how many CPU threads to use")
     parser.add_argument("--check", action="store_true", help="hold every step, pass and kernel to the interpreter")
-    add_json(parser)
+    common.add_json(parser)
     group = parser.add_argument_group("debugging, in the interpreter")
     one = group.add_mutually_exclusive_group()
     one.add_argument("--watch", metavar="ELEMENT", help="list every store to an element, such as 'C[3, 5]'")
@@ -57,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    program = read_program(options.program, options.function)
+    program = common.read_program(options.program, options.function)
     if isinstance(program, Func):
         params, names = {param.name: param for param in program.params}, [param.name for param in program.outputs]
         needed = [name for name in params if name not in names]
@@ -71,7 +62,7 @@ def main(options: argparse.Namespace) -> int:
     unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
 
     start = time.perf_counter()
-    subject = read_schedule(program, options)
+    subject = common.read_schedule(program, options)
     if options.bisect or any(value is not None for value in (options.watch, options.stop, options.when)):
         arrays = [inputs[name] if name in inputs else _draw(params[name], sizes, None) for name in params]
         return _debug(subject, arrays, unsolved, options)
@@ -81,13 +72,13 @@ def main(options: argparse.Namespace) -> int:
 
     outputs = dict(zip(names, results if isinstance(results, tuple) else [results] * len(names), strict=True))
     if options.output:
-        save_arrays(options.output, outputs)
+        common.save_arrays(options.output, outputs)
     summary = [_summary(name, array) for name, array in outputs.items()]
     matched, sampled = len(kernel.verdicts), sum(verdict.sampled for verdict in kernel.verdicts)
     if options.json:
-        print_json(outputs=summary, drawn=drawn, sizes=sizes, matched=matched, sampled=sampled, seconds=seconds)
+        common.print_json(outputs=summary, drawn=drawn, sizes=sizes, matched=matched, sampled=sampled, seconds=seconds)
         return 0
-    print_table(("output", "dtype", "shape", "min", "max", "first values"), map(_row, summary))
+    common.print_table(("output", "dtype", "shape", "min", "max", "first values"), map(_row, summary))
     print(f"\nBuilt and ran on {options.target} in {seconds:.2f} s.")
     if drawn:
         chosen = "".join(f", {name}={size}" for name, size in sizes.items())
@@ -146,7 +137,7 @@ def _choose_sizes(
     """Each size from --size, or else from the inputs' shapes, or else the value in its range nearest the default."""
     used = variables([extent for param in params.values() for extent in param.shape])
     sizes = program.sizes if isinstance(program, Func) else sorted(used, key=lambda var: var.name)
-    given = read_sizes(options, sizes)
+    given = common.read_sizes(options, sizes)
     decided = variables([extent for name in inputs for extent in params[name].shape])
     defaults = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in sizes if var not in decided}
     shapes = [array.shape for array in inputs.values()]

@@ -146,7 +146,7 @@ class Kernel:
             if type(output) is np.ndarray and not output.flags.writeable:
                 raise Error(f"{name} is an output, but its array is read-only")
             steps = zip(output.shape, output.strides, strict=True)
-            if arrays[at] is not output and any(length > 1 and not step for length, step in steps):
+            if arrays[at] is not output and output.size and any(length > 1 and not step for length, step in steps):
                 raise Error(f"{name} is an output, but its array is broadcast")
             for other in self._outputs:
                 if other > at and overlap(output, given[other]):

@@ -76,12 +76,7 @@ class Subject:
         """Find the outcomes on floats in one run, if the func has few lanes to fill and nothing traps."""
         cost = self.slice.program.plan.cost
         kinds = [kind for kind in kinds if (Floats, kind, limits) not in self.outcomes]
-        if (
-            len(kinds) > 1
-            and self.small
-            and cost.work < 4 * cost.steps * STEP_WORK
-            and not self.slice.program.plan.whiles
-        ):
+        if len(kinds) > 1 and self.small and cost.work < 4 * cost.steps * STEP_WORK:
             stacked = [np.array(each) for each in zip(*(self.inputs(kind, limits) for kind in kinds), strict=True)]
             with suppress(Trap):
                 results = self.slice.run(stacked, IEEE, TRIP_LIMIT, len(kinds))
@@ -180,7 +175,7 @@ class Trial:
         if self.wanted is not None:
             kinds = tuple(kind for kind in ("signed", "rising", "special") if kind in kinds)
             kinds = kinds[: max(1, 4 * self.terms.budget // self._work())]
-        for subject in self.subjects:
+        for subject in self.subjects if not inputs.has_while(self.funcs[0]) else ():  # it might not end
             subject.run_together([kind for kind in kinds if kind != BORDERLINE], self.ladder[0])
         with np.errstate(all="ignore"):
             return self._compare(kinds)

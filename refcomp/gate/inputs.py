@@ -80,10 +80,11 @@ def limit_ladder(func: Func, sizes: Mapping[Var, int]) -> Iterator[Limits]:
                 for load in find(index, Load):
                     steering[load.buffer] = min(steering.get(load.buffer, size), size)
     integers = [param.dtype.is_int for param in func.params]
-    endless = any(integers) and any(isinstance(stmt, While) for stmt in statements(func))
+    endless = any(integers) and has_while(func)
     if not endless:
         yield tuple(steering.get(param) for param in func.params)
-    for limit in (smallest, *[(1, 2, 3, 5, 6)] * endless, min(smallest, 2), 1) * any(integers):
+    rungs: Limits = (smallest, *[(1, 2, 3, 5, 6)] * endless, min(smallest, 2), 1)
+    for limit in rungs * any(integers):
         yield tuple(limit if integer else None for integer in integers)
 
 
@@ -152,3 +153,7 @@ def specials(dtype: DType) -> np.ndarray:
 def has_floats(func: Func) -> bool:
     """Whether anything in the func can round."""
     return any(buffer.dtype.is_float for buffer in func.params) or any(op.dtype.is_float for op in find(func, Op))
+
+
+def has_while(func: Func) -> bool:
+    return any(isinstance(stmt, While) for stmt in statements(func))

@@ -11,20 +11,7 @@ from refcomp.interp.values import evaluate
 from refcomp.spec.access import Access, accesses, update_of, window
 from refcomp.spec.affine import Interval, interval
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, variables
-from refcomp.spec.ir import (
-    GROUP_THREADS,
-    THREAD_AXES,
-    Alloc,
-    Barrier,
-    Body,
-    Call,
-    Commit,
-    For,
-    Func,
-    Wait,
-    While,
-    inner,
-)
+from refcomp.spec.ir import GROUP_THREADS, THREAD_AXES, Alloc, Barrier, Body, Call, Commit, For, Func, Wait, inner
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""
@@ -110,7 +97,7 @@ class Plan:
         """For each loop, the buffers that it writes and that its iterations share."""
         self.reducible: dict[str, set[Buffer]] = defaultdict(set)
         self.costs: dict[str, Cost] = {}
-        self.waits = self.whiles = False
+        self.waits = False
         self._depths = dict.fromkeys(func.scratch, 0)
         self._pinned: set[Buffer] = set()
         self._survey(func.body, 0)
@@ -140,8 +127,6 @@ class Plan:
                     self._depths[buffer] = depth
                 case Call(instruction, tiles) if instruction.asynchronous:
                     self._pinned.update(tile.buffer for tile in tiles)
-                case While():
-                    self.whiles = True
                 case Wait():
                     self.waits = True
             self._survey(inner(stmt), depth + isinstance(stmt, For))

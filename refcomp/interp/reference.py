@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NoReturn
@@ -61,9 +61,7 @@ class Reference:
             offset += slots[slot] * factor
         return site, offset
 
-    def _survey(
-        self, machine: Machine, key: tuple[object, ...]
-    ) -> tuple[Site, int, Terms, list[tuple[Terms, int, int]]]:
+    def _survey(self, machine: Machine, key: Hashable) -> tuple[Site, int, Terms, list[tuple[Terms, int, int]]]:
         mask, limits = machine.mask, []
         for index, extent in self.ranges:
             varying, uniform = index.split(machine.slots)

@@ -32,12 +32,9 @@ class _Touches:
     doubt: str = ""
 
 
-def _shown_axes(shape: tuple[int, ...]) -> list[int]:
-    return [axis for axis, extent in enumerate(shape) if extent > 1][-2:]
-
-
 def _window(shape: tuple[int, ...]) -> list[int]:
-    return [min(extent, SIDE if axis in _shown_axes(shape) else 1) for axis, extent in enumerate(shape)]
+    shown = [axis for axis, extent in enumerate(shape) if extent > 1][-2:]
+    return [min(extent, SIDE if axis in shown else 1) for axis, extent in enumerate(shape)]
 
 
 def _counts(extents: Mapping[Var, Expr]) -> dict[Var, int]:

@@ -81,7 +81,7 @@ def _plain_value(value: Any) -> Any:
     return value if isinstance(value, int | float | str) else None
 
 
-def read_notes(node: ast.expr, scope: Scope) -> dict[str, Any]:
+def read_notes(node: ast.expr, scope: Scope) -> ir.Notes:
     """Annotations. Those that hold one of TVM's own objects, such as a target, are dropped."""
     if not isinstance(node, ast.Dict) or None in node.keys:
         raise fail(node, "annotations are a dict")
@@ -92,12 +92,7 @@ def read_notes(node: ast.expr, scope: Scope) -> dict[str, Any]:
             notes[name] = _plain_value(scope.anything(item))
         except Misread:
             continue
-    return {name: value for name, value in notes.items() if value is not None}
-
-
-def sorted_notes(notes: dict[str, Any]) -> ir.Notes:
-    """Annotations as the IR holds them."""
-    return tuple(sorted(notes.items()))
+    return tuple(sorted((name, value) for name, value in notes.items() if value is not None))
 
 
 def _triple(node: ast.expr, scope: Scope) -> tuple[int, int, int]:

@@ -181,8 +181,7 @@ def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Fun
         signature = _Signature(definition, scope, reader)
         params = tuple(map(signature.parameter, signature.types))
     body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
-    notes = declare.sorted_notes(root.notes)
-    read = ir.Func(ir.identifier(definition.name), params, body, tuple(root.scratch), lowered, notes)
+    read = ir.Func(ir.identifier(definition.name), params, body, tuple(root.scratch), lowered, root.notes)
     if reason := excess(read):
         raise fail(definition, reason)
     func = ir.unique_names(read)

@@ -6,6 +6,7 @@ import ast
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any
 
 from refcomp.spec import ir
@@ -38,7 +39,7 @@ class Header:
     axes: list[ir.Axis] = field(default_factory=list)
     guards: list[Expr] = field(default_factory=list)
     init: ir.Body = ()
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: ir.Notes = ()
     scratch: list[Buffer] = field(default_factory=list)
 
     def outside(self, value: Expr) -> Expr:
@@ -173,7 +174,8 @@ class Reader:
             case name if name in _IGNORED:
                 pass
             case "func_attr" | "block_attr" if header:
-                header.notes |= declare.read_notes(arguments(call, "notes")["notes"], scope)
+                notes = declare.read_notes(arguments(call, "notes")["notes"], scope)
+                header.notes = tuple(sorted(dict(header.notes + notes).items()))
             case "where":
                 block = self._block_only(call, header)
                 block.guards.append(block.outside(truth(scope.value(arguments(call, "guard")["guard"]))))
@@ -268,11 +270,8 @@ class Reader:
                 given, block = arguments(call, "", "name no_realize"), Header()
                 title = scope.constant(given["name"], str) if "name" in given else ""
                 inside = self.suite(body, scope, block)
-                guard = block.guards[0] if block.guards else TRUE
-                for further in block.guards[1:]:
-                    guard = op("and", guard, further)
-                notes = declare.sorted_notes(block.notes)
-                return (ir.Block(title, tuple(block.axes), inside, guard, block.init, notes),)
+                guard = reduce(partial(op, "and"), block.guards or [TRUE])
+                return (ir.Block(title, tuple(block.axes), inside, guard, block.init, block.notes),)
             case "init":
                 self._block_only(call, header).init += self.suite(body, scope)
                 return ()
@@ -343,7 +342,7 @@ class Reader:
         step = outer.constant(given["step"], int) if "step" in given else 1
         if step == 0:
             raise fail(given["step"], "a loop's step cannot be 0")
-        notes = declare.sorted_notes(declare.read_notes(given["annotations"], outer)) if "annotations" in given else ()
+        notes = declare.read_notes(given["annotations"], outer) if "annotations" in given else ()
         (name,) = targets(target, 1)
         low = ends[0] if len(ends) > 1 else 0
         return [self._loop(name, low, ends[-1], step, inner, kind=kind, thread=thread, notes=notes)]
