@@ -303,9 +303,9 @@ def _tiled(c, block, sides):
 
 def _newest(c):
     """The block that the last step made."""
-    *_, before, after = c.sch.trace.start, *(each.func for each in c.sch.trace)
-    old = {block.name for block in c.every(Block, before)}
-    return [block for block in c.every(Block, after) if block.name not in old][-1]
+    funcs = [c.sch.trace.start, *(each.func for each in c.sch.trace)]
+    old = {block.name for block in c.every(Block, funcs[-2])}
+    return [block for block in c.every(Block) if block.name not in old][-1]
 
 
 def tile(c):

@@ -151,12 +151,12 @@ def shrink(trial, keeps, seconds=30):
     return trial
 
 
-def judge(seed, target, thorough=True):
+def judge(seed, target, thorough=True, seconds=30):
     """A seed's verdict, with its counts of steps or, if it fails, its shrunk case."""
     trial = generate(seed, target, thorough)
     if not trial.fault:
         return trial.verdict, trial.counts
-    small = shrink(trial, lambda other: other.fault == trial.fault)
+    small = shrink(trial, lambda other: other.fault == trial.fault, seconds)
     return "failed", f"{small.detail}\n{small.case(f'seed_{seed}')}"
 
 
@@ -175,12 +175,15 @@ def main(argv=None):
     parser.add_argument(
         "--thorough", type=float, default=1, help="the share that is compiled and reloaded (default: 1)"
     )
+    parser.add_argument("--shrink", type=float, default=30, help="the seconds to spend on a failure (default: 30)")
     options = parser.parse_args(argv)
     targets, seeds = options.target or ["cpu", "cuda"], range(options.first, options.first + options.count)
     turns = {seed: random.Random(f"turn {seed}") for seed in seeds}
-    jobs = [(seed, turn.choice(targets), turn.random() < options.thorough) for seed, turn in turns.items()]
+    jobs = [
+        (seed, turn.choice(targets), turn.random() < options.thorough, options.shrink) for seed, turn in turns.items()
+    ]
     verdicts, counts = Counter(), Counter()
-    for (seed, target, _), (verdict, detail) in zip(
+    for (seed, target, *_), (verdict, detail) in zip(
         jobs, campaign.outcomes(judge, jobs, options.processes), strict=True
     ):
         verdicts[target, verdict] += 1
