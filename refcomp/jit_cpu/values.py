@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from refcomp.jit_cpu.builder import Builder, Module, Value, integers, literal, type_of
@@ -19,6 +20,7 @@ from refcomp.spec.node import Node, find, walk
 ZEROS = "@zeros"
 """What a scalar load reads when every lane is masked off."""
 _WIDEST_SHUFFLED_STRIDE = 4
+_address = lru_cache(maxsize=256)(address)  # an unrolled body asks for each many times
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,7 @@ class Values:
 
     def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Place:
         scope, dtype = self.scope, U8 if buffer.dtype is BOOL else buffer.dtype
-        offset = address(buffer, indices)
+        offset = _address(buffer, indices)
         per_lane = buffer in scope.per_lane
         first, constant, stride, rest = self._split(self._form(offset * scope.lanes if per_lane else offset))
         stride += per_lane
