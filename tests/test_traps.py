@@ -55,6 +55,17 @@ CASES = {
         'for i in T.thread_binding(2, thread="@"): B[0] = B[0] + A[i]',
         *("blockIdx.x", "threadIdx.x", "race", r"blockIdx.x loop i: .*B\[0\]"),
     ),
+    "threads": (
+        'for i in T.thread_binding(4, thread="threadIdx.y"): B[0] = B[0] @ A[i]',
+        *("-", "^", "race", r"threadIdx.y loop i: .*B\[0\]"),
+    ),
+    "a private tile in flight": (
+        f"""S = T.alloc_buffer((64,), "int32", scope="shared")
+for i in T.parallel(4):
+ for t in range(64): {COPY}
+ {COMMIT}; T.ptx_wait_group(@); B[i] = S[i]""",
+        *("1", "0", "async", r"read of S\[0\] before the wait"),
+    ),
     "missing barrier": (
         threads("S[t] = A[t]\n@\nB[t] = S[63 - t]"),
         *("pass", SYNC, "race", r"thread 63 writes S\[63\], which thread 0 reads, with no barrier"),

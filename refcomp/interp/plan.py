@@ -99,7 +99,6 @@ class Plan:
         self.costs: dict[str, Cost] = {}
         self.waits = False
         self._depths = dict.fromkeys(func.scratch, 0)
-        self._pinned: set[Buffer] = set()
         self._survey(func.body, 0)
         uses: dict[Buffer, list[Access]] = defaultdict(list)
         by_stmt: dict[int, list[Access]] = defaultdict(list)
@@ -125,8 +124,6 @@ class Plan:
             match stmt:
                 case Alloc(buffer):
                     self._depths[buffer] = depth
-                case Call(instruction, tiles) if instruction.asynchronous:
-                    self._pinned.update(tile.buffer for tile in tiles)
                 case Wait():
                     self.waits = True
             self._survey(inner(stmt), depth + isinstance(stmt, For))
@@ -136,7 +133,7 @@ class Plan:
         shape = self.shape(buffer)
         origins: list[Expr] = [ZERO] * len(shape)
         extents = list(shape)
-        if not found or self.stops or buffer in self._pinned:
+        if not found or self.stops:
             return Home(None, depth, tuple(origins), shape, frozenset())
         loops = found[0].loops
         for loop in loops[declared:]:
@@ -217,7 +214,7 @@ class Plan:
 
 
 def _accumulate(stores: list[Access], loop: For) -> bool:
-    """Whether, within `loop` and apart from inits, these stores make one sum, product, minimum or maximum."""
+    """Whether, within `loop` and apart from inits, these stores make one reduction, such as a sum or a maximum."""
     inside = [store for store in stores if not store.in_init and any(other.var == loop.var for other in store.loops)]
     kinds = {update.op if (update := update_of(store.stmt)) else None for store in inside}
-    return len(kinds) == 1 and kinds <= {"add", "mul", "min", "max"}
+    return len(kinds) == 1 and None not in kinds
