@@ -10,7 +10,7 @@ from refcomp.jit_cuda.lowering.common import clash, group_calls
 from refcomp.spec.access import Access, accesses, ranges_of
 from refcomp.spec.affine import interval
 from refcomp.spec.expr import TRUE, Buffer, Expr, Var
-from refcomp.spec.ir import Alloc, Barrier, Body, Call, For, Stmt
+from refcomp.spec.ir import Alloc, Barrier, Body, Call, For, Stmt, Wait, statements
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var],
             return _BARRIER
         if not isinstance(stmt, For | Alloc):
             found = tuple(access for access in accesses(stmt, loops) if access.buffer in shared)
-            # A pipeline orders its copies before later accesses itself, with a wait and a barrier.
+            if any(isinstance(part, Wait) for part in statements(stmt)):
+                return _Span((stmt,), found, found)
+            # A wait that all threads make has a barrier after it, which orders these copies before later accesses.
             late = (a for a in found if not (isinstance(a.stmt, Call) and a.stmt.instruction.asynchronous and a.writes))
             return _Span((stmt,), found, tuple(late))
         span, least = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops), 1

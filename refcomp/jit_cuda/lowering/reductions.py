@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from refcomp.analysis import prove
-from refcomp.analysis.dependence import under
 from refcomp.jit_cuda.lowering.common import allocated, carries, clash, move, results, serial
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import interval
@@ -33,13 +32,17 @@ _ASKS_FOR = "reduce_across"
 def park_reductions(func: Func) -> Func:
     """Make a `threadIdx` loop over a reduce axis serial, and note its axis: only in a block may an init stand there."""
     found = accesses(func)
+
+    def updates(init: Access) -> list[Access]:
+        return [access for access in found if access.writes and access.block is init.block]
+
     summed = {
         loop.var
         for init in found
         for depth, loop in enumerate(init.loops if init.in_init and init.writes else ())
         if loop.thread in THREAD_AXES
         and loop.var in variables(init.conditions)
-        and clash([init], under(found, loop), [outer.var for outer in init.loops[:depth]], [loop.var])
+        and clash(updates(init), updates(init), [outer.var for outer in init.loops[:depth]], [loop.var])
     }
 
     def park(node: Node) -> Node | None:

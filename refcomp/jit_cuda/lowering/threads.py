@@ -53,9 +53,10 @@ def _thread_loops(tree: Stmt | Body) -> list[For]:
 
 
 def _unbind(node: Node) -> For | None:
-    if isinstance(node, For) and node.thread.startswith("vthread"):
-        return node.but(kind=LoopKind.UNROLLED, thread="")
-    return serial(node) if isinstance(node, For) and node.kind in (LoopKind.BOUND, LoopKind.PARALLEL) else None
+    """A loop as one thread runs it. A vector loop stays one unless it allocates: its lanes may end up sharing that."""
+    if not isinstance(node, For) or not node.concurrent or (node.kind is LoopKind.VECTOR and not allocated(node)):
+        return None
+    return node.but(kind=LoopKind.UNROLLED, thread="") if node.thread.startswith("vthread") else serial(node)
 
 
 class Spreader:
