@@ -114,7 +114,13 @@ def test_a_trace_as_tvm_prints_it():
 
 
 @pytest.mark.parametrize(
-    "save", [lambda x: "\ufeff" + x, lambda x: x.replace("\n", "\r\n"), lambda x: "\t" + x.replace("\n", "\n\t")]
+    "save",
+    [
+        lambda x: f"```\n{x}\n```",
+        lambda x: "\ufeff" + x,
+        lambda x: x.replace("\n", "\r\n"),
+        lambda x: "\t" + x.replace("\n", "\n\t"),
+    ],
 )
 def test_a_trace_as_people_save_it(save):
     sch = schedule()

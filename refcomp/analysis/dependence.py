@@ -11,7 +11,7 @@ from refcomp.analysis.radix import agreeing
 from refcomp.analysis.solver import Point, satisfy
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, op, substitute
+from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, all_of, op, substitute
 from refcomp.spec.ir import THREAD_AXES, For, Func, Store
 
 
@@ -135,8 +135,9 @@ def carried_dependence(
         question = first.buffer, *((access.indices, access.loops, access.conditions) for access in (first, second))
         if question not in asked:
             asked.add(question)
-            if found := conflict(first, second, outer_vars(first, loop), loop.var < primed(loop.var)):
-                return found
+            outer, later = outer_vars(first, loop), primed(loop.var)
+            if found := conflict(first, second, outer, loop.var < later):
+                return conflict(first, second, outer, all_of([loop.var < later, later < 2])) or found  # the plainer
     return None
 
 

@@ -48,7 +48,7 @@ def _from_json(text: str) -> str:
 
 def run(text: str, methods: Methods) -> None:
     """Take each step of Python or JSON text. TVM's `def apply_trace(sch):` may stand around them."""
-    lines = split(text)
+    lines = ["" if line.lstrip().startswith("```") else line for line in split(text)]
     with quoting(lines):
         if "".join(lines[:20]).lstrip().startswith("{") and len(text) <= MAX_CHARACTERS:
             lines[:] = split(_from_json("\n".join(lines)))
