@@ -84,3 +84,9 @@ def test_a_trace_that_loads_as_another_func_fails(monkeypatch):
     monkeypatch.setattr("refcomp.schedule.trace.Trace.to_json", lambda _: '{"refcomp_trace": 1, "steps": []}')
     found = schedules.Trial(Program(SCAN), "cpu").run(lambda _: ["sch.unroll('b_i')"])
     assert found.fault == "AssertionError in _load_trace"
+
+
+def test_a_cpu_declines_a_warp_instruction_before_its_passes_are_replayed():
+    lines = "sch.cache_read('A2', 0, 'wmma.matrix_a')", "sch.tensorize('ax0', 'wmma_load_16x16x16_s8_a_global')"
+    found = schedules.Trial(Program({"A": [59]}), "cpu").run(lambda _: lines)
+    assert found.verdict.startswith("declined"), found.detail
