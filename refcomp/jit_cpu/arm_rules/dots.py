@@ -7,11 +7,10 @@ buffer from which all the output channels are then computed.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from refcomp.jit_cpu.rules.costs import count
+from refcomp.jit_cpu.rules.costs import count, operations
 from refcomp.jit_cpu.rules.moves import use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
@@ -25,21 +24,19 @@ from refcomp.spec.ir import For
 from refcomp.spec.node import find
 
 SHAPES = {
-    SMLAD: {(3, 2): 8.5, (2, 3): 8.5, (2, 2): 6, (1, 6): 9.5},
-    SMLAD_2X2: {(4, 2): 13.8, (3, 2): 10.7, (2, 2): 8, (1, 8): 18.6},
-    SMLAD_1X4: {(1, 6): 30},
-    SDOT: {(4, 16): 20, (8, 8): 22, (8, 4): 14, (1, 32): 13},
+    SMLAD: {(3, 2): 8.7, (2, 2): 6.8, (1, 4): 7},
+    SMLAD_2X2: {(3, 2): 10.7, (4, 2): 14.6, (2, 2): 8.6, (1, 8): 22},
+    SMLAD_1X4: {(1, 4): 21},
+    SDOT: {(4, 16): 22, (8, 8): 25, (8, 4): 17, (1, 32): 13},
 }
 """The tiles of rows by columns that fit in the registers, and the instructions that one step along the terms takes."""
-ROW_IN_REGISTERS = (SMLAD, 1, 2)
-"""With up to FEW_STEPS steps, one row stays in registers while the columns go by."""
-FEW_STEPS = 6
-WIDENED_BYTES = 2048
-"""How much flash a layer may spend to keep its weights in the form that SMLAD takes."""
+KILOBYTE = 0.08
+"""The share of a layer's time that a microcontroller's flash is worth: for code, and for wider or padded weights."""
+FEW_STEPS = 8
+"""A row of so many words can stay in a Cortex-M's registers while the columns go by."""
 UNROLLED_INSTRUCTIONS = 180
 UNROLLED_COPIES = 32
-TAIL = 1.03
-"""A ragged tile is a second copy of the code, which must save this much."""
+UNROLLED_EPILOGUE = 80
 
 
 class Tile(NamedTuple):
@@ -59,37 +56,44 @@ def _divisor(number: int, most: int) -> int:
     return max(n for n in range(1, most + 1) if number % n == 0)
 
 
-def _best_tile(found: Contraction, target: CpuTarget) -> Tile | None:
+def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: CpuTarget) -> float:
+    """About how many instructions a layer takes, with a surcharge for its size."""
     rows, columns, terms = count(*found.rows), count(*found.columns), count(*found.stage.reduce)
-    costs = {}
+    dot, height, width, unroll = tile
+    passes = math.ceil(terms / dot.depth / unroll)
+    ragged = [bool(rows % height), bool(math.ceil(columns / dot.lanes) * dot.lanes % width)]
+    tiles = (rows / height + 0.3 * ragged[0]) * (columns / width + 0.3 * ragged[1])
+    time = tiles * (passes * (unroll * step + 6) + 15) + (0 if _in_place(found, tile) else 2 * rows * terms)
+    packed = math.ceil(columns / width) * width * passes * unroll * dot.depth * dot.right.bytes
+    code = (unroll * step + height * width * finishing / 2 + 40) * 2 * 1.6 ** sum(ragged)
+    size = packed - columns * terms * found.right.dtype.bytes + code
+    return time * (1 + size / 1024 * KILOBYTE / (1 if target.is_cortex_m else 64))
+
+
+def _best_tile(found: Contraction, finishing: int, target: CpuTarget) -> Tile | None:
+    """The cheapest tile of any instruction whose operands hold the values, if each sum ends in so many operations."""
+    rows, columns, costs = count(*found.rows), count(*found.columns), {}
     for dot, shapes in SHAPES.items():
         fits = _holds(dot.left, found.left.dtype) and _holds(dot.right, found.right.dtype)
-        widened = (dot.right.bytes - found.right.dtype.bytes) * columns * terms
-        if dot.feature not in target.features or not fits or widened > WIDENED_BYTES or columns == 1 < dot.lanes:
+        if dot.feature not in target.features or not fits or columns == 1 < dot.lanes:
             continue
-        steps, padded = math.ceil(terms / dot.depth), columns + -columns % dot.lanes
-        if dot is SMLAD and steps <= FEW_STEPS and columns > 1:
-            return Tile(*ROW_IN_REGISTERS, steps)
-        gathering = 0 if _in_place(found, dot) else 2 * rows * terms
+        steps = math.ceil(count(*found.stage.reduce) / dot.depth)
+        if dot is SMLAD and steps <= FEW_STEPS and finishing <= 4 and columns in range(2, 65, 2):
+            return Tile(dot, 1, 2, steps)
         for (height, width), step in shapes.items():
-            tiles = (rows / height + 0.3 * bool(rows % height)) * (padded / width + 0.3 * bool(padded % width))
-            tiles *= TAIL ** (bool(rows % height) + bool(padded % width))
             for unroll in range(1, min(int(UNROLLED_INSTRUCTIONS / step), steps) + 1):
-                if steps % unroll == 0 or (gathering and unroll * 8 <= steps):
-                    cost = tiles * (math.ceil(steps / unroll) * (unroll * step + 4) + 15) + gathering
-                    costs[Tile(dot, min(height, rows), min(width, padded), unroll)] = cost
-    if t := os.environ.get("TILE"):
-        name, *rest = t.split(",")
-        return Tile(globals()[name], *map(int, rest))
+                tile = Tile(dot, min(height, rows), min(width, columns + -columns % dot.lanes), unroll)
+                cost = _cost(found, tile, step, finishing, target)
+                costs[tile] = min(cost, costs.get(tile, cost))
     return min(costs, key=costs.__getitem__, default=None)
 
 
-def _in_place(found: Contraction, dot: Dot) -> bool:
+def _in_place(found: Contraction, tile: Tile) -> bool:
     """Whether the instruction can read the rows where they are."""
     stage, left = found.stage, found.left
     along = (stage.indexing(left) or [None])[-1]
-    whole = along in stage.reduce and count(along) == count(*stage.reduce) and count(along) % dot.depth == 0
-    return whole and left.dtype is dot.left
+    whole = along is not None and along in stage.reduce and count(along) == count(*stage.reduce)
+    return whole and count(*stage.reduce) % (tile.dot.depth * tile.unroll) == 0 and left.dtype is tile.dot.left
 
 
 def _oriented(stage: Stage, options: Options) -> Contraction:
@@ -99,9 +103,11 @@ def _oriented(stage: Stage, options: Options) -> Contraction:
     assert found
     products = {node.dtype for node in find(stage.store.value, Op) if find(node, Load)}
     require(products == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
-    require(all(isinstance(loop.extent, Const) and count(loop) for loop in stage.loops), "its sizes are not fixed")
     ranks = [(x.buffer.name in options.constants, stage.indexing(x) is not None) for x in (found.left, found.right)]
-    return found.swapped() if ranks[0] > ranks[1] else found
+    found = found.swapped() if ranks[0] > ranks[1] else found
+    fixed = all(isinstance(loop.extent, Const) for loop in stage.loops if loop not in found.rows[:1])
+    require(fixed and count(*stage.loops) and count(*stage.reduce) > 1, "its rows have one term, or no fixed number")
+    return found
 
 
 def _renumber(sch: Schedule, block: Any, buffer: str) -> None:
@@ -128,7 +134,7 @@ def _as_matrices(sch: Schedule, found: Contraction, tile: Tile) -> list[Any]:
 
         return indices
 
-    block, terms = stage.name, [loop for loop in stage.reduce if count(loop) > 1]
+    block, terms = sch.get_block(stage.name), [loop for loop in stage.reduce if count(loop) > 1]
     copies = [
         sch.reindex_cache_read(block, found.left.buffer.name, "local", flat(found.rows, terms)),
         sch.reindex_cache_read(block, found.right.buffer.name, "global", flat(terms, found.columns)),
@@ -143,19 +149,19 @@ def _as_matrices(sch: Schedule, found: Contraction, tile: Tile) -> list[Any]:
     for copy, owner in zip(copies, [*copies[:2], block], strict=True):
         _renumber(sch, copy, _result(sch, owner).name)
     sch.pad_einsum(block, [1, tile.dot.lanes, tile.dot.depth * tile.unroll])
-    neighbours = [*sch.get_producers(block), *sch.get_consumers(block)]
-    for at, copy in enumerate(copies):
-        if copy not in neighbours:  # a padded copy stands between them, and one copy is enough
-            (between,) = (sch.get_consumers if at < 2 else sch.get_producers)(copy)[-1:]
-            sch.compute_inline(copy if at < 2 else between)
-            copies[at] = between if at < 2 else copy
+    for at, copy in enumerate(copies[:2]):  # where padding made a second copy, one is enough
+        if (reader := sch.get_consumers(copy)[0]) is not block:
+            sch.compute_inline(copy)
+            copies[at] = reader
+    if (reader := sch.get_consumers(block)[0]) is not copies[2]:
+        sch.compute_inline(reader)
     return copies
 
 
 def _gather(sch: Schedule, gather: Any, found: Contraction, tile: Tile, target: CpuTarget) -> None:
     """Copy a tile's rows by the loops of the window, unrolled from the inside."""
     dot, extents = tile.dot, [count(loop) for loop in found.stage.reduce if count(loop) > 1]
-    terms, last = math.prod(extents), extents.pop() if extents else 1
+    terms, last = math.prod(extents), extents.pop()
     run = _divisor(last, UNROLLED_COPIES)
     extents += [last // run, run] if run < last else [last]
     runs = [math.prod(extents[at:]) for at in range(len(extents))]
@@ -167,7 +173,7 @@ def _gather(sch: Schedule, gather: Any, found: Contraction, tile: Tile, target: 
     if count(sch.get(along)) > terms:
         along, _ = sch.loop_partition(along, [terms, None])
     loops = sch.split(along, extents) if len(extents) > 1 else [along]
-    if target.is_cortex_m:
+    if target.is_cortex_m or extents[-1] < 8:
         for loop in loops[first:]:
             sch.unroll(loop)
     else:
@@ -176,12 +182,13 @@ def _gather(sch: Schedule, gather: Any, found: Contraction, tile: Tile, target: 
 
 def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """Convolutions in any layout, and matrix products, of small integers."""
-    found = _oriented(stage, options)
-    tile = _best_tile(found, target)
+    found, after = _oriented(stage, options), patterns.epilogue(sch.func, stage)
+    finishing = operations(after) if after else 0
+    tile = _best_tile(found, finishing, target)
     require(tile, f"no instruction multiplies {found.left.dtype} by {found.right.dtype}")
     assert tile
     (dot, height, width, unroll), block = tile, sch.get_block(stage.name)
-    in_place = _in_place(found, dot) and not patterns.producer(sch.func, found.left.buffer)
+    in_place = _in_place(found, tile) and not patterns.producer(sch.func, found.left.buffer)
     gather, pack, finish = _as_matrices(sch, found, tile)
     for copy, dtype in ((gather, dot.left), (pack, dot.right)):
         if _result(sch, copy).dtype is not dtype:
@@ -202,18 +209,17 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     else:
         sch.compute_at(gather, rows, preserve_unit_loops=True)
         _gather(sch, gather, found, tile, target)
-    down, across = sch.get_loops(finish)[-2:]
+    last = sch.get_loops(finish)[-2:]
     if target.is_cortex_m:  # a channel's constants serve all its rows
-        sch.reorder(across, down)
-    sch.unroll(down)
-    (sch.unroll if target.is_cortex_m else sch.vectorize)(across)
-    for loop in (step, row, column):
-        sch.unroll(loop)
-    for loop in sch.get_loops(sch.decompose_reduction(block, passes))[2:]:
+        sch.reorder(*last[::-1])
+    else:
+        sch.vectorize(last.pop())
+    first = sch.get_loops(sch.decompose_reduction(block, passes))[2:]
+    for loop in [*first, step, row, column, *last * (finishing <= UNROLLED_EPILOGUE)]:
         sch.unroll(loop)
     sch.tensorize(lane, dot.name)
-    if tile[:3] == ROW_IN_REGISTERS:
-        sch.unroll(sch.split(columns, [None, _divisor(count(sch.get(columns)), 8)])[1])
     if not target.is_cortex_m:
         use_threads(sch, [rows], count(*stage.loops) / 16)
+    elif (height, width) == (1, 2):
+        sch.unroll(sch.split(columns, [None, _divisor(count(sch.get(columns)), 8)])[1])
     return f"{dot.name} on tiles of {height} by {width}, unrolled {unroll} times"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from itertools import product
 
-from refcomp.jit_cpu.rules.costs import count, moving
+from refcomp.jit_cpu.arm_rules.dots import UNROLLED_EPILOGUE
+from refcomp.jit_cpu.rules.costs import count, moving, operations
 from refcomp.jit_cpu.rules.moves import contract, current
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
@@ -17,6 +17,7 @@ from refcomp.spec.ir import For
 
 MOST_SUMS = 6
 UNROLLED_TERMS = 10
+LONGEST_TERM = 8
 
 
 def _loads(stage: Stage, unrolled: dict[For, int]) -> int:
@@ -35,6 +36,7 @@ def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Optio
     """Neighbouring outputs share their loads, and only the part of a padded input that they read is made."""
     require(target.is_cortex_m and stage.reduce and stage.spatial, "it is not a Cortex-M's reduction")
     require(all(isinstance(loop.extent, Const) and count(loop) for loop in stage.loops), "its sizes are not fixed")
+    require(operations(stage) <= LONGEST_TERM, "its terms are too long to write out")
     block, after = sch.get_block(stage.name), patterns.epilogue(sch.func, stage)
     pads = [pad for load in stage.loads if (pad := patterns.producer(sch.func, load.buffer)) and not pad.reduce]
     contract(sch, block, stage, target, options)
@@ -46,8 +48,8 @@ def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Optio
         return sum(_loads(stage, {**inner, down: n}) + 4 for n in pieces) / count(down) * 1.1 ** len(set(pieces))
 
     down, height = min(product(reversed(stage.spatial), range(1, MOST_SUMS + 1)), key=cost)
-    height = int(os.environ.get("H", height))
     _, handles = current(sch, block)
+    short = not after or operations(after) <= UNROLLED_EPILOGUE
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     handles[down.var], row = sch.split(handles[down.var], [None, min(height, count(down))])
     outer, terms = ([handles[loop.var] for loop in loops] for loops in (stage.spatial, stage.reduce))
@@ -56,7 +58,7 @@ def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Optio
     for pad in pads:
         sch.compute_at(pad.name, handles[down.var], preserve_unit_loops=True)
         sch.vectorize(sch.get_loops(pad.name)[-1])
-    for loop in [*(handles[loop.var] for loop in inner), row, *sch.get_loops(finish)[len(outer) :]]:
+    for loop in [*(handles[loop.var] for loop in inner), row, *sch.get_loops(finish)[len(outer) :] * short]:
         sch.unroll(loop)
     sch.decompose_reduction(block, terms[0])
     return f"tiles of {height} of {down.var.name}"
