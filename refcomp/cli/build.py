@@ -83,7 +83,7 @@ def main(options: argparse.Namespace) -> int:
         raise TargetError(f"cannot export for {options.target}; the targets are cpu, aarch64, cortex-m4 and cortex-m7")
     name = c_name(options.name or Path(options.program).stem)
     name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
-    executable, arrays, sizes = _compile(read_program(options.program, options.function), options)
+    executable, arrays, sizes = _compile(read_program(options.program, options.function, options.tensor), options)
     result = export(executable, name, arrays, sizes)
     lines = []
     for label, parts, limit in (("flash", result.flash, options.flash), ("RAM", result.ram, options.ram)):

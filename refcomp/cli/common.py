@@ -22,9 +22,10 @@ JSON_VERSION = 1
 
 def add_program(parser: argparse.ArgumentParser) -> None:
     """The arguments that say what to compile, and for what."""
-    parser.add_argument("program", help="an ONNX model (.onnx, .onnxtxt) or a TVMScript file")
+    parser.add_argument("program", help="an ONNX, TFLite or Relay model, or a TVMScript file")
     parser.add_argument("-t", "--target", default="cpu", help="cpu, cuda, interp, aarch64, cortex-m4, cortex-m7, ...")
     parser.add_argument("--function", metavar="NAME", help="the function to use, in a file that has several")
+    parser.add_argument("--tensor", action="append", metavar="NAME", help="a TFLite or Relay tensor to give as output")
     parser.add_argument("--trace", metavar="FILE", help="schedule steps to apply in place of the default rules")
     parser.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
     parser.add_argument("--size", action="append", default=[], metavar="NAME=N", help="a symbolic extent's value")
@@ -34,9 +35,9 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def read_program(path: str, function: str | None) -> Any:
+def read_program(path: str, function: str | None, tensors: list[str] | None = None) -> Any:
     """The func, graph or model in a file."""
-    program = refcomp.load(path)
+    program = refcomp.load(path, tensors)
     functions = program if isinstance(program, dict) else {getattr(program, "name", "main"): program}
     if function is None and len(functions) == 1:
         return program

@@ -48,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    program = common.read_program(options.program, options.function)
+    program = common.read_program(options.program, options.function, options.tensor)
     if isinstance(program, Func):
         params, names = {param.name: param for param in program.params}, [param.name for param in program.outputs]
         needed = [name for name in params if name not in names]

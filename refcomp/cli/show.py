@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    program = read_program(options.program, options.function)
+    program = read_program(options.program, options.function, options.tensor)
     subject = read_schedule(program, options)
     if options.html:
         sizes = read_sizes(options, getattr(program, "sizes", ()))

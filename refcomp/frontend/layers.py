@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +11,13 @@ import numpy as np
 
 from refcomp.spec import ops
 from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.tensor import Tensor
 
 MAX_OPERATORS = 5_000
 MAX_ELEMENTS = 2**31 - 1
+MISFITS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What Python, NumPy and flatbuffers raise for a model's offsets, lengths and values when they make no sense."""
 
 
 def need(condition: Any, reason: str) -> None:
@@ -21,9 +26,16 @@ def need(condition: Any, reason: str) -> None:
         raise InvalidProgram(reason)
 
 
+def within_limits(x: Tensor) -> Tensor:
+    """A tensor, unless it is too large."""
+    fits = x.ndim <= MAX_RANK and math.prod(n or 1 for n in x.shape) <= MAX_ELEMENTS
+    need(fits, f"{x!r:.80} has more than {MAX_RANK} axes or {MAX_ELEMENTS:,} elements")
+    return x
+
+
 def known(x: Tensor) -> np.ndarray:
     """The contents of a tensor that must be constant."""
-    need(x.constant, f"{x.name}, a {x}, must be a constant")
+    need(x.constant, f"{x.name} ({x}) must be a constant")
     return x.constant.array
 
 
@@ -37,7 +49,7 @@ def arranged(x: Tensor, order: Sequence[int]) -> Tensor:
     if x.constant:
         return ops.constant(known(x).transpose(order))
     source, first = made_by(x, ops.transpose) or (x, range(x.ndim))
-    return ops.transpose(source, [first[axis] for axis in order]) if source is not x else ops.transpose(x, order)
+    return ops.transpose(source, [first[axis] for axis in order])
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -48,9 +60,7 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
 def unbiased(x: Tensor) -> tuple[Tensor, Any]:
     """An int32 tensor without the constants that were added along its last axis, and their sum."""
     source, bias = made_by(x, ops.add) or (x, None)
-    if not (isinstance(bias, Tensor) and bias.constant and str(x.dtype) == "int32" and bias.ndim <= 1):
-        return x, 0
-    if not isinstance(source, Tensor) or source.shape != x.shape:
+    if not (getattr(bias, "constant", None) and str(x.dtype) == "int32" and bias.ndim <= 1 and source.shape == x.shape):
         return x, 0
     source, earlier = unbiased(source)
     return source, earlier + known(bias)
@@ -69,19 +79,15 @@ def accumulated(multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, zero
     """
     need(x.dtype.is_int and weight.dtype.is_int, f"quantised operands must be integers, not {x} and {weight}")
     axes = tuple(range(weight.ndim - 1))
-    if np.any(weight_zero):
-        offset = np.asarray(weight_zero, np.int16 if weight.dtype.bits == 8 else np.int32)
-        if weight.constant:
-            centred = known(weight) - offset
-            weight = ops.constant(centred, "int8" if np.all(centred == centred.astype(np.int8)) else None)
-        else:
-            weight = weight.astype(offset.dtype) - offset
-    total = multiply(x, weight, dtype="int32")
-    if not zero:
-        return total
     if weight.constant:
-        return total + known(weight).sum(axes, np.int32) * np.int32(-zero)
-    return total + ops.reduce_sum(weight.astype("int32"), axes) * -zero
+        centred = known(weight).astype(np.int32) - weight_zero
+        dtype = next(kind for kind in ("int8", "int16", "int32") if np.array_equal(centred, centred.astype(kind)))
+        weight, bias = ops.constant(centred, dtype), np.asarray(centred.sum(axes) * -zero).astype(np.int32)
+    else:
+        weight = weight.astype("int32") - np.asarray(weight_zero, np.int32) if np.any(weight_zero) else weight
+        bias = ops.reduce_sum(weight.astype("int32"), axes) * -zero
+    total = multiply(x, weight, dtype="int32")
+    return total + bias if zero else total
 
 
 def quantized(x: Tensor, scale: Any, zero: Any, dtype: Any) -> Tensor:
@@ -94,13 +100,22 @@ def dequantized(x: Tensor, scale: Any, zero: Any) -> Tensor:
     return ops.dequantize(x, np.asarray(scale, np.float32), np.asarray(zero, np.int32))
 
 
-def tabulated(function: Callable[[np.ndarray], Any], x: Tensor, scales: Sequence[Any], zeros: Sequence[Any]) -> Tensor:
-    """A function of an 8-bit tensor's real values, as a table. The scales and zero points are those of both sides."""
-    values = (np.arange(256, dtype=np.float32) + np.float32(x.dtype.lowest - zeros[0])) * np.float32(scales[0])
-    with np.errstate(all="ignore"):
-        steps = np.nan_to_num(np.float32(function(values)) * (1 / np.float32(scales[1]))).astype(np.float64)
-    table = np.clip(np.trunc(steps + np.copysign(0.5, steps)) + zeros[1], x.dtype.lowest, x.dtype.highest)
-    return ops.lookup(x, table.astype(x.dtype.numpy))
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    """The logistic function as C computes it in float32, whichever routines NumPy has for that type."""
+    return 1 / (1 + np.exp(-x, dtype=np.float64).astype(np.float32))
+
+
+def tabulated(function: Callable[[np.ndarray], Any], x: Tensor, scale: float, zero: int, result_zero: int) -> Tensor:
+    """A function from an 8-bit tensor's real values to steps of the result, rounded and kept as a table."""
+    steps = function(np.arange(x.dtype.lowest - zero, x.dtype.highest + 1 - zero, dtype=np.float32) * scale)
+    table = np.nan_to_num(np.trunc(steps + np.copysign(0.5, steps, dtype=np.float64))) + result_zero
+    return ops.lookup(x, np.clip(table, x.dtype.lowest, x.dtype.highest).astype(x.dtype.numpy))
+
+
+def clipped(x: Tensor, *ends: Any) -> Tensor:
+    """`ops.clip`, with ends that may lie outside the range of an integer dtype."""
+    number = float if x.dtype.is_float else int
+    return ops.clip(x, *(n if n is None else number(min(max(n, x.dtype.lowest), x.dtype.highest)) for n in ends))
 
 
 def sliced(x: Tensor, ranges: Sequence[slice]) -> Tensor:

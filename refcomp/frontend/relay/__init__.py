@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from refcomp.frontend.layers import MAX_ELEMENTS, MAX_OPERATORS, need
+import numpy as np
+
+from refcomp.frontend.layers import MAX_OPERATORS, MISFITS, need, within_limits
 from refcomp.frontend.relay.operators import READERS
 from refcomp.frontend.relay.syntax import Tokens, constants
 from refcomp.spec import ops, te
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.graph import Graph, leaves
-from refcomp.spec.limits import MAX_RANK
+from refcomp.spec.graph import Graph, leaves, mapped
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import Misread, quoting
 
@@ -22,25 +21,26 @@ MAX_NESTING = 100
 _NUMBER = re.compile(r"(-?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan))(?:([fiu])(8|16|32|64)?)?", re.ASCII)
 _WORDS = {"True": True, "False": False, "None": None, "nullptr": None}
 _SUFFIXES = {"f": "float", "i": "int", "u": "uint"}
-_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def _check_operators(tokens: Tokens) -> None:
+    """Count the calls, and name every unsupported operator at once."""
+    calls = []
+    while tokens.next not in ("", "#[metadata]"):
+        at, name = tokens.start, tokens.take()
+        if tokens.next == "(" and name[0].isalpha() and name != "fn":
+            calls.append((name, at))
+        if len(calls) > MAX_OPERATORS:
+            raise tokens.fail(f"the model has more than {MAX_OPERATORS:,} operators", at)
+    if missing := [call for call in calls if call[0] not in READERS]:
+        raise tokens.fail(f"these operators are not supported: {', '.join(sorted(dict(missing)))}", missing[0][1])
 
 
 class _Reader:
     """Recursive descent. A value is a tensor or a tuple of values; `values` has them by name."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self.tokens, self.values, self.depth, self.calls = tokens, dict[str, Any](), 0, 0
-        self.constants = constants(tokens)
-
-    def check_operators(self) -> None:
-        """Name every unsupported operator at once."""
-        scan, missing = Tokens(self.tokens.text), dict[str, int]()
-        while scan.next not in ("", "#[metadata]"):
-            at, name = scan.start, scan.take()
-            if scan.next == "(" and name[0].isalpha() and name not in (*READERS, "fn", "VirtualDevice", "Target"):
-                missing.setdefault(name, at)
-        if missing:
-            raise scan.fail(f"these operators are not supported: {', '.join(sorted(missing))}", min(missing.values()))
+        self.tokens, self.constants, self.values, self.depth = tokens, constants(tokens), dict[str, Any](), 0
 
     def nested(self, read: Any) -> Any:
         self.depth += 1
@@ -61,9 +61,7 @@ class _Reader:
             tokens.expect("[", "(")
             shape = tokens.until(")", lambda: self.count("a fixed extent"))
             tokens.expect(",")
-        fits = len(shape) <= MAX_RANK and math.prod(n or 1 for n in shape) <= MAX_ELEMENTS
-        need(fits, f"a tensor may have {MAX_RANK} axes and {MAX_ELEMENTS:,} elements")
-        x = te.placeholder(shape, tokens.next or "?")
+        x = within_limits(te.placeholder(shape, tokens.next))
         tokens.expect(tokens.next, *["]"] * bracketed)
         return x
 
@@ -79,7 +77,7 @@ class _Reader:
 
     def argument(self, positional: list[Any], named: dict[str, Any], read: Any) -> None:
         tokens = self.tokens
-        if not (tokens.next.isidentifier() and re.match(r"\s*=", tokens.text[tokens.end : tokens.end + 99])):
+        if not (tokens.next.isidentifier() and tokens.precedes("=")):
             positional.append(read())
             return
         need(tokens.next not in named, f"{tokens.next} is given twice")
@@ -91,28 +89,26 @@ class _Reader:
         at, name = tokens.start, tokens.take("|".join(map(re.escape, READERS)), "an expression")
         tokens.expect("(")
         tokens.until(")", lambda: self.argument(positional, named, lambda: self.nested(self.expression)))
-        self.calls += 1
         named = {key: value for key, value in named.items() if value not in (None, "", "None", "void")}
         try:
-            need(self.calls <= MAX_OPERATORS, f"the model has more than {MAX_OPERATORS:,} operators")
-            inspect.signature(READERS[name]).bind(*positional, **named)
-            return READERS[name](*positional, **named)
-        except (InvalidProgram, *_MISFITS) as error:
-            reason = "an argument has the wrong type, length or value" if not isinstance(error, InvalidProgram) else ""
-            raise tokens.fail(f"{name}: {reason} ({error})" if reason else f"{name}: {error}", at) from None
+            return mapped(READERS[name](*positional, **named), Tensor, within_limits)
+        except InvalidProgram as error:
+            raise tokens.fail(f"{name}: {error}", at) from None
+        except MISFITS as error:
+            detail = re.sub(r"^\S+\(\) ", "it ", str(error))
+            raise tokens.fail(f"{name}: an argument or attribute is wrong ({detail})", at) from None
 
     def primary(self) -> Any:
         tokens = self.tokens
         if tokens.next.startswith("%"):
-            name = max(
-                (n for n in (tokens.next, re.sub(r"(\.\d+)+$", "", tokens.next)) if n in self.values), default=""
-            )
-            need(name, f"{tokens.next} is not defined")
+            name = tokens.next if tokens.next in self.values else re.sub(r"\.[\d.]+$", "", tokens.next)
+            need(name in self.values, f"{name} is not defined")
             tokens.end = tokens.start + len(name)  # the rest picks from a tuple
             tokens.take()
             return self.values[name]
         if tokens.skip("meta"):
             tokens.expect("[", "relay.Constant", "]", "[")
+            need(self.constants, "the metadata is missing; TVM prints it with `mod.astext(show_meta_data=True)`")
             place = self.count("a number")
             need(place < len(self.constants), f"there is no constant {place}: the metadata has {len(self.constants)}")
             tokens.expect("]")
@@ -144,15 +140,15 @@ class _Reader:
         return x
 
     def function(self, outputs: Sequence[Any] | None) -> Graph:
-        tokens, inputs = self.tokens, list[Tensor]()
+        tokens, inputs, notes = self.tokens, list[Tensor](), dict[str, Any]()
         if tokens.skip("#"):
             tokens.expect("[", "version", "=", '"0.0.5"', "]")
         name = "main" if tokens.take("def|fn", "'def @main'") == "fn" else tokens.take("@.+", "'@main'")[1:]
         tokens.expect("(")
-        tokens.until(")", lambda: self.argument(inputs, {}, self.parameter))
+        tokens.until(")", lambda: self.argument(inputs, notes, self.parameter))
         wanted = self.type() if tokens.skip("->") else None
         tokens.expect("{")
-        while tokens.skip("let") or re.match(r"%\S+\s*=", tokens.text[tokens.start : tokens.end + 99]):
+        while tokens.skip("let") or tokens.precedes("="):
             target = tokens.take("%.+", "a name, such as %x")
             declared = self.type() if tokens.skip(":") else None
             tokens.expect("=")
@@ -162,12 +158,14 @@ class _Reader:
         tokens.expect("}")
         if tokens.next:
             tokens.take(r"#\[metadata\]", "the metadata or the end, as only one function is supported")
-        if outputs is None:
-            return Graph.of(inputs, {f"output{at or ''}": y for at, y in enumerate(results)}, name)
-        names = [str(output).removeprefix("%") for output in outputs]
-        for each in names:
-            need(f"%{each}" in self.values, f"the function has no tensor %{each}")
-        return Graph.of(inputs, {each: self.values[f"%{each}"] for each in names}, name)
+        names = notes.get("output_tensor_names", [])
+        if outputs is not None:
+            names = [str(output).removeprefix("%") for output in outputs]
+            for each in names:
+                need(isinstance(self.values.get(f"%{each}"), Tensor), f"the function has no tensor %{each}")
+            results = [self.values[f"%{each}"] for each in names]
+        names = names if len(names) == len(results) else [f"output{at or ''}" for at in range(len(results))]
+        return Graph.of(inputs, results, name).but(output_names=tuple(map(str, names)))
 
 
 def _typed(value: Any, declared: Any) -> Any:
@@ -175,15 +173,16 @@ def _typed(value: Any, declared: Any) -> Any:
     return value
 
 
+@np.errstate(all="ignore")
 def read(text: str, origin: str, outputs: Sequence[Any] | None) -> Graph:
     """The graph of a Relay function, with the tensors that `outputs` names in place of its result."""
     text = text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     with quoting(text.split("\n", 10**6), origin):
         reader = _Reader(Tokens(text))
-        reader.check_operators()
+        _check_operators(Tokens(text))
         try:
             return reader.function(outputs)
         except Misread:
             raise
-        except (InvalidProgram, OverflowError, ValueError) as error:
+        except (InvalidProgram, *MISFITS) as error:
             raise reader.tokens.fail(str(error)) from None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from refcomp.frontend import layers
 from refcomp.frontend.layers import arranged, known, need
 from refcomp.spec import ops
+from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.ops.base import axes_of, axis_of
 from refcomp.spec.tensor import Tensor
 
@@ -30,14 +30,13 @@ def _along(axis: int, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _each(values: Any, rank: int) -> list[int]:
-    values = np.ravel(values).tolist()
-    return values * rank if len(values) == 1 else values
+    return np.broadcast_to(values, rank).tolist()
 
 
-def _pads(padding: Ints, rank: int) -> list[tuple[int, int]]:
+def _window(rank: int, strides: Any = 1, padding: Any = 0, dilation: Any = 1) -> tuple[Ints, Any, Ints]:
     """Padding is one width, one for each axis, or those before each axis and then those after."""
-    ends = _each(_each(padding, rank) * (2 if np.size(padding) in (1, rank) else 1), rank)
-    return list(zip(ends[:rank], ends[rank:], strict=True))
+    ends = _each(padding, rank) * 2 if np.size(padding) <= rank else padding
+    return _each(strides, rank), list(zip(ends[:rank], ends[rank:], strict=True)), _each(dilation, rank)
 
 
 def _values(x: Tensor) -> Any:
@@ -53,35 +52,23 @@ def _multiplied(multiply: Any, x: Tensor, weight: Tensor, quantization: Sequence
     return layers.accumulated(multiply, x, weight, _values(zero), _values(weight_zero)).astype(dtype or "int32")
 
 
-def _conv(
-    space: str,
-    x: Tensor,
-    weight: Tensor,
-    *quantization: Tensor,
-    strides: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    channels: int = 0,
-    kernel_size: Any = None,
-    out_dtype: Any = None,
-    **layouts: str,
-) -> Tensor:
-    rank, last, source = len(space), f"N{space}C", layouts.pop("data_layout", f"NC{space}")
-    x, weight = _laid(x, source, last), _laid(weight, layouts.pop("kernel_layout", f"OI{space}"), f"{space}IO")
-    target, kernel = layouts.pop("out_layout", source), list(weight.shape[:rank])
-    need(not layouts, f"there is no attribute {', '.join(layouts)}")
+def _conv(space: str, x: Tensor, weight: Tensor, *quantization: Tensor, groups: int = 1, **named: Any) -> Tensor:
+    last, source = f"N{space}C", named.pop("data_layout", f"NC{space}")
+    x, weight = _laid(x, source, last), _laid(weight, named.pop("kernel_layout", f"OI{space}"), f"{space}IO")
+    kernel, target, dtype = weight.shape[:-2], named.pop("out_layout", source), named.pop("out_dtype", None)
     if 1 < groups == x.shape[-1] == weight.shape[-1]:  # depthwise, where I is the multiplier
         weight = layers.reshaped(_laid(weight, f"{space}IO", f"{space}OI"), (*kernel, 1, -1))
-    fits = channels in (0, weight.shape[-1]) and _each(kernel_size or kernel, rank) == kernel
-    need(fits, f"the weights have {weight.shape[-1]} channels and the kernel {kernel}, unlike the attributes")
-    fill = _values(quantization[0]) if quantization else 0
+    stated = [*_each(named.pop("kernel_size", kernel), len(space)), named.pop("channels", weight.shape[-1])]
+    need(
+        stated == [*kernel, weight.shape[-1]], f"the weights, {weight} in {space}IO, lack this kernel_size or channels"
+    )
+    strides, pads, dilations = _window(len(space), **named)
 
     def multiply(image: Tensor, filters: Tensor, dtype: Any) -> Tensor:
-        padded = ops.pad(image, [(0, 0), *_pads(padding, rank), (0, 0)], value=fill)
-        return ops.conv(padded, filters, _each(strides, rank), None, _each(dilation, rank), groups, dtype)
+        padded = ops.pad(image, [(0, 0), *pads, (0, 0)], value=_values(quantization[0]) if quantization else 0)
+        return ops.conv(padded, filters, strides, None, dilations, groups, dtype)
 
-    return _laid(_multiplied(multiply, x, weight, quantization, out_dtype), last, target)
+    return _laid(_multiplied(multiply, x, weight, quantization, dtype), last, target)
 
 
 def _dense(x: Tensor, weight: Tensor, *quantization: Tensor, units: int = 0, out_dtype: Any = None) -> Tensor:
@@ -90,52 +77,34 @@ def _dense(x: Tensor, weight: Tensor, *quantization: Tensor, units: int = 0, out
 
 
 def _average(x: Tensor, *window: Any) -> Tensor:
-    return ops.average_pool(x, *window) if x.dtype.is_float else ops.integer_pool(x, *window)
+    return ops.average_pool(x, *window) if x.dtype.is_float else ops.integer_pool(x, *window, nearest=False)
 
 
-def _pool(
-    operator: Any,
-    space: str,
-    x: Tensor,
-    pool_size: Any,
-    strides: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    layout: str = "",
-    out_layout: str = "",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> Tensor:
-    rank, last, layout = len(space), f"N{space}C", layout or f"NC{space}"
-    window = _each(pool_size, rank), _each(strides, rank), _pads(padding, rank), _each(dilation, rank), bool(ceil_mode)
-    return _laid(operator(_laid(x, layout, last), *window, *[True] * count_include_pad), last, out_layout or layout)
+def _pool(operator: Any, space: str, x: Tensor, pool_size: Any, ceil_mode: bool = False, **named: Any) -> Tensor:
+    last, source = f"N{space}C", named.pop("layout", f"NC{space}")
+    target, counted = named.pop("out_layout", source), [True] if named.pop("count_include_pad", False) else []
+    window = _each(pool_size, len(space)), *_window(len(space), **named), bool(ceil_mode), *counted
+    return _laid(operator(_laid(x, source, last), *window), last, target)
 
 
-def _adaptive(operator: Any, x: Tensor, output_size: Any = 1, layout: str = "NCHW", out_layout: str = "") -> Tensor:
+def _adaptive(operator: Any, x: Tensor, output_size: Any = 1, layout: str = "NCHW", **named: Any) -> Tensor:
     space = _laid(x, layout, "NHWC").shape[1:3]
     kernel, rest = np.divmod(space, _each(output_size, 2))
     need(not any(rest), f"the output size must divide {space}")
-    return _pool(operator, "HW", x, kernel, kernel, layout=layout, out_layout=out_layout)
+    return _pool(operator, "HW", x, kernel, strides=kernel, layout=layout, **named)
 
 
 def _batch_norm(
-    x: Tensor,
-    gamma: Tensor,
-    beta: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    axis: int = 1,
-    epsilon: float = 1e-5,
-    center: bool = True,
-    scale: bool = True,
-) -> tuple[Tensor, ...]:
-    statistics = mean, variance, gamma if scale else 1, beta if center else 0, epsilon
-    return _along(axis, x, lambda y: ops.normalize(y, *statistics)), mean, variance
+    x: Tensor, *tensors: Tensor, axis: int = 1, center: bool = True, scale: bool = True, **epsilon: float
+) -> Any:
+    gamma, beta, mean, variance = tensors
+    statistics = mean, variance, gamma if scale else 1, beta if center else 0
+    return _along(axis, x, lambda y: ops.normalize(y, *statistics, **epsilon)), mean, variance
 
 
 def _reshape(x: Tensor, newshape: Any, allowzero: bool = False) -> Tensor:
     """0 copies an extent, -1 is what is left, -2 copies the rest, -3 joins two, and -4 splits one into the next two."""
-    old, new, codes = list(x.shape), [], iter(_each(newshape, 1))
+    old, new, codes = list(x.shape), [], iter(np.ravel(newshape).tolist())
     for code in codes:
         taken = len(old) if code == -2 else 2 if code == -3 else 1
         used, old = old[:taken], old[taken:]
@@ -152,43 +121,25 @@ def _reduce(operator: Any, x: Tensor, axis: Any = None, keepdims: bool = False, 
     return operator(x, [n for n in range(x.ndim) if n not in axes] if exclude and axis is not None else axes, keepdims)
 
 
-def _split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, ...]:
-    size, cuts = x.shape[axis], indices_or_sections
-    counts = [size // cuts] * min(cuts, size) if type(cuts) is int else [b - a for a, b in pairwise([0, *cuts, size])]
-    return tuple(ops.split(x, axis, counts))
-
-
 def _strided_slice(
-    x: Tensor, begin: Ints, end: Ints, strides: Ints = (), slice_mode: str = "end", axes: Any = None
+    x: Tensor, begin: Ints, end: Ints, strides: Ints = (), slice_mode: str = "end", axes: Any = ()
 ) -> Tensor:
     ranges, steps = [slice(None)] * x.ndim, [*strides, *[1] * x.ndim]
     for axis, start, stop, step in zip(axes or range(x.ndim), begin, end, steps, strict=False):
-        ranges[axis] = (
-            slice(start, stop, step) if slice_mode == "end" else slice(start, None if stop < 0 else start + stop)
-        )
+        by_size = slice(start, None if stop < 0 else start + stop)
+        ranges[axis] = by_size if slice_mode == "size" else slice(start, stop, step)
     return layers.sliced(x, ranges)
 
 
-def _pad(x: Tensor, pad_value: Any = 0, *, pad_width: Any, pad_mode: str = "constant") -> Tensor:
-    return ops.pad(x, pad_width, pad_mode, pad_value)
+def _expand_dims(x: Tensor, axis: int, num_newaxis: int = 1) -> Tensor:
+    at = axis_of(axis, x.ndim + 1)
+    return layers.reshaped(x, (*x.shape[:at], *[1] * min(num_newaxis, MAX_RANK + 1), *x.shape[at:]))
 
 
-def _clip(x: Tensor, a_min: float, a_max: float) -> Tensor:
-    ends = np.clip([a_min, a_max], x.dtype.lowest, x.dtype.highest).tolist()
-    return ops.clip(x, *(ends if x.dtype.is_float else map(int, ends)))
-
-
-def _requantize(
-    x: Tensor,
-    *quantization: Tensor,
-    axis: int = -1,
-    rounding: str = "UPWARD",
-    compute_dtype: str = "int64",
-    out_dtype: Any = "int8",
-) -> Tensor:
-    need(compute_dtype == "int64", "only the compute_dtype int64 is supported")
-    need(rounding in ("UPWARD", "TONEAREST"), f"there is no rounding {rounding}")
-    (scale, zero, unit, start), mode = map(_values, quantization), "up" if rounding == "UPWARD" else "away"
+def _requantize(x: Tensor, *quantization: Tensor, axis: int = -1, out_dtype: Any = "int8", **named: str) -> Tensor:
+    mode = {"UPWARD": "up", "TONEAREST": "away"}.get(named.pop("rounding", "UPWARD"))
+    need(mode and named in ({}, {"compute_dtype": "int64"}), "it must round UPWARD or TONEAREST, and compute in int64")
+    scale, zero, unit, start = map(_values, quantization)
     if np.ndim(scale) + np.ndim(zero) == 0 and (moved := layers.made_by(x, ops.transpose)):
         axis = moved[1].index(x.ndim - 1)  # any axis will do, and this one needs no transpose
     return _along(axis, x, lambda y: layers.requantized(y, scale / unit, zero, start, out_dtype, rounding=mode))
@@ -230,14 +181,14 @@ def _qnn_pool(x: Tensor, *quantization: Tensor, **window: Any) -> Tensor:
 
 def _qnn_table(function: Any, x: Tensor, *quantization: Tensor) -> Tensor:
     scale, zero, unit, start = map(_values, quantization)
-    return layers.tabulated(function, x, (scale, unit), (zero, start))
+    return layers.tabulated(lambda real: np.float32(function(real)) / unit, x, scale, zero, start)
 
 
-def _fixed_point_multiply(x: Tensor, multiplier: int, shift: int) -> Tensor:
-    return ops.requantize(x, multiplier * 2.0 ** (shift - 31), 0, x.dtype, rounding="up")
-
-
-_SAME_NAMES = "add subtract multiply divide floor_divide maximum minimum power negative exp log sqrt erf tanh sigmoid floor ceil sign where copy equal not_equal less less_equal greater greater_equal left_shift right_shift bitwise_and bitwise_or bitwise_xor bitwise_not"
+_SAME_NAMES = (
+    "add subtract multiply divide floor_divide maximum minimum power negative exp log sqrt erf tanh sigmoid floor "
+    "ceil sign where copy equal not_equal less less_equal greater greater_equal left_shift right_shift bitwise_and "
+    "bitwise_or bitwise_xor bitwise_not"
+)
 _REDUCTIONS = {"sum": ops.reduce_sum, "mean": ops.reduce_mean, "max": ops.reduce_max, "min": ops.reduce_min}
 _POOLS, _SPACES = {"max": ops.max_pool, "avg": _average}, {"1d": "W", "2d": "HW", "3d": "DHW"}
 READERS: dict[str, Callable[..., Any]] = {
@@ -250,32 +201,31 @@ READERS: dict[str, Callable[..., Any]] = {
     "round": ops.round_away,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "cast": lambda x, dtype: x.astype(dtype),
-    "clip": _clip,
-    "fixed_point_multiply": _fixed_point_multiply,
+    "clip": lambda x, a_min, a_max: layers.clipped(x, a_min, a_max),
+    "fixed_point_multiply": lambda x, multiplier, shift: ops.requantize(
+        x, multiplier * 2.0 ** (shift - 31), 0, x.dtype, rounding="up"
+    ),
     "argmax": partial(_reduce, lambda x, axes, keep: ops.arg_extreme(x, *axes, keepdims=keep).astype("int32")),
     "reshape": _reshape,
     "squeeze": lambda x, axis=None: ops.squeeze(x, axis or None),
-    "expand_dims": lambda x, axis, num_newaxis=1: layers.reshaped(
-        x, np.insert(x.shape, [axis % (x.ndim + 1)] * num_newaxis, 1).astype(int).tolist()
-    ),
+    "expand_dims": _expand_dims,
     "transpose": lambda x, axes=None: arranged(x, axes_of(axes or range(x.ndim)[::-1], x.ndim)),
     "layout_transform": lambda x, src_layout, dst_layout: _laid(x, src_layout, dst_layout),
     "concatenate": lambda parts, axis=0: ops.concat(parts, axis),
-    "split": _split,
     "strided_slice": _strided_slice,
     "nn.dense": _dense,
     "nn.bias_add": lambda x, bias, axis=1: _along(axis, x, lambda y: y + bias),
     "nn.batch_norm": _batch_norm,
     "nn.batch_flatten": lambda x: _reshape(x, (0, -1)),
     "nn.dropout": lambda x, rate=0.5: (x, ops.full(x.shape, 1, x.dtype)),
-    "nn.pad": _pad,
+    "nn.pad": lambda x, pad_value=0, *, pad_width, pad_mode="constant": ops.pad(x, pad_width, pad_mode, pad_value),
     "nn.relu": ops.relu,
     "nn.leaky_relu": lambda x, alpha=0.25: ops.leaky_relu(x, alpha),
     "nn.prelu": lambda x, alpha, axis=1: _along(axis, x, lambda y: ops.leaky_relu(y, alpha)),
     "nn.softmax": lambda x, axis=-1: ops.softmax(x, axis),
     "nn.log_softmax": lambda x, axis=-1: ops.log_softmax(x, axis),
-    "qnn.conv2d": partial(_conv, "HW"),
-    "qnn.dense": _dense,
+    "qnn.conv2d": lambda x, weight, zero, *rest, **named: _conv("HW", x, weight, zero, *rest, **named),
+    "qnn.dense": lambda x, weight, zero, *rest, **named: _dense(x, weight, zero, *rest, **named),
     "qnn.requantize": _requantize,
     "qnn.quantize": _quantize,
     "qnn.dequantize": _dequantize,
@@ -284,6 +234,6 @@ READERS: dict[str, Callable[..., Any]] = {
     "qnn.mul": _qnn_mul,
     "qnn.concatenate": _qnn_concatenate,
     "qnn.avg_pool2d": _qnn_pool,
-    "qnn.sigmoid": partial(_qnn_table, lambda x: 1 / (1 + np.exp(-x))),
-    "qnn.tanh": partial(_qnn_table, np.tanh),
+    "qnn.sigmoid": partial(_qnn_table, layers.sigmoid),
+    "qnn.tanh": partial(_qnn_table, partial(np.tanh, dtype=float)),
 }

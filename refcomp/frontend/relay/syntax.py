@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refcomp.frontend.layers import need
+from refcomp.frontend.layers import MISFITS, need
 from refcomp.spec import ops
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import InvalidProgram
@@ -22,9 +22,9 @@ from refcomp.spec.text.source import Misread
 
 T = TypeVar("T")
 _SKIPPED = r"[\s\ufeff]+|//.*|```.*|/\*(?s:.*?)\*/"
-_TOKEN = re.compile(
-    rf'(?:{_SKIPPED})*+(#\[metadata\]|"[^"\n]*"|-?\d[\d.]*(?:[eE][-+]?\d+)?\w*|[%@][\w.:/]*\w|[A-Za-z_][\w.]*|->|/\*|.|\Z)'
-)
+_NAME = r"[%@](?:\w|[.-](?=\w)|/(?![*/])|::|:(?=\d))+|(?:-(?=inf))?[A-Za-z_][\w.]*"
+_NUMBER = r"-?\d[\d.]*(?:[eE][-+]?\d+)?\w*"
+_TOKEN = re.compile(rf'(?:{_SKIPPED})*+(#\[metadata\]|"[^"\n]*"|{_NUMBER}|{_NAME}|->|/\*|.|\Z)')
 _ARRAY = struct.Struct("<Q16xiBBH")
 _ARRAY_MAGIC, _KINDS = 0xDD5E40F096B4A13F, {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 
@@ -49,9 +49,12 @@ class Tokens:
         self.next, self.start, self.end = found[1], found.start(1), found.end()
         if self.next == "/*":
             raise self.fail("this comment never ends")
-        if self.start > MAX_CHARACTERS:
-            raise self.fail(f"the text has more than {MAX_CHARACTERS:,} characters before its metadata")
         return taken
+
+    def precedes(self, token: str) -> bool:
+        """Whether this token comes after the next one."""
+        found: Any = _TOKEN.match(self.text, self.end)
+        return found[1] == token
 
     def expect(self, *tokens: str) -> None:
         for token in tokens:
@@ -85,10 +88,12 @@ def _array(encoded: str) -> Tensor:
 def constants(tokens: Tokens) -> list[Tensor]:
     """The tensors that `meta[relay.Constant]` indexes."""
     found = re.search(r"#\[metadata\]\s*(?=\{|\Z)", tokens.text)
+    if (found.start() if found else len(tokens.text)) > MAX_CHARACTERS:
+        raise tokens.fail(f"the text has more than {MAX_CHARACTERS:,} characters before its metadata", MAX_CHARACTERS)
     if not found:
         return []
     try:
-        table, end = json.JSONDecoder(strict=False).raw_decode(tokens.text, found.end())
+        table, end = json.JSONDecoder(strict=False).raw_decode(tokens.text.replace("\xa0", " "), found.end())
         need(re.fullmatch(rf"(?:{_SKIPPED})*+", tokens.text[end:]), "more text follows it")
         nodes, root = table["nodes"], table["nodes"][table["root"]]
         place = dict(zip(root.get("keys", ()), root.get("data", ()), strict=True)).get("relay.Constant")
@@ -96,6 +101,6 @@ def constants(tokens: Tokens) -> list[Tensor]:
         return [arrays[int(nodes[at]["attrs"]["data"])] for at in ([] if place is None else nodes[place]["data"])]
     except json.JSONDecodeError as error:
         raise tokens.fail(f"the metadata is truncated or corrupt: {error.msg}", error.pos) from None
-    except (InvalidProgram, struct.error, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (InvalidProgram, RecursionError, *MISFITS) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise tokens.fail(f"the metadata is corrupt: {reason}", found.start()) from None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from refcomp.frontend.layers import MAX_ELEMENTS, MAX_OPERATORS, need
+from refcomp.frontend.layers import MAX_OPERATORS, MISFITS, need, within_limits
 from refcomp.frontend.tflite.operators import READERS, Call, Value
 from refcomp.spec import ops, te
 from refcomp.spec.errors import Error, InvalidProgram
@@ -20,9 +19,6 @@ try:
     import tflite
 except ImportError:
     raise Error("reading a TFLite model needs the tflite package: pip install 'refcomp[arm]'") from None
-
-_DAMAGE = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What the flatbuffers package and NumPy raise for offsets, lengths and values that make no sense."""
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -71,13 +67,12 @@ class _Model:
         """A tensor as the file describes it, without its contents."""
         name, table = self.name(number), self.tensors[number]
         shape, dtype = _list(table, "Shape", MAX_RANK), _DTYPES.get(table.Type(), "unknown").lower()
-        need(math.prod(n or 1 for n in shape) <= MAX_ELEMENTS, f"{name} has more than {MAX_ELEMENTS:,} elements")
         need(not table.Sparsity() and not table.IsVariable(), f"{name} is sparse or variable, which is not supported")
-        x, about = te.placeholder(shape, dtype, name), table.Quantization()
+        x, about = within_limits(te.placeholder(shape, dtype, name)), table.Quantization()
         if not (about and about.ScaleLength() and x.dtype.is_int):
             return Value(x)
         scale, zero, axis = about.ScaleAsNumpy(), about.ZeroPointAsNumpy(), about.QuantizedDimension()
-        fits = np.size(zero) == scale.size and np.all((x.dtype.lowest <= zero) & (zero <= x.dtype.highest))
+        fits = np.size(zero) in (1, scale.size) and np.all((x.dtype.lowest <= zero) & (zero <= x.dtype.highest))
         need(fits and np.all(np.isfinite(scale) & (scale >= 0)), f"{name} has an impossible scale or zero point")
         return Value(x, scale.astype(np.float64).squeeze(), np.squeeze(zero), axis)
 
@@ -124,6 +119,7 @@ class _Model:
             self.values[number] = value._replace(tensor=y)
 
 
+@np.errstate(all="ignore")
 def read(data: bytes, origin: str, outputs: Sequence[Any] | None) -> Graph:
     """The graph of a model, with the tensors that `outputs` names or numbers in place of its own outputs."""
     place = origin
@@ -141,5 +137,5 @@ def read(data: bytes, origin: str, outputs: Sequence[Any] | None) -> Graph:
         return graph.but(output_names=tuple(map(model.name, numbers)))
     except InvalidProgram as error:
         raise InvalidProgram(f"{place}: {error}") from None
-    except _DAMAGE as error:
+    except MISFITS as error:
         raise InvalidProgram(f"{place}: the file is truncated or corrupt ({str(error)[:100]})") from error

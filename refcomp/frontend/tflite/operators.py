@@ -11,6 +11,7 @@ import numpy as np
 from refcomp.frontend import layers
 from refcomp.frontend.layers import arranged, known, need
 from refcomp.spec import ops
+from refcomp.spec.ops.base import axis_of
 from refcomp.spec.tensor import Tensor
 
 _ACTIVATIONS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
@@ -51,11 +52,9 @@ class Call(NamedTuple):
         if self.out.scale is None:
             return list(_ACTIVATIONS[activation])
         scale, zero = self.out.whole()
-        steps = [None if end is None else float(end / np.float32(scale)) for end in _ACTIVATIONS[activation]]
-        kind = self.out.tensor.dtype
+        steps = np.array(_ACTIVATIONS[activation], np.float32) / np.float32(scale)
         return [
-            n if n is None else int(np.clip(zero + int(n + np.copysign(0.5, n)), kind.lowest, kind.highest))
-            for n in steps
+            None if np.isnan(n) else zero + int(np.clip(n + np.copysign(0.5, n), -256, 256)) for n in steps.tolist()
         ]
 
     def finish(self, total: Tensor, scale: Any, zero: int = 0, activation: int | None = None, **named: Any) -> Tensor:
@@ -101,9 +100,8 @@ def _dense(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Te
 
 def _pool(floating: Any, integer: Any, call: Call, x: Value) -> Tensor:
     kernel = call.options.FilterHeight(), call.options.FilterWidth()
-    return ops.clip(
-        (floating if x.scale is None else integer)(x.tensor, kernel, *call.window(x, kernel)), *call.limits()
-    )
+    y = (floating if x.scale is None else integer)(x.tensor, kernel, *call.window(x, kernel))
+    return layers.clipped(y, *call.limits())
 
 
 def _binary(operator: Any, call: Call, x: Value, y: Value) -> Tensor:
@@ -114,25 +112,20 @@ def _binary(operator: Any, call: Call, x: Value, y: Value) -> Tensor:
     if operator is not ops.multiply:
         return ops.quantized_add(x.tensor, y.tensor, scales, zeros, *call.limits(), operator is ops.subtract)
     total = (x.tensor.astype("int32") - zeros[0]) * (y.tensor.astype("int32") - zeros[1])
-    return call.finish(total, _single(scales[0] * scales[1], scales[2]))
-
-
-def _single(scale: float, unit: float) -> float:
-    """The scale whose ratio to `unit` is the one that float32 arithmetic gives."""
-    return float(np.float32(scale) / np.float32(unit)) * unit
+    return call.finish(total, scales[0] * scales[1])
 
 
 def _relu(activation: int, call: Call, x: Value) -> Tensor:
     if x.scale is None:
         return ops.clip(x.tensor, *call.limits(activation))
-    return call.finish(x.tensor, _single(x.whole()[0], call.out.whole()[0]), x.whole()[1], activation)
+    return call.finish(x.tensor, *x.whole(), activation)
 
 
 def _leaky_relu(call: Call, x: Value) -> Tensor:
     if x.scale is None:
         return ops.leaky_relu(x.tensor, call.options.Alpha())
-    (scale, zero), unit = x.whole(), call.out.whole()[0]
-    sides = (call.finish(x.tensor, _single(scale * slope, unit), zero, 0) for slope in (call.options.Alpha(), 1))
+    scale, zero = x.whole()
+    sides = (call.finish(x.tensor, scale * slope, zero, 0) for slope in (call.options.Alpha(), 1))
     return ops.where(x.tensor < zero, *sides)
 
 
@@ -140,13 +133,18 @@ def _smooth(operator: Any, function: Any, call: Call, x: Value) -> Tensor:
     if x.scale is None:
         return operator(x.tensor)
     need(function, "it is supported only on floats")
-    return layers.tabulated(function, x.tensor, *zip(x.whole(), call.out.whole(), strict=True))
+    unit, zero = call.out.whole()
+    return layers.tabulated(
+        lambda real: np.float32(function(real)) * (1 / np.float32(unit)), x.tensor, *x.whole(), zero
+    )
 
 
 def _softmax(call: Call, x: Value) -> Tensor:
     beta = call.options.Beta()
     if x.scale is None:
         return ops.softmax(x.tensor if beta == 1 else x.tensor * beta)
+    fits = np.allclose(call.out.whole(), (1 / 256, x.tensor.dtype.lowest), 1e-3)
+    need(fits, "its result must be in 256ths, counted from the lowest value")
     return ops.quantized_softmax(x.tensor, beta * x.whole()[0])
 
 
@@ -157,10 +155,8 @@ def _quantize(call: Call, x: Value) -> Tensor:
 
 
 def _reduce(operator: Any, call: Call, x: Value, axes: Value) -> Tensor:
-    gone, keep = (
-        sorted({axis % x.tensor.ndim for axis in _numbers(axes)}),
-        bool(call.options and call.options.KeepDims()),
-    )
+    gone = sorted({axis_of(axis, x.tensor.ndim) for axis in _numbers(axes)})
+    keep = bool(call.options and call.options.KeepDims())
     if x.scale is None or operator in (ops.reduce_max, ops.reduce_min):
         return operator(x.tensor, gone, keep)
     (scale, zero), (unit, start) = x.whole(), call.out.whole()
@@ -173,6 +169,12 @@ def _unscaled(call: Call, *values: Value) -> list[Tensor]:
     alike = all(x.scale is None or x.whole() == call.out.whole() for x in values)
     need(alike, "its inputs and its result must have one scale and zero point")
     return [x.tensor for x in values]
+
+
+def _join(stacked: bool, call: Call, *parts: Value) -> Tensor:
+    need(stacked or not call.options.FusedActivationFunction(), "a fused activation is not supported")
+    axis = call.options.Axis()
+    return ops.concat([ops.expand_dims(x, axis) if stacked else x for x in _unscaled(call, *parts)], axis)
 
 
 def _numbers(x: Value) -> list[int]:
@@ -192,12 +194,9 @@ def _strided_slice(call: Call, x: Value, *bounds: Value) -> Tensor:
     masks, ranges = call.options, []
     need(not (masks.EllipsisMask() or masks.NewAxisMask() or masks.Offset()), "ellipses and new axes are not supported")
     for axis, (start, end, step) in enumerate(zip(*map(_numbers, bounds), strict=True)):
-        first, last = (
-            None if mask >> axis & 1 else at for mask, at in ((masks.BeginMask(), start), (masks.EndMask(), end))
-        )
-        ranges.append(
-            slice(first, (first or 0) + 1 or None) if masks.ShrinkAxisMask() >> axis & 1 else slice(first, last, step)
-        )
+        first = None if masks.BeginMask() >> axis & 1 else start
+        whole = slice(first, None if masks.EndMask() >> axis & 1 else end, step)
+        ranges.append(slice(first, (first or 0) + 1 or None) if masks.ShrinkAxisMask() >> axis & 1 else whole)
     return ops.reshape(layers.sliced(x.tensor, ranges), call.out.tensor.shape)
 
 
@@ -219,16 +218,11 @@ _FLOAT_ONLY = {"ABS": ops.absolute, "EXP": ops.exp, "LOG": ops.log, "NEG": ops.n
 _FLOAT_ONLY |= {"RSQRT": lambda x: 1 / ops.sqrt(x), "SQUARE": lambda x: x * x, "LOG_SOFTMAX": ops.log_softmax}
 _FLOAT_ONLY |= {"HARD_SWISH": lambda x: x * ops.clip(x + 3, 0, 6) / 6}
 _BINARY = {"ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide}
-_REDUCTIONS = {
-    "MEAN": ops.reduce_mean,
-    "SUM": ops.reduce_sum,
-    "REDUCE_MAX": ops.reduce_max,
-    "REDUCE_MIN": ops.reduce_min,
-}
+_REDUCERS = {"MEAN": ops.reduce_mean, "SUM": ops.reduce_sum, "REDUCE_MAX": ops.reduce_max, "REDUCE_MIN": ops.reduce_min}
 READERS: dict[str, Callable[..., Any]] = {
     **{name: partial(_smooth, operator, None) for name, operator in _FLOAT_ONLY.items()},
     **{name: partial(_binary, operator) for name, operator in _BINARY.items()},
-    **{name: partial(_reduce, operator) for name, operator in _REDUCTIONS.items()},
+    **{name: partial(_reduce, operator) for name, operator in _REDUCERS.items()},
     **{name: partial(_relu, code) for code, name in enumerate(("RELU", "RELU_N1_TO_1", "RELU6"), 1)},
     **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), _reshape),
     **dict.fromkeys(("PAD", "PADV2"), _pad),
@@ -238,8 +232,8 @@ READERS: dict[str, Callable[..., Any]] = {
     "AVERAGE_POOL_2D": partial(_pool, ops.average_pool, ops.integer_pool),
     "MAX_POOL_2D": partial(_pool, ops.max_pool, ops.max_pool),
     "SOFTMAX": _softmax,
-    "LOGISTIC": partial(_smooth, ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
-    "TANH": partial(_smooth, ops.tanh, np.tanh),
+    "LOGISTIC": partial(_smooth, ops.sigmoid, layers.sigmoid),
+    "TANH": partial(_smooth, ops.tanh, partial(np.tanh, dtype=float)),
     "LEAKY_RELU": _leaky_relu,
     "QUANTIZE": _quantize,
     "DEQUANTIZE": lambda call, x: x.real(),
@@ -248,12 +242,8 @@ READERS: dict[str, Callable[..., Any]] = {
     "MINIMUM": lambda call, *pair: ops.minimum(*_unscaled(call, *pair)),
     "ARG_MAX": partial(_arg_extreme, True),
     "ARG_MIN": partial(_arg_extreme, False),
-    "CONCATENATION": lambda call, *parts: ops.clip(
-        ops.concat(_unscaled(call, *parts), call.options.Axis()), *call.limits()
-    ),
-    "PACK": lambda call, *parts: ops.concat(
-        [ops.expand_dims(x, call.options.Axis()) for x in _unscaled(call, *parts)], call.options.Axis()
-    ),
+    "CONCATENATION": partial(_join, False),
+    "PACK": partial(_join, True),
     "SHAPE": lambda call, x: ops.constant(x.tensor.shape, call.out.tensor.dtype),
     "TRANSPOSE": lambda call, x, order: arranged(x.tensor, _numbers(order)),
     "SLICE": _slice,

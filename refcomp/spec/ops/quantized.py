@@ -38,25 +38,23 @@ def _by_channel(element: Any, x: Tensor, *columns: tuple[Any, Any]) -> Tensor:
     return elementwise("rescale", element, x, *tables, same=False)
 
 
-def _line(x: Tensor, multiplier: Any, offset: Any, shift: Any, bias: Any, zero: int, drop: Any = 0) -> Tensor:
-    """`zero + (((x + bias) * multiplier + offset) >> shift)`, with `drop` off the offset where `x + bias` is negative.
+def _line(x: Tensor, multiplier: Any, offset: Any, shift: Any, bias: Any, zero: int, *correction: Any) -> Tensor:
+    """`zero + (((x + bias) * multiplier + offset) >> shift)`: one long multiply-add, and a shift of its high word.
 
-    On a 32-bit core that is one long multiply-add and a shift of its high word, so all that can be is in the offset.
+    A `correction` is a function and its constants. It adds to the offset, given `x + bias` and a channel's constant.
     """
     inside = zero if abs(zero) << int(np.max(shift)) < 2**61 else 0
     high_word = bool(np.min(shift) >= 32)
-    early = bias if np.any(drop) else 0
+    (correct, amounts), early = correction or (None, 0), bias if correction else 0
     offset = offset + (bias - early) * multiplier + (inside << shift)
 
-    def element(value: Scalar, before: Scalar, factor: Scalar, start: Scalar, less: Scalar, right: Scalar) -> Scalar:
-        value = value.astype(I32) + before
-        total = value.astype(I64) * factor.astype(I64) + start
-        total = total + (value >> 31).astype(I64) * less if np.any(drop) else total
+    def element(value: Scalar, before: Scalar, factor: Scalar, start: Scalar, amount: Scalar, right: Scalar) -> Scalar:
+        value = (value.astype(I32) + before).astype(I64)
+        total = value * factor + start + (correct(value, amount) if correct else 0)
         return ((total >> 32).astype(I32) if high_word else total) >> right
 
-    y = _by_channel(
-        element, x, (early, I32), (multiplier, I32), (offset, I64), (drop, I64), (shift - 32 * high_word, I8)
-    )
+    columns = (early, I32), (multiplier, I32), (offset, I64), (amounts, I32), (shift - 32 * high_word, I8)
+    y = _by_channel(element, x, *columns)
     return y if inside == zero else y + zero
 
 
@@ -74,23 +72,25 @@ def _halves_away(x: Tensor, multiplier: Any, shift: Any, bias: Any, zero: int, l
         right = np.where(multiplier, shift - 32, 31)
         return _by_channel(element, x, (bias, I32), (2 * multiplier - 2**32, I32), (right, I8))
     first = np.where(shift > 31, 2**30, 0) if twice else 0
-    drop = signed * (2 * first if twice else 1)
-    return _line(x, multiplier, first + (1 << shift - 1), shift, bias, zero, drop)
+    correction = (lambda value, less: (value >> 63) & less, -2 * first if twice else -1) if signed else ()
+    return _line(x, multiplier, first + (1 << shift - 1), shift, bias, zero, *correction)
 
 
-def _fit(scale: np.ndarray, multiplier: Any, shift: Any, levels: range) -> tuple[Any, Any] | None:
-    """Multipliers and offsets whose lines reach each level at the same integer as float64 rounding does, if any do."""
-    if len(levels) > 255 or not np.all(multiplier):
-        return None
-    level, scale = np.array(levels, np.int64)[:, None], np.ravel(scale)
-    first = np.ceil((level - 0.5) / scale).astype(np.int64) - 1
-    for _ in range(2):
-        first += np.where(level > 0, first * scale < level - 0.5, first * scale <= level - 0.5)
-    for factor in (multiplier, np.minimum(multiplier + 1, I32.highest)):
-        gaps = (level << shift) - first * factor
-        if len(levels) and np.all(gaps.max(0) < gaps.min(0) + factor):
-            return factor, gaps.max(0)
-    return None
+def _as_floats(x: Tensor, scale: Any, bias: Any, zero: int, levels: range) -> Tensor:
+    """A float64 product, rounded. Integers do instead if a line reaches each of the `levels` at the same `x`."""
+    multiplier, shift = _fixed_point(scale)
+    if 0 < len(levels) < 256:
+        level, slope = np.array(levels, np.int64)[:, None], np.where(multiplier, scale, 0.25)
+        first = np.ceil((level - 0.5) / slope).astype(np.int64) - 1
+        for _ in range(2):
+            first += np.where(level > 0, first * slope < level - 0.5, first * slope <= level - 0.5)
+        factor, fine = np.divmod(np.ldexp(slope, shift + 22).astype(np.int64) + 1, 2**22)
+        enough, too_much = ((level << shift) - at * factor - (at * fine >> 22) for at in (first, first - 1))
+        if np.all(enough.max(0) < too_much.min(0)):
+            factor, offset, fine = (part * (multiplier > 0) for part in (factor, enough.max(0), fine))
+            return _line(x, factor, offset, shift, bias, zero, lambda value, more: value * more >> 22, fine)
+    exact = (x.astype(I32) + constant(bias, I32)).astype("float64") * constant(scale, "float64")
+    return (round_away(exact) + zero).astype(I32)
 
 
 def _limits(dtype: Any, low: int | None, high: int | None) -> tuple[int, int]:
@@ -137,13 +137,10 @@ def requantize(
     (multiplier, shift), biases = _fixed_point(scale), np.array(bias, np.int64)
     if rounding == "up":
         y = _line(x, multiplier, 1 << shift - 1, shift, biases, zero)
-    elif rounding != "float":
-        y = _halves_away(x, multiplier, shift, biases, zero, low, rounding == "twice")
-    elif fitted := _fit(np.array(scale), multiplier, shift, range(low + 1 - zero, high + 1 - zero)):
-        y = _line(x, *fitted, shift, biases, zero)
+    elif rounding == "float":
+        y = _as_floats(x, scale, biases, zero, range(low + 1 - zero, high + 1 - zero))
     else:
-        exact = (x.astype(I32) + constant(biases.astype(np.int32))).astype("float64") * constant(scale, "float64")
-        y = (round_away(exact) + zero).astype(I32)
+        y = _halves_away(x, multiplier, shift, biases, zero, low, rounding == "twice")
     return _narrowed(y, dtype, low, high)
 
 
