@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import chain, repeat
 from types import SimpleNamespace
@@ -78,6 +78,11 @@ def _target_of(providers: Any, provider_options: Any) -> str:
     return "cpu"
 
 
+def _described(ports: Iterable[Port]) -> list[Port]:
+    """Copies that a caller may change. As in onnxruntime, a shape that is not declared is empty."""
+    return [replace(port, shape=list(port.shape or ())) for port in ports]
+
+
 class InferenceSession:
     """A model from a path, bytes or a proto. It compiles when it first meets each range of shapes.
 
@@ -130,15 +135,15 @@ class InferenceSession:
 
     def get_inputs(self) -> list[Port]:
         """The name, type and shape of each input."""
-        return [self._model.ports[name] for name in self._model.input_names]
+        return _described(map(self._model.ports.__getitem__, self._model.input_names))
 
     def get_outputs(self) -> list[Port]:
         """The name, type and shape of each output."""
-        return list(self._model.results)
+        return _described(self._model.results)
 
     def get_overridable_initializers(self) -> list[Port]:
         """The inputs that have a stored value, and so may be left out."""
-        return [port for name, port in self._model.ports.items() if name not in self._model.input_names]
+        return _described(port for port in self._model.ports.values() if port.name not in self._model.input_names)
 
     def get_providers(self) -> list[str]:
         """The provider in use, and the CPU's."""

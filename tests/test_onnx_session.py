@@ -50,6 +50,7 @@ def test_a_script_for_onnxruntime_runs():
         made = ort.InferenceSession(proto, options, providers=["CoreMLExecutionProvider", ("CPUExecutionProvider", {})])
     assert made.get_providers() == ["CPUExecutionProvider"] == ort.get_available_providers()[-1:]
     assert [(x.name, x.type, x.shape) for x in made.get_inputs()] == [("x", "tensor(float)", ["batch", 3])]
+    made.get_inputs()[0].shape[0] = 1
     assert [y.name for y in made.get_outputs()] == ["y", "z"]
     assert made.get_modelmeta().custom_metadata_map == {"labels": "cat,dog"}
     z, y = made.run(["z", "y"], {"x": X.tolist()}, ort.RunOptions())
