@@ -13,31 +13,14 @@ from refcomp.jit_cpu import expansion, templates
 from refcomp.jit_cpu.builder import Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.jit_cpu.values import ZEROS, Scope, Values
+from refcomp.spec import ir
 from refcomp.spec.access import footprint
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Plan
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.errors import CompilerBug
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, substitute, variables
-from refcomp.spec.ir import (
-    Alloc,
-    Assert,
-    Barrier,
-    Body,
-    Call,
-    Commit,
-    For,
-    Func,
-    If,
-    Let,
-    LoopKind,
-    Stmt,
-    Store,
-    Tile,
-    Wait,
-    While,
-    statements,
-)
+from refcomp.spec.ir import Alloc, Assert, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, Tile, statements
 from refcomp.spec.node import find, walk
 
 ENTRY = "refcomp_run"
@@ -116,7 +99,7 @@ class _Function(Values):
                     self.run(body)
             case Alloc():
                 self._alloc(stmt)
-            case While(condition, body):
+            case ir.While(condition, body):
                 stem = self.code.fresh("while")
                 self.code.do(f"br label %{stem}")
                 self.code.label(stem)
@@ -132,7 +115,7 @@ class _Function(Values):
                 self.code.branch(failed, lambda: self.code.do(f"{self.code.fresh()} = {record}"))
             case Call():
                 self._call(stmt)
-            case Barrier() | Commit() | Wait():
+            case ir.Barrier() | ir.Commit() | ir.Wait():
                 pass  # one thread runs each iteration, and its instructions complete at once
             case _:
                 raise CompilerBug(f"a {type(stmt).__name__} was left in a func that was lowered for a CPU")

@@ -163,21 +163,7 @@ define i32 @refcomp_start_worker(ptr %pool) {{
   ret i32 %error
 }}
 """
-_FIELDS = (
-    "ticket",
-    "",
-    "done",
-    "",
-    "task",
-    "table",
-    "extent",
-    "chunks",
-    "busy",
-    "sleepers",
-    "started",
-    "mutex",
-    "signal",
-)
+_FIELDS = "ticket gap done gap2 task table extent chunks busy sleepers started mutex signal"
 
 
 def usable_cores() -> int:
@@ -189,9 +175,7 @@ class Pool:
     """Workers start when first needed and never end, so their code and state are never freed."""
 
     def __init__(self) -> None:
-        fields = [
-            f"  %{name} = getelementptr %Pool, ptr %pool, i32 0, i32 {at}" for at, name in enumerate(_FIELDS) if name
-        ]
+        fields = [f"  %{x} = getelementptr %Pool, ptr %pool, i32 0, i32 {at}" for at, x in enumerate(_FIELDS.split())]
         source = f'target triple = "{host().triple}"\n' + _SOURCE.format(fields="\n".join(fields), size=_STATE_BYTES)
         source += f"@refcomp_pool = global [{_STATE_BYTES} x i8] zeroinitializer, align 64\n"
         exports = ("refcomp_pool", "refcomp_parallel", "refcomp_reset", "refcomp_start_worker")

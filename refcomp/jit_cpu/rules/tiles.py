@@ -79,14 +79,11 @@ def _blocking(stage: Stage, tiling: Tiling, rows: int, target: CpuTarget, option
     if shared is None or not terms:
         return 1, 0
     line, room, slab = tiling.width * shared.dtype.bytes, target.l2_bytes // 2, 0
+    fixed = all(isinstance(loop.extent, Const) for loop in stage.reduce)
     if shared in tiling.packed and shared.buffer.name in options.constants:
         others = sum(footprint(load.buffer) for load in stage.loads if load != shared)
         room = 0 if others <= room else room if panels * terms * line <= room else room // 2
-    elif (
-        panels * terms * line > room
-        and stage.stride(shared, tiling.across) == 1
-        and not variables(loop.extent for loop in stage.reduce)
-    ):
+    elif panels * terms * line > room and fixed and stage.stride(shared, tiling.across) == 1:
         run = min(max(room // 2 // rows, RUN // 4), RUN, panels * line)
         slab = room // run if shared in tiling.packed else STREAMS if rows <= 16 and panels > 1 else 0
         slab *= terms > 2 * slab
@@ -154,7 +151,7 @@ class _Nest:
         if along is None or not reads:  # both factors are one buffer, which is packed already
             return
         axis, copy = _axis(load, along), sch.cache_read(self.block, name, "global")
-        home = [*self.outer, *self.slabs] if self.many and reads[1:] == [] and load == tiling.shared else []
+        home = [*self.outer, *self.slabs] if self.many and len(reads) == 1 and load == tiling.shared else []
         if home and name not in self.constants:
             sch.compute_at(copy, home[-1])
         stage, handles = current(sch, copy)
