@@ -307,7 +307,7 @@ def _line(stmt: Stmt) -> str:
 def _message(primitive: Primitive, given: list[Any], values: Mapping[str, Any], refusal: Refusal) -> str:
     """The rule, the place, the witness and the remedy."""
     flat = [each for value in values.values() for each in (value if isinstance(value, list | tuple) else [value])]
-    subjects = [each for each in flat if isinstance(each, For | Block)][:3]
+    subjects = list(dict.fromkeys(each for each in flat if isinstance(each, For | Block)))[:3]
     leaves: Sequence[Stmt] = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
     if isinstance(refusal.witness, Conflict):
         leaves = list(dict.fromkeys(access.stmt for access in (refusal.witness.first, refusal.witness.second)))

@@ -174,7 +174,7 @@ def _names(blocks: Sequence[Block], buffer: Buffer) -> list[str]:
     return list(dict.fromkeys(block.name for block in blocks if pick(block, buffer.name, False)))
 
 
-@primitive(needs=READ[1:])
+@primitive(needs=READ)
 def cache_read(
     func: Func, block: Block, read_buffer_index: Which, storage_scope: str, consumer_blocks: list[Block] | None = None
 ) -> Edit:
