@@ -48,6 +48,18 @@ def test_a_quantized_model(target, tmp_path, capsys):
     run_on_board(path, [image], target, tmp_path, capsys)
 
 
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 12), (5, 7), (24, 33)])
+def test_a_convolution_by_smlad(channels, outputs, tmp_path, capsys):
+    shapes = (1, 5, 7, channels), (3, 3, channels, outputs)
+    (path := tmp_path / "net.relay").write_text(f"""#[version = "0.0.5"]
+        def @main(%x: Tensor[{shapes[0]}, int8], %w: Tensor[{shapes[1]}, int8]) {{
+          nn.conv2d(%x, %w, padding=[1, 1, 1, 1], data_layout="NHWC", kernel_layout="HWIO", out_dtype="int32")
+        }}""")
+    assert "smlad" in refcomp.build(refcomp.load(path), "cortex-m7").report
+    arrays = [np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in shapes]
+    run_on_board(path, arrays, "cortex-m7", tmp_path, capsys)
+
+
 @pytest.mark.parametrize("target", BOARDS)
 def test_a_float_model(target, tmp_path, capsys):
     image = np.random.default_rng(0).random((1, 1, 16, 16), np.float32)

@@ -94,7 +94,7 @@ def test_a_func_in_any_layout(data, weights, target):
 @pytest.mark.parametrize(
     ("target", "shape", "dtypes", "instruction"),
     [
-        ("cortex-m4", (1, 128, 20), ("int8", "int8"), "dot_1x4_smlad"),
+        ("cortex-m4", (1, 128, 64), ("int8", "int8"), "dot_1x4_smlad"),
         ("cortex-m7", (1, 131, 21), ("int8", "int8"), "smlad"),
         ("cortex-m7", (5, 70, 40), ("uint8", "int8"), "dot_2x2_smlad"),
         ("cortex-m7", (5, 70, 41), ("uint8", "int16"), "dot_1x2_smlad"),

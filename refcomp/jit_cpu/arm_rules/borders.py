@@ -18,19 +18,22 @@ def _branch(store: Store) -> If | Store:
     return store
 
 
+def _hoisted(loop: For) -> If | For:
+    """A loop that holds only a branch, within the tests that do not change as it runs."""
+    match loop.body:
+        case (If(test, body, orelse),) if not reads_memory(test):
+            outside = all_of(part for part in conjuncts(test) if loop.var not in variables(part))
+            inside = all_of(part for part in conjuncts(test) if loop.var in variables(part))
+            if outside != TRUE:
+                rest = loop.but(body=body if inside == TRUE else (If(inside, body, orelse),))
+                return If(outside, (_hoisted(rest),), (loop.but(body=orelse),) if orelse else ())
+    return loop
+
+
 def unswitch(func: Func) -> Func:
     """Turn each pad's choice into a branch, and move each of its tests out of the loops that do not change it."""
 
     def change(node: Node) -> Node | None:
-        match node:
-            case Store():
-                return _branch(node)
-            case For(var, _, (If(test, body, orelse),)) if not reads_memory(test):
-                outside = all_of(part for part in conjuncts(test) if var not in variables(part))
-                inside = all_of(part for part in conjuncts(test) if var in variables(part))
-                if outside != TRUE:
-                    loop = node.but(body=body if inside == TRUE else (If(inside, body, orelse),))
-                    return If(outside, (change(loop) or loop,), (node.but(body=orelse),) if orelse else ())
-        return None
+        return _branch(node) if isinstance(node, Store) else _hoisted(node) if isinstance(node, For) else None
 
     return unique_names(rewrite(func, change))

@@ -23,7 +23,7 @@ from refcomp.spec.instructions.arm import SDOT, SMLAD, SMLAD_1X4, SMLAD_2X2, Dot
 from refcomp.spec.ir import For
 from refcomp.spec.node import find
 
-SHAPES = {
+SHAPES: dict[Dot, dict[tuple[int, int], float]] = {
     SMLAD: {(3, 2): 8.7, (2, 2): 6.8, (1, 4): 7},
     SMLAD_2X2: {(3, 2): 10.7, (4, 2): 14.6, (2, 2): 8.6, (1, 8): 22},
     SMLAD_1X4: {(1, 4): 21},
@@ -36,6 +36,7 @@ FEW_STEPS = 8
 """A row of so many words can stay in a Cortex-M's registers while the columns go by."""
 UNROLLED_INSTRUCTIONS = 180
 UNROLLED_COPIES = 32
+SHORT_EPILOGUE = 4
 UNROLLED_EPILOGUE = 80
 
 
@@ -52,10 +53,6 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return narrow.is_int and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
 
 
-def _divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, most + 1) if number % n == 0)
-
-
 def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: CpuTarget) -> float:
     """About how many instructions a layer takes, with a surcharge for its size."""
     rows, columns, terms = count(*found.rows), count(*found.columns), count(*found.stage.reduce)
@@ -64,6 +61,8 @@ def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: C
     ragged = [bool(rows % height), bool(math.ceil(columns / dot.lanes) * dot.lanes % width)]
     tiles = (rows / height + 0.3 * ragged[0]) * (columns / width + 0.3 * ragged[1])
     time = tiles * (passes * (unroll * step + 6) + 15) + (0 if _in_place(found, tile) else 2 * rows * terms)
+    if passes == 1 and finishing <= SHORT_EPILOGUE and target.is_cortex_m:
+        time *= 1.25  # LLVM then works on one sum after another, and spills the operands that they share
     packed = math.ceil(columns / width) * width * passes * unroll * dot.depth * dot.right.bytes
     code = (unroll * step + height * width * finishing / 2 + 40) * 2 * 1.6 ** sum(ragged)
     size = packed - columns * terms * found.right.dtype.bytes + code
@@ -72,13 +71,14 @@ def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: C
 
 def _best_tile(found: Contraction, finishing: int, target: CpuTarget) -> Tile | None:
     """The cheapest tile of any instruction whose operands hold the values, if each sum ends in so many operations."""
-    rows, columns, costs = count(*found.rows), count(*found.columns), {}
+    rows, columns = count(*found.rows), count(*found.columns)
+    costs: dict[Tile, float] = {}
     for dot, shapes in SHAPES.items():
         fits = _holds(dot.left, found.left.dtype) and _holds(dot.right, found.right.dtype)
         if dot.feature not in target.features or not fits or columns == 1 < dot.lanes:
             continue
         steps = math.ceil(count(*found.stage.reduce) / dot.depth)
-        if dot is SMLAD and steps <= FEW_STEPS and finishing <= 4 and columns in range(2, 65, 2):
+        if dot is SMLAD and steps <= FEW_STEPS and finishing <= SHORT_EPILOGUE and 1 < columns <= 128:
             return Tile(dot, 1, 2, steps)
         for (height, width), step in shapes.items():
             for unroll in range(1, min(int(UNROLLED_INSTRUCTIONS / step), steps) + 1):
@@ -162,7 +162,7 @@ def _gather(sch: Schedule, gather: Any, found: Contraction, tile: Tile, target: 
     """Copy a tile's rows by the loops of the window, unrolled from the inside."""
     dot, extents = tile.dot, [count(loop) for loop in found.stage.reduce if count(loop) > 1]
     terms, last = math.prod(extents), extents.pop()
-    run = _divisor(last, UNROLLED_COPIES)
+    run = max(n for n in range(1, UNROLLED_COPIES + 1) if last % n == 0)
     extents += [last // run, run] if run < last else [last]
     runs = [math.prod(extents[at:]) for at in range(len(extents))]
     first = next(at for at, run in enumerate(runs) if run <= UNROLLED_COPIES)
@@ -221,5 +221,5 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     if not target.is_cortex_m:
         use_threads(sch, [rows], count(*stage.loops) / 16)
     elif (height, width) == (1, 2):
-        sch.unroll(sch.split(columns, [None, _divisor(count(sch.get(columns)), 8)])[1])
+        sch.unroll(sch.split(columns, [math.ceil(count(sch.get(columns)) / 8), None])[1])
     return f"{dot.name} on tiles of {height} by {width}, unrolled {unroll} times"
