@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import refcomp
 from refcomp import ops, te
 from refcomp.gate import match
-from refcomp.spec.ir import Call, For, statements
+from refcomp.spec.ir import Barrier, Call, For, statements
 from tests.cuda_support import count, func, needs_gpu, on_gpu, run, whole_numbers
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -171,6 +171,20 @@ def test_a_scatter_and_a_while_loop_keep_their_order():
     np.testing.assert_array_equal(run(kernel, np.array([3, 0, 3, 1, 0, 3], "int32")), [2, 1, 0, 1])
     threads = [loop.extent.value for loop in statements(kernel.program) if isinstance(loop, For) and loop.thread]
     assert count(kernel.program, For) > len(threads) and max(threads) == 4
+
+
+def test_a_scan_gives_its_inner_loop_to_the_threads_of_one_block():
+    body = """
+        for t in range(1, 9):
+            for i in range(300):
+                A[t, i] = A[t, i] + A[t - 1, 299 - i]
+    """
+    kernel, a = build(func('A: T.Buffer((9, 300), "float32")', body), "independent loops"), whole_numbers((9, 300))
+    want = a.copy()
+    for t in range(1, 9):
+        want[t] += want[t - 1, ::-1]
+    np.testing.assert_array_equal(run(kernel, a), want)
+    assert count(kernel.program, Barrier) == 1
 
 
 @needs_gpu

@@ -42,6 +42,7 @@ def test_the_largest_tiles_fit_each_card_without_spills(spelling, sm, operand):
     kernel = refcomp.build(matmul(4096, 4096, 4096, operand, operand.replace("16", "32")), spelling)
     assert dict(kernel.program.notes)["arch"] == f"sm_{sm}" and "cp.async" in kernel.source
     assert " 0 bytes stack frame" in nvrtc.compile_source(kernel.source, gpu(sm).arch).log
+    assert refcomp.build(kernel.program, spelling).source == kernel.source
 
 
 def test_an_old_architecture_is_refused():
