@@ -56,10 +56,36 @@ def serial(x):
     return x.kind is LoopKind.SERIAL
 
 
-def rejoined(x):
+def distributed(x):
     """The statements of a loop's body, each in a loop of its own."""
     other = Var(f"{x.var.name}_again")
     return x.but(body=x.body[:1]), x.but(var=other, body=substitute(x.body[1:], {x.var: other}))
+
+
+def divergent(loop):
+    return rewrite(loop, lambda node: If(loop.var < 1, (node,)) if isinstance(node, Barrier) else None)
+
+
+def late(tile):
+    return tile.but(indices=(*tile.indices[:-1], tile.indices[-1] + 1))
+
+
+def _with_buffer(alloc, new):
+    return rewrite(alloc, lambda node: node.but(buffer=new) if getattr(node, "buffer", None) == alloc.buffer else None)
+
+
+def private(alloc):
+    """Each thread gets a buffer of its own."""
+    (threads, *others), new = alloc.body, alloc.buffer.but(scope="local")
+    if not others and getattr(threads, "thread", "").startswith("threadIdx"):
+        return threads.but(body=(_with_buffer(alloc.but(body=threads.body), new),))
+    return None
+
+
+def shortened(alloc):
+    *outer, last = alloc.buffer.shape
+    shape = (*outer, Const(last.value - 1) if isinstance(last, Const) else last)
+    return _with_buffer(alloc, alloc.buffer.but(shape=shape))
 
 
 fault("a loop stops one short", For, always, lambda x: x.but(extent=x.extent - 1))
@@ -69,7 +95,7 @@ fault("a loop runs backwards", For, serial, lambda x: x.but(body=substitute(x.bo
 fault("a loop's variable sticks at 0", For, always, lambda x: x.but(body=substitute(x.body, {x.var: ZERO})))
 fault("an empty loop runs once", For, lambda x: x.extent == ZERO, lambda x: x.but(extent=Const(1)))
 fault("two loops change places", For, lambda x: len(x.body) == 1 and isinstance(x.body[0], For), interchanged)
-fault("a loop is cut in two", For, lambda x: len(x.body) > 1, rejoined)
+fault("a loop is cut in two", For, lambda x: len(x.body) > 1, distributed)
 fault("a serial loop runs as lanes", For, serial, lambda x: x.but(kind=LoopKind.VECTOR))
 fault("statements change places", For | Alloc, lambda x: len(x.body) > 1, lambda x: x.but(body=x.body[::-1]))
 fault("a while loop runs once", While, always, lambda x: If(x.condition, x.body))
@@ -103,38 +129,11 @@ misnamed("a quotient rounds toward 0", "floordiv", "div")
 misnamed("a remainder takes the dividend's sign", "floormod", "mod")
 misnamed("both sides of a choice are loaded", "if_then_else", "select")
 fault("a barrier is lost", Barrier, always, nothing)
-fault("only one thread's turn has a barrier", For, lambda x: x.thread == "threadIdx.x", lambda x: divergent(x))
+fault("only one thread's turn has a barrier", For, lambda x: x.thread == "threadIdx.x", divergent)
 fault("a wait is lost", Wait, always, nothing)
 fault("a wait leaves one group more", Wait, always, lambda x: Wait(x.pending + 1))
 fault("a commit is lost", Commit, always, nothing)
 fault("an instruction is lost", Call, always, nothing)
 fault("a tile starts one element late", Call, always, lambda x: x.but(tiles=(late(x.tiles[0]), *x.tiles[1:])))
-fault("shared memory is private", Alloc, lambda x: x.buffer.scope == "shared", lambda x: private(x))
-fault("scratch is one element short", Alloc, lambda x: x.buffer.shape, lambda x: shortened(x))
-
-
-def divergent(loop):
-    return rewrite(loop, lambda node: If(loop.var < 1, (node,)) if isinstance(node, Barrier) else None)
-
-
-def late(tile):
-    return tile.but(indices=(*tile.indices[:-1], tile.indices[-1] + 1))
-
-
-def _with_buffer(alloc, new):
-    return rewrite(alloc, lambda node: node.but(buffer=new) if getattr(node, "buffer", None) == alloc.buffer else None)
-
-
-def private(alloc):
-    """Each thread gets a buffer of its own."""
-    (threads, *others), new = alloc.body, alloc.buffer.but(scope="local")
-    if not others and getattr(threads, "thread", "").startswith("threadIdx"):
-        return threads.but(body=(_with_buffer(alloc.but(body=threads.body), new),))
-    return None
-
-
-def shortened(alloc):
-    *outer, last = alloc.buffer.shape
-    return _with_buffer(
-        alloc, alloc.buffer.but(shape=(*outer, Const(last.value - 1) if isinstance(last, Const) else last))
-    )
+fault("shared memory is private", Alloc, lambda x: x.buffer.scope == "shared", private)
+fault("scratch is one element short", Alloc, lambda x: x.buffer.shape, shortened)

@@ -88,8 +88,7 @@ class Trial:
             else:
                 kernel = refcomp.build(refcomp.lower(self.sch, self.target, check=True), "interp")
         except (refcomp.TargetError, refcomp.ScheduleError) as error:
-            calls = any(isinstance(stmt, Call) for stmt in statements(self.sch.func))
-            if getattr(error, "rule", "") != "pipeline" and not (calls or "wmma" in str(self.sch.func)):
+            if not self._may_decline(error):
                 raise
             self._compare(refcomp.build(self.sch, "interp"))
             return "declined by the target, and right in the interpreter"
@@ -97,6 +96,12 @@ class Trial:
         if not thorough:
             return "lowered, and right in the interpreter"
         return "compiled, and right in the interpreter" if machine.absent else "compiled, run and right"
+
+    def _may_decline(self, error):
+        """A pipeline is proved only when it is lowered, and a target may lack what an instruction or fragment needs."""
+        if isinstance(error, refcomp.ScheduleError):
+            return error.rule == "pipeline"
+        return any(isinstance(stmt, Call) for stmt in statements(self.sch.func)) or "wmma" in str(self.sch.func)
 
     def _compare(self, kernel):
         args, want, error = self.program.example()
@@ -133,12 +138,11 @@ def shrink(trial, keeps, seconds=30):
 
     def smaller(program, lines, thorough):
         nonlocal trial
-        if time.process_time() < deadline and keeps(
-            other := Trial(program, trial.target).run(lambda _: lines, thorough)
-        ):
+        if time.process_time() >= deadline:
+            return False
+        if kept := keeps(other := Trial(program, trial.target).run(lambda _: lines, thorough)):
             trial = other
-            return True
-        return False
+        return kept
 
     thorough, before = not smaller(trial.program, trial.lines, False), None
     while before is not trial:
@@ -170,22 +174,16 @@ def table(counts):
 
 def main(argv=None):
     parser = campaign.arguments(__doc__)
-    parser.add_argument("--count", type=int, default=20000, help="how many schedules; the targets take turns")
+    parser.add_argument("--count", type=int, default=20000, help="how many, for all targets (default: 20000)")
     parser.add_argument("--first", type=int, default=0, help="the first seed (default: 0)")
-    parser.add_argument(
-        "--thorough", type=float, default=1, help="the share that is compiled and reloaded (default: 1)"
-    )
+    parser.add_argument("--thorough", type=float, default=1, help="the share to compile and reload (default: 1)")
     parser.add_argument("--shrink", type=float, default=30, help="the seconds to spend on a failure (default: 30)")
     options = parser.parse_args(argv)
     targets, seeds = options.target or ["cpu", "cuda"], range(options.first, options.first + options.count)
-    turns = {seed: random.Random(f"turn {seed}") for seed in seeds}
-    jobs = [
-        (seed, turn.choice(targets), turn.random() < options.thorough, options.shrink) for seed, turn in turns.items()
-    ]
-    verdicts, counts = Counter(), Counter()
-    for (seed, target, *_), (verdict, detail) in zip(
-        jobs, campaign.outcomes(judge, jobs, options.processes), strict=True
-    ):
+    lots = {seed: random.Random(f"turn {seed}") for seed in seeds}
+    jobs = [(seed, lot.choice(targets), lot.random() < options.thorough, options.shrink) for seed, lot in lots.items()]
+    verdicts, counts, outcomes = Counter(), Counter(), campaign.outcomes(judge, jobs, options.processes)
+    for (seed, target, *_), (verdict, detail) in zip(jobs, outcomes, strict=True):
         verdicts[target, verdict] += 1
         if verdict == "failed":
             print(f"FAILED --target {target} --first {seed} --count 1\n{detail}\n", flush=True)
