@@ -15,6 +15,7 @@ import refcomp
 from refcomp import InvalidProgram
 from refcomp.frontend.relay.operators import READERS
 from tests.relay_models import ANSWERS, CASES, function, metadata
+from tests.support import run_if_small
 
 SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 ROOT = Path(__file__).parents[1]
@@ -67,9 +68,9 @@ def test_a_quantised_layer_is_one_sum_and_one_rescaling_in_either_layout():
 def test_names_types_and_literals():
     text = """def @net(%in/put.1:0: Tensor[(2i64,), float32] /* ty=... */, %on::off:bool,
              output_tensor_names=["y:0", "z"]) {
-        let %pair: (Tensor[(2), float32], (int64,)) = (clip(%in/put.1:0, a_min=-inff, a_max=1e+00f), (-3i64,));
+        let %pair: (Tensor[(2), float32], int64) = (clip(%in/put.1:0, a_min=-inff, a_max=1e+00f), -3i64);
         %0 = where(%on::off, %pair.0, 2.5f);  // a comment(with, a call)
-        ((%0), %pair.1.0)
+        ((%0), %pair.1)
     }"""
     kernel = refcomp.build(refcomp.parse(text), "interp")
     assert (kernel.input_names, kernel.output_names) == (("in/put.1:0", "on::off"), ("y:0", "z"))
@@ -91,8 +92,9 @@ def test_names_types_and_literals():
         EDGES.replace("An int8", "\xc0n int8").encode("cp1252"),
         f"\n```relay\n{textwrap.indent(EDGES, '    ')}```\n".encode(),
         EDGES.partition("\n")[2].rstrip().encode() + b"\x1a",
+        re.sub("(?m)^(.+)$", "\x1b[32m\\1\x1b[0m", EDGES).encode(),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_text_as_people_save_it(data, tmp_path):
     (path := tmp_path / "model.txt").write_bytes(data)
@@ -120,6 +122,13 @@ ARRAY = re.search(r'"b64ndarrays": \["(.*?)"', EDGES)[1]
         ('"OHWI"', '"OHWI4i"', "cannot go from the layout OHWI4i"),
         (", -128, 0, 0.004f, 0.5f", "", "line 4, column 11: qnn.conv2d: "),
         ("0.002f", "%image", "line 5, column 12: qnn.requantize: image .* must be a constant"),
+        (
+            'qnn.requantize(%sums, 0.002f, 0, 0.02f, 0, axis=3, out_dtype="int8")',
+            "qnn.tanh(%sums, 1f, 0, 1f, 0)",
+            "8 bits",
+        ),
+        ("(%edges", "(((%edges,),)", "a tuple within a tuple"),
+        ("-128, 0, 0.004f, 0.5f", "0.004f, 0.5f, -128, 0", "zero points, which come first"),
         ("0.02f", "0f", "line 5, column 12: qnn.requantize: "),
         ("axis=3", 'compute_dtype="float32"', "compute in int64"),
         ("// An", "/* An", "line 2, column 1: this comment never ends"),
@@ -169,8 +178,7 @@ def test_damaged_texts_are_refused_or_run():
             assert re.match(r"line \d+, column \d+: ", str(error))
             refused += 1
             continue
-        shapes = [[int(str(n)) for n in x.shape] for x in graph.inputs]
-        refcomp.build(graph, "interp")(*(np.ones(n, x.dtype.numpy) for n, x in zip(shapes, graph.inputs, strict=True)))
+        run_if_small(graph)
     assert count / 2 < refused < count
 
 

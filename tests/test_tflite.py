@@ -13,6 +13,7 @@ import pytest
 import refcomp
 from refcomp import InvalidProgram, cli
 from refcomp.frontend.tflite.operators import READERS
+from tests.support import run_if_small
 from tests.tflite_models import ANSWERS, CASES, Maker, T, case, ints, litert, write
 
 SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
@@ -159,10 +160,8 @@ def test_damaged_files_are_refused_or_run():
         except InvalidProgram:
             refused += 1
             continue
-        inputs = [[int(str(n)) for n in x.shape] for x in (*graph.inputs, *graph.outputs)]
-        if seed % 4 == 0 and max(map(np.prod, inputs)) < 10**4:
-            arrays = (np.ones(shape, x.dtype.numpy) for shape, x in zip(inputs, graph.inputs, strict=False))
-            refcomp.build(graph, "interp")(*arrays)
+        if seed % 4 == 0:
+            run_if_small(graph)
     assert count / 4 < refused < count
 
 

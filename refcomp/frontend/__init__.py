@@ -15,7 +15,7 @@ from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.text import as_program, parse_module
 
 MAX_MODEL_BYTES = 2**28
-_RELAY = re.compile(r"^[ \t\xa0\ufeff]*+(#\[version\s*=|def\s+@|fn\s*\(%)", re.MULTILINE)
+_RELAY = re.compile(r"(?:^|\r)(?:[ \t\xa0\ufeff]|\x1b\[[\d;]*m)*+(#\[version\s*=|def\s+@|fn\s*\(%)", re.MULTILINE)
 _NO_OUTPUTS = "only a TFLite or Relay model has tensors that can be chosen as outputs"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import ops
+from refcomp.spec.dtypes import I32
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.tensor import Tensor
@@ -59,11 +60,13 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def unbiased(x: Tensor) -> tuple[Tensor, Any]:
     """An int32 tensor without the constants that were added along its last axis, and their sum."""
-    source, bias = made_by(x, ops.add) or (x, None)
-    if not (getattr(bias, "constant", None) and str(x.dtype) == "int32" and bias.ndim <= 1 and source.shape == x.shape):
-        return x, 0
-    source, earlier = unbiased(source)
-    return source, earlier + known(bias)
+    total: Any = 0
+    while x.dtype is I32 and (terms := made_by(x, ops.add)):
+        source, bias = terms
+        if not (getattr(bias, "constant", None) and bias.ndim <= 1 and source.shape == x.shape):
+            break
+        x, total = source, total + known(bias)
+    return x, total
 
 
 def requantized(x: Tensor, scale: Any, source_zero: Any, *result: Any, **named: Any) -> Tensor:
@@ -81,7 +84,7 @@ def accumulated(multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, zero
     axes = tuple(range(weight.ndim - 1))
     if weight.constant:
         centred = known(weight).astype(np.int32) - weight_zero
-        dtype = next(kind for kind in ("int8", "int16", "int32") if np.array_equal(centred, centred.astype(kind)))
+        dtype = next((kind for kind in ("int8", "int16") if np.array_equal(centred, centred.astype(kind))), I32)
         weight, bias = ops.constant(centred, dtype), np.asarray(centred.sum(axes) * -zero).astype(np.int32)
     else:
         weight = weight.astype("int32") - np.asarray(weight_zero, np.int32) if np.any(weight_zero) else weight
@@ -107,7 +110,8 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 def tabulated(function: Callable[[np.ndarray], Any], x: Tensor, scale: float, zero: int, result_zero: int) -> Tensor:
     """A function from an 8-bit tensor's real values to steps of the result, rounded and kept as a table."""
-    steps = function(np.arange(x.dtype.lowest - zero, x.dtype.highest + 1 - zero, dtype=np.float32) * scale)
+    need(x.dtype.bits == 8, f"{x} must have 8 bits")
+    steps = function((np.arange(256, dtype=np.float32) + (x.dtype.lowest - zero)) * scale)
     table = np.nan_to_num(np.trunc(steps + np.copysign(0.5, steps, dtype=np.float64))) + result_zero
     return ops.lookup(x, np.clip(table, x.dtype.lowest, x.dtype.highest).astype(x.dtype.numpy))
 

@@ -37,7 +37,7 @@ def _check_operators(tokens: Tokens) -> None:
 
 
 class _Reader:
-    """Recursive descent. A value is a tensor or a tuple of values; `values` has them by name."""
+    """Recursive descent. A value is a tensor or a tuple of tensors; `values` has them by name."""
 
     def __init__(self, tokens: Tokens) -> None:
         self.tokens, self.constants, self.values, self.depth = tokens, constants(tokens), dict[str, Any](), 0
@@ -101,7 +101,7 @@ class _Reader:
     def primary(self) -> Any:
         tokens = self.tokens
         if tokens.next.startswith("%"):
-            name = tokens.next if tokens.next in self.values else re.sub(r"\.[\d.]+$", "", tokens.next)
+            name = tokens.next if tokens.next in self.values else re.sub(r"\.\d+$", "", tokens.next)
             need(name in self.values, f"{name} is not defined")
             tokens.end = tokens.start + len(name)  # the rest picks from a tuple
             tokens.take()
@@ -115,7 +115,10 @@ class _Reader:
             return self.constants[place]
         if tokens.skip("("):
             parts = tokens.until(")", lambda: (self.nested(self.expression), tokens.next))
-            return parts[0][0] if len(parts) == 1 and parts[0][1] == ")" else tuple(part for part, _ in parts)
+            if len(parts) == 1 and parts[0][1] == ")":
+                return parts[0][0]
+            need(all(isinstance(part, Tensor) for part, _ in parts), "a tuple within a tuple is not supported")
+            return tuple(part for part, _ in parts)
         if tokens.next in ("True", "False"):
             return ops.constant(self.attribute())
         if found := _NUMBER.fullmatch(tokens.next):
@@ -125,11 +128,11 @@ class _Reader:
 
     def expression(self) -> Any:
         value = self.primary()
-        while self.tokens.skip("."):
-            for place in map(int, self.tokens.take(r"[0-9]{1,9}(\.[0-9]{1,9})*", "a number").split(".")):
-                need(isinstance(value, tuple) and place < len(value), f"there is no item {place} in {value}")
-                value = value[place]
-        return value
+        if not self.tokens.skip("."):
+            return value
+        place = self.count("a number")
+        need(isinstance(value, tuple) and place < len(value), f"there is no item {place}")
+        return value[place]
 
     def parameter(self) -> Tensor:
         name = self.tokens.take("%.+", "a parameter, such as %x")
@@ -176,7 +179,8 @@ def _typed(value: Any, declared: Any) -> Any:
 @np.errstate(all="ignore")
 def read(text: str, origin: str, outputs: Sequence[Any] | None) -> Graph:
     """The graph of a Relay function, with the tensors that `outputs` names in place of its result."""
-    text = text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\x1b\[[\d;]*m|\x1a\Z", "", text)  # a terminal's colours, and DOS's end of file
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     with quoting(text.split("\n", 10**6), origin):
         reader = _Reader(Tokens(text))
         _check_operators(Tokens(text))

@@ -49,6 +49,7 @@ def _multiplied(multiply: Any, x: Tensor, weight: Tensor, quantization: Sequence
     if not quantization:
         return multiply(x, weight, dtype=dtype)
     zero, weight_zero, _, _ = quantization
+    need(zero.dtype.is_int and weight_zero.dtype.is_int, "the zero points, which come first, must be integers")
     return layers.accumulated(multiply, x, weight, _values(zero), _values(weight_zero)).astype(dtype or "int32")
 
 
@@ -59,9 +60,7 @@ def _conv(space: str, x: Tensor, weight: Tensor, *quantization: Tensor, groups: 
     if 1 < groups == x.shape[-1] == weight.shape[-1]:  # depthwise, where I is the multiplier
         weight = layers.reshaped(_laid(weight, f"{space}IO", f"{space}OI"), (*kernel, 1, -1))
     stated = [*_each(named.pop("kernel_size", kernel), len(space)), named.pop("channels", weight.shape[-1])]
-    need(
-        stated == [*kernel, weight.shape[-1]], f"the weights, {weight} in {space}IO, lack this kernel_size or channels"
-    )
+    need(stated == [*kernel, weight.shape[-1]], f"kernel_size or channels is not that of {weight}, in {space}IO")
     strides, pads, dilations = _window(len(space), **named)
 
     def multiply(image: Tensor, filters: Tensor, dtype: Any) -> Tensor:
