@@ -56,6 +56,10 @@ def serial(x):
     return x.kind is LoopKind.SERIAL
 
 
+def serial_nest(x):
+    return len(x.body) == 1 and isinstance(x.body[0], For) and serial(x) and serial(x.body[0])
+
+
 def distributed(x):
     """The statements of a loop's body, each in a loop of its own."""
     other = Var(f"{x.var.name}_again")
@@ -94,7 +98,7 @@ fault("a loop skips its first iteration", For, always, lambda x: x.but(body=(If(
 fault("a loop runs backwards", For, serial, lambda x: x.but(body=substitute(x.body, {x.var: x.extent - 1 - x.var})))
 fault("a loop's variable sticks at 0", For, always, lambda x: x.but(body=substitute(x.body, {x.var: ZERO})))
 fault("an empty loop runs once", For, lambda x: x.extent == ZERO, lambda x: x.but(extent=Const(1)))
-fault("two loops change places", For, lambda x: len(x.body) == 1 and isinstance(x.body[0], For), interchanged)
+fault("two loops change places", For, serial_nest, interchanged)
 fault("a loop is cut in two", For, lambda x: len(x.body) > 1, distributed)
 fault("a serial loop runs as lanes", For, serial, lambda x: x.but(kind=LoopKind.VECTOR))
 fault("statements change places", For | Alloc, lambda x: len(x.body) > 1, lambda x: x.but(body=x.body[::-1]))
