@@ -319,7 +319,7 @@ def fresh(name: str, taken: Container[str]) -> str:
 
 def names(func: Func) -> set[str]:
     """The names of a func's buffers and variables."""
-    found = {item.name for item in (*func.params, *func.scratch, *func.sizes)}
+    found = {buffer.name for buffer in func.params + func.scratch} | {size.name for size in func.sizes}
     for stmt in statements(func):
         if isinstance(stmt, For | Let):
             found.add(stmt.var.name)
