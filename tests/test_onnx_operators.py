@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+import refcomp
 from refcomp.onnx import InferenceSession
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -279,13 +280,59 @@ def label(case):
 
 def compare(model, feeds, target="interp"):
     want = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-    for ours, theirs in zip(InferenceSession(model, target=target).run(None, feeds), want, strict=True):
+    session = InferenceSession(model, target=target)
+    for ours, theirs in zip(session.run(None, feeds), want, strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True)
+    return session
 
 
 @pytest.mark.parametrize("case", CASES, ids=label)
 def test_the_answer_is_onnxruntimes(case):
     compare(*load(*case))
+
+
+@pytest.mark.parametrize(
+    ("target", "activations", "instruction"),
+    [("cortex-m4", "uint8", "smlad"), ("aarch64", "int8", "sdot"), ("cpu", "uint8", "")],
+)
+@pytest.mark.parametrize(
+    ("shapes", "node"),
+    [
+        (("1,3,5,5", "4,3,3,3"), "QLinearConv<pads = [1, 0, 2, 1]>(x, s, z, w, t, o, s, z)"),
+        (("1,4,5,5", "4,4,1,1"), "ConvInteger(x, w, z)"),
+        (("7,33", "33,4"), "QLinearMatMul(x, s, z, w, t, o, s, z)"),
+        (("2,3,9", "9,4"), "MatMulInteger(x, w, z)"),
+    ],
+)
+def test_a_quantised_product_uses_the_instructions_for_small_integers(shapes, node, target, activations, instruction):
+    constants = SCALES.partition("q =")[0].replace("uint8", activations)
+    model, feeds = load(13, f"{activations}[{shapes[0]}] x, int8[{shapes[1]}] w", f"{constants} y = {node}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop("w") * 3, model.graph.input.pop().name))
+    session = compare(model, feeds, target)
+    assert instruction in session.kernel.source
+
+
+def test_a_matrix_may_have_a_zero_point_for_each_row():
+    """onnxruntime lacks this."""
+    nodes = "y = MatMulInteger(a, b, p, q) y1 = MatMulInteger(a, v, p)"
+    model, feeds = load(13, "uint8[3,5] a, int8[5,4] b, uint8[3] p, int8[4] q, int8[5] v", nodes)
+    a, b, p, q, v = (x.astype(int) for x in feeds.values())
+    y, y1 = InferenceSession(model, target="interp").run(None, feeds)
+    assert (y == (a - p[:, None]) @ (b - q)).all() and (y1 == (a - p[:, None]) @ v).all()
+
+
+@pytest.mark.parametrize(
+    ("node", "complaint"),
+    [
+        ("Neg<axis = 1>(x)", "Neg 'y': it has no attribute axis in opset 18"),
+        ("Conv<stride = 2>(x, x)", "Conv 'y': it has no attribute stride in opset 18"),
+        ("MaxPool(x)", "MaxPool 'y': it needs the attribute kernel_shape"),
+        ("Conv(x, x, x, x, x, x)", "Conv 'y': it cannot take 6 inputs"),
+    ],
+)
+def test_a_node_that_breaks_its_schema(node, complaint):
+    with pytest.raises(refcomp.InvalidProgram, match=f"^{complaint}$"):
+        InferenceSession(load(18, IMAGE, f"y = {node}")[0], target="interp")
 
 
 def test_resized_integers_are_rounded_once():

@@ -61,6 +61,18 @@ class Context:
         known = domain in self.opsets and onnx.defs.has(node.op_type, self.opsets[domain], domain)
         return onnx.defs.get_schema(node.op_type, self.opsets[domain], domain) if known else None
 
+    def misfit(self, node: NodeProto, error: Exception) -> str:
+        """Why a node made its reader raise `error`, in the terms of its schema if that tells."""
+        given = {attribute.name for attribute in node.attribute}
+        if schema := self.schema(node):
+            if unknown := sorted(given - set(schema.attributes)):
+                return f"it has no attribute {', '.join(unknown)} in opset {self.opsets[schema.domain]}"
+            if absent := sorted(name for name, a in schema.attributes.items() if a.required and name not in given):
+                return f"it needs the attribute {', '.join(absent)}"
+            if not schema.min_input <= len(node.input) <= schema.max_input:
+                return f"it cannot take {len(node.input)} inputs"
+        return f"its inputs or attributes are not valid ({error})"
+
     def missing(self, nodes: Iterable[NodeProto]) -> set[str]:
         """The operators among some nodes, and within them, that cannot be read."""
         found = set()
@@ -249,5 +261,5 @@ class Scope:
             raise
         except (InvalidProgram, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             label = f" {(node.name or next(iter(node.output), ''))[:80]!r}" * (self.context.depth == 0)
-            cause = error if isinstance(error, InvalidProgram) else f"its inputs or attributes are not valid ({error})"
+            cause = error if isinstance(error, InvalidProgram) else self.context.misfit(node, error)
             raise InvalidProgram(f"{name_of(node)}{label}: {str(cause)[:400]}") from None
