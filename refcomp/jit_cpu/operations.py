@@ -182,15 +182,11 @@ class Operations:
         """A float32 that rounds to a 16-bit float as `value` itself would."""
         if value.dtype is F32 or value.dtype.bits <= 16:
             return self._cast(value, F32)
-        if value.dtype.is_int and value.dtype.bits == 64:
-            sticky = self("and", self("or", value, self("add", self("and", value, 0x7FF), 0x7FF)), ~0x7FF)
-            large = self("ge", self("abs", self._cast(value, F64)), 2.0**53)
-            value = self("select", large, sticky, value)
-        wide = Var("wide", F64)
+        wide = Var("wide", value.dtype)  # where the cast back saturates, either answer rounds to that power of two
         nearest, size = cast(wide, F32), op("abs", wide)
-        above, below = (cast(op(test, op("abs", cast(nearest, F64)), size), U32) for test in ("gt", "lt"))
+        above, below = (cast(op(test, op("abs", cast(nearest, wide.dtype)), size), U32) for test in ("gt", "lt"))
         odd = op("or", bitcast(nearest, U32) - above, op("or", above, below))
-        return self.evaluate(bitcast(odd, F32), {wide: self._cast(value, F64)})
+        return self.evaluate(bitcast(odd, F32), {wide: value})
 
     def _widen(self, value: Value) -> Value:
         if value.dtype is F16 and self.target.converts_f16:

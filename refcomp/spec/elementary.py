@@ -9,9 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal, localcontext
 from functools import cache
+from itertools import pairwise
 from math import inf, nan
 
-from refcomp.spec.dtypes import F32, F64, I32, I64, DType
+from refcomp.spec.dtypes import F32, F64, I32, I64, U32, U64, DType
 from refcomp.spec.expr import Const, Expr, Op, Operand, Var, bitcast, cast, const, op
 from refcomp.spec.polynomials import PRECISE, fit, pi, series
 
@@ -298,19 +299,36 @@ def _atanh(x: Expr) -> Expr:
     return _times_sign(_log1p(size * 2 / (1 - size)) * 0.5, x)
 
 
+def _turns(size: Expr) -> Expr:
+    """A float32 of at least a half, as a fraction of a turn in 64 bits. Integers serve cores without float64 too.
+
+    Only 96 bits of 1 / 2 pi matter: those before them give whole turns, and those after them too little.
+    """
+    bits = bitcast(size, U32)
+    place = op("shr", bits, 23) - 126
+    table = [const(int(2 ** (8 + 32 * at) / (2 * pi())) % 2**32, U32) for at in range(8)]
+    words: list[Expr] = [*table[:4]]
+    for at in range(1, 5):
+        words = [_select(place >= 32 * at, later, word) for later, word in zip(table[at:], words, strict=False)]
+    shift = op("and", place, 31)
+    high, middle, low = (cast(op("or", op("shl", a, shift), op("shr", b, 32 - shift)), U64) for a, b in pairwise(words))
+    digits = cast(op("or", op("and", bits, 2**23 - 1), 2**23), U64)
+    return op("shl", digits * high, 32) + digits * middle + op("shr", digits * low, 32)
+
+
 def _quadrant(size: Expr) -> tuple[Expr, Expr, Expr]:
     """A size as n pi/2 + r: n's low bits, sin r and cos r."""
     if size.dtype is F32:
-        # A float32 times 28 bits of 1 / 2 pi is exact in float64, so whole turns drop out at any size.
-        wide, rest = cast(size, F64), 1 / (2 * pi())
-        turns: Expr = const(0, F64)
-        for place in range(28, 197, 28):
-            piece = int(rest * 2**place) / 2**place
-            rest -= Decimal.from_float(piece)
-            turns = _fma(wide, piece, turns)
-            turns = turns - op("round", turns)
-        n, bits = _nearest(turns, 4, 0)
-        r, bits = cast(_fma(turns, 4, -n) * float(pi() / 2), F32), cast(bits, I32)
+        turns = _turns(size) + 2**61  # an eighth more, so that the top two bits are the nearest quarter
+        top, middle, low = (
+            cast(op("and", cast(op("shr", turns, at), I32), 2**width - 1), F32) * 2.0 ** (at - 62)
+            for at, width in ((40, 22), (20, 20), (0, 20))
+        )
+        quarter, correction = _pieces(pi() / 2, F32)
+        main, rest = _sum(top - 0.5, middle, low)
+        r = _fma(main, quarter, _fma(main, correction, rest * quarter))
+        r = _select(size < 0.75, size, _select(size < inf, r, nan))
+        bits = _select(size < 0.75, 0, cast(op("shr", turns, 62), I32))
     else:
         r = _select(size < 2.0**45, size, nan)
         n, bits = _nearest(r, float(2 / pi()), 0)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from decimal import Context, Decimal
 
 PRECISE = Context(prec=90)
-"""The context that callers work in. Reducing the largest float32 angle takes 200 bits of pi."""
+"""The context that callers work in. Reducing the largest float32 angle takes 232 bits of pi."""
 
 
 def series(z: Decimal, ratio: Callable[[int], tuple[int, int]]) -> Decimal:
