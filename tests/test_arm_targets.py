@@ -9,7 +9,7 @@ from conformance.shapes import judge
 from refcomp import te
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.spec import arithmetic
-from refcomp.spec.dtypes import F32, I64, U64
+from refcomp.spec.dtypes import F32, I32, I64, U32, U64
 from tests.test_cpu_emitter import edge_values, same_bits
 
 TARGETS = ["cortex-m4", "cortex-m7", "aarch64"]
@@ -29,6 +29,8 @@ def mapping(function, count, *dtypes):
         ("llvm -device=arm_cpu -mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod", "generic", {"neon", "dotprod"}),
         ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72 -mattr=+neon", "cortex-a72", {"neon"}),
         ("aarch64 -mcpu=cortex-a72", "cortex-a72", {"neon"}),
+        ("c -march=armv7e-m -runtime=c -system-lib=1 -executor=aot", "cortex-m4", {"dsp", "vfp4d16sp"}),
+        ("c -march=armv8.2-a -mattr=+fullfp16,+dotprod,+i8mm", "generic", {"neon", "dotprod"}),
     ],
 )
 def test_a_spelling(spelling, cpu, features):
@@ -37,7 +39,17 @@ def test_a_spelling(spelling, cpu, features):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["c -mcpu=cortex-m0", "cortex-m7 -mattr=+avx2", "cortex-m4 -mfloat-abi=soft", "llvm -mtriple=riscv64"]
+    "spelling",
+    [
+        "c -mcpu=cortex-m0",
+        "cortex-m7 -mattr=+avx2",
+        "cortex-m4 -mfloat-abi=soft",
+        "llvm -mtriple=riscv64",
+        "llvm -mtriple=thumbv6m-none-eabi",
+        "llvm -mtriple=thumbv7m-none-eabi",
+        "c -march=armv8-m.main",
+        "llvm -mtriple=aarch64_be-linux-gnu",
+    ],
 )
 def test_a_core_that_is_not_supported(spelling):
     with pytest.raises(refcomp.TargetError):
@@ -71,6 +83,31 @@ def test_a_core_without_float64_still_rounds_and_converts_float32(name):
         function = (lambda x, to=to: x.astype(to)) if name == "cast" else getattr(te, name.replace("mod", "fmod"))
         kernel = refcomp.build(mapping(function, arrays[0].size, *[source] * len(arrays)), "cortex-m4")
         assert same_bits(kernel(*arrays), arithmetic.apply(name, arrays, to)).all()
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_a_core_without_float64_still_reduces_any_angle(name):
+    """The first three are float32s that come very near to a multiple of pi/2."""
+    x = np.float32(
+        [16367173 * 2.0**72, 10741887 * 2.0**11, 252.89820861816406, 0.75, -3.4e38, *1.7 ** np.arange(-9, 167)]
+    )
+    got, want = (
+        refcomp.build(mapping(getattr(te, name), x.size, F32), "cortex-m4")(x),
+        getattr(np, name)(x.astype(float)),
+    )
+    assert (abs(got - want) <= 4 * np.spacing(abs(want).astype(np.float32))).all()
+    assert same_bits(got, arithmetic.apply(name, [x], F32)).all()
+
+
+@pytest.mark.parametrize("source", [I32, U32, I64, U64], ids=str)
+def test_a_core_without_float64_still_rounds_a_wide_integer_once(source):
+    """bfloat16 has 8 bits, so 257 is halfway. Through the nearest float32, one more or less would be lost."""
+    unit = 2 ** (source.bits - 10)
+    cases = {257 * unit + 1: 258 * unit, 257 * unit: 256 * unit, 259 * unit - 1: 258 * unit}
+    cases |= {-x: -y for x, y in cases.items() if source.is_signed}
+    cases |= {source.highest: source.highest + 1, source.lowest + source.is_signed: source.lowest}
+    kernel = refcomp.build(mapping(lambda x: x.astype("bfloat16"), len(cases), source), "cortex-m4")
+    assert kernel(np.array(list(cases), source.numpy)).astype(float).tolist() == list(cases.values())
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -44,7 +44,11 @@ _ARM_MODELS = {
 }
 _CORTEX_M = {"cortex-m4": frozenset({"dsp", "vfp4d16sp"}), "cortex-m7": frozenset({"dsp", "fp-armv8d16"})}
 _SHORTHANDS = {"aarch64": "llvm -mtriple=aarch64 -mcpu=cortex-a76"} | {m: f"llvm -mcpu={m}" for m in _CORTEX_M}
-_IGNORED_OPTIONS = ("keys", "num-cores", "link-params", "opt-level", "device", "model", "march", "mfloat-abi")
+_OPTIONS = ("mcpu", "mattr", "mtriple", "march", "mfloat-abi")
+_IGNORED_OPTIONS = (
+    "keys num-cores link-params opt-level device model runtime system-lib executor unpacked-api interface-api"
+)
+_UNUSED_ARM_FEATURES = r"\+(v[89](\.\d)?a|fp-armv8|fullfp16|fp16fml|bf16|i8mm|sve2?|sme2?|crc|crypto)(,|$)"
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,9 +134,11 @@ def _cache_sizes() -> dict[str, Any]:
 
 def _family(triple: str, cpu: str) -> tuple[CpuTarget, Mapping[str, frozenset[str]]]:
     """The plainest target of the kind that -mtriple and -mcpu ask for, and that kind's models."""
-    if cpu.startswith("cortex-m") or triple.startswith(("thumb", "armv7e")):
+    if cpu.startswith("cortex-m") or triple.startswith(("thumbv7em", "armv7em", "armv7e-m")):
         return CpuTarget("", frozenset(), "thumbv7em-unknown-none-eabihf", "", 1 << 30, 1 << 30, True), _CORTEX_M
-    if triple.startswith(("aarch64", "arm64")):
+    if re.match(r"(aarch64|arm64|armv[89](\.\d)?-a)\b", triple) or (
+        cpu.startswith(("cortex-a", "neoverse")) and not triple and host().is_x86
+    ):
         return CpuTarget("", _ARM_MODELS["generic"], "aarch64-unknown-linux-gnu", emulated=True), _ARM_MODELS
     if triple and triple.split("-")[0] != host().triple.split("-")[0]:
         raise TargetError(
@@ -149,9 +155,12 @@ def parse_target(spelling: str) -> CpuTarget | None:
         return None
     settings = {key: value for key, _, value in (option.lstrip("-").partition("=") for option in options)}
     for key in settings:
-        if key not in ("mcpu", "mattr", "mtriple", *_IGNORED_OPTIONS):
+        if key not in (*_OPTIONS, *_IGNORED_OPTIONS.split()):
             raise TargetError(f"unknown option -{key} in the target {spelling!r}; use -mcpu, -mattr or -mtriple")
-    target, models = _family(settings.get("mtriple", ""), settings.get("mcpu", ""))
+    architecture = settings.get("march", "")
+    target, models = _family(
+        settings.get("mtriple", architecture * architecture.startswith("arm")), settings.get("mcpu", "")
+    )
     cpu = settings.get("mcpu", next(iter(models)) if target.emulated else "native")
     cpu = "x86-64" if cpu == "generic" and target.is_x86 else cpu
     if target.is_cortex_m and settings.get("mfloat-abi", "hard") != "hard":
@@ -161,7 +170,7 @@ def parse_target(spelling: str) -> CpuTarget | None:
     elif target.emulated or cpu not in ("native", target.cpu):
         known = [*["native"] * (not target.emulated), *(_CORTEX_M | dict(models))]
         raise TargetError(f"unknown CPU {cpu!r}; the names are {', '.join(known)}")
-    for attribute in re.findall(r"[^,]+", re.sub(r"\+v8(\.\d)?a", "", settings.get("mattr", ""))):
+    for attribute in re.findall(r"[^,]+", re.sub(_UNUSED_ARM_FEATURES, "", settings.get("mattr", ""))):
         known_sets = (*models.values(), *[host().features] * (not target.emulated))
         having = [features for features in known_sets if attribute[1:] in features]
         if not attribute.startswith("+") or not having:
