@@ -1,6 +1,7 @@
 """`refcomp build`: its files, its figures and its refusals."""
 
 import io
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -58,6 +59,24 @@ def test_names_that_c_cannot_spell_and_an_index_out_of_range(tmp_path, capsys):
     assert failed.returncode == 1 and "kernel 1 failed" in failed.stderr
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node", "sizes", "shape"),
+    [
+        ("float[1, 1, n] x", "MaxPool<kernel_shape = [2], strides = [2], ceil_mode = 1>(x)", ["n=5"], [1, 1, 3]),
+        ('float["batch size", 3] x', "Squeeze(x)", ["batch size=1"], [3]),
+        ("float[n] x, float[k] z", "Add(x, z)", ["n=1", "k=4"], [4]),
+    ],
+)
+def test_a_model_takes_any_size_though_no_one_graph_covers_them_all(inputs, node, sizes, shape, tmp_path, capsys):
+    path = model(tmp_path, f"g ({inputs}) => (y) {{ y = {node} }}")
+    options = ["-t", "cortex-m7", *(f"--size={size}" for size in sizes)]
+    export(path, tmp_path, capsys, *options)
+    assert f"NET_OUT_Y_COUNT {np.prod(shape)} /* float32{shape} */" in (tmp_path / "net.h").read_text()
+    assert main(["run", str(path), "--json", *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["outputs"][0]["shape"] == shape and report["instructions"] > np.prod(shape)
+
+
 @pytest.mark.parametrize("target", ["cortex-m4", "aarch64"])
 def test_the_object_needs_nothing_and_its_sizes_are_those_reported(target, tmp_path, capsys):
     report = export(quantized_model(tmp_path)[0], tmp_path, capsys, "-t", target)
@@ -95,6 +114,7 @@ def test_an_edited_example_is_kept(tmp_path, capsys):
         ("g (float[n] x) => (float[n] y) { y = Relu(x) }", [], "--size n=N"),
         ("g (float[4] x) => (int64[1, m] y) { y = NonZero(x) }", [], "not one C function"),
         ("g (float[4] x) => (float[4] y) { y = Relu(x) }", ["-t", "interp"], "cannot export for interp"),
+        ("g (float[70000, 70000] x) => (y) { y = Relu(x) }", ["-t", "cortex-m7"], "cannot address"),
         ("g (double[4] x) => (double[4] y) { y = Mul(x, x) }", ["-t", "cortex-m4"], "float64"),
     ],
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import refcomp
-from refcomp.cli.common import add_json, add_program, print_json, read_program, read_schedule, read_sizes
+from refcomp.cli.common import add_json, add_program, print_json, read_program, read_schedule, read_sizes, sizes_of
 from refcomp.driver.arguments import evaluate
 from refcomp.driver.backends import find_target
 from refcomp.spec.errors import Error, TargetError
@@ -39,16 +39,19 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
     """The program's one executable, its arguments, and the values of its sizes."""
     from refcomp.jit_cpu.export import Array
 
-    if not isinstance(program, Func | Graph):
-        raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
-    sizes = read_sizes(options, program.sizes)
-    for var in program.sizes:
+    program = getattr(program, "model", None) or program
+    wanted = sizes_of(program)
+    sizes = read_sizes(options, wanted)
+    for var in wanted:
         if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
             raise Error(f"exported code has fixed shapes; give --size {var.name}=N, from {var.least} to {var.bound}")
     if isinstance(program, Func):
         ends = [(param.name, param, param in program.outputs) for param in program.params]
     else:
-        program = program.like(*trace(program, sizes={var: Const(sizes[var.name]) for var in program.sizes}))
+        if isinstance(program, Graph):
+            program = program.like(*trace(program, sizes={var: Const(sizes[var.name]) for var in wanted}))
+        elif not (program := program.at(sizes)):
+            raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
         names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
         ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
     kernel = refcomp.build(read_schedule(program, options), options.target, threads=1, strict=options.strict)

@@ -14,7 +14,7 @@ import numpy as np
 import refcomp
 from refcomp.frontend import read_text
 from refcomp.spec.errors import Error
-from refcomp.spec.expr import Var
+from refcomp.spec.expr import Var, variables
 from refcomp.spec.ir import Func
 
 JSON_VERSION = 1
@@ -57,6 +57,13 @@ def read_schedule(func: Any, options: argparse.Namespace) -> Any:
         raise Error(f"the trace {options.trace} is empty")
     schedule.run(text)
     return schedule
+
+
+def sizes_of(program: Any) -> Sequence[Var]:
+    """The symbolic extents of a func, or of the inputs of a graph or model."""
+    if isinstance(program, Func):
+        return program.sizes
+    return sorted(variables([extent for x in program.inputs for extent in x.shape]), key=lambda var: var.name)
 
 
 def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, int]:

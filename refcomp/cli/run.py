@@ -49,14 +49,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     program = common.read_program(options.program, options.function, options.tensor)
+    declared = getattr(program, "model", None) or program  # a model takes sizes that its one graph may not
     if isinstance(program, Func):
         params, names = {param.name: param for param in program.params}, [param.name for param in program.outputs]
         needed = [name for name in params if name not in names]
     else:
-        params, names = dict(zip(program.input_names, program.inputs, strict=True)), program.output_names
+        params, names = dict(zip(program.input_names, declared.inputs, strict=True)), program.output_names
         needed = list(params)
     inputs = _read_inputs(options.input, params, needed)
-    sizes = _choose_sizes(options, program, params, inputs)
+    sizes = _choose_sizes(options, declared, params, inputs)
     drawn = [name for name in needed if name not in inputs]
     inputs |= {name: _draw(params[name], sizes, abs(options.seed) << 16 | at) for at, name in enumerate(drawn)}
     unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
@@ -76,10 +77,13 @@ def main(options: argparse.Namespace) -> int:
     summary = [_summary(name, array) for name, array in outputs.items()]
     matched, sampled = len(kernel.verdicts), sum(verdict.sampled for verdict in kernel.verdicts)
     if options.json:
-        common.print_json(outputs=summary, drawn=drawn, sizes=sizes, matched=matched, sampled=sampled, seconds=seconds)
+        figures = {"matched": matched, "sampled": sampled, "seconds": seconds, "instructions": kernel.instructions}
+        common.print_json(outputs=summary, drawn=drawn, sizes=sizes, **figures)
         return 0
     common.print_table(("output", "dtype", "shape", "min", "max", "first values"), map(_row, summary))
     print(f"\nBuilt and ran on {options.target} in {seconds:.2f} s.")
+    if kernel.instructions:
+        print(f"The last native call took {kernel.instructions:,} instructions, which are not cycles.")
     if drawn:
         chosen = "".join(f", {name}={size}" for name, size in sizes.items())
         print(f"Random inputs (seed {options.seed}{chosen}): {', '.join(drawn)}.")
@@ -135,8 +139,7 @@ def _choose_sizes(
     options: argparse.Namespace, program: Any, params: Mapping[str, Buffer], inputs: Mapping[str, np.ndarray]
 ) -> dict[str, int]:
     """Each size from --size, or else from the inputs' shapes, or else the value in its range nearest the default."""
-    used = variables([extent for param in params.values() for extent in param.shape])
-    sizes = program.sizes if isinstance(program, Func) else sorted(used, key=lambda var: var.name)
+    sizes = common.sizes_of(program)
     given = common.read_sizes(options, sizes)
     decided = variables([extent for name in inputs for extent in params[name].shape])
     defaults = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in sizes if var not in decided}

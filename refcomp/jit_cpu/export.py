@@ -176,6 +176,8 @@ def export(compiled: Compiled, name: str, arrays: Sequence[Array], sizes: Mappin
     flash = {"weights": weight_bytes, "code": native.stored_bytes(image) - weight_bytes}
     ram = {"arena": arena, "inputs and outputs": sum(math.prod(x.shape) * x.dtype.bytes for x in arrays)}
     if target.is_cortex_m:
+        if sum(ram.values()) >= 1 << 31:
+            raise TargetError(f"{name} needs {sum(ram.values()):,} bytes of RAM, which a Cortex-M cannot address")
         code += "".join(f"@constant{at} = external constant i8\n" for at in range(len(weights)))
         ram["stack"] = _stack_bytes(native.compile_object(code, target, assembly=True).decode())
     return Export({f"{name}.o": image, **_c_files(name, target.cpu, arrays, arena)}, flash, ram)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,11 @@ from refcomp.frontend.onnx import control, protos
 from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.scope import Context, opsets_of
-from refcomp.frontend.onnx.segments import Segment
+from refcomp.frontend.onnx.segments import Segment, whole_graph
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
-from refcomp.spec.graph import Program
+from refcomp.spec.graph import Graph, Program
 
 
 class Model(Program):
@@ -62,9 +64,15 @@ class Model(Program):
             found.append(Buffer(port.name, shape, port.dtype or DType.F32))
         return tuple(found)
 
-    def example(self, size: int) -> dict[str, np.ndarray]:
-        """Inputs of zeros that take no memory, with `size` for each dimension that is not fixed."""
-        shapes = {x: [n.value if isinstance(n, Const) else size for n in x.shape] for x in self.inputs}
+    def at(self, sizes: Mapping[str, int]) -> Graph | None:
+        """The one graph of the model at these sizes, or None if a branch or a shape needs data."""
+        return whole_graph(replace(self.entry, labels={}), self.example(1, sizes)) if self.plain else None
+
+    def example(self, size: int, sizes: Mapping[str, int] = MappingProxyType({})) -> dict[str, np.ndarray]:
+        """Inputs of zeros that take no memory, with `size` for each dimension that is neither fixed nor in `sizes`."""
+        shapes = {
+            x: [n.value if isinstance(n, Const) else sizes.get(n.name, size) for n in x.shape] for x in self.inputs
+        }
         try:
             return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), shape) for x, shape in shapes.items()}
         except ValueError:
