@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import chain, repeat
@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from refcomp import __version__ as __version__
 from refcomp.driver import build
 from refcomp.driver.backends import find_target
 from refcomp.frontend.onnx.model import Model
@@ -37,10 +38,15 @@ class RunOptions(SimpleNamespace):
 class SessionOptions(SimpleNamespace):
     """`intra_op_num_threads` sets the threads, with 0 for all. Any other option may be set, and has no effect."""
 
-    intra_op_num_threads = 0
+    intra_op_num_threads = inter_op_num_threads = 0
+    graph_optimization_level, execution_mode = GraphOptimizationLevel(99), ExecutionMode(0)
+    enable_cpu_mem_arena = enable_mem_pattern = True
+    enable_profiling, log_severity_level = False, -1
 
-    def add_session_config_entry(self, key: str, value: str) -> None:
+    def add_session_config_entry(self, key: str, value: Any) -> None:
         """Accepted, and without effect."""
+
+    add_free_dimension_override_by_name = add_free_dimension_override_by_denotation = add_session_config_entry
 
 
 def set_default_logger_severity(level: int) -> None:
@@ -69,6 +75,8 @@ def _target_of(providers: Any, provider_options: Any) -> str:
     options: Any
     for entry, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
         name, options = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, options)
+        if not isinstance(options, Mapping):
+            raise Error("provider_options must be a list with a dict for each provider")
         if reason := _unavailable(_TARGETS[name]) if str(name) in _TARGETS else "refcomp has no such provider":
             warnings.warn(f"{name} is skipped: {reason}", stacklevel=3)
         elif str(options.get("device_id", 0)) != "0":
@@ -100,6 +108,8 @@ class InferenceSession:
         threads: int | None = None,
         strict: bool = False,
         check: bool = False,
+        disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
     ) -> None:
         if isinstance(sess_options, str):  # refcomp's own order: the model, the target, the threads
             target, threads, sess_options, providers = sess_options, threads or providers, None, None
@@ -124,7 +134,7 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs that are named, or all of them. Several threads may call this at once."""
         names = self._model.output_names
-        if isinstance(output_names, str | Mapping):
+        if isinstance(output_names, str | Mapping) or not isinstance(output_names or (), Collection):
             raise Error("run takes a list of output names or None, and then a dict of inputs")
         if unknown := [str(name) for name in output_names or () if name not in names]:
             raise Error(f"the model has no output {', '.join(unknown)}; its outputs are {', '.join(names)}")
@@ -149,6 +159,13 @@ class InferenceSession:
         """The provider in use, and the CPU's."""
         return list(_TARGETS)[not self._on_gpu :]
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """An empty dict for each provider, since none has options."""
+        return {provider: {} for provider in self.get_providers()}
+
+    def disable_fallback(self) -> None:
+        """Accepted, and without effect: a call that fails is never tried again on another provider."""
+
     def get_session_options(self) -> Any:
         """The options that the session was given."""
         return self._options
@@ -167,18 +184,22 @@ class InferenceSession:
         )
 
 
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    """Inputs that are given by name, in order, or as one array."""
+    if isinstance(inputs, Mapping):
+        return inputs
+    values = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(values) > len(names):
+        raise Error(f"the model has {len(names)} inputs, but {len(values)} are given")
+    return dict(zip(names, values, strict=False))
+
+
 @dataclass
 class _Prepared(base.BackendRep):
     session: InferenceSession
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        if not isinstance(inputs, Mapping):
-            names = [port.name for port in self.session.get_inputs()]
-            values = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(values) > len(names):
-                raise Error(f"the model has {len(names)} inputs, but {len(values)} are given")
-            inputs = dict(zip(names, values, strict=False))
-        outputs = self.session.run(None, inputs)
+        outputs = self.session.run(None, _by_name([port.name for port in self.session.get_inputs()], inputs))
         return base.namedtupledict("Outputs", [port.name for port in self.session.get_outputs()])(*outputs)
 
 
@@ -194,7 +215,7 @@ class Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        feeds = {name: np.asarray(x) for name, x in _by_name([*filter(None, node.input)], inputs).items()}
         types = {name: onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in feeds.items()}
         ports = [onnx.helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feeds.items()]
         graph = onnx.helper.make_graph([node], "node", ports, [onnx.ValueInfoProto(name=y) for y in node.output if y])

@@ -57,6 +57,31 @@ def test_a_script_for_onnxruntime_runs():
     assert (y.tolist(), z.tolist(), y.dtype) == ((X @ W).tolist(), (-X @ W).tolist(), np.float32)
 
 
+def test_so_does_one_that_sets_and_reads_what_has_no_effect():
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    def script(module):
+        options = module.SessionOptions()
+        options.add_free_dimension_override_by_name("batch", 2)
+        settings = {"providers": ["CPUExecutionProvider"], "disabled_optimizers": ["ConstantFolding"]}
+        made = module.InferenceSession(model(DENSE).SerializeToString(), options, **settings)
+        made.disable_fallback()
+        defaults = int(options.graph_optimization_level), options.inter_op_num_threads, options.enable_mem_pattern
+        return defaults, type(module.__version__), made.get_provider_options(), made.run(None, {"x": X})[0].tolist()
+
+    assert script(ort) == script(onnxruntime)
+    with pytest.raises(Error, match="a dict for each provider"):
+        ort.InferenceSession(model(DENSE), None, ["CPUExecutionProvider"], {"device_id": 0})
+
+
+def test_a_node_takes_its_inputs_by_name_or_in_order():
+    node = onnx.helper.make_node("Sub", ["a", "b"], ["c"])
+    for inputs in ([X, 3 * X], {"b": 3 * X, "a": X}):
+        assert ort.Backend.run_node(node, inputs, target="interp").c.tolist() == (-2 * X).tolist()
+    with pytest.raises(Error, match="'b'"):
+        ort.Backend.run_node(node, [X])
+
+
 @pytest.mark.skipif(ort.get_device() == "GPU", reason="needs a machine with no GPU")
 def test_a_missing_gpu_is_skipped_as_a_provider_and_refused_as_a_target():
     with pytest.warns(UserWarning, match="CUDAExecutionProvider is skipped"):
@@ -72,6 +97,7 @@ def test_a_missing_gpu_is_skipped_as_a_provider_and_refused_as_a_target():
         (None, {"x": X, "mask": X}, "no input mask; its inputs are x"),
         (["w"], {"x": X}, "no output w; its outputs are y, z"),
         ("y", {"x": X}, "a list of output names"),
+        (0.5, {"x": X}, "a list of output names"),
         (None, [X], "must be a dict"),
         (None, {"x": X.T}, r"x must have shape \(batch, 3\), but it has \(3, 2\)"),
         (None, {"x": X.astype(float)}, "x must be float32, but it is float64"),
@@ -181,7 +207,7 @@ def test_a_damaged_file_gives_an_answer_or_an_error():
 @pytest.mark.parametrize("index", [3, -4, 2**62])
 def test_an_index_out_of_range_traps_and_the_session_goes_on(target, index):
     made = session("f (float[3, 2] x, int64[n] i) => (float[n, 2] y) { y = Gather(x, i) }", target)
-    with pytest.raises(Trap):
+    with pytest.raises(Trap, match=r"an index into x \(3, 2\) is" if target == "cpu" else r"shape is \(3, 2\)"):
         made.run(None, {"x": W, "i": np.array([0, index])})
     assert made.run(None, {"x": W, "i": np.array([2, -3])})[0].tolist() == [[5, 6], [1, 2]]
 

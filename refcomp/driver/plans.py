@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
@@ -17,7 +18,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.graph.memory import most_bytes, plan_memory
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
-from refcomp.spec.errors import CompilerBug, Error
+from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
@@ -77,10 +78,26 @@ class Variant:
         outputs = [allocate(backend, y.name, n, y.dtype) for y, n in zip(self.graph.outputs, shapes, strict=True)]
         for output in outputs if zeroed else ():
             output.fill(0)
-        executable(inputs + outputs, sizes)
+        try:
+            executable(inputs + outputs, sizes)
+        except Trap as trap:
+            trap.args = (self._in_own_names(str(trap), sizes), *trap.args[1:])
+            raise
         verdicts = self._check(inputs, outputs, sizes) if self.compiler.check else ()
         on_host = all(type(x) is np.ndarray for x in arrays)
         return list(map(backend.to_numpy, outputs)) if on_host else outputs, verdicts
+
+    def _in_own_names(self, message: str, sizes: Mapping[str, int]) -> str:
+        """A trap's message, with the tensor that a kernel's parameter stands for. Equal kernels may give several."""
+        found = [
+            f"{x.name} {tuple(evaluate(extent, sizes) for extent in x.shape)}"
+            for node in self.graph.nodes
+            if isinstance(func := node.callee, Func)
+            for param, x in zip(func.params, (*node.inputs, *node.results), strict=True)
+            if f"{func.name}: an index into {param.name} is" in message
+        ]
+        names = " or ".join(list(dict.fromkeys(found))[:4])
+        return re.sub(r"(?<=an index into )\w+", lambda _: names, message) if found else message
 
     def _check(self, inputs: list[Any], outputs: list[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
