@@ -39,6 +39,7 @@ def window_of(
     rank = len(kernel)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "window.4", f"no auto_pad is {auto_pad!r}")
+    require(len(pads) == 2 * rank, "window.5", f"the pads {list(pads)} are not two for each of {rank} spatial axes")
     if not auto_pad.startswith("SAME"):
         return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
     axes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
@@ -46,7 +47,20 @@ def window_of(
     return strides, [_halves(total, auto_pad == "SAME_UPPER") for total in totals], dilations
 
 
+def _kernel_of(weight: Tensor, stated: Any) -> tuple[Dim, ...]:
+    kernel = tuple(weight.shape[2:])
+    require(
+        not stated or tuple(stated) == kernel, "conv.2", f"kernel_shape {stated} is not that of the weights {weight}"
+    )
+    return kernel
+
+
 def _biased(y: Tensor, bias: Any, dtype: Any) -> Tensor:
+    require(
+        bias is None or bias.shape == y.shape[-1:],
+        "conv.3",
+        f"the bias {bias} is not one number for each output channel",
+    )
     return channels_first((y if bias is None else y + bias.astype(y.dtype)).astype(dtype))
 
 
@@ -54,10 +68,8 @@ def Conv(
     scope: Scope, x: Tensor, weight: Tensor, bias: Any = None, group: int = 1, kernel_shape: Any = None, **window: Any
 ) -> Tensor:
     require(x.dtype is weight.dtype, "dtype.4", f"conv cannot multiply {x.dtype} by {weight.dtype}")
-    y = ops.conv(
-        channels_last(x), _kernel_first(weight), *window_of(x, weight.shape[2:], **window), group, wide(x).dtype
-    )
-    return _biased(y, bias, x.dtype)
+    steps = window_of(x, _kernel_of(weight, kernel_shape), **window)
+    return _biased(ops.conv(channels_last(x), _kernel_first(weight), *steps, group, wide(x).dtype), bias, x.dtype)
 
 
 def ConvTranspose(
@@ -72,7 +84,7 @@ def ConvTranspose(
     auto_pad: str = "NOTSET",
     **window: Any,
 ) -> Tensor:
-    space, kernel = x.shape[2:], weight.shape[2:]
+    space, kernel = x.shape[2:], _kernel_of(weight, kernel_shape)
     strides, pads, dilations = window_of(x, kernel, **window)
     extra = output_padding or [0] * len(kernel)
     if output_shape or auto_pad.startswith("SAME"):
@@ -251,7 +263,7 @@ def _integer_conv(
     **window: Any,
 ) -> Tensor:
     """`x` stays as it is: its zero point fills the padding, and becomes part of the bias."""
-    strides, pads, dilations = window_of(x, w.shape[2:], **window)
+    strides, pads, dilations = window_of(x, _kernel_of(w, kernel_shape), **window)
     w, fill = _centred(w, w_zero, 0), 0
     if _centred(x, x_zero, 1) is not x:
         fill = ops.reshape(x_zero, ())

@@ -35,6 +35,7 @@ def Range(scope: Scope, start: Tensor, limit: Tensor, delta: Tensor, stash_type:
 
 
 def _steps(start: Dim, stop: Dim, step: int) -> Dim:
+    require(step, "step.1", "the step of a range or slice must not be 0")
     distance = as_dim(stop - start if step > 0 else start - stop)
     return as_dim((distance + abs(step) - 1) // abs(step)) if distance >= 0 else 0
 
