@@ -72,10 +72,10 @@ def _guesses(write: Access, shared: Sequence[For], depth: int, targets: Sequence
 
 def is_private(func: Func, buffer: Buffer, loop: For) -> bool:
     """Whether `buffer` is scratch, used only within `loop`, and each iteration reads only what it wrote itself."""
-    if buffer in func.params:
-        return False
     if any(isinstance(stmt, Alloc) and stmt.buffer == buffer for stmt in statements(loop)):
         return True
+    if buffer in func.params or func.lowered:  # no pass will move a lowered func's scratch into the loop
+        return False
     found = [access for access in accesses(func) if access.buffer == buffer]
     depths = [[outer.var for outer in access.loops] for access in found]
     if not found or not all(loop.var in around for around in depths):

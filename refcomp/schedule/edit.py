@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from refcomp.analysis.solver import prove
 from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
@@ -90,13 +91,33 @@ def own_loops(func: Func, stmt: Stmt) -> list[For]:
     return found
 
 
-def replace(func: Func, old: Stmt, new: Stmt | Body) -> Func:
-    """Put `new` in the place of `old`. A statement that this leaves empty goes too."""
-    path = path_to(func, old)
+def _part_holding(parent: Node, child: Stmt) -> tuple[str, Body, int]:
+    """The name of the body that holds a child, that body, and the child's place in it."""
+    parts = ((part, getattr(parent, part, ())) for part in ("init", "body", "orelse"))
+    return next((part, body, at) for part, body in parts for at, stmt in enumerate(body) if stmt is child)
+
+
+def replace(func: Func, old: Stmt, new: Stmt | Body, count: int = 1) -> Func:
+    """Put `new` in the place of `count` statements from `old` on. A statement that this leaves empty goes too."""
+    path: list[Any] = [func, *path_to(func, old)]
+    new = new if isinstance(new, tuple) else (new,)
     for parent, child in zip(path[-2::-1], path[::-1], strict=False):
-        changed = map_children(parent, lambda node, child=child, new=new: new if node is child else node)  # type: ignore[misc]
-        new = changed if inner(changed) else ()
-    return map_children(func, lambda node: new if node is path[0] else node)
+        part, body, at = _part_holding(parent, child)
+        changed = parent.but(**{part: body[:at] + new + body[at + count :]})
+        new, count = (changed,) if inner(changed) else (), 1
+    return changed
+
+
+def side_by_side(func: Func, targets: Sequence[Stmt]) -> tuple[Body, list[list[Stmt]]]:
+    """The innermost body that holds some loops or blocks, and the path from it to each.
+
+    The body is empty if they stand in two branches of an `if`, or in a block's init and its body.
+    """
+    paths = [path_to(func, target) for target in targets]
+    depth = sum(len(set(map(id, level))) == 1 for level in zip(*(path[:-1] for path in paths), strict=False))
+    parent, paths = paths[0][depth - 1] if depth else func, [path[depth:] for path in paths]
+    parts = dict(_part_holding(parent, path[0])[:2] for path in paths)
+    return parts.popitem()[1] if len(parts) == 1 else (), paths
 
 
 def touched(block: Block, writes: bool) -> list[Buffer]:
@@ -135,6 +156,13 @@ def consumers(func: Func, block: Block) -> list[Block]:
 def children_of(node: Node) -> list[Block]:
     """The outermost blocks within a func or statement."""
     return [block for stmt in inner(node) for block in ([stmt] if isinstance(stmt, Block) else children_of(stmt))]
+
+
+def without_alloc(func: Func, buffer: Buffer) -> Func:
+    """A func that no longer declares a scratch buffer."""
+    if buffer in func.scratch:
+        return func.but(scratch=tuple(each for each in func.scratch if each != buffer))
+    return rewrite(func, lambda node: node.body if isinstance(node, Alloc) and node.buffer == buffer else None)
 
 
 def simplified(expr: Expr, loops: Sequence[For]) -> Expr:

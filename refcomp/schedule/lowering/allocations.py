@@ -7,24 +7,27 @@ from collections.abc import Container, Sequence
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.order import shared_loops
-from refcomp.schedule.edit import loop_named, replace
+from refcomp.schedule.edit import loop_named, replace, without_alloc
 from refcomp.spec.access import Access, Window, accesses, window
 from refcomp.spec.expr import Buffer, Load
-from refcomp.spec.ir import Alloc, For, Func, Store, Tile
+from refcomp.spec.ir import Alloc, For, Func, Store, Tile, statements
 from refcomp.spec.node import Node, rewrite
 
 
 def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func:
     """Allocate and shrink scratch, or `only` some of it.
 
-    The func must have no blocks. A buffer that is never used is dropped.
+    The func must have no blocks. A buffer that is never used is dropped. One that is allocated already moves only if
+    the iterations of a concurrent loop would share it.
     """
     everything = accesses(func)
-    for buffer in (each for each in func.scratch if only is None or each in only):
+    for buffer in (each for each in (*func.scratch, *_allocated(func)) if only is None or each in only):
         found = [access for access in everything if access.buffer == buffer]
         loops = _private_loops(found) if found else []
+        if buffer not in func.scratch and not any(x.concurrent and buffer not in _allocated(x) for x in loops):
+            continue
         if loops or not found:
-            func = func.but(scratch=tuple(other for other in func.scratch if other != buffer))
+            func = without_alloc(func, buffer)
         if loops:
             moving = {loop.var for access in found for loop in access.loops[len(loops) :]}
             home = loop_named(func, loops[-1].var.name)
@@ -33,10 +36,14 @@ def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func
     return func
 
 
+def _allocated(tree: Func | For) -> list[Buffer]:
+    return list(dict.fromkeys(stmt.buffer for stmt in statements(tree) if isinstance(stmt, Alloc)))
+
+
 def _private_loops(found: Sequence[Access]) -> list[For]:
-    """The loops around the deepest place at which the buffer can be allocated."""
+    """The loops around the deepest place at which the buffer can be allocated. No instruction's body is one."""
     loops = min((shared_loops(found[0], access) for access in found), key=len)
-    while loops and not written_first(found, len(loops)):
+    while loops and (loops[-1].var.name.startswith(".") or not written_first(found, len(loops))):
         loops.pop()
     return loops
 

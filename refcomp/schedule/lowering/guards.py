@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import in_bounds, out_of_bounds
 from refcomp.analysis.solver import prove
+from refcomp.schedule.lowering.allocations import place_allocations
 from refcomp.spec.access import accesses, reads_memory
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Op, Var, all_of, conjuncts, const, op
 from refcomp.spec.ir import (
@@ -127,5 +128,7 @@ def _protect(tests: list[tuple[Buffer, Expr]], stmt: Stmt) -> Stmt:
 def guard_accesses(func: Func) -> Func:
     """Skip, and report, a statement whose access is out of bounds. The func must have no blocks."""
     guard = _Guard(func)
+    if guard.doubtful and not func.lowered:  # a store that may be skipped no longer shows its buffer to be private
+        guard = _Guard(func := place_allocations(func))
     zeroing = tuple(stmt for buffer in func.scratch for stmt in guard.zero(buffer, 0))
     return func.but(body=zeroing + guard.body(func.body, (), ()))

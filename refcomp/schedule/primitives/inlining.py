@@ -14,7 +14,7 @@ from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.spec.access import Access, accesses, update_of
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, all_of, op, substitute
-from refcomp.spec.ir import Alloc, Block, Call, Func, Store, written
+from refcomp.spec.ir import Block, Call, Func, Store, written
 from refcomp.spec.node import Node, find, rewrite
 
 
@@ -62,21 +62,12 @@ def check_copy(found: Single) -> None:
     """Refuse unless each read of a pure block's buffer gets the value that its expression has at that read."""
     depth = moves.scope_depth(found)
     moves.ready_values(found, found.readers, depth)
+    loads = find(found.store.value, Load)
     there: list[Access] = []
     for read in found.readers:
-        loads = find(substitute(found.store.value, _axes_at(found, read.indices)), Load)
-        own = find(read.indices, Load)
-        there += [replace(read, buffer=load.buffer, indices=load.indices) for load in loads if load not in own]
+        axes = _axes_at(found, read.indices)
+        there += [replace(read, buffer=load.buffer, indices=substitute(load.indices, axes)) for load in loads]
     moves.unchanged_inputs([(found.func, found.inputs + there)], depth)
-
-
-def _without(func: Func, buffer: Buffer) -> Func:
-    def change(node: Node) -> object:
-        return node.body if isinstance(node, Alloc) and node.buffer == buffer else None
-
-    if buffer in func.scratch:
-        return func.but(scratch=tuple(each for each in func.scratch if each != buffer))
-    return rewrite(func, change)
 
 
 @primitive(
@@ -94,7 +85,7 @@ def compute_inline(func: Func, block: Block) -> Func:
             return substitute(found.store.value, _axes_at(found, node.indices))
         return None
 
-    return _without(rewrite(edit.replace(func, block, ()), change), found.store.buffer)
+    return edit.without_alloc(rewrite(edit.replace(func, block, ()), change), found.store.buffer)
 
 
 @condition("one producer", "Try reverse_compute_at, or compute_inline on the producers.")
@@ -146,7 +137,7 @@ def reverse_compute_inline(func: Func, block: Block) -> Func:
 
     merged = host.but(body=rewrite(substitute(block.body, values), change), guard=guard)
     merged = edit.tidy(merged, edit.loops_around(func, host))
-    return _without(edit.replace(edit.replace(func, block, ()), host, merged), producer.store.buffer)
+    return edit.without_alloc(edit.replace(edit.replace(func, block, ()), host, merged), producer.store.buffer)
 
 
 @condition("an epilogue that adds to a sum", "Try reverse_compute_at, which runs any epilogue on the finished sum.")
@@ -184,6 +175,6 @@ def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: 
     fused = edit.redirect(
         reduction_block.but(init=(init,), guard=guard), partial, target.buffer, lambda _: target.indices
     )
-    after = _without(edit.replace(edit.replace(func, epilogue_block, ()), reduction_block, fused), partial)
+    after = edit.without_alloc(edit.replace(edit.replace(func, epilogue_block, ()), reduction_block, fused), partial)
     moves.check_move(epilogue, after, fused, [access for access in epilogue.inputs if access.buffer != partial])
     return Edit(after, rounds=partial.dtype.is_float and bool(added))

@@ -215,7 +215,7 @@ def matching_nests(chains: Sequence[Sequence[For]], siblings: Body) -> str | Non
     """The loops end perfect nests that are statements of one body, and have the same extents at every depth."""
     for chain in chains:
         if not chain or not any(chain[0] is stmt for stmt in siblings) or any(len(x.body) > 1 for x in chain[:-1]):
-            return "One loop stands within another, or its nest holds other statements above it."
+            return "One loop stands within another or in another branch, or its nest holds other statements above it."
         same = {loop.var: first.var for loop, first in zip(chain, chains[0], strict=False)}
         shapes = [", ".join(str(substitute(loop.extent, same)) for loop in each) for each in (chains[0], chain)]
         if shapes[0] != shapes[1]:
@@ -236,10 +236,8 @@ def ordered_statements(
 def merge(func: Func, *loops: For) -> Edit:
     """Turn sibling loops of one extent into one loop, which stands where the last of them stood."""
     _distinct(loops, 2)
-    paths = [edit.path_to(func, loop) for loop in loops]
-    depth = next((at for at, level in enumerate(zip(*paths, strict=False)) if len(set(map(id, level))) > 1), 0)
-    siblings = ir.inner(paths[0][depth - 1] if depth else func)
-    chains = [path[depth:] if all(isinstance(x, For) for x in path[depth:]) else [] for path in paths]
+    siblings, paths = edit.side_by_side(func, loops)
+    chains = [path if all(isinstance(x, For) for x in path) else [] for path in paths]
     matching_nests(chains if len({id(chain[0]) for chain in chains if chain}) == len(chains) else [[]], siblings)
     nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))  # type: ignore[misc]
     plain_loops([loop for chain in nests.values() for loop in chain])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from refcomp.analysis.dataflow import faulty
 from refcomp.analysis.definitions import Single
 from refcomp.analysis.dependence import under
 from refcomp.schedule import edit
@@ -62,10 +63,11 @@ def _vanishes(term: Expr, var: Var) -> bool:
 
 @condition("padding that adds nothing", "Pad only the spatial axes, and split the reduce loop, which guards its tail.")
 def harmless_padding(found: Single, grown: Sequence[Axis]) -> str | None:
-    """A padded reduce axis belongs to a sum whose term is 0 where its operands are."""
+    """A padded axis indexes the result, or belongs to a sum whose term is 0 where its operands are."""
     update = update_of(found.store)
     for axis in grown:
-        if axis in found.reduce and not (update and update.op == "add" and _vanishes(update.term, axis.var)):
+        adds_zero = axis in found.reduce and update and update.op == "add" and _vanishes(update.term, axis.var)
+        if axis.var not in found.store.indices and not adds_zero:
             return (
                 f"At {axis.var.name}={axis.extent}, with zeros for its operands, {found.store} can change the result."
             )
@@ -114,6 +116,10 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     body = nest([loop.but(extent=extents[loop.var]) for loop in loops], (new,))
     result = edit.replace(func, top, before + body + after)
     result = result.but(scratch=(*func.scratch, *(load.buffer for load in staged.values())))
+    runs = edit.open_parts([axis.extent > 0 for axis in block.axes], around)
+    for copy in edit.blocks_in(before + after) if runs != TRUE else ():
+        if faulty(result, moves.single(result, copy).inputs):  # at sizes where the block does not run
+            result = edit.replace(result, copy, edit.restrict((copy,), runs))
     return Edit(result, rounds=found.store.buffer.dtype.is_float and any(axis in found.reduce for axis in grown))
 
 

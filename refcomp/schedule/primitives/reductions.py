@@ -147,6 +147,7 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     at = factor_axis % (rank + 1)
     shape = (*store.buffer.shape[:at], loop.extent, *store.buffer.shape[at:])
     buffer = store.buffer.but(name=namer.name(f"{store.buffer.name}_rf"), shape=shape, layout=Layout())
+    namer.not_axes |= {axis.var.name for axis in _spatial(block)}
     lane = Axis(namer.axis(f"v{loop.var.name}"), "spatial", loop.extent, loop.var)
     partial = buffer[(*store.indices[:at], lane.var, *store.indices[at:])]
     loops, summed = edit.own_loops(func, block), _reduce_loops(found)

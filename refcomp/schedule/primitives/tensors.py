@@ -90,11 +90,8 @@ def adjacent_blocks(func: Func, blocks: Sequence[Block]) -> str | None:
 
 def _span(func: Func, blocks: Sequence[Block]) -> Body:
     """The statements from the first to the last of some blocks, in the innermost body that holds them all."""
-    paths = [[func, *edit.path_to(func, block)] for block in blocks]
-    depth = next((at for at, level in enumerate(zip(*paths, strict=False)) if len(set(map(id, level))) > 1), 0)
-    depth = depth or min(map(len, paths)) - 1
-    body = getattr(paths[0][depth - 1], "body", ())
-    held = [at for at, stmt in enumerate(body) if any(path[depth] is stmt for path in paths)]
+    body, paths = edit.side_by_side(func, blocks)
+    held = [at for at, stmt in enumerate(body) if any(path[0] is stmt for path in paths)]
     return body[min(held) : max(held) + 1] if held else ()
 
 
@@ -104,12 +101,10 @@ def blockize(func: Func, target: For | list[Block], preserve_unit_iters: bool = 
     if isinstance(target, For):
         return Edit(*_blockized(func, target))
     if not target or not (held := _span(func, target)):
-        raise Refusal("There are no blocks to put together.", adjacent_blocks.remedy)
+        raise Refusal("No one body holds these blocks.", adjacent_blocks.remedy)
     adjacent_blocks(func, target)
     block = Block(edit.Namer(func).block("outer_" + "_".join(each.name for each in target)), (), held)
-    for stmt in held[1:]:
-        func = edit.replace(func, stmt, ())
-    return Edit(edit.replace(func, held[0], block), block)
+    return Edit(edit.replace(func, held[0], block, len(held)), block)
 
 
 def _call(func: Func, block: Block, instruction: Instruction) -> Body | Mismatch:
