@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import refcomp
@@ -168,6 +169,8 @@ def test_a_bad_trace_is_named_and_takes_no_step(text, message):
         (lambda s: s.split("i", [None, 0]), "positive"),
         (lambda s: s.split("i", [None, 2.5]), "factors is"),
         (lambda s: s.split("i", [None, 2**70]), "factors is"),
+        (lambda s: s.split("i", [None, 2], np.ones(2)), "preserve_unit_iters is"),
+        (lambda s: s.sample_categorical([1, 2], [10**400, 1]), "probs is"),
         (lambda s: s.split(s.get_block("C"), [None, 2]), "Give a loop"),
         (lambda s: s.fuse(), "1 or more loops"),
         (lambda s: s.reorder("i", "i"), "each once"),
@@ -190,6 +193,20 @@ def test_a_bad_argument_is_named(call, message):
     with pytest.raises(refcomp.ScheduleError, match=message) as caught:
         call(sch)
     assert (caught.value.rule, sch.func, len(sch.trace)) == ("argument", sch.trace.start, 0)
+
+
+@pytest.mark.parametrize("call", [lambda s: s.run(None), lambda s: s.seed([1])])
+def test_a_bad_trace_or_seed_is_named(call):
+    with pytest.raises(refcomp.ScheduleError, match=r"not a NoneType|not \[1\]"):
+        call(schedule())
+
+
+def test_a_schedules_module_and_trace_serve_as_they_are():
+    sch, again = schedule(), schedule()
+    sch.split("i", [None, 2])
+    again.run(sch.trace)
+    assert refcomp.build(again.mod, "interp").program == sch.mod["main"] == sch.func
+    assert refcomp.verify(before=sch.trace.start, after=sch.mod)
 
 
 def test_handles_survive_until_replaced():

@@ -133,6 +133,8 @@ A, K = te.placeholder((4, 6), name="A"), te.reduce_axis((0, 6), "k")
         (lambda: te.placeholder((-1,)), "negative"),
         (lambda: te.placeholder((1,), "float8"), "unknown dtype"),
         (lambda: te.reduce_axis(6), r"\(start, stop\)"),
+        (lambda: te.reduce_axis((0, "n")), "not a str"),
+        (lambda: te.reinterpret("int32", None), "not a NoneType"),
         (lambda: te.var("x", "float32"), "integer dtype"),
     ],
 )

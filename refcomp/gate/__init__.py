@@ -29,9 +29,9 @@ MATCH_BUDGET = 1 << 25
 SHOWN_LINES = 40
 
 
-def verify(first: Any, second: Any) -> Verdict:
+def verify(before: Any, after: Any) -> Verdict:
     """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping. A trap is a difference."""
-    programs = [getattr(program, "func", program) for program in (first, second)]
+    programs = [getattr(program, "func", program) for program in (before, after)]
     for program in programs:
         if isinstance(program, Func):
             validate(program)

@@ -9,6 +9,8 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
+import numpy as np
+
 from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Refusal
 from refcomp.schedule.primitives.placement import Location
@@ -64,7 +66,7 @@ def read(value: Any, hint: Any, resolve: Resolver) -> Any:
             return value
         elif kind is int and isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) < 2**63:
             return int(value)
-        elif kind is float and isinstance(value, Real):
+        elif kind is float and isinstance(value, Real) and not (isinstance(value, int) and abs(value) >= 2**1000):
             return int(value) if isinstance(value, Integral) else float(value)
         elif kind is IndexMap and callable(value):
             return IndexMap(value)
@@ -72,8 +74,8 @@ def read(value: Any, hint: Any, resolve: Resolver) -> Any:
             try:
                 return lookup(value)
             except InvalidProgram as error:
-                raise Refusal(f"There is an {error}", "Register your own with refcomp.register_instruction.") from None
-    if bool in options and value in (0, 1):
+                raise Refusal(f"There is an {error}.", "Give the name of an instruction that exists.") from None
+    if bool in options and np.isscalar(value) and value in (0, 1):
         return bool(value)
     raise Unfit
 

@@ -6,6 +6,7 @@ import copy
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from random import Random
 from typing import Any
 
@@ -33,7 +34,6 @@ from refcomp.schedule.primitives.placement import Location
 from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.errors import InvalidProgram, ScheduleError
 from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, fresh, identifier, statements
-from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 
 FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, notes, queries)
@@ -76,7 +76,7 @@ class Schedule:
         validate(found)
         (check_func if replay else check_races)(found)  # lowering guards any access that is not proved in bounds
         self.replay, self.strict, self.trace = replay, strict, Trace(found)
-        self._random = Random(seed)
+        self.seed(seed)
         self._handles: dict[Key, Handle] = {}
         self._samples: dict[str, Sample] = {}
         self._old_names: dict[str, str] = {}
@@ -87,10 +87,7 @@ class Schedule:
         """The program now."""
         return self.trace.steps[-1].func if self.trace.steps else self.trace.start
 
-    @property
-    def mod(self) -> Module:
-        """The program now, as a module."""
-        return Module(main=self.func)
+    mod = func  # a func stands for the module that holds it alone
 
     @property
     def exact(self) -> bool:
@@ -124,9 +121,11 @@ class Schedule:
         vars(other).update({name: value if name == "trace" else copy.copy(value) for name, value in vars(self).items()})
         return other
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int | None) -> None:
         """Restart the sampling steps' random numbers."""
-        self._random = Random(seed)
+        if not isinstance(seed, Integral | None):
+            raise ScheduleError(f"a seed is an integer, not {reprlib.repr(seed)}")
+        self._random = Random(None if seed is None else int(seed))
 
     def fork_seed(self) -> int:
         """A seed drawn from this schedule's random numbers."""
@@ -151,12 +150,14 @@ class Schedule:
         except ScheduleError:
             return False
 
-    def run(self, text: str) -> None:
-        """Take the steps of a trace, as Python or JSON text. If one fails, none is taken."""
+    def run(self, text: str | Trace) -> None:
+        """Take the steps of a trace, or of its Python or JSON text. If one fails, none is taken."""
+        if not isinstance(text, str | Trace):
+            raise ScheduleError(f"run takes a trace or its text, not a {type(text).__name__}")
         attempt = self.copy()
         names = [*PRIMITIVES, *ALIASES, "enter_postproc"]
         try:
-            reader.run(text, {name: getattr(attempt, name) for name in names})
+            reader.run(str(text), {name: getattr(attempt, name) for name in names})
         except InvalidProgram as error:
             raise ScheduleError(str(error)) from None
         vars(self).update(vars(attempt))

@@ -36,7 +36,7 @@ def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Sc
     """A size parameter, from 0 to `bound`. Its name identifies it, and it is an int64 whatever `dtype` says."""
     if not as_dtype(dtype).is_int or not isinstance(bound, int) or not 0 <= bound < 2**63:
         raise InvalidProgram(f"the size parameter {name} needs an integer dtype and a bound from 0 to 2^63 - 1")
-    return Scalar(Var(identifier(name), bound=bound))
+    return Scalar(Var(identifier(str(name)), bound=bound))
 
 
 def const(value: Any, dtype: Any = None) -> Scalar:
@@ -57,7 +57,7 @@ def reduce_axis(dom: Any, name: str = "rv") -> ReduceAxis:
     """An index for a reduction, over the range `dom = (start, stop)`."""
     if not isinstance(dom, Sequence) or len(dom) != 2:
         raise InvalidProgram(f"reduce_axis takes a range (start, stop), not {dom!r}")
-    return ReduceAxis(name, dom[0], as_expr(as_dim(dom[1] - dom[0])))
+    return ReduceAxis(name, dom[0], as_expr(as_dim(scalar_op("sub", dom[1], dom[0]))))
 
 
 def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
@@ -236,7 +236,7 @@ def _finite_range(spelling: Any) -> tuple[Any, Any]:
 
 def reinterpret(dtype: Any, x: Scalar) -> Scalar:
     """The bits of `x`, read as `dtype`."""
-    return Scalar(bitcast(x.expr, as_dtype(dtype)))
+    return Scalar(bitcast(plain(x), as_dtype(dtype)))
 
 
 def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *, name: str = "main") -> Func:
