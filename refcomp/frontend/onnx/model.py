@@ -70,11 +70,12 @@ class Model(Program):
 
     def example(self, size: int, sizes: Mapping[str, int] = MappingProxyType({})) -> dict[str, np.ndarray]:
         """Inputs of zeros that take no memory, with `size` for each dimension that is neither fixed nor in `sizes`."""
-        shapes = {
-            x: [n.value if isinstance(n, Const) else sizes.get(n.name, size) for n in x.shape] for x in self.inputs
-        }
+
+        def length(extent: Any) -> int:
+            return extent.value if isinstance(extent, Const) else sizes.get(extent.name, size)
+
         try:
-            return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), shape) for x, shape in shapes.items()}
+            return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), [*map(length, x.shape)]) for x in self.inputs}
         except ValueError:
             raise InvalidProgram("an input's shape is too large for memory") from None
 
