@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import in_bounds, out_of_bounds
 from refcomp.analysis.solver import prove
+from refcomp.schedule.edit import Namer
 from refcomp.schedule.lowering.allocations import place_allocations
 from refcomp.spec.access import accesses, reads_memory
+from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Op, Var, all_of, conjuncts, const, op
 from refcomp.spec.ir import (
     Alloc,
     Assert,
+    Barrier,
     Body,
     Call,
     For,
@@ -21,9 +24,7 @@ from refcomp.spec.ir import (
     Stmt,
     Store,
     While,
-    fresh,
     inner,
-    names,
     nest,
     written,
 )
@@ -57,7 +58,7 @@ class _Guard:
     def __init__(self, func: Func) -> None:
         self.accesses = accesses(func)
         self.written = written(func)
-        self.taken = names(func)
+        self.name = Namer(func).name
         self.per_thread = func.lowered
         self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
 
@@ -67,10 +68,7 @@ class _Guard:
             return ()  # threads fill it for each other, which no proof here follows and no one thread can zero
         if written_first([access for access in self.accesses if access.buffer == buffer], depth):
             return ()
-        loops = []
-        for size in buffer.shape:
-            loops.append(For(Var(fresh(f"{buffer.name}_zero", self.taken)), size, ()))
-            self.taken.add(loops[-1].var.name)
+        loops = [For(Var(self.name(f"{buffer.name}_zero")), size, ()) for size in buffer.shape]
         return nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))
 
     def stmt(self, stmt: Node, loops: tuple[For, ...], facts: tuple[Expr, ...]) -> Node | Body:
@@ -88,8 +86,8 @@ class _Guard:
         if isinstance(result, Alloc):
             return result.but(body=self.zero(result.buffer, len(loops)) + result.body)
         tests = self.tests(stmt, loops, facts)
-        if tests and isinstance(result, While):
-            return self.repeat(result, tests)
+        if isinstance(result, While):
+            return self.repeat(result, tests, result != stmt)
         return _protect(tests, result)
 
     def body(self, body: Body, loops: tuple[For, ...], facts: tuple[Expr, ...]) -> Body:
@@ -111,12 +109,25 @@ class _Guard:
                     found[buffer, test] = None
         return list(found)
 
-    def repeat(self, loop: While, tests: list[tuple[Buffer, Expr]]) -> Body:
-        """A while loop stops at a condition that it cannot evaluate, and the fault is reported after it."""
-        condition = loop.condition
+    def repeat(self, loop: While, tests: list[tuple[Buffer, Expr]], skips: bool) -> Body:
+        """A while loop stops at a condition that it cannot evaluate, and the fault is reported after it.
+
+        It also stops once it `skips` a statement, which may be the one that would have ended it.
+        """
         for _, test in reversed(tests):
-            condition = op("if_then_else", test, condition, FALSE)
-        return (loop.but(condition=condition), _protect(tests, Assert(TRUE, "")))
+            loop = loop.but(condition=op("if_then_else", test, loop.condition, FALSE))
+        report = (_protect(tests, Assert(TRUE, "")),) if tests else ()
+        if not skips or find(loop, Barrier):  # threads that meet at a barrier must all go on
+            return (loop, *report)
+        sound = Buffer(self.name("in_bounds"), (), BOOL, "local")
+
+        def stop(node: Node) -> Node | Body:
+            if isinstance(node, Assert) and node.condition == FALSE:
+                return node, Store(sound, (), FALSE)
+            return map_children(node, stop) if inner(node) and not getattr(node, "concurrent", False) else node
+
+        loop = While(all_of([sound[()], loop.condition]), map_children(loop.body, stop))
+        return (Alloc(sound, (Store(sound, (), TRUE), loop)), *report)
 
 
 def _protect(tests: list[tuple[Buffer, Expr]], stmt: Stmt) -> Stmt:
