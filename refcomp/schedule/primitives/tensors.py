@@ -139,7 +139,7 @@ def _tensorized(func: Func, block: Block, instruction: Instruction) -> Edit:
     return Edit(edit.replace(func, block, block.but(body=call)), rounds=rounds, renamed=renamed)
 
 
-@primitive(needs=[matching_body, whole_warps, aligned_operands], exact=False)
+@primitive(needs=[matching_body, whole_warps, aligned_operands], exact=False, made_of=[blockize])
 def tensorize(
     func: Func, block_or_loop: Block | For, tensor_intrin: Instruction, preserve_unit_iters: bool = True
 ) -> Edit:
