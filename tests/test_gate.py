@@ -137,6 +137,12 @@ def test_sizes_are_tried_at_their_edges():
     assert refcomp.verify(total("n"), total("T.max(n, 1)")).witness.sizes == {"n": 0}
 
 
+@pytest.mark.parametrize(("extent", "size"), [("T.min(n, 128)", 129), ("n - T.Select(n % 16 == 0, 1, 0)", 64)])
+def test_sizes_are_tried_at_whole_tiles_and_past_constants(extent, size):
+    copies = [func("A: i32[n]; B: i32[n]", f"for i in range({each}): B[i] = A[i]") for each in ("n", extent)]
+    assert refcomp.verify(*copies).witness.sizes == {"n": size}
+
+
 def test_a_large_program_is_sampled_and_says_so():
     def matmul(depth):
         body = f"for i, j in T.grid(512, 512):\n C[i, j] = 0\n for k in range({depth}): C[i, j] += A[i, k] * A[k, j]"

@@ -303,7 +303,8 @@ def compare(first: Func, second: Func, terms: Terms) -> Verdict:
     """The verdict over several choices of the sizes. It is undecided only if every choice is."""
     sizes = {var.name: var for var in (*second.sizes, *first.sizes)}
     verdicts = {}
-    for choice in inputs.size_choices(list(sizes.values()), first.params):
+    more = inputs.turning_sizes((first, second)) if sizes and not terms.trusts_first else ()
+    for choice in inputs.size_choices(list(sizes.values()), first.params, more):
         if not all(var.least <= choice[var.name] <= (var.bound or 0) for var in second.sizes):
             raise Error(f"the programs' sizes have different ranges: only the first accepts {_sizes(choice)}")
         trial = Trial((first, second), choice, terms)

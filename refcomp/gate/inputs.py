@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import cycle, repeat
 from math import prod
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from refcomp.gate.numbers import HALF
 from refcomp.interp.values import evaluate
 from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import BOOL, INDEX, DType
-from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var
+from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var, variables
 from refcomp.spec.ir import Func, While, statements
 from refcomp.spec.node import find
 
@@ -32,17 +33,25 @@ Limits = tuple[Limit, ...]
 """For each parameter, a number that its integers stay below and not under 0, or the values to draw from, or None."""
 
 
-def size_choices(sizes: Sequence[Var], params: Sequence[Buffer]) -> list[dict[str, int]]:
-    """The least sizes, two odd ones that are unlike each other, and the bounds if the arguments then stay small."""
-    aims = [[0] * len(sizes), [5 + 2 * at for at in range(len(sizes))], [67 - 6 * (at % 9) for at in range(len(sizes))]]
-    choices = [
-        {var: min(max(aim, var.least), var.bound or 0) for var, aim in zip(sizes, row, strict=True)} for row in aims
-    ]
-    bounds = {var: var.bound or 0 for var in sizes}
-    if max(bounds.values(), default=0) <= 4096 and elements(params, bounds) <= MOST_AT_BOUND:
-        choices.append(bounds)
+def size_choices(sizes: Sequence[Var], params: Sequence[Buffer], more: Sequence[int] = ()) -> list[dict[str, int]]:
+    """The least sizes and two odd ones that are unlike each other; then the bounds and `more`, if those are small."""
+
+    def near(aims: Iterable[int]) -> dict[Var, int]:
+        return {var: min(max(aim, var.least), var.bound or 0) for var, aim in zip(sizes, aims, strict=False)}
+
+    choices = [near(aims) for aims in (repeat(0), range(5, 1 << 16, 2), cycle(range(67, 18, -6)))]
+    for larger in (near(repeat(aim)) for aim in (1 << 63, *more)):
+        if max(larger.values(), default=0) <= 4096 and elements(params, larger) <= MOST_AT_BOUND:
+            choices.append(larger)
     distinct = {tuple(choice.values()): choice for choice in choices}
     return [{var.name: size for var, size in choice.items()} for choice in distinct.values()]
+
+
+def turning_sizes(funcs: Sequence[Func]) -> tuple[int, ...]:
+    """Sizes at which loops may act otherwise: one of whole tiles, and one past the constants that sizes meet."""
+    met = [node for node in find(funcs, Op) if any(var.bound is not None for var in variables(node))]
+    found = {abs(arg.value) for node in met for arg in node.args if isinstance(arg, Const) and arg.dtype is INDEX}
+    return 64, *sorted(value + 1 for value in found if 67 <= value < 4096)[-1:]
 
 
 def elements(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
