@@ -183,6 +183,7 @@ def test_a_bad_trace_is_named_and_takes_no_step(text, message):
         (lambda s: s.transform_block_layout("C", lambda i, j, k: (i, j / 2, k)), "index map gives"),
         (lambda s: s.transform_block_layout("C", lambda i, j, k: (i - 1, j, k)), "can be negative"),
         (lambda s: s.annotate("i", "a", object()), "ann_val is"),
+        (lambda s: s.annotate("root", "arch", "sm_80"), "lowering writes"),
         (lambda s: s.rfactor("k", 3), "from -3 to 2"),
         (lambda s: s.sample_categorical([1, 2], [1.0]), "one for each candidate"),
         (lambda s: s.sample_perfect_tile("j", 2, decision=[3, 1]), "factors of 4"),

@@ -123,7 +123,7 @@ class Plan:
         for stmt in body:
             match stmt:
                 case Alloc(buffer):
-                    self._depths[buffer] = depth
+                    self._depths[buffer] = min(depth, self._depths.get(buffer, depth))  # it may have several
                 case Wait():
                     self.waits = True
             self._survey(inner(stmt), depth + isinstance(stmt, For))

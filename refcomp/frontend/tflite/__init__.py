@@ -138,4 +138,4 @@ def read(data: bytes, origin: str, outputs: Sequence[Any] | None) -> Graph:
     except InvalidProgram as error:
         raise InvalidProgram(f"{place}: {error}") from None
     except MISFITS as error:
-        raise InvalidProgram(f"{place}: the file is truncated or corrupt ({str(error)[:100]})") from error
+        raise InvalidProgram(f"{place}: the file is truncated or corrupt") from error

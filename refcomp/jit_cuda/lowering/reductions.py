@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from refcomp.analysis import prove
 from refcomp.jit_cuda.lowering.common import allocated, carries, clash, move, results, serial
+from refcomp.schedule.primitives.reductions import identity
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import interval
-from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import (
     THREAD_AXES,
@@ -116,14 +116,6 @@ def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr
     return guard if prove(guard, write.loops, write.conditions) else None
 
 
-def _identity(name: str, dtype: DType) -> Const:
-    if dtype.is_float:
-        return Const({"add": -0.0, "mul": 1.0, "min": dtype.highest, "max": dtype.lowest}[name], dtype)
-    ones = -1 if dtype.is_signed else dtype.highest
-    value = {"mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones}.get(name, 0)
-    return Const(value if dtype.is_int else bool(value), dtype)
-
-
 def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, name: str) -> Stmt:
     update = update_of(write.stmt)
     assert update is not None
@@ -137,7 +129,7 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
 
     moved = move(write.stmt, write.buffer, part, lambda _: (*picks, lane))
     body = (
-        *each(shape[-1], _identity(update.op, part.dtype)),
+        *each(shape[-1], identity(update.op, part.dtype)),
         rewrite(region, lambda node: moved if node is write.stmt else None),
     )
     left = shape[-1]

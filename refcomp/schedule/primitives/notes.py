@@ -9,6 +9,7 @@ from refcomp.schedule.primitive import Refusal, primitive
 from refcomp.spec.ir import Block, For, Func
 
 Note = bool | int | float | str | tuple[Any, ...]
+RESERVED = ("arch", "outputs", "reduce_across")
 
 
 def _noted(func: Func, target: Block | For | Func, notes: dict[str, Any]) -> Func:
@@ -19,6 +20,8 @@ def _noted(func: Func, target: Block | For | Func, notes: dict[str, Any]) -> Fun
 @primitive()
 def annotate(func: Func, block_or_loop: Block | For | Func, ann_key: str, ann_val: Note) -> Func:
     """Attach a note for a back end. No note changes what a program means, and one that no back end knows is ignored."""
+    if ann_key in RESERVED:
+        raise Refusal(f"The note {ann_key!r} is one that lowering writes.", "Choose another key.")
     return _noted(func, block_or_loop, dict(block_or_loop.notes) | {ann_key: ann_val})
 
 

@@ -83,7 +83,7 @@ def decompose_reduction(func: Func, block: Block, loop: For) -> Edit:
 def identity(name: str, dtype: DType) -> Const:
     """The value that an operation leaves any other unchanged by."""
     ones = -1 if dtype.is_signed else dtype.highest
-    return const({"mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones}.get(name, 0), dtype)
+    return const({"add": -0.0, "mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones}.get(name, 0), dtype)
 
 
 @condition("an update that can be regrouped", "Write the update as x = x + term, or with *, min, max, &, | or ^.")
