@@ -246,7 +246,7 @@ ARGUMENTS = {
     "pad_einsum": (3, lambda c: _with(c.block(), lambda block: [[c.pick(1, 1, 2, 4) for _ in block.axes]])),
     "decompose_padding": (4, lambda c: _with(c.block(_pads), lambda block: [c.loop(block)])),
     "rolling_buffer": (1, lambda c: (c.scratch_writer(), 0)),
-    "cache_index": (1, lambda c: (*c.staged(False, c.block(lambda block: "//" in str(block.body)))[::2], c.pick(0, 2))),
+    "cache_index": (1, lambda c: (*c.staged(False, c.block(lambda block: "//" in str(block)))[::2], c.pick(0, 2))),
     "blockize": (3, lambda c: [c.pick(c.loop(), c.loop(), c.loop(), [c.block(), c.block()], c.every(Block)[-2:])]),
     "tensorize": (0.3, lambda c: (c.pick(c.loop, c.block)(), c.pick(*INSTRUCTIONS))),
     "annotate": (1, lambda c: (c.pick(c.loop(), c.loop(), c.block(), "root"), *c.pick(*NOTES))),

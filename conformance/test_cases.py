@@ -84,7 +84,11 @@ def test_onnx(case, machine, tmp_path):
         with pytest.raises(getattr(refcomp, case["error"]), match=re.escape(case["message"])):
             machine.build(refcomp.load(path))(**inputs)
         return
-    results = machine.build(refcomp.load(path))(**inputs)
+    model = refcomp.load(path)
+    if machine.absent and not isinstance(model, refcomp.Graph):  # no call can tell it the shapes to lower for
+        sides = (pair for x in model.inputs for pair in zip(x.shape, inputs[x.name].shape, strict=True))
+        model = model.at({extent.name: length for extent, length in sides if hasattr(extent, "bound")}) or model
+    results = machine.build(model)(**inputs)
     results = results if isinstance(results, tuple) else (results,)
     for at, (got, want) in enumerate(zip(results, case["outputs"], strict=True)):
         assert_right(f"output {at}", got, array(want), case)
