@@ -31,7 +31,7 @@ class Loop:
         self.concurrent = loop.concurrent and not plan.stops
         self.only, self.cuts = plan.only.get(key), sorted(plan.lessons.cuts.get(key, ()))
         self.watched = plan.written[key]
-        self.reduced = plan.reducible[key] if key in plan.reductions else ()
+        self.reduced = {buffer for name, buffer in plan.reductions if name == key}
 
     def run(self, machine: Machine) -> None:
         """Run every iteration, as many at a time as fit."""

@@ -132,8 +132,9 @@ class Machine:
             if not level.loops[0].concurrent or self.plan.stops:
                 lessons.serial.add(level.key)
                 raise Retry
-            if memory.buffer in self.plan.reducible[level.key] and level.key not in self.plan.reductions:
-                lessons.reductions.add(level.key)
+            reduction = level.key, memory.buffer
+            if memory.buffer in self.plan.reducible[level.key] and reduction not in self.plan.reductions:
+                lessons.reductions.add(reduction)
                 raise Retry
             for outer in self.ledgers[: self.ledgers.index(ledger)]:
                 self.verify(outer)

@@ -34,7 +34,8 @@ class Lessons:
     serial: set[str] = field(default_factory=set)
     cuts: dict[str, set[int]] = field(default_factory=dict)
     """Iterations that must not run together with earlier ones, so that a trap in them is certain."""
-    reductions: set[str] = field(default_factory=set)
+    reductions: set[tuple[str, Buffer]] = field(default_factory=set)
+    """Each thread loop, with a buffer in which its iterations accumulate into one element."""
     demotions: Counter[Buffer] = field(default_factory=Counter)
     plain: set[Buffer] = field(default_factory=set)
     """Buffers of which every lane needs a whole copy."""
@@ -170,7 +171,7 @@ class Plan:
                 if loop.thread in THREAD_AXES and not self.func.lowered and _accumulate(stores, loop):
                     self.reducible[key].add(buffer)
                     if repeats:
-                        self.reductions.add(key)
+                        self.reductions.add((key, buffer))
 
     def _cost(self, body: Body, ranges: Mapping[Var, Interval], call: Call | None) -> Cost:
         total = Cost()
@@ -196,7 +197,7 @@ class Plan:
         count = max(loop.extent.value if isinstance(loop.extent, Const) else interval(loop.extent, ranges)[1], 0)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
         once.held += sum(prod(self.homes[buffer].extents) for buffer in self.residents(loop) if not call)
-        if key in self.reductions or once.synchronises:
+        if any(key == name for name, _ in self.reductions) or once.synchronises:
             self.serial.add(key)
         count = len(self.only[key]) if key in self.only else count
         if self.func.lowered and loop.thread in THREAD_AXES:
