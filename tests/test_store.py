@@ -88,7 +88,8 @@ def test_a_second_process_neither_schedules_nor_compiles(folder, target):
 import sys, refcomp
 from refcomp import te
 a = te.placeholder((te.var("n", bound=99), 33), name="A")
-kernel = refcomp.build(te.create_prim_func([a, te.compute(a.shape, lambda i, j: te.exp(a[i, j]), name="B")]), {target!r})
+b = te.compute(a.shape, lambda i, j: te.exp(a[i, j]), name="B")
+kernel = refcomp.build(te.create_prim_func([a, b]), {target!r})
 print(kernel.program, kernel.report, kernel.source)
 print("refcomp.analysis" in sys.modules)
 """
