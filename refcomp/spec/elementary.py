@@ -296,7 +296,8 @@ def _acosh(x: Expr) -> Expr:
 
 def _atanh(x: Expr) -> Expr:
     size = op("abs", x)
-    return _times_sign(_log1p(size * 2 / (1 - size)) * 0.5, x)
+    ratio = size / (1 - size)  # the difference is exact from a half on; below that, its error is scaled down
+    return _times_sign(_log1p(_select(size < 0.5, _fma(size, ratio, size), ratio) * 2) * 0.5, x)
 
 
 def _turns(size: Expr) -> Expr:
