@@ -15,14 +15,9 @@ from refcomp.analysis.faults import in_bounds
 from refcomp.analysis.order import ascending, primed, runs_before
 from refcomp.analysis.solver import Point, counterexample
 from refcomp.spec.access import Access, accesses
-from refcomp.spec.expr import ONE, Buffer, Expr, Load, Var, all_of, any_of, op, substitute, variables
+from refcomp.spec.expr import ONE, Buffer, Expr, Load, Var, all_of, any_of, only_sizes, op, substitute, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store
 from refcomp.spec.node import find
-
-
-def only_sizes(expr: Expr) -> bool:
-    """Whether an expression depends on size parameters alone."""
-    return all(var.bound is not None for var in variables(expr))
 
 
 def box_loops(axes: Sequence[Axis]) -> list[For]:

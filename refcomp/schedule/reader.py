@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
 from typing import Any
 
-from refcomp.schedule.trace import HEADER, VERSION
+from refcomp.schedule.trace import HEADER, VERSION, step_text
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Expr
 from refcomp.spec.limits import MAX_CHARACTERS
@@ -36,9 +36,7 @@ def _from_json(text: str) -> str:
     try:
         trace = json.loads(text)
         lines = [f"{HEADER}{trace['refcomp_trace']}"]
-        for step in trace["steps"]:
-            args = ", ".join([*step["args"], *(f"{name}={value}" for name, value in step["named"].items())])
-            lines.append(f"{step['results']}{' = ' * bool(step['results'])}sch.{step['name']}({args})")
+        lines += [step_text(x["name"], x["args"], x["named"], x["results"]) for x in trace["steps"]]
     except json.JSONDecodeError as error:
         raise Misread(f"this is not JSON: {error.msg}", error.lineno, error.colno - 1) from None
     except (KeyError, TypeError, AttributeError, RecursionError, ValueError) as error:

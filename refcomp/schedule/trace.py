@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,12 @@ from refcomp.spec.ir import Func
 
 VERSION = 1
 HEADER = "# refcomp trace "
+
+
+def step_text(name: str, args: Sequence[str], named: Mapping[str, str], results: str) -> str:
+    """One step as a line of Python."""
+    given = ", ".join([*args, *(f"{key}={value}" for key, value in named.items())])
+    return f"{results}{' = ' * bool(results)}sch.{name}({given})"
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,7 @@ class Step:
     query: bool = False
 
     def __str__(self) -> str:
-        args = ", ".join([*self.args, *(f"{name}={value}" for name, value in self.named.items())])
-        return f"{self.results}{' = ' * bool(self.results)}sch.{self.name}({args})"
+        return step_text(self.name, self.args, self.named, self.results)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,21 @@ from functools import cached_property
 from math import gcd
 
 from refcomp.spec.affine import Interval, Linear, Simplifier, interval, quotient_or_remainder
-from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, conjuncts, op, substitute, variables
+from refcomp.spec.expr import (
+    ONE,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    conjuncts,
+    only_sizes,
+    op,
+    substitute,
+    variables,
+)
 from refcomp.spec.ir import Alloc, Assert, Block, Body, Call, For, Func, If, Let, Stmt, Store, While
 from refcomp.spec.node import Node, children, rewrite, walk
 
@@ -206,7 +220,7 @@ def sweep(access: Access, expr: Expr, inner: Collection[Var]) -> tuple[Linear, L
             pass
         elif variables(atom).isdisjoint(inner):
             start, reach = Linear({atom: 1}), Linear({})
-        elif loop and all(var.bound is not None for var in variables(loop.extent)):
+        elif loop and only_sizes(loop.extent):
             reach = rules.linear(loop.extent).plus(-1)
         elif (parts := quotient_or_remainder(atom, "floordiv")) and (top := sweep(access, parts[0], inner)):
             step = gcd(parts[1], *top[0].terms.values())

@@ -227,6 +227,11 @@ def variables(tree: Node | Iterable[Node]) -> frozenset[Var]:
     return found
 
 
+def only_sizes(expr: Expr) -> bool:
+    """Whether every variable in an expression is a size parameter."""
+    return all(var.bound is not None for var in variables(expr))
+
+
 def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
     """Replace uses of variables, all at once. Definitions are left alone."""
 

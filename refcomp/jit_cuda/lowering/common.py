@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from refcomp.analysis import conflict, primed
 from refcomp.analysis.dependence import pairs
+from refcomp.schedule.edit import redirect
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Var, all_of, any_of, op
-from refcomp.spec.ir import Alloc, Body, Call, For, LoopKind, Stmt, Store, Tile, statements, written
-from refcomp.spec.node import Node, Tree, find, rewrite
-
-Indices = tuple[Expr, ...]
+from refcomp.spec.ir import Alloc, Body, Call, For, LoopKind, Stmt, statements, written
+from refcomp.spec.node import Node, Tree, find
 
 
 def clash(
@@ -58,17 +57,6 @@ def serial(loop: For) -> For:
     return loop.but(kind=LoopKind.SERIAL, thread="")
 
 
-def move(tree: Tree, old: Buffer, new: Buffer, place: Callable[[Indices], Indices]) -> Tree:
-    """Replace a buffer, and map the indices of each access to it."""
-
-    def change(node: Node) -> Node | None:
-        if isinstance(node, Load | Store | Tile) and node.buffer == old:
-            return node.but(buffer=new, indices=place(node.indices))
-        return node.but(buffer=new) if isinstance(node, Alloc) and node.buffer == old else None
-
-    return rewrite(tree, change)
-
-
 def with_copies(buffer: Buffer, counts: Sequence[Expr]) -> Buffer:
     """`buffer` with new leading axes."""
     aligns = tuple((axis + len(counts), factor, offset) for axis, factor, offset in buffer.layout.aligns)
@@ -77,4 +65,4 @@ def with_copies(buffer: Buffer, counts: Sequence[Expr]) -> Buffer:
 
 def pick_copy(tree: Tree, old: Buffer, new: Buffer, which: Sequence[Expr]) -> Tree:
     """Send every access to `old` to one of the copies in `new`."""
-    return move(tree, old, new, lambda indices: (*which, *indices))
+    return redirect(tree, old, new, lambda indices: (*which, *indices))

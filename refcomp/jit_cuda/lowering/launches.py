@@ -7,14 +7,15 @@ from operator import sub
 
 from refcomp.jit_cuda.emit import shared_footprint
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
-from refcomp.jit_cuda.lowering.common import allocated, carries, clash, loaded, move, pick_copy, with_copies
+from refcomp.jit_cuda.lowering.common import allocated, carries, clash, loaded, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
 from refcomp.jit_cuda.lowering.threads import Spreader
 from refcomp.jit_cuda.target import Gpu
+from refcomp.schedule.edit import redirect
 from refcomp.schedule.lowering import simplify_func
 from refcomp.spec.access import accesses, footprint, window
 from refcomp.spec.errors import TargetError
-from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, op, substitute, variables
+from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, only_sizes, op, substitute, variables
 from refcomp.spec.ir import (
     BLOCK_AXES,
     THREAD_AXES,
@@ -54,7 +55,7 @@ def form_launches(func: Func, target: Gpu) -> Func:
                 "compute_at its producer under the blockIdx loops of its reader"
             )
         scratch[place] = buffer.but(scope="global")
-        body = move(body, buffer, scratch[place], lambda indices: indices) if buffer.scope != "global" else body
+        body = redirect(body, buffer, scratch[place]) if buffer.scope != "global" else body
     taken = names(func)
     ids = {axis: Var(fresh(f"t{axis[-1]}", taken)) for axis in THREAD_AXES}
     launches = tuple(_Launch(stmt, ids, target, scratch).build() for stmt in body)
@@ -104,7 +105,7 @@ def _grid(stmt: Stmt) -> tuple[list[For], Body]:
         body, axis = node.body, _grid_axis(node)
         if axis and isinstance(node, For) and all(axis != loop.thread for loop in grid):
             loop = node.but(body=wrap(body), kind=LoopKind.BOUND, thread=axis)
-            fixed = all(var.bound is not None for var in variables(node.extent))
+            fixed = only_sizes(node.extent)
             if fixed and not (around and carries(loop, grid, written(node) - allocated(node))):
                 grid.append(loop)
                 continue
@@ -180,7 +181,7 @@ class _Launch:
             own, origins = own.but(shape=tuple(extent for _, extent in box)), [origin for origin, _ in box]
         if scope == "local" and footprint(own) > _LOCAL_BYTES:
             return False
-        self.code = move(self.code, buffer, own, lambda at: tuple(map(sub, at, origins)))
+        self.code = redirect(self.code, buffer, own, lambda at: tuple(map(sub, at, origins)))
         return True
 
 

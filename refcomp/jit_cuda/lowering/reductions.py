@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from refcomp.analysis import prove
-from refcomp.jit_cuda.lowering.common import allocated, carries, clash, move, results, serial
+from refcomp.jit_cuda.lowering.common import allocated, carries, clash, results, serial
+from refcomp.schedule.edit import redirect
 from refcomp.schedule.primitives.reductions import identity
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import interval
@@ -127,7 +128,7 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
     def each(count: int, value: Expr) -> Body:
         return nest([*spatial, threads.but(extent=Const(count))], (Store(part, (*picks, lane), value),))
 
-    moved = move(write.stmt, write.buffer, part, lambda _: (*picks, lane))
+    moved = redirect(write.stmt, write.buffer, part, lambda _: (*picks, lane))
     body = (
         *each(shape[-1], identity(update.op, part.dtype)),
         rewrite(region, lambda node: moved if node is write.stmt else None),

@@ -7,11 +7,10 @@ from collections.abc import Container, Sequence
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.order import shared_loops
-from refcomp.schedule.edit import loop_named, replace, without_alloc
+from refcomp.schedule.edit import loop_named, redirect, replace, without_alloc
 from refcomp.spec.access import Access, Window, accesses, window
-from refcomp.spec.expr import Buffer, Load
-from refcomp.spec.ir import Alloc, For, Func, Store, Tile, statements
-from refcomp.spec.node import Node, rewrite
+from refcomp.spec.expr import Buffer
+from refcomp.spec.ir import Alloc, For, Func, statements
 
 
 def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func:
@@ -53,11 +52,7 @@ def _allocate(buffer: Buffer, box: Window | None, home: For) -> Alloc:
     if box is None:
         return Alloc(buffer, home.body)
     small = buffer.but(shape=tuple(extent for _, extent in box))
-
-    def shift(node: Node) -> Node | None:
-        if isinstance(node, Load | Store | Tile) and node.buffer == buffer:
-            indices = tuple(index - origin for index, (origin, _) in zip(node.indices, box, strict=True))
-            return node.but(buffer=small, indices=indices)
-        return None
-
-    return Alloc(small, rewrite(home.body, shift))
+    origins = [origin for origin, _ in box]
+    return Alloc(
+        small, redirect(home.body, buffer, small, lambda at: [x - y for x, y in zip(at, origins, strict=True)])
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from refcomp.analysis.dataflow import precedes
-from refcomp.analysis.definitions import Single, only_sizes
+from refcomp.analysis.definitions import Single
 from refcomp.analysis.dependence import Conflict, pairs, under
 from refcomp.analysis.solver import prove
 from refcomp.schedule import edit
@@ -14,7 +14,21 @@ from refcomp.schedule.primitives import moves
 from refcomp.schedule.primitives.loops import rounds
 from refcomp.spec.access import accesses, reads_memory, update_of
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import TRUE, ZERO, Const, Layout, Load, Op, all_of, conjuncts, const, op, substitute, variables
+from refcomp.spec.expr import (
+    TRUE,
+    ZERO,
+    Const,
+    Layout,
+    Load,
+    Op,
+    all_of,
+    conjuncts,
+    const,
+    only_sizes,
+    op,
+    substitute,
+    variables,
+)
 from refcomp.spec.ir import Axis, Block, Body, For, Func, Store, nest, statements, unique_names
 from refcomp.spec.node import Node, rewrite
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refcomp.spec import te
+from refcomp.spec.dtypes import DType
 from refcomp.spec.ops.base import (
     Shape,
     broadcast,
@@ -148,6 +149,12 @@ class _Window:
         shape = (x.shape[0], *self.shape, x.shape[-1])
         return te.compute(shape, lambda *at: combine(x[(at[0], *self.place(at, offsets), at[-1])], offsets), name)
 
+    def count(self, x: Tensor, dtype: DType, with_padding: bool) -> Any:
+        """How many elements of `x`, or of it and its padding, each window holds."""
+        ones = full((1, *x.shape[1:-1], 1), 1, dtype)
+        counted = self.padded(ones, int(with_padding), 0)
+        return product(self.kernel) if counted is ones else self.fold("count", te.sum, counted)
+
 
 @operator
 def conv(
@@ -265,9 +272,7 @@ def average_pool(
     )
     reason = "onnx and onnxruntime disagree on the count of a dilated window that reaches past counted padding"
     require(not disputed, "average_pool.1", f"{reason}, so that is not supported")
-    ones = full((1, *x.shape[1:-1], 1), 1, y.dtype)
-    counted = window.padded(ones, int(count_padding), 0)
-    count = product(kernel) if counted is ones else window.fold("count", te.sum, counted)
+    count = window.count(y, y.dtype, count_padding)
     return (window.fold("sum_pool", te.sum, window.padded(y)) / count).astype(x.dtype)
 
 

@@ -14,7 +14,6 @@ from refcomp.spec.graph import constant
 from refcomp.spec.ops.base import Axes, Shape, axes_of, elementwise, floats, operator, pointwise, require, spread
 from refcomp.spec.ops.elementwise import where
 from refcomp.spec.ops.linear import Pads, Steps, _Window
-from refcomp.spec.ops.movement import full
 from refcomp.spec.ops.reductions import reduce_max, reduce_sum
 from refcomp.spec.tensor import Reduction, Scalar, Tensor, product
 
@@ -193,8 +192,7 @@ def integer_pool(
     _limits(x.dtype, None, None)
     window = _Window(x, kernel, strides, pads, dilations, ceil)
     total = window.fold("sum_pool", lambda value, axes: te.sum(value.astype(I32), axes), window.padded(x))
-    counted = window.padded(ones := full((1, *x.shape[1:-1], 1), 1, I32), int(count_padding), 0)
-    count = product(kernel) if counted is ones else window.fold("count", te.sum, counted)
+    count = window.count(x, I32, count_padding)
     total = where(total < 0, total - count // 2, total + count // 2) if nearest else total
     return (total / count).astype(x.dtype)
 
