@@ -12,7 +12,7 @@ import refcomp
 from refcomp.driver.backends import find_target
 from refcomp.spec.dtypes import as_dtype
 
-KINDS = {"steps": "schedule", "before": "pair", "model": "onnx", "program": "func"}
+KINDS = {"steps": "schedule", "before": "pair", "model": "onnx", "program": "func", "rewrite": "rewrite"}
 """The first of these fields that a case has decides its kind."""
 
 

@@ -1,4 +1,4 @@
-"""Takes a graph through layout, fusion, the default rules, lowering and folding, to a graph of lowered kernels."""
+"""Takes a graph through layout, rewrites, fusion, rules, lowering and folding, to a graph of lowered kernels."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from refcomp.graph.folding import hoist, known_tensors, split_constants, with_co
 from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import most_bytes, own_outputs
+from refcomp.graph.rewrites import apply_rewrites
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
@@ -111,8 +112,11 @@ def _translate(graph: Graph, compiler: Compiler) -> Translation:
     graph = graph.but(nodes=tuple(map(_zeroed, graph.nodes)))
     written = {node.callee.body for node in graph.nodes if isinstance(node.callee, Func)}
     graph = _replayed(graph, carry_layouts(graph, compiler.check), "the layout pass", compiler)
+    wanted = {} if compiler.strict else compiler.backend.rewrites(compiler.target)
+    graph, applied = apply_rewrites(graph, wanted, compiler.check)
     graph = _replayed(graph, fuse(graph, compiler.check), "fusion", compiler)
     graph, report = _schedule(graph, compiler, written)
+    report = "".join(f"rewrite {name}: applied to {count}\n" for name, count in applied.items()) + report
     early, late = split_constants(graph)
     early = _lower_kernels(early, _host(early, compiler))
     if compiler.check and _is_small(graph):

@@ -49,6 +49,9 @@ class InterpBackend:
     def target(self, spelling: str) -> Target | None:
         return Target("interp") if spelling == "interp" else None
 
+    def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
+        return {}
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         return Scheduled(func)
 

@@ -40,6 +40,9 @@ class CpuBackend:
     def target(self, spelling: str) -> Target | None:
         return parse_target(spelling)
 
+    def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
+        return {"batch_norm": {}}
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cpu.rules import schedule
 

@@ -24,6 +24,9 @@ class CudaBackend:
     def target(self, spelling: str) -> Target | None:
         return parse(spelling)
 
+    def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
+        return {"batch_norm": {}}
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cuda import rules
 

@@ -94,6 +94,9 @@ class Backend(Protocol):
     def target(self, spelling: str) -> Target | None:
         """The target that `spelling` names, or None if it is not one of this back end's."""
 
+    def rewrites(self, target: Target) -> Mapping[str, Mapping[str, Any]]:
+        """The algebraic rewrites that a graph should get, by name, each with its options."""
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         """Apply the default rules, which fit every valid func."""
 

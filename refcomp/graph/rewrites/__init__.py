@@ -1,0 +1,86 @@
+"""Algebraic rewrites: identities over the reals that no dependence test proves. Each is a module here.
+
+A module's `rewrite(y, site, **options)` looks at how the tensor `y` is computed. It returns an equal tensor, made with
+operators from any that come before `y`, or None. The options are those of the back end that asked for it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from refcomp.spec import ops
+from refcomp.spec.graph import Graph, freeze, trace
+from refcomp.spec.tensor import Origin, Tensor, in_order
+
+REWRITES = ("batch_norm",)
+"""The closed list, in the order in which they are tried."""
+
+
+def _origin(tensor: Tensor) -> Origin | None:
+    return tensor.origins[-1] if tensor.origins else None
+
+
+class Site:
+    """What a rewrite may ask about the graph. `readers` has the calls that read a tensor, and None for the caller."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        self.calls: list[Origin] = in_order(outputs, _origin)
+        self.readers: dict[Tensor, list[Origin | None]] = defaultdict(list, {y: [None] for y in outputs})
+        self._known: set[Tensor] = set()
+        for call in self.calls:
+            for x in dict.fromkeys(call.inputs):
+                self.readers[x].append(call)
+            if all(map(self.known, call.inputs)):
+                self._known.update(call.outputs)
+
+    def known(self, *values: Any) -> bool:
+        """Whether each is a number, or a tensor that depends on no input."""
+        return all(not isinstance(x, Tensor) or x.constant or x in self._known for x in values)
+
+    def made_by(self, tensor: Any, operator: Any, alone: bool = False) -> Any:
+        """The arguments, as attributes, if `operator` gave a tensor; and, with `alone`, only one call reads that."""
+        call = _origin(tensor) if isinstance(tensor, Tensor) else None
+        if call is None or call.callee is not operator or (alone and len(self.readers[tensor]) > 1):
+            return None
+        return SimpleNamespace(**dict(zip(operator.signature.parameters, call.arguments, strict=True)))
+
+
+def _replace(outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name: str, check: bool) -> int:
+    """Try one rewrite on each tensor, from the last back, so that the longest pattern wins. Returns its count."""
+    site, needed, count = Site(outputs), set(outputs), 0
+    old = {y for call in site.calls for y in call.outputs}
+    for y in (y for call in reversed(site.calls) for y in call.outputs if y in needed):
+        if (new := None if site.known(y) else rewrite(y, site)) is None:
+            needed.update(y.origins[-1].inputs)
+            continue
+        added = in_order([new], lambda x: None if x in old else _origin(x))
+        read = dict.fromkeys(x for x in (new, *(x for call in added for x in call.inputs)) if x in old or not x.origins)
+        if check:
+            from refcomp.gate import replay
+
+            given = [x for x in read if not site.known(x)]
+            pair = (freeze(name, given, [result], [f"x{at}" for at in range(len(given))], ["y"]) for result in (y, new))
+            replay(*pair, exact=False, what=f"the rewrite {name}")
+        y.origins = [Origin(ops.reshape, (new, y.shape), (new,), (y,))]  # which the next trace passes over
+        needed.update(read)
+        count += 1
+    return count
+
+
+def apply_rewrites(graph: Graph, wanted: Mapping[str, Any], check: bool = False) -> tuple[Graph, Counter[str]]:
+    """The graph after the rewrites that are `wanted`, and how often each applied. With `check`, each is replayed."""
+    names, applied = [name for name in REWRITES if name in wanted], Counter[str]()
+    if not names:
+        return graph, applied
+    inputs, outputs = trace(graph)
+    for name in names:
+        rewrite = partial(import_module(f"{__name__}.{name}").rewrite, **wanted[name])
+        if count := _replace(outputs, rewrite, name, check):
+            applied[name] = count
+            inputs, outputs = trace(graph.like(inputs, outputs))
+    return graph.like(inputs, outputs) if applied else graph, applied
