@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from refcomp.schedule import Schedule
@@ -42,8 +43,9 @@ def apply_rules(func: Func, rules: Sequence[Rule[T]], target: T, options: Option
             if name in taken or (stage := stage_named(sch.func, name)) is None:
                 continue
             attempt = sch.copy()
+            scoped = replace(options, scope=f"{name}.{rule.__name__}.") if options.decisions else options
             try:
-                outcome = rule(attempt, stage, target, options)
+                outcome = rule(attempt, stage, target, scoped)
             except ScheduleError as refusal:
                 outcome = f"declined: {str(refusal).splitlines()[0]}"
             else:

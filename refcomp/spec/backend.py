@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from refcomp.spec.ir import Func
 
 ARENA_ALIGNMENT = 256
+Choice = TypeVar("Choice")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,27 @@ class Target:
     features: frozenset[str] = frozenset()
 
 
+@dataclass
+class Decisions:
+    """A tuner's choice for some knobs, each by its text. It notes every knob that it is asked about."""
+
+    wanted: Mapping[str, str] = field(default_factory=dict)
+    offered: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    taken: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.wanted.items()))
+
+    def take(self, name: str, choices: Iterable[Choice]) -> Choice:
+        """The choice that is wanted, or the first if that is not among them."""
+        by_text: dict[str, Choice] = {}
+        for choice in choices:
+            by_text.setdefault(str(choice), choice)
+        self.offered[name] = list(by_text)
+        self.taken[name] = self.wanted[name] if self.wanted.get(name) in by_text else self.offered[name][0]
+        return by_text[self.taken[name]]
+
+
 @dataclass(frozen=True)
 class Options:
     """What default rules may assume. `constants` names the parameters whose contents are known at build time."""
@@ -28,6 +50,16 @@ class Options:
     strict: bool = False
     check: bool = False
     constants: frozenset[str] = frozenset()
+    decisions: Decisions | None = None
+    scope: str = ""
+    """What the names of knobs start with: the stage and the rule at hand."""
+
+    def knob(self, name: str, choices: Iterable[Choice]) -> Choice:
+        """A decision that the tuner may make. Outside tuning it is the first choice, and the rest are not read.
+
+        A choice is known by its `str`, which must be the same in every process. The tuner learns from its numbers.
+        """
+        return self.decisions.take(self.scope + name, choices) if self.decisions else next(iter(choices))
 
 
 @dataclass(frozen=True)
