@@ -17,6 +17,7 @@ from typing import Any
 import models
 import numpy as np
 
+from refcomp.cli.bench import difference
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.segments import trace_segment
 from refcomp.graph.folding import split_constants
@@ -41,13 +42,6 @@ def peer_session(source: bytes | str, threads: int) -> Any:
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or its workers spin through our turn
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-
-
-def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
-    """The largest difference, as a share of the largest element of its output. NaN if shapes or NaNs differ."""
-    if [y.shape for y in ours] != [y.shape for y in theirs]:
-        return float("nan")
-    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, theirs, strict=True)]))
 
 
 def best_seconds(sessions: Sequence[Any], feeds: dict[str, np.ndarray], rounds: int) -> list[float]:

@@ -32,19 +32,19 @@ class Runner:
         self.input_names, self.output_names = program.input_names, program.output_names
         self.compiled = 0
         self.verdicts: tuple[Any, ...] = ()
-        self._compiler, self._lock = compiler, threading.Lock()
+        self.compiler, self._lock = compiler, threading.Lock()
         self._require_device = cache(compiler.require_device)
 
     def current(self) -> Variant:
         """The variant that ran last, or before any call one for small sizes."""
         raise NotImplementedError
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The outputs for inputs by name."""
+    def run(self, inputs: Mapping[str, Any], log: list[Any] | None = None) -> list[Any]:
+        """The outputs for inputs by name. Each native call adds its variant, executable, arrays and sizes to `log`."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return f"<kernel ({', '.join(self.input_names)}) for {self._compiler.target.name}>"
+        return f"<kernel ({', '.join(self.input_names)}) for {self.compiler.target.name}>"
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         names = self.input_names
@@ -84,7 +84,7 @@ class GraphKernel(Runner):
             if narrowed not in self._variants:
                 if narrowed != graph.sizes:
                     graph = graph.like(*trace(graph, sizes=dict(zip(graph.sizes, narrowed, strict=True))))
-                self._variants[narrowed] = Variant(self._compiler, *lower(graph, self._compiler))
+                self._variants[narrowed] = Variant(self.compiler, *lower(graph, self.compiler))
                 self.compiled += 1
             return self._variants[narrowed]
 
@@ -96,12 +96,12 @@ class GraphKernel(Runner):
         self._last = self._last or self._variant([max(var.least, min(2, var.bound or 0)) for var in self._graph.sizes])
         return self._last
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], log: list[Any] | None = None) -> list[Any]:
         self._require_device()
-        arrays = [view(x.name, inputs[x.name], x.dtype, self._compiler.backend) for x in self._inputs]
+        arrays = [view(x.name, inputs[x.name], x.dtype, self.compiler.backend) for x in self._inputs]
         variant, sizes = self._select(*[array.shape for array in arrays])
         self._last = variant
-        outputs, self.verdicts = variant.run(arrays, sizes)
+        outputs, self.verdicts = variant.run(arrays, sizes, log=log)
         return outputs
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -36,13 +36,13 @@ class Kernel:
         self.report: str = "\n".join(f"{lowered.func.name}: {line}" for line in lowered.report)
         self.verdicts: tuple[Any, ...] = ()
         """With `check`, how the last call was matched."""
-        self._compiler = compiler
+        self.compiler, self.original = compiler, original or lowered.func
         self._outputs = [at for at, param in enumerate(self.program.params) if param in self.program.outputs]
         self._inputs = [at for at in range(len(self.program.params)) if at not in self._outputs]
         plan, self._large = _plan(self.program)
         self.executable = compiler.compile(plan)
         self._device_found = False
-        self._overwrites = cache(partial(overwrites, original or self.program))
+        self._overwrites = cache(partial(overwrites, self.original))
         self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, self.program, self._large))
 
     @property
@@ -57,22 +57,21 @@ class Kernel:
 
     def __repr__(self) -> str:
         params = ", ".join(param.name for param in self.program.params)
-        return f"<kernel {self.program.name}({params}) for {self._compiler.target.name}>"
+        return f"<kernel {self.program.name}({params}) for {self.compiler.target.name}>"
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         if not self._device_found:
-            self._compiler.require_device()
+            self.compiler.require_device()
             self._device_found = True
-        backend, params = self._compiler.backend, self.program.params
+        backend, params = self.compiler.backend, self.program.params
         values, given, sizes, shapes = self._read(args, named)
         arrays = self._adopt(given, shapes)
-        for buffer, shape in zip(self._large, shapes[len(params) :], strict=True):
-            arrays.append(allocate(backend, buffer.name, shape, buffer.dtype))
-        if self._compiler.check:
+        arrays = self.padded(arrays, sizes) if self._large else arrays
+        if self.compiler.check:
             before = [backend.to_numpy(array).copy() for array in arrays[: len(params)]]
             self.executable(arrays, sizes)
             after = [backend.to_numpy(array) for array in arrays[: len(params)]]
-            self.verdicts = self._compiler.match(self.program, before, after, sizes)
+            self.verdicts = self.compiler.match(self.program, before, after, sizes)
         else:
             self.executable(arrays, sizes)
         results = []
@@ -92,12 +91,18 @@ class Kernel:
         _, given, sizes, shapes = self._read(args, named)
         return [array.copy() for array in self._adopt(given, shapes)], sizes
 
+    def padded(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+        """The executable's arguments: an array for each parameter, and then new ones for the large scratch buffers."""
+        shapes = self._shapes(*[array.shape for array in arrays], **sizes)[1][len(arrays) :]
+        large = zip(self._large, shapes, strict=True)
+        return [*arrays, *(allocate(self.compiler.backend, x.name, shape, x.dtype) for x, shape in large)]
+
     def _read(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Sequence[Any], list[Any], Any, list[Shape]]:
         """Each parameter's value and its array or None, the sizes, and the shapes of the plan's arguments."""
         params = self.program.params
         values = self._bind(args, named) if named or len(args) != len(params) else args
         given = [
-            None if value is _LEFT_OUT else view(param.name, value, param.dtype, self._compiler.backend)
+            None if value is _LEFT_OUT else view(param.name, value, param.dtype, self.compiler.backend)
             for param, value in zip(params, values, strict=True)
         ]
         return values, given, *self._shapes(*[None if array is None else array.shape for array in given], **named)
@@ -134,7 +139,7 @@ class Kernel:
 
     def _adopt(self, given: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         """Arrays that the executable can take, of which no output shares memory with another."""
-        backend, params = self._compiler.backend, self.program.params
+        backend, params = self.compiler.backend, self.program.params
         arrays: list[Any] = [None if array is None else backend.adopt(array) for array in given]
         for at in self._outputs:
             name, output = params[at].name, given[at]

@@ -91,7 +91,7 @@ class ModelKernel(Runner):
         return kernel
 
     def _host(self, array: Any) -> np.ndarray:
-        return array if type(array) is np.ndarray else self._compiler.backend.to_numpy(array)
+        return array if type(array) is np.ndarray else self.compiler.backend.to_numpy(array)
 
     def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> tuple[_Compiled, Any]:
         form, arrays = outline(feeds), arrays_of(feeds)
@@ -111,18 +111,18 @@ class ModelKernel(Runner):
             history = self._segments.setdefault(segment, _History())
             traced = trace_segment(segment, feeds, host, history.seen)
             if not (kernel := self._kernels.get(traced.graph)) and traced.graph.outputs:
-                kernel = self._kernels[traced.graph] = Variant(self._compiler, *lower(traced.graph, self._compiler))
+                kernel = self._kernels[traced.graph] = Variant(self.compiler, *lower(traced.graph, self.compiler))
                 self.compiled += 1
             history.variants.appendleft(variant := _Compiled(traced, kernel))
             return variant, variant.sizes(arrays, host)
 
-    def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any]) -> list[Any]:
+    def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any], log: list[Any] | None) -> list[Any]:
         while True:
             (variant, sizes), arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
             traced = variant.traced
             if kernel := variant.kernel:
                 self._last = kernel
-                outputs, matched = kernel.run([arrays[at] for at in traced.reads], sizes)
+                outputs, matched = kernel.run([arrays[at] for at in traced.reads], sizes, log=log)
                 arrays += outputs
                 verdicts += matched
             results = mapped(traced.results, int, arrays.__getitem__)
@@ -130,14 +130,14 @@ class ModelKernel(Runner):
                 return results
             feeds = {name: mapped(places, int, arrays.__getitem__) for name, places in traced.live.items()}
             feeds[traced.pause.name] = traced.pause.resume(
-                each(results, self._host), partial(self._run, verdicts=verdicts)
+                each(results, self._host), partial(self._run, verdicts=verdicts, log=log)
             )
             segment = traced.rest
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], log: list[Any] | None = None) -> list[Any]:
         self._require_device()
-        backend, verdicts = self._compiler.backend, list[Any]()
+        backend, verdicts = self.compiler.backend, list[Any]()
         feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))
-        outputs = self._run(self._model.entry, feeds, verdicts)
+        outputs = self._run(self._model.entry, feeds, verdicts, log)
         self.verdicts = tuple(verdicts)
         return outputs

@@ -25,8 +25,9 @@ from refcomp.spec.ir import For, Func, Store, names, nest
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
 
-Translation = tuple[Graph, Graph, str]
-"""The lowered graph that runs once to fold constants, the one that runs at each call, and the rules' report."""
+Translation = tuple[Graph, Graph, str, dict[str, Func]]
+"""The lowered graph that runs once to fold constants, the one that runs at each call, the rules' report, and each
+kernel as the rules got it, by name."""
 
 
 def _is_small(graph: Graph) -> bool:
@@ -42,7 +43,7 @@ def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler) -> Gra
     return after
 
 
-def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Graph, str]:
+def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Graph, str, dict[str, Func]]:
     """Give each distinct kernel its rules, and make the packing of its weights a call of its own.
 
     Funcs with a body in `written` are a user's, and need proofs. In those that operators made, only an index from
@@ -51,6 +52,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
     known, fresh, report = known_tensors(graph), graph.names(), []
     done: dict[Func, dict[frozenset[str], tuple[Func | None, Func]]] = {}
     nodes: list[Apply] = []
+    unscheduled: dict[str, Func] = {}
     for node in graph.nodes:
         func = node.callee
         if not isinstance(func, Func) or node.results[0] in known:
@@ -65,6 +67,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
             by_hand = func.body in written and compiler.schedule(func, fixed)
             scheduled = by_hand or compiler.backend.schedule(func, compiler.target, options)
             kernel = scheduled.func.but(name=fresh(func.name) if done[func] else func.name)
+            unscheduled[kernel.name] = func
             report += [f"{kernel.name}: {line}" for line in scheduled.report]
             done[func][fixed] = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
         pack, kernel = done[func][fixed]
@@ -74,7 +77,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
             given |= {param.name: param.but(name=fresh(f"{node.results[0].name}_packed")) for param in packed}
             nodes.append(Apply(pack, sources, tuple(given[param.name] for param in packed)))
         nodes.append(Apply(kernel, tuple(given[p.name] for p in kernel.params[: -len(node.results)]), node.results))
-    return graph.but(nodes=tuple(nodes)), "\n".join(report)
+    return graph.but(nodes=tuple(nodes)), "\n".join(report), unscheduled
 
 
 def _lower_kernels(graph: Graph, compiler: Compiler) -> Graph:
@@ -115,13 +118,13 @@ def _translate(graph: Graph, compiler: Compiler) -> Translation:
     wanted = {} if compiler.strict else compiler.backend.rewrites(compiler.target)
     graph, applied = apply_rewrites(graph, wanted, compiler.check)
     graph = _replayed(graph, fuse(graph, compiler.check), "fusion", compiler)
-    graph, report = _schedule(graph, compiler, written)
+    graph, report, unscheduled = _schedule(graph, compiler, written)
     report = "".join(f"rewrite {name}: applied to {count}\n" for name, count in applied.items()) + report
     early, late = split_constants(graph)
     early = _lower_kernels(early, _host(early, compiler))
     if compiler.check and _is_small(graph):
         _replayed(graph, _folded(early, late, compiler), "folding", compiler)
-    return early, _lower_kernels(own_outputs(late), compiler), report
+    return early, _lower_kernels(own_outputs(late), compiler), report, unscheduled
 
 
 def _cached(graph: Graph, compiler: Compiler) -> Translation:
@@ -144,8 +147,8 @@ def _cached(graph: Graph, compiler: Compiler) -> Translation:
     return translation
 
 
-def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str]:
-    """The graph of lowered kernels and views, and the rule that each kernel took."""
+def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]]:
+    """The graph of lowered kernels and views, the rule that each kernel took, and each as the rules got it."""
     for buffer, data in graph.constants:
         if data.array is None:
             raise InvalidProgram(f"the text gives only the digest of {buffer.name}; load the model that holds it")
@@ -153,5 +156,5 @@ def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str]:
         require_memory(result.name, most_bytes(result, {var: (var.least, var.least) for var in graph.sizes}))
     keeps = not compiler.check and type(compiler.backend).__module__.startswith("refcomp.jit")
     keeps = keeps and not any(foreign(node.callee) for node in graph.nodes if isinstance(node.callee, Func))
-    early, late, report = (_cached if keeps else _translate)(graph.but(model=None), compiler)
-    return _folded(early, late, compiler), report
+    early, late, report, unscheduled = (_cached if keeps else _translate)(graph.but(model=None), compiler)
+    return _folded(early, late, compiler), report, unscheduled

@@ -42,8 +42,10 @@ def _rounded_up(size: int) -> int:
 class Variant:
     """A lowered graph, compiled for the whole range of its sizes if that is roomy, and otherwise in parts."""
 
-    def __init__(self, compiler: Compiler, graph: Graph, report: str = "") -> None:
-        self.compiler, self.graph, self.report = compiler, graph, report
+    def __init__(
+        self, compiler: Compiler, graph: Graph, report: str = "", sources: Mapping[str, Func] | None = None
+    ) -> None:
+        self.compiler, self.graph, self.report, self.sources = compiler, graph, report, sources or {}
         self._part = lru_cache(maxsize=4)(self._compile_up_to)
         self._shapes = lru_cache(maxsize=256)(self._output_shapes)
         self._kernel = cache(lambda func: Kernel(compiler, Scheduled(func)))
@@ -70,7 +72,9 @@ class Variant:
         """The compiled plan that ran last, or before any call one for the least sizes."""
         return self._last or self._part(*(var.least for var in self.graph.sizes))
 
-    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False) -> tuple[list[Any], Any]:
+    def run(
+        self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False, log: list[Any] | None = None
+    ) -> tuple[list[Any], Any]:
         """The outputs, as NumPy arrays if all the inputs are; and with `check`, how each kernel was matched."""
         backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
         self._last = executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
@@ -83,6 +87,8 @@ class Variant:
         except Trap as trap:
             trap.args = (self._in_own_names(str(trap), sizes), *trap.args[1:])
             raise
+        if log is not None:
+            log.append((self, executable, inputs + outputs, sizes))
         verdicts = self._check(inputs, outputs, sizes) if self.compiler.check else ()
         on_host = all(type(x) is np.ndarray for x in arrays)
         return list(map(backend.to_numpy, outputs)) if on_host else outputs, verdicts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any
@@ -41,7 +41,8 @@ class Frame(IntEnum):
     WORKSPACE_STRIDE = 4
     ARENA = 5
     CONSTANTS = 6  # the address of a table of addresses
-    ARGUMENTS = 7
+    CLOCK = 7  # null, or a table: `clock_gettime`, its clock, and room for the time before each step and at the end
+    ARGUMENTS = 8
 
 
 def messages(func: Func) -> list[str]:
@@ -277,6 +278,22 @@ class _Function(Values):
                     self.store(buffer, row, self.code.shuffle(result, picks) if len(rows) > 1 else result)
 
 
+def _clock(entry: _Function) -> Callable[[int], None]:
+    """Gives what writes, into `entry`, a reading of the frame's clock into one place of its table."""
+    if entry.target.emulated:
+        return lambda place: None
+    tick, _ = entry.callee((), (), threaded=False)
+    table = tick.word(Frame.CLOCK, "ptr")
+
+    def read() -> None:
+        place = tick.code.offset(tick.code.offset(table, literal(16)), Value("%place"), "[2 x i64]")
+        tick.code.do(f"call i32 {tick.word(0, 'ptr', table)}(i32 {tick.word(1, 'i32', table)}, ptr {place})")
+
+    tick.code.branch(Value(tick.code.pure(f"icmp ne ptr {table}, null"), BOOL), read)
+    name = entry.module.define("tick", ["ptr %frame", "i64 %place"], tick.code, inline=False)
+    return lambda place: entry.code.do(f"call void {name}(ptr %frame, i64 {place})")
+
+
 def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
     """The module for a plan. Without `threaded` it needs no thread pool."""
     module = Module()
@@ -285,9 +302,11 @@ def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
     arguments, size_names = frame_layout(plan)
     sizes = {name: Value(entry.word(Frame.ARGUMENTS + arguments + at)) for at, name in enumerate(size_names)}
     arena, constants, space = (entry.word(at, "ptr") for at in (Frame.ARENA, Frame.CONSTANTS, Frame.WORKSPACE))
+    tick = _clock(entry)
     kernels: dict[tuple[Func, frozenset[int]], tuple[str, dict[Buffer, Expr]]] = {}
     for position, step in enumerate(plan.steps):
         func = step.func
+        tick(position)
         entry.messages = messages(func)
         given = frozenset(at for at, slot in enumerate(step.slots) if slot.space == "argument" and target.is_cortex_m)
         if (func, given) not in kernels:
@@ -314,6 +333,7 @@ def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
             failed, stem = code.pure(f"icmp ne i32 {entry.word(Frame.STATUS, 'i32')}, 0"), code.fresh("trap")
             code.do(f"br i1 {failed}, label %{stem}, label %{stem}.none\n{stem}:\n  ret i32 {position + 1}")
             code.label(f"{stem}.none")
+    tick(len(plan.steps))
     body = "\n".join(code.lines)
     return (
         f'target triple = "{target.triple}"\n\n{ZEROS} = private constant {type_of(INDEX)} 0\n'

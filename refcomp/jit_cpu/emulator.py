@@ -129,7 +129,7 @@ class EmulatedExecutable(Compiled):
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
         count = len(self.constants)
-        fields = [*places[:count], 0, 0, 1, arena + self.arena_bytes, workspace, arena, table, *places[count:]]
+        fields = [*places[:count], 0, 0, 1, arena + self.arena_bytes, workspace, arena, table, 0, *places[count:]]
         frame = memory[table : table + 8 * words].view(np.int64)
         frame[:] = [*fields, *(sizes[name] for name in self.size_names)]
         failed = self._emulate(memory, entry, stack=table, frame=table + 8 * count)

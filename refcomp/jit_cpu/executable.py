@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import math
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -96,7 +97,14 @@ class CpuExecutable(Compiled):
             self._library = native.Library(self.image, (emitter.ENTRY,), imports)
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.symbols[emitter.ENTRY])
 
-    def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
+    def step_seconds(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> list[float]:
+        """Run once, and return how long each step took."""
+        table = np.zeros((len(self.plan.steps) + 2, 2), np.int64)
+        table[0] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value, time.CLOCK_MONOTONIC
+        self(arguments, sizes, table.ctypes.data)
+        return (np.diff(table[1:], axis=0) @ (1.0, 1e-9)).tolist()
+
+    def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int], clock: int = 0) -> None:
         if self._obstacle:
             raise TargetError(self._obstacle)
         stride = self.workspace_bytes(sizes)
@@ -113,6 +121,7 @@ class CpuExecutable(Compiled):
         frame = self._frame_type(
             *(0, self._pool.state if self._pool else 0, self.threads, start + self.arena_bytes, stride, start),
             ctypes.addressof(self._constant_table),
+            clock,
             *[array.ctypes.data for array in arguments[: self.arguments]],
             *[sizes[name] for name in self.size_names],
         )

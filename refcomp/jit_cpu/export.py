@@ -105,6 +105,7 @@ def _wrapper(compiled: Compiled, name: str, arrays: int, sizes: Mapping[str, int
         Frame.WORKSPACE: f"ptr getelementptr (i8, ptr @arena, i64 {compiled.arena_bytes})",
         Frame.ARENA: "ptr @arena",
         Frame.CONSTANTS: "ptr @constants",
+        Frame.CLOCK: "ptr null",
     }
     rest = [*(f"ptr %a{at}" for at in range(compiled.arguments)), *(f"i64 {sizes[n]}" for n in compiled.size_names)]
     fields.update(enumerate(rest, Frame.ARGUMENTS))

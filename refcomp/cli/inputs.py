@@ -1,0 +1,98 @@
+"""A program's inputs, from files or drawn at random."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refcomp.cli import common
+from refcomp.driver.arguments import evaluate, solve_sizes
+from refcomp.spec.dtypes import BF16
+from refcomp.spec.errors import Error
+from refcomp.spec.expr import Buffer, variables
+from refcomp.spec.ir import Func
+
+DEFAULT_SIZE = 8
+
+
+def configure_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="an .npz of inputs by name, or an .npy of one; inputs that are not given are drawn at random",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs")
+
+
+def gather_inputs(
+    program: Any, options: argparse.Namespace
+) -> tuple[dict[str, Buffer], dict[str, np.ndarray], list[str], dict[str, int]]:
+    """A program's parameters, an array for each input, the names of those that were drawn, and the sizes."""
+    declared = getattr(program, "model", None) or program  # a model takes sizes that its one graph may not
+    if isinstance(program, Func):
+        params = {param.name: param for param in program.params}
+        needed = [param.name for param in program.params if param not in program.outputs]
+    else:
+        params = dict(zip(program.input_names, declared.inputs, strict=True))
+        needed = list(params)
+    inputs = _read_inputs(options.input, params, needed)
+    sizes = _choose_sizes(options, declared, params, inputs)
+    drawn = [name for name in needed if name not in inputs]
+    inputs |= {name: draw(params[name], sizes, abs(options.seed) << 16 | at) for at, name in enumerate(drawn)}
+    return params, inputs, drawn, sizes
+
+
+def _read_inputs(items: Sequence[str], params: Mapping[str, Buffer], needed: Sequence[str]) -> dict[str, np.ndarray]:
+    inputs: dict[str, np.ndarray] = {}
+    for item in items:
+        name, _, path = ("", "", item) if "=" not in item or Path(item).exists() else item.partition("=")
+        try:
+            loaded = np.load(path, allow_pickle=False)
+            arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+                raise ValueError
+        except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
+            reason = getattr(error, "strerror", None) or "it is not an .npy or .npz file of numbers"
+            raise Error(f"cannot read {path}: {reason}") from None
+        if name and name not in arrays:
+            raise Error(f"{path} has no array called {name}; it has {', '.join(arrays)}")
+        for key, array in ({name: arrays[name]} if name else arrays).items():
+            key = key or next((free for free in needed if free not in inputs), "")
+            if key not in params:
+                raise Error(f"{path}: there is no input {key or 'left for it'}; the inputs are {', '.join(needed)}")
+            as_bits = params[key].dtype is BF16 and array.dtype == np.dtype("V2")  # NumPy saves it so
+            inputs[key] = array.view(BF16.numpy) if as_bits else array.astype(array.dtype.newbyteorder("="), copy=False)
+    return inputs
+
+
+def _choose_sizes(
+    options: argparse.Namespace, program: Any, params: Mapping[str, Buffer], inputs: Mapping[str, np.ndarray]
+) -> dict[str, int]:
+    """Each size from --size, or else from the inputs' shapes, or else the value in its range nearest the default."""
+    sizes = common.sizes_of(program)
+    given = common.read_sizes(options, sizes)
+    decided = variables([extent for name in inputs for extent in params[name].shape])
+    defaults = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in sizes if var not in decided}
+    shapes = [array.shape for array in inputs.values()]
+    return solve_sizes([params[name] for name in inputs], shapes, sizes, defaults | given)
+
+
+def draw(param: Buffer, sizes: Mapping[str, int], seed: int | None) -> np.ndarray:
+    """A random input, or zeros without a seed. Wide integers are usually indices or masks, so they are 0 or 1."""
+    shape, dtype = tuple(evaluate(extent, sizes) for extent in param.shape), param.dtype
+    try:
+        if seed is None:
+            return np.zeros(shape, dtype.numpy)
+        if dtype.is_float:
+            return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype.numpy, copy=False)
+        low, high = (int(dtype.lowest), int(dtype.highest)) if dtype.bits < 32 else (0, 1)
+        return np.random.default_rng(seed).integers(low, high, shape, dtype.numpy, endpoint=True)
+    except (MemoryError, ValueError):
+        raise Error(f"cannot allocate {param.name}: {dtype} of shape {shape}") from None
