@@ -77,7 +77,7 @@ class _Spelled:
     __iter__ = None
 
 
-def _surroundings(function: FunctionType, frame: FrameType) -> dict[str, Any]:
+def surroundings(function: FunctionType, frame: FrameType) -> dict[str, Any]:
     """The names that a definition can see. Those that only its signature uses are in no closure, only in the frame."""
     names = dict(function.__globals__)
     if "__qualname__" in frame.f_locals and frame.f_back:
@@ -115,16 +115,18 @@ class _Capture(ast.NodeTransformer):
     visit_Attribute = visit_Name
 
 
-def _read(function: Any, frame: FrameType) -> Func:
+def source_of(function: Any) -> list[str]:
+    """The lines of a definition, at their places in its file."""
     try:
         source, start = inspect.getsourcelines(function.__code__)
     except (OSError, TypeError, AttributeError):
-        raise InvalidProgram(
-            "@T.prim_func needs a def whose source is in a file or a cell; use refcomp.parse"
-        ) from None
-    lines = [""] * (start - 1) + split("".join(source))
-    with quoting(lines, function.__code__.co_filename):
-        capture = _Capture(_surroundings(function, frame))
+        raise InvalidProgram("TVMScript needs a def whose source is in a file or a cell; use refcomp.parse") from None
+    return [""] * (start - 1) + split("".join(source))
+
+
+def _read(function: Any, frame: FrameType) -> Func:
+    with quoting(lines := source_of(function), function.__code__.co_filename):
+        capture = _Capture(surroundings(function, frame))
         definitions = capture.visit(syntax(lines)).body
         (func,) = read_module([*capture.captured.values(), *definitions]).values()
     return func

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,6 +22,8 @@ ARGUMENT_ALIGNMENT = 32
 
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 _CARDS = {
+    r"nvidia-v100": 70,
+    r"nvidia-t4|geforce-rtx-20\d0(-ti)?": 75,
     r"nvidia-a(100|30)": 80,
     r"nvidia-a(2|10g?|16|40)|rtx-a\d000|geforce-rtx-30\d0(-ti)?": 86,
     r"nvidia-l(4|40s?)|geforce-rtx-40\d0(-ti)?": 89,
@@ -53,12 +56,16 @@ def gpu(sm: int) -> Gpu:
 def parse(spelling: str) -> Gpu | None:
     """The GPU that `spelling` names. A card that is present takes its place, since kernels must run there."""
     if found := re.fullmatch(r"cuda(?:\s+--?arch=sm_(\d{2,3})a?)?", spelling):
-        named = gpu(int(found[1] or 80))
-    elif sm := next((sm for cards, sm in _CARDS.items() if re.fullmatch(f"nvidia/({cards})", spelling)), None):
-        named = gpu(sm)
-    else:
+        named = int(found[1] or 0)
+    elif not (named := next((sm for cards, sm in _CARDS.items() if re.fullmatch(f"nvidia/({cards})", spelling)), 0)):
         return None
-    return named if why_absent() else gpu(present())
+    if why_absent():
+        return gpu(named or 80)
+    if named not in (0, sm := present()):
+        warnings.warn(
+            f"the target {spelling} is sm_{named}, but the GPU here is sm_{sm}; building for that", stacklevel=1
+        )
+    return gpu(sm)
 
 
 @cache

@@ -34,6 +34,7 @@ from refcomp.schedule.primitives.placement import Location
 from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.errors import InvalidProgram, ScheduleError
 from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, fresh, identifier, statements
+from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 
 FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, notes, queries)
@@ -60,7 +61,7 @@ class Schedule:
 
     def __init__(
         self,
-        func: Func | Mapping[str, Any],
+        mod: Func | Mapping[str, Any],
         *,
         replay: bool = True,
         strict: bool = False,
@@ -69,25 +70,43 @@ class Schedule:
         error_render_level: object = None,
         enable_check: object = None,
     ) -> None:
-        found = func.get("main", func) if isinstance(func, Mapping) else func
+        self.replay, self.strict = replay, strict
+        self.seed(seed)
+        self._module = dict(mod) if isinstance(mod, Mapping) and mod else {"main": mod}
+        self._parked: dict[str, Trace] = {}
+        self._samples: dict[str, Sample] = {}
+        self._labels = {"sch", "float"}
+        funcs = [name for name, found in self._module.items() if isinstance(found, Func)] or list(self._module)
+        self._open("main" if "main" in funcs else funcs[0])
+
+    def _open(self, name: str) -> None:
+        found = self._module[name]
         if not isinstance(found, Func) or found.lowered:
             what = "a lowered one" if isinstance(found, Func) else f"a {type(found).__name__}"
-            raise ScheduleError(f"a Schedule takes a func, or a module with one called main, not {what}")
-        validate(found)
-        (check_func if replay else check_races)(found)  # lowering guards any access that is not proved in bounds
-        self.replay, self.strict, self.trace = replay, strict, Trace(found)
-        self.seed(seed)
+            raise ScheduleError(f"a Schedule takes a func, or a module of funcs, not {what}")
+        validate(found := found if name == "main" else found.but(name=identifier(name)))
+        (check_func if self.replay else check_races)(found)  # lowering guards any access that is not proved in bounds
+        self._name, self.trace = name, self._parked.get(name, Trace(found))
         self._handles: dict[Key, Handle] = {}
-        self._samples: dict[str, Sample] = {}
         self._old_names: dict[str, str] = {}
-        self._labels = {"sch", "float"}
+
+    def work_on(self, func_name: str) -> None:
+        """Turn to another func of the module. Each func has its own trace, and handles do not outlast the turn."""
+        if func_name in self._module and func_name != self._name:
+            self._parked[self._name], self._module[self._name] = self.trace, self.func
+            self._open(func_name)
+        elif func_name not in (self._name, self.func.name):
+            raise ScheduleError(f"work_on: the module has no {func_name!r}; it has {', '.join(self._module)}")
 
     @property
     def func(self) -> Func:
         """The program now."""
         return self.trace.steps[-1].func if self.trace.steps else self.trace.start
 
-    mod = func  # a func stands for the module that holds it alone
+    @property
+    def mod(self) -> Any:
+        """The module now. A func stands for the module that holds it alone."""
+        return as_program(self._module | {self._name: self.func})
 
     @property
     def exact(self) -> bool:

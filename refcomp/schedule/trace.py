@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refcomp.spec.ir import Func
+from refcomp.spec.node import Printable
 
 VERSION = 1
 HEADER = "# refcomp trace "
@@ -37,7 +38,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Printable):
     """The steps that lead from `start` to a schedule's program. Iterating gives those that are not queries."""
 
     start: Func
@@ -62,6 +63,6 @@ class Trace:
         """Take the same steps in another schedule."""
         sch.run(str(self))
 
-    def show(self) -> None:
-        """Print the steps."""
-        print(self)
+    def as_python(self, remove_postproc: bool = False) -> list[str]:
+        """A line for each step."""
+        return list(map(str, self.steps))

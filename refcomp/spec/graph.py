@@ -15,7 +15,7 @@ from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
 from refcomp.spec.ir import Func, identifier
-from refcomp.spec.node import Node
+from refcomp.spec.node import Node, Printable
 from refcomp.spec.tensor import Origin, Scalar, Tensor, as_dim, in_order, make_func, rebind
 
 
@@ -91,11 +91,18 @@ class Apply(Node):
         return tuple(leaves(self.arguments, Buffer))
 
 
-class Program:
+class Program(Printable):
     """What `build` takes besides a func: a graph, or a model that gives a graph once its inputs are known."""
 
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
+    __iter__ = None
+
+    def __getitem__(self, name: str) -> Any:
+        """As a func does, it stands for the module that holds it alone."""
+        if name not in ("main", own := getattr(self, "name", "main")):
+            raise InvalidProgram(f"the module has no {name!r}; it has {own}")
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +150,18 @@ class Graph(Node, Program):
                 "a graph needs an output, and each size needs a name of its own and an input that has it"
             )
         return graph
+
+    def bind(self, arrays: Mapping[str, Any]) -> Graph:
+        """The graph with some inputs, by name, made constants."""
+        inputs, constants = dict(zip(self.input_names, self.inputs, strict=True)), list(self.constants)
+        for name, array in arrays.items():
+            given, buffer = constant(array), inputs.pop(name, None)
+            if buffer is None or (buffer.shape, buffer.dtype) != (given.buffer.shape, given.dtype):
+                known = dict(zip(self.input_names, trace(self)[0], strict=True))
+                raise InvalidProgram(f"there is no input {name!r} of {given}; the inputs are {known}")
+            constants.append((buffer, given.constant))
+        bound = self.but(inputs=tuple(inputs.values()), input_names=tuple(inputs), constants=tuple(constants))
+        return bound.like(*trace(bound))
 
     def names(self) -> Names:
         """A source of names that no tensor or func of this graph has."""
@@ -257,7 +276,8 @@ def call(callee: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
     return results
 
 
-def _resized(func: Func, sizes: Mapping[Var, Expr]) -> Func:
+def resized(func: Func, sizes: Mapping[Var, Expr]) -> Func:
+    """A func with some size parameters replaced."""
     names = {buffer: buffer.but(shape=substitute(buffer.shape, sizes)) for buffer in (*func.params, *func.scratch)}
     params, scratch = (tuple(names[buffer] for buffer in buffers) for buffers in (func.params, func.scratch))
     return func.but(params=params, scratch=scratch, body=rebind(substitute(func.body, sizes), names))
@@ -276,7 +296,7 @@ def trace(
     tensors = {b: Tensor(substitute(b.shape, sizes or {}), b.dtype, b.name, constant=data) for b, data in leaf_data}
     for node in graph.nodes:
         callee: Any = OPERATORS[node.callee] if isinstance(node.callee, str) else node.callee
-        callee = _resized(callee, sizes) if sizes and isinstance(callee, Func) else callee
+        callee = resized(callee, sizes) if sizes and isinstance(callee, Func) else callee
         tensors.update(zip(node.results, rule(callee, mapped(node.arguments, Buffer | Expr, thaw)), strict=True))
     return [tensors[buffer] for buffer in graph.inputs], [tensors[buffer] for buffer in graph.outputs]
 

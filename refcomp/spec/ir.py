@@ -218,6 +218,12 @@ class Func(Node):
 
     __iter__ = None
 
+    def with_attr(self, key: str, value: Any) -> Func:
+        """The func with a note. TVM's "global_symbol" is its name."""
+        if key == "global_symbol":
+            return self.but(name=identifier(value))
+        return self.but(notes=tuple(sorted((dict(self.notes) | {key: value}).items())))
+
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
         """The size parameters, by name."""

@@ -9,7 +9,17 @@ N = TypeVar("N", bound="Node")
 Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")
 
 
-class Node:
+class Printable:
+    """TVM's names for `str` and `print`. Their options, which only style the text, are ignored."""
+
+    def script(self, **style: Any) -> str:
+        return str(self)
+
+    def show(self, *theme: Any, **style: Any) -> None:
+        print(self)
+
+
+class Node(Printable):
     """An immutable tree node. Subclasses are frozen dataclasses with `eq=False`.
 
     `children` names the fields that hold nodes or tuples of nodes.

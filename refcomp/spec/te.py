@@ -39,6 +39,9 @@ def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Sc
     return Scalar(Var(identifier(str(name)), bound=bound))
 
 
+size_var = var
+
+
 def const(value: Any, dtype: Any = None) -> Scalar:
     """A literal, by default an int32 or a float32."""
     return Scalar(plain(value) if dtype is None else as_expr(value, as_dtype(dtype)))
@@ -57,7 +60,7 @@ def reduce_axis(dom: Any, name: str = "rv") -> ReduceAxis:
     """An index for a reduction, over the range `dom = (start, stop)`."""
     if not isinstance(dom, Sequence) or len(dom) != 2:
         raise InvalidProgram(f"reduce_axis takes a range (start, stop), not {dom!r}")
-    return ReduceAxis(name, dom[0], as_expr(as_dim(scalar_op("sub", dom[1], dom[0]))))
+    return ReduceAxis(Local(name), dom[0], as_expr(as_dim(scalar_op("sub", dom[1], dom[0]))))
 
 
 def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
@@ -135,8 +138,10 @@ def _axes(axis: Any) -> tuple[ReduceAxis, ...]:
 def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce") -> Any:
     """A reduction like `sum`, from `fcombine(total, term)` and `fidentity(dtype)`. Both may work on tuples."""
 
-    def reducer(expr: Any, axis: Any, *more: Any, where: Any = None, init: Any = None) -> Any:
+    def reducer(expr: Any = None, axis: Any = None, *more: Any, where: Any = None, init: Any = None) -> Any:
         """Combine `expr` over reduce axes in ascending order, where `where` holds; or combine several scalars."""
+        if expr is None or axis is None:
+            raise InvalidProgram(f"{name} takes an expression and `axis=` from te.reduce_axis, or several scalars")
         if not isinstance(axis, ReduceAxis | Sequence):
             return reduce(fcombine, (expr, axis, *more))
         joint, where = isinstance(expr, Sequence), more[0] if more else where
@@ -160,10 +165,10 @@ def _function(name: str) -> Callable[..., Scalar]:
     return lambda *operands: scalar_op(name, *operands)
 
 
-sum = comm_reducer(_function("add"), lambda dtype: 0)
-prod = comm_reducer(_function("mul"), lambda dtype: 1)
-max = comm_reducer(_function("max"), lambda dtype: dtype.lowest)
-min = comm_reducer(_function("min"), lambda dtype: dtype.highest)
+sum = comm_reducer(_function("add"), lambda dtype: 0, "sum")
+prod = comm_reducer(_function("mul"), lambda dtype: 1, "prod")
+max = comm_reducer(_function("max"), lambda dtype: dtype.lowest, "max")
+min = comm_reducer(_function("min"), lambda dtype: dtype.highest, "min")
 
 
 def dot(left: Scalar, right: Scalar, axis: Any) -> Reduction:
@@ -239,6 +244,11 @@ def reinterpret(dtype: Any, x: Scalar) -> Scalar:
     return Scalar(bitcast(plain(x), as_dtype(dtype)))
 
 
+def stages(tensors: Any) -> list[Any]:
+    """The `op` of every computed tensor that these need, in the order of the blocks that `create_prim_func` makes."""
+    return in_order(_shape(tensors), lambda tensor: tensor.stage)
+
+
 def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *, name: str = "main") -> Func:
     """The func with one parameter for each tensor, which computes those that are not placeholders.
 
@@ -249,11 +259,11 @@ def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *,
     tensors = [item for item in _shape(ops) if not (isinstance(item, Scalar) and isinstance(item.expr, Var))]
     if [tensor for tensor in tensors if not isinstance(tensor, Tensor)] or len(set(map(id, tensors))) < len(tensors):
         raise InvalidProgram("create_prim_func takes a list of distinct tensors")
-    stages = in_order(tensors, lambda tensor: tensor.stage)
-    for tensor in (tensor for stage in stages for tensor in stage.inputs):
+    needed = stages(tensors)
+    for tensor in (tensor for stage in needed for tensor in stage.inputs):
         if tensor.stage is None and tensor not in tensors:
             raise InvalidProgram(f"the placeholder {tensor.name} is read, but is not in the list of parameters")
-    func = make_func(name, tensors, stages)
+    func = make_func(name, tensors, needed)
     validate(func)
     return func
 

@@ -153,6 +153,8 @@ def scalar_op(name: str, *operands: Any) -> Scalar:
     if not any(dtype.is_float for dtype in typed) and any(isinstance(value, float | np.floating) for value in values):
         typed.append(F32)
     literals = (plain(value) if name in CHOICES else as_expr(value) for value in values)
+    if not values:
+        raise InvalidProgram(f"{name} is given no operand")
     dtype = reduce(_wider, typed or [literal.dtype for literal in literals])
     args = [cast(as_expr(value, dtype), dtype) for value in values]
     if dtype.is_int and name in ("add", "sub", "mul"):
@@ -164,8 +166,8 @@ def scalar_op(name: str, *operands: Any) -> Scalar:
 
 def as_dim(value: Any) -> Dim:
     """An extent in its simplest form: an int where it is constant."""
-    if type(value) is int:
-        return value
+    if type(value) is int or (type(value) is float and value.is_integer()):  # TVM's users write `n / 32`
+        return int(value)
     expr = simplify(index(as_expr(value)), {})
     return expr.value if isinstance(expr, Const) else Scalar(expr)
 
@@ -202,12 +204,20 @@ class Local(Var):
         return (id(self),)
 
 
-class ReduceAxis(Scalar):
-    """An index that a reduction runs over, from `start`."""
+class IterVar(Scalar):
+    """An index that runs over `length` values from `start`. `loop` identifies it."""
 
-    def __init__(self, name: str, start: Any, extent: Expr) -> None:
-        self.loop, self.extent, self.var = Local(name), extent, self
-        super().__init__(scalar_op("add", self.loop, start).expr)
+    length = property(lambda self: as_dim(self.extent))
+
+    def __init__(self, loop: Expr, start: Any, extent: Expr) -> None:
+        self.loop, self.extent, self.var = loop, extent, self
+        super().__init__(scalar_op("add", loop, start).expr)
+
+
+class ReduceAxis(IterVar):
+    """An index that a reduction runs over."""
+
+    loop: Local
 
 
 class Handle(Buffer):
@@ -221,11 +231,19 @@ class Handle(Buffer):
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Statements that compute `outputs` from `inputs`."""
+    """Statements that compute `outputs` from `inputs`. The properties are those of an operation in TVM."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     body: Body
+    name = property(lambda self: self.outputs[0].name)
+    input_tensors = property(lambda self: list(self.inputs))
+    axis = property(lambda self: self._indices("spatial"))
+    reduce_axis = property(lambda self: self._indices("reduce"))
+
+    def _indices(self, kind: str) -> list[IterVar]:
+        axes = [axis for block in find(self.body, Block)[-1:] for axis in block.axes]
+        return [IterVar(axis.value, 0, axis.extent) for axis in axes if axis.kind == kind]
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,6 +276,7 @@ class Tensor:
     constant: Any = None
     origins: list[Origin] = field(default_factory=list)
     __array_ufunc__ = None
+    op = property(lambda self: self.stage or Stage((), (self,), ()))
 
     def __post_init__(self) -> None:
         self.shape = tuple(map(as_dim, self.shape))

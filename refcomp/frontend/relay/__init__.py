@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,20 @@ MAX_NESTING = 100
 _NUMBER = re.compile(r"(-?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan))(?:([fiu])(8|16|32|64)?)?", re.ASCII)
 _WORDS = {"True": True, "False": False, "None": None, "nullptr": None}
 _SUFFIXES = {"f": "float", "i": "int", "u": "uint"}
+
+
+def _apply(name: str, /, *positional: Any, **named: Any) -> Any:
+    try:
+        named = {key: value for key, value in named.items() if value not in (None, "", "None", "void")}
+        return READERS[name](*positional, **named)
+    except InvalidProgram as error:
+        raise InvalidProgram(f"{name}: {error}") from None
+    except MISFITS as error:
+        detail = re.sub(r"^\S+\(\) ", "it ", str(error))
+        raise InvalidProgram(f"{name}: an argument or attribute is wrong ({detail})") from None
+
+
+relay_operators = {name: partial(_apply, name) for name in READERS}
 
 
 def _check_operators(tokens: Tokens) -> None:
@@ -89,14 +104,10 @@ class _Reader:
         at, name = tokens.start, tokens.take("|".join(map(re.escape, READERS)), "an expression")
         tokens.expect("(")
         tokens.until(")", lambda: self.argument(positional, named, lambda: self.nested(self.expression)))
-        named = {key: value for key, value in named.items() if value not in (None, "", "None", "void")}
         try:
-            return mapped(READERS[name](*positional, **named), Tensor, within_limits)
+            return mapped(relay_operators[name](*positional, **named), Tensor, within_limits)
         except InvalidProgram as error:
-            raise tokens.fail(f"{name}: {error}", at) from None
-        except MISFITS as error:
-            detail = re.sub(r"^\S+\(\) ", "it ", str(error))
-            raise tokens.fail(f"{name}: an argument or attribute is wrong ({detail})", at) from None
+            raise tokens.fail(str(error), at) from None
 
     def primary(self) -> Any:
         tokens = self.tokens

@@ -86,9 +86,9 @@ def _pool(operator: Any, space: str, x: Tensor, pool_size: Any, ceil_mode: bool 
     return _laid(operator(_laid(x, source, last), *window), last, target)
 
 
-def _adaptive(operator: Any, x: Tensor, output_size: Any = 1, layout: str = "NCHW", **named: Any) -> Tensor:
+def _adaptive(operator: Any, x: Tensor, output_size: Any = None, layout: str = "NCHW", **named: Any) -> Tensor:
     space = _laid(x, layout, "NHWC").shape[1:3]
-    kernel, rest = np.divmod(space, _each(output_size, 2))
+    kernel, rest = np.divmod(space, _each(output_size or space, 2))
     need(not any(rest), f"the output size must divide {space}")
     return _pool(operator, "HW", x, kernel, strides=kernel, layout=layout, **named)
 
@@ -195,7 +195,8 @@ READERS: dict[str, Callable[..., Any]] = {
     **{name: partial(_reduce, operator) for name, operator in _REDUCTIONS.items()},
     **{f"nn.conv{rank}": partial(_conv, space) for rank, space in _SPACES.items()},
     **{f"nn.{a}_pool{b}": partial(_pool, pool, space) for a, pool in _POOLS.items() for b, space in _SPACES.items()},
-    **{f"nn.{a}_{b}_pool2d": partial(_adaptive, _POOLS[b]) for a in ("global", "adaptive") for b in _POOLS},
+    **{f"nn.adaptive_{a}_pool2d": partial(_adaptive, pool) for a, pool in _POOLS.items()},
+    **{f"nn.global_{a}_pool2d": partial(_adaptive, pool, output_size=1) for a, pool in _POOLS.items()},
     "abs": ops.absolute,
     "round": ops.round_away,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
@@ -206,7 +207,7 @@ READERS: dict[str, Callable[..., Any]] = {
     ),
     "argmax": partial(_reduce, lambda x, axes, keep: ops.arg_extreme(x, *axes, keepdims=keep).astype("int32")),
     "reshape": _reshape,
-    "squeeze": lambda x, axis=None: ops.squeeze(x, axis or None),
+    "squeeze": lambda x, axis=None: ops.squeeze(x, None if axis in ([], ()) else axis),
     "expand_dims": _expand_dims,
     "transpose": lambda x, axes=None: arranged(x, axes_of(axes or range(x.ndim)[::-1], x.ndim)),
     "layout_transform": lambda x, src_layout, dst_layout: _laid(x, src_layout, dst_layout),

@@ -20,7 +20,7 @@ MAX_TILES = 32
 def get_sblock(func: Func, name: Block | Func, func_name: str | None = None) -> Edit:
     """The block with this name, which may be a name that it had before. "root" is the whole func."""
     if func_name not in (None, "main", func.name):
-        raise Refusal(f"The schedule works on {func.name}, not {func_name}.", "Make a Schedule of that func.")
+        raise Refusal(f"The schedule works on {func.name}, not {func_name}.", "Turn to that func with work_on.")
     return Edit(func, name)
 
 

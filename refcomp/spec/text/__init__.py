@@ -9,6 +9,7 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Expr
+from refcomp.spec.node import Printable
 from refcomp.spec.text import printer
 from refcomp.spec.text.spelling import HEADER, VERSION
 
@@ -27,7 +28,7 @@ def show(node: Any) -> str:
         case ir.Stmt() | tuple():
             return "\n".join(printer.suite(node if isinstance(node, tuple) else (node,), {}))
         case Mapping():
-            members = [line for program in node.values() for line in ("", *_program_lines(program))]
+            members = [line for name, x in node.items() for line in ("", *_program_lines(x.but(name=name)))]
             lines = ["@I.ir_module", "class Module:", *printer.indent(members[1:])]
         case _:
             lines = _program_lines(node)
@@ -44,7 +45,7 @@ def parse_module(text: str, origin: str = "") -> dict[str, Any]:
         return read_module(syntax(lines).body)
 
 
-class Module(dict[str, Any]):
+class Module(dict[str, Any], Printable):
     """Several programs, by name."""
 
     def __missing__(self, name: str) -> Any:

@@ -1,0 +1,111 @@
+"""Relax's and Relay's ways to make a graph. A variable, an expression and a tensor's type are all `te` tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import refcomp
+from refcomp import Graph, InvalidProgram, te
+from refcomp.spec.graph import leaves
+from refcomp.spec.ir import fresh
+from refcomp.tvm.building import IRModule
+from refcomp.tvm.names import PAGE, Partial, fill, offer
+
+
+@offer("relax.TensorStructInfo relax.TensorType relay.TensorType")
+def tensor_type(shape: Any = None, dtype: Any = "float32", ndim: int = -1) -> Any:
+    """A placeholder that stands for its type. An extent that is a name is a size parameter."""
+    if not isinstance(shape, Sequence) or isinstance(shape, str):
+        raise InvalidProgram(f"a tensor's type needs a shape, as none is inferred; {PAGE}")
+    return te.placeholder([te.var(n) if isinstance(n, str) and n.isidentifier() else n for n in shape], dtype)
+
+
+@offer("relax.Var relay.var")
+def var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: Any = "float32", **named: Any) -> Any:
+    """An input."""
+    kind = type_annotation or named.get("struct_info") or named.get("ty") or tensor_type(shape, dtype)
+    return te.placeholder(kind.shape, kind.dtype, name_hint)
+
+
+@offer("relay.Function")
+def function(params: Any, body: Any, name: str = "main") -> Graph:
+    """The graph of a tensor or a tuple. The outputs' names tell a tuple of one from a tensor."""
+    several = {f"output.{at}": x for at, x in enumerate(body)} if isinstance(body, Sequence) else None
+    return Graph.of(params, {"output": body} if several is None else several, name)
+
+
+@offer("relay.analysis.free_vars")
+def free_vars(expr: Any) -> list[Any]:
+    """The inputs that a Relay expression reads, from left to right."""
+    found, pending = dict[Any, None](), leaves(expr, te.Tensor)[::-1]
+    while pending:
+        if (x := pending.pop()) not in found:
+            found[x] = None
+            pending += (x.origins[-1].inputs if x.origins else x.op.inputs)[::-1]
+    return [x for x in found if not (x.origins or x.stage or x.constant)]
+
+
+@offer("relax.BlockBuilder")
+class BlockBuilder(Partial):
+    """Collects a module. A tensor already knows how it is computed, so to emit one is to return it."""
+
+    dataflow = staticmethod(nullcontext)
+    emit = emit_output = normalize = staticmethod(lambda expr, name_hint="": expr)
+
+    def __init__(self, mod: Mapping[str, Any] | None = None) -> None:
+        self._module = IRModule(mod or {})
+        self._open: list[tuple[str, Any]] = []
+
+    @contextmanager
+    def function(self, name: str, params: Any = None, attrs: Any = None, **options: Any) -> Iterator[None]:
+        self._open.append((name, params))
+        self._module.pop(name, None)
+        try:
+            yield
+        finally:
+            self._open.pop()
+        if name not in self._module:
+            raise InvalidProgram(f"the function {name} ends without emit_func_output")
+
+    def emit_func_output(self, output: Any, params: Any = None) -> None:
+        if not self._open:
+            raise InvalidProgram("emit_func_output belongs within `with bb.function(...)`")
+        name, declared = self._open[-1]
+        self._module[name] = function(declared or params or [], output, name)
+
+    def emit_te(self, func: Callable[..., Any], *args: Any, primfunc_name_hint: str = "", **named: Any) -> Any:
+        return func(*args, **named)
+
+    call_te = emit_te
+
+    def add_func(self, func: Any, func_name: str) -> Any:
+        return self._module.setdefault(name := fresh(func_name, self._module), func.but(name=name))
+
+    def get(self) -> IRModule:
+        return IRModule(self._module)
+
+    finalize = get
+
+
+@offer("relax.frontend.onnx.from_onnx")
+def from_onnx(model: Any, shape_dict: Mapping[str, Any] | None = None, *dtypes: Any, **options: Any) -> Any:
+    """The graph of an ONNX model, with its weights as constants, and with the shapes that `shape_dict` gives."""
+    from refcomp.frontend.onnx import read
+
+    model, shapes = copy.deepcopy(model), dict(shape_dict or options.get("shape") or {})
+    for port in model.graph.input:
+        for dim, extent in zip(port.type.tensor_type.shape.dim, shapes.pop(port.name, ()), strict=False):
+            dim.dim_value = extent
+    if shapes:
+        raise InvalidProgram(f"the model has no input {min(shapes)!r}")
+    return read(model)
+
+
+fill("relay.frontend", from_onnx=lambda *args, **named: (from_onnx(*args, **named), {}))
+fill("relay.frontend", from_tflite=lambda model, *types, **named: (refcomp.parse(bytes(model._tab.Bytes)), {}))
+fill("relax relay", Tuple=tuple, TupleGetItem=lambda tuple_value, index: tuple_value[index], ShapeExpr=tuple)
+offer("relax.frontend.detach_params")(lambda mod: (mod, {"main": []}))
+offer("parser.parse parser.fromtext relay.parse relay.fromtext")(lambda source: refcomp.parse(source))
