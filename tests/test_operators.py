@@ -44,6 +44,8 @@ BREAKS = {
     "constant.1": lambda: node('y = Constant<value_string = "a">()'),
     "conv.1": lambda: ops.conv(IMAGE, t(2, 2, 3), groups=2),
     "conv_transpose.1": lambda: ops.conv_transpose(IMAGE, t(2, 2, 3)),
+    "winograd_conv.1": lambda: ops.winograd_conv(t(1, 4, 4, 2), t(3, 3, 2, 2), tile=3),
+    "winograd_conv.2": lambda: ops.winograd_conv(t(1, 2, 4, 2), t(3, 3, 2, 2)),
     "determinant.1": lambda: ops.determinant(X),
     "dft.1": lambda: node("y = DFT<inverse = 1>(x)", "float[1,4,2] x"),
     "conv.2": lambda: node("y = Conv<kernel_shape = [9, 9]>(x, x)"),

@@ -61,6 +61,7 @@ class _Member:
         self.reduces = bool(nest and nest.reduce)
         self.work = patterns.volume(nest.loops) if nest else 0
         self.heavy = self.reduces and (len(stage.inputs) > 1 or not all(map(self.permutes, stage.inputs)))
+        self.heavy |= any(x.internal for x in stage.inputs)
         self.follows = self.reduces and not self.heavy
         self.readers: list[Any] = []
         self.end: _Member | None = None
@@ -131,6 +132,8 @@ def _placement(member: _Member, readers: Sequence[_Member], hosts: set[_Member])
     """How a stage can join the kernel of its readers: as a "block" of its own, "inline", or not at all."""
     kernel, result = readers[0].kernel, member.result
     root = kernel.members[0]
+    if result.internal:
+        return "block"
     if not (member.nest and root.nest) or member.constant != root.constant or len(kernel.members) >= MAX_STAGES:
         return None
     if member.end:
@@ -226,7 +229,8 @@ def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict
             members[member.result] = member
     for output in filter(members.__contains__, outputs):
         members[output].readers.append(None)
-    for reduction in (member for member in reversed(members.values()) if member.heavy):
+    heavy = [member for member in reversed(members.values()) if member.heavy]
+    for reduction in sorted(heavy, key=lambda member: member.reduces):  # a transform has time to spare for a residual
         for member in (chain := _epilogue(reduction)):
             member.end = chain[-1]
     for member in reversed(members.values()):

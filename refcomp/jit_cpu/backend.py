@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,10 @@ class CpuBackend:
         return parse_target(spelling)
 
     def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
-        return {"batch_norm": {}}
+        from refcomp.jit_cpu.rules.winograd import tile_for
+
+        fewer_products = {} if _cpu(target).is_cortex_m else {"winograd": {"tile": partial(tile_for, target)}}
+        return {"batch_norm": {}, **fewer_products}
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cpu.rules import schedule

@@ -180,6 +180,11 @@ class Module:
         self.helpers: dict[object, str] = {}
         """The names of small functions that are already written, by what they compute."""
         self._functions: dict[tuple[str, str], str] = {}
+        self._data: dict[Value, str] = {}
+
+    def data(self, value: Value) -> str:
+        """The address of a literal."""
+        return self._data.setdefault(value, f"@data.{len(self._data)}")
 
     def define(self, stem: str, params: Iterable[str], body: Builder, inline: bool, result: str = "void") -> str:
         """Add an internal function, and return its name. `result` is a type and a value."""
@@ -188,4 +193,6 @@ class Module:
         return self._functions.setdefault((result.rsplit(" ", 1)[0], rest), f"@{stem}.{len(self._functions)}")
 
     def __str__(self) -> str:
-        return "\n".join(f"define internal {result} {name}{rest}" for (result, rest), name in self._functions.items())
+        data = [f"{name} = private constant {value}" for value, name in self._data.items()]
+        functions = (f"define internal {result} {name}{rest}" for (result, rest), name in self._functions.items())
+        return "\n".join([*data, *functions])

@@ -131,6 +131,12 @@ class Values:
                 first = self.value(then)
             with self.masked(self.apply("not", condition)):
                 return self.apply("select", condition, first, self.value(otherwise))
+        if isinstance(then, Load) and isinstance(otherwise, Const) and then.dtype is not BOOL and not self.scope.mask:
+            lanes, plain = self.scope.lanes, not find(then.indices, Load)
+            if lanes > 1 and plain and (place := self.place(then.buffer, then.indices)).stride == 1:  # padding
+                fill = self.module.data(self.code.splat(self.value(otherwise), lanes))
+                pointer = self.code.pure(f"select {condition}, ptr {place.pointer}, ptr {fill}")
+                return self._read(pointer, then.dtype, lanes, None)
         lanes, splat = self.scope.lanes if any(map(self._varies, walk((then, otherwise)))) else 1, self.code.splat
         sides = self.code.branch(
             condition, lambda: splat(self.value(then), lanes), lambda: splat(self.value(otherwise), lanes)

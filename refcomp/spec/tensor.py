@@ -267,7 +267,10 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first."""
+    """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first.
+
+    An `internal` one is a step within an operator, and is computed in the kernel that reads it.
+    """
 
     shape: tuple[Dim, ...]
     dtype: DType
@@ -275,6 +278,7 @@ class Tensor:
     stage: Stage | None = None
     constant: Any = None
     origins: list[Origin] = field(default_factory=list)
+    internal: bool = False
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
 
