@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "te": "refcomp.spec.te",
     "ops": "refcomp.spec.ops",
-    **{name: f"refcomp.{name}" for name in ("debug", "interp", "onnx", "script", "tvm")},
+    **{name: f"refcomp.{name}" for name in ("debug", "interp", "onnx", "script", "tuner", "tvm")},
 }
 _NAMES = {
     "parse": "refcomp.frontend",
@@ -20,6 +20,7 @@ _NAMES = {
     "build": "refcomp.driver",
     "lower": "refcomp.driver",
     "register_instruction": "refcomp.driver.instructions",
+    "tune": "refcomp.tuner",
     "verify": "refcomp.gate",
 }
 __all__ = ["CompilerBug", "Error", "InvalidProgram", "ScheduleError", "TargetError", "Trap"]

@@ -94,7 +94,8 @@ def _described(ports: Iterable[Port]) -> list[Port]:
 class InferenceSession:
     """A model from a path, bytes or a proto. It compiles when it first meets each range of shapes.
 
-    `target`, `threads`, `strict` and `check` are `build`'s, and the first two override `providers` and `sess_options`.
+    `target`, `threads`, `strict`, `check` and `work_dir` are `build`'s. The first two override `providers` and
+    `sess_options`.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class InferenceSession:
         threads: int | None = None,
         strict: bool = False,
         check: bool = False,
+        work_dir: Any = None,
         disabled_optimizers: Any = None,
         enable_fallback: Any = None,
     ) -> None:
@@ -117,7 +119,8 @@ class InferenceSession:
         if not hasattr(self._options, "intra_op_num_threads"):
             raise Error(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
         self._model = Model(path_or_bytes)
-        self._settings = (self._options.intra_op_num_threads or None if threads is None else threads), strict, check
+        threads = self._options.intra_op_num_threads or None if threads is None else threads
+        self._settings = threads, strict, check, work_dir
         self._build(_target_of(providers, provider_options) if target is None else target)
 
     def _build(self, target: str) -> None:
@@ -208,7 +211,9 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-        options = {name: kwargs[name] for name in ("target", "threads", "strict", "check") if name in kwargs}
+        options = {
+            name: kwargs[name] for name in ("target", "threads", "strict", "check", "work_dir") if name in kwargs
+        }
         return _Prepared(InferenceSession(model, **{"target": device.partition(":")[0].lower(), **options}))
 
     @classmethod

@@ -13,7 +13,7 @@ import pytest
 import refcomp
 from refcomp import cli
 from refcomp.spec import instructions
-from refcomp.store import cache
+from refcomp.store import cache, records
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,7 +67,7 @@ def section(title):
 
 def test_the_public_names_are_those_listed():
     listed = set(re.findall(r"(?:^\||`,) `refcomp\.([\w.]+)", section("Names"), re.M))
-    modules = ("debug", "interp", "onnx", "script")
+    modules = ("debug", "interp", "onnx", "script", "tuner")
     public = {
         *refcomp.__all__,
         *(f"{module}.{name}" for module in modules for name in getattr(refcomp, module).__all__),
@@ -90,7 +90,8 @@ def test_the_settings_are_those_listed():
 def test_the_stored_formats_are_marked_as_listed(capsys):
     schedule = refcomp.Schedule(refcomp.load(ROOT / "examples/matmul.tvmscript"))
     cli.main(["verify", "absent", "absent", "--json"])
-    samples = [schedule.func, schedule.trace, schedule.trace.to_json(), capsys.readouterr().out, cache.MAGIC]
+    samples = [schedule.func, schedule.trace, schedule.trace.to_json(), capsys.readouterr().out]
+    samples += [f"version = {records.VERSION}", cache.MAGIC]
     marks = re.findall(r"`(.*)`", section("Stored formats"))
     assert [mark for mark, sample in zip(marks, samples, strict=True) if mark not in str(sample)] == []
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 
 from refcomp import CompilerBug, Error, Trap, __version__
-from refcomp.cli import bench, build, doctor, run, show, verify
+from refcomp.cli import bench, build, doctor, run, show, tune, verify
 from refcomp.cli.common import print_json
 
-_COMMANDS = {"run": run, "show": show, "verify": verify, "build": build, "bench": bench, "doctor": doctor}
+_COMMANDS = {"run": run, "show": show, "verify": verify, "tune": tune, "build": build, "bench": bench, "doctor": doctor}
 """Each has a docstring, `configure(parser)` and `main(options)`, which returns the exit status."""
 
 

@@ -119,7 +119,8 @@ def main(options: argparse.Namespace) -> int:
     program = common.read_program(options.program, options.function, options.tensor)
     params, inputs, _, sizes = gather_inputs(program, options)
     unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
-    kernel = refcomp.build(common.read_schedule(program, options), options.target, options.threads, options.strict)
+    subject = common.read_schedule(program, options)
+    kernel = refcomp.build(subject, options.target, options.threads, options.strict, work_dir=options.work_dir)
     target, peer, note = kernel.compiler.target, None, ""
     if options.program.lower().endswith(".onnx") and not options.no_peer and find_spec("onnxruntime"):
         try:

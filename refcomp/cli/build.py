@@ -54,7 +54,9 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
             raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
         names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
         ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
-    kernel = refcomp.build(read_schedule(program, options), options.target, threads=1, strict=options.strict)
+    kernel = refcomp.build(
+        read_schedule(program, options), options.target, 1, options.strict, work_dir=options.work_dir
+    )
     executable = (kernel if isinstance(program, Func) else kernel.current()).executable
     if executable.arguments > len(ends):
         raise TargetError(f"the working memory of {program.name} may be too large for a static arena")

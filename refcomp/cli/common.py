@@ -27,6 +27,7 @@ def add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--function", metavar="NAME", help="the function to use, in a file that has several")
     parser.add_argument("--tensor", action="append", metavar="NAME", help="a TFLite or Relay tensor to give as output")
     parser.add_argument("--trace", metavar="FILE", help="schedule steps to apply in place of the default rules")
+    parser.add_argument("--work-dir", metavar="FOLDER", help="tuning records, whose winners replace the default rules")
     parser.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
     parser.add_argument("--size", action="append", default=[], metavar="NAME=N", help="a symbolic extent's value")
 

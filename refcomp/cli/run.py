@@ -46,7 +46,7 @@ def main(options: argparse.Namespace) -> int:
     if options.bisect or any(value is not None for value in (options.watch, options.stop, options.when)):
         arrays = [inputs[name] if name in inputs else draw(params[name], sizes, None) for name in params]
         return _debug(subject, arrays, unsolved, options)
-    kernel = refcomp.build(subject, options.target, options.threads, options.strict, options.check)
+    kernel = refcomp.build(subject, options.target, options.threads, options.strict, options.check, options.work_dir)
     results = kernel(**inputs, **unsolved)
     seconds = time.perf_counter() - start
 

@@ -30,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     program = read_program(options.program, options.function, options.tensor)
     subject = read_schedule(program, options)
+    if options.work_dir and isinstance(subject, Func) and (options.html or options.steps):
+        subject = refcomp.tuner.recorded(subject, options.target, options.work_dir, strict=options.strict) or subject
     if options.html:
         sizes = read_sizes(options, getattr(program, "sizes", ()))
         page = refcomp.debug.html(subject, options.target, options.strict, sizes).encode()
@@ -44,14 +46,14 @@ def main(options: argparse.Namespace) -> int:
 
 def _at_stage(subject: Any, stage: str, options: argparse.Namespace) -> Any:
     if stage == "lowered":
-        return refcomp.lower(subject, options.target, options.strict)
+        return refcomp.lower(subject, options.target, options.strict, work_dir=options.work_dir)
     if stage != "scheduled":
-        return getattr(refcomp.build(subject, options.target, strict=options.strict), stage)
+        return getattr(refcomp.build(subject, options.target, strict=options.strict, work_dir=options.work_dir), stage)
     if options.trace:
         return subject.func
     if not isinstance(subject, Func):
         raise Error("a graph's kernels are scheduled as they are lowered; use --stage lowered")
-    return Compiler.create(options.target, strict=options.strict).schedule(subject).func
+    return Compiler.create(options.target, strict=options.strict, work_dir=options.work_dir).schedule(subject).func
 
 
 def _print(text: str, stage: str) -> None:

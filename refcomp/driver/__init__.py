@@ -12,13 +12,20 @@ from refcomp.spec.ir import Func
 from refcomp.spec.text import Module
 
 
-def build(x: Any, target: str = "cpu", threads: int | None = None, strict: bool = False, check: bool = False) -> Any:
+def build(
+    x: Any,
+    target: str = "cpu",
+    threads: int | None = None,
+    strict: bool = False,
+    check: bool = False,
+    work_dir: Any = None,
+) -> Any:
     """Compile a func, a Schedule or a graph, and return it as a callable.
 
     `strict` allows only steps that keep the bits. `check` replays every step and pass in the interpreter, and matches
-    every call against it.
+    every call against it. `work_dir` is a folder that `tune` has written.
     """
-    compiler = Compiler.create(target, threads, strict, check)
+    compiler = Compiler.create(target, threads, strict, check, work_dir)
     if _is_graph(x):
         from refcomp.driver.graphs import build_graph
 
@@ -26,9 +33,9 @@ def build(x: Any, target: str = "cpu", threads: int | None = None, strict: bool 
     return Kernel(compiler, _lower_func(x, compiler), x if isinstance(x, Func) else x.func)
 
 
-def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False) -> Any:
+def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False, work_dir: Any = None) -> Any:
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
-    compiler = Compiler.create(target, None, strict, check)
+    compiler = Compiler.create(target, None, strict, check, work_dir)
     if _is_graph(x):
         from refcomp.driver.graphs import lower_graph
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,17 +36,29 @@ class Compiler:
     threads: int | None = None
     strict: bool = False
     check: bool = False
+    winners: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The tuning records that take the place of the default rules, by program."""
 
     @staticmethod
-    def create(spelling: str, threads: int | None = None, strict: bool = False, check: bool = False) -> Compiler:
+    def create(
+        spelling: str, threads: int | None = None, strict: bool = False, check: bool = False, work_dir: Any = None
+    ) -> Compiler:
         """A compiler for the arguments of `build`."""
-        return Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check))
+        compiler = Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check))
+        if work_dir is None:
+            return compiler
+        from refcomp.driver.tuned import winners
+
+        return replace(
+            compiler, winners=winners(work_dir, compiler.backend.hardware(compiler.target, compiler.threads))
+        )
 
     @property
     def key(self) -> str:
         """Everything but the program that decides what `lower` returns. It is the same in every process."""
         fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
-        return repr((type(self.backend).__module__, fields, self.strict))
+        tuned = [(program, record.result) for program, record in self.winners.items()]
+        return repr((type(self.backend).__module__, fields, self.strict, tuned))
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""
@@ -84,6 +96,15 @@ class Compiler:
         check_func(func)
         if func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
             return Scheduled(func, _AS_IT_STANDS)
+        return self.rules(func, constants)
+
+    def rules(self, func: Func, constants: frozenset[str]) -> Scheduled:
+        """The tuner's winner for an unscheduled func, or else the default rules. It proves nothing about `func`."""
+        if self.winners:
+            from refcomp.driver.tuned import tuned
+
+            if found := tuned(self, func, constants):
+                return found
         return self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
 
     def _vet(self, func: Func) -> Iterator[str]:

@@ -60,6 +60,17 @@ def _tidy(graph: Graph) -> Graph:
     return graph.like(*trace(graph))
 
 
+def _narrowed(var: Var, size: int) -> Var:
+    low, high = size_range(size)
+    return var.but(least=max(low, var.least), bound=min(high, var.bound or 0))
+
+
+def around(graph: Graph, sizes: Sequence[int]) -> Graph:
+    """The graph for the range of sizes that shares compiled code with these."""
+    narrowed = dict(zip(graph.sizes, map(_narrowed, graph.sizes, sizes), strict=True))
+    return graph if tuple(narrowed.values()) == graph.sizes else graph.like(*trace(graph, sizes=narrowed))
+
+
 class GraphKernel(Runner):
     """A graph that is compiled at once if one range holds all its sizes, and otherwise as calls need."""
 
@@ -76,14 +87,10 @@ class GraphKernel(Runner):
 
     def _variant(self, sizes: Sequence[int]) -> Variant:
         graph = self._graph
-        narrowed = tuple(
-            var if self._lowered else var.but(least=max(low, var.least), bound=min(high, var.bound or 0))
-            for var, (low, high) in zip(graph.sizes, map(size_range, sizes), strict=True)
-        )
+        narrowed = graph.sizes if self._lowered else tuple(map(_narrowed, graph.sizes, sizes))
         with self._lock:
             if narrowed not in self._variants:
-                if narrowed != graph.sizes:
-                    graph = graph.like(*trace(graph, sizes=dict(zip(graph.sizes, narrowed, strict=True))))
+                graph = graph if self._lowered else around(graph, sizes)
                 self._variants[narrowed] = Variant(self.compiler, *lower(graph, self.compiler))
                 self.compiled += 1
             return self._variants[narrowed]

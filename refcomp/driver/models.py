@@ -141,3 +141,15 @@ class ModelKernel(Runner):
         outputs = self._run(self._model.entry, feeds, verdicts, log)
         self.verdicts = tuple(verdicts)
         return outputs
+
+
+def graphs_run(model: Model, inputs: Mapping[str, Any]) -> list[tuple[Graph, Mapping[str, int]]]:
+    """The graph and the sizes of each native call for some inputs. A model with several is run on the host."""
+    host = Compiler.create("cpu")
+    feeds = model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, host.backend))
+    if (traced := trace_segment(model.entry, feeds, np.asarray, {})).pause is None:
+        return [(traced.graph, _Compiled(traced, None).sizes(arrays_of(feeds), np.asarray) or {})]
+    kernel, calls = ModelKernel(host, model), list[Any]()
+    kernel.run(inputs, calls)
+    graphs = {variant: graph for graph, variant in kernel._kernels.items()}
+    return [(graphs[variant], sizes) for variant, _, _, sizes in calls]

@@ -15,7 +15,6 @@ from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import most_bytes, own_outputs
 from refcomp.graph.rewrites import apply_rewrites
-from refcomp.spec.backend import Options
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Data, Graph, Names
@@ -63,9 +62,8 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
         given = {param.name: buffer for param, buffer in zip(func.params, node.arguments, strict=False)}
         fixed = frozenset(name for name, buffer in given.items() if buffer in known)
         if fixed not in done.setdefault(func, {}):
-            options = Options(compiler.strict, compiler.check, fixed)
             by_hand = func.body in written and compiler.schedule(func, fixed)
-            scheduled = by_hand or compiler.backend.schedule(func, compiler.target, options)
+            scheduled = by_hand or compiler.rules(func, fixed)
             kernel = scheduled.func.but(name=fresh(func.name) if done[func] else func.name)
             unscheduled[kernel.name] = func
             report += [f"{kernel.name}: {line}" for line in scheduled.report]
@@ -111,13 +109,18 @@ def _zeroed(node: Apply) -> Apply:
     return node.but(callee=func)
 
 
-def _translate(graph: Graph, compiler: Compiler) -> Translation:
+def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Any], dict[str, int]]:
+    """The graph of the kernels that the rules get, the bodies that a user wrote, and how often each rewrite applied."""
     graph = graph.but(nodes=tuple(map(_zeroed, graph.nodes)))
     written = {node.callee.body for node in graph.nodes if isinstance(node.callee, Func)}
     graph = _replayed(graph, carry_layouts(graph, compiler.check), "the layout pass", compiler)
     wanted = {} if compiler.strict else compiler.backend.rewrites(compiler.target)
     graph, applied = apply_rewrites(graph, wanted, compiler.check)
-    graph = _replayed(graph, fuse(graph, compiler.check), "fusion", compiler)
+    return _replayed(graph, fuse(graph, compiler.check), "fusion", compiler), written, applied
+
+
+def _translate(graph: Graph, compiler: Compiler) -> Translation:
+    graph, written, applied = fused(graph, compiler)
     graph, report, unscheduled = _schedule(graph, compiler, written)
     report = "".join(f"rewrite {name}: applied to {count}\n" for name, count in applied.items()) + report
     early, late = split_constants(graph)

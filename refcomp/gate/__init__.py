@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -51,10 +51,22 @@ def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
     return verdict
 
 
-def match(func: Func, before: Arrays, after: Arrays, sizes: Mapping[str, int] | None = None) -> Verdict:
-    """Whether the interpreter, too, turns the arguments `before` into `after`, bit for bit."""
+def match(
+    func: Func,
+    before: Arrays,
+    after: Arrays,
+    sizes: Mapping[str, int] | None = None,
+    suspects: Callable[[], Mapping[int, int]] = dict,
+) -> Verdict:
+    """Whether the interpreter, too, turns the arguments `before` into `after`, bit for bit.
+
+    If there has to be a sample, `suspects` may name an element of each output, by flat index, that it must hold.
+    """
     sizes = {var.name: size for var in func.sizes if (size := (sizes or {}).get(var.name)) is not None}
-    part = _matched(func, tuple(sizes.items()))
+    program = _program(func, tuple(sizes.items()))
+    part = (
+        _matched(program, tuple(suspects().items())) if program.plan.cost.work > MATCH_BUDGET else Slice(program, None)
+    )
     shapes = [part.program.plan.shape(param) for param in func.params]
     given, got = ([np.ravel(x).reshape(shape) for x, shape in zip(xs, shapes, strict=True)] for xs in (before, after))
     how = "the kernel against the interpreter, bit for bit" + (f"; {coverage(part.wanted)}" if part.wanted else "")
@@ -69,9 +81,13 @@ def match(func: Func, before: Arrays, after: Arrays, sizes: Mapping[str, int] | 
 
 
 @lru_cache(maxsize=16)
-def _matched(func: Func, sizes: tuple[tuple[str, int], ...]) -> Slice:
-    program = Program(func, dict(sizes))
-    return Slice(program, choose_sample(program.plan, MATCH_BUDGET) if program.plan.cost.work > MATCH_BUDGET else None)
+def _program(func: Func, sizes: tuple[tuple[str, int], ...]) -> Program:
+    return Program(func, dict(sizes))
+
+
+@lru_cache(maxsize=16)
+def _matched(program: Program, suspects: tuple[tuple[int, int], ...]) -> Slice:
+    return Slice(program, choose_sample(program.plan, MATCH_BUDGET, dict(suspects)))
 
 
 def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func], Terms]:

@@ -160,8 +160,8 @@ def _lookup(marks: Value, *places: Value) -> Value:
     return marks[tuple(np.clip(place, 0, extent - 1) for place, extent in zip(places, marks.shape, strict=True))]
 
 
-def choose_sample(plan: Plan, budget: int) -> Wanted:
-    """What the iterations write that hold each output's first, last and a random element.
+def choose_sample(plan: Plan, budget: int, suspects: Mapping[int, int] | None = None) -> Wanted:
+    """What the iterations write that hold each output's first and last element, and its suspect or a random one.
 
     Those are iterations of the outermost loops that fit the budget, whole.
     """
@@ -172,7 +172,8 @@ def choose_sample(plan: Plan, budget: int) -> Wanted:
     for points in (3, 2):
         seeds = {at: np.zeros(shape, bool) for at, shape in outputs.items()}
         for at, seed in seeds.items():
-            seed.flat[[0, -1, inner[at]][: points if seed.size else 0]] = True
+            places = [suspects[at], -1, 0] if suspects and at in suspects else [0, -1, inner[at]]
+            seed.flat[places[: points if seed.size else 0]] = True
         tried = {deepest: Demand(plan, seeds)}
         if tried[deepest].work <= budget:
             break

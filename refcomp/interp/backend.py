@@ -66,6 +66,9 @@ class InterpBackend:
     def unavailable(self, target: Target) -> str | None:
         return None
 
+    def hardware(self, target: Target, threads: int | None) -> str:
+        return target.name
+
     def adopt(self, array: Any) -> np.ndarray:
         return np.asarray(array, order="C")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cpu.target import CpuTarget, parse_target, unavailable
+from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailable
 from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.errors import TargetError
 from refcomp.spec.ir import Call, For, Func, LoopKind, statements
@@ -84,6 +84,11 @@ class CpuBackend:
 
     def unavailable(self, target: Target) -> str | None:
         return unavailable(_cpu(target))
+
+    def hardware(self, target: Target, threads: int | None) -> str:
+        from refcomp.jit_cpu.pool import usable_cores
+
+        return describe(_cpu(target), threads or usable_cores())
 
     def adopt(self, array: Any) -> Any:
         return np.asarray(array, order="C")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -177,6 +178,16 @@ def parse_target(spelling: str) -> CpuTarget | None:
             raise TargetError(f"cannot use -mattr={attribute}: give +FEATURE, or pick a lesser CPU with -mcpu")
         target = replace(target, features=target.features | min(having, key=len))
     return replace(target, name=" ".join(words))
+
+
+def describe(target: CpuTarget, threads: int) -> str:
+    """The processor's model, and what code for it may use. The number stands for the features and cache sizes."""
+    code = f"{target.cpu} code {zlib.crc32(repr(target).encode()):08x}"
+    if target.emulated:
+        return f"an emulator, {code}"
+    facts = Path("/proc/cpuinfo")
+    model = re.search(r"^(?:model name|CPU part)\s*: (.*)", facts.read_text() if facts.exists() else "", re.M)
+    return f"{model[1].strip() if model else host().cpu}, {code}, {threads} thread{'s' * (threads > 1)}"
 
 
 def unavailable(target: CpuTarget) -> str | None:

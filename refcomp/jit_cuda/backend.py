@@ -45,6 +45,12 @@ class CudaBackend:
     def unavailable(self, target: Target) -> str | None:
         return why_absent()
 
+    def hardware(self, target: Target, threads: int | None) -> str:
+        if why_absent():
+            return "no GPU"
+        card = cupy().cuda.runtime.getDeviceProperties(cupy().cuda.runtime.getDevice())
+        return f"{card['name'].decode()}, {card['multiProcessorCount']} multiprocessors"
+
     def adopt(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return upload(array)

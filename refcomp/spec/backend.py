@@ -143,6 +143,9 @@ class Backend(Protocol):
     def unavailable(self, target: Target) -> str | None:
         """Why code for `target` cannot run on this machine, or None if it can."""
 
+    def hardware(self, target: Target, threads: int | None) -> str:
+        """What would run the code here. Timings are compared only where this text is the same."""
+
     def adopt(self, array: Any) -> Any:
         """`array` as a contiguous array that executables take: the same memory where that is possible, else a copy."""
 

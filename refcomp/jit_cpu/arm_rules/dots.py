@@ -48,6 +48,9 @@ class Tile(NamedTuple):
     width: int
     unroll: int
 
+    def __str__(self) -> str:
+        return f"{self.dot.name} on tiles of {self.height} by {self.width}, unrolled {self.unroll} times"
+
 
 def _holds(wide: DType, narrow: DType) -> bool:
     return narrow.is_int and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
@@ -69,8 +72,8 @@ def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: C
     return time * (1 + size / 1024 * KILOBYTE / (1 if target.is_cortex_m else 64))
 
 
-def _best_tile(found: Contraction, finishing: int, target: CpuTarget) -> Tile | None:
-    """The cheapest tile of any instruction whose operands hold the values, if each sum ends in so many operations."""
+def _tiles(found: Contraction, finishing: int, target: CpuTarget) -> list[Tile]:
+    """The tiles of each instruction whose operands hold the values, cheapest first. A sum ends in `finishing` steps."""
     rows, columns = count(*found.rows), count(*found.columns)
     costs: dict[Tile, float] = {}
     for dot, shapes in SHAPES.items():
@@ -79,13 +82,13 @@ def _best_tile(found: Contraction, finishing: int, target: CpuTarget) -> Tile | 
             continue
         steps = math.ceil(count(*found.stage.reduce) / dot.depth)
         if dot is SMLAD and steps <= FEW_STEPS and finishing <= SHORT_EPILOGUE and 1 < columns <= 128:
-            return Tile(dot, 1, 2, steps)
+            costs[Tile(dot, 1, 2, steps)] = 0
         for (height, width), step in shapes.items():
             for unroll in range(1, min(int(UNROLLED_INSTRUCTIONS / step), steps) + 1):
                 tile = Tile(dot, min(height, rows), min(width, columns + -columns % dot.lanes), unroll)
                 cost = _cost(found, tile, step, finishing, target)
                 costs[tile] = min(cost, costs.get(tile, cost))
-    return min(costs, key=costs.__getitem__, default=None)
+    return sorted(costs, key=costs.__getitem__)
 
 
 def _in_place(found: Contraction, tile: Tile) -> bool:
@@ -184,9 +187,9 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     """Convolutions in any layout, and matrix products, of small integers."""
     found, after = _oriented(stage, options), patterns.epilogue(sch.func, stage)
     finishing = operations(after) if after else 0
-    tile = _best_tile(found, finishing, target)
-    require(tile, f"no instruction multiplies {found.left.dtype} by {found.right.dtype}")
-    assert tile
+    tiles = _tiles(found, finishing, target)
+    require(tiles, f"no instruction multiplies {found.left.dtype} by {found.right.dtype}")
+    tile = options.knob("tile", tiles)
     (dot, height, width, unroll), block = tile, sch.get_block(stage.name)
     in_place = _in_place(found, tile) and not patterns.producer(sch.func, found.left.buffer)
     gather, pack, finish = _as_matrices(sch, found, tile)
@@ -222,4 +225,4 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
         use_threads(sch, [rows], count(*stage.loops) / 16)
     elif (height, width) == (1, 2):
         sch.unroll(sch.split(columns, [math.ceil(count(sch.get(columns)) / 8), None])[1])
-    return f"{dot.name} on tiles of {height} by {width}, unrolled {unroll} times"
+    return str(tile)

@@ -40,14 +40,17 @@ def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Optio
     block, after = sch.get_block(stage.name), patterns.epilogue(sch.func, stage)
     pads = [pad for load in stage.loads if (pad := patterns.producer(sch.func, load.buffer)) and not pad.reduce]
     contract(sch, block, stage, target, options)
-    inner = {loop: count(loop) for at, loop in enumerate(stage.reduce) if count(*stage.reduce[at:]) <= UNROLLED_TERMS}
+    unrolled = options.knob("unroll", [UNROLLED_TERMS, 1, 4, 32])
+    inner = {loop: count(loop) for at, loop in enumerate(stage.reduce) if count(*stage.reduce[at:]) <= unrolled}
 
     def cost(tile: tuple[For, int]) -> float:
         down, height = tile
         pieces = [height] * (count(down) // height) + [count(down) % height] * bool(count(down) % height)
         return sum(_loads(stage, {**inner, down: n}) + 4 for n in pieces) / count(down) * 1.1 ** len(set(pieces))
 
-    down, height = min(product(reversed(stage.spatial), range(1, MOST_SUMS + 1)), key=cost)
+    tiles = sorted(product(reversed(stage.spatial), range(1, MOST_SUMS + 1)), key=cost)
+    named = {f"{min(height, count(down))} of {down.var.name}": (down, height) for down, height in tiles}
+    down, height = named[options.knob("tile", named)]
     _, handles = current(sch, block)
     short = not after or operations(after) <= UNROLLED_EPILOGUE
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")

@@ -1,0 +1,52 @@
+"""Search for faster schedules, and keep the winners in a folder that --work-dir then gives to other commands."""
+
+from __future__ import annotations
+
+import argparse
+
+import refcomp
+from refcomp.cli import common
+from refcomp.cli.inputs import configure_inputs, gather_inputs
+from refcomp.spec.errors import Error
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_program(parser)
+    configure_inputs(parser)
+    parser.add_argument("--trials", type=int, default=64, metavar="N", help="the total, with those already recorded")
+    parser.add_argument("--strategy", choices=("evolution", "random"), default="evolution")
+    parser.add_argument("--threads", type=int, help="how many CPU threads a kernel uses")
+    parser.add_argument("--timeout", type=float, default=60, metavar="S", help="when a stage of a trial counts as hung")
+    parser.add_argument("--workers", metavar="N|ADDRESS", help="how many local processes, or a Dask scheduler")
+    parser.add_argument("--hardware", metavar="TEXT", help="use the cluster's workers whose hardware contains this")
+    parser.add_argument("--plot", metavar="FILE", help="draw the best cost by trial, as .svg, .png or .pdf")
+    common.add_json(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.trace or not options.work_dir:
+        raise Error("tune needs --work-dir FOLDER for its records, and takes no --trace")
+    program = common.read_program(options.program, options.function, options.tensor)
+    _, inputs, drawn, sizes = gather_inputs(program, options)
+    tuning = refcomp.tune(
+        program,
+        options.target,
+        options.trials,
+        options.work_dir,
+        sizes=sizes,
+        inputs={name: array for name, array in inputs.items() if name not in drawn},
+        workers=int(options.workers) if (options.workers or "").removeprefix("-").isdecimal() else options.workers,
+        **{name: getattr(options, name) for name in ("strategy", "threads", "strict", "timeout", "hardware", "seed")},
+    )
+    if options.json:
+        tasks = [
+            {"name": x.task.name, "calls": x.task.calls, "default": x.default_cost, "best": x.cost}
+            | {"decisions": x.winner and x.winner.decisions, "trials": [trial.status for trial in x.trials]}
+            for x in tuning.results
+        ]
+        common.print_json(hardware=tuning.hardware, unit=tuning.unit, sizes=sizes, tasks=tasks)
+    else:
+        print(tuning)
+    if options.plot:
+        tuning.plot(options.plot)
+    return int(any(x.winner is None for x in tuning.results))

@@ -1,0 +1,57 @@
+"""Finds the tuner's winner for a func, and takes its steps again."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from refcomp.spec.backend import Decisions, Options, Scheduled
+from refcomp.spec.errors import ScheduleError
+from refcomp.spec.ir import Func
+from refcomp.spec.text import show
+from refcomp.store.records import WINNERS, Record, Records, digest
+
+if TYPE_CHECKING:
+    from refcomp.driver.compiler import Compiler
+
+
+def fingerprint(func: Func, constants: frozenset[str] = frozenset(), strict: bool = False) -> str:
+    """What records call a program. Its own name plays no part."""
+    return digest(show(func.but(name="main")), sorted(constants), strict)
+
+
+def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
+    """The standing winner of each program on some hardware."""
+    found = Records(work_dir).read(WINNERS)
+    own = {record.program: record for record in found if record.hardware == hardware}
+    if found and not own:
+        others = "; ".join(sorted({record.hardware for record in found}))
+        warnings.warn(f"the records in {work_dir} are not used: they are for {others}, not {hardware}", stacklevel=2)
+    return own
+
+
+def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: Record) -> Scheduled:
+    """The func after a record's steps, each proved again. A record without any gets the rules, with its decisions."""
+    from refcomp.schedule import Schedule
+
+    if record.trace:
+        sch = Schedule(func, strict=compiler.strict, replay=compiler.check)
+        sch.run(record.trace)
+        found = Scheduled(sch.func, trace=sch.trace)
+    else:
+        options = Options(compiler.strict, compiler.check, constants, Decisions(record.decisions))
+        found = compiler.backend.schedule(func, compiler.target, options)
+    if fingerprint(found.func) != record.result:
+        raise ScheduleError("its steps now give another program than the one that was measured", "stale")
+    choices = "; ".join(f"{name} = {choice}" for name, choice in record.decisions.items())
+    return Scheduled(found.func, (f"tuned: {choices or 'no knobs'}",), found.trace)
+
+
+def tuned(compiler: Compiler, func: Func, constants: frozenset[str]) -> Scheduled | None:
+    """The winner among a compiler's records, unless there is none or it is stale."""
+    if record := compiler.winners.get(fingerprint(func, constants, compiler.strict)):
+        try:
+            return restore(compiler, func, constants, record)
+        except ScheduleError as error:
+            warnings.warn(f"skipped a stale record of {func.name}: {str(error).splitlines()[0]}", stacklevel=2)
+    return None

@@ -1,0 +1,117 @@
+"""The tuner: it searches the rules' knobs or a template's, and only a kernel that matches the interpreter can win."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from importlib.util import find_spec
+from numbers import Integral, Real
+from typing import Any
+
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.tuned import tuned
+from refcomp.schedule import Schedule
+from refcomp.spec.errors import CompilerBug, Error
+from refcomp.store.records import Records
+from refcomp.tuner.cluster import Cluster
+from refcomp.tuner.report import Result, Tuning
+from refcomp.tuner.search import Search
+from refcomp.tuner.session import Session
+from refcomp.tuner.task import Task, as_schedule, tasks
+from refcomp.tuner.templates import Config
+from refcomp.tuner.workers import Local
+
+__all__ = ["Config", "recorded", "tasks"]
+
+
+def tune(
+    x: Any,
+    target: str = "cpu",
+    trials: int = 64,
+    work_dir: Any = None,
+    *,
+    template: Callable[..., Any] | None = None,
+    strategy: str = "evolution",
+    threads: int | None = None,
+    strict: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    timeout: float = 60,
+    workers: Any = None,
+    hardware: str | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Tuning:
+    """Search for faster schedules of a func, a graph, a model or some tasks, until there have been `trials` in all.
+
+    Records go to `work_dir`, where a later call resumes and `build` finds the winners. `workers` is a number of local
+    processes, a Dask client or a scheduler's address.
+    """
+    _check_arguments(trials, strategy, timeout, workers, hardware)
+    chosen = [x] if isinstance(x, Task) else x
+    if not isinstance(chosen, list | tuple) or not all(isinstance(task, Task) for task in chosen):
+        chosen = tasks(x, target, template=template, strict=strict, sizes=sizes, inputs=inputs)
+    elif len(targets := {task.target for task in chosen} | ({target} - {"cpu"})) > 1 or template:
+        raise Error("tasks carry their own target and template, and must share the target; give those to `tasks`")
+    else:
+        target = targets.pop() if targets else target
+    compiler, records = Compiler.create(target, threads), None if work_dir is None else Records(work_dir)
+    if records:
+        records.add()
+    evolves = strategy == "evolution"
+    if not (learns := bool(find_spec("sklearn"))) and evolves:
+        warnings.warn("evolution runs without its cost model: pip install 'refcomp[tune]'", stacklevel=2)
+    pool: Any
+    if isinstance(workers, Integral | None):
+        pool = Local(compiler, int(workers or 0), timeout)
+    else:
+        pool = Cluster(workers, target, compiler.threads, hardware or "", timeout)
+    with closing(pool), _display(progress) as display:
+        bar = display.add_task("defaults", total=max(trials, len(chosen)))
+
+        def report(text: str) -> None:
+            display.update(bar, description=text, completed=len(session.trials))
+
+        session = Session(pool, records, compiler.threads, report)
+        session.start(chosen, lambda task: Search(evolves, learns, (seed, task.program)))
+        session.search(trials)
+        session.finish()
+    results = [Result(x.task, x.search.trials, x.default.cost or None, x.winner) for x in session.states]
+    for result in results:
+        if result.winner is None and len(results) == 1:
+            kind = CompilerBug if any(trial.status == "wrong" for trial in result.trials) else Error
+            raise kind(f"no candidate of {result.task.name} passed; the first: {result.trials[0].message}")
+    unit = "instructions" if getattr(compiler.target, "emulated", False) else "seconds"
+    return Tuning(results, session.trials, pool.hardware, unit)
+
+
+def _check_arguments(trials: Any, strategy: Any, timeout: Any, workers: Any, hardware: Any) -> None:
+    if not isinstance(trials, Integral) or int(trials) < 0:
+        raise Error(f"trials must be a whole number, not {trials!r}")
+    if strategy not in ("evolution", "random"):
+        raise Error(f'strategy must be "evolution" or "random", not {strategy!r}')
+    if not isinstance(timeout, Real) or not 0 < float(timeout) <= 86400:
+        raise Error(f"timeout must be a number of seconds, up to 86400, not {timeout!r}")
+    if isinstance(workers, Integral) and not 1 <= int(workers) <= 256:
+        raise Error(f"workers must be from 1 to 256, not {workers}")
+    if hardware is not None and (isinstance(workers, Integral | None) or not isinstance(hardware, str)):
+        raise Error("hardware is a text that chooses among a cluster's workers; pass workers= a Dask client or address")
+
+
+def _display(shown: bool | None) -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    name = progress.TextColumn("{task.description}", markup=False)
+    columns = name, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    hidden = not (sys.stderr.isatty() if shown is None else shown)
+    return progress.Progress(*columns, console=Console(stderr=True), disable=hidden, refresh_per_second=1)
+
+
+def recorded(x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False) -> Schedule | None:
+    """The winner that a folder holds for a func or a task on this machine, if any."""
+    func, constants, strict = (x.func, x.constants, x.strict) if isinstance(x, Task) else (x, frozenset(), strict)
+    found = tuned(Compiler.create(target, threads, strict, work_dir=work_dir), func, constants)
+    return as_schedule(found, strict) if found else None

@@ -1,0 +1,114 @@
+"""Trials on a Dask cluster. Each of its workers keeps a worker process of its own, which takes the crashes."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from refcomp import __version__
+from refcomp.driver.compiler import Compiler
+from refcomp.spec.errors import Error, TargetError
+from refcomp.store.records import Record
+from refcomp.tuner.trial import Job
+from refcomp.tuner.workers import Worker
+
+
+def _hardware(target: str, threads: int | None, version: str) -> str:
+    compiler = Compiler.create(target, threads)
+    compiler.require_device()
+    if version != __version__:
+        raise TargetError(f"it has refcomp {__version__}, not {version}")
+    return compiler.backend.hardware(compiler.target, compiler.threads)
+
+
+def _own(dask_worker: Any) -> tuple[threading.Lock, Worker]:
+    return vars(dask_worker).setdefault("_refcomp", (threading.Lock(), Worker()))
+
+
+def _trial(job: Job, stages: Sequence[str], timeout: float) -> Record:
+    from distributed import get_worker
+
+    lock, worker = _own(get_worker())
+    with lock:
+        return worker.run(job, stages, timeout)
+
+
+def _release(dask_worker: Any) -> None:
+    lock, worker = _own(dask_worker)
+    if lock.acquire(blocking=False):  # another tuner may be using it
+        worker.close()
+        lock.release()
+
+
+class Cluster:
+    """The workers of one kind of hardware: the most common of those that can run the target and contain `wish`."""
+
+    def __init__(self, client: Any, target: str, threads: int | None, wish: str, timeout: float) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise Error("tuning on a cluster needs Dask: pip install 'refcomp[cluster]'") from None
+        if not isinstance(client, str | distributed.Client):
+            raise Error(f"workers must be a number, a Dask client or a scheduler's address, not {client!r:.60}")
+        try:
+            self._owned = isinstance(client, str)
+            self.client: Any = distributed.Client(client, set_as_default=False) if self._owned else client
+        except (OSError, ValueError) as error:
+            raise Error(f"cannot reach a Dask scheduler at {client}: {error}") from None
+        self._question, self.timeout, self.hardware = (target, threads, __version__), timeout, ""
+        self._kinds: dict[str, Any] = {}
+        self._survey()
+        fitting = Counter(
+            kind for kind in self._kinds.values() if isinstance(kind, str) and wish.lower() in kind.lower()
+        )
+        if not fitting:
+            self.close()
+            offers = "; ".join(f"{address}: {kind}" for address, kind in self._kinds.items()) or "it has no workers"
+            raise TargetError(f"no worker of the cluster can run {target}{f' on {wish!r}' * bool(wish)}: {offers}")
+        self.hardware = fitting.most_common(1)[0][0]
+        self._survey()
+
+    def _survey(self) -> None:
+        """Find the workers that fit now. Some may have joined or left."""
+        alive = list(self.client.nthreads())
+        if new := [address for address in alive if address not in self._kinds]:
+            self._kinds |= self.client.run(_hardware, *self._question, workers=new, on_error="return")
+        self.workers = [address for address in alive if self._kinds.get(address) == self.hardware]
+
+    def run(self, jobs: Sequence[Job], stages: Sequence[str]) -> Iterator[tuple[int, Record]]:
+        """Each job's position and record, as it ends. One whose worker is lost goes to another."""
+        from distributed import wait
+
+        waiting, running = list(range(len(jobs))), dict[str, tuple[int, Any]]()
+        while waiting or running:
+            self._survey()
+            if not self.workers:
+                raise TargetError(f"the cluster has lost every worker with {self.hardware}; tune again to resume")
+            for address in [address for address in self.workers if address not in running][: len(waiting)]:
+                at = waiting.pop(0)
+                running[address] = (
+                    at,
+                    self.client.submit(_trial, jobs[at], stages, self.timeout, workers=[address], pure=False),
+                )
+            with suppress(TimeoutError):
+                wait([future for _, future in running.values()], 1, "FIRST_COMPLETED")
+            for address, (at, future) in list(running.items()):
+                if future.done() or address not in self.workers:
+                    del running[address]
+                    record = None
+                    with suppress(Exception) if address not in self.client.nthreads() else suppress(TimeoutError):
+                        record = future.result(5 * (address in self.workers))
+                    if record:
+                        yield at, record
+                    else:
+                        future.cancel()
+                        waiting.append(at)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.client.run(_release, on_error="ignore")
+        if self._owned:
+            self.client.close()

@@ -1,0 +1,115 @@
+"""What tuning found: the winners, a table and a plot."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.tuned import restore
+from refcomp.schedule import Schedule
+from refcomp.spec.errors import Error
+from refcomp.store.records import Record
+from refcomp.tuner.task import Task, as_schedule
+
+
+@dataclass(frozen=True)
+class Result:
+    """One task's outcome. A cost is that of one call, and is None where no such kernel was right."""
+
+    task: Task
+    trials: Sequence[Record]
+    default_cost: float | None
+    winner: Record | None
+
+    @property
+    def cost(self) -> float | None:
+        return self.winner.cost if self.winner else None
+
+    @cached_property
+    def best(self) -> Schedule:
+        """The winner's steps."""
+        task = self.task
+        if self.winner is None:
+            raise Error(f"no candidate of {task.name} could be run and matched; the first: {self.trials[0].message}")
+        compiler = Compiler.create(task.target, strict=task.strict)
+        return as_schedule(restore(compiler, task.func, task.constants, self.winner), task.strict)
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    """A result for each task, and all the trials in order. `unit` is seconds or instructions. Print it for a table."""
+
+    results: Sequence[Result]
+    trials: Sequence[Record]
+    hardware: str
+    unit: str
+
+    @property
+    def best(self) -> Schedule:
+        """The winner for a func."""
+        if len(self.results) != 1:
+            raise Error(f"there are {len(self.results)} tasks; read `results`, or give the same work_dir to build")
+        return self.results[0].best
+
+    def _cost(self, cost: float | None) -> str:
+        if cost is None or self.unit != "seconds":
+            return "none" if cost is None else f"{cost:,.0f}"
+        return f"{cost * 1e3:.2f} ms" if cost >= 1e-3 else f"{cost * 1e6:.1f} us"
+
+    def __repr__(self) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        def row(name: str, calls: Any, trials: Sequence[Record], default: float | None, best: float | None) -> None:
+            faults = ", ".join(f"{n} {x}" for x, n in Counter(x.status for x in trials if x.status != "ok").items())
+            gain = f"{default / best:.2f}x" if default and best else ""
+            cells = name, calls, len(trials), self._cost(default), self._cost(best), gain, faults
+            table.add_row(*(Text(str(cell)) for cell in cells))
+
+        table = Table(
+            "task", "calls", "trials", "default", "best", "gain", "rejected", box=box.SIMPLE_HEAD, show_edge=False
+        )
+        for x in sorted(self.results, key=lambda x: -x.task.calls * (x.default_cost or 0)):
+            row(x.task.name, x.task.calls, x.trials, x.default_cost, x.cost)
+        if len(both := [(x.task.calls, x.default_cost, x.cost) for x in self.results if x.default_cost and x.cost]) > 1:
+            row("all", "", self.trials, sum(n * x for n, x, _ in both), sum(n * x for n, _, x in both))
+        Console(file=(text := io.StringIO()), width=120, force_jupyter=False).print(table)
+        return f"{text.getvalue()}Costs are {'times' if self.unit == 'seconds' else self.unit} on {self.hardware}."
+
+    def history(self) -> list[float]:
+        """After each trial, the least cost so far of all the tasks' calls. It is infinite until each has one."""
+        calls = {x.task.program: x.task.calls for x in self.results if x.winner}
+        faulty = {x.result for x in self.trials if x.status != "ok"}
+        least, found = dict.fromkeys(calls, math.inf), []
+        for trial in self.trials:
+            if trial.result not in faulty and trial.program in least:
+                least[trial.program] = min(least[trial.program], trial.cost)
+            found.append(sum(calls[program] * cost for program, cost in least.items()))
+        return found
+
+    def plot(self, path: Any) -> None:
+        """Draw `history` into a file, in the format that its name ends in."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise Error("a plot needs matplotlib: pip install 'refcomp[tune]'") from None
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.step(range(1, len(self.trials) + 1), self.history(), where="post", label="best so far")
+        if len(self.results) == 1:
+            costs = [x.cost if x.status == "ok" else math.nan for x in self.trials]
+            axes.plot(range(1, len(costs) + 1), costs, ".", color="grey", label="each trial")
+        axes.set(xlabel="trial", ylabel=self.unit, title=self.hardware, yscale="log")
+        axes.legend()
+        try:
+            figure.savefig(path)
+        except (OSError, ValueError) as error:
+            raise Error(f"cannot write the plot to {path}: {error}") from None

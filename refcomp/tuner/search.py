@@ -1,0 +1,117 @@
+"""Proposes candidates: at random, or by evolution among the best so far, ranked by a learned model of their cost."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import product
+from random import Random
+
+import numpy as np
+
+from refcomp.store.records import Record
+
+POOL = 512
+"""How many candidates a proposal chooses among. A space with no more than this is listed whole."""
+FIRST_LESSONS = 8
+PARENTS = 4
+EXPLORE = 0.1
+NUMBERS = 6
+Wanted = dict[str, str]
+
+
+@lru_cache(maxsize=1 << 14)
+def _numbers(choice: str) -> list[float]:
+    """The logarithms of the first numbers in a choice, and of their product."""
+    logs = [math.log2(1 + int(digits)) for digits in re.findall(r"\d{1,18}", choice)][:NUMBERS]
+    return [*logs, *[0.0] * (NUMBERS - len(logs)), sum(logs)]
+
+
+class Search:
+    """What is known of one task's space. A knob's choices may depend on others, so they are gathered as they appear."""
+
+    def __init__(self, evolves: bool, learns: bool, seed: object) -> None:
+        self.evolves, self.learns, self.random = evolves, learns, Random(str(seed))
+        self.knobs: dict[str, dict[str, int]] = {}
+        self.trials: list[Record] = []
+        self._seen: list[tuple[Mapping[str, str], dict[str, tuple[str, set[str]]]]] = []
+        self._asked: set[frozenset[tuple[str, str]]] = set()
+
+    def offer(self, knobs: Mapping[str, Sequence[str]]) -> None:
+        for name, choices in knobs.items():
+            known = self.knobs.setdefault(name, {})
+            for choice in choices:
+                known.setdefault(choice, len(known))
+
+    def note(self, record: Record) -> None:
+        """Learn a candidate's knobs, and never propose it again."""
+        self.offer(record.offered)
+        if record.offered:
+            self._seen.append((record.decisions, {name: (x[0], set(x)) for name, x in record.offered.items()}))
+        else:
+            self._asked.add(frozenset(record.decisions.items()))
+
+    def _is_new(self, wanted: Wanted) -> bool:
+        return frozenset(wanted.items()) not in self._asked and not any(
+            all(
+                taken[name] == (wanted[name] if wanted.get(name) in all_ else first)
+                for name, (first, all_) in x.items()
+            )
+            for taken, x in self._seen
+        )
+
+    def lessons(self) -> list[Record]:
+        """The trials that lie in this space, cheapest first. A template's space does not hold the default."""
+        own = [trial for trial in self.trials if trial.decisions]
+        return sorted(own, key=lambda trial: (trial.status != "ok", trial.cost))
+
+    def propose(self, count: int) -> list[Wanted]:
+        """Up to `count` candidates that are new. None are left when the space is used up."""
+        choices, pick = {name: list(known) for name, known in self.knobs.items()}, self.random.choice
+        if math.prod(map(len, choices.values())) <= POOL:
+            pool = [dict(zip(choices, each, strict=True)) for each in product(*choices.values())]
+            self.random.shuffle(pool)
+        else:
+            pool = [{name: pick(some) for name, some in choices.items()} for _ in range(POOL)]
+        lessons = self.lessons()
+        if self.evolves and choices and len(lessons) >= FIRST_LESSONS and self.random.random() >= EXPLORE:
+            pool = [self._child(lessons[:PARENTS], choices) for _ in range(POOL)] + pool
+            pool = [pool[at] for at in np.argsort(self._predict(lessons, pool), kind="stable")] if self.learns else pool
+        found: list[Wanted] = []
+        for wanted in pool:
+            if len(found) < count and self._is_new(wanted):
+                self._asked.add(frozenset(wanted.items()))
+                found.append(wanted)
+        return found
+
+    def _child(self, parents: Sequence[Record], choices: Mapping[str, list[str]]) -> Wanted:
+        """A cross of two good candidates, with a knob or two drawn anew."""
+        pick, pair = self.random.choice, self.random.choices(parents, k=2)
+        child = {name: pick(pair).decisions.get(name, some[0]) for name, some in choices.items()}
+        return child | {name: pick(choices[name]) for name in self.random.choices(list(choices), k=pick((1, 1, 2)))}
+
+    def _features(self, candidates: Iterable[Mapping[str, str]]) -> np.ndarray:
+        """For each knob, the place of its choice among those offered, and the numbers in it."""
+        return np.array(
+            [
+                [
+                    n
+                    for name, known in self.knobs.items()
+                    for n in (known.get(x.get(name, ""), 0), *_numbers(x.get(name, "")))
+                ]
+                for x in candidates
+            ]
+        )
+
+    def _predict(self, lessons: Sequence[Record], pool: Sequence[Wanted]) -> np.ndarray:
+        """A hopeful cost for each candidate: the mean over a forest, less half of how much its trees disagree."""
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        slowness = [1 - (lessons[0].cost / x.cost if x.status == "ok" and x.cost else 0) for x in lessons]
+        forest = ExtraTreesRegressor(24, random_state=self.random.getrandbits(31))
+        forest.fit(self._features(x.decisions for x in lessons), slowness)
+        features = self._features(pool)
+        votes = np.array([tree.predict(features) for tree in forest.estimators_])
+        return votes.mean(0) - votes.std(0) / 2

@@ -1,0 +1,171 @@
+"""Cuts a program into tasks: its distinct kernels, as the default rules get them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from refcomp.analysis import check_func
+from refcomp.driver.arguments import evaluate, solve_sizes
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.graphs import around
+from refcomp.driver.passes import fused
+from refcomp.driver.tuned import fingerprint
+from refcomp.graph.folding import known_tensors
+from refcomp.schedule import Schedule
+from refcomp.spec.backend import Decisions, Options, Scheduled
+from refcomp.spec.errors import Error, ScheduleError
+from refcomp.spec.expr import variables
+from refcomp.spec.graph import Graph, Program
+from refcomp.spec.ir import For, Func, statements
+from refcomp.spec.text import Module
+from refcomp.spec.validity import validate
+from refcomp.tuner.templates import apply_template
+
+DEFAULT_SIZE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A func to tune at fixed `sizes`. A model calls it `calls` times, with weights for its `constants`."""
+
+    name: str
+    func: Func = field(repr=False)
+    target: str
+    strict: bool = False
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    constants: frozenset[str] = frozenset()
+    calls: int = 1
+    template: Callable[..., Any] | None = None
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
+    weight_bytes: int = 0
+    """The size of all the model's weights, which pass through the caches between two of its calls."""
+
+    @cached_property
+    def program(self) -> str:
+        """What its records are filed under."""
+        return fingerprint(self.func, self.constants, self.strict)
+
+    def decide(self, decisions: Decisions) -> Scheduled:
+        """Apply the template, or else the default rules. Either notes its knobs in `decisions`."""
+        if self.template:
+            sch = apply_template(self.template, self.func, self.strict, decisions)
+            if sch.func.params != self.func.params:
+                raise ScheduleError("a candidate must keep the layout of the parameters", "signature")
+            return Scheduled(sch.func, trace=sch.trace)
+        compiler = Compiler.create(self.target)
+        return compiler.backend.schedule(
+            self.func, compiler.target, Options(self.strict, False, self.constants, decisions)
+        )
+
+    def schedule(self, decisions: Mapping[str, str] | None = None) -> Schedule:
+        """The candidate with these choices, and the first for every other knob."""
+        return as_schedule(self.decide(Decisions(decisions or {})), self.strict)
+
+    @cached_property
+    def space(self) -> dict[str, list[str]]:
+        """The knobs of the first candidate, with their choices. Other choices may lead to other knobs."""
+        decisions = Decisions()
+        try:
+            self.decide(decisions)
+        except ScheduleError:
+            if not self.template:
+                raise
+        return decisions.offered
+
+    @property
+    def size(self) -> int:
+        """How many configurations `space` has."""
+        return math.prod(map(len, self.space.values()))
+
+
+def as_schedule(scheduled: Scheduled, strict: bool) -> Schedule:
+    """A Schedule with the steps that were taken, if they are known."""
+    sch = Schedule(scheduled.trace.start if scheduled.trace else scheduled.func, strict=strict, replay=False)
+    sch.run(scheduled.trace or sch.trace)
+    sch.replay = True
+    return sch
+
+
+def _is_scheduled(func: Func) -> bool:
+    return func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func))
+
+
+def _sizes(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[str, int]:
+    """Each size of a func, graph or model: as given, from the inputs' shapes, or else the default."""
+    params = {p.name: p for p in x.params} if isinstance(x, Func) else dict(zip(x.input_names, x.inputs, strict=True))
+    free = getattr(x, "sizes", None) or sorted(variables([n for p in params.values() for n in p.shape]), key=str)
+    for what, given, known in (("size", sizes, [var.name for var in free]), ("input", inputs, params)):
+        if not isinstance(given, Mapping) or any(name not in known for name in given):
+            raise Error(f"{what}s must be a dict by name, and this program's {what}s are: {', '.join(known) or 'none'}")
+    decided = {var.name for name in inputs for var in variables(params[name].shape)} | set(sizes)
+    guessed = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in free if var.name not in decided}
+    if guessed:
+        warnings.warn(f"tuning at {guessed}; pass sizes= for the ones that matter", stacklevel=3)
+    return solve_sizes(
+        [params[name] for name in inputs], list(map(np.shape, inputs.values())), free, {**guessed, **sizes}
+    )
+
+
+def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iterator[tuple[Graph, Mapping[str, int]]]:
+    """The graph of each native call that a model makes on these inputs, as `build` sees it, and its sizes."""
+    source = getattr(x, "model", None) or x
+    if isinstance(source, Graph):
+        sizes = _sizes(source, sizes, inputs)
+        yield around(source, [sizes[var.name] for var in source.sizes]), sizes
+        return
+    from refcomp.driver.models import graphs_run
+
+    if not source.plain and set(source.input_names) - set(inputs):
+        raise Error("this model does not declare the shapes of its inputs; pass inputs= for all of them")
+    yield from graphs_run(
+        source, {**source.example(1, _sizes(source, sizes, inputs)), **inputs} if source.plain else inputs
+    )
+
+
+def tasks(
+    x: Any,
+    target: str = "cpu",
+    *,
+    template: Callable[..., Any] | None = None,
+    strict: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+) -> list[Task]:
+    """The one task of a func, or the distinct kernels of a graph or model. This needs no device."""
+    compiler, sizes, inputs = Compiler.create(target, strict=strict), sizes or {}, inputs or {}
+    if isinstance(x, Func):
+        validate(x)
+        check_func(x)
+        if _is_scheduled(x):
+            raise Error(f"{x.name} is scheduled already; tune the func without parallel, vector or bound loops")
+        sizes, given = _sizes(x, sizes, inputs), {name: np.asarray(array) for name, array in inputs.items()}
+        for param in x.params:
+            if param.name in given and given[param.name].dtype != param.dtype.numpy:
+                raise Error(f"{param.name} must be {param.dtype}, but it is {given[param.name].dtype}")
+        return [Task(x.name, x, target, compiler.strict, sizes, template=template, inputs=given)]
+    if not isinstance(x, Program) or template:
+        got = f"a module; pick one of {', '.join(x)}" if isinstance(x, Module) else type(x).__name__
+        raise Error(f"expected a func{' for the template' if template else ', a graph or a model'}, got {got}")
+    found: dict[str, Task] = {}
+    calls: Counter[str] = Counter()
+    for graph, at in _graphs(x, sizes, inputs):
+        graph = fused(graph.but(model=None), compiler)[0]
+        known = known_tensors(graph)
+        weights = sum(math.prod(evaluate(n, {}) for n in w.shape) * w.dtype.bytes for w, _ in graph.constants)
+        for node in graph.nodes:
+            if isinstance(func := node.callee, Func) and node.results[0] not in known and not _is_scheduled(func):
+                fixed = frozenset(
+                    p.name for p, given in zip(func.params, node.arguments, strict=False) if given in known
+                )
+                own = {var.name: at[var.name] for var in func.sizes}
+                task = Task(func.name, func, target, compiler.strict, own, fixed, weight_bytes=weights)
+                calls[found.setdefault(task.program, task).program] += 1
+    return [replace(task, calls=calls[program]) for program, task in found.items()]

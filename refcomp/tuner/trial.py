@@ -1,0 +1,232 @@
+"""What a worker process does with a candidate: schedule it, match it against the interpreter, and time it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from refcomp import gate
+from refcomp.driver.arguments import evaluate
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.kernel import Kernel, overwrites
+from refcomp.driver.tuned import fingerprint, restore
+from refcomp.gate.compare import different_bits
+from refcomp.gate.inputs import Limits, draw, limit_ladder
+from refcomp.graph.folding import hoist
+from refcomp.spec import instructions
+from refcomp.spec.backend import Decisions
+from refcomp.spec.errors import CompilerBug, Error, Trap
+from refcomp.spec.expr import Buffer
+from refcomp.spec.ir import Func
+from refcomp.store.records import Record
+from refcomp.tuner.task import Task
+
+TRIAL_SECONDS, DUEL_SECONDS = 0.08, 0.6
+"""About how long a candidate is timed for, and a finalist in turns with the default."""
+COLD_BYTES = 64 << 20
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A candidate for a worker. The record gives its steps, or else the decisions for the rules."""
+
+    task: Task
+    record: Record
+    threads: int | None = None
+    rival: Record | None = None
+    """For a finalist, the default."""
+    seen: frozenset[str] = frozenset()
+    """The digests of the candidates that need no second trial."""
+    registered: Mapping[str, Any] = field(default_factory=lambda: dict(instructions.REGISTERED))
+
+
+def _poison(shape: Sequence[int], dtype: np.dtype[Any], second: bool) -> np.ndarray:
+    """Not NaN, which would pass for any NaN. The two kinds differ in every element, so no result can equal both."""
+    byte = int(second) if dtype.kind == "b" else 0xD3 if second else 0x5B
+    return np.full((*shape, dtype.itemsize), byte, np.uint8).view(dtype)[..., 0]
+
+
+class Candidate:
+    """A scheduled func, compiled and matched. As in a model, its work on constants is done once and is not timed."""
+
+    def __init__(self, compiler: Compiler, task: Task, scheduled: Func, given: Arrays) -> None:
+        self.backend, self.task, self.given = compiler.backend, task, given
+        pack, func = hoist(scheduled, task.constants) or (None, scheduled)
+        values, self.weights = dict(given), set(task.constants)
+        if pack:
+            host = Compiler.create("cpu", strict=True)
+            packed = [param for param in pack.params if param.name not in given]
+            values |= {x.name: np.zeros([evaluate(n, {}) for n in x.shape], x.dtype.numpy) for x in packed}
+            Kernel(host, host.lower(pack, scheduled=True))(*(values[param.name] for param in pack.params))
+            self.weights |= {param.name for param in packed}
+        self.kernel = Kernel(compiler, compiler.lower(func, scheduled=True))
+        self.names = [param.name for param in func.params]
+        self.sizes = {var.name: task.sizes[var.name] for var in func.sizes}
+        outputs = {x.name: overwrites(task.func, at) for at, x in enumerate(task.func.params) if x in task.func.outputs}
+        self.outputs = [at for at, name in enumerate(self.names) if name in outputs]
+        self.poisoned = [at for at in self.outputs if outputs[self.names[at]]]
+        self.before = [values[name] for name in self.names]
+        self.after = self._run(False)
+        self._copies: Any = None
+
+    def _upload(self, array: np.ndarray) -> Any:
+        copy = self.backend.empty(array.shape, array.dtype)
+        copy[...] = self.backend.adopt(array)
+        return copy
+
+    def _run(self, second: bool) -> list[np.ndarray]:
+        """The parameters after a call on fresh memory, with poison in each output whose contents cannot matter."""
+        for at in self.poisoned:
+            self.before[at] = _poison(self.before[at].shape, self.before[at].dtype, second)
+        self.arrays = self.kernel.padded(list(map(self._upload, self.before)), self.sizes)
+        self.kernel.executable(self.arrays, self.sizes)
+        return [np.array(self.backend.to_numpy(array)) for array in self.arrays[: len(self.names)]]
+
+    def match(self, opinion: Any) -> None:
+        """Raise unless the interpreter agrees. A sample holds the elements that are furthest from `opinion()`."""
+
+        def suspects() -> dict[int, int]:
+            found, other = {}, opinion()
+            for at in self.outputs if other else ():
+                ours, theirs = self.after[at].ravel(), other[self.names[at]].ravel()
+                if len(places := np.flatnonzero(different_bits(ours, theirs))):
+                    with np.errstate(all="ignore"):
+                        gaps = np.abs(ours[places].astype(float) - theirs[places].astype(float))
+                    found[at] = int(places[gaps.argmax()])  # a NaN counts as the largest
+            return found
+
+        if not (verdict := gate.match(self.kernel.program, self.before, self.after, self.sizes, suspects)):
+            raise CompilerBug(f"it differs from the interpreter {verdict.witness}")
+
+    def repeat(self) -> None:
+        """Raise unless another call, on the other poison, gives the same bits."""
+        for name, first, second in zip(self.names, self.after, self._run(True), strict=True):
+            if different_bits(first, second).any():
+                raise CompilerBug(f"a second call on the same inputs gave another {name}")
+
+    def cost(self) -> float:
+        """The seconds or instructions of one call. Weights come from rotating copies, as cold as a model's."""
+        executable = self.kernel.executable
+        if self.kernel.instructions is not None:
+            return self.kernel.instructions
+        if self._copies is None:
+            cold = [at for at, name in enumerate(self.names) if name in self.weights]
+            count = min(self.task.weight_bytes, COLD_BYTES) // max(sum(self.before[at].nbytes for at in cold), 1)
+            self._copies = cycle(
+                [{at: self._upload(self.before[at]) for at in cold} for _ in range(min(count, 64))] or [{}]
+            )
+        fresh = {at: self._upload(self.before[at]) for at in self.outputs if at not in self.poisoned} | next(
+            self._copies
+        )
+        arrays = [fresh.get(at, array) for at, array in enumerate(self.arrays)]
+        if hasattr(executable, "step_seconds"):
+            return sum(executable.step_seconds(arrays, self.sizes))
+        start = time.perf_counter()
+        executable(arrays, self.sizes)
+        self.backend.to_numpy(self.backend.empty((1,), np.dtype(np.uint8)))  # a device's copy waits for its kernels
+        return time.perf_counter() - start
+
+
+def _sample(candidates: Sequence[Candidate], seconds: float, least: int) -> list[tuple[float, ...]]:
+    """Each candidate's costs, from taking turns. The order changes, so that none always follows another."""
+    rounds, start = list[list[float]](), time.perf_counter()
+    most = 40 * least if candidates[0].kernel.instructions is None else 1
+    while len(rounds) < most and time.perf_counter() - start < seconds * (15 if len(rounds) < least else 1):
+        step = 1 if len(rounds) % 2 else -1
+        rounds.append([candidate.cost() for candidate in candidates[::step]][::step])
+    for candidate in candidates:
+        candidate.repeat()
+    return list(zip(*rounds, strict=True))
+
+
+class Bench:
+    """The stages of a trial, which are asked for in order. Each returns the record so far, or raises."""
+
+    def __init__(self) -> None:
+        self._opinion: tuple[Any, Arrays] = None, {}
+
+    def schedule(self, job: Job) -> Record:
+        """Take the steps, or make the decisions."""
+        instructions.REGISTERED.update(job.registered)
+        self.job, self.record, task = job, job.record, job.task
+        self.compiler = Compiler.create(task.target, job.threads, task.strict)
+        if job.record.result:
+            self.func = restore(self.compiler, task.func, task.constants, job.record).func
+            return job.record
+        decisions = Decisions(job.record.decisions)
+        made = task.decide(decisions)
+        self.func, trace = made.func, str(made.trace or "")
+        knobs = replace(job.record, decisions=decisions.taken, offered=decisions.offered)
+        self.record = replace(knobs, trace=trace, result=fingerprint(made.func))
+        return self.record
+
+    def _inputs(self, kind: str, limits: Limits) -> Arrays:
+        def one(at: int, x: Buffer) -> np.ndarray:
+            return draw(tuple(evaluate(n, task.sizes) for n in x.shape), x.dtype, kind, limits[at], at)
+
+        task = self.job.task
+        return {
+            x.name: task.inputs[x.name] if x.name in task.inputs else one(at, x)
+            for at, x in enumerate(task.func.params)
+        }
+
+    def _second_opinion(self, given: Arrays, key: Any) -> Arrays:
+        """The outputs of the func's strict build for the host. They decide nothing, but show where to look."""
+        task = self.job.task
+        if self._opinion[0] != key:
+            self._opinion, host = (key, {}), Compiler.create("cpu", strict=True)
+            with suppress(Error):
+                arrays = {name: array.copy() for name, array in given.items()}
+                Kernel(host, host.lower(task.func))(*arrays.values(), **task.sizes)
+                self._opinion = key, arrays
+        return self._opinion[1]
+
+    def check(self) -> Record:
+        """Compile and match. Integer inputs narrow until the kernel accepts them. A finalist gets other values."""
+        task, kind = self.job.task, "random" if self.job.rival else "signed"
+        ladder = list(limit_ladder(task.func, {var: task.sizes[var.name] for var in task.func.sizes}))
+        for limits in ladder:
+            try:
+                self.candidate = Candidate(self.compiler, task, self.func, given := self._inputs(kind, limits))
+                break
+            except Trap:
+                if limits is ladder[-1]:
+                    raise
+        self.candidate.match(lambda: self._second_opinion(given, (task.program, task.sizes, kind, limits)))
+        return self.record
+
+    def measure(self) -> Record:
+        """The lower quartile of its times, since whatever else runs can only add to them."""
+        (costs,) = _sample([self.candidate], TRIAL_SECONDS, 3)
+        return replace(self.record, cost=sorted(costs)[len(costs) // 4])
+
+    def duel(self) -> Record:
+        """A finalist's cost as a share of the default's. It counts as 1 at least, unless it won clearly."""
+        task, rival = self.job.task, self.job.rival
+        assert rival
+        if rival.status != "ok":
+            return self.measure()
+        if rival.result == self.record.result:
+            self.candidate.repeat()
+            return replace(self.record, cost=1)
+        func = restore(self.compiler, task.func, task.constants, rival).func
+        pair = self.candidate, Candidate(self.compiler, task, func, self.candidate.given)
+        shares = [ours / max(theirs, 1e-12) for ours, theirs in zip(*_sample(pair, DUEL_SECONDS, 9), strict=True)]
+        wins = sum(share < 0.99 for share in shares)
+        clear = len(shares) == 1 or wins >= len(shares) / 2 + math.sqrt(len(shares))  # two deviations above chance
+        return replace(self.record, cost=median(shares) if clear else max(median(shares), 1))
+
+    def audit(self) -> Record:
+        """Compare the lowered program with the func as written, which would show a faulty rule or pass."""
+        lowered = self.compiler.lower(self.func, scheduled=True).func
+        gate.replay(self.job.task.func, lowered, self.job.task.strict, "the schedule or its lowering")
+        return self.record

@@ -1,0 +1,126 @@
+"""Worker processes. A trial that crashes, hangs or goes wrong costs its process, and the next one gets a new one."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from refcomp.driver.compiler import Compiler
+from refcomp.spec.errors import CompilerBug, Error
+from refcomp.store.records import Record
+from refcomp.tuner.trial import Bench, Job
+
+START_SECONDS = 120
+MOST_WORKERS = 8
+
+
+def attempt(bench: Bench, stage: str, *args: Any) -> Record | tuple[str, str]:
+    """A stage's record, or else a status and its cause."""
+    try:
+        return getattr(bench, stage)(*args)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:400]}"
+        return ("wrong", cause.partition(": ")[2]) if isinstance(error, CompilerBug) else ("failed", cause)
+
+
+def serve(descriptor: int) -> None:
+    """A worker's life. It ends with the connection, even in the middle of a kernel."""
+    connection, bench, requests = Connection(descriptor), Bench(), queue.SimpleQueue[Any]()
+
+    def listen() -> None:
+        try:
+            while True:
+                requests.put(connection.recv())
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    connection.send("ready")
+    while True:
+        connection.send(attempt(bench, *requests.get()))
+
+
+class Worker:
+    """A process that is started when first needed. It is no fork, and does not import the user's script."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        code = f"from refcomp.tuner.workers import serve; serve({theirs.fileno()})"
+        paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        quiet: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
+        with theirs:
+            command = [sys.executable, "-P", "-c", code]
+            self._process = subprocess.Popen(command, env=os.environ | paths, pass_fds=[theirs.fileno()], **quiet)
+        if self._answer(START_SECONDS) != "ready":
+            raise Error(f"a worker process could not start with {sys.executable}")
+
+    def _answer(self, timeout: float, *request: Any) -> Any:
+        try:
+            if request:
+                self._connection.send(request)
+            if self._connection.poll(timeout):
+                return self._connection.recv()
+            return "hung", f"no answer in {timeout:g} seconds"
+        except (EOFError, OSError):
+            status = self._process.wait() if self._process else 0
+            return "crashed", signal.strsignal(-status) if status < 0 else f"the process exited with {status}"
+
+    def ask(self, timeout: float, *request: Any) -> Record | tuple[str, str]:
+        """Run one stage of `Bench`."""
+        if self._process is None:
+            self._start()
+        if not isinstance(answer := self._answer(timeout, *request), Record):
+            self.close()  # its memory, or its GPU context, cannot be trusted now
+        return answer
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.wait()
+
+    def run(self, job: Job, stages: Sequence[str], timeout: float, record: Record | None = None) -> Record:
+        """Go on from `record` through some stages, until one fails or the candidate proves to be a repeat."""
+        record = record or replace(job.record, status="ok")
+        for stage in stages:
+            if record.status == "ok":
+                answer = self.ask(timeout, stage, *[job] * (stage == "schedule"))
+                record = answer if isinstance(answer, Record) else replace(record, status=answer[0], message=answer[1])
+                record = replace(record, status="repeat") if record.result in job.seen else record
+        return record
+
+
+class Local:
+    """Workers on this machine. They compile and match side by side, and then each takes its timings alone."""
+
+    def __init__(self, compiler: Compiler, count: int, timeout: float) -> None:
+        compiler.require_device()
+        self.hardware, self.timeout = compiler.backend.hardware(compiler.target, compiler.threads), timeout
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.workers = [Worker() for _ in range(count or min(cores, MOST_WORKERS))]
+        self._threads = ThreadPoolExecutor(len(self.workers))
+
+    def run(self, jobs: Sequence[Job], stages: Sequence[str]) -> Iterator[tuple[int, Record]]:
+        """Each job's position and record, as it ends. The last stage has the machine to itself."""
+        for start in range(0, len(jobs), len(self.workers)):
+            pairs = list(zip(self.workers, jobs[start:], strict=False))
+            ready = list(self._threads.map(lambda pair: pair[0].run(pair[1], stages[:-1], self.timeout), pairs))
+            for at, (worker, job) in enumerate(pairs):
+                yield start + at, worker.run(job, stages[-1:], self.timeout, ready[at])
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
