@@ -26,7 +26,7 @@ NONSENSE = (
     ("read", 9),
     [[]],
 )
-NOTES = ("pipeline_stages", 2), ("pipeline_stages", 3), ("prefetch", ("A", 4)), ("unknown", 1.5), ("unknown", "text")
+NOTES = ("pipeline_stages", 2), ("pipeline_stages", 3), ("prefetch", ("A", 4, 8)), ("unknown", 1.5), ("unknown", "text")
 THREADS = (
     *["threadIdx.x"] * 4,
     *["blockIdx.x"] * 3,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -26,8 +25,11 @@ from refcomp.spec.node import find, walk
 ENTRY = "refcomp_run"
 """`i32 (ptr frame)`: runs the plan. Returns 0, or 1 + the position of the first step in which an assertion failed."""
 PREFETCH = "prefetch"
-"""A loop's note `(buffer name, bytes)`: each pass of an innermost loop that reads the buffer also fetches that many
-bytes into L2, in order from where the noted loop's next iteration will start reading."""
+"""A serial loop's note `(buffer name, step, block)`, for a buffer that is read a block of so many bytes at a time: each
+iteration also fetches the next `step` bytes of the following block into L2."""
+UNROLL_BY = "unroll_by"
+"""A serial loop's note: how many iterations, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
+UNROLL_COUNTS = (2, 4, 8)
 _NO_ALIASING = "memory(inaccessiblemem: readwrite)"  # or LLVM keeps storing a loop's accumulators
 
 
@@ -63,6 +65,7 @@ class _Function(Values):
         super().__init__(module, target, scope)
         self.messages, self.threaded = messages, threaded
         self._allocas: dict[tuple[int, int], str] = {}
+        self._cursors: dict[str, tuple[str, str]] = {}
 
     def word(self, at: int, kind: str = "i64", table: str = "%frame") -> str:
         return self.code.get(f"load {kind}, ptr {self.code.offset(table, literal(at), 'i64')}")
@@ -149,33 +152,38 @@ class _Function(Values):
 
     def _iteration(self, loop: For, value: Value, **changes: Any) -> None:
         with self.within(values={**self.scope.values, loop.var: value}, **changes):
-            if hint := dict(loop.notes).get(PREFETCH):
-                self._start_prefetch(loop, hint)
             self.run(loop.body)
 
-    def _start_prefetch(self, loop: For, hint: Any) -> None:
-        """Point a cursor at the first element that the next iteration reads. A hint that makes no sense is ignored."""
-        match hint:
-            case (str(name), int(step)) if 0 < step <= 1024 and self.scope.lanes == 1:
-                for load in find(loop.body, Load):
-                    if load.buffer.name == name and load.buffer in self.scope.pointers and not find(load.indices, Load):
-                        inside = {var: ZERO for var in variables(load) if var not in self.scope.values}
-                        place = self.place(load.buffer, substitute(load.indices, {**inside, loop.var: loop.var + 1}))
-                        cursor = self.code.alloca(8)
-                        self.code.do(f"store ptr {place.pointer}, ptr {cursor}")
-                        self.scope = replace(self.scope, prefetch=(load.buffer, cursor, step))
-                        return
+    def _cursor(self, loop: For) -> tuple[str, int] | None:
+        """Where a loop that is about to start keeps the address to prefetch, and its step. A bad note is ignored."""
+        match dict(loop.notes).get(PREFETCH):
+            case (str(name), int(step), int(block)) if 0 < step <= 1024 and 0 < block < 1 << 30:
+                load = next((load for load in find(loop.body, Load) if load.buffer.name == name), None)
+            case _:
+                return None
+        if load is None or load.buffer not in self.scope.pointers or self.scope.lanes > 1 or find(load.indices, Load):
+            return None
+        code, inside = self.code, {var: ZERO for var in variables(load) if var not in self.scope.values}
+        if name not in self._cursors:
+            self._cursors[name] = code.alloca(8), code.alloca(8)
+            code.allocas += [f"  store i64 0, ptr {word}" for word in self._cursors[name]]
+        start, cursor = self._cursors[name]
+        here = Value(
+            code.pure(f"ptrtoint ptr {self.place(load.buffer, substitute(load.indices, inside)).pointer} to i64")
+        )
+        within = code.pure(f"icmp ult {self.apply('sub', here, Value(self.word(0, table=start)))}, {block}")
+        for word, new in ((start, here), (cursor, self.apply("add", here, block))):
+            code.do(
+                f"store {self.apply('select', Value(within, BOOL), Value(self.word(0, table=word)), new)}, ptr {word}"
+            )
+        return cursor, step
 
-    def _prefetch(self, loop: For) -> None:
-        if self.scope.prefetch is None or any(stmt.kind is LoopKind.SERIAL for stmt in find(loop.body, For)):
-            return
-        buffer, cursor, step = self.scope.prefetch
-        if any(load.buffer == buffer for load in find(loop.body, Load)):
-            pointer = self.word(0, "ptr", cursor)
-            for ahead in range(0, step, expansion.CACHE_LINE):
-                line = self.code.offset(pointer, literal(ahead))
-                self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
-            self.code.do(f"store ptr {self.code.offset(pointer, literal(step))}, ptr {cursor}")
+    def _prefetch(self, cursor: str, size: int) -> None:
+        address = Value(self.word(0, table=cursor))
+        for ahead in range(0, size, expansion.CACHE_LINE):
+            line = self.code.offset(self.code.pure(f"inttoptr {address} to ptr"), literal(ahead))
+            self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
+        self.code.do(f"store {self.apply('add', address, size)}, ptr {cursor}")
 
     def _loop(self, loop: For) -> None:
         most = interval(loop.extent, self.scope.ranges)[1]
@@ -191,11 +199,18 @@ class _Function(Values):
                 for number in range(loop.extent.value):
                     self._iteration(loop, literal(number))
             else:
-                crowded = self.target.is_cortex_m and find(loop.body, Call)  # hoisted loads would only be spilled
-                start, stop = self.in_words(ZERO, ZERO, loop.extent)
-                with self.code.loop(start, stop, hoists=not crowded) as at:
-                    self._prefetch(loop)
-                    self._iteration(loop, self.apply("cast", at, to=INDEX))
+                self._serial_loop(loop)
+
+    def _serial_loop(self, loop: For) -> None:
+        crowded = self.target.is_cortex_m and find(loop.body, Call)  # hoisted loads would only be spilled
+        asked, fetch = dict(loop.notes).get(UNROLL_BY), self._cursor(loop)
+        copies = int(asked) if asked in UNROLL_COUNTS and not find(loop.body, If) else 1
+        start, stop = self.in_words(ZERO, ZERO, loop.extent)
+        with self.code.loop(start, stop, hint=0 if crowded else copies if copies > 1 else None) as at:
+            if fetch:  # the first copy fetches for all, and the test goes when LLVM unrolls
+                first = self.apply("eq", self.apply("and", at, copies - 1), 0)
+                self.code.branch(first, lambda: self._prefetch(fetch[0], fetch[1] * copies))
+            self._iteration(loop, self.apply("cast", at, to=INDEX))
 
     def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
         """Whole vectors, then what is left: under a mask if its length varies or masks are cheap, else as it is."""
@@ -341,4 +356,4 @@ def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
         f"define i32 @{ENTRY}(ptr %frame) noinline optnone #0 {{\nstart:\n{body}\n  ret i32 0\n}}\n\n"
         f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.cpu}" }}\n'
         '!0 = distinct !{!0, !{!"llvm.licm.disable"}}\n'
-    )
+    ) + "".join(f'!{n} = distinct !{{!{n}, !{{!"llvm.loop.unroll.count", i32 {n}}}}}\n' for n in UNROLL_COUNTS)

@@ -40,7 +40,6 @@ class Scope:
     lanes: int = 1
     mask: Value | None = None
     per_lane: frozenset[Buffer] = frozenset()
-    prefetch: tuple[Buffer, str, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ LATENCY = 4.5
 """The cycles until an accumulator can be updated again, and a little more, because no core keeps to the least."""
 LONGEST_TILE = 80
 """A tile of more instructions than this takes long to compile, and hides no more latency."""
+PAGE = 4096
+"""Rows that lie a multiple of this apart compete for one set of L1, which has eight places."""
 TYPICAL_SIZE = 1024
 """What a size parameter is taken to be, unless its bound is lower."""
 
@@ -85,12 +87,12 @@ class Tiling:
         return f"tiles of {rows}{self.width} of {self.across.var.name}{packed}"
 
 
-def best_tiling(stage: Stage, target: CpuTarget, options: Options) -> Tiling | None:
-    """The quickest register tile for a reduction, or None if it has a single output. Later loops win ties."""
+def tilings(stage: Stage, target: CpuTarget, options: Options) -> list[Tiling]:
+    """The register tiles for a reduction, quickest first; none if it has a single output. Later loops win ties."""
     loops = [loop for loop in reversed(stage.spatial) if most(loop) > 1]
     pairs = [(across, down) for across in loops for down in (None, *loops) if down is not across]
     found = (tiling for pair in pairs for tiling in _tilings(stage, *pair, target, options))
-    return min(found, key=lambda tiling: tiling.cycles, default=None)
+    return sorted(found, key=lambda tiling: tiling.cycles)
 
 
 def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Options) -> float | None:
@@ -107,8 +109,10 @@ def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Op
     return cycles if count(*stage.loops) > elements * (4 if scattered else 16) else None
 
 
-def _pieces(total: int, size: int) -> list[tuple[int, int]]:
-    """How many tiles of each size cover `total`."""
+def _pieces(loop: For | None, total: int, size: int) -> list[tuple[float, int]]:
+    """How many tiles of each size cover `total`. Where a loop's extent varies, a ragged tile costs as a whole one."""
+    if loop and not isinstance(loop.extent, Const):
+        return [(math.ceil(total / size) + 0.25, size)]
     return [(times, part) for times, part in ((total // size, size), (1, total % size)) if times and part]
 
 
@@ -128,17 +132,20 @@ def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, opt
 
     def cycles(high: int, wide: int) -> float:
         loads = sum(each * high ** (load in tall) * wide ** (load in vectors) for load, each in prices.items())
-        return steps * (max(LATENCY, high * wide * work / 2, loads / 2) + loads / 16) + high * wide * finish + 10
+        crowding = (loads + held * wide * (width > 1)) / 12  # a shared operand comes from L2, a vector at a time
+        return steps * (max(LATENCY, high * wide * work / 2, loads / 2) + crowding) + high * wide * finish + 10
 
     rows, columns = count(down) if down else 1, math.ceil(count(across) / width)
     repeats = count(*(loop for loop in stage.spatial if loop is not across and loop is not down))
     held = sum(load not in tall for load in vectors) if down else 0
     free = target.registers - 1 - (options.strict or not target.has_fma)
     most_updates = max(LONGEST_TILE / (work + sum(each - 1 for each in prices.values())), 2)
-    heights, widths = range(2, min(rows, 12) + 1) if down else [1], range(1 + (width == 1), min(columns, 8) + 1)
+    strides = [(stage.stride(load, down) or 1) * load.dtype.bytes for load in tall if down and load not in packed]
+    tallest = 8 if any(stride % PAGE == 0 for stride in strides) else 12
+    heights, widths = range(2, min(rows, tallest) + 1) if down else [1], range(1 + (width == 1), min(columns, 8) + 1)
     for high, wide in product(heights, widths):
         if (high + held) * wide <= free and high * wide <= most_updates:
-            tiles = list(product(_pieces(rows, high), _pieces(columns, wide)))
+            tiles = list(product(_pieces(down, rows, high), _pieces(across, columns, wide)))
             total = sum(some * more * cycles(part, other) for (some, part), (more, other) in tiles) * repeats
             total = total * 1.01 ** len(tiles) + sum(packed.values())  # each ragged tile is more code
             yield Tiling(total, across, min(wide * width, most(across)), down, high, shared, tuple(packed))

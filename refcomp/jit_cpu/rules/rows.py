@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from refcomp.jit_cpu.rules.costs import best_tiling, count, lanes, operations, row_cycles
+from refcomp.jit_cpu.rules.costs import count, lanes, operations, row_cycles, tilings
 from refcomp.jit_cpu.rules.maps import LONG_ROW, vectorize_map
 from refcomp.jit_cpu.rules.moves import contiguous_tail, contract, current, fused, use_threads
 from refcomp.jit_cpu.target import CpuTarget
@@ -20,9 +20,9 @@ def suits_rows(stage: Stage, target: CpuTarget, options: Options) -> bool:
     """Whether a reduction may be split among lanes, and is then quicker than in a register tile."""
     if stage.rounds and options.strict:
         return False
-    tiling = best_tiling(stage, target, options)
+    tiles = tilings(stage, target, options)
     row = contiguous_tail(stage, stage.reduce, LONG_ROW)
-    return count(*row) >= lanes(stage, target) and (not tiling or row_cycles(stage, row, target) < tiling.cycles)
+    return count(*row) >= lanes(stage, target) and (not tiles or row_cycles(stage, row, target) < tiles[0].cycles)
 
 
 def _sum_in_lanes(sch: Schedule, block: Any, target: CpuTarget, options: Options) -> None:

@@ -6,8 +6,8 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from refcomp.jit_cpu.emitter import PREFETCH
-from refcomp.jit_cpu.rules.costs import Tiling, best_tiling, count, moving
+from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
+from refcomp.jit_cpu.rules.costs import Tiling, count, lanes, moving, tilings
 from refcomp.jit_cpu.rules.moves import contract, current, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.target import CpuTarget
@@ -18,7 +18,7 @@ from refcomp.spec.access import footprint
 from refcomp.spec.affine import quotient_or_remainder
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import Const, Load, Op, variables
+from refcomp.spec.expr import Buffer, Const, Load, Op, variables
 from refcomp.spec.ir import For, Store
 from refcomp.spec.node import find
 
@@ -28,6 +28,10 @@ STREAMS = 8
 """How many rows it can follow at once."""
 FEW_TASKS = 8
 """With fewer blocks of panels than this, threads share the rows too."""
+UNROLLED_UPDATES = 64
+"""A short last loop of a sum is written out if that makes no more updates of registers than this."""
+TILES = 12
+"""How many register tiles the tuner may choose from."""
 
 
 def contraction(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
@@ -45,8 +49,7 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     _split_groups(sch, block)
     stage, _ = current(sch, block)
     require(count(*stage.spatial) > 1, "it has one output")
-    tiling = best_tiling(stage, target, options)
-    assert tiling
+    tiling = options.knob("tile", tilings(stage, target, options)[:TILES])
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     nest = _Nest(sch, block, stage, tiling, target, options)
     sch.reverse_compute_at(finish, nest.blocks if nest.slabs else nest.panels)
@@ -55,6 +58,7 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     nest.vectorize(finish)
     with suppress(ScheduleError):  # a sum that may be empty keeps its init where it is
         sch.decompose_reduction(block, [*nest.slabs, *nest.reduce][0])
+    nest.tighten(target)
     use_threads(sch, nest.shareable, tiling.cycles)
     return f"{tiling}, with {after.name}" if after else str(tiling)
 
@@ -73,23 +77,27 @@ def _axis(access: Load | Store, loop: For) -> int:
     return max(axis for axis, index in enumerate(access.indices) if loop.var in variables(index))
 
 
-def _blocking(stage: Stage, tiling: Tiling, rows: int, target: CpuTarget, options: Options) -> tuple[int, int]:
+def _blocking(stage: Stage, tiling: Tiling, rows: list[For], target: CpuTarget, options: Options) -> tuple[int, int]:
     """How many panels make a block; and how many terms of a sum a slab, or 0 if a block takes them all."""
     shared, panels, terms = tiling.shared, math.ceil(count(tiling.across) / tiling.width), count(*stage.reduce)
     if shared is None or not terms:
         return 1, 0
-    line, room, slab = tiling.width * shared.dtype.bytes, target.l2_bytes // 2, 0
+    line, room, slab, height = tiling.width * shared.dtype.bytes, target.l2_bytes // 2, 0, count(*rows)
     fixed = all(isinstance(loop.extent, Const) for loop in stage.reduce)
     if shared in tiling.packed and shared.buffer.name in options.constants:
-        others = sum(footprint(load.buffer) for load in stage.loads if load != shared)
+        batches = count(*stage.spatial) // (height * count(tiling.across))
+        others = sum(footprint(load.buffer) for load in stage.loads if load != shared) // batches
         room = 0 if others <= room else room if panels * terms * line <= room else room // 2
     elif panels * terms * line > room and fixed and stage.stride(shared, tiling.across) == 1:
-        run = min(max(room // 2 // rows, RUN // 4), RUN, panels * line)
-        slab = room // run if shared in tiling.packed else STREAMS if rows <= 16 and panels > 1 else 0
+        longest = RUN if shared in tiling.packed else min(max(-(-panels // 2) * line, RUN), 4 * RUN)  # for two threads
+        run = min(max(room // 2 // height, RUN // 4), longest, panels * line)
+        slab = room // run if shared in tiling.packed else STREAMS if height <= 16 and panels > 1 else 0
         slab *= terms > 2 * slab
         terms, room = (slab, slab * run) if slab else (terms, room)
-    fitting = max(room // (terms * line), 1) if rows > 1 or slab else 1
-    return math.ceil(panels / math.ceil(panels / fitting)), slab
+    fitting = max(room // (terms * line), 1) if height > 1 or slab else 1
+    fitting = options.knob("panels", [fitting, *(n for n in (1, 2, 4, 8, 16) if n < 2 * panels)])
+    slabs = [n for n in (8, 64, 128, 256, 512) if fixed and 2 * n <= count(*stage.reduce)]
+    return math.ceil(panels / math.ceil(panels / fitting)), options.knob("slab", [slab, 0, *slabs])
 
 
 class _Nest:
@@ -102,13 +110,19 @@ class _Nest:
     def __init__(
         self, sch: Schedule, block: Any, stage: Stage, tiling: Tiling, target: CpuTarget, options: Options
     ) -> None:
-        self.sch, self.block, self.tiling, self.constants = sch, block, tiling, options.constants
+        self.sch, self.block, self.stage, self.tiling, self.options = sch, block, stage, tiling, options
         _, handles = current(sch, block)
         others = [loop for loop in stage.spatial if loop is not tiling.across]
-        batch = others if tiling.shared is None else moving(tiling.shared, others)
-        rows = [loop for loop in others if loop not in batch]
-        panels, slab = _blocking(stage, tiling, count(*rows), target, options)
+        self.batch = others if tiling.shared is None else moving(tiling.shared, others)
+        rows = [loop for loop in others if loop not in self.batch]
+        panels, slab = _blocking(stage, tiling, rows, target, options)
         columns, *self.tile = sch.split(handles[tiling.across.var], [None, tiling.width])
+        self.strip = tiling.width
+        self.weights: Buffer | None = None
+        vector = lanes(stage, target)
+        if tiling.shared in tiling.packed and count(*rows) <= tiling.height and tiling.width % vector == 0:
+            self.strip = options.knob("strip", [vector, tiling.width])  # memory is quicker read in several streams
+            self.tile = sch.split(self.tile[0], [None, self.strip])
         self.blocks, self.panels = sch.split(columns, [None, panels])
         if tiling.down:
             handles[tiling.down.var], row = sch.split(handles[tiling.down.var], [None, tiling.height])
@@ -118,11 +132,35 @@ class _Nest:
             first = next(loop for loop in stage.reduce if most(loop) > 1)
             parts = min(math.ceil(count(*stage.reduce) / slab), most(first))
             *self.slabs, handles[first.var] = sch.split(handles[first.var], [None, math.ceil(most(first) / parts)])
-        self.outer = [*(handles[loop.var] for loop in batch), self.blocks]
+        self.outer = [*(handles[loop.var] for loop in self.batch), self.blocks]
         self.rows, self.reduce = ([handles[loop.var] for loop in loops] for loops in (rows, stage.reduce))
         sch.reorder(*self.outer, *self.slabs, *self.rows, self.panels, *self.reduce, *self.tile)
         self.many = count(*map(sch.get, self.outer)) >= FEW_TASKS or count(*map(sch.get, self.rows)) < FEW_TASKS
         self.shareable = self.outer if self.many else self.rows if slab else [*self.outer, *self.rows]
+
+    def tighten(self, target: CpuTarget) -> None:
+        """Spend fewer instructions on the sum's last loop, and let the tiles of one block of weights fetch the next."""
+        sch, tiling = self.sch, self.tiling
+        loops = [loop for loop in self.reduce if most(sch.get(loop)) > 1]
+        if target.is_cortex_m or not loops or not patterns.contraction(self.stage):
+            return
+        last, terms = sch.get(loops[-1]), 1
+        updates = tiling.height * math.ceil(tiling.width / lanes(self.stage, target))
+        if len(loops) > 1 and last.extent == Const(most(last)) and most(last) * updates <= UNROLLED_UPDATES:
+            sch.unroll(loops.pop())
+            terms = most(last)
+        elif most(last) >= STREAMS:
+            sch.annotate(loops[-1], UNROLL_BY, self.options.knob("unroll", [4 if updates <= 16 else 2, 1, 2, 4, 8]))
+        if (
+            self.weights
+            and not self.slabs
+            and self.strip == tiling.width
+            and self.options.knob("prefetch", [True, False])
+        ):
+            rows, line = list(map(sch.get, self.rows)), tiling.width * self.weights.dtype.bytes
+            passes = count(*rows) / (2 if variables(loop.extent for loop in rows) else 1)
+            block = line * count(*self.stage.reduce) * most(sch.get(self.panels))
+            sch.annotate(loops[-1], PREFETCH, (self.weights.name, math.ceil(terms * line / max(passes, 1)), block))
 
     def vectorize(self, finish: Any) -> None:
         """Make the tile contiguous along its vector loop, and read it out in the same vectors."""
@@ -146,13 +184,13 @@ class _Nest:
         A graph does the latter at build time for a constant.
         """
         sch, tiling, name = self.sch, self.tiling, load.buffer.name
-        along, width = (tiling.across, tiling.width) if load == tiling.shared else (tiling.down, tiling.height)
+        along, width = (tiling.across, self.strip) if load == tiling.shared else (tiling.down, tiling.height)
         reads = [each for each in current(sch, self.block)[0].loads if each.buffer.name == name]
         if along is None or not reads:  # both factors are one buffer, which is packed already
             return
         axis, copy = _axis(load, along), sch.cache_read(self.block, name, "global")
         home = [*self.outer, *self.slabs] if self.many and len(reads) == 1 and load == tiling.shared else []
-        if home and name not in self.constants:
+        if home and name not in self.options.constants:
             sch.compute_at(copy, home[-1])
         stage, handles = current(sch, copy)
         own = [loop for loop in stage.loops if handles[loop.var] not in home]
@@ -161,14 +199,16 @@ class _Nest:
         loops[at], vector = sch.split(loops[at], [None, width])
         if at < len(loops) - 1:
             sch.reorder(*loops, vector)
-        sch.transform_layout(
-            copy, ("write", 0), lambda *i: (i[axis] // width, *i[:axis], *i[axis + 1 :], i[axis] % width)
+        batch = {loop.var for loop in self.batch}
+        first = [a for a, index in enumerate(load.indices) if a != axis and variables(index) & batch]
+        rest = [a for a in range(len(load.indices)) if a != axis and a not in first]
+        sch.transform_layout(  # in the order of use
+            copy,
+            ("write", 0),
+            lambda *i: (*(i[a] for a in first), i[axis] // width, *(i[a] for a in rest), i[axis] % width),
         )
         sch.vectorize(vector)
-        if not home and name not in self.constants:
+        if not home and name not in self.options.constants:
             use_threads(sch, loops, count(*own) / 4)
-        elif home and name in self.constants:  # weights arrive cold, so the tiles of one block fetch the next
-            rows = list(map(sch.get, self.rows))
-            passes = count(*rows) / (2 if variables(loop.extent for loop in rows) else 1)
-            step = math.ceil(width * load.dtype.bytes / max(passes, 1))
-            sch.annotate(self.blocks, PREFETCH, (stage.store.buffer.name, step))
+        if load == tiling.shared and name in self.options.constants:
+            self.weights = stage.store.buffer
