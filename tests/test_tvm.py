@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -366,3 +367,13 @@ def test_operators_take_tvms_arguments(text):
 def test_a_batch_norm_that_may_mean_training_is_refused():
     with pytest.raises(refcomp.InvalidProgram, match="training=False"):
         relax.nn.batch_norm(relax.const(X), *[relax.const(V)] * 4, axis=1)
+
+
+def test_every_name_on_the_page_exists():
+    table = (ROOT / "docs/tvm.md").read_text("utf-8").partition("| module | names |")[2].partition("\n\n")[0]
+    rows = [[re.findall(r"`([\w.]+)`", cell) for cell in row.split("|")[1:3]] for row in table.splitlines()[2:]]
+    assert len(rows) > 15
+    for modules, names in rows:
+        found = [tvm if module == "tvm" else importlib.import_module(f"refcomp.tvm.{module}") for module in modules]
+        for name in names:
+            assert any(reduce(lambda x, part: getattr(x, part, None), name.split("."), x) for x in found), name

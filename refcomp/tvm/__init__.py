@@ -2,7 +2,7 @@
 
 import sys
 
-from refcomp.tvm import arrays, building, graphs, names, operators, scripts, stages  # noqa: F401
+from refcomp.tvm import arrays, building, graphs, names, operators, scripts, stages, tuning  # noqa: F401
 
 sys.meta_path.append(names.Importer())
 __getattr__ = names.Namespace(__name__).__getattr__

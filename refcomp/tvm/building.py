@@ -58,6 +58,13 @@ class Target(str, Scope, Partial):
         return super().__new__(cls, " ".join([kind, *(w for w in words if not on_gpu or "-arch=" in w)]))
 
 
+class Database(Scope, Partial):
+    """A folder of tuning records, which `build` uses within a `with`. It holds on to the folder's `owner`."""
+
+    def __init__(self, work_dir: Any, owner: Any = None) -> None:
+        self.work_dir, self._owner = work_dir, owner
+
+
 def members(mod: Any) -> dict[str, Any]:
     """The programs of a module, by name."""
     return linked(mod) if isinstance(mod, Mapping) else {getattr(mod, "name", "main"): mod}
@@ -133,7 +140,8 @@ def build(mod: Any, args: Any = None, target: Any = None, *, name: str = "", par
     programs = members(bound(mod, params))
     if list(programs) == ["main"]:
         programs = {name or getattr(programs["main"], "name", "main"): programs["main"]}
-    return Library({key: refcomp.build(x, str(Target(target))) for key, x in programs.items()})
+    work_dir = Database.current() and Database.current().work_dir
+    return Library({key: refcomp.build(x, str(Target(target)), work_dir=work_dir) for key, x in programs.items()})
 
 
 @offer("lower")

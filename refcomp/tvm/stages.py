@@ -37,7 +37,10 @@ class Stage(Partial):
         self._mark("annotate", var, f"pragma_{pragma_type}", pragma_value)
 
     def split(self, parent: Any, factor: int | None = None, nparts: int | None = None) -> Any:
-        return self._note("split", [parent], [nparts, factor], makes=2)
+        return self.divide(parent, [nparts, factor])
+
+    def divide(self, axis: Any, factors: Sequence[int | None]) -> Any:
+        return self._note("split", [axis], factors, makes=len(factors))
 
     def fuse(self, *axes: Any) -> Any:
         return self._note("fuse", axes, makes=1)[0]
@@ -61,6 +64,9 @@ class Stage(Partial):
 class Stages(Partial):
     """A te schedule. Its parameters are not known until it is built, so that is when a step may be refused."""
 
+    tuned: Schedule | None = None
+    """What stands in for a template's steps, once it has been tuned."""
+
     def __init__(self, ops: Any) -> None:
         self._stages: dict[Any, Stage] = {}
         self._caches: list[tuple[Any, Any, str, Sequence[Any]]] = []
@@ -77,9 +83,11 @@ class Stages(Partial):
         self._caches.append((cache := replace(tensor, stage=replace(tensor.op)), tensor, scope, ()))
         return cache
 
-    def apply(self, args: Sequence[Any]) -> Schedule:
+    def apply(self, args: Sequence[Any], replay: bool = True) -> Schedule:
         """The `refcomp.Schedule` with these parameters."""
-        sch = Schedule(te.create_prim_func(args))
+        sch = Schedule(te.create_prim_func(args), replay=replay)
+        if self.tuned and self.tuned.trace.start == sch.func:
+            return self.tuned
         tensors, blocks = [arg for arg in args if isinstance(arg, te.Tensor)], find(sch.func, Block)
         homes = {op: sch.get_block(blocks.pop(0).name) for op in te.stages(tensors) for _ in find(op.body, Block)}
         if strays := [op.name for op in self._stages.keys() - homes.keys() - {c[0].op for c in self._caches}]:

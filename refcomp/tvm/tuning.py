@@ -1,0 +1,173 @@
+"""MetaSchedule and AutoTVM, as calls of `refcomp.tune`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, wraps
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+
+import refcomp
+from refcomp import Error, ops, te, tuner
+from refcomp.tvm.building import Database, Scope, Target, bound, build, members
+from refcomp.tvm.names import PAGE, Partial, fill, namespace, offer
+
+_LOG = "# refcomp log 1: the records are in "
+_STRATEGIES = {"evolutionary": "evolution", "replay-trace": "random", "replay-func": "random"}
+_TEMPLATES: dict[str, Callable[..., Any]] = {}
+
+
+def _tasks(mod: Any, params: Any, target: Any, space: Any = None) -> list[Any]:
+    template = (lambda sch, cfg: space(sch)) if callable(space) else None
+    programs = members(bound(mod, params)).values()
+    graphs = [x for x in programs if hasattr(x, "input_names")]  # their kernels include the funcs that they call
+    return [task for x in graphs or programs for task in tuner.tasks(x, str(Target(target)), template=template)]
+
+
+@offer("meta_schedule.relax_integration.tune_relax meta_schedule.relay_integration.tune_relay")
+def tune_graph(mod: Any, params: Any, target: Any, work_dir: Any, max_trials_global: int, **named: Any) -> Database:
+    """Tune a module. As in TVM, the database outlives `work_dir`."""
+    strategy, tasks = named.get("strategy", "evolutionary"), _tasks(mod, params, target, named.get("space"))
+    search = {"strategy": _STRATEGIES.get(strategy, strategy), "seed": named.get("seed") or 0}
+    refcomp.tune(tasks, trials=max_trials_global, work_dir=work_dir, **search)
+    copy = TemporaryDirectory(prefix="refcomp-")
+    return Database(shutil.copytree(work_dir, copy.name, dirs_exist_ok=True), copy)
+
+
+@offer("meta_schedule.tune_tir meta_schedule.tir_integration.tune_tir")
+def tune_tir(mod: Any, *args: Any, **named: Any) -> Database:
+    return tune_graph(mod, None, *args, **named)
+
+
+@offer("meta_schedule.tir_integration.compile_tir")
+def compile_tir(database: Database, mod: Any, target: Any) -> Any:
+    """The best schedule of a func, or None if it was not tuned."""
+    return tuner.recorded(mod["main"], str(Target(target)), database.work_dir)
+
+
+@offer("meta_schedule.relax_integration.compile_relax")
+def compile_relax(database: Database, mod: Any, target: Any, params: Any = None) -> Any:
+    with database:
+        return build(mod, target=target, params=params)
+
+
+def _matmul(n: int, m: int, k: int, in_dtype: str = "float32", out_dtype: str = "float32") -> Any:
+    a, b, r = te.placeholder((n, k), in_dtype, "A"), te.placeholder((k, m), in_dtype, "B"), te.reduce_axis((0, k), "k")
+    return a, b, te.compute((n, m), lambda i, j: te.sum(a[i, r].astype(out_dtype) * b[r, j].astype(out_dtype), r), "C")
+
+
+def _conv2d_nhwc(
+    N: int, H: int, W: int, CI: int, CO: int, kernel_size: int, stride: int = 1, padding: int = 0, dilation: int = 1,
+    groups: int = 1, in_dtype: str = "float32", out_dtype: str = "float32",
+) -> Any:  # fmt: skip
+    x = te.placeholder((N, H, W, CI), in_dtype, "inputs")
+    weight = te.placeholder((kernel_size, kernel_size, CI // groups, CO), in_dtype, "weight")
+    return x, weight, ops.conv(x, weight, [stride] * 2, [(padding, padding)] * 2, [dilation] * 2, groups, out_dtype)
+
+
+class Config(Scope, Partial):
+    """What `autotvm.get_config` gives a template: each decision is defined, and then looked up."""
+
+    is_fallback = False
+
+    def __init__(self, cfg: Any = None) -> None:
+        self._cfg, self._made = cfg or tuner.Config(), dict[str, Any]()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._made[name]
+
+    def define_knob(self, name: str, candidate: Sequence[Any]) -> None:
+        self._made[name] = SimpleNamespace(val=self._cfg.define_knob(name, candidate))
+
+    def define_split(self, name: str, axis: Any, policy: str = "factors", **named: Any) -> None:
+        size = self._cfg.define_split(name, getattr(axis, "length", axis), policy=policy, **named)
+        self._made[name] = SimpleNamespace(size=size, apply=lambda s, op, axis: s[op].divide(axis, [None, *size[1:]]))
+
+    def add_flop(self, flop: float) -> None:
+        """Nothing: the tuner reports times, not rates."""
+
+
+@offer("autotvm.template")
+def template(task_name: str) -> Callable[[Any], Any]:
+    """A decorator for a function that returns a te schedule and its arguments. A call of it takes the best on record."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def best(*args: Any, **named: Any) -> Any:
+            with Config():
+                s, tensors = function(*args, **named)
+            if database := Database.current():
+                s.tuned = compile_tir(database, te.create_prim_func(tensors), None)
+            return s, tensors
+
+        _TEMPLATES[task_name] = function
+        return best
+
+    return decorate
+
+
+class Task(Partial):
+    """One of the tuner's tasks. Its configurations are numbered."""
+
+    def __init__(self, task: Any) -> None:
+        self.task, self.name, self.target, self.config_space = task, task.name, Target(task.target), range(task.size)
+
+
+@offer("autotvm.task.create")
+def create(task_name: str, args: Sequence[Any], target: Any, target_host: Any = None) -> Task:
+    if task_name not in _TEMPLATES:
+        raise Error(f"no function is under @autotvm.template({task_name!r}); {PAGE}")
+
+    def call(cfg: Any) -> Any:
+        with Config(cfg), Target(target):
+            return _TEMPLATES[task_name](*args)
+
+    def schedule(sch: Any, cfg: Any) -> Any:
+        s, tensors = call(cfg)
+        return s.apply(tensors, replay=False)
+
+    (task,) = tuner.tasks(te.create_prim_func(call(None)[1]), str(Target(target)), template=schedule)
+    return Task(replace(task, name=task_name))
+
+
+def _tuner(strategy: str, task: Task, *options: Any, **named: Any) -> Any:
+    def tune(n_trial: int, measure_option: Any = None, early_stopping: Any = None, callbacks: Any = ()) -> None:
+        if not (logs := [log for log in callbacks if isinstance(log, Path)]) or any(map(callable, callbacks)):
+            raise Error(f"the callbacks must include autotvm.callback.log_to_file, and none of your own; {PAGE}")
+        _point(logs[0], folder := f"{logs[0]}.records")
+        print(refcomp.tune(task.task, trials=n_trial, work_dir=folder, strategy=strategy))
+
+    return SimpleNamespace(tune=tune)
+
+
+def _point(log: Any, folder: Any) -> None:
+    with open(log, "a", encoding="utf-8") as stream:
+        print(_LOG + os.path.relpath(folder, Path(log).parent), file=stream)
+
+
+@offer("autotvm.apply_history_best")
+def history(log: Any) -> Database:
+    """The records that a log last pointed to."""
+    if not Path(log).is_file() or not (found := re.findall(f"{_LOG}(.*)", Path(log).read_text("utf-8", "replace"))):
+        raise Error(f"{log} is not a log that refcomp's tuner wrote; {PAGE}")
+    return Database(Path(log).parent / found[-1])
+
+
+fill("meta_schedule", **{"database.JSONDatabase": Database, "space_generator.ScheduleFn": lambda sch_fn: sch_fn})
+fill("meta_schedule.testing.te_workload", matmul=_matmul, conv2d_nhwc=_conv2d_nhwc)
+offer("tir.meta_schedule")(namespace("meta_schedule"))
+fill(
+    "autotvm.task", extract_from_program=lambda mod, params, target, ops=None: [*map(Task, _tasks(mod, params, target))]
+)
+fill("autotvm.tuner", RandomTuner=partial(_tuner, "random"), GridSearchTuner=partial(_tuner, "random"))
+fill("autotvm.tuner", XGBTuner=partial(_tuner, "evolution"), GATuner=partial(_tuner, "evolution"))
+fill("autotvm", **dict.fromkeys(("measure_option", "LocalBuilder", "LocalRunner"), lambda *options, **named: None))
+fill("autotvm.callback", log_to_file=Path, progress_bar=lambda total, prefix="": None)
+offer("autotvm.record.pick_best")(lambda in_file, out_file: _point(out_file, history(in_file).work_dir))
+offer("autotvm.get_config")(lambda: Config.current() or Config())
