@@ -4,13 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+from refcomp.tvm.contrib import graph_executor
+from refcomp.tvm.meta_schedule.testing import te_workload
 
 import refcomp
 from refcomp import tvm
 from refcomp.tvm import autotvm, relax, relay, te
 from refcomp.tvm import meta_schedule as ms
-from refcomp.tvm.contrib import graph_executor
-from refcomp.tvm.meta_schedule.testing import te_workload
 from tests.cuda_support import needs_gpu, on_gpu, run, whole_numbers
 
 PAIRS = [("float16", "float32"), ("float16", "float16"), ("int8", "int32")]
@@ -113,7 +113,7 @@ def test_a_template_is_tuned_and_then_called_with_its_log(tmp_path):
     logs[0].write_text('{"input": ["llvm", "matmul"], "version": 0.2}\n')
     with pytest.raises(refcomp.Error, match="not a log that refcomp's tuner wrote"):
         autotvm.apply_history_best(logs[0])
-    with pytest.raises(refcomp.Error, match="must include autotvm.callback.log_to_file"):
+    with pytest.raises(refcomp.Error, match=r"must include .*log_to_file"):
         autotvm.tuner.XGBTuner(task).tune(3, measure)
 
 

@@ -95,7 +95,7 @@ class Config(Scope, Partial):
 
 @offer("autotvm.template")
 def template(task_name: str) -> Callable[[Any], Any]:
-    """A decorator for a function that returns a te schedule and its arguments. A call of it takes the best on record."""
+    """Registers a function that returns a te schedule and its arguments. A call then takes the best on record."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
