@@ -84,7 +84,31 @@ def test_arrays_are_copies(target):
         x.copyfrom([1, 2])
 
 
+def test_scalars_and_types():
+    x = relax.Var("x", R.Tensor((3,), "float32"))
+    y = te.compute(x.struct_info.shape, lambda i: tir.Cast("int8", x[i] * tir.FloatImm("float32", 1.5)))
+    got = refcomp.build(tvm.IRModule.from_expr(te.create_prim_func([x, y])), "interp")(np.float32([1, 2, 3]))
+    assert got.dtype == "int8" and got.tolist() == [1, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("tvm.build(Layers, traget='cuda')", "no option 'traget'"),
+        ("tvm.build(te.create_schedule([]))", "with its tensors"),
+        ("tvm.nd.array(A, 'cuda')", "a device is"),
+        ("relax.Var('x', relax.TensorStructInfo(ndim=2))", "needs a shape"),
+        ("relax.call_tir(Layers['shift'], [relax.const(A)], R.Tensor((16, 8), 'int8'))", "but the call says"),
+        ("relax.nn.batch_norm(relax.const(X), *[relax.const(V)] * 4, axis=1)", "training=False"),
+    ],
+)
+def test_bad_arguments_are_named(statement, message):
+    with pytest.raises(refcomp.Error, match=message):
+        exec(statement)
+
+
 def test_targets():
+    assert tvm.target.Target("llvm -num-cores 4 -mcpu=native") == "llvm -num-cores=4 -mcpu=native"
     assert tvm.target.Target({"kind": "llvm", "mattr": ["+avx2", "+fma"]}) == "llvm -mattr=+avx2,+fma"
     assert tvm.target.Target('{"kind": "cuda", "arch": "sm_86", "max_num_threads": 1024}') == "cuda -arch=sm_86"
     with tvm.target.Target("nvidia/nvidia-a100", host="llvm"):
@@ -362,11 +386,6 @@ def test_operators_take_tvms_arguments(text):
     given = {"x": relax.const(X), "v": relax.const(V), "image": relax.const(IMAGE), "op": relax.op}
     got = tvm.build(relay.Function([], eval(text, globals() | given)), "interp")().numpy()
     np.testing.assert_allclose(got, OPERATORS[text], rtol=1e-5, strict=True)
-
-
-def test_a_batch_norm_that_may_mean_training_is_refused():
-    with pytest.raises(refcomp.InvalidProgram, match="training=False"):
-        relax.nn.batch_norm(relax.const(X), *[relax.const(V)] * 4, axis=1)
 
 
 def test_every_name_on_the_page_exists():

@@ -9,7 +9,7 @@ from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.ir import Func
-from refcomp.spec.text import Module
+from refcomp.spec.text import Module, as_program
 
 
 def build(
@@ -26,7 +26,7 @@ def build(
     every call against it. `work_dir` is a folder that `tune` has written.
     """
     compiler = Compiler.create(target, threads, strict, check, work_dir)
-    if _is_graph(x):
+    if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
         from refcomp.driver.graphs import build_graph
 
         return build_graph(x, compiler)
@@ -36,7 +36,7 @@ def build(
 def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False, work_dir: Any = None) -> Any:
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
     compiler = Compiler.create(target, None, strict, check, work_dir)
-    if _is_graph(x):
+    if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
         from refcomp.driver.graphs import lower_graph
 
         return lower_graph(x, compiler)

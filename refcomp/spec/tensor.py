@@ -281,6 +281,7 @@ class Tensor:
     internal: bool = False
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
+    struct_info = ty = property(lambda self: self)  # where Relax keeps the shape and the dtype
 
     def __post_init__(self) -> None:
         self.shape = tuple(map(as_dim, self.shape))

@@ -89,7 +89,8 @@ def to_host(value: Any) -> np.ndarray:
 @offer("nd.array runtime.tensor")
 def array(arr: Any, device: Device | None = None) -> NDArray:
     """A copy of an array on a device, by default the host."""
-    device = device or Device("cpu")
+    if not isinstance(device := device or Device("cpu"), Device):
+        raise Error(f"a device is tvm.cpu() or tvm.cuda(), not {device!r:.40}")
     with device._current():
         return NDArray((np if device.type == "cpu" else cupy()).array(to_host(arr), order="C"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +23,7 @@ from refcomp.tvm.operators import linked
 from refcomp.tvm.stages import Stages
 
 _ENTERED = ContextVar[tuple[Any, ...]]("entered", default=())
+_IGNORED = "target_host pipeline relax_pipeline tir_pipeline exec_mode executor runtime mod_name system_lib"
 
 
 class Scope(AbstractContextManager[Any]):
@@ -53,7 +55,7 @@ class Target(str, Scope, Partial):
             options = {key: ",".join(v) if isinstance(v, list) else v for key, v in target.items() if key != "host"}
             kind = options.pop("tag", "") or options.get("kind")
             target = " ".join([str(kind), *(f"-{key}={value}" for key, value in options.items() if key != "kind")])
-        kind, *words = str(target).split() or [""]
+        kind, *words = re.sub(r"( -[\w-]+) +(?=\w)", r"\1=", str(target)).split() or [""]
         on_gpu = device(kind).type == "cuda"  # a GPU's limits follow from its architecture
         return super().__new__(cls, " ".join([kind, *(w for w in words if not on_gpu or "-arch=" in w)]))
 
@@ -70,7 +72,7 @@ def members(mod: Any) -> dict[str, Any]:
     return linked(mod) if isinstance(mod, Mapping) else {getattr(mod, "name", "main"): mod}
 
 
-@offer("IRModule ir.IRModule")
+@offer("IRModule ir.IRModule ir.module.IRModule")
 class IRModule(Module):
     """Programs by name."""
 
@@ -89,7 +91,7 @@ class Library(Partial):
         self.kernels = Module(kernels)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        return partial(_call, self.kernels[self.entry_name if name == "main" and len(self.kernels) == 1 else name])
+        return partial(_call, self.kernels[name])
 
     get_function = __getitem__
 
@@ -134,6 +136,8 @@ def _timed(call: Callable[[], Any], dev: Device, number: int = 10, repeat: int =
 @offer("build compile tir.build relax.build")
 def build(mod: Any, args: Any = None, target: Any = None, *, name: str = "", params: Any = None, **passes: Any) -> Any:
     """Compile a func, a graph, a module, or a te schedule with its `args`. The target may come second."""
+    if unknown := passes.keys() - _IGNORED.split():
+        raise refcomp.Error(f"build has no option {min(unknown)!r}; {PAGE}")
     args, target = (None, args) if isinstance(args, str | Mapping) else (args, target)
     if isinstance(mod, Stages):
         mod = sch if (sch := mod.apply(args)).trace else sch.func
@@ -164,7 +168,7 @@ class GraphModule(Partial):
     """A built Relay module. It is also the executor that `module["default"](device)` gives."""
 
     def __init__(self, ir_mod: Any, target: Any = None, *, params: Any = None, **executor: Any) -> None:
-        (self.kernel,) = build(ir_mod["main"], target=target, params=params).kernels.values()
+        (self.kernel,) = build(ir_mod["main"], target=target, params=params, **executor).kernels.values()
         self._device, self._bound = device(Target(target)), set(params or ())
         self._inputs: dict[str, NDArray] = {}
         self._outputs: tuple[NDArray, ...] = ()

@@ -12,8 +12,8 @@ from typing import Any
 import refcomp
 from refcomp import Graph, InvalidProgram, script, te
 from refcomp.spec.ir import Func
+from refcomp.spec.text import as_program
 from refcomp.spec.text.source import Misread, dotted, fail, quoting, syntax
-from refcomp.tvm.building import IRModule
 from refcomp.tvm.graphs import function, tensor_type, var
 from refcomp.tvm.names import PAGE, fill, offer
 from refcomp.tvm.operators import RELAX, call_tir, const
@@ -99,7 +99,7 @@ def ir_module(members: type | None = None, **options: Any) -> Any:
     if members is None:
         return ir_module
     funcs = {name: x for name, x in vars(members).items() if isinstance(x, Func)}
-    return IRModule(funcs | {name: x(funcs) for name, x in vars(members).items() if isinstance(x, partial)})
+    return as_program(funcs | {name: x(funcs) for name, x in vars(members).items() if isinstance(x, partial)})
 
 
 fill("script", tir=script.tir, tirx=script.tir, from_source=refcomp.parse)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from refcomp import Schedule, ScheduleError, te
-from refcomp.spec.ir import Block, written
+from refcomp.spec.ir import Block, Func, written
 from refcomp.spec.node import find
 from refcomp.tvm.names import Partial, fill, namespace, offer
 
@@ -59,6 +59,9 @@ class Stage(Partial):
     def compute_inline(self) -> None:
         self.place = "inline"
 
+    def compute_root(self) -> None:
+        self.place = "root"
+
 
 @offer("te.create_schedule")
 class Stages(Partial):
@@ -85,12 +88,16 @@ class Stages(Partial):
 
     def apply(self, args: Sequence[Any], replay: bool = True) -> Schedule:
         """The `refcomp.Schedule` with these parameters."""
+        if not args:
+            raise ScheduleError("a te schedule is built with its tensors, as in build(s, [A, B])")
         sch = Schedule(te.create_prim_func(args), replay=replay)
         if self.tuned and self.tuned.trace.start == sch.func:
             return self.tuned
         tensors, blocks = [arg for arg in args if isinstance(arg, te.Tensor)], find(sch.func, Block)
         homes = {op: sch.get_block(blocks.pop(0).name) for op in te.stages(tensors) for _ in find(op.body, Block)}
-        if strays := [op.name for op in self._stages.keys() - homes.keys() - {c[0].op for c in self._caches}]:
+        if strays := [
+            op.name for op in self._stages.keys() - homes.keys() - {c[0].op for c in self._caches} if op.body
+        ]:
             raise ScheduleError(f"{strays[0]} is scheduled, but is not computed for these arguments")
         for cache, tensor, scope, readers in self._caches:
             if readers:
@@ -141,5 +148,6 @@ def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> str:
 
 fill("te tir", **{name: getattr(te, name) for name in te.__all__})
 fill("tir", Schedule=Schedule, ScheduleError=ScheduleError, Var=te.var, SizeVar=te.var, Select=te.select)
-fill("tir", **dict.fromkeys(("IntImm", "FloatImm", "Cast"), lambda dtype, value: te.const(value, dtype)))
-offer("tirx s_tir")(namespace("tir"))
+fill("tir", **dict.fromkeys(("IntImm", "FloatImm"), lambda dtype, value: te.const(value, dtype)), PrimFunc=Func)
+fill("tir", Cast=lambda dtype, value: te.const(value).astype(dtype))
+offer("tirx s_tir tir.schedule")(namespace("tir"))

@@ -49,6 +49,8 @@ class Module(dict[str, Any], Printable):
     """Several programs, by name."""
 
     def __missing__(self, name: str) -> Any:
+        if name == "main" and len(self) == 1:
+            return as_program(self)
         raise InvalidProgram(f"the module has no {name!r}; it has {', '.join(self)}")
 
     def __str__(self) -> str:
