@@ -57,7 +57,7 @@ class Compiler:
     def key(self) -> str:
         """Everything but the program that decides what `lower` returns. It is the same in every process."""
         fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
-        tuned = [(program, record.result) for program, record in self.winners.items()]
+        tuned = [(x.program, x.result, x.trace, x.decisions) for x in self.winners.values()]
         return repr((type(self.backend).__module__, fields, self.strict, tuned))
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:

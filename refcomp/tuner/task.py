@@ -24,7 +24,7 @@ from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import Graph, Program
-from refcomp.spec.ir import For, Func, statements
+from refcomp.spec.ir import For, Func, identifier, statements
 from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.tuner.templates import apply_template
@@ -57,8 +57,6 @@ class Task:
         """Apply the template, or else the default rules. Either notes its knobs in `decisions`."""
         if self.template:
             sch = apply_template(self.template, self.func, self.strict, decisions)
-            if sch.func.params != self.func.params:
-                raise ScheduleError("a candidate must keep the layout of the parameters", "signature")
             return Scheduled(sch.func, trace=sch.trace)
         compiler = Compiler.create(self.target)
         return compiler.backend.schedule(
@@ -103,8 +101,8 @@ def _sizes(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[
     params = {p.name: p for p in x.params} if isinstance(x, Func) else dict(zip(x.input_names, x.inputs, strict=True))
     free = getattr(x, "sizes", None) or sorted(variables([n for p in params.values() for n in p.shape]), key=str)
     for what, given, known in (("size", sizes, [var.name for var in free]), ("input", inputs, params)):
-        if not isinstance(given, Mapping) or any(name not in known for name in given):
-            raise Error(f"{what}s must be a dict by name, and this program's {what}s are: {', '.join(known) or 'none'}")
+        if unknown := [name for name in given if name not in known]:
+            raise Error(f"there is no {what} {unknown[0]}; this program's {what}s are: {', '.join(known) or 'none'}")
     decided = {var.name for name in inputs for var in variables(params[name].shape)} | set(sizes)
     guessed = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in free if var.name not in decided}
     if guessed:
@@ -140,13 +138,18 @@ def tasks(
     inputs: Mapping[str, Any] | None = None,
 ) -> list[Task]:
     """The one task of a func, or the distinct kernels of a graph or model. This needs no device."""
-    compiler, sizes, inputs = Compiler.create(target, strict=strict), sizes or {}, inputs or {}
+    compiler, sizes, inputs = Compiler.create(target, strict=strict), sizes or {}, {} if inputs is None else inputs
+    if not isinstance(sizes, Mapping) or not isinstance(inputs, Mapping):
+        raise Error("sizes and inputs must be dicts, by name")
+    if not (template is None or callable(template)):
+        raise Error(f"a template is a function of a schedule and a config, not {type(template).__name__}")
     if isinstance(x, Func):
         validate(x)
         check_func(x)
         if _is_scheduled(x):
             raise Error(f"{x.name} is scheduled already; tune the func without parallel, vector or bound loops")
-        sizes, given = _sizes(x, sizes, inputs), {name: np.asarray(array) for name, array in inputs.items()}
+        given = {identifier(name): np.asarray(array) for name, array in inputs.items()}
+        sizes = _sizes(x, sizes, given)
         for param in x.params:
             if param.name in given and given[param.name].dtype != param.dtype.numpy:
                 raise Error(f"{param.name} must be {param.dtype}, but it is {given[param.name].dtype}")
