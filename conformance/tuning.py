@@ -83,7 +83,7 @@ def workload(seed, symbolic):
 
 
 def judge(seed, target):
-    """Raises unless a seed's workload tunes. With no device, each task's default and a random candidate are compiled."""
+    """Raises unless a seed's workload tunes. With no device, each task's default and one other are compiled."""
     absent = Machine(target).absent
     program, known, assert_right = workload(seed, not absent)
     tasks = refcomp.tuner.tasks(program, target, **known)

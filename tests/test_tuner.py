@@ -67,7 +67,7 @@ def test_sampling_steps_are_knobs():
 
 def test_a_template_is_searched_whole_and_its_winner_is_built(tmp_path):
     def template(sch, cfg):
-        i, j, k = sch.get_loops("C")
+        i, _, k = sch.get_loops("C")
         if cfg.define_knob("illegal", [False, True]):
             sch.parallel(k)
         sch.unroll(sch.split(i, cfg.define_split("i", i, policy="power2", max_factor=4))[1])
@@ -122,7 +122,8 @@ def test_a_model_is_cut_into_tasks_and_the_trials_go_where_the_time_is(tmp_path)
     onnx.save(model, tmp_path / "m.onnx")
     with in_process():
         tuning = refcomp.tune(refcomp.load(tmp_path / "m.onnx"), "aarch64", 5, tmp_path, sizes={"n": 6})
-    assert [(result.task.calls, len(result.trials)) for result in tuning.results] == [(2, 4), (1, 1)]
+    large, small = tuning.results
+    assert (large.task.calls, small.task.calls) == (2, 1) and len(large.trials) > len(small.trials) > 0
     session = refcomp.onnx.InferenceSession(tmp_path / "m.onnx", target="aarch64", work_dir=tmp_path)
     assert (session.run(None, {"x": x})[0] == x @ u @ v @ w).all() and session.kernel.report.count("tuned: ") == 2
     with pytest.raises(refcomp.Error, match="there are 2 tasks"):

@@ -100,8 +100,9 @@ def add(self, *records, add=Records.add):
         print(record.result, flush=True)
 
 Records.add = add
+text, folder, seed = sys.argv[1:]
 with in_process():
-    refcomp.tune(refcomp.parse(sys.argv[1]), "planted only many", 9999, sys.argv[2], strategy="random", seed=sys.argv[3])
+    refcomp.tune(refcomp.parse(text), "planted only many", 9999, folder, strategy="random", seed=seed)
 """
 
 
