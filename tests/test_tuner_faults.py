@@ -179,8 +179,10 @@ def test_records_are_for_their_own_hardware(tmp_path, monkeypatch):
     with in_process():
         refcomp.tune(ADD, "planted", work_dir=tmp_path)
     monkeypatch.setenv("PLANTED_HARDWARE", "another")
-    with pytest.warns(match="they are for a planted machine, not another"):
+    with pytest.warns(match="no tuned kernel for another; it has some for a planted machine"):
         assert refcomp.tuner.recorded(ADD, "planted", tmp_path) is None
+    with pytest.warns(match="mistyped holds no tuned kernel for another$"):
+        refcomp.build(ADD, "planted", work_dir=tmp_path / "mistyped")
 
 
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):

@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from refcomp import CompilerBug, Error, Trap, __version__
@@ -27,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Python's own handler would print a traceback, and could not stop native code at all.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        status = _COMMANDS[options.command].main(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            status = _COMMANDS[options.command].main(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import signal
+import sys
 
 import refcomp
 from refcomp.cli import common
@@ -28,23 +30,23 @@ def main(options: argparse.Namespace) -> int:
         raise Error("tune needs --work-dir FOLDER for its records, and takes no --trace")
     program = common.read_program(options.program, options.function, options.tensor)
     _, inputs, drawn, sizes = gather_inputs(program, options)
-    tuning = refcomp.tune(
-        program,
-        options.target,
-        options.trials,
-        options.work_dir,
-        sizes=sizes,
-        inputs={name: array for name, array in inputs.items() if name not in drawn},
-        workers=int(options.workers) if (options.workers or "").removeprefix("-").isdecimal() else options.workers,
-        **{name: getattr(options, name) for name in ("strategy", "threads", "strict", "timeout", "hardware", "seed")},
-    )
+    given = {name: vars(options)[name] for name in ("strategy", "threads", "strict", "timeout", "hardware", "seed")}
+    given["sizes"] = {name: sizes[name] for name in (item.partition("=")[0] for item in options.size)}
+    given["inputs"] = {name: array for name, array in inputs.items() if name not in drawn}
+    given["workers"] = int(options.workers) if (options.workers or "").isdecimal() else options.workers
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # no kernel runs here, and the display must be put away
+    try:
+        tuning = refcomp.tune(program, options.target, options.trials, options.work_dir, **given)
+    except KeyboardInterrupt:
+        print("Interrupted. The finished trials are kept, and the same command resumes.", file=sys.stderr)
+        return 130
     if options.json:
         tasks = [
             {"name": x.task.name, "calls": x.task.calls, "default": x.default_cost, "best": x.cost}
             | {"decisions": x.winner and x.winner.decisions, "trials": [trial.status for trial in x.trials]}
             for x in tuning.results
         ]
-        common.print_json(hardware=tuning.hardware, unit=tuning.unit, sizes=sizes, tasks=tasks)
+        common.print_json(hardware=tuning.hardware, unit=tuning.unit, tasks=tasks)
     else:
         print(tuning)
     if options.plot:

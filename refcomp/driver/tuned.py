@@ -22,11 +22,12 @@ def fingerprint(func: Func, constants: frozenset[str] = frozenset(), strict: boo
 
 def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
     """The standing winner of each program on some hardware."""
-    found = Records(work_dir).read(WINNERS)
+    records = Records(work_dir)
+    found = records.read(WINNERS) if records.path.exists() else []
     own = {record.program: record for record in found if record.hardware == hardware}
-    if found and not own:
-        others = "; ".join(sorted({record.hardware for record in found}))
-        warnings.warn(f"the records in {work_dir} are not used: they are for {others}, not {hardware}", stacklevel=2)
+    if not own:
+        others = "".join(sorted({f"; it has some for {record.hardware}" for record in found}))
+        warnings.warn(f"{work_dir} holds no tuned kernel for {hardware}{others}", stacklevel=2)
     return own
 
 

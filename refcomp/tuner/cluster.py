@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from refcomp import __version__
@@ -88,11 +89,8 @@ class Cluster:
             if not self.workers:
                 raise TargetError(f"the cluster has lost every worker with {self.hardware}; tune again to resume")
             for address in [address for address in self.workers if address not in running][: len(waiting)]:
-                at = waiting.pop(0)
-                running[address] = (
-                    at,
-                    self.client.submit(_trial, jobs[at], stages, self.timeout, workers=[address], pure=False),
-                )
+                call = partial(_trial, jobs[waiting[0]], stages, self.timeout)  # Dask would take an argument apart
+                running[address] = waiting.pop(0), self.client.submit(call, workers=[address], pure=False)
             with suppress(TimeoutError):
                 wait([future for _, future in running.values()], 1, "FIRST_COMPLETED")
             for address, (at, future) in list(running.items()):

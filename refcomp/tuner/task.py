@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.analysis import check_func
-from refcomp.driver.arguments import evaluate, solve_sizes
+from refcomp.driver.arguments import solve_sizes
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.graphs import around
 from refcomp.driver.passes import fused
@@ -30,6 +30,8 @@ from refcomp.spec.validity import validate
 from refcomp.tuner.templates import apply_template
 
 DEFAULT_SIZE = 32
+REAL_BYTES = 1 << 16
+"""A constant up to this size, which may hold shifts or indices, goes to the workers. A larger one is drawn there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,13 +164,13 @@ def tasks(
     for graph, at in _graphs(x, sizes, inputs):
         graph = fused(graph.but(model=None), compiler)[0]
         known = known_tensors(graph)
-        weights = sum(math.prod(evaluate(n, {}) for n in w.shape) * w.dtype.bytes for w, _ in graph.constants)
+        arrays = {buffer: data.array for buffer, data in graph.constants if data.array is not None}
+        weights = sum(array.nbytes for array in arrays.values())
         for node in graph.nodes:
             if isinstance(func := node.callee, Func) and node.results[0] not in known and not _is_scheduled(func):
-                fixed = frozenset(
-                    p.name for p, given in zip(func.params, node.arguments, strict=False) if given in known
-                )
+                fixed = {p.name: arg for p, arg in zip(func.params, node.arguments, strict=False) if arg in known}
+                real = {name: arrays[w] for name, w in fixed.items() if w in arrays and arrays[w].nbytes <= REAL_BYTES}
                 own = {var.name: at[var.name] for var in func.sizes}
-                task = Task(func.name, func, target, compiler.strict, own, fixed, weight_bytes=weights)
+                task = Task(func.name, func, target, compiler.strict, own, frozenset(fixed), 1, None, real, weights)
                 calls[found.setdefault(task.program, task).program] += 1
     return [replace(task, calls=calls[program]) for program, task in found.items()]

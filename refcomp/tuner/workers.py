@@ -72,7 +72,7 @@ class Worker:
                 self._connection.send(request)
             if self._connection.poll(timeout):
                 return self._connection.recv()
-            return "hung", f"no answer in {timeout:g} seconds"
+            return "hung", f"no answer within the timeout of {timeout:g} seconds"
         except (EOFError, OSError):
             status = self._process.wait() if self._process else 0
             return "crashed", signal.strsignal(-status) if status < 0 else f"the process exited with {status}"
