@@ -8,8 +8,10 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -211,8 +213,25 @@ def gpt2(layers: int = 12, width: int = 768, heads: int = 12, words: int = 50257
     return net.model(inputs, [("logits", FLOAT, ["batch", "tokens", words]), *outputs])
 
 
+def quantized(source: bytes) -> bytes:
+    """An image model in QDQ form, by onnxruntime's tools: uint8 activations, which suit it best, and int8 weights."""
+    from onnxruntime import quantization
+
+    samples = iter([feeds("resnet18")])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(source)
+        quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+        reader = SimpleNamespace(get_next=lambda: next(samples, None))
+        quantization.quantize_static(
+            path, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+        )
+        return path.read_bytes()
+
+
 SEEDED = {
     "resnet18": lambda: resnet(18, True),
+    "resnet18_int8": lambda: quantized(resnet(18, True)),
     "resnet50": lambda: resnet(50, True),
     "mobilenet": mobilenet,
     "minilm": lambda: bert(6, 384),
@@ -222,6 +241,7 @@ SEEDED = {
 }
 REAL = {
     "resnet18": lambda: resnet(18, False),
+    "resnet18_int8": lambda: quantized(resnet(18, False)),
     "resnet50": lambda: resnet(50, False),
     "minilm": lambda: download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
 }

@@ -27,9 +27,11 @@ from refcomp.onnx import InferenceSession
 
 AGREEMENT = 1e-4
 """The most that an output may differ from the peer's, as a share of the peer's largest element."""
+QUANTIZED_AGREEMENT = 0.03
+"""About four steps of an 8-bit output: a sum near the edge of a step may fall on either side, in every layer."""
 
 
-def peer_session(source: bytes | str, threads: int) -> Any:
+def peer_session(source: bytes | str, threads: int, optimised: bool = True) -> Any:
     """onnxruntime with all its optimisations, or onnx's slow reference evaluator where that is not installed."""
     try:
         import onnxruntime
@@ -40,6 +42,8 @@ def peer_session(source: bytes | str, threads: int) -> Any:
         return ReferenceEvaluator(source)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or its workers spin through our turn
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
@@ -84,7 +88,11 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     if options.kernels:
         save_kernels(source, feeds, options.kernels / name)
         return True
-    peer, start = peer_session(source, options.threads), time.perf_counter()
+    peer = judge = peer_session(source, options.threads)
+    limit = AGREEMENT
+    if name.endswith("int8"):  # without VNNI, onnxruntime's integer kernels saturate
+        judge, limit = peer_session(source, options.threads, optimised=False), QUANTIZED_AGREEMENT
+    start = time.perf_counter()
     ours = InferenceSession(
         source, target=options.target, threads=options.threads, strict=options.strict, check=options.check
     )
@@ -94,7 +102,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     else:
         outputs = ours.run(None, feeds)
         facts = [f"load, build and first call {time.perf_counter() - start:.1f} s"]
-        error = difference(outputs, peer.run(None, feeds))
+        error = difference(outputs, judge.run(None, feeds))
         if options.strict:
             facts.append(f"bits {hashlib.sha256(b''.join(y.tobytes() for y in outputs)).hexdigest()[:16]}")
         if options.check:
@@ -103,12 +111,10 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         elif options.rounds:
             mine, theirs = best_seconds([ours, peer], feeds, options.rounds)
             facts.append(f"{mine * 1e3:.2f} ms against {theirs * 1e3:.2f} ms: {theirs / mine:.2f} of the peer's speed")
-    print(
-        f"{name}: {'agrees' if error <= AGREEMENT else 'DIFFERS'} ({error:.1e} of the largest output)", *facts, sep="; "
-    )
+    print(f"{name}: {'agrees' if error <= limit else 'DIFFERS'} ({error:.1e} of the largest output)", *facts, sep="; ")
     if options.report:
         print(ours.kernel.report)
-    return error <= AGREEMENT
+    return error <= limit
 
 
 if __name__ == "__main__":

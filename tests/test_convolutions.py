@@ -42,7 +42,8 @@ def test_the_tile_shrinks_with_the_image(target):
     def tile(size, channels):
         return tile_for(target, te.placeholder((1, size, size, 256)), channels)
 
-    assert [tile(56, 256), tile(4, 256), tile(1, 256), tile(56, 3)] in ([4, 2, None, None], [4, None, None, None])
+    assert [tile(56, 256), tile(1, 256), tile(56, 3)] == [4, None, None]
+    assert 2 in {tile(size, 256) for size in range(2, 14)}
 
 
 @pytest.mark.parametrize(("size", "stride", "pad", "shape"), [(5, 2, 2, (2, 6, 21, 24)), (3, 1, 4, (1, 1, 2, 67))])
@@ -63,3 +64,49 @@ def test_a_pool_pads_with_the_lowest_value_and_may_put_its_channels_first(dtype)
     kernel = refcomp.build(Graph.of(x, ops.transpose(pooled + 1, (0, 3, 1, 2))), "cpu")
     want = windows(image, (3, 3), 2, 1, -128).max((4, 5)) + 1
     assert "channelwise" in taken(kernel.report) and (kernel(image) == want.transpose(0, 3, 1, 2)).all()
+
+
+def quantized_layer(dtype, shape, kernel, stride):
+    """A QDQ convolution whose scales are powers of two, so that it is exact; its input; and NumPy's answer."""
+    rng, pad, zero = np.random.default_rng(0), kernel[0] // 2, np.array(3, dtype)
+    image = rng.integers(0, 256, shape).astype(dtype)
+    weight, scales = rng.integers(-128, 128, kernel, np.int8), 2 ** rng.integers(-3, 0, kernel[-1]).astype(np.float32)
+    x, step = te.placeholder(shape, dtype, "x"), np.array(64, np.float32)
+    operands = ops.dequantize(x, 1 / step[None], zero), ops.dequantize(weight, scales, np.array(0, np.int8))
+    y = ops.quantize(conv(stride, pad)[0](*operands), step, zero)
+    exact = conv(stride, pad)[1](image - 3.0, weight * scales) / 64 / 64
+    return Graph.of(x, y), image, np.clip(np.rint(exact) + 3, np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def only_on_x86(*values):
+    return pytest.param(*values, marks=pytest.mark.skipif(not host().is_x86, reason="it names an x86 CPU"))
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction", "layer"),
+    [
+        only_on_x86("llvm -mcpu=cascadelake", "dot_16x4_vnni", ("int8", (1, 5, 9, 3), (3, 3, 3, 21), 2)),
+        only_on_x86("llvm -mcpu=alderlake", "dot_8x4_avxvnni", ("uint8", (2, 3, 7, 8), (1, 1, 8, 24), 1)),
+        only_on_x86("llvm -mcpu=skylake-avx512", "dot_16x2_avx512bw", ("uint8", (1, 2, 3, 6), (3, 3, 6, 16), 1)),
+        only_on_x86("llvm -mcpu=haswell", "dot_8x2_avx2", ("uint8", (1, 3, 13, 63), (3, 3, 63, 70), 1)),
+        only_on_x86("llvm -mcpu=x86-64", "dot_4x2_sse2", ("int8", (1, 4, 5, 5), (3, 3, 5, 7), 1)),
+        ("aarch64", "dot_4x4_sdot", ("uint8", (1, 5, 6, 7), (3, 3, 7, 12), 2)),
+        ("cortex-m4", "smlad", ("int8", (1, 4, 4, 4), (3, 3, 4, 6), 1)),
+    ],
+)
+def test_a_qdq_convolution_runs_on_integers(target, instruction, layer):
+    """Code that this machine cannot run is compiled, and its program interpreted."""
+    graph, image, want = quantized_layer(*layer)
+    kernel = refcomp.build(graph, target)
+    assert instruction in kernel.report and kernel.source
+    runnable = refcomp.build(kernel.program, "interp") if BACKEND.unavailable(kernel.compiler.target) else kernel
+    assert (runnable(image) == want).all() and len(np.unique(want)) > 5
+
+
+def test_an_integer_matmul_packs_an_input_and_serves_every_row_count():
+    func = program(lambda a, b: ops.matmul(a, b, "int32"), (te.var("n", bound=40), 12), (12, 27), dtype="int8")
+    a, b = (np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in ((40, 12), (12, 27)))
+    kernel = refcomp.build(func, "cpu", 2)
+    assert "integer dots" in taken(kernel.report) or not host().is_x86
+    for rows in (0, 1, 13, 40):
+        assert (kernel(a[:rows], b) == a[:rows].astype(int) @ b).all()

@@ -10,6 +10,7 @@ import numpy as np
 
 from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailable
 from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.dtypes import I8, U8
 from refcomp.spec.errors import TargetError
 from refcomp.spec.ir import Call, For, Func, LoopKind, statements
 from refcomp.spec.node import Node, rewrite
@@ -44,8 +45,12 @@ class CpuBackend:
     def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
         from refcomp.jit_cpu.rules.winograd import tile_for
 
-        fewer_products = {} if _cpu(target).is_cortex_m else {"winograd": {"tile": partial(tile_for, target)}}
-        return {"batch_norm": {}, **fewer_products}
+        cpu, wanted = _cpu(target), dict[str, dict[str, Any]](batch_norm={})
+        if cpu.features & {"avx512vnni", "avxvnni"}:
+            wanted["qdq"] = {"activations": U8, "channels": 4}
+        elif cpu.features & {"sse2", "dotprod", "dsp"}:
+            wanted["qdq"] = {"channels": 2} if cpu.is_x86 else {"activations": I8}
+        return wanted if cpu.is_cortex_m else wanted | {"winograd": {"tile": partial(tile_for, cpu)}}
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cpu.rules import schedule

@@ -13,7 +13,7 @@ from refcomp.jit_cpu.builder import Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.jit_cpu.values import ZEROS, Scope, Values
 from refcomp.spec import ir
-from refcomp.spec.access import footprint
+from refcomp.spec.access import footprint, strides
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Plan
 from refcomp.spec.dtypes import BOOL, INDEX
@@ -158,7 +158,7 @@ class _Function(Values):
         """Where a loop that is about to start keeps the address to prefetch, and its step. A bad note is ignored."""
         match dict(loop.notes).get(PREFETCH):
             case (str(name), int(step), int(block)) if 0 < step <= 1024 and 0 < block < 1 << 30:
-                load = next((load for load in find(loop.body, Load) if load.buffer.name == name), None)
+                load = next((x for x in walk(loop.body) if isinstance(x, Load | Tile) and x.buffer.name == name), None)
             case _:
                 return None
         if load is None or load.buffer not in self.scope.pointers or self.scope.lanes > 1 or find(load.indices, Load):
@@ -271,6 +271,8 @@ class _Function(Values):
         lane, places = Var("#lane"), []
         for tile, param in zip(call.tiles, call.instruction.body.params, strict=True):
             *outer, width = templates.shape_of(param) or (1,)
+            if len(outer) == 1 and not tile.buffer.layout.swizzle and strides(tile.buffer)[-2:-1] == (Const(width),):
+                outer, width = [], outer[0] * width  # its rows follow one another
             rows = []
             for row in np.ndindex(*outer):
                 steps: list[Expr | int] = [*[0] * len(tile.indices), *row, lane if width > 1 else 0]

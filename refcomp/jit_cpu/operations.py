@@ -169,6 +169,11 @@ class Operations:
             return self._convert("fpext" if dtype is F64 else "fptrunc", value, dtype)
         if dtype.is_float:
             return self._convert("sitofp" if source.is_signed else "uitofp", value, dtype)
+        if source.is_float and dtype.bits <= 16:  # the limits are exact, and each select is one instruction
+            value = self("select", self("ne", value, value), 0.0, value) if dtype.is_signed else value
+            for test, limit in (("gt", float(dtype.lowest)), ("lt", float(dtype.highest))):
+                value = self("select", self(test, value, limit), value, limit)
+            return self._convert("trunc", self._convert("fptosi", value, I32), dtype)
         if source.is_float:  # out of range the conversion is poison, which no select below then picks
             result = self._convert("fptosi" if dtype.is_signed else "fptoui", value, dtype)
             result = self("select", self("ge", value, float(dtype.highest + 1)), dtype.highest, result)

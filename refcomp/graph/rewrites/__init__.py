@@ -17,7 +17,7 @@ from refcomp.spec import ops
 from refcomp.spec.graph import Graph, freeze, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
-REWRITES = ("batch_norm", "winograd")
+REWRITES = ("qdq", "batch_norm", "winograd")
 """The closed list, in the order in which they are tried."""
 
 
@@ -64,8 +64,9 @@ def _replace(outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name
             from refcomp.gate import replay
 
             given = [x for x in read if not site.known(x)]
-            pair = (freeze(name, given, [result], [f"x{at}" for at in range(len(given))], ["y"]) for result in (y, new))
-            replay(*pair, exact=False, what=f"the rewrite {name}")
+            names = [f"x{at}" for at in range(len(given))]
+            before, after = (freeze(name, given, [result], names, ["y"]) for result in (y, new))
+            replay(before, after, exact=False, what=f"the rewrite {name}")
         y.origins = [Origin(ops.reshape, (new, y.shape), (new,), (y,))]  # which the next trace passes over
         needed.update(read)
         count += 1

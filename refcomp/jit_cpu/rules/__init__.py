@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from refcomp.jit_cpu.rules.channels import channelwise
+from refcomp.jit_cpu.rules.integers import integer_dots
 from refcomp.jit_cpu.rules.maps import elementwise
 from refcomp.jit_cpu.rules.rows import rows
 from refcomp.jit_cpu.rules.tiles import contraction, window
@@ -13,7 +14,7 @@ from refcomp.schedule.rules import apply_rules
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.ir import Func
 
-RULES = (winograd, channelwise, contraction, rows, window, elementwise)
+RULES = (winograd, channelwise, integer_dots, contraction, rows, window, elementwise)
 TINY = 128
 """With no more iterations than this, a call takes longer than the loops do, and scalar ones compile soonest."""
 

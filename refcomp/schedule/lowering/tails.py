@@ -35,9 +35,11 @@ def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:
     for child in children(node):
         yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
     if (isinstance(node, If) and not node.orelse) or (isinstance(node, Op) and node.name in CHOICES):
-        for part in conjuncts(node.condition if isinstance(node, If) else node.args[0]):
-            if _is_limit(part):
-                yield part, loops
+        limits = list(filter(_is_limit, conjuncts(node.condition if isinstance(node, If) else node.args[0])))
+        if isinstance(node, If) or not any(
+            isinstance(part.args[0], Const) for part in limits
+        ):  # a lower one would stay
+            yield from ((part, loops) for part in limits)
 
 
 def _limits(body: Body, outer: Loops) -> dict[Expr, Limits]:

@@ -10,11 +10,19 @@ from refcomp.spec.ir import For, Func, Instruction, Needs, Store
 
 
 def records() -> Iterator[Instruction]:
-    """vpdpbusd under TVM's name, and pmaddwd."""
-    vnni = "%C.out = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> %C, <64 x i8> %each, <64 x i8> %B)"
-    yield _dot("dot_16x4_vnni", U8, I8, 16, "avx512vnni", vnni)
-    pairs = "%pairs = call <4 x i32> @llvm.x86.sse2.pmadd.wd(<8 x i16> %each, <8 x i16> %B)"
-    yield _dot("dot_4x2_sse2", I16, I16, 4, "sse2", f"{pairs}\n%C.out = add <4 x i32> %C, %pairs")
+    """vpdpbusd, the widest under TVM's name, and pmaddwd. The quickest come first."""
+    for name, n, feature in (("dot_16x4_vnni", 16, "avx512vnni"), ("dot_8x4_avxvnni", 8, "avxvnni")):
+        operands = f"<{n} x i32> %C, <{4 * n} x i8> %each, <{4 * n} x i8> %B"
+        yield _dot(
+            name, U8, I8, n, feature, f"%C.out = call <{n} x i32> @llvm.x86.avx512.vpdpbusd.{32 * n}({operands})"
+        )
+    for n, feature, call in (
+        (16, "avx512bw", "avx512.pmaddw.d.512"),
+        (8, "avx2", "avx2.pmadd.wd"),
+        (4, "sse2", "sse2.pmadd.wd"),
+    ):
+        pairs = f"%pairs = call <{n} x i32> @llvm.x86.{call}(<{2 * n} x i16> %each, <{2 * n} x i16> %B)"
+        yield _dot(f"dot_{n}x2_{feature}", I16, I16, n, feature, f"{pairs}\n%C.out = add <{n} x i32> %C, %pairs")
 
 
 def _dot(name: str, left: DType, right: DType, lanes: int, feature: str, template: str) -> Instruction:
