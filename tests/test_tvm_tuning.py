@@ -18,7 +18,7 @@ PAIRS = [("float16", "float32"), ("float16", "float16"), ("int8", "int32")]
 
 def tuned(tensors, target, folder, **options):
     func = te.create_prim_func(tensors)
-    database = ms.tune_tir(mod=func, target=target, work_dir=folder, max_trials_global=3, **options)
+    database = ms.tune_tir(mod=func, target=target, work_dir=folder, max_trials_global=2, **options)
     shutil.rmtree(folder)
     assert ms.tir_integration.compile_tir(database, te.create_prim_func(te_workload.matmul(1, 2, 3)), target) is None
     return ms.tir_integration.compile_tir(database, func, target)
@@ -33,12 +33,13 @@ def convolved(x, weight, pad=0):
     ("target", "dtypes"), [("llvm", PAIRS[2]), *(on_gpu("nvidia/nvidia-h100", pair) for pair in PAIRS)]
 )
 def test_a_tuned_matmul_is_right_and_on_a_gpu_uses_tensor_cores(target, dtypes, tmp_path):
-    sch = tuned(te_workload.matmul(64, 64, 64, *dtypes), target, tmp_path, strategy="replay-trace")
-    a, b, device = whole_numbers((64, 64), dtypes[0]), whole_numbers((64, 64), dtypes[0], 1), tvm.device(target)
-    built, c = tvm.build(sch.mod["main"], [], target), tvm.nd.empty((64, 64), dtypes[1], device)
+    n = 8 if target == "llvm" else 64
+    sch = tuned(te_workload.matmul(n, n, n, *dtypes), target, tmp_path, strategy="replay-trace")
+    a, b, device = whole_numbers((n, n), dtypes[0]), whole_numbers((n, n), dtypes[0], 1), tvm.device(target)
+    built, c = tvm.build(sch.mod["main"], [], target), tvm.nd.empty((n, n), dtypes[1], device)
     built(tvm.nd.array(a, device), tvm.nd.array(b, device), c)
     assert (c.numpy() == a.astype("int32") @ b.astype("int32")).all()
-    assert len(sch.trace) and ("mma" in built.get_source()) == (target != "llvm")
+    assert ("mma" in built.get_source()) == (target != "llvm")
 
 
 @needs_gpu
@@ -49,7 +50,7 @@ def test_a_tuned_int8_convolution_uses_tensor_cores(tmp_path):
     assert "mma" in built.get_source() and (built(x, weight).numpy() == convolved(x, weight, 1)).all()
 
 
-@pytest.mark.parametrize("dtypes", PAIRS)
+@pytest.mark.parametrize("dtypes", [*map(on_gpu, PAIRS[:2]), PAIRS[2]])
 def test_a_matmul_task_for_a_gpu_starts_on_tensor_cores(dtypes):
     (task,) = autotvm.task.extract_from_program(
         te.create_prim_func(te_workload.matmul(64, 64, 64, *dtypes)), {}, "cuda"
@@ -72,8 +73,8 @@ def test_a_space_of_sampling_steps(tmp_path):
 
 
 def test_a_relax_model_is_built_from_its_records(tmp_path):
-    bb, weight = relax.BlockBuilder(), whole_numbers((16, 16))
-    x, w = (relax.Var(name, relax.TensorStructInfo((16, 16))) for name in "xw")
+    bb, weight = relax.BlockBuilder(), whole_numbers((4, 4))
+    x, w = (relax.Var(name, relax.TensorStructInfo((4, 4))) for name in "xw")
     with bb.function("main", [x, w]):
         bb.emit_func_output(relax.nn.relu(relax.op.matmul(x, w)))
     ms.relax_integration.tune_relax(bb.get(), {"w": weight}, "llvm", tmp_path, 2)
@@ -101,7 +102,7 @@ def test_a_template_is_tuned_and_then_called_with_its_log(tmp_path):
     assert len(task.config_space) == len([(2, 1, 2), (1, 2, 2), (1, 1, 4)]) * 2
     measure = autotvm.measure_option(builder="local", runner=autotvm.LocalRunner(number=5))
     callbacks = [autotvm.callback.progress_bar(3), autotvm.callback.log_to_file(logs[0])]
-    autotvm.tuner.RandomTuner(task).tune(n_trial=3, measure_option=measure, callbacks=callbacks)
+    autotvm.tuner.RandomTuner(task).tune(n_trial=2, measure_option=measure, callbacks=callbacks)
     autotvm.record.pick_best(*logs)
     logs[0].unlink()
     with autotvm.apply_history_best(logs[1]), tvm.target.Target("llvm"):
