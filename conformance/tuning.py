@@ -89,13 +89,18 @@ def judge(seed, target):
     tasks = refcomp.tuner.tasks(program, target, **known)
     assert all(task.size >= 1 for task in tasks)
     kind = "with choices" if any(task.size > 1 for task in tasks) else "with the default alone"
+    if target == "cortex-m4" and "float64" in "".join(str(task.func) for task in tasks):
+        try:
+            refcomp.build(program, target)
+        except refcomp.TargetError:
+            return "refused by build, for float64", ""
     if absent:
         for task in tasks:
             drawn = {name: Random(f"{seed}{name}").choice(choices) for name, choices in task.space.items()}
             assert all(refcomp.build(task.schedule(decisions), target).source for decisions in ({}, drawn))
         return f"compiled, {kind}", ""
     with tempfile.TemporaryDirectory() as folder, in_process(), warnings.catch_warnings():
-        warnings.filterwarnings("error", module="refcomp|conformance", category=UserWarning)
+        warnings.filterwarnings("error", category=UserWarning)
         tuning = refcomp.tune(tasks, target, len(tasks) + 2, folder, strategy="random", workers=1, seed=seed)
         assert not (faults := [x for x in tuning.trials if x.status != "ok"]), faults
         kernel = refcomp.build(program, target, work_dir=folder if tasks else None)

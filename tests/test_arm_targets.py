@@ -7,6 +7,7 @@ import unicorn
 import refcomp
 from conformance.shapes import judge
 from refcomp import te
+from refcomp.jit_cpu import emulator
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.spec import arithmetic
 from refcomp.spec.dtypes import F32, I32, I64, U32, U64
@@ -124,3 +125,9 @@ def test_an_index_past_32_bits_is_not_cut_short(target):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_generated_model(seed, target):
     assert judge(seed, target)[0] == "passed"
+
+
+def test_a_call_keeps_a_counter_that_the_cache_dropped_for_another_threads(monkeypatch):
+    monkeypatch.setattr(emulator, "_counter", emulator._counter.__wrapped__)
+    kernel = refcomp.build(mapping(lambda x: x + x, 3, "int32"), "cortex-m7")
+    assert list(kernel(np.int32([1, 2, 3]))) == [2, 4, 6] and kernel.instructions > 3

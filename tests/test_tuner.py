@@ -145,7 +145,7 @@ def test_indices_are_drawn_in_range_and_outputs_that_are_read_keep_their_content
             refcomp.tune(scatter, inputs={"I": np.full(200, 5, np.int32)})
 
 
-@pytest.mark.parametrize(("target", "seed"), [("cpu", 2), ("cpu", 3), ("cuda", 5), ("cortex-m7", 7)])
+@pytest.mark.parametrize(("target", "seed"), [("cpu", 2), ("cpu", 3), ("cuda", 5), ("cortex-m4", 25)])
 def test_a_sample_of_the_campaign(target, seed):
     assert campaign.judge(seed, target)[0] != "failed"
 
@@ -171,6 +171,12 @@ def test_a_sample_of_the_campaign(target, seed):
 def test_bad_arguments(arguments, words):
     with in_process(), pytest.raises(refcomp.Error, match=words):
         refcomp.tune(**{"x": matmul()} | arguments)
+
+
+def test_what_a_target_lacks_is_a_target_error():
+    doubles = func("A: f64[4]", "for i in range(4):\n    A[i] = A[i] * A[i]")
+    with in_process(), pytest.raises(refcomp.TargetError, match="float64"), pytest.warns(match="default schedule"):
+        refcomp.tune(doubles, "cortex-m4")
 
 
 def test_the_command(tmp_path, capsys):

@@ -159,7 +159,8 @@ class EmulatedExecutable(Compiled):
         for register, value in ((first, frame), (pointer, stack - 16), (link, stop | thumb)):
             machine.reg_write(register, value)
         state = (ctypes.c_uint64 * 3)(0, memory.ctypes.data, 0xE800 if thumb else 0)
-        hook, counter = ctypes.c_size_t(), ctypes.c_void_p(_counter().symbols["count"])
+        library = _counter()  # threads that come first each make one, and the cache keeps only the last alive
+        hook, counter = ctypes.c_size_t(), ctypes.c_void_p(library.symbols["count"])
         uclib.uc_hook_add(machine._uch, ctypes.byref(hook), unicorn.UC_HOOK_BLOCK, counter, state, 1, 0)
         try:
             machine.emu_start(entry, stop)

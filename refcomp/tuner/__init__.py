@@ -13,7 +13,7 @@ from typing import Any
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.tuned import tuned
 from refcomp.schedule import Schedule
-from refcomp.spec.errors import CompilerBug, Error
+from refcomp.spec.errors import CompilerBug, Error, TargetError
 from refcomp.store.records import Records
 from refcomp.tuner.cluster import Cluster
 from refcomp.tuner.report import Result, Tuning
@@ -81,8 +81,10 @@ def tune(
     results = [Result(x.task, x.search.trials, x.default.cost or None, x.winner) for x in session.states]
     for result in results:
         if result.winner is None and len(results) == 1:
-            kind = CompilerBug if any(trial.status == "wrong" for trial in result.trials) else Error
-            raise kind(f"no candidate of {result.task.name} passed; the first: {result.trials[0].message}")
+            cause = result.trials[0].message
+            kind = TargetError if cause.startswith("TargetError") else Error
+            wrong = any(trial.status == "wrong" for trial in result.trials)
+            raise (CompilerBug if wrong else kind)(f"no candidate of {result.task.name} passed; the first: {cause}")
     unit = "instructions" if getattr(compiler.target, "emulated", False) else "seconds"
     return Tuning(results, session.trials, pool.hardware, unit)
 

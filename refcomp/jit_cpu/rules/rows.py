@@ -22,7 +22,9 @@ def suits_rows(stage: Stage, target: CpuTarget, options: Options) -> bool:
         return False
     tiles = tilings(stage, target, options)
     row = contiguous_tail(stage, stage.reduce, LONG_ROW)
-    return count(*row) >= lanes(stage, target) and (not tiles or row_cycles(stage, row, target) < tiles[0].cycles)
+    return count(*row) >= max(lanes(stage, target), 2) and (
+        not tiles or row_cycles(stage, row, target) < tiles[0].cycles
+    )
 
 
 def _sum_in_lanes(sch: Schedule, block: Any, target: CpuTarget, options: Options) -> None:
