@@ -40,6 +40,11 @@ class Value(NamedTuple):
         """The value of an integer literal."""
         return int(self.text) if self.text.lstrip("-").isdigit() else None
 
+    @property
+    def number(self) -> float:
+        """The value of a float32 or float64 literal, and NaN for anything else."""
+        return struct.unpack(">d", bytes.fromhex(self.text[2:]))[0] if self.text.startswith("0x") else np.nan
+
 
 def literal(value: int | float, dtype: DType = INDEX) -> Value:
     """A scalar that `dtype` holds exactly."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -35,6 +36,11 @@ class Operations:
             return literal(_FOLDS[name](args[0].known, args[1].known), dtype)
         if name == "cast" and to is not None and to.is_int and dtype.is_signed and args[0].known is not None:
             return literal(args[0].known, to)
+        if name in ("min", "max") and self.target.is_x86 and not math.isnan(limit := args[1].number):
+            # LLVM would test for NaN, which fails a comparison and so stays anyway. Only between zeros do ties matter.
+            wins_ties = limit == 0 and (math.copysign(1, limit) > 0) == (name == "max")
+            test = ("l" if name == "max" else "g") + ("e" if wins_ties else "t")
+            return self("select", self(test, *args), args[1], args[0])
         divisor = args[-1].known
         lanes = max(arg.lanes for arg in args)
         args = [self.code.splat(arg, lanes) for arg in args]

@@ -244,7 +244,11 @@ class Values:
     def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Value) -> None:
         place, lanes, mask = self.place(buffer, indices), self.scope.lanes, self.scope.mask
         value = self.code.splat(self.apply("cast", value, to=place.dtype), lanes)
-        if lanes > 1 and place.stride != 1:
+        if lanes > 1 and place.stride != 1 and mask is None and place.offsets is None:  # no vector of addresses
+            for lane in range(lanes):
+                pointer = self.code.offset(place.pointer, literal(lane * place.stride), type_of(place.dtype))
+                self.code.do(f"store {self.code.shuffle(value, [lane])}, ptr {pointer}, align 1")
+        elif lanes > 1 and place.stride != 1:
             pointers, mask = self._scattered(place)
             self.code.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
         elif mask is not None and not place.owned:
