@@ -8,7 +8,7 @@ from refcomp.analysis.order import ascending, primed_loops, shared_loops
 from refcomp.analysis.radix import invert
 from refcomp.analysis.solver import Point, Region, prove, satisfy
 from refcomp.spec.access import Access, accesses, ranges_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import simplifier
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_of, op, substitute, variables
 from refcomp.spec.ir import Alloc, For, Func, statements
 
@@ -27,7 +27,7 @@ def missed(
     moved = substitute(tuple(indices), renamed)
     same = [op("eq", index, target) for index, target in zip(moved, targets, strict=True)]
     region = own, [*substitute(tuple(source[1]), renamed), *same]
-    guess = invert(moved, targets, [loop.var for loop in own], Simplifier(ranges_of([*outer, *own])))
+    guess = invert(moved, targets, [loop.var for loop in own], simplifier(ranges_of([*outer, *own])))
     loops = [*outer, *domain[0]]
     return None if _solvable(loops, domain[1], region, guess) else satisfy(loops, domain[1], unless=[region])
 

@@ -10,7 +10,7 @@ from refcomp.analysis.order import primed, primed_loops, shared_loops
 from refcomp.analysis.radix import agreeing
 from refcomp.analysis.solver import Point, satisfy
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import simplifier
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, all_of, op, substitute
 from refcomp.spec.ir import THREAD_AXES, For, Func, Store
 
@@ -65,7 +65,7 @@ def conflict(first: Access, second: Access, equal: Collection[Var] = (), relatio
     same = agreeing(first, second, shared, shared.intersection(equal))
     own, renamed = primed_loops(second.loops, same)
     relation = substitute(relation, {primed(var): var for var in same})
-    if Simplifier(ranges_of([*first.loops, *own])).simplify(relation) == FALSE:
+    if simplifier(ranges_of([*first.loops, *own])).simplify(relation) == FALSE:
         return None
     conditions = [condition for condition in first.conditions if first.is_static(condition)]
     conditions += [substitute(condition, renamed) for condition in second.conditions if second.is_static(condition)]

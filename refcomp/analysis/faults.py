@@ -19,6 +19,10 @@ def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
 
 def out_of_bounds(access: Access) -> Point | None:
     """A run of an access that falls outside its buffer, or None if there is provably none."""
+    rules = access.simplifier
+    spans = zip(map(rules.interval, access.indices), access.buffer.shape, strict=True)
+    if all(low >= 0 and high < rules.interval(size)[0] for (low, high), size in spans):
+        return None
     given = [condition for condition in access.conditions if access.is_static(condition)]
     point = counterexample(in_bounds(access.buffer, access.indices), access.loops, given)
     return point and Point(point.values, point.certain and len(given) == len(access.conditions))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from refcomp.spec.access import ranges_of
-from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder
+from refcomp.spec.affine import Linear, Simplifier, forget_forms, quotient_or_remainder, simplifier
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import CHOICES, FALSE, ZERO, Const, Expr, Op, Var, conjuncts, op, substitute, variables
 from refcomp.spec.ir import For
@@ -17,6 +17,7 @@ QUOTA = 400_000
 
 RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 
+Outline = tuple[tuple[Var, Expr], ...]
 Region = tuple[Sequence[For], Sequence[Expr]]
 """The points of some loops at which some conditions hold."""
 
@@ -124,7 +125,7 @@ def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[R
     With `unless`, the point must also leave each of those regions empty. Their loops are their own, and their
     conditions may use both sets of variables. Equal loads count as equal values.
     """
-    rules = Simplifier(ranges_of(loops))
+    rules = simplifier(ranges_of(loops))
     parts = [part for condition in conditions for part in conjuncts(rules.simplify(condition))]
     if FALSE in parts or any(loop.extent == ZERO for loop in loops):
         return None
@@ -141,7 +142,7 @@ def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[R
 def _exists(outer: _Encoder, loops: Sequence[For], region: Region) -> str:
     """The condition that `region` has a point, or nothing if isl cannot express that exactly."""
     own = [loop.var for loop in region[0]]
-    encoder = _Encoder(Simplifier(ranges_of([*loops, *region[0]])))
+    encoder = _Encoder(simplifier(ranges_of([*loops, *region[0]])))
     used = variables([*region[1], *(loop.extent for loop in region[0])])
     for var in sorted(used.difference(own), key=lambda var: var.name):
         encoder.names[var] = outer.name(var)
@@ -156,7 +157,18 @@ def _exists(outer: _Encoder, loops: Sequence[For], region: Region) -> str:
 
 def counterexample(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr] = ()) -> Point | None:
     """A point of `loops` where `conditions` hold and `claim` does not, or None if there is provably none."""
-    rules = Simplifier(ranges_of(loops))
+    return _counterexample(claim, outline(loops), tuple(conditions))
+
+
+def outline(loops: Iterable[For]) -> Outline:
+    """All that a proof reads of some loops."""
+    return tuple([(loop.var, loop.extent) for loop in loops])
+
+
+@lru_cache(maxsize=4096)
+def _counterexample(claim: Expr, spans: Outline, conditions: tuple[Expr, ...]) -> Point | None:
+    loops = [For(var, extent, ()) for var, extent in spans]
+    rules = simplifier(ranges_of(loops))
     open_parts = conjuncts(rules.simplify(claim))
     given = [part for condition in conditions for part in conjuncts(rules.simplify(condition))] if open_parts else []
     for part in open_parts:
@@ -173,3 +185,5 @@ def prove(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr] = ()) ->
 def forget() -> None:
     """Drop the answers that are remembered between questions."""
     _sample.cache_clear()
+    _counterexample.cache_clear()
+    forget_forms()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -24,7 +26,22 @@ if TYPE_CHECKING:
     from refcomp.gate import Verdict
 
 MAX_THREADS = 1024
+_SELDOM = 200_000
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Collect cycles seldom. A build makes millions of nodes, and each full collection would visit all that live."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _SELDOM:
+        yield
+        return
+    gc.set_threshold(_SELDOM)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,15 @@ class Compiler:
 
         return self._cached(f"lowered {sorted(constants)} {scheduled}", func, make)
 
+    def lower_kernel(self, func: Func) -> Func:
+        """`lower` for a scheduled kernel of a graph, past the cache, which keeps the graph whole."""
+        validate(func)
+        if self.target.name == "interp":
+            return func
+        list(self._vet(func))
+        return self._run_passes(func)
+
+    @building()
     def _cached(self, stage: str, func: Func, make: Callable[[], Scheduled]) -> Scheduled:
         validate(func)
         if self.target.name == "interp":  # it traps where compiled targets prove
@@ -129,6 +155,7 @@ class Compiler:
                 replay(before, func, step.exact, f"the pass {step.name}")
         return func
 
+    @building()
     def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
         """Generate code for a plan of lowered funcs."""
         return self.backend.compile(plan, constants, self.target, self.threads, store.fetch)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 
 from refcomp.driver.arguments import solve_sizes, view
-from refcomp.driver.compiler import Compiler
+from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.graphs import Runner
 from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
@@ -105,7 +105,7 @@ class ModelKernel(Runner):
 
         if found := find():
             return found
-        with self._lock:
+        with self._lock, building():
             if found := find():
                 return found
             history = self._segments.setdefault(segment, _History())

@@ -7,7 +7,7 @@ import pickle
 from typing import Any
 
 from refcomp import store
-from refcomp.driver.compiler import Compiler
+from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant, require_memory
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
@@ -80,7 +80,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
 
 def _lower_kernels(graph: Graph, compiler: Compiler) -> Graph:
     funcs = dict.fromkeys(node.callee for node in graph.nodes if isinstance(node.callee, Func))
-    lowered: dict[Any, Func] = {func: compiler.lower(func, scheduled=True).func for func in funcs}
+    lowered: dict[Any, Func] = {func: compiler.lower_kernel(func) for func in funcs}
     return graph.but(nodes=tuple(node.but(callee=lowered.get(node.callee, node.callee)) for node in graph.nodes))
 
 
@@ -150,6 +150,7 @@ def _cached(graph: Graph, compiler: Compiler) -> Translation:
     return translation
 
 
+@building()
 def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]]:
     """The graph of lowered kernels and views, the rule that each kernel took, and each as the rules got it."""
     for buffer, data in graph.constants:

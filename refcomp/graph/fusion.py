@@ -181,7 +181,7 @@ def _inlined(members: Sequence[_Member]) -> list[Stage]:
     gone = {member.result.buffer: member.nest for member in members if member not in member.hosts}
 
     def expand(node: Node) -> Node | None:
-        if isinstance(node, Load) and (nest := gone.get(node.buffer)):  # type: ignore[call-overload]
+        if isinstance(node, Load) and (nest := gone.get(node.buffer)):
             indices = {loop.var: index for loop, index in zip(nest.loops, node.indices, strict=True)}
             return substitute(rewrite(nest.store.value, expand), indices)
         return None

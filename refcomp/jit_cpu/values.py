@@ -12,7 +12,7 @@ from refcomp.jit_cpu.builder import Builder, Module, Value, integers, literal, t
 from refcomp.jit_cpu.operations import Operations
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.access import address
-from refcomp.spec.affine import Linear, interval, linear
+from refcomp.spec.affine import Linear, simplifier
 from refcomp.spec.dtypes import BOOL, I32, INDEX, U8, DType
 from refcomp.spec.expr import ARITHMETIC, COMPARISONS, Buffer, Const, Expr, Load, Op, Var, substitute
 from refcomp.spec.node import Node, find, walk
@@ -63,7 +63,6 @@ class Values:
         self.code, self.module, self.target, self.scope = Builder(), module, target, scope
         self.apply = Operations(self.code, module, target)
         self.word_type = I32 if target.is_cortex_m else INDEX
-        self._forms: dict[tuple[Any, ...], Linear] = {}
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -90,7 +89,7 @@ class Values:
             case Op("if_then_else", (condition, then, otherwise)):
                 return self._choose(self.value(condition), then, otherwise)
             case Op("floordiv" | "floormod" as name, (a, Const(divisor) as b)) if a.dtype is INDEX and divisor > 0:
-                if divisor.bit_count() > 1 and interval(a, self.scope.ranges)[0] >= 0:
+                if divisor.bit_count() > 1 and self._interval(a)[0] >= 0:
                     divided = self.apply.binary("udiv" if name == "floordiv" else "urem", *self.in_words(expr, a, b))
                     return self.apply("cast", divided, to=INDEX)
             case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype is INDEX and self.scope.lane is not None:
@@ -104,14 +103,14 @@ class Values:
     def in_words(self, result: Expr, *indices: Expr) -> list[Value]:
         """Some indices, in a 32-bit machine's own word if they and what is computed from them fit it."""
         values = list(map(self.value, indices))
-        ends = (end for each in (result, *indices) for end in interval(each, self.scope.ranges))
+        ends = (end for each in (result, *indices) for end in self._interval(each))
         if self.word_type is INDEX or any(abs(end) > self.word_type.highest for end in ends):
             return values
         return [self.apply("cast", value, to=self.word_type) for value in values]
 
     def _lanes_below(self, name: str, a: Expr, b: Expr) -> Value | None:
         """A comparison of neighbouring indices with a limit, in 32-bit lanes rather than 64-bit ones."""
-        if max(abs(end) for side in (a, b) for end in interval(side, self.scope.ranges)) >= 1 << 60:
+        if max(abs(end) for side in (a, b) for end in self._interval(side)) >= 1 << 60:
             return None
         first, constant, stride, rest = self._split(self._form(a - b))
         if abs(stride) != 1 or rest is not None:
@@ -150,10 +149,10 @@ class Values:
         return isinstance(node, Load) and node.buffer in self.scope.per_lane
 
     def _form(self, expr: Expr) -> Linear:
-        key = (expr, *self.scope.lets.items(), *self.scope.ranges.items())
-        if key not in self._forms:
-            self._forms[key] = linear(substitute(expr, self.scope.lets), self.scope.ranges)
-        return self._forms[key]
+        return simplifier(self.scope.ranges).linear(substitute(expr, self.scope.lets))
+
+    def _interval(self, expr: Expr) -> tuple[int, int]:
+        return simplifier(self.scope.ranges).interval(expr)
 
     def _split(self, form: Linear) -> tuple[Value, int, int, Value | None]:
         """An index as a scalar, a constant, a constant step from lane to lane, and any other part that varies."""

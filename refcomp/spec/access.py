@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
 
-from refcomp.spec.affine import Interval, Linear, Simplifier, interval, quotient_or_remainder
+from refcomp.spec.affine import Interval, Linear, Simplifier, interval, quotient_or_remainder, simplifier
 from refcomp.spec.expr import (
     ONE,
     ZERO,
@@ -58,7 +58,7 @@ class Access:
     @cached_property
     def simplifier(self) -> Simplifier:
         """A simplifier that knows the ranges of the access's loops."""
-        return Simplifier(ranges_of(self.loops))
+        return simplifier(ranges_of(self.loops))
 
     def is_static(self, expr: Expr) -> bool:
         """Whether `expr` depends on loops and sizes alone."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd
 
 from refcomp.spec.dtypes import BOOL, INDEX
@@ -15,10 +16,11 @@ Ranges = Mapping[Var, Interval]
 """The least and greatest value of each variable. Size parameters carry their own."""
 
 LIMIT = 2**63
+_MOST_FORMS = 1 << 15
 OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Linear:
     """`offset` plus a sum of atoms with non-zero coefficients. An atom is a variable or anything not linear."""
 
@@ -71,9 +73,9 @@ def _op(name: str, left: Expr, right: Expr | int) -> Expr:
 
 def _spelling(expr: Expr) -> str:
     """A key that orders atoms the same way in every process."""
+    if isinstance(expr, Var):
+        return expr.name
     match expr:
-        case Var(name):
-            return name
         case Op(name, args) | Load(Buffer(name), args):
             return f"{name}({','.join(map(_spelling, args))})"
     return repr(expr)
@@ -301,6 +303,22 @@ class Simplifier:
         if not above:
             sides = Linear({}, gap.offset), Linear(below)
         return Op("lt", (sides[0].expr(), sides[1].expr()), BOOL)
+
+
+@lru_cache(maxsize=512)
+def _shared(ranges: tuple[tuple[Var, Interval], ...]) -> Simplifier:
+    return Simplifier(dict(ranges))
+
+
+def simplifier(ranges: Ranges) -> Simplifier:
+    """A simplifier that remembers what others asked under the same ranges. It keeps their expressions alive."""
+    found = _shared(tuple(ranges.items()))
+    if len(found._forms) > _MOST_FORMS:
+        _shared.cache_clear()
+    return found
+
+
+forget_forms = _shared.cache_clear
 
 
 def _raw(name: str, form: Linear, divisor: int) -> Linear:

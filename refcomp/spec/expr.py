@@ -9,7 +9,7 @@ from typing import Any
 
 from refcomp.spec.dtypes import BOOL, INDEX, DType
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.node import Node, Tree, children, map_children
+from refcomp.spec.node import Node, Tree, Unique, children, known, map_children
 
 ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max")
 BITWISE = ("and", "or", "xor", "shl", "shr")
@@ -19,7 +19,7 @@ SCOPES = ("global", "shared", "local", "wmma.matrix_a", "wmma.matrix_b", "wmma.a
 DEFAULT_BOUND = 2**31 - 1
 
 
-class Expr(Node):
+class Expr(Unique):
     """A scalar. `==` compares structure; `op("eq", a, b)` builds a comparison."""
 
     dtype: DType
@@ -81,18 +81,19 @@ class Expr(Node):
 Operand = Expr | int | float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Const(Expr):
     """A literal, which `dtype` holds exactly. Build one with `const`."""
 
     value: Any
     dtype: DType = INDEX
 
-    def _key(self) -> tuple[Any, ...]:
-        return repr(self.value), self.dtype  # tells -0.0 from 0.0, and makes NaN equal itself
+    def __new__(cls, value: Any, dtype: DType = INDEX) -> Any:
+        key = cls, value if type(value) is int else repr(value), dtype  # tells -0.0 from 0.0; NaN equals itself
+        return cls._make(key, {"value": value, "dtype": dtype}) if (node := known(key)) is None else node
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Var(Expr):
     """A loop variable, block axis or `Let` name. With a `bound`, it is a size parameter in [least, bound]."""
 
@@ -101,8 +102,13 @@ class Var(Expr):
     bound: int | None = None
     least: int = 0
 
+    def __new__(cls, name: str, dtype: DType = INDEX, bound: int | None = None, least: int = 0) -> Any:
+        key = (cls, name, dtype, bound, least) if cls is Var else None
+        node = key and known(key)
+        return cls._make(key, {"name": name, "dtype": dtype, "bound": bound, "least": least}) if node is None else node
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, init=False)
 class Op(Expr):
     """An operation on scalars, whose meaning is in `spec.arithmetic`. Build one with `op`, `cast` or `bitcast`."""
 
@@ -110,6 +116,10 @@ class Op(Expr):
     args: tuple[Expr, ...]
     dtype: DType
     children = ("args",)
+
+    def __new__(cls, name: str, args: tuple[Expr, ...], dtype: DType) -> Any:
+        key = (name, dtype, id(args[0]), id(args[1])) if len(args) == 2 else (name, dtype, *map(id, args))
+        return cls._make(key, {"name": name, "args": args, "dtype": dtype}) if (node := known(key)) is None else node
 
 
 @dataclass(frozen=True)
@@ -124,8 +134,8 @@ class Layout:
     swizzle: tuple[int, int, int] | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Buffer(Node):
+@dataclass(frozen=True, eq=False, init=False)
+class Buffer(Unique):
     """A row-major array. Its extents are constants or expressions of size parameters."""
 
     name: str
@@ -134,11 +144,16 @@ class Buffer(Node):
     scope: str = "global"
     layout: Layout = Layout()
 
+    def __new__(cls, name: str, shape: Any, dtype: DType, scope: str = "global", layout: Layout = layout) -> Any:
+        key = (cls, name, dtype, scope, layout, *map(id, shape)) if cls is Buffer else None
+        fields = {"name": name, "shape": shape, "dtype": dtype, "scope": scope, "layout": layout}
+        return (key and known(key)) or cls._make(key, fields)
+
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
         return Load(self, tuple(map(index, indices if isinstance(indices, tuple) else (indices,))))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Load(Expr):
     """One element of a buffer."""
 
@@ -146,8 +161,9 @@ class Load(Expr):
     indices: tuple[Expr, ...]
     children = ("indices",)
 
-    def __post_init__(self) -> None:
-        self.__dict__["dtype"] = self.buffer.dtype
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Any:
+        node = known(key := (id(buffer), *map(id, indices)))
+        return cls._make(key, {"buffer": buffer, "indices": indices, "dtype": buffer.dtype}) if node is None else node
 
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
@@ -156,6 +172,8 @@ ZERO, ONE = Const(0), Const(1)
 
 def const(value: Any, dtype: DType = INDEX) -> Const:
     """A literal. A float is rounded to `dtype`; an integer must fit it."""
+    if dtype is INDEX and type(value) is int and value.bit_length() < 64:
+        return Const(value)
     if dtype.is_float:
         from refcomp.spec.arithmetic import round_float
 
@@ -186,6 +204,10 @@ def index(value: Operand) -> Expr:
 
 def op(name: str, *operands: Operand) -> Expr:
     """An operation, unsimplified. Python numbers take the type of the other operands, which must agree."""
+    if len(operands) == 2 and isinstance(left := operands[0], Expr):  # nearly every call
+        right = operands[1] if isinstance(operands[1], Expr) else const(operands[1], left.dtype)
+        if right.dtype is left.dtype:
+            return Op(name, (left, right), BOOL if name in COMPARISONS else left.dtype)
     first = 1 if name in CHOICES else 0
     dtype = next((arg.dtype for arg in operands[first:] if isinstance(arg, Expr)), INDEX)
     args = tuple(
@@ -235,15 +257,19 @@ def only_sizes(expr: Expr) -> bool:
 def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
     """Replace uses of variables, all at once. Definitions are left alone."""
 
-    wanted = frozenset(values)  # two sets are compared by the hashes that they store
+    if not values:
+        return tree
+    wanted, done = frozenset(values), dict[Any, Any](values)
 
     def visit(node: Any) -> Any:
-        if isinstance(node, Var):
-            return values.get(node, node)
-        if not node.children or variables(node).isdisjoint(wanted):
+        if not node.children:
+            return done.get(node, node) if isinstance(node, Var) else node
+        if variables(node).isdisjoint(wanted):
             return node
-        return (
-            Op(node.name, tuple(map(visit, node.args)), node.dtype) if type(node) is Op else map_children(node, visit)
-        )
+        if type(node) is not Op:
+            return map_children(node, visit)
+        if node not in done:
+            done[node] = Op(node.name, tuple(map(visit, node.args)), node.dtype)
+        return done[node]
 
     return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
+from weakref import WeakValueDictionary
 
 N = TypeVar("N", bound="Node")
 Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")
@@ -57,7 +60,38 @@ class Node(Printable):
     def but(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         state = self.__dict__
-        return type(self)(**{name: state[name] for name in self.__match_args__} | changes)
+        fields = [changes.pop(name) if name in changes else state[name] for name in self.__match_args__]
+        return type(self)(*fields, **changes)
+
+
+class Unique(Node):
+    """A node of which equal ones are one object. Comparing is then free, and what is derived from it is derived once.
+
+    A subclass has `init=False`, and its `__new__` returns the node that is `known` by a key, or else makes it.
+    """
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    @classmethod
+    def _make(cls, key: tuple[Any, ...] | None, fields: dict[str, Any]) -> Any:
+        """The node for `key`, or without one a node that equals only itself."""
+        node = object.__new__(cls)
+        node.__dict__.update(fields)
+        if key is None:
+            return node
+        with _MAKING:
+            return _ALIVE.setdefault(key, node)
+
+
+_ALIVE: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+"""A key names other nodes by `id`, or the table would keep alive each cycle that runs through one."""
+known = _ALIVE.get
+_MAKING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_MAKING.acquire, after_in_parent=_MAKING.release, after_in_child=_MAKING.release)
 
 
 def children(node: Node) -> list[Node]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import ml_dtypes
@@ -105,7 +105,8 @@ def _stage(shape: tuple[Any, ...], spatial: tuple[Local, ...], value: Any, name:
         return _reduced(shape, spatial, value, name)
     result = Tensor(shape, plain(value).dtype, name)
     ranges = [(var, "spatial", extent) for var, extent in zip(spatial, result.buffer.shape, strict=True)]
-    define([result], block_nest(name, ranges, (Store(result.buffer, spatial, plain(value)),)))
+    body = (Store(result.buffer, spatial, plain(value)),)
+    define([result], (*result.buffer.shape, *body), partial(block_nest, name, ranges, body))
     return result
 
 

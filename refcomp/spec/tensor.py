@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -200,9 +200,6 @@ class Reduction:
 class Local(Var):
     """A variable that equals only itself, so that its name is free until a func is made."""
 
-    def _key(self) -> tuple[Any, ...]:
-        return (id(self),)
-
 
 class IterVar(Scalar):
     """An index that runs over `length` values from `start`. `loop` identifies it."""
@@ -225,9 +222,6 @@ class Handle(Buffer):
 
     tensor: Tensor
 
-    def _key(self) -> tuple[Any, ...]:
-        return (id(self),)
-
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -244,6 +238,12 @@ class Stage:
     def _indices(self, kind: str) -> list[IterVar]:
         axes = [axis for block in find(self.body, Block)[-1:] for axis in block.axes]
         return [IterVar(axis.value, 0, axis.extent) for axis in axes if axis.kind == kind]
+
+
+class _Deferred(Stage):
+    """A stage whose loops are built when first read. A graph pass traces many, and reads few."""
+
+    body = cached_property(lambda self: self.build())
 
 
 @dataclass(frozen=True, eq=False)
@@ -320,10 +320,15 @@ class Tensor:
     __neg__, __matmul__, astype = map(_operator, ("negative", "matmul", "astype"))
 
 
-def define(outputs: Sequence[Tensor], body: Body) -> None:
-    """Make `body` the stage that computes `outputs`. The other tensors that it reads are its inputs."""
+def define(outputs: Sequence[Tensor], body: Sequence[Node], build: Callable[[], Body] | None = None) -> None:
+    """Make `body` the stage that computes `outputs`. The other tensors that it reads are its inputs.
+
+    With `build`, which gives the statements, `body` need only have their loads, in order.
+    """
     read = dict.fromkeys(load.buffer.tensor for load in find(body, Load) if isinstance(load.buffer, Handle))
-    stage = Stage(tuple(tensor for tensor in read if tensor not in outputs), tuple(outputs), body)
+    stage = object.__new__(_Deferred)
+    inputs = tuple(tensor for tensor in read if tensor not in outputs)
+    vars(stage).update(inputs=inputs, outputs=tuple(outputs), **{"build": build} if build else {"body": body})
     for tensor in outputs:
         tensor.stage = stage
 
@@ -404,6 +409,9 @@ def _factors(extent: Expr) -> tuple[int, list[Expr]]:
 
 def product(extents: Iterable[Dim], over: Iterable[Dim] = ()) -> Dim:
     """The number of elements in a shape, divided by that in `over` and rounded down."""
+    extents, over = tuple(extents), tuple(over)
+    if not over and all(type(n) is int for n in extents):
+        return math.prod(extents)
     top, bottom = ([(n, []) if type(n) is int else _factors(n.expr) for n in map(as_dim, s)] for s in (extents, over))
     above, below = (Counter(factor for _, factors in side for factor in factors) for side in (top, bottom))
     scale, divisor = (math.prod(scale for scale, _ in side) for side in (top, bottom))

@@ -78,10 +78,11 @@ def apply_rewrites(graph: Graph, wanted: Mapping[str, Any], check: bool = False)
     names, applied = [name for name in REWRITES if name in wanted], Counter[str]()
     if not names:
         return graph, applied
-    inputs, outputs = trace(graph)
+    tensors = None
     for name in names:
+        inputs, outputs = tensors = tensors or trace(graph)
         rewrite = partial(import_module(f"{__name__}.{name}").rewrite, **wanted[name])
         if count := _replace(outputs, rewrite, name, check):
             applied[name] = count
-            inputs, outputs = trace(graph.like(inputs, outputs))
-    return graph.like(inputs, outputs) if applied else graph, applied
+            graph, tensors = graph.like(inputs, outputs), None
+    return graph, applied

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcomp.analysis.solver import prove
 from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import simplifier
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import (
     CHOICES,
@@ -30,7 +30,7 @@ class _Context:
 
     def __init__(self, loops: tuple[For, ...] = (), facts: tuple[Expr, ...] = ()) -> None:
         self.loops, self.facts = loops, facts
-        self.rules = Simplifier(ranges_of(loops))
+        self.rules = simplifier(ranges_of(loops))
 
     def given(self, condition: Expr) -> _Context:
         facts = [part for part in conjuncts(self.rules.simplify(condition)) if not reads_memory(part)]

@@ -10,7 +10,7 @@ from typing import TypeGuard
 from refcomp.schedule.lowering.blocks import guarded
 from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import Interval, Linear, Simplifier
+from refcomp.spec.affine import Interval, Linear, Simplifier, simplifier
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, all_of, conjuncts, op, variables
 from refcomp.spec.ir import Body, For, Func, If, LoopKind, inner, unique_names
@@ -54,7 +54,7 @@ def _limits(body: Body, outer: Loops) -> dict[Expr, Limits]:
         homes = [loop for loop in around[:-1] if loop.kind not in (LoopKind.VECTOR, LoopKind.UNROLLED)]
         if not homes or homes[-1].var != outer[-1].var or len(around) < sum(var.bound is None for var in used):
             continue
-        rules, within = Simplifier(ranges_of(loops)), {loop.var for loop in loops[len(outer) :]}
+        rules, within = simplifier(ranges_of(loops)), {loop.var for loop in loops[len(outer) :]}
         sides = [rules.linear(side) for side in test.args]
         gap = sides[0].plus(sides[1], -1)
         origin = Linear({atom: factor for atom, factor in gap.terms.items() if within.isdisjoint(variables(atom))})
@@ -77,7 +77,7 @@ def _versions(body: Body, loops: Loops, left: int, done: frozenset[Expr] = froze
         code = body if settled is None else _tighten(simplify_body(settled, loops), loops)
         return _versions(code, loops, left - 1, done | {origin})
 
-    rules = Simplifier(ranges_of(loops))
+    rules = simplifier(ranges_of(loops))
     step = gcd(*rules.linear(origin).terms.values())
     first_ragged = -(max(high for _, (_, high) in limits.values()) // step) * step
     first_empty = -min(low for _, (low, _) in limits.values())
