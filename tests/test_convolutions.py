@@ -39,10 +39,10 @@ def test_a_convolution_takes_winograd_for_every_batch_unless_strict():
 
 @pytest.mark.parametrize("target", [host(), AVX512, NEON], ids=["host", "avx512", "neon"])
 def test_the_tile_shrinks_with_the_image(target):
-    def tile(size, channels):
-        return tile_for(target, te.placeholder((1, size, size, 256)), channels)
+    def tile(size, channels, outputs=256):
+        return tile_for(target, te.placeholder((1, size, size, outputs)), channels)
 
-    assert [tile(56, 256), tile(1, 256), tile(56, 3)] == [4, None, None]
+    assert [tile(56, 256), tile(1, 256), tile(56, 3), tile(512, 16, 16)] == [4, None, None, None]
     assert 2 in {tile(size, 256) for size in range(2, 14)}
 
 

@@ -61,7 +61,7 @@ class _Member:
         self.reduces = bool(nest and nest.reduce)
         self.work = patterns.volume(nest.loops) if nest else 0
         self.heavy = self.reduces and (len(stage.inputs) > 1 or not all(map(self.permutes, stage.inputs)))
-        self.heavy |= any(x.internal for x in stage.inputs)
+        self.heavy |= any(x.internal for x in (*stage.inputs, self.result))
         self.follows = self.reduces and not self.heavy
         self.readers: list[Any] = []
         self.end: _Member | None = None

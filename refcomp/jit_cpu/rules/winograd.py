@@ -18,8 +18,10 @@ from refcomp.spec.tensor import Tensor
 
 COLD_BYTES = 5
 """How many bytes of weights arrive from memory in a cycle."""
-TRANSFORM_CYCLES = 8
-"""What it takes to bring one vector to or from Winograd's domain, with the cache misses."""
+TRANSFORM_CYCLES = 12
+"""What it takes to bring one vector to or from Winograd's domain, while that stays in the caches."""
+CACHED_BYTES = 8 << 20
+"""What a core can count on in the last cache. More than this is fetched, written back and fetched again."""
 
 
 def tile_for(target: CpuTarget, y: Tensor, channels: int) -> int | None:
@@ -30,7 +32,9 @@ def tile_for(target: CpuTarget, y: Tensor, channels: int) -> int | None:
         tiles = max(batch, 1) * math.ceil(height / tile) * math.ceil(width / tile)
         ins, outs = math.ceil(channels / lanes), math.ceil(outputs / lanes)
         arithmetic, fetching = tiles * channels * outs / 2, channels * outputs * y.dtype.bytes / COLD_BYTES
-        transforms = tiles * (ins + outs) * TRANSFORM_CYCLES * (tile > 1)
+        vectors = tiles * (ins + outs) * (tile > 1)
+        spills = (tile + 2) ** 2 * vectors * target.vector_bytes > CACHED_BYTES
+        transforms = vectors * (TRANSFORM_CYCLES + spills * 3 * target.vector_bytes / COLD_BYTES)
         return (tile + 2) ** 2 * (max(arithmetic, fetching) + transforms)
 
     best = min((1, 2, 4), key=cycles)
