@@ -7,6 +7,7 @@ from test_cpu_rules import AVX512, NEON, assert_close, conv, program, random, ta
 import refcomp
 from refcomp import Graph, ops, te
 from refcomp.driver.compiler import Compiler
+from refcomp.graph.layout import carry_layouts
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.rules.winograd import tile_for
 from refcomp.jit_cpu.target import host
@@ -110,3 +111,13 @@ def test_an_integer_matmul_packs_an_input_and_serves_every_row_count():
     assert "integer dots" in taken(kernel.report) or not host().is_x86
     for rows in (0, 1, 13, 40):
         assert (kernel(a[:rows], b) == a[:rows].astype(int) @ b).all()
+
+
+def test_channels_stay_last_through_slices_and_resizes():
+    x = te.placeholder((1, 4, 5, 6), "float32", "x")
+    y = ops.take_range(ops.transpose(ops.max_pool(x, (2, 2)), (0, 3, 1, 2)), 1, 5, 3, -2)
+    y = ops.interpolate(ops.gather(y, np.array([0, 0, 2, 1]), -2), np.float32([0, 0.5, 2.25]), 3)
+    graph = Graph.of(x, ops.max_pool(ops.transpose(y, (0, 2, 3, 1)), (2, 2)))
+    after, (image,) = carry_layouts(graph), random(x.shape)
+    assert "transpose" not in [node.callee for node in after.nodes]
+    assert refcomp.build(after, "interp")(image).tobytes() == refcomp.build(graph, "interp")(image).tobytes()

@@ -73,6 +73,10 @@ class _Carrier:
             return mapped(arguments[0], Tensor, unmoved), order[axis_of(arguments[1], rank)]
         if callee is ops.pad:
             return unmoved(arguments[0]), [arguments[1][axis] for axis in back], *arguments[2:]
+        if callee is ops.take_range:
+            return unmoved(arguments[0]), order[axis_of(arguments[1], rank)], *arguments[2:]
+        if callee in (ops.gather, ops.interpolate) and arguments[1].ndim == 1:  # as a resize is read
+            return unmoved(arguments[0]), arguments[1], order[axis_of(arguments[2], rank)], *arguments[3:]
         if callee in _REDUCTIONS and arguments[2]:
             axes = [order[axis] for axis in sorted(axes_of(arguments[1], rank))]
             return (unmoved(arguments[0]), axes, True) if axes == sorted(axes) else None
