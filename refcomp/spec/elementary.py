@@ -5,7 +5,7 @@ Each function below builds the expression for its operand's type. None branches 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, localcontext
 from functools import cache
@@ -82,13 +82,16 @@ def _pieces(value: Decimal, dtype: DType, count: int = 2) -> list[Const]:
     return [head] + (_pieces(value - Decimal.from_float(head.value), dtype, count - 1) if count > 1 else [])
 
 
-def _polynomial(x: Expr, function: Callable[[Decimal], Decimal], low: float, high: float, *degrees: int) -> Expr:
-    """`function` on an interval, by Horner's rule. `degrees` are for float32 and for float64."""
-    *rest, top = fit(function, low, high, degrees[x.dtype is F64])
-    result: Expr = const(float(top), x.dtype)
-    for coefficient in reversed(rest):
+def _horner(x: Expr, coefficients: Sequence[Decimal]) -> Expr:
+    result: Expr = const(float(coefficients[-1]), x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
         result = _fma(result, x, float(coefficient))
     return result
+
+
+def _polynomial(x: Expr, function: Callable[[Decimal], Decimal], low: float, high: float, *degrees: int) -> Expr:
+    """`function` on an interval. `degrees` are for float32 and for float64."""
+    return _horner(x, fit(function, low, high, degrees[x.dtype is F64]))
 
 
 def _odd(x: Expr, ratio: Callable[[int], tuple[int, int]], limit: float, *degrees: int) -> Expr:
@@ -201,7 +204,9 @@ def _erf(x: Expr) -> Expr:
     size = op("abs", x)
     near = _fma(size, _polynomial(size * size, lambda z: over_x(z) - 1, 0, 1, 6, 12), size)
     shifted = _clamp(size, None, 1 + 2 * radius) - float(centre)
-    rest = _polynomial(shifted, lambda t: 1 - (centre + t) * over_x((centre + t) ** 2), -radius, radius, 13, 36)
+    terms = fit(lambda t: 1 - (centre + t) * over_x((centre + t) ** 2), -radius, radius, 13 if x.dtype is F32 else 36)
+    even, odd = (_horner(shifted * shifted, terms[first::2]) for first in (0, 1))  # two short chains overlap
+    rest = _fma(odd, shifted, even)
     return _times_sign(_select(size < 1, near, 1 - rest), x)
 
 

@@ -12,6 +12,7 @@ from refcomp.spec.ops.base import (
     as_float,
     axes_of,
     axis_of,
+    elementwise,
     floats,
     operator,
     pointwise,
@@ -120,7 +121,8 @@ def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     total = reduce_sum(weights, axes, keepdims=True)
     if x.dtype is F16:
         total = where(total < _LARGEST_HALF, wide(total.astype(F16)), total)
-    return (weights / total).astype(x.dtype)
+        return (weights / total).astype(F16)
+    return elementwise("scale", lambda weight, whole: weight * (1 / whole), weights, total).astype(x.dtype)
 
 
 @operator
