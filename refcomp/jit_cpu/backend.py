@@ -45,7 +45,7 @@ class CpuBackend:
     def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
         from refcomp.jit_cpu.rules.winograd import tile_for
 
-        cpu, wanted = _cpu(target), dict[str, dict[str, Any]](batch_norm={})
+        cpu, wanted = _cpu(target), dict[str, dict[str, Any]](batch_norm={}, factors={})
         if cpu.features & {"avx512vnni", "avxvnni"}:
             wanted["qdq"] = {"activations": U8, "channels": 4}
         elif cpu.features & {"sse2", "dotprod", "dsp"}:

@@ -1,0 +1,48 @@
+"""Gathers the constant factors around a matmul into one multiplication, as in attention; and spares GELU a division."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from refcomp.graph.rewrites import Site
+from refcomp.spec import ops
+from refcomp.spec.dtypes import F32, F64
+from refcomp.spec.ops.base import is_one
+from refcomp.spec.tensor import Tensor
+
+
+def _scaled(y: Tensor, site: Site, alone: bool = True) -> tuple[Tensor, list[Tensor], bool]:
+    """`y` as a tensor times a constant, if it is that; the constant; and whether it takes a division."""
+    times, over = (site.made_by(y, operator, alone) for operator in (ops.multiply, ops.divide))
+    pairs: list[Any] = [(times.x, times.y), (times.y, times.x)] if times else [(over.x, over.y)] if over else []
+    for x, factor in pairs:
+        constant = ops.constant(np.array(factor, y.dtype.numpy)) if isinstance(factor, int | float) else factor
+        single = isinstance(constant, Tensor) and site.known(constant) and all(map(is_one, constant.shape))
+        if single and isinstance(x, Tensor) and x.ndim == y.ndim and x.dtype is constant.dtype is y.dtype:
+            constant = ops.reshape(constant, ())
+            return x, [1 / constant if over else constant], bool(over)
+    return y, [], False
+
+
+def rewrite(y: Tensor, site: Site) -> Tensor | None:
+    """`(a * p) @ (b * q) / r` is `(a @ b) * (p * q / r)`, and `erf(x / r)` is `erf(x * (1 / r))`.
+
+    Other divisions stay, because a `floor` after one needs its exact quotient.
+    """
+    if y.dtype not in (F32, F64):
+        return None
+    if call := site.made_by(y, ops.erf):
+        x, factors, divides = _scaled(call.x, site)
+        return ops.erf(x * factors[0]) if divides else None
+    product, after, divides = _scaled(y, site, alone=False)
+    call = site.made_by(product, ops.matmul, alone=product is not y)
+    if not call or site.known(call.x) or site.known(call.y) or call.x.dtype is not y.dtype:
+        return None
+    (a, first, _), (b, second, _) = _scaled(call.x, site), _scaled(call.y, site)
+    if not (first or second or divides):
+        return None
+    factor, *others = *first, *second, *after
+    return ops.matmul(a, b) * math.prod(others, start=factor)
