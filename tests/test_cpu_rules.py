@@ -220,3 +220,53 @@ def test_a_long_expression_gets_a_small_tile():
     kernel, (x,) = refcomp.build(program(total, (30, 9, 64)), "cpu"), random((30, 9, 64))
     assert kernel.source.count("@exp.") <= 5
     assert_close(kernel(x), np.tanh(np.exp(x.astype(np.float64))).sum(1))
+
+
+def small_caches(func):
+    """A func lowered as for a machine on which small arrays are large."""
+    return Compiler(BACKEND, replace(host(), l1_bytes=1 << 10, l2_bytes=16 << 10)).lower(func)
+
+
+@pytest.mark.parametrize("rows", [36, 41, te.var("n", bound=41)])
+def test_threads_share_a_matrix_by_vector_several_rows_at_a_time(rows):
+    lowered = small_caches(program(einsum("ik,k->i")[0], (rows, 12003), (12003,)))
+    (nest,) = lowered.func.body
+    assert "6 rows at a time" in lowered.report[-1] and nest.kind is LoopKind.PARALLEL
+    a, x = random((rows if isinstance(rows, int) else 38, 12003), (12003,))
+    assert_close(refcomp.build(lowered.func, "cpu", 2)(a, x), a.astype(np.float64) @ x)
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer norm"])
+def test_the_next_row_is_prefetched(name):
+    _, compute, reference, *shapes = WORKLOADS[name]
+    shapes = [(9, 300), (300,)][: len(shapes)]
+    kernel, arrays = refcomp.build(small_caches(program(compute, *shapes)).func, "cpu"), random(*shapes)
+    assert "@llvm.prefetch" in kernel.source
+    assert_close(kernel(*arrays), reference(*(array.astype(np.float64) for array in arrays)))
+
+
+@pytest.mark.parametrize("target", [host(), AVX512, NEON], ids=["host", "avx512", "neon"])
+@pytest.mark.parametrize("rows", [1, 100])
+def test_weights_are_prefetched_or_read_in_streams(rows, target):
+    shapes = (rows, 96), (96, 384)
+    lowered = Compiler(BACKEND, target).lower(program(matmul, *shapes), frozenset({"x1"}))
+    notes = {key for stmt in statements(lowered.func) if isinstance(stmt, For) for key, _ in stmt.notes}
+    (packed,) = (buffer for buffer in lowered.func.scratch if buffer.name.startswith("x1"))
+    assert "prefetch" in notes if rows > 1 else packed.shape[-1].value * 4 == target.vector_bytes
+    a, b = random(*shapes)
+    assert_close(refcomp.build(lowered.func, "cpu")(a, b), a.astype(np.float64) @ b)
+
+
+def test_a_last_panel_of_any_width_is_padded():
+    kernel = refcomp.build(program(einsum("ik,jk->ij")[0], (30, 12), (te.var("n", bound=70), 12)), "cpu", check=True)
+    assert "x1_pad" in str(kernel.program)
+    for columns in (1, 16, 37, 70):
+        a, b = random((30, 12), (columns, 12))
+        assert_close(kernel(a, b), a.astype(np.float64) @ b.T)
+
+
+def test_an_elementary_function_has_the_same_bits_in_every_part_of_a_loop():
+    func = program(ops.exp, (te.var("n", bound=200),))
+    kernel, (x,) = refcomp.build(func, "cpu"), random((200,))
+    want = refcomp.build(func, "interp")(x)
+    assert all(kernel(x[:n]).tobytes() == want[:n].tobytes() for n in range(201))

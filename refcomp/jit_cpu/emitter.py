@@ -25,8 +25,8 @@ from refcomp.spec.node import find, walk
 ENTRY = "refcomp_run"
 """`i32 (ptr frame)`: runs the plan. Returns 0, or 1 + the position of the first step in which an assertion failed."""
 PREFETCH = "prefetch"
-"""A serial loop's note `(buffer name, step, block)`, for a buffer that is read a block of so many bytes at a time: each
-iteration also fetches the next `step` bytes of the following block into L2."""
+"""A loop's note `(*buffer names, step, block)`, for buffers that it or its neighbours use a block of so many bytes at a
+time: each iteration also fetches the next `step` bytes of the following block into L2."""
 UNROLL_BY = "unroll_by"
 """A serial loop's note: how many iterations, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
 UNROLL_COUNTS = (2, 4, 8)
@@ -65,7 +65,8 @@ class _Function(Values):
         super().__init__(module, target, scope)
         self.messages, self.threaded = messages, threaded
         self._allocas: dict[tuple[int, int], str] = {}
-        self._cursors: dict[str, tuple[str, str]] = {}
+        self._fetches: dict[Buffer, tuple[str, str]] = {}
+        self._body: Body = ()
 
     def word(self, at: int, kind: str = "i64", table: str = "%frame") -> str:
         return self.code.get(f"load {kind}, ptr {self.code.offset(table, literal(at), 'i64')}")
@@ -80,6 +81,7 @@ class _Function(Values):
 
     def run(self, body: Body) -> None:
         for stmt in body:
+            self._body = body
             self._statement(stmt)
 
     def _statement(self, stmt: Stmt) -> None:
@@ -154,36 +156,38 @@ class _Function(Values):
         with self.within(values={**self.scope.values, loop.var: value}, **changes):
             self.run(loop.body)
 
-    def _cursor(self, loop: For) -> tuple[str, int] | None:
-        """Where a loop that is about to start keeps the address to prefetch, and its step. A bad note is ignored."""
+    def _cursors(self, loop: For) -> list[tuple[str, int]]:
+        """Where a loop keeps the addresses to prefetch, and their steps. A note that makes no sense is ignored."""
         match dict(loop.notes).get(PREFETCH):
-            case (str(name), int(step), int(block)) if 0 < step <= 1024 and 0 < block < 1 << 30:
-                load = next((x for x in walk(loop.body) if isinstance(x, Load | Tile) and x.buffer.name == name), None)
-            case _:
-                return None
-        if load is None or load.buffer not in self.scope.pointers or self.scope.lanes > 1 or find(load.indices, Load):
-            return None
-        code, inside = self.code, {var: ZERO for var in variables(load) if var not in self.scope.values}
-        if name not in self._cursors:
-            self._cursors[name] = code.alloca(8), code.alloca(8)
-            code.allocas += [f"  store i64 0, ptr {word}" for word in self._cursors[name]]
-        start, cursor = self._cursors[name]
-        here = Value(
-            code.pure(f"ptrtoint ptr {self.place(load.buffer, substitute(load.indices, inside)).pointer} to i64")
-        )
-        within = code.pure(f"icmp ult {self.apply('sub', here, Value(self.word(0, table=start)))}, {block}")
-        for word, new in ((start, here), (cursor, self.apply("add", here, block))):
-            code.do(
-                f"store {self.apply('select', Value(within, BOOL), Value(self.word(0, table=word)), new)}, ptr {word}"
-            )
-        return cursor, step
+            case (*names, int(step), int(block)) if 0 < step <= 1024 and 0 < block < 1 << 30 and self.scope.lanes == 1:
+                near = (node for node in walk((loop, *self._body)) if isinstance(node, Load | Store | Tile))
+                uses = [use for use in near if use.buffer.name in names and use.buffer in self.scope.pointers]
+                first = {use.buffer: use for use in reversed(uses) if not find(use.indices, Load)}
+                return [(self._cursor(use, block), step) for use in first.values()]
+        return []
 
-    def _prefetch(self, cursor: str, size: int) -> None:
-        address = Value(self.word(0, table=cursor))
-        for ahead in range(0, size, expansion.CACHE_LINE):
-            line = self.code.offset(self.code.pure(f"inttoptr {address} to ptr"), literal(ahead))
-            self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
-        self.code.do(f"store {self.apply('add', address, size)}, ptr {cursor}")
+    def _cursor(self, use: Load | Store | Tile, block: int) -> str:
+        """The place of a buffer's address to prefetch, which starts again when the loop is in another block."""
+        code, inside = self.code, {var: ZERO for var in variables(use.indices) if var not in self.scope.values}
+        if use.buffer not in self._fetches:
+            self._fetches[use.buffer] = code.alloca(8), code.alloca(8)
+            code.allocas += [f"  store i64 0, ptr {word}" for word in self._fetches[use.buffer]]
+        (start, cursor), place = self._fetches[use.buffer], self.place(use.buffer, substitute(use.indices, inside))
+        here = Value(code.pure(f"ptrtoint ptr {place.pointer} to i64"))
+        within = Value(
+            code.pure(f"icmp ult {self.apply('sub', here, Value(self.word(0, table=start)))}, {block}"), BOOL
+        )
+        for word, new in ((start, here), (cursor, self.apply("add", here, block))):
+            code.do(f"store {self.apply('select', within, Value(self.word(0, table=word)), new)}, ptr {word}")
+        return cursor
+
+    def _prefetch(self, cursors: list[tuple[str, int]], iterations: int) -> None:
+        for cursor, step in cursors:
+            address = Value(self.word(0, table=cursor))
+            for ahead in range(0, step * iterations, expansion.CACHE_LINE):
+                line = self.code.offset(self.code.pure(f"inttoptr {address} to ptr"), literal(ahead))
+                self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
+            self.code.do(f"store {self.apply('add', address, step * iterations)}, ptr {cursor}")
 
     def _loop(self, loop: For) -> None:
         most = interval(loop.extent, self.scope.ranges)[1]
@@ -203,13 +207,13 @@ class _Function(Values):
 
     def _serial_loop(self, loop: For) -> None:
         crowded = self.target.is_cortex_m and find(loop.body, Call)  # hoisted loads would only be spilled
-        asked, fetch = dict(loop.notes).get(UNROLL_BY), self._cursor(loop)
+        asked, fetch = dict(loop.notes).get(UNROLL_BY), self._cursors(loop)
         copies = int(asked) if asked in UNROLL_COUNTS and not find(loop.body, If) else 1
         start, stop = self.in_words(ZERO, ZERO, loop.extent)
         with self.code.loop(start, stop, hint=0 if crowded else copies if copies > 1 else None) as at:
             if fetch:  # the first copy fetches for all, and the test goes when LLVM unrolls
                 first = self.apply("eq", self.apply("and", at, copies - 1), 0)
-                self.code.branch(first, lambda: self._prefetch(fetch[0], fetch[1] * copies))
+                self.code.branch(first, lambda: self._prefetch(fetch, copies))
             self._iteration(loop, self.apply("cast", at, to=INDEX))
 
     def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
@@ -217,11 +221,18 @@ class _Function(Values):
         count = extent.known
         whole = self.apply("and", self.apply("max", extent, 0), -lanes) if count is None else literal(count & -lanes)
         room = expansion.UNROLL_LIMIT // max(expansion.expanded_size(loop.body, self.target), 1)
-        if count is not None and count // lanes <= min(expansion.STRAIGHT_VECTORS, room):
-            for first in range(0, count & -lanes, lanes):
+        done, wide = literal(0), lanes * expansion.chains(loop)
+        if lanes < wide <= interval(loop.extent, self.scope.ranges)[1] // 2:
+            done = self.apply("and", whole, -wide) if count is None else literal(count & -wide)
+            fetch = self._cursors(loop)
+            with self.code.loop(literal(0), done, wide) as start:
+                self._prefetch(fetch, wide)
+                self._iteration(loop, start, lane=loop.var, lanes=wide)
+        if count is not None and (count - (done.known or 0)) // lanes <= min(expansion.STRAIGHT_VECTORS, room):
+            for first in range(done.known or 0, count & -lanes, lanes):
                 self._iteration(loop, literal(first), lane=loop.var, lanes=lanes)
         else:
-            with self.code.loop(literal(0), whole, lanes) as start:
+            with self.code.loop(done, whole, lanes) as start:
                 self._iteration(loop, start, lane=loop.var, lanes=lanes)
         if count is None:
             mask = self.apply("lt", integers(range(lanes)), self.apply("sub", extent, whole))

@@ -6,6 +6,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec import elementary
 from refcomp.spec.access import address, footprint, strides
 from refcomp.spec.affine import simplify
+from refcomp.spec.dtypes import F32, F64
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, op, variables
 from refcomp.spec.ir import Alloc, Body, Call, For, Func, Let, LoopKind, Stmt, Store, While, inner, statements
 from refcomp.spec.node import walk
@@ -44,6 +45,16 @@ def lanes_of(loop: For, target: CpuTarget) -> int:
         elif isinstance(stmt, Alloc):
             private.add(stmt.buffer)
     return target.lanes(node.buffer.dtype for node in walk(loop) if isinstance(node, Load | Store))
+
+
+def chains(loop: For) -> int:
+    """How many vectors of a loop to compute side by side. An elementary function is one long chain, and a core
+    cannot look far enough ahead to overlap it with the next."""
+    calls = {node for node in walk(loop) if isinstance(node, Op) and node.name in elementary.NAMES}
+    steps = sum(len(elementary.definition(call.name, F64 if call.dtype is F64 else F32).steps) for call in calls)
+    if not calls or any(isinstance(stmt, For | Alloc) for stmt in statements(loop.body)):
+        return 1
+    return 4 if steps <= 28 else 2 if steps <= 56 else 1
 
 
 def expanded_size(body: Body, target: CpuTarget) -> int:

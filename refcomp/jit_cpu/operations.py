@@ -99,6 +99,8 @@ class Operations:
             bits = self("or" if name == "min" else "and", *(self("bitcast", arg, to=INDEX) for arg in args))
             first = self("or", self("lt" if name == "min" else "gt", a, b), self("ne", a, a))
             return self("select", self("eq", a, b), self("bitcast", bits, to=F64), self("select", first, a, b))
+        if name in ("min", "max") and self.target.is_x86 and all(arg.text.startswith("%") for arg in args):
+            return self._extreme(name, *args)
         if name in _FLOAT_INTRINSICS:
             return self._intrinsic(_FLOAT_INTRINSICS[name], args)
         if name == "neg":
@@ -108,6 +110,15 @@ class Operations:
         if name == "floormod":
             return self("sub", args[0], self("mul", self("floordiv", *args), args[1]))
         return self._elementary(name, args)
+
+    def _extreme(self, name: str, a: Value, b: Value) -> Value:
+        """x86's own `min` or `max` both ways round, which differ only for NaNs and zeros. LLVM's form is slower."""
+        test, bits = "lt" if name == "min" else "gt", I32 if a.dtype is F32 else INDEX
+        both = [self("bitcast", self("select", self(test, x, y), x, y), to=bits) for x, y in ((a, b), (b, a))]
+        if name == "min":
+            return self("bitcast", self("or", *both), to=a.dtype)
+        unordered = self._convert("sext", Value(self.code.pure(f"fcmp uno {a}, {b.text}"), BOOL, a.lanes), bits)
+        return self("bitcast", self("or", self("and", *both), unordered), to=a.dtype)
 
     def _elementary(self, name: str, args: list[Value]) -> Value:
         _, dtype, lanes = args[0]

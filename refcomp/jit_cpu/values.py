@@ -222,9 +222,12 @@ class Values:
             value = self.code.shuffle(self._read(start, dtype, lanes, None), reversed(range(lanes)))
         elif 1 < stride <= _WIDEST_SHUFFLED_STRIDE and mask is None:
             value = self._every(stride, pointer, dtype)
+        elif place.offsets is None and mask is None:  # a gather would first work out a vector of addresses
+            pointers = [self.code.offset(pointer, literal(stride * lane), type_of(dtype)) for lane in range(lanes)]
+            value = self.code.join([self._read(each, dtype, 1, None) for each in pointers])
         else:
-            (pointers, mask), kind = self._scattered(place), type_of(dtype, lanes)
-            call = f"call {kind} @llvm.masked.gather({pointers}, {mask}, {kind} zeroinitializer)"
+            (places, mask), kind = self._scattered(place), type_of(dtype, lanes)
+            call = f"call {kind} @llvm.masked.gather({places}, {mask}, {kind} zeroinitializer)"
             value = Value(self.code.get(call), dtype, lanes)
         return self.apply("ne", value, 0) if buffer.dtype is BOOL else value
 

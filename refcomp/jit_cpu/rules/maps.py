@@ -60,5 +60,6 @@ def elementwise(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     """Maps, pads, transposes and gathers."""
     require(not stage.reduce, "it is a reduction")
     loops, cycles = vectorize_map(sch, sch.get_block(stage.name), target)
-    use_threads(sch, loops[:-1], cycles)
+    worth = cycles >= THREADED_CYCLES
+    use_threads(sch, loops[:-1], THREADED_CYCLES * options.knob("threads", [worth, not worth]))
     return f"vectors along {sch.get(loops[-1]).var.name}" if loops else "one element"

@@ -5,13 +5,16 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from refcomp.jit_cpu.rules.costs import count, lanes, operations, row_cycles, tilings
+from refcomp.jit_cpu.emitter import PREFETCH
+from refcomp.jit_cpu.expansion import chains
+from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, operations, row_cycles, tilings
 from refcomp.jit_cpu.rules.maps import LONG_ROW, vectorize_map
 from refcomp.jit_cpu.rules.moves import contiguous_tail, contract, current, fused, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, row_group
+from refcomp.schedule.patterns import Stage, most, row_group
 from refcomp.schedule.rules import require
+from refcomp.spec.access import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
 
@@ -27,21 +30,53 @@ def suits_rows(stage: Stage, target: CpuTarget, options: Options) -> bool:
     )
 
 
-def _sum_in_lanes(sch: Schedule, block: Any, target: CpuTarget, options: Options) -> None:
-    """Keep a partial result in each lane of a few registers, and combine those at the end."""
+def _sum_in_lanes(sch: Schedule, block: Any, rows: int, target: CpuTarget, options: Options) -> tuple[Any, int]:
+    """Keep a partial result in each lane of a few registers, for each of some `rows`, and combine those at the end.
+
+    Returns the loop along the row, and how many terms an iteration takes.
+    """
     stage, handles = current(sch, block)
     contract(sch, block, stage, target, options)
     row, width = contiguous_tail(stage, stage.reduce, LONG_ROW), lanes(stage, target)
-    registers = 4 if count(*row) >= 64 * width else 2 if count(*row) >= 16 * width else 1
-    loop = fused(sch, [handles[each.var] for each in row])
+    usual = 4 if count(*row) >= 16 * width and rows == 1 else 1
+    others = (n for n in (1, 2, 4, 8) if 2 * n * width <= count(*row))
+    registers = options.knob("partials", [usual, *others])
+    loop, along = fused(sch, [handles[each.var] for each in row]), None
     for partials in dict.fromkeys([registers * width, width]):
         partial = sch.rfactor(sch.split(loop, [None, partials])[1], factor_axis=-1)
-        loops = sch.get_loops(partial)
-        sch.vectorize(loops[-1])
         found, handles = current(sch, partial)
+        *outer, steps, vector = handles.values()
+        if rows > 1 and along is None:
+            sch.reorder(steps, outer[-1])
+            sch.unroll(outer[-1])
+        sch.vectorize(vector)
         with suppress(ScheduleError):  # a row that may be empty keeps its init where it is
             sch.decompose_reduction(partial, handles[found.reduce[0].var])
-        loop = sch.get_loops(block)[-1]
+        loop, along = sch.get_loops(block)[-1], along or steps
+    return along, registers * width
+
+
+def _streams(group: list[Stage], depth: int, target: CpuTarget, options: Options) -> int:
+    """How many long rows of a large matrix to read side by side, if they only go into one sum: memory is quicker so."""
+    first, *rest = group
+    alone = len(first.reduce) == 1 and all(count(*each.spatial[depth:]) == 1 for each in group)
+    if not (alone and depth and count(first.loops[depth - 1]) >= 32) or any(each.reduce for each in rest):
+        return 1
+    length = count(*first.reduce) * first.store.buffer.dtype.bytes
+    large = length > PAGE // 2 and length * count(*first.spatial) > target.l2_bytes and operations(first) <= 2
+    return options.knob("rows", [6 if large else 1, 1, 2, 4, 6])
+
+
+def _fetch_next_row(
+    sch: Schedule, loop: Any, step: int, group: list[Stage], target: CpuTarget, options: Options
+) -> None:
+    """The passes that read and write a row wait for memory, unless a loop between them has fetched it."""
+    ends = [*(load.buffer for load in group[0].loads[:1]), group[-1].store.buffer]
+    step *= ends[-1].dtype.bytes
+    row = step * count(sch.get(loop))
+    pays = footprint(ends[-1]) > target.l2_bytes // 4 and (row < target.l2_bytes // 8 or chains(sch.get(loop)) > 1)
+    if options.knob("prefetch", [pays, not pays]):
+        sch.annotate(loop, PREFETCH, (*(end.name for end in ends), step, row))
 
 
 def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
@@ -51,14 +86,24 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
     require(reductions, "it is no part of a reduction along rows")
     require(all(suits_rows(each, target, options) for each in reductions), "a register tile suits it better")
     blocks = [sch.get_block(each.name) for each in group]
+    while depth > 1 and most(stage.loops[depth - 1]) == 1:
+        depth -= 1
+    if group[-1].reduce and depth:  # so that its partial results, too, stay within the loops over rows
+        blocks.append(sch.cache_write(blocks[-1], 0, "local"))
     outer = sch.get_loops(blocks[-1])[:depth]
+    together = _streams(group, depth, target, options)
+    if together > 1:
+        outer[-1] = sch.split(outer[-1], [None, together])[0]
     for block in reversed(blocks[:-1]):
         sch.compute_at(block, outer[-1])
-    for each, block in zip(group, blocks, strict=True):
+    passes = {}
+    for each, block in zip(group, blocks, strict=False):
         if each.reduce:
-            _sum_in_lanes(sch, block, target, options)
-        else:
-            vectorize_map(sch, block, target, depth)
+            passes[each] = _sum_in_lanes(sch, block, together, target, options)
+        elif (loops := vectorize_map(sch, block, target, depth)[0]) and chains(sch.get(loops[-1])) > 1:
+            passes[each] = loops[-1], 1
+    if len(passes) > 1 and depth:
+        _fetch_next_row(sch, *passes[max(reversed(passes), key=operations)], group, target, options)
     work = sum(count(*each.loops) * (operations(each) + 1) / 2 / lanes(each, target) for each in group)
     use_threads(sch, outer, work)
-    return f"{', '.join(each.name for each in group)}, a row at a time"
+    return f"{', '.join(each.name for each in group)}, {f'{together} rows' if together > 1 else 'a row'} at a time"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
@@ -51,16 +52,37 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     require(count(*stage.spatial) > 1, "it has one output")
     tiling = options.knob("tile", tilings(stage, target, options)[:TILES])
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
+    outcome = f"{tiling}, with {after.name}" if after else str(tiling)
+    stage, tiling, padding = _pad(sch, block, stage, tiling)
     nest = _Nest(sch, block, stage, tiling, target, options)
     sch.reverse_compute_at(finish, nest.blocks if nest.slabs else nest.panels)
     for load in tiling.packed:
-        nest.pack(load)
+        nest.pack(load, padding if load == tiling.shared else None)
     nest.vectorize(finish)
     with suppress(ScheduleError):  # a sum that may be empty keeps its init where it is
         sch.decompose_reduction(block, [*nest.slabs, *nest.reduce][0])
     nest.tighten(target)
     use_threads(sch, nest.shareable, tiling.cycles)
-    return f"{tiling}, with {after.name}" if after else str(tiling)
+    return outcome
+
+
+def _pad(sch: Schedule, block: Any, before: Stage, tiling: Tiling) -> tuple[Stage, Tiling, Any]:
+    """Fill a last panel whose width varies with zeros, to spare the sum its masks. Also returns the padding block."""
+    vectors = [load for load in before.loads if moving(load, [tiling.across])]
+    if isinstance(tiling.across.extent, Const) or vectors != [tiling.shared] or tiling.shared not in tiling.packed:
+        return before, tiling, None
+    try:
+        sch.pad_einsum(block, [tiling.width if axis.value == tiling.across.var else 1 for axis in before.block.axes])
+    except ScheduleError:  # an index of a window
+        return before, tiling, None
+    sch.compute_inline(*sch.get_consumers(block))
+    stage, _ = current(sch, block)
+    new: dict[Any, Any] = dict(
+        zip((None, *before.loops, *before.loads), (None, *stage.loops, *stage.loads), strict=True)
+    )
+    fields = {name: new[getattr(tiling, name)] for name in ("across", "down", "shared")}
+    tiling = replace(tiling, **fields, packed=tuple(new[load] for load in tiling.packed))
+    return stage, tiling, sch.get_block(fields["shared"].buffer.name)
 
 
 def _split_groups(sch: Schedule, block: Any) -> None:
@@ -123,7 +145,10 @@ class _Nest:
         if tiling.shared in tiling.packed and count(*rows) <= tiling.height and tiling.width % vector == 0:
             self.strip = options.knob("strip", [vector, tiling.width])  # memory is quicker read in several streams
             self.tile = sch.split(self.tile[0], [None, self.strip])
-        self.blocks, self.panels = sch.split(columns, [None, panels])
+        whole = panels >= most(sch.get(columns))  # a split would leave empty panels where the extent varies
+        self.blocks, self.panels = (
+            (sch.add_unit_loop(columns), columns) if whole else sch.split(columns, [None, panels])
+        )
         if tiling.down:
             handles[tiling.down.var], row = sch.split(handles[tiling.down.var], [None, tiling.height])
             self.tile.insert(0, row)
@@ -178,7 +203,7 @@ class _Nest:
         sch.vectorize(self.tile[-1])
         sch.vectorize(handles[along.var])
 
-    def pack(self, load: Load) -> None:
+    def pack(self, load: Load, padding: Any) -> None:
         """Copy an operand into panels: a block at a time if threads share the blocks, and otherwise all at first.
 
         A graph does the latter at build time for a constant.
@@ -189,6 +214,8 @@ class _Nest:
         if along is None or not reads:  # both factors are one buffer, which is packed already
             return
         axis, copy = _axis(load, along), sch.cache_read(self.block, name, "global")
+        if padding:
+            sch.compute_inline(padding)
         home = [*self.outer, *self.slabs] if self.many and len(reads) == 1 and load == tiling.shared else []
         if home and name not in self.options.constants:
             sch.compute_at(copy, home[-1])
