@@ -15,12 +15,15 @@ import numpy as np
 from refcomp.jit_cpu import emitter, native
 from refcomp.jit_cpu.expansion import workspace
 from refcomp.jit_cpu.pool import pool
+from refcomp.jit_cpu.shortcut import builtin
 from refcomp.jit_cpu.target import CpuTarget, unavailable
 from refcomp.spec.affine import interval
-from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Plan
+from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Operand, Plan
 from refcomp.spec.errors import Error, TargetError, Trap
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import For, LoopKind, statements
+
+_MOST_OPERANDS = 1024  # a shortcut keeps its frame on the stack
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any], alignment: int = 64) -> np.ndarray:
@@ -89,13 +92,37 @@ class CpuExecutable(Compiled):
         super().__init__(plan, constants, target, threads, cache)
         self._frame_type = ctypes.c_int64 * (emitter.Frame.ARGUMENTS + self.arguments + len(self.size_names))
         self._constant_table = (ctypes.c_int64 * len(constants))(*(array.ctypes.data for array in self.constants))
-        self._spare: list[tuple[np.ndarray, int]] = []
-        self._obstacle = unavailable(target)
-        self._pool = pool() if self.threads > 1 and not self._obstacle else None
+        self.spare: list[np.ndarray] = []
+        """Memory that no call is using: an arena, and then each thread's workspace."""
+        self._obstacle, self._cache = unavailable(target), cache
         if not self._obstacle:
-            imports = {"refcomp_parallel": self._pool.dispatch} if self._pool else {}
+            self._pool, dispatch = pool(cache) if self.threads > 1 else (0, 0)
+            imports = {"refcomp_parallel": dispatch} if dispatch else {}
             self._library = native.Library(self.image, (emitter.ENTRY,), imports)
-            self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.symbols[emitter.ENTRY])
+            self.entry = self._library.symbols[emitter.ENTRY]
+            self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
+
+    def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: Mapping[str, int]) -> list[int]:
+        """A call's frame."""
+        head = [0, self._pool, self.threads, start + self.arena_bytes, self.workspace_bytes(sizes), start]
+        return [
+            *head,
+            ctypes.addressof(self._constant_table),
+            clock,
+            *addresses,
+            *map(sizes.__getitem__, self.size_names),
+        ]
+
+    def _memory_bytes(self, sizes: Mapping[str, int]) -> int:
+        return self.arena_bytes + self.workspace_bytes(sizes) * self.threads
+
+    def shortcut(self, operands: Sequence[Operand], sizes: Mapping[str, int]) -> Any:
+        """A builtin that repeats a call: see `spec.backend.Operand`."""
+        updates = any(operand.make is None and operand.result is not None for operand in operands)
+        if len(operands) > _MOST_OPERANDS or (updates and any(emitter.messages(step.func) for step in self.plan.steps)):
+            return None  # the call that reports a trap would find its outputs changed
+        frame = self._words(0, 0, [0] * self.arguments, sizes)
+        return builtin(self, frame, self._memory_bytes(sizes), operands, self._cache)
 
     def step_seconds(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> list[float]:
         """Run once, and return how long each step took."""
@@ -107,25 +134,16 @@ class CpuExecutable(Compiled):
     def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int], clock: int = 0) -> None:
         if self._obstacle:
             raise TargetError(self._obstacle)
-        stride = self.workspace_bytes(sizes)
-        needed = self.arena_bytes + stride * self.threads
+        needed = self._memory_bytes(sizes)
         try:
-            memory, start = self._spare.pop()
+            memory = self.spare.pop()
         except IndexError:
             memory = None
         if memory is None or memory.size < needed:
             memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
-            start = memory.ctypes.data
-        if self._pool:
-            self._pool.grow(self.threads)
-        frame = self._frame_type(
-            *(0, self._pool.state if self._pool else 0, self.threads, start + self.arena_bytes, stride, start),
-            ctypes.addressof(self._constant_table),
-            clock,
-            *[array.ctypes.data for array in arguments[: self.arguments]],
-            *[sizes[name] for name in self.size_names],
-        )
+        addresses = [array.ctypes.data for array in arguments[: self.arguments]]
+        frame = self._frame_type(*self._words(memory.ctypes.data, clock, addresses, sizes))
         failed = self._run(frame)
-        self._spare.append((memory, start))
+        self.spare.append(memory)
         if failed:
             raise self.trap(failed, frame[emitter.Frame.STATUS])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from uuid import uuid4
@@ -15,6 +16,7 @@ import llvmlite.binding as llvm
 
 from refcomp.jit_cpu import runtime
 from refcomp.jit_cpu.target import CpuTarget, host
+from refcomp.spec.backend import Cache
 from refcomp.spec.errors import CompilerBug, TargetError
 
 VERSION = llvm.llvm_version_info
@@ -109,6 +111,16 @@ class Library:
             self.symbols = builder.link(_jit(), uuid4().hex)
         except RuntimeError as error:
             raise TargetError(f"cannot load the compiled code: {str(error)[:300]}") from None
+
+
+def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], store: Cache) -> Any:
+    """The addresses of what a module exports, which stays in this process for good."""
+    image = store(
+        f"{VERSION} {host().triple} {text}", lambda: compile_object(text, replace(host(), features=frozenset()))
+    )
+    symbols = Library(image, exports, imports).symbols
+    symbols.detach()
+    return symbols
 
 
 @cache

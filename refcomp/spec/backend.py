@@ -105,6 +105,23 @@ class Plan:
     arena_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class Operand:
+    """An array of a call that is to be repeated: a caller's, or else one that `make` gives. A caller's come first.
+
+    An executable may have `shortcut(operands, sizes)`, which gives None or a function of a tuple of the caller's
+    arrays. That returns the operands that have a `result`, in that order. Or it changes nothing and returns None, as it
+    must for anything but such NumPy arrays, contiguous, with results that can be written and share no memory.
+    """
+
+    place: int
+    """Its position among the plan's arguments, or -1."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    result: int | None = None
+    make: Callable[[], Any] | None = None
+
+
 class Executable(Protocol):
     """A compiled plan. Several threads may call it at once."""
 
