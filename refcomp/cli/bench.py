@@ -65,7 +65,7 @@ class Bench:
     def __init__(self, kernel: Any, inputs: Mapping[str, Any], peer: Callable[[], Any] | None = None) -> None:
         from refcomp.driver.profile import Peak, Profile
 
-        self._calls = [partial(kernel, **inputs), *([peer] if peer else [])]
+        self._calls: list[Callable[[], Any]] = [partial(kernel, **inputs), *([peer] if peer else [])]
         ours, *theirs = (call() for call in self._calls)
         self._difference = difference(ours if isinstance(ours, tuple) else [ours], theirs[0]) if theirs else math.nan
         self._profile, self._peak = Profile(kernel, inputs), Peak(kernel.compiler)

@@ -7,6 +7,7 @@ import pickle
 from typing import Any
 
 from refcomp import store
+from refcomp.driver.arguments import evaluate
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant, require_memory
@@ -15,6 +16,7 @@ from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import most_bytes, own_outputs
 from refcomp.graph.rewrites import apply_rewrites
+from refcomp.spec import pages
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Data, Graph, Names
@@ -92,8 +94,14 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
 
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
-    arrays = Variant(_host(early, compiler), early).run([], {}, zeroed=True)[0] if early.outputs else []
-    return with_constants(late, early.outputs, arrays)
+    require_memory("packing the constants", sum(map(most_bytes, early.outputs)))
+    arrays = pages.zeros([(tuple(evaluate(n, {}) for n in y.shape), y.dtype.numpy) for y in early.outputs])
+    if arrays:
+        Variant(_host(early, compiler), early).run([], {}, into=arrays)
+    graph = with_constants(late, early.outputs, arrays)
+    kept = {id(data.array) for _, data in graph.constants}
+    pages.release((data.array for _, data in early.constants), (array for array in arrays if id(array) not in kept))
+    return graph
 
 
 def _zeroed(node: Apply) -> Apply:

@@ -16,6 +16,7 @@ import numpy as np
 from refcomp.driver.arguments import allocate, evaluate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
+from refcomp.driver.shortcut import Shortcut
 from refcomp.graph.memory import most_bytes, plan_memory
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
 from refcomp.spec.errors import CompilerBug, Error, Trap
@@ -73,15 +74,14 @@ class Variant:
         return self._last or self._part(*(var.least for var in self.graph.sizes))
 
     def run(
-        self, arrays: Sequence[Any], sizes: Mapping[str, int], zeroed: bool = False, log: list[Any] | None = None
+        self, arrays: Sequence[Any], sizes: Mapping[str, int], into: Any = None, log: list[Any] | None = None
     ) -> tuple[list[Any], Any]:
         """The outputs, as NumPy arrays if all the inputs are; and with `check`, how each kernel was matched."""
         backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
         self._last = executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
         inputs = [backend.adopt(array) for array in arrays]
-        outputs = [allocate(backend, y.name, n, y.dtype) for y, n in zip(self.graph.outputs, shapes, strict=True)]
-        for output in outputs if zeroed else ():
-            output.fill(0)
+        wanted = zip(self.graph.outputs, shapes, strict=True)
+        outputs = into or [allocate(backend, y.name, shape, y.dtype) for y, shape in wanted]
         try:
             executable(inputs + outputs, sizes)
         except Trap as trap:
@@ -92,6 +92,10 @@ class Variant:
         verdicts = self._check(inputs, outputs, sizes) if self.compiler.check else ()
         on_host = all(type(x) is np.ndarray for x in arrays)
         return list(map(backend.to_numpy, outputs)) if on_host else outputs, verdicts
+
+    def teach(self, shortcut: Shortcut, given: Sequence[tuple[int, Any]], outputs: Sequence[Any], sizes: Any) -> None:
+        """Tell a shortcut of a call that was this variant's alone. Each of `given` has its place among the inputs."""
+        shortcut.learn(self._whole, sizes, given, list(enumerate(outputs, len(self.graph.inputs))))
 
     def _in_own_names(self, message: str, sizes: Mapping[str, int]) -> str:
         """A trap's message, with the tensor that a kernel's parameter stands for. Equal kernels may give several."""

@@ -16,6 +16,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
 from refcomp.spec.ir import Func, identifier
 from refcomp.spec.node import Node, Printable
+from refcomp.spec.pages import Copier, in_memory
 from refcomp.spec.tensor import Origin, Scalar, Tensor, as_dim, in_order, make_func, rebind
 
 
@@ -30,15 +31,12 @@ class Data(Node):
         return (self.digest,)
 
     @staticmethod
-    def of(array: np.ndarray, copy: bool = False) -> Data:
-        """The data equal to a contiguous array. Unless it is to `copy` the array, it makes that read-only."""
+    def of(array: np.ndarray, copy: Copier | None = None) -> Data:
+        """The data equal to a contiguous array. Without a way to `copy` the array, it makes that read-only."""
         digest = hashlib.sha256(f"{as_dtype(array.dtype)}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
         if (data := _LIVE.get(key := digest.hexdigest()[:32])) is None:
-            if copy:  # onto a cache line, so that no back end has to copy it again
-                raw = np.empty(array.nbytes + 64, np.uint8)
-                source, array = array, np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % 64)
-                array[...] = source
+            array = copy(array) if copy else array
             array.flags.writeable = False
             data = _LIVE[key] = Data(key, array)
         return data
@@ -53,11 +51,11 @@ def data_named(digest: str) -> Data:
     return _LIVE.get(digest) or Data(digest, None)
 
 
-def constant(value: Any, dtype: Any = None, name: str = "constant") -> Tensor:
+def constant(value: Any, dtype: Any = None, name: str = "constant", copy: Copier = in_memory) -> Tensor:
     """A tensor that holds a copy of an array."""
     array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
     kind = as_dtype(array.dtype)
-    return Tensor(array.shape, kind, name, constant=Data.of(array.astype(kind.numpy, copy=False), copy=True))
+    return Tensor(array.shape, kind, name, constant=Data.of(array.astype(kind.numpy, copy=False), copy))
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

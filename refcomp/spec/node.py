@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 N = TypeVar("N", bound="Node")
 Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")
@@ -83,12 +83,27 @@ class Unique(Node):
         if key is None:
             return node
         with _MAKING:
-            return _ALIVE.setdefault(key, node)
+            if (rival := known(key)) is not None:
+                return rival
+            _ALIVE[key] = ref(node)
+            if len(_ALIVE) > _ROOM[0]:
+                for dead in [each for each, link in _ALIVE.copy().items() if link() is None]:
+                    del _ALIVE[dead]
+                _ROOM[0] = 2 * len(_ALIVE) + _SLACK
+        return node
 
 
-_ALIVE: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-"""A key names other nodes by `id`, or the table would keep alive each cycle that runs through one."""
-known = _ALIVE.get
+def known(key: tuple[Any, ...]) -> Any:
+    """The node that has a key, or None."""
+    link = _ALIVE.get(key)
+    return None if link is None else link()
+
+
+_ALIVE: dict[tuple[Any, ...], ref[Any]] = {}
+"""A key names other nodes by `id`, or the table would keep alive each cycle that runs through one. The dead are swept
+out together, which is cheaper than a callback for each."""
+_SLACK = 1 << 15
+_ROOM = [_SLACK]
 _MAKING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_MAKING.acquire, after_in_parent=_MAKING.release, after_in_child=_MAKING.release)

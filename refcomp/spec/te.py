@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from types import FunctionType
 from typing import Any
 
 import ml_dtypes
@@ -66,6 +67,9 @@ def reduce_axis(dom: Any, name: str = "rv") -> ReduceAxis:
 def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
     if not callable(fcompute):
         raise InvalidProgram(f"{name} needs a function from indices to an element, not a {type(fcompute).__name__}")
+    code = fcompute.__code__ if type(fcompute) is FunctionType and not vars(fcompute) else None
+    if code and not code.co_argcount and code.co_flags & inspect.CO_VARARGS:  # as most operators' are
+        return [f"i{axis}" for axis in range(rank)]
     params = inspect.signature(fcompute).parameters.values()
     named = [param for param in params if param.kind in (param.POSITIONAL_ONLY, param.POSITIONAL_OR_KEYWORD)]
     needed = [param for param in named if param.default is param.empty]

@@ -25,7 +25,7 @@ class Model(Program):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     def __init__(self, source: Any) -> None:
-        proto, path = protos.read_model(source)
+        proto, path, raw = protos.read_model(source)
         self.proto = protos.without_weights(proto)
         graph, opsets = self.proto.graph, opsets_of(proto)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
@@ -36,7 +36,7 @@ class Model(Program):
         parts = [f"{kind} that are not supported: {', '.join(sorted(some))}" for kind, some in lacks.items() if some]
         if parts:
             raise InvalidProgram(f"the model needs {'; and '.join(parts)}")
-        weights = protos.initializers(proto.graph, path)
+        weights = protos.initializers(proto.graph, path, raw)
         self.ports = {info.name: Port.of(info) for info in graph.input}
         self.results = [Port.of(info) for info in graph.output]
         self.input_names = tuple(name for name in self.ports if name not in weights)

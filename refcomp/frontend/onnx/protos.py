@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,10 +17,12 @@ import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper, numpy_helper
 
 from refcomp.frontend import read_text
+from refcomp.frontend.onnx.wire import split_weights
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import constant
 from refcomp.spec.limits import MAX_CHARACTERS
+from refcomp.spec.pages import Copier, in_memory, shelf
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import split
 
@@ -81,8 +86,19 @@ def _brief(error: Exception) -> str:
     return " ".join(str(_text(error.args[0]) if len(error.args) == 1 else error).split())[:200]
 
 
-def read_model(source: Any) -> tuple[ModelProto, Path | None]:
-    """The model in a path, in bytes or in a proto, and its path, beside which its external data may be."""
+def _contents(path: Path) -> memoryview:
+    """A file's bytes, without a copy unless it is empty or a pipe."""
+    with path.open("rb") as file:
+        try:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):
+            return memoryview(file.read())
+
+
+def read_model(source: Any) -> tuple[ModelProto, Path | None, Mapping[int, memoryview]]:
+    """The model in a path, in bytes or in a proto; its path, beside which its external data may be; and the raw data
+    that was taken out of its initializers."""
+    raw: Mapping[int, memoryview] = {}
     if not isinstance(source, ModelProto | bytes | bytearray | memoryview | str | os.PathLike):
         raise InvalidProgram(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = Path(source) if isinstance(source, str | os.PathLike) else None
@@ -95,7 +111,8 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
         elif isinstance(source, ModelProto):
             model = source
         else:
-            model = ModelProto.FromString(path.read_bytes() if path else bytes(source))  # type: ignore[arg-type]
+            rest, raw = split_weights(_contents(path) if path else memoryview(bytes(source)))  # type: ignore[arg-type]
+            model = ModelProto.FromString(rest)
     except OSError as error:
         raise InvalidProgram(f"cannot read {what}: {error.strerror}") from None
     except InvalidProgram:
@@ -110,7 +127,7 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
     names += [item.domain for item in (*nodes, *model.opset_import)] + [node.op_type for node in nodes]
     if bytes in map(type, names):
         raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: a name in it is not UTF-8")
-    return model, path.absolute() if path else None
+    return model, path.absolute() if path else None, raw
 
 
 def without_weights(model: ModelProto) -> ModelProto:
@@ -144,27 +161,33 @@ def _external(proto: TensorProto, path: Path | None) -> np.ndarray:
     return array
 
 
-def read_tensor(proto: Any, path: Path | None) -> Tensor:
+def read_tensor(proto: Any, path: Path | None, copy: Copier = in_memory, raw: memoryview | None = None) -> Tensor:
     """A dense or sparse tensor as a constant."""
     sparse = isinstance(proto, onnx.SparseTensorProto)
     stored = proto.values if sparse else proto
     dtype = dtype_of(stored.data_type)
     try:
         outside = external_data_helper.uses_external_data(stored) and 0 not in stored.dims
-        array = _external(stored, path) if outside else numpy_helper.to_array(stored)
+        if outside or raw is None:
+            array = _external(stored, path) if outside else numpy_helper.to_array(stored)
+        else:
+            array = np.frombuffer(raw, dtype.numpy).reshape(tuple(stored.dims))
         if sparse:
             places, values = read_tensor(proto.indices, path).constant.array, array
             array = np.zeros(tuple(proto.dims), dtype.numpy)
             array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = values
     except (ValueError, TypeError, IndexError, OSError, OverflowError, MemoryError) as error:
         raise InvalidProgram(f"the tensor {stored.name!r} is truncated or corrupt: {_brief(error)}") from None
-    return constant(array, name=stored.name or "constant")
+    return constant(array, name=stored.name or "constant", copy=copy)
 
 
-def initializers(graph: GraphProto, path: Path | None) -> dict[str, Tensor]:
+def initializers(
+    graph: GraphProto, path: Path | None, raw: Mapping[int, Any] = MappingProxyType({})
+) -> dict[str, Tensor]:
     """A graph's stored tensors by name."""
     protos = [(p.name, p) for p in graph.initializer] + [(p.values.name, p) for p in graph.sparse_initializer]
-    return {name: read_tensor(proto, path) for name, proto in protos}
+    with shelf([math.prod(p.dims) * dtype_of(p.data_type).bytes for p in graph.initializer]) as copy:
+        return {name: read_tensor(proto, path, copy, raw.get(at)) for at, (name, proto) in enumerate(protos)}
 
 
 def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:

@@ -31,12 +31,14 @@ class Operator:
         return f"<operator {self.name}>"
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        try:
-            bound = self.signature.bind(*args, **named)
-        except TypeError as error:
-            raise InvalidProgram(f"{self.name}: {error}") from None
-        bound.apply_defaults()
-        arguments = tuple(map(_argument, bound.arguments.values()))
+        if named or len(args) != len(self.signature.parameters):
+            try:
+                bound = self.signature.bind(*args, **named)
+            except TypeError as error:
+                raise InvalidProgram(f"{self.name}: {error}") from None
+            bound.apply_defaults()
+            args = tuple(bound.arguments.values())
+        arguments = tuple(map(_argument, args))
         for param, value in zip(self.signature.parameters.values(), arguments, strict=True):
             if param.annotation == "Tensor" and not isinstance(value, Tensor):
                 raise InvalidProgram(f"{self.name}: {param.name} must be a tensor, not {value!r:.40}")

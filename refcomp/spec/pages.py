@@ -1,0 +1,94 @@
+"""Memory for weights. Those that a model brings lie in a file, and those packed for its kernels in one block."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+
+WORTH_A_FILE = 16 << 20
+HUGE_PAGE = 2 << 20
+_LINE = 64
+Copier = Callable[[np.ndarray], np.ndarray]
+
+
+class _Shelf(mmap.mmap):
+    """A view of a file, whose pages can be dropped at any time and come back when they are read."""
+
+
+class _Block(mmap.mmap):
+    """Memory of this process, whose pages come back as zeros once they are dropped."""
+
+
+def in_memory(array: np.ndarray) -> np.ndarray:
+    """A copy that starts on a cache line, so that no back end has to copy it again."""
+    raw = np.empty(array.nbytes + _LINE, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % _LINE)
+    copy[...] = array
+    return copy
+
+
+@contextmanager
+def shelf(sizes: Sequence[int]) -> Iterator[Copier]:
+    """Gives what copies contiguous arrays of these sizes into a file without a name, or failing that into memory.
+
+    Most weights are read once, to be packed, and again only if another range of sizes is compiled. The file is the
+    process's own, so the model's may change meanwhile. /tmp is passed over because it is often memory itself.
+    """
+    total, used, view = sum(size + _LINE for size in sizes), 0, None
+
+    def copy(array: np.ndarray) -> np.ndarray:
+        nonlocal used
+        start, used = used, used + array.nbytes + -array.nbytes % _LINE
+        with suppress(OSError):
+            flat = array.reshape(-1).view(np.uint8).data
+            if view and used <= total and len(flat) >= mmap.PAGESIZE and os.pwrite(number, flat, start) == len(flat):
+                return np.ndarray(array.shape, array.dtype, view, start)
+        return in_memory(array)
+
+    with ExitStack() as files:
+        if total >= WORTH_A_FILE and hasattr(mmap, "MADV_DONTNEED"):
+            with suppress(OSError, OverflowError, ValueError):
+                number = files.enter_context(
+                    tempfile.TemporaryFile(dir=os.environ.get("TMPDIR") or "/var/tmp")
+                ).fileno()
+                os.ftruncate(number, total)
+                view = _Shelf(number, total, access=mmap.ACCESS_READ)
+        yield copy
+
+
+def zeros(kinds: Sequence[tuple[tuple[int, ...], np.dtype[np.generic]]]) -> list[np.ndarray]:
+    """Arrays of these shapes and dtypes, end to end on huge pages: kernels stream them, and prefetch across them."""
+    sizes = [int(np.prod(shape, dtype=np.int64)) * dtype.itemsize for shape, dtype in kinds]
+    starts = np.cumsum([0, *(size + -size % _LINE for size in sizes)]).tolist()
+    if starts[-1] < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return [in_memory(np.zeros(*kind)) for kind in kinds]
+    block = _Block(-1, starts[-1] + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # the system may have none
+        block.madvise(mmap.MADV_HUGEPAGE)
+    first = -_address(block) % HUGE_PAGE
+    return [np.ndarray(*kind, block, first + start) for kind, start in zip(kinds, starts, strict=False)]
+
+
+def _address(pages: mmap.mmap) -> int:
+    return np.frombuffer(pages, np.uint8).ctypes.data
+
+
+def release(idle: Iterable[np.ndarray | None], unwanted: Iterable[np.ndarray]) -> None:
+    """Give memory back: that of `idle` arrays from a `shelf`, which stay valid, and of `unwanted` ones from `zeros`."""
+    shelves = {id(x.base): x.base for x in idle if x is not None and isinstance(x.base, _Shelf)}
+    with suppress(OSError):
+        for pages in shelves.values():
+            pages.madvise(mmap.MADV_DONTNEED)
+        for array in unwanted:
+            if isinstance(array.base, _Block):
+                start = array.ctypes.data - _address(array.base)
+                low, high = start + -start % mmap.PAGESIZE, (start + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+                array.base.madvise(mmap.MADV_DONTNEED, low, max(high - low, 0))
+    if shelves and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)  # glibc keeps what reading the model has freed

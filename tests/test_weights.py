@@ -1,0 +1,62 @@
+"""Where a model's weights are kept, and that they survive what happens to its file."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import refcomp
+from refcomp.frontend.onnx.wire import split_weights
+from refcomp.spec import pages
+
+
+def dense(seed):
+    random = np.random.default_rng(seed)
+    weight, bias = (random.integers(-4, 5, shape).astype(np.float32) for shape in ((768, 768), (768,)))
+    ends = [[helper.make_tensor_value_info(name, 1, ["n", 768])] for name in "xy"]
+    stored = [numpy_helper.from_array(bias, "b"), numpy_helper.from_array(weight, "w")]
+    graph = helper.make_graph([helper.make_node("Gemm", ["x", "w", "b"], ["y"], transB=1)], "dense", *ends, stored)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), weight, bias
+
+
+@pytest.mark.parametrize("folder", ["", "missing"])
+def test_a_new_size_compiles_after_the_file_is_overwritten(tmp_path, monkeypatch, folder):
+    monkeypatch.setattr(pages, "WORTH_A_FILE", 1)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / folder))
+    model, weight, bias = dense(len(folder))
+    onnx.save(model, path := tmp_path / "dense.onnx")
+    session = refcomp.onnx.InferenceSession(path)
+    for rows in (3, 40, 3):
+        x = np.arange(rows * 768, dtype=np.float32).reshape(rows, 768) % 7
+        assert np.array_equal(session.run(None, {"x": x})[0], x @ weight.T + bias)
+        path.write_bytes(b"")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_giving_an_array_back_leaves_its_neighbours_alone():
+    arrays = pages.zeros([((size,), np.dtype(np.uint8)) for size in (1000, 3 << 20, 0, 77)])
+    assert not any(array.any() or array.ctypes.data % 64 for array in arrays)
+    for array in arrays:
+        array.fill(7)
+    pages.release(arrays, arrays[1:3])
+    assert (arrays[0] == 7).all() and (arrays[3] == 7).all()
+
+
+def test_raw_data_is_taken_out_as_protobuf_would_read_it():
+    model, weight, _ = dense(0)
+    twice = model.SerializeToString() * 2  # messages end to end are merged
+    rest, raw = split_weights(memoryview(twice))
+    assert list(raw) == [1, 3] and all(bytes(data) == weight.tobytes() for data in raw.values())
+    whole = onnx.ModelProto.FromString(twice)
+    for at in raw:
+        whole.graph.initializer[at].ClearField("raw_data")
+    assert onnx.ModelProto.FromString(rest) == whole
+
+
+def test_damaged_weights_are_refused():
+    model = dense(0)[0]
+    with pytest.raises(refcomp.InvalidProgram, match="truncated"):
+        refcomp.onnx.InferenceSession(model.SerializeToString()[:100_000])
+    model.graph.initializer[1].raw_data = model.graph.initializer[1].raw_data[:-4]
+    with pytest.raises(refcomp.InvalidProgram, match="'w' is truncated"):
+        refcomp.onnx.InferenceSession(model.SerializeToString())
