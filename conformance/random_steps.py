@@ -240,6 +240,8 @@ ARGUMENTS = {
     "transform_layout": (3, Chooser.relaid),
     "transform_block_layout": (3, lambda c: _with(c.block(), lambda block: [c.index_map(len(block.axes))])),
     "reorder_block_iter_var": (1, lambda c: _with(c.block(), lambda x: [c.rng.sample(range(n := len(x.axes)), n)])),
+    "swizzle": (1, lambda c: (c.scratch_writer(), 0)),
+    "pipeline": (1, lambda c: (c.loop(), c.pick(1, 2, 3), c.pick(False, False, True))),
     "storage_align": (1, lambda c: (c.scratch_writer(), 0, c.pick(0, -2, 1), c.pick(2, 4, 8), c.pick(0, 1))),
     "set_scope": (1, lambda c: c.staged(True, c.scratch_writer())),
     "widen": (1, lambda c: (c.scratch_writer(), 0, c.pick("int64", "int64", "int32", "int16", "float64"))),
@@ -337,7 +339,7 @@ def fetch(c):
         yield step("split", last, [None, count := max(c.pick(4, 8) // dtype.bytes, 1)])
         yield step("tensorize", c.around(copy)[-1], f"cp_async_{count}x{dtype}")
     if c.gpu and c.pick(True, False, False):
-        yield step("annotate", loop, "pipeline_stages", c.pick(2, 3))
+        yield step("pipeline", loop, c.pick(2, 3), c.pick(False, False, True))
 
 
 def roll(c):

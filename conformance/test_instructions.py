@@ -5,7 +5,7 @@ import pytest
 import refcomp
 from conformance.runner import assert_right, differences
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.instructions import Harness, operands
+from refcomp.driver.harness import Harness, operands
 from refcomp.spec.instructions import INSTRUCTIONS
 
 

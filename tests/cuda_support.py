@@ -27,12 +27,12 @@ def whole_numbers(shape, dtype="float32", seed=0):
     return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
 
 
-def run(kernel, *inputs):
+def run(kernel, *inputs, **sizes):
     """What the lowered program returns in the interpreter. A GPU must return the same bits."""
     copies = [array.copy() for array in inputs]
-    want = refcomp.build(kernel.program, "interp")(*copies)
+    want = refcomp.build(kernel.program, "interp")(*copies, **sizes)
     if why_absent() is None:
-        got = kernel(*inputs)
+        got = kernel(*inputs, **sizes)
         for ours, theirs in zip(*(each if isinstance(each, tuple) else (each,) for each in (got, want)), strict=True):
             assert ours.tobytes() == theirs.tobytes()
     return want

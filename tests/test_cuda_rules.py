@@ -29,7 +29,7 @@ def matmul(rows, columns, depth, operand="float32", total="float32", turned=""):
 
 
 def build(program, rule, **options):
-    kernel = refcomp.build(program, "cuda", **options)
+    kernel = refcomp.build(program, "cuda -no-wgmma", **options)
     taken = [line for line in kernel.report.splitlines() if "declined" not in line]
     assert any(f": {rule}" in line for line in taken), kernel.report
     return kernel
@@ -40,7 +40,7 @@ def noise(shape, dtype, seed=0):
     return (40 * values).clip(-128, 127).astype(dtype) if dtype == "int8" else values.astype(dtype)
 
 
-@pytest.mark.parametrize("shape", [on_gpu((128, 128, 128)), (77, 45, 131)], ids=str)
+@pytest.mark.parametrize("shape", [on_gpu((128, 128, 128)), (77, 45, 131), on_gpu((16, 24, 256))], ids=str)
 @pytest.mark.parametrize(("operand", "total"), PAIRS, ids=str)
 def test_wmma_sums_ascending_blocks_of_sixteen(operand, total, shape):
     rows, columns, depth = shape
@@ -190,7 +190,7 @@ def test_a_scan_gives_its_inner_loop_to_the_threads_of_one_block():
 @needs_gpu
 @pytest.mark.parametrize(("operand", "total"), [*PAIRS, ("float32", "float32")], ids=str)
 def test_a_large_matmul_matches_the_interpreter_on_sampled_tiles(operand, total):
-    kernel = refcomp.build(matmul(2000, 2048, 520, operand, total), "cuda")
+    kernel = refcomp.build(matmul(2000, 2048, 520, operand, total), "cuda -no-wgmma")
     a, b = noise((2000, 520), operand), noise((520, 2048), operand, 1)
     got = kernel(a, b)
     assert match(kernel.program, [a, b, np.zeros_like(got)], [a, b, got], {})

@@ -215,7 +215,7 @@ def test_odd_block_names_and_messages(name):
 
 
 def test_a_lowered_func_with_every_kind_of_statement():
-    copy = next(record for record in INSTRUCTIONS.values() if record.asynchronous)
+    copy = next(record for record in INSTRUCTIONS.values() if record.queue == "copy")
     dtype, thread = copy.body.params[0].dtype, Var("t")
     source = Buffer("t", (Const(8), Const(64)), dtype)
     shared = Buffer("S", source.shape, dtype, "shared", Layout(((0, 16, 8),), (2, 3, 6)))

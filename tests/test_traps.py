@@ -92,7 +92,7 @@ for i in T.parallel(4):
     "tiles across lanes": (WARPS, "x", "y", "warp", r"F\[1, 0, 0\] varies along i, which is bound to threadIdx.x"),
     "misaligned": (
         threads(f"{FILL}\n{STORE.format('0, @')}", 32),
-        *("4", "8", "alignment", r"H\[0, 4\] is misaligned: .* multiple of 32 bytes"),
+        *("4", "8", "alignment", r"H\[0, 4\] is misaligned: .* multiple of 32"),
     ),
     "read before the wait": (
         threads(f"{COPY}\n{COMMIT}\nT.ptx_wait_group(@)\nB[t] = S[t]"),
@@ -131,5 +131,5 @@ def test_trap(name):
 def test_rows_that_are_misaligned():
     body = threads(f"{FILL}\n{STORE.format('0, 0')}", 32)
     assert not refcomp.build(func("H: f32[16, 20]", body, lowered=True), "interp")().any()
-    with pytest.raises(refcomp.Trap, match="rows of H are 72 bytes apart"):
+    with pytest.raises(refcomp.Trap, match=r"rows whose distance in bytes is 72, but .* multiple of 16"):
         refcomp.build(func("H: f32[16, 18]", body, lowered=True), "interp")()

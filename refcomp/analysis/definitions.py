@@ -11,10 +11,9 @@ from functools import cached_property
 
 from refcomp.analysis.coverage import missed
 from refcomp.analysis.dependence import conflict
-from refcomp.analysis.faults import in_bounds
 from refcomp.analysis.order import ascending, primed, runs_before
 from refcomp.analysis.solver import Point, counterexample
-from refcomp.spec.access import Access, accesses
+from refcomp.spec.access import Access, accesses, in_bounds
 from refcomp.spec.expr import ONE, Buffer, Expr, Load, Var, all_of, any_of, only_sizes, op, substitute, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store
 from refcomp.spec.node import find

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from refcomp.analysis.dependence import race
 from refcomp.analysis.solver import Point, counterexample
-from refcomp.spec.access import Access, accesses
+from refcomp.spec.access import Access, accesses, in_bounds
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import Buffer, Expr, all_of
 from refcomp.spec.ir import THREAD_AXES, For, Func, statements
-
-
-def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """The condition that `indices` name an element of `buffer`."""
-    return all_of(all_of([index >= 0, index < size]) for index, size in zip(indices, buffer.shape, strict=True))
 
 
 def out_of_bounds(access: Access) -> Point | None:

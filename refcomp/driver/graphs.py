@@ -51,7 +51,10 @@ class Runner:
         if len(args) > len(names) or set(named) != set(names[len(args) :]):
             got = [f"{len(args)} by position"] * bool(args) + list(named)
             raise Error(f"the inputs are ({', '.join(names)}), but the call gives {', '.join(got) or 'none'}")
-        outputs = self.run(dict(zip(names, args, strict=False)) | named)
+        inputs = dict(zip(names, args, strict=False)) | named
+        self._require_device()
+        with self.compiler.calling(inputs.values()):
+            outputs = self.run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

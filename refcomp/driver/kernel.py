@@ -63,6 +63,10 @@ class Kernel:
         if not self._device_found:
             self.compiler.require_device()
             self._device_found = True
+        with self.compiler.calling((*args, *named.values())):
+            return self._call(args, named)
+
+    def _call(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
         backend, params = self.compiler.backend, self.program.params
         values, given, sizes, shapes = self._read(args, named)
         arrays = self._adopt(given, shapes)

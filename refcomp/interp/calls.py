@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from refcomp.interp.clocks import JOINT, Record
 from refcomp.interp.expressions import Compute, Scope, Step, after
 from refcomp.interp.loops import along, thread_level
 from refcomp.interp.machine import Machine, Place
@@ -14,9 +15,10 @@ from refcomp.interp.memory import FILLING, Memory, Site, Sum
 from refcomp.interp.races import Level
 from refcomp.interp.reference import Prelude
 from refcomp.interp.tensor_core import mma
-from refcomp.interp.values import Value, element, evaluate, pick
-from refcomp.spec.access import accesses, address, inline_call, strides
+from refcomp.interp.values import Value, element, pick
+from refcomp.spec.access import accesses, inline_call
 from refcomp.spec.expr import ZERO, Load, Var, op, substitute, variables
+from refcomp.spec.fragments import alignments
 from refcomp.spec.ir import GROUP_THREADS, Body, Call, Store, Tile
 from refcomp.spec.node import find
 
@@ -32,6 +34,9 @@ class Flight:
     group: Value
     level: Level
     issuers: int
+    queue: str
+    place: Place
+    record: Record | None
 
     def mark(self, site: Site, sign: int) -> None:
         """Count the access in to the memory's pending ones, or out."""
@@ -57,48 +62,33 @@ class Issue:
         within = scope._replace(values={**scope.values, **values}, call=call)
         self.body = compile_body(inline_call(call.but(tiles=tuple(self.tiles))), within)
         self.multiply = self._tensor_core(within) if self.instruction.tensor_core else None
-        self.bad_rows = self._bad_rows()
-        self.offsets = [  # scratch has no addresses until it is lowered
-            (at, within.compute(address(tile.buffer, tile.indices) * tile.buffer.dtype.bytes % needs.align))
-            for at, (tile, needs) in enumerate(zip(self.tiles, self.instruction.needs, strict=True))
-            if needs.align > tile.buffer.dtype.bytes and self._has_addresses(tile)
+        operands = zip(self.tiles, self.instruction.body.params, self.instruction.needs, strict=True)
+        self.alignments = [
+            (at, what, within.compute(value), multiple)
+            for at, (tile, param, needs) in enumerate(operands)
+            if plan.func.lowered or tile.buffer in plan.func.params  # scratch has no addresses until it is lowered
+            for what, value, multiple in alignments(tile, param, needs)
         ]
         self.comparisons = [] if plan.func.lowered or self.issuers == 1 else list(self._against_lane_zero())
-        self.late = self.instruction.asynchronous and (plan.func.lowered or plan.waits)
+        self.late = self.instruction.queue and (plan.func.lowered or (plan.waits and self.instruction.queue == "copy"))
         self.run: Step = after(self.prelude, self._run)
 
     def _slot(self, compute: Callable[[Machine], Value]) -> int:
         self.prelude.append((slot := self.scope.frame.slot(), compute))
         return slot
 
-    def _has_addresses(self, tile: Tile) -> bool:
-        return self.plan.func.lowered or tile.buffer in self.plan.func.params
-
-    def _bad_rows(self) -> str | None:
-        """Why every execution of this call is misaligned, if it is."""
-        for tile, needs, param in zip(self.tiles, self.instruction.needs, self.instruction.body.params, strict=True):
-            if len(param.shape) > 1 and needs.row_align > 1 and self._has_addresses(tile):
-                row = evaluate(strides(tile.buffer)[-2], self.plan.sizes) * tile.buffer.dtype.bytes
-                if row % needs.row_align:
-                    wanted = f"{self.instruction.name} needs a multiple of {needs.row_align}"
-                    return f"the rows of {tile.buffer.name} are {row} bytes apart, but {wanted}"
-        return None
-
     def _run(self, machine: Machine) -> None:
-        if self.bad_rows:
-            machine.trap("alignment", self.bad_rows, self.scope.place, machine.confirm(True))
         saved = machine.slots[:], machine.mask, machine.level
         for at, name, differs in self.comparisons:
             self._agree(machine, differs(machine), at, f"varies along {name}, which is bound to threadIdx.x")
         if self.issuers > 1 and self.plan.func.lowered:
             self._act_as_groups(machine)
-        for at, remainder in self.offsets:
-            if Site(0, machine.mask).anywhere(off := remainder(machine) != 0):
+        for at, what, value, multiple in self.alignments:
+            if Site(0, machine.mask).anywhere(off := value(machine) % multiple != 0):
                 lane = machine.confirm(off)
-                wanted = f"{self.instruction.name} needs a multiple of {self.instruction.needs[at].align} bytes"
-                machine.trap(
-                    "alignment", f"{self._tile(machine, at, lane)} is misaligned: {wanted}", self.scope.place, lane
-                )
+                found = f"{self._tile(machine, at, lane)} is misaligned: it {what} {pick(value(machine), lane)}"
+                wanted = f"{self.instruction.name} needs a multiple of {multiple}"
+                machine.trap("alignment", f"{found}, but {wanted}", self.scope.place, lane)
         machine.issuing = [] if self.late else None
         (self.multiply if self.multiply and machine.floats.rounds else self.body)(machine)
         if machine.issuing:
@@ -134,7 +124,7 @@ class Issue:
         if threads is None:
             return self._agree(machine, True, None, "only one thread runs here")
         if threads.size % size:
-            self._agree(machine, threads.index >= threads.size // size * size, None, f"it has fewer than {size}")
+            self._agree(machine, threads.index >= threads.radix // 2 // size * size, None, f"it has fewer than {size}")
         if machine.mask is not None:
             uneven, mask = _leaders(machine, machine.mask, threads, size)[1], machine.mask
             machine.mask = None
@@ -150,7 +140,7 @@ class Issue:
         if found := machine.memo.get(key := (machine.level, size)):
             machine.level = found[0]
             return None
-        level = replace(threads, index=threads.index[::size] + threads.size, size=-(-threads.size // size))
+        level = replace(threads, index=threads.index[::size] + threads.radix // 2, size=-(-threads.size // size))
         for below in machine.level.chain[len(threads.chain) :]:
             level = replace(below, parent=level)
         machine.level = machine.remember(key, level)
@@ -185,13 +175,21 @@ class Issue:
 
         return run
 
-    def _launch(self, machine: Machine, issued: list[tuple[Memory, Site, int, bool]]) -> None:
+    def _launch(self, machine: Machine, issued: list[tuple[Memory, Site, int, bool, Record | None]]) -> None:
         """The body has run already, but what it touched is out of reach until a wait."""
         everyone = np.broadcast_shapes(*(np.shape(level.index) for level in machine.level.chain))
-        for memory, site, offset, writes in issued:
-            if memory.buffer in self.plan.homes or memory.buffer in self.plan.func.outputs:
+        queue, place, team = self.instruction.queue, self.scope.place, machine.team
+        arriving = team.arriving if team and queue in ("copy", "mbarrier") else None
+        if queue == "mbarrier" and not arriving:
+            machine.trap("async", f"{self.instruction.name} must stand within an arrival at an mbarrier", place, ())
+        for memory, site, offset, writes, record in issued:
+            if arriving:
+                if record:
+                    team.clocks.enter(memory, replace(record, who=JOINT, agents=np.array([arriving.agent])))
+            elif memory.buffer in self.plan.homes or memory.buffer in self.plan.func.outputs:
                 whole = Site(site.address + np.zeros(everyone, np.int64), site.mask)
-                flight = Flight(memory, whole, offset, writes, machine.committed, machine.level, self.issuers)
+                group = machine.committed.get(queue, 0)
+                flight = Flight(memory, whole, offset, writes, group, machine.level, self.issuers, queue, place, record)
                 flight.mark(whole, 1)
                 machine.flights.append(flight)
 
@@ -207,18 +205,17 @@ def _leaders(machine: Machine, value: Value, threads: Level, size: int) -> tuple
     return machine.remember(key, (first, differs if differs.any() else False), value, value.size)
 
 
-def commit(machine: Machine) -> None:
+def commit(machine: Machine, queue: str) -> None:
     """Close a group in each active thread."""
-    machine.committed = machine.committed + (1 if machine.mask is None else machine.mask)
+    machine.committed[queue] = machine.committed.get(queue, 0) + (1 if machine.mask is None else machine.mask)
 
 
-def wait(machine: Machine, pending: int, place: Place) -> None:
+def wait(machine: Machine, pending: int, queue: str, place: Place) -> None:
     """Complete the older groups of each active thread. Their accesses happen now, as far as other threads can tell."""
     threads, remaining = thread_level(machine), []
     for flight in machine.flights:
-        ready = np.asarray(flight.group < machine.committed - pending) & (
-            True if machine.mask is None else machine.mask
-        )
+        ready = np.asarray(flight.group < machine.committed.get(queue, 0) - pending) & (flight.queue == queue)
+        ready = ready if machine.mask is None else ready & machine.mask
         if threads and flight.issuers > 1:
             ready = _leaders(machine, ready, threads, flight.issuers)[0]
         site = flight.site
@@ -226,6 +223,9 @@ def wait(machine: Machine, pending: int, place: Place) -> None:
         if site.anywhere(ready):
             done = site if ready.all() else Site(site.address, np.asarray(waiting & ready))
             flight.mark(done, -1)
+            if flight.record:
+                record = flight.record if ready.all() else replace(flight.record, site=done)
+                machine.team.clocks.enter(flight.memory, record)
             level = flight.level if threads else machine.level
             machine.log(flight.memory, (done, flight.offset, flight.writes), level, place, False)
         if site.anywhere(~ready):

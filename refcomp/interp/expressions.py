@@ -18,6 +18,7 @@ from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var
+from refcomp.spec.fragments import HOLDERS, holder
 from refcomp.spec.ir import Call
 
 Compute = Callable[[Machine], Value]
@@ -99,7 +100,9 @@ class Scope(NamedTuple):
         prelude: Prelude = []
         sums = [self.sum(index, prelude) for index in indices]
         storage, reduces = self.place.buffers[buffer], buffer == self.accumulating
-        reference = Reference(buffer, storage, sums, prelude, self.place, reduces, self.peeks)
+        reference = Reference(buffer, storage, sums, prelude, self.place, reduces, self.peeks, self.call)
+        if buffer.scope in HOLDERS and self.frame.plan.func.lowered and not (self.call or self.peeks):
+            reference.holder = self.compute(holder(buffer, indices))
         return self.frame.observer.wrap(reference, self) if self.frame.observer else reference
 
     def compute(self, expr: Expr) -> Compute:

@@ -109,8 +109,10 @@ def _close(machine: Machine, earlier: set[object]) -> None:
             outer.checked[memory] = len(outer.entries[memory])
 
 
-def run_threads(machine: Machine, loops: Sequence[tuple[For, int]], extents: Sequence[Value], body: Step) -> None:
-    """Run the code of one thread for all threads of a block at once, on one lane axis."""
+def run_threads(
+    machine: Machine, loops: Sequence[tuple[For, int]], extents: Sequence[Value], body: Step, apart: bool
+) -> None:
+    """Run the code of one thread for all threads of a block, on one lane axis. `apart`, clocks watch shared memory."""
     if any(type(extent) is np.ndarray for extent in extents):
         one_block_at_a_time(machine)
     if min(extents) < 1:
@@ -121,8 +123,9 @@ def run_threads(machine: Machine, loops: Sequence[tuple[For, int]], extents: Seq
         stride = prod(size for (other, _), size in zip(loops, extents, strict=True) if other.thread < loop.thread)
         machine.slots[slot] = numbers // stride % extent
     machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
-    machine.block_mask, machine.committed = machine.mask, 0
-    machine.ledgers.append(Ledger(() if machine.plan.stops else machine.plan.written[key]))
+    machine.block_mask, machine.committed = machine.mask, {}
+    watched = {buffer for buffer in machine.plan.written[key] if not apart or buffer.scope != "shared"}
+    machine.ledgers.append(Ledger(() if machine.plan.stops else watched))
     body(machine)
     machine.verify(machine.ledgers[-1])
     machine.ledgers.pop()
@@ -145,8 +148,10 @@ def thread_level(machine: Machine) -> Level | None:
     return next((level for level in machine.level.chain if level.threads), None)
 
 
-def barrier(machine: Machine, place: Place) -> None:
+def barrier(machine: Machine, place: Place, size: int) -> None:
     """Check that all threads of a block have arrived and that none raced, and forget what they did."""
+    if machine.team:
+        return machine.team.barrier(size, place)
     if (threads := thread_level(machine)) is None:
         return
     if machine.mask is not machine.block_mask:

@@ -55,10 +55,13 @@ class Machine:
         """Index arithmetic already done. Keys name arrays by `id`, so an entry keeps its operands alive."""
         self._memo_size = 0
         self.block_mask: Mask = None
-        self.committed: Value = 0
+        self.committed: dict[str, Value] = {}
+        """How many groups each thread has closed, by queue."""
+        self.team: Any = None
+        """The warps that this machine runs, where those of a block run apart."""
         self.flights: list[Any] = []
-        self.issuing: list[tuple[Memory, Site, int, bool]] | None = None
-        """The accesses of the asynchronous instruction that is being issued."""
+        self.issuing: list[tuple[Memory, Site, int, bool, Any]] | None = None
+        """The accesses of the asynchronous instruction that is being issued, each with its record if it has one."""
 
     def remember(self, key: Hashable, result: Any, operands: Any = None, size: int = 0) -> Any:
         """Put `result` in the memo, which is emptied when it grows large."""

@@ -11,7 +11,8 @@ from refcomp.interp.values import evaluate
 from refcomp.spec.access import Access, accesses, update_of, window
 from refcomp.spec.affine import Interval, interval
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, variables
-from refcomp.spec.ir import GROUP_THREADS, THREAD_AXES, Alloc, Barrier, Body, Call, Commit, For, Func, Wait, inner
+from refcomp.spec.fragments import HOLDERS
+from refcomp.spec.ir import GROUP_THREADS, SYNCHRONISING, THREAD_AXES, Alloc, Body, Call, For, Func, Wait, inner
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""
@@ -134,7 +135,7 @@ class Plan:
         shape = self.shape(buffer)
         origins: list[Expr] = [ZERO] * len(shape)
         extents = list(shape)
-        if not found or self.stops:
+        if not found or self.stops or (self.func.lowered and buffer.scope in HOLDERS):
             return Home(None, depth, tuple(origins), shape, frozenset())
         loops = found[0].loops
         for loop in loops[declared:]:
@@ -187,9 +188,10 @@ class Plan:
                 within = self._cost(inner(stmt), ranges, call)
                 if isinstance(stmt, Alloc) and not self.homes[stmt.buffer].loop:
                     within.held += prod(self.homes[stmt.buffer].extents)
+                within.synchronises |= isinstance(stmt, SYNCHRONISING)
                 total.add(within)
             else:
-                total.add(Cost(synchronises=True) if isinstance(stmt, Barrier | Commit | Wait) else Cost(1, 1))
+                total.add(Cost(synchronises=True) if isinstance(stmt, SYNCHRONISING) else Cost(1, 1))
         return total
 
     def _add_loop(self, total: Cost, loop: For, ranges: Mapping[Var, Interval], call: Call | None) -> None:

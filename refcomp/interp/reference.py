@@ -9,11 +9,14 @@ from typing import NoReturn
 
 import numpy as np
 
+from refcomp.interp.clocks import Record
 from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import FILLING, Memory, Site, Storage, Sum, Terms
 from refcomp.interp.plan import Retry
 from refcomp.interp.values import Value, element, pick
 from refcomp.spec.expr import Buffer
+from refcomp.spec.fragments import group_of
+from refcomp.spec.ir import Call
 
 Prelude = list[tuple[int, Callable[[Machine], Value]]]
 """Slots to fill before some sums can be taken, each with how."""
@@ -30,9 +33,15 @@ class Reference:
     place: Place
     reduces: bool = False
     peeks: bool = False
+    call: Call | None = None
+    holder: Callable[[Machine], Value] | None = None
+    """For plain code's access to a fragment, the thread of its group that has the element."""
 
     def __post_init__(self) -> None:
-        storage = self.storage
+        storage, record = self.storage, self.call and self.call.instruction
+        self.joint = bool(record and record.issuer != "thread")
+        self.beside = bool(record and any(needs.swizzled for needs in record.needs))
+        self.wgmma = bool(record and record.queue == "wgmma" and self.buffer.scope == "wgmma")
         self.ranges = list(zip(self.indices, storage.shape, strict=True))
         self.address = Sum(((storage.copy, storage.stride),))
         for axis, index in enumerate(self.indices):
@@ -96,16 +105,43 @@ class Reference:
         memory: Memory = machine.slots[self.storage.memory]
         if len(machine.ledgers) > memory.depth:
             machine.log(memory, (site, offset, writes), machine.level, self.place, self.reduces)
-        busy = None if self.peeks else memory.busy
+        # One wgmma may follow another on the same sums with no wait between.
+        busy = None if self.peeks or (self.wgmma and self.buffer.dtype.bytes == 4) else memory.busy
         if busy is not None and site.anywhere(early := site.take(busy, offset) >= (writes or FILLING)):
             lane = machine.confirm(early)
             what = f"{'write' if writes else 'read'} of {memory.name(offset + pick(site.address, lane), lane)}"
             machine.trap(
                 "async", f"{what} before the wait for an asynchronous instruction's use of it", self.place, lane
             )
+        if self.holder:
+            self._check_holder(machine, self.holder(machine))
+        record = self._order(machine, memory, site, offset, writes) if machine.team and not self.peeks else None
         if machine.issuing is not None:
-            machine.issuing.append((memory, site, offset, writes))
+            machine.issuing.append((memory, site, offset, writes, record))
         return memory, site, offset
+
+    def _check_holder(self, machine: Machine, holder: Value) -> None:
+        thread = next((level.index for level in machine.level.chain if level.threads), 0) % group_of(self.buffer)
+        if Site(0, machine.mask).anywhere(foreign := thread != holder):
+            lane = machine.confirm(foreign)
+            name = element(self.buffer.name, [pick(index.value(machine), lane) for index in self.indices])
+            message = f"thread {pick(thread, lane)} uses {name}, which is in the registers of thread"
+            machine.trap("warp", f"{message} {pick(holder, lane)}", self.place, lane)
+
+    def _order(self, machine: Machine, memory: Memory, site: Site, offset: int, writes: bool) -> Record | None:
+        """Check an access of warps that run apart against the earlier ones."""
+        team = machine.team
+        if self.wgmma and memory in team.unfenced:
+            team.fail("async", f"{self.buffer.name} was used by plain code, with no wgmma fence since", self.place)
+        if self.buffer.scope == "wgmma" and not self.wgmma:
+            team.unfenced.add(memory)
+        if self.buffer.scope != "shared" or machine.plan.stops:
+            return None
+        record = team.record(site, offset, writes, self.place, self.joint, self.beside)
+        team.clocks.check(machine, memory, record)
+        if machine.issuing is None:
+            team.clocks.enter(memory, record)
+        return record
 
     def load(self, machine: Machine) -> Value:
         """The element in each active lane."""

@@ -14,11 +14,13 @@ from refcomp.interp.machine import Machine
 from refcomp.interp.memory import Memory, Site, Storage, Sum
 from refcomp.interp.plan import loop_key
 from refcomp.interp.reference import Prelude
+from refcomp.interp.roles import Block
 from refcomp.interp.values import Value
 from refcomp.spec import ir
 from refcomp.spec.access import update_of
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, conjuncts, op
+from refcomp.spec.fragments import group_of
 from refcomp.spec.ir import THREAD_AXES, Body, For
 
 
@@ -63,15 +65,30 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
             return after(prelude, compile_body(body, scope.binding({var: bound}, prelude)))
         case ir.Alloc(buffer, body):
             return with_buffers([buffer], None, body, scope)
-        case ir.Barrier():
-            return lambda machine: barrier(machine, scope.place)
-        case ir.Commit():
-            return calls.commit
-        case ir.Wait(pending):
-            return lambda machine: calls.wait(machine, pending, scope.place)
+        case ir.Barrier(threads):
+            return lambda machine: barrier(machine, scope.place, threads)
+        case ir.Commit(queue):
+            return lambda machine: calls.commit(machine, queue)
+        case ir.Wait(pending, queue):
+            return lambda machine: calls.wait(machine, pending, queue, scope.place)
+        case ir.Fence(kind):
+            return lambda machine: machine.team and machine.team.fence(kind, scope.place)
+        case ir.Signal():
+            return _signal(stmt, scope)
         case ir.Call():
             return sequence([calls.Issue(stmt, scope, compile_body).run, *_probe(scope, False)])
     raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
+
+
+def _signal(stmt: ir.Signal, scope: Scope) -> Step:
+    barrier = stmt.barrier.buffer, [scope.compute(index) for index in stmt.barrier.indices]
+    if isinstance(stmt, ir.Arm):
+        return lambda machine: machine.team.arm(*barrier, stmt.count, scope.place)
+    if isinstance(stmt, ir.Await):
+        parity = scope.compute(stmt.parity)
+        return lambda machine: machine.team.wait(*barrier, parity(machine), scope.place)
+    body = compile_body(ir.inner(stmt), scope)
+    return lambda machine: machine.team.arrive(*barrier, body, scope.place)
 
 
 def _probe(scope: Scope, entering: bool) -> list[Step]:
@@ -97,7 +114,18 @@ def _threads(loop: For, scope: Scope) -> Step:
         extents.append(scope.compute(body[0].extent))
         scope, body = _enter(body[0], scope), body[0].body
     loops, code = scope.place.loops[-len(extents) :], compile_body(body, scope)
-    return lambda machine: run_threads(machine, loops, [extent(machine) for extent in extents], code)
+    found = ir.statements(body)
+    records = [stmt.instruction for stmt in found if isinstance(stmt, ir.Call)]
+    apart = any(isinstance(x, ir.Signal | ir.Fence) or (isinstance(x, ir.Barrier) and x.threads) for x in found)
+    apart |= any(record.queue not in ("", "copy") for record in records)
+    size = max([ir.GROUP_THREADS["warp"], *(ir.GROUP_THREADS[record.issuer] for record in records)])
+    barriers = sum(prod(scope.frame.plan.shape(x.barrier.buffer)) for x in found if isinstance(x, ir.Arm))
+
+    def in_teams(machine: Machine) -> None:
+        Block(machine, size, [slot for _, slot in loops], barriers).run(code)
+
+    run = in_teams if apart else code
+    return lambda machine: run_threads(machine, loops, [extent(machine) for extent in extents], run, apart)
 
 
 def _block(block: ir.Block, scope: Scope) -> Step:
@@ -167,11 +195,11 @@ def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
     origins = tuple(scope.sum(origin, prelude) for origin in home.origins)
     stride = prod(home.extents) | 1  # an odd distance spreads the lanes' copies over the cache
     storage = Storage(frame.slot(), frame.slot(), shape, home.extents, stride, origins)
-    per_warp = frame.plan.func.lowered and buffer.scope.startswith("wmma.")
+    group = group_of(buffer) if frame.plan.func.lowered else 1
 
     def run(machine: Machine) -> None:
         level, dtype = machine.level, buffer.dtype
-        machine.slots[storage.copy], copies, shared = _copies(machine, home.alike, per_warp)
+        machine.slots[storage.copy], copies, shared = _copies(machine, home.alike, group)
         size = copies * stride
         data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
         starts = [origin.value(machine) for origin in origins]
@@ -181,15 +209,15 @@ def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
     return storage, after(prelude, run)
 
 
-def _copies(machine: Machine, alike: frozenset[str], per_warp: bool) -> tuple[Value, int, tuple[int, ...]]:
+def _copies(machine: Machine, alike: frozenset[str], group: int) -> tuple[Value, int, tuple[int, ...]]:
     """Each lane's copy number, how many copies there are, and the lane axes along which a copy is shared."""
-    if found := machine.memo.get(key := (machine.level, alike, per_warp)):
+    if found := machine.memo.get(key := (machine.level, alike, group)):
         return found[0]
     number, copies, shared = machine.trials.index, machine.trials.size, []
     for level in machine.level.chain:
         if level.size > 1 and level.key in alike and not level.threads:
             shared.append(-level.axes)
         elif level.size > 1:
-            own = np.arange(level.size).reshape(level.index.shape) // (32 if per_warp and level.threads else 1)
+            own = np.arange(level.size).reshape(level.index.shape) // (group if level.threads else 1)
             number, copies = number + own * copies, copies * (int(own.max()) + 1)
     return machine.remember(key, (number, copies, tuple(shared)), None, np.size(number))

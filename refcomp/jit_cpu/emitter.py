@@ -121,7 +121,7 @@ class _Function(Values):
                 self.code.branch(failed, lambda: self.code.do(f"{self.code.fresh()} = {record}"))
             case Call():
                 self._call(stmt)
-            case ir.Barrier() | ir.Commit() | ir.Wait():
+            case ir.Barrier() | ir.Commit() | ir.Wait() | ir.Fence():
                 pass  # one thread runs each iteration, and its instructions complete at once
             case _:
                 raise CompilerBug(f"a {type(stmt).__name__} was left in a func that was lowered for a CPU")

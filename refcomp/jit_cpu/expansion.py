@@ -98,7 +98,7 @@ def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
 
 def _bytes(buffer: Buffer) -> Expr:
     """The size of a buffer in one call, which may be far less than at the sizes' bounds."""
-    if not variables(buffer.shape) or buffer.layout.swizzle:
+    if not variables(buffer.shape) or buffer.layout.swizzle or buffer.layout.panel:
         return Const(footprint(buffer))
     return op("max", strides(buffer)[0] * buffer.shape[0] * buffer.dtype.bytes, 0)
 

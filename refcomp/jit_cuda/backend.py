@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cuda.runtime import CudaExecutable, upload
+from refcomp.jit_cuda.runtime import CudaExecutable, callers_stream, upload
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
 from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
@@ -50,6 +51,9 @@ class CudaBackend:
             return "no GPU"
         card = cupy().cuda.runtime.getDeviceProperties(cupy().cuda.runtime.getDevice())
         return f"{card['name'].decode()}, {card['multiProcessorCount']} multiprocessors"
+
+    def calling(self, values: Iterable[Any]) -> AbstractContextManager[Any]:
+        return callers_stream(values)
 
     def adopt(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):

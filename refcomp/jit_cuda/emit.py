@@ -6,54 +6,54 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from string import Template
 
+from refcomp.jit_cuda.calls import Calls, TensorMap, thread_number, wmma_tiles
 from refcomp.jit_cuda.scalars import Scalars
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, WARP, Gpu
-from refcomp.jit_cuda.vectors import divisor, run_length
-from refcomp.spec.access import accesses, address, footprint, strides
+from refcomp.jit_cuda.vectors import run_length
+from refcomp.spec.access import accesses, footprint
 from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.errors import InvalidProgram, TargetError
 from refcomp.spec.expr import ONE, Buffer, Const, Expr, Load, Op, Var
-from refcomp.spec.instructions.wmma import SIDE
+from refcomp.spec.fragments import HOLDERS, registers
 from refcomp.spec.ir import (
     BLOCK_AXES,
-    GROUP_THREADS,
+    SYNCHRONISING,
     THREAD_AXES,
     Alloc,
+    Arrive,
     Assert,
     Barrier,
     Body,
     Call,
-    Commit,
     For,
     Func,
     If,
     Let,
     LoopKind,
-    Needs,
     Stmt,
     Store,
-    Tile,
-    Wait,
     While,
+    allocated,
+    statements,
     written,
 )
 
-SHARED_ALIGNMENT = 128
+SHARED_ALIGNMENT, SWIZZLE_ALIGNMENT = 128, 1024
 _MAX_LOCAL_BYTES = 1 << 18
 _MAX_UNROLL = 1024
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch. It takes the func's parameters and scratch at the places in `buffers`, `sizes`, and a status word."""
+    """One launch. It takes `maps`, `buffers`, `sizes` and a status word. Buffers go by their place in the func."""
 
     name: str
     blocks: tuple[Expr, ...]
     threads: tuple[int, ...]
     shared_bytes: int
+    maps: tuple[tuple[int, TensorMap], ...]
     buffers: tuple[int, ...]
     sizes: tuple[Var, ...]
 
@@ -83,7 +83,22 @@ def emit(func: Func, target: Gpu) -> Module:
 
 def shared_footprint(buffer: Buffer) -> int:
     """The shared memory that a buffer takes."""
-    return -(-footprint(buffer) // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+    unit = SWIZZLE_ALIGNMENT if buffer.layout.panel else SHARED_ALIGNMENT
+    return -(-footprint(buffer) // unit) * unit
+
+
+def _roles(body: Body, loops: Mapping[str, For]) -> If | None:
+    """The branch that ends a launch of three warpgroups, if it parts two consumers from a producer."""
+    shape = [loops[axis].extent if axis in loops else ONE for axis in THREAD_AXES]
+    if shape != [Const(128), Const(3), ONE] or not body or not isinstance(last := body[-1], If):
+        return None
+    kinds = {stmt.instruction.queue for stmt in statements(last.orelse) if isinstance(stmt, Call)}
+    produces = "mbarrier" in kinds and not kinds & {"copy", "wgmma"}  # a gather needs its registers for addresses
+    return last if produces and last.condition == (loops["threadIdx.y"].var < 2) else None
+
+
+def _fragment_registers(body: Body) -> int:
+    return sum(footprint(registers(x, x.shape)[0]) for x in allocated(body) if x.scope in HOLDERS) // 4
 
 
 def _header(stmt: Stmt) -> tuple[dict[str, For], list[Buffer], Body]:
@@ -116,7 +131,9 @@ class _Printer:
         self.lines: list[str] = []
         self.asserts: list[Assert] = []
         self.depth = 0
-        self.threads = 1
+        self.threads = self.crowd = 1
+        self.roles: If | None = None
+        self.fragments: list[Buffer] = []
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -136,26 +153,36 @@ class _Printer:
         self.threads, shared_bytes = prod(threads), sum(map(shared_footprint, shared))
         self.check_limits(extents, shared_bytes)
         used, stored, c = {access.buffer for access in accesses(stmt)}, written(stmt), self.scalars
-        buffers = {at: buffer for at, buffer in enumerate((*self.func.params, *self.func.scratch)) if buffer in used}
-        params = [
+        thread = thread_number([loop for axis, loop in loops.items() if axis in THREAD_AXES])
+        self.calls, head = Calls(c, self.target, stmt, thread, self.threads), len(self.lines)
+        self.roles = _roles(body, loops)
+        self.crowd = 2 if 2 * shared_bytes <= self.target.shared_bytes and _fragment_registers(body) <= 64 else 1
+        with self.braces():
+            for place, var in enumerate(self.func.sizes):
+                self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")
+            if shared:
+                self.line(f"extern __shared__ __align__({SWIZZLE_ALIGNMENT}) uint8 shared[];")
+            shared.sort(key=lambda buffer: not buffer.layout.panel)
+            for place, buffer in enumerate(shared):
+                offset = sum(map(shared_footprint, shared[:place]))
+                self.line(f"{buffer.dtype}* const {c.name(buffer)} = ({buffer.dtype}*)(shared + {offset});")
+            self.bound(list(loops.values()), body if self.threads > 0 else (), bool(shared))
+        every = (*self.func.params, *self.func.scratch)
+        buffers = {at: buffer for at, buffer in enumerate(every) if buffer in used}
+        params = [f"const __grid_constant__ TensorMap {label}" for label in self.calls.maps.values()]
+        params += [
             f"{buffer.dtype}* {c.name(buffer)}"
             if buffer in stored
             else f"const {buffer.dtype}* __restrict__ {c.name(buffer)}"
             for buffer in buffers.values()
         ]
         params += [*(f"int64 size{place}" for place in range(len(self.func.sizes))), "int* status"]
-        bounds = f"__launch_bounds__({max(self.threads, WARP)})"  # told of one thread, ptxas 13.0 loses packed halves
-        with self.braces(f'extern "C" __global__ void {bounds} {name}({", ".join(params)})'):
-            for place, var in enumerate(self.func.sizes):
-                self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")
-            if shared:
-                self.line(f"extern __shared__ __align__({SHARED_ALIGNMENT}) uint8 shared[];")
-            for place, buffer in enumerate(shared):
-                offset = sum(map(shared_footprint, shared[:place]))
-                self.line(f"{buffer.dtype}* const {c.name(buffer)} = ({buffer.dtype}*)(shared + {offset});")
-            self.bound(list(loops.values()), body if self.threads > 0 else (), bool(shared))
-        blocks = tuple(extents[axis] for axis in BLOCK_AXES)
-        return Kernel(name, blocks, tuple(max(n, 1) for n in threads), shared_bytes, tuple(buffers), self.func.sizes)
+        bounds = f"{max(self.threads, WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
+        bounds += f", {self.crowd}" * bool(self.roles)
+        self.lines[head] = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(params)}) {{'
+        blocks, shape = tuple(extents[axis] for axis in BLOCK_AXES), tuple(max(n, 1) for n in threads)
+        maps = tuple((every.index(each.buffer), each) for each in self.calls.maps)
+        return Kernel(name, blocks, shape, shared_bytes, maps, tuple(buffers), self.func.sizes)
 
     def check_limits(self, extents: Mapping[str, Expr], shared_bytes: int) -> None:
         for axis in THREAD_AXES:
@@ -182,6 +209,8 @@ class _Printer:
         turn, step = f"turn_{loop.thread[-1]}", f"gridDim.{loop.thread[-1]}"
         with self.braces(f"for (int64 {turn} = {loop.thread}; {turn} < {c.text(loop.extent)}; {turn} += {step})"):
             self.line(f"const {declared} = {turn};")
+            if any(isinstance(stmt, Arrive) for stmt in statements(body)):
+                raise TargetError(f"a launch with mbarriers can have {MAX_EXTENTS[loop.thread]} of {loop.thread}")
             self.bound(loops[1:], (*body, Barrier()) if shares else body, shares)
 
     def body(self, body: Body) -> None:
@@ -203,9 +232,11 @@ class _Printer:
                     self.body(stmt.body)
             case If(condition, yes, no):
                 with self.braces(f"if ({c.text(condition)})"):
+                    self.registers(stmt, "inc", (232, 104))
                     self.body(yes)
                 if no:
                     with self.braces("else"):
+                        self.registers(stmt, "dec", (40, 24))
                         self.body(no)
             case While(condition, repeated):
                 with self.braces(f"while ({c.text(condition)})"):
@@ -220,21 +251,29 @@ class _Printer:
                     self.body(within)
             case Alloc(buffer, within) if buffer.scope not in ("shared", "global"):
                 with self.braces():
+                    outer = self.fragments
                     self.allocate(buffer, within)
                     self.body(within)
-            case Barrier():
-                self.line("__syncthreads();")
-            case Commit():
-                self.line('asm volatile("cp.async.commit_group;" ::: "memory");')
-            case Wait(pending):
-                self.line(f'asm volatile("cp.async.wait_group {pending};" ::: "memory");')
+                    self.fragments = outer
             case Call():
-                self.call(stmt)
+                self.line(self.calls.call(stmt))
+            case _ if isinstance(stmt, SYNCHRONISING):
+                if isinstance(stmt, Arrive):
+                    self.calls.arrivals.append(self.calls.mbarrier(stmt.barrier))
+                    self.body(stmt.body)
+                    self.calls.arrivals.pop()
+                for line in self.calls.synchronisation(stmt, self.fragments):
+                    self.line(line)
             case _:
                 raise InvalidProgram(
                     "a lowered launch is blockIdx loops, then shared allocations, then threadIdx loops, then one "
                     f"thread's code; this is out of place:\n    {str(stmt).splitlines()[0]}"
                 )
+
+    def registers(self, branch: If, change: str, counts: tuple[int, int]) -> None:
+        """The consumers take the registers that the producer does not need: `counts`, if one block or two must fit."""
+        if branch is self.roles:
+            self.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {counts[self.crowd - 1]};");')
 
     @contextmanager
     def loop(self, loop: For) -> Iterator[None]:
@@ -254,7 +293,7 @@ class _Printer:
 
         def staged(element: Load, name: str, direction: str) -> tuple[str, str] | None:
             width = run_length(element.buffer, element.indices, loop.var, count, c.rules)
-            if width == 1 or element.buffer.scope == "local":
+            if width == 1 or element.buffer.scope not in ("global", "shared"):
                 return None
             pack = f"Pack<{element.dtype}, {width}>"
             self.line(f"{pack} {name}[{count // width}];")
@@ -279,6 +318,11 @@ class _Printer:
         c.preloaded.clear()
 
     def allocate(self, buffer: Buffer, within: Body) -> None:
+        if buffer.scope in HOLDERS:
+            calls = [x for x in statements(within) if isinstance(x, Call) and x.instruction.queue == "wgmma"]
+            pinned = any(tile.buffer == buffer for call in calls for tile in call.tiles)
+            buffer = registers(buffer, buffer.shape)[0]
+            self.fragments = self.fragments + [buffer] * pinned
         name, count = self.scalars.name(buffer), footprint(buffer) // buffer.dtype.bytes
         if buffer.scope == "local":
             if footprint(buffer) > _MAX_LOCAL_BYTES:
@@ -290,45 +334,4 @@ class _Printer:
         used = sorted({user.instruction.name for user in users if isinstance(user, Call)})
         if buffer.scope == "wmma.matrix_b" and len({"_trans" in name for name in used}) > 1:
             raise TargetError(f"{buffer.name} is used by {' and '.join(used)}; all or none must be `_trans`")
-        self.line(f"uint32 {name}[{max(footprint(_fragments(buffer)) // buffer.dtype.bytes, 1)}][8];")
-
-    def call(self, call: Call) -> None:
-        record, c = call.instruction, self.scalars
-        template = dict(record.emit).get("cuda")
-        if template is None or (record.feature and record.feature not in self.target.features):
-            raise TargetError(f"{self.target.arch} lacks the instruction {record.name}")
-        if self.threads % GROUP_THREADS[record.issuer]:
-            raise TargetError(f"{record.name} needs a whole {record.issuer}, but the block has {self.threads} threads")
-        fields = {}
-        for param, tile, needs in zip(record.body.params, call.tiles, record.needs, strict=True):
-            fields[param.name] = self.operand(tile, param, needs, record.name)
-            fields[f"{param.name}_stride"] = c.index(strides(tile.buffer)[-2] if len(tile.indices) > 1 else ONE)[0]
-        try:
-            self.line(f"{{ {Template(template).substitute(fields)} }}")
-        except (KeyError, ValueError) as error:
-            raise InvalidProgram(f"the cuda template of {record.name} has a bad placeholder: {error}") from None
-
-    def operand(self, tile: Tile, param: Buffer, needs: Needs, instruction: str) -> str:
-        buffer, c = tile.buffer, self.scalars
-        if buffer.scope not in needs.scopes:
-            raise TargetError(f"{instruction} needs {buffer.name} in {' or '.join(needs.scopes)}, not {buffer.scope}")
-        if buffer.scope.startswith("wmma"):
-            if any(divisor(place, c.rules) % SIDE for place in tile.indices[-2:]):
-                raise TargetError(f"{instruction} needs its tile of {buffer.name} to start at multiples of {SIDE}")
-            which = address(_fragments(buffer), (*tile.indices[:-2], *(place // SIDE for place in tile.indices[-2:])))
-            return f"{c.name(buffer)}[{c.index(c.rules.simplify(which))[0]}]"
-        start = divisor(address(buffer, tile.indices), c.rules) * buffer.dtype.bytes
-        row = divisor(strides(buffer)[-2], c.rules) * buffer.dtype.bytes if len(param.shape) > 1 else 0
-        if buffer.layout.swizzle or start % needs.align or row % needs.row_align:
-            raise TargetError(
-                f"{instruction} needs an unswizzled tile of {buffer.name} whose start is provably aligned to "
-                f"{needs.align} bytes, and its rows to {needs.row_align}"
-            )
-        return f"(&{c.element(buffer, tile.indices)})"
-
-
-def _fragments(buffer: Buffer) -> Buffer:
-    """A buffer with one element for each fragment of a wmma buffer."""
-    return Buffer(
-        buffer.name, (*buffer.shape[:-2], *((side + SIDE - 1) // SIDE for side in buffer.shape[-2:])), buffer.dtype
-    )
+        self.line(f"uint32 {name}[{max(footprint(wmma_tiles(buffer)) // buffer.dtype.bytes, 1)}][8];")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,7 @@ from refcomp.jit_cuda import nvrtc
 from refcomp.jit_cuda.emit import Module, emit
 from refcomp.jit_cuda.scalars import PRELUDE
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
+from refcomp.jit_cuda.tensor_maps import encode
 from refcomp.spec.backend import Cache, Plan, Step
 from refcomp.spec.errors import Error, TargetError, Trap
 
@@ -24,7 +27,11 @@ _LARGE_TILES = 48 << 10
 """Past this, only two blocks get shared memory at once. The rest stays L1, which their copies go through."""
 _KEPT = 16
 """How many sets of addresses and sizes keep their launches."""
+_REPEATS = 8
+"""How often a step runs when it is timed."""
 _UPLOADED: dict[tuple[int, int], Any] = {}
+
+Launch = Callable[[], None]
 
 
 class CudaExecutable:
@@ -38,6 +45,7 @@ class CudaExecutable:
         self._cubins = {target.arch: self._compile(target.arch)}
         self._loaded: dict[int, tuple[dict[tuple[str, str], Any], list[Any]]] = {}
         self._calls: dict[Hashable, _Launches] = {}
+        self._recorded: list[Any] = []
         self._lock = threading.Lock()
 
     @property
@@ -65,7 +73,7 @@ class CudaExecutable:
             for kernel in module.kernels:
                 function = functions[module.source, kernel.name] = loaded.get_function(kernel.name)
                 cp.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
-                if kernel.shared_bytes > _LARGE_TILES:
+                if kernel.shared_bytes > _LARGE_TILES and not kernel.maps:
                     percent = min(200 * kernel.shared_bytes // card.shared_bytes, 100)
                     cp.cuda.driver.funcSetAttribute(function.ptr, _SHARED_CARVEOUT, percent)
         constants = [_constant(cp, constant) for constant in self._constants]
@@ -90,58 +98,95 @@ class CudaExecutable:
         word = 0 if status is None else status.data.ptr
         key = device, arena.ptr, word, *addresses, *sizes.items()
         with self._lock:
-            if device not in self._loaded:
-                self._loaded[device] = self._load(cp)
-            launches = self._calls.pop(key, None) or self._launches(device, addresses, arena.ptr, word, sizes)
+            launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena.ptr, word, sizes))
             self._calls[key] = launches
             if len(self._calls) > _KEPT:
                 del self._calls[next(iter(self._calls))]
-            launches.queue(cp)
+            if launches.queue(cp):  # the caller's graph will use this memory whenever it is replayed
+                self._recorded.append(
+                    (arena, [new for new, old in zip(aligned, arguments, strict=True) if new is not old])
+                )
         for place, (array, used) in enumerate(zip(arguments, aligned, strict=True)):
             if used is not array and any(_writes(step, place) for step in self._plan.steps):
                 array.data.copy_from_device_async(used.data, array.nbytes)
         if status is not None:
             _raise_first(status.get(), self._plan.steps, self._modules)
 
-    def _launches(
-        self, device: int, addresses: Sequence[int], arena: int, status: int, sizes: Mapping[str, int]
-    ) -> _Launches:
+    def step_seconds(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[float]:
+        """Run the plan, repeating each step in a CUDA graph of its own, and give the time that each took."""
+        cp, times = cupy(), []
+        arena, status = cp.cuda.alloc(self._plan.arena_bytes), cp.zeros(len(self._modules), np.int32)
+        aligned = [array.copy() for array in arguments]
+        for step in self._steps(cp, [array.data.ptr for array in aligned], arena.ptr, status.data.ptr, sizes):
+            graph, start, end = _graph(cp, step * _REPEATS), cp.cuda.Event(), cp.cuda.Event()
+            graph.launch()
+            start.record()
+            graph.launch()
+            end.record()
+            end.synchronize()
+            times.append(cp.cuda.get_elapsed_time(start, end) / 1000 / _REPEATS)
+        return times
+
+    def _steps(
+        self, cp: Any, addresses: Sequence[int], arena: int, status: int, sizes: Mapping[str, int]
+    ) -> list[list[Launch]]:
+        """The launches of each step, on the current device."""
+        if (device := cp.cuda.runtime.getDevice()) not in self._loaded:
+            self._loaded[device] = self._load(cp)
         functions, constants = self._loaded[device]
         homes = {"argument": addresses, "constant": [constant.data.ptr for constant in constants]}
-        found = []
+        found: list[list[Launch]] = [[] for _ in self._modules]
         for place, (step, module) in enumerate(zip(self._plan.steps, self._modules, strict=True)):
             pointers = [arena + slot.at if slot.space == "arena" else homes[slot.space][slot.at] for slot in step.slots]
             for kernel in module.kernels:
                 values = [*(pointers[at] for at in kernel.buffers), *(sizes[var.name] for var in kernel.sizes)]
-                passed = tuple(map(np.int64, [*values, status + 4 * place]))
                 if min(grid := kernel.grid(sizes)) > 0:
+                    maps = [encode(each, pointers[at], sizes) for at, each in kernel.maps]
+                    passed = (*maps, *map(np.int64, [*values, status + 4 * place]))
                     function = functions[module.source, kernel.name]
-                    found.append(partial(function, grid, kernel.threads, passed, kernel.shared_bytes))
-        return _Launches(found)
+                    found[place].append(partial(function, grid, kernel.threads, passed, kernel.shared_bytes))
+        return found
 
 
 class _Launches:
     """A plan's launches at fixed addresses and sizes. Queued a second time, they become one CUDA graph."""
 
-    def __init__(self, launches: Sequence[Callable[[], None]]) -> None:
-        self._launches, self._seen = launches, False
+    def __init__(self, steps: Iterable[Iterable[Launch]]) -> None:
+        self._launches, self._seen = [launch for step in steps for launch in step], False
         self._graph: Any = None
 
-    def queue(self, cp: Any) -> None:
-        if self._seen and self._graph is None and len(self._launches) > 2:
-            with cp.cuda.Stream(non_blocking=True) as recorder:
-                recorder.begin_capture()
-                self._launch()
-                self._graph = recorder.end_capture()
-        self._seen = True
-        if self._graph is None:
-            self._launch()
-        else:
+    def queue(self, cp: Any) -> bool:
+        """Returns whether the stream only recorded them, for a graph of the caller's."""
+        stream = cp.cuda.get_current_stream()
+        recording = bool(stream.ptr) and stream.is_capturing()
+        if self._seen and len(self._launches) > 2 and not recording:
+            self._graph = self._graph or _graph(cp, self._launches)
             self._graph.launch()
+        else:
+            for launch in self._launches:
+                launch()
+        self._seen = True
+        return recording
 
-    def _launch(self) -> None:
-        for launch in self._launches:
-            launch()
+
+def _graph(cp: Any, launches: Iterable[Launch]) -> Any:
+    with cp.cuda.Stream(non_blocking=True) as recorder:
+        recorder.begin_capture()
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph = recorder.end_capture()
+    return graph
+
+
+def callers_stream(values: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Makes torch's current stream CuPy's, if one of a call's arguments is a torch tensor on a GPU."""
+    torch = sys.modules.get("torch")
+    for value in values:
+        if torch and isinstance(value, torch.Tensor) and value.is_cuda:
+            return cupy().cuda.Stream.from_external(torch.cuda.current_stream(value.device))
+    return nullcontext()
 
 
 def _constant(cp: Any, array: np.ndarray) -> Any:

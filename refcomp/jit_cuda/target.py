@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -33,10 +33,15 @@ _CARDS = {
 
 @dataclass(frozen=True)
 class Gpu(Target):
-    """A GPU of compute capability `sm`. A block may use `shared_bytes` of shared memory."""
+    """A GPU of compute capability `sm`. A block may use `shared_bytes` of shared memory.
+
+    With `tf32`, the rules may give float32 products to the tensor cores, which read 10 bits of each fraction.
+    """
 
     sm: int = 80
     shared_bytes: int = 1024 * _SHARED_KIB[80]
+    processors: int = 108
+    tf32: bool = False
 
     @property
     def arch(self) -> str:
@@ -50,11 +55,15 @@ def gpu(sm: int) -> Gpu:
         known = ", ".join(f"sm_{known}" for known in _SHARED_KIB)
         raise TargetError(f"sm_{sm} is not supported; the GPU architectures are {known}")
     features = {f"sm_{older}" for older in _SHARED_KIB if older <= sm} | ({"sm_90a"} if sm == 90 else set())
-    return Gpu("cuda", frozenset(features), sm, 1024 * _SHARED_KIB[sm])
+    return Gpu("cuda", frozenset(features), sm, 1024 * _SHARED_KIB[sm], 132 if sm >= 90 else 108)
 
 
 def parse(spelling: str) -> Gpu | None:
     """The GPU that `spelling` names. A card that is present takes its place, since kernels must run there."""
+    if (plain := re.sub(r"\s+--?tf32\b", "", spelling)) != spelling:
+        return (card := parse(plain)) and replace(card, tf32=True)
+    if (plain := re.sub(r"\s+--?no-wgmma\b", "", spelling)) != spelling:
+        return (card := parse(plain)) and replace(card, features=card.features - {"sm_90a"})
     if found := re.fullmatch(r"cuda(?:\s+--?arch=sm_(\d{2,3})a?)?", spelling):
         named = int(found[1] or 0)
     elif not (named := next((sm for cards, sm in _CARDS.items() if re.fullmatch(f"nvidia/({cards})", spelling)), 0)):
@@ -65,7 +74,7 @@ def parse(spelling: str) -> Gpu | None:
         warnings.warn(
             f"the target {spelling} is sm_{named}, but the GPU here is sm_{sm}; building for that", stacklevel=1
         )
-    return gpu(sm)
+    return replace(gpu(sm), processors=cupy().cuda.Device().attributes["MultiProcessorCount"])
 
 
 @cache

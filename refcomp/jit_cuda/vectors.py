@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import gcd
 
 from refcomp.spec.access import address, reads_memory
@@ -24,7 +23,7 @@ def divisor(expr: Expr, rules: Simplifier) -> int:
 def run_length(buffer: Buffer, indices: tuple[Expr, ...], var: Var, count: int, rules: Simplifier) -> int:
     """How many elements one aligned access can move as `var` runs up to `count`. It divides `count`."""
     swizzle = buffer.layout.swizzle
-    form = rules.linear(address(buffer.but(layout=replace(buffer.layout, swizzle=None)), indices))
+    form = rules.linear(address(buffer, indices, swizzled=False))
     rest = {atom: factor for atom, factor in form.terms.items() if atom != var}
     if form.terms.get(var) != 1 or var in variables(rest) or any(map(reads_memory, rest)):
         return 1

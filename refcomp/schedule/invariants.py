@@ -8,10 +8,11 @@ from typing import Any
 from refcomp.analysis.dependence import Conflict, race
 from refcomp.schedule.lowering import erase_blocks, place_allocations
 from refcomp.schedule.primitive import condition
-from refcomp.spec.access import accesses, address, strides
+from refcomp.spec.access import accesses
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer
+from refcomp.spec.fragments import alignments, group_of
 from refcomp.spec.ir import Call, For, Func, Stmt, statements
 from refcomp.spec.validity import validate
 
@@ -88,23 +89,18 @@ def _operand_uses(func: Func) -> list[tuple[Any, ...]]:
     return [
         (x.buffer, x.indices, x.conditions, isinstance(x.stmt, Call), [(loop.var, loop.extent) for loop in x.loops])
         for x in (accesses(func) if buffers else ())
-        if x.buffer in buffers and not x.buffer.scope.startswith("wmma.")
+        if x.buffer in buffers and group_of(x.buffer) == 1
     ]
 
 
 def _misaligned(call: Call, rules: Simplifier) -> str | None:
     instruction = call.instruction
     for tile, param, needs in zip(call.tiles, instruction.body.params, instruction.needs, strict=True):
-        buffer = tile.buffer
-        if buffer.scope.startswith("wmma."):
-            continue
-        offsets = [("starts at byte", address(buffer, tile.indices), needs.align)]
-        offsets += [("has rows of", strides(buffer)[-2], needs.row_align)] if len(param.shape) > 1 else []
-        for what, elements, multiple in offsets:
-            count = rules.linear(elements * buffer.dtype.bytes)
+        for what, value, multiple in alignments(tile, param, needs) if group_of(tile.buffer) == 1 else ():
+            count = rules.linear(value)
             if any(factor % multiple for factor in (count.offset, *count.terms.values())):
-                wanted = f"{instruction.name} needs a multiple of {multiple} bytes"
-                return f"The tile of {buffer.name} {what} {count.expr()}, but {wanted}."
+                wanted = f"{instruction.name} needs a multiple of {multiple}"
+                return f"The tile of {tile.buffer.name} {what} {count.expr()}, but {wanted}."
     return None
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
+from refcomp.analysis.faults import out_of_bounds
+from refcomp.analysis.solver import prove
 from refcomp.schedule.lowering.blocks import without_blocks
 from refcomp.schedule.lowering.simplify import simplify_body
-from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import Simplifier
-from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, substitute, variables
+from refcomp.spec.access import accesses, in_bounds, ranges_of, reads_memory
+from refcomp.spec.affine import Simplifier, interval
+from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, const, substitute, variables
 from refcomp.spec.ir import Body, For, If, Instruction, Store, Tile
 from refcomp.spec.node import Node, rewrite
 
@@ -94,11 +97,37 @@ def _without_fma(node: Node) -> Node | None:
     return node.args[2] + node.args[0] * node.args[1] if isinstance(node, Op) and node.name == "fma" else None
 
 
+def _unclipped(body: Body, outer: Sequence[For]) -> Body:
+    """A copy without its guard, if that only keeps it within the matrices of a global buffer."""
+    match body:
+        case (For() as loop,):
+            return (loop.but(body=_unclipped(loop.body, [*outer, loop])),)
+        case (If(guard, (Store() as store,), ()),):
+            place: Load | Store = store
+        case (Store(value=Op("if_then_else", (guard, Load() as place, zero))) as store,) if zero == const(
+            0, zero.dtype
+        ):
+            store = store.but(value=place)
+        case _:
+            return body
+    inside = in_bounds(place.buffer.but(shape=place.buffer.shape[-2:]), place.indices[-2:])
+    exact = not reads_memory(guard) and prove(inside, outer, [guard]) and prove(guard, outer, [inside])
+    return (store,) if exact and place.buffer.scope == "global" else body
+
+
+def _stays_inside(body: Body, outer: Sequence[For]) -> bool:
+    return not any(map(out_of_bounds, accesses(body, outer)))
+
+
 def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]) -> tuple[Tile, ...] | Mismatch:
     """The tiles on which an instruction does what `body` does. `body` is simplified, and has no blocks."""
     params, theirs = instruction.body.params, simplify_body(without_blocks(instruction.body.body))
     if instruction.tensor_core:  # it stands for the sum over the reals, however that is rounded
         body, theirs = rewrite(body, _without_fma), rewrite(theirs, _without_fma)
+    if any(needs.clipped for needs in instruction.needs):
+        if not _stays_inside(body, outer):  # the instruction would hide the fault
+            return Mismatch("An access may be out of bounds.")
+        body = _unclipped(body, outer)
     matcher = _Matcher(outer)
     try:
         matcher.body(body, theirs)
@@ -110,6 +139,15 @@ def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]
         buffer = matcher.tiles[param].buffer
         if buffer.scope not in needs.scopes:
             return Mismatch(f"{buffer.name} is in {buffer.scope}, but must be in {' or '.join(needs.scopes)}.")
+        if (
+            needs.clipped
+            and max(interval(n, {})[1] for n in (*buffer.shape[-2:], prod(buffer.shape[:-2], start=ONE))) >> 31
+        ):
+            return Mismatch(
+                f"The instruction counts to 2^31, and {buffer.name} may have more rows, columns or matrices."
+            )
+        if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
+            return Mismatch(f"{buffer.name} must be swizzled.")
         if param in instruction.body.outputs and sum(tile.buffer == buffer for tile in matcher.tiles.values()) > 1:
             return Mismatch(f"{buffer.name} would be both the result and another operand.")
     return tuple(matcher.tiles[param] for param in params)

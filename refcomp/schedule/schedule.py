@@ -24,6 +24,7 @@ from refcomp.schedule.primitives import (
     loops,
     notes,
     padding,
+    pipelines,
     placement,
     queries,
     reductions,
@@ -37,7 +38,7 @@ from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, fresh, identifi
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 
-FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, notes, queries)
+FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, pipelines, notes, queries)
 PRIMITIVES: Mapping[str, Primitive] = {
     found.name: found
     for family in FAMILIES

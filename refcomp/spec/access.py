@@ -14,16 +14,19 @@ from refcomp.spec.expr import (
     Buffer,
     Const,
     Expr,
+    Layout,
     Load,
     Op,
     Var,
+    all_of,
     conjuncts,
+    const,
     only_sizes,
     op,
     substitute,
     variables,
 )
-from refcomp.spec.ir import Alloc, Assert, Block, Body, Call, For, Func, If, Let, Stmt, Store, While
+from refcomp.spec.ir import Alloc, Arrive, Assert, Block, Body, Call, For, Func, If, Let, Stmt, Store, While
 from refcomp.spec.node import Node, children, rewrite, walk
 
 Window = tuple[tuple[Expr, Expr], ...]
@@ -82,10 +85,16 @@ def ranges_of(loops: Iterable[For]) -> dict[Var, Interval]:
     return ranges
 
 
+def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    """The condition that `indices` name an element of `buffer`."""
+    return all_of(all_of([index >= 0, index < size]) for index, size in zip(indices, buffer.shape, strict=True))
+
+
 def inline_call(call: Call) -> Body:
     """An instruction's body, acting on the call's tiles. Its own names get a dot, which no other name has."""
     body = call.instruction.body
     tiles = dict(zip(body.params, call.tiles, strict=True))
+    clipped = [param for param, needs in zip(body.params, call.instruction.needs, strict=True) if needs.clipped]
 
     def change(node: Node) -> Node | None:
         if isinstance(node, Var):
@@ -94,7 +103,14 @@ def inline_call(call: Call) -> Body:
             tile = tiles[node.buffer]
             lead = len(tile.indices) - len(node.indices)
             moved = (origin + place for origin, place in zip(tile.indices[lead:], node.indices, strict=True))
-            return node.but(buffer=tile.buffer, indices=(*tile.indices[:lead], *moved))
+            new = node.but(buffer=tile.buffer, indices=(*tile.indices[:lead], *moved))
+            if node.buffer not in clipped:
+                return new
+            matrix = tile.buffer.but(shape=tile.buffer.shape[lead:])
+            inside = in_bounds(matrix, new.indices[lead:])
+            return (
+                If(inside, (new,)) if isinstance(new, Store) else op("if_then_else", inside, new, const(0, new.dtype))
+            )
         if hasattr(node, "var"):
             return node.but(var=change(node.var))
         return None
@@ -170,7 +186,7 @@ class _Collector:
                 case Let(var, value, within):
                     self.expr(value, stmt, at)
                     self.body(within, at.binding({var: value}))
-                case Alloc(_, within):
+                case Alloc(_, within) | Arrive(_, within):
                     self.body(within, at)
                 case Call():
                     for place in (place for tile in stmt.tiles for place in tile.indices):
@@ -281,7 +297,7 @@ def update_of(store: Stmt) -> Update | None:
 
 
 def strides(buffer: Buffer) -> tuple[Expr, ...]:
-    """How many elements apart neighbours along each axis are, before any swizzle."""
+    """How many elements apart neighbours along each axis are, before any swizzle. The buffer has no panels."""
     aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
     rules = Simplifier({})
     found: list[Expr] = []
@@ -295,10 +311,21 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(found[::-1])
 
 
-def address(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+def in_panels(buffer: Buffer) -> Buffer:
+    """A buffer as it is stored. If its layout has panels, they get an axis before the last two."""
+    if not (width := buffer.layout.panel):
+        return buffer
+    *lead, rows, columns = buffer.shape
+    shape = (*lead, (columns + width - 1) // width, rows, Const(width))
+    return buffer.but(shape=shape, layout=Layout(swizzle=buffer.layout.swizzle))
+
+
+def address(buffer: Buffer, indices: Sequence[Expr], swizzled: bool = True) -> Expr:
     """The offset of an element from the start of its buffer, in elements and unsimplified."""
+    if width := buffer.layout.panel:
+        buffer, indices = in_panels(buffer), (*indices[:-2], indices[-1] // width, indices[-2], indices[-1] % width)
     offset = sum((place * stride for place, stride in zip(indices, strides(buffer), strict=True)), start=ZERO)
-    if buffer.layout.swizzle:
+    if buffer.layout.swizzle and swizzled:
         bits, low, high = buffer.layout.swizzle
         return op("xor", offset, offset // (1 << high) % (1 << bits) * (1 << low))
     return offset
@@ -306,6 +333,7 @@ def address(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
 
 def footprint(buffer: Buffer) -> int:
     """The bytes that a buffer takes, with padding, when every size parameter is at its bound."""
+    buffer = in_panels(buffer)
     aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
     count = 1
     for axis in reversed(range(len(buffer.shape))):

@@ -15,7 +15,7 @@ ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", 
 BITWISE = ("and", "or", "xor", "shl", "shr")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 CHOICES = ("select", "if_then_else")
-SCOPES = ("global", "shared", "local", "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator")
+SCOPES = ("global", "shared", "local", "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator", "lanes", "mma", "wgmma")
 DEFAULT_BOUND = 2**31 - 1
 
 
@@ -128,10 +128,18 @@ class Layout:
 
     Each `(axis, factor, offset)` in `aligns` pads the stride of `axis` until it is `offset` modulo `factor`.
     A `swizzle` of `(bits, low, high)` XORs `bits` bits of the element offset, from bit `high`, into those from `low`.
+    With a `panel`, each matrix in the last two axes is stored as strips of that many columns, one after another.
     """
 
     aligns: tuple[tuple[int, int, int], ...] = ()
     swizzle: tuple[int, int, int] | None = None
+    panel: int = 0
+
+    @staticmethod
+    def swizzled(dtype: DType) -> Layout:
+        """Rows of 128 bytes, each with its 16-byte pieces in another order, so that a column spans all the banks."""
+        low = (16 // dtype.bytes).bit_length() - 1
+        return Layout((), (3, low, low + 3), 128 // dtype.bytes)
 
 
 @dataclass(frozen=True, eq=False, init=False)

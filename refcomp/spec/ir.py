@@ -19,6 +19,9 @@ BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 VIRTUAL_AXES = ("vthread.x", "vthread.y", "vthread.z")
 GROUP_THREADS = {"thread": 1, "warp": 32, "warpgroup": 128}
+QUEUES = ("copy", "store", "wgmma")
+"""The kinds of asynchronous instruction that a thread commits in groups, and waits for, apart from the others."""
+FENCES = ("proxy", "wgmma")
 
 Notes = tuple[tuple[str, Any], ...]
 """Annotations, sorted by key. A value is a bool, int, float, str or a tuple of those."""
@@ -157,19 +160,34 @@ class Alloc(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Stmt):
-    """Wait for every thread of the GPU block. Only a lowered func has barriers."""
+    """Wait for every thread of the GPU block, or of this run of `threads` in it. Only a lowered func has barriers."""
+
+    threads: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Commit(Stmt):
-    """Close a group: the asynchronous instructions that this thread has issued since its last commit."""
+    """Close a group: the instructions of one `queue` that this thread has issued since its last commit."""
+
+    queue: str = "copy"
 
 
 @dataclass(frozen=True, eq=False)
 class Wait(Stmt):
-    """Complete all but this thread's `pending` newest committed groups."""
+    """Complete all but this thread's `pending` newest committed groups of one `queue`."""
 
     pending: int = 0
+    queue: str = "copy"
+
+
+@dataclass(frozen=True, eq=False)
+class Fence(Stmt):
+    """Show earlier accesses to the units that run beside the threads.
+
+    "proxy": writes to shared memory, to wgmma and the copy engine. "wgmma": uses of fragments, to wgmma.
+    """
+
+    kind: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +197,37 @@ class Tile(Node):
     buffer: Buffer
     indices: tuple[Expr, ...]
     children = ("indices",)
+
+
+@dataclass(frozen=True, eq=False)
+class Signal(Stmt):
+    """A use of an mbarrier, which is an element of a shared uint64 buffer. It goes through numbered phases."""
+
+    barrier: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Arm(Signal):
+    """Start phase 0. A phase ends once `count` threads have arrived, and their copies have landed."""
+
+    count: int
+    children = ("barrier",)
+
+
+@dataclass(frozen=True, eq=False)
+class Arrive(Signal):
+    """Run `body`, and arrive. The asynchronous copies into shared memory that it starts complete with the phase."""
+
+    body: Body = ()
+    children = ("barrier", "body")
+
+
+@dataclass(frozen=True, eq=False)
+class Await(Signal):
+    """Wait until the last phase to have ended has this `parity`. Before any has, that is 1."""
+
+    parity: Expr
+    children = ("barrier", "parity")
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,11 +290,17 @@ class Func(Node):
 
 @dataclass(frozen=True)
 class Needs:
-    """What an instruction asks of one operand: where it lives, and the byte alignment of its start and of its rows."""
+    """What an instruction asks of one operand: where it lives, and the byte alignment of its start and of its rows.
+
+    A `swizzled` one has `Layout.swizzled`, starts at a multiple of 8 rows, and is reached past the threads' own view
+    of memory. A `clipped` one may stick out of its buffer, where it reads as zero and is not written.
+    """
 
     scopes: tuple[str, ...] = ("global", "shared", "local")
     align: int = 1
     row_align: int = 1
+    swizzled: bool = False
+    clipped: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,9 +308,9 @@ class Instruction(Node):
     """A machine instruction: what it means, what it needs, and how it is emitted.
 
     `issuer` is a key of GROUP_THREADS: that many threads issue it together, and it runs once for them all.
-    An `asynchronous` one completes at a `Wait`. `tensor_core` names the rounding rule of a block dot product, whose
-    `body` is then its meaning over the reals. `emit` pairs a language ("cuda", "llvm") with a template, and `feature`
-    is what a target must have.
+    It completes at once, unless it has a `queue`: one of QUEUES for a `Wait`, or "mbarrier" for the `Arrive` around it.
+    `tensor_core` names the rounding rule of a block dot product, whose `body` is then its meaning over the reals.
+    `emit` pairs a language ("cuda", "llvm") with a template, and `feature` is what a target must have.
     """
 
     name: str
@@ -264,8 +319,11 @@ class Instruction(Node):
     emit: tuple[tuple[str, str], ...] = ()
     feature: str = ""
     issuer: str = "thread"
-    asynchronous: bool = False
+    queue: str = ""
     tensor_core: str = ""
+
+
+SYNCHRONISING = (Barrier, Commit, Wait, Fence, Signal)
 
 
 def inner(node: Node) -> Body:
@@ -296,6 +354,11 @@ def written(tree: Node | Iterable[Stmt]) -> set[Buffer]:
             body = stmt.instruction.body
             found |= {tile.buffer for tile, param in zip(stmt.tiles, body.params, strict=True) if param in body.outputs}
     return found
+
+
+def allocated(tree: Node | Iterable[Stmt]) -> set[Buffer]:
+    """The buffers that some statements allocate."""
+    return {stmt.buffer for stmt in statements(tree) if isinstance(stmt, Alloc)}
 
 
 def nest(loops: Iterable[For], body: Body) -> Body:

@@ -7,9 +7,10 @@ from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.arithmetic import SIGNATURES, round_float
-from refcomp.spec.dtypes import BOOL, INDEX
+from refcomp.spec.dtypes import BOOL, INDEX, U64
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, COMPARISONS, SCOPES, Buffer, Const, Expr, Layout, Load, Op, Var, variables
+from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
 from refcomp.spec.node import find
 from refcomp.spec.text import show
@@ -136,6 +137,10 @@ class _Checker:
             raise self.broken("buffer.4", f"an axis of {name} is aligned twice")
         if bits < 1 or low < 0 or low + bits > high or high + bits > 62:
             raise self.broken("buffer.4", f"the swizzle of {name} must take its bits from above those it changes")
+        if buffer.layout.panel and (aligns or rank < 2 or not 0 < buffer.layout.panel < 2**31):
+            raise self.broken("buffer.4", f"the panels of {name} need a width, two axes, and no alignments")
+        if buffer.scope in HOLDERS and (rank < 1 + (buffer.scope != "lanes") or buffer.layout != Layout()):
+            raise self.broken("buffer.4", f"the {buffer.scope} fragment {name} has too few axes, or a layout")
 
     def access(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
         if self.visible.get(buffer.name) != buffer:
@@ -183,7 +188,7 @@ class _Checker:
         if not fits or dtype not in signature.dtypes or types != [BOOL] * first + [dtype] * (len(types) - first):
             raise self.broken("type.2", f"{name} does not take {', '.join(map(str, types))} to {node.dtype}")
 
-    def reads_data(self, value: Expr) -> bool:
+    def reads_data(self, value: Expr | ir.Tile) -> bool:
         return not self.data.isdisjoint(var.name for var in variables(value)) or bool(find(value, Load))
 
     def define(self, var: Var, data: bool) -> None:
@@ -229,12 +234,34 @@ class _Checker:
                 self.declare(buffer)
                 self.body(body, indent)
                 del self.visible[buffer.name]
-            case ir.Barrier() if not self.func.lowered:
-                raise self.broken("thread.2", "a barrier needs @T.prim_func(lowered=True); lowering inserts its own")
-            case ir.Wait(pending) if pending < 0:
-                raise self.broken("call.3", "a wait cannot leave a negative number of groups")
             case ir.Call():
                 self.call(stmt)
+            case _:
+                self.synchronisation(stmt, indent)
+
+    def synchronisation(self, stmt: ir.Stmt, indent: int) -> None:
+        threaded = any(isinstance(outer, ir.For) and outer.thread in ir.THREAD_AXES for outer in self.opening)
+        match stmt:
+            case ir.Barrier() | ir.Signal() | ir.Fence() if not self.func.lowered:
+                raise self.broken("thread.2", "a barrier needs @T.prim_func(lowered=True); lowering inserts its own")
+            case ir.Barrier(threads) if threads not in (0, 32, 128, 256, 384, 512):
+                raise self.broken("thread.4", "a barrier is for a block, a warp, or one to four warpgroups")
+            case ir.Signal(ir.Tile(buffer)) if buffer.scope != "shared" or buffer.dtype is not U64 or not threaded:
+                raise self.broken("thread.4", "an mbarrier is an element of a shared uint64 buffer, used by threads")
+            case ir.Arm(_, count) if not 0 < count < 1 << 20:
+                raise self.broken("thread.4", "an mbarrier counts from 1 to 2^20 - 1 arrivals")
+            case ir.Signal(barrier):
+                self.access(barrier.buffer, barrier.indices)
+                self.index(getattr(stmt, "parity", Const(0)))
+                if self.reads_data(ir.Tile(barrier.buffer, (*barrier.indices, getattr(stmt, "parity", Const(0))))):
+                    raise self.broken("thread.4", "which mbarrier is used, and its parity, cannot depend on data")
+                self.body(ir.inner(stmt), indent + 1)
+            case ir.Wait(pending) if pending < 0:
+                raise self.broken("call.3", "a wait cannot leave a negative number of groups")
+            case ir.Wait(_, queue) | ir.Commit(queue) if queue not in ir.QUEUES:
+                raise self.broken("call.3", f"the queues are {', '.join(ir.QUEUES)}")
+            case ir.Fence(kind) if kind not in ir.FENCES:
+                raise self.broken("call.3", f"the fences are {', '.join(ir.FENCES)}")
 
     def holds(self, holder: Buffer | Var, value: Expr) -> None:
         self.expression(value)
@@ -297,3 +324,5 @@ class _Checker:
             if buffer.scope not in needs.scopes:
                 scopes = " or ".join(needs.scopes)
                 raise self.broken("call.2", f"{operand} must be in {scopes}, but {buffer.name} is in {buffer.scope}")
+            if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
+                raise self.broken("call.2", f"{operand} must be swizzled, but {buffer.name} is not")

@@ -58,7 +58,9 @@ def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var],
             if any(isinstance(part, Wait) for part in statements(stmt)):
                 return _Span((stmt,), found, found)
             # A wait that all threads make has a barrier after it, which orders these copies before later accesses.
-            late = (a for a in found if not (isinstance(a.stmt, Call) and a.stmt.instruction.asynchronous and a.writes))
+            late = (
+                a for a in found if not (a.writes and isinstance(a.stmt, Call) and a.stmt.instruction.queue == "copy")
+            )
             return _Span((stmt,), found, tuple(late))
         span, least = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops), 1
         if isinstance(stmt, For):

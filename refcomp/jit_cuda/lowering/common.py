@@ -10,7 +10,7 @@ from refcomp.analysis.dependence import pairs
 from refcomp.schedule.edit import redirect
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Var, all_of, any_of, op
-from refcomp.spec.ir import Alloc, Body, Call, For, LoopKind, Stmt, statements, written
+from refcomp.spec.ir import Body, Call, For, LoopKind, Stmt, allocated, statements, written
 from refcomp.spec.node import Node, Tree, find
 
 
@@ -30,11 +30,6 @@ def carries(loop: For, outer: Sequence[For], buffers: Collection[Buffer]) -> boo
     """Whether different iterations of `loop` may clash in one of `buffers`."""
     found = [access for access in accesses(loop, outer) if access.buffer in buffers]
     return clash([access for access in found if access.writes], found, [each.var for each in outer], [loop.var])
-
-
-def allocated(tree: Stmt | Body) -> set[Buffer]:
-    """The buffers that some statements allocate."""
-    return {stmt.buffer for stmt in statements(tree) if isinstance(stmt, Alloc)}
 
 
 def results(tree: Stmt | Body) -> set[Buffer]:

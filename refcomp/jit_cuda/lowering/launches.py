@@ -7,15 +7,18 @@ from operator import sub
 
 from refcomp.jit_cuda.emit import shared_footprint
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
-from refcomp.jit_cuda.lowering.common import allocated, carries, clash, loaded, pick_copy, with_copies
+from refcomp.jit_cuda.lowering.common import carries, clash, loaded, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
+from refcomp.jit_cuda.lowering.roles import GROUP, Roles, wants_producer
 from refcomp.jit_cuda.lowering.threads import Spreader
+from refcomp.jit_cuda.lowering.units import order_units
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.edit import redirect
 from refcomp.schedule.lowering import simplify_func
 from refcomp.spec.access import accesses, footprint, window
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, only_sizes, op, substitute, variables
+from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.ir import (
     BLOCK_AXES,
     THREAD_AXES,
@@ -28,6 +31,7 @@ from refcomp.spec.ir import (
     Let,
     LoopKind,
     Stmt,
+    allocated,
     fresh,
     inner,
     names,
@@ -58,7 +62,7 @@ def form_launches(func: Func, target: Gpu) -> Func:
         body = redirect(body, buffer, scratch[place]) if buffer.scope != "global" else body
     taken = names(func)
     ids = {axis: Var(fresh(f"t{axis[-1]}", taken)) for axis in THREAD_AXES}
-    launches = tuple(_Launch(stmt, ids, target, scratch).build() for stmt in body)
+    launches = tuple(_Launch(stmt, ids, target, scratch, taken).build() for stmt in body)
     notes = tuple(sorted({**dict(func.notes), "arch": f"sm_{target.sm}"}.items()))
     formed = func.but(body=launches, scratch=tuple(scratch), lowered=True, notes=notes)
     return simplify_func(unique_names(formed))
@@ -114,26 +118,36 @@ def _grid(stmt: Stmt) -> tuple[list[For], Body]:
 
 
 class _Launch:
-    def __init__(self, stmt: Stmt, ids: dict[str, Var], target: Gpu, scratch: list[Buffer]) -> None:
+    def __init__(self, stmt: Stmt, ids: dict[str, Var], target: Gpu, scratch: list[Buffer], taken: set[str]) -> None:
         self.ids, self.target, self.scratch = ids, target, scratch
         self.grid, body = _grid(stmt)
         body, self.staged = expand_pipelines(body)
-        self.spread = Spreader(body, self.grid, ids)
+        self.roles = Roles(body, self.grid, ids, taken) if any(map(wants_producer, statements(body))) else None
+        self.spread = Spreader(self.roles.consumer if self.roles else body, self.grid, ids)
         self.code = self.spread.code
+        if self.roles:
+            lanes, groups, others = self.spread.extents.values()
+            if lanes > GROUP or groups > 4 or others > 1:
+                raise TargetError(f"beside a producer, threadIdx.x runs to {GROUP}, y to 4 warpgroups, and z is unused")
+            self.spread.extents["threadIdx.x"] = GROUP
         self.threads = [
             For(ids[axis], Const(count), (), LoopKind.BOUND, axis)
             for axis, count in reversed(self.spread.extents.items())
         ]
         self.header = (*self.grid, *self.threads)
-        self.shared: list[Buffer] = []
+        self.shared = list(self.roles.shared if self.roles else ())
 
     def build(self) -> Stmt:
         homes = dict(_allocations(self.code, self.header))
         for buffer in sorted(homes, key=lambda buffer: buffer.scope != "shared"):
             self._place(buffer, homes[buffer])
-        code = copy_asynchronously(self.code, self.header, self.staged)
+        code = order_units(copy_asynchronously(self.code, self.header, self.staged))
         threads = [loop.var for loop in self.threads if loop.extent != ONE]
-        if threads:
+        if self.roles:
+            groups = self.spread.extents["threadIdx.y"]
+            code = self.roles.join(code, self.header, groups)
+            self.threads[1] = self.threads[1].but(extent=Const(groups + 1))
+        elif threads:
             code = insert_barriers(code, self.header, threads, written(code) - allocated(code))
         unused = {loop.var: Const(0) for loop in self.threads[:-1] if loop.extent == ONE}
         body = nest([loop for loop in self.threads if loop.var not in unused], substitute(code, unused))
@@ -144,7 +158,8 @@ class _Launch:
     def _place(self, buffer: Buffer, loops: Sequence[For]) -> None:
         """Keep a buffer in the narrowest memory that all its users reach, that its instructions take, and that fits."""
         owners, scopes = self.spread.owners[buffer], _scopes(buffer, self.code)
-        if buffer.scope.startswith("wmma") and "local" not in scopes:
+        by_threads = buffer.scope in HOLDERS and "threadIdx.x" not in owners and buffer in self.spread.joint
+        if by_threads or (buffer.scope not in ("global", "shared", "local") and "local" not in scopes):
             if not self._keep(buffer, buffer.scope, loops):
                 raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, but more than one warp uses an element")
             return
@@ -174,7 +189,7 @@ class _Launch:
         others = [self.ids[axis] for axis in axes if self.spread.extents[axis] > 1]
         found = [access for access in accesses(self.code, self.header) if access.buffer == buffer]
         if found and others and buffer in self.spread.joint:
-            fixed = {loop.var for loop in loops}
+            fixed = {loop.var for loop in loops} - ({self.ids[THREAD_AXES[0]]} if scope in HOLDERS else set())
             if clash([access for access in found if access.writes], found, fixed - set(others), others):
                 return False
             box = window(found, variables(index for access in found for index in access.indices) - fixed)

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from refcomp.analysis import prove
-from refcomp.jit_cuda.lowering.common import allocated, carries, clash, results, serial
+from refcomp.jit_cuda.lowering.common import carries, clash, results, serial
+from refcomp.jit_cuda.target import WARP
 from refcomp.schedule.edit import redirect
 from refcomp.schedule.primitives.reductions import identity
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import interval
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, op, substitute, variables
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, only_sizes, op, substitute, variables
+from refcomp.spec.instructions import INSTRUCTIONS, shuffle
 from refcomp.spec.ir import (
     THREAD_AXES,
     Alloc,
     Body,
+    Call,
     For,
     Func,
     If,
     LoopKind,
     Stmt,
     Store,
+    Tile,
+    allocated,
     fresh,
     inner,
     names,
@@ -58,21 +63,26 @@ def reduce_across_threads(func: Func) -> Func:
     """Rewrite each `threadIdx` loop that accumulates into one element. One that is left alone will run serially."""
     taken = names(func)
 
-    def visit(node: Node, outer: tuple[For, ...]) -> Node:
+    def visit(node: Node, outer: tuple[For, ...], uniform: bool) -> Node:
         if isinstance(node, For) and (threads := _thread_loop(node)):
             found = accesses(node, outer)
             for access in found:
                 if access.writes and (guard := _guard(access, threads, found, len(outer))) is not None:
-                    name = fresh(f"{access.buffer.name}_part", taken)
-                    taken.add(name)
-                    return visit(_as_tree(node, threads, access, len(outer), guard, name), outer)
+                    return visit(_as_tree(node, threads, access, len(outer), guard, taken, uniform), outer, uniform)
         if isinstance(node, For) and (axis := dict(node.notes).get(_ASKS_FOR)):
             node = node.but(notes=())
             node = node if carries(node, outer, results(node)) else node.but(kind=LoopKind.BOUND, thread=axis)
         within = (*outer, node) if isinstance(node, For) else outer
-        return map_children(node, lambda child: visit(child, within)) if inner(node) else node
+        uniform &= isinstance(node, Alloc) or (isinstance(node, For) and _for_whole_warps(node))
+        return map_children(node, lambda child: visit(child, within, uniform)) if inner(node) else node
 
-    return unique_names(map_children(func, lambda stmt: visit(stmt, ())))
+    return unique_names(map_children(func, lambda stmt: visit(stmt, (), True)))
+
+
+def _for_whole_warps(loop: For) -> bool:
+    return (
+        only_sizes(loop.extent) and loop.kind is not LoopKind.VECTOR and loop.thread != "threadIdx.x" and not loop.notes
+    )
 
 
 def _thread_loop(loop: For) -> For | None:
@@ -117,26 +127,41 @@ def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr
     return guard if prove(guard, write.loops, write.conditions) else None
 
 
-def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, name: str) -> Stmt:
+def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, taken: set[str], uniform: bool) -> Stmt:
+    """Each thread sums in its `own` register. One warp, if its control flow is `uniform`, combines them by shuffles."""
     update = update_of(write.stmt)
     assert update is not None
-    spatial, ranges = _split_loops(write, depth)[0], ranges_of(write.loops)
+    spatial, ranges, dtype = _split_loops(write, depth)[0], ranges_of(write.loops), write.buffer.dtype
     picks, lane = tuple(loop.var for loop in spatial), threads.var
     shape = [max(interval(loop.extent, ranges)[1], 1) for loop in (*spatial, threads)]
-    part = Buffer(name, tuple(map(Const, shape)), write.buffer.dtype, "local")
+    axis = threads.thread or dict(threads.notes)[_ASKS_FOR]
+    shuffles = uniform and shape == [WARP] and axis == "threadIdx.x" and dtype in shuffle.DTYPES
+    labels = [fresh(f"{write.buffer.name}_{suffix}", taken) for suffix in ("own", "part")]
+    own, part = (Buffer(x, tuple(map(Const, shape)), dtype, "lanes" if shuffles else "local") for x in labels)
+    taken.update(labels)
 
-    def each(count: int, value: Expr) -> Body:
-        return nest([*spatial, threads.but(extent=Const(count))], (Store(part, (*picks, lane), value),))
+    def each(count: int, target: Buffer, value: Expr) -> Body:
+        return nest([*spatial, threads.but(extent=Const(count))], (Store(target, (*picks, lane), value),))
 
-    moved = redirect(write.stmt, write.buffer, part, lambda _: (*picks, lane))
+    sums = own.but(name=fresh(f"{own.name}_sum", taken), scope="local") if shuffles else own
+    taken.add(sums.name)
+    moved = redirect(write.stmt, write.buffer, sums, lambda _: (*picks, lane))
+    result, left = own if shuffles else part, shape[-1]
     body = (
-        *each(shape[-1], identity(update.op, part.dtype)),
+        *each(left, sums, identity(update.op, dtype)),
         rewrite(region, lambda node: moved if node is write.stmt else None),
+        *each(left, result, sums[*picks, lane]),
     )
-    left = shape[-1]
     while left > 1:
         half = (left + 1) // 2
-        body += each(left - half, op(update.op, part[*picks, lane], part[*picks, lane + half]))
+        if shuffles:
+            body += (Call(INSTRUCTIONS[f"shuffle_{half}_{dtype}"], (Tile(own, (ZERO,)), Tile(part, (ZERO,)))),)
+            body += each(WARP, own, op(update.op, own[lane], part[lane]))
+        else:
+            body += each(left - half, part, op(update.op, part[*picks, lane], part[*picks, lane + half]))
         left = half
-    total = Store(write.buffer, write.indices, op(update.op, write.buffer[write.indices], part[*picks, 0]))
-    return Alloc(part, (*body, *nest(spatial, (If(guard, (total,)),))))
+    total = Store(write.buffer, write.indices, op(update.op, write.buffer[write.indices], result[*picks, 0]))
+    body = (*body, *nest(spatial, (If(guard, (total,)),)))
+    for buffer in dict.fromkeys((sums, own, part)):
+        body = (Alloc(buffer, body),)
+    return body[0]

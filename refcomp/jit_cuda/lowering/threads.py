@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from refcomp.jit_cuda.lowering.common import allocated, carries, group_calls, loaded, serial
+from refcomp.jit_cuda.lowering.common import carries, group_calls, loaded, serial
 from refcomp.spec.access import Access, accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import interval
 from refcomp.spec.errors import InvalidProgram, TargetError
@@ -27,6 +27,7 @@ from refcomp.spec.ir import (
     LoopKind,
     Stmt,
     Wait,
+    allocated,
     statements,
     written,
 )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from refcomp.jit_cuda.rules.threads import block_per_row, independent_loops, thread_per_output, thread_per_sum
+from refcomp.jit_cuda.rules.hopper import warpgroups
+from refcomp.jit_cuda.rules.rows import block_per_row
+from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output, thread_per_sum
 from refcomp.jit_cuda.rules.tiles import register_tiles, tensor_cores
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule import Schedule
@@ -12,7 +14,7 @@ from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.ir import For, Func, statements
 
-RULES = (tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
+RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
 
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:

@@ -1,4 +1,4 @@
-"""Rules that need no tiles: a block for each row of a reduction, and a thread for each output."""
+"""Rules that need no tiles: a thread for each output."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, 
 from refcomp.jit_cuda.target import MAX_THREADS, WARP, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, epilogue, most, row_group, volume
+from refcomp.schedule.patterns import Stage, epilogue, most, volume
 from refcomp.schedule.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
@@ -19,52 +19,32 @@ from refcomp.spec.ir import Body, For, Stmt
 
 BLOCK = 256
 """The threads of an ordinary block."""
+SIZES = (32, 64, 128, 256, 512)
+"""The other sizes of a block that the tuner may try."""
+SHARE = 16
+"""The fewest terms that are worth a thread."""
 BUSY = 1 << 16
 """About as many threads as keep a card busy."""
 
 
-def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
-    """The threads of a block share a row's sums. Stages that work on the same rows, as in softmax, join them."""
-    group, depth = row_group(sch.func, stage)
-    sums = [each for each in group if each.reduce]
-    require(sums, "not a reduction")
-    require(all(update_of(each.store) for each in sums), "its terms cannot be taken in parts")
-    require(not options.strict, "threads would change the order of its terms, which strict forbids")
-    terms, outputs = max(volume(each.reduce) for each in sums), max(volume(each.spatial) for each in sums)
-    require(terms >= WARP and outputs > 0, "its rows are short")
-    contiguous = all(each.stride(load, each.reduce[-1]) in (0, 1) for each in sums for load in each.loads)
-    require(contiguous or terms > 4 * outputs, "neighbouring threads would read far apart")
-    alone = len(group) == 1
-    require(alone or outputs == volume(stage.loops[:depth]), "a row has several sums")
-    blocks = [sch.get_block(each.name) for each in group]
-    if alone:
-        inline_copies(sch, stage.name)
-        named = dict(zip(stage.loops, sch.get_loops(blocks[0]), strict=True))
-        sch.reorder(*(named[loop] for loop in (*stage.spatial, *stage.reduce)))
-        depth = len(stage.spatial)
-    rows = fuse_runs(sch, sch.get_loops(blocks[-1])[:depth]) or [sch.add_unit_loop(sch.get_loops(blocks[-1])[0])]
-    for block in blocks[-2::-1]:
-        sch.compute_at(block, rows[-1])
-    wanted = min(terms // 4, max(BLOCK, BUSY // outputs), MAX_THREADS)
-    threads = max(WARP, 1 << wanted.bit_length() - 1)
-    for block in blocks:
-        if loops := sch.get_loops(block)[len(rows) :]:
-            share_out(sch, loops, {"threadIdx.x": threads})
-    bind_blocks(sch, rows)
-    return f"{threads} threads a row, for {', '.join(each.name for each in group)}"
-
-
 def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
-    """A thread sums one output in a register, in the order written, and applies the elementwise stage after it."""
+    """A thread sums one output, or shares it if there are few, and applies the elementwise stage after it."""
     require(stage.reduce, "not a reduction")
     require(volume(stage.loops) and volume(stage.spatial) > 1, "it has nothing to share out")
     block, after = sch.get_block(stage.name), epilogue(sch.func, stage)
     inline_copies(sch, stage.name)
     last = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
-    *grid, thread = share_out(sch, sch.get_loops(last), {"threadIdx.x": _threads(stage.spatial)})
+    helpers = min(volume(stage.reduce) // SHARE, BUSY // volume(stage.spatial), 2 * WARP)
+    helpers = 1 << helpers.bit_length() - 1 if helpers > 3 and update_of(stage.store) and not options.strict else 1
+    threads = min(volume(stage.spatial), max(2 * BLOCK // helpers, 16)) if helpers > 1 else _threads(stage.spatial)
+    threads = options.knob("threads", [threads, *(n for n in SIZES if n * helpers <= MAX_THREADS)])
+    *grid, thread = share_out(sch, sch.get_loops(last), {"threadIdx.x": threads})
     sch.compute_at(block, thread)
+    if helpers > 1:
+        terms = fuse_runs(sch, sch.get_loops(block)[-len(stage.reduce) :])[-1]
+        sch.bind(sch.split(terms, [None, helpers])[1], "threadIdx.y")
     bind_blocks(sch, grid)
-    return f"{_threads(stage.spatial)} threads a block"
+    return f"{threads} sums a block" + f", {helpers} threads each" * (helpers > 1)
 
 
 def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
@@ -76,9 +56,10 @@ def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -
     width = WIDEST // max([stage.store.buffer.dtype.bytes, *(load.dtype.bytes for load in stage.loads)])
     if stage.reduce or volume(stage.loops) < BUSY * width or most(stage.loops[-1]) % width:
         width = 1
-    loops = share_out(sch, [named[loop] for loop in stage.spatial], {"threadIdx.x": _threads(stage.spatial)}, width)
+    threads = options.knob("threads", [_threads(stage.spatial), *SIZES])
+    loops = share_out(sch, [named[loop] for loop in stage.spatial], {"threadIdx.x": threads}, width)
     bind_blocks(sch, loops[: -2 if width > 1 else -1])
-    return f"{_threads(stage.spatial)} threads a block" + f", {width} elements each" * (width > 1)
+    return f"{threads} threads a block" + f", {width} elements each" * (width > 1)
 
 
 def independent_loops(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:

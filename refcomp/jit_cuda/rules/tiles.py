@@ -1,32 +1,28 @@
-"""Rules for contractions. Each is rewritten as a matmul, whose operands go through shared memory a tile at a time."""
+"""Rules for contractions on any card. All threads fetch the operands into shared memory, a tile at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import reduce
 from math import gcd
 
-from refcomp.jit_cuda.lowering.pipeline import STAGES
-from refcomp.jit_cuda.rules.loops import bind_blocks, inline_copies, runs, share_out
+from refcomp.jit_cuda.rules.loops import bind_blocks, share_out
+from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, result_of, split_both, tile_loops
 from refcomp.jit_cuda.target import WARP, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.patterns import Contraction, Stage, contraction, epilogue, most, stage_named, volume
+from refcomp.schedule.lowering.stages import STAGES
+from refcomp.schedule.patterns import Stage, most, volume
 from refcomp.schedule.rules import require
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import ONE, Expr, Load, substitute, variables
 from refcomp.spec.instructions.wmma import PRODUCTS, SIDE, SPELLING
-from refcomp.spec.ir import For, written
 
 ENOUGH_BLOCKS = 120
 """About one block for each multiprocessor."""
-LEAST_SIDE, LEAST_WORK = 4, 1 << 15
-"""Below these, a thread for each output is about as fast, and quicker to build."""
 
 
 @dataclass(frozen=True)
@@ -57,33 +53,33 @@ THREAD_TILINGS = (
 
 def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each warp sums its part of a tile in wmma fragments, which leave through shared memory a row at a time."""
-    found = _matrices(stage)
+    found = matrices(stage)
     operand, total = found.left.dtype, stage.store.buffer.dtype
     require(found.right.dtype is operand and (operand, total) in PRODUCTS, f"no wmma sums {operand} into {total}")
     require(total.is_int or not options.strict, "a tensor core rounds in its own way, which strict forbids")
-    tiling = _choose(WARP_TILINGS, found)
+    tiling = _choose(WARP_TILINGS, plain := Matmul(sch, found), options)
     tiling = replace(tiling, depth=tiling.depth * 2 // operand.bytes)
-    matmul = _Matmul(sch, found, tiling, ("threadIdx.z", "threadIdx.y"), "shared", tiling.depth)
+    matmul = _Tiled(plain, tiling, ("threadIdx.z", "threadIdx.y"), "shared", tiling.depth)
     block, narrow, wide = matmul.block, SPELLING[operand], SPELLING[total]
     store = sch.cache_write(block, 0, "wmma.accumulator")
     _skew(sch, store, total)
     term, row, column = sch.get_loops(block)[-3:]
     term, k = sch.split(term, [None, SIDE])
-    row, column, i, j = _split_both(sch, (row, column), (SIDE, SIDE))
+    row, column, i, j = split_both(sch, (row, column), (SIDE, SIDE))
     sch.reorder(term, row, column, i, j, k)
     trans = "_trans" * matmul.transposed
     loads = {}
     for role, fetch in zip(("a", f"b{trans}"), matmul.fetches, strict=True):
-        loads[role] = sch.cache_read(block, _result(sch, fetch), f"wmma.matrix_{role[0]}")
+        loads[role] = sch.cache_read(block, result_of(sch, fetch), f"wmma.matrix_{role[0]}")
         sch.compute_at(loads[role], term, preserve_unit_loops=True)
     matmul.place_fetches()
     *warps, row, column = matmul.drain(store)
-    row, _, corner, _ = _split_both(sch, (row, column), (SIDE, SIDE))
+    row, _, corner, _ = split_both(sch, (row, column), (SIDE, SIDE))
     sch.reverse_compute_at(matmul.write, row, preserve_unit_loops=True)
     init = sch.decompose_reduction(block, matmul.step)
     starters = sch.get_loops(init)[-6:-4]
     for role, load in loads.items():
-        tiles = _split_both(sch, sch.get_loops(load)[-2:], (SIDE, SIDE))
+        tiles = split_both(sch, sch.get_loops(load)[-2:], (SIDE, SIDE))
         _tensorize(sch, load, tiles[2], f"wmma_load_16x16x16_{narrow}_{role}_shared", 2)
     _tensorize(sch, init, sch.get_loops(init)[-2], f"wmma_fill_16x16x16_{wide}", 2)
     _tensorize(sch, block, i, f"wmma_sync_16x16x16_{narrow}{narrow}{wide}{trans}", 3)
@@ -95,10 +91,10 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
 
 def register_tiles(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each thread sums its part of a tile in registers, in the order written."""
-    found = _matrices(stage)
-    tiling = _choose(THREAD_TILINGS, found)
+    found = matrices(stage)
+    tiling = _choose(THREAD_TILINGS, plain := Matmul(sch, found), options)
     tiling = replace(tiling, depth=tiling.depth * 4 // max(found.left.dtype.bytes, found.right.dtype.bytes, 4))
-    matmul = _Matmul(sch, found, tiling, ("threadIdx.y", "threadIdx.x"), "local", 1)
+    matmul = _Tiled(plain, tiling, ("threadIdx.y", "threadIdx.x"), "local", 1)
     matmul.place_fetches()
     *threads, row, column = matmul.drain(matmul.write)
     for loop in (*sch.get_loops(matmul.block)[-3:], row):
@@ -112,76 +108,49 @@ def register_tiles(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     return f"{tiling} threads"
 
 
-def _matrices(stage: Stage) -> Contraction:
-    found = contraction(stage)
-    require(found, "not a sum of products")
-    assert found is not None
-    sides = [volume(loops) for loops in (found.rows, found.columns, stage.reduce)]
-    require(min(sides) >= LEAST_SIDE and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
-    require(len(_runs(stage.reduce)) == 1, "its sums run over more than one size parameter")
-    return found
-
-
-def _choose(tilings: Sequence[Tiling], found: Contraction) -> Tiling:
+def _choose(tilings: Sequence[Tiling], matmul: Matmul, options: Options) -> Tiling:
     """The largest tiling that keeps the card busy, and whose tiles are not mostly padding."""
-    rows, columns = (volume(_runs(loops)[-1]) for loops in (found.rows, found.columns))
-    for tiling in tilings:
-        height, width = tiling.shape
-        if 2 * rows > height and 2 * columns > width and volume(found.stage.spatial) >= ENOUGH_BLOCKS * height * width:
-            return tiling
-    return tilings[-1]
+    rows, columns, outputs = volume(matmul.runs[ROW]), volume(matmul.runs[COLUMN]), volume(matmul.found.stage.spatial)
+
+    def fills(height: int, width: int) -> bool:
+        return 2 * rows > height and 2 * columns > width and outputs >= ENOUGH_BLOCKS * height * width
+
+    tiling = options.knob("tiling", [next((x for x in tilings if fills(*x.shape)), tilings[-1]), *tilings])
+    workers = tuple(
+        min(n, -(-side // part)) for n, side, part in zip(tiling.workers, (rows, columns), tiling.part, strict=True)
+    )
+    return replace(tiling, workers=workers, stages=options.knob("stages", [tiling.stages, 2, 3, 4]))
 
 
-def _runs(loops: Sequence[For]) -> list[list[For]]:
-    moving = [loop for loop in loops if loop.extent != ONE]
-    return runs(moving, [loop.extent for loop in moving])
+class _Tiled:
+    """A matmul whose loops are the grid, a `step` along k, the workers, and then one worker's terms, rows and columns.
 
-
-class _Matmul:
-    """A contraction as `C[..., i, j] += A[..., i, k] * B[..., k, j]`, with a copy for each operand and the result.
-
-    Its loops are the grid, then a `step` along k, then the workers, then the terms, rows and columns of one worker.
     `i` and `j` are padded to whole tiles, and `k` to a multiple of `padding`.
     """
 
-    def __init__(
-        self, sch: Schedule, found: Contraction, tiling: Tiling, axes: tuple[str, str], scope: str, padding: int
-    ) -> None:
-        stage = found.stage
-        self.sch, self.found, self.tiling, self.axes = sch, found, tiling, axes
-        self.block = block = sch.get_block(stage.name)
-        (*more_rows, rows), (*more_columns, columns) = _runs(found.rows), _runs(found.columns)
-        self.runs = [*_runs(found.batch), *more_rows, *more_columns, rows, columns, *_runs(stage.reduce)]
-        sch.transform_block_layout(block, self._fused)
-        self.transposed = stage.stride(found.right, self.runs[-1][-1]) == 1
-        self.sides = [(found.left, -3, -1), (found.right, -2, -1) if self.transposed else (found.right, -1, -2)]
-        for load, *last in self.sides:
-            sch.reindex_cache_read(block, load.buffer.name, "global", self._order(load, last))
-        sch.reindex_cache_write(block, 0, "global", lambda *at: at[:-1])
-        sch.pad_einsum(block, [*[1] * (len(self.runs) - 3), *tiling.shape, padding])
-        self.fetches, (self.write,) = sch.get_producers(block), sch.get_consumers(block)
+    def __init__(self, matmul: Matmul, tiling: Tiling, axes: tuple[str, str], scope: str, padding: int) -> None:
+        sch, found, block = matmul.sch, matmul.found, matmul.block
+        self.sch, self.found, self.block, self.runs, self.tiling, self.axes = (
+            sch,
+            found,
+            block,
+            matmul.runs,
+            tiling,
+            axes,
+        )
+        self.transposed = matmul.runs_along(found.right, TERM)
+        orders = (ROW, TERM), (COLUMN, TERM) if self.transposed else (TERM, COLUMN)
+        self.sides = [(load, *order) for load, order in zip((found.left, found.right), orders, strict=True)]
+        self.fetches, self.write = matmul.stage(orders, [*tiling.shape, padding])
         for fetch in self.fetches:
-            inline_copies(sch, sch.get(fetch).name)
             sch.set_scope(fetch, 0, "shared")
-        while (copy := stage_named(sch.func, sch.get(self.write).name)) and (after := epilogue(sch.func, copy)):
-            sch.reverse_compute_inline(sch.get_block(after.name))
         sch.set_scope(block, 0, scope)
         *batch, i, j, k = sch.get_loops(block)
-        top, left, i, j = _split_both(sch, (i, j), tiling.shape)
-        *self.workers, i, j = _split_both(sch, (i, j), tiling.part)
+        top, left, i, j = split_both(sch, (i, j), tiling.shape)
+        *self.workers, i, j = split_both(sch, (i, j), tiling.part)
         self.step, k = sch.split(k, [None, tiling.depth])
         sch.reorder(self.step, *self.workers, k, i, j)
         self.grid = [*batch, top, left]
-
-    def _fused(self, *at: Expr) -> list[Expr]:
-        """The block's new axes, given its old ones."""
-        place = {axis.value: index for axis, index in zip(self.found.stage.block.axes, at, strict=True)}
-        return [reduce(lambda high, x: high * x.extent + place[x.var], run[1:], place[run[0].var]) for run in self.runs]
-
-    def _order(self, load: Load, last: Sequence[int]) -> Callable[..., list[Expr]]:
-        """The axes of an operand's copy: the batch axes that move it, and then `last`."""
-        moved = [at for at, run in enumerate(self.runs[:-3]) if any(loop.var in variables(load) for loop in run)]
-        return lambda *at: [at[axis] for axis in (*moved, *last)]
 
     def place_fetches(self) -> None:
         """Copy each step's operands into shared tiles, some steps ahead."""
@@ -194,14 +163,14 @@ class _Matmul:
     def drain(self, block: Handle) -> list[Handle]:
         """Move the block that reads the sums to the end of each tile. Returns its workers, rows and columns."""
         self.sch.reverse_compute_at(block, self.grid[-1], preserve_unit_loops=True)
-        return _split_both(self.sch, self.sch.get_loops(block)[-2:], self.tiling.part)
+        return split_both(self.sch, self.sch.get_loops(block)[-2:], self.tiling.part)
 
     def bind(self, more_workers: Sequence[Sequence[Handle]], lanes: Mapping[str, int]) -> None:
         """Bind the grid and each pair of worker loops. All threads fetch, along the axis that is contiguous."""
         sch, stride = self.sch, self.found.stage.stride
         threads = {**dict(zip(self.axes, self.tiling.workers, strict=True)), **lanes}
         for fetch, (load, slow, fast) in zip(self.fetches, self.sides, strict=True):
-            loops, along = _tile_loops(sch, fetch), self.runs[fast][-1]
+            loops, along = tile_loops(sch, fetch), self.runs[fast][-1]
             if stride(load, along) != 1 and stride(load, self.runs[slow][-1]) == 1:
                 loops.reverse()
             sch.reorder(*loops)
@@ -212,27 +181,8 @@ class _Matmul:
         bind_blocks(sch, self.grid)
 
 
-def _split_both(sch: Schedule, loops: Sequence[Handle], shape: tuple[int, int]) -> list[Handle]:
-    """Two loops as the two that pick a tile of this shape, and the two within it."""
-    (top, row), (left, column) = (sch.split(loop, [None, n]) for loop, n in zip(loops, shape, strict=True))
-    sch.reorder(top, left, row, column)
-    return [top, left, row, column]
-
-
-def _tile_loops(sch: Schedule, copy: Handle) -> list[Handle]:
-    """The two innermost loops of a copy: first the one over the rows that it writes, then the one along them."""
-    loops, block = sch.get_loops(copy)[-2:], sch.get(copy)
-    last = substitute(block.body[0].indices[-1], block.bindings)
-    return loops if sch.get(loops[1]).var in variables(last) else loops[::-1]
-
-
 def _width(dtype: DType, extent: int) -> int:
     return gcd(WIDEST // dtype.bytes, extent)
-
-
-def _result(sch: Schedule, block: Handle) -> str:
-    (buffer,) = written(sch.get(block))
-    return buffer.name
 
 
 def _skew(sch: Schedule, block: Handle, dtype: DType) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from refcomp.analysis.coverage import written_first
-from refcomp.analysis.faults import in_bounds, out_of_bounds
+from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.solver import prove
 from refcomp.schedule.edit import Namer
 from refcomp.schedule.lowering.allocations import place_allocations
-from refcomp.spec.access import accesses, reads_memory
+from refcomp.spec.access import accesses, in_bounds, reads_memory
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Op, Var, all_of, conjuncts, const, op
 from refcomp.spec.ir import (
@@ -21,11 +21,13 @@ from refcomp.spec.ir import (
     For,
     Func,
     If,
+    Signal,
     Stmt,
     Store,
     While,
     inner,
     nest,
+    statements,
     written,
 )
 from refcomp.spec.node import Node, children, find, map_children
@@ -47,8 +49,13 @@ def _checks(node: Node, path: tuple[Expr, ...] = ()) -> Iterator[Check]:
             yield from _checks(child, path)
     if isinstance(node, Load | Store):
         yield node.buffer, in_bounds(node.buffer, node.indices), path
+    elif isinstance(node, Signal):
+        yield node.barrier.buffer, in_bounds(node.barrier.buffer, node.barrier.indices), path
     elif isinstance(node, Call):
-        for tile, param in zip(node.tiles, node.instruction.body.params, strict=True):
+        for tile, param, needs in zip(node.tiles, node.instruction.body.params, node.instruction.needs, strict=True):
+            if needs.clipped:
+                yield tile.buffer, in_bounds(tile.buffer.but(shape=tile.buffer.shape[:-2]), tile.indices[:-2]), path
+                continue
             reach = [0] * (len(tile.indices) - len(param.shape)) + [size - 1 for size in param.shape]
             last = [origin + step for origin, step in zip(tile.indices, reach, strict=True)]
             yield tile.buffer, all_of([in_bounds(tile.buffer, tile.indices), in_bounds(tile.buffer, last)]), path
@@ -61,6 +68,7 @@ class _Guard:
         self.name = Namer(func).name
         self.per_thread = func.lowered
         self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
+        self.doubtful |= {stmt.barrier.buffer for stmt in statements(func) if isinstance(stmt, Signal)}
 
     def zero(self, buffer: Buffer, depth: int) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from refcomp.analysis.dataflow import changed_input
 from refcomp.analysis.definitions import Single, box_loops
-from refcomp.analysis.faults import describe, in_bounds
+from refcomp.analysis.faults import describe
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
-from refcomp.spec.access import Access, accesses, update_of
+from refcomp.spec.access import Access, accesses, in_bounds, update_of
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, all_of, op, substitute
 from refcomp.spec.ir import Block, Call, Func, Store, written
 from refcomp.spec.node import Node, find, rewrite

@@ -219,6 +219,14 @@ def storage_align(func: Func, block: Block, buffer_index: Which, axis: int, fact
 
 
 @primitive(needs=[scratch_only])
+def swizzle(func: Func, block: Block, buffer_index: Which) -> Func:
+    """Store a block's result in panels 128 bytes wide, with each row's pieces shuffled, as wgmma and TMA need."""
+    old = pick(block, buffer_index, True)
+    scratch_only(func, old)
+    return edit.rebuffer(func, old, old.but(layout=Layout.swizzled(old.dtype)))
+
+
+@primitive(needs=[scratch_only])
 def set_scope(func: Func, block: Block, buffer_index: Which, storage_scope: str) -> Func:
     """Ask for a block's result to live in another scope."""
     old = pick(block, buffer_index, True)

@@ -118,7 +118,7 @@ def _call(func: Func, block: Block, instruction: Instruction) -> Body | Mismatch
     tiles = match_instruction(instruction, body, loops)
     if isinstance(tiles, Mismatch):
         return tiles
-    return (Call(instruction, tiles), *((Commit(), Wait(0)) if instruction.asynchronous else ()))
+    return (Call(instruction, tiles), *((Commit(), Wait(0)) if instruction.queue == "copy" else ()))
 
 
 @condition(

@@ -3,7 +3,11 @@
 A "cuda" template is CUDA C statements in `string.Template` syntax. For each parameter `P` of the body:
 
 - `$P` points to the tile's first element. For a `wmma.*` operand it is this thread's eight `unsigned` registers.
-- `${P_stride}` is the number of elements from one row of the tile to the next.
+  For another fragment it points into this thread's part. For a clipped one it is the four `asm` operands that name a
+  tensor map and a place in it.
+- `${P_stride}` is the number of elements from one row of the tile to the next, and `${P_panel}` the bytes from one
+  panel to the next. `${P_at}(row, column)` points to any element, whatever the layout.
+- `$mbarrier` is the address of the mbarrier of the `Arrive` around the call.
 
 An "llvm" template is straight-line LLVM IR that finds `P` in the vector `%P`, and leaves its new value in `%P.out`.
 """
@@ -17,11 +21,11 @@ from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import SCOPES, Const
-from refcomp.spec.instructions import arm, cp_async, wmma, x86
-from refcomp.spec.ir import GROUP_THREADS, Alloc, Barrier, Call, Commit, Func, Instruction, Needs, Wait, statements
+from refcomp.spec.instructions import arm, cp_async, mma, shuffle, tma, wmma, x86
+from refcomp.spec.ir import GROUP_THREADS, Alloc, Call, Commit, Func, Instruction, Needs, Wait, statements
 
 INSTRUCTIONS: Mapping[str, Instruction] = MappingProxyType(
-    {record.name: record for family in (arm, cp_async, wmma, x86) for record in family.records()}
+    {record.name: record for family in (arm, cp_async, mma, shuffle, tma, wmma, x86) for record in family.records()}
 )
 REGISTERED: dict[str, Instruction] = {}
 """A user's own. They have to be global, since the text form calls an instruction by its name."""
@@ -59,8 +63,8 @@ def described(
     extents = [extent for param in body.params for extent in param.shape]
     fixed = not body.sizes and all(isinstance(extent, Const) and extent.value for extent in extents)
     require(fixed, "its operands must have constant shapes, and not be empty")
-    rich = any(
-        isinstance(x, Alloc | Barrier | Call | Commit | Wait) or getattr(x, "thread", "") for x in statements(body)
+    rich = body.lowered or any(
+        isinstance(x, Alloc | Call | Commit | Wait) or getattr(x, "thread", "") for x in statements(body)
     )
     require(not rich and not body.scratch, "its body cannot allocate, call instructions or use threads")
     wanted = {param.name: Needs() if param.scope == "global" else Needs((param.scope,)) for param in body.params}

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from refcomp.spec.dtypes import DType
+from refcomp.spec.dtypes import BF16, F16, F32, I8, DType
 from refcomp.spec.expr import Buffer, Const, Var
 from refcomp.spec.ir import For, Func, Instruction, Needs, Store
 
 WIDTHS = (4, 8, 16)
 
 
-def name(dtype: DType, count: int) -> str:
-    """The name of the copy of `count` elements."""
-    return f"cp_async_{count}x{dtype}"
+def name(dtype: DType, count: int, cached: bool = True) -> str:
+    """The name of the copy of `count` elements. One that is not `cached` bypasses L1."""
+    return f"cp_async_{count}x{dtype}" + "_l2" * (not cached)
 
 
 def records() -> Iterator[Instruction]:
     """A copy for each dtype and width."""
     for dtype in DType:
         yield from (_copy(dtype, width) for width in WIDTHS if width >= dtype.bytes)
+    yield from (_copy(dtype, WIDTHS[-1], cached=False) for dtype in (F16, BF16, I8, F32))
 
 
-def _copy(dtype: DType, width: int) -> Instruction:
+def _copy(dtype: DType, width: int, cached: bool = True) -> Instruction:
     count, i = width // dtype.bytes, Var("i")
     source, target = Buffer("A", (Const(count),), dtype), Buffer("C", (Const(count),), dtype, "shared")
-    body = Func(name(dtype, count), (source, target), (For(i, Const(count), (Store(target, (i,), source[i]),)),))
-    template = (  # into padded rows, a copy through L1 (.ca) is faster than one that bypasses it
-        f'asm volatile("cp.async.ca.shared.global [%0], [%1], {width};"'
-        ' :: "r"((unsigned)__cvta_generic_to_shared($C)), "l"($A) : "memory");'
+    copy = For(i, Const(count), (Store(target, (i,), source[i]),))
+    body = Func(name(dtype, count, cached), (source, target), (copy,))
+    template = (
+        f'asm volatile("cp.async.{"ca" if cached else "cg"}.shared.global [%0], [%1], {width};"'
+        ' :: "r"(shared_address($C)), "l"($A) : "memory");'
     )
     needs = (Needs(("global",), width), Needs(("shared",), width))
-    return Instruction(body.name, body, needs, (("cuda", template),), feature="sm_80", asynchronous=True)
+    return Instruction(body.name, body, needs, (("cuda", template),), feature="sm_80", queue="copy")

@@ -53,7 +53,7 @@ def _registers(constraint: str, param: str, count: int) -> str:
 
 
 def _address(param: str, scope: str) -> str:
-    pointer = f'"r"((unsigned)__cvta_generic_to_shared(${param}))' if scope == "shared" else f'"l"(${param})'
+    pointer = f'"r"(shared_address(${param}))' if scope == "shared" else f'"l"(${param})'
     return f'{pointer}, "r"((unsigned)${{{param}_stride}})'
 
 

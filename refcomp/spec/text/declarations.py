@@ -21,7 +21,7 @@ ALLOCATIONS = {
 """The functions that allocate, each with its default scope."""
 _VIEW_DEPTH = 16
 _OPTIONS = "dtype data strides elem_offset scope"
-_HINTS = "align offset_factor buffer_type axis_separators annotations aligns swizzle"
+_HINTS = "align offset_factor buffer_type axis_separators annotations aligns swizzle panel"
 
 
 def plus(left: Expr, right: Expr) -> Expr:
@@ -110,13 +110,14 @@ def read_buffer(name: str, given: dict[str, ast.expr], scope: Scope, memory: str
     if not isinstance(aligns, ast.Tuple | ast.List):
         raise fail(aligns, "expected a list of (axis, factor, offset)")
     swizzle = _triple(given["swizzle"], scope) if "swizzle" in given else None
+    panel = scope.constant(given["panel"], int) if "panel" in given else 0
     memory = scope.constant(given["scope"], str) if "scope" in given else memory
     return Buffer(
         ir.identifier(name),
         read_shape(given["shape"], scope),
         scope.dtype(given["dtype"]) if "dtype" in given else F32,
         {"shared.dyn": "shared", "": "global"}.get(memory, memory),
-        Layout(tuple(_triple(item, scope) for item in aligns.elts), swizzle),
+        Layout(tuple(_triple(item, scope) for item in aligns.elts), swizzle, panel),
     )
 
 

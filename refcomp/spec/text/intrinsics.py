@@ -1,4 +1,4 @@
-"""Reads the wmma intrinsics that TVM's `tensorize` leaves, as calls of refcomp's instructions."""
+"""Reads GPU intrinsics: the wmma calls that TVM's `tensorize` leaves, and synchronisation."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import ast
 import re
 
 from refcomp.spec import ir
+from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const
 from refcomp.spec.instructions import lookup
 from refcomp.spec.instructions.wmma import SIDE, SPELLING
-from refcomp.spec.text.expressions import Scope
-from refcomp.spec.text.source import api, fail
+from refcomp.spec.text.expressions import Scope, convert
+from refcomp.spec.text.source import api, arguments, fail
 
 # Arguments are matched as text, since TVM spells out the same address arithmetic each time. V is a matched buffer.
 _STRIDE = r"(?:(?P=V)\.strides\[0\]|[A-Za-z_]\w*)"
@@ -46,3 +47,32 @@ def read_call(call: ast.Call, scope: Scope, orders: dict[Buffer, str]) -> ir.Cal
     else:
         name = f"store_16x16x16_{types[0]}_{last.scope}" if "A" in names else f"fill_16x16x16_{types[0]}"
     return ir.Call(lookup(f"wmma_{name}"), tiles)
+
+
+SYNCHRONISATION = {
+    "tvm_storage_sync": (ir.Barrier, "", ""),
+    "group_sync": (ir.Barrier, "threads", ""),
+    "ptx_commit_group": (ir.Commit, "", "queue"),
+    "ptx_wait_group": (ir.Wait, "pending", "queue"),
+    "fence": (ir.Fence, "kind", ""),
+    "mbarrier_init": (ir.Arm, "barrier count", ""),
+    "mbarrier_arrive": (ir.Arrive, "barrier", ""),
+    "mbarrier_wait": (ir.Await, "barrier parity", ""),
+}
+"""Each call's statement, with the fields that it must be given and those that it may."""
+
+
+def read_synchronisation(call: ast.Call, scope: Scope) -> ir.Stmt:
+    """A barrier, a fence, or a statement that completes asynchronous instructions."""
+    kind, required, optional = SYNCHRONISATION[api(call)]
+
+    def field(name: str, node: ast.expr) -> object:
+        if name == "barrier":
+            found = scope.element(node)
+            return ir.Tile(found.buffer, found.indices)
+        if name == "parity":
+            return convert(scope.value(node), INDEX)
+        return scope.constant(node, str) if name in ("queue", "kind") else scope.constant(node, int)
+
+    given = arguments(call, required, optional) if required or optional else {}
+    return kind(**{name: field(name, node) for name, node in given.items()})

@@ -110,6 +110,8 @@ def _buffer_type(buffer: Buffer, quoted: bool = False) -> str:
         text += f", aligns={literal(buffer.layout.aligns)}"
     if buffer.layout.swizzle:
         text += f", swizzle={literal(buffer.layout.swizzle)}"
+    if buffer.layout.panel:
+        text += f", panel={buffer.layout.panel}"
     return text
 
 
@@ -204,12 +206,21 @@ def _statement(stmt: ir.Stmt, extents: Extents, last: bool) -> list[str]:
             return [f"{buffer.name} = T.alloc_buffer({_buffer_type(buffer)})", *suite(body, extents)]
         case ir.Alloc(buffer, body):
             return [f"with T.alloc_buffer({_buffer_type(buffer)}) as {buffer.name}:", *indent(suite(body, extents))]
-        case ir.Barrier():
-            return ['T.tvm_storage_sync("shared")']
-        case ir.Commit():
-            return ["T.ptx_commit_group()"]
-        case ir.Wait(pending):
-            return [f"T.ptx_wait_group({pending})"]
+        case ir.Barrier(threads):
+            return [f"T.group_sync({threads})" if threads else 'T.tvm_storage_sync("shared")']
+        case ir.Commit(queue):
+            return [f"T.ptx_commit_group({literal(queue) * (queue != 'copy')})"]
+        case ir.Wait(pending, queue):
+            return [f"T.ptx_wait_group({pending}{f', {literal(queue)}' * (queue != 'copy')})"]
+        case ir.Fence(kind):
+            return [f"T.fence({literal(kind)})"]
+        case ir.Arm(ir.Tile(buffer, indices), count):
+            return [f"T.mbarrier_init({element(buffer, indices)}, {count})"]
+        case ir.Arrive(ir.Tile(buffer, indices), body):
+            call = f"T.mbarrier_arrive({element(buffer, indices)})"
+            return [f"with {call}:", *indent(suite(body, extents))] if body else [call]
+        case ir.Await(ir.Tile(buffer, indices), parity):
+            return [f"T.mbarrier_wait({element(buffer, indices)}, {_index(parity)})"]
         case ir.Call(instruction, tiles):
             arguments = [literal(instruction.name), *(element(tile.buffer, tile.indices) for tile in tiles)]
             return [f"T.call_instruction({', '.join(arguments)})"]

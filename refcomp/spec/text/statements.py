@@ -184,12 +184,8 @@ class Reader:
                 if isinstance(value, ast.Call) and api(value) not in DTYPES:
                     return self._command(value, scope, None)
                 scope.value(value)
-            case "tvm_storage_sync":
-                return (ir.Barrier(),)
-            case "ptx_commit_group":
-                return (ir.Commit(),)
-            case "ptx_wait_group":
-                return (ir.Wait(scope.constant(arguments(call, "pending")["pending"], int)),)
+            case name if name in intrinsics.SYNCHRONISATION:
+                return (intrinsics.read_synchronisation(call, scope),)
             case "call_instruction" if call.args and not call.keywords:
                 instruction = lookup(scope.constant(call.args[0], str))
                 tiles = [scope.element(operand) for operand in call.args[1:]]
@@ -275,6 +271,8 @@ class Reader:
             case "init":
                 self._block_only(call, header).init += self.suite(body, scope)
                 return ()
+            case "mbarrier_arrive":
+                return (intrinsics.read_synchronisation(call, scope).but(body=self.suite(body, scope)),)
             case "attr":
                 return self.suite(body, scope)
             case "launch_thread":

@@ -1,0 +1,140 @@
+"""Orders the accesses to shared memory of warps that run apart and meet at barriers, by vector clocks.
+
+An agent is a warp, or an mbarrier, which stands for the copies that complete at it. A clock has, for each agent, the
+time up to which its accesses come before what the clock's holder does next.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refcomp.interp.memory import Memory, Site
+from refcomp.interp.values import Value, first_lane, pick
+
+if TYPE_CHECKING:
+    from refcomp.interp.machine import Machine, Place
+
+WARP = 32
+SEEN, FENCED = 0, 1
+"""A clock's two rows: what its holder's threads see, and what a fence has shown to wgmma and the copy engine."""
+JOINT = 1 << 16
+"""Stands in place of a thread's number for an access that some agents make together."""
+
+
+@dataclass(eq=False)
+class Record:
+    """An access. `who` has each lane's thread, or is JOINT. A `beside` one is wgmma's or the copy engine's."""
+
+    site: Site
+    offset: int
+    writes: bool
+    who: Value
+    agents: np.ndarray
+    beside: bool
+    place: Place
+    time: int = 0
+    span: tuple[int, int] = (0, 0)
+
+
+@dataclass(eq=False)
+class Phases:
+    """An mbarrier. `gathered` is the clock of the arrivals so far, and `released` that of the phases that ended."""
+
+    agent: int
+    count: int
+    gathered: np.ndarray
+    released: np.ndarray
+    armed: tuple[int, int]
+    """The warp that initialised it, and when."""
+    arrived: int = 0
+    ends: list[int] = field(default_factory=lambda: [0, 0])
+    """When the last two phases ended."""
+    phase: int = 0
+    watchers: dict[int, int] = field(default_factory=dict)
+    """When each warp last waited for it."""
+
+
+class Clocks:
+    """The order of events in one block."""
+
+    def __init__(self, threads: int, barriers: int) -> None:
+        self.warps, self.now = -(-threads // WARP), 0
+        self.known = np.zeros((self.warps, 2, self.warps + barriers), np.int64)
+        self.barriers: dict[tuple[Any, ...], Phases] = {}
+        self.records: dict[Memory, dict[tuple[Any, ...], Record]] = {}
+
+    def tick(self) -> int:
+        """A time after everything so far."""
+        self.now += 1
+        return self.now
+
+    def release(self, warps: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        """The clock that some warps hand on. Of one that is not `whole`, the other threads' accesses stay behind."""
+        clock = self.known[warps].max(axis=0)
+        clock[SEEN, whole] = self.tick()
+        return clock
+
+    def meet(self, warps: np.ndarray) -> None:
+        """Some warps meet at a barrier."""
+        self.known[warps] = self.release(warps, warps)
+        settled = self.known.min(axis=(0, 1))
+        for memory, found in self.records.items():
+            self.records[memory] = {key: old for key, old in found.items() if settled[old.agents].min() < old.time}
+
+    def fence(self, warps: np.ndarray) -> None:
+        """Whole warps make a proxy fence."""
+        self.known[warps, FENCED] = self.known[warps, SEEN]
+        self.known[warps, FENCED, warps] = self.tick()
+
+    def check(self, machine: Machine, memory: Memory, new: Record) -> None:
+        """Trap unless every access that shares an element with `new`, one of them writing, comes before it."""
+        places = np.asarray(new.site.active + new.offset) % memory.storage.stride
+        new.span = low, high = int(places.min()), int(places.max())
+        known = self.known[new.agents].min(axis=0)
+        if new.writes and type(new.who) is np.ndarray:
+            self._compare(machine, memory, new, new, SEEN)
+        for old in self.records.get(memory, {}).values():
+            if (old.writes or new.writes) and old.span[0] <= high and low <= old.span[1]:
+                for row in (SEEN, FENCED)[: 1 + (new.beside and old.writes and not old.beside)]:
+                    if known[row, old.agents].min() < old.time:
+                        self._compare(machine, memory, old, new, row)
+
+    def enter(self, memory: Memory, record: Record) -> None:
+        """An access has happened. It takes the place of an earlier one like it, which it comes after."""
+        record.time = self.tick()
+        key = record.site, record.offset, record.writes, id(record.who), record.agents.tobytes()
+        self.records.setdefault(memory, {})[key] = record
+
+    def _compare(self, machine: Machine, memory: Memory, old: Record, new: Record, row: int) -> None:
+        """Look at each element. The threads of a write go in `owners`, where the other access finds them."""
+        write, other = (new, old) if new.writes else (old, new)
+        other.site.put(memory.owners, other.offset, -1)
+        write.site.put(memory.owners, write.offset, write.who)
+        found = np.asarray(other.site.take(memory.owners, other.offset))
+        earlier, later = (other.who, found) if new.writes else (found, other.who)
+        ordered = (earlier == later) & (found != JOINT) & (row == SEEN)
+        if old is not new:
+            before = self.known[:, row] >= old.time  # by warp and agent, then with a last place for JOINT
+            before = np.concatenate([before, before[:, old.agents].all(axis=1, keepdims=True)], axis=1)
+            before = np.concatenate([before, before[new.agents].all(axis=0, keepdims=True)])
+            ordered = (
+                ordered | before[tuple(np.where(x == JOINT, -1, x // WARP % self.warps) for x in (later, earlier))]
+            )
+        if other.site.anywhere(clash := np.asarray((found >= 0) & ~ordered)):
+            lane = first_lane(clash, other.site.mask)
+            name = memory.name(other.offset + pick(other.site.address, lane), lane)
+            first, second = self._name(old, pick(earlier, lane)), self._name(new, pick(later, lane))
+            verbs = ["writes" if record.writes else "reads" for record in (old, new)]
+            kind, lacks = ("race", "barrier") if row == SEEN else ("async", "proxy fence")
+            if old.agents[0] >= self.warps:
+                kind, lacks = "async", "wait at its mbarrier"
+            message = f"{second} {verbs[1]} {name}, which {first} {verbs[0]} {old.place}, with no {lacks} in between"
+            machine.trap(kind, message, new.place, ())
+
+    def _name(self, record: Record, who: int) -> str:
+        if record.agents[0] >= self.warps:
+            return "a copy"
+        return f"thread {who}" if who != JOINT else f"an instruction of warp {record.agents[0]}"

@@ -1,0 +1,212 @@
+"""Runs the warpgroups of a block apart, each until it must wait, so that some can produce what others consume."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from refcomp.interp.clocks import JOINT, SEEN, WARP, Clocks, Phases, Record
+from refcomp.interp.expressions import Compute, Step
+from refcomp.interp.loops import one_block_at_a_time
+from refcomp.interp.machine import Machine, Place
+from refcomp.interp.memory import Memory, Site
+from refcomp.interp.values import Value, element
+from refcomp.spec.errors import Trap
+from refcomp.spec.expr import Buffer
+
+
+class _Abandoned(BaseException):
+    """Another team has failed."""
+
+
+class Team:
+    """Some warps that run in lockstep, with a machine and a Python thread of their own. One team runs at a time."""
+
+    def __init__(self, block: Block, machine: Machine, first: int, size: int, slots: Sequence[int]) -> None:
+        self.block, self.clocks, self.first = block, block.clocks, first
+        self.machine = own = copy.copy(machine)
+        own.slots, own.ledgers, own.flights, own.committed = machine.slots[:], machine.ledgers[:], [], {}
+        for slot in slots:
+            own.slots[slot] = own.slots[slot][first : first + size]
+        index = machine.level.index[first : first + size]
+        own.level = self.level = replace(machine.level, index=index, size=len(index))
+        own.team, self.warps = self, np.unique(index // WARP)
+        self.turn, self.done = threading.Semaphore(0), False
+        self.awaits: tuple[Callable[[], bool], str] = (lambda: True), ""
+        self.arriving: Phases | None = None
+        self.unfenced: set[Memory] = set()
+        """The fragments that plain code has used since the last wgmma fence."""
+
+    def until(self, ready: Callable[[], bool], what: str) -> None:
+        """Let the others run until `ready` holds."""
+        if not ready():
+            self.awaits = ready, what
+            self.block.turn.release()
+            self.turn.acquire()
+            if self.block.error:
+                raise _Abandoned
+
+    def uniform(self, value: Value) -> np.ndarray:
+        """`value` in each thread. It must be the same in all other lanes."""
+        threads = self.level.index
+        spread = np.moveaxis(np.asarray(value) + 0 * threads, -threads.ndim, 0).reshape(len(threads), -1)
+        if (spread != spread[:, :1]).any():
+            one_block_at_a_time(self.machine)
+        return spread[:, 0]
+
+    def active(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which of the threads are active, the warps that have such a thread, and those that have no other."""
+        if (mask := self.machine.mask) is None:
+            return np.ones(self.level.size, bool), self.warps, self.warps
+        on, warp = self.uniform(mask).astype(bool), self.level.index.ravel() // WARP
+        return on, np.unique(warp[on]), np.setdiff1d(warp[on], warp[~on])
+
+    def whole_warps(self, place: Place) -> np.ndarray:
+        """The active warps. None of them may be so in part."""
+        _, warps, whole = self.active()
+        if len(warps) > len(whole):
+            self.fail("barrier", f"divergent barrier: only part of warp {np.setdiff1d(warps, whole)[0]} is here", place)
+        return warps
+
+    def fail(self, kind: str, message: str, place: Place) -> NoReturn:
+        self.machine.trap(kind, message, place, self.machine.confirm(True))
+
+    def record(self, site: Site, offset: int, writes: bool, place: Place, joint: bool, beside: bool) -> Record:
+        """An access by the active threads, or with `joint` by their warps."""
+        level, mask = self.machine.level.chain[len(self.level.chain) - 1], self.machine.mask
+        warps = self.warps
+        if mask is not None:
+            on = np.moveaxis(mask & (level.index >= 0), -level.index.ndim, 0).reshape(level.size, -1).any(axis=1)
+            warps = np.unique(self.level.index.ravel()[np.repeat(on, self.level.size // level.size)] // WARP)
+        return Record(site, offset, writes, JOINT if joint else level.index, warps, beside, place)
+
+    def barrier(self, threads: int, place: Place) -> None:
+        """Wait for the other warps of the block, or of a run of `threads`."""
+        block, size = self.block, threads // WARP or self.clocks.warps
+        here = self.whole_warps(place)
+        for start in np.unique(here // size) * size:
+            key = int(start), threads
+            block.waiting[key] = gathered = block.waiting.get(key, set()) | {*here[here // size == start // size]}
+            if len(gathered) == size:
+                del block.waiting[key]
+                self.clocks.meet(np.array(sorted(gathered)))
+                if size == self.clocks.warps:
+                    block.forget(self.machine)
+        mine = set(here)
+        self.until(lambda: all(map(mine.isdisjoint, block.waiting.values())), f"at the barrier {place}")
+
+    def fence(self, kind: str, place: Place) -> None:
+        """A fence counts for the warps in which every thread makes it."""
+        if kind == "proxy":
+            self.clocks.fence(self.active()[2])
+        elif len(self.whole_warps(place)) == len(self.warps):
+            self.unfenced.clear()
+
+    def _one(self, value: Value, place: Place) -> int:
+        values = self.uniform(value)[self.active()[0]]
+        if (values != values[0]).any():
+            self.fail("barrier", "threads that run together must name one mbarrier, and one parity", place)
+        return int(values[0])
+
+    def _key(self, buffer: Buffer, indices: Sequence[Compute], place: Place) -> tuple[Any, ...]:
+        at = [self._one(index(self.machine), place) for index in indices]
+        if not all(0 <= x < n for x, n in zip(at, place.buffers[buffer].shape, strict=True)):
+            self.fail("bounds", f"the mbarrier {element(buffer.name, at)} is out of bounds", place)
+        return (element(buffer.name, at),)
+
+    def _find(self, key: tuple[Any, ...], place: Place) -> Phases:
+        found, warps = self.clocks.barriers.get(key), self.active()[1]
+        if found is None or self.clocks.known[warps, SEEN, found.armed[0]].min() < found.armed[1]:
+            self.fail("barrier", f"the mbarrier {key[0]} needs an init, and a barrier after that", place)
+        return found
+
+    def arm(self, buffer: Buffer, indices: Sequence[Compute], count: int, place: Place) -> None:
+        """Initialise an mbarrier."""
+        key, (on, warps, _), clocks = self._key(buffer, indices, place), self.active(), self.clocks
+        if on.sum() > 1 or key in clocks.barriers:
+            self.fail("barrier", f"the mbarrier {key[0]} is initialised more than once", place)
+        clock, agent = np.zeros_like(clocks.known[0]), clocks.warps + len(clocks.barriers)
+        clocks.barriers[key] = Phases(agent, count, clock, clock.copy(), (int(warps[0]), clocks.tick()))
+
+    def arrive(self, buffer: Buffer, indices: Sequence[Compute], body: Step, place: Place) -> None:
+        """Run some statements, whose copies complete at an mbarrier, and arrive there."""
+        found = self._find(key := self._key(buffer, indices, place), place)
+        outer, self.arriving = self.arriving, found
+        body(self.machine)
+        self.arriving = outer
+        on, warps, whole = self.active()
+        np.maximum(found.gathered, self.clocks.release(warps, whole), out=found.gathered)
+        found.arrived += int(on.sum())
+        if found.arrived > found.count:
+            self.fail("barrier", f"{found.arrived} threads arrive at {key[0]}, which counts {found.count}", place)
+        if found.arrived == found.count:
+            for warp, time in found.watchers.items():
+                if found.gathered[SEEN, warp] < time:
+                    self.fail("barrier", f"this ends a phase of {key[0]} before warp {warp} has seen the last", place)
+            found.gathered[SEEN, found.agent] = end = self.clocks.tick()
+            found.released, found.arrived, found.phase = found.gathered.copy(), 0, found.phase + 1
+            found.ends, found.watchers = [found.ends[1], end], {}
+
+    def wait(self, buffer: Buffer, indices: Sequence[Compute], parity: Value, place: Place) -> None:
+        """Wait for a phase of an mbarrier to end."""
+        found = self._find(key := self._key(buffer, indices, place), place)
+        warps, wanted, known = self.whole_warps(place), self._one(parity, place) & 1, self.clocks.known
+        if known[warps, SEEN, found.agent].min() < found.ends[found.phase % 2 == wanted]:
+            self.fail("barrier", f"this may take an earlier phase of {key[0]} for the one that it waits for", place)
+        self.until(lambda: found.phase % 2 != wanted, f"for phase {found.phase} of {key[0]} {place}")
+        known[warps] = np.maximum(known[warps], found.released)
+        found.watchers |= dict.fromkeys(warps.tolist(), self.clocks.tick())
+
+
+class Block:
+    """The teams of one block, which take turns."""
+
+    def __init__(self, machine: Machine, size: int, slots: Sequence[int], barriers: int) -> None:
+        self.clocks, self.turn = Clocks(machine.level.size, barriers), threading.Semaphore(0)
+        self.error: BaseException | None = None
+        self.waiting: dict[tuple[int, int], set[int]] = {}
+        self.ledger = machine.ledgers[-1]
+        self.teams = [Team(self, machine, first, size, slots) for first in range(0, machine.level.size, size)]
+
+    def forget(self, machine: Machine) -> None:
+        """Every thread has met, so what they did to global memory can no longer race."""
+        machine.verify(self.ledger)
+        self.ledger.entries.clear()
+        self.ledger.checked.clear()
+
+    def run(self, body: Step) -> None:
+        """Run the code of one thread in every team."""
+        workers = [threading.Thread(target=self._work, args=(team, body), daemon=True) for team in self.teams]
+        try:
+            for worker in workers:
+                worker.start()
+            while (left := [team for team in self.teams if not team.done]) and not self.error:
+                if (team := next((team for team in left if team.awaits[0]()), None)) is None:
+                    waits = "".join(f"\n  thread {team.first} waits {team.awaits[1]}" for team in left)
+                    raise Trap(f"deadlock: no thread can go on{waits}", "deadlock")
+                team.turn.release()
+                self.turn.acquire()
+            if self.error:
+                raise self.error
+        finally:
+            self.error = self.error or _Abandoned()
+            for team in self.teams:
+                team.turn.release()
+
+    def _work(self, team: Team, body: Step) -> None:
+        team.turn.acquire()
+        try:
+            if not self.error:
+                with np.errstate(all="ignore"):
+                    body(team.machine)
+                for flight in (flight for flight in team.machine.flights if flight.queue != "copy"):
+                    raise Trap(f"thread {team.first} ends before the wait for the instruction {flight.place}", "async")
+        except BaseException as error:
+            self.error = self.error or error
+        team.done = True
+        self.turn.release()

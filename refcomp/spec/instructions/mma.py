@@ -1,0 +1,110 @@
+"""The tensor-core instructions whose fragments have a known layout: a warp's mma.sync, and a warpgroup's wgmma.
+
+A name ends in how A and then B are given: `k` for rows that run along the sum, `m` or `n` for rows that run across it,
+and `r` for registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType
+from refcomp.spec.expr import Buffer, Const, Var, cast
+from refcomp.spec.ir import For, Func, Instruction, Needs, Store, nest
+
+SPELLING = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8"}
+HEIGHT, WIDTHS, DEPTH_BYTES = 64, (64, 128, 256), 32
+"""A wgmma's rows, its choice of columns, and the bytes that it takes of each row along the sum."""
+_I, _J, _K = Var("i"), Var("j"), Var("k")
+
+
+def wgmma_name(width: int, dtype: DType, orders: str) -> str:
+    """The name of a wgmma."""
+    return f"wgmma_{HEIGHT}x{width}x{DEPTH_BYTES // dtype.bytes}_{SPELLING[dtype]}_{orders}"
+
+
+def records() -> Iterator[Instruction]:
+    """Every instruction of the family."""
+    for dtype in SPELLING:
+        for orders in ("kk", "kn", "mk", "mn", "rn") if dtype.bytes == 2 else ("kk",):
+            yield from (_wgmma(width, dtype, orders) for width in WIDTHS)
+        if dtype is not F32:
+            yield _mma(dtype)
+            yield from (_ldmatrix(dtype, transposed) for transposed in (False, True)[: dtype.bytes])
+
+
+def _product(name: str, dtype: DType, shape: tuple[int, int], orders: str, scopes: tuple[str, str, str]) -> Func:
+    extents = {_I: Const(shape[0]), _J: Const(shape[1]), _K: Const(DEPTH_BYTES // dtype.bytes)}
+    places = (_K, _I) if orders[0] == "m" else (_I, _K), (_K, _J) if orders[1] == "n" else (_J, _K), (_I, _J)
+    total = F32 if dtype.is_float else I32
+    a, b, c = params = tuple(
+        Buffer(label, tuple(extents[var] for var in place), kind, scope)
+        for label, place, kind, scope in zip("ABC", places, (dtype, dtype, total), scopes, strict=True)
+    )
+    update = Store(c, (_I, _J), c[_I, _J] + cast(a[places[0]], total) * cast(b[places[1]], total))
+    return Func(name, params, nest([For(var, extent, ()) for var, extent in extents.items()], (update,)))
+
+
+def _numbers(first: int, count: int) -> str:
+    return "{" + ",".join(f"%{first + place}" for place in range(count)) + "}"
+
+
+def _sums(dtype: DType, places: range) -> str:
+    return ", ".join(f'"+{"f" if dtype.is_float else "r"}"($C[{place}])' for place in places)
+
+
+def _words(param: str, places: range, constraint: str = "r") -> str:
+    return ", ".join(f'"{constraint}"(((uint32*)${param})[{place}])' for place in places)
+
+
+def _types(dtype: DType) -> str:
+    return f"{'f32' if dtype.is_float else 's32'}.{SPELLING[dtype]}.{SPELLING[dtype]}"
+
+
+def _wgmma(width: int, dtype: DType, orders: str) -> Instruction:
+    name, count, in_registers = wgmma_name(width, dtype, orders), width // 2, orders[0] == "r"
+    body = _product(name, dtype, (HEIGHT, width), orders, ("wgmma" if in_registers else "shared", "shared", "wgmma"))
+    first = _words("A", range(4)) if in_registers else '"l"(matrix_descriptor($A, 0))'
+    flags = ["1"] * (3 if dtype.is_float else 1)  # add to C; then the signs of A and B
+    flags += [str(int(order != "k")) for order in orders if order != "r" and dtype.bytes == 2]
+    template = (
+        f'asm volatile("wgmma.mma_async.sync.aligned.m{HEIGHT}n{width}k{DEPTH_BYTES // dtype.bytes}.{_types(dtype)}'
+        f" {_numbers(0, count)}, {_numbers(count + 1, 4) if in_registers else f'%{count + 1}'}, %{count},"
+        f' {", ".join(flags)};" : {_sums(dtype, range(count))} : "l"(matrix_descriptor($B, ${{B_panel}})), {first});'
+    )
+    needs = [
+        Needs(("wgmma",)) if order == "r" else Needs(("shared",), DEPTH_BYTES if order == "k" else 128, swizzled=True)
+        for order in orders + "r"
+    ]
+    return Instruction(name, body, tuple(needs), (("cuda", template),), "sm_90a", "warpgroup", "wgmma", "wgmma")
+
+
+def _mma(dtype: DType) -> Instruction:
+    """Two instructions of 8 columns each, since a fragment has 16 rows."""
+    depth = DEPTH_BYTES // dtype.bytes
+    name = f"mma_16x16x{depth}_{SPELLING[dtype]}_kk"
+    template = " ".join(
+        f'asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{_types(dtype)}.{_types(dtype)[:3]}'
+        f' {_numbers(0, 4)}, {_numbers(4, 4)}, {_numbers(8, 2)}, {_numbers(0, 4)};"'
+        f" : {_sums(dtype, range(4 * half, 4 * half + 4))} : {_words('A', range(4))},"
+        f" {_words('B', range(half, 4, 2))});"
+        for half in (0, 1)
+    )
+    body, needs = _product(name, dtype, (16, 16), "kk", ("mma",) * 3), (Needs(("mma",)),) * 3
+    return Instruction(name, body, needs, (("cuda", template),), "sm_80", "warp", tensor_core="mma.sync")
+
+
+def _ldmatrix(dtype: DType, transposed: bool) -> Instruction:
+    """Four blocks of 8 rows and 16 bytes. Each lane gives the address of one such row."""
+    name, half = f"ldmatrix_{SPELLING[dtype]}" + "_trans" * transposed, 16 // dtype.bytes
+    shape = Const(16), Const(2 * half)
+    memory, fragment = Buffer("A", shape, dtype, "shared"), Buffer("C", shape, dtype, "mma")
+    copy = Store(fragment, (_I, _J), memory[(_J, _I) if transposed else (_I, _J)])
+    row = "lane() / 16 * 8 + lane() % 8, lane() & 8" if transposed else f"lane() % 16, lane() / 16 * {half}"
+    template = (
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {_numbers(0, 4)}, [%4];"'
+        f' : {_words("C", range(4), "=r")} : "r"(shared_address(${{A_at}}({row}))) : "memory");'
+    )
+    body = Func(name, (memory, fragment), (For(_I, shape[0], (For(_J, shape[1], (copy,)),)),))
+    needs = Needs(("shared",), 16, 16), Needs(("mma",))
+    return Instruction(name, body, needs, (("cuda", template),), "sm_80", "warp")

@@ -1,0 +1,28 @@
+"""Shuffles: each thread of a warp takes a value from the thread whose number differs from its own in one bit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from refcomp.spec.dtypes import F32, I32, DType
+from refcomp.spec.expr import Buffer, Const, Var
+from refcomp.spec.ir import For, Func, Instruction, Needs, Store, nest
+
+DTYPES = (F32, I32)
+
+
+def records() -> Iterator[Instruction]:
+    """`shuffle` works on a value for each lane, and `shuffle_rows` on a value for each of the four holders of a row."""
+    for bit in (1, 2, 4, 8, 16):
+        yield from (_shuffle(f"shuffle_{bit}_{dtype}", dtype, bit, (32,), "lanes", "warp") for dtype in DTYPES)
+    yield from (_shuffle(f"shuffle_rows_{bit}_{F32}", F32, bit, (64, 4), "wgmma", "warpgroup") for bit in (1, 2))
+
+
+def _shuffle(name: str, dtype: DType, bit: int, shape: tuple[int, ...], scope: str, issuer: str) -> Instruction:
+    loops = [For(Var(label), Const(extent), ()) for label, extent in zip("ij", shape, strict=False)]
+    source, target = (Buffer(label, tuple(map(Const, shape)), dtype, scope) for label in "AC")
+    *row, own = (loop.var for loop in loops)
+    partner = own + bit - own // bit % 2 * (2 * bit)
+    body = Func(name, (source, target), nest(loops, (Store(target, (*row, own), source[*row, partner]),)))
+    template = " ".join(f"$C[{at}] = __shfl_xor_sync(~0u, $A[{at}], {bit});" for at in range(len(shape)))
+    return Instruction(name, body, (Needs((scope,)),) * 2, (("cuda", template),), "sm_80", issuer)

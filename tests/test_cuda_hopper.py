@@ -1,0 +1,122 @@
+"""Hopper's rule and its lowering. With no card, the lowered programs run in the interpreter."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import refcomp
+from refcomp import ops, te
+from refcomp.driver.backends import find_target
+from refcomp.jit_cuda.target import why_absent
+from refcomp.spec.backend import Decisions, Options
+from refcomp.spec.ir import SYNCHRONISING, Arrive, Await, Call, Wait, inner, statements
+from refcomp.spec.node import rewrite
+from tests.cuda_support import on_gpu, run, whole_numbers
+from tests.test_cuda_rules import matmul, noise
+
+HOPPER = "cuda -arch=sm_90a"
+BF16 = np.dtype(ml_dtypes.bfloat16)
+pytestmark = pytest.mark.skipif(
+    not why_absent() and "sm_90a" not in find_target("cuda")[1].features, reason="the card here is no Hopper"
+)
+
+
+def build(func, target=HOPPER, check=False, **knobs):
+    """A kernel from the Hopper rule, with some of its knobs set."""
+
+    class Chosen(Decisions):
+        def take(self, name, choices):
+            wanted = knobs.get(name.rpartition(".")[2].split()[0]) if ".warpgroups." in name else None
+            return next(choice for choice in choices if wanted in (None, choice, str(choice)))
+
+    backend, gpu = find_target(target)
+    scheduled = backend.schedule(func, gpu, Options(check=check, decisions=Chosen()))
+    assert any("warpgroups: " in line and "declined" not in line for line in scheduled.report), scheduled.report
+    return refcomp.build(scheduled.func, target, check=check)
+
+
+def instructions(kernel):
+    return {stmt.instruction.name.split("_")[0] for stmt in statements(kernel.program) if isinstance(stmt, Call)}
+
+
+@pytest.mark.parametrize("turned", ["", on_gpu("A"), on_gpu("B"), "AB"])
+@pytest.mark.parametrize(("operand", "total"), [("float16", "float32"), on_gpu(BF16, "float32")], ids=str)
+def test_wgmma_sums_ascending_blocks_of_sixteen(operand, total, turned):
+    kernel = build(matmul(72, 40, 136, operand, total, turned))
+    a, b = noise((72, 136), operand), noise((136, 40), operand, 1)
+    got = run(kernel, a.T.copy() if "A" in turned else a, b.T.copy() if "B" in turned else b)
+    np.testing.assert_array_equal(got, refcomp.interp.mma(a, b, np.zeros((72, 40), total), "sm_90", "wgmma"))
+    assert instructions(kernel) == {"tma", "wgmma"} and len(kernel.program.body) == 1
+
+
+@pytest.mark.parametrize("turned", ["", on_gpu("B")])
+def test_int8_with_rows_that_the_copy_engine_cannot_take(turned):
+    kernel = build(matmul(33, 45, 131, "int8", "int32", turned))
+    a, b = noise((33, 131), "int8"), noise((131, 45), "int8", 1)
+    np.testing.assert_array_equal(run(kernel, a, b.T.copy() if turned else b), a.astype("int32") @ b)
+
+
+def test_tf32_is_used_only_on_request():
+    func, a, b = matmul(40, 24, 64), noise((40, 64), "float32"), noise((64, 24), "float32", 1)
+    assert "float32 keeps all its bits" in refcomp.build(func, HOPPER).report
+    want = refcomp.interp.mma(a, b, np.zeros((40, 24), "float32"), "sm_90", "wgmma")
+    np.testing.assert_array_equal(run(build(func, HOPPER + " -tf32", check=True), a, b), want)
+
+
+def test_every_step_and_pass_is_replayed_with_sums_in_parts():
+    kernel = build(matmul(16, 24, 256, "float16"), check=True, tiling="64x64 tiles, each sum in 2 parts")
+    a, b = whole_numbers((16, 256), "float16"), whole_numbers((256, 24), "float16", 1)
+    np.testing.assert_array_equal(run(kernel, a, b), a.astype("float32") @ b)
+    assert len(kernel.program.body) == 2
+
+
+@pytest.mark.parametrize("tiling", [on_gpu("64x64 tiles"), on_gpu("128x128 tiles"), "128x256 tiles"])
+def test_every_extent_may_be_a_size(tiling):
+    rows, depth = te.var("rows", bound=300), te.var("depth", bound=40)
+    kernel = build(matmul(rows, 72, depth * 8, "float16"), tiling=tiling)
+    for m, k in ((0, 8), (5, 0), (131, 72)):
+        a, b = whole_numbers((m, k), "float16"), whole_numbers((k, 72), "float16", 1)
+        got = run(kernel, a, b, depth=k // 8)
+        np.testing.assert_array_equal(got, a.astype("float32") @ b)
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(16, 1), on_gpu(3, 1), on_gpu(64, 2)])
+def test_a_convolution_gathers_its_windows_and_keeps_its_epilogue(channels, stride):
+    shapes = (2, 9, 7, channels), (3, 3, channels, 24), (24,)
+    x, w, bias = (te.placeholder(shape, "float16", name) for shape, name in zip(shapes, "xwb", strict=True))
+    y = ops.maximum(ops.conv(x, w, (stride, stride), [(1, 1), (1, 1)]) + bias, 0)
+    kernel = build(te.create_prim_func([x, w, bias, y]), tiling="128x64 tiles")
+    image, weight, offset = (whole_numbers(shape, "float16", seed) for seed, shape in enumerate(shapes))
+    windows = sliding_window_view(np.pad(image, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    want = np.einsum("nhwcrs,rsco->nhwo", windows[:, ::stride, ::stride].astype("float32"), weight) + offset
+    np.testing.assert_array_equal(run(kernel, image, weight, offset), np.maximum(want, 0))
+    assert ("cp" in instructions(kernel)) == (channels > 3)
+
+
+def without(program, victim):
+    """The program without one synchronising statement, and with weaker forms of it."""
+    changes = [inner(victim)]
+    changes += [(victim.but(pending=victim.pending + 1),)] if isinstance(victim, Wait) else []
+    changes += [(victim.but(parity=victim.parity + 1),)] if isinstance(victim, Await) else []
+    return [rewrite(program, lambda node, change=change: change if node is victim else None) for change in changes]
+
+
+def test_every_barrier_fence_and_wait_of_a_pipeline_is_needed(monkeypatch):
+    """Two tiles in turn, each of three steps through two stages, so that every stage and tile is used again."""
+    monkeypatch.setattr("refcomp.jit_cuda.rules.hopper.MAX_STAGES", 2)
+    backend, gpu = find_target(HOPPER)
+    scheduled = backend.schedule(matmul(64, 128, 192, "float16"), type(gpu)(**vars(gpu) | {"processors": 1}), ONE_WAY)
+    program = refcomp.parse(str(refcomp.lower(scheduled.func, HOPPER)))["main"]
+    a, b = whole_numbers((64, 192), "float16"), whole_numbers((192, 128), "float16", 1)
+    np.testing.assert_array_equal(refcomp.build(program, "interp")(a, b), a.astype("float32") @ b)
+    victims, kinds = [stmt for stmt in statements(program) if isinstance(stmt, SYNCHRONISING)], set()
+    for mutant in (mutant for victim in victims for mutant in without(program, victim)):
+        with pytest.raises(refcomp.Trap) as trap:
+            refcomp.build(mutant, "interp")(a, b)
+            pytest.fail(f"this ran:\n{mutant}")
+        kinds.add(trap.value.kind)
+    assert sum(isinstance(stmt, Arrive) for stmt in victims) == 3 and kinds == {"async", "barrier", "deadlock", "race"}
+
+
+ONE_WAY = Options(decisions=Decisions({"C.warpgroups.tiling": "64x64 tiles"}))
