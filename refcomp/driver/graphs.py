@@ -11,6 +11,7 @@ from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
+from refcomp.driver.shortcut import Shortcut
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Var
 from refcomp.spec.graph import Graph, Program, size_range, trace
@@ -33,6 +34,7 @@ class Runner:
         self.compiled = 0
         self.verdicts: tuple[Any, ...] = ()
         self.compiler, self._lock = compiler, threading.Lock()
+        self._shortcut = Shortcut(compiler)
         self._require_device = cache(compiler.require_device)
 
     def current(self) -> Variant:
@@ -41,12 +43,21 @@ class Runner:
 
     def run(self, inputs: Mapping[str, Any], log: list[Any] | None = None) -> list[Any]:
         """The outputs for inputs by name. Each native call adds its variant, executable, arrays and sizes to `log`."""
+        whole = log is None and len(inputs) == len(self.input_names)
+        if whole and (outputs := self._shortcut.call(tuple(map(inputs.get, self.input_names)))) is not None:
+            return list(outputs)
+        return self._checked(inputs, log)
+
+    def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
+        """`run`, the long way."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"<kernel ({', '.join(self.input_names)}) for {self.compiler.target.name}>"
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if not named and (results := self._shortcut.call(args)) is not None:
+            return results[0] if len(results) == 1 else results
         names = self.input_names
         if len(args) > len(names) or set(named) != set(names[len(args) :]):
             got = [f"{len(args)} by position"] * bool(args) + list(named)
@@ -106,12 +117,13 @@ class GraphKernel(Runner):
         self._last = self._last or self._variant([max(var.least, min(2, var.bound or 0)) for var in self._graph.sizes])
         return self._last
 
-    def run(self, inputs: Mapping[str, Any], log: list[Any] | None = None) -> list[Any]:
+    def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
         self._require_device()
         arrays = [view(x.name, inputs[x.name], x.dtype, self.compiler.backend) for x in self._inputs]
         variant, sizes = self._select(*[array.shape for array in arrays])
         self._last = variant
         outputs, self.verdicts = variant.run(arrays, sizes, log=log)
+        variant.teach(self._shortcut, list(enumerate(map(inputs.get, self.input_names))), outputs, sizes)
         return outputs
 
 

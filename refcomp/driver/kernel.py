@@ -10,6 +10,7 @@ import numpy as np
 
 from refcomp.driver.arguments import allocate, evaluate, overlap, solve_sizes, view
 from refcomp.driver.compiler import Compiler
+from refcomp.driver.shortcut import Shortcut
 from refcomp.spec.access import accesses, footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
 from refcomp.spec.errors import Error
@@ -19,7 +20,7 @@ from refcomp.spec.ir import For, Func, Let, identifier, nest
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""
 
-_WORTH_A_PROOF = 256 << 10  # a smaller output is zeroed without asking whether it needs to be
+_WORTH_A_PROOF = 16 << 10  # a smaller output is zeroed without asking whether it needs to be
 
 Shape = tuple[int, ...]
 _LEFT_OUT: Any = object()
@@ -42,6 +43,7 @@ class Kernel:
         plan, self._large = _plan(self.program)
         self.executable = compiler.compile(plan)
         self._device_found = False
+        self._shortcut = Shortcut(compiler)
         self._overwrites = cache(partial(overwrites, self.original))
         self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, self.program, self._large))
 
@@ -60,6 +62,8 @@ class Kernel:
         return f"<kernel {self.program.name}({params}) for {self.compiler.target.name}>"
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if not named and (results := self._shortcut.call(args)) is not None:
+            return results[0] if len(results) == 1 else results or None
         if not self._device_found:
             self.compiler.require_device()
             self._device_found = True
@@ -68,6 +72,7 @@ class Kernel:
 
     def _call(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
         backend, params = self.compiler.backend, self.program.params
+        plain = not named and not self._large
         values, given, sizes, shapes = self._read(args, named)
         arrays = self._adopt(given, shapes)
         arrays = self.padded(arrays, sizes) if self._large else arrays
@@ -78,7 +83,17 @@ class Kernel:
             self.verdicts = self.compiler.match(self.program, before, after, sizes)
         else:
             self.executable(arrays, sizes)
-        results = []
+        if plain:
+            passed = [(at, value) for at, value in enumerate(values) if value is not _LEFT_OUT]
+            outputs = [(at, arrays[at]) for at in self._outputs]
+            self._shortcut.learn(self.executable, sizes, passed, outputs, self._needs_zeros)
+        return self._results(values, given, arrays)
+
+    def _needs_zeros(self, at: int, output: Any) -> bool:
+        return output.nbytes < _WORTH_A_PROOF or not self._overwrites(at)
+
+    def _results(self, values: Sequence[Any], given: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        backend, results = self.compiler.backend, []
         for at in self._outputs:
             array, home = arrays[at], given[at]
             if home is None:
@@ -149,7 +164,7 @@ class Kernel:
             name, output = params[at].name, given[at]
             if output is None:
                 arrays[at] = allocate(backend, name, shapes[at], params[at].dtype)
-                if arrays[at].nbytes < _WORTH_A_PROOF or not self._overwrites(at):
+                if self._needs_zeros(at, arrays[at]):
                     arrays[at].fill(0)
                 continue
             if type(output) is np.ndarray and not output.flags.writeable:

@@ -116,9 +116,11 @@ class ModelKernel(Runner):
             history.variants.appendleft(variant := _Compiled(traced, kernel))
             return variant, variant.sizes(arrays, host)
 
-    def _run(self, segment: Segment, feeds: Feeds, verdicts: list[Any], log: list[Any] | None) -> list[Any]:
+    def _run(
+        self, segment: Segment, feeds: Feeds, verdicts: list[Any], log: list[Any] | None, found: Any = None
+    ) -> list[Any]:
         while True:
-            (variant, sizes), arrays = self._variant(segment, feeds, self._host), arrays_of(feeds)
+            (variant, sizes), arrays = found or self._variant(segment, feeds, self._host), arrays_of(feeds)
             traced = variant.traced
             if kernel := variant.kernel:
                 self._last = kernel
@@ -132,14 +134,23 @@ class ModelKernel(Runner):
             feeds[traced.pause.name] = traced.pause.resume(
                 each(results, self._host), partial(self._run, verdicts=verdicts, log=log)
             )
-            segment = traced.rest
+            segment, found = traced.rest, None
 
-    def run(self, inputs: Mapping[str, Any], log: list[Any] | None = None) -> list[Any]:
+    def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
         self._require_device()
         backend, verdicts = self.compiler.backend, list[Any]()
         feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))
-        outputs = self._run(self._model.entry, feeds, verdicts, log)
+        variant, sizes = found = self._variant(self._model.entry, feeds, self._host)
+        outputs = self._run(self._model.entry, feeds, verdicts, log, found)
         self.verdicts = tuple(verdicts)
+        traced, count = variant.traced, len(feeds)
+        by_shapes = not (traced.pause or traced.pins or traced.counted) and tuple(feeds) == self.input_names
+        if variant.kernel and by_shapes and traced.results == list(range(count, count + len(outputs))):
+            places = {at: place for place, at in enumerate(traced.reads)}
+            given = [(places.get(at, -1), inputs.get(name)) for at, name in enumerate(feeds)]
+            variant.kernel.teach(self._shortcut, given, outputs, sizes)
+        else:
+            self._shortcut.forget()
         return outputs
 
 
