@@ -314,7 +314,7 @@ def test_an_instruction_that_the_target_lacks():
 def test_a_built_in_instruction_does_what_its_body_says(record):
     params = record.body.params
     call = Call(record, tuple(Tile(param, (Const(0),) * len(param.shape)) for param in params))
-    run = compiled(params, call, target="cpu" if record.feature in host().features else "llvm -mcpu=cascadelake")
+    run = compiled(params, call, target=f"llvm -mcpu=x86-64 -mattr=+{record.feature}")
     if record.feature not in host().features:
         pytest.skip(f"compiled, but this CPU lacks {record.feature}")
     rng = np.random.default_rng(0)
