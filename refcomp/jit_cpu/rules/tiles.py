@@ -27,6 +27,8 @@ RUN = 2048
 """The bytes in a row that are enough for the hardware to fetch ahead."""
 STREAMS = 8
 """How many rows it can follow at once."""
+SHORT_SUM = 256
+"""With no more terms than this, a tile's time depends on how well its results stream."""
 FEW_TASKS = 8
 """With fewer blocks of panels than this, threads share the rows too."""
 UNROLLED_UPDATES = 64
@@ -108,7 +110,8 @@ def _blocking(stage: Stage, tiling: Tiling, rows: list[For], target: CpuTarget, 
     fixed = all(isinstance(loop.extent, Const) for loop in stage.reduce)
     if shared in tiling.packed and shared.buffer.name in options.constants:
         batches = count(*stage.spatial) // (height * count(tiling.across))
-        others = sum(footprint(load.buffer) for load in stage.loads if load != shared) // batches
+        passing = [*stage.loads, *[stage.store] * (terms <= SHORT_SUM)]
+        others = sum(footprint(access.buffer) for access in passing if access != shared) // batches
         room = 0 if others <= room else room if panels * terms * line <= room else room // 2
     elif panels * terms * line > room and fixed and stage.stride(shared, tiling.across) == 1:
         longest = RUN if shared in tiling.packed else min(max(-(-panels // 2) * line, RUN), 4 * RUN)  # for two threads
