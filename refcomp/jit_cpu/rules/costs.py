@@ -132,7 +132,7 @@ def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, opt
 
     def cycles(high: int, wide: int) -> float:
         loads = sum(each * high ** (load in tall) * wide ** (load in vectors) for load, each in prices.items())
-        crowding = (loads + held * wide * (width > 1)) / 12  # a shared operand comes from L2, a vector at a time
+        crowding = (loads + held * wide * (width > 1) / 2) / 10  # a shared operand comes from L2, a vector at a time
         return steps * (max(LATENCY, high * wide * work / 2, loads / 2) + crowding) + high * wide * finish + 10
 
     rows, columns = count(down) if down else 1, math.ceil(count(across) / width)
