@@ -15,7 +15,7 @@ from refcomp.jit_cpu.emitter import emit
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec import ops
 from refcomp.spec.backend import Plan, Slot, Step
-from refcomp.spec.ir import For, LoopKind, statements
+from refcomp.spec.ir import For, If, LoopKind, statements
 
 NARROW = "llvm -mcpu=x86-64" if host().is_x86 else "cpu"
 AVX512 = CpuTarget(
@@ -270,3 +270,12 @@ def test_an_elementary_function_has_the_same_bits_in_every_part_of_a_loop():
     kernel, (x,) = refcomp.build(func, "cpu"), random((200,))
     want = refcomp.build(func, "interp")(x)
     assert all(kernel(x[:n]).tobytes() == want[:n].tobytes() for n in range(201))
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_sum_that_is_ragged_in_every_loop_has_no_masks(rows):
+    shapes = (rows, 67), (67, 1031)
+    lowered, (a, b) = small_caches(program(matmul, *shapes)), random(*shapes)
+    vectors = [loop for loop in statements(lowered.func) if isinstance(loop, For) and loop.kind is LoopKind.VECTOR]
+    assert not any(isinstance(stmt, If) for loop in vectors for stmt in loop.body if "fma" in str(stmt))
+    assert_close(refcomp.build(lowered.func, "cpu", 2)(a, b), a.astype(np.float64) @ b)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
+from refcomp.jit_cpu.expansion import CACHE_LINE
 from refcomp.jit_cpu.rules.costs import Tiling, count, lanes, moving, tilings
 from refcomp.jit_cpu.rules.moves import contract, current, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
@@ -52,7 +53,8 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     _split_groups(sch, block)
     stage, _ = current(sch, block)
     require(count(*stage.spatial) > 1, "it has one output")
-    tiling = options.knob("tile", tilings(stage, target, options)[:TILES])
+    best, *others = tilings(stage, target, options)[:TILES]
+    tiling = options.knob("tile", [_narrowed(stage, best, target, options), best, *others])
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     outcome = f"{tiling}, with {after.name}" if after else str(tiling)
     stage, tiling, padding = _pad(sch, block, stage, tiling)
@@ -66,6 +68,14 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     nest.tighten(target)
     use_threads(sch, nest.shareable, tiling.cycles)
     return outcome
+
+
+def _narrowed(stage: Stage, tiling: Tiling, target: CpuTarget, options: Options) -> Tiling:
+    """A vector by a matrix that streams from memory goes best if the streams advance a cache line at a time."""
+    if tiling.shared is None or tiling.packed or count(*stage.spatial) > count(tiling.across):
+        return tiling
+    streams = _blocking(stage, tiling, [], target, replace(options, decisions=None))[1]
+    return replace(tiling, width=min(tiling.width, CACHE_LINE // tiling.shared.dtype.bytes)) if streams else tiling
 
 
 def _pad(sch: Schedule, block: Any, before: Stage, tiling: Tiling) -> tuple[Stage, Tiling, Any]:
@@ -114,7 +124,8 @@ def _blocking(stage: Stage, tiling: Tiling, rows: list[For], target: CpuTarget, 
         others = sum(footprint(access.buffer) for access in passing if access != shared) // batches
         room = 0 if others <= room else room if panels * terms * line <= room else room // 2
     elif panels * terms * line > room and fixed and stage.stride(shared, tiling.across) == 1:
-        longest = RUN if shared in tiling.packed else min(max(-(-panels // 2) * line, RUN), 4 * RUN)  # for two threads
+        tasks = FEW_TASKS if shared in tiling.packed else 2  # enough blocks that each is packed when it is used
+        longest = min(max(math.ceil(panels / tasks) * line, RUN // tasks * 2), 4 * RUN)
         run = min(max(room // 2 // height, RUN // 4), longest, panels * line)
         slab = room // run if shared in tiling.packed else STREAMS if height <= 16 and panels > 1 else 0
         slab *= terms > 2 * slab
@@ -163,7 +174,8 @@ class _Nest:
         self.outer = [*(handles[loop.var] for loop in self.batch), self.blocks]
         self.rows, self.reduce = ([handles[loop.var] for loop in loops] for loops in (rows, stage.reduce))
         sch.reorder(*self.outer, *self.slabs, *self.rows, self.panels, *self.reduce, *self.tile)
-        self.many = count(*map(sch.get, self.outer)) >= FEW_TASKS or count(*map(sch.get, self.rows)) < FEW_TASKS
+        blocks, passes = (count(*map(sch.get, loops)) for loops in (self.outer, self.rows))
+        self.many = blocks >= FEW_TASKS or passes < FEW_TASKS * (blocks if slab else 1)
         self.shareable = self.outer if self.many else self.rows if slab else [*self.outer, *self.rows]
 
     def tighten(self, target: CpuTarget) -> None:
@@ -178,7 +190,8 @@ class _Nest:
             sch.unroll(loops.pop())
             terms = most(last)
         elif most(last) >= STREAMS:
-            sch.annotate(loops[-1], UNROLL_BY, self.options.knob("unroll", [4 if updates <= 16 else 2, 1, 2, 4, 8]))
+            usual = 8 if most(last) * updates <= UNROLLED_UPDATES else 4 if updates <= 16 else 2
+            sch.annotate(loops[-1], UNROLL_BY, self.options.knob("unroll", [usual, 1, 2, 4, 8]))
         if (
             self.weights
             and not self.slabs

@@ -19,7 +19,8 @@ from refcomp.spec.node import Node, children, map_children, rewrite
 MOST_VERSIONS = 3
 """How many times the code within a nest may be doubled."""
 SHORT_LOOP = 12
-"""A serial loop that is no longer keeps its constant extent in whole tiles, so that it can be unrolled."""
+"""A serial loop that is no longer keeps its constant extent in whole tiles, so that it can be unrolled; unless
+a note has it unrolled at any extent."""
 
 Loops = tuple[For, ...]
 Limits = dict[Expr, tuple[Linear, Interval]]
@@ -108,7 +109,9 @@ def _new_extent(loop: For, test: Expr, outer: Loops) -> Expr | None:
         return None
     sides = [rules.linear(side) for side in test.args]
     limit = sides[1].plus(sides[0], -1).plus(rules.linear(loop.var))
-    long = loop.kind is LoopKind.SERIAL and rules.interval(loop.extent)[1] > SHORT_LOOP
+    long = loop.kind is LoopKind.SERIAL and (
+        rules.interval(loop.extent)[1] > SHORT_LOOP or "unroll_by" in dict(loop.notes)
+    )
     if loop.var in variables(limit.terms) or not all(map(rules.fits, (*sides, limit))) or (limit.terms and not long):
         return None
     return rules.simplify(op("min", loop.extent, limit.expr()))
