@@ -174,3 +174,11 @@ def test_a_test_for_padding_leaves_the_loops_that_do_not_change_it():
     x = draw((3, 3, 3))
     want = np.pad(x, [(1, 0), (1, 0), (0, 0)], constant_values=-7)
     np.testing.assert_array_equal(refcomp.build(after, "interp")(x), want)
+
+
+def test_a_long_term_that_is_a_whole_sum():
+    x, k = te.placeholder((40, 17, 1), name="x"), te.reduce_axis((0, 1))
+    total = te.compute((40, 17), lambda i, j: te.sum(sum(x[i, j, k] * n for n in range(2, 8)), k))
+    program = te.create_prim_func([x, te.compute((40, 17), lambda i, j: total[i, j] + 1)])
+    given = draw((40, 17, 1)).astype(np.float32)
+    assert (refcomp.build(program, "cortex-m4")(given) == 27 * given[..., 0] + 1).all()

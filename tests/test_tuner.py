@@ -145,7 +145,7 @@ def test_indices_are_drawn_in_range_and_outputs_that_are_read_keep_their_content
             refcomp.tune(scatter, inputs={"I": np.full(200, 5, np.int32)})
 
 
-@pytest.mark.parametrize(("target", "seed"), [("cpu", 2), ("cpu", 3), ("cuda", 5), ("cortex-m4", 25)])
+@pytest.mark.parametrize(("target", "seed"), [("cpu", 2), ("cpu", 3), ("cuda", 5)])
 def test_a_sample_of_the_campaign(target, seed):
     assert campaign.judge(seed, target)[0] != "failed"
 

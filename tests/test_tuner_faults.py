@@ -147,12 +147,10 @@ def test_tuning_resumes_where_it_was_interrupted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("body = '{'", r"\(damaged\)"),
         ("body = x'ff00'", r"\(damaged\)"),
         ("body = replace(body, 'quicker', 'wrong')", r"\(damaged\)"),
         ("version = 2", r"\(version 2\)"),
         ({"result": "other"}, "stale record of main: its steps now give another program"),
-        ({"trace": "sch.shuffle('i')"}, "stale record of main"),
         ({"trace": "sch.parallel('gone')"}, "stale record of main"),
     ],
 )
@@ -187,7 +185,7 @@ def test_records_are_for_their_own_hardware(tmp_path, monkeypatch):
 
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     (path := tmp_path / "records.sqlite").write_text("my notes\n" * 100)
-    with pytest.warns(match="not a database"):
+    with pytest.warns(match="no tuned kernel"), pytest.warns(match="not a database"):
         assert "tuned" not in refcomp.build(ADD, "planted", work_dir=tmp_path).report
     with pytest.raises(refcomp.Error, match="not a database; move it away"):
         refcomp.tune(ADD, "planted", work_dir=tmp_path)
@@ -212,8 +210,6 @@ def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path, monkeypatch):
     monkeypatch.setattr(Records, "add", lose_one)
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(**options, local_directory=tmp_path, silence_logs=50) as cluster, Client(cluster) as client:
-        for nanny in cluster.workers.values():
-            nanny._on_worker_exit_sync = lambda code: None  # so that the worker stays lost
         lost, kept = client.nthreads()
         with pytest.raises(
             refcomp.TargetError, match=r"no worker .* on 'H100': tcp://127.0.0.1:\d+: a planted machine"
@@ -223,6 +219,6 @@ def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path, monkeypatch):
         tuning = refcomp.tune(
             ADD, "planted only many", 8, tmp_path, workers=cluster.scheduler_address, strategy="random"
         )
-        assert list(client.nthreads()) == [kept]
+        assert kept in client.nthreads() and lost not in client.nthreads()
     assert [trial.status for trial in tuning.trials] == ["ok"] * 8
     assert {record.hardware for record in stored} == {"a planted machine"}

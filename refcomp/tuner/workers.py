@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -44,9 +45,10 @@ def serve(descriptor: int) -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    connection.send("ready")
-    while True:
-        connection.send(attempt(bench, *requests.get()))
+    with suppress(BrokenPipeError):
+        connection.send("ready")
+        while True:
+            connection.send(attempt(bench, *requests.get()))
 
 
 class Worker:
