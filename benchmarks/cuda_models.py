@@ -59,7 +59,10 @@ def prepare(name: str, batch: int, tokens: int, file: Path) -> tuple[torch.nn.Mo
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, x = model.to(device), x.to(device)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (x,), file, opset_version=20, dynamo=False, input_names=["x"])
+        exported = copy.deepcopy(model)
+        if name == "bert":  # the exporter turns the fused attention's half-precision mask, and all after it, into f32
+            exported.model.set_attn_implementation("eager")
+        torch.onnx.export(exported, (x,), file, opset_version=20, dynamo=False, input_names=["x"])
     return model, x
 
 
