@@ -1,5 +1,7 @@
 """Hopper's rule and its lowering. With no card, the lowered programs run in the interpreter."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,11 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 import refcomp
 from refcomp import ops, te
 from refcomp.driver.backends import find_target
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.harness import Harness
 from refcomp.jit_cuda.target import why_absent
 from refcomp.spec.backend import Decisions, Options
+from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.ir import SYNCHRONISING, Arrive, Await, Call, Wait, inner, statements
 from refcomp.spec.node import rewrite
-from tests.cuda_support import on_gpu, run, whole_numbers
+from tests.cuda_support import func, needs_gpu, on_gpu, run, whole_numbers
 from tests.test_cuda_rules import matmul, noise
 
 HOPPER = "cuda -arch=sm_90a"
@@ -22,7 +27,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def build(func, target=HOPPER, check=False, **knobs):
+def build(program, target=HOPPER, check=False, **knobs):
     """A kernel from the Hopper rule, with some of its knobs set."""
 
     class Chosen(Decisions):
@@ -31,7 +36,7 @@ def build(func, target=HOPPER, check=False, **knobs):
             return next(choice for choice in choices if wanted in (None, choice, str(choice)))
 
     backend, gpu = find_target(target)
-    scheduled = backend.schedule(func, gpu, Options(check=check, decisions=Chosen()))
+    scheduled = backend.schedule(program, gpu, Options(check=check, decisions=Chosen()))
     assert any("warpgroups: " in line and "declined" not in line for line in scheduled.report), scheduled.report
     return refcomp.build(scheduled.func, target, check=check)
 
@@ -58,12 +63,13 @@ def test_int8_with_rows_that_the_copy_engine_cannot_take(turned):
 
 
 def test_tf32_is_used_only_on_request():
-    func, a, b = matmul(40, 24, 64), noise((40, 64), "float32"), noise((64, 24), "float32", 1)
-    assert "float32 keeps all its bits" in refcomp.build(func, HOPPER).report
+    program, a, b = matmul(40, 24, 64), noise((40, 64), "float32"), noise((64, 24), "float32", 1)
+    assert "float32 keeps all its bits" in refcomp.build(program, HOPPER).report
     want = refcomp.interp.mma(a, b, np.zeros((40, 24), "float32"), "sm_90", "wgmma")
-    np.testing.assert_array_equal(run(build(func, HOPPER + " -tf32", check=True), a, b), want)
+    np.testing.assert_array_equal(run(build(program, HOPPER + " -tf32", check=not why_absent()), a, b), want)
 
 
+@needs_gpu
 def test_every_step_and_pass_is_replayed_with_sums_in_parts():
     kernel = build(matmul(16, 24, 256, "float16"), check=True, tiling="64x64 tiles, each sum in 2 parts")
     a, b = whole_numbers((16, 256), "float16"), whole_numbers((256, 24), "float16", 1)
@@ -106,7 +112,8 @@ def test_every_barrier_fence_and_wait_of_a_pipeline_is_needed(monkeypatch):
     """Two tiles in turn, each of three steps through two stages, so that every stage and tile is used again."""
     monkeypatch.setattr("refcomp.jit_cuda.rules.hopper.MAX_STAGES", 2)
     backend, gpu = find_target(HOPPER)
-    scheduled = backend.schedule(matmul(64, 128, 192, "float16"), type(gpu)(**vars(gpu) | {"processors": 1}), ONE_WAY)
+    options = Options(decisions=Decisions({"C.warpgroups.tiling": "64x64 tiles"}))
+    scheduled = backend.schedule(matmul(64, 128, 192, "float16"), replace(gpu, processors=1), options)
     program = refcomp.parse(str(refcomp.lower(scheduled.func, HOPPER)))["main"]
     a, b = whole_numbers((64, 192), "float16"), whole_numbers((192, 128), "float16", 1)
     np.testing.assert_array_equal(refcomp.build(program, "interp")(a, b), a.astype("float32") @ b)
@@ -119,4 +126,77 @@ def test_every_barrier_fence_and_wait_of_a_pipeline_is_needed(monkeypatch):
     assert sum(isinstance(stmt, Arrive) for stmt in victims) == 3 and kinds == {"async", "barrier", "deadlock", "race"}
 
 
-ONE_WAY = Options(decisions=Decisions({"C.warpgroups.tiling": "64x64 tiles"}))
+@needs_gpu
+@pytest.mark.parametrize("tiling", ["64x64 tiles", "128x128 tiles", "128x256 tiles"])
+@pytest.mark.parametrize("dtype", ["float16", BF16], ids=str)
+def test_sums_that_are_rounded_and_widened_again_are_read_after_their_wait(dtype, tiling):
+    shapes = (128, 512), (512, 256), (256,)
+    a, b, bias = (te.placeholder(shape, dtype, name) for shape, name in zip(shapes, "abc", strict=True))
+    kernel = build(te.create_prim_func([a, b, bias, ops.matmul(a, b) + bias]), tiling=tiling)
+    a, b, bias = (whole_numbers(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    np.testing.assert_array_equal(run(kernel, a, b, bias), (a.astype("float32") @ b).astype(dtype) + bias)
+
+
+@pytest.mark.parametrize("name", [name for name, record in INSTRUCTIONS.items() if record.feature == "sm_90a"][::4])
+def test_hoppers_instructions_compile(name):
+    """The conformance suite takes them all, given `--target "cuda -arch=sm_90a"` or such a card."""
+    assert name in str(refcomp.build(Harness(INSTRUCTIONS[name], Compiler.create(HOPPER)).func(), HOPPER).program)
+
+
+def test_a_schedule_by_hand_for_ldmatrix_and_mma_sync():
+    sch = refcomp.Schedule(matmul(16, 16, 64, "float16"), replay=False)
+    block = sch.get_block("C")
+    write = sch.cache_write(block, 0, "mma")
+    row, column, terms = sch.get_loops(block)
+    step, term = sch.split(terms, [None, 16])
+    sch.reorder(step, row, column, term)
+    left = sch.cache_read(block, "A", "shared")
+    right = sch.cache_read(block, "B", "shared")
+    for copy in (left, right):
+        sch.swizzle(copy, 0)
+        sch.bind(sch.split(sch.fuse(*sch.get_loops(copy)), [None, 32])[1], "threadIdx.x")
+    loads = (
+        sch.cache_read(block, "A_shared", "mma"),
+        sch.reindex_cache_read(block, "B_shared", "mma", lambda i, j, k: (j, k)),
+    )
+    for load, name in zip(loads, ("ldmatrix_f16", "ldmatrix_f16_trans"), strict=True):
+        sch.compute_at(load, step)
+        sch.tensorize(sch.get_loops(load)[-2], name)
+    for holders in (write, sch.decompose_reduction(block, step)):
+        rows, columns = sch.get_loops(holders)
+        (half, high), (piece, low, pair) = sch.split(rows, [2, 8]), sch.split(columns, [2, 4, 2])
+        sch.reorder(high, low, half, piece, pair)
+        sch.bind(sch.fuse(high, low), "threadIdx.x")
+    sch.tensorize(row, "mma_16x16x16_f16_kk")
+    kernel = refcomp.build(sch, "cuda")
+    a, b = noise((16, 64), "float16"), noise((64, 16), "float16", 1)
+    want = refcomp.interp.mma(a, b, np.zeros((16, 16), "float32"), dict(kernel.program.notes)["arch"], "mma.sync")
+    np.testing.assert_array_equal(run(kernel, a, b), want)
+
+
+FRAGMENT = """
+for t in T.thread_binding(32, thread="threadIdx.x"):
+    F = T.alloc_buffer((32,), "float32", scope="lanes")
+    F[(t + 1) % 32] = A[t]
+"""
+
+
+def test_a_thread_cannot_use_anothers_registers():
+    program = func('A: T.Buffer((32,), "float32")', FRAGMENT, lowered=True)
+    with pytest.raises(refcomp.Trap, match=r"thread 0 uses F\[1\], which is in the registers of thread 1"):
+        refcomp.build(program, "interp")(np.zeros(32, "float32"))
+    with pytest.raises(refcomp.TargetError, match="may be in the registers of a thread other than its user"):
+        refcomp.build(program, "cuda")
+
+
+def test_a_producer_cannot_fetch_what_its_block_writes():
+    x = te.placeholder((4, 8), "float32", "x")
+    doubled = te.compute((4, 8), lambda i, j: x[i, j] * 2, "doubled")
+    sch = refcomp.Schedule(te.create_prim_func([x, doubled, te.compute((4, 8), lambda i, j: doubled[i, j] + 1, "y")]))
+    block, step = sch.split(sch.get_loops("y")[0], [2, 2])
+    sch.read_at(step, "y", 0, "shared")
+    sch.compute_at("doubled", block)
+    sch.bind(block, "blockIdx.x")
+    sch.pipeline(step, 2)
+    with pytest.raises(refcomp.ScheduleError, match="the producer would read doubled, which its GPU block writes"):
+        sch.pipeline(step, 2, producer=True)

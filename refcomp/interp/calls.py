@@ -189,7 +189,8 @@ class Issue:
             elif memory.buffer in self.plan.homes or memory.buffer in self.plan.func.outputs:
                 whole = Site(site.address + np.zeros(everyone, np.int64), site.mask)
                 group = machine.committed.get(queue, 0)
-                flight = Flight(memory, whole, offset, writes, group, machine.level, self.issuers, queue, place, record)
+                ends = "" if writes and queue == "store" else queue  # a wait frees a store's source, and no more
+                flight = Flight(memory, whole, offset, writes, group, machine.level, self.issuers, ends, place, record)
                 flight.mark(whole, 1)
                 machine.flights.append(flight)
 

@@ -132,7 +132,7 @@ def run_threads(
     machine.level = parent
     for flight in machine.flights:
         flight.memory.busy = None
-    machine.flights.clear()
+    machine.flights = []
 
 
 def one_block_at_a_time(machine: Machine) -> None:

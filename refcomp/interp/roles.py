@@ -170,7 +170,7 @@ class Block:
         self.clocks, self.turn = Clocks(machine.level.size, barriers), threading.Semaphore(0)
         self.error: BaseException | None = None
         self.waiting: dict[tuple[int, int], set[int]] = {}
-        self.ledger = machine.ledgers[-1]
+        self.ledger, self.flights = machine.ledgers[-1], machine.flights
         self.teams = [Team(self, machine, first, size, slots) for first in range(0, machine.level.size, size)]
 
     def forget(self, machine: Machine) -> None:
@@ -204,8 +204,9 @@ class Block:
             if not self.error:
                 with np.errstate(all="ignore"):
                     body(team.machine)
-                for flight in (flight for flight in team.machine.flights if flight.queue != "copy"):
+                for flight in (flight for flight in team.machine.flights if flight.queue in ("store", "wgmma")):
                     raise Trap(f"thread {team.first} ends before the wait for the instruction {flight.place}", "async")
+                self.flights += team.machine.flights
         except BaseException as error:
             self.error = self.error or error
         team.done = True

@@ -48,6 +48,8 @@ class Calls:
     def __init__(self, scalars: Scalars, target: Gpu, launch: ir.Stmt, thread: Expr, threads: int) -> None:
         self.c, self.target, self.thread, self.threads = scalars, target, thread, threads
         self.maps: dict[TensorMap, str] = {}
+        lanes = [x.extent for x in ir.statements(launch) if isinstance(x, ir.For) and x.thread == "threadIdx.x"]
+        self.whole_warpgroups = lanes == [Const(128)] and any(x.scope == "wgmma" for x in ir.allocated(launch))
         self.arrivals: list[str] = []
         """The mbarriers of the arrivals around the statement at hand."""
         for x in accesses(launch) if any(buffer.scope in HOLDERS for buffer in ir.written(launch)) else ():
@@ -83,7 +85,12 @@ class Calls:
                 if isinstance(stmt, ir.Commit):
                     return [_asm(_QUEUES[queue].format("commit"))]
                 done = queue == "wgmma" and not stmt.pending
-                return [_asm(f"{_QUEUES[queue].format('wait')} {stmt.pending}"), *pins * done]
+                sums = [own for own in fragments if own.dtype.bytes == 4]
+                pins += [f"settle<{footprint(own) // 4}>({self.c.name(own)});" for own in sums]
+                return [
+                    _asm(f"{_QUEUES[queue].format('wait')}{'.read' * (queue == 'store')} {stmt.pending}"),
+                    *pins * done,
+                ]
             case ir.Fence(kind):
                 self._require("sm_90a", f"the {kind} fence")
                 return [*pins * (kind == "wgmma"), _asm(_FENCES[kind])]

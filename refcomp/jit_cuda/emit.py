@@ -35,7 +35,6 @@ from refcomp.spec.ir import (
     Stmt,
     Store,
     While,
-    allocated,
     statements,
     written,
 )
@@ -97,10 +96,6 @@ def _roles(body: Body, loops: Mapping[str, For]) -> If | None:
     return last if produces and last.condition == (loops["threadIdx.y"].var < 2) else None
 
 
-def _fragment_registers(body: Body) -> int:
-    return sum(footprint(registers(x, x.shape)[0]) for x in allocated(body) if x.scope in HOLDERS) // 4
-
-
 def _header(stmt: Stmt) -> tuple[dict[str, For], list[Buffer], Body]:
     """A launch's bound loops by axis, its shared buffers, and the code of one thread."""
     loops: dict[str, For] = {}
@@ -131,7 +126,7 @@ class _Printer:
         self.lines: list[str] = []
         self.asserts: list[Assert] = []
         self.depth = 0
-        self.threads = self.crowd = 1
+        self.threads = 1
         self.roles: If | None = None
         self.fragments: list[Buffer] = []
 
@@ -156,7 +151,6 @@ class _Printer:
         thread = thread_number([loop for axis, loop in loops.items() if axis in THREAD_AXES])
         self.calls, head = Calls(c, self.target, stmt, thread, self.threads), len(self.lines)
         self.roles = _roles(body, loops)
-        self.crowd = 2 if 2 * shared_bytes <= self.target.shared_bytes and _fragment_registers(body) <= 64 else 1
         with self.braces():
             for place, var in enumerate(self.func.sizes):
                 self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")
@@ -178,7 +172,7 @@ class _Printer:
         ]
         params += [*(f"int64 size{place}" for place in range(len(self.func.sizes))), "int* status"]
         bounds = f"{max(self.threads, WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
-        bounds += f", {self.crowd}" * bool(self.roles)
+        bounds += ", 1" * bool(self.roles)
         self.lines[head] = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(params)}) {{'
         blocks, shape = tuple(extents[axis] for axis in BLOCK_AXES), tuple(max(n, 1) for n in threads)
         maps = tuple((every.index(each.buffer), each) for each in self.calls.maps)
@@ -204,7 +198,9 @@ class _Printer:
         most = c.rules.interval(loop.extent)[1]
         declared = c.declare(loop.var, (0, max(most - 1, 0)))
         if most <= MAX_EXTENTS[loop.thread]:
-            self.line(f"const {declared} = {loop.thread};")
+            # A value from a shuffle is known to be alike in a warp, which keeps wgmma's addresses in uniform registers.
+            alike = loop.thread == "threadIdx.y" and self.calls.whole_warpgroups
+            self.line(f"const {declared} = {f'__shfl_sync(~0u, {loop.thread}, 0)' if alike else loop.thread};")
             return self.bound(loops[1:], body, shares)
         turn, step = f"turn_{loop.thread[-1]}", f"gridDim.{loop.thread[-1]}"
         with self.braces(f"for (int64 {turn} = {loop.thread}; {turn} < {c.text(loop.extent)}; {turn} += {step})"):
@@ -232,11 +228,11 @@ class _Printer:
                     self.body(stmt.body)
             case If(condition, yes, no):
                 with self.braces(f"if ({c.text(condition)})"):
-                    self.registers(stmt, "inc", (232, 104))
+                    self.registers(stmt, "inc", 232)
                     self.body(yes)
                 if no:
                     with self.braces("else"):
-                        self.registers(stmt, "dec", (40, 24))
+                        self.registers(stmt, "dec", 40)
                         self.body(no)
             case While(condition, repeated):
                 with self.braces(f"while ({c.text(condition)})"):
@@ -270,10 +266,10 @@ class _Printer:
                     f"thread's code; this is out of place:\n    {str(stmt).splitlines()[0]}"
                 )
 
-    def registers(self, branch: If, change: str, counts: tuple[int, int]) -> None:
-        """The consumers take the registers that the producer does not need: `counts`, if one block or two must fit."""
+    def registers(self, branch: If, change: str, count: int) -> None:
+        """The consumers take the registers that the producer does not need."""
         if branch is self.roles:
-            self.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {counts[self.crowd - 1]};");')
+            self.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {count};");')
 
     @contextmanager
     def loop(self, loop: For) -> Iterator[None]:

@@ -43,13 +43,26 @@ FN uint32 shared_address(const void* at) { return __cvta_generic_to_shared(at); 
 FN int lane() { int number; asm("mov.u32 %0, %%laneid;" : "=r"(number)); return number; }
 // A swizzled tile for wgmma: its address, the bytes between its panels and between its groups of 8 rows, and the mode.
 FN uint64 matrix_descriptor(const void* at, uint32 panel) {
-  return (shared_address(at) & 0x3ffff) >> 4 | panel >> 4 << 16 | 1024ull >> 4 << 32 | 1ull << 62;
+  return (shared_address(at) >> 4) + (panel >> 4 << 16) | 1024ull >> 4 << 32 | 1ull << 62;
 }
 template <int Words, class T> FN void pin(T* at) {
   _Pragma("unroll") for (int i = 0; i < Words; ++i) asm volatile("" : "+r"(((uint32*)at)[i]) :: "memory");
 }
 template <int Words> FN void pin(float* at) {
   _Pragma("unroll") for (int i = 0; i < Words; ++i) asm volatile("" : "+f"(at[i]) :: "memory");
+}
+// ptxas 13.0 moves some conversions up to where their operand is written, which for a wgmma's sums is above the wait.
+// So a branch that is never taken, as it cannot know, writes them again below the wait.
+template <int Words, class T> FN void settle(T* at) {
+  uint32 bytes;
+  asm volatile("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes) :: "memory");
+  if (bytes == 1) {
+    _Pragma("unroll") for (int i = 0; i < Words; ++i) {
+      uint32 word;
+      asm volatile("ld.volatile.shared.b32 %0, [%1];" : "=r"(word) : "r"(bytes - 1));
+      at[i] = bitcast<T>(word);
+    }
+  }
 }
 FN void mbarrier_init(uint32 at, uint32 count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" :: "r"(at), "r"(count) : "memory");

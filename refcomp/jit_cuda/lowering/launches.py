@@ -141,7 +141,7 @@ class _Launch:
         homes = dict(_allocations(self.code, self.header))
         for buffer in sorted(homes, key=lambda buffer: buffer.scope != "shared"):
             self._place(buffer, homes[buffer])
-        code = order_units(copy_asynchronously(self.code, self.header, self.staged))
+        code = order_units(copy_asynchronously(self.code, self.header, self.staged), self.header)
         threads = [loop.var for loop in self.threads if loop.extent != ONE]
         if self.roles:
             groups = self.spread.extents["threadIdx.y"]

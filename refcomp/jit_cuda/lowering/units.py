@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from refcomp.jit_cuda.lowering.common import clash
 from refcomp.spec.access import accesses
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import Buffer
@@ -15,7 +18,7 @@ def read_by_units(code: Stmt | Body, queue: str = "") -> set[Buffer]:
     return {tile.buffer for tile, needs in operands if needs.swizzled}
 
 
-def order_units(code: Body) -> Body:
+def order_units(code: Body, header: Sequence[For]) -> Body:
     """Threads' code, not yet with its barriers, in which each such instruction has completed before it matters."""
     read, stored = read_by_units(code), read_by_units(code, "store")
     if not read:
@@ -44,9 +47,13 @@ def order_units(code: Body) -> Body:
             )
         return (stmt.but(body=sequence(stmt.body)),)
 
-    sent = {x.buffer: x for x in accesses(code) if x.writes and getattr(x.stmt, "instruction", None) and stored}
-    for other in accesses(code):
-        call = sent[other.buffer].stmt if other.buffer in sent else None
-        if isinstance(call, Call) and call.instruction.queue == "store" and other.stmt is not call:
-            raise TargetError(f"the copy engine stores {other.buffer.name}, so nothing else in its launch may use that")
+    found = accesses(code, header) if stored else []
+    same = [loop.var for loop in header]
+    for sent in (x for x in found if x.writes and isinstance(x.stmt, Call) and x.stmt.instruction.queue == "store"):
+        if sum(x.buffer == sent.buffer for x in found) > 1 or clash(
+            [sent], [sent], same, [x.var for x in sent.loops[len(header) :]]
+        ):
+            raise TargetError(
+                f"the copy engine stores {sent.buffer.name}, so its block cannot use those elements again"
+            )
     return sequence(code) + (Wait(0, "store"),) * bool(stored)

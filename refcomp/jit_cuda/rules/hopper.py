@@ -29,21 +29,18 @@ from refcomp.spec.instructions.tma import ROW_BYTES, ROWS
 from refcomp.spec.ir import GROUP_THREADS
 
 GROUP = GROUP_THREADS["warpgroup"]
+ENOUGH_STAGES = 4
 LOAD_BYTES, TILE_CYCLES, LAUNCH_CYCLES = 48, 1500, 4000
 """For choosing a tiling: what a multiprocessor fetches in a cycle, and the fixed cost of a tile and of a launch."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's tile: `groups` warpgroups, each with 64 rows of `width` columns. `parts` blocks share each sum.
-
-    A multiprocessor holds `crowd` blocks, of which one can multiply while another finishes its tile.
-    """
+    """A block's tile: `groups` warpgroups, each with 64 rows of `width` columns. `parts` blocks share each sum."""
 
     groups: int
     width: int
     parts: int
-    crowd: int
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,7 +48,7 @@ class Tiling:
 
     def __str__(self) -> str:
         parts = f", each sum in {self.parts} parts" * (self.parts > 1)
-        return "{}x{} tiles".format(*self.shape) + f", {self.crowd} at once" * (self.crowd > 1) + parts
+        return "{}x{} tiles".format(*self.shape) + parts
 
     def cycles(self, matmul: Matmul, gpu: Gpu) -> float:
         """A guess at the time."""
@@ -78,8 +75,7 @@ def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     rest = volume(matmul.runs[TERM][1:])
     parts = [n for n in range(1, 33) if n == 1 or (most(first) % n == 0 and most(first) // n * rest % depth == 0)]
     parts = parts if isinstance(first.extent, Const) else [1]
-    tilings = [Tiling(*sizes) for sizes in product((2, 1), WIDTHS[::-1], parts, (1, 2))]
-    tilings = [each for each in tilings if each.crowd == 1 or each.width < WIDTHS[-1]]
+    tilings = [Tiling(*sizes) for sizes in product((2, 1), WIDTHS[::-1], parts)]
     tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(matmul, gpu)))
     if tiling.parts == 1:
         return f"{tiling}, {_schedule(matmul, tiling, gpu, options)}"
@@ -117,7 +113,7 @@ def _schedule(matmul: Matmul, tiling: Tiling, gpu: Gpu, options: Options) -> str
     sch.reorder(step, group, term, i, j, k)
     for fetch in fetches:
         sch.compute_at(fetch, step, preserve_unit_loops=True)
-    stages, columns = _room(sch, write, tiling, -(-volume(matmul.runs[TERM]) // depth), gpu, options)
+    stages, columns = _room(sch, write, tiling, gpu, options)
     drain = _drain(sch, write, out, left, columns)
     init = sch.decompose_reduction(block, step)
     starter = sch.get_loops(init)[-3]
@@ -127,7 +123,7 @@ def _schedule(matmul: Matmul, tiling: Tiling, gpu: Gpu, options: Options) -> str
     engines = [move_tile(sch, fetch, "load", dtype) for fetch in fetches]
     for loop in (starter, group, drain):
         sch.bind(loop, "threadIdx.y")
-    turns = _deal(sch, [*batch, top, left], gpu.processors * tiling.crowd, options)
+    turns = _deal(sch, [*batch, top, left], gpu.processors, options)
     sch.pipeline(step, stages, producer=True)
     return f"{stages} stages by {' and '.join(dict.fromkeys(engines))}" + f", {turns} tiles a block" * (turns > 1)
 
@@ -162,15 +158,15 @@ def _is_folded(copy: Stage) -> bool:
     )
 
 
-def _room(sch: Schedule, write: Handle, tiling: Tiling, steps: int, gpu: Gpu, options: Options) -> tuple[int, int]:
+def _room(sch: Schedule, write: Handle, tiling: Tiling, gpu: Gpu, options: Options) -> tuple[int, int]:
     """Shares out shared memory. Returns the stages of the ring, and how many columns leave at a time."""
     (height, width), size = tiling.shape, sch.get(write).body[0].buffer.dtype.bytes
     fits = []
     for columns in (n for n in (width, width // 2, width // 4, width // 8) if n == width or n * size >= ROW_BYTES):
-        left = gpu.shared_bytes // tiling.crowd - 1024 - height * max(columns * size, ROW_BYTES)
+        left = gpu.shared_bytes - 1024 - height * max(columns * size, ROW_BYTES)
         if (stages := min(left // ((height + width) * ROW_BYTES), MAX_STAGES)) >= 2:
-            fits.append((stages, columns))
-    return options.knob("stages and columns", sorted(fits, key=lambda fit: -min(fit[0], 3)))
+            fits += [(count, columns) for count in range(stages, 1, -1)]
+    return options.knob("stages and columns", sorted(fits, key=lambda fit: -min(fit[0], ENOUGH_STAGES)))
 
 
 def _drain(sch: Schedule, write: Handle, out: Handle, tile: Handle, columns: int) -> Handle:

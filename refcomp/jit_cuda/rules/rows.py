@@ -90,7 +90,7 @@ def _share_rows(sch: Schedule, group: Sequence[Stage], depth: int, terms: int, o
             if kept and whole and block not in sums and block is not blocks[-1]:
                 _keep(sch, block, threads, width)
     if stacked > 1:
-        sch.bind(rows.pop(), "threadIdx.y")
+        sch.bind(rows.pop(), "threadIdx.z")
     bind_blocks(sch, rows)
     return f"{threads} threads a row, for {', '.join(each.name for each in group)}"
 
@@ -119,7 +119,11 @@ def _read_once(sch: Schedule, group: Sequence[Stage], row: Handle) -> list[Handl
 
 def _share(sch: Schedule, loops: Sequence[Handle], threads: int, width: int, sums: bool) -> None:
     """Deal out a row. Short loops are unrolled, since only constant indices leave a buffer in registers."""
-    turn, thread, *lanes = sch.split(fuse_runs(sch, loops)[-1], [None, threads, *[width] * (width > 1)])
+    factors = [None, threads // WARP, WARP, *[width] * (width > 1)]
+    turn, warp, thread, *lanes = sch.split(fuse_runs(sch, loops)[-1], factors)
+    sch.reorder(warp, turn)  # so that a warp's lanes combine their sums once, by shuffles
+    if threads > WARP:
+        sch.bind(warp, "threadIdx.y")
     sch.bind(thread, "threadIdx.x")
     for lane in lanes:
         (sch.unroll if sums else sch.vectorize)(lane)
