@@ -215,13 +215,17 @@ def gpt2(layers: int = 12, width: int = 768, heads: int = 12, words: int = 50257
 
 def quantized(source: bytes) -> bytes:
     """An image model in QDQ form, by onnxruntime's tools: uint8 activations, which suit it best, and int8 weights."""
+    import onnxruntime
     from onnxruntime import quantization
 
     samples = iter([feeds("resnet18")])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        path.write_bytes(source)
-        quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+        options = onnxruntime.SessionOptions()  # to fold the batch norms, or it could not use its integer kernels
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(path)
+        onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        assert all(node.op_type != "BatchNormalization" for node in onnx.load(path).graph.node)
         reader = SimpleNamespace(get_next=lambda: next(samples, None))
         quantization.quantize_static(
             path, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8

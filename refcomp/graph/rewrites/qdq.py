@@ -13,6 +13,8 @@ from refcomp.spec.dtypes import F32, I8, I16, I32, U8, DType
 from refcomp.spec.ops.base import is_one
 from refcomp.spec.tensor import Tensor
 
+_FINISHES = (ops.add, ops.relu, ops.maximum, ops.minimum, ops.clip)
+
 
 class _Quantized(NamedTuple):
     """`(steps - zero) * scale`. `zeros` has the values in `zero`."""
@@ -75,11 +77,30 @@ def _pool(pool: Any, site: Site) -> Tensor | None:
     return ops.dequantize(ops.max_pool(x.steps, *list(vars(pool).values())[1:]), x.scale, x.zero)
 
 
+def _after_product(y: Tensor, site: Site) -> bool:
+    """Whether `y` is a product of dequantised bytes, but for a bias and an activation."""
+    call = y.origins[-1] if y.origins else None
+    if call and call.callee in (ops.conv, ops.matmul):
+        return all(_quantized(x, site) for x in call.inputs)
+    varying = [x for x in call.inputs if not site.known(x)] if call and call.callee in _FINISHES else []
+    return len(varying) == 1 and _after_product(varying[0], site)
+
+
+def _requantized(made: Any, site: Site) -> Tensor | None:
+    """A division takes as long as a hundred terms of the sum, whose rounding has moved anyway."""
+    scale = _values(made.scale, site) if _single(made.scale) and made.x.dtype is made.scale.dtype is F32 else None
+    if scale is None or not 2**-100 < scale.item() < 2**100 or scale.item() == 1 or not _after_product(made.x, site):
+        return None
+    return ops.quantize(made.x * (1 / made.scale), ops.constant(1, F32), made.zero)
+
+
 def rewrite(y: Tensor, site: Site, activations: DType | None = None, channels: int = 1) -> Tensor | None:
     """`((x - z) * s) @ (w * t)` is `(x @ w - z * sum(w)) * (s * t)`.
 
     The target's dot product takes `activations` of one kind of byte, and so many `channels` at once.
     """
+    if made := site.made_by(y, ops.quantize):
+        return _requantized(made, site)
     if pool := site.made_by(y, ops.max_pool):
         return _pool(pool, site)
     conv, matmul = (site.made_by(y, operator) for operator in (ops.conv, ops.matmul))
