@@ -107,3 +107,32 @@ def test_code_for_another_cpu_compiles_but_does_not_run():
     executable = BACKEND.compile(plan, (), other, 1, lambda _, make: make())
     with pytest.raises(refcomp.TargetError, match="not aarch64-unknown-none"):
         executable([np.zeros(1, np.int64)] * 3, {"n": 1})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts new pages")
+def test_code_loads_when_the_only_small_gaps_in_the_address_space_are_far_apart():
+    """Code reaches its constants by 32-bit offsets, so the loader must keep the two together."""
+    script = """
+        import ctypes, mmap
+        import numpy as np, refcomp
+        from refcomp import te
+        from refcomp.jit_cpu import native
+
+        def load(*args, load=native.Library.__init__):
+            reserve = lambda size: libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+            start = reserve(32 << 30)
+            while reserve(mmap.PAGESIZE) > start:
+                pass
+            for gap in range(1, 8):
+                libc.munmap(start + (gap << 32), mmap.PAGESIZE)
+            load(*args)
+
+        libc, word = ctypes.CDLL(None), ctypes.c_void_p
+        libc.mmap.restype, libc.mmap.argtypes, libc.munmap.argtypes = word, [word] * 6, [word] * 2
+        native.Library.__init__ = load
+        a = te.placeholder((4,), name="A")
+        kernel = refcomp.build(te.create_prim_func([a, te.compute((4,), lambda i: a[i] * 1.5 + 0.25, "B")]))
+        for _ in range(2):
+            assert kernel(np.float32([0, 1, 2, 3])).tolist() == [0.25, 1.75, 3.25, 4.75]
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)

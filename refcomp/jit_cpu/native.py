@@ -125,4 +125,5 @@ def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], st
 
 @cache
 def _jit() -> Any:
-    return llvm.create_lljit_compiler(_machine(host()), suppress_errors=True)
+    """JITLink gives an object one span of memory. The older linker may put its sections over 2 GB apart, and abort."""
+    return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True, suppress_errors=True)
