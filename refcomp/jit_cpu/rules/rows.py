@@ -42,7 +42,7 @@ def _sum_in_lanes(sch: Schedule, block: Any, rows: int, target: CpuTarget, optio
     others = (n for n in (1, 2, 4, 8) if 2 * n * width <= count(*row))
     registers = options.knob("partials", [usual, *others])
     loop, along = fused(sch, [handles[each.var] for each in row]), None
-    for partials in dict.fromkeys([registers * width, width]):
+    for partials in dict.fromkeys([registers * width, width, *[4] * (width > 8)]):
         partial = sch.rfactor(sch.split(loop, [None, partials])[1], factor_axis=-1)
         found, handles = current(sch, partial)
         *outer, steps, vector = handles.values()

@@ -12,7 +12,7 @@ from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.spec.access import ranges_of, reads_memory
 from refcomp.spec.affine import Interval, Linear, Simplifier, simplifier
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, all_of, conjuncts, op, variables
+from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, all_of, conjuncts, op, substitute, variables
 from refcomp.spec.ir import Body, For, Func, If, LoopKind, inner, unique_names
 from refcomp.spec.node import Node, children, map_children, rewrite
 
@@ -73,23 +73,33 @@ def _versions(body: Body, loops: Loops, left: int, done: frozenset[Expr] = froze
         return map_children(body, lambda stmt: _visit(stmt, loops, left))
     origin, limits = max(found.items(), key=lambda item: len(item[1]))
 
-    def version(decide: Callable[[Linear], Expr] | None) -> Body:
-        settled = decide and rewrite(body, lambda part: decide(limits[part][0]) if part in limits else None)
-        code = body if settled is None else _tighten(simplify_body(settled, loops), loops)
-        return _versions(code, loops, left - 1, done | {origin})
+    def version(decide: Callable[[Linear], Expr] | None, low: int = 0, high: Expr = loops[-1].extent) -> Body:
+        """The body with the tests decided, where the loop's variable is at least `low` and less than `high`."""
+        around = (*loops[:-1], loops[-1].but(extent=high))
+        code = (
+            body if decide is None else rewrite(body, lambda part: decide(limits[part][0]) if part in limits else None)
+        )
+        code = substitute(code, {loops[-1].var: Const(low)}) if high == Const(low + 1) else code
+        code = code if decide is None else _tighten(simplify_body(code, around), around)
+        return _versions(code, around, left - 1, done | {origin})
 
     rules = simplifier(ranges_of(loops))
     step = gcd(*rules.linear(origin).terms.values())
     first_ragged = -(max(high for _, (_, high) in limits.values()) // step) * step
     first_empty = -min(low for _, (low, _) in limits.values())
+    whole, count = rules.simplify(origin < first_ragged), None
+    if isinstance(whole, Op) and whole.name == "lt" and whole.args[0] == loops[-1].var:
+        count = (
+            whole.args[1].value if isinstance(whole.args[1], Const) and isinstance(loops[-1].extent, Const) else None
+        )
     if first_ragged + step < first_empty:
         rest = version(None)
     else:
         rest = version(lambda _: FALSE) if rules.interval(origin)[1] >= max(first_empty, first_ragged) else ()
         if first_ragged < first_empty:
-            ragged = version(lambda form: form.plus(first_ragged).expr() < 0)
+            ragged = version(lambda form: form.plus(first_ragged).expr() < 0, count or 0)
             rest = _branch(rules.simplify(op("le", origin, first_ragged)), ragged, rest)
-    return _branch(rules.simplify(origin < first_ragged), version(lambda _: TRUE), rest)
+    return _branch(whole, version(lambda _: TRUE, 0, Const(count) if count else loops[-1].extent), rest)
 
 
 def _branch(condition: Expr, yes: Body, no: Body) -> Body:
