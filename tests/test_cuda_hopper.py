@@ -137,6 +137,13 @@ def test_sums_that_are_rounded_and_widened_again_are_read_after_their_wait(dtype
     np.testing.assert_array_equal(run(kernel, a, b, bias), (a.astype("float32") @ b).astype(dtype) + bias)
 
 
+@pytest.mark.skipif(not why_absent(), reason="a card takes the place of the target")
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+def test_older_cards_get_wmma(arch):
+    kernel = refcomp.build(matmul(2048, 2048, 512, "float16"), f"cuda -arch={arch}")
+    assert instructions(kernel) == {"cp", "wmma"} and dict(kernel.program.notes)["arch"] == arch
+
+
 @pytest.mark.parametrize("name", [name for name, record in INSTRUCTIONS.items() if record.feature == "sm_90a"][::4])
 def test_hoppers_instructions_compile(name):
     """The conformance suite takes them all, given `--target "cuda -arch=sm_90a"` or such a card."""
@@ -144,33 +151,33 @@ def test_hoppers_instructions_compile(name):
 
 
 def test_a_schedule_by_hand_for_ldmatrix_and_mma_sync():
-    sch = refcomp.Schedule(matmul(16, 16, 64, "float16"), replay=False)
+    sch = refcomp.Schedule(matmul(32, 16, 64, "float16"), replay=False)
     block = sch.get_block("C")
+    copies = [sch.cache_read(block, name, "shared") for name in "AB"]
+    loads = [sch.cache_read(block, "A_shared", "mma")]
+    loads += [sch.reindex_cache_read(block, "B_shared", "mma", lambda i, j, k: (j, k))]
     write = sch.cache_write(block, 0, "mma")
-    row, column, terms = sch.get_loops(block)
-    step, term = sch.split(terms, [None, 16])
+    rows, column, terms = sch.get_loops(block)
+    (tile, row), (step, term) = sch.split(rows, [None, 16]), sch.split(terms, [None, 16])
     sch.reorder(step, row, column, term)
-    left = sch.cache_read(block, "A", "shared")
-    right = sch.cache_read(block, "B", "shared")
-    for copy in (left, right):
-        sch.swizzle(copy, 0)
-        sch.bind(sch.split(sch.fuse(*sch.get_loops(copy)), [None, 32])[1], "threadIdx.x")
-    loads = (
-        sch.cache_read(block, "A_shared", "mma"),
-        sch.reindex_cache_read(block, "B_shared", "mma", lambda i, j, k: (j, k)),
-    )
+    sch.reverse_compute_at(write, tile)
     for load, name in zip(loads, ("ldmatrix_f16", "ldmatrix_f16_trans"), strict=True):
         sch.compute_at(load, step)
         sch.tensorize(sch.get_loops(load)[-2], name)
+    for copy in copies:
+        sch.compute_at(copy, tile)
+        sch.swizzle(copy, 0)
+        sch.bind(sch.split(sch.fuse(*sch.get_loops(copy)[1:]), [None, 32])[1], "threadIdx.x")
     for holders in (write, sch.decompose_reduction(block, step)):
-        rows, columns = sch.get_loops(holders)
+        rows, columns = sch.get_loops(holders)[1:]
         (half, high), (piece, low, pair) = sch.split(rows, [2, 8]), sch.split(columns, [2, 4, 2])
         sch.reorder(high, low, half, piece, pair)
         sch.bind(sch.fuse(high, low), "threadIdx.x")
     sch.tensorize(row, "mma_16x16x16_f16_kk")
+    sch.bind(tile, "blockIdx.x")
     kernel = refcomp.build(sch, "cuda")
-    a, b = noise((16, 64), "float16"), noise((64, 16), "float16", 1)
-    want = refcomp.interp.mma(a, b, np.zeros((16, 16), "float32"), dict(kernel.program.notes)["arch"], "mma.sync")
+    a, b = noise((32, 64), "float16"), noise((64, 16), "float16", 1)
+    want = refcomp.interp.mma(a, b, np.zeros((32, 16), "float32"), dict(kernel.program.notes)["arch"], "mma.sync")
     np.testing.assert_array_equal(run(kernel, a, b), want)
 
 

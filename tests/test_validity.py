@@ -110,6 +110,7 @@ BREAKS = {
     "buffer.4": [
         *(declaring(layout=Layout(aligns)) for aligns in [((1, 8, 0),), ((0, 0, 0),), ((0, 8, 1), (0, 4, 1))]),
         declaring(layout=Layout(swizzle=(3, 2, 4))),
+        declaring(layout=Layout(panel=-1)),
         ir.Func("f", (A.but(layout=Layout(((0, 8, 0),))),), ()),
     ],
     "block.1": [func(block(ir.Axis(i, "sideways", FOUR, ZERO)))],
@@ -127,9 +128,13 @@ BREAKS = {
             bound("vthread.x"),
         ]
     ],
+    "thread.4": [
+        func(bound("threadIdx.x", ir.Barrier(48)), lowered=True),
+        func(bound("threadIdx.x", ir.Arrive(ir.Tile(A, (ZERO,)))), lowered=True),
+    ],
     "call.1": [func(ir.Call(COPY, ())), calling(dtype=I8), calling(shape=())],
     "call.2": [calling(scope="wmma.accumulator")],
-    "call.3": [func(ir.Wait(-1))],
+    "call.3": [func(ir.Wait(-1)), func(ir.Commit("post")), func(ir.Fence("garden"), lowered=True)],
 }
 
 

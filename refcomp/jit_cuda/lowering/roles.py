@@ -35,7 +35,7 @@ class Roles:
         self.pipeline, around = with_producer(next(x for x in statements(body) if wants_producer(x)), body)  # type: ignore[arg-type]
         self.grid, self.loops, self.ids = grid, [*around, self.pipeline.loop], ids
         self.lane, self.group = ids["threadIdx.x"], ids["threadIdx.y"]
-        self.count: Expr = reduce(lambda high, loop: high * loop.extent + loop.var, self.loops, ZERO)  # type: ignore[arg-type]
+        self.count: Expr = reduce(lambda high, loop: high * loop.extent + loop.var, self.loops, ZERO)
         stages = (Const(self.pipeline.stages),)
         self.full, self.empty = (Buffer(ir.fresh(name, taken), stages, U64, "shared") for name in ("full", "empty"))
         taken |= {self.full.name, self.empty.name}

@@ -116,9 +116,7 @@ def _choose(tilings: Sequence[Tiling], matmul: Matmul, options: Options) -> Tili
         return 2 * rows > height and 2 * columns > width and outputs >= ENOUGH_BLOCKS * height * width
 
     tiling = options.knob("tiling", [next((x for x in tilings if fills(*x.shape)), tilings[-1]), *tilings])
-    workers = tuple(
-        min(n, -(-side // part)) for n, side, part in zip(tiling.workers, (rows, columns), tiling.part, strict=True)
-    )
+    workers = min(tiling.workers[0], -(-rows // tiling.part[0])), min(tiling.workers[1], -(-columns // tiling.part[1]))
     return replace(tiling, workers=workers, stages=options.knob("stages", [tiling.stages, 2, 3, 4]))
 
 

@@ -70,10 +70,11 @@ def described(
     wanted = {param.name: Needs() if param.scope == "global" else Needs((param.scope,)) for param in body.params}
     form = 'needs must be like {"A": {"scopes": ("shared",), "align": 16, "row_align": 16}}, for its parameters'
     require(isinstance(needs, Mapping) and needs.keys() <= wanted.keys(), form)
+    fields = "scopes", "align", "row_align"
     for key, given in needs.items():
-        require(isinstance(given, Mapping) and given.keys() <= vars(Needs()).keys(), form)
-        scopes, *aligns = (vars(wanted[key]) | dict(given)).values()
+        require(isinstance(given, Mapping) and given.keys() <= set(fields), form)
+        scopes, *aligns = (given.get(field, getattr(wanted[key], field)) for field in fields)
         require(isinstance(scopes, tuple | list) and scopes and all(scope in SCOPES for scope in scopes), form)
         require(all(align in (1, 2, 4, 8, 16, 32) for align in aligns), "an alignment is a power of two up to 32")
-        wanted[key] = Needs(tuple(scopes), *map(int, aligns))
+        wanted[key] = Needs(tuple(scopes), int(aligns[0]), int(aligns[1]))
     return Instruction(name, body, tuple(wanted.values()), emit, feature, issuer)
