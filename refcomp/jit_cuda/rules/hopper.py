@@ -208,14 +208,19 @@ def move_tile(sch: Schedule, copy: Handle, way: str, dtype: DType) -> str:
     return "cp.async"
 
 
+def bind_grid(sch: Schedule, grid: Sequence[Handle]) -> None:
+    """Give each iteration of some loops a block of its own, as a launch with mbarriers needs."""
+    *others, last = fuse_runs(sch, grid)
+    fits = len(others) < 3 and all(most(sch.get(loop)) <= MAX_EXTENTS["blockIdx.y"] for loop in others)
+    require(fits and most(sch.get(last)) <= MAX_EXTENTS["blockIdx.x"], "its sizes may be more than one grid holds")
+    bind_blocks(sch, [*others, last])
+
+
 def _deal(sch: Schedule, grid: Sequence[Handle], places: int, options: Options) -> int:
     """Give out the tiles, in bands that share operands in L2. Returns how many each block takes in turn."""
     *batch, top, left = grid
     if not all(isinstance(sch.get(loop).extent, Const) for loop in grid):
-        *others, last = fuse_runs(sch, grid)
-        fits = len(others) < 3 and all(most(sch.get(loop)) <= MAX_EXTENTS["blockIdx.y"] for loop in others)
-        require(fits and most(sch.get(last)) <= MAX_EXTENTS["blockIdx.x"], "its sizes may be more than one grid holds")
-        bind_blocks(sch, [*others, last])
+        bind_grid(sch, grid)
         return 1
     tiles, tall = volume(map(sch.get, grid)), most(sch.get(top))
     band = options.knob("band", [n for n in (16, 8, 12, 10, 6, 4, 1, 2, 32) if tall % n == 0])
