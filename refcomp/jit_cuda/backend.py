@@ -26,7 +26,7 @@ class CudaBackend:
         return parse(spelling)
 
     def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
-        return {"batch_norm": {}}
+        return {"batch_norm": {}} | ({"attention": {}} if "sm_90a" in _gpu(target).features else {})
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cuda import rules

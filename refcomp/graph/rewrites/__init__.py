@@ -17,7 +17,7 @@ from refcomp.spec import ops
 from refcomp.spec.graph import Graph, freeze, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
-REWRITES = ("qdq", "batch_norm", "factors", "winograd")
+REWRITES = ("qdq", "batch_norm", "attention", "factors", "winograd")
 """The closed list, in the order in which they are tried."""
 
 
