@@ -12,7 +12,6 @@ import math
 from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 from cuda_timing import Matcher, as_graph, build_all, interleaved
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -35,7 +34,7 @@ def build(shape: str, dtype: str, causal: bool) -> Any:
 
 
 def compare(shape: str, dtype: str, causal: bool, matcher: Matcher) -> None:
-    *_, tokens, features = extents = tuple(map(int, shape.split("x")))
+    extents = tuple(map(int, shape.split("x")))
     q, k, v = (torch.randn(extents, device="cuda").to(getattr(torch, dtype)) for _ in "qkv")
     kernel, name = build(shape, dtype, causal), f"{shape} {dtype}{' causal' * causal}"
     got = torch.from_dlpack(kernel(q, k, v))
@@ -46,7 +45,7 @@ def compare(shape: str, dtype: str, causal: bool, matcher: Matcher) -> None:
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         peer = as_graph(lambda: scaled_dot_product_attention(q, k, v, is_causal=causal), 5)
     ours, theirs = (time / 5 for time in interleaved(as_graph(lambda: kernel(q, k, v), 5), peer, calls=2))
-    work = (2 if causal else 4) * np.prod(extents) * tokens / 1e9
+    work = (2 if causal else 4) * math.prod(extents) * extents[-2] / 1e9
     print(f"{name:>32} {work / ours:8.0f} {work / theirs:6.0f} {theirs / ours:6.2f}", flush=True)
 
 

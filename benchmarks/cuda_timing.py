@@ -53,7 +53,8 @@ class Matcher:
         program = kernel.program
         if nodes := getattr(program, "nodes", None):
             (node,) = nodes
-            program, arrays = node.callee, [*(arrays[program.inputs.index(x)] for x in node.arguments), arrays[-1]]
+            known = dict(zip(program.inputs, arrays, strict=False)) | {x: data.array for x, data in program.constants}
+            program, arrays = node.callee, [*(known[x] for x in node.arguments), arrays[-1]]
         self.calls.append((name, program, [*arrays[:-1], np.zeros_like(arrays[-1])], arrays))
 
     def __exit__(self, failed: object, *_: object) -> None:

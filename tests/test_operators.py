@@ -26,6 +26,7 @@ def node(text, inputs="float[1,2,3,3] x", opset=22):
 
 
 X, IMAGE, FLAGS, PLACES = t(3, 4), t(1, 5, 4), t(3, 4, dtype="bool"), t(3, 4, dtype="int64")
+HALVES = t(3, 4, dtype="float16")
 WEIGHTS = [t(2, 4), t(2), t(2, 2), t(2)]
 SCALES = "s = Constant<value = float[4] {1, 1, 2, 2}>()"
 BREAKS = {
@@ -33,6 +34,10 @@ BREAKS = {
     "accumulate.2": lambda: ops.accumulate(FLAGS, 0),
     "arg_extreme.1": lambda: ops.arg_extreme(t(2, 0), 1),
     "argsort.1": lambda: ops.argsort(X, 0, 4),
+    "attention.1": lambda: ops.attention(X, X, X),
+    "attention.2": lambda: ops.attention(HALVES, t(3, 5, dtype="float16"), HALVES),
+    "attention.3": lambda: ops.attention(HALVES, HALVES, HALVES, mask=t(2, 3, 3)),
+    "attention.4": lambda: ops.attention(HALVES, HALVES, HALVES, reach=-1),
     "average_pool.1": lambda: ops.average_pool(IMAGE, [2], [3], None, [2], True, True),
     "axis.1": lambda: ops.softmax(X, 2),
     "axis.2": lambda: ops.reduce_sum(X, [1, -1]),

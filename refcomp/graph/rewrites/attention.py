@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -87,10 +88,10 @@ def _inlined(load: node.Node) -> Expr | None:
             choice = op("select", at[-1] <= at[-2], const(below.item(), x.dtype), const(above.item(), x.dtype))
             return node.rewrite(choice, _inlined)
     nest = as_stage(x.stage.body[0]) if x.stage and len(x.stage.body) == 1 else None
-    if nest and nest.store.indices == tuple(loop.var for loop in nest.loops) and x in (x.stage.outputs[:1]):
-        if all(each.buffer is not x.buffer for each in nest.loads):
-            return node.rewrite(substitute(nest.store.value, dict(zip(nest.store.indices, at, strict=True))), _inlined)
-    return None
+    own = [loop.var for loop in nest.loops] if nest else []
+    if not nest or list(nest.store.indices) != own or any(each.buffer is x.buffer for each in nest.loads):
+        return None
+    return node.rewrite(substitute(nest.store.value, dict(zip(own, at, strict=True))), _inlined)
 
 
 def _everywhere(x: Tensor, site: Site, shape: Any = None, region: Any = lambda i, j: TRUE) -> Any:
@@ -102,7 +103,11 @@ def _everywhere(x: Tensor, site: Site, shape: Any = None, region: Any = lambda i
         if not isinstance(expr, Op):
             return np.array(expr.value, expr.dtype.numpy) if isinstance(expr, Const) else None
         if expr.name in COMPARISONS and expr.args[0].dtype is INDEX and not reads_memory(expr):
-            proved = (np.array(is_so) for is_so in (True, False) if prove(op("not", expr) if not is_so else expr, loops, facts))
+            proved = (
+                np.array(is_so)
+                for is_so in (True, False)
+                if prove(op("not", expr) if not is_so else expr, loops, facts)
+            )
             return next(proved, None)
         if expr.name in CHOICES:
             return None if (choice := value(expr.args[0])) is None else value(expr.args[1 if choice else 2])
@@ -132,9 +137,9 @@ def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
         if unequal and unequal.x is unequal.y is call.y and readers == 2 and len(site.readers[call.condition]) == 1:
             return call.y, "nan", None
         highest = equal and readers == 1 and site.made_by(equal.x, ops.reduce_max)
-        if highest and highest.keepdims and axes_of(highest.axes, highest.x.ndim) == (highest.x.ndim - 1,):
-            if _everywhere(_tensor(equal.y, equal.x), site) == -math.inf:
-                return call.y, "masked", highest.x
+        by_rows = highest and highest.keepdims and axes_of(highest.axes, highest.x.ndim) == (highest.x.ndim - 1,)
+        if by_rows and _everywhere(_tensor(equal.y, equal.x), site) == -math.inf:
+            return call.y, "masked", highest.x
     return y, "", None
 
 
@@ -143,18 +148,21 @@ def _packed(rank: int) -> tuple[int, ...]:
 
 
 def _operand(x: Tensor, order: tuple[int, ...], site: Site, factors: list[Tensor] | None) -> tuple[Tensor, bool]:
-    """A tensor from which `attention` reads a transpose of `x`, and whether it is packed. Its `factors` are gathered."""
+    """A tensor from which `attention` reads a transpose of `x`, and whether it is packed. It adds to `factors`."""
     if call := site.made_by(x, ops.transpose):
         before = axes_of(range(x.ndim)[::-1] if call.axes is None else call.axes, x.ndim)
         return _operand(call.x, tuple(before[axis] for axis in order), site, factors)
     if factors is not None and (scaled := _scaled(x, site, False)):
         factors.append(scaled[1])
         return _operand(scaled[0], order, site, factors)
-    packed = order == _packed(x.ndim) and x.shape[-1] % STRIP == 0
-    return x if packed else ops.transpose(x, order), packed
+    stored = [order[axis] for axis in _packed(x.ndim)]
+    moved = [axis for axis in stored if not is_one(x.shape[axis])]
+    if stored and moved == sorted(moved) and list(order) != sorted(order) and x.shape[order[-1]] % STRIP == 0:
+        return ops.reshape(x, [x.shape[axis] for axis in stored]), True
+    return ops.transpose(x, order), False
 
 
-def rewrite(y: Tensor, site: Site) -> Tensor | None:
+def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     """`softmax(q @ k * scale + mask) @ v`, with its factors anywhere, and the transposes of heads around it."""
     turn = site.made_by(y, ops.transpose)
     packed = bool(turn) and turn.axes is not None and axes_of(turn.axes, y.ndim) == _packed(y.ndim)
@@ -176,9 +184,12 @@ def rewrite(y: Tensor, site: Site) -> Tensor | None:
         if reach is not None or (reach := _reach(mask, site, weights.shape)) is None:
             masks.append(mask)
     factors, plain = list(found.factors), tuple(range(rank))
-    q, k = _operand(found.query, plain, site, factors), _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors)
+    q, k = (
+        _operand(found.query, plain, site, factors),
+        _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors),
+    )
     operands, layouts = zip(q, k, _operand(last.y, plain, site, None), strict=True)
     scale = reduce(ops.multiply, factors) if factors else 1.0
     mask = reduce(lambda a, b: a.astype(F32) + b.astype(F32), masks) if masks else None
-    tile = [STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]]
+    tile = tile or [*(STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]), STRIP]
     return ops.attention(*operands, scale, mask, reach, guard, (*layouts, packed), tile)

@@ -8,7 +8,18 @@ from refcomp.spec.graph import constant
 from refcomp.spec.ops.base import Operator
 from refcomp.spec.ops.movement import split
 
-FAMILIES = ("elementwise", "movement", "reductions", "linear", "winograd", "sampling", "loops", "ordering", "quantized", "blocked")
+FAMILIES = (
+    "elementwise",
+    "movement",
+    "reductions",
+    "linear",
+    "winograd",
+    "sampling",
+    "loops",
+    "ordering",
+    "quantized",
+    "blocked",
+)
 OPERATORS = MappingProxyType(
     {
         value.name: value

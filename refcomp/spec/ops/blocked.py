@@ -12,16 +12,11 @@ from refcomp.spec.graph import call, constant
 from refcomp.spec.ir import Body, For, Func, If, Store
 from refcomp.spec.ops.base import broadcast, operator, require, spread, wide
 from refcomp.spec.ops.movement import reshape
-from refcomp.spec.tensor import Dim, Local, Scalar, Stage, Tensor, as_dim, as_expr, block_nest, make_func, scalar_op
-from refcomp.spec.tensor import surely
+from refcomp.spec.tensor import Dim, Local, Scalar, Stage, Tensor, as_dim, as_expr, block_nest, make_func, surely
 
 STRIP, PARTS = 64, 4
-"""Queries are taken in strips, and features padded to as many. A row's peak and total are each gathered in parts."""
+"""The most queries that are taken together, and the parts in which a row's peak and total are each gathered."""
 GUARDS = ("", "masked", "nan")
-
-
-def _fma(a: Any, b: Any, c: Any) -> Scalar:
-    return scalar_op("fma", a, b, c)
 
 
 def _part(column: Scalar) -> Scalar:
@@ -51,11 +46,11 @@ def _loop(name: str, extent: Any, body: Callable[[Scalar], Body]) -> Body:
 class _View:
     """A parameter as (batch..., token, feature). A `packed` one is stored as (..., token, head * feature)."""
 
-    def __init__(self, name: str, shape: Sequence[Dim], dtype: DType, packed: bool) -> None:
-        self.given, self.packed = tuple(shape), packed
+    def __init__(self, name: str, shape: Sequence[Dim], dtype: DType, packed: bool, step: int) -> None:
+        self.given, self.packed, self.step = tuple(shape), packed, step
         *self.batch, self.tokens, self.features = (*shape[:-3], shape[-2], shape[-3], shape[-1]) if packed else shape
         self.tensor = Tensor((*shape[:-2], as_dim(shape[-2] * shape[-1])) if packed else self.given, dtype, name)
-        self.width = -(-self.features // STRIP) * STRIP
+        self.width = -(-self.features // step) * step
 
     def place(self, batch: Sequence[Scalar], token: Scalar, feature: Scalar) -> tuple[Any, ...]:
         at = spread(self.batch, batch)
@@ -63,7 +58,7 @@ class _View:
 
     def inside(self, rows: int, token: Scalar, feature: Scalar) -> list[Scalar]:
         """What must hold for an element of a tile to exist."""
-        sides = (token, self.tokens, rows), (feature, self.features, STRIP)
+        sides = (token, self.tokens, rows), (feature, self.features, self.step)
         return [at < extent for at, extent, step in sides if not surely(extent % step == 0)]
 
 
@@ -71,7 +66,8 @@ class _Blocked:
     """The func of `attention`. Its scratch holds a band of queries, and what that has gathered from the keys."""
 
     def __init__(self, views: Sequence[_View], mask: Tensor | None, reach: Dim | None, tile: Sequence[int]) -> None:
-        (self.query, self.key, self.value, self.result), (self.rows, self.columns) = views, tile
+        (self.query, self.key, self.value, self.result), (self.rows, self.columns, _) = views, tile
+        self.strip = math.gcd(self.rows, STRIP)
         self.scale, self.mask, self.reach = Tensor((), F32, "scale"), mask, reach
         self.batch = [Scalar(Local(f"batch{axis}")) for axis in range(len(self.result.batch))]
         self.scratch: list[Tensor] = []
@@ -84,7 +80,7 @@ class _Blocked:
         return self.scratch[-1]
 
     def strips(self, body: Callable[[Scalar], Body]) -> Body:
-        return _loop("strip", self.rows // STRIP, lambda strip: body(strip * STRIP))
+        return _loop("strip", self.rows // self.strip, lambda strip: body(strip * self.strip))
 
     def fetch(self, tile: Tensor, view: _View, top: Scalar, rows: int, first: Any = 0) -> Body:
         def copy(i: Scalar, j: Scalar) -> Body:
@@ -116,14 +112,18 @@ class _Blocked:
         def state(i: Scalar, j: Scalar) -> Body:
             return _set(self.peak, (first + i, j), te.min_value(F32)) + _set(self.total, (first + i, j), 0)
 
-        sums = _block("no_sums", (STRIP, self.value.width), lambda i, j: _set(self.sums, (first + i, j), 0))
-        return self.fetch(self.queries, self.query, top, STRIP, first) + _block("state", (STRIP, PARTS), state) + sums
+        sums = _block("no_sums", (self.strip, self.value.width), lambda i, j: _set(self.sums, (first + i, j), 0))
+        return (
+            self.fetch(self.queries, self.query, top, self.strip, first)
+            + _block("state", (self.strip, PARTS), state)
+            + sums
+        )
 
     def turn(self, top: Scalar, left: Scalar) -> Body:
         """Take in one tile of keys and their values."""
         keys = self.tile("keys", self.columns, self.key.width, self.queries.dtype)
         values = self.tile("values", self.columns, self.value.width, self.queries.dtype)
-        scores = self.tile("scores", STRIP, self.columns)
+        scores = self.tile("scores", self.strip, self.columns)
         body = self.fetch(keys, self.key, left, self.columns) + self.fetch(values, self.value, left, self.columns)
         return body + self.strips(lambda at: self.score(scores, keys, top, at, left) + self.gather(scores, values, at))
 
@@ -132,7 +132,7 @@ class _Blocked:
         mask, last = self.mask, self.key.tokens - 1
 
         def product(i: Scalar, j: Scalar, k: Scalar) -> Body:
-            return _set(scores, (i, j), _fma(wide(self.queries[first + i, k]), wide(keys[j, k]), scores[i, j]))
+            return _set(scores, (i, j), te.fma(wide(self.queries[first + i, k]), wide(keys[j, k]), scores[i, j]))
 
         def scaled(i: Scalar, j: Scalar) -> Body:
             if mask is None:
@@ -140,7 +140,7 @@ class _Blocked:
             sides = (top + first + i, self.query.tokens, self.rows), (left + j, self.key.tokens, self.columns)
             place = [at if surely(n % step == 0) else te.min(at, n - 1) for at, n, step in sides]
             added = mask[spread(mask.shape, [*self.batch, *place])].astype(F32)
-            return _set(scores, (i, j), _fma(scores[i, j], self.scale[()], added))
+            return _set(scores, (i, j), te.fma(scores[i, j], self.scale[()], added))
 
         def hidden(i: Any, j: Any) -> Scalar:
             return left + j > last if self.reach is None else (left + j > last) | (left + j > top + i + self.reach)
@@ -156,7 +156,7 @@ class _Blocked:
 
     def combine(self, parts: Tensor, first: Any, join: Callable[[Scalar, Scalar], Scalar]) -> Body:
         """Give each part of a row the value of the whole, by two exchanges."""
-        other = self.tile(f"other_{parts.name}", STRIP, PARTS)
+        other = self.tile(f"other_{parts.name}", self.strip, PARTS)
 
         def exchange(bit: int) -> Body:
             def swap(i: Scalar, j: Scalar) -> Body:
@@ -172,8 +172,11 @@ class _Blocked:
 
     def gather(self, scores: Tensor, values: Tensor, first: Scalar) -> Body:
         """Weigh the values. What was gathered before decays by as much as each row's peak rises."""
-        peak, total, sums, terms = self.peak, self.total, self.sums, (STRIP, PARTS, self.columns // PARTS)
-        decay, weights = self.tile("decay", STRIP, PARTS), self.tile("weights", STRIP, self.columns, values.dtype)
+        peak, total, sums, terms = self.peak, self.total, self.sums, (self.strip, PARTS, self.columns // PARTS)
+        decay, weights = (
+            self.tile("decay", self.strip, PARTS),
+            self.tile("weights", self.strip, self.columns, values.dtype),
+        )
 
         def rise(i: Scalar, j: Scalar, k: Scalar) -> Body:
             return _set(peak, (first + i, j), te.max(peak[first + i, j], scores[i, _column(j, k)]))
@@ -193,12 +196,12 @@ class _Blocked:
             return _set(sums, (first + i, j), sums[first + i, j] * decay[i, _part(j)])
 
         def product(i: Scalar, j: Scalar, k: Scalar) -> Body:
-            return _set(sums, (first + i, j), _fma(wide(weights[i, k]), wide(values[k, j]), sums[first + i, j]))
+            return _set(sums, (first + i, j), te.fma(wide(weights[i, k]), wide(values[k, j]), sums[first + i, j]))
 
         body = _block("old_peak", decay.shape, lambda i, j: _set(decay, (i, j), peak[first + i, j]))
         body += _block("peak", terms, rise) + self.combine(peak, first, te.max) + _block("decay", decay.shape, fade)
         body += _block("weights", scores.shape, weigh) + _block("total", terms, add)
-        shape = STRIP, self.value.width
+        shape = self.strip, self.value.width
         return body + _block("decayed", shape, shrink) + _block("sums", (*shape, self.columns), product)
 
     def finish(self, top: Scalar, first: Scalar, guard: str) -> Body:
@@ -212,7 +215,7 @@ class _Blocked:
             store = _set(result.tensor, result.place(self.batch, top + first + i, j), value.astype(result.tensor.dtype))
             return (If(te.all(*tests).expr, store),) if tests else store
 
-        return self.combine(self.total, first, lambda a, b: a + b) + _block("result", (STRIP, result.width), write)
+        return self.combine(self.total, first, lambda a, b: a + b) + _block("result", (self.strip, result.width), write)
 
 
 @operator
@@ -225,19 +228,22 @@ def attention(
     reach: Dim | None = None,
     guard: str = "",
     packed: Sequence[bool] = (False,) * 4,
-    tile: Sequence[int] = (128, 128),
+    tile: Sequence[int] = (128, 128, 64),
 ) -> Tensor:
     """`softmax(scale * query @ key.T + mask) @ value` in f16 or bf16, a `tile` of queries and keys at a time.
 
     The default `scale` is one over the root of the head size. With `reach`, query `i` sees the keys up to `i + reach`,
     so 0 is causal. A row whose keys are all masked is NaN; the `guard` "masked" makes that 0, and "nan" any row whose
     softmax is NaN. Operands and result are (batch..., token, feature), or (..., token, head, feature) where `packed`.
+    Features are padded with zeros to a multiple of the last number of `tile`.
     """
     operands, rank = (query, key, value), query.ndim
     fits = query.dtype in (F16, BF16) and rank >= 2 + any(packed)
     fits = fits and all(x.dtype is query.dtype and x.ndim == rank and type(x.shape[-1]) is int for x in operands)
     require(fits, "attention.1", f"{operands} need one rank, a constant last extent, and all float16 or all bfloat16")
-    q, k, v = (_View(name, x.shape, x.dtype, own) for name, x, own in zip("QKV", operands, packed, strict=False))
+    q, k, v = (
+        _View(name, x.shape, x.dtype, own, tile[2]) for name, x, own in zip("QKV", operands, packed, strict=False)
+    )
     fits = q.features == k.features > 0 and v.features > 0 and k.tokens == v.tokens
     require(fits, "attention.2", f"{key} needs the features of {query} and the tokens of {value}")
     whole = (*(batch := broadcast([x.batch for x in (q, k, v)])), q.tokens, k.tokens)
@@ -246,11 +252,13 @@ def attention(
     fits = mask is None or (mask.dtype.is_float and mask.ndim <= rank and broadcast([whole, mask.shape]) == whole)
     fits = fits and scale.dtype is F32 and not scale.ndim
     require(fits, "attention.3", f"it needs a float32 scalar for a scale, and a float mask that broadcasts to {whole}")
-    fits = (reach is None or surely(reach >= 0)) and guard in GUARDS and all(n > 0 and n % STRIP == 0 for n in tile)
-    require(fits, "attention.4", f"it needs no negative reach, a guard of {GUARDS}, and a tile in multiples of {STRIP}")
+    fits = (reach is None or surely(reach >= 0)) and guard in GUARDS and all(n > 0 and n % 8 == 0 for n in tile)
+    require(fits, "attention.4", f"it needs no negative reach, a guard of {GUARDS}, and a tile in multiples of 8")
     shape = (*batch[:-1], q.tokens, batch[-1]) if packed[3] else (*batch, q.tokens)
-    result = _View("result", (*shape, v.features), query.dtype, packed[3])
+    result = _View("result", (*shape, v.features), query.dtype, packed[3], tile[2])
     added = None if mask is None else Tensor(mask.shape, mask.dtype, "mask")
     given = [reshape(x, view.tensor.shape) if view.packed else x for x, view in zip(operands, (q, k, v), strict=True)]
-    (y,) = call(_Blocked((q, k, v, result), added, reach, tile).func(guard), [*given, scale, *[mask] * (mask is not None)])
+    (y,) = call(
+        _Blocked((q, k, v, result), added, reach, tile).func(guard), [*given, scale, *[mask] * (mask is not None)]
+    )
     return reshape(y, result.given) if result.packed else y
