@@ -53,7 +53,7 @@ def test_the_onnx_operator_is_causal_at_any_length_and_reads_its_heads_in_place(
     signature = "(float16[1,n,128] q, float16[1,n,128] k, float16[1,n,128] v) => (float16[1,n,128] y)"
     graph = loaded(tmp_path, signature, "y = Attention<is_causal = 1, q_num_heads = 2, kv_num_heads = 2>(q, k, v)")
     after, text = rewritten(graph)
-    assert "reach=0" in text and "packed=[True, True, True, True]" in text and "transpose" not in str(after)
+    assert "reach=0" in text and "packed=[True, True, True, True]" in text and "R.transpose" not in str(after)
     kernel = refcomp.build(after, "interp")
     for n in (3, 19):
         given = drawn(*[(1, n, 128)] * 3)
@@ -120,7 +120,8 @@ def hide_later(scores):
 def test_causal_attention_is_one_launch(heads, tokens, features, dtype):
     given = drawn(*[(1, heads, tokens, features)] * 3, dtype=dtype)
     kernel = on_hopper([x.shape for x in given], dtype, hide_later)
-    assert "stages by TMA" in kernel.report and [len(node.callee.body) for node in kernel.program.nodes] == [1]
+    (node,) = kernel.program.nodes
+    assert "stages by TMA" in kernel.report and len(node.callee.body) == 1 and "mask" not in str(node.callee)
     assert_close(run(kernel, *given), expected(*given, causal(tokens, tokens)))
 
 

@@ -115,8 +115,9 @@ def _everywhere(x: Tensor, site: Site, shape: Any = None, region: Any = lambda i
         return None if any(arg is None for arg in args) else apply(expr.name, args, expr.dtype)
 
     place = [0 if is_one(n) else loop.var for n, loop in zip(x.shape, loops[len(loops) - x.ndim :], strict=True)]
+    sources = x.origins[-1].inputs if x.origins else [x]  # a mask that this rewrite made is new to the site
     with np.errstate(all="ignore"):
-        return value(node.rewrite(x[place].expr, _inlined)) if site.known(x) else None
+        return value(node.rewrite(x[place].expr, _inlined)) if site.known(*sources) else None
 
 
 def _reach(mask: Tensor, site: Site, shape: tuple[Dim, ...]) -> Dim | None:
