@@ -28,7 +28,7 @@ PREFETCH = "prefetch"
 """A loop's note `(*buffer names, step, block)`, for buffers that it or its neighbours use a block of so many bytes at a
 time: each iteration also fetches the next `step` bytes of the following block into L2."""
 UNROLL_BY = "unroll_by"
-"""A serial loop's note: how many iterations, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
+"""A loop's note: how many iterations or vectors, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
 UNROLL_COUNTS = (2, 4, 8)
 _NO_ALIASING = "memory(inaccessiblemem: readwrite)"  # or LLVM keeps storing a loop's accumulators
 
@@ -56,6 +56,12 @@ def frame_layout(plan: Plan) -> tuple[int, list[str]]:
     """How many arguments a plan's frame holds, and the names of the sizes that follow them."""
     used = [slot.at for step in plan.steps for slot in step.slots if slot.space == "argument"]
     return max(used, default=-1) + 1, sorted({size.name for step in plan.steps for size in step.func.sizes})
+
+
+def _copies(loop: For) -> int | None:
+    """How many iterations LLVM should run in each pass of a loop, if it should unroll it."""
+    asked = dict(loop.notes).get(UNROLL_BY)
+    return int(asked) if asked in UNROLL_COUNTS and not find(loop.body, If) else None
 
 
 class _Function(Values):
@@ -207,13 +213,12 @@ class _Function(Values):
 
     def _serial_loop(self, loop: For) -> None:
         crowded = self.target.is_cortex_m and find(loop.body, Call)  # hoisted loads would only be spilled
-        asked, fetch = dict(loop.notes).get(UNROLL_BY), self._cursors(loop)
-        copies = int(asked) if asked in UNROLL_COUNTS and not find(loop.body, If) else 1
+        copies, fetch = _copies(loop), self._cursors(loop)
         start, stop = self.in_words(ZERO, ZERO, loop.extent)
-        with self.code.loop(start, stop, hint=0 if crowded else copies if copies > 1 else None) as at:
+        with self.code.loop(start, stop, hint=0 if crowded else copies) as at:
             if fetch:  # the first copy fetches for all, and the test goes when LLVM unrolls
-                first = self.apply("eq", self.apply("and", at, copies - 1), 0)
-                self.code.branch(first, lambda: self._prefetch(fetch, copies))
+                first = self.apply("eq", self.apply("and", at, (copies or 1) - 1), 0)
+                self.code.branch(first, lambda: self._prefetch(fetch, copies or 1))
             self._iteration(loop, self.apply("cast", at, to=INDEX))
 
     def _vector_loop(self, loop: For, extent: Value, lanes: int) -> None:
@@ -232,7 +237,7 @@ class _Function(Values):
             for first in range(done.known or 0, count & -lanes, lanes):
                 self._iteration(loop, literal(first), lane=loop.var, lanes=lanes)
         else:
-            with self.code.loop(done, whole, lanes) as start:
+            with self.code.loop(done, whole, lanes, _copies(loop)) as start:
                 self._iteration(loop, start, lane=loop.var, lanes=lanes)
         if count is None:
             mask = self.apply("lt", integers(range(lanes)), self.apply("sub", extent, whole))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from refcomp.jit_cpu.emitter import PREFETCH
+from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
 from refcomp.jit_cpu.expansion import chains
 from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, operations, row_cycles, tilings
 from refcomp.jit_cpu.rules.maps import LONG_ROW, vectorize_map
@@ -42,7 +42,8 @@ def _sum_in_lanes(sch: Schedule, block: Any, rows: int, target: CpuTarget, optio
     others = (n for n in (1, 2, 4, 8) if 2 * n * width <= count(*row))
     registers = options.knob("partials", [usual, *others])
     loop, along = fused(sch, [handles[each.var] for each in row]), None
-    for partials in dict.fromkeys([registers * width, width, *[4] * (width > 8)]):
+    tree = [4] * (width > 4 and count(*row) <= 64 * width)  # a short row would wait on the chain through its lanes
+    for partials in dict.fromkeys([registers * width, width, *tree]):
         partial = sch.rfactor(sch.split(loop, [None, partials])[1], factor_axis=-1)
         found, handles = current(sch, partial)
         *outer, steps, vector = handles.values()
@@ -102,6 +103,8 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
             passes[each] = _sum_in_lanes(sch, block, together, target, options)
         elif (loops := vectorize_map(sch, block, target, depth)[0]) and chains(sch.get(loops[-1])) > 1:
             passes[each] = loops[-1], 1
+        elif loops and operations(each) <= 4 and count(sch.get(loops[-1])) >= 16 * lanes(each, target):
+            sch.annotate(loops[-1], UNROLL_BY, 4)
     if len(passes) > 1 and depth:
         _fetch_next_row(sch, *passes[max(reversed(passes), key=operations)], group, target, options)
     work = sum(count(*each.loops) * (operations(each) + 1) / 2 / lanes(each, target) for each in group)
