@@ -51,7 +51,7 @@ def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> floa
     return float(np.max([np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in pairs]))
 
 
-def _seconds(call: Callable[[], Any]) -> float:
+def warm_seconds(call: Callable[[], Any]) -> float:
     """The time of a call that follows one of its own, and so finds the caches and threads as a loop would."""
     call()
     start = time.perf_counter()
@@ -76,9 +76,9 @@ class Bench:
             self._peak.sample()
         rounds, end = list[list[float]](), time.perf_counter() + seconds
         while len(rounds) < 3 or (time.perf_counter() < end and len(rounds) < 1000):
-            ours = _seconds(self._calls[0])
+            ours = warm_seconds(self._calls[0])
             self._profile.sample()
-            rounds.append([ours, *map(_seconds, self._calls[1:])])
+            rounds.append([ours, *map(warm_seconds, self._calls[1:])])
         ours, *theirs = map(median, zip(*rounds, strict=True))
         peak = {"flops": self._peak.flops, "bytes": self._peak.bytes}
         kernels = [asdict(row) for row in self._profile.rows()]

@@ -15,7 +15,7 @@ import numpy as np
 from refcomp.jit_cpu import emitter, native
 from refcomp.jit_cpu.expansion import workspace
 from refcomp.jit_cpu.pool import pool
-from refcomp.jit_cpu.shortcut import builtin
+from refcomp.jit_cpu.shortcut import address, builtin
 from refcomp.jit_cpu.target import CpuTarget, unavailable
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Operand, Plan
@@ -33,7 +33,7 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any], alignment: int = 6
         raw = np.empty(size + alignment, np.uint8)
     except (MemoryError, ValueError):
         raise Error(f"cannot allocate {size:,} bytes of memory") from None
-    return np.ndarray(tuple(shape), dtype, raw.data, -raw.ctypes.data % alignment)
+    return np.ndarray(tuple(shape), dtype, raw.data, -address(raw) % alignment)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
@@ -141,8 +141,8 @@ class CpuExecutable(Compiled):
             memory = None
         if memory is None or memory.size < needed:
             memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
-        addresses = [array.ctypes.data for array in arguments[: self.arguments]]
-        frame = self._frame_type(*self._words(memory.ctypes.data, clock, addresses, sizes))
+        addresses = list(map(address, arguments[: self.arguments]))
+        frame = self._frame_type(*self._words(address(memory), clock, addresses, sizes))
         failed = self._run(frame)
         self.spare.append(memory)
         if failed:

@@ -263,6 +263,7 @@ def _source() -> str:
     return "\n".join(lines)
 
 
+@cache
 def _layout_holds() -> bool:
     """Whether this is a CPython with a GIL, whose arrays are laid out as the builtin reads them."""
     if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED") or sys.maxsize < 2**62:
@@ -271,6 +272,11 @@ def _layout_holds() -> bool:
     words = (ctypes.c_int64 * 9).from_address(id(probe))
     found = [words[1], words[2], words[3] & 0xFFFFFFFF, words[7], words[8] & 0xFFFFFFFF]
     return found == [id(np.ndarray), probe.ctypes.data, 3, id(probe.dtype), probe.flags.num]
+
+
+def address(array: np.ndarray) -> int:
+    """Where an array's data starts. `array.ctypes` takes several times as long to say."""
+    return ctypes.c_int64.from_address(id(array) + 16).value if _layout_holds() else array.ctypes.data
 
 
 @cache
