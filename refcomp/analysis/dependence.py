@@ -93,7 +93,7 @@ def pairs(firsts: Iterable[Access], seconds: Sequence[Access]) -> Iterator[tuple
 
 def under(found: Iterable[Access], loop: For) -> list[Access]:
     """The accesses within a loop."""
-    return [access for access in found if any(outer.var == loop.var for outer in access.loops)]
+    return [access for access in found if any(outer.var is loop.var for outer in access.loops)]
 
 
 def outer_vars(access: Access, loop: For) -> list[Var]:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from refcomp.gate import Verdict
 
 MAX_THREADS = 1024
-_SELDOM = 200_000
+_SELDOM = 1_000_000
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
 
 

@@ -244,7 +244,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
     """The conditions that must all hold for `condition` to hold."""
     if isinstance(condition, Op) and condition.name == "and":
         return conjuncts(condition.args[0]) + conjuncts(condition.args[1])
-    return [] if condition == TRUE else [condition]
+    return [] if condition is TRUE else [condition]
 
 
 def variables(tree: Node | Iterable[Node]) -> frozenset[Var]:

@@ -336,6 +336,8 @@ def inner(node: Node) -> Body:
 
 def statements(tree: Node | Iterable[Stmt]) -> list[Stmt]:
     """Every statement of a tree, parents first and in program order. It skips expressions, so it is quick."""
+    if isinstance(tree, Func):
+        return list(tree.__dict__.get("_statements") or tree.__dict__.setdefault("_statements", statements(tree.body)))
     found: list[Stmt] = []
     pending = list((tree,) if isinstance(tree, Stmt) else inner(tree) if isinstance(tree, Node) else tree)[::-1]
     while pending:

@@ -143,7 +143,7 @@ class _Checker:
             raise self.broken("buffer.4", f"the {buffer.scope} fragment {name} has too few axes, or a layout")
 
     def access(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        if self.visible.get(buffer.name) != buffer:
+        if self.visible.get(buffer.name) is not buffer:
             raise self.broken("name.5", f"the buffer {buffer.name} is not declared here with this type")
         if len(indices) != len(buffer.shape):
             raise self.broken("buffer.1", f"{buffer.name} has {len(buffer.shape)} axes, not {len(indices)}")
@@ -162,12 +162,14 @@ class _Checker:
 
     def expression(self, node: Expr) -> None:
         if isinstance(node, Var):
-            if self.live.get(node.name) != node:
+            if self.live.get(node.name) is not node:
                 raise self.broken("name.2", f"the {node.dtype} variable {node.name} is not defined here")
         elif isinstance(node, Op):
             for arg in node.args:
                 self.expression(arg)
-            self.operation(node)
+            if "_typed" not in node.__dict__:  # the same anywhere
+                self.operation(node)
+                node.__dict__["_typed"] = True
         elif isinstance(node, Load):
             self.access(node.buffer, node.indices)
         elif isinstance(node, Const) and node not in self.literals:

@@ -34,6 +34,8 @@ def _is_limit(test: Expr) -> TypeGuard[Op]:
 def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:
     """The limits on indices that are tested within a node, each with the loops around it."""
     for child in children(node):
+        if not child.children:
+            continue
         yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
     if (isinstance(node, If) and not node.orelse) or (isinstance(node, Op) and node.name in CHOICES):
         limits = list(filter(_is_limit, conjuncts(node.condition if isinstance(node, If) else node.args[0])))
