@@ -100,7 +100,7 @@ def kernel_rows(options: argparse.Namespace) -> Iterator[Row]:
         title = {"chain": "five elementwise operators"}.get(name, name.replace("_", " "))
         for at, peer in enumerate(("NumPy", "onnxruntime")):
             means = [geometric_mean(pair[at] for pair in some) for some in pairs]
-            yield Row(f"{title}, mean of {len(cpu_rows.SHAPES)} shapes", peer, means)
+            yield Row(f"{title}, geometric mean of {len(cpu_rows.SHAPES)} shapes", peer, means)
 
 
 def table(rows: Sequence[Row], costs: Sequence[cpu_costs.Cost], threads: Sequence[int]) -> str:
@@ -119,7 +119,7 @@ def draw(rows: Sequence[Row], threads: Sequence[int], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = list({row.title: row for row in rows}.values())
-    axes = Figure((8, 0.9 + 0.4 * len(rows)), layout="constrained").subplots()
+    axes = Figure((9, 1.2 + 0.4 * len(rows)), layout="constrained").subplots()
     height = 0.8 / len(threads)
     for at, count in enumerate(threads):
         ratios, places = [row.ratios[at] for row in rows], [n - 0.4 + (at + 0.5) * height for n in range(len(rows))]
@@ -135,7 +135,7 @@ def draw(rows: Sequence[Row], threads: Sequence[int], path: Path) -> None:
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    axes.figure.legend(loc="outside upper right", ncols=len(threads), frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "refcomp"}):
         axes.figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
