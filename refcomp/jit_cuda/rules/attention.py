@@ -31,9 +31,9 @@ def strips(sch: Schedule, gpu: Gpu, options: Options) -> str:
     """A block takes a band of queries, and its producer streams the keys and values past them."""
     require("sm_90a" in gpu.features, "the card has no wgmma")
     require(not options.strict, "a tensor core rounds in its own way, which strict forbids")
-    scratch = {buffer.name: buffer for buffer in sch.func.scratch}
     blocks = {stmt.name: sch.get_block(stmt.name) for stmt in statements(sch.func) if isinstance(stmt, Block)}
-    (queries, keys, values), dtype = (scratch[name] for name in _TILES), scratch["keys"].dtype
+    queries, keys, values = (sch.get(blocks[name]).body[0].buffer for name in _TILES)
+    dtype = keys.dtype
     *grid, turn, _, _ = sch.get_loops(blocks["keys"])
     groups = [sch.get_loops(blocks[name])[len(grid) + (name == "scores")] for name in ("queries", "scores", "result")]
     require(most(sch.get(groups[0])) <= 2, "a band has more than two strips")
