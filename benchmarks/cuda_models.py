@@ -3,7 +3,7 @@
 The models are torchvision's and transformers', and refcomp runs torch's ONNX export of them. torch gets channels-last
 images and cuDNN's own search. Both are held against torch in f32. It needs a GPU, torchvision and transformers.
 
-Usage: python benchmarks/cuda_models.py [resnet50 bert] [--batches 1 32] [--tokens 128] [--check]
+Usage: python benchmarks/cuda_models.py [resnet50 bert] [--batches 1 32] [--tokens 128] [--match]
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from cuda_timing import as_graph, interleaved
+from cuda_timing import Matcher, as_graph, interleaved
 
 import refcomp
 
@@ -67,19 +67,18 @@ def prepare(name: str, batch: int, tokens: int, file: Path) -> tuple[torch.nn.Mo
 
 
 @torch.no_grad()
-def compare(name: str, batch: int, tokens: int, check: bool) -> None:
+def compare(name: str, batch: int, tokens: int, matcher: Matcher) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, x = prepare(name, batch, tokens, file := Path(folder, "model.onnx"))
         program = refcomp.load(file)
     kernel = refcomp.build(program, "cuda")
-    if check:
-        refcomp.build(program, "cuda", check=True)(x)
     want = copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x)
     fed = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
     model = model.to(memory_format=torch.channels_last)
     errors = [float((y.float() - want).norm() / want.norm()) for y in (torch.from_dlpack(kernel(x)), model(fed))]
     if not errors[0] <= 2 * errors[1]:
         raise SystemExit(f"{name} at batch {batch} is off by {errors[0]:.1e}, and torch in f16 by {errors[1]:.1e}")
+    matcher.add_kernels(f"{name} at batch {batch}:", kernel)
     ours, eager, graphed = interleaved(lambda: kernel(x), lambda: model(fed), as_graph(lambda: model(fed)), calls=10)
     ratios = f"{ours / eager:12.2f} {ours / graphed:12.2f}"
     print(f"{name:>9} {batch:5} {ours:8.3f} {eager:8.3f} {graphed:8.3f} {ratios} {errors[0]:8.1e} {errors[1]:8.1e}")
@@ -90,13 +89,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["resnet50", "bert"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--check", action="store_true", help="also match every kernel with the interpreter")
+    parser.add_argument("--match", action="store_true", help="also match every kernel with the interpreter")
     args = parser.parse_args()
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     print(torch.cuda.get_device_name())
     print("    model batch       ms    eager    graph time / eager time / graph    error  torch's")
-    for name, batch in product(args.names, args.batches):
-        compare(name, batch, args.tokens, args.check)
+    with Matcher(args.match) as matcher:
+        for name, batch in product(args.names, args.batches):
+            compare(name, batch, args.tokens, matcher)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 import torch
 
+import refcomp
 from refcomp import gate
 
 Run = Callable[[], object]
@@ -38,7 +39,7 @@ def _match(func: Any, before: list[np.ndarray], after: list[np.ndarray]) -> tupl
 
 
 class Matcher:
-    """Gathers calls of one kernel each, and on exit matches them with the interpreter on all cores."""
+    """Gathers calls of kernels, and on exit matches them with the interpreter on all cores."""
 
     def __init__(self, wanted: bool) -> None:
         self.wanted, self.calls = wanted, []
@@ -56,6 +57,22 @@ class Matcher:
             known = dict(zip(program.inputs, arrays, strict=False)) | {x: data.array for x, data in program.constants}
             program, arrays = node.callee, [*(known[x] for x in node.arguments), arrays[-1]]
         self.calls.append((name, program, [*arrays[:-1], np.zeros_like(arrays[-1])], arrays))
+
+    def add_kernels(self, name: str, kernel: Any) -> None:
+        """Call each distinct kernel of a model on seeded operands."""
+        nodes, random = kernel.program.nodes if self.wanted else (), np.random.default_rng(0)
+        for func in dict.fromkeys(node.callee for node in nodes if not isinstance(node.callee, str)):
+            before = []
+            for param in func.params:
+                shape = [extent.value for extent in param.shape]
+                drawn = (
+                    random.standard_normal(shape, np.float32) / 4
+                    if param.dtype.is_float
+                    else random.integers(2, size=shape)
+                )
+                before.append(np.asarray(drawn).astype(param.dtype.numpy))
+            refcomp.build(func, "cuda")(*(after := [array.copy() for array in before]))
+            self.calls.append((f"{name} {func.name}", func, before, after))
 
     def __exit__(self, failed: object, *_: object) -> None:
         with _pool() as pool:

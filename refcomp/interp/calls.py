@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,7 +33,8 @@ class Flight:
     writes: bool
     group: Value
     level: Level
-    issuers: int
+    chosen: Sequence[int]
+    """The threads that its lanes stand for, if not all."""
     queue: str
     place: Place
     record: Record | None
@@ -81,8 +82,11 @@ class Issue:
         saved = machine.slots[:], machine.mask, machine.level
         for at, name, differs in self.comparisons:
             self._agree(machine, differs(machine), at, f"varies along {name}, which is bound to threadIdx.x")
+        chosen: Sequence[int] = ()
         if self.issuers > 1 and self.plan.func.lowered:
-            self._act_as_groups(machine)
+            chosen = self._act_as_groups(machine)
+        elif self.instruction.queue in ("mbarrier", "store") and machine.team:
+            chosen = _drop_idle(machine, machine.team.level)
         for at, what, value, multiple in self.alignments:
             if Site(0, machine.mask).anywhere(off := value(machine) % multiple != 0):
                 lane = machine.confirm(off)
@@ -92,7 +96,7 @@ class Issue:
         machine.issuing = [] if self.late else None
         (self.multiply if self.multiply and machine.floats.rounds else self.body)(machine)
         if machine.issuing:
-            self._launch(machine, machine.issuing)
+            self._launch(machine, machine.issuing, chosen)
         machine.issuing = None
         machine.slots[:], machine.mask, machine.level = saved
 
@@ -118,33 +122,26 @@ class Issue:
                         differs = op("ne", index, substitute(index, {var: ZERO}))
                         yield buffers.index(access.buffer), var.name, self.scope.compute(differs)
 
-    def _act_as_groups(self, machine: Machine) -> None:
+    def _act_as_groups(self, machine: Machine) -> Sequence[int]:
         """Check that the threads of each group agree, and let the first of them stand for it."""
         threads, size = thread_level(machine), self.issuers
         if threads is None:
-            return self._agree(machine, True, None, "only one thread runs here")
+            self._agree(machine, True, None, "only one thread runs here")
+            return ()
         if threads.size % size:
             self._agree(machine, threads.index >= threads.radix // 2 // size * size, None, f"it has fewer than {size}")
         if machine.mask is not None:
-            uneven, mask = _leaders(machine, machine.mask, threads, size)[1], machine.mask
+            uneven, mask = _unlike(machine, machine.mask, threads, size), machine.mask
             machine.mask = None
             self._agree(machine, uneven, None, "not all of them are active")
             machine.mask = mask
         for at, tile in enumerate(self.tiles):
             for slot in self.starts[at]:
-                self._agree(machine, _leaders(machine, machine.slots[slot], threads, size)[1], at, "differs among them")
+                self._agree(machine, _unlike(machine, machine.slots[slot], threads, size), at, "differs among them")
             copy = machine.slots[self.scope.place.buffers[tile.buffer].copy]
-            self._agree(machine, _leaders(machine, copy, threads, size)[1], at, "is private to each of them")
-        machine.slots[:] = [_leaders(machine, value, threads, size)[0] for value in machine.slots]
-        machine.mask = _leaders(machine, machine.mask, threads, size)[0]
-        if found := machine.memo.get(key := (machine.level, size)):
-            machine.level = found[0]
-            return None
-        level = replace(threads, index=threads.index[::size] + threads.radix // 2, size=-(-threads.size // size))
-        for below in machine.level.chain[len(threads.chain) :]:
-            level = replace(below, parent=level)
-        machine.level = machine.remember(key, level)
-        return None
+            self._agree(machine, _unlike(machine, copy, threads, size), at, "is private to each of them")
+        _keep(machine, threads, leaders := range(0, threads.size, size), threads.radix // 2)
+        return leaders
 
     def _tensor_core(self, scope: Scope) -> Step:
         """A closure for `C += A @ B` with the hardware's rounding. The body says which way round A and B are stored."""
@@ -175,7 +172,9 @@ class Issue:
 
         return run
 
-    def _launch(self, machine: Machine, issued: list[tuple[Memory, Site, int, bool, Record | None]]) -> None:
+    def _launch(
+        self, machine: Machine, issued: list[tuple[Memory, Site, int, bool, Record | None]], chosen: Sequence[int]
+    ) -> None:
         """The body has run already, but what it touched is out of reach until a wait."""
         everyone = np.broadcast_shapes(*(np.shape(level.index) for level in machine.level.chain))
         queue, place, team = self.instruction.queue, self.scope.place, machine.team
@@ -185,25 +184,57 @@ class Issue:
         for memory, site, offset, writes, record in issued:
             if arriving:
                 if record:
-                    team.clocks.enter(memory, replace(record, who=JOINT, agents=np.array([arriving.agent])))
+                    team.clocks.enter(memory, replace(record, who=JOINT, agents=[arriving.agent]))
             elif memory.buffer in self.plan.homes or memory.buffer in self.plan.func.outputs:
                 whole = Site(site.address + np.zeros(everyone, np.int64), site.mask)
                 group = machine.committed.get(queue, 0)
                 ends = "" if writes and queue == "store" else queue  # a wait frees a store's source, and no more
-                flight = Flight(memory, whole, offset, writes, group, machine.level, self.issuers, ends, place, record)
+                flight = Flight(memory, whole, offset, writes, group, machine.level, chosen, ends, place, record)
                 flight.mark(whole, 1)
                 machine.flights.append(flight)
 
 
-def _leaders(machine: Machine, value: Value, threads: Level, size: int) -> tuple[Value, Value]:
-    """`value` in the first thread of each group, and the threads in which it is something else."""
-    if type(value) is not np.ndarray or value.ndim < threads.axes or value.shape[-threads.axes] != threads.size:
-        return value, False
-    if found := machine.memo.get(key := ("leaders", id(value), threads.axes, size)):
+def _by_thread(value: Value, threads: Level) -> bool:
+    return type(value) is np.ndarray and value.ndim >= threads.axes and value.shape[-threads.axes] == threads.size
+
+
+def _of(machine: Machine, value: Value, threads: Level, chosen: Sequence[int]) -> Value:
+    """`value` in some of the threads."""
+    if not _by_thread(value, threads):
+        return value
+    found = machine.memo.get(key := ("of", id(value), threads.axes, chosen))
+    return found[0] if found else machine.remember(key, value.take(chosen, -threads.axes), value, value.size)
+
+
+def _unlike(machine: Machine, value: Value, threads: Level, size: int) -> Value:
+    """The threads in which `value` is not what it is in the first of their group."""
+    if not _by_thread(value, threads):
+        return False
+    if found := machine.memo.get(key := ("unlike", id(value), threads.axes, size)):
         return found[0]
-    first = value.take(range(0, threads.size, size), -threads.axes)
-    differs = first.take(np.arange(threads.size) // size, -threads.axes) != value
-    return machine.remember(key, (first, differs if differs.any() else False), value, value.size)
+    differs = value.take(np.arange(threads.size) // size * size, -threads.axes) != value
+    return machine.remember(key, differs if differs.any() else False, value, value.size)
+
+
+def _drop_idle(machine: Machine, threads: Level) -> Sequence[int]:
+    """Go on with the active threads alone, if they are the same in all lanes. It saves much, for a large tile."""
+    if machine.mask is None or machine.mask.shape != threads.index.shape:
+        return ()
+    _keep(machine, threads, chosen := tuple(np.flatnonzero(machine.mask).tolist()), 0)
+    return chosen
+
+
+def _keep(machine: Machine, threads: Level, chosen: Sequence[int], renumber: int) -> None:
+    """Go on with the lanes of some threads alone, whose numbers grow by `renumber`."""
+    machine.slots[:] = [_of(machine, value, threads, chosen) for value in machine.slots]
+    machine.mask = _of(machine, machine.mask, threads, chosen)
+    if found := machine.memo.get(key := (machine.level, chosen)):
+        machine.level = found[0]
+        return
+    level = replace(threads, index=threads.index[list(chosen)] + renumber, size=len(chosen))
+    for below in machine.level.chain[len(threads.chain) :]:
+        level = replace(below, parent=level)
+    machine.level = machine.remember(key, level)
 
 
 def commit(machine: Machine, queue: str) -> None:
@@ -217,8 +248,8 @@ def wait(machine: Machine, pending: int, queue: str, place: Place) -> None:
     for flight in machine.flights:
         ready = np.asarray(flight.group < machine.committed.get(queue, 0) - pending) & (flight.queue == queue)
         ready = ready if machine.mask is None else ready & machine.mask
-        if threads and flight.issuers > 1:
-            ready = _leaders(machine, ready, threads, flight.issuers)[0]
+        if threads and flight.chosen:
+            ready = _of(machine, ready, threads, flight.chosen)
         site = flight.site
         waiting = True if site.mask is None else site.mask
         if site.anywhere(ready):

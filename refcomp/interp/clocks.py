@@ -32,11 +32,15 @@ class Record:
     offset: int
     writes: bool
     who: Value
-    agents: np.ndarray
+    agents: list[int]
     beside: bool
     place: Place
     time: int = 0
     span: tuple[int, int] = (0, 0)
+
+    def precedes(self, clock: list[int]) -> bool:
+        """Whether all of it comes before a row of a clock."""
+        return all(clock[agent] >= self.time for agent in self.agents)
 
 
 @dataclass(eq=False)
@@ -80,9 +84,6 @@ class Clocks:
     def meet(self, warps: np.ndarray) -> None:
         """Some warps meet at a barrier."""
         self.known[warps] = self.release(warps, warps)
-        settled = self.known.min(axis=(0, 1))
-        for memory, found in self.records.items():
-            self.records[memory] = {key: old for key, old in found.items() if settled[old.agents].min() < old.time}
 
     def fence(self, warps: np.ndarray) -> None:
         """Whole warps make a proxy fence."""
@@ -93,20 +94,25 @@ class Clocks:
         """Trap unless every access that shares an element with `new`, one of them writing, comes before it."""
         places = np.asarray(new.site.active + new.offset) % memory.storage.stride
         new.span = low, high = int(places.min()), int(places.max())
-        known = self.known[new.agents].min(axis=0)
+        known = self.known[new.agents].min(axis=0).tolist()
         if new.writes and type(new.who) is np.ndarray:
             self._compare(machine, memory, new, new, SEEN)
         for old in self.records.get(memory, {}).values():
             if (old.writes or new.writes) and old.span[0] <= high and low <= old.span[1]:
                 for row in (SEEN, FENCED)[: 1 + (new.beside and old.writes and not old.beside)]:
-                    if known[row, old.agents].min() < old.time:
+                    if not old.precedes(known[row]):
                         self._compare(machine, memory, old, new, row)
 
     def enter(self, memory: Memory, record: Record) -> None:
         """An access has happened. It takes the place of an earlier one like it, which it comes after."""
         record.time = self.tick()
-        key = record.site, record.offset, record.writes, id(record.who), record.agents.tobytes()
-        self.records.setdefault(memory, {})[key] = record
+        key = record.site, record.offset, record.writes, id(record.who), *record.agents
+        found = self.records.setdefault(memory, {})
+        found[key] = record
+        if record.time % 32 == 0:  # now and then, forget what every warp has seen
+            seen = self.known.min(axis=0).tolist()
+            for key in [key for key, old in found.items() if old.precedes(seen[old.writes and not old.beside])]:
+                del found[key]
 
     def _compare(self, machine: Machine, memory: Memory, old: Record, new: Record, row: int) -> None:
         """Look at each element. The threads of a write go in `owners`, where the other access finds them."""

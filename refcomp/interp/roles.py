@@ -79,10 +79,11 @@ class Team:
     def record(self, site: Site, offset: int, writes: bool, place: Place, joint: bool, beside: bool) -> Record:
         """An access by the active threads, or with `joint` by their warps."""
         level, mask = self.machine.level.chain[len(self.level.chain) - 1], self.machine.mask
-        warps = self.warps
+        threads = (self.level if joint else level).index.ravel()
         if mask is not None:
             on = np.moveaxis(mask & (level.index >= 0), -level.index.ndim, 0).reshape(level.size, -1).any(axis=1)
-            warps = np.unique(self.level.index.ravel()[np.repeat(on, self.level.size // level.size)] // WARP)
+            threads = threads[np.repeat(on, len(threads) // level.size)]
+        warps = sorted(set((threads // WARP).tolist()))
         return Record(site, offset, writes, JOINT if joint else level.index, warps, beside, place)
 
     def barrier(self, threads: int, place: Place) -> None:

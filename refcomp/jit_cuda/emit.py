@@ -174,6 +174,7 @@ class _Printer:
         bounds = f"{max(self.threads, WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
         bounds += ", 1" * bool(self.roles)
         self.lines[head] = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(params)}) {{'
+        self.lines[head + 1 : head + 1] = [f"  if (threadIdx.x == 32) prefetch({x});" for x in self.calls.maps.values()]
         blocks, shape = tuple(extents[axis] for axis in BLOCK_AXES), tuple(max(n, 1) for n in threads)
         maps = tuple((every.index(each.buffer), each) for each in self.calls.maps)
         return Kernel(name, blocks, shape, shared_bytes, maps, tuple(buffers), self.func.sizes)

@@ -39,6 +39,7 @@ FN float to_odd(int64 x) { return sticky(__ll2float_rz(x), x); }
 FN float to_odd(uint64 x) { return sticky(__ull2float_rz(x), x); }
 
 struct alignas(64) TensorMap { uint64 opaque[16]; };
+FN void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 FN uint32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 FN int lane() { int number; asm("mov.u32 %0, %%laneid;" : "=r"(number)); return number; }
 // A swizzled tile for wgmma: its address, the bytes between its panels and between its groups of 8 rows, and the mode.
@@ -65,7 +66,7 @@ template <int Words, class T> FN void settle(T* at) {
   }
 }
 FN void mbarrier_init(uint32 at, uint32 count) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" :: "r"(at), "r"(count) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" :: "r"(at), "r"(count) : "memory");
 }
 template <bool Copies> FN void mbarrier_arrive(uint32 at) {
   if (Copies) asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(at) : "memory");
