@@ -36,9 +36,9 @@ def assert_close(got, want):
     assert np.abs(got.astype("float64") - want).max(initial=0) <= (2**-6 if got.dtype == BF16 else 2**-9) * 2
 
 
-def rewritten(graph):
+def rewritten(graph, check=False):
     """The graph after the rewrite, and the text of its one attention."""
-    after, applied = apply_rewrites(carry_layouts(graph), SMALL)
+    after, applied = apply_rewrites(carry_layouts(graph), SMALL, check)
     assert applied == {"attention": 1}
     return after, next(line for line in str(after).splitlines() if "R.attention" in line)
 
@@ -66,15 +66,15 @@ def test_the_onnx_operator_is_causal_at_any_length_and_reads_its_heads_in_place(
     [
         "y = Attention(q, k, v, seen)",
         """c = Constant<value = float {0.59460356}>() h = CastLike(c, q) t = Transpose<perm = [0, 1, 3, 2]>(k)
-        a = Mul(q, h) b = Mul(t, h) s = MatMul(a, b) o = Sub(h, h) m = Neg(h) far = Div(m, o) zero = Constant<value =
-        float16 {0}>() bias = Where(seen, zero, far) z = Add(s, bias) p = Softmax(z) lost = IsNaN(p)
-        w = Where(lost, zero, p) y = MatMul(w, v)""",
+        low = Constant<value = float {-inf}>() far = CastLike(low, q) zero = Constant<value = float16 {0}>()
+        a = Mul(q, h) b = Mul(t, h) s = MatMul(a, b) bias = Where(seen, zero, far) z = Add(s, bias) p = Softmax(z)
+        lost = IsNaN(p) w = Where(lost, zero, p) y = MatMul(w, v)""",
     ],
     ids=["onnx", "torch"],
 )
 def test_a_row_whose_keys_are_all_masked_is_zero(tmp_path, body):
     inputs = "float16[1,2,5,8] q, float16[1,2,20,8] k, float16[1,2,20,8] v, bool[5,20] seen"
-    after, _ = rewritten(loaded(tmp_path, f"({inputs}) => (float16[1,2,5,8] y)", body))
+    after, _ = rewritten(loaded(tmp_path, f"({inputs}) => (float16[1,2,5,8] y)", body), check=True)
     given, seen = drawn((1, 2, 5, 8), *[(1, 2, 20, 8)] * 2), drawn((5, 20))[0] > 0
     seen[1], seen[2, :16] = False, False
     assert_close(refcomp.build(after, "interp")(*given, seen), expected(*given, np.where(seen, 0, -np.inf)))

@@ -142,7 +142,7 @@ class Enclosure(Floats):
         if op.name == "cast" and op.dtype is not BOOL:
             low, high = (apply("cast", [values[0] + sign * errors[0]], op.dtype) for sign in (-1, 1))
             self.shaky |= bool((low != high).any())
-        else:
+        elif op.args[:1] != op.args[1:]:  # a test for NaN compares a value with itself, whatever its error
             gap, doubt = np.abs(values[0] - sum(values[1:])), np.asarray(sum(errors))
             self.shaky |= bool(((doubt != 0) & ~(gap > doubt)).any())
         return apply(op.name, values, op.dtype)

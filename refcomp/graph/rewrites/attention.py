@@ -84,7 +84,7 @@ def _inlined(load: node.Node) -> Expr | None:
     x, at = load.buffer.tensor, load.indices  # type: ignore[attr-defined]
     if x.constant and (array := x.constant.array) is not None and array.size and x.ndim >= 2:
         below, above = array.flat[0], array.flat[array.shape[-1] - 1]
-        if (array == np.where(np.tri(*array.shape[-2:], dtype=bool), below, above)).all():
+        if (array == np.where(np.tri(*array.shape[-2:], dtype=np.bool_), below, above)).all():
             choice = op("select", at[-1] <= at[-2], const(below.item(), x.dtype), const(above.item(), x.dtype))
             return node.rewrite(choice, _inlined)
     nest = as_stage(x.stage.body[0]) if x.stage and len(x.stage.body) == 1 else None
@@ -137,7 +137,7 @@ def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
         readers = len(site.readers[call.y])
         if unequal and unequal.x is unequal.y is call.y and readers == 2 and len(site.readers[call.condition]) == 1:
             return call.y, "nan", None
-        highest = equal and readers == 1 and site.made_by(equal.x, ops.reduce_max)
+        highest = site.made_by(equal.x, ops.reduce_max) if equal and readers == 1 else None
         by_rows = highest and highest.keepdims and axes_of(highest.axes, highest.x.ndim) == (highest.x.ndim - 1,)
         if by_rows and _everywhere(_tensor(equal.y, equal.x), site) == -math.inf:
             return call.y, "masked", highest.x
@@ -191,6 +191,6 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     )
     operands, layouts = zip(q, k, _operand(last.y, plain, site, None), strict=True)
     scale = reduce(ops.multiply, factors) if factors else 1.0
-    mask = reduce(lambda a, b: a.astype(F32) + b.astype(F32), masks) if masks else None
+    added = reduce(lambda a, b: a.astype(F32) + b.astype(F32), masks) if masks else None
     tile = tile or [*(STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]), STRIP]
-    return ops.attention(*operands, scale, mask, reach, guard, (*layouts, packed), tile)
+    return ops.attention(*operands, scale, added, reach, guard, (*layouts, packed), tile)
