@@ -137,7 +137,7 @@ def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
         readers = len(site.readers[call.y])
         if unequal and unequal.x is unequal.y is call.y and readers == 2 and len(site.readers[call.condition]) == 1:
             return call.y, "nan", None
-        highest = site.made_by(equal.x, ops.reduce_max) if equal and readers == 1 else None
+        highest: Any = site.made_by(equal.x, ops.reduce_max) if equal and readers == 1 else None
         by_rows = highest and highest.keepdims and axes_of(highest.axes, highest.x.ndim) == (highest.x.ndim - 1,)
         if by_rows and _everywhere(_tensor(equal.y, equal.x), site) == -math.inf:
             return call.y, "masked", highest.x
