@@ -60,3 +60,28 @@ def test_damaged_weights_are_refused():
     model.graph.initializer[1].raw_data = model.graph.initializer[1].raw_data[:-4]
     with pytest.raises(refcomp.InvalidProgram, match="'w' is truncated"):
         refcomp.onnx.InferenceSession(model.SerializeToString())
+
+
+def chain(path, weight, constant):
+    """y = x * weight + 40 * constant. The constant is a node's, and may lie beside the model."""
+    nodes = [helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(np.float32([constant])))]
+    nodes += [helper.make_node("Mul", ["x", "w"], ["t0"])]
+    nodes += [helper.make_node("Add", [f"t{at}", "c"], [f"t{at + 1}"]) for at in range(40)]
+    ends = [[helper.make_tensor_value_info(name, 1, ["n"])] for name in ("x", "t40")]
+    graph = helper.make_graph(nodes, "chain", *ends, [numpy_helper.from_array(np.float32([weight]), "w")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    (data := path.with_suffix(".data")).unlink(missing_ok=True)
+    outside = {"location": data.name, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, path, save_as_external_data=path.stem == "outside", **outside)
+    return refcomp.onnx.InferenceSession(path, target="interp")
+
+
+@pytest.mark.parametrize("name", ["inside", "outside"])
+def test_a_cached_trace_serves_only_the_same_model(tmp_path, monkeypatch, name):
+    path = tmp_path / f"{name}.onnx"
+    for weight, constant, size in ((2, 1, 3), (3, 1, 3), (3, 2, 3), (3, 2, 50)):
+        (y,) = chain(path, weight, constant).run(None, {"x": np.ones(size, np.float32)})
+        assert y.tolist() == [weight + 40 * constant] * size
+    if name == "inside":
+        monkeypatch.delattr("refcomp.driver.models.trace_segment")
+        assert chain(path, 2, 1).run(None, {"x": np.float32([0, 1, 2])})[0].tolist() == [40, 42, 44]

@@ -15,7 +15,7 @@ import numpy as np
 from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.graphs import Runner
-from refcomp.driver.passes import lower
+from refcomp.driver.passes import lower, remembered
 from refcomp.driver.plans import Variant
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.scope import PINNED_ELEMENTS
@@ -26,6 +26,7 @@ from refcomp.spec.graph import Graph, mapped
 
 MAX_VARIANTS = 64
 """How many graphs each segment keeps. The oldest goes first."""
+_WORTH_CACHING = 32  # nodes
 
 
 class _NeedsValues(Error):
@@ -93,6 +94,19 @@ class ModelKernel(Runner):
     def _host(self, array: Any) -> np.ndarray:
         return array if type(array) is np.ndarray else self.compiler.backend.to_numpy(array)
 
+    def _trace(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray], history: _History) -> Traced:
+        """A large model's first trace is cached, if shapes alone decide it."""
+        first = segment is self._model.entry and not history.seen and len(segment.nodes) >= _WORTH_CACHING
+        if not first or (digest := self._model.digest) is None:
+            return trace_segment(segment, feeds, host, history.seen)
+        traced, history.seen = remembered(
+            f"trace {digest} {outline(feeds)} {[array.shape for array in arrays_of(feeds)]}",
+            (weight.constant for weight in segment.fixed.values()),
+            lambda: (trace_segment(segment, feeds, host, history.seen), history.seen),
+            lambda made: made[0].by_shapes,
+        )
+        return traced
+
     def _variant(self, segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray]) -> tuple[_Compiled, Any]:
         form, arrays = outline(feeds), arrays_of(feeds)
 
@@ -109,7 +123,7 @@ class ModelKernel(Runner):
             if found := find():
                 return found
             history = self._segments.setdefault(segment, _History())
-            traced = trace_segment(segment, feeds, host, history.seen)
+            traced = self._trace(segment, feeds, host, history)
             if not (kernel := self._kernels.get(traced.graph)) and traced.graph.outputs:
                 kernel = self._kernels[traced.graph] = Variant(self.compiler, *lower(traced.graph, self.compiler))
                 self.compiled += 1
@@ -144,7 +158,7 @@ class ModelKernel(Runner):
         outputs = self._run(self._model.entry, feeds, verdicts, log, found)
         self.verdicts = tuple(verdicts)
         traced, count = variant.traced, len(feeds)
-        by_shapes = not (traced.pause or traced.pins or traced.counted) and tuple(feeds) == self.input_names
+        by_shapes = traced.by_shapes and tuple(feeds) == self.input_names
         if variant.kernel and by_shapes and traced.results == list(range(count, count + len(outputs))):
             places = {at: place for place, at in enumerate(traced.reads)}
             given = [(places.get(at, -1), inputs.get(name)) for at, name in enumerate(feeds)]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import pickle
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 from refcomp import store
 from refcomp.driver.arguments import evaluate
@@ -26,6 +28,7 @@ from refcomp.spec.ir import For, Func, Store, names, nest
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
 
+T = TypeVar("T")
 Translation = tuple[Graph, Graph, str, dict[str, Func]]
 """The lowered graph that runs once to fold constants, the one that runs at each call, the rules' report, and each
 kernel as the rules got it, by name."""
@@ -138,24 +141,29 @@ def _translate(graph: Graph, compiler: Compiler) -> Translation:
     return early, _lower_kernels(own_outputs(late), compiler), report, unscheduled
 
 
-def _cached(graph: Graph, compiler: Compiler) -> Translation:
-    """A translation from the cache. It holds no weights: to pack them again is as quick as to read them."""
-    weights = {data.digest: data for _, data in graph.constants}
+def remembered(key: str, weights: Iterable[Data], make: Callable[[], T], keeps: Callable[[T], bool] = bool) -> T:
+    """What `make` gives, from the cache. That holds no `weights`: to pack them again is as quick as to read them."""
+    by_digest = {data.digest: data for data in weights}
 
     class Writer(pickle.Pickler):
         def persistent_id(self, item: Any) -> str | None:
-            return item.digest if isinstance(item, Data) and item.digest in weights else None
+            return item.digest if isinstance(item, Data) and item.digest in by_digest else None
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, digest: str) -> Data:
-            return weights[digest]
+            return by_digest[digest]
 
-    if entry := store.load(key := f"graph {compiler.key}\n{graph!r}"):
+    if entry := store.load(key):
         return Reader(io.BytesIO(entry)).load()
-    translation, stream = _translate(graph, compiler), io.BytesIO()
-    Writer(stream).dump(translation)
-    store.save(key, stream.getvalue())
-    return translation
+    if keeps(made := make()):
+        Writer(stream := io.BytesIO()).dump(made)
+        store.save(key, stream.getvalue())
+    return made
+
+
+def _cached(graph: Graph, compiler: Compiler) -> Translation:
+    weights = (data for _, data in graph.constants)
+    return remembered(f"graph {compiler.key}\n{graph!r}", weights, partial(_translate, graph, compiler))
 
 
 @building()

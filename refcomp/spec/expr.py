@@ -81,7 +81,7 @@ class Expr(Unique):
 Operand = Expr | int | float
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Const(Expr):
     """A literal, which `dtype` holds exactly. Build one with `const`."""
 
@@ -93,7 +93,7 @@ class Const(Expr):
         return cls._make(key, {"value": value, "dtype": dtype}) if (node := known(key)) is None else node
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Var(Expr):
     """A loop variable, block axis or `Let` name. With a `bound`, it is a size parameter in [least, bound]."""
 
@@ -108,7 +108,7 @@ class Var(Expr):
         return cls._make(key, {"name": name, "dtype": dtype, "bound": bound, "least": least}) if node is None else node
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Op(Expr):
     """An operation on scalars, whose meaning is in `spec.arithmetic`. Build one with `op`, `cast` or `bitcast`."""
 
@@ -142,7 +142,7 @@ class Layout:
         return Layout((), (3, low, low + 3), 128 // dtype.bytes)
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Buffer(Unique):
     """A row-major array. Its extents are constants or expressions of size parameters."""
 
@@ -161,7 +161,7 @@ class Buffer(Unique):
         return Load(self, tuple(map(index, indices if isinstance(indices, tuple) else (indices,))))
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Load(Expr):
     """One element of a buffer."""
 

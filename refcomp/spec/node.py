@@ -67,13 +67,19 @@ class Node(Printable):
 class Unique(Node):
     """A node of which equal ones are one object. Comparing is then free, and what is derived from it is derived once.
 
-    A subclass has `init=False`, and its `__new__` returns the node that is `known` by a key, or else makes it.
+    A subclass has neither `init` nor `repr`. Its `__new__` returns the node that is `known` by a key, or makes it.
     """
 
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+    def __repr__(self) -> str:
+        if "_repr" not in (state := self.__dict__):  # keys of the cache are made of these
+            fields = ", ".join(f"{name}={state[name]!r}" for name in self.__match_args__)
+            state["_repr"] = f"{type(self).__name__}({fields})"
+        return state["_repr"]
 
     @classmethod
     def _make(cls, key: tuple[Any, ...] | None, fields: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -53,6 +54,14 @@ class Model(Program):
             return onnx.printer.to_text(self.proto)
         except UnicodeDecodeError:
             raise InvalidProgram("the model cannot be printed: some text in it is not UTF-8") from None
+
+    @property
+    def digest(self) -> str | None:
+        """What identifies the nodes and weights; or None if a node holds a tensor that is stored in another file."""
+        if protos.reads_files(self.proto):
+            return None
+        weights = [(name, weight.constant.digest) for name, weight in self.entry.fixed.items()]
+        return hashlib.sha256(f"{onnx.__version__} {weights}".encode() + self.proto.SerializeToString()).hexdigest()
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -215,6 +215,13 @@ def _all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     return nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
+def reads_files(model: ModelProto) -> bool:
+    """Whether a tensor within some node, or a function's default, is stored outside the model."""
+    attributes = [a for node in _all_nodes(model) for a in node.attribute]
+    attributes += [a for function in model.functions for a in function.attribute_proto]
+    return any(b"location" in attribute.SerializeToString() for attribute in attributes)  # the key of a file's name
+
+
 def names_read(nodes: Any) -> set[str]:
     """The names that some nodes, or the graphs within them, may read."""
     inner = list(nested_nodes(nodes))

@@ -61,6 +61,11 @@ class Traced:
     pause: Pause | None
     rest: Segment | None
 
+    @property
+    def by_shapes(self) -> bool:
+        """Whether it is the whole segment, and no value of the feeds went into it."""
+        return not (self.pause or self.pins or self.counted)
+
 
 def each(value: Any, change: Callable[[Any], Any]) -> Any:
     """A value with `change` applied to each of its arrays."""
