@@ -127,7 +127,7 @@ class CpuExecutable(Compiled):
     def step_seconds(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> list[float]:
         """Run once, and return how long each step took."""
         table = np.zeros((len(self.plan.steps) + 2, 2), np.int64)
-        table[0] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value, time.CLOCK_MONOTONIC
+        table[0] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0, time.CLOCK_MONOTONIC
         self(arguments, sizes, table.ctypes.data)
         return (np.diff(table[1:], axis=0) @ (1.0, 1e-9)).tolist()
 

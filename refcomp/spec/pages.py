@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -79,9 +80,9 @@ def _address(pages: mmap.mmap) -> int:
     return np.frombuffer(pages, np.uint8).ctypes.data
 
 
-def release(idle: Iterable[np.ndarray | None], unwanted: Iterable[np.ndarray]) -> None:
+def release(idle: Iterable[Any], unwanted: Iterable[np.ndarray]) -> None:
     """Give memory back: that of `idle` arrays from a `shelf`, which stay valid, and of `unwanted` ones from `zeros`."""
-    shelves = {id(x.base): x.base for x in idle if x is not None and isinstance(x.base, _Shelf)}
+    shelves: dict[int, Any] = {id(x.base): x.base for x in idle if isinstance(x.base, _Shelf)}
     with suppress(OSError):
         for pages in shelves.values():
             pages.madvise(mmap.MADV_DONTNEED)
