@@ -120,8 +120,11 @@ def _blocking(stage: Stage, tiling: Tiling, rows: list[For], target: CpuTarget, 
     fixed = all(isinstance(loop.extent, Const) for loop in stage.reduce)
     if shared in tiling.packed and shared.buffer.name in options.constants:
         batches = count(*stage.spatial) // (height * count(tiling.across))
-        passing = [*stage.loads, *[stage.store] * (terms <= SHORT_SUM)]
-        others = sum(footprint(access.buffer) for access in passing if access != shared) // batches
+        passing = [
+            *(load.buffer for load in stage.loads if load != shared),
+            *[stage.store.buffer] * (terms <= SHORT_SUM),
+        ]
+        others = sum(map(footprint, passing)) // batches
         room = 0 if others <= room else room if panels * terms * line <= room else room // 2
     elif panels * terms * line > room and fixed and stage.stride(shared, tiling.across) == 1:
         tasks = FEW_TASKS if shared in tiling.packed else 2  # enough blocks that each is packed when it is used
