@@ -1,5 +1,6 @@
 """The CPU's default rules: which one each workload takes, and that the kernel is right on every kind of CPU."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -123,6 +124,11 @@ def kinds(func):
     return {stmt.kind for stmt in statements(func) if isinstance(stmt, For)}
 
 
+def assembly_of(func, target):
+    plan = Plan((Step(func, tuple(Slot("argument", at) for at in range(len(func.params) + len(func.scratch)))),))
+    return native.compile_object(emit(plan, target, False), target, assembly=True).decode()
+
+
 def taken(report):
     return {line.split(": ")[-2] for line in str(report).splitlines() if "declined" not in line and ": " in line}
 
@@ -147,9 +153,7 @@ def test_strict_keeps_the_bits_at_another_vector_width(name):
 def test_schedules_for_other_cpus_compile_for_them_and_are_right_here(name, target):
     rule, func, arrays, want = workload(name)
     lowered = Compiler(BACKEND, target).lower(func)
-    buffers = len(lowered.func.params) + len(lowered.func.scratch)
-    plan = Plan((Step(lowered.func, tuple(Slot("argument", at) for at in range(buffers))),))
-    assembly = native.compile_object(emit(plan, target, False), target, assembly=True).decode()
+    assembly = assembly_of(lowered.func, target)
     assert rule in taken("\n".join(lowered.report)) and ("zmm" if target is AVX512 else ".4s") in assembly
     assert_close(refcomp.build(lowered.func, "cpu")(*arrays), want)
 
@@ -279,3 +283,12 @@ def test_a_sum_that_is_ragged_in_every_loop_has_no_masks(rows):
     vectors = [loop for loop in statements(lowered.func) if isinstance(loop, For) and loop.kind is LoopKind.VECTOR]
     assert not any(isinstance(stmt, If) for loop in vectors for stmt in loop.body if "fma" in str(stmt))
     assert_close(refcomp.build(lowered.func, "cpu", 2)(a, b), a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=["avx512", "neon"])
+@pytest.mark.parametrize("rows", [128, 198])
+def test_a_tile_stays_in_registers(rows, target):
+    lowered = Compiler(BACKEND, target).lower(program(matmul, (rows, 384), (384, 384)), frozenset({"x1"}))
+    blocks = re.split(r"\n\.LBB\w+:|\t(?:b\.\w+|jne|jb|cbnz)\t", assembly_of(lowered.func, target))
+    hottest = max(blocks, key=lambda block: len(re.findall("fmla|vfmadd", block)))
+    assert len(re.findall("fmla|vfmadd", hottest)) >= 32 and not re.search(r"\[sp|%rsp", hottest)
