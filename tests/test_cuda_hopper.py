@@ -97,7 +97,7 @@ def test_a_convolution_gathers_its_windows_and_keeps_its_epilogue(channels, stri
     windows = sliding_window_view(np.pad(image, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
     want = np.einsum("nhwcrs,rsco->nhwo", windows[:, ::stride, ::stride].astype("float32"), weight) + offset
     np.testing.assert_array_equal(run(kernel, image, weight, offset), np.maximum(want, 0))
-    assert ("cp" in instructions(kernel)) == (channels > 3)
+    assert len(kernel.program.body) == (1 if channels > 3 else 2)  # windows of narrow pixels are packed first
 
 
 def without(program, victim):

@@ -45,6 +45,7 @@ def test_the_largest_tiles_fit_each_card_without_spills(spelling, sm, operand):
     assert refcomp.build(kernel.program, spelling).source == kernel.source
 
 
+@pytest.mark.skipif(not why_absent(), reason="a card takes the place of the target")
 def test_an_old_architecture_is_refused():
     with pytest.raises(refcomp.TargetError, match="sm_52 is not supported"):
         refcomp.build(matmul(2, 2, 2), "cuda -arch=sm_52")
