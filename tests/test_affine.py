@@ -7,7 +7,7 @@ import random
 import pytest
 
 from refcomp.spec.access import accesses, address, footprint, window
-from refcomp.spec.affine import interval, simplify
+from refcomp.spec.affine import Simplifier, interval, simplify
 from refcomp.spec.dtypes import F32, I64
 from refcomp.spec.expr import Buffer, Const, Layout, Var, const, op
 from refcomp.spec.ir import For, Store
@@ -76,3 +76,11 @@ def test_layouts_pad_and_swizzle_addresses():
     assert (evaluate(address(padded, (const(2), const(3))), {}), footprint(padded)) == (21, 144)
     swizzled = padded.but(layout=Layout(swizzle=(2, 0, 3)))
     assert [evaluate(address(swizzled, (const(row), const(1))), {}) for row in range(4)] == [1, 8, 19, 26]
+
+
+@pytest.mark.parametrize(
+    ("expr", "want"), [(I * (J * 64) * 2 + K * 256, 128), ((I * 2) * (J * 4 + 2), 4), (I * J * 12 + 6, 2), (I - I, 0)]
+)
+def test_alignment_sees_into_products(expr, want):
+    rules = Simplifier({})
+    assert rules.alignment(rules.linear(expr)) == want

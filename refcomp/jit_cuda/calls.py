@@ -10,7 +10,7 @@ from typing import NamedTuple
 from refcomp.analysis import prove
 from refcomp.jit_cuda.scalars import Scalars
 from refcomp.jit_cuda.target import WARP, Gpu
-from refcomp.jit_cuda.vectors import WIDEST, divisor
+from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.spec import ir
 from refcomp.spec.access import accesses, address, footprint, in_panels, strides
 from refcomp.spec.dtypes import I32
@@ -141,7 +141,7 @@ class Calls:
         if (layout.swizzle or layout.panel) and not follows:
             raise TargetError(f"{instruction} needs an unswizzled tile of {buffer.name}")
         for what, value, multiple in alignments(tile, param, needs):
-            if divisor(value, self.c.rules) % multiple:
+            if self.c.rules.alignment(self.c.rules.linear(value)) % multiple:
                 found = f"its tile of {buffer.name} {what} {self.c.rules.simplify(value)}"
                 raise TargetError(f"{instruction} needs a multiple of {multiple}, provably, where {found}")
 

@@ -5,19 +5,13 @@ from __future__ import annotations
 from math import gcd
 
 from refcomp.spec.access import address, reads_memory
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import Linear, Simplifier
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Op, Var, conjuncts, substitute, variables
 from refcomp.spec.ir import Body, For, Func, If, LoopKind, Stmt, Store, inner, unique_names
 from refcomp.spec.node import map_children
 
 WIDEST = 16
 """The bytes in the widest access."""
-
-
-def divisor(expr: Expr, rules: Simplifier) -> int:
-    """A number that provably divides `expr`, or 0 if `expr` is 0."""
-    form = rules.linear(expr)
-    return gcd(form.offset, *form.terms.values())
 
 
 def run_length(buffer: Buffer, indices: tuple[Expr, ...], var: Var, count: int, rules: Simplifier) -> int:
@@ -28,7 +22,7 @@ def run_length(buffer: Buffer, indices: tuple[Expr, ...], var: Var, count: int, 
     if form.terms.get(var) != 1 or var in variables(rest) or any(map(reads_memory, rest)):
         return 1
     unswizzled = 1 << min(swizzle[1:]) if swizzle else 0
-    return gcd(WIDEST // buffer.dtype.bytes, count, form.offset, unswizzled, *rest.values())
+    return gcd(WIDEST // buffer.dtype.bytes, count, unswizzled, rules.alignment(Linear(rest, form.offset)))
 
 
 def _same_in_all_lanes(condition: Expr, var: Var, count: int, rules: Simplifier) -> bool:

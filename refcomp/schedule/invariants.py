@@ -98,7 +98,7 @@ def _misaligned(call: Call, rules: Simplifier) -> str | None:
     for tile, param, needs in zip(call.tiles, instruction.body.params, instruction.needs, strict=True):
         for what, value, multiple in alignments(tile, param, needs) if group_of(tile.buffer) == 1 else ():
             count = rules.linear(value)
-            if any(factor % multiple for factor in (count.offset, *count.terms.values())):
+            if rules.alignment(count) % multiple:
                 wanted = f"{instruction.name} needs a multiple of {multiple}"
                 return f"The tile of {tile.buffer.name} {what} {count.expr()}, but {wanted}."
     return None

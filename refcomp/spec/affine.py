@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd
+from math import gcd, prod
 
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import CHOICES, COMPARISONS, FALSE, TRUE, Buffer, Const, Expr, Load, Op, Var, all_of
@@ -206,6 +206,14 @@ class Simplifier:
                         form.plus(Linear({atom: -factor})).plus(high, -base * factor).plus(joined, factor)
                     )
         return form
+
+    def alignment(self, form: Linear) -> int:
+        """A power of two that provably divides a form, wrapped or not; or 0 if the form is 0."""
+        found = form.offset
+        for atom, factor in form.terms.items():
+            parts = atom.args if isinstance(atom, Op) and atom.name == "mul" else ()
+            found = gcd(found, factor * prod(self.alignment(self.linear(part)) for part in parts))
+        return found & -found
 
     def span(self, form: Linear) -> Interval:
         """The least and greatest value of a form over the integers."""
