@@ -292,3 +292,18 @@ def test_a_tile_stays_in_registers(rows, target):
     blocks = re.split(r"\n\.LBB\w+:|\t(?:b\.\w+|jne|jb|cbnz)\t", assembly_of(lowered.func, target))
     hottest = max(blocks, key=lambda block: len(re.findall("fmla|vfmadd", block)))
     assert len(re.findall("fmla|vfmadd", hottest)) >= 32 and not re.search(r"\[sp|%rsp", hottest)
+
+
+def test_two_sums_that_meet_in_one_epilogue_are_both_tiled():
+    shapes = (20, 9), (9, 40), (9, 40)
+    kernel, (x, gate, up) = refcomp.build(program(lambda x, g, u: (x @ g) * (x @ u), *shapes)), random(*shapes)
+    assert kernel.report.count("contraction: tiles") == 2
+    assert_close(kernel(x, gate, up), (x.astype(np.float64) @ gate) * (x.astype(np.float64) @ up))
+
+
+def test_a_sum_that_may_be_empty_is_tiled_with_its_epilogue():
+    k, n = te.var("k", bound=20), te.var("n", bound=50)
+    kernel = refcomp.build(program(lambda a, b: ops.tanh(ops.einsum("ik,jk->ij", [a, b])), (33, k), (n, k)))
+    a, b = random((33, 7), (37, 7))
+    assert "contraction: tiles" in kernel.report
+    assert_close(kernel(a, b), np.tanh(a.astype(np.float64) @ b.T))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
@@ -17,11 +18,11 @@ from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Stage, most
 from refcomp.schedule.rules import require
 from refcomp.spec.access import footprint
-from refcomp.spec.affine import quotient_or_remainder
+from refcomp.spec.affine import interval, quotient_or_remainder
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Buffer, Const, Load, Op, variables
-from refcomp.spec.ir import For, Store
+from refcomp.spec.ir import Block, For, Store, written
 from refcomp.spec.node import find
 
 RUN = 2048
@@ -49,6 +50,9 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     """Any reduction with several outputs. Each keeps the order of its terms."""
     require(stage.reduce, "it is not a reduction")
     block, after = sch.get_block(stage.name), patterns.epilogue(sch.func, stage)
+    following = takewhile(lambda nest: stage.block not in find(nest, Block), reversed(sch.func.body))
+    if after and written(tuple(following)) & {load.buffer for load in after.loads}:  # it needs a later result too
+        after = None
     contract(sch, block, stage, target, options)
     _split_groups(sch, block)
     stage, _ = current(sch, block)
@@ -82,6 +86,8 @@ def _pad(sch: Schedule, block: Any, before: Stage, tiling: Tiling) -> tuple[Stag
     """Fill a last panel whose width varies with zeros, to spare the sum its masks. Also returns the padding block."""
     vectors = [load for load in before.loads if moving(load, [tiling.across])]
     if isinstance(tiling.across.extent, Const) or vectors != [tiling.shared] or tiling.shared not in tiling.packed:
+        return before, tiling, None
+    if any(interval(loop.extent, {})[0] < 1 for loop in before.reduce):  # an empty sum leaves nothing to copy out
         return before, tiling, None
     try:
         sch.pad_einsum(block, [tiling.width if axis.value == tiling.across.var else 1 for axis in before.block.axes])
