@@ -194,3 +194,22 @@ def test_a_large_matmul_matches_the_interpreter_on_sampled_tiles(operand, total)
     a, b = noise((2000, 520), operand), noise((520, 2048), operand, 1)
     got = kernel(a, b)
     assert match(kernel.program, [a, b, np.zeros_like(got)], [a, b, got], {})
+
+
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_an_index_that_only_seems_to_move_does_not_hide_a_matmul(target):
+    """TVM writes every convolution as a grouped one, with `co // CO * CI + rc` for the input's channel."""
+    a, b, k = te.placeholder((32, 64), "int32", "a"), te.placeholder((64, 16), "int32", "b"), te.reduce_axis((0, 64))
+    c = te.compute((32, 16), lambda i, j: te.sum(a[i, j // 16 * 64 + k] * b[k, j], axis=k), "c")
+    kernel = refcomp.build(te.create_prim_func([a, b, c]), target)
+    a, b = whole_numbers((32, 64), "int32"), whole_numbers((64, 16), "int32", 1)
+    np.testing.assert_array_equal(kernel(a, b) if target == "cpu" else run(kernel, a, b), a @ b)
+    assert any("tiles" in line and "declined" not in line for line in kernel.report.splitlines()), kernel.report
+
+
+def test_two_matmuls_that_meet_in_one_stage_are_both_tiled():
+    x, gate, up = (te.placeholder((32, 32), "float32", name) for name in ("x", "gate", "up"))
+    kernel = refcomp.build(te.create_prim_func([x, gate, up, ops.matmul(x, gate) * ops.matmul(x, up)]), "cuda")
+    x, gate, up = (whole_numbers((32, 32), seed=seed) for seed in range(3))
+    np.testing.assert_array_equal(run(kernel, x, gate, up), (x @ gate) * (x @ up))
+    assert sum("register tiles" in line and "declined" not in line for line in kernel.report.splitlines()) == 2

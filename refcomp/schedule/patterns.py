@@ -80,6 +80,10 @@ class Stage:
         tangled = any(loop.var in variables(term) and term != loop.var for term in form.terms)
         return None if tangled else form.terms.get(loop.var, 0)
 
+    def movers(self, access: Load | Store) -> frozenset[Var]:
+        """The variables that move one of its accesses. In `A[j // 8]`, a `j` that stays below 8 does not."""
+        return variables(self._addresses[access].terms)
+
     def indexing(self, access: Load | Store) -> tuple[For | None, ...] | None:
         """The loop that is each index of an access, with None for an axis of size 1; or None if it is not so plain."""
         by_var: dict[Expr, For] = {loop.var: loop for loop in self.loops}
@@ -173,14 +177,15 @@ def contraction(stage: Stage) -> Contraction | None:
     if not isinstance(term, Op) or term.name != "mul":
         return None
     left, right = map(_uncast, term.args)
-    if not isinstance(left, Load) or not isinstance(right, Load):
+    if not isinstance(left, Load) or not isinstance(right, Load) or not {left, right} <= {*stage.loads}:
         return None
     loops = [loop for loop in stage.spatial if most(loop) != 1]
 
-    def only(moved: frozenset[Var], still: frozenset[Var]) -> tuple[For, ...]:
-        return tuple(loop for loop in loops if loop.var in moved and loop.var not in still)
+    def only(moved: Load, still: Load) -> tuple[For, ...]:
+        movers = stage.movers(moved) - stage.movers(still)
+        return tuple(loop for loop in loops if loop.var in movers)
 
-    rows, columns = only(variables(left), variables(right)), only(variables(right), variables(left))
+    rows, columns = only(left, right), only(right, left)
     found = Contraction(stage, left, right, tuple(loop for loop in loops if loop not in rows + columns), rows, columns)
     last = next((index for index in reversed(stage.store.indices) if variables(index) & {x.var for x in loops}), TRUE)
     return found.swapped() if any(loop.var in variables(last) for loop in rows) else found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 
 from refcomp.jit_cuda.rules.loops import inline_copies, runs
@@ -10,6 +11,7 @@ from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.patterns import Contraction, Stage, contraction, epilogue, stage_named, volume
 from refcomp.schedule.rules import require
+from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import ONE, Expr, Load, substitute, variables
 from refcomp.spec.ir import For, written
 
@@ -61,8 +63,9 @@ class Matmul:
         fetches, (write,) = sch.get_producers(block), sch.get_consumers(block)
         for fetch in fetches:
             inline_copies(sch, sch.get(fetch).name)
-        while (copy := stage_named(sch.func, sch.get(write).name)) and (after := epilogue(sch.func, copy)):
-            sch.reverse_compute_inline(sch.get_block(after.name))
+        with suppress(ScheduleError):  # a stage that cannot join, as when it reads another result too, stays apart
+            while (copy := stage_named(sch.func, sch.get(write).name)) and (after := epilogue(sch.func, copy)):
+                sch.reverse_compute_inline(sch.get_block(after.name))
         return fetches, write
 
     def _fused(self, *at: Expr) -> list[Expr]:
@@ -72,7 +75,8 @@ class Matmul:
 
     def _order(self, load: Load, last: Sequence[int]) -> Callable[..., list[Expr]]:
         """The axes of an operand's copy: the batch axes that move it, and then `last`."""
-        moved = [at for at, run in enumerate(self.runs[:-3]) if any(loop.var in variables(load) for loop in run)]
+        movers = self.found.stage.movers(load)
+        moved = [at for at, run in enumerate(self.runs[:-3]) if any(loop.var in movers for loop in run)]
         return lambda *at: [at[axis] for axis in (*moved, *last)]
 
 
