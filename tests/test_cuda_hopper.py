@@ -12,10 +12,13 @@ from refcomp import ops, te
 from refcomp.driver.backends import find_target
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.harness import Harness
+from refcomp.jit_cuda.emit import emit
 from refcomp.jit_cuda.target import why_absent
+from refcomp.schedule.edit import redirect
 from refcomp.spec.backend import Decisions, Options
+from refcomp.spec.expr import Const
 from refcomp.spec.instructions import INSTRUCTIONS
-from refcomp.spec.ir import SYNCHRONISING, Arrive, Await, Call, Wait, inner, statements
+from refcomp.spec.ir import SYNCHRONISING, Arrive, Await, Barrier, Call, Store, Wait, inner, statements
 from refcomp.spec.node import rewrite
 from tests.cuda_support import func, needs_gpu, on_gpu, run, whole_numbers
 from tests.test_cuda_rules import matmul, noise
@@ -207,3 +210,94 @@ def test_a_producer_cannot_fetch_what_its_block_writes():
     sch.pipeline(step, 2)
     with pytest.raises(refcomp.ScheduleError, match="the producer would read doubled, which its GPU block writes"):
         sch.pipeline(step, 2, producer=True)
+
+
+def doubled_by_tiles():
+    """A schedule that doubles 64 rows at a time, its block that fetches them, and the loop over them."""
+    x = te.placeholder((192, 64), "float32", "x")
+    sch = refcomp.Schedule(te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * 2, "y")]), replay=False)
+    block, step, row = sch.split(sch.get_loops("y")[0], [1, None, 64])
+    fetch = sch.read_at(step, "y", 0, "shared")
+    sch.bind(block, "blockIdx.x")
+    sch.bind(row, "threadIdx.x")
+    return sch, fetch, step
+
+
+def engine_loops(sch, fetch):
+    sch.swizzle(fetch, 0)
+    rows, columns = sch.get_loops(fetch)[-2:]
+    panel, _ = sch.split(columns, [None, 32])
+    sch.reorder(panel, rows)
+    return panel, rows
+
+
+def test_several_threads_of_a_producer_may_each_ask_for_a_tile():
+    sch, fetch, step = doubled_by_tiles()
+    panel, rows = engine_loops(sch, fetch)
+    sch.tensorize(rows, "tma_load_float32")
+    sch.bind(panel, "threadIdx.x")
+    sch.pipeline(step, 2, producer=True)
+    x = whole_numbers((192, 64))
+    np.testing.assert_array_equal(run(refcomp.build(sch, HOPPER), x), x * 2)
+
+
+def test_the_copy_engine_takes_no_padded_rows():
+    sch, fetch, _ = doubled_by_tiles()
+    sch.storage_align(sch.cache_read(fetch, 0, "global"), 0, 0, 8, 4)
+    with pytest.raises(refcomp.ScheduleError, match="must be stored plainly"):
+        sch.tensorize(engine_loops(sch, fetch)[1], "tma_load_float32")
+
+
+SHIFTED = """
+S = T.alloc_buffer((64, 32), "float32", scope="shared")
+for r, c in T.grid(64, 32):
+    with T.sblock("S"):
+        vr, vc = T.axis.remap("SS", [r, c])
+        S[vr, vc] = T.float32(1)
+for i, j in T.grid(64, 32):
+    with T.sblock("C"):
+        vi, vj = T.axis.remap("SS", [i, j])
+        if vi >= 8:
+            C[vi - 8, vj] = S[vi, vj]
+"""
+
+
+def test_the_copy_engine_stores_no_tile_that_starts_before_its_buffer():
+    sch = refcomp.Schedule(func('C: T.Buffer((56, 32), "float32")', SHIFTED))
+    sch.swizzle("S", 0)
+    with pytest.raises(refcomp.ScheduleError, match="cannot start before the first row or column of C"):
+        sch.tensorize(sch.get_loops("C")[0], "tma_store_float32")
+    program = Harness(INSTRUCTIONS["tma_store_float32"], Compiler.create(HOPPER)).func()
+    (call,) = (stmt for stmt in statements(program) if isinstance(stmt, Call))
+    trial, row, column = call.tiles[1].indices
+    moved = call.but(tiles=(call.tiles[0], call.tiles[1].but(indices=(trial, row - 8, column))))
+    arrays = [np.zeros([n.value for n in param.shape], "float32") for param in program.params]
+    with pytest.raises(refcomp.Trap, match=r"cannot store a tile from \w+\[0, -8, 0\]"):
+        refcomp.build(rewrite(program, lambda node: moved if node is call else None), "interp")(*arrays)
+
+
+def test_a_shuffle_of_rows_takes_a_whole_fragment():
+    program = Harness(INSTRUCTIONS["shuffle_rows_1_float32"], Compiler.create(HOPPER)).func()
+    (call,) = (stmt for stmt in statements(program) if isinstance(stmt, Call))
+    narrow = call.tiles[0].buffer
+    program = rewrite(program, lambda node: () if isinstance(node, Store) else None)
+    with pytest.raises(refcomp.TargetError, match="exactly 4 columns"):
+        emit(redirect(program, narrow, narrow.but(shape=(narrow.shape[0], Const(8)))), find_target(HOPPER)[1])
+
+
+def test_consumers_hand_over_global_memory_at_a_barrier_of_their_own():
+    x, k = te.placeholder((48, 64), "float32", "x"), te.reduce_axis((0, 48), "k")
+    sch = refcomp.Schedule(te.create_prim_func([x, te.compute((64,), lambda j: te.sum(x[k, j], axis=k), "y")]))
+    columns, terms = sch.get_loops("y")
+    (block, column), (step, _) = sch.split(columns, [2, 32]), sch.split(terms, [None, 16])
+    sch.reorder(step, column)
+    sch.read_at(step, "y", "x", "shared")
+    sch.decompose_reduction("y", step)  # one thread starts all the sums
+    sch.bind(column, "threadIdx.x")
+    sch.bind(block, "blockIdx.x")
+    sch.pipeline(step, 2, producer=True)
+    kernel, x = refcomp.build(sch, HOPPER), whole_numbers((48, 64))
+    np.testing.assert_array_equal(run(kernel, x), x.sum(0))
+    racy = rewrite(kernel.program, lambda node: () if isinstance(node, Barrier) and node.threads == 128 else None)
+    with pytest.raises(refcomp.Trap, match=r"y\[\d+\], which thread 0 writes"):
+        refcomp.build(racy, "interp")(x)

@@ -93,6 +93,10 @@ class Issue:
                 found = f"{self._tile(machine, at, lane)} is misaligned: it {what} {pick(value(machine), lane)}"
                 wanted = f"{self.instruction.name} needs a multiple of {multiple}"
                 machine.trap("alignment", f"{found}, but {wanted}", self.scope.place, lane)
+        for slot in self.starts[-1] if self.instruction.queue == "store" else ():
+            if Site(0, machine.mask).anywhere(before := machine.slots[slot] < 0):
+                tile = self._tile(machine, -1, lane := machine.confirm(before))
+                machine.trap("bounds", f"the copy engine cannot store a tile from {tile} on", self.scope.place, lane)
         machine.issuing = [] if self.late else None
         (self.multiply if self.multiply and machine.floats.rounds else self.body)(machine)
         if machine.issuing:

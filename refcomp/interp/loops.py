@@ -124,8 +124,8 @@ def run_threads(
         machine.slots[slot] = numbers // stride % extent
     machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
     machine.block_mask, machine.committed = machine.mask, {}
-    watched = {buffer for buffer in machine.plan.written[key] if not apart or buffer.scope != "shared"}
-    machine.ledgers.append(Ledger(() if machine.plan.stops else watched))
+    watched = {buffer for buffer in machine.plan.written[key] if not (apart and machine.plan.clocked(buffer))}
+    machine.ledgers.append(Ledger(() if machine.plan.stops else watched, apart=apart))
     body(machine)
     machine.verify(machine.ledgers[-1])
     machine.ledgers.pop()

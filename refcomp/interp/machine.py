@@ -135,6 +135,9 @@ class Machine:
             if not level.loops[0].concurrent or self.plan.stops:
                 lessons.serial.add(level.key)
                 raise Retry
+            if ledger.apart and level.threads and memory.buffer.scope == "global":
+                lessons.exchanged.add(memory.buffer)
+                raise Retry
             reduction = level.key, memory.buffer
             if memory.buffer in self.plan.reducible[level.key] and reduction not in self.plan.reductions:
                 lessons.reductions.add(reduction)

@@ -40,6 +40,8 @@ class Lessons:
     demotions: Counter[Buffer] = field(default_factory=Counter)
     plain: set[Buffer] = field(default_factory=set)
     """Buffers of which every lane needs a whole copy."""
+    exchanged: set[Buffer] = field(default_factory=set)
+    """Global buffers that threads which run apart hand to each other, so that only clocks can tell a race."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,10 @@ class Plan:
         for buffer, found in uses.items():
             self._guess_lanes(buffer, [access for access in found if access.writes])
         self.cost = self._cost(func.body, {var: (size, size) for var, size in sizes.items()}, None)
+
+    def clocked(self, buffer: Buffer) -> bool:
+        """Whether vector clocks order the accesses to a buffer, among warps that run apart."""
+        return buffer.scope == "shared" or buffer in self.lessons.exchanged
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""

@@ -51,6 +51,8 @@ class Ledger:
     watched: Collection[Buffer]
     reduced: Collection[Buffer] = ()
     everyone: Level | None = None
+    apart: bool = False
+    """Whether its threads also meet in ways that it does not see."""
     entries: dict[Memory, dict[Entry, Any]] = field(default_factory=dict)
     checked: dict[Memory, int] = field(default_factory=dict)
     """How many of a memory's entries are known not to conflict."""

@@ -135,7 +135,7 @@ class Reference:
             team.fail("async", f"{self.buffer.name} was used by plain code, with no wgmma fence since", self.place)
         if self.buffer.scope == "wgmma" and not self.wgmma:
             team.unfenced.add(memory)
-        if self.buffer.scope != "shared" or machine.plan.stops:
+        if not machine.plan.clocked(self.buffer) or machine.plan.stops:
             return None
         record = team.record(site, offset, writes, self.place, self.joint, self.beside)
         team.clocks.check(machine, memory, record)

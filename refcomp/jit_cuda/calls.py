@@ -111,7 +111,7 @@ class Calls:
         if self.threads % ir.GROUP_THREADS[record.issuer] and (record.issuer == "warp" or self.threads < 128):
             raise TargetError(f"{record.name} needs a whole {record.issuer}, but the block has {self.threads} threads")
         if record.queue == "mbarrier" and not self.arrivals:
-            raise TargetError(f"{record.name} needs a producer to issue it: pipeline its loop, and specialize that")
+            raise TargetError(f"{record.name} needs a producer to issue it: pipeline its loop with producer=True")
         fields = {"mbarrier": self.arrivals[-1]} if self.arrivals else {}
         for param, tile, needs in zip(record.body.params, call.tiles, record.needs, strict=True):
             name, stored = param.name, strides(in_panels(tile.buffer))
@@ -136,6 +136,8 @@ class Calls:
         buffer, layout = tile.buffer, tile.buffer.layout
         if buffer.scope not in needs.scopes:
             raise TargetError(f"{instruction} needs {buffer.name} in {' or '.join(needs.scopes)}, not {buffer.scope}")
+        if buffer.scope in ("mma", "wgmma") and (buffer.shape[-1] == Const(4)) != (param.shape[-1] == Const(4)):
+            raise TargetError(f"{instruction} needs {buffer.name} to have exactly {param.shape[-1]} columns")
         one_piece = len(param.shape) == 1 and footprint(param) <= min(needs.align, WIDEST)
         follows = layout == Layout.swizzled(buffer.dtype) and (needs.swizzled or anywhere or one_piece)
         if (layout.swizzle or layout.panel) and not follows:

@@ -11,7 +11,7 @@ from refcomp.schedule.lowering.blocks import without_blocks
 from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.spec.access import accesses, in_bounds, ranges_of, reads_memory
 from refcomp.spec.affine import Simplifier, interval
-from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, const, substitute, variables
+from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, all_of, const, substitute, variables
 from refcomp.spec.ir import Body, For, If, Instruction, Store, Tile
 from refcomp.spec.node import Node, rewrite
 
@@ -146,6 +146,9 @@ def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]
             return Mismatch(
                 f"The instruction counts to 2^31, and {buffer.name} may have more rows, columns or matrices."
             )
+        corner = all_of(place >= 0 for place in matcher.tiles[param].indices)
+        if needs.clipped and param in instruction.body.outputs and not prove(corner, outer):
+            return Mismatch(f"A tile that is stored cannot start before the first row or column of {buffer.name}.")
         if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
             return Mismatch(f"{buffer.name} must be swizzled.")
         if param in instruction.body.outputs and sum(tile.buffer == buffer for tile in matcher.tiles.values()) > 1:

@@ -328,3 +328,5 @@ class _Checker:
                 raise self.broken("call.2", f"{operand} must be in {scopes}, but {buffer.name} is in {buffer.scope}")
             if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
                 raise self.broken("call.2", f"{operand} must be swizzled, but {buffer.name} is not")
+            if needs.clipped and buffer.layout != Layout():
+                raise self.broken("call.2", f"{operand} must be stored plainly, but {buffer.name} has a layout")

@@ -46,9 +46,9 @@ class Roles:
         self.alone = all(
             isinstance(stmt, ir.Call) and stmt.instruction.queue == "mbarrier"
             for stmt in statements(self.pipeline.fetch)
-            if not ir.inner(stmt)
+            if not ir.inner(stmt) or getattr(stmt, "thread", "")
         )
-        """Whether the copy engine does all the fetching, so that one thread is enough."""
+        """Whether the copy engine does all the fetching, and one thread asks it to."""
 
     def _in_rings(self, body: Body) -> Body:
         for tile, ring in self.rings.items():
