@@ -46,7 +46,7 @@ class Roles:
         self.alone = all(
             isinstance(stmt, ir.Call) and stmt.instruction.queue == "mbarrier"
             for stmt in statements(self.pipeline.fetch)
-            if not ir.inner(stmt) or getattr(stmt, "thread", "")
+            if not ir.inner(stmt) or (isinstance(stmt, For) and stmt.thread)
         )
         """Whether the copy engine does all the fetching, and one thread asks it to."""
 
