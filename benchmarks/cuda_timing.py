@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from statistics import median
 from typing import Any
 
@@ -76,9 +76,9 @@ class Matcher:
 
     def __exit__(self, failed: object, *_: object) -> None:
         with _pool() as pool:
-            jobs = [(name, pool.submit(_match, *call)) for name, *call in self.calls if not failed]
-            for name, job in jobs:
-                same, verdict = job.result()
+            jobs = {pool.submit(_match, *call): name for name, *call in self.calls if not failed}
+            for job in as_completed(jobs):
+                name, (same, verdict) = jobs[job], job.result()
                 print(f"{name}: {verdict}", flush=True)
                 if not same:
                     raise SystemExit(f"{name} differs from the interpreter")
