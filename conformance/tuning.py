@@ -89,10 +89,13 @@ def judge(seed, target):
     tasks = refcomp.tuner.tasks(program, target, **known)
     assert all(task.size >= 1 for task in tasks)
     kind = "with choices" if any(task.size > 1 for task in tasks) else "with the default alone"
-    if target == "cortex-m4" and "float64" in "".join(str(task.func) for task in tasks):
+    if target == "cortex-m4":
         try:
-            refcomp.build(program, target)
-        except refcomp.TargetError:
+            assert_right(refcomp.build(program, target))  # a model of symbolic sizes is compiled by its first call
+            assert_right = workload(seed, True)[2]  # that call may have changed its arguments
+        except refcomp.TargetError as error:
+            if "float64" not in str(error):
+                raise
             return "refused by build, for float64", ""
     if absent:
         for task in tasks:
