@@ -95,6 +95,14 @@ def test_scalars_and_types():
     ("statement", "message"),
     [
         ("tvm.build(Layers, traget='cuda')", "no option 'traget'"),
+        ("relay.var('x', shape=(2,), dtyp='int8')", "no option 'dtyp'"),
+        ("relay.var('x', 'float32')", "needs a shape"),
+        ("relay.frontend.from_onnx(None, shapes={})", "no option 'shapes'"),
+        ("tvm.meta_schedule.tune_tir(Layers, 'llvm', None, 1, stratgy='')", "no option 'stratgy'"),
+        ("tvm.meta_schedule.tune_tir(Layers, 'llvm', None, 1, space='union')", "space must be"),
+        ("tvm.meta_schedule.tune_tir(te.create_prim_func(matmul()), 'llvm', None, 1)", "work_dir must be"),
+        ("relay.build(Layers, 'interp').benchmark(tvm.cpu(), number=0, min_repeat_ms=1)", "at least 1"),
+        ("relay.build(Layers, 'interp').set_input(2, A)", "no input '2'"),
         ("tvm.build(te.create_schedule([]))", "with its tensors"),
         ("tvm.nd.array(A, 'cuda')", "a device is"),
         ("relax.Var('x', relax.TensorStructInfo(ndim=2))", "needs a shape"),
@@ -114,7 +122,7 @@ def test_targets():
     with tvm.target.Target("nvidia/nvidia-a100", host="llvm"):
         assert tvm.target.Target.current().kind.name == "cuda"
         assert "__global__" in tvm.build(te.create_prim_func(matmul())).imported_modules[0].get_source()
-    assert tvm.target.Target.current() is None
+    assert tvm.target.Target.current() is None and tvm.device("cuda:1") == tvm.cuda(1) != tvm.cuda()
     assert nvcc.have_tensorcore("9.0") and not nvcc.have_tensorcore("6.1")
     with pytest.raises(refcomp.TargetError, match=r"no 'vulkan' device.*Coming from TVM"):
         tvm.build(te.create_prim_func(matmul()), target="vulkan")
@@ -345,6 +353,7 @@ def test_models_from_onnx_and_from_relay_text():
         executor = graph_executor.GraphModule(relay.build(program, target="llvm", params=params)["default"](tvm.cpu()))
         executor.run(x=np.zeros((3, 2), "float32"))
         assert executor.get_output(0).numpy().tolist() == [want] * 3
+    assert "R.Tensor((4, 3, 2)" in relax.frontend.onnx.from_onnx(model, {"x": np.array([4, 3, 2])}).script()
     mod, _ = relax.frontend.detach_params(relax.frontend.onnx.from_onnx(model))
     assert relax.build(mod, "llvm")["main"](np.ones((1, 2), "float32")).numpy().tolist() == [[2, 3]]
 
@@ -371,6 +380,9 @@ OPERATORS = {
     "op.nn.silu(x)": X / (1 + np.exp(-X)),
     "op.nn.leakyrelu(x)": np.maximum(X, X / 100),
     "op.nn.layer_norm(x, v, v, -1)": CENTRED * V + V,
+    "op.nn.layer_norm(x, v, v, -1, center=False, scale=False)": CENTRED,
+    "relay.nn.leaky_relu(x)": np.maximum(X, X / 100),
+    "topi.nn.conv2d(op.reshape(x, (1, 1, 2, 3)), op.reshape(v, (1, 1, 3, 1)), 1, 0, 1, 'NHWC')": [[X @ V[:, None]]],
     "op.nn.batch_norm(x, v, v, v, v, 1, 0.5, training=False)[0]": (X - V) / np.sqrt(V + 0.5) * V + V,
     "op.nn.max_pool2d(image, 2, 2)": IMAGE[..., 1::2, 1::2],
     "op.nn.avg_pool2d(image, 2, 4, 1, count_include_pad=True)": np.float32([[[[1, 4], [13, 16]]]]) / 4,

@@ -1,6 +1,8 @@
 """MetaSchedule and AutoTVM, as TVM's users call them."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from refcomp.tvm.contrib import graph_executor
 from refcomp.tvm.meta_schedule.testing import te_workload
 
 import refcomp
+from conformance.tuning import in_process
 from refcomp import tvm
 from refcomp.tvm import autotvm, relax, relay, te
 from refcomp.tvm import meta_schedule as ms
@@ -72,13 +75,28 @@ def test_a_space_of_sampling_steps(tmp_path):
     assert len(drawn) > 1 and drawn <= {(8, 1), (4, 2), (2, 4), (1, 8)}
 
 
+def test_a_space_of_several_designs(tmp_path):
+    def space(sch):
+        designs = [sch.copy(), sch.copy()]
+        for design, factor in zip(designs, (2, 4), strict=True):
+            design.split(design.get_loops("C")[0], [None, factor])
+        return designs
+
+    (tmp_path / "link").symlink_to("nowhere")
+    with in_process():
+        ms.tune_tir(te.create_prim_func(te_workload.matmul(8, 2, 2)), "llvm", tmp_path, 9, space=space)
+    with closing(sqlite3.connect(tmp_path / "records.sqlite")) as database:
+        bodies = str(database.execute("SELECT body FROM records").fetchall())
+    assert "[None, 2]" in bodies and "[None, 4]" in bodies
+
+
 def test_a_relax_model_is_built_from_its_records(tmp_path):
     bb, weight = relax.BlockBuilder(), whole_numbers((4, 4))
     x, w = (relax.Var(name, relax.TensorStructInfo((4, 4))) for name in "xw")
     with bb.function("main", [x, w]):
         bb.emit_func_output(relax.nn.relu(relax.op.matmul(x, w)))
     ms.relax_integration.tune_relax(bb.get(), {"w": weight}, "llvm", tmp_path, 2)
-    database = ms.database.JSONDatabase(work_dir=tmp_path)
+    database = ms.database.JSONDatabase(tmp_path / "workloads.json", tmp_path / "records.json")
     built = ms.relax_integration.compile_relax(database, bb.get(), "llvm", {"w": weight})
     assert (built["main"](weight).numpy() == (weight @ weight).clip(0)).all()
     assert "tuned" in built.kernels["main"].report

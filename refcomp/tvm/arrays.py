@@ -22,7 +22,8 @@ class Device(Partial):
 
     type: str
     index: int = 0
-    exist = property(lambda self: self.type == "cpu" or (not why_absent() and self.index < _gpus()))
+    exist = property(lambda self: self.type == "cpu" or (not why_absent() and self.index < self._count()))
+    _count = staticmethod(lambda: cupy().cuda.runtime.getDeviceCount())
     compute_version = property(lambda self: f"{int(self._current().compute_capability) / 10:.1f}")
 
     def _current(self) -> Any:
@@ -34,17 +35,13 @@ class Device(Partial):
             self._current().synchronize()
 
 
-def _gpus() -> int:
-    return cupy().cuda.runtime.getDeviceCount()
-
-
 @offer("device device_from_target runtime.device")
 def device(dev_type: Any, index: int = 0) -> Device:
     """The device that runs code for a target."""
-    kind = str(dev_type).partition(" ")[0]
+    kind, _, number = str(dev_type).partition(" ")[0].partition(":")
     if not kind.startswith(("cuda", "nvidia/", "cpu", "llvm", "cortex-m", "aarch64", "interp")) and kind != "c":
         raise TargetError(f"there is no {kind!r} device, only cpu and cuda; {PAGE}")
-    return Device("cuda" if kind.startswith(("cuda", "nvidia/")) else "cpu", index)
+    return Device("cuda" if kind.startswith(("cuda", "nvidia/")) else "cpu", int(number or index))
 
 
 @offer("nd.NDArray runtime.NDArray runtime.Tensor")

@@ -18,12 +18,11 @@ import numpy as np
 import refcomp
 from refcomp.spec.text import Module, as_program
 from refcomp.tvm.arrays import Device, NDArray, array, device, to_host
-from refcomp.tvm.names import PAGE, Partial, fill, offer
+from refcomp.tvm.names import PAGE, Partial, fill, ignore, offer
 from refcomp.tvm.operators import linked
 from refcomp.tvm.stages import Stages
 
 _ENTERED = ContextVar[tuple[Any, ...]]("entered", default=())
-_IGNORED = "target_host pipeline relax_pipeline tir_pipeline exec_mode executor runtime mod_name system_lib"
 
 
 class Scope(AbstractContextManager[Any]):
@@ -117,6 +116,8 @@ def _call(kernel: Any, *args: Any, **named: Any) -> Any:
 
 def _timed(call: Callable[[], Any], dev: Device, number: int = 10, repeat: int = 1, min_repeat_ms: int = 0) -> Any:
     """The seconds that a call takes: the mean of `number` calls, `repeat` times, after one to warm up."""
+    if min(number, repeat) < 1:
+        raise refcomp.Error(f"number and repeat must be at least 1, not {number} and {repeat}")
     call()
     results: list[float] = []
     while len(results) < repeat:
@@ -136,8 +137,7 @@ def _timed(call: Callable[[], Any], dev: Device, number: int = 10, repeat: int =
 @offer("build compile tir.build relax.build")
 def build(mod: Any, args: Any = None, target: Any = None, *, name: str = "", params: Any = None, **passes: Any) -> Any:
     """Compile a func, a graph, a module, or a te schedule with its `args`. The target may come second."""
-    if unknown := passes.keys() - _IGNORED.split():
-        raise refcomp.Error(f"build has no option {min(unknown)!r}; {PAGE}")
+    ignore(passes, "target_host pipeline relax_pipeline tir_pipeline exec_mode executor runtime mod_name system_lib")
     args, target = (None, args) if isinstance(args, str | Mapping) else (args, target)
     if isinstance(mod, Stages):
         mod = sch if (sch := mod.apply(args)).trace else sch.func
@@ -179,7 +179,7 @@ class GraphModule(Partial):
     def set_input(self, key: str | int | None = None, value: Any = None, **named: Any) -> None:
         """Copy inputs in, by name or position. Those that `params` made constant are passed over."""
         names = self.kernel.input_names
-        named |= {} if key is None else {names[key] if isinstance(key, int) else key: value}
+        named |= {} if key is None else {dict[Any, str](enumerate(names)).get(key, str(key)): value}
         if unknown := named.keys() - {*names, *self._bound}:
             raise refcomp.Error(f"there is no input {min(unknown)!r}; the inputs are {', '.join(names)}")
         self._inputs = self._inputs | {name: array(named[name], self._device) for name in names if name in named}
@@ -192,7 +192,7 @@ class GraphModule(Partial):
 
     def get_output(self, index: int, out: NDArray | None = None) -> NDArray:
         """An output of the last run."""
-        if index >= len(self._outputs):
+        if index not in range(len(self._outputs)):
             raise refcomp.Error(f"there is no output {index}: `run` has given {len(self._outputs)}")
         return self._outputs[index].copyto(out) if out else self._outputs[index]
 

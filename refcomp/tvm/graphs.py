@@ -12,7 +12,7 @@ from refcomp import Graph, InvalidProgram, te
 from refcomp.spec.graph import leaves
 from refcomp.spec.ir import fresh
 from refcomp.tvm.building import IRModule
-from refcomp.tvm.names import PAGE, Partial, fill, offer
+from refcomp.tvm.names import PAGE, Partial, fill, ignore, offer
 
 
 @offer("relax.TensorStructInfo relax.TensorType relay.TensorType")
@@ -26,7 +26,9 @@ def tensor_type(shape: Any = None, dtype: Any = "float32", ndim: int = -1) -> An
 @offer("relax.Var relay.var")
 def var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: Any = "float32", **named: Any) -> Any:
     """An input."""
-    kind = type_annotation or named.get("struct_info") or named.get("ty") or tensor_type(shape, dtype)
+    ignore(named, "struct_info ty span")
+    kind = type_annotation or named.get("struct_info") or named.get("ty") or shape
+    kind = kind if isinstance(kind, te.Tensor) else tensor_type(kind, dtype)
     return te.placeholder(kind.shape, kind.dtype, name_hint)
 
 
@@ -93,12 +95,15 @@ class BlockBuilder(Partial):
 @offer("relax.frontend.onnx.from_onnx")
 def from_onnx(model: Any, shape_dict: Mapping[str, Any] | None = None, *dtypes: Any, **options: Any) -> Any:
     """The graph of an ONNX model, with its weights as constants, and with the shapes that `shape_dict` gives."""
+    from onnx.helper import make_tensor_value_info
+
     from refcomp.frontend.onnx import read
 
+    ignore(options, "shape dtype dtype_dict opset freeze_params keep_params_in_input sanitize_input_names")
     model, shapes = copy.deepcopy(model), dict(shape_dict or options.get("shape") or {})
-    for port in model.graph.input:
-        for dim, extent in zip(port.type.tensor_type.shape.dim, shapes.pop(port.name, ()), strict=False):
-            dim.dim_value = extent
+    for port in (port for port in model.graph.input if port.name in shapes):
+        shape = [n if isinstance(n, str) else int(n) for n in shapes.pop(port.name)]
+        port.CopyFrom(make_tensor_value_info(port.name, port.type.tensor_type.elem_type, shape))
     if shapes:
         raise InvalidProgram(f"the model has no input {min(shapes)!r}")
     return read(model)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
+
+from refcomp import Error
 
 ROOT = "refcomp.tvm"
 PAGE = 'see "Coming from TVM" (docs/tvm.md)'
@@ -25,6 +27,12 @@ class Namespace(Partial, ModuleType):
     """One of TVM's modules."""
 
     __path__ = ()  # type: ignore[assignment]
+
+
+def ignore(options: Iterable[str], known: str) -> None:
+    """Pass over TVM's options that mean nothing here, which spaces separate, and refuse any other."""
+    if unknown := set(options) - set(known.split()):
+        raise Error(f"there is no option {min(unknown)!r}; {PAGE}")
 
 
 def namespace(path: str) -> ModuleType:

@@ -17,7 +17,7 @@ from refcomp.tvm.arrays import to_host
 from refcomp.tvm.names import PAGE, fill, namespace
 
 _TENSORS = "data x x1 lhs x2 rhs weight bias gamma beta moving_mean moving_var".split()  # noqa: SIM905
-_WINDOW = "strides padding dilation groups"
+_WINDOW, _POOLS = "strides padding dilation groups", ("max", "avg")
 _LAYOUTS = "data_layout kernel_layout out_layout out_dtype"
 
 
@@ -61,8 +61,14 @@ def _split(x: Any, indices_or_sections: Any, axis: int = 0) -> Any:
 
 
 def _linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Any:
-    product = ops.matmul(data, ops.transpose(weight), out_dtype)
+    product = RELAX["matmul"](data, ops.transpose(weight), out_dtype)
     return product if bias is None else product + bias
+
+
+def _topi_conv2d(*args: Any, **named: Any) -> Any:
+    named |= dict(zip(("strides", "padding", "dilation", "data_layout", "kernel_layout"), args[2:], strict=False))
+    named["kernel_layout"] = named.get("kernel_layout") or ("HWIO" if named.get("data_layout") == "NHWC" else "OIHW")
+    return _relay("nn.conv2d", "out_dtype")(*args[:2], *args[7:], **named)
 
 
 def _batch_norm(*args: Any, training: bool = True, momentum: float = 0.1, **named: Any) -> Any:
@@ -97,11 +103,8 @@ def linked(mod: Mapping[str, Any]) -> dict[str, Any]:
 
 RELAY: dict[str, Any] = {name: _relay(name) for name in relay_operators} | {
     **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", f"{_WINDOW} channels kernel_size {_LAYOUTS}") for n in "123"},
-    **{
-        name: _relay(name, "pool_size strides")
-        for name in relay_operators
-        if name[:11] in ("nn.max_pool", "nn.avg_pool")
-    },
+    **{f"nn.{kind}_pool{n}d": _relay(f"nn.{kind}_pool{n}d", "pool_size strides") for kind in _POOLS for n in "123"},
+    "nn.leaky_relu": lambda data, alpha=0.01: ops.leaky_relu(data, alpha),
     "nn.dense": _relay("nn.dense", "units out_dtype"),
     "nn.batch_norm": _relay("nn.batch_norm", "axis epsilon center scale"),
     "nn.dropout": lambda data, rate=0.5: data,
@@ -134,11 +137,11 @@ RELAX = SHARED | {
     "nn.adaptive_avg_pool2d": _relay("nn.adaptive_avg_pool2d", "output_size layout out_layout"),
     "nn.batch_norm": _batch_norm,
     "nn.layer_norm": lambda data, gamma, beta, axes, epsilon=1e-5, center=True, scale=True: ops.layer_norm(
-        data, gamma, beta, axes, epsilon
+        data, gamma if scale else 1, beta if center else 0, axes, epsilon
     ),
     "nn.gelu": lambda data: ops.gelu(data),
     "nn.silu": lambda data: data * ops.sigmoid(data),
-    "nn.leakyrelu": lambda data, alpha=0.01: ops.leaky_relu(data, alpha),
+    "nn.leakyrelu": RELAY["nn.leaky_relu"],
     "nn.pad": lambda data, pad_width, pad_mode="constant", pad_value=0: ops.pad(
         data, np.reshape(pad_width, (-1, 2)).tolist(), pad_mode.replace("replicate", "edge"), pad_value
     ),
@@ -146,9 +149,6 @@ RELAX = SHARED | {
 fill("relay relay.op", **RELAY)
 fill("relax.op", **RELAX)
 fill("topi", **SHARED, **{name: RELAY[name] for name in ("cast", "clip", "reshape", "transpose", "concatenate")})
-fill("topi", matmul=lambda a, b: ops.matmul(a, b))
-fill(
-    "topi.nn", dense=_linear, conv2d=_relay("nn.conv2d", "strides padding dilation data_layout kernel_layout out_dtype")
-)
+fill("topi", matmul=lambda a, b: ops.matmul(a, b), **{"nn.dense": _linear, "nn.conv2d": _topi_conv2d})
 fill("relay relax", const=const)
 fill("relax", call_tir=call_tir, nn=namespace("relax.op.nn"))

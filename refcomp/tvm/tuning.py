@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, wraps
@@ -15,34 +14,38 @@ from typing import Any
 
 import refcomp
 from refcomp import Error, ops, te, tuner
+from refcomp.store.records import WINNERS, Records
 from refcomp.tvm.building import Database, Scope, Target, bound, build, members
-from refcomp.tvm.names import PAGE, Partial, fill, namespace, offer
+from refcomp.tvm.names import PAGE, Partial, fill, ignore, namespace, offer
 
 _LOG = "# refcomp log 1: the records are in "
 _STRATEGIES = {"evolutionary": "evolution", "replay-trace": "random", "replay-func": "random"}
+_IGNORED = "builder runner database cost_model measure_callbacks task_scheduler num_trials_per_iter num_tuning_cores"
 _TEMPLATES: dict[str, Callable[..., Any]] = {}
 
 
-def _tasks(mod: Any, params: Any, target: Any, space: Any = None) -> list[Any]:
-    template = (lambda sch, cfg: space(sch)) if callable(space) else None
+def _tasks(mod: Any, params: Any, target: Any, template: Any = None) -> list[Any]:
     programs = members(bound(mod, params)).values()
     graphs = [x for x in programs if hasattr(x, "input_names")]  # their kernels include the funcs that they call
     return [task for x in graphs or programs for task in tuner.tasks(x, str(Target(target)), template=template)]
 
 
+def _designs(space: Callable[[Any], Any], sch: Any, cfg: Any) -> Any:
+    """A `ScheduleFn` as a template. It may return several schedules."""
+    return made[cfg.define_knob("design", range(len(made)))] if isinstance(made := space(sch), Sequence) else made
+
+
 @offer("meta_schedule.relax_integration.tune_relax meta_schedule.relay_integration.tune_relay")
 def tune_graph(mod: Any, params: Any, target: Any, work_dir: Any, max_trials_global: int, **named: Any) -> Database:
     """Tune a module. As in TVM, the database outlives `work_dir`."""
-    strategy, tasks = named.get("strategy", "evolutionary"), _tasks(mod, params, target, named.get("space"))
-    search = {"strategy": _STRATEGIES.get(strategy, strategy), "seed": named.get("seed") or 0}
-    refcomp.tune(tasks, trials=max_trials_global, work_dir=work_dir, **search)
-    copy = TemporaryDirectory(prefix="refcomp-")
-    return Database(shutil.copytree(work_dir, copy.name, dirs_exist_ok=True), copy)
-
-
-@offer("meta_schedule.tune_tir meta_schedule.tir_integration.tune_tir")
-def tune_tir(mod: Any, *args: Any, **named: Any) -> Database:
-    return tune_graph(mod, None, *args, **named)
+    ignore(named, f"strategy space seed max_trials_per_task module_equality {_IGNORED}")
+    if not callable(space := named.get("space", "post-order-apply")) and space != "post-order-apply":
+        raise Error(f'space must be "post-order-apply" or a ScheduleFn, not {space!r}; {PAGE}')
+    tasks = _tasks(mod, params, target, partial(_designs, space) if callable(space) else None)
+    records, strategy = Records(work_dir), _STRATEGIES.get(name := named.get("strategy", "evolutionary"), name)
+    refcomp.tune(tasks, trials=max_trials_global, work_dir=work_dir, strategy=strategy, seed=named.get("seed") or 0)
+    Records((copy := TemporaryDirectory(prefix="refcomp-")).name).add(*records.read(WINNERS))
+    return Database(copy.name, copy)
 
 
 @offer("meta_schedule.tir_integration.compile_tir")
@@ -159,7 +162,13 @@ def history(log: Any) -> Database:
     return Database(Path(log).parent / found[-1])
 
 
-fill("meta_schedule", **{"database.JSONDatabase": Database, "space_generator.ScheduleFn": lambda sch_fn: sch_fn})
+offer("meta_schedule.tune_tir meta_schedule.tir_integration.tune_tir")(
+    lambda mod, *args, **named: tune_graph(mod, None, *args, **named)
+)
+offer("meta_schedule.database.JSONDatabase")(
+    lambda path_workload="", path_tuning_record="", work_dir=None: Database(work_dir or Path(path_workload).parent)
+)
+offer("meta_schedule.space_generator.ScheduleFn")(lambda sch_fn: sch_fn)
 fill("meta_schedule.testing.te_workload", matmul=_matmul, conv2d_nhwc=_conv2d_nhwc)
 offer("tir.meta_schedule")(namespace("meta_schedule"))
 fill(
