@@ -1,6 +1,7 @@
 """Builds funcs for CUDA and runs them: on the GPU where there is one, and always in the interpreter."""
 
 import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -40,3 +41,13 @@ def run(kernel, *inputs, **sizes):
 
 def count(program, kind):
     return sum(isinstance(stmt, kind) for stmt in statements(program))
+
+
+def pretend_an_h100(monkeypatch):
+    """Enough of CuPy to choose a target and to describe the card."""
+    cupy = mock.MagicMock()
+    cupy.cuda.Device().configure_mock(compute_capability="90", attributes={"MultiProcessorCount": 132})
+    cupy.cuda.runtime.getDeviceProperties.return_value = {"name": b"H100", "multiProcessorCount": 132}
+    for module in ("target", "backend"):
+        monkeypatch.setattr(f"refcomp.jit_cuda.{module}.why_absent", lambda: None)
+        monkeypatch.setattr(f"refcomp.jit_cuda.{module}.cupy", lambda: cupy)

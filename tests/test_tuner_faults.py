@@ -16,8 +16,10 @@ import pytest
 import refcomp
 from conformance.tuning import in_process
 from refcomp import gate
+from refcomp.driver.compiler import Compiler
 from refcomp.store.records import WINNERS, Records
 from tests import planted_backend
+from tests.cuda_support import pretend_an_h100
 from tests.support import func
 
 SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
@@ -181,6 +183,13 @@ def test_records_are_for_their_own_hardware(tmp_path, monkeypatch):
         assert refcomp.tuner.recorded(ADD, "planted", tmp_path) is None
     with pytest.warns(match="mistyped holds no tuned kernel for another$"):
         refcomp.build(ADD, "planted", work_dir=tmp_path / "mistyped")
+
+
+def test_records_for_a_gpu_are_for_the_options_of_their_target(monkeypatch):
+    pretend_an_h100(monkeypatch)
+    compilers = map(Compiler.create, ("cuda", "nvidia/nvidia-h100", "cuda -tf32", "cuda -no-wgmma"))
+    plain, named, *others = (x.backend.hardware(x.target, None) for x in compilers)
+    assert plain == named and len({plain, *others}) == 3
 
 
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):

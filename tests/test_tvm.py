@@ -18,7 +18,7 @@ import refcomp
 from refcomp import tvm
 from refcomp.jit_cuda import target as gpus
 from refcomp.tvm import relax, relay, te, tir, topi
-from tests.cuda_support import needs_gpu, run, whole_numbers
+from tests.cuda_support import needs_gpu, pretend_an_h100, run, whole_numbers
 
 ROOT = Path(__file__).parents[1]
 targets = pytest.mark.parametrize("target", ["llvm", "cuda"])
@@ -132,8 +132,7 @@ def test_targets():
     ("name", "sm"), [("nvidia/nvidia-a100", 80), ("nvidia/nvidia-t4", 75), ("cuda -arch=sm_70", 70)]
 )
 def test_the_card_that_is_present_replaces_the_one_named_and_says_so(name, sm, monkeypatch, recwarn):
-    monkeypatch.setattr(gpus, "why_absent", lambda: None)
-    monkeypatch.setattr(gpus, "present", lambda: 90)
+    pretend_an_h100(monkeypatch)
     assert gpus.parse("cuda").sm == gpus.parse("nvidia/nvidia-h100").sm == 90 and not recwarn
     with pytest.warns(UserWarning, match=f"is sm_{sm}, but the GPU here is sm_90"):
         assert gpus.parse(name).sm == 90

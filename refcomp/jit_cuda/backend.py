@@ -50,7 +50,8 @@ class CudaBackend:
         if why_absent():
             return "no GPU"
         card = cupy().cuda.runtime.getDeviceProperties(cupy().cuda.runtime.getDevice())
-        return f"{card['name'].decode()}, {card['multiProcessorCount']} multiprocessors"
+        options = " -tf32" * (gpu := _gpu(target)).tf32 + " -no-wgmma" * (gpu.sm == 90 and "sm_90a" not in gpu.features)
+        return f"{card['name'].decode()}, {card['multiProcessorCount']} multiprocessors{options}"
 
     def calling(self, values: Iterable[Any]) -> AbstractContextManager[Any]:
         return callers_stream(values)
