@@ -18,7 +18,7 @@ def rewrite(y: Tensor, site: Site) -> Tensor | None:
     if biased := site.made_by(total, ops.add, alone=True):
         total, before = (biased.y, biased.x) if site.known(biased.x) else (biased.x, biased.y)
     conv, matmul = (site.made_by(total, operator, alone=True) for operator in (ops.conv, ops.matmul))
-    if not (conv or matmul) or total.shape != y.shape:
+    if not (conv or matmul) or total.shape != y.shape or not total.dtype.is_float or isinstance(norm.epsilon, Tensor):
         return None
     weight, parts = conv.weight if conv else matmul.y, (before, norm.mean, norm.variance, norm.scale, norm.bias)
     by_channel = all(all(map(is_one, part.shape[:-1])) for part in parts if isinstance(part, Tensor))

@@ -11,7 +11,7 @@ from refcomp.graph.rewrites import Site
 from refcomp.spec import ops
 from refcomp.spec.dtypes import F32, I8, I16, I32, U8, DType
 from refcomp.spec.ops.base import is_one
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Tensor, surely
 
 _FINISHES = (ops.add, ops.relu, ops.maximum, ops.minimum, ops.clip)
 
@@ -26,9 +26,8 @@ class _Quantized(NamedTuple):
 
     def span(self) -> tuple[int, int]:
         """The least and the most that `steps - zero` can be."""
-        return int(self.steps.dtype.lowest) - int(self.zeros.max()), int(self.steps.dtype.highest) - int(
-            self.zeros.min()
-        )
+        dtype = self.steps.dtype
+        return int(dtype.lowest) - int(self.zeros.max()), int(dtype.highest) - int(self.zeros.min())
 
 
 def _values(x: Tensor, site: Site) -> Any:
@@ -71,8 +70,9 @@ def _pool(pool: Any, site: Site) -> Tensor | None:
     scale = x and _values(x.scale, site)
     if x is None or scale is None or not (_single(x.scale) and _single(x.zero) and 0 < scale.item() < math.inf):
         return None
-    sides = [(pad, size) for pads, size in zip(pool.pads or (), pool.kernel, strict=False) for pad in pads]
-    if {*(pool.dilations or [1])} != {1} or not all(type(pad) is int and 0 <= pad < size for pad, size in sides):
+    axes = zip(pool.pads or (), pool.kernel, pool.x.shape[1:], strict=False)
+    inside = (type(pad) is int and 0 <= pad < size and surely(n > 0) for pads, size, n in axes for pad in pads)
+    if {*(pool.dilations or [1])} != {1} or not all(inside):
         return None  # a window might hold nothing but padding
     return ops.dequantize(ops.max_pool(x.steps, *list(vars(pool).values())[1:]), x.scale, x.zero)
 
