@@ -301,3 +301,21 @@ def test_consumers_hand_over_global_memory_at_a_barrier_of_their_own():
     racy = rewrite(kernel.program, lambda node: () if isinstance(node, Barrier) and node.threads == 128 else None)
     with pytest.raises(refcomp.Trap, match=r"y\[\d+\], which thread 0 writes"):
         refcomp.build(racy, "interp")(x)
+
+
+def test_the_copy_engine_takes_rows_with_no_bound():
+    kernel = build(matmul(te.var("rows"), 64, 64, "float16"))
+    a, b = whole_numbers((3, 64), "float16"), whole_numbers((64, 64), "float16", 1)
+    np.testing.assert_array_equal(run(kernel, a, b), a.astype("float32") @ b)
+    assert instructions(kernel) == {"tma", "wgmma"}
+
+
+def test_the_copy_engine_takes_no_buffer_that_may_be_empty():
+    rows = te.var("rows", bound=64)
+    x = te.placeholder((rows, 32), "float32", "x")
+    padded = te.compute((64, 32), lambda i, j: te.if_then_else(i < rows, x[i, j], 0.0), "padded")
+    sch = refcomp.Schedule(te.create_prim_func([x, te.compute((64, 32), lambda i, j: padded[i, j] * 2, "y")]))
+    sch.set_scope("padded", 0, "shared")
+    sch.swizzle("padded", 0)
+    with pytest.raises(refcomp.ScheduleError, match="no empty buffer, and x may be one"):
+        sch.tensorize(sch.get_loops("padded")[0], "tma_load_float32")

@@ -156,9 +156,11 @@ class Calls:
             return f"(&{c.element(buffer, tile.indices)})"
         name = self.maps.setdefault(TensorMap(buffer, tuple(map(_count, param.shape))), f"map{len(self.maps)}")
         matrix = address(Buffer("", buffer.shape[:-2], buffer.dtype), tile.indices[:-2]) if buffer.shape[2:] else ZERO
-        places = [c.rules.simplify(place) for place in (*tile.indices[:-3:-1], matrix)]
-        if max(abs(end) for place in places for end in c.rules.interval(place)) > I32.highest:
-            raise TargetError(f"the copy engine counts to 2^31, but an index into {buffer.name} may be larger")
+        if max(c.rules.interval(n)[1] for n in (*buffer.shape[-2:], prod(buffer.shape[:-2], start=ONE))) > I32.highest:
+            raise TargetError(f"the copy engine counts to 2^31, but {buffer.name} may be larger")
+        # A corner that int32 cannot hold is outside the buffer, and so is the nearest aligned one that it can.
+        corners = zip((*tile.indices[:-3:-1], matrix), (needs.align // buffer.dtype.bytes, 1, 1), strict=True)
+        places = [c.rules.simplify(op("max", op("min", at, 2**31 - unit), I32.lowest)) for at, unit in corners]
         return ", ".join([f'"l"(&{name})', *(f'"r"((int32){c.index(place)[0]})' for place in places)])
 
 

@@ -32,7 +32,7 @@ def encode(described: TensorMap, pointer: int, sizes: Mapping[str, int]) -> np.n
     *lead, rows, columns = (interval(extent, known)[0] for extent in buffer.shape)
     room = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
     found = room[-room.ctypes.data % _ALIGNMENT :][:_BYTES]
-    if not rows * columns * prod(lead):  # the driver describes no empty buffer, and no rule moves a tile of one
+    if not rows * columns * prod(lead):  # the driver describes no empty buffer, and tensorize lets no tile of one move
         return found.view([("bytes", np.uint8, _BYTES)])
     wide, narrow = ctypes.c_uint64 * 3, ctypes.c_uint32 * 3
     layout = wide(columns, rows, prod(lead)), wide(columns * size, rows * columns * size)

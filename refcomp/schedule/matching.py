@@ -11,7 +11,7 @@ from refcomp.schedule.lowering.blocks import without_blocks
 from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.spec.access import accesses, in_bounds, ranges_of, reads_memory
 from refcomp.spec.affine import Simplifier, interval
-from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, all_of, const, substitute, variables
+from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, const, substitute, variables
 from refcomp.spec.ir import Body, For, If, Instruction, Store, Tile
 from refcomp.spec.node import Node, rewrite
 
@@ -119,6 +119,18 @@ def _stays_inside(body: Body, outer: Sequence[For]) -> bool:
     return not any(map(out_of_bounds, accesses(body, outer)))
 
 
+def _past_reach(tile: Tile, stored: bool, outer: Sequence[For]) -> str | None:
+    """Why the copy engine cannot take a tile of a global buffer."""
+    name, (*lead, rows, columns) = tile.buffer.name, tile.buffer.shape
+    if max(interval(n, {})[1] for n in (rows, columns, prod(lead, start=ONE))) >> 31:
+        return f"The instruction counts to 2^31, and {name} may have more rows, columns or matrices."
+    if not all(prove(n > 0, outer) for n in (rows, columns)):
+        return f"The instruction takes no empty buffer, and {name} may be one here."
+    if stored and not all(prove(place >= 0, outer) for place in tile.indices[-2:]):
+        return f"A tile that is stored cannot start before the first row or column of {name}."
+    return None
+
+
 def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]) -> tuple[Tile, ...] | Mismatch:
     """The tiles on which an instruction does what `body` does. `body` is simplified, and has no blocks."""
     params, theirs = instruction.body.params, simplify_body(without_blocks(instruction.body.body))
@@ -139,16 +151,8 @@ def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]
         buffer = matcher.tiles[param].buffer
         if buffer.scope not in needs.scopes:
             return Mismatch(f"{buffer.name} is in {buffer.scope}, but must be in {' or '.join(needs.scopes)}.")
-        if (
-            needs.clipped
-            and max(interval(n, {})[1] for n in (*buffer.shape[-2:], prod(buffer.shape[:-2], start=ONE))) >> 31
-        ):
-            return Mismatch(
-                f"The instruction counts to 2^31, and {buffer.name} may have more rows, columns or matrices."
-            )
-        corner = all_of(place >= 0 for place in matcher.tiles[param].indices)
-        if needs.clipped and param in instruction.body.outputs and not prove(corner, outer):
-            return Mismatch(f"A tile that is stored cannot start before the first row or column of {buffer.name}.")
+        if needs.clipped and (fault := _past_reach(matcher.tiles[param], param in instruction.body.outputs, outer)):
+            return Mismatch(fault)
         if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
             return Mismatch(f"{buffer.name} must be swizzled.")
         if param in instruction.body.outputs and sum(tile.buffer == buffer for tile in matcher.tiles.values()) > 1:
