@@ -213,3 +213,10 @@ def test_two_matmuls_that_meet_in_one_stage_are_both_tiled():
     x, gate, up = (whole_numbers((32, 32), seed=seed) for seed in range(3))
     np.testing.assert_array_equal(run(kernel, x, gate, up), (x @ gate) * (x @ up))
     assert sum("register tiles" in line and "declined" not in line for line in kernel.report.splitlines()) == 2
+
+
+def test_a_long_sum_in_fewer_parts_than_a_warp_has_lanes():
+    x, values = te.placeholder((2, 70001), "int32", "x"), whole_numbers((2, 70001), "int32")
+    kernel = refcomp.build(te.create_prim_func([x, ops.reduce_sum(x, 1)]), "cuda")
+    np.testing.assert_array_equal(run(kernel, values), values.sum(1))
+    assert len(kernel.program.body) == 2

@@ -101,7 +101,7 @@ def _width(group: Sequence[Stage], terms: int) -> int:
     outside = [x.buffer for each in group for x in each.accesses if x.buffer not in made]
     last = next(each.reduce[-1] for each in group if each.reduce)
     length = most(last) if isinstance(last.extent, Const) else 1
-    return gcd(WIDEST // min(buffer.dtype.bytes for buffer in outside), length, 1 << (terms // WARP).bit_length() - 1)
+    return gcd(WIDEST // min(buffer.dtype.bytes for buffer in outside), length, 1 << (terms // (2 * WARP)).bit_length())
 
 
 def _read_once(sch: Schedule, group: Sequence[Stage], row: Handle) -> list[Handle]:
