@@ -51,6 +51,8 @@ def test_bad_input(bench, options, cause):
 
 
 def test_differences():
+    assert difference([np.ones(2), np.ones(3)], [[np.ones(2), np.full(3, 2)]]) == 0.5  # an output that is a sequence
+    assert difference([], [[]]) == 0
     assert difference([np.float32([1, 4]), np.zeros(0)], [np.float32([2, 4]), np.zeros(0)]) == 0.25
     assert math.isnan(difference([np.zeros(2)], [np.zeros(3)]))
     assert math.isnan(difference([np.zeros(1), np.float32([np.nan])], [np.zeros(1), np.ones(1)]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
@@ -43,12 +43,17 @@ def peer_session(source: bytes | str, threads: int | None, on_gpu: bool = False)
     return onnxruntime.InferenceSession(source, options, [provider])
 
 
-def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
+def _arrays(value: Any) -> list[Any]:
+    return [x for part in value for x in _arrays(part)] if isinstance(value, list | tuple) else [value]
+
+
+def difference(ours: Any, theirs: Any) -> float:
     """The largest difference, as a share of the largest element of its output. NaN if shapes differ, or with a NaN."""
+    ours, theirs = _arrays(ours), _arrays(theirs)
     if [np.shape(y) for y in ours] != [np.shape(y) for y in theirs]:
         return math.nan
     pairs = [(np.asarray(a, np.float64), np.asarray(b, np.float64)) for a, b in zip(ours, theirs, strict=True)]
-    return float(np.max([np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in pairs]))
+    return float(np.max([np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in pairs] or 0))
 
 
 def warm_seconds(call: Callable[[], Any]) -> float:
@@ -67,7 +72,7 @@ class Bench:
 
         self._calls: list[Callable[[], Any]] = [partial(kernel, **inputs), *([peer] if peer else [])]
         ours, *theirs = (call() for call in self._calls)
-        self._difference = difference(ours if isinstance(ours, tuple) else [ours], theirs[0]) if theirs else math.nan
+        self._difference = difference(ours, theirs[0]) if theirs else math.nan
         self._profile, self._peak = Profile(kernel, inputs), Peak(kernel.compiler)
 
     def measure(self, seconds: float) -> dict[str, Any]:
