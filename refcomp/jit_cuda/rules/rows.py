@@ -19,8 +19,8 @@ from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Const
 
-KEPT = 32
-"""The most elements of a row that one thread keeps in registers."""
+USUAL, KEPT = 32, 64
+"""How many elements of a row one thread keeps in registers. It takes more where that keeps the block small."""
 LONG = 1 << 16
 """A sum with more terms than this is shared by several blocks, if there are too few sums to fill a card."""
 
@@ -68,7 +68,7 @@ def _share_sum(sch: Schedule, name: str, options: Options) -> str:
 
 def _share_rows(sch: Schedule, group: Sequence[Stage], depth: int, terms: int, outputs: int, options: Options) -> str:
     width = _width(group, terms)
-    wanted = max(-(-terms // KEPT), min(terms // width, BUSY // outputs, BLOCK))
+    wanted = max(-(-terms // KEPT), min(max(-(-terms // USUAL), min(terms // width, BUSY // outputs)), BLOCK))
     threads = min(max(WARP, 1 << (wanted - 1).bit_length()), MAX_THREADS)
     threads = options.knob(f"threads for {group[-1].name}", [threads, *SIZES])
     kept = terms <= KEPT * threads

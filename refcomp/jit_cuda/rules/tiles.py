@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, prod
 
 from refcomp.jit_cuda.rules.loops import bind_blocks, share_out
 from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, result_of, split_both, tile_loops
@@ -111,11 +111,8 @@ def register_tiles(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
 def _choose(tilings: Sequence[Tiling], matmul: Matmul, options: Options) -> Tiling:
     """The largest tiling that keeps the card busy, and whose tiles are not mostly padding."""
     rows, columns, outputs = volume(matmul.runs[ROW]), volume(matmul.runs[COLUMN]), volume(matmul.found.stage.spatial)
-
-    def fills(height: int, width: int) -> bool:
-        return 2 * rows > height and 2 * columns > width and outputs >= ENOUGH_BLOCKS * height * width
-
-    tiling = options.knob("tiling", [next((x for x in tilings if fills(*x.shape)), tilings[-1]), *tilings])
+    fit = [*(x for x in tilings[:-1] if 2 * rows > x.shape[0] and 2 * columns > x.shape[1]), tilings[-1]]
+    tiling = options.knob("tiling", [next((x for x in fit if outputs >= ENOUGH_BLOCKS * prod(x.shape)), fit[-1]), *fit])
     workers = min(tiling.workers[0], -(-rows // tiling.part[0])), min(tiling.workers[1], -(-columns // tiling.part[1]))
     return replace(tiling, workers=workers, stages=options.knob("stages", [tiling.stages, 2, 3, 4]))
 
