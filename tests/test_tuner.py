@@ -39,7 +39,7 @@ def test_the_policies_of_a_split():
     assert splits(7, policy="power2") == [[7, 1], [4, 2], [2, 4], [1, 8]]
     assert splits(6, policy="verbose", max_factor=4) == [[6, 1], [3, 2], [2, 3], [2, 4]]
     assert sorted(splits(4, num_outputs=3)) == [[1, 1, 4], [1, 2, 2], [1, 4, 1], [2, 1, 2], [2, 2, 1], [4, 1, 1]]
-    assert splits(10, policy="candidate", candidate=[[-1, 4], [2, -1]]) == [[3, 4], [2, 5]]
+    assert splits(10, policy="candidate", candidate=[[-1, 4], [2, -1], [4, -1]]) == [[3, 4], [2, 5], [4, 3]]
     assert splits(1) == splits(0) == [[1, 1]] and Config().define_split("x", 8) == [8, 1]
 
 
@@ -158,6 +158,9 @@ def test_a_sample_of_the_campaign(target, seed):
         ({"timeout": math.nan}, "timeout must be"),
         ({"workers": 0}, "workers must be"),
         ({"workers": 1.5}, "workers must be"),
+        ({"workers": "-1"}, "workers must be"),
+        ({"x": tasks(matmul()), "strict": True}, "carry their template, strict"),
+        ({"template": lambda sch, cfg: cfg.define_split("k", 8, candidate=[[0, -1]])}, "positive factors"),
         ({"hardware": "H100"}, "among a cluster's workers"),
         ({"work_dir": 3}, "work_dir must be"),
         ({"sizes": {"n": 3}}, "sizes are: none"),
@@ -171,6 +174,11 @@ def test_a_sample_of_the_campaign(target, seed):
 def test_bad_arguments(arguments, words):
     with in_process(), pytest.raises(refcomp.Error, match=words):
         refcomp.tune(**{"x": matmul()} | arguments)
+
+
+def test_only_a_func_or_a_task_has_a_record(tmp_path):
+    with pytest.raises(refcomp.Error, match="a func or a task, got str"):
+        refcomp.tuner.recorded("model.onnx", "cpu", tmp_path)
 
 
 def test_what_a_target_lacks_is_a_target_error():

@@ -18,6 +18,7 @@ from conformance.tuning import in_process
 from refcomp import gate
 from refcomp.driver.compiler import Compiler
 from refcomp.store.records import WINNERS, Records
+from refcomp.tuner import trial
 from tests import planted_backend
 from tests.cuda_support import pretend_an_h100
 from tests.support import func
@@ -82,6 +83,25 @@ def test_a_lucky_timing_loses_to_the_default():
     with in_process():
         tuning = refcomp.tune(ADD, "planted only honest lucky")
     assert [trial.cost for trial in tuning.trials] == [1.0, 0.1] and winner(tuning) == "honest"
+
+
+@pytest.mark.parametrize(("times", "kind"), [([0.5] * 3, "quicker"), ([0.5, 0.5, 1], "honest"), ([0.995], "honest")])
+def test_a_kernel_that_gets_few_turns_must_win_them_all(times, kind, monkeypatch):
+    def sample(candidates, *limits, real=trial._sample):
+        return [times, [1] * len(times)] if len(candidates) == 2 else real(candidates, *limits)
+
+    monkeypatch.setattr(trial, "_sample", sample)
+    with in_process():
+        assert winner(refcomp.tune(ADD, "planted")) == kind
+
+
+def test_a_winner_that_proves_wrong_is_withdrawn(tmp_path, monkeypatch):
+    with in_process():
+        refcomp.tune(ADD, "planted", work_dir=tmp_path)
+        monkeypatch.setattr("planted_backend.Planted.__call__", lambda *args: None)
+        with pytest.warns(match="is wrong"), pytest.raises(refcomp.CompilerBug):
+            refcomp.tune(ADD, "planted", work_dir=tmp_path)
+    assert refcomp.tuner.recorded(ADD, "planted", tmp_path) is None
 
 
 def test_a_faulty_default_does_not_win_either():

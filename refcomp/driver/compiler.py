@@ -120,9 +120,7 @@ class Compiler:
         from refcomp.analysis import check_func
 
         check_func(func)
-        if func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func)):
-            return Scheduled(func, _AS_IT_STANDS)
-        return self.rules(func, constants)
+        return Scheduled(func, _AS_IT_STANDS) if is_scheduled(func) else self.rules(func, constants)
 
     def rules(self, func: Func, constants: frozenset[str]) -> Scheduled:
         """The tuner's winner for an unscheduled func, or else the default rules. It proves nothing about `func`."""
@@ -184,6 +182,11 @@ class Compiler:
                 'To reproduce, give the same arguments to the kernel k and to refcomp.build(k.program, "interp").'
             )
         return (verdict,)
+
+
+def is_scheduled(func: Func) -> bool:
+    """Whether the default rules, and the tuner, leave it as it stands."""
+    return func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func))
 
 
 def _decode(entry: bytes | None) -> Scheduled | None:

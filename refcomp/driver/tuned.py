@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +24,12 @@ def fingerprint(func: Func, constants: frozenset[str] = frozenset(), strict: boo
 def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
     """The standing winner of each program on some hardware."""
     records = Records(work_dir)
-    found = records.read(WINNERS) if records.path.exists() else []
+    found = records.read(WINNERS) if os.path.exists(records.path) else []
     own = {record.program: record for record in found if record.hardware == hardware}
     if not own:
         others = "".join(sorted({f"; it has some for {record.hardware}" for record in found}))
         warnings.warn(f"{work_dir} holds no tuned kernel for {hardware}{others}", stacklevel=2)
-    return own
+    return {program: record for program, record in own.items() if record.status == "ok"}
 
 
 def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: Record) -> Scheduled:

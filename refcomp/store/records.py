@@ -22,7 +22,7 @@ CREATE TABLE IF NOT EXISTS records (
 CREATE INDEX IF NOT EXISTS by_space ON records (space);
 """
 WINNERS = "winners"
-"""In place of a space: the candidates that were confirmed. The latest of each program and hardware stands."""
+"""In place of a space: the candidates that were confirmed. The latest of each program and hardware stands, if ok."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import Any
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.tuned import tuned
 from refcomp.schedule import Schedule
-from refcomp.spec.errors import CompilerBug, Error, TargetError
+from refcomp.spec.errors import Error
+from refcomp.spec.ir import Func
 from refcomp.store.records import Records
 from refcomp.tuner.cluster import Cluster
 from refcomp.tuner.report import Result, Tuning
@@ -53,15 +54,15 @@ def tune(
     chosen = [x] if isinstance(x, Task) else x
     if not isinstance(chosen, list | tuple) or not all(isinstance(task, Task) for task in chosen):
         chosen = tasks(x, target, template=template, strict=strict, sizes=sizes, inputs=inputs)
-    elif len(targets := {task.target for task in chosen} | ({target} - {"cpu"})) > 1 or template:
-        raise Error("tasks carry their own target and template, and must share the target; give those to `tasks`")
+    elif template or strict or sizes or inputs or len(targets := {x.target for x in chosen} | {target} - {"cpu"}) > 1:
+        raise Error("tasks must share a target, and carry their template, strict, sizes and inputs; give `tasks` those")
     else:
         target = targets.pop() if targets else target
     compiler, records = Compiler.create(target, threads), None if work_dir is None else Records(work_dir)
     if records:
         records.add()
-    evolves = strategy == "evolution"
-    if not (learns := bool(find_spec("sklearn"))) and evolves:
+    evolves, learns = strategy == "evolution", bool(find_spec("sklearn"))
+    if evolves and not learns:
         warnings.warn("evolution runs without its cost model: pip install 'refcomp[tune]'", stacklevel=2)
     pool: Any
     if isinstance(workers, Integral | None):
@@ -79,12 +80,8 @@ def tune(
         session.search(trials)
         session.finish()
     results = [Result(x.task, x.search.trials, x.default.cost or None, x.winner) for x in session.states]
-    for result in results:
-        if result.winner is None and len(results) == 1:
-            cause = result.trials[0].message
-            kind = TargetError if cause.startswith("TargetError") else Error
-            wrong = any(trial.status == "wrong" for trial in result.trials)
-            raise (CompilerBug if wrong else kind)(f"no candidate of {result.task.name} passed; the first: {cause}")
+    if len(results) == 1 and not results[0].winner:
+        _ = results[0].best  # which raises, with the cause
     unit = "instructions" if getattr(compiler.target, "emulated", False) else "seconds"
     return Tuning(results, session.trials, pool.hardware, unit)
 
@@ -115,5 +112,7 @@ def _display(shown: bool | None) -> Any:
 def recorded(x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False) -> Schedule | None:
     """The winner that a folder holds for a func or a task on this machine, if any."""
     func, constants, strict = (x.func, x.constants, x.strict) if isinstance(x, Task) else (x, frozenset(), strict)
+    if not isinstance(func, Func):
+        raise Error(f"expected a func or a task, got {type(x).__name__}; a model's winners are for build")
     found = tuned(Compiler.create(target, threads, strict, work_dir=work_dir), func, constants)
     return as_schedule(found, strict) if found else None

@@ -52,8 +52,8 @@ class Cluster:
             import distributed
         except ImportError:
             raise Error("tuning on a cluster needs Dask: pip install 'refcomp[cluster]'") from None
-        if not isinstance(client, str | distributed.Client):
-            raise Error(f"workers must be a number, a Dask client or a scheduler's address, not {client!r:.60}")
+        if not (":" in client if isinstance(client, str) else isinstance(client, distributed.Client)):
+            raise Error(f"workers must be a number, a Dask client or a scheduler's HOST:PORT, not {client!r:.60}")
         try:
             self._owned = isinstance(client, str)
             self.client: Any = distributed.Client(client, set_as_default=False) if self._owned else client
@@ -62,9 +62,7 @@ class Cluster:
         self._question, self.timeout, self.hardware = (target, threads, __version__), timeout, ""
         self._kinds: dict[str, Any] = {}
         self._survey()
-        fitting = Counter(
-            kind for kind in self._kinds.values() if isinstance(kind, str) and wish.lower() in kind.lower()
-        )
+        fitting = Counter(x for x in self._kinds.values() if isinstance(x, str) and wish.lower() in x.lower())
         if not fitting:
             self.close()
             offers = "; ".join(f"{address}: {kind}" for address, kind in self._kinds.items()) or "it has no workers"

@@ -13,7 +13,7 @@ from typing import Any
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.tuned import restore
 from refcomp.schedule import Schedule
-from refcomp.spec.errors import Error
+from refcomp.spec.errors import CompilerBug, Error, TargetError
 from refcomp.store.records import Record
 from refcomp.tuner.task import Task, as_schedule
 
@@ -36,7 +36,10 @@ class Result:
         """The winner's steps."""
         task = self.task
         if self.winner is None:
-            raise Error(f"no candidate of {task.name} could be run and matched; the first: {self.trials[0].message}")
+            cause = next((trial.message for trial in self.trials if trial.message), "")
+            kind = TargetError if cause.startswith("TargetError") else Error
+            wrong = any(trial.status == "wrong" for trial in self.trials)
+            raise (CompilerBug if wrong else kind)(f"no candidate of {task.name} passed; the first: {cause}")
         compiler = Compiler.create(task.target, strict=task.strict)
         return as_schedule(restore(compiler, task.func, task.constants, self.winner), task.strict)
 
@@ -74,9 +77,8 @@ class Tuning:
             cells = name, calls, len(trials), self._cost(default), self._cost(best), gain, faults
             table.add_row(*(Text(str(cell)) for cell in cells))
 
-        table = Table(
-            "task", "calls", "trials", "default", "best", "gain", "rejected", box=box.SIMPLE_HEAD, show_edge=False
-        )
+        heads = "task", "calls", "trials", "default", "best", "gain", "rejected"
+        table = Table(*heads, box=box.SIMPLE_HEAD, show_edge=False)
         for x in sorted(self.results, key=lambda x: -x.task.calls * (x.default_cost or 0)):
             row(x.task.name, x.task.calls, x.trials, x.default_cost, x.cost)
         if len(both := [(x.task.calls, x.default_cost, x.cost) for x in self.results if x.default_cost and x.cost]) > 1:

@@ -94,16 +94,8 @@ class Search:
 
     def _features(self, candidates: Iterable[Mapping[str, str]]) -> np.ndarray:
         """For each knob, the place of its choice among those offered, and the numbers in it."""
-        return np.array(
-            [
-                [
-                    n
-                    for name, known in self.knobs.items()
-                    for n in (known.get(x.get(name, ""), 0), *_numbers(x.get(name, "")))
-                ]
-                for x in candidates
-            ]
-        )
+        rows = [[(known, x.get(name, "")) for name, known in self.knobs.items()] for x in candidates]
+        return np.array([[n for known, text in row for n in (known.get(text, 0), *_numbers(text))] for row in rows])
 
     def _predict(self, lessons: Sequence[Record], pool: Sequence[Wanted]) -> np.ndarray:
         """A hopeful cost for each candidate: the mean over a forest, less half of how much its trees disagree."""

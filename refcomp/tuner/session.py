@@ -116,9 +116,7 @@ class Session:
                 self._observe(batch[at][0], record)
         for state in self.states:
             if state.refusal and len(state.search.trials) == 1 < trials:
-                warnings.warn(
-                    f"every candidate of the template was refused, the first by: {state.refusal}", stacklevel=3
-                )
+                warnings.warn(f"every candidate of the template was refused, first by: {state.refusal}", stacklevel=3)
 
     def _observe(self, state: State, record: Record) -> None:
         state.search.note(record)
@@ -135,7 +133,7 @@ class Session:
             self.report(f"{state.task.name}: finals")
             default, tried = state.default, set[str]()
             standing = [x for x in stored if (x.program, x.hardware) == (default.program, default.hardware)][-1:]
-            standing += [default] * (default.status == "ok")
+            standing = [x for x in (*standing, default) if x.status == "ok"]
             while not state.winner:
                 fresh = [x for x in state.ranked() if x.result not in tried][:FINALISTS]
                 hopeful = [x for x in fresh if tried or x.cost < default.cost * 1.1 or default.status != "ok"]
@@ -143,8 +141,10 @@ class Session:
                     break
                 tried |= entrants.keys()
                 state.winner = self._final(state, list(entrants.values()))
-            if state.winner and self.records:
-                self.records.add(state.winner)
+            wrong = {x.result for x in state.search.trials if x.status == "wrong"}
+            withdrawn = [replace(x, status="wrong") for x in standing if x.space == WINNERS and x.result in wrong]
+            if self.records:
+                self.records.add(*[state.winner] if state.winner else withdrawn)
 
     def _final(self, state: State, entrants: Sequence[Record]) -> Record | None:
         default = state.default

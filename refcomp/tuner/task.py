@@ -14,7 +14,7 @@ import numpy as np
 
 from refcomp.analysis import check_func
 from refcomp.driver.arguments import solve_sizes
-from refcomp.driver.compiler import Compiler
+from refcomp.driver.compiler import Compiler, is_scheduled
 from refcomp.driver.graphs import around
 from refcomp.driver.passes import fused
 from refcomp.driver.tuned import fingerprint
@@ -24,7 +24,7 @@ from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import Graph, Program
-from refcomp.spec.ir import For, Func, identifier, statements
+from refcomp.spec.ir import Func, identifier
 from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.tuner.templates import apply_template
@@ -61,9 +61,8 @@ class Task:
             sch = apply_template(self.template, self.func, self.strict, decisions)
             return Scheduled(sch.func, trace=sch.trace)
         compiler = Compiler.create(self.target)
-        return compiler.backend.schedule(
-            self.func, compiler.target, Options(self.strict, False, self.constants, decisions)
-        )
+        options = Options(self.strict, False, self.constants, decisions)
+        return compiler.backend.schedule(self.func, compiler.target, options)
 
     def schedule(self, decisions: Mapping[str, str] | None = None) -> Schedule:
         """The candidate with these choices, and the first for every other knob."""
@@ -94,10 +93,6 @@ def as_schedule(scheduled: Scheduled, strict: bool) -> Schedule:
     return sch
 
 
-def _is_scheduled(func: Func) -> bool:
-    return func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func))
-
-
 def _sizes(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[str, int]:
     """Each size of a func, graph or model: as given, from the inputs' shapes, or else the default."""
     params = {p.name: p for p in x.params} if isinstance(x, Func) else dict(zip(x.input_names, x.inputs, strict=True))
@@ -109,9 +104,8 @@ def _sizes(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[
     guessed = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in free if var.name not in decided}
     if guessed:
         warnings.warn(f"tuning at {guessed}; pass sizes= for the ones that matter", stacklevel=3)
-    return solve_sizes(
-        [params[name] for name in inputs], list(map(np.shape, inputs.values())), free, {**guessed, **sizes}
-    )
+    shapes = list(map(np.shape, inputs.values()))
+    return solve_sizes([params[name] for name in inputs], shapes, free, {**guessed, **sizes})
 
 
 def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iterator[tuple[Graph, Mapping[str, int]]]:
@@ -148,9 +142,9 @@ def tasks(
     if isinstance(x, Func):
         validate(x)
         check_func(x)
-        if _is_scheduled(x):
+        if is_scheduled(x):
             raise Error(f"{x.name} is scheduled already; tune the func without parallel, vector or bound loops")
-        given = {identifier(name): np.asarray(array) for name, array in inputs.items()}
+        given = {identifier(str(name)): np.asarray(array) for name, array in inputs.items()}
         sizes = _sizes(x, sizes, given)
         for param in x.params:
             if param.name in given and given[param.name].dtype != param.dtype.numpy:
@@ -167,7 +161,7 @@ def tasks(
         arrays = {buffer: data.array for buffer, data in graph.constants if data.array is not None}
         weights = sum(array.nbytes for array in arrays.values())
         for node in graph.nodes:
-            if isinstance(func := node.callee, Func) and node.results[0] not in known and not _is_scheduled(func):
+            if isinstance(func := node.callee, Func) and node.results[0] not in known and not is_scheduled(func):
                 fixed = {p.name: arg for p, arg in zip(func.params, node.arguments, strict=False) if arg in known}
                 real = {name: arrays[w] for name, w in fixed.items() if w in arrays and arrays[w].nbytes <= REAL_BYTES}
                 own = {var.name: at[var.name] for var in func.sizes}

@@ -46,12 +46,10 @@ class Config:
 
     def define_knob(self, name: str, choices: Iterable[Choice]) -> Choice:
         """One of `choices`. Each is known by its `str`, and the search learns from the numbers in that."""
-        if name in self._decisions.taken or not (choices := list(islice(choices, MOST_SPLITS + 1))):
-            raise Error(
-                f"the knob {name!r} {'is defined twice' if name in self._decisions.taken else 'has no choices'}"
-            )
-        if len(choices) > MOST_SPLITS:
-            raise Error(f"the knob {name!r} has more than {MOST_SPLITS:,} choices")
+        if name in self._decisions.taken:
+            raise Error(f"the knob {name!r} is defined twice")
+        if not 0 < len(choices := list(islice(choices, MOST_SPLITS + 1))) <= MOST_SPLITS:
+            raise Error(f"the knob {name!r} has {f'more than {MOST_SPLITS:,}' if choices else 'no'} choices")
         return self._decisions.take(name, choices)
 
     def define_split(
@@ -72,11 +70,10 @@ class Config:
         length = max(int(getattr(extent, "value", extent)), 1) if fixed else 64
         inner = _inner_factors(length, num_outputs - 1, policy if fixed else "power2", max(max_factor or 2 * length, 1))
         splits: list[Split] = []
-        for parts in [given[1:] for given in candidate] if candidate else islice(inner, MOST_SPLITS + 1):
-            known = math.prod(n for n in parts if n > 0) * (
-                candidate[len(splits)][0] if candidate and -1 in parts else 1
-            )
-            parts = [n if n > 0 else -(-length // known) for n in parts]
+        for given in candidate or ((-1, *rest) for rest in islice(inner, MOST_SPLITS + 1)):
+            if sum(n < 1 for n in given) > min(given.count(-1), 1):
+                raise Error(f"the split {name!r} takes positive factors and at most one -1, not {given}")
+            parts = [n if n > 0 else -(length // math.prod(given)) for n in given[1:]]
             splits.append(Split([-(-length // math.prod(parts)) if fixed else None, *parts]))  # type: ignore[list-item]
         kept = [split for split in splits if not filter or filter(split)]
         if not kept:

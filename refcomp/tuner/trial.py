@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle
@@ -24,7 +24,6 @@ from refcomp.graph.folding import hoist
 from refcomp.spec import instructions
 from refcomp.spec.backend import Decisions
 from refcomp.spec.errors import CompilerBug, Error, Trap
-from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import Func
 from refcomp.store.records import Record
 from refcomp.tuner.task import Task
@@ -78,16 +77,17 @@ class Candidate:
         self.after = self._run(False)
         self._copies: Any = None
 
-    def _upload(self, array: np.ndarray) -> Any:
-        copy = self.backend.empty(array.shape, array.dtype)
-        copy[...] = self.backend.adopt(array)
-        return copy
+    def _fresh(self, places: Iterable[int]) -> dict[int, Any]:
+        copies = {at: self.backend.empty(self.before[at].shape, self.before[at].dtype) for at in places}
+        for at, copy in copies.items():
+            copy[...] = self.backend.adopt(self.before[at])
+        return copies
 
     def _run(self, second: bool) -> list[np.ndarray]:
         """The parameters after a call on fresh memory, with poison in each output whose contents cannot matter."""
         for at in self.poisoned:
             self.before[at] = _poison(self.before[at].shape, self.before[at].dtype, second)
-        self.arrays = self.kernel.padded(list(map(self._upload, self.before)), self.sizes)
+        self.arrays = self.kernel.padded([*self._fresh(range(len(self.before))).values()], self.sizes)
         self.kernel.executable(self.arrays, self.sizes)
         return [np.array(self.backend.to_numpy(array)) for array in self.arrays[: len(self.names)]]
 
@@ -121,12 +121,8 @@ class Candidate:
         if self._copies is None:
             cold = [at for at, name in enumerate(self.names) if name in self.weights]
             count = min(self.task.weight_bytes, COLD_BYTES) // max(sum(self.before[at].nbytes for at in cold), 1)
-            self._copies = cycle(
-                [{at: self._upload(self.before[at]) for at in cold} for _ in range(min(count, 64))] or [{}]
-            )
-        fresh = {at: self._upload(self.before[at]) for at in self.outputs if at not in self.poisoned} | next(
-            self._copies
-        )
+            self._copies = cycle([self._fresh(cold) for _ in range(min(count, 64))] or [{}])
+        fresh = self._fresh([at for at in self.outputs if at not in self.poisoned]) | next(self._copies)
         arrays = [fresh.get(at, array) for at, array in enumerate(self.arrays)]
         if hasattr(executable, "step_seconds"):
             return sum(executable.step_seconds(arrays, self.sizes))
@@ -170,14 +166,11 @@ class Bench:
         return self.record
 
     def _inputs(self, kind: str, limits: Limits) -> Arrays:
-        def one(at: int, x: Buffer) -> np.ndarray:
-            return draw(tuple(evaluate(n, task.sizes) for n in x.shape), x.dtype, kind, limits[at], at)
-
-        task = self.job.task
-        return {
-            x.name: task.inputs[x.name] if x.name in task.inputs else one(at, x)
-            for at, x in enumerate(task.func.params)
-        }
+        task, given = self.job.task, {}
+        for at, x in enumerate(task.func.params):
+            shape = tuple(evaluate(n, task.sizes) for n in x.shape)
+            given[x.name] = task.inputs[x.name] if x.name in task.inputs else draw(shape, x.dtype, kind, limits[at], at)
+        return given
 
     def _second_opinion(self, given: Arrays, key: Any) -> Arrays:
         """The outputs of the func's strict build for the host. They decide nothing, but show where to look."""
@@ -221,8 +214,9 @@ class Bench:
         func = restore(self.compiler, task.func, task.constants, rival).func
         pair = self.candidate, Candidate(self.compiler, task, func, self.candidate.given)
         shares = [ours / max(theirs, 1e-12) for ours, theirs in zip(*_sample(pair, DUEL_SECONDS, 9), strict=True)]
-        wins = sum(share < 0.99 for share in shares)
-        clear = len(shares) == 1 or wins >= len(shares) / 2 + math.sqrt(len(shares))  # two deviations above chance
+        wins, turns = sum(share < 0.99 for share in shares), len(shares)
+        needed = min(turns / 2 + math.sqrt(turns), turns)  # two deviations above chance, or all of a slow kernel's few
+        clear = wins >= needed or self.candidate.kernel.instructions is not None
         return replace(self.record, cost=median(shares) if clear else max(median(shares), 1))
 
     def audit(self) -> Record:

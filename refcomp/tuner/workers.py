@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from refcomp.driver.compiler import Compiler
+from refcomp.jit_cpu.pool import usable_cores
 from refcomp.spec.errors import CompilerBug, Error
 from refcomp.store.records import Record
 from refcomp.tuner.trial import Bench, Job
@@ -110,8 +111,7 @@ class Local:
     def __init__(self, compiler: Compiler, count: int, timeout: float) -> None:
         compiler.require_device()
         self.hardware, self.timeout = compiler.backend.hardware(compiler.target, compiler.threads), timeout
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.workers = [Worker() for _ in range(count or min(cores, MOST_WORKERS))]
+        self.workers = [Worker() for _ in range(count or min(usable_cores(), MOST_WORKERS))]
         self._threads = ThreadPoolExecutor(len(self.workers))
 
     def run(self, jobs: Sequence[Job], stages: Sequence[str]) -> Iterator[tuple[int, Record]]:
