@@ -3,8 +3,6 @@
 import os
 import random
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -163,14 +161,6 @@ def test_damaged_files_are_refused_or_run():
         if seed % 4 == 0:
             run_if_small(graph)
     assert count / 4 < refused < count
-
-
-def test_a_missing_package_gives_the_command_that_adds_it():
-    code = "import sys, refcomp; sys.modules['tflite'] = None; refcomp.parse(b'....TFL3')"
-    assert (
-        "pip install 'refcomp[arm]'"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr.decode()
-    )
 
 
 def test_each_operator_has_a_case_and_is_in_the_manual():

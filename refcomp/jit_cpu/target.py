@@ -14,6 +14,7 @@ from typing import Any
 from refcomp.spec.backend import ARENA_ALIGNMENT, Target
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import TargetError
+from refcomp.spec.extras import lacking
 
 _V1 = frozenset({"sse", "sse2", "cmov"})
 _V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
@@ -193,8 +194,7 @@ def describe(target: CpuTarget, threads: int) -> str:
 def unavailable(target: CpuTarget) -> str | None:
     """Why this machine cannot run code for `target`, or None if it can."""
     if target.emulated:
-        missing = [name for name in ("unicorn", "elftools") if not find_spec(name)]
-        return f"its emulator needs {' and '.join(missing)}: pip install 'refcomp[arm]'" if missing else None
+        return None if find_spec("unicorn") and find_spec("elftools") else lacking("its emulator", "arm")
     if target.triple != host().triple:
         return f"this machine is {host().triple}, not {target.triple}"
     missing = sorted(target.features - host().features)

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from refcomp.spec.errors import CompilerBug, TargetError
+from refcomp.spec.extras import lacking
 
 OPTIONS = ("-std=c++17", "-fmad=false", "-ftz=false", "-prec-div=true", "-prec-sqrt=true", "-w", "-Xptxas=-v")
 
@@ -33,7 +34,7 @@ def _library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libnvrtc.so.13")
     except OSError:
-        raise TargetError("building for CUDA needs NVRTC 13; try pip install 'refcomp[nvrtc]'") from None
+        raise TargetError(lacking("building for CUDA", "nvrtc")) from None
 
 
 def version() -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from refcomp.spec.backend import Target
 from refcomp.spec.errors import TargetError
+from refcomp.spec.extras import lacking
 
 WARP = 32
 MAX_THREADS = 1024
@@ -97,7 +98,7 @@ def why_absent() -> str | None:
     try:
         import cupy
     except ImportError:
-        return "running on a GPU needs CuPy, which is not installed; try pip install 'refcomp[cuda]'"
+        return lacking("running on a GPU", "cuda")
     try:
         sm = int(cupy.cuda.Device().compute_capability)
     except RuntimeError as error:

@@ -12,6 +12,7 @@ from typing import Any
 from refcomp import __version__
 from refcomp.driver.compiler import Compiler
 from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.extras import lacking
 from refcomp.store.records import Record
 from refcomp.tuner.trial import Job
 from refcomp.tuner.workers import Worker
@@ -51,7 +52,7 @@ class Cluster:
         try:
             import distributed
         except ImportError:
-            raise Error("tuning on a cluster needs Dask: pip install 'refcomp[cluster]'") from None
+            raise Error(lacking("tuning on a cluster", "cluster")) from None
         if not (":" in client if isinstance(client, str) else isinstance(client, distributed.Client)):
             raise Error(f"workers must be a number, a Dask client or a scheduler's HOST:PORT, not {client!r:.60}")
         try:

@@ -14,6 +14,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.tuned import restore
 from refcomp.schedule import Schedule
 from refcomp.spec.errors import CompilerBug, Error, TargetError
+from refcomp.spec.extras import lacking
 from refcomp.store.records import Record
 from refcomp.tuner.task import Task, as_schedule
 
@@ -102,7 +103,7 @@ class Tuning:
         try:
             from matplotlib.figure import Figure
         except ImportError:
-            raise Error("a plot needs matplotlib: pip install 'refcomp[tune]'") from None
+            raise Error(lacking("a plot", "tune")) from None
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         axes.step(range(1, len(self.trials) + 1), self.history(), where="post", label="best so far")

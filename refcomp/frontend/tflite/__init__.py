@@ -12,13 +12,14 @@ from refcomp.frontend.layers import MAX_OPERATORS, MISFITS, need, within_limits
 from refcomp.frontend.tflite.operators import READERS, Call, Value
 from refcomp.spec import ops, te
 from refcomp.spec.errors import Error, InvalidProgram
+from refcomp.spec.extras import lacking
 from refcomp.spec.graph import Graph
 from refcomp.spec.limits import MAX_RANK
 
 try:
     import tflite
 except ImportError:
-    raise Error("reading a TFLite model needs the tflite package: pip install 'refcomp[arm]'") from None
+    raise Error(lacking("reading a TFLite model", "arm")) from None
 
 
 def _names(enumeration: type) -> dict[int, str]:
