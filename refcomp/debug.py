@@ -15,6 +15,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.interp import debugger
 from refcomp.schedule.bisect import Change, Stage, first_change
+from refcomp.spec import progress
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
@@ -30,6 +31,7 @@ def _func(x: Any) -> Func:
     return func
 
 
+@progress.doing("watching")
 def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
     """Every store to an element such as "C[3, 5]", with its loops, its thread and the values that it read."""
     func = _func(x)
@@ -37,6 +39,7 @@ def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
     return debugger.watch(func, arrays, sizes, element)
 
 
+@progress.doing("running to the stop")
 def stop(
     x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
 ) -> debugger.Stop | None:
@@ -73,11 +76,13 @@ def _shown(x: Any, target: str | None, strict: bool) -> list[Stage]:
     return stages
 
 
+@progress.doing("taking the steps")
 def diffs(x: Any, target: str | None = None, strict: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
     return list(view.coloured(_shown(x, target, strict)))
 
 
+@progress.doing("drawing the steps")
 def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping[str, int] | None = None) -> str:
     """One self-contained page: the same steps, their diffs, and which iteration or thread touches which element."""
     known = {size.name: size for size in _func(x).sizes}
@@ -93,6 +98,7 @@ def notebook(x: Any, target: str | None = None, strict: bool = False) -> str:
     return f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{page}"></iframe>'
 
 
+@progress.doing("bisecting")
 def bisect(
     x: Any, /, *args: Any, target: str = "cpu", strict: bool = False, rounding: bool = True, **named: Any
 ) -> Change | None:

@@ -4,33 +4,42 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 
 from refcomp import CompilerBug, Error, Trap, __version__
-from refcomp.cli import bench, build, doctor, run, show, tune, verify
-from refcomp.cli.common import print_json
+from refcomp.cli.interrupts import ending_at_once
 
-_COMMANDS = {"run": run, "show": show, "verify": verify, "tune": tune, "build": build, "bench": bench, "doctor": doctor}
-"""Each has a docstring, `configure(parser)` and `main(options)`, which returns the exit status."""
+_COMMANDS = ("run", "show", "verify", "tune", "build", "bench", "doctor")
+"""Each is a module with a docstring, `configure(parser)` and `main(options)`, which returns the exit status."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
+    """Run one command, and return its exit status. Ctrl-C ends the process."""
+    with ending_at_once():  # before NumPy is imported, which takes long enough to be interrupted
+        return _run(_parser().parse_args(arguments))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="refcomp", description="A tensor compiler that checks its own work.")
     parser.add_argument("--version", action="version", version=f"refcomp {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    options = parser.parse_args(arguments)
-    # Python's own handler would print a traceback, and could not stop native code at all.
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for name in _COMMANDS:
+        command = import_module(f"refcomp.cli.{name}")
+        command.configure(own := commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+        own.set_defaults(main=command.main)
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    from refcomp.cli.common import print_json
+
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            status = _COMMANDS[options.command].main(options)
+            status = options.main(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -42,5 +51,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print_json(error=kind, message=str(error))
         print(f"{kind}: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1 if isinstance(error, Trap | CompilerBug) else 2
-    finally:
-        signal.signal(signal.SIGINT, handler)

@@ -17,6 +17,7 @@ import numpy as np
 import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, gather_inputs
+from refcomp.spec import progress
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
 
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_json(parser)
 
 
+@progress.doing("loading onnxruntime")
 def peer_session(source: bytes | str, threads: int | None, on_gpu: bool = False) -> Any:
     """onnxruntime with all its optimisations, on the same kind of device."""
     import onnxruntime
@@ -67,6 +69,7 @@ def warm_seconds(call: Callable[[], Any]) -> float:
 class Bench:
     """Everything that is timed, built and warm. `peer` runs the same inputs elsewhere."""
 
+    @progress.doing("warming up")
     def __init__(self, kernel: Any, inputs: Mapping[str, Any], peer: Callable[[], Any] | None = None) -> None:
         from refcomp.driver.profile import Peak, Profile
 
@@ -75,12 +78,14 @@ class Bench:
         self._difference = difference(ours, theirs[0]) if theirs else math.nan
         self._profile, self._peak = Profile(kernel, inputs), Peak(kernel.compiler)
 
+    @progress.doing("measuring the peaks")
     def measure(self, seconds: float) -> dict[str, Any]:
         """The figures from taking turns for about this long, and at least three times."""
         for _ in range(3):
             self._peak.sample()
         rounds, end = list[list[float]](), time.perf_counter() + seconds
         while len(rounds) < 3 or (time.perf_counter() < end and len(rounds) < 1000):
+            progress.rename(f"timing, round {len(rounds) + 1}")
             ours = warm_seconds(self._calls[0])
             self._profile.sample()
             rounds.append([ours, *map(warm_seconds, self._calls[1:])])

@@ -10,8 +10,10 @@ from typing import Any
 
 import refcomp
 from refcomp.cli.common import add_json, add_program, print_json, read_program, read_schedule, read_sizes, sizes_of
+from refcomp.cli.interrupts import writing
 from refcomp.driver.arguments import evaluate
 from refcomp.driver.backends import find_target
+from refcomp.spec import progress
 from refcomp.spec.errors import Error, TargetError
 from refcomp.spec.expr import Const
 from refcomp.spec.graph import Graph, trace
@@ -71,13 +73,12 @@ def _stamp(example: bytes) -> bytes:
     return b"/* refcomp replaces this example unless it was edited: %08x */" % zlib.crc32(example)
 
 
-def _write_example(path: Path, example: bytes) -> bool:
-    """Write main.c, unless one is there that somebody wrote or changed."""
-    if path.exists():
-        stamp, _, old = path.read_bytes().partition(b"\n")
-        if stamp != _stamp(old):
-            return False
-    return bool(path.write_bytes(_stamp(example) + b"\n" + example))
+def _is_edited(example: Path) -> bool:
+    """Whether a main.c is there that somebody wrote or changed."""
+    if not example.exists():
+        return False
+    stamp, _, rest = example.read_bytes().partition(b"\n")
+    return stamp != _stamp(rest)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -88,8 +89,9 @@ def main(options: argparse.Namespace) -> int:
         raise TargetError(f"cannot export for {options.target}; the targets are cpu, aarch64, cortex-m4 and cortex-m7")
     name = c_name(options.name or Path(options.program).stem)
     name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
-    executable, arrays, sizes = _compile(read_program(options.program, options.function, options.tensor), options)
-    result = export(executable, name, arrays, sizes)
+    with progress.doing("exporting"):
+        executable, arrays, sizes = _compile(read_program(options.program, options.function, options.tensor), options)
+        result = export(executable, name, arrays, sizes)
     lines = []
     for label, parts, limit in (("flash", result.flash, options.flash), ("RAM", result.ram, options.ram)):
         total, detail = sum(parts.values()), ", ".join(f"{part} {size:,}" for part, size in parts.items())
@@ -97,13 +99,16 @@ def main(options: argparse.Namespace) -> int:
             raise TargetError(f"{name} needs {total:,} bytes of {label} ({detail}), but --{label.lower()} is {limit:,}")
         lines.append(f"{label}: {total:,} bytes ({detail})")
     options.output.mkdir(parents=True, exist_ok=True)
-    written = []
-    for file, contents in result.files.items():
-        path = options.output / file
-        if _write_example(path, contents) if file == "main.c" else path.write_bytes(contents):
-            written.append(str(path))
-        else:
-            lines.append(f"kept {path}, which was edited")
+    files = {options.output / file: contents for file, contents in result.files.items()}
+    example = options.output / "main.c"
+    files[example] = _stamp(files[example]) + b"\n" + files[example]
+    if _is_edited(example):
+        del files[example]
+        lines.append(f"kept {example}, which was edited")
+    with writing(*files) as streams:
+        for stream, contents in zip(streams, files.values(), strict=True):
+            stream.write(contents)
+    written = list(map(str, files))
     if options.json:
         print_json(files=written, function=f"{name}_run", flash=result.flash, ram=result.ram)
     else:

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 import refcomp
+from refcomp.cli.interrupts import writing
 from refcomp.frontend import read_text
+from refcomp.spec import progress
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Var, variables
 from refcomp.spec.ir import Func
@@ -36,6 +38,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+@progress.doing("reading")
 def read_program(path: str, function: str | None, tensors: list[str] | None = None) -> Any:
     """The func, graph or model in a file."""
     program = refcomp.load(path, tensors)
@@ -47,6 +50,7 @@ def read_program(path: str, function: str | None, tensors: list[str] | None = No
     return functions[function]
 
 
+@progress.doing("taking the steps")
 def read_schedule(func: Any, options: argparse.Namespace) -> Any:
     """A Schedule of `func` after the steps of --trace, or else `func` itself."""
     if not options.trace:
@@ -81,15 +85,16 @@ def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, i
 
 def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Write one array as .npy, or else all as .npz. `np.savez` would rename the file, and reserves some names."""
-    if path.endswith(".npy"):
-        if len(arrays) != 1:
-            raise Error(f"an .npy file holds one array, and there are {len(arrays)}; use .npz")
-        np.save(path, next(iter(arrays.values())))
-        return
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+    if (alone := path.lower().endswith(".npy")) and len(arrays) != 1:
+        raise Error(f"an .npy file holds one array, and there are {len(arrays)}; use .npz")
+    with writing(path) as (stream,):
+        if alone:
+            np.save(stream, next(iter(arrays.values())))
+            return
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
 
 
 def print_json(**fields: Any) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, draw, gather_inputs
+from refcomp.spec import progress
 from refcomp.spec.dtypes import BF16
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
@@ -46,8 +47,11 @@ def main(options: argparse.Namespace) -> int:
     if options.bisect or any(value is not None for value in (options.watch, options.stop, options.when)):
         arrays = [inputs[name] if name in inputs else draw(params[name], sizes, None) for name in params]
         return _debug(subject, arrays, unsolved, options)
-    kernel = refcomp.build(subject, options.target, options.threads, options.strict, options.check, options.work_dir)
-    results = kernel(**inputs, **unsolved)
+    with progress.doing("building"):
+        settings = options.threads, options.strict, options.check, options.work_dir
+        kernel = refcomp.build(subject, options.target, *settings)
+        progress.rename("running")
+        results = kernel(**inputs, **unsolved)
     seconds = time.perf_counter() - start
 
     outputs = dict(zip(names, results if isinstance(results, tuple) else [results] * len(names), strict=True))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 import refcomp
 from refcomp.cli.common import add_program, read_program, read_schedule, read_sizes
+from refcomp.cli.interrupts import writing
 from refcomp.driver.compiler import Compiler
+from refcomp.spec import progress
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
 
@@ -35,7 +37,8 @@ def main(options: argparse.Namespace) -> int:
     if options.html:
         sizes = read_sizes(options, getattr(program, "sizes", ()))
         page = refcomp.debug.html(subject, options.target, options.strict, sizes).encode()
-        (sys.stdout.buffer.write if options.html == "-" else Path(options.html).write_bytes)(page)
+        with nullcontext([sys.stdout.buffer]) if options.html == "-" else writing(options.html) as (stream,):
+            stream.write(page)
     elif options.steps:
         _page_through(refcomp.debug.diffs(subject, options.target, options.strict))
     else:
@@ -44,6 +47,7 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
+@progress.doing("compiling")
 def _at_stage(subject: Any, stage: str, options: argparse.Namespace) -> Any:
     if stage == "lowered":
         return refcomp.lower(subject, options.target, options.strict, work_dir=options.work_dir)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import signal
-import sys
+from importlib.util import find_spec
 
 import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, gather_inputs
+from refcomp.cli.interrupts import writing
 from refcomp.spec.errors import Error
+from refcomp.spec.extras import lacking
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,18 +29,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if options.trace or not options.work_dir:
         raise Error("tune needs --work-dir FOLDER for its records, and takes no --trace")
+    if options.plot and not options.plot.lower().endswith((".svg", ".png", ".pdf")):
+        raise Error(f"--plot takes a file that ends in .svg, .png or .pdf, not {options.plot}")
+    if options.plot and not find_spec("matplotlib"):
+        raise Error(lacking("a plot", "tune"))
     program = common.read_program(options.program, options.function, options.tensor)
     _, inputs, drawn, sizes = gather_inputs(program, options)
     given = {name: vars(options)[name] for name in ("strategy", "threads", "strict", "timeout", "hardware", "seed")}
     given["sizes"] = {name: sizes[name] for name in (item.partition("=")[0] for item in options.size)}
     given["inputs"] = {name: array for name, array in inputs.items() if name not in drawn}
     given["workers"] = int(options.workers) if (options.workers or "").isdecimal() else options.workers
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # no kernel runs here, and the display must be put away
-    try:
-        tuning = refcomp.tune(program, options.target, options.trials, options.work_dir, **given)
-    except KeyboardInterrupt:
-        print("Interrupted. The finished trials are kept, and the same command resumes.", file=sys.stderr)
-        return 130
+    tuning = refcomp.tune(program, options.target, options.trials, options.work_dir, **given)
     if options.json:
         tasks = [
             {"name": x.task.name, "calls": x.task.calls, "default": x.default_cost, "best": x.cost}
@@ -50,5 +50,6 @@ def main(options: argparse.Namespace) -> int:
     else:
         print(tuning)
     if options.plot:
-        tuning.plot(options.plot)
+        with writing(options.plot) as (stream,):
+            tuning.plot(stream.name)
     return int(any(x.winner is None for x in tuning.results))

@@ -15,6 +15,7 @@ import numpy as np
 
 from refcomp import store
 from refcomp.driver.backends import find_target
+from refcomp.spec import progress
 from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
 from refcomp.spec.instructions import foreign
@@ -99,6 +100,7 @@ class Compiler:
         return self._run_passes(func)
 
     @building()
+    @progress.doing("scheduling and lowering")
     def _cached(self, stage: str, func: Func, make: Callable[[], Scheduled]) -> Scheduled:
         validate(func)
         if self.target.name == "interp":  # it traps where compiled targets prove
@@ -154,6 +156,7 @@ class Compiler:
         return func
 
     @building()
+    @progress.doing("generating code")
     def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
         """Generate code for a plan of lowered funcs."""
         return self.backend.compile(plan, constants, self.target, self.threads, store.fetch)

@@ -18,7 +18,7 @@ from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import most_bytes, own_outputs
 from refcomp.graph.rewrites import apply_rewrites
-from refcomp.spec import pages
+from refcomp.spec import pages, progress
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Data, Graph, Names
@@ -57,7 +57,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
     done: dict[Func, dict[frozenset[str], tuple[Func | None, Func]]] = {}
     nodes: list[Apply] = []
     unscheduled: dict[str, Func] = {}
-    for node in graph.nodes:
+    for node in progress.counted("scheduling kernel", graph.nodes):
         func = node.callee
         if not isinstance(func, Func) or node.results[0] in known:
             if isinstance(func, Func) and func.body in written:
@@ -85,7 +85,7 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
 
 def _lower_kernels(graph: Graph, compiler: Compiler) -> Graph:
     funcs = dict.fromkeys(node.callee for node in graph.nodes if isinstance(node.callee, Func))
-    lowered: dict[Any, Func] = {func: compiler.lower_kernel(func) for func in funcs}
+    lowered: dict[Any, Func] = {x: compiler.lower_kernel(x) for x in progress.counted("lowering kernel", funcs)}
     return graph.but(nodes=tuple(node.but(callee=lowered.get(node.callee, node.callee)) for node in graph.nodes))
 
 
@@ -95,6 +95,7 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
     return Compiler.create(name, compiler.threads, strict=True, check=compiler.check)
 
 
+@progress.doing("packing the weights")
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
     require_memory("packing the constants", sum(map(most_bytes, early.outputs)))
@@ -167,6 +168,7 @@ def _cached(graph: Graph, compiler: Compiler) -> Translation:
 
 
 @building()
+@progress.doing("transforming the graph")
 def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]]:
     """The graph of lowered kernels and views, the rule that each kernel took, and each as the rules got it."""
     for buffer, data in graph.constants:

@@ -18,6 +18,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.driver.shortcut import Shortcut
 from refcomp.graph.memory import most_bytes, plan_memory
+from refcomp.spec import progress
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
 from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.expr import Buffer
@@ -109,6 +110,7 @@ class Variant:
         names = " or ".join(list(dict.fromkeys(found))[:4])
         return re.sub(r"(?<=an index into )\w+", lambda _: names, message) if found else message
 
+    @progress.doing("checking")
     def _check(self, inputs: list[Any], outputs: list[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
         from refcomp.gate.compare import different_bits
@@ -116,7 +118,7 @@ class Variant:
         values: dict[Buffer, Any] = {buffer: data.array for buffer, data in self.graph.constants}
         values.update(zip(self.graph.inputs, map(self.compiler.backend.to_numpy, inputs), strict=True))
         verdicts: list[Any] = []
-        for node in self.graph.nodes:
+        for node in progress.counted("checking kernel", self.graph.nodes):
             arrays = [values[buffer] for buffer in node.inputs]
             shapes = [[evaluate(extent, sizes) for extent in y.shape] for y in node.results]
             if not isinstance(func := node.callee, Func):

@@ -17,6 +17,7 @@ from refcomp.gate.compare import Arrays, Terms, compare, coverage, different_bit
 from refcomp.gate.sampling import Slice, choose_sample
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
+from refcomp.spec import progress
 from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.ir import Func
 from refcomp.spec.validity import validate
@@ -29,6 +30,7 @@ MATCH_BUDGET = 1 << 25
 SHOWN_LINES = 40
 
 
+@progress.doing("verifying")
 def verify(before: Any, after: Any) -> Verdict:
     """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping. A trap is a difference."""
     programs = [getattr(program, "func", program) for program in (before, after)]
@@ -39,6 +41,7 @@ def verify(before: Any, after: Any) -> Verdict:
     return compare(*funcs, terms)
 
 
+@progress.doing("replaying a step")
 def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
     """Check the step `what`, and raise a CompilerBug if it changed the bits or, unless `exact`, the value.
 
@@ -51,6 +54,7 @@ def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
     return verdict
 
 
+@progress.doing("matching against the interpreter")
 def match(
     func: Func,
     before: Arrays,

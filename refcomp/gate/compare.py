@@ -17,6 +17,7 @@ from refcomp.gate.sampling import Slice, Wanted, choose_sample
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
 from refcomp.interp.values import Floats
+from refcomp.spec import progress
 from refcomp.spec.errors import Error, Trap
 from refcomp.spec.ir import Func
 
@@ -222,7 +223,7 @@ class Trial:
     def _compare(self, kinds: Sequence[str]) -> Verdict:
         ran: dict[str, Pair] = {}
         rounded: dict[str, Differences] = {}
-        for kind in kinds:
+        for kind in progress.counted("comparing on input", kinds):
             pair = self._on_floats(kind)
             if pair[0].trap and (pair[1].trap or self.terms.trusts_first):
                 if pair[0].trap.kind == "limit" and not ran:
@@ -251,6 +252,7 @@ class Trial:
     def _over_reals(self, ran: Mapping[str, Pair], rounded: Mapping[str, Differences], same: Verdict) -> Verdict:
         """Decide by error bounds and in the field. Where hashing may explain a difference there, bounds alone do."""
         self.limits[FIELD] = self.limits[next(iter(ran))]
+        progress.rename("comparing over the reals")
         residues = self._pair(Field, FIELD)
         failed = any(one.trap for one in residues)
         differences = {} if failed else self._differences(residues)
@@ -299,6 +301,7 @@ def _listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
+@progress.doing("comparing")
 def compare(first: Func, second: Func, terms: Terms) -> Verdict:
     """The verdict over several choices of the sizes. It is undecided only if every choice is."""
     sizes = {var.name: var for var in (*second.sizes, *first.sizes)}

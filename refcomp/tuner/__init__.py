@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -14,7 +13,9 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.tuned import tuned
 from refcomp.schedule import Schedule
 from refcomp.spec.errors import Error
+from refcomp.spec.extras import lacking
 from refcomp.spec.ir import Func
+from refcomp.spec.progress import doing, rename
 from refcomp.store.records import Records
 from refcomp.tuner.cluster import Cluster
 from refcomp.tuner.report import Result, Tuning
@@ -63,17 +64,16 @@ def tune(
         records.add()
     evolves, learns = strategy == "evolution", bool(find_spec("sklearn"))
     if evolves and not learns:
-        warnings.warn("evolution runs without its cost model: pip install 'refcomp[tune]'", stacklevel=2)
+        warnings.warn(lacking("evolution goes on without its cost model, which", "tune"), stacklevel=2)
     pool: Any
     if isinstance(workers, Integral | None):
         pool = Local(compiler, int(workers or 0), timeout)
     else:
         pool = Cluster(workers, target, compiler.threads, hardware or "", timeout)
-    with closing(pool), _display(progress) as display:
-        bar = display.add_task("defaults", total=max(trials, len(chosen)))
+    with closing(pool), doing("tuning the defaults", progress):
 
         def report(text: str) -> None:
-            display.update(bar, description=text, completed=len(session.trials))
+            rename(f"tuning, trial {len(session.trials)}/{max(trials, len(chosen))} of {text}")
 
         session = Session(pool, records, compiler.threads, report)
         session.start(chosen, lambda task: Search(evolves, learns, (seed, task.program)))
@@ -97,16 +97,6 @@ def _check_arguments(trials: Any, strategy: Any, timeout: Any, workers: Any, har
         raise Error(f"workers must be from 1 to 256, not {workers}")
     if hardware is not None and (isinstance(workers, Integral | None) or not isinstance(hardware, str)):
         raise Error("hardware is a text that chooses among a cluster's workers; pass workers= a Dask client or address")
-
-
-def _display(shown: bool | None) -> Any:
-    from rich import progress
-    from rich.console import Console
-
-    name = progress.TextColumn("{task.description}", markup=False)
-    columns = name, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-    hidden = not (sys.stderr.isatty() if shown is None else shown)
-    return progress.Progress(*columns, console=Console(stderr=True), disable=hidden, refresh_per_second=1)
 
 
 def recorded(x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False) -> Schedule | None:
