@@ -15,6 +15,7 @@ from refcomp.spec.dtypes import U64
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import ZERO, Buffer, Const, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, held, registers
+from refcomp.spec.names import unique_names
 
 ELEMENTS = 1 << 15
 """An instruction is tried on as many sets of operands as hold about this many elements, and on each kind of input."""
@@ -149,4 +150,4 @@ class Harness:
         loop = ir.For(_TRIAL, self.trials, body)
         loop = loop.but(kind=ir.LoopKind.BOUND, thread="blockIdx.x") if self.on_gpu else loop
         notes = (("arch", self.arch),) * self.on_gpu
-        return ir.unique_names(ir.Func("harness", tuple(self.params), (loop,), lowered=True, notes=notes))
+        return unique_names(ir.Func("harness", tuple(self.params), (loop,), lowered=True, notes=notes))

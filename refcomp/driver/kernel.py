@@ -11,11 +11,13 @@ import numpy as np
 from refcomp.driver.arguments import allocate, evaluate, overlap, solve_sizes, view
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.shortcut import Shortcut
-from refcomp.spec.access import accesses, footprint
+from refcomp.spec.access import accesses
+from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Layout, Var
-from refcomp.spec.ir import For, Func, Let, identifier, nest
+from refcomp.spec.identifiers import identifier
+from refcomp.spec.ir import For, Func, Let, nest
 
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""

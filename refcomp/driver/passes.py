@@ -19,11 +19,14 @@ from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import most_bytes, own_outputs
 from refcomp.graph.rewrites import apply_rewrites
 from refcomp.spec import pages, progress
+from refcomp.spec.data import Data
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
-from refcomp.spec.graph import Apply, Data, Graph, Names
+from refcomp.spec.graph import Apply, Graph
+from refcomp.spec.identifiers import Names
 from refcomp.spec.instructions import foreign
-from refcomp.spec.ir import For, Func, Store, names, nest
+from refcomp.spec.ir import For, Func, Store, nest
+from refcomp.spec.names import names
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""

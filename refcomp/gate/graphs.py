@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.spec.data import Data
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Load, Var
-from refcomp.spec.graph import Data, Graph, freeze, trace
-from refcomp.spec.ir import Body, For, Func, Store, nest, unique_names
+from refcomp.spec.graph import Graph, freeze, trace
+from refcomp.spec.ir import Body, For, Func, Store, nest
+from refcomp.spec.names import unique_names
 from refcomp.spec.tensor import rebind
 
 

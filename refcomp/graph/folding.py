@@ -8,8 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from refcomp.graph.memory import most_bytes
+from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer, Layout, Load, variables
-from refcomp.spec.graph import Apply, Data, Graph
+from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Alloc, Call, Func, Stmt, Tile, statements, written
 from refcomp.spec.node import walk
 

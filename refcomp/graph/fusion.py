@@ -19,7 +19,8 @@ from refcomp.spec.graph import Graph, call, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.ops.base import is_one
-from refcomp.spec.tensor import Origin, Scalar, Stage, Tensor, in_order, make_func, surely
+from refcomp.spec.scalar import Scalar, surely
+from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 
 MAX_STAGES = 40
 MAX_COPIES = 8

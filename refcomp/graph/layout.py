@@ -11,7 +11,8 @@ from refcomp.spec import ops
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.ops.base import Shape, axes_of, axis_of, is_one
-from refcomp.spec.tensor import Tensor, in_order, make_func, product
+from refcomp.spec.scalar import product
+from refcomp.spec.tensor import Tensor, in_order, make_func
 
 Order = tuple[int, ...]
 _RESHAPES = (ops.reshape, ops.squeeze, ops.expand_dims)

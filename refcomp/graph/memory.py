@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import ops
-from refcomp.spec.access import footprint
+from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges, interval
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Slot, Step
 from refcomp.spec.expr import Buffer, Const, Layout

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from math import log2, prod
 
 from refcomp.interp.values import evaluate
-from refcomp.spec.access import Access, accesses, update_of, window
+from refcomp.spec.access import Access, accesses, update_of
 from refcomp.spec.affine import Interval, interval
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.ir import GROUP_THREADS, SYNCHRONISING, THREAD_AXES, Alloc, Body, Call, For, Func, Wait, inner
+from refcomp.spec.windows import window
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""

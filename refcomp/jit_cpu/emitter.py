@@ -13,7 +13,7 @@ from refcomp.jit_cpu.builder import Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.jit_cpu.values import ZEROS, Scope, Values
 from refcomp.spec import ir
-from refcomp.spec.access import footprint, strides
+from refcomp.spec.addresses import footprint, strides
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Plan
 from refcomp.spec.dtypes import BOOL, INDEX

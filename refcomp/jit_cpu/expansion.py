@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec import elementary
-from refcomp.spec.access import address, footprint, strides
+from refcomp.spec.addresses import address, footprint, strides
 from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import F32, F64
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, op, variables

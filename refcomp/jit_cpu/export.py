@@ -13,7 +13,7 @@ from refcomp.jit_cpu.emitter import ENTRY, Frame
 from refcomp.jit_cpu.executable import Compiled
 from refcomp.spec.dtypes import BOOL, F32, F64, DType
 from refcomp.spec.errors import TargetError
-from refcomp.spec.ir import fresh
+from refcomp.spec.identifiers import fresh
 
 _HEADER = """/* A model compiled by refcomp for {target}. Its code and weights are in {name}.o. */
 #pragma once

@@ -11,7 +11,7 @@ from typing import Any
 from refcomp.jit_cpu.builder import Builder, Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.operations import Operations
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.spec.access import address
+from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
 from refcomp.spec.dtypes import BOOL, I32, INDEX, U8, DType
 from refcomp.spec.expr import ARITHMETIC, COMPARISONS, Buffer, Const, Expr, Load, Op, Var, substitute

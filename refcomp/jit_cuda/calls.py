@@ -12,7 +12,8 @@ from refcomp.jit_cuda.scalars import Scalars
 from refcomp.jit_cuda.target import WARP, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.spec import ir
-from refcomp.spec.access import accesses, address, footprint, in_panels, strides
+from refcomp.spec.access import accesses
+from refcomp.spec.addresses import address, footprint, in_panels, strides
 from refcomp.spec.dtypes import I32
 from refcomp.spec.errors import InvalidProgram, TargetError
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, op

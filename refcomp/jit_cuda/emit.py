@@ -11,7 +11,8 @@ from refcomp.jit_cuda.calls import Calls, TensorMap, thread_number, wmma_tiles
 from refcomp.jit_cuda.scalars import Scalars
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, WARP, Gpu
 from refcomp.jit_cuda.vectors import run_length
-from refcomp.spec.access import accesses, footprint
+from refcomp.spec.access import accesses
+from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.errors import InvalidProgram, TargetError

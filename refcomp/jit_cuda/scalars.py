@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from refcomp.spec import elementary
-from refcomp.spec.access import address
+from refcomp.spec.addresses import address
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, INDEX, DType
 from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.fragments import HOLDERS, registers
-from refcomp.spec.ir import fresh
+from refcomp.spec.identifiers import fresh
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 _COMPARE = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

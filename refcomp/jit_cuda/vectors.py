@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from math import gcd
 
-from refcomp.spec.access import address, reads_memory
+from refcomp.spec.access import reads_memory
+from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, Simplifier
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Op, Var, conjuncts, substitute, variables
-from refcomp.spec.ir import Body, For, Func, If, LoopKind, Stmt, Store, inner, unique_names
+from refcomp.spec.ir import Body, For, Func, If, LoopKind, Stmt, Store, inner
+from refcomp.spec.names import unique_names
 from refcomp.spec.node import map_children
 
 WIDEST = 16

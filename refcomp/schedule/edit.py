@@ -9,24 +9,8 @@ from refcomp.analysis.solver import prove
 from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, Var, all_of, conjuncts, substitute
-from refcomp.spec.ir import (
-    Alloc,
-    Block,
-    Body,
-    For,
-    Func,
-    If,
-    Stmt,
-    Store,
-    Tile,
-    fresh,
-    identifier,
-    inner,
-    names,
-    statements,
-    written,
-)
+from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts
+from refcomp.spec.ir import Alloc, Block, Body, For, Func, If, Stmt, Store, Tile, inner, statements, written
 from refcomp.spec.node import Node, Tree, map_children, rewrite
 
 
@@ -232,42 +216,3 @@ def open_parts(conditions: Iterable[Expr], loops: Sequence[For]) -> Expr:
     parts = conjuncts(rules.simplify(all_of(conditions)))
     steady = all(isinstance(loop.extent, Const) for loop in loops)  # then intervals have said what can be said
     return all_of(part for part in parts if steady or not prove(part, loops))
-
-
-class Namer:
-    """Hands out names that a func does not use yet."""
-
-    def __init__(self, func: Func) -> None:
-        self.taken = names(func)
-        self.blocks = {block.name for block in blocks_in(func)}
-        axes = {axis.var.name for block in blocks_in(func) for axis in block.axes}
-        self.not_axes = self.taken - axes
-
-    def name(self, wish: str) -> str:
-        """A name for a buffer or variable."""
-        name = fresh(identifier(wish), self.taken)
-        self.taken.add(name)
-        self.not_axes.add(name)
-        return name
-
-    def var(self, wish: str) -> Var:
-        """A new variable."""
-        return Var(self.name(wish))
-
-    def axis(self, wish: str) -> Var:
-        """A variable for an axis of a new block that stands in no other. Other blocks may use the name too."""
-        name = fresh(identifier(wish), self.not_axes)
-        self.taken.add(name)
-        return Var(name)
-
-    def block(self, wish: str) -> str:
-        """A name for a block."""
-        name = fresh(wish, self.blocks)
-        self.blocks.add(name)
-        return name
-
-    def copies(self, loops: Sequence[For], suffix: str = "") -> tuple[list[For], dict[Var, Expr]]:
-        """Loops like `loops` with new variables, and the renaming."""
-        renamed = {loop.var: self.var(loop.var.name + suffix) for loop in loops}
-        copied = [loop.but(var=renamed[loop.var], extent=substitute(loop.extent, renamed), body=()) for loop in loops]
-        return copied, dict(renamed)

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from refcomp.spec.access import address, ranges_of, update_of
+from refcomp.spec.access import ranges_of, update_of
+from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, Simplifier, interval, simplify
 from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, Op, Var, substitute, variables
 from refcomp.spec.ir import Block, For, Func, LoopKind, Stmt, Store, Tile, written

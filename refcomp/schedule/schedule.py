@@ -34,7 +34,8 @@ from refcomp.schedule.primitives import (
 from refcomp.schedule.primitives.placement import Location
 from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.errors import InvalidProgram, ScheduleError
-from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, fresh, identifier, statements
+from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, statements
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 

@@ -1,36 +1,15 @@
-"""What a program reads and writes, derived from its statements: accesses, windows and addresses."""
+"""What a program reads and writes, derived from its statements."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import gcd
 
-from refcomp.spec.affine import Interval, Linear, Simplifier, interval, quotient_or_remainder, simplifier
-from refcomp.spec.expr import (
-    ONE,
-    ZERO,
-    Buffer,
-    Const,
-    Expr,
-    Layout,
-    Load,
-    Op,
-    Var,
-    all_of,
-    conjuncts,
-    const,
-    only_sizes,
-    op,
-    substitute,
-    variables,
-)
+from refcomp.spec.affine import Interval, Simplifier, interval, simplifier
+from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var, all_of, conjuncts, const, op, substitute, variables
 from refcomp.spec.ir import Alloc, Arrive, Assert, Block, Body, Call, For, Func, If, Let, Stmt, Store, While
 from refcomp.spec.node import Node, children, rewrite, walk
-
-Window = tuple[tuple[Expr, Expr], ...]
-"""An origin and an extent for each axis of a buffer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,58 +199,6 @@ def accesses(tree: Func | Stmt | Iterable[Stmt], loops: Sequence[For] = ()) -> l
     return collector.found
 
 
-def sweep(access: Access, expr: Expr, inner: Collection[Var]) -> tuple[Linear, Linear] | None:
-    """`(origin, width)` such that `expr` stays within `origin` to `origin + width` as the `inner` loops run.
-
-    The origin depends on the other loops and the width on sizes alone. None if there is no such pair.
-    """
-    rules = access.simplifier
-    form = rules.linear(expr)
-    origin, width = Linear({}, form.offset), Linear({})
-    for atom, factor in form.terms.items():
-        low, high = rules.interval(atom)
-        start, reach = Linear({}, low), Linear({}, high - low)
-        loop = next((loop for loop in access.loops if loop.var == atom), None)
-        if not access.is_static(atom):
-            pass
-        elif variables(atom).isdisjoint(inner):
-            start, reach = Linear({atom: 1}), Linear({})
-        elif loop and only_sizes(loop.extent):
-            reach = rules.linear(loop.extent).plus(-1)
-        elif (parts := quotient_or_remainder(atom, "floordiv")) and (top := sweep(access, parts[0], inner)):
-            step = gcd(parts[1], *top[0].terms.values())
-            furthest = parts[1] - step + top[0].offset % step
-            start, reach = rules.floordiv(top[0], parts[1]), rules.floordiv(top[1].plus(furthest), parts[1])
-        origin = origin.plus(start if factor > 0 else start.plus(reach), factor)
-        width = width.plus(reach, abs(factor))
-    return (origin, width) if rules.fits(form) else None
-
-
-def window(found: Sequence[Access], inner: Collection[Var]) -> Window:
-    """A box that holds every in-bounds element which some accesses to one buffer touch as the `inner` loops run.
-
-    Origins depend on the other loops, and the box may stick out of the buffer. Extents depend on sizes alone.
-    """
-    rules = found[0].simplifier
-    box = []
-    for axis, size in enumerate(found[0].buffer.shape):
-        swept = [sweep(access, access.indices[axis], inner) for access in found]
-        whole = rules.linear(size)
-        hull = _hull(rules, [pair for pair in swept if pair]) if all(swept) else None
-        if hull is None or rules.span(hull[1].plus(whole, -1))[0] >= 0 or rules.span(hull[1])[1] > rules.span(whole)[1]:
-            hull = Linear({}), whole
-        box.append((hull[0].expr(), hull[1].expr()))
-    return tuple(box)
-
-
-def _hull(rules: Simplifier, swept: list[tuple[Linear, Linear]]) -> tuple[Linear, Linear]:
-    """The origin and extent of a range that holds all the given ones."""
-    origin, width = swept[0]
-    below = min(rules.span(start.plus(origin, -1))[0] for start, _ in swept)
-    above = max(rules.span(start.plus(reach).plus(origin, -1).plus(width, -1))[1] for start, reach in swept)
-    return origin.plus(below), width.plus(above - below + 1)
-
-
 @dataclass(frozen=True)
 class Update:
     """A store of the form `x = op(x, term)`, where `op` is add, mul, min, max, and, or or xor."""
@@ -294,53 +221,3 @@ def update_of(store: Stmt) -> Update | None:
             return None
     again = any(isinstance(node, Load) and node.buffer == store.buffer for node in walk((update.term, *store.indices)))
     return None if again else update
-
-
-def strides(buffer: Buffer) -> tuple[Expr, ...]:
-    """How many elements apart neighbours along each axis are, before any swizzle. The buffer has no panels."""
-    aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
-    rules = Simplifier({})
-    found: list[Expr] = []
-    stride: Expr = ONE
-    for axis in reversed(range(len(buffer.shape))):
-        if axis in aligns:
-            factor, offset = aligns[axis]
-            stride = stride + (offset - stride) % factor
-        found.append(rules.simplify(stride))
-        stride = found[-1] * buffer.shape[axis]
-    return tuple(found[::-1])
-
-
-def in_panels(buffer: Buffer) -> Buffer:
-    """A buffer as it is stored. If its layout has panels, they get an axis before the last two."""
-    if not (width := buffer.layout.panel):
-        return buffer
-    *lead, rows, columns = buffer.shape
-    shape = (*lead, (columns + width - 1) // width, rows, Const(width))
-    return buffer.but(shape=shape, layout=Layout(swizzle=buffer.layout.swizzle))
-
-
-def address(buffer: Buffer, indices: Sequence[Expr], swizzled: bool = True) -> Expr:
-    """The offset of an element from the start of its buffer, in elements and unsimplified."""
-    if width := buffer.layout.panel:
-        buffer, indices = in_panels(buffer), (*indices[:-2], indices[-1] // width, indices[-2], indices[-1] % width)
-    offset = sum((place * stride for place, stride in zip(indices, strides(buffer), strict=True)), start=ZERO)
-    if buffer.layout.swizzle and swizzled:
-        bits, low, high = buffer.layout.swizzle
-        return op("xor", offset, offset // (1 << high) % (1 << bits) * (1 << low))
-    return offset
-
-
-def footprint(buffer: Buffer) -> int:
-    """The bytes that a buffer takes, with padding, when every size parameter is at its bound."""
-    buffer = in_panels(buffer)
-    aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
-    count = 1
-    for axis in reversed(range(len(buffer.shape))):
-        if axis in aligns:
-            count += (aligns[axis][1] - count) % aligns[axis][0]
-        count *= max(interval(buffer.shape[axis], {})[1], 0)
-    if buffer.layout.swizzle:
-        bits, low, _ = buffer.layout.swizzle
-        count += -count % (1 << low + bits)
-    return count * buffer.dtype.bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from refcomp.spec.access import address, strides
+from refcomp.spec.addresses import address, strides
 from refcomp.spec.expr import Buffer, Const, Expr
 from refcomp.spec.ir import Needs, Tile
 

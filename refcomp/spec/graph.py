@@ -2,60 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
-import numpy as np
-
-from refcomp.spec.dtypes import as_dtype
+from refcomp.spec.data import Data, constant
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
-from refcomp.spec.ir import Func, identifier
+from refcomp.spec.identifiers import Names, identifier
+from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, Printable
-from refcomp.spec.pages import Copier, in_memory
-from refcomp.spec.tensor import Origin, Scalar, Tensor, as_dim, in_order, make_func, rebind
-
-
-@dataclass(frozen=True, eq=False)
-class Data(Node):
-    """A constant's contents, which only `digest` identifies. `array` is None if a text named data that is not here."""
-
-    digest: str
-    array: np.ndarray | None = field(repr=False)
-
-    def _key(self) -> tuple[Any, ...]:
-        return (self.digest,)
-
-    @staticmethod
-    def of(array: np.ndarray, copy: Copier | None = None) -> Data:
-        """The data equal to a contiguous array. Without a way to `copy` the array, it makes that read-only."""
-        digest = hashlib.sha256(f"{as_dtype(array.dtype)}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-        if (data := _LIVE.get(key := digest.hexdigest()[:32])) is None:
-            array = copy(array) if copy else array
-            array.flags.writeable = False
-            data = _LIVE[key] = Data(key, array)
-        return data
-
-
-_LIVE: WeakValueDictionary[str, Data] = WeakValueDictionary()
-"""Data by digest, for as long as something else holds it. Equal constants share memory, and texts find theirs."""
-
-
-def data_named(digest: str) -> Data:
-    """The data with this digest."""
-    return _LIVE.get(digest) or Data(digest, None)
-
-
-def constant(value: Any, dtype: Any = None, name: str = "constant", copy: Copier = in_memory) -> Tensor:
-    """A tensor that holds a copy of an array."""
-    array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
-    kind = as_dtype(array.dtype)
-    return Tensor(array.shape, kind, name, constant=Data.of(array.astype(kind.numpy, copy=False), copy))
+from refcomp.spec.scalar import Scalar, as_dim
+from refcomp.spec.tensor import Origin, Tensor, in_order, make_func, rebind
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -184,21 +143,6 @@ def _named(tensors: Any, side: str) -> tuple[list[str], list[Tensor]]:
 
 
 Rule = Callable[[Any, tuple[Any, ...]], Any]
-
-
-class Names:
-    """Hands out distinct identifiers."""
-
-    def __init__(self, taken: Iterable[str]) -> None:
-        self.uses = dict.fromkeys(taken, 0)
-
-    def __call__(self, text: str) -> str:
-        name = stem = identifier(text)
-        while name in self.uses:
-            self.uses[stem] += 1
-            name = f"{stem}_{self.uses[stem]}"
-        self.uses[name] = 0
-        return name
 
 
 def freeze(

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import keyword
-import re
-import unicodedata
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import TRUE, Buffer, Expr, Var, substitute, variables
-from refcomp.spec.node import Node, map_children
+from refcomp.spec.expr import TRUE, Buffer, Expr, Var, variables
+from refcomp.spec.identifiers import identifier
+from refcomp.spec.node import Node
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -368,57 +366,3 @@ def nest(loops: Iterable[For], body: Body) -> Body:
     for loop in reversed(list(loops)):
         body = (loop.but(body=body),)
     return body
-
-
-def identifier(text: str) -> str:
-    """The nearest name to `text` that the text form can use for a func, buffer or variable."""
-    name = unicodedata.normalize("NFKC", text)
-    if not name.isidentifier():
-        name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        name = name if name.isidentifier() else f"v{name}"
-    return f"{name}_" if keyword.iskeyword(name) or name in ("T", "I", "R", "range", "__debug__") else name
-
-
-def fresh(name: str, taken: Container[str]) -> str:
-    """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
-    candidate, count = name, 0
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}_{count}"
-    return candidate
-
-
-def names(func: Func) -> set[str]:
-    """The names of a func's buffers and variables."""
-    found = {buffer.name for buffer in func.params + func.scratch} | {size.name for size in func.sizes}
-    for stmt in statements(func):
-        if isinstance(stmt, For | Let):
-            found.add(stmt.var.name)
-        elif isinstance(stmt, Block):
-            found.update(axis.var.name for axis in stmt.axes)
-        elif isinstance(stmt, Alloc):
-            found.add(stmt.buffer.name)
-    return found
-
-
-def unique_names(func: Func) -> Func:
-    """Rename loops and blocks so that a name picks out one of them. The first to use a name keeps it."""
-    taken = names(func)
-    block_names = {stmt.name for stmt in statements(func) if isinstance(stmt, Block)}
-    loops: set[str] = set()
-    blocks: set[str] = set()
-
-    def visit(node: Node) -> Node:
-        if isinstance(node, For):
-            if node.var.name in loops:
-                var = Var(fresh(node.var.name, taken))
-                taken.add(var.name)
-                node = node.but(var=var, body=substitute(node.body, {node.var: var}))
-            loops.add(node.var.name)
-        elif isinstance(node, Block):
-            name = fresh(node.name, block_names | blocks) if node.name in blocks else node.name
-            blocks.add(name)
-            node = node if name == node.name else node.but(name=name)
-        return map_children(node, visit) if inner(node) else node
-
-    return map_children(func, visit)

@@ -14,23 +14,10 @@ from refcomp.spec.dtypes import BOOL, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op, variables
 from refcomp.spec.expr import const as literal
-from refcomp.spec.ir import Body, Func, Let, Store, identifier
-from refcomp.spec.tensor import (
-    Local,
-    ReduceAxis,
-    Reduction,
-    Scalar,
-    Tensor,
-    as_dim,
-    as_expr,
-    block_nest,
-    define,
-    in_order,
-    make_func,
-    plain,
-    scalar_op,
-    surely,
-)
+from refcomp.spec.identifiers import identifier
+from refcomp.spec.ir import Body, Func, Let, Store
+from refcomp.spec.scalar import Local, ReduceAxis, Reduction, Scalar, as_dim, as_expr, plain, scalar_op, surely
+from refcomp.spec.tensor import Tensor, block_nest, define, in_order, make_func
 
 
 def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Scalar:

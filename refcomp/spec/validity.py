@@ -11,6 +11,7 @@ from refcomp.spec.dtypes import BOOL, INDEX, U64
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, COMPARISONS, SCOPES, Buffer, Const, Expr, Layout, Load, Op, Var, variables
 from refcomp.spec.fragments import HOLDERS
+from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
 from refcomp.spec.node import find
 from refcomp.spec.text import show
@@ -105,8 +106,8 @@ class _Checker:
             self.statement(stmt, 1 + isinstance(stmt, ir.Let | ir.Alloc))
 
     def name(self, name: str) -> None:
-        if ir.identifier(name) != name:
-            raise self.broken("name.1", f"{name!r} cannot be a name; {ir.identifier(name)!r} can")
+        if identifier(name) != name:
+            raise self.broken("name.1", f"{name!r} cannot be a name; {identifier(name)!r} can")
 
     def notes(self, notes: ir.Notes) -> None:
         keys = [key for key, _ in notes]

@@ -24,7 +24,8 @@ from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import Graph, Program
-from refcomp.spec.ir import Func, identifier
+from refcomp.spec.identifiers import identifier
+from refcomp.spec.ir import Func
 from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.tuner.templates import apply_template

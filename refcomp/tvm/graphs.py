@@ -10,7 +10,7 @@ from typing import Any
 import refcomp
 from refcomp import Graph, InvalidProgram, te
 from refcomp.spec.graph import leaves
-from refcomp.spec.ir import fresh
+from refcomp.spec.identifiers import fresh
 from refcomp.tvm.building import IRModule
 from refcomp.tvm.names import PAGE, Partial, fill, ignore, offer
 

@@ -117,7 +117,7 @@ _SHARED = (
 )
 SHARED = {name: RELAY[name] for name in _SHARED.split()} | {"sin": ops.sin, "cos": ops.cos, "split": _split}
 _POOL = "pool_size strides padding dilation ceil_mode count_include_pad layout out_layout"
-RELAX = SHARED | {
+RELAX: dict[str, Any] = SHARED | {
     **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", f"{_WINDOW} {_LAYOUTS}") for n in "123"},
     **{name: _relay(name, _POOL) for name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d", "nn.avg_pool2d")},
     **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=ops.expand, linear=_linear, round=ops.rint),

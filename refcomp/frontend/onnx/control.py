@@ -12,7 +12,7 @@ from onnx import GraphProto
 from refcomp.frontend.onnx.protos import Port, initializers, names_read
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.frontend.onnx.segments import Segment
-from refcomp.spec.graph import constant
+from refcomp.spec.data import constant
 from refcomp.spec.ops.base import axis_of, require
 from refcomp.spec.tensor import Tensor
 

@@ -18,9 +18,9 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from refcomp.frontend import read_text
 from refcomp.frontend.onnx.wire import split_weights
+from refcomp.spec.data import constant
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.graph import constant
 from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.pages import Copier, in_memory, shelf
 from refcomp.spec.tensor import Tensor

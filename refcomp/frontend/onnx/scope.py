@@ -17,7 +17,8 @@ from refcomp.frontend.onnx.values import Values
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import leaves
-from refcomp.spec.tensor import Dim, Scalar, Tensor, Undecided, as_dim, in_order
+from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
+from refcomp.spec.tensor import Tensor, in_order
 
 MAX_NESTING = 40
 PINNED_ELEMENTS = 16

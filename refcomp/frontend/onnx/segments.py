@@ -16,11 +16,13 @@ from refcomp.frontend.onnx.scope import PINNED_ELEMENTS, Context, Pause, Pin, Sc
 from refcomp.frontend.onnx.sizes import Sizes
 from refcomp.spec import ops
 from refcomp.spec.affine import simplify
+from refcomp.spec.data import constant
 from refcomp.spec.dtypes import INDEX, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
-from refcomp.spec.graph import Graph, constant, freeze, mapped, size_range
-from refcomp.spec.tensor import Tensor, Undecided, as_dim
+from refcomp.spec.graph import Graph, freeze, mapped, size_range
+from refcomp.spec.scalar import Undecided, as_dim
+from refcomp.spec.tensor import Tensor
 
 Feeds = Mapping[str, Any]
 """Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""

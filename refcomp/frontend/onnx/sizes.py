@@ -14,8 +14,8 @@ from refcomp.spec.affine import Linear, linear, simplify
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Const, Expr, Op, Var, substitute, variables
-from refcomp.spec.ir import fresh, identifier
-from refcomp.spec.tensor import decide
+from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.scalar import decide
 
 
 class Sizes:

@@ -14,7 +14,8 @@ from refcomp.spec.arithmetic import apply
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, const, substitute, variables
 from refcomp.spec.node import map_children
-from refcomp.spec.tensor import Scalar, Stage, Tensor, Undecided, as_expr, in_order, make_func
+from refcomp.spec.scalar import Scalar, Undecided, as_expr
+from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
 
 MAX_SYMBOLIC = 64
 """The most steps that a stage may take and still be followed symbolically."""

@@ -21,7 +21,8 @@ from refcomp.spec.expr import CHOICES, COMPARISONS, TRUE, Const, Expr, Load, Op,
 from refcomp.spec.ir import For
 from refcomp.spec.ops.base import axes_of, is_one
 from refcomp.spec.ops.blocked import STRIP
-from refcomp.spec.tensor import Dim, Tensor, as_dim, as_expr, surely
+from refcomp.spec.scalar import Dim, as_dim, as_expr, surely
+from refcomp.spec.tensor import Tensor
 
 FEATURES = range(8, 129, 8)
 """The head sizes whose rows are whole pieces of 16 bytes, and whose sums fit in registers."""

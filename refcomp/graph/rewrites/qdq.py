@@ -11,7 +11,8 @@ from refcomp.graph.rewrites import Site
 from refcomp.spec import ops
 from refcomp.spec.dtypes import F32, I8, I16, I32, U8, DType
 from refcomp.spec.ops.base import is_one
-from refcomp.spec.tensor import Tensor, surely
+from refcomp.spec.scalar import surely
+from refcomp.spec.tensor import Tensor
 
 _FINISHES = (ops.add, ops.relu, ops.maximum, ops.minimum, ops.clip)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from refcomp.spec.access import reads_memory
 from refcomp.spec.expr import TRUE, Op, all_of, cast, conjuncts, op, variables
-from refcomp.spec.ir import For, Func, If, Store, unique_names
+from refcomp.spec.ir import For, Func, If, Store
+from refcomp.spec.names import unique_names
 from refcomp.spec.node import Node, rewrite
 
 

@@ -14,7 +14,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
 from refcomp.schedule.patterns import Stage, most, row_group
 from refcomp.schedule.rules import require
-from refcomp.spec.access import footprint
+from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
 

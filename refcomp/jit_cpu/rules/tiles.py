@@ -17,7 +17,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Stage, most
 from refcomp.schedule.rules import require
-from refcomp.spec.access import footprint
+from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval, quotient_or_remainder
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError

@@ -15,10 +15,12 @@ from refcomp.jit_cuda.lowering.units import order_units
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.edit import redirect
 from refcomp.schedule.lowering import simplify_func
-from refcomp.spec.access import accesses, footprint, window
+from refcomp.spec.access import accesses
+from refcomp.spec.addresses import footprint
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, only_sizes, op, substitute, variables
 from refcomp.spec.fragments import HOLDERS
+from refcomp.spec.identifiers import fresh
 from refcomp.spec.ir import (
     BLOCK_AXES,
     THREAD_AXES,
@@ -32,15 +34,14 @@ from refcomp.spec.ir import (
     LoopKind,
     Stmt,
     allocated,
-    fresh,
     inner,
-    names,
     nest,
     statements,
-    unique_names,
     written,
 )
+from refcomp.spec.names import names, unique_names
 from refcomp.spec.node import rewrite
+from refcomp.spec.windows import window
 
 _LOCAL_BYTES = 1 << 13
 """The largest buffer that a thread keeps. The driver reserves that much for every thread that the card can hold."""

@@ -10,6 +10,7 @@ from refcomp.schedule.primitives.reductions import identity
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import interval
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, only_sizes, op, substitute, variables
+from refcomp.spec.identifiers import fresh
 from refcomp.spec.instructions import INSTRUCTIONS, shuffle
 from refcomp.spec.ir import (
     THREAD_AXES,
@@ -24,12 +25,10 @@ from refcomp.spec.ir import (
     Store,
     Tile,
     allocated,
-    fresh,
     inner,
-    names,
     nest,
-    unique_names,
 )
+from refcomp.spec.names import names, unique_names
 from refcomp.spec.node import Node, map_children, rewrite
 
 _ASKS_FOR = "reduce_across"

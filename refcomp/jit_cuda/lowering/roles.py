@@ -17,6 +17,7 @@ from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import U64
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, op, substitute
+from refcomp.spec.identifiers import fresh
 from refcomp.spec.ir import Arrive, Await, Barrier, Body, For, If, Tile, Wait, statements
 from refcomp.spec.node import rewrite
 
@@ -37,7 +38,7 @@ class Roles:
         self.lane, self.group = ids["threadIdx.x"], ids["threadIdx.y"]
         self.count: Expr = reduce(lambda high, loop: high * loop.extent + loop.var, self.loops, ZERO)
         stages = (Const(self.pipeline.stages),)
-        self.full, self.empty = (Buffer(ir.fresh(name, taken), stages, U64, "shared") for name in ("full", "empty"))
+        self.full, self.empty = (Buffer(fresh(name, taken), stages, U64, "shared") for name in ("full", "empty"))
         taken |= {self.full.name, self.empty.name}
         self.rings = {tile: with_copies(tile, stages) for tile in self.pipeline.tiles}
         self.shared = [*self.rings.values(), self.full, self.empty]

@@ -10,7 +10,7 @@ from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.patterns import most
 from refcomp.schedule.rules import require
-from refcomp.spec.access import footprint
+from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32, DType
 from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name

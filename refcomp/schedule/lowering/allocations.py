@@ -8,9 +8,10 @@ from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.order import shared_loops
 from refcomp.schedule.edit import loop_named, redirect, replace, without_alloc
-from refcomp.spec.access import Access, Window, accesses, window
+from refcomp.spec.access import Access, accesses
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import Alloc, For, Func, statements
+from refcomp.spec.windows import Window, window
 
 
 def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func:

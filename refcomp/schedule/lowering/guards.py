@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.solver import prove
-from refcomp.schedule.edit import Namer
 from refcomp.schedule.lowering.allocations import place_allocations
 from refcomp.spec.access import accesses, in_bounds, reads_memory
 from refcomp.spec.dtypes import BOOL
@@ -30,6 +29,7 @@ from refcomp.spec.ir import (
     statements,
     written,
 )
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, children, find, map_children
 
 Check = tuple[Buffer, Expr, tuple[Expr, ...]]

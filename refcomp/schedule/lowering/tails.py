@@ -13,7 +13,8 @@ from refcomp.spec.access import ranges_of, reads_memory
 from refcomp.spec.affine import Interval, Linear, Simplifier, simplifier
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, all_of, conjuncts, op, substitute, variables
-from refcomp.spec.ir import Body, For, Func, If, LoopKind, inner, unique_names
+from refcomp.spec.ir import Body, For, Func, If, LoopKind, inner
+from refcomp.spec.names import unique_names
 from refcomp.spec.node import Node, children, map_children, rewrite
 
 MOST_VERSIONS = 3

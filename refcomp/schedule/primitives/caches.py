@@ -19,10 +19,12 @@ from refcomp.schedule.primitives.layouts import mapped_shape
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named
 from refcomp.schedule.primitives.placement import compute_at, reverse_compute_at
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, accesses, reads_memory, window
+from refcomp.spec.access import Access, accesses, reads_memory
 from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, written
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite, walk
+from refcomp.spec.windows import window
 
 Indices = tuple[Expr, ...]
 
@@ -64,7 +66,7 @@ class _Cache:
         return func.but(scratch=(*func.scratch, self.cache))
 
 
-def _plain_cache(namer: edit.Namer, buffer: Buffer, scope: str, suffix: str = "") -> _Cache:
+def _plain_cache(namer: Namer, buffer: Buffer, scope: str, suffix: str = "") -> _Cache:
     """A cache of the buffer's own shape."""
     name = f"{buffer.name}_{suffix or scope}"
     cache = buffer.but(name=namer.name(name), scope=scope_named(scope), layout=Layout())
@@ -81,7 +83,7 @@ def _uses(func: Func, buffer: Buffer) -> list[Access]:
     return [access for access in accesses(func) if access.buffer == buffer]
 
 
-def _regions(namer: edit.Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
+def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
     """The parts of the copy's axes that may serve some accesses within `depth` loops: a box, then the loops of one."""
     values = [(access, access.indices) for access in found]
     if cache.by_axes:
@@ -92,7 +94,7 @@ def _regions(namer: edit.Namer, cache: _Cache, found: Sequence[Access], depth: i
         yield regions.mirrored(namer, found[-1], depth, values[-1][1])
 
 
-def _read_through(func: Func, namer: edit.Namer, cache: _Cache, blocks: Collection[str]) -> Edit:
+def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str]) -> Edit:
     """Fill the cache before some blocks read it, as far out as the writes to the buffer allow."""
     uses = _uses(func, cache.buffer)
     reads = [access for access in _within(uses, blocks) if not access.writes]
@@ -136,9 +138,7 @@ def full_copy(cached: Sequence[Access], copy: Single, depth: int) -> str | None:
     return None
 
 
-def _write_through(
-    func: Func, namer: edit.Namer, cache: _Cache, blocks: Collection[str], readers: Collection[str]
-) -> Edit:
+def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str], readers: Collection[str]) -> Edit:
     """Make some blocks write the cache, and copy it back after them, as far out as the buffer's other readers allow."""
     uses = _uses(func, cache.buffer)
     cached = _within(uses, [*blocks, *readers])
@@ -182,7 +182,7 @@ def cache_read(
 
     `consumer_blocks` use the copy. By default they are all the buffer's readers or, failing that, `block` alone.
     """
-    buffer, namer = pick(block, read_buffer_index, False), edit.Namer(func)
+    buffer, namer = pick(block, read_buffer_index, False), Namer(func)
     cache = _plain_cache(namer, buffer, storage_scope)
     if consumer_blocks:
         return _read_through(func, namer, cache, _names(consumer_blocks, buffer))
@@ -200,7 +200,7 @@ def cache_write(
 
     `consumer_blocks` read the new buffer too. The init of a decomposed reduction goes with its update.
     """
-    buffer, namer = pick(block, write_buffer_index, True), edit.Namer(func)
+    buffer, namer = pick(block, write_buffer_index, True), Namer(func)
     cache, readers = _plain_cache(namer, buffer, storage_scope), _names(consumer_blocks or [], buffer)
     writers = [x.block.name for x in writes_to(func, buffer) if x.block and not _within([x], [block.name])]
     choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
@@ -210,7 +210,7 @@ def cache_write(
 @primitive(needs=[moves.safe_accesses])
 def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
     """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copies."""
-    buffer, namer = pick(block, pick(block, read_buffer_index, False).name, True), edit.Namer(func)
+    buffer, namer = pick(block, pick(block, read_buffer_index, False).name, True), Namer(func)
     cache, top = _plain_cache(namer, buffer, storage_scope), [*edit.own_loops(func, block), block][0]
     around, found = edit.loops_around(func, top), _within(_uses(func, buffer), [block.name])
     box = window(found, {loop.var for access in found for loop in access.loops[len(around) :]})
@@ -240,7 +240,7 @@ def _reindexed(
     func: Func, block: Block, buffer: Buffer, writes: bool, scope: str | None, index_map: IndexMap | None
 ) -> Edit:
     """Stage a buffer in a cache that is indexed by the block's own axes, or by a map of them."""
-    found, namer = moves.single(func, block), edit.Namer(func)
+    found, namer = moves.single(func, block), Namer(func)
     one_access(found, buffer)
     outside = _nodes(block, buffer)[0].indices
     every = tuple(axis.var for axis in block.axes)

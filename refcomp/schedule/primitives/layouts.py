@@ -16,7 +16,7 @@ from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.loops import ordered_dependences, plain_loops, resorting_rounds
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named, scratch_only
-from refcomp.spec.access import Access, accesses, sweep
+from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import quotient_or_remainder
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.expr import (
@@ -38,7 +38,9 @@ from refcomp.spec.expr import (
     variables,
 )
 from refcomp.spec.ir import Axis, Block, Call, For, Func, Store
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite
+from refcomp.spec.windows import sweep
 
 
 def _probe(indices: Sequence[Expr], loops: Sequence[For]) -> Access:
@@ -110,7 +112,7 @@ def transform_layout(
 
     With a `pad_value`, a new block first writes it to the places that no element has.
     """
-    old, namer = operand(block, buffer)[0], edit.Namer(func)
+    old, namer = operand(block, buffer)[0], Namer(func)
     scratch_only(func, old)
     plain_accesses(func, old)
     axes = regions.axes_over(namer, old.shape)
@@ -170,7 +172,7 @@ def separate_axes(block: Block, image: Sequence[Expr]) -> str | None:
 )
 def transform_block_layout(func: Func, block: Block, index_map: IndexMap) -> Edit:
     """Give a block new axes, `index_map` of the old ones, with a loop for each. It rounds as `reorder` does."""
-    found, namer = moves.single(func, block), edit.Namer(func)
+    found, namer = moves.single(func, block), Namer(func)
     plain_bindings(found)
     plain_loops(loops := own_nest(found))
     invertible_map(block.axes, index_map)

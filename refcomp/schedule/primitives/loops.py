@@ -18,6 +18,7 @@ from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Func, LoopKind
+from refcomp.spec.names import Namer, unique_names
 from refcomp.spec.node import Node, rewrite
 
 MAX_ITERATIONS = 2**62
@@ -85,7 +86,7 @@ def split(
         fitting_factors(op("eq", rest, most := rules.interval(rest)[1]), loop, outer)
         rest = Const(max(most, 0))
     extents = [rest if factor is None else Const(factor) for factor in factors]
-    namer = edit.Namer(func)
+    namer = Namer(func)
     loops = [For(namer.var(f"{loop.var.name}_{at}"), extent, ()) for at, extent in enumerate(extents)]
     value: Expr = loops[0].var
     for inner in loops[1:]:
@@ -103,7 +104,7 @@ def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
     perfect_nest(func, loops, True)
     rectangular_loops(loops, True)
     outer, rules = edit.loops_around(func, loops[0]), Simplifier({})
-    var = edit.Namer(func).var("_".join(loop.var.name for loop in loops) + "_fused")
+    var = Namer(func).var("_".join(loop.var.name for loop in loops) + "_fused")
     counts = [max(rules.interval(loop.extent)[1], 0) for loop in loops[1:]]
     if Simplifier(ranges_of(outer)).interval(loops[0].extent)[1] * math.prod(counts) > MAX_ITERATIONS:
         raise Refusal("The fused loop could run more than 2^62 times.", "Give the sizes lower bounds.")
@@ -175,7 +176,7 @@ def reorder(func: Func, *ordered_loops: For) -> Edit:
 @primitive()
 def add_unit_loop(func: Func, block_or_loop: Block | For) -> Edit:
     """Put a loop of one iteration around a block or a loop."""
-    loop = For(edit.Namer(func).var("u"), ONE, (block_or_loop,))
+    loop = For(Namer(func).var("u"), ONE, (block_or_loop,))
     return Edit(edit.replace(func, block_or_loop, loop), loop)
 
 
@@ -191,7 +192,7 @@ def loop_partition(func: Func, loop: For, factors: list[int | None], preserve_un
     rest = Simplifier({}).simplify(loop.extent - total)
     extents = [rest if factor is None else Const(factor) for factor in factors]
     extents += [rest] if None not in factors and rest != ZERO else []
-    namer, parts = edit.Namer(func), []
+    namer, parts = Namer(func), []
     renamed: dict[str, str] = {}
     start: Expr = ZERO
     for at, extent in enumerate(extents):
@@ -200,7 +201,7 @@ def loop_partition(func: Func, loop: For, factors: list[int | None], preserve_un
         body = _with_block_names(substitute(loop.body, {loop.var: var + start}), names)
         parts.append(edit.tidy(For(var, extent, body), outer))
         start, renamed = start + extent, renamed or names
-    return Edit(ir.unique_names(edit.replace(func, loop, tuple(parts))), parts, renamed=renamed)
+    return Edit(unique_names(edit.replace(func, loop, tuple(parts))), parts, renamed=renamed)
 
 
 def _with_block_names(body: Body, names: dict[str, str]) -> Body:
@@ -241,7 +242,7 @@ def merge(func: Func, *loops: For) -> Edit:
     matching_nests(chains if len({id(chain[0]) for chain in chains if chain}) == len(chains) else [[]], siblings)
     nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))  # type: ignore[misc]
     plain_loops([loop for chain in nests.values() for loop in chain])
-    copies, _ = edit.Namer(func).copies(nests[min(nests)], "_m")
+    copies, _ = Namer(func).copies(nests[min(nests)], "_m")
     merged = [loop.but(kind=LoopKind.SERIAL) for loop in copies]
     bodies = {
         at: substitute(chain[-1].body, {old.var: new.var for old, new in zip(chain, merged, strict=True)})

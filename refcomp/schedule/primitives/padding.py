@@ -16,6 +16,7 @@ from refcomp.spec.access import reads_memory, update_of
 from refcomp.spec.affine import simplify
 from refcomp.spec.expr import TRUE, ZERO, Const, Expr, Layout, Load, Op, Var, all_of, const, op, substitute, variables
 from refcomp.spec.ir import Axis, Block, Body, For, Func, Store, nest
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, find, rewrite
 
 
@@ -82,7 +83,7 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     """
     if len(padding) != len(block.axes) or not all(1 <= factor < 2**31 for factor in padding):
         raise Refusal(f"The padding is {padding}.", f"Give a positive multiple for each of the {len(block.axes)} axes.")
-    found, namer = moves.pure(func, block), edit.Namer(func)
+    found, namer = moves.pure(func, block), Namer(func)
     plain_bindings(found)
     axes = {
         x.var: x.but(extent=simplify((x.extent + (n - 1)) // n * n, {}))
@@ -123,7 +124,7 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     return Edit(result, rounds=found.store.buffer.dtype.is_float and any(axis in found.reduce for axis in grown))
 
 
-def _padded_copy(found: Single, namer: edit.Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
+def _padded_copy(found: Single, namer: Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
     """The element that stands in for an operand, and the block that copies it in, or for the result out."""
     own = {axis.var: axis for axis in found.block.axes}
     used = [var for var in dict.fromkeys(load.indices) if isinstance(var, Var) and var in own]
@@ -163,7 +164,7 @@ def decompose_padding(func: Func, block: Block, loop: For) -> Edit:
     block_inside(func, block, loop)
     moves.ready_values(found, under(found.readers, loop), len(edit.loops_around(func, loop)))
     test, value, constant = found.store.value.args  # type: ignore[attr-defined]
-    name = edit.Namer(func).block(f"{block.name}_pad_const")
+    name = Namer(func).block(f"{block.name}_pad_const")
     fill = copy_before(func, block, loop, block.but(name=name, body=(found.store.but(value=constant),), notes=()), "")
     guard = edit.open_parts([block.guard, substitute(test, block.bindings)], found.write.loops)
     rest = edit.replace(func.but(body=(loop,)), block, block.but(guard=guard, body=(found.store.but(value=value),)))

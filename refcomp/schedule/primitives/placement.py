@@ -14,11 +14,13 @@ from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted,
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.inlining import compute_inline
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, Window, accesses, reads_memory
+from refcomp.spec.access import Access, accesses, reads_memory
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import ZERO, Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import BLOCK_AXES, Axis, Block, For, Func
+from refcomp.spec.names import Namer
 from refcomp.spec.node import find
+from refcomp.spec.windows import Window
 
 
 class Location(StrEnum):
@@ -80,7 +82,7 @@ def compute_at(
     wanted = [(read, regions.solved(block.axes, old.store.indices, read.indices)) for read in reads]
     axes = list(wanted[0][1])
     box = regions.axis_window(axes, [(read, list(values.values())) for read, values in wanted], inner)
-    return _moved(old, loop, regions.boxed(edit.Namer(func), _filled(block, axes, box), preserve_unit_loops), index)
+    return _moved(old, loop, regions.boxed(Namer(func), _filled(block, axes, box), preserve_unit_loops), index)
 
 
 def _filled(block: Block, axes: Sequence[Axis], box: Window) -> Window:
@@ -133,9 +135,9 @@ def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units
             if axis not in seen or _is_tighter(write.simplifier, side, sides[axis]):
                 sides[axis] = side
             seen.add(axis)
-    yield regions.boxed(edit.Namer(old.func), tuple(sides.values()), keep_units)
+    yield regions.boxed(Namer(old.func), tuple(sides.values()), keep_units)
     for write, values in guesses[-1:]:
-        namer = edit.Namer(old.func)
+        namer = Namer(old.func)
         tile = regions.mirrored(namer, write, depth, list(values.values()))
         others = [axis for axis in block.axes if axis not in values]
         rest = regions.boxed(namer, regions.whole(others), keep_units)

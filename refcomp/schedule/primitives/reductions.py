@@ -29,7 +29,8 @@ from refcomp.spec.expr import (
     substitute,
     variables,
 )
-from refcomp.spec.ir import Axis, Block, Body, For, Func, Store, nest, statements, unique_names
+from refcomp.spec.ir import Axis, Block, Body, For, Func, Store, nest, statements
+from refcomp.spec.names import Namer, unique_names
 from refcomp.spec.node import Node, rewrite
 
 
@@ -56,7 +57,7 @@ def copy_before(func: Func, block: Block, loop: For, copy: Block, suffix: str) -
     unused = [x for x in loops if x.var not in used and prove(op("eq", x.var, 0), around, conjuncts(copy.guard))]
     start = {each.var: ZERO for each in unused}
     kept = [each.but(extent=substitute(each.extent, start), notes=()) for each in loops if each.var not in start]
-    copies, renamed = edit.Namer(func).copies(kept, suffix)
+    copies, renamed = Namer(func).copies(kept, suffix)
     conditions = [copy.guard, *(each.extent > 0 for each in unused)]
     guard = edit.open_parts(substitute(substitute(tuple(conditions), start), renamed), [*outer, *copies])
     return nest(copies, (substitute(copy, renamed).but(guard=guard),))
@@ -78,7 +79,7 @@ def hoisted_init(func: Func, block: Block, loop: For) -> Body:
     first = [op("eq", axis.value, 0) for axis in block.reduce_axes]
     body = substitute(block.init, {axis.var: ZERO for axis in block.reduce_axes})
     axes = tuple(axis for axis in block.axes if axis.kind != "reduce")
-    init = Block(edit.Namer(func).block(f"{block.name}_init"), axes, body, all_of([block.guard, *first]))
+    init = Block(Namer(func).block(f"{block.name}_init"), axes, body, all_of([block.guard, *first]))
     return copy_before(func, block, loop, init, "_init")
 
 
@@ -88,7 +89,7 @@ def decompose_reduction(func: Func, block: Block, loop: For) -> Edit:
     if not block.init:
         raise Refusal(f'Block "{block.name}" has no init.', "Give a reduction that is not decomposed yet.")
     block_inside(func, block, loop)
-    init, name = hoisted_init(func, block, loop), edit.Namer(func).block(f"{block.name}_update")
+    init, name = hoisted_init(func, block, loop), Namer(func).block(f"{block.name}_update")
     update = edit.replace(func.but(body=(loop,)), block, block.but(name=name, init=())).body
     after = unique_names(edit.replace(func, loop, init + update))
     return Edit(after, edit.blocks_in(init)[0], renamed={block.name: name})
@@ -149,7 +150,7 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     operation's identity, and "C" combines them from the old init. It rounds for a floating-point sum or product.
     """
     block = next(iter(edit.children_of(loop)), Block("", (), ()))
-    found, namer = moves.single(func, block), edit.Namer(func)
+    found, namer = moves.single(func, block), Namer(func)
     regroupable_update(found)
     separate_loops(found, loop)
     store, rank = found.store, len(found.store.indices)
@@ -184,7 +185,7 @@ def _spatial(block: Block) -> Sequence[Axis]:
     return [axis for axis in block.axes if axis.kind != "reduce"]
 
 
-def _partials(found: Single, namer: edit.Namer, lane: Axis, partial: Load) -> Block:
+def _partials(found: Single, namer: Namer, lane: Axis, partial: Load) -> Block:
     """The block that computes partial results. Where the guard would skip a term, the term is the identity."""
     block, store, update = found.block, found.store, update_of(found.store)
     assert update

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 from refcomp.analysis.radix import invert
 from refcomp.schedule import edit
-from refcomp.spec.access import Access, Window, ranges_of, window
+from refcomp.spec.access import Access, ranges_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Var, all_of, conjuncts, substitute, variables
 from refcomp.spec.ir import Axis, Block, Body, For, LoopKind, nest
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Tree
+from refcomp.spec.windows import Window, window
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def guard_in_axes(block: Block) -> Expr:
     return substitute(all_of(parts), names)
 
 
-def boxed(namer: edit.Namer, box: Window, keep_units: bool = True) -> Region:
+def boxed(namer: Namer, box: Window, keep_units: bool = True) -> Region:
     """A loop `ax0`, `ax1`, ... over each side of a box."""
     loops: list[For] = []
     values = []
@@ -53,7 +55,7 @@ def boxed(namer: edit.Namer, box: Window, keep_units: bool = True) -> Region:
     return Region(loops, values)
 
 
-def axes_over(namer: edit.Namer, shape: Sequence[Expr]) -> tuple[Axis, ...]:
+def axes_over(namer: Namer, shape: Sequence[Expr]) -> tuple[Axis, ...]:
     """Spatial axes `v0`, `v1`, ... with these extents, for a region to give values to."""
     return tuple(Axis(namer.axis(f"v{at}"), "spatial", extent, ZERO) for at, extent in enumerate(shape))
 
@@ -63,7 +65,7 @@ def whole(axes: Iterable[Axis]) -> Window:
     return tuple((ZERO, axis.extent) for axis in axes)
 
 
-def mirrored(namer: edit.Namer, access: Access, depth: int, values: Sequence[Expr]) -> Region:
+def mirrored(namer: Namer, access: Access, depth: int, values: Sequence[Expr]) -> Region:
     """Copies of the loops below `depth` that move `values`, so as to follow an access where no box does."""
     kept = [loop for loop in access.loops[depth:] if loop.var in variables(values)]
     dropped = [loop for loop in access.loops[depth:] if loop not in kept]

@@ -15,11 +15,13 @@ from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.layouts import plain_accesses
 from refcomp.schedule.primitives.operands import Which, pick, scope_named, scratch_only
-from refcomp.spec.access import Access, reads_memory, window
+from refcomp.spec.access import Access, reads_memory
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Load, Op, all_of, any_of, substitute, variables
 from refcomp.spec.ir import Block, Body, Func, Store
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, find, map_children
+from refcomp.spec.windows import window
 
 
 def _overlaps(found: Single) -> list[tuple[int, int, Expr]]:
@@ -105,7 +107,7 @@ def cache_index(func: Func, block: Block, storage_scope: str, cse_thresh: int = 
 
     Returns the blocks that fill the tables, which come first in the func.
     """
-    found, namer, scope = moves.single(func, block), edit.Namer(func), scope_named(storage_scope)
+    found, namer, scope = moves.single(func, block), Namer(func), scope_named(storage_scope)
     honest_axes(found)
     loads = [load for load in find(block.body, Load) if load.buffer != found.store.buffer]
     counts = Counter(index for load in loads for index in load.indices if variables(index) & block.bindings.keys())

@@ -16,16 +16,17 @@ from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Linear, Simplifier
 from refcomp.spec.expr import Const, Expr, Var, all_of, conjuncts, op, substitute, variables
 from refcomp.spec.ir import Axis, Block, Body, Call, Commit, For, Func, Instruction, Wait, nest
+from refcomp.spec.names import Namer
 
 
 def _wrap(func: Func, loop: For) -> tuple[Func, Block]:
     name = "_".join(block.name for block in edit.children_of(loop)) or loop.var.name
-    block = Block(edit.Namer(func).block(f"{name}_o"), (), (loop,))
+    block = Block(Namer(func).block(f"{name}_o"), (), (loop,))
     return edit.replace(func, loop, block), block
 
 
 def _outer_axes(
-    namer: edit.Namer, block: Block, outer: Sequence[For], inner: Sequence[For]
+    namer: Namer, block: Block, outer: Sequence[For], inner: Sequence[For]
 ) -> tuple[list[Axis], dict[Var, Expr]]:
     """An axis for the outer loops' part of each of a block's axes, and the old axes' new values."""
     rules, moving = Simplifier(ranges_of([*outer, *inner]), keep_units=True), {each.var for each in inner}
@@ -54,7 +55,7 @@ def _blockized(func: Func, loop: For) -> tuple[Func, Block]:
     blocks = edit.children_of(loop)
     if len(blocks) != 1 or loop not in edit.own_loops(func, blocks[0]):
         return _wrap(func, loop)
-    block, outer, namer = blocks[0], edit.loops_around(func, loop), edit.Namer(func)
+    block, outer, namer = blocks[0], edit.loops_around(func, loop), Namer(func)
     block_inside(func, block, loop)
     around = edit.loops_around(func, block)
     inner = around[len(outer) :]
@@ -103,7 +104,7 @@ def blockize(func: Func, target: For | list[Block], preserve_unit_iters: bool = 
     if not target or not (held := _span(func, target)):
         raise Refusal("No one body holds these blocks.", adjacent_blocks.remedy)
     adjacent_blocks(func, target)
-    block = Block(edit.Namer(func).block("outer_" + "_".join(each.name for each in target)), (), held)
+    block = Block(Namer(func).block("outer_" + "_".join(each.name for each in target)), (), held)
     return Edit(edit.replace(func, held[0], block, len(held)), block)
 
 

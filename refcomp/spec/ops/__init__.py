@@ -4,7 +4,7 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
-from refcomp.spec.graph import constant
+from refcomp.spec.data import constant
 from refcomp.spec.ops.base import Operator
 from refcomp.spec.ops.movement import split
 

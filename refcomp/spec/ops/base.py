@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import te
+from refcomp.spec.data import constant
 from refcomp.spec.dtypes import BF16, F16, F32, F64
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.graph import constant, leaves
-from refcomp.spec.tensor import Dim, Origin, ReduceAxis, Scalar, Tensor, as_dim, surely
+from refcomp.spec.graph import leaves
+from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, surely
+from refcomp.spec.tensor import Origin, Tensor
 
 Shape = Sequence[Dim]
 Axes = int | Sequence[int] | None

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refcomp.spec import te
+from refcomp.spec.data import constant
 from refcomp.spec.dtypes import BF16, F16, F32, DType
-from refcomp.spec.graph import call, constant
+from refcomp.spec.graph import call
 from refcomp.spec.ir import Body, For, Func, If, Store
 from refcomp.spec.ops.base import broadcast, operator, require, spread, wide
 from refcomp.spec.ops.movement import reshape
-from refcomp.spec.tensor import Dim, Local, Scalar, Stage, Tensor, as_dim, as_expr, block_nest, make_func, surely
+from refcomp.spec.scalar import Dim, Local, Scalar, as_dim, as_expr, surely
+from refcomp.spec.tensor import Stage, Tensor, block_nest, make_func
 
 STRIP, PARTS = 64, 4
 """The most queries that are taken together, and the parts in which a row's peak and total are each gathered."""

@@ -9,7 +9,8 @@ from refcomp.spec import te
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, F64, as_dtype
 from refcomp.spec.ops.base import Operator, broadcast, elementwise, floats, pointwise, require, spread, wide
-from refcomp.spec.tensor import Reduction, Scalar, Tensor, scalar_op
+from refcomp.spec.scalar import Reduction, Scalar, scalar_op
+from refcomp.spec.tensor import Tensor
 
 
 def _lifted(name: str, scalar: str = "") -> Operator:

@@ -23,7 +23,8 @@ from refcomp.spec.ops.base import (
 from refcomp.spec.ops.elementwise import power
 from refcomp.spec.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.spec.ops.reductions import p_norm
-from refcomp.spec.tensor import Dim, Scalar, Tensor, as_dim, product
+from refcomp.spec.scalar import Dim, Scalar, as_dim, product
+from refcomp.spec.tensor import Tensor
 
 Steps = Sequence[int] | None
 Pads = Sequence[Sequence[Dim]] | None

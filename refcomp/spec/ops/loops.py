@@ -13,7 +13,8 @@ from refcomp.spec.ops.elementwise import absolute, clip, expm1, leaky_relu, relu
 from refcomp.spec.ops.linear import matmul
 from refcomp.spec.ops.movement import arange, expand_dims, flip, full, split, transpose, wrapped
 from refcomp.spec.ops.reductions import arg_extreme
-from refcomp.spec.tensor import Dim, Local, Scalar, Tensor, as_expr, block_nest, define, in_order, scalar_op
+from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
+from refcomp.spec.tensor import Tensor, block_nest, define, in_order
 
 _COMBINATIONS = ("none", "add", "mul", "min", "max", "mean")
 

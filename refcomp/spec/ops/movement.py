@@ -23,7 +23,8 @@ from refcomp.spec.ops.base import (
     spread,
     unflatten,
 )
-from refcomp.spec.tensor import Dim, Scalar, Tensor, as_dim, product, surely
+from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
+from refcomp.spec.tensor import Tensor
 
 
 def _same(first: Shape, second: Shape) -> bool:

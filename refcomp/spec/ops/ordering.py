@@ -15,7 +15,8 @@ from refcomp.spec.ops.elementwise import minimum, where
 from refcomp.spec.ops.loops import accumulate, repeat, row, scatter_elements
 from refcomp.spec.ops.movement import arange, flip, gather, gather_elements, moveaxis, pad, reshape, transpose
 from refcomp.spec.ops.reductions import reduce_max, reduce_min
-from refcomp.spec.tensor import Dim, Reduction, Scalar, Tensor, as_expr, product, surely
+from refcomp.spec.scalar import Dim, Reduction, Scalar, as_expr, product, surely
+from refcomp.spec.tensor import Tensor
 
 
 def _most(extent: Dim) -> int:

@@ -23,7 +23,8 @@ from refcomp.spec.ops.base import (
 )
 from refcomp.spec.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
 from refcomp.spec.ops.movement import reshape
-from refcomp.spec.tensor import Scalar, Tensor, product, surely
+from refcomp.spec.scalar import Scalar, product, surely
+from refcomp.spec.tensor import Tensor
 
 _LARGEST_HALF = 65504
 

@@ -11,7 +11,8 @@ from refcomp.spec.ops.base import as_float, axis_of, clamped, floats, is_one, op
 from refcomp.spec.ops.elementwise import ceil, clip, maximum, minimum, where
 from refcomp.spec.ops.movement import arange, expand_dims, full, reshape, split, squeeze
 from refcomp.spec.ops.reductions import reduce_sum
-from refcomp.spec.tensor import Dim, Scalar, Tensor
+from refcomp.spec.scalar import Dim, Scalar
+from refcomp.spec.tensor import Tensor
 
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import te
+from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32
-from refcomp.spec.graph import constant
 from refcomp.spec.ops.base import Shape, clamped, operator, require
 from refcomp.spec.ops.linear import Pads, _Window, matmul
 from refcomp.spec.ops.movement import reshape
-from refcomp.spec.tensor import Scalar, Tensor, product
+from refcomp.spec.scalar import Scalar, product
+from refcomp.spec.tensor import Tensor
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """For each size of tile, where its polynomials are evaluated, besides infinity. Every matrix entry is then exact, and

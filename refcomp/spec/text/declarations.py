@@ -10,6 +10,7 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.dtypes import F32, INDEX
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, const
+from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_RANK, excess
 from refcomp.spec.text.expressions import Scope, Value, View, convert, type_of
 from refcomp.spec.text.source import Misread, api, arguments, fail, syntax
@@ -113,7 +114,7 @@ def read_buffer(name: str, given: dict[str, ast.expr], scope: Scope, memory: str
     panel = scope.constant(given["panel"], int) if "panel" in given else 0
     memory = scope.constant(given["scope"], str) if "scope" in given else memory
     return Buffer(
-        ir.identifier(name),
+        identifier(name),
         read_shape(given["shape"], scope),
         scope.dtype(given["dtype"]) if "dtype" in given else F32,
         {"shared.dyn": "shared", "": "global"}.get(memory, memory),

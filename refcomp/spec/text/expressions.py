@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from refcomp.spec import ir
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
+from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.limits import excess
 from refcomp.spec.text.source import api, arguments, dotted, fail, placing
 from refcomp.spec.text.spelling import CALLS
@@ -193,7 +193,7 @@ class Scope:
 
     def variable(self, name: str, dtype: DType = INDEX) -> Var:
         """A new variable, renamed if it would shadow another."""
-        var = Var(ir.fresh(ir.identifier(name), self.live), dtype)
+        var = Var(fresh(identifier(name), self.live), dtype)
         self.live.add(var.name)
         self.ranges.pop(name, None)
         self.cells.pop(name, None)

@@ -9,7 +9,9 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op
+from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import excess
+from refcomp.spec.names import unique_names
 from refcomp.spec.text import GRAPH_TEXT
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text.expressions import Narrow, Scope
@@ -32,12 +34,12 @@ def read_module(nodes: list[ast.stmt]) -> dict[str, Any]:
             case ast.Assign([ast.Name(name)], value):
                 if not _declare_size(name, value, scope):
                     scope.scalars[name] = scope.anything(value)
-            case ast.FunctionDef(name) if ir.identifier(name) in programs:
+            case ast.FunctionDef(name) if identifier(name) in programs:
                 raise fail(node, f"`{name}` is defined twice")
             case ast.FunctionDef(name) if any(dotted(mark) == "R.function" for mark in node.decorator_list):
-                programs[ir.identifier(name)] = import_module(GRAPH_TEXT).read(node)
+                programs[identifier(name)] = import_module(GRAPH_TEXT).read(node)
             case ast.FunctionDef(name):
-                programs[ir.identifier(name)] = read_func(node, scope)
+                programs[identifier(name)] = read_func(node, scope)
             case _:
                 raise fail(node, "expected a function under @T.prim_func, or a class under @I.ir_module")
     if not programs:
@@ -181,10 +183,10 @@ def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Fun
         signature = _Signature(definition, scope, reader)
         params = tuple(map(signature.parameter, signature.types))
     body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
-    read = ir.Func(ir.identifier(definition.name), params, body, tuple(root.scratch), lowered, root.notes)
+    read = ir.Func(identifier(definition.name), params, body, tuple(root.scratch), lowered, root.notes)
     if reason := excess(read):
         raise fail(definition, reason)
-    func = ir.unique_names(read)
+    func = unique_names(read)
     try:
         validate(func)
     except Broken as error:

@@ -13,6 +13,7 @@ from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute
+from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.instructions import lookup
 from refcomp.spec.limits import MAX_DEPTH, excess
 from refcomp.spec.node import walk
@@ -83,14 +84,14 @@ class Reader:
         """Bring a buffer into scope, renamed if its name stands for another."""
         visible = any(view.buffer.name == buffer.name for view in scope.buffers.values())
         if visible or self.buffers.get(buffer.name, buffer) != buffer:
-            buffer = buffer.but(name=ir.fresh(buffer.name, self.buffers))
+            buffer = buffer.but(name=fresh(buffer.name, self.buffers))
         self.buffers[buffer.name] = buffer
         scope.buffers[f"#{buffer.name}"] = scope.buffers[name] = View(buffer, buffer.shape)
         return buffer
 
     def cell(self, name: str, dtype: DType, scope: Scope, memory: str = "local") -> Buffer:
         """Bring into scope a scalar that lives in a 0-d buffer."""
-        buffer = self.declare(f"#{name}", Buffer(ir.identifier(name), (), dtype, memory), scope)
+        buffer = self.declare(f"#{name}", Buffer(identifier(name), (), dtype, memory), scope)
         scope.scalars[name], scope.cells[name] = Load(buffer, ()), buffer
         return buffer
 

@@ -8,7 +8,8 @@ from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import axis_of, put, require, wide
-from refcomp.spec.tensor import Dim, Tensor, as_dim, product
+from refcomp.spec.scalar import Dim, as_dim, product
+from refcomp.spec.tensor import Tensor
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import axis_of, put, unflatten
-from refcomp.spec.tensor import Dim, Tensor, product
+from refcomp.spec.scalar import Dim, product
+from refcomp.spec.tensor import Tensor
 
 
 def _counting(extent: Dim, axis: int, rank: int) -> Tensor:

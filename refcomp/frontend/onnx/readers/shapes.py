@@ -9,7 +9,8 @@ from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import axes_of, axis_of, put, require
-from refcomp.spec.tensor import Dim, Tensor, as_dim, product
+from refcomp.spec.scalar import Dim, as_dim, product
+from refcomp.spec.tensor import Tensor
 
 
 def Identity(scope: Scope, x: Any) -> Any:

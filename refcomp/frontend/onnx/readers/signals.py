@@ -11,7 +11,8 @@ from refcomp.frontend.onnx.readers.networks import channels_first, channels_last
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import as_float, axes_of, put, require, wide
-from refcomp.spec.tensor import Dim, Tensor, as_dim, product, surely
+from refcomp.spec.scalar import Dim, as_dim, product, surely
+from refcomp.spec.tensor import Tensor
 
 _ROUNDINGS = {
     "round_prefer_floor": lambda at: ops.ceil(at - 0.5),

@@ -1,0 +1,58 @@
+"""Where a buffer's layout puts each element, and how much memory that takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from refcomp.spec.affine import Simplifier, interval
+from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, op
+
+
+def strides(buffer: Buffer) -> tuple[Expr, ...]:
+    """How many elements apart neighbours along each axis are, before any swizzle. The buffer has no panels."""
+    aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
+    rules = Simplifier({})
+    found: list[Expr] = []
+    stride: Expr = ONE
+    for axis in reversed(range(len(buffer.shape))):
+        if axis in aligns:
+            factor, offset = aligns[axis]
+            stride = stride + (offset - stride) % factor
+        found.append(rules.simplify(stride))
+        stride = found[-1] * buffer.shape[axis]
+    return tuple(found[::-1])
+
+
+def in_panels(buffer: Buffer) -> Buffer:
+    """A buffer as it is stored. If its layout has panels, they get an axis before the last two."""
+    if not (width := buffer.layout.panel):
+        return buffer
+    *lead, rows, columns = buffer.shape
+    shape = (*lead, (columns + width - 1) // width, rows, Const(width))
+    return buffer.but(shape=shape, layout=Layout(swizzle=buffer.layout.swizzle))
+
+
+def address(buffer: Buffer, indices: Sequence[Expr], swizzled: bool = True) -> Expr:
+    """The offset of an element from the start of its buffer, in elements and unsimplified."""
+    if width := buffer.layout.panel:
+        buffer, indices = in_panels(buffer), (*indices[:-2], indices[-1] // width, indices[-2], indices[-1] % width)
+    offset = sum((place * stride for place, stride in zip(indices, strides(buffer), strict=True)), start=ZERO)
+    if buffer.layout.swizzle and swizzled:
+        bits, low, high = buffer.layout.swizzle
+        return op("xor", offset, offset // (1 << high) % (1 << bits) * (1 << low))
+    return offset
+
+
+def footprint(buffer: Buffer) -> int:
+    """The bytes that a buffer takes, with padding, when every size parameter is at its bound."""
+    buffer = in_panels(buffer)
+    aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
+    count = 1
+    for axis in reversed(range(len(buffer.shape))):
+        if axis in aligns:
+            count += (aligns[axis][1] - count) % aligns[axis][0]
+        count *= max(interval(buffer.shape[axis], {})[1], 0)
+    if buffer.layout.swizzle:
+        bits, low, _ = buffer.layout.swizzle
+        count += -count % (1 << low + bits)
+    return count * buffer.dtype.bytes

@@ -1,0 +1,86 @@
+"""The names within a func: which are in use, and new ones that are not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from refcomp.spec.expr import Expr, Var, substitute
+from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.ir import Alloc, Block, For, Func, Let, inner, statements
+from refcomp.spec.node import Node, map_children
+
+
+def names(func: Func) -> set[str]:
+    """The names of a func's buffers and variables."""
+    found = {buffer.name for buffer in func.params + func.scratch} | {size.name for size in func.sizes}
+    for stmt in statements(func):
+        if isinstance(stmt, For | Let):
+            found.add(stmt.var.name)
+        elif isinstance(stmt, Block):
+            found.update(axis.var.name for axis in stmt.axes)
+        elif isinstance(stmt, Alloc):
+            found.add(stmt.buffer.name)
+    return found
+
+
+def unique_names(func: Func) -> Func:
+    """Rename loops and blocks so that a name picks out one of them. The first to use a name keeps it."""
+    taken = names(func)
+    block_names = {stmt.name for stmt in statements(func) if isinstance(stmt, Block)}
+    loops: set[str] = set()
+    blocks: set[str] = set()
+
+    def visit(node: Node) -> Node:
+        if isinstance(node, For):
+            if node.var.name in loops:
+                var = Var(fresh(node.var.name, taken))
+                taken.add(var.name)
+                node = node.but(var=var, body=substitute(node.body, {node.var: var}))
+            loops.add(node.var.name)
+        elif isinstance(node, Block):
+            name = fresh(node.name, block_names | blocks) if node.name in blocks else node.name
+            blocks.add(name)
+            node = node if name == node.name else node.but(name=name)
+        return map_children(node, visit) if inner(node) else node
+
+    return map_children(func, visit)
+
+
+class Namer:
+    """Hands out names that a func does not use yet."""
+
+    def __init__(self, func: Func) -> None:
+        blocks = [stmt for stmt in statements(func) if isinstance(stmt, Block)]
+        self.taken = names(func)
+        self.blocks = {block.name for block in blocks}
+        axes = {axis.var.name for block in blocks for axis in block.axes}
+        self.not_axes = self.taken - axes
+
+    def name(self, wish: str) -> str:
+        """A name for a buffer or variable."""
+        name = fresh(identifier(wish), self.taken)
+        self.taken.add(name)
+        self.not_axes.add(name)
+        return name
+
+    def var(self, wish: str) -> Var:
+        """A new variable."""
+        return Var(self.name(wish))
+
+    def axis(self, wish: str) -> Var:
+        """A variable for an axis of a new block that stands in no other. Other blocks may use the name too."""
+        name = fresh(identifier(wish), self.not_axes)
+        self.taken.add(name)
+        return Var(name)
+
+    def block(self, wish: str) -> str:
+        """A name for a block."""
+        name = fresh(wish, self.blocks)
+        self.blocks.add(name)
+        return name
+
+    def copies(self, loops: Sequence[For], suffix: str = "") -> tuple[list[For], dict[Var, Expr]]:
+        """Loops like `loops` with new variables, and the renaming."""
+        renamed = {loop.var: self.var(loop.var.name + suffix) for loop in loops}
+        copied = [loop.but(var=renamed[loop.var], extent=substitute(loop.extent, renamed), body=()) for loop in loops]
+        return copied, dict(renamed)

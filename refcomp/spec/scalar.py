@@ -1,0 +1,245 @@
+"""Expressions with Python's operators, from which `te` and operators describe elements and extents."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from refcomp.spec.affine import Ranges, linear, simplify
+from refcomp.spec.arithmetic import apply
+from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
+from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, op, variables
+from refcomp.spec.node import find
+
+Dim = Any
+"""An extent: an int, or a Scalar of size parameters."""
+MAX_TRIALS = 1 << 18
+"""The most combinations of sizes that `decide` tries."""
+_WHOLE_BODY = "a reduction must be the whole body of its te.compute"
+
+
+class Undecided(InvalidProgram):
+    """A shape needs the value of `question`, which differs within the ranges of its size parameters."""
+
+    def __init__(self, question: Expr) -> None:
+        super().__init__(f"a shape depends on {question}, which the bounds of its size parameters do not settle")
+        self.question = question
+
+
+def decide(expr: Expr, ranges: Ranges) -> Expr:
+    """An expression of size parameters, simplified. An integer or bool is a constant if trying each size shows that."""
+    expr = simplify(expr, ranges)
+    spans = {var: ranges.get(var, (var.least, var.bound or 0)) for var in variables(expr)}
+    if not spans or expr.dtype.is_float or math.prod(high - low + 1 for low, high in spans.values()) > MAX_TRIALS:
+        return expr
+    grid = dict(zip(spans, np.ix_(*(np.arange(low, high + 1) for low, high in spans.values())), strict=True))
+
+    def values(node: Any) -> np.ndarray:
+        if isinstance(node, Op):
+            return apply(node.name, list(map(values, node.args)), node.dtype)
+        return grid[node] if isinstance(node, Var) else np.array(node.value, node.dtype.numpy)
+
+    found = values(expr)
+    return const(found.flat[0].item(), expr.dtype) if found.min() == found.max() else expr
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, Scalar | Expr | int | float | np.number | np.bool_):
+            return NotImplemented
+        return scalar_op(name, other, self) if swapped else scalar_op(name, self, other)
+
+    return method
+
+
+class Scalar:
+    """An expression with Python's operators. Only one that the bounds of size parameters settle has a truth value."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+        self.dtype = expr.dtype
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("floormod"), _binary("floormod", True)
+    __and__, __rand__ = _binary("and"), _binary("and", True)
+    __or__, __ror__ = _binary("or"), _binary("or", True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
+    __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __eq__, __ne__, equal = _binary("eq"), _binary("ne"), _binary("eq")
+
+    def __neg__(self) -> Scalar:
+        return scalar_op("neg", self)
+
+    def __abs__(self) -> Scalar:
+        return scalar_op("abs", self)
+
+    def __invert__(self) -> Scalar:
+        return scalar_op("not", self)
+
+    def __hash__(self) -> int:
+        return hash(self.expr)
+
+    def __repr__(self) -> str:
+        return str(self.expr)
+
+    def _settled(self, expr: Expr) -> Any:
+        if find(expr, Load) or any(var.bound is None for var in variables(expr)):
+            raise InvalidProgram(
+                f"{self} has no value until the program runs; "
+                "write te.if_then_else, te.all, te.any, te.min or te.max for Python's if, and, or, min or max"
+            )
+        if isinstance(expr, Op) and expr.name in ("eq", "ne") and expr.args[0] == expr.args[1]:
+            return expr.name == "eq"
+        value = decide(expr, {})
+        if not isinstance(value, Const):
+            raise Undecided(value)
+        return value.value
+
+    def __bool__(self) -> bool:
+        return bool(self._settled(self.expr if self.dtype is BOOL else op("ne", self.expr, 0)))
+
+    def __index__(self) -> int:
+        return int(self._settled(index(self.expr)))
+
+    def astype(self, dtype: Any) -> Scalar:
+        """This value converted to `dtype`."""
+        return Scalar(cast(self.expr, as_dtype(dtype)))
+
+
+def _wider(a: DType, b: DType) -> DType:
+    """The type in which two operands meet, as in TVM: a float over an integer, then the wider, then the unsigned."""
+    if a is not b and a.is_float and b.is_float and a.bits == b.bits:
+        return F32
+    return max(a, b, key=lambda dtype: (dtype.is_float, dtype is not BOOL, dtype.bits, not dtype.is_signed))
+
+
+def as_expr(value: Any, dtype: DType | None = None) -> Expr:
+    """A Scalar's expression, or a number as a literal of `dtype`."""
+    if isinstance(value, Scalar | Expr):
+        return value.expr if isinstance(value, Scalar) else value
+    number = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, int | float):
+        hint = f"; {_WHOLE_BODY}" if isinstance(value, Reduction) else ""
+        raise InvalidProgram(f"expected a scalar expression, not a {type(value).__name__}{hint}")
+    return const(number, dtype or (BOOL if isinstance(number, bool) else INDEX if isinstance(number, int) else F32))
+
+
+def plain(value: Any) -> Expr:
+    """A value that nothing else gives a type. As in TVM, an integer is an int32 if it fits."""
+    return as_expr(value, I32 if type(value) is int and I32.lowest <= value <= I32.highest else None)
+
+
+def scalar_op(name: str, *operands: Any) -> Scalar:
+    """A scalar operation whose operands are first brought to one type."""
+    condition, values = (operands[:1], operands[1:]) if name in CHOICES else ((), operands)
+    typed = [value.dtype for value in values if isinstance(value, Scalar | Expr)]
+    if not any(dtype.is_float for dtype in typed) and any(isinstance(value, float | np.floating) for value in values):
+        typed.append(F32)
+    literals = (plain(value) if name in CHOICES else as_expr(value) for value in values)
+    if not values:
+        raise InvalidProgram(f"{name} is given no operand")
+    dtype = reduce(_wider, typed or [literal.dtype for literal in literals])
+    args = [cast(as_expr(value, dtype), dtype) for value in values]
+    if dtype.is_int and name in ("add", "sub", "mul"):
+        neutral = const(int(name == "mul"), dtype)
+        if args[1] == neutral or (args[0] == neutral and name != "sub"):
+            return Scalar(args[0] if args[1] == neutral else args[1])
+    return Scalar(op(name, *(cast(as_expr(value), BOOL) for value in condition), *args))
+
+
+def as_dim(value: Any) -> Dim:
+    """An extent in its simplest form: an int where it is constant."""
+    if type(value) is int or (type(value) is float and value.is_integer()):  # TVM's users write `n / 32`
+        return int(value)
+    expr = simplify(index(as_expr(value)), {})
+    return expr.value if isinstance(expr, Const) else Scalar(expr)
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition on extents holds at every size."""
+    try:
+        return bool(condition)
+    except InvalidProgram:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """What `te.sum` and its kin return: start at `init`, and apply `update` at each point of `axes` in order.
+
+    One that carries several values has a tuple for `init`, and its `update` takes them all and returns a tuple.
+    """
+
+    axes: tuple[ReduceAxis, ...]
+    init: Any
+    update: Callable[..., Any]
+
+    def _misused(self, *_: Any) -> Any:
+        raise InvalidProgram(_WHOLE_BODY)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = astype = _misused
+
+
+class Local(Var):
+    """A variable that equals only itself, so that its name is free until a func is made."""
+
+
+class IterVar(Scalar):
+    """An index that runs over `length` values from `start`. `loop` identifies it."""
+
+    length = property(lambda self: as_dim(self.extent))
+
+    def __init__(self, loop: Expr, start: Any, extent: Expr) -> None:
+        self.loop, self.extent, self.var = loop, extent, self
+        super().__init__(scalar_op("add", loop, start).expr)
+
+
+class ReduceAxis(IterVar):
+    """An index that a reduction runs over."""
+
+    loop: Local
+
+
+def _factors(extent: Expr) -> tuple[int, list[Expr]]:
+    """An extent as a constant times some factors, in a form that does not depend on how it was multiplied out."""
+    form = linear(extent, {})
+    scale = math.gcd(form.offset, *form.terms.values())
+    if not form.terms:
+        return form.offset, []
+    match rest := form.divide(scale)[0].expr():
+        case Op("mul", (left, right)):
+            (first, these), (second, those) = _factors(left), _factors(right)
+            return scale * first * second, these + those
+    return scale, [rest]
+
+
+def product(extents: Iterable[Dim], over: Iterable[Dim] = ()) -> Dim:
+    """The number of elements in a shape, divided by that in `over` and rounded down."""
+    extents, over = tuple(extents), tuple(over)
+    if not over and all(type(n) is int for n in extents):
+        return math.prod(extents)
+    top, bottom = ([(n, []) if type(n) is int else _factors(n.expr) for n in map(as_dim, s)] for s in (extents, over))
+    above, below = (Counter(factor for _, factors in side for factor in factors) for side in (top, bottom))
+    scale, divisor = (math.prod(scale for scale, _ in side) for side in (top, bottom))
+    common = math.gcd(scale, divisor) or 1
+    total, parts = (
+        math.prod(map(Scalar, sorted(factors.elements(), key=str))) * (number // common)
+        for factors, number in ((above - below, scale), (below - above, divisor))
+    )
+    return as_dim(total // parts)
