@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.driver import dlpack
 from refcomp.spec.affine import linear, simplify
 from refcomp.spec.backend import Backend
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Expr, Var, const, substitute, variables
 
-_HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory
 Shape = Sequence[int]
 
 
@@ -24,15 +24,15 @@ def _library(array: Any) -> Any:
     return sys.modules[type(array).__module__.partition(".")[0]]
 
 
-def view(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
+def view(name: str, value: Any, dtype: DType, backend: Backend, output: bool = False) -> Any:
     """The argument `name` as a NumPy array or one of the back end's, over the same memory."""
-    array = value if type(value) is np.ndarray else _as_array(name, value, dtype, backend)
+    array = value if type(value) is np.ndarray else _as_array(name, value, dtype, backend, output)
     if array.dtype != dtype.numpy:
         raise Error(f"{name} must be {dtype}, but it is {array.dtype}")
     return array
 
 
-def _as_array(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
+def _as_array(name: str, value: Any, dtype: DType, backend: Backend, output: bool) -> Any:
     try:
         if type(value) in (bool, int, float):
             array = np.array(const(value, dtype).value, dtype.numpy)
@@ -40,18 +40,23 @@ def _as_array(name: str, value: Any, dtype: DType, backend: Backend) -> Any:
             array = np.array(value)
         elif isinstance(value, np.ndarray):
             return np.asarray(value)
-        elif not hasattr(value, "__dlpack__"):
-            raise Error(f"expected a NumPy array or one with DLPack, got {type(value).__name__}")
-        elif value.__dlpack_device__()[0] in _HOST_DEVICES:
-            return np.from_dlpack(value)
-        elif (module := _library(backend.empty((0,), np.dtype(np.uint8)))) is np:
-            raise Error("it is on a GPU, and the target runs on the host")
         else:
-            return value if isinstance(value, module.ndarray) else module.from_dlpack(value)
+            return _foreign(value, backend, output)
     except (Error, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"cannot take the argument {name}: {error}") from None
     array.flags.writeable = False  # a result stored in a scalar would be lost
     return array
+
+
+def _foreign(value: Any, backend: Backend, output: bool) -> Any:
+    if not hasattr(value, "__dlpack__") or not hasattr(value, "__dlpack_device__"):
+        raise Error(f"expected a NumPy array or one with DLPack, got {type(value).__name__}")
+    if (device := value.__dlpack_device__()[0]) in dlpack.HOST_DEVICES:
+        return dlpack.on_host(value)
+    if (module := _library(backend.empty((0,), np.dtype(np.uint8)))) is np:
+        where = "a GPU" if device in dlpack.CUDA_DEVICES else f"DLPack's device type {int(device)}"
+        raise Error(f"it is on {where}, and the target runs on the host")
+    return value if isinstance(value, module.ndarray) else module.from_dlpack(dlpack.Output(value) if output else value)
 
 
 def overlap(a: Any, b: Any) -> bool:

@@ -46,7 +46,9 @@ class Runner:
         whole = log is None and len(inputs) == len(self.input_names)
         if whole and (outputs := self._shortcut.call(tuple(map(inputs.get, self.input_names)))) is not None:
             return list(outputs)
-        return self._checked(inputs, log)
+        self._require_device()
+        with self.compiler.calling(inputs.values()):
+            return self._checked(inputs, log)
 
     def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
         """`run`, the long way."""
@@ -62,10 +64,7 @@ class Runner:
         if len(args) > len(names) or set(named) != set(names[len(args) :]):
             got = [f"{len(args)} by position"] * bool(args) + list(named)
             raise Error(f"the inputs are ({', '.join(names)}), but the call gives {', '.join(got) or 'none'}")
-        inputs = dict(zip(names, args, strict=False)) | named
-        self._require_device()
-        with self.compiler.calling(inputs.values()):
-            outputs = self.run(inputs)
+        outputs = self.run(dict(zip(names, args, strict=False)) | named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -118,7 +117,6 @@ class GraphKernel(Runner):
         return self._last
 
     def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
-        self._require_device()
         arrays = [view(x.name, inputs[x.name], x.dtype, self.compiler.backend) for x in self._inputs]
         variant, sizes = self._select(*[array.shape for array in arrays])
         self._last = variant

@@ -122,9 +122,10 @@ class Kernel:
         """Each parameter's value and its array or None, the sizes, and the shapes of the plan's arguments."""
         params = self.program.params
         values = self._bind(args, named) if named or len(args) != len(params) else args
+        backend = self.compiler.backend
         given = [
-            None if value is _LEFT_OUT else view(param.name, value, param.dtype, self.compiler.backend)
-            for param, value in zip(params, values, strict=True)
+            None if value is _LEFT_OUT else view(param.name, value, param.dtype, backend, at in self._outputs)
+            for at, (param, value) in enumerate(zip(params, values, strict=True))
         ]
         return values, given, *self._shapes(*[None if array is None else array.shape for array in given], **named)
 

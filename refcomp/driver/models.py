@@ -151,7 +151,6 @@ class ModelKernel(Runner):
             segment, found = traced.rest, None
 
     def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
-        self._require_device()
         backend, verdicts = self.compiler.backend, list[Any]()
         feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))
         variant, sizes = found = self._variant(self._model.entry, feeds, self._host)

@@ -6,9 +6,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -180,13 +180,26 @@ def _graph(cp: Any, launches: Iterable[Launch]) -> Any:
     return graph
 
 
-def callers_stream(values: Iterable[Any]) -> AbstractContextManager[Any]:
-    """Makes torch's current stream CuPy's, if one of a call's arguments is a torch tensor on a GPU."""
-    torch = sys.modules.get("torch")
+@contextmanager
+def callers_stream(values: Iterable[Any]) -> Iterator[None]:
+    """Orders a call with the libraries that its arguments on a GPU come from.
+
+    It runs on torch's current stream if one is torch's. DLPack does not tell the stream of any other library, which
+    may read or free its array as soon as the call returns, so then the call waits for its kernels.
+    """
+    cp, torch = cupy(), sys.modules.get("torch")
+    stream, waits = None, False
     for value in values:
-        if torch and isinstance(value, torch.Tensor) and value.is_cuda:
-            return cupy().cuda.Stream.from_external(torch.cuda.current_stream(value.device))
-    return nullcontext()
+        for array in value if isinstance(value, list | tuple) else (value,):
+            if torch and isinstance(array, torch.Tensor):
+                if array.is_cuda and stream is None:
+                    stream = torch.cuda.current_stream(array.device)
+            elif not isinstance(array, (np.ndarray, cp.ndarray)):
+                waits |= hasattr(array, "__dlpack__")
+    with nullcontext() if stream is None else cp.cuda.Stream.from_external(stream):
+        yield
+        if waits:
+            cp.cuda.get_current_stream().synchronize()
 
 
 def _constant(cp: Any, array: np.ndarray) -> Any:

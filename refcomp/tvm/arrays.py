@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomp import Error, TargetError
+from refcomp.driver import dlpack
 from refcomp.jit_cuda.target import cupy, why_absent
 from refcomp.spec.dtypes import as_dtype
 from refcomp.tvm.names import PAGE, Partial, fill, offer
@@ -101,7 +102,8 @@ def empty(shape: Any, dtype: Any = "float32", device: Device | None = None) -> N
 @offer("nd.from_dlpack runtime.from_dlpack")
 def from_dlpack(source: Any) -> NDArray:
     """An array over another library's memory."""
-    return NDArray((cupy() if source.__dlpack_device__()[0] == 2 else np).from_dlpack(source))
+    on_card = source.__dlpack_device__()[0] in dlpack.CUDA_DEVICES
+    return NDArray(cupy().from_dlpack(source) if on_card else dlpack.on_host(source))
 
 
 fill(". nd runtime", cpu=partial(device, "cpu"), cuda=partial(device, "cuda"), gpu=partial(device, "cuda"))
