@@ -118,6 +118,7 @@ class Calls:
             name, stored = param.name, strides(in_panels(tile.buffer))
             anywhere = f"{name}_at" in template
             self._check(tile, param, needs, record.name, anywhere)
+            self._check_reach(tile, needs, record, param in record.body.outputs)
             fields[name] = self._operand(tile, param, needs)
             fields[f"{name}_stride"] = c.index(stored[-2] if len(stored) > 1 else ONE)[0]
             if tile.buffer.layout.panel:
@@ -148,6 +149,17 @@ class Calls:
                 found = f"its tile of {buffer.name} {what} {self.c.rules.simplify(value)}"
                 raise TargetError(f"{instruction} needs a multiple of {multiple}, provably, where {found}")
 
+    def _check_reach(self, tile: ir.Tile, needs: ir.Needs, record: ir.Instruction, stored: bool) -> None:
+        """The copy engine takes its coordinates, and wmma its stride, in 32 bits."""
+        buffer, interval = tile.buffer, self.c.rules.interval
+        if needs.clipped:
+            if max(interval(n)[1] for n in (*buffer.shape[-2:], prod(buffer.shape[:-2], start=ONE))) > I32.highest:
+                raise TargetError(f"the copy engine counts to 2^31, but {buffer.name} may be larger")
+            if stored and min(interval(self.c.rules.simplify(at))[0] for at in tile.indices[-2:]) < 0:
+                raise TargetError(f"{record.name} cannot start before the first row or column of {buffer.name}")
+        elif record.name.startswith("wmma_") and buffer.scope == "global" and interval(strides(buffer)[-2])[1] >> 32:
+            raise TargetError(f"{record.name} counts to 2^32, but the rows of {buffer.name} may be longer")
+
     def _operand(self, tile: ir.Tile, param: Buffer, needs: ir.Needs) -> str:
         buffer, c = tile.buffer, self.c
         if buffer.scope.startswith("wmma."):
@@ -157,8 +169,6 @@ class Calls:
             return f"(&{c.element(buffer, tile.indices)})"
         name = self.maps.setdefault(TensorMap(buffer, tuple(map(_count, param.shape))), f"map{len(self.maps)}")
         matrix = address(Buffer("", buffer.shape[:-2], buffer.dtype), tile.indices[:-2]) if buffer.shape[2:] else ZERO
-        if max(c.rules.interval(n)[1] for n in (*buffer.shape[-2:], prod(buffer.shape[:-2], start=ONE))) > I32.highest:
-            raise TargetError(f"the copy engine counts to 2^31, but {buffer.name} may be larger")
         # A corner that int32 cannot hold is outside the buffer, and so is the nearest aligned one that it can.
         corners = zip((*tile.indices[:-3:-1], matrix), (needs.align // buffer.dtype.bytes, 1, 1), strict=True)
         places = [c.rules.simplify(op("max", op("min", at, 2**31 - unit), I32.lowest)) for at, unit in corners]

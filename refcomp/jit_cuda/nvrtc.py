@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,15 @@ from refcomp.spec.errors import CompilerBug, TargetError
 from refcomp.spec.extras import lacking
 
 OPTIONS = ("-std=c++17", "-fmad=false", "-ftz=false", "-prec-div=true", "-prec-sqrt=true", "-w", "-Xptxas=-v")
+_LIMITS = {
+    r"parameter space overflowed \((\d+) bytes required, max (\d+)": (
+        "a launch needs {} bytes to name its buffers, at 8 each, but a GPU allows {}; use fewer in one stage"
+    ),
+    r"Insufficient registers \((\d+)\).*target of (\d+)": (
+        "a block this large leaves each thread {} registers, but an instruction needs {}; bind shorter loops"
+    ),
+}
+"""What NVRTC says when a program asks for more than the card has, and what that means."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,9 @@ def compile_source(source: str, arch: str) -> Compiled:
         status = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
         log = _result(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
+            for pattern, meaning in _LIMITS.items():
+                if found := re.search(pattern, log):
+                    raise TargetError(meaning.format(*found.groups()))
             lines = "\n".join(f"  {line[:200]}" for line in log.splitlines()[:6])
             raise CompilerBug(f"NVRTC refused the code generated for {arch}:\n{lines}")
         return Compiled(_result(program, "CUBIN"), log)
