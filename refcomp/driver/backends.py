@@ -27,9 +27,12 @@ def load_backend(name: str) -> Backend:
             return import_module(f"{BUILT_IN[name]}.backend").BACKEND
         from importlib.metadata import entry_points
 
-        return entry_points(group="refcomp.backends")[name].load()
-    except (ImportError, AttributeError, OSError) as error:
-        raise TargetError(f"the {name} back end cannot be loaded: {error}") from error
+        found = entry_points(group="refcomp.backends")[name].load()
+    except Exception as error:  # another package may fail in any way, and must not take the other targets with it
+        raise TargetError(f"the {name} back end cannot be loaded: {type(error).__name__}: {error}") from error
+    if not isinstance(found, Backend):
+        raise TargetError(f"the entry point {name} must name an instance of refcomp.backend.Backend, not {found!r:.80}")
+    return found
 
 
 def find_target(spelling: str) -> tuple[Backend, Target]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -165,11 +165,6 @@ class Compiler:
         """Raise a TargetError unless this machine can run the target's code."""
         if reason := self.backend.unavailable(self.target):
             raise TargetError(f"cannot run on {self.target.name}: {reason}")
-
-    def calling(self, values: Iterable[Any]) -> AbstractContextManager[Any]:
-        """What a call on these arguments runs within. A back end's `calling`, if it has one, may pick a stream."""
-        enter = getattr(self.backend, "calling", None)
-        return enter(values) if enter else nullcontext()
 
     def match(
         self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]

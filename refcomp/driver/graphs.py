@@ -47,7 +47,7 @@ class Runner:
         if whole and (outputs := self._shortcut.call(tuple(map(inputs.get, self.input_names)))) is not None:
             return list(outputs)
         self._require_device()
-        with self.compiler.calling(inputs.values()):
+        with self.compiler.backend.calling(inputs.values()):
             return self._checked(inputs, log)
 
     def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:

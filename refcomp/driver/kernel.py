@@ -69,7 +69,7 @@ class Kernel:
         if not self._device_found:
             self.compiler.require_device()
             self._device_found = True
-        with self.compiler.calling((*args, *named.values())):
+        with self.compiler.backend.calling((*args, *named.values())):
             return self._call(args, named)
 
     def _call(self, args: Sequence[Any], named: dict[str, Any]) -> Any:

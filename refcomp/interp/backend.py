@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from refcomp.interp.program import run
 from refcomp.interp.values import evaluate
-from refcomp.spec.backend import Cache, Options, Pass, Plan, Scheduled, Target
-from refcomp.spec.ir import Func
+from refcomp.spec.backend import Backend, Cache, Pass, Plan, Target
 
 
 @dataclass(frozen=True)
@@ -43,17 +41,11 @@ class Interpreted:
             run(step.func, arrays, sizes)
 
 
-class InterpBackend:
+class InterpBackend(Backend):
     """It runs a func at any stage as it stands, so it has no rules and no passes."""
 
     def target(self, spelling: str) -> Target | None:
         return Target("interp") if spelling == "interp" else None
-
-    def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
-        return {}
-
-    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
-        return Scheduled(func)
 
     def passes(self, target: Target) -> Sequence[Pass]:
         return ()
@@ -62,21 +54,6 @@ class InterpBackend:
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
     ) -> Interpreted:
         return Interpreted(plan, constants)
-
-    def unavailable(self, target: Target) -> str | None:
-        return None
-
-    def hardware(self, target: Target, threads: int | None) -> str:
-        return target.name
-
-    def adopt(self, array: Any) -> np.ndarray:
-        return np.asarray(array, order="C")
-
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
-        return np.empty(shape, dtype)
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return np.asarray(array)
 
 
 BACKEND = InterpBackend()

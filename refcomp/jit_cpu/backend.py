@@ -9,26 +9,10 @@ from typing import Any
 import numpy as np
 
 from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailable
-from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.dtypes import I8, U8
 from refcomp.spec.errors import TargetError
-from refcomp.spec.ir import Call, For, Func, LoopKind, statements
-from refcomp.spec.node import Node, rewrite
-
-
-def _unbind(func: Func) -> Func:
-    """Loops that are bound to GPU axes become ordinary ones, and those over blocks may use threads."""
-
-    def change(node: Node) -> Node | None:
-        if isinstance(node, Call) and "llvm" not in dict(node.instruction.emit):
-            raise TargetError(f"the instruction {node.instruction.name} has no llvm template, so a CPU cannot run it")
-        if isinstance(node, For) and node.kind is LoopKind.BOUND:
-            return node.but(
-                kind=LoopKind.PARALLEL if node.thread.startswith("blockIdx") else LoopKind.SERIAL, thread=""
-            )
-        return None
-
-    return rewrite(func, change)
+from refcomp.spec.ir import For, Func, LoopKind, statements
 
 
 def _cpu(target: Target) -> CpuTarget:
@@ -36,7 +20,7 @@ def _cpu(target: Target) -> CpuTarget:
     return target
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     """Compiles through LLVM, and runs in this process. LLVM and the scheduler are imported when first needed."""
 
     def target(self, spelling: str) -> Target | None:
@@ -59,17 +43,11 @@ class CpuBackend:
 
     def passes(self, target: Target) -> Sequence[Pass]:
         from refcomp.jit_cpu.arm_rules.borders import unswitch
-        from refcomp.schedule import lowering
+        from refcomp.schedule.lowering import peel_tails
+        from refcomp.schedule.lowering.host import host_passes
 
-        return (
-            Pass("unbind", _unbind),
-            Pass("erase_blocks", lowering.erase_blocks),
-            Pass("guard_accesses", lowering.guard_accesses),
-            Pass("place_allocations", lowering.place_allocations),
-            Pass("simplify", lowering.simplify_func),
-            *[Pass("unswitch", unswitch)] * _cpu(target).is_cortex_m,
-            Pass("peel_tails", lambda func: lowering.peel_tails(func).but(lowered=True)),
-        )
+        borders = [Pass("unswitch", unswitch)] * _cpu(target).is_cortex_m
+        return host_passes("llvm", [*borders, Pass("peel_tails", peel_tails)])
 
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
@@ -95,16 +73,10 @@ class CpuBackend:
 
         return describe(_cpu(target), threads or usable_cores())
 
-    def adopt(self, array: Any) -> Any:
-        return np.asarray(array, order="C")
-
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         from refcomp.jit_cpu.executable import aligned_empty
 
         return aligned_empty(shape, np.dtype(dtype))
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return array
 
 
 BACKEND = CpuBackend()

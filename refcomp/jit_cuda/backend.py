@@ -10,7 +10,7 @@ import numpy as np
 
 from refcomp.jit_cuda.runtime import CudaExecutable, callers_stream, upload
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
-from refcomp.spec.backend import Cache, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
 
 
@@ -19,7 +19,7 @@ def _gpu(machine: Target) -> Gpu:
     return machine
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     """NVIDIA GPUs. Building needs NVRTC; running needs CuPy and a card. A warm cache needs no scheduler."""
 
     def target(self, spelling: str) -> Target | None:

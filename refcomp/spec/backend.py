@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -16,7 +18,7 @@ Choice = TypeVar("Choice")
 
 @dataclass(frozen=True)
 class Target:
-    """A machine to compile for. A back end subclasses it with what its rules read; its `repr` keys the cache."""
+    """A machine to compile for. A back end subclasses it with what its rules read; its fields key the cache."""
 
     name: str
     features: frozenset[str] = frozenset()
@@ -137,37 +139,51 @@ Cache = Callable[[str, Callable[[], bytes]], bytes]
 """Returns the bytes stored under a key, calling the function to make them if there are none."""
 
 
-class Backend(Protocol):
-    """A kind of machine."""
+class Backend(ABC):
+    """A kind of machine. The defaults suit one that is always there, works on NumPy arrays and has no rules."""
 
+    @abstractmethod
     def target(self, spelling: str) -> Target | None:
         """The target that `spelling` names, or None if it is not one of this back end's."""
 
-    def rewrites(self, target: Target) -> Mapping[str, Mapping[str, Any]]:
-        """The algebraic rewrites that a graph should get, by name, each with its options."""
-
-    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
-        """Apply the default rules, which fit every valid func."""
-
+    @abstractmethod
     def passes(self, target: Target) -> Sequence[Pass]:
         """The passes that turn a scheduled func into a lowered one."""
 
+    @abstractmethod
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
     ) -> Executable:
         """Generate code. This needs no device; the call does."""
 
+    def rewrites(self, target: Target) -> Mapping[str, Mapping[str, Any]]:
+        """The algebraic rewrites that a graph should get, by name, each with its options."""
+        return {}
+
+    def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
+        """Apply the default rules, which fit every valid func."""
+        return Scheduled(func)
+
     def unavailable(self, target: Target) -> str | None:
         """Why code for `target` cannot run on this machine, or None if it can."""
+        return None
 
     def hardware(self, target: Target, threads: int | None) -> str:
         """What would run the code here. Timings are compared only where this text is the same."""
+        return target.name
+
+    def calling(self, values: Iterable[Any]) -> AbstractContextManager[Any]:
+        """What a call on these arguments runs within, such as their stream."""
+        return nullcontext()
 
     def adopt(self, array: Any) -> Any:
         """`array` as a contiguous array that executables take: the same memory where that is possible, else a copy."""
+        return np.asarray(array, order="C")
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         """A new array that executables take."""
+        return np.empty(shape, dtype)
 
     def to_numpy(self, array: Any) -> np.ndarray:
         """The contents of an array from `adopt` or `empty`."""
+        return array
