@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "te": "refcomp.spec.te",
     "ops": "refcomp.spec.ops",
-    **{name: f"refcomp.{name}" for name in ("debug", "interp", "onnx", "script", "tuner", "tvm")},
+    **{name: f"refcomp.{name}" for name in ("backend", "debug", "interp", "onnx", "script", "tuner", "tvm")},
 }
 _NAMES = {
     "parse": "refcomp.frontend",

@@ -36,12 +36,13 @@ def host_passes(language: str, extra: Sequence[Pass] = ()) -> list[Pass]:
 
     They refuse an instruction that has no template in `language`.
     """
-    *first, last = (
+    passes = [
         Pass("unbind", partial(_unbind, language)),
         Pass("erase_blocks", erase_blocks),
         Pass("guard_accesses", guard_accesses),
         Pass("place_allocations", place_allocations),
         Pass("simplify", simplify_func),
         *extra,
-    )
-    return [*first, replace(last, run=lambda func: last.run(func).but(lowered=True))]
+    ]
+    last = passes.pop()
+    return [*passes, replace(last, run=lambda func: last.run(func).but(lowered=True))]
