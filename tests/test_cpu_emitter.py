@@ -1,8 +1,12 @@
 """The CPU emitter, on hand-built lowered funcs."""
 
+from itertools import permutations, product
+from textwrap import indent
+
 import numpy as np
 import pytest
 
+import refcomp
 from refcomp.jit_cpu import emitter, native
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.target import CpuTarget, host
@@ -331,3 +335,20 @@ def test_aarch64_code_is_generated_from_any_host():
     body = loop(i, n, put(h, i, cast(op("fma", a[i], a[i], cast(cast(a[i], F64), F32)), F16)), kind=VECTOR)
     assembly = native.compile_object(emitter.emit(plan_of([a, h], body), arm, threaded=False), arm, assembly=True)
     assert (arm.vector_bytes, arm.registers) == (16, 32) and b"fmla" in assembly and b"fcvtn" in assembly
+
+
+@pytest.mark.parametrize("loop", ["range", "T.vectorized"])
+@pytest.mark.parametrize(("source", "dtype"), [*permutations(["float16", "bfloat16", "float32", "float64"], 2)])
+def test_a_choice_between_zero_and_a_converted_float_keeps_the_sign(source, dtype, loop):
+    tests, x = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}, f"T.Cast('{dtype}', A[i])"
+    forms = list(product(tests, ["A[i]", x], [0.0, -0.0], [1, -1]))
+    lines = [
+        f"    B[{at}, i] = T.Select({seen} {test} 0, {', '.join([f'T.{dtype}({zero})', x][::order])})"
+        for at, (test, seen, zero, order) in enumerate(forms)
+    ]
+    body = "\n".join([f"for i in {loop}(4):", *lines])
+    header = f"def main(A: T.Buffer((4,), '{source}'), B: T.Buffer(({len(forms)}, 4), '{dtype}')):"
+    a = np.array([0.0, -0.0, 1, -1])
+    got = refcomp.build(refcomp.parse(f"@T.prim_func\n{header}\n{indent(body, '    ')}"))(a.astype(source))
+    want = np.array([np.where(tests[test](a, 0), *[zero, a][::order]) for test, _, zero, order in forms])
+    assert got.astype(float).tobytes() == want.tobytes()

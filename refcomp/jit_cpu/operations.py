@@ -183,7 +183,7 @@ class Operations:
         if dtype in _HALVES:
             return self._narrow(self._round_to_odd(value), dtype)
         if source.is_float and dtype.is_float:
-            return self._convert("fpext" if dtype is F64 else "fptrunc", value, dtype)
+            return self._fenced(self._convert("fpext" if dtype is F64 else "fptrunc", value, dtype), value)
         if dtype.is_float:
             return self._convert("sitofp" if source.is_signed else "uitofp", value, dtype)
         if source.is_float and dtype.bits <= 16:  # the limits are exact, and each select is one instruction
@@ -200,6 +200,10 @@ class Operations:
             return self._convert("trunc", value, dtype)
         return self._convert("sext" if source.is_signed else "zext", value, dtype)
 
+    def _fenced(self, converted: Value, source: Value) -> Value:
+        """Hide a conversion. LLVM would move it past `x > 0 ? 0 : x` as if that were a minimum, and lose a -0."""
+        return self._intrinsic("arithmetic.fence", [converted]) if source.text.startswith("%") else converted
+
     def _round_to_odd(self, value: Value) -> Value:
         """A float32 that rounds to a 16-bit float as `value` itself would."""
         if value.dtype is F32 or value.dtype.bits <= 16:
@@ -214,7 +218,8 @@ class Operations:
         if value.dtype is F16 and self.target.converts_f16:
             half = value.type.replace("i16", "half")
             native = self.code.pure(f"bitcast {value} to {half}")
-            return Value(self.code.pure(f"fpext {half} {native} to {type_of(F32, value.lanes)}"), F32, value.lanes)
+            wide = self.code.pure(f"fpext {half} {native} to {type_of(F32, value.lanes)}")
+            return self._fenced(Value(wide, F32, value.lanes), value)
         x = Var("x", U16)
         bits = op("shl", cast(x, U32), 16)
         if value.dtype is F16:
