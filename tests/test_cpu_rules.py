@@ -187,7 +187,8 @@ def test_every_extent_may_be_a_size_parameter(name):
         ("ik,kj->ij", [(100, 70), (70, 1100)], 1),
         ("ik,kj->ij", [(101, 307), (307, 70)], 1),
         ("ik,kj->ij", [(3, 301), (301, 1300)], 0),
-        ("ki,kj->ij", [(90, 53), (90, 75)], 2),
+        ("ki,kj->ij", [(90, 253), (90, 75)], 2),
+        ("ki,jk->ij", [(150, 101), (75, 150)], 2),
         ("bik,bjk->bij", [(9, 30, 200), (9, 50, 200)], 1),
     ],
 )
@@ -259,6 +260,15 @@ def test_weights_are_prefetched_or_read_in_streams(rows, target):
     assert "prefetch" in notes if rows > 1 else packed.shape[-1].value * 4 == target.vector_bytes
     a, b = random(*shapes)
     assert_close(refcomp.build(lowered.func, "cpu")(a, b), a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer norm"])
+def test_short_rows_go_through_their_stages_together(name):
+    _, compute, reference, *shapes = WORKLOADS[name]
+    shapes = [(67, 77), (77,)][: len(shapes)]
+    kernel, arrays = refcomp.build(program(compute, *shapes), "cpu", check=True), random(*shapes)
+    assert "4 rows at a time" in kernel.report
+    assert_close(kernel(*arrays), reference(*(array.astype(np.float64) for array in arrays)))
 
 
 def test_a_last_panel_of_any_width_is_padded():

@@ -206,7 +206,9 @@ class _Function(Values):
             elif loop.kind is LoopKind.PARALLEL and self.threaded and most > 1:
                 self._parallel_loop(loop, extent)
             elif isinstance(loop.extent, Const) and expansion.unrolls(loop, set(self.scope.stack), self.target):
+                fetch = self._cursors(loop)
                 for number in range(loop.extent.value):
+                    self._prefetch(fetch, 1)
                     self._iteration(loop, literal(number))
             else:
                 self._serial_loop(loop)

@@ -17,6 +17,7 @@ from refcomp.schedule.rules import require
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
+from refcomp.spec.expr import Const
 
 
 def suits_rows(stage: Stage, target: CpuTarget, options: Options) -> bool:
@@ -47,7 +48,7 @@ def _sum_in_lanes(sch: Schedule, block: Any, rows: int, target: CpuTarget, optio
         partial = sch.rfactor(sch.split(loop, [None, partials])[1], factor_axis=-1)
         found, handles = current(sch, partial)
         *outer, steps, vector = handles.values()
-        if rows > 1 and along is None:
+        if rows > 1:
             sch.reorder(steps, outer[-1])
             sch.unroll(outer[-1])
         sch.vectorize(vector)
@@ -68,8 +69,18 @@ def _streams(group: list[Stage], depth: int, target: CpuTarget, options: Options
     return options.knob("rows", [6 if large else 1, 1, 2, 4, 6])
 
 
+def _overlapped(group: list[Stage], depth: int, target: CpuTarget, options: Options) -> int:
+    """How many short rows to take through each stage together. Alone, a row's reductions wait on one another."""
+    reductions = [each for each in group if each.reduce]
+    plain = all(len(each.reduce) == 1 and count(*each.spatial[depth:]) == 1 for each in reductions)
+    if len(reductions) < 2 or not (plain and depth and isinstance(rows := group[0].loops[depth - 1].extent, Const)):
+        return 1
+    short = count(*reductions[0].reduce) <= 32 * lanes(reductions[0], target) and rows.value >= 64
+    return options.knob("rows", [4 if short else 1, 1, 2, 4])
+
+
 def _fetch_next_row(
-    sch: Schedule, loop: Any, step: int, group: list[Stage], target: CpuTarget, options: Options
+    sch: Schedule, loop: Any, step: int, rows: int, group: list[Stage], target: CpuTarget, options: Options
 ) -> None:
     """The passes that read and write a row wait for memory, unless a loop between them has fetched it."""
     ends = [*(load.buffer for load in group[0].loads[:1]), group[-1].store.buffer]
@@ -77,7 +88,7 @@ def _fetch_next_row(
     row = step * count(sch.get(loop))
     pays = footprint(ends[-1]) > target.l2_bytes // 4 and (row < target.l2_bytes // 8 or chains(sch.get(loop)) > 1)
     if options.knob("prefetch", [pays, not pays]):
-        sch.annotate(loop, PREFETCH, (*(end.name for end in ends), step, row))
+        sch.annotate(loop, PREFETCH, (*(end.name for end in ends), step, rows * row))
 
 
 def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
@@ -92,7 +103,7 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
     if group[-1].reduce and depth:  # so that its partial results, too, stay within the loops over rows
         blocks.append(sch.cache_write(blocks[-1], 0, "local"))
     outer = sch.get_loops(blocks[-1])[:depth]
-    together = _streams(group, depth, target, options)
+    together = max(_streams(group, depth, target, options), _overlapped(group, depth, target, options))
     if together > 1:
         outer[-1] = sch.split(outer[-1], [None, together])[0]
     for block in reversed(blocks[:-1]):
@@ -106,7 +117,7 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
         elif loops and operations(each) <= 4 and count(sch.get(loops[-1])) >= 16 * lanes(each, target):
             sch.annotate(loops[-1], UNROLL_BY, 4)
     if len(passes) > 1 and depth:
-        _fetch_next_row(sch, *passes[max(reversed(passes), key=operations)], group, target, options)
+        _fetch_next_row(sch, *passes[max(reversed(passes), key=operations)], together, group, target, options)
     work = sum(count(*each.loops) * (operations(each) + 1) / 2 / lanes(each, target) for each in group)
     use_threads(sch, outer, work)
     return f"{', '.join(each.name for each in group)}, {f'{together} rows' if together > 1 else 'a row'} at a time"

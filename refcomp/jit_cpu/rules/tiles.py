@@ -145,6 +145,25 @@ def _blocking(stage: Stage, tiling: Tiling, rows: list[For], target: CpuTarget, 
     return math.ceil(panels / math.ceil(panels / fitting)), options.knob("slab", [slab, 0, *slabs])
 
 
+def _whole_lines(
+    sch: Schedule, copy: Stage, own: list[For], loops: list[Any], at: int, piece: Any
+) -> tuple[list[Any], Any]:
+    """The outer loops and the vector loop of a copy into panels, so that it is done with each cache line at once.
+
+    Rows and panels often lie a power of two apart, and few such lines stay in L1. `loops[at]` and `piece` are the two
+    parts of `own[at]`.
+    """
+    (source,), width = copy.loads, most(sch.get(piece))
+    line, last = CACHE_LINE // source.dtype.bytes, len(own) - 1
+    if at < last and copy.stride(source, own[last]) == 1 and most(own[last]) >= STREAMS * line and width > STREAMS:
+        lines, run = sch.split(loops[last], [None, line])
+        return [*loops[:last], lines, piece], run
+    if at == last > 0 and width < line and most(own[last - 1]) > STREAMS:
+        groups, rows = sch.split(loops[last - 1], [None, STREAMS])
+        return [*loops[: last - 1], groups, loops[last], rows], piece
+    return loops, piece
+
+
 class _Nest:
     """The loops of a tiled reduction. From the outside in: batch, blocks, slabs, rows, panels, reduce and tile.
 
@@ -249,7 +268,9 @@ class _Nest:
         loops = [handles[loop.var] for loop in own]
         at = max(at for at, loop in enumerate(own) if loop.var in variables(stage.store.indices[axis]))
         loops[at], vector = sch.split(loops[at], [None, width])
-        if at < len(loops) - 1:
+        if name not in self.options.constants:
+            loops, vector = _whole_lines(sch, stage, own, loops, at, vector)
+        if [*loops, vector] != sch.get_loops(copy)[-len(loops) - 1 :]:
             sch.reorder(*loops, vector)
         batch = {loop.var for loop in self.batch}
         first = [a for a, index in enumerate(load.indices) if a != axis and variables(index) & batch]

@@ -136,7 +136,7 @@ def _tighten(body: Body, outer: Loops) -> Body:
     def change(node: Node, outer: Loops) -> Node | Body:
         within = (*outer, node) if isinstance(node, For) else outer
         match loop := map_children(node, lambda child: change(child, within)) if inner(node) else node:
-            case For(var, _, (If(condition, guarded_body, ()),), kind) if kind is not LoopKind.BOUND:
+            case For(var, before, (If(condition, guarded_body, ()),), kind) if kind is not LoopKind.BOUND:
                 outside: list[Expr] = []
                 inside: list[Expr] = []
                 for part in conjuncts(condition):
@@ -144,7 +144,10 @@ def _tighten(body: Body, outer: Loops) -> Body:
                         loop = loop.but(extent=extent)
                     else:
                         (inside if var in variables(part) or reads_memory(condition) else outside).append(part)
-                return guarded(all_of(outside), (loop.but(body=guarded(all_of(inside), guarded_body)),))
+                kept = guarded(all_of(inside), guarded_body)
+                if loop.extent == Const(1) != before:  # the tests within may now be limits too
+                    kept = _tighten(simplify_body(substitute(kept, {var: Const(0)}), (*outer, loop)), (*outer, loop))
+                return guarded(all_of(outside), (loop.but(body=kept),))
         return loop
 
     return map_children(body, lambda stmt: change(stmt, outer))
