@@ -15,6 +15,7 @@ from refcomp.spec import ir
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, INDEX, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, SCOPES, TRUE, Buffer, Layout, Load, Var, bitcast, cast, const, op
+from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
 from refcomp.spec.validity import validate
 
@@ -37,7 +38,8 @@ class Generator:
         pick = self.random.choice
         shape = tuple(pick([const(3), self.size, self.size * 2 + 1]) for _ in range(self.random.randrange(3)))
         layout = Layout(((0, 8, 1),) * pick([0, len(shape) > 0]), pick([None, (1, 2, 3)])) if scratch else Layout()
-        return Buffer(self.name(), shape, pick(DTYPES), pick(SCOPES), layout)
+        scopes = [scope for scope in SCOPES if scope not in HOLDERS or (len(shape) > 1 and layout == Layout())]
+        return Buffer(self.name(), shape, pick(DTYPES), pick(scopes), layout)
 
     def notes(self):
         return self.random.choice([(), (), (("a", (1, "b", (-0.5,))), ("c.d", True))])

@@ -7,7 +7,6 @@ from math import prod
 from string import Template
 from typing import NamedTuple
 
-from refcomp.analysis import prove
 from refcomp.jit_cuda.scalars import Scalars
 from refcomp.jit_cuda.target import WARP, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
@@ -55,6 +54,8 @@ class Calls:
         """The mbarriers of the arrivals around the statement at hand."""
         for x in accesses(launch) if any(buffer.scope in HOLDERS for buffer in ir.written(launch)) else ():
             if x.buffer.scope in HOLDERS and not isinstance(x.stmt, ir.Call):
+                from refcomp.analysis import prove  # which a warm build of other kernels then need not import
+
                 own = x.simplifier.simplify(op("eq", holder(x.buffer, x.indices), thread % HOLDERS[x.buffer.scope]))
                 if not prove(own, x.loops, [condition for condition in x.conditions if x.is_static(condition)]):
                     raise TargetError(f"{x.buffer[x.indices]} may be in the registers of a thread other than its user")

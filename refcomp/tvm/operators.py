@@ -60,8 +60,12 @@ def _split(x: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     return tuple(ops.split(x, axis, [min(b, length) - min(a, length) for a, b in pairwise([0, *cuts, length])]))
 
 
+def _matmul(x1: Any, x2: Any, out_dtype: Any = None) -> Any:
+    return ops.matmul(x1, x2, None if out_dtype == "void" else out_dtype)
+
+
 def _linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Any:
-    product = RELAX["matmul"](data, ops.transpose(weight), out_dtype)
+    product = _matmul(data, ops.transpose(weight), out_dtype)
     return product if bias is None else product + bias
 
 
@@ -122,7 +126,7 @@ RELAX: dict[str, Any] = SHARED | {
     **{name: _relay(name, _POOL) for name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d", "nn.avg_pool2d")},
     **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=ops.expand, linear=_linear, round=ops.rint),
     **dict(argmax=_extreme(True), argmin=_extreme(False), call_tir=call_tir, square=lambda x: x * x),
-    "matmul": lambda x1, x2, out_dtype=None: ops.matmul(x1, x2, None if out_dtype == "void" else out_dtype),
+    "matmul": _matmul,
     "reshape": lambda x, shape: ops.reshape(x, [x.shape[at] if str(n) == "0" else n for at, n in enumerate(shape)]),
     "flatten": lambda x: ops.reshape(x, [-1]),
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
