@@ -28,12 +28,12 @@ __all__ += [*_MODULES, *_NAMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        found = import_module(_MODULES[name])
-    elif name in _NAMES:
-        found = getattr(import_module(_NAMES[name]), name)
-    else:
+    if name not in _MODULES and name not in _NAMES:
         raise AttributeError(f"module 'refcomp' has no attribute {name!r}")
+    from refcomp.spec.locks import exclusive
+
+    with exclusive(patience=5):  # whoever has the turn may be waiting for a module that this thread is importing
+        found = import_module(_MODULES[name]) if name in _MODULES else getattr(import_module(_NAMES[name]), name)
     globals()[name] = found
     return found
 

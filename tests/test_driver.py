@@ -161,7 +161,7 @@ def test_a_scalar_must_fit_and_a_size_must_be_known():
         (300, {"n": 1}, "300 does not fit int8"),
         (1.5, {"n": 1}, "1.5 does not fit int8"),
         (1, {}, r"do not decide the size n; pass n="),
-        (1, {"n": 2**59}, "cannot allocate"),
+        (1, {"n": 2**59}, "does not fit in memory"),
     ]:
         with pytest.raises(Error, match=message):
             kernel(x, **named)

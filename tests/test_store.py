@@ -10,6 +10,7 @@ import pytest
 
 from refcomp import store
 from refcomp.store import cache
+from tests.stress_support import in_child
 
 
 @pytest.fixture(autouse=True)
@@ -102,3 +103,21 @@ print("refcomp.analysis" in sys.modules)
     (cold, _, before), (warm, analysed, after) = run("1"), run("2")
     assert (warm, after) == (cold, before)
     assert analysed == b"False"
+
+
+def use_a_read_only_cache():
+    store.save("old", b"kept")
+    os.chdir(store.directory().parent)  # the folders above it may be closed to other users
+    os.environ["REFCOMP_CACHE_DIR"] = "."
+    for path in (".", *store.directory().iterdir(), store.directory()):
+        os.chmod(path, 0o555)
+    if os.getuid() == 0:  # root may write anywhere
+        os.setuid(65534)
+    assert store.fetch("old", lambda: b"made") == b"kept"
+    assert store.fetch("new", lambda: b"made") == b"made" and store.load("new") is None
+
+
+def test_a_read_only_cache_is_still_read(folder):
+    in_child(use_a_read_only_cache)
+    for path in (folder.parent, folder):
+        path.chmod(0o700)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from refcomp.driver.compiler import Compiler
+from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error, ScheduleError
@@ -12,6 +12,7 @@ from refcomp.spec.ir import Func
 from refcomp.spec.text import Module, as_program
 
 
+@building()
 def build(
     x: Any,
     target: str = "cpu",
@@ -33,6 +34,7 @@ def build(
     return Kernel(compiler, _lower_func(x, compiler), x if isinstance(x, Func) else x.func)
 
 
+@building()
 def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False, work_dir: Any = None) -> Any:
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
     compiler = Compiler.create(target, None, strict, check, work_dir)

@@ -70,6 +70,24 @@ def overlap(a: Any, b: Any) -> bool:
     return bool(_library(a).shares_memory(a, b))
 
 
+def folds(array: Any) -> bool:
+    """Whether its strides may put two elements in one place, as a broadcast does."""
+    span = array.itemsize
+    for step, length in sorted((abs(step), n) for step, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if step < span:
+            return bool(array.size)
+        span += step * (length - 1)
+    return False
+
+
+def adopt(backend: Backend, name: str, array: Any) -> Any:
+    """The argument `name` as an array that executables take. A view may stand for more than memory holds."""
+    try:
+        return backend.adopt(array)
+    except MemoryError:
+        raise Error(f"cannot copy {name}: {array.dtype} of shape {array.shape} does not fit in memory") from None
+
+
 def allocate(backend: Backend, name: str, shape: Sequence[int], dtype: DType) -> Any:
     """A new array for the buffer `name`."""
     try:

@@ -20,6 +20,8 @@ from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Sched
 from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements
+from refcomp.spec.limits import require_memory
+from refcomp.spec.locks import exclusive
 from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
 
@@ -27,22 +29,21 @@ if TYPE_CHECKING:
     from refcomp.gate import Verdict
 
 MAX_THREADS = 1024
+_ANY_CARD = 1 << 40  # bytes
 _SELDOM = 1_000_000
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
 
 
 @contextmanager
 def building() -> Iterator[None]:
-    """Collect cycles seldom. A build makes millions of nodes, and each full collection would visit all that live."""
-    before = gc.get_threshold()
-    if not 0 < before[0] < _SELDOM:
-        yield
-        return
-    gc.set_threshold(_SELDOM)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
+    """Take the turn, and collect cycles seldom: each full collection would visit a build's millions of nodes."""
+    with exclusive():
+        before = gc.get_threshold()
+        try:
+            gc.set_threshold(before[0] and max(before[0], _SELDOM))
+            yield
+        finally:
+            gc.set_threshold(*before)
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,12 @@ class Compiler:
         if reason := self.backend.unavailable(self.target):
             raise TargetError(f"cannot run on {self.target.name}: {reason}")
 
+    def require_memory(self, what: str, size: int) -> None:
+        """Refuse what cannot fit. A card may have more memory than its host, and itself refuses what it lacks."""
+        if self.target.name != "cuda" or size > _ANY_CARD:
+            require_memory(what, size)
+
+    @exclusive()
     def match(
         self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]
     ) -> tuple[Verdict, ...]:

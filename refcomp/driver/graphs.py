@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 from refcomp.driver.arguments import solve_sizes, view
-from refcomp.driver.compiler import Compiler
+from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.passes import lower
 from refcomp.driver.plans import Variant
 from refcomp.driver.shortcut import Shortcut
@@ -33,7 +32,7 @@ class Runner:
         self.input_names, self.output_names = program.input_names, program.output_names
         self.compiled = 0
         self.verdicts: tuple[Any, ...] = ()
-        self.compiler, self._lock = compiler, threading.Lock()
+        self.compiler = compiler
         self._shortcut = Shortcut(compiler)
         self._require_device = cache(compiler.require_device)
 
@@ -98,10 +97,15 @@ class GraphKernel(Runner):
         if self._lowered or all(size_range(var.least)[1] >= (var.bound or 0) for var in graph.sizes):
             self.current()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphKernel, (self.compiler, self._graph)
+
     def _variant(self, sizes: Sequence[int]) -> Variant:
         graph = self._graph
         narrowed = graph.sizes if self._lowered else tuple(map(_narrowed, graph.sizes, sizes))
-        with self._lock:
+        if found := self._variants.get(narrowed):
+            return found
+        with building():
             if narrowed not in self._variants:
                 graph = graph if self._lowered else around(graph, sizes)
                 self._variants[narrowed] = Variant(self.compiler, *lower(graph, self.compiler))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache, partial
+from itertools import compress
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import allocate, evaluate, overlap, solve_sizes, view
+from refcomp.driver.arguments import adopt, allocate, evaluate, folds, overlap, solve_sizes, view
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.shortcut import Shortcut
 from refcomp.spec.access import accesses
@@ -39,7 +41,7 @@ class Kernel:
         self.report: str = "\n".join(f"{lowered.func.name}: {line}" for line in lowered.report)
         self.verdicts: tuple[Any, ...] = ()
         """With `check`, how the last call was matched."""
-        self.compiler, self.original = compiler, original or lowered.func
+        self.compiler, self.original, self._rules = compiler, original or lowered.func, lowered.report
         self._outputs = [at for at, param in enumerate(self.program.params) if param in self.program.outputs]
         self._inputs = [at for at in range(len(self.program.params)) if at not in self._outputs]
         plan, self._large = _plan(self.program)
@@ -47,7 +49,7 @@ class Kernel:
         self._device_found = False
         self._shortcut = Shortcut(compiler)
         self._overwrites = cache(partial(overwrites, self.original))
-        self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, self.program, self._large))
+        self._shapes = lru_cache(maxsize=256, typed=True)(partial(_solve, compiler, self.program, self._large))
 
     @property
     def source(self) -> str:
@@ -58,6 +60,9 @@ class Kernel:
     def instructions(self) -> int | None:
         """On an emulated target, how many instructions the last call executed."""
         return getattr(self.executable, "instructions", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.compiler, Scheduled(self.program, self._rules), self.original)
 
     def __repr__(self) -> str:
         params = ", ".join(param.name for param in self.program.params)
@@ -162,7 +167,9 @@ class Kernel:
     def _adopt(self, given: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         """Arrays that the executable can take, of which no output shares memory with another."""
         backend, params = self.compiler.backend, self.program.params
-        arrays: list[Any] = [None if array is None else backend.adopt(array) for array in given]
+        arrays: list[Any] = [
+            None if x is None else adopt(backend, param.name, x) for param, x in zip(params, given, strict=True)
+        ]
         for at in self._outputs:
             name, output = params[at].name, given[at]
             if output is None:
@@ -172,9 +179,8 @@ class Kernel:
                 continue
             if type(output) is np.ndarray and not output.flags.writeable:
                 raise Error(f"{name} is an output, but its array is read-only")
-            steps = zip(output.shape, output.strides, strict=True)
-            if arrays[at] is not output and output.size and any(length > 1 and not step for length, step in steps):
-                raise Error(f"{name} is an output, but its array is broadcast")
+            if arrays[at] is not output and folds(output):
+                raise Error(f"{name} is an output, but its array is broadcast or overlaps itself")
             for other in self._outputs:
                 if other > at and overlap(output, given[other]):
                     raise Error(f"the outputs {name} and {params[other].name} share memory")
@@ -210,7 +216,9 @@ def _plan(func: Func) -> tuple[Plan, list[Buffer]]:
     return Plan((Step(func, tuple(slots)),), used), large
 
 
-def _solve(func: Func, large: Sequence[Buffer], /, *shapes: Any, **named: int) -> tuple[dict[str, int], list[Shape]]:
+def _solve(
+    compiler: Compiler, func: Func, large: Sequence[Buffer], /, *shapes: Any, **named: int
+) -> tuple[dict[str, int], list[Shape]]:
     """The sizes, and the shapes of all the plan's arguments, given the shapes that a caller passed or None."""
     buffers = [param for param, shape in zip(func.params, shapes, strict=True) if shape is not None]
     sizes = solve_sizes(buffers, [shape for shape in shapes if shape is not None], func.sizes, named)
@@ -222,4 +230,7 @@ def _solve(func: Func, large: Sequence[Buffer], /, *shapes: Any, **named: int) -
         if buffer.layout != Layout():
             shape = (footprint(buffer.but(shape=tuple(map(Const, shape)))) // buffer.dtype.bytes,)
         solved.append(shape)
+    new = [*(shape is None for shape in shapes), *[True] * len(large)]
+    made = compress(zip((*func.params, *large), solved, strict=True), new)
+    compiler.require_memory(f"a call of {func.name}", sum(prod(shape) * x.dtype.bytes for x, shape in made))
     return sizes, solved

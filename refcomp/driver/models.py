@@ -85,6 +85,9 @@ class ModelKernel(Runner):
             with suppress(_NeedsValues):
                 self._last = self._variant(model.entry, model.example(1), _no_values)[0].kernel
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelKernel, (self.compiler, self._model)
+
     def current(self) -> Variant:
         kernel = self._last or self._variant(self._model.entry, self._model.example(2), _no_values)[0].kernel
         if kernel is None:
@@ -119,7 +122,7 @@ class ModelKernel(Runner):
 
         if found := find():
             return found
-        with self._lock, building():
+        with building():
             if found := find():
                 return found
             history = self._segments.setdefault(segment, _History())

@@ -12,7 +12,7 @@ from refcomp import store
 from refcomp.driver.arguments import evaluate
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import overwrites
-from refcomp.driver.plans import Variant, require_memory
+from refcomp.driver.plans import Variant
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
@@ -26,6 +26,7 @@ from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.identifiers import Names
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, Store, nest
+from refcomp.spec.limits import require_memory
 from refcomp.spec.names import names
 
 SMALL_GRAPH = 1 << 18
@@ -178,7 +179,7 @@ def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]
         if data.array is None:
             raise InvalidProgram(f"the text gives only the digest of {buffer.name}; load the model that holds it")
     for result in (result for node in graph.nodes for result in node.results):
-        require_memory(result.name, most_bytes(result, {var: (var.least, var.least) for var in graph.sizes}))
+        compiler.require_memory(result.name, most_bytes(result, {var: (var.least, var.least) for var in graph.sizes}))
     keeps = not compiler.check and type(compiler.backend).__module__.startswith("refcomp.jit")
     keeps = keeps and not any(foreign(node.callee) for node in graph.nodes if isinstance(node.callee, Func))
     early, late, report, unscheduled = (_cached if keeps else _translate)(graph.but(model=None), compiler)

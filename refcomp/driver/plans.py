@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,26 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import allocate, evaluate
+from refcomp.driver.arguments import adopt, allocate, evaluate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.driver.shortcut import Shortcut
 from refcomp.graph.memory import most_bytes, plan_memory
 from refcomp.spec import progress
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
-from refcomp.spec.errors import CompilerBug, Error, Trap
+from refcomp.spec.errors import CompilerBug, Trap
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 
 ROOMY_ARENA = 1 << 30
 """A range of sizes whose arena would be larger than this is planned in parts, each close to the sizes at hand."""
-
-
-def require_memory(what: str, size: int) -> None:
-    """Refuse at once what would otherwise end with the process killed."""
-    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise Error(f"{what} needs {size / 2**30:,.0f} GiB, which does not fit in memory")
 
 
 def _rounded_up(size: int) -> int:
@@ -59,14 +52,14 @@ class Variant:
         ranges = {var: (var.least, min(n, var.bound or 0)) for var, n in zip(self.graph.sizes, sizes, strict=True)}
         plan, constants = plan_memory(self.graph, ranges, self._alignment)
         outputs = sum(most_bytes(output, ranges) for output in self.graph.outputs)
-        require_memory(f"the working memory of {self.graph.name}", plan.arena_bytes + outputs)
+        self.compiler.require_memory(f"the working memory of {self.graph.name}", plan.arena_bytes + outputs)
         return self.compiler.compile(plan, constants)
 
     def _output_shapes(self, *sizes: tuple[str, int]) -> list[tuple[int, ...]]:
         values = {n: evaluate(n, dict(sizes)) for n in {n for output in self.graph.outputs for n in output.shape}}
         shapes = [tuple(map(values.__getitem__, output.shape)) for output in self.graph.outputs]
         total = sum(math.prod(shape) * y.dtype.bytes for shape, y in zip(shapes, self.graph.outputs, strict=True))
-        require_memory(f"the result of {self.graph.name}", total)
+        self.compiler.require_memory(f"the result of {self.graph.name}", total)
         return shapes
 
     @property
@@ -80,7 +73,7 @@ class Variant:
         """The outputs, as NumPy arrays if all the inputs are; and with `check`, how each kernel was matched."""
         backend, shapes = self.compiler.backend, self._shapes(*sizes.items())
         self._last = executable = self._whole or self._part(*(_rounded_up(sizes[var.name]) for var in self.graph.sizes))
-        inputs = [backend.adopt(array) for array in arrays]
+        inputs = [adopt(backend, x.name, array) for x, array in zip(self.graph.inputs, arrays, strict=True)]
         wanted = zip(self.graph.outputs, shapes, strict=True)
         outputs = into or [allocate(backend, y.name, shape, y.dtype) for y, shape in wanted]
         try:

@@ -12,6 +12,7 @@ from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_CHARACTERS
+from refcomp.spec.locks import exclusive
 from refcomp.spec.text import as_program, parse_module
 
 MAX_MODEL_BYTES = 2**28
@@ -41,6 +42,7 @@ def _listed(outputs: Any) -> Any:
     return outputs if outputs is None or isinstance(outputs, list | tuple) else [outputs]
 
 
+@exclusive()
 def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
     """The program in TVMScript, Relay text or a TFLite file's bytes; a `Module` if there are several.
 
@@ -53,6 +55,7 @@ def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
     return _from_text(text if isinstance(text, str) else _decode(text), "", _listed(outputs))
 
 
+@exclusive()
 def load(path: str | os.PathLike[str], outputs: Sequence[str | int] | None = None) -> Any:
     """The program in a file: an ONNX model if its name ends in .onnx or .onnxtxt, and otherwise as for `parse`."""
     if not isinstance(path, str | os.PathLike):

@@ -20,6 +20,7 @@ from refcomp.interp.program import IEEE, Program
 from refcomp.spec import progress
 from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.ir import Func
+from refcomp.spec.locks import exclusive
 from refcomp.spec.validity import validate
 
 __all__ = ["Verdict", "Witness", "match", "replay", "verify"]
@@ -31,6 +32,7 @@ SHOWN_LINES = 40
 
 
 @progress.doing("verifying")
+@exclusive()
 def verify(before: Any, after: Any) -> Verdict:
     """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping. A trap is a difference."""
     programs = [getattr(program, "func", program) for program in (before, after)]
@@ -55,6 +57,7 @@ def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
 
 
 @progress.doing("matching against the interpreter")
+@exclusive()
 def match(
     func: Func,
     before: Arrays,

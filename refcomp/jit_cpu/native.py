@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
-import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
+from itertools import count
 from typing import Any
-from uuid import uuid4
 
 import llvmlite.binding as llvm
 
@@ -18,10 +18,14 @@ from refcomp.jit_cpu import runtime
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.backend import Cache
 from refcomp.spec.errors import CompilerBug, TargetError
+from refcomp.spec.locks import across_forks, exclusive
 
 VERSION = llvm.llvm_version_info
-_OPTIONS_LOCK = threading.Lock()
-"""LLVM's options belong to the whole process."""
+_LOADS_A_JIT = 64
+"""A JIT keeps about 9 KB for each library that it has ever loaded, so after this many a new one takes over."""
+_LOADS = count()
+_RESIDENT: list[Library] = []
+across_forks(llvm.ffi.lib._lock)  # a finalizer may hold it, in any thread
 _TRIAL = """
 import json, sys, llvmlite.binding as llvm
 text, triple, options = json.load(sys.stdin)
@@ -50,6 +54,7 @@ def _parse(text: str) -> Any:
     return module
 
 
+@exclusive()
 def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> bytes:
     """Optimise a module and compile it to an object file, or to `assembly` for reading."""
     machine = _machine(target)
@@ -61,14 +66,16 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
-    with _OPTIONS_LOCK:
-        # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
-        llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.is_cortex_m else 'none'}")
-        llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
-        if target.emulated and (missing := runtime.needed(machine.emit_object(module.clone()), target)):
-            module = _parse(f"{module}\n{missing}")
-        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    llvm.newpassmanagers.NewPassManager._dispose(passes)  # llvmlite's own `close` never gets here
+    passes.detach()
+    # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
+    llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.is_cortex_m else 'none'}")
+    llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
+    if target.emulated and (missing := runtime.needed(machine.emit_object(module.clone()), target)):
+        module = _parse(f"{module}\n{missing}")
+    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 
 
 def stored_bytes(image: bytes) -> int:
@@ -101,16 +108,24 @@ def fatal_error(text: str, target: CpuTarget) -> str | None:
 class Library:
     """An object file, loaded for as long as this is alive. It may call the C library."""
 
+    @exclusive()
     def __init__(self, image: bytes, exports: tuple[str, ...], imports: Mapping[str, int]) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for name in exports:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
+        jit = _jit((number := next(_LOADS)) // _LOADS_A_JIT)
         try:
-            self.symbols = builder.link(_jit(), uuid4().hex)
+            self.symbols = builder.link(jit, f"library{number}")
         except RuntimeError as error:
             raise TargetError(f"cannot load the compiled code: {str(error)[:300]}") from None
+        weakref.finalize(self, _unload, self.symbols, jit).atexit = False
+
+
+def _unload(symbols: Any, jit: Any) -> None:
+    """It is given the JIT so that this outlives its libraries, in whatever order the collector takes things."""
+    symbols.close()
 
 
 def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], store: Cache) -> Any:
@@ -118,12 +133,11 @@ def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], st
     image = store(
         f"{VERSION} {host().triple} {text}", lambda: compile_object(text, replace(host(), features=frozenset()))
     )
-    symbols = Library(image, exports, imports).symbols
-    symbols.detach()
-    return symbols
+    _RESIDENT.append(library := Library(image, exports, imports))
+    return library.symbols
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
     """JITLink gives an object one span of memory. The older linker may put its sections over 2 GB apart, and abort."""
     return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True, suppress_errors=True)

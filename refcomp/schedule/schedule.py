@@ -36,6 +36,7 @@ from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.errors import InvalidProgram, ScheduleError
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, statements
+from refcomp.spec.locks import exclusive
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 
@@ -203,6 +204,7 @@ class Schedule:
             raise arguments.Unfit
         return Location(key[1]) if key[0] is Location else found[key]
 
+    @exclusive()
     def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
         before = self.func
         values: dict[str, Any] = {}

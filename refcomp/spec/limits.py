@@ -1,7 +1,14 @@
-"""How large and how deep a program may be, so that recursive passes fit Python's stack."""
+"""How large and how deep a program may be, so that it fits in memory and recursive passes fit Python's stack."""
 
 from __future__ import annotations
 
+import math
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from refcomp.spec.errors import Error
 from refcomp.spec.node import Node, children
 
 MAX_CHARACTERS = 2_000_000
@@ -13,6 +20,7 @@ MAX_INDENT = 90
 """Levels of indentation in the text form. Python reads at most 100."""
 MAX_RANK = 32
 MAX_BYTES = 2**62
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def measure(root: Node) -> tuple[int, int]:
@@ -38,3 +46,23 @@ def excess(root: Node) -> str | None:
     if depth > MAX_DEPTH:
         return f"statements and expressions nest more than {MAX_DEPTH} deep"
     return f"the program has more than {MAX_NODES:,} nodes" if size > MAX_NODES else None
+
+
+@cache
+def _memory_bytes() -> float:
+    """The least of what the machine has, what its container may use, and what this process may map."""
+    found = [math.inf]
+    with suppress(ImportError):
+        import resource
+
+        found += [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            found.append(int(Path(path).read_text()))
+    return min(limit for limit in found if limit > 0)
+
+
+def require_memory(what: str, size: int) -> None:
+    """Refuse at once what would otherwise end with the process killed."""
+    if size > _memory_bytes():
+        raise Error(f"{what} needs {size / 2**30:,.1f} GiB, which does not fit in memory")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
+
+from refcomp.spec.locks import across_forks
 
 N = TypeVar("N", bound="Node")
 Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")
@@ -110,9 +111,7 @@ _ALIVE: dict[tuple[Any, ...], ref[Any]] = {}
 out together, which is cheaper than a callback for each."""
 _SLACK = 1 << 15
 _ROOM = [_SLACK]
-_MAKING = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_MAKING.acquire, after_in_parent=_MAKING.release, after_in_child=_MAKING.release)
+_MAKING = across_forks(threading.RLock())
 
 
 def children(node: Node) -> list[Node]:

@@ -16,6 +16,7 @@ from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.scope import Context, opsets_of
 from refcomp.frontend.onnx.segments import Segment, whole_graph
+from refcomp.spec.data import constant
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
@@ -26,7 +27,16 @@ class Model(Program):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     def __init__(self, source: Any) -> None:
-        proto, path, raw = protos.read_model(source)
+        self._open(*protos.read_model(source))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.proto, self.entry.context.path, {name: x.constant.array for name, x in self.entry.fixed.items()}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        proto, path, arrays = state
+        self._open(proto, path, {}, {name: constant(array, name=name) for name, array in arrays.items()})
+
+    def _open(self, proto: onnx.ModelProto, path: Any, raw: Mapping[int, Any], weights: Any = None) -> None:
         self.proto = protos.without_weights(proto)
         graph, opsets = self.proto.graph, opsets_of(proto)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
@@ -37,7 +47,7 @@ class Model(Program):
         parts = [f"{kind} that are not supported: {', '.join(sorted(some))}" for kind, some in lacks.items() if some]
         if parts:
             raise InvalidProgram(f"the model needs {'; and '.join(parts)}")
-        weights = protos.initializers(proto.graph, path, raw)
+        weights = weights or protos.initializers(proto.graph, path, raw)
         self.ports = {info.name: Port.of(info) for info in graph.input}
         self.results = [Port.of(info) for info in graph.output]
         self.input_names = tuple(name for name in self.ports if name not in weights)

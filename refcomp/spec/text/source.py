@@ -14,6 +14,7 @@ from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
 from refcomp.spec.text.spelling import HEADER, VERSION
 
 _SYNTAX_DEPTH = MAX_DEPTH + 10  # a module, a class, a def and a typed literal add levels that the IR lacks
+_FILE = "<tvmscript>"
 _BLANKS = " \t\f\xa0"
 _GENERIC = re.compile(r"( *def \w+)\[([\w ,:]*)\]")  # how TVM declares sizes under Python 3.12, which 3.11 cannot parse
 _TOO_DEEP = f"statements and expressions nest more than {MAX_DEPTH} deep"
@@ -94,8 +95,8 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
         return max(offset - widths[line - 1], 0) + len(original[: len(original) - len(rest)].encode())
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse("\n".join(clean))
+        warnings.filterwarnings("ignore", module=_FILE)  # `catch_warnings` would change them for every thread
+        tree = ast.parse("\n".join(clean), _FILE)
     except SyntaxError as error:
         line = min(max(error.lineno or 1, 1), len(lines))
         offset = len(clean[line - 1][: max((error.offset or 1) - 1, 0)].encode())
