@@ -10,25 +10,66 @@ import pytest
 
 import refcomp
 from refcomp.driver.backends import find_target
+from refcomp.graph.folding import known_tensors
 from refcomp.spec.dtypes import as_dtype
+from refcomp.spec.expr import Expr, variables
+from refcomp.spec.graph import leaves
+from refcomp.spec.ir import Call, Func, statements
 
-KINDS = {"steps": "schedule", "before": "pair", "model": "onnx", "program": "func", "rewrite": "rewrite"}
+KINDS = {
+    "steps": "schedule",
+    "before": "pair",
+    "model": "onnx",
+    "program": "func",
+    "rewrite": "rewrite",
+    "breaks": "check",
+    "value": "operator",
+}
 """The first of these fields that a case has decides its kind."""
+FOR_EACH_TARGET = ("func", "schedule", "onnx", "operator")
+
+
+def subjects(program):
+    """The operators, primitives and instructions in a program. An operator that is folded never reaches a target."""
+    if isinstance(program, refcomp.Schedule):
+        return {("primitives", step.name) for step in program.trace.steps} | subjects(program.func)
+    if isinstance(program, refcomp.Graph):
+        known = known_tensors(program)
+        callees = [x.callee for x in program.nodes if x.results[0] not in known or variables(leaves(x.arguments, Expr))]
+        return set().union(*({("operators", each)} if isinstance(each, str) else subjects(each) for each in callees))
+    calls = statements(program) if isinstance(program, Func) else ()
+    return {("instructions", stmt.instruction.name) for stmt in calls if isinstance(stmt, Call)}
 
 
 class Machine:
-    """A target. Where its code cannot run, it is still compiled, and the interpreter runs the lowered program."""
+    """A target. Where its code cannot run, it is still compiled, and the interpreter runs the lowered program.
+
+    It notes the `subjects` that were `built`, those that `ran`, and those that a case found `unfit` for the target.
+    """
 
     def __init__(self, spelling):
         self.spelling = spelling
         backend, self.target = find_target(spelling)
         self.absent = backend.unavailable(self.target)
         self.interprets = self.target.name == "interp"
+        self.built, self.ran, self.unfit = set(), set(), set()
 
     def build(self, program, strict=False):
         """A kernel whose every pass was replayed, and whose every call is matched."""
+        self.built |= (found := subjects(program))
         kernel = refcomp.build(program, self.spelling, strict=strict, check=True)
-        return refcomp.build(kernel.program, "interp") if self.absent else kernel
+        kernel = refcomp.build(kernel.program, "interp") if self.absent else kernel
+
+        def call(*args, **named):
+            results = kernel(*args, **named)
+            self.ran |= found
+            return results
+
+        return call
+
+    def skip(self, unfit, reason):
+        self.unfit |= unfit
+        pytest.skip(reason)
 
 
 @cache
@@ -38,6 +79,8 @@ def all_cases():
         if path.suffix == ".toml":
             tables = tomllib.loads(path.read_text("utf-8-sig"))
             found += [(path.stem, case) for case in tables.get("case", [])]
+            if again := bases.keys() & tables.get("base", {}):
+                raise ValueError(f"{path.name} defines the base {min(again)}, and so does an earlier file")
             bases |= tables.get("base", {})
         elif path.suffix == ".jsonl":
             found += [
@@ -46,21 +89,30 @@ def all_cases():
     return [(file, bases[case["base"]] | case if "base" in case else case) for file, case in found]
 
 
+def _of_kind(kind):
+    for file, case in all_cases():
+        if not (field := next((field for field in KINDS if field in case), None)):
+            raise ValueError(f"a case in {file} has none of the fields {', '.join(KINDS)}: {case}")
+        if KINDS[field] == kind:
+            yield case | {"id": f"{file}/{case.get('name') or case['breaks']}"}
+
+
 def cases(kind):
     """Parametrises a test by the cases of one kind."""
-    chosen = [
-        pytest.param(case, id=f"{file}/{case['name']}")
-        for file, case in all_cases()
-        if next(KINDS[field] for field in KINDS if field in case) == kind
-    ]
-    return pytest.mark.parametrize("case", chosen)
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case["id"]) for case in _of_kind(kind)])
+
+
+def case_ids():
+    """Those of the cases that each target is given."""
+    return {case["id"] for kind in FOR_EACH_TARGET for case in _of_kind(kind)}
 
 
 def array(value, dtype=None):
     """An array from `{dtype, shape, data}`, or from nested lists and the dtype of the parameter they are for."""
     if isinstance(value, dict):
         dtype = as_dtype(value["dtype"]) if "dtype" in value else dtype
-        return np.array(value["data"], dtype.numpy).reshape(value["shape"])
+        values = np.array(value["data"], dtype.numpy)
+        return values.reshape(value.get("shape", values.shape))
     return np.array(value, dtype.numpy)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 import refcomp
-from conformance.runner import array, arrays, assert_right, cases
+from conformance.runner import array, arrays, assert_right, cases, subjects
 
 
 def run_and_compare(kernel, func, case):
@@ -14,7 +14,7 @@ def run_and_compare(kernel, func, case):
     args = arrays(case.get("args", {}), func)
     want = arrays(case.get("args", {}), func) | arrays(case.get("want", {}), func)
     results = kernel(**args, **case.get("sizes", {}))
-    names = [param.name for param in kernel.program.outputs]
+    names = [param.name for param in func.outputs]
     got = args | dict(zip(names, [results] if len(names) == 1 else results or (), strict=True))
     for name in want:
         assert_right(name, got[name], want[name], case)
@@ -61,12 +61,14 @@ def test_schedule(case, machine):
     outcome = scheduled(case["program"], case["steps"])
     if "refused" in case:
         assert getattr(outcome, "rule", "accepted") == case["refused"], outcome
+        if outcome.rule == "safe_step":  # such a primitive is always refused, so it reaches no target
+            machine.unfit.add(("primitives", re.search(r"(\w+)\(", str(outcome))[1]))
     elif isinstance(outcome, refcomp.ScheduleError):
         assert not case.get("must_accept", True), f"refused: {outcome}"
     elif machine.target.name in case.get("targets", [machine.target.name]):
         run_and_compare(machine.build(outcome), outcome.func, case)
     else:
-        pytest.skip(f"only for {', '.join(case['targets'])}")
+        machine.skip(subjects(outcome), f"only for {', '.join(case['targets'])}")
 
 
 @cases("pair")

@@ -9,13 +9,13 @@ from refcomp.driver.harness import Harness, operands
 from refcomp.spec.instructions import INSTRUCTIONS
 
 
-@pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_instruction(name, machine):
-    instruction = INSTRUCTIONS[name]
+@pytest.mark.parametrize("instruction_name", INSTRUCTIONS)
+def test_instruction(instruction_name, machine):
+    instruction, itself = INSTRUCTIONS[instruction_name], {("instructions", instruction_name)}
     if machine.interprets:
-        pytest.skip("the interpreter is the reference")
+        machine.skip(itself, "the interpreter is the reference")
     if instruction.feature and instruction.feature not in machine.target.features:
-        pytest.skip(f"the target lacks {instruction.feature}")
+        machine.skip(itself, f"the target lacks {instruction.feature}")
     func = Harness(instruction, Compiler.create(machine.spelling)).func()
     before = [operands(param, at) for at, param in enumerate(func.params)]
     got, want = [array.copy() for array in before], [array.copy() for array in before]

@@ -3,31 +3,11 @@
 import numpy as np
 
 import refcomp
+from conformance.graphs import graph_of
 from conformance.runner import all_cases, cases
-from refcomp import Graph, ops, te
 from refcomp.driver.backends import find_target
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.rewrites import REWRITES, apply_rewrites
-from refcomp.spec.dtypes import as_dtype
-
-
-def drawn(spelling, random):
-    """An array for a text such as "float16 3 4": integers from their whole range, or floats from -1 to 1."""
-    dtype, *shape = spelling.split()
-    dtype, shape = as_dtype(dtype), tuple(map(int, shape))
-    if dtype.is_int:
-        return random.integers(dtype.lowest, dtype.highest, shape, dtype.numpy, endpoint=True)
-    return np.asarray(random.uniform(-1, 1, shape)).astype(dtype.numpy)
-
-
-def graph_of(case):
-    random = np.random.default_rng(0)
-    arrays = {name: drawn(spelling, random) for name, spelling in case["inputs"].items()}
-    inputs = {name: te.placeholder(array.shape, array.dtype, name) for name, array in arrays.items()}
-    constants = {name: ops.constant(drawn(spelling, random)) for name, spelling in case.get("constants", {}).items()}
-    return Graph.of(
-        inputs, eval(case["value"], {**ops.OPERATORS, "constant": ops.constant, **inputs, **constants})
-    ), arrays
 
 
 def listed(results):
@@ -46,7 +26,7 @@ def test_every_rewrite_has_a_case_that_it_takes_and_one_that_it_leaves():
 
 @cases("rewrite")
 def test_identity(case):
-    (graph, arrays), name = graph_of(case), case["rewrite"]
+    (graph, arrays, _), name = graph_of(case), case["rewrite"]
     backend, target = find_target(case.get("target", "llvm"))
     options = {**backend.rewrites(target).get(name, {}), **case.get("options", {})}
     after, applied = apply_rewrites(carry_layouts(graph), {name: options}, check=True)

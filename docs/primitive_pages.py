@@ -62,7 +62,7 @@ def entry(primitive, case):
 
 
 def page():
-    examples = {case["name"]: case for file, case in all_cases() if file == "schedule_steps"}
+    examples = {case["name"]: case for _, case in all_cases() if "steps" in case and "refused" not in case}
     groups = {family: [x for x in PRIMITIVES.values() if x.edit.__module__ == family.__name__] for family in FAMILIES}
     titles = {family: family.__name__.rpartition(".")[2].capitalize() for family in FAMILIES}
     lines = [OPENING, "| family | steps |", "|---|---|"]

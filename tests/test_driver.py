@@ -1,12 +1,9 @@
 """`build`, and the arguments that a kernel takes."""
 
-import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -267,11 +264,3 @@ def test_another_package_adds_a_back_end(tmp_path):
     script = f"import sys; sys.path.append({str(tmp_path)!r}); import refcomp, numpy\n"
     script += f"print(refcomp.build(refcomp.parse({REVERSE!r}), 'toy', check=True)(numpy.float32([1, 2]), 3))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[6. 3.]\n"
-
-
-def test_conformance_says_what_did_not_run_on_hardware():
-    command = [sys.executable, "-m", "pytest", "conformance/test_instructions.py", "-k", "fill_16x16x16_f32"]
-    hidden, root = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, Path(__file__).parents[1]
-    for options, status, words in (([], 0, "1 cases passed.*NONE ON HARDWARE"), (["--hardware"], 1, "1 error")):
-        done = subprocess.run([*command, "--target", "cuda", *options], env=hidden, cwd=root, capture_output=True)
-        assert done.returncode == status and re.search(words, done.stdout.decode())

@@ -120,6 +120,11 @@ class Scalars:
 
     def _expr(self, expr: Expr) -> str:
         """An expression of a definition, whose names are refcomp's own."""
-        if isinstance(expr, Op):
-            return self.apply(expr, [self._expr(arg) for arg in expr.args])
-        return expr.name if isinstance(expr, Var) else literal(expr)
+        match expr:
+            case Op():
+                return self.apply(expr, [self._expr(arg) for arg in expr.args])
+            case Const():
+                return literal(expr)
+            case Var(name):
+                return name
+        raise TypeError(f"{expr} is not in a definition")
