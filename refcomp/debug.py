@@ -86,9 +86,14 @@ def diffs(x: Any, target: str | None = None, strict: bool = False) -> list[Any]:
 def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping[str, int] | None = None) -> str:
     """One self-contained page: the same steps, their diffs, and which iteration or thread touches which element."""
     known = {size.name: size for size in _func(x).sizes}
-    if unknown := [name for name in sizes or {} if name not in known]:
-        raise Error(f"there is no size {unknown[0]}; this program's sizes are {', '.join(known) or 'none'}")
-    given = solve_sizes([], [], [known[name] for name in sizes or {}], sizes)
+    if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
+        raise Error(f"sizes must be a dict from names to whole numbers, not {type(sizes).__name__}")
+    for name, size in sizes.items():
+        if name not in known:
+            raise Error(f"there is no size {name}; this program's sizes are {', '.join(known) or 'none'}")
+        if not isinstance(size, int | np.integer):
+            raise Error(f"the size {name} must be an integer, not {type(size).__name__}")
+    given = solve_sizes([], [], [known[name] for name in sizes], sizes)
     return view.page(_shown(x, target, strict), given)
 
 

@@ -177,3 +177,10 @@ def test_the_picture_says_who_touches_what():
     assert who("A", False, "j_1") == [[0, 3]] * 48
     assert not re.search(r"https?:|\bsrc=|\bhref=", page)
     assert page in unescape(tiled()._repr_html_())
+
+
+def test_a_large_output_that_is_left_out_starts_as_zeros():
+    copy = func("A: f32[8192]; B: f32[8192]", "for i in range(8192):\n    B[i] = A[i]")
+    for _ in range(4):
+        np.full(8192 + 16, 7, np.float32)  # what memory that is allocated next would hold
+        assert debug.stop(copy, np.ones(8192, np.float32)).buffers["B"].sum() == 1

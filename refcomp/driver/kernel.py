@@ -115,7 +115,8 @@ class Kernel:
     def arguments(self, /, *args: Any, **named: Any) -> tuple[list[Any], dict[str, int]]:
         """Copies of the arrays that a call would run on, and its sizes."""
         _, given, sizes, shapes = self._read(args, named)
-        return [array.copy() for array in self._adopt(given, shapes)], sizes
+        arrays = zip(self._adopt(given, shapes), given, strict=True)
+        return [np.zeros_like(array) if passed is None else array.copy() for array, passed in arrays], sizes
 
     def padded(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
         """The executable's arguments: an array for each parameter, and then new ones for the large scratch buffers."""
