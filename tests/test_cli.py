@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from refcomp import cli
+from tests import stripes_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MATMUL, TRACE, MODEL = (str(EXAMPLES / name) for name in ("matmul.tvmscript", "matmul.trace", "stripes.onnxtxt"))
@@ -130,3 +132,21 @@ def test_python_m_and_a_closed_pipe():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_raw_bytes_in_and_out(refcomp):
+    a, b = np.arange(48 * 40, dtype="f4").reshape(48, 40) % 7, np.arange(40 * 64, dtype="f4").reshape(40, 64) % 5
+    a.tofile("a.bin"), b.tofile("b.bin")
+    refcomp("run", MATMUL, "-t", "interp", "-i", "B=b.bin", "-i", "a.bin", "-o", "c.bin")
+    assert Path("c.bin").read_bytes() == (a @ b).tobytes()
+    assert "must have 7,680 bytes, as A is float32 of shape (48, 40)" in refcomp("run", MATMUL, "-i", "b.bin", status=2)
+    assert "must have 10,240 bytes" in refcomp("run", MATMUL, "-i", "B=a.bin", status=2)
+
+
+def test_the_header_gives_a_tflite_models_scales_and_zero_points(refcomp):
+    assert stripes_model.FILE.read_bytes() == stripes_model.model()
+    refcomp("build", str(stripes_model.FILE), "--tensor", "edges", "-t", "cortex-m4", "-o", "out")
+    defined = dict(re.findall(r"#define STRIPES_(\w+) (\S+)", Path("out/stripes.h").read_text()))
+    assert defined["IN_IMAGE_ZERO_POINT"] == defined["OUT_EDGES_ZERO_POINT"] == "(-128)"
+    scales = [np.float32(defined[f"{name}_SCALE"].removesuffix("f")) for name in ("IN_IMAGE", "OUT_EDGES")]
+    assert scales == [np.float32(1 / 255), np.float32(4 / 255)]

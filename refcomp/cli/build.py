@@ -13,6 +13,7 @@ from refcomp.cli.common import add_json, add_program, print_json, read_program, 
 from refcomp.cli.interrupts import writing
 from refcomp.driver.arguments import evaluate
 from refcomp.driver.backends import find_target
+from refcomp.frontend import MAX_MODEL_BYTES
 from refcomp.spec import progress
 from refcomp.spec.errors import Error, TargetError
 from refcomp.spec.expr import Const
@@ -69,6 +70,16 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
     )
 
 
+def _with_quantization(arrays: list[Any], file: Path) -> list[Any]:
+    """The arguments, with the scales and zero points that a TFLite model gives them and its graph does not keep."""
+    if not file.is_file() or file.stat().st_size > MAX_MODEL_BYTES or (data := file.read_bytes())[4:8] != b"TFL3":
+        return arrays
+    from refcomp.frontend.tflite import quantization
+
+    found = quantization(data, [array.name for array in arrays])
+    return [array._replace(quantization=pair) for array, pair in zip(arrays, found, strict=True)]
+
+
 def _stamp(example: bytes) -> bytes:
     return b"/* refcomp replaces this example unless it was edited: %08x */" % zlib.crc32(example)
 
@@ -91,7 +102,7 @@ def main(options: argparse.Namespace) -> int:
     name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
     with progress.doing("exporting"):
         executable, arrays, sizes = _compile(read_program(options.program, options.function, options.tensor), options)
-        result = export(executable, name, arrays, sizes)
+        result = export(executable, name, _with_quantization(arrays, Path(options.program)), sizes)
     lines = []
     for label, parts, limit in (("flash", result.flash, options.flash), ("RAM", result.ram, options.ram)):
         total, detail = sum(parts.values()), ", ".join(f"{part} {size:,}" for part, size in parts.items())

@@ -84,17 +84,19 @@ def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, i
 
 
 def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """Write one array as .npy, or else all as .npz. `np.savez` would rename the file, and reserves some names."""
-    if (alone := path.lower().endswith(".npy")) and len(arrays) != 1:
-        raise Error(f"an .npy file holds one array, and there are {len(arrays)}; use .npz")
+    """Write one array as .npy or raw .bin, or all as .npz. `np.savez` would rename the file, and reserves names."""
+    if (suffix := Path(path).suffix.lower()) in (".npy", ".bin") and len(arrays) != 1:
+        raise Error(f"a {suffix} file holds one array, and there are {len(arrays)}; use .npz")
     with writing(path) as (stream,):
-        if alone:
+        if suffix == ".npy":
             np.save(stream, next(iter(arrays.values())))
-            return
-        with zipfile.ZipFile(stream, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        elif suffix == ".bin":
+            stream.write(next(iter(arrays.values())).tobytes())
+        else:
+            with zipfile.ZipFile(stream, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
 
 
 def print_json(**fields: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def configure_inputs(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="an .npz of inputs by name, or an .npy of one; inputs that are not given are drawn at random",
+        help="an .npz of inputs by name, or an .npy or raw .bin of one; the others are drawn at random",
     )
     parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs")
 
@@ -43,33 +44,48 @@ def gather_inputs(
         params = dict(zip(program.input_names, declared.inputs, strict=True))
         needed = list(params)
     inputs = _read_inputs(options.input, params, needed)
-    sizes = _choose_sizes(options, declared, params, inputs)
+    raw = {name: path for name, path in inputs.items() if isinstance(path, Path)}
+    sizes = _choose_sizes(options, declared, params, {name: x for name, x in inputs.items() if name not in raw})
+    inputs |= {name: _read_raw(path, name, params[name], sizes) for name, path in raw.items()}
     drawn = [name for name in needed if name not in inputs]
     inputs |= {name: draw(params[name], sizes, abs(options.seed) << 16 | at) for at, name in enumerate(drawn)}
     return params, inputs, drawn, sizes
 
 
-def _read_inputs(items: Sequence[str], params: Mapping[str, Buffer], needed: Sequence[str]) -> dict[str, np.ndarray]:
-    inputs: dict[str, np.ndarray] = {}
+def _read_inputs(items: Sequence[str], params: Mapping[str, Buffer], needed: Sequence[str]) -> dict[str, Any]:
+    """An array for each name, or the path of its raw bytes, which have no shape until the sizes are known."""
+    inputs: dict[str, Any] = {}
     for item in items:
-        name, _, path = ("", "", item) if "=" not in item or Path(item).exists() else item.partition("=")
-        try:
-            loaded = np.load(path, allow_pickle=False)
-            arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-            if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-                raise ValueError
-        except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
-            reason = getattr(error, "strerror", None) or "it is not an .npy or .npz file of numbers"
-            raise Error(f"cannot read {path}: {reason}") from None
+        name, _, path = ("", "", item) if "=" not in item or os.path.exists(item) else item.partition("=")
+        arrays: dict[str, Any] = {name: Path(path)} if path.lower().endswith(".bin") else _read_numpy(path, name)
         if name and name not in arrays:
             raise Error(f"{path} has no array called {name}; it has {', '.join(arrays)}")
         for key, array in ({name: arrays[name]} if name else arrays).items():
             key = key or next((free for free in needed if free not in inputs), "")
             if key not in params:
                 raise Error(f"{path}: there is no input {key or 'left for it'}; the inputs are {', '.join(needed)}")
-            as_bits = params[key].dtype is BF16 and array.dtype == np.dtype("V2")  # NumPy saves it so
-            inputs[key] = array.view(BF16.numpy) if as_bits else array.astype(array.dtype.newbyteorder("="), copy=False)
+            as_bits = params[key].dtype is BF16 and getattr(array, "dtype", "") == "V2"  # NumPy saves it so
+            inputs[key] = array.view(BF16.numpy) if as_bits else array
     return inputs
+
+
+def _read_numpy(path: str, name: str) -> dict[str, np.ndarray]:
+    """The arrays of an .npz, or that of an .npy under `name`, in this machine's byte order."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        return {key: array.astype(array.dtype.newbyteorder("="), copy=False) for key, array in arrays.items()}
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
+        reason = getattr(error, "strerror", None) or "it is not an .npy or .npz file of numbers, or named .bin"
+        raise Error(f"cannot read {path}: {reason}") from None
+
+
+def _read_raw(path: Path, name: str, param: Buffer, sizes: Mapping[str, int]) -> np.ndarray:
+    array = draw(param, sizes, None)
+    with path.open("rb") as stream:
+        if stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes or stream.read(1):
+            raise Error(f"{path} must have {array.nbytes:,} bytes, as {name} is {param.dtype} of shape {array.shape}")
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
 
 
 def _choose_sizes(

@@ -22,7 +22,7 @@ from refcomp.spec.ir import Func
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_program(parser)
     configure_inputs(parser)
-    parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs by name as .npz, or the one as .npy")
+    parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as .npz, or the one as .npy or .bin")
     parser.add_argument("--threads", type=int, help="how many CPU threads to use")
     parser.add_argument("--check", action="store_true", help="hold every step, pass and kernel to the interpreter")
     common.add_json(parser)

@@ -15,7 +15,7 @@ from refcomp.spec.dtypes import BOOL, F32, F64, DType
 from refcomp.spec.errors import TargetError
 from refcomp.spec.identifiers import fresh
 
-_HEADER = """/* A model compiled by refcomp for {target}. Its code and weights are in {name}.o. */
+_HEADER = """/* refcomp export 1: a model compiled for {target}. Its code and weights are in {name}.o. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
@@ -71,6 +71,8 @@ class Array(NamedTuple):
     dtype: DType
     shape: Sequence[int]
     output: bool
+    quantization: tuple[float, int] | None = None
+    """The scale and zero point that the model gives its integers."""
 
     @property
     def c_type(self) -> str:
@@ -138,6 +140,11 @@ def _c_files(name: str, target: str, arrays: Sequence[Array], arena: int) -> dic
         labels.append(fresh(c_name(f"{'out' if array.output else 'in'}_{array.name}"), labels))
     named = [(array, label, f"{name}_{label}_count".upper()) for array, label in zip(arrays, labels, strict=True)]
     counts = [f"#define {count} {math.prod(x.shape)} /* {x.dtype}{list(x.shape)} */" for x, _, count in named]
+    for x, label, _ in named:
+        if x.quantization:
+            stem, (scale, zero) = f"{name}_{label}".upper(), x.quantization
+            counts.append(f"\n/* An element q of {label} stands for SCALE * (q - ZERO_POINT). */")
+            counts.append(f"#define {stem}_SCALE {scale:#.9g}f\n#define {stem}_ZERO_POINT ({zero})")
     params = ", ".join(f"{'const ' * (not x.output)}{x.c_type} *{label}" for x, label, _ in named)
     header = _HEADER.format(
         target=target, name=name, upper=name.upper(), arena=arena, counts="\n".join(counts), params=params or "void"

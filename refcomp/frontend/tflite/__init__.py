@@ -140,3 +140,11 @@ def read(data: bytes, origin: str, outputs: Sequence[Any] | None) -> Graph:
         raise InvalidProgram(f"{place}: {error}") from None
     except MISFITS as error:
         raise InvalidProgram(f"{place}: the file is truncated or corrupt") from error
+
+
+def quantization(data: bytes, names: Sequence[str]) -> list[tuple[float, int] | None]:
+    """The scale and zero point of each named tensor that has one of each, in a model that `read` accepts."""
+    model = _Model(data)
+    numbers = {model.name(number): number for number in reversed(model.tensors)}
+    values = [model.declared(numbers[name]) if name in numbers else None for name in names]
+    return [(float(x.scale), int(x.zero)) if x and x.scale is not None and not x.scale.ndim else None for x in values]
