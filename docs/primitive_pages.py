@@ -49,7 +49,7 @@ def example(case):
     schedule = refcomp.Schedule(refcomp.parse(case["program"]), replay=False)
     schedule.run(case["steps"])
     lines = ["# before", *body(schedule.trace.start), "", "# steps", *case["steps"].splitlines()]
-    return ["", "```py", *lines, "", "# after", *body(schedule.func), "```"]
+    return ["", "```py docs/primitive_pages.py", *lines, "", "# after", *body(schedule.func), "```"]
 
 
 def entry(primitive, case):

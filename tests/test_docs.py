@@ -1,11 +1,10 @@
 """The manual's snippets and commands run and print what it says, its links lead somewhere, and its lists are whole."""
 
-import doctest
 import inspect
 import re
-import shlex
 import shutil
 from functools import reduce
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,36 +12,52 @@ import pytest
 import refcomp
 from refcomp import cli
 from refcomp.spec import instructions
-from refcomp.store import cache, records
+from tests import blocks
+from tests.blocks import BLOCK
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("CONTRIBUTING.md")), *sorted((ROOT / "docs").glob("*.md"))]
 API = (ROOT / "docs/api.md").read_text("utf-8")
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def assert_printed(capsys, shown):
-    printed = "".join(capsys.readouterr())
-    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    assert not shown or doctest.OutputChecker().check_output(shown, printed, flags), f"{printed}\nis not\n{shown}"
-
-
 @pages
-def test_snippets(page, tmp_path, monkeypatch, capsys):
+def test_snippets(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(instructions, "REGISTERED", {})
-    names = {"__name__": "page"}
-    for count, (language, text, shown) in enumerate(BLOCK.findall(page.read_text("utf-8"))):
-        if language == "python":
-            (path := tmp_path / f"snippet{count}.py").write_text(text, "utf-8")  # decorators read their source
-            exec(compile(text, path, "exec"), names)
-            assert_printed(capsys, shown)
-        for command, shown in re.findall(r"^\$ refcomp (.*)\n((?:[^$].*\n|\n)*)", text, re.M) * (language == "console"):
-            status = cli.main(shlex.split(command, comments=True))
-            assert status == int(command.partition("# exits with ")[2] or 0), command
-            assert_printed(capsys, shown.strip("\n") and shown)
+    blocks.run(page, [blocks.QUICK])
+
+
+def lines_of(text):
+    return {line.partition("  #")[0].strip() for line in text.replace(" && ", "\n").splitlines()}
+
+
+@pages
+def test_something_answers_for_every_block(page):
+    """It is a test that names the page, or a file that has each of the block's lines. Only a diagram needs none."""
+    assert "```" not in BLOCK.sub("", page.read_text("utf-8")).replace("` ```", ""), "a fence is malformed"
+    for block in blocks.blocks(page):
+        is_diagram = not block.language and set(block.text) & set("─│▶▼")
+        if not is_diagram and not (block.runner in (blocks.QUICK, blocks.SLOW) and block.language in blocks.DEFAULTS):
+            assert block.runner, f"nothing runs {block}"
+            source = (ROOT / block.runner).read_text("utf-8")
+            names_it = block.runner.endswith(".py") and re.search(rf'["/]{page.name}"', source)
+            assert names_it or all(line in source for line in lines_of(block.text)), block
+
+
+@pages
+def test_the_scripts_options_and_environments_that_are_named_exist(page):
+    text, tox = page.read_text("utf-8"), (ROOT / "tox.ini").read_text()
+    environments = {*re.findall(r"\[testenv:(\w+)]", tox), "py311-install", "py315-install"}
+    assert set(",".join(re.findall(r"tox -e ([a-z0-9,-]+)", text)).split(",")) <= {"", *environments}
+    for path in re.findall(r"\b(?:benchmarks|conformance|docs|examples|refcomp|tests)/[\w/*]+\.\w+", text):
+        assert list(ROOT.glob(path)), path
+    for script, rest in re.findall(r"\bpython (benchmarks/\w+\.py)([^`#\n]*)", text):
+        source = (ROOT / script).read_text("utf-8")
+        assert [option for option in re.findall(r"--[\w-]+", rest) if option not in source] == [], script
+    for module in re.findall(r"\bpython -m ((?:conformance|docs|tests)\.\w+)", text):
+        assert find_spec(module), module
 
 
 @pages
@@ -55,10 +70,14 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_readme_lists_every_page_and_the_command_that_ci_runs():
+def test_the_template_on_the_cpu_page_is_the_real_one():
+    (shown,) = (block.text for block in blocks.blocks(ROOT / "docs/cpu.md") if block.language == "llvm")
+    assert shown.split() == dict(instructions.lookup("dot_4x2_sse2").emit)["llvm"].split()
+
+
+def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-    assert re.search(r"^(.*) && (.*/tox)$", readme, re.M).expand(r"\1\n\2\n") in (ROOT / ".ci/run").read_text()
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def section(title):
@@ -85,15 +104,6 @@ def test_the_signatures_are_those_listed():
 def test_the_settings_are_those_listed():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "refcomp").rglob("*.py"))
     assert set(re.findall(r"REFCOMP_\w+", source)) == set(re.findall(r"REFCOMP_\w+", section("Settings")))
-
-
-def test_the_stored_formats_are_marked_as_listed(capsys):
-    schedule = refcomp.Schedule(refcomp.load(ROOT / "examples/matmul.tvmscript"))
-    cli.main(["verify", "absent", "absent", "--json"])
-    samples = [schedule.func, schedule.trace, schedule.trace.to_json(), capsys.readouterr().out]
-    samples += [f"version = {records.VERSION}", cache.MAGIC]
-    marks = re.findall(r"`(.*)`", section("Stored formats"))
-    assert [mark for mark, sample in zip(marks, samples, strict=True) if mark not in str(sample)] == []
 
 
 def test_every_option_is_in_the_manual(capsys):

@@ -89,7 +89,7 @@ def test_only_steps_that_say_so_round(outcomes):
 @pytest.mark.parametrize("name", ["trace_1.py", "trace_1.json"])
 def test_stored_traces_open(name):
     sch = schedule()
-    sch.run((Path(__file__).with_name("data") / f"{name}.txt").read_text("utf-8"))
+    sch.run((Path(__file__).with_name("data") / f"formats/{name}.txt").read_text("utf-8"))
     assert [int(sch.get(loop).extent.value) for loop in sch.get_loops("C")] == [2, 3, 2, 5]
     assert [tuple(extent.value for extent in buffer.shape) for buffer in sch.func.scratch] == [(2, 5, 2)]
 

@@ -130,8 +130,6 @@ def test_a_fork_while_another_thread_holds_a_lock():
 
 def use_a_cache(trouble):
     """Two processes fill a cache at once. Then it goes wrong, and two more use it."""
-    import refcomp.jit_cpu.executable
-    import refcomp.jit_cpu.rules
 
     def work():
         if trouble == "full":
