@@ -2,6 +2,7 @@
 
 from refcomp import ScheduleError
 from refcomp.schedule import edit
+from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.expr import Const, Load
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.wmma import SPELLING
@@ -269,6 +270,23 @@ ARGUMENTS = {
     "sample_compute_location": (0.6, lambda c: [c.block(c.consumers)]),
 }
 """For each primitive, how often it is drawn, and its arguments."""
+
+BY_TYPE = {
+    For: Chooser.loop,
+    Block: Chooser.block,
+    int: lambda c: c.pick(0, 1, 2, 4),
+    bool: lambda c: c.pick(True, False),
+}
+
+
+def _by_types(primitive):
+    """The row of a primitive that has none above, if the types of the arguments that it needs are enough."""
+    _, *params = primitive.signature.parameters.values()
+    draws = [BY_TYPE.get(primitive.types[param.name]) for param in params if param.default is param.empty]
+    return all(draws) and (2, lambda c: [draw(c) for draw in draws])
+
+
+ARGUMENTS |= {name: row for name, each in PRIMITIVES.items() if name not in ARGUMENTS and (row := _by_types(each))}
 
 USES = {
     "sample_categorical": lambda c, _, drawn: step("split", c.loop(), [None, drawn]),

@@ -31,7 +31,7 @@ def test_generated_schedules(machine, batch):
 
 
 def test_every_primitive_is_drawn():
-    assert ARGUMENTS.keys() == PRIMITIVES.keys()
+    assert ARGUMENTS.keys() == PRIMITIVES.keys(), "give it a row in random_steps.ARGUMENTS"
 
 
 def test_a_recipe_makes_its_program_again():

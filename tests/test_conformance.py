@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import instruction_table
 from refcomp import backend
 
 ROOT = Path(__file__).parents[1]
@@ -115,3 +116,7 @@ def test_the_names_for_back_ends_are_those_listed():
         assert not listed or f"{', '.join(field.name for field in fields(getattr(backend, name)))},".startswith(
             f"{listed},"
         )
+
+
+def test_the_instruction_table_is_current():
+    assert instruction_table.PAGE.read_text("utf-8") == instruction_table.page(), "run python -m docs.instruction_table"

@@ -37,11 +37,9 @@ def test_the_reference_page_is_current():
     assert primitive_pages.PAGE.read_text("utf-8") == primitive_pages.page(), "run python -m docs.primitive_pages"
 
 
-def test_every_step_has_a_case():
-    steps = "".join(case["steps"] for _, case in CASES)
-    examples = {case["name"] for file, case in CASES if file == "schedule_steps"}
+def test_every_step_has_an_example_for_the_docs():
+    examples = {case["name"] for _, case in CASES if "refused" not in case}
     refused = {case["name"].partition("_needs_")[0] for _, case in CASES if case.get("refused") == "safe_step"}
-    assert [name for name in PRIMITIVES if f"sch.{name}(" not in steps] == []
     assert {name for name, found in PRIMITIVES.items() if not found.query} <= examples | refused
 
 

@@ -16,16 +16,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from importlib import import_module
+from pkgutil import iter_modules
 from types import MappingProxyType
 from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import SCOPES, Const
-from refcomp.spec.instructions import arm, cp_async, mma, shuffle, tma, wmma, x86
 from refcomp.spec.ir import GROUP_THREADS, Alloc, Call, Commit, Func, Instruction, Needs, Wait, statements
 
+_MODULES = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)]
+FAMILIES = [module for module in _MODULES if hasattr(module, "records")]
 INSTRUCTIONS: Mapping[str, Instruction] = MappingProxyType(
-    {record.name: record for family in (arm, cp_async, mma, shuffle, tma, wmma, x86) for record in family.records()}
+    {record.name: record for family in FAMILIES for record in family.records()}
 )
 REGISTERED: dict[str, Instruction] = {}
 """A user's own. They have to be global, since the text form calls an instruction by its name."""

@@ -1,0 +1,61 @@
+"""Follows each recipe of CONTRIBUTING.md to the letter, in a copy of the checkout. `tox -e contributing` runs it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+RECIPES = dict(
+    re.findall(r"^## Add an? ([\w ]+)\n(.*?)(?=^## |\Z)", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.M | re.S)
+)
+BLOCK = re.compile(r"(?:`(\S+)`:\n\n)?^```(\w+) tests/contributing.py\n(.*?)^```\n", re.M | re.S)
+RESULTS = {
+    "operator": ("soft_shrink", "operators.md", "cpu", "tests/test_operators.py -k 'docs or each_check'"),
+    "primitive": ("mirror", "primitives.md", "cpu", "tests/test_schedule.py -k 'reference_page or every_step'"),
+    "instruction": (
+        "add_16_saturating",
+        "instruction_table.md",
+        "cpu",
+        "tests/test_conformance.py -k instruction_table",
+    ),
+    "back end": ("reorder", None, "walk", None),
+}
+"""What each recipe adds, the page that must gain it, a target that must pass it, and the other tests that watch it."""
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipe(recipe, tmp_path):
+    name, page, target, watchers = RESULTS[recipe]
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    settings = {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join([str(clone), str(site)]),
+    }
+
+    def run(commands):
+        done = subprocess.run(
+            ["bash", "-ec", commands], cwd=clone, env=os.environ | settings, capture_output=True, text=True
+        )
+        assert done.returncode == 0, commands + done.stdout + done.stderr
+
+    for file, language, text in BLOCK.findall(RECIPES[recipe]):
+        if language == "sh":
+            text = text.replace("pip install ", f"pip install --target '{site}' ")
+            run(text.replace("pytest conformance ", "pytest conformance --table table.md "))
+        else:
+            (path := clone / file).parent.mkdir(exist_ok=True)
+            path.write_text(path.read_text("utf-8") + "\n\n" + text if path.exists() else text, "utf-8")
+    header, *rows = (re.split(r" *\| *", line) for line in (clone / "table.md").read_text().splitlines())
+    assert [row[header.index(target)] for row in rows if row[1:2] == [name]] == ["passed"]
+    run("ruff check && ruff format --check")
+    if page:
+        assert name in (clone / "docs" / page).read_text("utf-8") and name not in (ROOT / "docs" / page).read_text(
+            "utf-8"
+        )
+        run(f"pytest {watchers}")
