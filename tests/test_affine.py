@@ -61,6 +61,14 @@ def test_a_window_holds_every_element_touched():
             assert not 0 <= place < 40 or 0 <= place - evaluate(origin, {I: i}) < extent.value
 
 
+@pytest.mark.parametrize(
+    ("name", "right", "want"), [("and", 6, 4), ("shl", 1, 10), ("floormod", -3, -1), ("div", 0, 0)]
+)
+def test_a_variable_with_one_value_gives_an_exact_interval(name, right, want):
+    """A launch counts its blocks this way."""
+    assert interval(op(name, I, right), {I: (5, 5)}) == (want, want)
+
+
 def test_split_and_fuse_cancel():
     ranges = {I: (0, 99), J: (0, 7)}
     assert simplify((I * 8 + J) // 8, ranges) == I

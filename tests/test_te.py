@@ -136,6 +136,11 @@ A, K = te.placeholder((4, 6), name="A"), te.reduce_axis((0, 6), "k")
         (lambda: te.reduce_axis((0, "n")), "not a str"),
         (lambda: te.reinterpret("int32", None), "not a NoneType"),
         (lambda: te.var("x", "float32"), "integer dtype"),
+        (lambda: te.exp(), "no operand"),
+        (lambda: te.sum([], K), "takes an expression"),
+        (lambda: te.stages([A, None]), "takes a tensor"),
+        (lambda: refcomp.ops.constant([[1], [1, 2]]), "rectangular"),
+        (lambda: refcomp.ops.constant(300, "int8"), "fit its dtype"),
     ],
 )
 def test_mistakes_are_named(mistake, words):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from refcomp import Error
-from refcomp.interp.tensor_core import mma, rule
+from refcomp.interp.tensor_core import mma
 
 RECORDED = np.load(Path(__file__).parents[1] / "conformance/cases/h100_mma_vectors.npz")
 TYPES = {
@@ -52,13 +52,13 @@ def test_older_cards_keep_one_bit_fewer():
     b = np.array([[1] + [2**-13] * 4], np.float16).T
     c = np.zeros((1, 1), np.float32)
     assert (mma(a, b, c, "sm_90").item(), mma(a, b, c, "sm_80").item()) == (1 + 2**-23, 1)
-    assert [rule(arch).confirmed for arch in ("sm_80", "sm_90a", "sm_100")] == [False, True, False]
 
 
 def test_bad_arguments():
     tile = np.zeros((16, 16), np.float16)
     for args, message in [
         ((tile, tile[:8], tile), "needs shapes"),
+        (([[1], [1, 2]], tile, tile), "rectangular"),
         ((tile, tile, tile.astype(np.float64)), "cannot multiply float16 by float16 into float64"),
         ((tile, tile, tile, "sm_70"), "no tensor-core rule"),
         ((tile, tile, tile, "sm_90", "dot"), "unknown tensor-core instruction"),

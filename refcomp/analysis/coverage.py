@@ -35,8 +35,10 @@ def missed(
 def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Point | None:
     """A run of `read` whose element none of `writes` wrote earlier in the same iteration of the `depth` outer loops.
 
-    None if there is provably no such run. Reads that are out of bounds do not count.
+    None if there is provably no such run. Reads that are out of bounds do not count, nor do writes that came before
+    the buffer was allocated.
     """
+    depth = max(depth, read.lifetime.depth)
     loops, targets = list(read.loops), list(read.indices)
     given = [condition for condition in read.conditions if read.is_static(condition)]
     for axis, size in enumerate(read.buffer.shape):
@@ -47,7 +49,9 @@ def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Po
     regions = []
     for write in writes:
         shared = shared_loops(write, read)
-        if len(shared) < depth or not all(map(write.is_static, write.indices + write.conditions)):
+        if write.lifetime != read.lifetime or len(shared) < depth:
+            continue
+        if not all(map(write.is_static, write.indices + write.conditions)):
             continue
         own, renamed = primed_loops(write.loops, [loop.var for loop in shared[:depth]])
         same = [op("eq", substitute(index, renamed), at) for index, at in zip(write.indices, targets, strict=True)]
@@ -83,7 +87,7 @@ def is_private(func: Func, buffer: Buffer, loop: For) -> bool:
     return written_first(found, depths[0].index(loop.var) + 1)
 
 
-def written_first(found: Sequence[Access], depth: int) -> bool:
+def written_first(found: Sequence[Access], depth: int = 0) -> bool:
     """Whether each read among some accesses to one buffer follows a write in the same iteration of `depth` loops."""
     writes = [access for access in found if access.writes]
     return not any(unwritten_read(access, writes, depth) for access in found if not access.writes)

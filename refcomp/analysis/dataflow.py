@@ -15,7 +15,7 @@ from refcomp.analysis.order import runs_before, shared_loops
 from refcomp.analysis.solver import Point
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.expr import Buffer
-from refcomp.spec.ir import Alloc, Func, statements
+from refcomp.spec.ir import Func
 
 Reads = tuple[Func, Sequence[Access]]
 """Some reads, and the func whose writes they see."""
@@ -38,22 +38,12 @@ def precedes(first: Access, second: Access, depth: int) -> Conflict | None:
     return conflict(first, second, [loop.var for loop in shared[:depth]], runs_before(first, second))
 
 
-def unwritten(func: Func, reads: Iterable[Access], depth: int | None = None) -> str | None:
-    """A read of an element that has not been written yet. With no `depth`: not since its buffer was allocated."""
+def unwritten(func: Func, reads: Iterable[Access], depth: int = 0) -> str | None:
+    """A read of an element that has not been written yet."""
     for read in reads:
-        within = _allocation_depth(func, read) if depth is None else depth
-        if point := unwritten_read(read, writes_to(func, read.buffer), within):
+        if point := unwritten_read(read, writes_to(func, read.buffer), depth):
             return f"{describe(read, point)} before it is written."
     return None
-
-
-def _allocation_depth(func: Func, access: Access) -> int:
-    if access.buffer in func.scratch:
-        return 0
-    return sum(
-        any(isinstance(stmt, Alloc) and stmt.buffer == access.buffer for stmt in statements(loop))
-        for loop in access.loops
-    )
 
 
 def unfinished(producer: Single, reads: Iterable[Access]) -> str | None:

@@ -36,7 +36,7 @@ def check_func(func: Func) -> None:
     for access in accesses(func):
         point = out_of_bounds(access)
         if point and point.certain and all(var.bound is None for var in point.values):
-            shape = ", ".join(map(str, access.buffer.shape))
+            shape = ", ".join(map(str, access.buffer.shape)) + ("," if len(access.indices) == 1 else "")
             raise InvalidProgram(f"out of bounds: {describe(access, point)}, but its shape is ({shape})")
     check_races(func)
 

@@ -199,7 +199,7 @@ def overwrites(func: Func, at: int) -> bool:
     indices = tuple(Var(f"result.{axis}") for axis in range(len(output.shape)))
     loops = [For(var, extent, ()) for var, extent in zip(indices, output.shape, strict=True)]
     found = accesses(func.body + nest(loops, (Let(Var("result.", output.dtype), output[indices], ()),)))
-    return written_first([access for access in found if access.buffer == output], 0)
+    return written_first([access for access in found if access.buffer == output])
 
 
 def _plan(func: Func) -> tuple[Plan, list[Buffer]]:

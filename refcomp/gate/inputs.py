@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from refcomp.gate.numbers import HALF
-from refcomp.interp.values import evaluate
 from refcomp.spec.access import accesses
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX, DType
 from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var, variables
 from refcomp.spec.ir import Func, While, statements

@@ -12,9 +12,10 @@ import numpy as np
 
 from refcomp.interp.plan import Plan
 from refcomp.interp.program import Program
-from refcomp.interp.values import Floats, Value, evaluate
+from refcomp.interp.values import Floats, Value
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import interval
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Expr, Var, op, variables
 from refcomp.spec.ir import THREAD_AXES, For

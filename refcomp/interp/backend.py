@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from refcomp.interp.program import run
-from refcomp.interp.values import evaluate
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.backend import Backend, Cache, Pass, Plan, Target
 
 

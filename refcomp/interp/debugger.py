@@ -14,8 +14,9 @@ from refcomp.interp.expressions import Observer, Scope, Step
 from refcomp.interp.machine import Machine, Place
 from refcomp.interp.program import Program
 from refcomp.interp.reference import Reference
-from refcomp.interp.values import Lane, Value, element, evaluate, pick
+from refcomp.interp.values import Lane, Value, element, pick
 from refcomp.spec import ir
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.errors import Error, InvalidProgram, Trap
 from refcomp.spec.expr import Buffer, Load, Var, variables
 from refcomp.spec.node import find

@@ -12,9 +12,9 @@ from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import Sum
 from refcomp.interp.plan import Plan
 from refcomp.interp.reference import Prelude, Reference
-from refcomp.interp.values import Value, evaluate, settled
+from refcomp.interp.values import Value
 from refcomp.spec.access import reads_memory
-from refcomp.spec.arithmetic import apply
+from refcomp.spec.arithmetic import apply, evaluate, settled
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var

@@ -11,8 +11,8 @@ import numpy as np
 from refcomp.interp.memory import Memory, Site, Storage
 from refcomp.interp.plan import Plan, Retry
 from refcomp.interp.races import Ledger, Level, find_conflict
-from refcomp.interp.values import Floats, Lane, Mask, Value, first_lane, pick, settled
-from refcomp.spec.arithmetic import apply
+from refcomp.interp.values import Floats, Lane, Mask, Value, first_lane, pick
+from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Buffer

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from refcomp.interp.values import Lane, Mask, Value, element, pick, settled, wrap
+from refcomp.interp.values import Lane, Mask, Value, element, pick, wrap
+from refcomp.spec.arithmetic import settled
 from refcomp.spec.expr import Buffer
 
 if TYPE_CHECKING:

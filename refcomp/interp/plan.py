@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import log2, prod
 
-from refcomp.interp.values import evaluate
 from refcomp.spec.access import Access, accesses, update_of
 from refcomp.spec.affine import Interval, interval
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.ir import GROUP_THREADS, SYNCHRONISING, THREAD_AXES, Alloc, Body, Call, For, Func, Wait, inner

@@ -13,7 +13,8 @@ from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import Memory, Storage, Sum
 from refcomp.interp.plan import Lessons, Only, Plan, Retry
 from refcomp.interp.statements import with_buffers
-from refcomp.interp.values import Floats, settled
+from refcomp.interp.values import Floats
+from refcomp.spec.arithmetic import settled
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Var
 from refcomp.spec.ir import Func

@@ -16,28 +16,27 @@ _TYPES = {(a.numpy, c.numpy) for a, c in ((F16, F16), (F16, F32), (BF16, F32), (
 
 @dataclass(frozen=True)
 class Rule:
-    """How a card sums products: `block` at a time, each truncated `kept` bits below the largest exponent.
-
-    A `confirmed` rule has been held against the card. The others follow published descriptions.
-    """
+    """How a card sums products: `block` at a time, each truncated `kept` bits below the largest exponent."""
 
     block: int
     kept: int
-    confirmed: bool
 
 
 def rule(arch: str) -> Rule:
-    """The rule of an architecture such as "sm_90"."""
+    """The rule of an architecture such as "sm_90", which alone has been held against a card."""
     found = re.fullmatch(r"sm_(\d{2,3})[af]?", arch) if isinstance(arch, str) else None
     if not found or int(found[1]) < 80:
         raise TargetError(f"no tensor-core rule for {arch!r}; there are rules for sm_80 and later")
-    return Rule(8, 24, False) if int(found[1]) < 90 else Rule(16, 25, found[1] == "90")
+    return Rule(8, 24) if int(found[1]) < 90 else Rule(16, 25)
 
 
 @np.errstate(all="ignore")
 def mma(a: np.ndarray, b: np.ndarray, c: np.ndarray, arch: str = "sm_90", instruction: str = "wmma") -> np.ndarray:
     """`c + a @ b` with a tensor core's bits. Leading axes broadcast, and float32 inputs are read as tf32."""
-    a, b, c = np.asarray(a), np.asarray(b), np.asarray(c)
+    try:
+        a, b, c = np.asarray(a), np.asarray(b), np.asarray(c)
+    except (ValueError, TypeError) as error:
+        raise Error(f"mma needs three rectangular arrays on the host: {error}") from None
     card, shape = rule(arch), _result_shape(a, b, c)
     if instruction not in _INSTRUCTIONS:
         raise Error(f"unknown tensor-core instruction {instruction!r}; they are {', '.join(_INSTRUCTIONS)}")

@@ -6,14 +6,14 @@ is an array that broadcasts over those axes, or a scalar if all lanes agree. Suc
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from refcomp.spec.arithmetic import apply
+from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import Const, Expr, Op, Var
+from refcomp.spec.expr import Op
 
 Value = Any
 Mask = np.ndarray | None
@@ -42,26 +42,9 @@ class Floats:
         return array
 
 
-def settled(array: np.ndarray) -> Value:
-    """`array` as a value: a scalar if it has no axes, and a Python one if it is an index or a bool."""
-    if array.ndim:
-        return array
-    return array.item() if array.dtype.char in "?lq" else array[()]
-
-
 def wrap(number: int) -> int:
     """`number` as an int64."""
     return (number + (1 << 63)) % (1 << 64) - (1 << 63)
-
-
-def evaluate(expr: Expr, values: Mapping[Var, Value]) -> Value:
-    """The value of an expression that has no loads."""
-    if isinstance(expr, Const):
-        return expr.value if expr.dtype.numpy.char in "?lq" else expr.dtype.numpy.type(expr.value)
-    if isinstance(expr, Var):
-        return values[expr]
-    assert isinstance(expr, Op)
-    return settled(apply(expr.name, [np.asarray(evaluate(arg, values)) for arg in expr.args], expr.dtype))
 
 
 def first_lane(chosen: Value, mask: Mask = None) -> Lane:

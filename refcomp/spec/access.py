@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from refcomp.spec.affine import Interval, Simplifier, interval, simplifier
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var, all_of, conjuncts, const, op, substitute, variables
 from refcomp.spec.ir import Alloc, Arrive, Assert, Block, Body, Call, For, Func, If, Let, Stmt, Store, While
 from refcomp.spec.node import Node, children, rewrite, walk
+
+
+class Lifetime(NamedTuple):
+    """An allocation: how many loops stand around it, and the `order` of the first access within it."""
+
+    depth: int
+    start: int
+
+
+_WHOLE_CALL = Lifetime(0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +42,13 @@ class Access:
     in_init: bool = False
     in_while: bool = False
     data: frozenset[Var] = frozenset()
+    lifetimes: Mapping[Buffer, Lifetime] = field(default_factory=dict)
+    """Those of the buffers that are allocated around the access."""
+
+    @property
+    def lifetime(self) -> Lifetime:
+        """Which allocation of its buffer the access touches. One buffer may have several, one after another."""
+        return self.lifetimes.get(self.buffer, _WHOLE_CALL)
 
     @property
     def block(self) -> Block | None:
@@ -106,6 +124,7 @@ class _Scope:
     in_init: bool = False
     in_while: bool = False
     data: frozenset[Var] = frozenset()
+    lifetimes: Mapping[Buffer, Lifetime] = field(default_factory=dict)
     call: Call | None = None
 
     def given(self, condition: Expr) -> _Scope:
@@ -122,9 +141,9 @@ class _Collector:
         self.found: list[Access] = []
 
     def record(self, node: Load | Store, stmt: Stmt, at: _Scope) -> None:
-        indices, writes = substitute(node.indices, at.values), isinstance(node, Store)
-        place = at.loops, at.conditions, at.call or stmt, at.blocks, len(self.found)
-        self.found.append(Access(node.buffer, indices, writes, *place, at.in_init, at.in_while, at.data))
+        what = node.buffer, substitute(node.indices, at.values), isinstance(node, Store)
+        where = at.loops, at.conditions, at.call or stmt, at.blocks, len(self.found)
+        self.found.append(Access(*what, *where, at.in_init, at.in_while, at.data, at.lifetimes))
 
     def expr(self, expr: Expr, stmt: Stmt, at: _Scope) -> None:
         if not reads_memory(expr):
@@ -165,7 +184,10 @@ class _Collector:
                 case Let(var, value, within):
                     self.expr(value, stmt, at)
                     self.body(within, at.binding({var: value}))
-                case Alloc(_, within) | Arrive(_, within):
+                case Alloc(buffer, within):
+                    lifetime = Lifetime(len(at.loops), len(self.found))
+                    self.body(within, replace(at, lifetimes={**at.lifetimes, buffer: lifetime}))
+                case Arrive(_, within):
                     self.body(within, at)
                 case Call():
                     for place in (place for tile in stmt.tiles for place in tile.indices):

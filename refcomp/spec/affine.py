@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, prod
 
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.expr import CHOICES, COMPARISONS, FALSE, TRUE, Buffer, Const, Expr, Load, Op, Var, all_of
-from refcomp.spec.node import map_children
+from refcomp.spec.expr import CHOICES, COMPARISONS, FALSE, TRUE, Buffer, Const, Expr, Load, Op, Var, all_of, variables
+from refcomp.spec.node import find, map_children
 
 Interval = tuple[int, int]
 Ranges = Mapping[Var, Interval]
@@ -136,13 +137,14 @@ class Simplifier:
             case Op("select" | "if_then_else", (condition, yes, no)):
                 if isinstance(known := self.simplify(condition), Const):
                     return self.linear(yes if known.value else no)
-            case Op("cast", (Const(value, dtype),)) if not dtype.is_float and value < LIMIT:
-                return Linear({}, int(value))
             case Op("cast", (Op("cast", (value,), narrow),)) if value.dtype is INDEX and narrow.is_int:
                 low, high = self.interval(value)
                 if narrow.lowest <= low and high <= narrow.highest:
                     return self.linear(value)
-        return Linear({map_children(expr, self.simplify): 1})
+        atom = map_children(expr, self.simplify)
+        if variables(atom) or find(atom, Load):
+            return Linear({atom: 1})
+        return Linear({}, int(evaluate(atom, {})))
 
     def _digits(self, form: Linear, divisor: int) -> Iterator[tuple[int, Linear, Linear]]:
         """Each way to write `form = high * base + low` with `0 <= low < base`, for a `base` that divides `divisor`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -13,7 +13,7 @@ import numpy as np
 
 from refcomp.spec import elementary
 from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType
-from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op
+from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
 
 Array = np.ndarray
 
@@ -64,6 +64,23 @@ def apply(name: str, args: Sequence[Array], dtype: DType) -> Array:
         wide = _FLOAT[name](*[arg.astype(np.float32) for arg in args])
         return np.asarray(wide).astype(dtype.numpy, copy=False)
     return np.asarray((_FLOAT if args[0].dtype.kind == "f" else _INTEGER)[name](*args))
+
+
+def settled(array: Array) -> Any:
+    """`array`, or a scalar if it has no axes: and a Python one if it is an index or a bool."""
+    if array.ndim:
+        return array
+    return array.item() if array.dtype.char in "?lq" else array[()]
+
+
+def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
+    """The value of an expression that has no loads. Variables may stand for arrays that broadcast together."""
+    if isinstance(expr, Const):
+        return expr.value if expr.dtype.numpy.char in "?lq" else expr.dtype.numpy.type(expr.value)
+    if isinstance(expr, Var):
+        return values[expr]
+    assert isinstance(expr, Op)
+    return settled(apply(expr.name, [np.asarray(evaluate(arg, values)) for arg in expr.args], expr.dtype))
 
 
 def round_float(value: Any, dtype: DType) -> float:

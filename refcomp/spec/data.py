@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from refcomp.spec.dtypes import as_dtype
+from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.node import Node
 from refcomp.spec.pages import Copier, in_memory
 from refcomp.spec.tensor import Tensor
@@ -48,6 +49,9 @@ def data_named(digest: str) -> Data:
 
 def constant(value: Any, dtype: Any = None, name: str = "constant", copy: Copier = in_memory) -> Tensor:
     """A tensor that holds a copy of an array."""
-    array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
+    try:
+        array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidProgram(f"a constant needs a rectangular array of numbers that fit its dtype: {error}") from None
     kind = as_dtype(array.dtype)
     return Tensor(array.shape, kind, name, constant=Data.of(array.astype(kind.numpy, copy=False), copy))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec.affine import Ranges, linear, simplify
-from refcomp.spec.arithmetic import apply
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, op, variables
@@ -40,13 +40,7 @@ def decide(expr: Expr, ranges: Ranges) -> Expr:
     if not spans or expr.dtype.is_float or math.prod(high - low + 1 for low, high in spans.values()) > MAX_TRIALS:
         return expr
     grid = dict(zip(spans, np.ix_(*(np.arange(low, high + 1) for low, high in spans.values())), strict=True))
-
-    def values(node: Any) -> np.ndarray:
-        if isinstance(node, Op):
-            return apply(node.name, list(map(values, node.args)), node.dtype)
-        return grid[node] if isinstance(node, Var) else np.array(node.value, node.dtype.numpy)
-
-    found = values(expr)
+    found = np.asarray(evaluate(expr, grid))
     return const(found.flat[0].item(), expr.dtype) if found.min() == found.max() else expr
 
 

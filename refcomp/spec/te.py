@@ -132,7 +132,7 @@ def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], na
 
     def reducer(expr: Any = None, axis: Any = None, *more: Any, where: Any = None, init: Any = None) -> Any:
         """Combine `expr` over reduce axes in ascending order, where `where` holds; or combine several scalars."""
-        if expr is None or axis is None:
+        if expr is None or axis is None or not _shape(expr):
             raise InvalidProgram(f"{name} takes an expression and `axis=` from te.reduce_axis, or several scalars")
         if not isinstance(axis, ReduceAxis | Sequence):
             return reduce(fcombine, (expr, axis, *more))
@@ -238,6 +238,8 @@ def reinterpret(dtype: Any, x: Scalar) -> Scalar:
 
 def stages(tensors: Any) -> list[Any]:
     """The `op` of every computed tensor that these need, in the order of the blocks that `create_prim_func` makes."""
+    if not all(isinstance(tensor, Tensor) for tensor in _shape(tensors)):
+        raise InvalidProgram("stages takes a tensor, or a list of them")
     return in_order(_shape(tensors), lambda tensor: tensor.stage)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.interp.values import evaluate
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import Simplifier, interval
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import FALSE, Const, Expr, Var, substitute, variables
 from refcomp.spec.ir import Func
 

@@ -70,11 +70,11 @@ class _Guard:
         self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
         self.doubtful |= {stmt.barrier.buffer for stmt in statements(func) if isinstance(stmt, Signal)}
 
-    def zero(self, buffer: Buffer, depth: int) -> Body:
+    def zero(self, buffer: Buffer) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""
         if self.per_thread and buffer.scope not in ("local", "global"):
             return ()  # threads fill it for each other, which no proof here follows and no one thread can zero
-        if written_first([access for access in self.accesses if access.buffer == buffer], depth):
+        if written_first([access for access in self.accesses if access.buffer == buffer]):
             return ()
         loops = [For(Var(self.name(f"{buffer.name}_zero")), size, ()) for size in buffer.shape]
         return nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))
@@ -92,7 +92,7 @@ class _Guard:
             within = (*loops, stmt) if isinstance(stmt, For) else loops
             result = map_children(stmt, lambda child: self.stmt(child, within, facts))
         if isinstance(result, Alloc):
-            return result.but(body=self.zero(result.buffer, len(loops)) + result.body)
+            return result.but(body=self.zero(result.buffer) + result.body)
         tests = self.tests(stmt, loops, facts)
         if isinstance(result, While):
             return self.repeat(result, tests, result != stmt)
@@ -149,5 +149,5 @@ def guard_accesses(func: Func) -> Func:
     guard = _Guard(func)
     if guard.doubtful and not func.lowered:  # a store that may be skipped no longer shows its buffer to be private
         guard = _Guard(func := place_allocations(func))
-    zeroing = tuple(stmt for buffer in func.scratch for stmt in guard.zero(buffer, 0))
+    zeroing = tuple(stmt for buffer in func.scratch for stmt in guard.zero(buffer))
     return func.but(body=zeroing + guard.body(func.body, (), ()))
