@@ -18,8 +18,8 @@ import numpy as np
 
 import refcomp
 from refcomp import Graph, ops, te
-from refcomp.graph.memory import most_bytes
 from refcomp.jit_cpu.export import Array, export
+from refcomp.spec.addresses import footprint
 from refcomp.spec.tensor import Tensor
 
 ZERO = -128
@@ -87,7 +87,7 @@ def products(graph: Graph) -> Iterator[tuple[int, int, int]]:
     for node in graph.nodes:
         if node.callee in ("conv", "matmul"):
             result = node.results[0]
-            yield most_bytes(result) // result.dtype.bytes, result.shape[-1].value, most_bytes(node.inputs[1])
+            yield footprint(result) // result.dtype.bytes, result.shape[-1].value, footprint(node.inputs[1])
 
 
 def peak_activations(graph: Graph) -> int:
@@ -103,7 +103,7 @@ def peak_activations(graph: Graph) -> int:
             held[y] = {y} if is_tensor else sources
             lives.update({y: [at, at]} if is_tensor else {})
     steps = range(len(graph.nodes))
-    return max(sum(most_bytes(x) for x, (first, last) in lives.items() if first <= at <= last) for at in steps)
+    return max(sum(footprint(x) for x, (first, last) in lives.items() if first <= at <= last) for at in steps)
 
 
 def measure(graph: Graph, target: str) -> tuple[float, refcomp.Kernel]:

@@ -15,7 +15,8 @@ from refcomp import CompilerBug, Graph, Trap, ops, te
 from refcomp.cli import main
 from refcomp.driver import passes, plans
 from refcomp.graph import fusion, layout
-from refcomp.graph.folding import hoist, replay_once
+from refcomp.graph.checks import replay_once
+from refcomp.graph.folding import hoist
 from refcomp.graph.memory import plan_memory
 from refcomp.jit_cpu.backend import CpuBackend
 from refcomp.spec.backend import Slot

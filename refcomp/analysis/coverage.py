@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from refcomp.analysis.order import ascending, primed_loops, shared_loops
+from refcomp.analysis.order import ascending, primed, primed_loops, shared_loops
 from refcomp.analysis.radix import invert
 from refcomp.analysis.solver import Point, Region, prove, satisfy
-from refcomp.spec.access import Access, accesses, ranges_of
+from refcomp.spec.access import Access, ranges_of, uses
 from refcomp.spec.affine import simplifier
-from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_of, op, substitute, variables
-from refcomp.spec.ir import Alloc, For, Func, statements
+from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_of, in_range, op, substitute, variables
+from refcomp.spec.ir import For, Func, allocated
 
 
 def _solvable(loops: Sequence[For], given: Sequence[Expr], region: Region, values: dict[Var, Expr]) -> bool:
     """Whether `values` give a point of `region` at every point of `loops`."""
-    inside = [all_of([loop.var >= 0, loop.var < loop.extent]) for loop in region[0]]
+    inside = [in_range(loop.var, loop.extent) for loop in region[0]]
     return prove(substitute(all_of([*inside, *region[1]]), values), loops, given)
 
 
@@ -40,7 +40,7 @@ def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Po
     """
     depth = max(depth, read.lifetime.depth)
     loops, targets = list(read.loops), list(read.indices)
-    given = [condition for condition in read.conditions if read.is_static(condition)]
+    given = read.static_conditions
     for axis, size in enumerate(read.buffer.shape):
         if not read.is_static(targets[axis]):
             loops.append(For(Var(f".any{axis}"), size, ()))
@@ -49,16 +49,14 @@ def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Po
     regions = []
     for write in writes:
         shared = shared_loops(write, read)
-        if write.lifetime != read.lifetime or len(shared) < depth:
-            continue
-        if not all(map(write.is_static, write.indices + write.conditions)):
+        if write.lifetime != read.lifetime or len(shared) < depth or not write.is_certain:
             continue
         own, renamed = primed_loops(write.loops, [loop.var for loop in shared[:depth]])
         same = [op("eq", substitute(index, renamed), at) for index, at in zip(write.indices, targets, strict=True)]
         region = own, [*substitute(write.conditions, renamed), *same]
         if write.order < read.order:
             for guess in _guesses(write, shared, depth, targets):
-                if _solvable(loops, given, region, {own_var: guess[var] for var, own_var in renamed.items()}):  # type: ignore[misc]
+                if _solvable(loops, given, region, {primed(var): guess[var] for var in renamed}):
                     return None
         earlier = ascending([(renamed[loop.var], loop.var) for loop in shared[depth:]], write.order < read.order)
         regions.append((own, [*region[1], earlier]))
@@ -76,11 +74,11 @@ def _guesses(write: Access, shared: Sequence[For], depth: int, targets: Sequence
 
 def is_private(func: Func, buffer: Buffer, loop: For) -> bool:
     """Whether `buffer` is scratch, used only within `loop`, and each iteration reads only what it wrote itself."""
-    if any(isinstance(stmt, Alloc) and stmt.buffer == buffer for stmt in statements(loop)):
+    if buffer in allocated(loop):
         return True
     if buffer in func.params or func.lowered:  # no pass will move a lowered func's scratch into the loop
         return False
-    found = [access for access in accesses(func) if access.buffer == buffer]
+    found = uses(func, buffer)
     depths = [[outer.var for outer in access.loops] for access in found]
     if not found or not all(loop.var in around for around in depths):
         return False

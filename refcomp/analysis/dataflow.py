@@ -13,7 +13,7 @@ from refcomp.analysis.dependence import Conflict, conflict
 from refcomp.analysis.faults import describe, out_of_bounds
 from refcomp.analysis.order import runs_before, shared_loops
 from refcomp.analysis.solver import Point
-from refcomp.spec.access import Access, accesses
+from refcomp.spec.access import Access, uses
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import Func
 
@@ -23,7 +23,7 @@ Reads = tuple[Func, Sequence[Access]]
 
 def writes_to(func: Func, buffer: Buffer) -> list[Access]:
     """A func's writes to one buffer, in program order."""
-    return [access for access in accesses(func) if access.writes and access.buffer == buffer]
+    return [access for access in uses(func, buffer) if access.writes]
 
 
 def common_depth(found: Sequence[Access]) -> int:
@@ -99,11 +99,9 @@ def _recomputed(func: Func, buffer: Buffer, reads: Sequence[Access], depth: int,
 
 def unmatched(access: Access, other: Access, depth: int) -> Point | None:
     """A run of `access` at an element that no run of `other` touches."""
-    if not all(map(access.is_static, access.indices)) or not all(
-        map(other.is_static, other.indices + other.conditions)
-    ):
+    if not all(map(access.is_static, access.indices)) or not other.is_certain:
         return Point({}, certain=False)
-    domain = access.loops[depth:], [condition for condition in access.conditions if access.is_static(condition)]
+    domain = access.loops[depth:], access.static_conditions
     return missed(access.indices, domain, other.indices, (other.loops[depth:], other.conditions), access.loops[:depth])
 
 

@@ -11,10 +11,10 @@ from functools import cached_property
 
 from refcomp.analysis.coverage import missed
 from refcomp.analysis.dependence import conflict
-from refcomp.analysis.order import ascending, primed, runs_before
+from refcomp.analysis.order import apart, ascending, later, runs_before
 from refcomp.analysis.solver import Point, counterexample
-from refcomp.spec.access import Access, accesses, in_bounds
-from refcomp.spec.expr import ONE, Buffer, Expr, Load, Var, all_of, any_of, only_sizes, op, substitute, variables
+from refcomp.spec.access import Access, accesses, in_bounds, uses
+from refcomp.spec.expr import ONE, TRUE, Buffer, Expr, Load, Var, all_of, all_zero, only_sizes, substitute, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store
 from refcomp.spec.node import find
 
@@ -47,8 +47,8 @@ class Single:
         for access in accesses(func):
             found = access.block
             if access.writes and found and found.name == block.name and not access.in_init:
-                alone = len(found.body) == 1 and found.body[0] is access.stmt and isinstance(access.stmt, Store)
-                return Single(func, found, access.stmt, access) if alone else None  # type: ignore[arg-type]
+                alone = len(found.body) == 1 and found.body[0] is access.stmt
+                return Single(func, found, access.stmt, access) if alone and isinstance(access.stmt, Store) else None
         return None
 
     @cached_property
@@ -64,7 +64,7 @@ class Single:
     @cached_property
     def readers(self) -> list[Access]:
         """The other statements' reads of what the block writes."""
-        found = [access for access in accesses(self.func) if access.buffer == self.store.buffer]
+        found = uses(self.func, self.store.buffer)
         return [access for access in found if access.block is not self.write.block and not access.writes]
 
     @property
@@ -94,10 +94,10 @@ class Single:
 
     def at(self, point: Point, axes: Sequence[Axis]) -> str:
         """The values of some axes at a point of the loops."""
+        if not point.certain:
+            return "some point"
         values = zip(axes, self.values(axes), strict=True)
-        return (
-            ", ".join(f"{axis.var.name}={point.of(value)}" for axis, value in values) if point.certain else "some point"
-        )
+        return ", ".join(f"{axis.var.name}={point.of(value)}" for axis, value in values)
 
     def _two_runs(self, axes: Sequence[Axis], relation: Expr) -> str | None:
         """Two runs within one reduction, in order, that agree on `axes` and meet `relation`."""
@@ -107,7 +107,7 @@ class Single:
 
     def later(self, axes: Sequence[Axis]) -> tuple[Expr, ...]:
         """The values of some axes in the second of two runs."""
-        return substitute(self.values(axes), {loop.var: primed(loop.var) for loop in self.write.loops})
+        return later(self.values(axes), self.write.loops)
 
     @cached_property
     def in_order(self) -> bool:
@@ -123,13 +123,10 @@ class Single:
         block, write = self.block, self.write
         known = {loop.var for loop in write.loops}
         places = [*self.values(block.axes), *write.conditions]
-        if write.in_while or not all(
-            write.is_static(place) and all(var.bound is not None for var in variables(place) - known)
-            for place in places
-        ):
+        if write.in_while or not all(map(write.is_static, places)) or not only_sizes(places, besides=known):
             return f'Where block "{block.name}" runs depends on data.'
         for var in sorted(variables(block.init + block.body) - block.bindings.keys(), key=lambda var: var.name):
-            if var.bound is None:
+            if not var.is_size:
                 return f'Block "{block.name}" uses {var.name}, which is not one of its axes.'
         if not all(only_sizes(axis.extent) and write.is_static(axis.extent) for axis in block.axes):
             return f'The extent of an axis of block "{block.name}" depends on more than sizes.'
@@ -148,10 +145,11 @@ class Single:
         name, target = f'Block "{block.name}"', store.buffer[store.indices]
         if block.init and [stmt.buffer[stmt.indices] for stmt in block.init if isinstance(stmt, Store)] != [target]:
             return f'The init of block "{block.name}" is not one store to {target}.'
-        if len(block.init) > 1 or find(store.indices, Load) or variables(store.indices) & _vars(self.reduce):
+        summed = {axis.var for axis in self.reduce}
+        if len(block.init) > 1 or find(store.indices, Load) or variables(store.indices) & summed:
             return f"{name} picks the element that it writes by data or by a reduce axis, or has a longer init."
-        for access in accesses(self.func):
-            if access.writes and access.buffer == store.buffer and access.block is not self.write.block:
+        for access in uses(self.func, store.buffer):
+            if access.writes and access.block is not self.write.block:
                 other = f'block "{access.block.name}"' if access.block else "another statement"
                 return f"{store.buffer.name} is also written by {other}."
         carried = [load for load in find(store, Load) if load != target or not block.init] + find(block.init, Load)
@@ -165,7 +163,7 @@ class Single:
         if all(axis.var in self.store.indices for axis in axes):
             return None
         probe = replace(self.write, indices=self.store.indices, loops=tuple(box_loops(self.spatial)), conditions=())
-        found = conflict(probe, probe, (), any_of(op("ne", axis.var, primed(axis.var)) for axis in axes))
+        found = conflict(probe, probe, (), apart(axis.var for axis in axes))
         return str(found) if found else None
 
     def _broken_reduction(self) -> str | None:
@@ -174,18 +172,14 @@ class Single:
         write, axes = self.write, self.spatial + self.reduce
         outer, inner = write.loops[: self.depth], write.loops[self.depth :]
         name = f'the reduction of block "{self.block.name}"'
-        if twice := self._two_runs(axes, all_of([])):
+        if twice := self._two_runs(axes, TRUE):
             return f"In {name}, the term at {twice} is added more than once."
         terms = [For(Var(f".{axis.var.name}"), axis.extent, ()) for axis in self.reduce]
         wanted = [*self.values(self.spatial), *(loop.var for loop in terms)]
         domain = [*inner, *terms], write.conditions
         if point := missed(wanted, domain, self.values(axes), (inner, write.conditions), outer):
             return f"In {name}, the element at {self.at(point, self.spatial)} lacks some of its terms."
-        restarts = all_of(op("eq", value, 0) for value in self.later(self.reduce))
+        restarts = all_zero(self.later(self.reduce))
         if not self.in_order and (early := self._two_runs(self.spatial, restarts)):
             return f"In {name}, the term at {early} comes before the init."
         return None
-
-
-def _vars(axes: Sequence[Axis]) -> set[Var]:
-    return {axis.var for axis in axes}

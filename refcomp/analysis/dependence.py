@@ -9,9 +9,9 @@ from refcomp.analysis.coverage import is_private
 from refcomp.analysis.order import primed, primed_loops, shared_loops
 from refcomp.analysis.radix import agreeing
 from refcomp.analysis.solver import Point, satisfy
-from refcomp.spec.access import Access, accesses, ranges_of, update_of
+from refcomp.spec.access import Access, accesses, ranges_of, under, update_of
 from refcomp.spec.affine import simplifier
-from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, all_of, op, substitute
+from refcomp.spec.expr import FALSE, TRUE, Expr, Var, all_of, op, substitute
 from refcomp.spec.ir import THREAD_AXES, For, Func, Store
 
 
@@ -28,7 +28,7 @@ class Conflict:
         first, second, point = self.first, self.second, self.point
         if not point.certain:
             return f"It cannot be shown that {_act(first)} and {_act(second)} keep to different elements."
-        element = f"{first.buffer.name}[{', '.join(str(point.of(index)) for index in first.indices)}]"
+        element = point.element(first)
         here = [loop.var for loop in first.loops]
         there = [loop.var if loop.var in self.equal else primed(loop.var) for loop in second.loops]
         moved = {var for var in here if primed(var) in there and point.of(var) != point.of(primed(var))}
@@ -67,16 +67,15 @@ def conflict(first: Access, second: Access, equal: Collection[Var] = (), relatio
     relation = substitute(relation, {primed(var): var for var in same})
     if simplifier(ranges_of([*first.loops, *own])).simplify(relation) == FALSE:
         return None
-    conditions = [condition for condition in first.conditions if first.is_static(condition)]
-    conditions += [substitute(condition, renamed) for condition in second.conditions if second.is_static(condition)]
+    conditions = [*first.static_conditions, *substitute(tuple(second.static_conditions), renamed)]
     for one, other in zip(first.indices, second.indices, strict=True):
         if first.is_static(one) and second.is_static(other):
             conditions.append(op("eq", one, substitute(other, renamed)))
     point = satisfy([*first.loops, *own], [relation, *conditions])
     if point is None:
         return None
-    static = all(access.is_static(expr) for access in (first, second) for expr in access.indices + access.conditions)
-    return Conflict(first, second, Point(point.values, point.certain and static), frozenset(same))
+    certain = point.certain and first.is_certain and second.is_certain
+    return Conflict(first, second, Point(point.values, certain), frozenset(same))
 
 
 def _plainness(access: Access) -> tuple[bool, bool]:
@@ -91,9 +90,26 @@ def pairs(firsts: Iterable[Access], seconds: Sequence[Access]) -> Iterator[tuple
                 yield first, second
 
 
-def under(found: Iterable[Access], loop: For) -> list[Access]:
-    """The accesses within a loop."""
-    return [access for access in found if any(outer.var is loop.var for outer in access.loops)]
+def first_conflict(
+    candidates: Iterable[tuple[Access, Access]], test: Callable[[Access, Access], Conflict | None]
+) -> Conflict | None:
+    """The first conflict that `test` finds. Pairs that no proof could tell apart are tested once."""
+    asked = set()
+    for first, second in candidates:
+        question = first.buffer, *((access.indices, access.loops, access.conditions) for access in (first, second))
+        if question not in asked:
+            asked.add(question)
+            if found := test(first, second):
+                return found
+    return None
+
+
+def shared_pairs(func: Func, loop: For) -> Iterator[tuple[Access, Access]]:
+    """The `pairs` of accesses within a loop, to the buffers that are not private to its iterations."""
+    inside = under(accesses(func), loop)
+    stored = {access.buffer for access in inside if access.writes}
+    shared = {buffer for buffer in stored if not is_private(func, buffer, loop)}
+    return (pair for pair in pairs(inside, inside) if pair[0].buffer in shared)
 
 
 def outer_vars(access: Access, loop: For) -> list[Var]:
@@ -124,21 +140,14 @@ def carried_dependence(
     func: Func, loop: For, excused: Callable[[Access, Access], bool] | None = None
 ) -> Conflict | None:
     """Two iterations of `loop` of which one writes an element that the other touches, private buffers aside."""
-    inside = under(accesses(func), loop)
-    private: dict[Buffer, bool] = {}
-    asked = set()
-    for first, second in pairs(inside, inside):
-        if first.buffer not in private:
-            private[first.buffer] = is_private(func, first.buffer, loop)
-        if private[first.buffer] or (excused and excused(first, second)):
-            continue
-        question = first.buffer, *((access.indices, access.loops, access.conditions) for access in (first, second))
-        if question not in asked:
-            asked.add(question)
-            outer, later = outer_vars(first, loop), primed(loop.var)
-            if found := conflict(first, second, outer, loop.var < later):
-                return conflict(first, second, outer, all_of([loop.var < later, later < 2])) or found  # the plainer
-    return None
+
+    def carried(first: Access, second: Access) -> Conflict | None:
+        outer, later = outer_vars(first, loop), primed(loop.var)
+        found = conflict(first, second, outer, loop.var < later)
+        plainer = found and conflict(first, second, outer, all_of([loop.var < later, later < 2]))
+        return plainer or found
+
+    return first_conflict((pair for pair in shared_pairs(func, loop) if not (excused and excused(*pair))), carried)
 
 
 def race(func: Func, loop: For) -> Conflict | None:

@@ -6,7 +6,8 @@ from refcomp.analysis.dependence import race
 from refcomp.analysis.solver import Point, counterexample
 from refcomp.spec.access import Access, accesses, in_bounds
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.ir import THREAD_AXES, For, Func, statements
+from refcomp.spec.expr import sizes_in
+from refcomp.spec.ir import THREAD_AXES, For, Func, statements_of
 
 
 def out_of_bounds(access: Access) -> Point | None:
@@ -15,7 +16,7 @@ def out_of_bounds(access: Access) -> Point | None:
     spans = zip(map(rules.interval, access.indices), access.buffer.shape, strict=True)
     if all(low >= 0 and high < rules.interval(size)[0] for (low, high), size in spans):
         return None
-    given = [condition for condition in access.conditions if access.is_static(condition)]
+    given = access.static_conditions
     point = counterexample(in_bounds(access.buffer, access.indices), access.loops, given)
     return point and Point(point.values, point.certain and len(given) == len(access.conditions))
 
@@ -26,16 +27,15 @@ def describe(access: Access, point: Point) -> str:
     verb = "write" if access.writes else "read"
     if not point.certain:
         return f"For all that can be shown, {who} may {verb} {access.buffer[access.indices]}"
-    sizes = sorted((var for var in point.values if var.bound is not None), key=lambda var: var.name)
-    place = point.describe([*sizes, *(loop.var for loop in access.loops)]) or "the start"
-    return f"At {place}, {who} {verb}s {access.buffer.name}[{', '.join(str(point.of(at)) for at in access.indices)}]"
+    place = point.describe([*sizes_in(point.values), *(loop.var for loop in access.loops)]) or "the start"
+    return f"At {place}, {who} {verb}s {point.element(access)}"
 
 
 def check_func(func: Func) -> None:
     """Raise InvalidProgram if an access is out of bounds at any size, or a concurrent loop may have a race."""
     for access in accesses(func):
         point = out_of_bounds(access)
-        if point and point.certain and all(var.bound is None for var in point.values):
+        if point and point.certain and not sizes_in(point.values):
             shape = ", ".join(map(str, access.buffer.shape)) + ("," if len(access.indices) == 1 else "")
             raise InvalidProgram(f"out of bounds: {describe(access, point)}, but its shape is ({shape})")
     check_races(func)
@@ -43,9 +43,9 @@ def check_func(func: Func) -> None:
 
 def check_races(func: Func) -> None:
     """Raise InvalidProgram if a concurrent loop may have a race."""
-    for loop in statements(func):
-        per_thread = func.lowered and isinstance(loop, For) and loop.thread in THREAD_AXES
-        if isinstance(loop, For) and loop.concurrent and not per_thread and (found := race(func, loop)):
+    for loop in statements_of(func, For):
+        per_thread = func.lowered and loop.thread in THREAD_AXES
+        if loop.concurrent and not per_thread and (found := race(func, loop)):
             raise InvalidProgram(
                 f"the {loop.thread or loop.kind} loop {loop.var.name} needs independent iterations\n  {found}"
             )

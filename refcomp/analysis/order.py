@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from refcomp.spec.access import Access
 from refcomp.spec.expr import FALSE, TRUE, Expr, Var, all_of, any_of, op, substitute
 from refcomp.spec.ir import For
+from refcomp.spec.node import Tree
 
 
 def primed(var: Var) -> Var:
     """The second run's copy of a variable."""
     return var.but(name=f"{var.name}'")
+
+
+def later(tree: Tree, loops: Iterable[For]) -> Tree:
+    """Expressions of some loops, in the second run."""
+    return substitute(tree, {loop.var: primed(loop.var) for loop in loops})
+
+
+def apart(variables: Iterable[Var]) -> Expr:
+    """Whether the two runs differ in some of the variables."""
+    return any_of(op("ne", var, primed(var)) for var in variables)
 
 
 def primed_loops(loops: Sequence[For], same: Collection[Var] = ()) -> tuple[list[For], dict[Var, Expr]]:
@@ -25,7 +36,7 @@ def shared_loops(first: Access, second: Access) -> list[For]:
     """The loops around both accesses. Those of an instruction's body, whose names have a dot, are each call's own."""
     shared = []
     for one, other in zip(first.loops, second.loops, strict=False):
-        if one.var != other.var or (one.var.name.startswith(".") and first.stmt is not second.stmt):
+        if one.var != other.var or (one.in_instruction and first.stmt is not second.stmt):
             break
         shared.append(one)
     return shared

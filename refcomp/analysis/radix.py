@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from refcomp.spec.access import Access
 from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder
-from refcomp.spec.expr import ZERO, Expr, Var, substitute, variables
+from refcomp.spec.expr import ZERO, Expr, Var, only_sizes, substitute, variables
 
 
 def _by_weight(terms: Iterable[tuple[Expr, int]]) -> list[tuple[Expr, int]]:
     return sorted(terms, key=lambda term: -abs(term[1]))
+
+
+def _numbers(first: Access, second: Access, shared: Collection[Var]) -> Iterator[tuple[dict[Expr, int], int]]:
+    """For each axis: the digits that both indices have, and how far the sums of them can differ where those meet."""
+    ours, theirs = first.simplifier, second.simplifier
+    for one, other in zip(first.indices, second.indices, strict=True):
+        left, right = ours.linear(one), theirs.linear(other)
+        if first.is_static(one) and second.is_static(other) and ours.fits(left) and theirs.fits(right):
+            common = {
+                atom: factor
+                for atom, factor in left.terms.items()
+                if right.terms.get(atom) == factor and only_sizes(atom, besides=shared)
+            }
+            low, high = ours.span(left.plus(Linear(common), -1))
+            least, most = theirs.span(right.plus(Linear(common), -1))
+            yield common, max(high - least, most - low)
 
 
 def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Collection[Var]) -> set[Var]:
@@ -19,20 +35,9 @@ def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Coll
     known: set[Expr] = {*equal, *(var for var in shared if rules.ranges[var] == (0, 0))}
 
     def is_known(atom: Expr) -> bool:
-        return atom in known or all(var in known or var.bound is not None for var in variables(atom))
+        return atom in known or only_sizes(atom, besides=known)
 
-    numbers: list[tuple[dict[Expr, int], int]] = []  # each: digits, and how far the two sums of them can differ
-    for one, other in zip(first.indices, second.indices, strict=True):
-        left, right = rules.linear(one), second.simplifier.linear(other)
-        if first.is_static(one) and second.is_static(other) and rules.fits(left) and second.simplifier.fits(right):
-            common = {
-                atom: factor
-                for atom, factor in left.terms.items()
-                if right.terms.get(atom) == factor and all(v in shared or v.bound is not None for v in variables(atom))
-            }
-            low, high = rules.span(left.plus(Linear(common), -1))
-            least, most = second.simplifier.span(right.plus(Linear(common), -1))
-            numbers.append((common, max(high - least, most - low)))
+    numbers = list(_numbers(first, second, shared))
     count = -1
     joined: set[Expr] = set()
     while count != len(known) + len(joined):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from refcomp.spec.access import ranges_of
+from refcomp.spec.access import Access, ranges_of
 from refcomp.spec.affine import Linear, Simplifier, forget_forms, quotient_or_remainder, simplifier
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import CHOICES, FALSE, ZERO, Const, Expr, Op, Var, conjuncts, op, substitute, variables
@@ -17,7 +17,6 @@ QUOTA = 400_000
 
 RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 
-Outline = tuple[tuple[Var, Expr], ...]
 Region = tuple[Sequence[For], Sequence[Expr]]
 """The points of some loops at which some conditions hold."""
 
@@ -36,7 +35,11 @@ class Point:
 
     def describe(self, shown: Iterable[Var]) -> str:
         """Some variables' values, as "i=0, j=3". Primes are left out."""
-        return ", ".join(f"{var.name.rstrip(chr(39))}={self.values.get(var, 0)}" for var in shown)
+        return ", ".join(var.name.rstrip("'") + f"={self.values.get(var, 0)}" for var in shown)
+
+    def element(self, access: Access) -> str:
+        """The element that an access touches at this point, as "A[0, 3]"."""
+        return f"{access.buffer.name}[{', '.join(str(self.of(index)) for index in access.indices)}]"
 
 
 class _Encoder:
@@ -157,16 +160,12 @@ def _exists(outer: _Encoder, loops: Sequence[For], region: Region) -> str:
 
 def counterexample(claim: Expr, loops: Sequence[For], conditions: Sequence[Expr] = ()) -> Point | None:
     """A point of `loops` where `conditions` hold and `claim` does not, or None if there is provably none."""
-    return _counterexample(claim, outline(loops), tuple(conditions))
-
-
-def outline(loops: Iterable[For]) -> Outline:
-    """All that a proof reads of some loops."""
-    return tuple([(loop.var, loop.extent) for loop in loops])
+    spans = tuple([(loop.var, loop.extent) for loop in loops])  # all that a proof reads of the loops
+    return _counterexample(claim, spans, tuple(conditions))
 
 
 @lru_cache(maxsize=4096)
-def _counterexample(claim: Expr, spans: Outline, conditions: tuple[Expr, ...]) -> Point | None:
+def _counterexample(claim: Expr, spans: tuple[tuple[Var, Expr], ...], conditions: tuple[Expr, ...]) -> Point | None:
     loops = [For(var, extent, ()) for var, extent in spans]
     rules = simplifier(ranges_of(loops))
     open_parts = conjuncts(rules.simplify(claim))

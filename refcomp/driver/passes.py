@@ -16,9 +16,10 @@ from refcomp.driver.plans import Variant
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
-from refcomp.graph.memory import most_bytes, own_outputs
+from refcomp.graph.memory import own_outputs
 from refcomp.graph.rewrites import apply_rewrites
 from refcomp.spec import pages, progress
+from refcomp.spec.addresses import footprint
 from refcomp.spec.data import Data
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
@@ -39,7 +40,7 @@ kernel as the rules got it, by name."""
 
 
 def _is_small(graph: Graph) -> bool:
-    return sum(most_bytes(buffer) for node in graph.nodes for buffer in node.inputs + node.results) < SMALL_GRAPH
+    return sum(footprint(buffer) for node in graph.nodes for buffer in node.inputs + node.results) < SMALL_GRAPH
 
 
 def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler) -> Graph:
@@ -102,7 +103,7 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
 @progress.doing("packing the weights")
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
-    require_memory("packing the constants", sum(map(most_bytes, early.outputs)))
+    require_memory("packing the constants", sum(map(footprint, early.outputs)))
     arrays = pages.zeros([(tuple(evaluate(n, {}) for n in y.shape), y.dtype.numpy) for y in early.outputs])
     if arrays:
         Variant(_host(early, compiler), early).run([], {}, into=arrays)
@@ -179,7 +180,7 @@ def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]
         if data.array is None:
             raise InvalidProgram(f"the text gives only the digest of {buffer.name}; load the model that holds it")
     for result in (result for node in graph.nodes for result in node.results):
-        compiler.require_memory(result.name, most_bytes(result, {var: (var.least, var.least) for var in graph.sizes}))
+        compiler.require_memory(result.name, footprint(result, {var: (var.least, var.least) for var in graph.sizes}))
     keeps = not compiler.check and type(compiler.backend).__module__.startswith("refcomp.jit")
     keeps = keeps and not any(foreign(node.callee) for node in graph.nodes if isinstance(node.callee, Func))
     early, late, report, unscheduled = (_cached if keeps else _translate)(graph.but(model=None), compiler)

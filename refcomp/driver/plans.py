@@ -16,8 +16,9 @@ from refcomp.driver.arguments import adopt, allocate, evaluate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.driver.shortcut import Shortcut
-from refcomp.graph.memory import most_bytes, plan_memory
+from refcomp.graph.memory import plan_memory
 from refcomp.spec import progress
+from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
 from refcomp.spec.errors import CompilerBug, Trap
 from refcomp.spec.expr import Buffer
@@ -51,7 +52,7 @@ class Variant:
     def _compile_up_to(self, *sizes: int) -> Executable:
         ranges = {var: (var.least, min(n, var.bound or 0)) for var, n in zip(self.graph.sizes, sizes, strict=True)}
         plan, constants = plan_memory(self.graph, ranges, self._alignment)
-        outputs = sum(most_bytes(output, ranges) for output in self.graph.outputs)
+        outputs = sum(footprint(output, ranges) for output in self.graph.outputs)
         self.compiler.require_memory(f"the working memory of {self.graph.name}", plan.arena_bytes + outputs)
         return self.compiler.compile(plan, constants)
 

@@ -13,9 +13,9 @@ from refcomp.driver.arguments import allocate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.graphs import Runner
 from refcomp.driver.kernel import Kernel
-from refcomp.graph.memory import most_bytes
 from refcomp.spec import te
 from refcomp.spec.access import accesses, update_of
+from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges, interval
 from refcomp.spec.dtypes import F32
 from refcomp.spec.errors import TargetError
@@ -53,7 +53,7 @@ def _flops(func: Func, sizes: Ranges) -> int:
 def _bytes(func: Func, source: Func, sizes: Ranges) -> int:
     """The size of the operands, less those that are only looked up in."""
     tables = {load.buffer.name for load in find(source, Load) if find(load.indices, Load)}
-    return sum(most_bytes(param, sizes) for param in func.params if param.name not in tables)
+    return sum(footprint(param, sizes) for param in func.params if param.name not in tables)
 
 
 def _step_timer(compiler: Compiler, executable: Any, arrays: Sequence[Any], sizes: Any) -> Callable[[], list[float]]:

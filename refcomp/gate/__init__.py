@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.gate.compare import Arrays, Terms, compare, coverage, different_bits, witness_of
+from refcomp.gate.compare import Terms, compare, coverage, different_bits, witness_of
 from refcomp.gate.sampling import Slice, choose_sample
+from refcomp.gate.subjects import Arrays
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
 from refcomp.spec import progress
@@ -71,9 +72,8 @@ def match(
     """
     sizes = {var.name: size for var in func.sizes if (size := (sizes or {}).get(var.name)) is not None}
     program = _program(func, tuple(sizes.items()))
-    part = (
-        _matched(program, tuple(suspects().items())) if program.plan.cost.work > MATCH_BUDGET else Slice(program, None)
-    )
+    too_long = program.plan.cost.work > MATCH_BUDGET
+    part = _matched(program, tuple(suspects().items())) if too_long else Slice(program, None)
     shapes = [part.program.plan.shape(param) for param in func.params]
     given, got = ([np.ravel(x).reshape(shape) for x, shape in zip(xs, shapes, strict=True)] for xs in (before, after))
     how = "the kernel against the interpreter, bit for bit" + (f"; {coverage(part.wanted)}" if part.wanted else "")
@@ -111,7 +111,7 @@ def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func],
         programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
     card = {key: value for func in programs for key, value in func.notes if key == "arch"}
     if card:  # a func that names no GPU runs on the other's, since tensor cores round differently on each
-        programs = [func.but(notes=tuple(sorted((card | dict(func.notes)).items()))) for func in programs]
+        programs = [func.with_notes(card | dict(func.notes)) for func in programs]
     return (programs[0], programs[1]), terms
 
 
@@ -120,7 +120,8 @@ def _reproducer(before: Any, after: Any) -> str:
     texts = str(before), str(after)
     old, new = (text.splitlines() for text in texts)
     lines = list(difflib.unified_diff(old, new, "before", "after", lineterm="", n=2))
-    lines[SHOWN_LINES:] = ["..."] if len(lines) > SHOWN_LINES else []
+    if len(lines) > SHOWN_LINES:
+        lines[SHOWN_LINES:] = ["..."]
     with suppress(OSError):
         folder = Path(tempfile.mkdtemp(prefix="refcomp-bug-"))
         paths = [folder / "before.tvmscript", folder / "after.tvmscript"]

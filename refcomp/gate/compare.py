@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from math import prod
 
 import numpy as np
 
 from refcomp.gate import inputs
 from refcomp.gate.inputs import BORDERLINE, FIELD, Limits
 from refcomp.gate.numbers import Enclosure, Field, separated
-from refcomp.gate.sampling import Slice, Wanted, choose_sample
+from refcomp.gate.sampling import Wanted, choose_sample
+from refcomp.gate.subjects import STEP_WORK, Arrays, Outcome, Subject, sampled, whole
 from refcomp.gate.verdict import Verdict, Witness
-from refcomp.interp.program import IEEE, Program
 from refcomp.interp.values import Floats
 from refcomp.spec import progress
-from refcomp.spec.errors import Error, Trap
+from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
 
-STEP_WORK = 1000
-"""One step of a loop that cannot run as lanes takes about as long as this many stores in lanes."""
-TRIP_LIMIT = 1 << 12
 GF = "GF(2^31 - 1)"
-Arrays = Sequence[np.ndarray]
 Differences = dict[int, np.ndarray]
 
 
@@ -44,73 +37,7 @@ class Terms:
     constants: Mapping[int, np.ndarray] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """The parameters after a run, or its trap, and whether its floats were `shaky`."""
-
-    arrays: Arrays
-    trap: Trap | None = None
-    shaky: bool = False
-
-
 Pair = Sequence[Outcome]
-
-
-class Subject:
-    """A func at fixed sizes, or a slice of it, with the outcomes of its runs."""
-
-    def __init__(self, program: Program, wanted: Wanted | None, constants: Mapping[int, np.ndarray]) -> None:
-        self.slice, self.constants = Slice(program, wanted), constants
-        self.func, self.shapes = program.func, [program.plan.shape(param) for param in program.func.params]
-        self.small = sum(map(prod, self.shapes)) < (1 << 18 if wanted is None else 1 << 23)
-        """Whether outcomes are kept. Few samples are held at a time, so theirs may be larger."""
-        self.outcomes: dict[tuple[type[Floats], str, Limits], Outcome] = {}
-
-    def inputs(self, kind: str, limits: Limits) -> list[np.ndarray]:
-        """The contents of the parameters before a run."""
-        return [
-            self.constants[at] if at in self.constants else inputs.draw(shape, param.dtype, kind, limit, at)
-            for at, (param, shape, limit) in enumerate(zip(self.func.params, self.shapes, limits, strict=True))
-        ]
-
-    def run_together(self, kinds: Sequence[str], limits: Limits) -> None:
-        """Find the outcomes on floats in one run, if the func has few lanes to fill and nothing traps."""
-        cost = self.slice.program.plan.cost
-        kinds = [kind for kind in kinds if (Floats, kind, limits) not in self.outcomes]
-        if len(kinds) > 1 and self.small and cost.work < 4 * cost.steps * STEP_WORK:
-            stacked = [np.array(each) for each in zip(*(self.inputs(kind, limits) for kind in kinds), strict=True)]
-            with suppress(Trap):
-                results = self.slice.run(stacked, IEEE, TRIP_LIMIT, len(kinds))
-                for at, kind in enumerate(kinds):
-                    self.outcomes[Floats, kind, limits] = Outcome([array[at, ...] for array in results])
-
-    def outcome(self, system: type[Floats], kind: str, limits: Limits) -> Outcome:
-        """The result with floats that stand for what `system` says."""
-        if (key := (system, kind, limits)) not in self.outcomes:
-            arrays, floats = self.inputs(kind, limits), system()
-            for at, param in enumerate(self.func.params):
-                if param.dtype.is_float and (kind != FIELD or at in self.constants):
-                    arrays[at] = floats.lift(arrays[at])
-            try:
-                outcome = Outcome(self.slice.run(arrays, floats, TRIP_LIMIT), None, floats.shaky)
-            except Trap as trap:
-                outcome = Outcome((), trap.with_traceback(None))
-            if not self.small:
-                return outcome
-            self.outcomes[key] = outcome
-        return self.outcomes[key]
-
-
-@lru_cache(maxsize=16)
-def _whole(func: Func, sizes: tuple[tuple[str, int], ...]) -> Subject:
-    """One step's `after` is the next one's `before`, so its outcomes are kept."""
-    return Subject(Program(func, dict(sizes)), None, {})
-
-
-@lru_cache(maxsize=2)
-def _sampled(whole: Subject, masks: tuple[tuple[int, bytes], ...]) -> Subject:
-    wanted = {at: np.frombuffer(mask, bool).reshape(whole.shapes[at]) for at, mask in masks}
-    return Subject(whole.slice.program, wanted, {})
 
 
 def different_bits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -145,7 +72,7 @@ class Trial:
 
     def __init__(self, funcs: Sequence[Func], sizes: Mapping[str, int], terms: Terms) -> None:
         self.funcs, self.sizes, self.terms = funcs, sizes, terms
-        self.subjects = [_whole(func, tuple(sizes.items())) for func in funcs]
+        self.subjects = [whole(func, tuple(sizes.items())) for func in funcs]
         self.outputs = sorted({at for func in funcs for at, param in enumerate(func.params) if param in func.outputs})
         self.exact = terms.exact or not any(map(inputs.has_floats, funcs))
         self.wanted: Wanted | None = None
@@ -168,7 +95,7 @@ class Trial:
             self.subjects = [Subject(one.slice.program, self.wanted, self.terms.constants) for one in self.subjects]
         elif self.wanted is not None:
             masks = tuple((at, mask.tobytes()) for at, mask in self.wanted.items())
-            self.subjects = [_sampled(one, masks) for one in self.subjects]
+            self.subjects = [sampled(one, masks) for one in self.subjects]
         if self._work() > self.terms.refusal:
             return self._verdict(False, "even a sample is too much work to interpret")
         kinds = inputs.KINDS + (inputs.ORDERED_KINDS if inputs.picks_by_order(self.funcs[0]) else ())
@@ -176,8 +103,9 @@ class Trial:
         if self.wanted is not None:
             kinds = tuple(kind for kind in ("signed", "rising", "special") if kind in kinds)
             kinds = kinds[: max(1, 4 * self.terms.budget // self._work())]
-        for subject in self.subjects if not inputs.has_while(self.funcs[0]) else ():  # it might not end
-            subject.run_together([kind for kind in kinds if kind != BORDERLINE], self.ladder[0])
+        if not inputs.has_while(self.funcs[0]):
+            for subject in self.subjects:
+                subject.run_together([kind for kind in kinds if kind != BORDERLINE], self.ladder[0])
         with np.errstate(all="ignore"):
             return self._compare(kinds)
 
@@ -266,14 +194,14 @@ class Trial:
             pair = self._pair(Enclosure, kind)
             if any(one.trap or one.shaky for one in pair):
                 continue
-            if apart := self._differences(pair, True):
+            if apart := self._differences(pair, bounded=True):
                 return self._apart("further apart than the error bounds allow", kind, apart, pair, ran[kind])
             bounded.append(kind)
             for at in doubtful:
                 doubtful[at] = doubtful[at] & ~(np.isfinite(pair[0].arrays[at]) & np.isfinite(pair[1].arrays[at]))
         inside = f"inside the error bounds on {_listed(bounded)} inputs"
         if agrees:
-            return self._verdict(True, f"the same results over {GF}" + f", and {inside}" * bool(bounded))
+            return self._verdict(True, f"the same results over {GF}" + (f", and {inside}" if bounded else ""))
         if bounded and not any(map(np.any, doubtful.values())) and any(one.trap or one.shaky for one in residues):
             return self._verdict(True, f"{inside}; the finite field cannot tell")
         if failed:

@@ -12,10 +12,11 @@ import numpy as np
 
 from refcomp.gate.numbers import HALF
 from refcomp.spec.access import accesses
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX, DType
-from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var, variables
-from refcomp.spec.ir import Func, While, statements
+from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var, sizes_in
+from refcomp.spec.ir import Func, While, statements_of
 from refcomp.spec.node import find
 
 KINDS = ("signed", "random", "special")
@@ -49,14 +50,14 @@ def size_choices(sizes: Sequence[Var], params: Sequence[Buffer], more: Sequence[
 
 def turning_sizes(funcs: Sequence[Func]) -> tuple[int, ...]:
     """Sizes at which loops may act otherwise: one of whole tiles, and one past the constants that sizes meet."""
-    met = [node for node in find(funcs, Op) if any(var.bound is not None for var in variables(node))]
+    met = [node for node in find(funcs, Op) if sizes_in(node)]
     found = {abs(arg.value) for node in met for arg in node.args if isinstance(arg, Const) and arg.dtype is INDEX}
     return 64, *sorted(value + 1 for value in found if 67 <= value < 4096)[-1:]
 
 
 def elements(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
     """How many elements some buffers hold."""
-    return sum(prod(max(evaluate(extent, sizes), 0) for extent in buffer.shape) for buffer in buffers)
+    return sum(prod(shape_at(buffer, sizes)) for buffer in buffers)
 
 
 @lru_cache(maxsize=64)
@@ -92,8 +93,8 @@ def limit_ladder(func: Func, sizes: Mapping[Var, int]) -> Iterator[Limits]:
     endless = any(integers) and has_while(func)
     if not endless:
         yield tuple(steering.get(param) for param in func.params)
-    rungs: Limits = (smallest, *[(1, 2, 3, 5, 6)] * endless, min(smallest, 2), 1)
-    for limit in rungs * any(integers):
+    never_zero: Limits = ((1, 2, 3, 5, 6),) if endless else ()
+    for limit in (smallest, *never_zero, min(smallest, 2), 1) if any(integers) else ():
         yield tuple(limit if integer else None for integer in integers)
 
 
@@ -120,12 +121,8 @@ def _pattern(count: int, dtype: DType, kind: str, limit: Limit, seed: int) -> np
         held = np.array([value for value in limit if dtype.lowest <= value <= dtype.highest], object)
         return rng.choice(held, count).astype(np.float64 if dtype.is_float else object).astype(dtype.numpy)
     if dtype.is_int and limit is not None:
-        distinct = kind != "random"  # a scatter may need its indices to differ
-        flat = (
-            rng.permutation(max(count, limit))[:count]
-            if distinct and limit < 1 << 20
-            else rng.integers(0, limit, count)
-        )
+        distinct = kind != "random" and limit < 1 << 20  # a scatter may need its indices to differ
+        flat = rng.permutation(max(count, limit))[:count] if distinct else rng.integers(0, limit, count)
         return (flat % min(limit, int(dtype.highest) + 1, 1 << 62)).astype(dtype.numpy)
     flat = (_floats if dtype.is_float else _integers)(rng, count, dtype, kind).astype(dtype.numpy)
     if kind == "special":
@@ -165,4 +162,5 @@ def has_floats(func: Func) -> bool:
 
 
 def has_while(func: Func) -> bool:
-    return any(isinstance(stmt, While) for stmt in statements(func))
+    """Whether the func might never end."""
+    return bool(statements_of(func, While))

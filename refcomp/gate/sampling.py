@@ -14,7 +14,7 @@ from refcomp.interp.plan import Plan
 from refcomp.interp.program import Program
 from refcomp.interp.values import Floats, Value
 from refcomp.spec.access import Access, accesses
-from refcomp.spec.affine import interval
+from refcomp.spec.affine import greatest
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Expr, Var, op, variables
@@ -46,7 +46,7 @@ class Demand:
         for access in self.found:
             ranges = {var: (size, size) for var, size in plan.sizes.items()}
             for at, loop in enumerate(access.loops):
-                count = self.counts[access.order, loop.var] = max(interval(loop.extent, ranges)[1], 0)
+                count = self.counts[access.order, loop.var] = greatest(loop.extent, ranges)
                 ranges[loop.var] = 0, max(count - 1, 0)
                 if (depth is None or at < depth) and count <= MOST_POINTS and self._divisible(loop):
                     self.kept.setdefault(loop.var, np.zeros(count, bool))
@@ -56,7 +56,7 @@ class Demand:
 
     def _divisible(self, loop: For) -> bool:
         threads = self.plan.func.lowered and loop.thread in THREAD_AXES
-        return loop.var.name[0] != "." and not threads and not (self.plan.costs[loop.var.name].synchronises)
+        return not loop.in_instruction and not threads and not self.plan.costs[loop.var.name].synchronises
 
     @property
     def only(self) -> dict[str, list[int]]:
@@ -103,9 +103,8 @@ class Demand:
         conditions = self._conditions(access, values)
         if all(map(access.is_static, access.indices)):
             rank = len(access.indices)
-            self._filter(
-                values, [*access.indices, *conditions], lambda *at: _all(_lookup(wanted, *at[:rank]), *at[rank:])
-            )
+            exprs = [*access.indices, *conditions]
+            self._filter(values, exprs, lambda *at: _all(_lookup(wanted, *at[:rank]), *at[rank:]))
         return values if all(map(len, values.values())) else {}
 
     def mark(self, access: Access, values: Values, marks: np.ndarray) -> None:

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
-from functools import lru_cache
+from collections.abc import Sequence, Set
 
 import numpy as np
 
-from refcomp.graph.memory import most_bytes
+from refcomp.graph.checks import replay_once
+from refcomp.spec.addresses import footprint
 from refcomp.spec.data import Data
-from refcomp.spec.expr import Buffer, Layout, Load, variables
+from refcomp.spec.expr import Buffer, Layout, sizes_in, variables
 from refcomp.spec.graph import Apply, Graph
-from refcomp.spec.ir import Alloc, Call, Func, Stmt, Tile, statements, written
-from refcomp.spec.node import walk
+from refcomp.spec.ir import Call, Func, Stmt, loaded, results, statements_of, written
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20
 
 
-def worth_folding(inputs: Sequence[Buffer], results: Sequence[Buffer]) -> bool:
+def worth_folding(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> bool:
     """Whether results computed from constants have a fixed size, and are not far larger than those."""
-    if variables([extent for result in results for extent in result.shape]):
+    if variables([extent for output in outputs for extent in output.shape]):
         return False
-    return sum(map(most_bytes, results)) <= max(SMALL_BYTES, MAX_GROWTH * sum(map(most_bytes, inputs)))
-
-
-@lru_cache(maxsize=256)
-def replay_once(before: Func, after: Func, what: str) -> None:
-    """Hold an exact change against the gate. A model repeats most of them in every layer."""
-    if before != after:
-        from refcomp.gate import replay
-
-        replay(before, after, True, what)
+    return sum(map(footprint, outputs)) <= max(SMALL_BYTES, MAX_GROWTH * sum(map(footprint, inputs)))
 
 
 def known_tensors(graph: Graph) -> set[Buffer]:
@@ -71,10 +61,6 @@ def with_constants(late: Graph, buffers: Sequence[Buffer], arrays: Sequence[np.n
     return late.but(constants=(*late.constants, *zip(buffers, map(Data.of, arrays), strict=True)))
 
 
-def _read(body: Iterable[Stmt]) -> set[Buffer]:
-    return {node.buffer for node in walk(body) if isinstance(node, Load | Tile)}
-
-
 def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, Func] | None:
     """Split off the top-level nests that fill scratch from the parameters named in `constants` alone.
 
@@ -86,23 +72,21 @@ def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, F
     late: list[Stmt] = []
     for place, nest in enumerate(func.body):
         others = [*late, *func.body[place + 1 :]]
-        own, inside = written(nest), statements(nest)
-        filled = own - {stmt.buffer for stmt in inside if isinstance(stmt, Alloc)}
-        fixed = _read([nest]) <= known | own and not any(var.bound is not None for var in variables(nest))
-        alone = filled <= plain and not filled & (written(others) | _read(late))
-        if fixed and alone and _read([nest]) & known and not any(isinstance(stmt, Call) for stmt in inside):
+        own, filled = written(nest), results(nest)
+        fixed = loaded(nest) <= known | own and not sizes_in(nest)
+        alone = filled <= plain and not filled & (written(others) | loaded(late))
+        if fixed and alone and loaded(nest) & known and not statements_of(nest, Call):
             known |= filled
             early.append(nest)
         else:
             late.append(nest)
-    needed = _read(late)
+    needed = loaded(late)
     packed = tuple(buffer for buffer in func.scratch if buffer in known and buffer in needed)
     if not packed:
         return None
-    sources = tuple(param for param in func.params if param in _read(early))
-    first = Func(
-        f"{func.name}_pack", sources + packed, tuple(early), tuple(b for b in func.scratch if b in known - needed)
-    )
+    sources = tuple(param for param in func.params if param in loaded(early))
+    temporary = tuple(buffer for buffer in func.scratch if buffer in known - needed)
+    first = Func(f"{func.name}_pack", sources + packed, tuple(early), temporary)
     params = tuple(param for param in func.params if param in needed or param not in known)
     rest = func.but(params=packed + params, body=tuple(late), scratch=tuple(b for b in func.scratch if b not in known))
     if check:

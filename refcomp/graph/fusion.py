@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from refcomp.graph.folding import replay_once, worth_folding
+from refcomp.graph.checks import replay_once
+from refcomp.graph.folding import worth_folding
 from refcomp.schedule import patterns
 from refcomp.spec import ops
-from refcomp.spec.expr import ONE, ZERO, Load, Op, substitute, variables
+from refcomp.spec.expr import ONE, ZERO, Load, Op, only_sizes, sizes_in, substitute
 from refcomp.spec.graph import Graph, call, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, find, rewrite
@@ -87,7 +88,7 @@ class _Member:
     def looks_up(self, x: Tensor) -> bool:
         """Whether it reads `x` at an index that may be out of range: one from the data, or one that no loop moves."""
         indices = [pair for load in self.loads[x] for pair in zip(load.indices, x.shape, strict=True)]
-        still = [(Scalar(at), n) for at, n in indices if at != ZERO and all(v.bound is not None for v in variables(at))]
+        still = [(Scalar(at), n) for at, n in indices if at != ZERO and only_sizes(at)]
         return any(find(at, Load) for at, _ in indices) or not all(surely((at >= 0) & (at < n)) for at, n in still)
 
     def only_moves(self) -> bool:
@@ -217,7 +218,7 @@ def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict
     constants = {tensor for step in steps for tensor in step.inputs if tensor.constant}
     members: dict[Tensor, _Member] = {}
     for place, step in enumerate(steps):
-        sized = isinstance(step, Stage) and any(var.bound is not None for var in variables(step.body))
+        sized = isinstance(step, Stage) and sizes_in(step.body)
         sides = ([tensor.buffer for tensor in side] for side in (step.inputs, step.outputs))
         if constant := constants.issuperset(step.inputs) and not sized and worth_folding(*sides):
             constants.update(step.outputs)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from refcomp.graph.folding import replay_once
+from refcomp.graph.checks import replay_once
 from refcomp.spec import ops
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from refcomp.spec import ops
 from refcomp.spec.addresses import footprint
-from refcomp.spec.affine import Ranges, interval
+from refcomp.spec.affine import Ranges
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Slot, Step
-from refcomp.spec.expr import Buffer, Const, Layout
+from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.tensor import Tensor, make_func
-
-
-def most_bytes(buffer: Buffer, ranges: Ranges | None = None) -> int:
-    """The most memory that a buffer needs while its size parameters are in their ranges."""
-    size = buffer.dtype.bytes
-    for extent in buffer.shape if buffer.layout == Layout() else (Const(footprint(buffer) // size),):
-        size *= extent.value if isinstance(extent, Const) else max(interval(extent, ranges or {})[1], 0)
-    return size
 
 
 def _owners(graph: Graph) -> Callable[[Buffer], Buffer]:
@@ -48,11 +41,24 @@ def own_outputs(graph: Graph) -> Graph:
     return graph.but(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
-def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) -> tuple[Plan, list[np.ndarray]]:
-    """The plan of a graph whose outputs own their memory, and its constants. Its arguments are inputs, then outputs.
+def _pack(sizes: Mapping[Any, int], lives: Mapping[Any, range]) -> dict[Any, int]:
+    """Where each tensor starts. From the largest down, each takes the lowest span that is free in all its steps."""
+    starts = {}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        start = 0
+        for low, high in sorted({span for step in lives[key] for span in taken[step]}):
+            if start + sizes[key] <= low:
+                break
+            start = max(start, high)
+        starts[key] = start
+        for step in lives[key]:
+            taken[step].append((start, start + sizes[key]))
+    return starts
 
-    From the largest down, each tensor takes the lowest span that is free from its kernel to its last reader.
-    """
+
+def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) -> tuple[Plan, list[np.ndarray]]:
+    """The plan of a graph whose outputs own their memory, and its constants. Its arguments are inputs, then outputs."""
     owner = _owners(graph)
     slots: dict[Any, Slot] = {
         owner(buffer): Slot("argument", at) for at, buffer in enumerate(graph.inputs + graph.outputs)
@@ -64,20 +70,12 @@ def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) 
     for at, (node, func) in enumerate(kernels):
         lives.update((y, (y, range(at, last_use.get(y, at) + 1))) for y in node.results if y not in slots)
         lives.update(((at, buffer), (buffer, range(at, at + 1))) for buffer in func.scratch)
-    sizes = {key: -(-most_bytes(buffer, ranges) // alignment) * alignment for key, (buffer, _) in lives.items()}
-    spans: list[list[tuple[int, int]]] = [[] for _ in kernels]
-    for key in sorted(lives, key=sizes.__getitem__, reverse=True):
-        start, during = 0, lives[key][1]
-        for low, high in sorted({span for at in during for span in spans[at]}):
-            if start + sizes[key] <= low:
-                break
-            start = max(start, high)
-        slots[key] = Slot("arena", start)
-        for at in during:
-            spans[at].append((start, start + sizes[key]))
+    sizes = {key: -(-footprint(buffer, ranges) // alignment) * alignment for key, (buffer, _) in lives.items()}
+    starts = _pack(sizes, {key: during for key, (_, during) in lives.items()})
+    slots |= {key: Slot("arena", start) for key, start in starts.items()}
     steps = []
     for at, (node, func) in enumerate(kernels):
         keys = [*map(owner, node.inputs + node.results), *((at, buffer) for buffer in func.scratch)]
         steps.append(Step(func, tuple(slots[key] for key in keys)))
-    peak = max((high for some in spans for _, high in some), default=0)
+    peak = max((start + sizes[key] for key, start in starts.items()), default=0)
     return Plan(tuple(steps), peak), [np.asarray(data.array) for _, data in graph.constants]

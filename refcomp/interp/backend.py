@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from refcomp.interp.program import run
-from refcomp.spec.arithmetic import evaluate
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Backend, Cache, Pass, Plan, Target
 
 
@@ -31,7 +31,7 @@ class Interpreted:
             values = {var: sizes[var.name] for var in step.func.sizes}
             arrays = []
             for param, slot in zip(step.func.params, step.slots, strict=False):
-                shape = [evaluate(extent, values) for extent in param.shape]
+                shape = shape_at(param, values)
                 if slot.space == "arena":
                     memory = arena[slot.at :]
                 else:

@@ -7,17 +7,17 @@ time up to which its accesses come before what the clock's holder does next.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from refcomp.interp.memory import Memory, Site
 from refcomp.interp.values import Value, first_lane, pick
+from refcomp.spec.ir import WARP
 
 if TYPE_CHECKING:
     from refcomp.interp.machine import Machine, Place
 
-WARP = 32
 SEEN, FENCED = 0, 1
 """A clock's two rows: what its holder's threads see, and what a fence has shown to wgmma and the copy engine."""
 JOINT = 1 << 16
@@ -41,6 +41,16 @@ class Record:
     def precedes(self, clock: list[int]) -> bool:
         """Whether all of it comes before a row of a clock."""
         return all(clock[agent] >= self.time for agent in self.agents)
+
+
+class Issued(NamedTuple):
+    """An access of the asynchronous instruction that is being issued. It has a `record` if clocks order it."""
+
+    memory: Memory
+    site: Site
+    offset: int
+    writes: bool
+    record: Record | None
 
 
 @dataclass(eq=False)
@@ -67,7 +77,7 @@ class Clocks:
     def __init__(self, threads: int, barriers: int) -> None:
         self.warps, self.now = -(-threads // WARP), 0
         self.known = np.zeros((self.warps, 2, self.warps + barriers), np.int64)
-        self.barriers: dict[tuple[Any, ...], Phases] = {}
+        self.barriers: dict[str, Phases] = {}
         self.records: dict[Memory, dict[tuple[Any, ...], Record]] = {}
 
     def tick(self) -> int:
@@ -99,7 +109,8 @@ class Clocks:
             self._compare(machine, memory, new, new, SEEN)
         for old in self.records.get(memory, {}).values():
             if (old.writes or new.writes) and old.span[0] <= high and low <= old.span[1]:
-                for row in (SEEN, FENCED)[: 1 + (new.beside and old.writes and not old.beside)]:
+                needs_fence = new.beside and old.writes and not old.beside
+                for row in (SEEN, FENCED) if needs_fence else (SEEN,):
                     if not old.precedes(known[row]):
                         self._compare(machine, memory, old, new, row)
 
@@ -126,9 +137,8 @@ class Clocks:
             before = self.known[:, row] >= old.time  # by warp and agent, then with a last place for JOINT
             before = np.concatenate([before, before[:, old.agents].all(axis=1, keepdims=True)], axis=1)
             before = np.concatenate([before, before[new.agents].all(axis=0, keepdims=True)])
-            ordered = (
-                ordered | before[tuple(np.where(x == JOINT, -1, x // WARP % self.warps) for x in (later, earlier))]
-            )
+            agents = tuple(np.where(who == JOINT, -1, who // WARP % self.warps) for who in (later, earlier))
+            ordered = ordered | before[agents]
         if other.site.anywhere(clash := np.asarray((found >= 0) & ~ordered)):
             lane = first_lane(clash, other.site.mask)
             name = memory.name(other.offset + pick(other.site.address, lane), lane)

@@ -16,6 +16,7 @@ from refcomp.interp.program import Program
 from refcomp.interp.reference import Reference
 from refcomp.interp.values import Lane, Value, element, pick
 from refcomp.spec import ir
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.errors import Error, InvalidProgram, Trap
 from refcomp.spec.expr import Buffer, Load, Var, variables
@@ -56,7 +57,7 @@ class Write(Moment):
     def __str__(self) -> str:
         reads = ", ".join(f"{name} = {value!s}" for name, value in self.reads.items())
         source = self.stmt.instruction.name if isinstance(self.stmt, ir.Call) else reads
-        return f"{self.value!s}" + f" from {source}" * bool(source) + f"  ({self.where})"
+        return f"{self.value!s} from {source}  ({self.where})" if source else f"{self.value!s}  ({self.where})"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Watch:
 
     def __str__(self) -> str:
         lines = [f"{self.element} = {store}" for store in self.stores] or [f"{self.element} is never written"]
-        return "\n".join(lines + [f"Trap: {self.trap}"] * bool(self.trap))
+        return "\n".join([*lines, f"Trap: {self.trap}"] if self.trap else lines)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Stop(Moment):
     buffers: dict[str, np.ma.MaskedArray]
 
     def __str__(self) -> str:
-        values = f"\nwith {_assignments(self.values)}" * bool(self.values)
+        values = f"\nwith {_assignments(self.values)}" if self.values else ""
         return "\n".join([f"stopped in {self.where}{values}", *map(_contents, self.buffers, self.buffers.values())])
 
 
@@ -103,7 +104,7 @@ def _lanes(machine: Machine, chosen: Value) -> Iterator[Lane]:
 
 
 def _moment(machine: Machine, place: Place, lane: Lane) -> tuple[str | None, dict[str, int], dict[str, int]]:
-    values = [(loop, pick(machine.slots[slot], lane)) for loop, slot in place.loops if loop.var.name[0] != "."]
+    values = [(loop, pick(machine.slots[slot], lane)) for loop, slot in place.loops if not loop.in_instruction]
     return place.block, {loop.var.name: n for loop, n in values}, {loop.thread: n for loop, n in values if loop.thread}
 
 
@@ -120,7 +121,7 @@ def _read(text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: C
 class _Watcher(Observer):
     def __init__(self, func: ir.Func, buffer: Buffer, indices: tuple[int, ...]) -> None:
         self.buffer, self.indices = buffer, indices
-        self.lets = {stmt.var for stmt in ir.statements(func) if isinstance(stmt, ir.Let)}
+        self.lets = {stmt.var for stmt in ir.statements_of(func, ir.Let)}
 
     def start(self) -> None:
         self.stores: list[Write] = []
@@ -168,13 +169,13 @@ class _Watched:
 
 def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], text: str) -> Watch:
     """Run `func` in place, and collect the stores to an element such as "C[3, 5]"."""
-    inner = [stmt.buffer for stmt in ir.statements(func) if isinstance(stmt, ir.Alloc)]
+    inner = [stmt.buffer for stmt in ir.statements_of(func, ir.Alloc)]
     names = {size.name: size for size in func.sizes}
     load = _read(text, names, (*func.params, *func.scratch, *inner), expressions.Scope.element)
     if find(load.indices, Load):
         raise Error(f"the indices of {text} must be numbers")
     values = {size: sizes[size.name] for size in func.sizes}
-    indices, shape = (tuple(int(evaluate(n, values)) for n in part) for part in (load.indices, load.buffer.shape))
+    indices, shape = tuple(evaluate(index, values) for index in load.indices), shape_at(load.buffer, values)
     name = element(load.buffer.name, indices)
     if not all(0 <= index < extent for index, extent in zip(indices, shape, strict=True)):
         raise Error(f"{name} is outside {load.buffer.name}, whose shape is {shape}")
@@ -184,7 +185,7 @@ def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int],
     except Trap as error:
         trap = error
     # Iterations that each have a copy of the buffer have run side by side. So do a lowered func's threads, by right.
-    loops = [stmt for stmt in ir.statements(func) if isinstance(stmt, ir.For)]
+    loops = ir.statements_of(func, ir.For)
     in_turn = [loop.var.name for loop in loops if not (func.lowered and loop.thread in ir.THREAD_AXES)]
     around = [loop for loop in in_turn if all(loop in store.loops for store in watcher.stores)]
     return Watch(name, tuple(sorted(watcher.stores, key=lambda store: [store.loops[loop] for loop in around])), trap)
@@ -245,7 +246,7 @@ def stop(
     func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], block: str | None, when: str | None, hit: int
 ) -> Stop | None:
     """Run `func` until the `hit`th time that `when` holds on entry to `block`, or after a store if that is None."""
-    blocks = [stmt.name for stmt in ir.statements(func) if isinstance(stmt, ir.Block)]
+    blocks = [stmt.name for stmt in ir.statements_of(func, ir.Block)]
     if block is not None and block not in blocks:
         known = f"the blocks are {', '.join(map(repr, blocks))}" if blocks else "this func has none"
         raise Error(f"there is no block {block!r}; {known}")

@@ -1,4 +1,4 @@
-"""Runs loops, as lanes where the plan says so, and GPU threads in lockstep."""
+"""Runs loops, as lanes where the plan says so."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from math import prod
 import numpy as np
 
 from refcomp.interp.expressions import Compute, Step
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.plan import HELD, LANES, Plan, Retry
+from refcomp.interp.machine import Machine
+from refcomp.interp.plan import HELD, LANES, Plan
 from refcomp.interp.races import Ledger, Level
-from refcomp.interp.values import Value, pick
 from refcomp.spec.dtypes import BOOL
-from refcomp.spec.errors import Trap
 from refcomp.spec.ir import For
 
 LONG = 1 << 12
@@ -107,62 +105,3 @@ def _close(machine: Machine, earlier: set[object]) -> None:
         outer = machine.ledgers[-1]
         for memory in (ledger.entries.keys() & outer.entries.keys()) - earlier:
             outer.checked[memory] = len(outer.entries[memory])
-
-
-def run_threads(
-    machine: Machine, loops: Sequence[tuple[For, int]], extents: Sequence[Value], body: Step, apart: bool
-) -> None:
-    """Run the code of one thread for all threads of a block, on one lane axis. `apart`, clocks watch shared memory."""
-    if any(type(extent) is np.ndarray for extent in extents):
-        one_block_at_a_time(machine)
-    if min(extents) < 1:
-        return
-    parent, count, key = machine.level, prod(extents), loops[0][0].var.name
-    numbers = along(machine, range(count), parent.axes)
-    for (loop, slot), extent in zip(loops, extents, strict=True):
-        stride = prod(size for (other, _), size in zip(loops, extents, strict=True) if other.thread < loop.thread)
-        machine.slots[slot] = numbers // stride % extent
-    machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
-    machine.block_mask, machine.committed = machine.mask, {}
-    watched = {buffer for buffer in machine.plan.written[key] if not (apart and machine.plan.clocked(buffer))}
-    machine.ledgers.append(Ledger(() if machine.plan.stops else watched, apart=apart))
-    body(machine)
-    machine.verify(machine.ledgers[-1])
-    machine.ledgers.pop()
-    machine.level = parent
-    for flight in machine.flights:
-        flight.memory.busy = None
-    machine.flights = []
-
-
-def one_block_at_a_time(machine: Machine) -> None:
-    """Start again, with no loop around the threads running as lanes."""
-    if machine.trials.size > 1:
-        raise Trap("the trials must run one at a time", "barrier")
-    machine.plan.lessons.serial.update(level.key for level in machine.level.chain if not level.threads)
-    raise Retry
-
-
-def thread_level(machine: Machine) -> Level | None:
-    """The threads that are running, if any are."""
-    return next((level for level in machine.level.chain if level.threads), None)
-
-
-def barrier(machine: Machine, place: Place, size: int) -> None:
-    """Check that all threads of a block have arrived and that none raced, and forget what they did."""
-    if machine.team:
-        return machine.team.barrier(size, place)
-    if (threads := thread_level(machine)) is None:
-        return
-    if machine.mask is not machine.block_mask:
-        here = machine.mask & (threads.index >= 0)
-        absent = ~here & here.any(-threads.axes, keepdims=True)
-        if not absent.any():
-            one_block_at_a_time(machine)
-        machine.mask = None
-        lane = machine.confirm(absent)
-        machine.trap("barrier", f"divergent barrier: thread {pick(threads.index, lane)} does not reach it", place, lane)
-    ledger = machine.ledgers[len(threads.chain) - 1]
-    machine.verify(ledger)
-    ledger.entries.clear()
-    ledger.checked.clear()

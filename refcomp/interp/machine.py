@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from refcomp.interp.clocks import Issued
 from refcomp.interp.memory import Memory, Site, Storage
 from refcomp.interp.plan import Plan, Retry
 from refcomp.interp.races import Ledger, Level, find_conflict
@@ -60,8 +61,8 @@ class Machine:
         self.team: Any = None
         """The warps that this machine runs, where those of a block run apart."""
         self.flights: list[Any] = []
-        self.issuing: list[tuple[Memory, Site, int, bool, Any]] | None = None
-        """The accesses of the asynchronous instruction that is being issued, each with its record if it has one."""
+        self.issuing: list[Issued] | None = None
+        """The accesses of the asynchronous instruction that is being issued."""
 
     def remember(self, key: Hashable, result: Any, operands: Any = None, size: int = 0) -> Any:
         """Put `result` in the memo, which is emptied when it grows large."""
@@ -108,6 +109,10 @@ class Machine:
         self.mask = kept
         return True
 
+    def anywhere(self, found: Value) -> bool:
+        """Whether `found` holds in some active lane."""
+        return Site(0, self.mask).anywhere(found)
+
     def log(self, memory: Memory, entry: tuple[Site, int, bool], level: Level, place: Place, reduces: bool) -> None:
         """Enter an access in the ledger of each loop whose lanes share `memory`."""
         buffer, depth = memory.buffer, memory.depth
@@ -148,6 +153,12 @@ class Machine:
             values = ", ".join(f"{one.key}={pick(one.index, lane)}" for one in around if not one.threads)
             raise Trap(f"{clash}\n  {place}" + (f", at {values}" if values else ""), "race")
 
+    def settle(self, ledger: Ledger) -> None:
+        """Every thread has met at a barrier, so what they did is verified, and can race with nothing later."""
+        self.verify(ledger)
+        ledger.entries.clear()
+        ledger.checked.clear()
+
     def verify_all(self) -> None:
         """Verify what the running loops have done so far."""
         for ledger in self.ledgers:
@@ -174,6 +185,6 @@ class Machine:
 
     def trap(self, kind: str, message: str, place: Place, lane: Lane) -> NoReturn:
         """Raise a trap in a confirmed lane."""
-        loops = [(loop.var.name, slot) for loop, slot in place.loops if loop.var.name[0] != "."]
+        loops = [(loop.var.name, slot) for loop, slot in place.loops if not loop.in_instruction]
         values = ", ".join(f"{name}={pick(self.slots[slot], lane)}" for name, slot in loops)
         raise Trap(f"{message}\n  {place}" + (f", at {values}" if values else ""), kind)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from refcomp.interp.values import Lane, Mask, Value, element, pick, wrap
+from refcomp.interp.values import Lane, Mask, Value, element, pick
+from refcomp.spec.affine import wrap
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.expr import Buffer
 

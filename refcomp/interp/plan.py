@@ -7,12 +7,25 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import log2, prod
 
-from refcomp.spec.access import Access, accesses, update_of
-from refcomp.spec.affine import Interval, interval
+from refcomp.spec.access import Access, accesses, inner_vars, under, update_of
+from refcomp.spec.addresses import shape_at
+from refcomp.spec.affine import Interval, greatest
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, variables
+from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
-from refcomp.spec.ir import GROUP_THREADS, SYNCHRONISING, THREAD_AXES, Alloc, Body, Call, For, Func, Wait, inner
+from refcomp.spec.ir import (
+    GROUP_THREADS,
+    SYNCHRONISING,
+    THREAD_AXES,
+    Alloc,
+    Body,
+    Call,
+    For,
+    Func,
+    Wait,
+    inner,
+    statements_of,
+)
 from refcomp.spec.windows import window
 
 LANES = 1 << 15
@@ -87,7 +100,7 @@ class Cost:
 def loop_key(loop: For, call: object) -> str:
     """A loop's name, which for a loop of an instruction's body includes the instruction's."""
     name = loop.var.name
-    return call.instruction.name + name if name[0] == "." and isinstance(call, Call) else name
+    return call.instruction.name + name if loop.in_instruction and isinstance(call, Call) else name
 
 
 class Plan:
@@ -102,7 +115,7 @@ class Plan:
         """For each loop, the buffers that it writes and that its iterations share."""
         self.reducible: dict[str, set[Buffer]] = defaultdict(set)
         self.costs: dict[str, Cost] = {}
-        self.waits = False
+        self.waits = bool(statements_of(func, Wait))
         self._depths = dict.fromkeys(func.scratch, 0)
         self._survey(func.body, 0)
         uses: dict[Buffer, list[Access]] = defaultdict(list)
@@ -122,7 +135,7 @@ class Plan:
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""
-        return tuple(max(evaluate(extent, self.sizes), 0) for extent in buffer.shape)
+        return shape_at(buffer, self.sizes)
 
     def residents(self, loop: For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""
@@ -130,11 +143,8 @@ class Plan:
 
     def _survey(self, body: Body, depth: int) -> None:
         for stmt in body:
-            match stmt:
-                case Alloc(buffer):
-                    self._depths[buffer] = min(depth, self._depths.get(buffer, depth))  # it may have several
-                case Wait():
-                    self.waits = True
+            if isinstance(stmt, Alloc):
+                self._depths[stmt.buffer] = min(depth, self._depths.get(stmt.buffer, depth))  # it may have several
             self._survey(inner(stmt), depth + isinstance(stmt, For))
 
     def _home(self, buffer: Buffer, found: list[Access], by_stmt: Mapping[int, list[Access]]) -> Home:
@@ -147,15 +157,14 @@ class Plan:
         loops = found[0].loops
         for loop in loops[declared:]:
             around = all(len(access.loops) > depth and access.loops[depth].var == loop.var for access in found)
-            if not around or loop.var.name[0] == "." or (self.func.lowered and loop.concurrent):
+            if not around or loop.in_instruction or (self.func.lowered and loop.concurrent):
                 break
             depth += 1
         depth = max(depth - self.lessons.demotions[buffer], declared)
         alike: set[Var] = set()
         if buffer not in self.lessons.plain and prod(shape) > SMALL:
             if depth > declared:
-                within = {loop.var for access in found for loop in access.loops[depth:]}
-                for axis, (origin, extent) in enumerate(window(found, within)):
+                for axis, (origin, extent) in enumerate(window(found, inner_vars(found, depth))):
                     if 0 < (count := evaluate(extent, self.sizes)) < shape[axis]:
                         origins[axis], extents[axis] = origin, count
             filling = [other for access in found if access.writes for other in by_stmt[id(access.stmt)]]
@@ -203,7 +212,7 @@ class Plan:
 
     def _add_loop(self, total: Cost, loop: For, ranges: Mapping[Var, Interval], call: Call | None) -> None:
         key = f"{call.instruction.name}.{loop.var.name}" if call else loop.var.name
-        count = max(loop.extent.value if isinstance(loop.extent, Const) else interval(loop.extent, ranges)[1], 0)
+        count = greatest(loop.extent, ranges)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
         once.held += sum(prod(self.homes[buffer].extents) for buffer in self.residents(loop) if not call)
         if any(key == name for name, _ in self.reductions) or once.synchronises:
@@ -225,6 +234,6 @@ class Plan:
 
 def _accumulate(stores: list[Access], loop: For) -> bool:
     """Whether, within `loop` and apart from inits, these stores make one reduction, such as a sum or a maximum."""
-    inside = [store for store in stores if not store.in_init and any(other.var == loop.var for other in store.loops)]
+    inside = [store for store in under(stores, loop) if not store.in_init]
     kinds = {update.op if (update := update_of(store.stmt)) else None for store in inside}
     return len(kinds) == 1 and None not in kinds

@@ -11,7 +11,7 @@ import numpy as np
 from refcomp.interp.memory import Memory, Site
 from refcomp.interp.values import Lane, Value, first_lane, pick
 from refcomp.spec.expr import Buffer
-from refcomp.spec.ir import For
+from refcomp.spec.ir import WARP, For
 
 
 @dataclass(eq=False)
@@ -99,11 +99,11 @@ def _describe(level: Level, name: str, writer: int, other: int, both_write: bool
     if level.threads:
         return f"race between threads: {clash}, with no barrier in between"
     loop = level.loops[0]
-    return f"race in the {f'{loop.thread} ' if loop.thread else f'{loop.kind} '}loop {level.key}: {clash}"
+    return f"race in the {loop.thread or loop.kind} loop {level.key}: {clash}"
 
 
 def _who(level: Level, index: int) -> str:
     if not level.threads:
         return f"{level.key}={index}" if index < level.radix - 1 else "the reduction"
     count = level.radix // 2
-    return f"thread {index}" if index < count else f"warp {(index - count) // 32}"
+    return f"thread {index}" if index < count else f"warp {(index - count) // WARP}"

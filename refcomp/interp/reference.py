@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from refcomp.interp.clocks import Record
+from refcomp.interp.clocks import Issued, Record
 from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import FILLING, Memory, Site, Storage, Sum, Terms
 from refcomp.interp.plan import Retry
@@ -93,7 +93,7 @@ class Reference:
         outside: Value = False
         for index, extent in zip(indices, self.storage.shape, strict=True):
             outside = outside | (index < 0) | (index >= extent)
-        if len(self.ranges) > len(indices) and not Site(0, machine.mask).anywhere(outside):
+        if len(self.ranges) > len(indices) and not machine.anywhere(outside):
             machine.plan.lessons.plain.add(self.buffer)
             raise Retry
         lane = machine.confirm(outside)
@@ -107,22 +107,21 @@ class Reference:
             machine.log(memory, (site, offset, writes), machine.level, self.place, self.reduces)
         # One wgmma may follow another on the same sums with no wait between.
         busy = None if self.peeks or (self.wgmma and self.buffer.dtype.bytes == 4) else memory.busy
-        if busy is not None and site.anywhere(early := site.take(busy, offset) >= (writes or FILLING)):
+        if busy is not None and site.anywhere(early := site.take(busy, offset) >= (1 if writes else FILLING)):
             lane = machine.confirm(early)
             what = f"{'write' if writes else 'read'} of {memory.name(offset + pick(site.address, lane), lane)}"
-            machine.trap(
-                "async", f"{what} before the wait for an asynchronous instruction's use of it", self.place, lane
-            )
+            message = f"{what} before the wait for an asynchronous instruction's use of it"
+            machine.trap("async", message, self.place, lane)
         if self.holder:
             self._check_holder(machine, self.holder(machine))
         record = self._order(machine, memory, site, offset, writes) if machine.team and not self.peeks else None
         if machine.issuing is not None:
-            machine.issuing.append((memory, site, offset, writes, record))
+            machine.issuing.append(Issued(memory, site, offset, writes, record))
         return memory, site, offset
 
     def _check_holder(self, machine: Machine, holder: Value) -> None:
         thread = next((level.index for level in machine.level.chain if level.threads), 0) % group_of(self.buffer)
-        if Site(0, machine.mask).anywhere(foreign := thread != holder):
+        if machine.anywhere(foreign := thread != holder):
             lane = machine.confirm(foreign)
             name = element(self.buffer.name, [pick(index.value(machine), lane) for index in self.indices])
             message = f"thread {pick(thread, lane)} uses {name}, which is in the registers of thread"
@@ -145,7 +144,7 @@ class Reference:
 
     def load(self, machine: Machine) -> Value:
         """The element in each active lane."""
-        memory, site, offset = self._begin(machine, False)
+        memory, site, offset = self._begin(machine, writes=False)
         if memory.written is not None and (site, offset) not in memory.known and not self.peeks:
             if site.anywhere(unwritten := np.logical_not(site.take(memory.written, offset))):
                 lane = machine.confirm(unwritten)
@@ -159,18 +158,19 @@ class Reference:
 
     def store(self, machine: Machine, value: Value) -> None:
         """Write the element in each active lane."""
-        memory, site, offset = self._begin(machine, True)
+        memory, site, offset = self._begin(machine, writes=True)
         for axis in memory.shared_axes:
-            if any(
-                type(x) is np.ndarray and x.ndim >= -axis and x.shape[axis] > 1
-                for x in (value, site.address, site.mask)
-            ):
+            if any(_varies(part, axis) for part in (value, site.address, site.mask)):
                 machine.plan.lessons.plain.add(self.buffer)
                 raise Retry
         site.put(memory.data, offset, value)
         if memory.written is not None and (site, offset) not in memory.known:
             site.put(memory.written, offset, True)
             _note_written(memory, site, offset)
+
+
+def _varies(value: Value, axis: int) -> bool:
+    return type(value) is np.ndarray and value.ndim >= -axis and value.shape[axis] > 1
 
 
 def _note_written(memory: Memory, site: Site, offset: int) -> None:

@@ -6,18 +6,19 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
-from refcomp.interp.clocks import JOINT, SEEN, WARP, Clocks, Phases, Record
+from refcomp.interp.clocks import JOINT, SEEN, Clocks, Phases, Record
 from refcomp.interp.expressions import Compute, Step
-from refcomp.interp.loops import one_block_at_a_time
 from refcomp.interp.machine import Machine, Place
 from refcomp.interp.memory import Memory, Site
+from refcomp.interp.threads import one_block_at_a_time
 from refcomp.interp.values import Value, element
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Buffer
+from refcomp.spec.ir import WARP
 
 
 class _Abandoned(BaseException):
@@ -27,7 +28,7 @@ class _Abandoned(BaseException):
 class Team:
     """Some warps that run in lockstep, with a machine and a Python thread of their own. One team runs at a time."""
 
-    def __init__(self, block: Block, machine: Machine, first: int, size: int, slots: Sequence[int]) -> None:
+    def __init__(self, block: Teams, machine: Machine, first: int, size: int, slots: Sequence[int]) -> None:
         self.block, self.clocks, self.first = block, block.clocks, first
         self.machine = own = copy.copy(machine)
         own.slots, own.ledgers, own.flights, own.committed = machine.slots[:], machine.ledgers[:], [], {}
@@ -97,7 +98,7 @@ class Team:
                 del block.waiting[key]
                 self.clocks.meet(np.array(sorted(gathered)))
                 if size == self.clocks.warps:
-                    block.forget(self.machine)
+                    self.machine.settle(block.ledger)
         mine = set(here)
         self.until(lambda: all(map(mine.isdisjoint, block.waiting.values())), f"at the barrier {place}")
 
@@ -114,23 +115,24 @@ class Team:
             self.fail("barrier", "threads that run together must name one mbarrier, and one parity", place)
         return int(values[0])
 
-    def _key(self, buffer: Buffer, indices: Sequence[Compute], place: Place) -> tuple[Any, ...]:
+    def _key(self, buffer: Buffer, indices: Sequence[Compute], place: Place) -> str:
         at = [self._one(index(self.machine), place) for index in indices]
         if not all(0 <= x < n for x, n in zip(at, place.buffers[buffer].shape, strict=True)):
             self.fail("bounds", f"the mbarrier {element(buffer.name, at)} is out of bounds", place)
-        return (element(buffer.name, at),)
+        return element(buffer.name, at)
 
-    def _find(self, key: tuple[Any, ...], place: Place) -> Phases:
+    def _find(self, key: str, place: Place) -> Phases:
         found, warps = self.clocks.barriers.get(key), self.active()[1]
         if found is None or self.clocks.known[warps, SEEN, found.armed[0]].min() < found.armed[1]:
-            self.fail("barrier", f"the mbarrier {key[0]} needs an init, and a barrier after that", place)
+            self.fail("barrier", f"the mbarrier {key} needs an init, and a barrier after that", place)
         return found
 
     def arm(self, buffer: Buffer, indices: Sequence[Compute], count: int, place: Place) -> None:
         """Initialise an mbarrier."""
-        key, (on, warps, _), clocks = self._key(buffer, indices, place), self.active(), self.clocks
+        key, clocks = self._key(buffer, indices, place), self.clocks
+        on, warps, _ = self.active()
         if on.sum() > 1 or key in clocks.barriers:
-            self.fail("barrier", f"the mbarrier {key[0]} is initialised more than once", place)
+            self.fail("barrier", f"the mbarrier {key} is initialised more than once", place)
         clock, agent = np.zeros_like(clocks.known[0]), clocks.warps + len(clocks.barriers)
         clocks.barriers[key] = Phases(agent, count, clock, clock.copy(), (int(warps[0]), clocks.tick()))
 
@@ -144,11 +146,11 @@ class Team:
         np.maximum(found.gathered, self.clocks.release(warps, whole), out=found.gathered)
         found.arrived += int(on.sum())
         if found.arrived > found.count:
-            self.fail("barrier", f"{found.arrived} threads arrive at {key[0]}, which counts {found.count}", place)
+            self.fail("barrier", f"{found.arrived} threads arrive at {key}, which counts {found.count}", place)
         if found.arrived == found.count:
             for warp, time in found.watchers.items():
                 if found.gathered[SEEN, warp] < time:
-                    self.fail("barrier", f"this ends a phase of {key[0]} before warp {warp} has seen the last", place)
+                    self.fail("barrier", f"this ends a phase of {key} before warp {warp} has seen the last", place)
             found.gathered[SEEN, found.agent] = end = self.clocks.tick()
             found.released, found.arrived, found.phase = found.gathered.copy(), 0, found.phase + 1
             found.ends, found.watchers = [found.ends[1], end], {}
@@ -158,13 +160,13 @@ class Team:
         found = self._find(key := self._key(buffer, indices, place), place)
         warps, wanted, known = self.whole_warps(place), self._one(parity, place) & 1, self.clocks.known
         if known[warps, SEEN, found.agent].min() < found.ends[found.phase % 2 == wanted]:
-            self.fail("barrier", f"this may take an earlier phase of {key[0]} for the one that it waits for", place)
-        self.until(lambda: found.phase % 2 != wanted, f"for phase {found.phase} of {key[0]} {place}")
+            self.fail("barrier", f"this may take an earlier phase of {key} for the one that it waits for", place)
+        self.until(lambda: found.phase % 2 != wanted, f"for phase {found.phase} of {key} {place}")
         known[warps] = np.maximum(known[warps], found.released)
         found.watchers |= dict.fromkeys(warps.tolist(), self.clocks.tick())
 
 
-class Block:
+class Teams:
     """The teams of one block, which take turns."""
 
     def __init__(self, machine: Machine, size: int, slots: Sequence[int], barriers: int) -> None:
@@ -173,12 +175,6 @@ class Block:
         self.waiting: dict[tuple[int, int], set[int]] = {}
         self.ledger, self.flights = machine.ledgers[-1], machine.flights
         self.teams = [Team(self, machine, first, size, slots) for first in range(0, machine.level.size, size)]
-
-    def forget(self, machine: Machine) -> None:
-        """Every thread has met, so what they did to global memory can no longer race."""
-        machine.verify(self.ledger)
-        self.ledger.entries.clear()
-        self.ledger.checked.clear()
 
     def run(self, body: Step) -> None:
         """Run the code of one thread in every team."""

@@ -7,19 +7,20 @@ from math import prod
 
 import numpy as np
 
-from refcomp.interp import calls
+from refcomp.interp import calls, flights
 from refcomp.interp.expressions import Scope, Step, after, either
-from refcomp.interp.loops import LONG, Loop, barrier, run_threads
+from refcomp.interp.loops import LONG, Loop
 from refcomp.interp.machine import Machine
-from refcomp.interp.memory import Memory, Site, Storage, Sum
+from refcomp.interp.memory import Memory, Storage, Sum
 from refcomp.interp.plan import loop_key
 from refcomp.interp.reference import Prelude
-from refcomp.interp.roles import Block
+from refcomp.interp.roles import Teams
+from refcomp.interp.threads import barrier, run_threads
 from refcomp.interp.values import Value
 from refcomp.spec import ir
 from refcomp.spec.access import update_of
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import Buffer, Expr, conjuncts, op
+from refcomp.spec.expr import Buffer, Expr, conjuncts
 from refcomp.spec.fragments import group_of
 from refcomp.spec.ir import THREAD_AXES, Body, For
 
@@ -45,7 +46,7 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
             if scope.frame.plan.reductions and (scope.in_init or update_of(stmt)):
                 scope = scope._replace(accumulating=stmt.buffer)
             value, store = scope.compute(stmt.value), scope.reference(stmt.buffer, stmt.indices).store
-            return sequence([lambda machine: store(machine, value(machine)), *_probe(scope, False)])
+            return sequence([lambda machine: store(machine, value(machine)), *_probe(scope, entering=False)])
         case For() if scope.frame.plan.func.lowered and stmt.thread in THREAD_AXES:
             return _threads(stmt, scope)
         case For():
@@ -53,7 +54,7 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
         case ir.Block():
             return _block(stmt, scope if scope.call else scope.within(block=stmt.name))
         case ir.If(condition, yes, ()):
-            return _when([condition], scope, compile_body(yes, scope))
+            return _when(condition, scope, compile_body(yes, scope))
         case ir.If(condition, yes, no):
             return either(scope.compute(condition), compile_body(yes, scope), compile_body(no, scope))
         case ir.While():
@@ -68,15 +69,15 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
         case ir.Barrier(threads):
             return lambda machine: barrier(machine, scope.place, threads)
         case ir.Commit(queue):
-            return lambda machine: calls.commit(machine, queue)
+            return lambda machine: flights.commit(machine, queue)
         case ir.Wait(pending, queue):
-            return lambda machine: calls.wait(machine, pending, queue, scope.place)
+            return lambda machine: flights.wait(machine, pending, queue, scope.place)
         case ir.Fence(kind):
             return lambda machine: machine.team and machine.team.fence(kind, scope.place)
         case ir.Signal():
             return _signal(stmt, scope)
         case ir.Call():
-            return sequence([calls.Issue(stmt, scope, compile_body).run, *_probe(scope, False)])
+            return sequence([calls.Issue(stmt, scope, compile_body).run, *_probe(scope, entering=False)])
     raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
 
 
@@ -118,11 +119,11 @@ def _threads(loop: For, scope: Scope) -> Step:
     records = [stmt.instruction for stmt in found if isinstance(stmt, ir.Call)]
     apart = any(isinstance(x, ir.Signal | ir.Fence) or (isinstance(x, ir.Barrier) and x.threads) for x in found)
     apart |= any(record.queue not in ("", "copy") for record in records)
-    size = max([ir.GROUP_THREADS["warp"], *(ir.GROUP_THREADS[record.issuer] for record in records)])
+    size = max([ir.WARP, *(ir.GROUP_THREADS[record.issuer] for record in records)])
     barriers = sum(prod(scope.frame.plan.shape(x.barrier.buffer)) for x in found if isinstance(x, ir.Arm))
 
     def in_teams(machine: Machine) -> None:
-        Block(machine, size, [slot for _, slot in loops], barriers).run(code)
+        Teams(machine, size, [slot for _, slot in loops], barriers).run(code)
 
     run = in_teams if apart else code
     return lambda machine: run_threads(machine, loops, [extent(machine) for extent in extents], run, apart)
@@ -133,13 +134,12 @@ def _block(block: ir.Block, scope: Scope) -> Step:
     within = scope.binding(block.bindings, prelude)
     steps = [compile_body(block.body, within)]
     if block.init:
-        first = [op("eq", axis.var, 0) for axis in block.reduce_axes]
-        steps.insert(0, _when(first, within, compile_body(block.init, within._replace(in_init=True))))
-    return _when([block.guard], scope, after(prelude, sequence([*_probe(within, True), *steps])))
+        steps.insert(0, _when(block.starts, within, compile_body(block.init, within._replace(in_init=True))))
+    return _when(block.guard, scope, after(prelude, sequence([*_probe(within, entering=True), *steps])))
 
 
-def _when(conditions: Sequence[Expr], scope: Scope, body: Step) -> Step:
-    tests = [scope.compute(part) for condition in conditions for part in conjuncts(condition)]
+def _when(condition: Expr, scope: Scope, body: Step) -> Step:
+    tests = [scope.compute(part) for part in conjuncts(condition)]
 
     def run(machine: Machine) -> None:
         mask = machine.mask
@@ -171,7 +171,7 @@ def _assert(stmt: ir.Assert, scope: Scope) -> Step:
     condition = scope.compute(stmt.condition)
 
     def run(machine: Machine) -> None:
-        if Site(0, machine.mask).anywhere(failed := np.logical_not(condition(machine))):
+        if machine.anywhere(failed := np.logical_not(condition(machine))):
             machine.trap("assert", f"assertion failed: {stmt.message}", scope.place, machine.confirm(failed))
 
     return run

@@ -42,11 +42,6 @@ class Floats:
         return array
 
 
-def wrap(number: int) -> int:
-    """`number` as an int64."""
-    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
-
-
 def first_lane(chosen: Value, mask: Mask = None) -> Lane:
     """Of the active lanes in which `chosen` holds, the one that the serial loops would reach first."""
     flipped = np.asarray(chosen if mask is None else chosen & mask).T

@@ -8,7 +8,7 @@ from string import Template
 from typing import NamedTuple
 
 from refcomp.jit_cuda.scalars import Scalars
-from refcomp.jit_cuda.target import WARP, Gpu
+from refcomp.jit_cuda.target import Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
@@ -18,6 +18,7 @@ from refcomp.spec.errors import InvalidProgram, TargetError
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, alignments, holder
 from refcomp.spec.instructions.wmma import SIDE
+from refcomp.spec.ir import WARP
 
 _QUEUES = {"copy": "cp.async.{}_group", "store": "cp.async.bulk.{}_group", "wgmma": "wgmma.{}_group.sync.aligned"}
 _FENCES = {"proxy": "fence.proxy.async.shared::cta", "wgmma": "wgmma.fence.sync.aligned"}

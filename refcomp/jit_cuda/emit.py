@@ -9,7 +9,7 @@ from math import prod
 
 from refcomp.jit_cuda.calls import Calls, TensorMap, thread_number, wmma_tiles
 from refcomp.jit_cuda.scalars import Scalars
-from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, WARP, Gpu
+from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, Gpu
 from refcomp.jit_cuda.vectors import run_length
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import footprint
@@ -22,6 +22,7 @@ from refcomp.spec.ir import (
     BLOCK_AXES,
     SYNCHRONISING,
     THREAD_AXES,
+    WARP,
     Alloc,
     Arrive,
     Assert,

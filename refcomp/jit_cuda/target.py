@@ -12,7 +12,6 @@ from refcomp.spec.backend import Target
 from refcomp.spec.errors import TargetError
 from refcomp.spec.extras import lacking
 
-WARP = 32
 MAX_THREADS = 1024
 MAX_EXTENTS = {
     **{"threadIdx.x": 1024, "threadIdx.y": 1024, "threadIdx.z": 64},

@@ -57,11 +57,10 @@ def read(value: Any, hint: Any, resolve: Resolver) -> Any:
     for option in options:
         kind, items = get_origin(option) or option, get_args(option)
         if kind in (list, tuple) and isinstance(value, list | tuple):
-            hints = items if kind is tuple and ... not in items else [items[0]] * len(value)
+            hints = list(items) if kind is tuple and ... not in items else [items[0]] * len(value)
             if len(hints) == len(value):
-                return kind(
-                    read(each, hint if item is Any else item, resolve) for each, item in zip(value, hints, strict=True)
-                )
+                hints = [hint if item is Any else item for item in hints]  # `Any` marks a type that holds itself
+                return kind(read(each, item, resolve) for each, item in zip(value, hints, strict=True))
         elif kind is Any or (kind in (NoneType, bool, str, Instruction) and isinstance(value, kind)):
             return value
         elif kind is int and isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) < 2**63:

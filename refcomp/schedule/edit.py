@@ -6,27 +6,35 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from refcomp.analysis.solver import prove
+from refcomp.spec import ir
 from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts
-from refcomp.spec.ir import Alloc, Block, Body, For, Func, If, Stmt, Store, Tile, inner, statements, written
-from refcomp.spec.node import Node, Tree, map_children, rewrite
-
-
-def _path(node: Node, wanted: Callable[[Stmt], bool]) -> list[Stmt] | None:
-    for stmt in inner(node):
-        if wanted(stmt):
-            return [stmt]
-        if below := _path(stmt, wanted):
-            return [stmt, *below]
-    return None
+from refcomp.spec.ir import (
+    Alloc,
+    Block,
+    Body,
+    For,
+    Func,
+    If,
+    Loops,
+    Stmt,
+    Store,
+    Tile,
+    inner,
+    map_inner,
+    statements,
+    statements_of,
+    written,
+)
+from refcomp.spec.node import Node, Tree, rewrite
 
 
 def path_to(func: Func, target: Stmt) -> list[Stmt]:
     """The statements from the top of the func down to a loop or block, inclusive."""
-    path = _path(func, lambda stmt: _same(stmt, target))
-    assert path is not None
+    path = ir.path_to(func, lambda stmt: _same(stmt, target))
+    assert path
     return path
 
 
@@ -39,15 +47,15 @@ def _same(one: Stmt, other: Stmt) -> bool:
 
 def loop_named(func: Func, name: str) -> For:
     """The loop whose variable has this name."""
-    for stmt in statements(func):
-        if isinstance(stmt, For) and stmt.var.name == name:
-            return stmt
+    for loop in statements_of(func, For):
+        if loop.var.name == name:
+            return loop
     raise ScheduleError(f"the loop {name} no longer exists; an earlier step replaced it, so call get_loops again")
 
 
 def blocks_in(tree: Node | Iterable[Stmt]) -> list[Block]:
     """The blocks of a tree, in program order."""
-    return [stmt for stmt in statements(tree) if isinstance(stmt, Block)]
+    return statements_of(tree, Block)
 
 
 def block_named(func: Func, name: str) -> Block:
@@ -146,7 +154,12 @@ def without_alloc(func: Func, buffer: Buffer) -> Func:
     """A func that no longer declares a scratch buffer."""
     if buffer in func.scratch:
         return func.but(scratch=tuple(each for each in func.scratch if each != buffer))
-    return rewrite(func, lambda node: node.body if isinstance(node, Alloc) and node.buffer == buffer else None)
+    return unallocated(func, buffer)
+
+
+def unallocated(tree: Tree, buffer: Buffer) -> Tree:
+    """A tree with the bodies of a buffer's allocations in their places."""
+    return rewrite(tree, lambda node: node.body if isinstance(node, Alloc) and node.buffer == buffer else None)
 
 
 def simplified(expr: Expr, loops: Sequence[For]) -> Expr:
@@ -157,16 +170,14 @@ def simplified(expr: Expr, loops: Sequence[For]) -> Expr:
 def tidy(tree: Tree, loops: Sequence[For]) -> Tree:
     """Simplify the guards and axes of the outermost blocks in a tree that stands within `loops`."""
 
-    def visit(node: Node, around: tuple[For, ...]) -> Node:
-        if isinstance(node, Block):
-            rules = Simplifier(ranges_of(around), keep_units=True)
-            axes = tuple(axis.but(value=rules.simplify(axis.value)) for axis in node.axes)
-            return node.but(axes=axes, guard=rules.simplify(node.guard))
-        within = (*around, node) if isinstance(node, For) else around
-        return map_children(node, lambda child: visit(child, within)) if inner(node) else node
+    def visit(node: Any, around: Loops) -> Any:
+        if not isinstance(node, Block):
+            return map_inner(node, visit, around)
+        rules = Simplifier(ranges_of(around), keep_units=True)
+        axes = tuple(axis.but(value=rules.simplify(axis.value)) for axis in node.axes)
+        return node.but(axes=axes, guard=rules.simplify(node.guard))
 
-    start = tuple(loops)
-    return map_children(tree, lambda node: visit(node, start)) if isinstance(tree, tuple) else visit(tree, start)  # type: ignore[return-value]
+    return visit(tree, tuple(loops))
 
 
 def restrict(body: Body, condition: Expr) -> Body:
@@ -198,9 +209,10 @@ def rebuffer(func: Func, old: Buffer, new: Buffer, move: Callable[[tuple[Expr, .
 
 def insert(func: Func, around: Sequence[For], place: int, new: Body) -> Func:
     """Put statements at a place in the body of the last of `around`, or of the func if there is no loop."""
-    home = loop_named(func, around[-1].var.name) if around else func
-    changed = home.but(body=home.body[:place] + new + home.body[place:])
-    return changed if isinstance(changed, Func) else replace(func, home, changed)  # type: ignore[arg-type]
+    if not around:
+        return func.but(body=func.body[:place] + new + func.body[place:])
+    home = loop_named(func, around[-1].var.name)
+    return replace(func, home, home.but(body=home.body[:place] + new + home.body[place:]))
 
 
 def places(func: Func, around: Sequence[For], wanted: Iterable[Stmt]) -> list[int]:

@@ -14,7 +14,6 @@ from refcomp.spec.expr import Const, Expr, Op, Var, const, substitute
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.node import walk
 
-SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "floormod": "%"}
 _REMEDY = "Give a function that returns a tuple of its indices and integers, combined by +, -, *, // and %."
 
 
@@ -52,17 +51,9 @@ class IndexMap:
         if isinstance(node, Op) and node.name in ("floordiv", "floormod"):
             return isinstance(node.args[1], Const) and node.args[1].value > 0
         if isinstance(node, Op):
-            return node.name in (*SYMBOLS, "neg")
+            return node.name in ("add", "sub", "mul", "neg")
         return node in self.inputs or (isinstance(node, Const) and node.dtype is INDEX)
 
     def __repr__(self) -> str:
-        outputs = ", ".join(map(_text, self.outputs)) + "," * (len(self.outputs) == 1)
+        outputs = ", ".join(map(str, self.outputs)) + "," * (len(self.outputs) == 1)
         return f"lambda {', '.join(var.name for var in self.inputs)}: ({outputs})"
-
-
-def _text(expr: Expr, nested: bool = False) -> str:
-    if not isinstance(expr, Op):
-        return expr.name if isinstance(expr, Var) else str(expr.value)  # type: ignore[attr-defined]
-    parts = [_text(arg, nested=True) for arg in expr.args]
-    text = f"-{parts[0]}" if expr.name == "neg" else f" {SYMBOLS[expr.name]} ".join(parts)
-    return f"({text})" if nested else text

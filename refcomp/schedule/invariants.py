@@ -13,7 +13,7 @@ from refcomp.spec.affine import Simplifier
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer
 from refcomp.spec.fragments import alignments, group_of
-from refcomp.spec.ir import Call, For, Func, Stmt, statements
+from refcomp.spec.ir import Call, For, Func, Stmt, group_calls, statements, statements_of
 from refcomp.spec.validity import validate
 
 
@@ -29,7 +29,7 @@ def valid_result(before: Func, after: Func) -> str | None:
 
 def _nests(func: Func) -> dict[tuple[Stmt, frozenset[Buffer]], list[For]]:
     """The concurrent loops of each top-level nest, by all that decides their races: it, and what others use too."""
-    loops = [[stmt for stmt in statements(nest) if isinstance(stmt, For) and stmt.concurrent] for nest in func.body]
+    loops = [[loop for loop in statements_of(nest, For) if loop.concurrent] for nest in func.body]
     if not any(loops):
         return {}
     home = {id(stmt): at for at, nest in enumerate(func.body) for stmt in statements(nest)}
@@ -58,13 +58,10 @@ def independent_iterations(before: Func, after: Func) -> Conflict | None:
 @condition("whole warps", "Bind that loop to threadIdx.y or threadIdx.z, which count warps.")
 def whole_warps(before: Func, after: Func) -> str | None:
     """No loop bound to `threadIdx.x` stands around an instruction that a whole warp issues together."""
-    for loop in statements(after):
-        for call in statements(loop) if isinstance(loop, For) and loop.thread == "threadIdx.x" else ():
-            if isinstance(call, Call) and call.instruction.issuer != "thread":
-                name, issuer, var = call.instruction.name, call.instruction.issuer, loop.var.name  # type: ignore[attr-defined]
-                return (
-                    f"{var}=0 and {var}=1 would be lanes of one {issuer}, which issues {name} once for all its lanes."
-                )
+    for loop in statements_of(after, For):
+        if loop.thread == "threadIdx.x" and (calls := group_calls(loop)):
+            name, issuer, var = calls[0].instruction.name, calls[0].instruction.issuer, loop.var.name
+            return f"{var}=0 and {var}=1 would be lanes of one {issuer}, which issues {name} once for all its lanes."
     return None
 
 
@@ -83,9 +80,8 @@ def aligned_operands(before: Func, after: Func) -> str | None:
 
 def _operand_uses(func: Func) -> list[tuple[Any, ...]]:
     """All that decides where the operands which need an alignment end up: every access to their buffers."""
-    calls = [stmt for stmt in statements(func) if isinstance(stmt, Call)]
-    operands = [pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True)]
-    buffers = {tile.buffer for tile, needs in operands if max(needs.align, needs.row_align) > 1}
+    operands = [operand for call in statements_of(func, Call) for operand in call.operands]
+    buffers = {tile.buffer for tile, _, needs in operands if max(needs.align, needs.row_align) > 1}
     return [
         (x.buffer, x.indices, x.conditions, isinstance(x.stmt, Call), [(loop.var, loop.extent) for loop in x.loops])
         for x in (accesses(func) if buffers else ())
@@ -94,12 +90,11 @@ def _operand_uses(func: Func) -> list[tuple[Any, ...]]:
 
 
 def _misaligned(call: Call, rules: Simplifier) -> str | None:
-    instruction = call.instruction
-    for tile, param, needs in zip(call.tiles, instruction.body.params, instruction.needs, strict=True):
+    for tile, param, needs in call.operands:
         for what, value, multiple in alignments(tile, param, needs) if group_of(tile.buffer) == 1 else ():
             count = rules.linear(value)
             if rules.alignment(count) % multiple:
-                wanted = f"{instruction.name} needs a multiple of {multiple}"
+                wanted = f"{call.instruction.name} needs a multiple of {multiple}"
                 return f"The tile of {tile.buffer.name} {what} {count.expr()}, but {wanted}."
     return None
 

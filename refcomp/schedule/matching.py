@@ -10,7 +10,7 @@ from refcomp.analysis.solver import prove
 from refcomp.schedule.lowering.blocks import without_blocks
 from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.spec.access import accesses, in_bounds, ranges_of, reads_memory
-from refcomp.spec.affine import Simplifier, interval
+from refcomp.spec.affine import Simplifier, greatest
 from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, const, substitute, variables
 from refcomp.spec.ir import Body, For, If, Instruction, Store, Tile
 from refcomp.spec.node import Node, rewrite
@@ -104,9 +104,9 @@ def _unclipped(body: Body, outer: Sequence[For]) -> Body:
             return (loop.but(body=_unclipped(loop.body, [*outer, loop])),)
         case (If(guard, (Store() as store,), ()),):
             place: Load | Store = store
-        case (Store(value=Op("if_then_else", (guard, Load() as place, zero))) as store,) if zero == const(
-            0, zero.dtype
-        ):
+        case (Store(value=Op("if_then_else", (guard, Load() as place, fill))) as store,):
+            if fill != const(0, fill.dtype):
+                return body
             store = store.but(value=place)
         case _:
             return body
@@ -115,14 +115,10 @@ def _unclipped(body: Body, outer: Sequence[For]) -> Body:
     return (store,) if exact and place.buffer.scope == "global" else body
 
 
-def _stays_inside(body: Body, outer: Sequence[For]) -> bool:
-    return not any(map(out_of_bounds, accesses(body, outer)))
-
-
 def _past_reach(tile: Tile, stored: bool, outer: Sequence[For]) -> str | None:
     """Why the copy engine cannot take a tile of a global buffer."""
     name, (*lead, rows, columns) = tile.buffer.name, tile.buffer.shape
-    if max(interval(n, {})[1] for n in (rows, columns, prod(lead, start=ONE))) >> 31:
+    if max(greatest(count, {}) for count in (rows, columns, prod(lead, start=ONE))) >= 2**31:
         return f"The instruction counts to 2^31, and {name} may have more rows, columns or matrices."
     if not all(prove(n > 0, outer) for n in (rows, columns)):
         return f"The instruction takes no empty buffer, and {name} may be one here."
@@ -137,7 +133,7 @@ def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]
     if instruction.tensor_core:  # it stands for the sum over the reals, however that is rounded
         body, theirs = rewrite(body, _without_fma), rewrite(theirs, _without_fma)
     if any(needs.clipped for needs in instruction.needs):
-        if not _stays_inside(body, outer):  # the instruction would hide the fault
+        if any(map(out_of_bounds, accesses(body, outer))):  # the instruction would hide the fault
             return Mismatch("An access may be out of bounds.")
         body = _unclipped(body, outer)
     matcher = _Matcher(outer)

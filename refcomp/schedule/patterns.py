@@ -9,15 +9,15 @@ from functools import cached_property
 
 from refcomp.spec.access import ranges_of, update_of
 from refcomp.spec.addresses import address
-from refcomp.spec.affine import Linear, Simplifier, interval, simplify
-from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, Op, Var, substitute, variables
-from refcomp.spec.ir import Block, For, Func, LoopKind, Stmt, Store, Tile, written
-from refcomp.spec.node import find, rewrite, walk
+from refcomp.spec.affine import Linear, Simplifier, greatest, simplify
+from refcomp.spec.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Load, Op, Var, substitute, variables
+from refcomp.spec.ir import Block, For, Func, LoopKind, Stmt, Store, loaded, written
+from refcomp.spec.node import find, rewrite
 
 
 def most(loop: For) -> int:
     """The most iterations that a loop has."""
-    return max(loop.extent.value if isinstance(loop.extent, Const) else interval(loop.extent, {})[1], 0)
+    return greatest(loop.extent, {})
 
 
 def volume(loops: Iterable[For]) -> int:
@@ -89,12 +89,12 @@ class Stage:
         """The loop that is each index of an access, with None for an axis of size 1; or None if it is not so plain."""
         by_var: dict[Expr, For] = {loop.var: loop for loop in self.loops}
         found: list[For | None] = []
+        units = {loop.var: (0, 0) for loop in self.loops if loop.extent == ONE}
         for index, size in zip(access.indices, access.buffer.shape, strict=True):
-            units = {loop.var: (0, 0) for loop in self.loops if loop.extent == Const(1)}
             loop = by_var.get(simplify(index, units))
-            if size != Const(1) and (loop is None or loop in found or simplify(loop.extent - size, {}) != Const(0)):
+            if size != ONE and (loop is None or loop in found or simplify(loop.extent - size, {}) != ZERO):
                 return None
-            found.append(None if size == Const(1) else loop)
+            found.append(None if size == ONE else loop)
         return tuple(found)
 
 
@@ -125,12 +125,7 @@ def stage_named(func: Func, name: str) -> Stage | None:
 
 def readers(func: Func, buffer: Buffer) -> list[Stmt]:
     """The top-level nests that read a buffer and do not write it."""
-    return [
-        nest
-        for nest in func.body
-        if any(isinstance(node, Load | Tile) and node.buffer == buffer for node in walk(nest))
-        and buffer not in written(nest)
-    ]
+    return [nest for nest in func.body if buffer in loaded(nest) and buffer not in written(nest)]
 
 
 def producer(func: Func, buffer: Buffer) -> Stage | None:

@@ -12,7 +12,7 @@ from refcomp.schedule.patterns import Stage, epilogue, producer, readers, stage_
 from refcomp.spec.backend import Options, Scheduled, Target
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Load, Op
-from refcomp.spec.ir import Func
+from refcomp.spec.ir import Func, loaded
 from refcomp.spec.node import find
 
 T = TypeVar("T", bound=Target)
@@ -67,9 +67,7 @@ def inline_elementwise(sch: Schedule) -> None:
         after = epilogue(sch.func, stage)
         is_view = isinstance(stage.store.value, Load) and len(readers(sch.func, stage.store.buffer)) == 1
         if after is None and is_view:
-            after = next(
-                (each for each in stages(sch.func) if stage.store.buffer in [x.buffer for x in each.loads]), None
-            )
+            after = next((each for each in stages(sch.func) if stage.store.buffer in loaded(each.loads)), None)
         if after and not after.reduce and len(find((stage.store, after.store), Op)) <= INLINE_LIMIT:
             with suppress(ScheduleError):
                 sch.compute_inline(sch.get_block(name))

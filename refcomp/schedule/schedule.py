@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Integral
 from random import Random
 from typing import Any
 
 import refcomp
-from refcomp.analysis import Conflict, check_func
+from refcomp.analysis import check_func
 from refcomp.analysis.faults import check_races
 from refcomp.schedule import arguments, reader
 from refcomp.schedule.arguments import Handle, Sample
+from refcomp.schedule.handles import Handles, key_of
 from refcomp.schedule.invariants import INVARIANTS
 from refcomp.schedule.primitive import Edit, Primitive, Refusal
 from refcomp.schedule.primitives import (
@@ -32,10 +33,11 @@ from refcomp.schedule.primitives import (
     tensors,
 )
 from refcomp.schedule.primitives.placement import Location
+from refcomp.schedule.refusals import explain
 from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.errors import InvalidProgram, ScheduleError
-from refcomp.spec.identifiers import fresh, identifier
-from refcomp.spec.ir import Block, Call, For, Func, Stmt, Store, statements
+from refcomp.spec.identifiers import identifier
+from refcomp.spec.ir import For, Func
 from refcomp.spec.locks import exclusive
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
@@ -48,11 +50,6 @@ PRIMITIVES: Mapping[str, Primitive] = {
     if isinstance(found, Primitive) and found.edit.__module__ == family.__name__
 }
 ALIASES = {"get_block": "get_sblock"}
-Key = tuple[type, str]
-
-
-def _key(found: For | Block | Func | Location) -> Key:
-    return type(found), found.var.name if isinstance(found, For) else found.name if isinstance(found, Block) else ""
 
 
 class Schedule:
@@ -77,8 +74,7 @@ class Schedule:
         self.seed(seed)
         self._module = dict(mod) if isinstance(mod, Mapping) and mod else {"main": mod}
         self._parked: dict[str, Trace] = {}
-        self._samples: dict[str, Sample] = {}
-        self._labels = {"sch", "float"}
+        self._handles = Handles()
         funcs = [name for name, found in self._module.items() if isinstance(found, Func)] or list(self._module)
         self._open("main" if "main" in funcs else funcs[0])
 
@@ -90,8 +86,7 @@ class Schedule:
         validate(found := found if name == "main" else found.but(name=identifier(name)))
         (check_func if self.replay else check_races)(found)  # lowering guards any access that is not proved in bounds
         self._name, self.trace = name, self._parked.get(name, Trace(found))
-        self._handles: dict[Key, Handle] = {}
-        self._old_names: dict[str, str] = {}
+        self._handles.forget_places()
 
     def work_on(self, func_name: str) -> None:
         """Turn to another func of the module. Each func has its own trace, and handles do not outlast the turn."""
@@ -131,7 +126,7 @@ class Schedule:
         return str(self.func)
 
     def _repr_html_(self) -> str:
-        return refcomp.debug.notebook(self)
+        return refcomp.debug.notebook(self)  # a notebook calls this, so it cannot live in the layer that draws the page
 
     def show(self) -> None:
         """Print the program and the steps."""
@@ -159,9 +154,9 @@ class Schedule:
     def get(self, handle: Any) -> Any:
         """The loop, block or number that a handle stands for now."""
         try:
-            return (
-                self._resolve(handle, arguments.PLACES) if isinstance(handle, Handle | str) else handle and int(handle)
-            )
+            if isinstance(handle, Handle | str):
+                return self._resolve(handle, arguments.PLACES)
+            return handle and int(handle)
         except (Refusal, TypeError) as refusal:
             raise ScheduleError(f"get({handle!r}): {refusal}") from None
 
@@ -185,24 +180,7 @@ class Schedule:
         vars(self).update(vars(attempt))
 
     def _resolve(self, given: Handle | str, kinds: tuple[type, ...]) -> Any:
-        func = self.func
-        found: dict[Key, Any] = {_key(x): x for x in statements(func) if isinstance(x, For | Block)} | {
-            (Func, ""): func
-        }
-        if isinstance(given, str):
-            keys = [(Block, given), (For, given), (Block, self._old_names.get(given, given))]
-            keys += [(Func, "")] if given == "root" else []
-            if key := next((key for key in keys if key in found and key[0] in kinds), None):
-                return found[key]
-            known = ", ".join([name for kind, name in found if kind in kinds and name][:12]) or "none"
-            raise Refusal(f"Nothing that this step takes is called {given!r}.", f"There are: {known}.")
-        key = next((key for key, handle in self._handles.items() if handle is given), None)
-        if key is None:
-            witness = f"An earlier step replaced {given}, or it is another schedule's."
-            raise Refusal(witness, "Use what that step returned, or call get_loops or get_block again.")
-        if key[0] not in kinds:
-            raise arguments.Unfit
-        return Location(key[1]) if key[0] is Location else found[key]
+        return self._handles.resolve(self.func, given, kinds)
 
     @exclusive()
     def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
@@ -218,9 +196,9 @@ class Schedule:
                 self._prove(before, result)
         except (Refusal, InvalidProgram) as error:
             refusal = error if isinstance(error, Refusal) else Refusal(f"The {error}.", "Give a value that fits.")
-            raise ScheduleError(_message(primitive, [*args, *named.values()], values, refusal), refusal.rule) from None
+            raise ScheduleError(explain(primitive, [*args, *named.values()], values, refusal), refusal.rule) from None
         if self.replay and result.func != before:
-            from refcomp.gate import replay
+            from refcomp.gate import replay  # default rules do not pay for importing it
 
             replay(before, result.func, not result.rounds, f"{primitive.name}({', '.join(map(repr, args))})")
         return self._record(primitive, given, values, result)
@@ -260,84 +238,41 @@ class Schedule:
     def _record(self, primitive: Primitive, given: dict[str, Any], values: dict[str, Any], result: Edit) -> Any:
         """Add a step to the trace, and return handles for what it made."""
         if primitive in (queries.get_sblock, queries.get_loop):
-            texts = {"name": repr(_key(result.made)[1] or "root")}
+            texts = {"name": repr(key_of(result.made)[1] or "root")}
         else:
             texts = {name: arguments.text(given[name], values[name], self._label) for name in given}
         if result.decision is not None:
             texts["decision"] = repr(result.decision)
-        args = []
-        named: dict[str, str] = {}
-        for name, param in primitive.signature.parameters.items():
-            if param.kind is param.VAR_POSITIONAL and name in texts:
-                args.append(texts[name].strip("(,)"))
-            elif name in texts and not named and param.default is param.empty and name != "factors":
-                args.append(texts[name])
-            elif name in texts:
-                named[name] = texts[name]
-        self._follow(result)
-        several = isinstance(result.made, list)
-        made = [self._handle(each) for each in (result.made if several else [result.made] * (result.made is not None))]
-        results = ", ".join(getattr(each, "label", "_") for each in made) + "," * (several and len(made) == 1)
-        step = Step(primitive.name, tuple(args), named, results, result.func, not result.rounds, primitive.query)
-        self.trace = Trace(self.trace.start, (*self.trace.steps, step))
-        return made if several else next(iter(made), None)
-
-    def _follow(self, result: Edit) -> None:
-        """Keep the handles of what is still there, under its new name if it has one."""
         if result.func is not self.func:
-            alive = {_key(stmt) for stmt in statements(result.func) if isinstance(stmt, For | Block)}
-            moved: dict[Key, Key] = {(Block, old): (Block, new) for old, new in result.renamed.items()}
-            handles = {moved.get(key, key): handle for key, handle in self._handles.items()}
-            self._handles = {
-                key: handle for key, handle in handles.items() if key in alive or key[0] in (Func, Location)
-            }
-            self._old_names = {old: result.renamed.get(new, new) for old, new in self._old_names.items()} | dict(
-                result.renamed
-            )
-
-    def _new_label(self, wish: str) -> str:
-        label = fresh(identifier(wish), self._labels)
-        self._labels.add(label)
-        return label
-
-    def _handle(self, made: Any) -> Any:
-        if made is None:
-            return None
-        if isinstance(made, int):
-            sample = Sample(made)
-            sample.label = self._new_label("v")
-            self._samples[sample.label] = sample
-            return sample
-        key = (Location, made.value) if isinstance(made, Location) else _key(made)
-        if key not in self._handles:
-            self._handles[key] = Handle(key[0], self._new_label(f"b_{key[1]}" if key[0] is Block else key[1] or "root"))
-        return self._handles[key]
+            self._handles.follow(result)
+        if isinstance(result.made, list):
+            made = list(map(self._handles.handle, result.made))
+            labels = ", ".join(getattr(each, "label", "_") for each in made) + ("," if len(made) == 1 else "")
+        else:
+            made = self._handles.handle(result.made)
+            labels = getattr(made, "label", "")
+        args, named = _as_call(primitive, texts)
+        step = Step(primitive.name, args, named, labels, result.func, not result.rounds, primitive.query)
+        self.trace = Trace(self.trace.start, (*self.trace.steps, step))
+        return made
 
     def _label(self, found: Any) -> str:
         """What the trace calls an argument. One that was given by name is looked up in a step of its own."""
-        if isinstance(found, Sample):
-            return found.label if self._samples.get(found.label) is found else str(int(found))
-        if not isinstance(found, Location) and _key(found) not in self._handles:
+        if not isinstance(found, Sample | Location) and found not in self._handles:
             query = queries.get_loop if isinstance(found, For) else queries.get_sblock
             self._record(query, {}, {}, Edit(self.func, found))
-        return self._handle(found).label
+        return self._handles.label(found)
 
 
-def _line(stmt: Stmt) -> str:
-    head = stmt.but(body=()) if isinstance(stmt, For) else Block(stmt.name, (), ()) if isinstance(stmt, Block) else stmt
-    return str(head).splitlines()[0]
-
-
-def _message(primitive: Primitive, given: list[Any], values: Mapping[str, Any], refusal: Refusal) -> str:
-    """The rule, the place, the witness and the remedy."""
-    flat = [each for value in values.values() for each in (value if isinstance(value, list | tuple) else [value])]
-    subjects = list(dict.fromkeys(each for each in flat if isinstance(each, For | Block)))[:3]
-    leaves: Sequence[Stmt] = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
-    if isinstance(refusal.witness, Conflict):
-        leaves = list(dict.fromkeys(access.stmt for access in (refusal.witness.first, refusal.witness.second)))
-    shown = ", ".join("..." if callable(each) else reprlib.repr(each) for each in given)
-    place = [f"    {_line(stmt)}" for stmt in subjects] + [f"        {_line(stmt)}" for stmt in leaves]
-    place = place or [f"    def {values['func'].name if values else 'main'}(...):"]
-    lines = [f"{primitive.name}({shown}) needs {refusal.wants} (rule {refusal.rule})"]
-    lines += [line if len(line) <= 120 else f"{line[:117]}..." for line in place]
-    return "\n".join([*lines, f"  {str(refusal.witness).splitlines()[0][:400]}", f"  {refusal.remedy}"])
+def _as_call(primitive: Primitive, texts: Mapping[str, str]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Arguments by position and by name, the way that TVM's traces write them."""
+    args = []
+    named: dict[str, str] = {}
+    for name, param in primitive.signature.parameters.items():
+        if param.kind is param.VAR_POSITIONAL and name in texts:
+            args.append(texts[name].strip("(,)"))
+        elif name in texts and not named and param.default is param.empty and name != "factors":
+            args.append(texts[name])
+        elif name in texts:
+            named[name] = texts[name]
+    return tuple(args), named

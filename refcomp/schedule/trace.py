@@ -17,7 +17,7 @@ HEADER = "# refcomp trace "
 def step_text(name: str, args: Sequence[str], named: Mapping[str, str], results: str) -> str:
     """One step as a line of Python."""
     given = ", ".join([*args, *(f"{key}={value}" for key, value in named.items())])
-    return f"{results}{' = ' * bool(results)}sch.{name}({given})"
+    return f"{results} = sch.{name}({given})" if results else f"sch.{name}({given})"
 
 
 @dataclass(frozen=True)

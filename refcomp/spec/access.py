@@ -7,9 +7,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from refcomp.spec.affine import Interval, Simplifier, interval, simplifier
-from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var, all_of, conjuncts, const, op, substitute, variables
-from refcomp.spec.ir import Alloc, Arrive, Assert, Block, Body, Call, For, Func, If, Let, Stmt, Store, While
+from refcomp.spec.affine import Interval, Simplifier, greatest, simplifier
+from refcomp.spec.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    all_of,
+    conjuncts,
+    const,
+    in_range,
+    op,
+    substitute,
+    variables,
+)
+from refcomp.spec.ir import Alloc, Arrive, Assert, Block, Body, Call, For, Func, If, Let, Loops, Stmt, Store, While
 from refcomp.spec.node import Node, children, rewrite, walk
 
 
@@ -34,7 +48,7 @@ class Access:
     buffer: Buffer
     indices: tuple[Expr, ...]
     writes: bool
-    loops: tuple[For, ...]
+    loops: Loops
     conditions: tuple[Expr, ...]
     stmt: Stmt
     blocks: tuple[Block, ...]
@@ -60,6 +74,16 @@ class Access:
         """A simplifier that knows the ranges of the access's loops."""
         return simplifier(ranges_of(self.loops))
 
+    @property
+    def static_conditions(self) -> list[Expr]:
+        """The conditions that a proof may assume."""
+        return [condition for condition in self.conditions if self.is_static(condition)]
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether loops and sizes alone decide which element it touches, and when."""
+        return all(map(self.is_static, self.indices + self.conditions))
+
     def is_static(self, expr: Expr) -> bool:
         """Whether `expr` depends on loops and sizes alone."""
         return not reads_memory(expr) and self.data.isdisjoint(variables(expr))
@@ -77,21 +101,19 @@ def ranges_of(loops: Iterable[For]) -> dict[Var, Interval]:
     """The range of each loop's variable, given loops from the outermost in."""
     ranges: dict[Var, Interval] = {}
     for loop in loops:
-        count = loop.extent.value if isinstance(loop.extent, Const) else interval(loop.extent, ranges)[1]
-        ranges[loop.var] = 0, max(count - 1, 0)
+        ranges[loop.var] = 0, max(greatest(loop.extent, ranges) - 1, 0)
     return ranges
 
 
 def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """The condition that `indices` name an element of `buffer`."""
-    return all_of(all_of([index >= 0, index < size]) for index, size in zip(indices, buffer.shape, strict=True))
+    return all_of(in_range(index, size) for index, size in zip(indices, buffer.shape, strict=True))
 
 
 def inline_call(call: Call) -> Body:
     """An instruction's body, acting on the call's tiles. Its own names get a dot, which no other name has."""
-    body = call.instruction.body
-    tiles = dict(zip(body.params, call.tiles, strict=True))
-    clipped = [param for param, needs in zip(body.params, call.instruction.needs, strict=True) if needs.clipped]
+    tiles = {param: tile for tile, param, _ in call.operands}
+    clipped = [param for _, param, needs in call.operands if needs.clipped]
 
     def change(node: Node) -> Node | None:
         if isinstance(node, Var):
@@ -105,20 +127,20 @@ def inline_call(call: Call) -> Body:
                 return new
             matrix = tile.buffer.but(shape=tile.buffer.shape[lead:])
             inside = in_bounds(matrix, new.indices[lead:])
-            return (
-                If(inside, (new,)) if isinstance(new, Store) else op("if_then_else", inside, new, const(0, new.dtype))
-            )
+            if isinstance(new, Store):
+                return If(inside, (new,))
+            return op("if_then_else", inside, new, const(0, new.dtype))
         if hasattr(node, "var"):
             return node.but(var=change(node.var))
         return None
 
-    return rewrite(body.body, change)
+    return rewrite(call.instruction.body.body, change)
 
 
 @dataclass(frozen=True)
 class _Scope:
     values: Mapping[Var, Expr]
-    loops: tuple[For, ...] = ()
+    loops: Loops = ()
     conditions: tuple[Expr, ...] = ()
     blocks: tuple[Block, ...] = ()
     in_init: bool = False
@@ -141,9 +163,9 @@ class _Collector:
         self.found: list[Access] = []
 
     def record(self, node: Load | Store, stmt: Stmt, at: _Scope) -> None:
-        what = node.buffer, substitute(node.indices, at.values), isinstance(node, Store)
+        indices, writes = substitute(node.indices, at.values), isinstance(node, Store)
         where = at.loops, at.conditions, at.call or stmt, at.blocks, len(self.found)
-        self.found.append(Access(*what, *where, at.in_init, at.in_while, at.data, at.lifetimes))
+        self.found.append(Access(node.buffer, indices, writes, *where, at.in_init, at.in_while, at.data, at.lifetimes))
 
     def expr(self, expr: Expr, stmt: Stmt, at: _Scope) -> None:
         if not reads_memory(expr):
@@ -200,10 +222,9 @@ class _Collector:
         at = at.given(block.guard)
         for axis in block.axes:
             self.expr(axis.value, block, at)
-        at = first = at.binding(block.bindings)
+        at = at.binding(block.bindings)
         if block.init:
-            for axis in block.reduce_axes:
-                first = first.given(op("eq", axis.var, 0))
+            first = at.given(block.starts)
             self.body(block.init, replace(first, in_init=True))
         self.body(block.body, at)
 
@@ -221,12 +242,40 @@ def accesses(tree: Func | Stmt | Iterable[Stmt], loops: Sequence[For] = ()) -> l
     return collector.found
 
 
+def uses(func: Func, buffer: Buffer) -> list[Access]:
+    """A func's accesses to one buffer, in program order."""
+    return [access for access in accesses(func) if access.buffer == buffer]
+
+
+def under(found: Iterable[Access], loop: For) -> list[Access]:
+    """The accesses within a loop."""
+    return [access for access in found if any(outer.var is loop.var for outer in access.loops)]
+
+
+def inner_vars(found: Iterable[Access], depth: int) -> set[Var]:
+    """The variables of the loops around some accesses, but for the `depth` outermost."""
+    return {loop.var for access in found for loop in access.loops[depth:]}
+
+
 @dataclass(frozen=True)
 class Update:
     """A store of the form `x = op(x, term)`, where `op` is add, mul, min, max, and, or or xor."""
 
     op: str
     term: Expr
+
+    @property
+    def identity(self) -> Const:
+        """The term that changes nothing."""
+        dtype = self.term.dtype
+        ones = -1 if dtype.is_signed else dtype.highest
+        values = {"add": -0.0, "mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones, "or": 0, "xor": 0}
+        return const(values[self.op], dtype)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the order of the terms can change the bits."""
+        return self.term.dtype.is_float and self.op in ("add", "mul")
 
 
 def update_of(store: Stmt) -> Update | None:

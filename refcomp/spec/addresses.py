@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from refcomp.spec.affine import Simplifier, interval
-from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, op
+from refcomp.spec.affine import Ranges, Simplifier, greatest
+from refcomp.spec.arithmetic import evaluate
+from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, op
+
+
+def shape_at(buffer: Buffer, sizes: Mapping[Var, int]) -> tuple[int, ...]:
+    """A buffer's extents at some sizes. A negative one holds nothing."""
+    return tuple(max(evaluate(extent, sizes), 0) for extent in buffer.shape)
 
 
 def strides(buffer: Buffer) -> tuple[Expr, ...]:
@@ -43,15 +49,15 @@ def address(buffer: Buffer, indices: Sequence[Expr], swizzled: bool = True) -> E
     return offset
 
 
-def footprint(buffer: Buffer) -> int:
-    """The bytes that a buffer takes, with padding, when every size parameter is at its bound."""
+def footprint(buffer: Buffer, ranges: Ranges | None = None) -> int:
+    """The most bytes that a buffer takes, with padding, while its size parameters are in their ranges."""
     buffer = in_panels(buffer)
     aligns = {axis: (factor, offset) for axis, factor, offset in buffer.layout.aligns}
     count = 1
     for axis in reversed(range(len(buffer.shape))):
         if axis in aligns:
             count += (aligns[axis][1] - count) % aligns[axis][0]
-        count *= max(interval(buffer.shape[axis], {})[1], 0)
+        count *= greatest(buffer.shape[axis], ranges or {})
     if buffer.layout.swizzle:
         bits, low, _ = buffer.layout.swizzle
         count += -count % (1 << low + bits)

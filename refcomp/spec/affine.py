@@ -57,19 +57,20 @@ class Linear:
         for atom, factor in sorted(self.terms.items(), key=lambda term: (-term[1], _spelling(term[0]))):
             term = atom if abs(factor) == 1 else _op("mul", atom, abs(factor))
             if total is None and factor < 0:
-                total, offset = _literal(offset), 0
+                total, offset = Const(wrap(offset)), 0
             total = term if total is None else _op("add" if factor > 0 else "sub", total, term)
         if total is None:
-            return _literal(offset)
+            return Const(wrap(offset))
         return _op("add" if offset > 0 else "sub", total, abs(offset)) if offset else total
 
 
-def _literal(value: int) -> Const:
-    return Const((value + LIMIT) % (2 * LIMIT) - LIMIT)
+def wrap(number: int) -> int:
+    """`number` as an int64."""
+    return (number + LIMIT) % (2 * LIMIT) - LIMIT
 
 
 def _op(name: str, left: Expr, right: Expr | int) -> Expr:
-    return Op(name, (left, _literal(right) if isinstance(right, int) else right), INDEX)
+    return Op(name, (left, Const(wrap(right)) if isinstance(right, int) else right), INDEX)
 
 
 def _spelling(expr: Expr) -> str:
@@ -374,6 +375,11 @@ def linear(expr: Expr, ranges: Ranges) -> Linear:
 def interval(expr: Expr, ranges: Ranges) -> Interval:
     """Bounds on an integer expression, both inclusive. A variable with no range may have any value of its type."""
     return Simplifier(ranges).interval(expr)
+
+
+def greatest(extent: Expr, ranges: Ranges) -> int:
+    """The most iterations or elements that an extent can stand for. A negative one stands for none."""
+    return max(extent.value if isinstance(extent, Const) else interval(extent, ranges)[1], 0)
 
 
 def simplify(expr: Expr, ranges: Ranges) -> Expr:

@@ -55,6 +55,10 @@ class DType(StrEnum):
             return np.inf
         return (1 << self.bits - self.is_signed) - 1 if self.is_int else 1
 
+    def holds(self, other: DType) -> bool:
+        """Whether both are integer types, and every value of `other` is one of this."""
+        return self.is_int and other.is_int and self.lowest <= other.lowest and other.highest <= self.highest
+
 
 BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 = DType
 INDEX = I64

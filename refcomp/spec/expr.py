@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from refcomp.spec.dtypes import BOOL, INDEX, DType
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.node import Node, Tree, Unique, children, known, map_children
+from refcomp.spec.node import Node, Tree, Unique, children, known, map_children, text_of
 
 ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max")
 BITWISE = ("and", "or", "xor", "shl", "shr")
@@ -24,10 +24,7 @@ class Expr(Unique):
 
     dtype: DType
 
-    def __str__(self) -> str:
-        from refcomp.spec.text import show
-
-        return show(self)
+    __str__ = text_of
 
     def __add__(self, other: Operand) -> Expr:
         return op("add", self, other)
@@ -107,6 +104,11 @@ class Var(Expr):
         node = key and known(key)
         return cls._make(key, {"name": name, "dtype": dtype, "bound": bound, "least": least}) if node is None else node
 
+    @property
+    def is_size(self) -> bool:
+        """Whether it is a size parameter."""
+        return self.bound is not None
+
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Op(Expr):
@@ -183,7 +185,7 @@ def const(value: Any, dtype: DType = INDEX) -> Const:
     if dtype is INDEX and type(value) is int and value.bit_length() < 64:
         return Const(value)
     if dtype.is_float:
-        from refcomp.spec.arithmetic import round_float
+        from refcomp.spec.arithmetic import round_float  # which is written in terms of this module
 
         return Const(round_float(value, dtype), dtype)
     if not dtype.lowest <= value <= dtype.highest or value != int(value):
@@ -240,6 +242,21 @@ def any_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda left, right: Op("or", (left, right), BOOL), parts) if parts else FALSE
 
 
+def all_zero(values: Iterable[Expr]) -> Expr:
+    """The condition that every value is 0."""
+    return all_of(op("eq", value, 0) for value in values)
+
+
+def all_equal(left: Iterable[Expr], right: Iterable[Expr]) -> Expr:
+    """The condition that two tuples of values are equal."""
+    return all_of(op("eq", one, other) for one, other in zip(left, right, strict=True))
+
+
+def in_range(value: Expr, extent: Expr) -> Expr:
+    """The condition that `0 <= value < extent`."""
+    return all_of([value >= 0, value < extent])
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
     """The conditions that must all hold for `condition` to hold."""
     if isinstance(condition, Op) and condition.name == "and":
@@ -257,14 +274,18 @@ def variables(tree: Node | Iterable[Node]) -> frozenset[Var]:
     return found
 
 
-def only_sizes(expr: Expr) -> bool:
-    """Whether every variable in an expression is a size parameter."""
-    return all(var.bound is not None for var in variables(expr))
+def sizes_in(tree: Node | Iterable[Node]) -> tuple[Var, ...]:
+    """The size parameters that occur in a tree, by name."""
+    return tuple(sorted((var for var in variables(tree) if var.is_size), key=lambda var: var.name))
+
+
+def only_sizes(tree: Node | Iterable[Node], besides: Container[Expr] = ()) -> bool:
+    """Whether every variable in a tree is a size parameter, or among `besides`."""
+    return all(var.is_size or var in besides for var in variables(tree))
 
 
 def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
     """Replace uses of variables, all at once. Definitions are left alone."""
-
     if not values:
         return tree
     wanted, done = frozenset(values), dict[Any, Any](values)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from refcomp.spec.addresses import address, strides
 from refcomp.spec.expr import Buffer, Const, Expr
-from refcomp.spec.ir import Needs, Tile
+from refcomp.spec.ir import WARP, WARPGROUP, Needs, Tile
 
-HOLDERS = {"lanes": 32, "mma": 32, "wgmma": 128}
+HOLDERS = {"lanes": WARP, "mma": WARP, "wgmma": WARPGROUP}
 """The fragment scopes whose layout is known, each with the threads that share a buffer. Plain code may use these."""
 
 
 def group_of(buffer: Buffer) -> int:
     """How many threads share one copy of a buffer in registers."""
-    return 32 if buffer.scope.startswith("wmma.") else HOLDERS.get(buffer.scope, 1)
+    return WARP if buffer.scope.startswith("wmma.") else HOLDERS.get(buffer.scope, 1)
 
 
 def _run(buffer: Buffer) -> int:
@@ -63,7 +63,8 @@ def alignments(tile: Tile, param: Buffer, needs: Needs) -> list[tuple[str, Expr,
         found = [("starts at row", tile.indices[-2], group), ("starts at column", tile.indices[-1], width)]
     elif buffer.layout.panel:
         found = [("starts in its row at byte", tile.indices[-1] * size, needs.align)]
-        found += [("starts at row", tile.indices[-2], 8), ("has a height of", buffer.shape[-2], 8)] * needs.swizzled
+        if needs.swizzled:
+            found += [("starts at row", tile.indices[-2], 8), ("has a height of", buffer.shape[-2], 8)]
     else:
         found = [("starts at byte", address(buffer, tile.indices, swizzled=False) * size, needs.align)]
         if len(param.shape) > 1:

@@ -12,7 +12,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func
-from refcomp.spec.node import Node, Printable
+from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Scalar, as_dim
 from refcomp.spec.tensor import Origin, Tensor, in_order, make_func, rebind
 
@@ -48,18 +48,11 @@ class Apply(Node):
         return tuple(leaves(self.arguments, Buffer))
 
 
-class Program(Printable):
+class Program(Standalone):
     """What `build` takes besides a func: a graph, or a model that gives a graph once its inputs are known."""
 
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
-    __iter__ = None
-
-    def __getitem__(self, name: str) -> Any:
-        """As a func does, it stands for the module that holds it alone."""
-        if name not in ("main", own := getattr(self, "name", "main")):
-            raise InvalidProgram(f"the module has no {name!r}; it has {own}")
-        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +74,7 @@ class Graph(Node, Program):
     def _key(self) -> tuple[Any, ...]:
         return self._fields()[:-1]
 
-    def __str__(self) -> str:
-        from refcomp.spec.text import show
-
-        return show(self)
+    __str__ = text_of
 
     @cached_property
     def sizes(self) -> tuple[Var, ...]:

@@ -39,9 +39,12 @@ def _typed(buffer: Buffer) -> str:
 
 
 def _constant(buffer: Buffer, data: Data) -> str:
-    small = data.array is not None and data.array.size <= INLINE_ELEMENTS
-    values = data.array.ravel().tolist() if data.array is not None and small else [math.nan]
-    return f"{_typed(buffer)} = R.constant({_value(data.digest if any(map(math.isnan, values)) else values)})"
+    contents: Any = data.digest
+    if data.array is not None and data.array.size <= INLINE_ELEMENTS:
+        values = data.array.ravel().tolist()
+        if not any(map(math.isnan, values)):  # the text would lose a NaN's bits
+            contents = values
+    return f"{_typed(buffer)} = R.constant({_value(contents)})"
 
 
 def _call(node: Apply) -> str:
@@ -52,7 +55,8 @@ def _call(node: Apply) -> str:
         rest = list(zip(params, texts, strict=True))[named:]
         texts[named:] = [f"{p.name}={text}" for p, text in rest if p.default is p.empty or text != _value(p.default)]
     results = _typed(node.results[0]) if len(node.results) == 1 else ", ".join(r.name for r in node.results)
-    return f"{results} = {f'R.{node.callee}' if isinstance(node.callee, str) else node.callee.name}({', '.join(texts)})"
+    callee = f"R.{node.callee}" if isinstance(node.callee, str) else node.callee.name
+    return f"{results} = {callee}({', '.join(texts)})"
 
 
 def lines(graph: Graph) -> list[str]:
@@ -100,9 +104,9 @@ class _Reader:
             if not isinstance(values[0], str):
                 return (constant(np.array(values[0], wanted.dtype.numpy).reshape(wanted.shape)),)
             data = data_named(values[0])
-            return (
-                Tensor(wanted.shape, wanted.dtype, "", constant=data) if data.array is None else constant(data.array),
-            )
+            if data.array is None:
+                return (Tensor(wanted.shape, wanted.dtype, "", constant=data),)
+            return (constant(data.array),)
         if name in self.funcs and not node.keywords:
             return call(self.funcs[name], values)
         if not name.startswith("R.") or name[2:] not in OPERATORS:

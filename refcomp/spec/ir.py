@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import TRUE, Buffer, Expr, Var, variables
+from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_zero, sizes_in
 from refcomp.spec.identifiers import identifier
-from refcomp.spec.node import Node
+from refcomp.spec.node import Node, Standalone, Tree, map_children, text_of, walk
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 VIRTUAL_AXES = ("vthread.x", "vthread.y", "vthread.z")
-GROUP_THREADS = {"thread": 1, "warp": 32, "warpgroup": 128}
+GPU_AXES = BLOCK_AXES + THREAD_AXES + VIRTUAL_AXES
+WARP, WARPGROUP = 32, 128
+GROUP_THREADS = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}
 QUEUES = ("copy", "store", "wgmma")
 """The kinds of asynchronous instruction that a thread commits in groups, and waits for, apart from the others."""
 FENCES = ("proxy", "wgmma")
@@ -35,16 +36,29 @@ class LoopKind(StrEnum):
     BOUND = "thread_binding"
 
 
+class Noted(Node):
+    """A loop, block or func, which may carry annotations."""
+
+    notes: Notes
+
+    def note(self, key: str, default: Any = None) -> Any:
+        """The value of one annotation."""
+        return dict(self.notes).get(key, default)
+
+    def with_notes(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with some annotations set. None removes one."""
+        merged = {**dict(self.notes), **changes}
+        return self.but(notes=tuple(sorted(note for note in merged.items() if note[1] is not None)))
+
+
 class Stmt(Node):
     """A statement."""
 
-    def __str__(self) -> str:
-        from refcomp.spec.text import show
-
-        return show(self)
+    __str__ = text_of
 
 
 Body = tuple[Stmt, ...]
+S = TypeVar("S", bound=Stmt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +72,7 @@ class Store(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class For(Stmt):
+class For(Stmt, Noted):
     """Run `body` for `var` from 0 up to `extent`. A bound loop names its GPU axis in `thread`."""
 
     var: Var
@@ -74,6 +88,15 @@ class For(Stmt):
         """Whether iterations may run at the same time."""
         return self.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
 
+    @property
+    def in_instruction(self) -> bool:
+        """Whether it belongs to an instruction's body. `inline_call` marks those names with a dot."""
+        return self.var.name[0] == "."
+
+
+Loops = tuple[For, ...]
+"""The loops around a place, outermost first."""
+
 
 @dataclass(frozen=True, eq=False)
 class Axis(Node):
@@ -87,7 +110,7 @@ class Axis(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Stmt):
+class Block(Stmt, Noted):
     """A named statement. Where `guard` holds: bind the axes, run `init` if every reduce axis is 0, then run `body`."""
 
     name: str
@@ -107,6 +130,16 @@ class Block(Stmt):
     def reduce_axes(self) -> tuple[Axis, ...]:
         """The axes that decide when `init` runs."""
         return tuple(axis for axis in self.axes if axis.kind == "reduce")
+
+    @property
+    def other_axes(self) -> tuple[Axis, ...]:
+        """The axes that are not reduce axes."""
+        return tuple(axis for axis in self.axes if axis.kind != "reduce")
+
+    @property
+    def starts(self) -> Expr:
+        """The condition on the axes under which `init` runs."""
+        return all_zero(axis.var for axis in self.reduce_axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,9 +269,14 @@ class Call(Stmt):
     tiles: tuple[Tile, ...]
     children = ("tiles",)
 
+    @property
+    def operands(self) -> list[tuple[Tile, Buffer, Needs]]:
+        """Each tile, with the instruction's parameter for it and what that needs."""
+        return list(zip(self.tiles, self.instruction.body.params, self.instruction.needs, strict=True))
+
 
 @dataclass(frozen=True, eq=False)
-class Func(Node):
+class Func(Noted, Standalone):
     """Loops over buffers. `scratch` holds the buffers that live for the whole call.
 
     In a `lowered` func, loops bound to `threadIdx` have per-thread meaning and buffers have their final size.
@@ -252,36 +290,24 @@ class Func(Node):
     notes: Notes = ()
     children = ("body",)
 
-    def __str__(self) -> str:
-        from refcomp.spec.text import show
-
-        return show(self)
-
-    def __getitem__(self, name: str) -> Func:
-        """A func stands for the module that holds it alone."""
-        if name not in ("main", self.name):
-            raise InvalidProgram(f"the module has no {name!r}; it has {self.name}")
-        return self
-
-    __iter__ = None
+    __str__ = text_of
 
     def with_attr(self, key: str, value: Any) -> Func:
         """The func with a note. TVM's "global_symbol" is its name."""
         if key == "global_symbol":
             return self.but(name=identifier(value))
-        return self.but(notes=tuple(sorted((dict(self.notes) | {key: value}).items())))
+        return self.with_notes({key: value})
 
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
         """The size parameters, by name."""
-        buffers = [*self.params, *self.scratch, *(node.buffer for node in statements(self) if isinstance(node, Alloc))]
-        found = variables([self, *(extent for buffer in buffers for extent in buffer.shape)])
-        return tuple(sorted((var for var in found if var.bound is not None), key=lambda var: var.name))
+        buffers = [*self.params, *self.scratch, *allocated(self)]
+        return sizes_in([self, *(extent for buffer in buffers for extent in buffer.shape)])
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
         """The parameters that the func writes, and those that its note "outputs" names."""
-        stored, named = written(self.body), dict(self.notes).get("outputs")
+        stored, named = written(self.body), self.note("outputs")
         named = named if isinstance(named, tuple) else ()
         return tuple(param for param in self.params if param in stored or param.name in named)
 
@@ -344,6 +370,35 @@ def statements(tree: Node | Iterable[Stmt]) -> list[Stmt]:
     return found
 
 
+def statements_of(tree: Node | Iterable[Stmt], kind: type[S]) -> list[S]:
+    """The `statements` of one class."""
+    return [stmt for stmt in statements(tree) if isinstance(stmt, kind)]
+
+
+def path_to(tree: Node | Body, wanted: Callable[[Stmt], bool]) -> list[Stmt]:
+    """The statements within a tree that lead down to the first `wanted` one, inclusive. Empty if there is none."""
+    for stmt in inner(tree) if isinstance(tree, Node) else tree:
+        if wanted(stmt):
+            return [stmt]
+        if below := path_to(stmt, wanted):
+            return [stmt, *below]
+    return []
+
+
+def map_inner(tree: Tree, change: Callable[[Stmt, Loops], Any], around: Loops = ()) -> Tree:
+    """Apply `change` to the statements directly within a tree that stands in the loops `around`.
+
+    It is given the loops around each, and returns a statement, or a tuple to splice in.
+    """
+    loops: Any = (*around, tree) if isinstance(tree, For) else around
+    return map_children(tree, lambda child: change(child, loops) if isinstance(child, Stmt) else child)
+
+
+def loaded(tree: Node | Iterable[Node]) -> set[Buffer]:
+    """The buffers that a tree's expressions read, and those of its tiles."""
+    return {node.buffer for node in walk(tree) if isinstance(node, Load | Tile)}
+
+
 def written(tree: Node | Iterable[Stmt]) -> set[Buffer]:
     """The buffers that some statements write."""
     found = set()
@@ -351,14 +406,35 @@ def written(tree: Node | Iterable[Stmt]) -> set[Buffer]:
         if isinstance(stmt, Store):
             found.add(stmt.buffer)
         elif isinstance(stmt, Call):
-            body = stmt.instruction.body
-            found |= {tile.buffer for tile, param in zip(stmt.tiles, body.params, strict=True) if param in body.outputs}
+            found |= {tile.buffer for tile, param, _ in stmt.operands if param in stmt.instruction.body.outputs}
     return found
 
 
 def allocated(tree: Node | Iterable[Stmt]) -> set[Buffer]:
     """The buffers that some statements allocate."""
-    return {stmt.buffer for stmt in statements(tree) if isinstance(stmt, Alloc)}
+    return {stmt.buffer for stmt in statements_of(tree, Alloc)}
+
+
+def results(tree: Stmt | Body) -> set[Buffer]:
+    """The buffers that some statements write and that outlive them."""
+    return written(tree) - allocated(tree)
+
+
+def group_calls(tree: Stmt | Body) -> list[Call]:
+    """The calls that several threads issue together."""
+    return [call for call in statements_of(tree, Call) if call.instruction.issuer != "thread"]
+
+
+def guarded(condition: Expr, body: Body) -> Body:
+    """`body`, run only where `condition` holds."""
+    return body if condition == TRUE or not body else (If(condition, body),)
+
+
+def allocating(buffers: Iterable[Buffer], body: Body) -> Body:
+    """`body` within allocations of `buffers`, outermost first."""
+    for buffer in reversed(list(buffers)):
+        body = (Alloc(buffer, body),)
+    return body
 
 
 def nest(loops: Iterable[For], body: Body) -> Body:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from refcomp.spec.expr import Expr, Var, substitute
 from refcomp.spec.identifiers import fresh, identifier
-from refcomp.spec.ir import Alloc, Block, For, Func, Let, inner, statements
+from refcomp.spec.ir import Alloc, Block, For, Func, Let, inner, statements, statements_of
 from refcomp.spec.node import Node, map_children
 
 
@@ -26,7 +26,7 @@ def names(func: Func) -> set[str]:
 def unique_names(func: Func) -> Func:
     """Rename loops and blocks so that a name picks out one of them. The first to use a name keeps it."""
     taken = names(func)
-    block_names = {stmt.name for stmt in statements(func) if isinstance(stmt, Block)}
+    block_names = {stmt.name for stmt in statements_of(func, Block)}
     loops: set[str] = set()
     blocks: set[str] = set()
 
@@ -50,7 +50,7 @@ class Namer:
     """Hands out names that a func does not use yet."""
 
     def __init__(self, func: Func) -> None:
-        blocks = [stmt for stmt in statements(func) if isinstance(stmt, Block)]
+        blocks = statements_of(func, Block)
         self.taken = names(func)
         self.blocks = {block.name for block in blocks}
         axes = {axis.var.name for block in blocks for axis in block.axes}

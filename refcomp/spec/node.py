@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
+from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.locks import across_forks
 
 N = TypeVar("N", bound="Node")
@@ -21,6 +22,24 @@ class Printable:
 
     def show(self, *theme: Any, **style: Any) -> None:
         print(self)
+
+
+class Standalone(Printable):
+    """A whole program. It stands for the module that holds it alone, as TVM's users index one."""
+
+    __iter__ = None
+
+    def __getitem__(self, name: str) -> Self:
+        if name not in ("main", own := getattr(self, "name", "main")):
+            raise InvalidProgram(f"the module has no {name!r}; it has {own}")
+        return self
+
+
+def text_of(node: Any) -> str:
+    """The text form of an expression, a statement or a program."""
+    from refcomp.spec.text import show  # the printer imports every kind of node
+
+    return show(node)
 
 
 class Node(Printable):

@@ -15,7 +15,7 @@ from refcomp.spec.affine import Ranges, linear, simplify
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, op, variables
+from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, only_sizes, op, variables
 from refcomp.spec.node import find
 
 Dim = Any
@@ -93,7 +93,7 @@ class Scalar:
         return str(self.expr)
 
     def _settled(self, expr: Expr) -> Any:
-        if find(expr, Load) or any(var.bound is None for var in variables(expr)):
+        if find(expr, Load) or not only_sizes(expr):
             raise InvalidProgram(
                 f"{self} has no value until the program runs; "
                 "write te.if_then_else, te.all, te.any, te.min or te.max for Python's if, and, or, min or max"
@@ -142,12 +142,12 @@ def plain(value: Any) -> Expr:
 def scalar_op(name: str, *operands: Any) -> Scalar:
     """A scalar operation whose operands are first brought to one type."""
     condition, values = (operands[:1], operands[1:]) if name in CHOICES else ((), operands)
+    if not values:
+        raise InvalidProgram(f"{name} is given no operand")
     typed = [value.dtype for value in values if isinstance(value, Scalar | Expr)]
     if not any(dtype.is_float for dtype in typed) and any(isinstance(value, float | np.floating) for value in values):
         typed.append(F32)
     literals = (plain(value) if name in CHOICES else as_expr(value) for value in values)
-    if not values:
-        raise InvalidProgram(f"{name} is given no operand")
     dtype = reduce(_wider, typed or [literal.dtype for literal in literals])
     args = [cast(as_expr(value, dtype), dtype) for value in values]
     if dtype.is_int and name in ("add", "sub", "mul"):
@@ -223,17 +223,20 @@ def _factors(extent: Expr) -> tuple[int, list[Expr]]:
     return scale, [rest]
 
 
+def _factorised(extents: Iterable[Dim]) -> tuple[int, Counter[Expr]]:
+    parts = [(extent, []) if type(extent) is int else _factors(extent.expr) for extent in map(as_dim, extents)]
+    return math.prod(scale for scale, _ in parts), Counter(factor for _, factors in parts for factor in factors)
+
+
+def _multiplied(factors: Counter[Expr], scale: int) -> Dim:
+    return math.prod(map(Scalar, sorted(factors.elements(), key=str))) * scale
+
+
 def product(extents: Iterable[Dim], over: Iterable[Dim] = ()) -> Dim:
     """The number of elements in a shape, divided by that in `over` and rounded down."""
     extents, over = tuple(extents), tuple(over)
     if not over and all(type(n) is int for n in extents):
         return math.prod(extents)
-    top, bottom = ([(n, []) if type(n) is int else _factors(n.expr) for n in map(as_dim, s)] for s in (extents, over))
-    above, below = (Counter(factor for _, factors in side for factor in factors) for side in (top, bottom))
-    scale, divisor = (math.prod(scale for scale, _ in side) for side in (top, bottom))
+    (scale, above), (divisor, below) = _factorised(extents), _factorised(over)
     common = math.gcd(scale, divisor) or 1
-    total, parts = (
-        math.prod(map(Scalar, sorted(factors.elements(), key=str))) * (number // common)
-        for factors, number in ((above - below, scale), (below - above, divisor))
-    )
-    return as_dim(total // parts)
+    return as_dim(_multiplied(above - below, scale // common) // _multiplied(below - above, divisor // common))

@@ -77,8 +77,9 @@ def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction
     updated = fold.update(*([result[spatial].expr for result in results] if fold.axes else starts))
     names = [Local(result.name, result.dtype) for result in results]
     body = assign(names if joint else [updated])
-    for var, value in reversed(list(zip(names, updated, strict=True))) if joint else ():
-        body = (Let(var, value, body),)
+    if joint:  # every new value is worked out before any is stored
+        for var, value in reversed(list(zip(names, updated, strict=True))):
+            body = (Let(var, value, body),)
     outer = [(var, "spatial", extent) for var, extent in zip(spatial, results[0].buffer.shape, strict=True)]
     inner = [(axis.loop, "reduce", axis.extent) for axis in fold.axes]
     if [extent for _, _, extent in inner if surely(Scalar(extent) <= 0)]:
@@ -238,7 +239,7 @@ def reinterpret(dtype: Any, x: Scalar) -> Scalar:
 
 def stages(tensors: Any) -> list[Any]:
     """The `op` of every computed tensor that these need, in the order of the blocks that `create_prim_func` makes."""
-    if not all(isinstance(tensor, Tensor) for tensor in _shape(tensors)):
+    if [tensor for tensor in _shape(tensors) if not isinstance(tensor, Tensor)]:
         raise InvalidProgram("stages takes a tensor, or a list of them")
     return in_order(_shape(tensors), lambda tensor: tensor.stage)
 

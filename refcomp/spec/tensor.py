@@ -9,9 +9,9 @@ from typing import Any
 
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, variables
+from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes_in
 from refcomp.spec.identifiers import fresh, identifier
-from refcomp.spec.ir import Axis, Block, Body, For, Func
+from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
 from refcomp.spec.names import unique_names
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr
@@ -58,7 +58,7 @@ class Origin:
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
     def method(*operands: Any) -> Tensor:
-        from refcomp.spec.ops import OPERATORS
+        from refcomp.spec.ops import OPERATORS  # which are written in terms of tensors
 
         return OPERATORS[name](*(operands[::-1] if swapped else operands))
 
@@ -126,7 +126,7 @@ def define(outputs: Sequence[Tensor], body: Sequence[Node], build: Callable[[], 
     With `build`, which gives the statements, `body` need only have their loads, in order.
     """
     read = dict.fromkeys(load.buffer.tensor for load in find(body, Load) if isinstance(load.buffer, Handle))
-    stage = object.__new__(_Deferred)
+    stage = object.__new__(_Deferred)  # `__init__` would ask for the body
     inputs = tuple(tensor for tensor in read if tensor not in outputs)
     vars(stage).update(inputs=inputs, outputs=tuple(outputs), **{"build": build} if build else {"body": body})
     for tensor in outputs:
@@ -166,17 +166,15 @@ def block_nest(name: str, ranges: Sequence[tuple[Local, str, Expr]], body: Body,
     """Loops around one block. Each range is a variable that `body` uses, the kind of its axis, and its extent."""
     inside = {var: Local(f"v_{var.name}") for var, _, _ in ranges}
     axes = tuple(Axis(inside[var], kind, extent, var) for var, kind, extent in ranges)
-    body = (Block(name, axes, rebind(body, inside), init=rebind(init, inside)),)
-    for var, _, extent in reversed(ranges):
-        body = (For(var, extent, body),)
-    return body
+    block = Block(name, axes, rebind(body, inside), init=rebind(init, inside))
+    return nest([For(var, extent, ()) for var, _, extent in ranges], (block,))
 
 
 def make_func(name: str, params: Sequence[Tensor], stages: Sequence[Stage], labels: Sequence[str] = ()) -> Func:
     """The func that runs `stages`. Results that are not among `params` are scratch; `labels` renames the parameters."""
     tensors = list(dict.fromkeys([*params, *(tensor for stage in stages for tensor in stage.outputs)]))
-    used = variables([*(extent for t in tensors for extent in t.buffer.shape), *(s for g in stages for s in g.body)])
-    taken = {var.name for var in used if var.bound is not None}
+    extents = [extent for tensor in tensors for extent in tensor.buffer.shape]
+    taken = {size.name for size in sizes_in([*extents, *(stmt for stage in stages for stmt in stage.body)])}
     buffers: dict[Any, Any] = {}
     for place, tensor in enumerate(tensors):
         label = fresh(identifier(labels[place] if place < len(labels) else tensor.name), taken)

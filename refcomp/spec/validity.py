@@ -9,15 +9,27 @@ from refcomp.spec import ir
 from refcomp.spec.arithmetic import SIGNATURES, round_float
 from refcomp.spec.dtypes import BOOL, INDEX, U64
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import CHOICES, COMPARISONS, SCOPES, Buffer, Const, Expr, Layout, Load, Op, Var, variables
+from refcomp.spec.expr import (
+    CHOICES,
+    COMPARISONS,
+    SCOPES,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Layout,
+    Load,
+    Op,
+    Var,
+    only_sizes,
+    variables,
+)
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
 from refcomp.spec.node import find
 from refcomp.spec.text import show
 from refcomp.spec.text.spelling import AXIS_KINDS
-
-_GPU_AXES = ir.BLOCK_AXES + ir.THREAD_AXES + ir.VIRTUAL_AXES
 
 
 class Broken(InvalidProgram):
@@ -120,7 +132,7 @@ class _Checker:
         if name in self.visible or self.declared.setdefault(name, buffer) != buffer:
             raise self.broken("name.6", f"two buffers are called {name}")
         self.visible[name] = buffer
-        if find(buffer.shape, Load) or any(var.bound is None for var in variables(buffer.shape)):
+        if find(buffer.shape, Load) or not only_sizes(buffer.shape):
             raise self.broken("buffer.2", f"the shape of {name} may use only constants and size parameters")
         for extent in buffer.shape:
             self.index(extent)
@@ -131,6 +143,10 @@ class _Checker:
             raise self.broken("buffer.2", f"{name} has more than {MAX_RANK} axes or 2^62 bytes")
         if buffer.scope not in SCOPES:
             raise self.broken("buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {', '.join(SCOPES)}")
+        self.layout(buffer)
+
+    def layout(self, buffer: Buffer) -> None:
+        name, rank = buffer.name, len(buffer.shape)
         aligns, (bits, low, high) = buffer.layout.aligns, buffer.layout.swizzle or (1, 0, 1)
         if not all(0 <= axis < rank and 0 <= offset < factor < 2**31 for axis, factor, offset in aligns):
             raise self.broken("buffer.4", f"each alignment of {name} needs an axis, and 0 <= offset < factor")
@@ -140,7 +156,7 @@ class _Checker:
             raise self.broken("buffer.4", f"the swizzle of {name} must take its bits from above those it changes")
         if buffer.layout.panel and (aligns or rank < 2 or not 0 < buffer.layout.panel < 2**31):
             raise self.broken("buffer.4", f"the panels of {name} need a width, two axes, and no alignments")
-        if buffer.scope in HOLDERS and (rank < 1 + (buffer.scope != "lanes") or buffer.layout != Layout()):
+        if buffer.scope in HOLDERS and (rank < (1 if buffer.scope == "lanes" else 2) or buffer.layout != Layout()):
             raise self.broken("buffer.4", f"the {buffer.scope} fragment {name} has too few axes, or a layout")
 
     def access(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
@@ -191,12 +207,12 @@ class _Checker:
         if not fits or dtype not in signature.dtypes or types != [BOOL] * first + [dtype] * (len(types) - first):
             raise self.broken("type.2", f"{name} does not take {', '.join(map(str, types))} to {node.dtype}")
 
-    def reads_data(self, value: Expr | ir.Tile) -> bool:
+    def reads_data(self, value: Expr) -> bool:
         return not self.data.isdisjoint(var.name for var in variables(value)) or bool(find(value, Load))
 
     def define(self, var: Var, data: bool) -> None:
         self.name(var.name)
-        if var.name in self.live or var.bound is not None or var.least:
+        if var.name in self.live or var.is_size or var.least:
             raise self.broken("name.3", f"{var.name} is already defined here, or is a size parameter")
         self.live[var.name] = var
         if data:
@@ -255,8 +271,8 @@ class _Checker:
                 raise self.broken("thread.4", "an mbarrier counts from 1 to 2^20 - 1 arrivals")
             case ir.Signal(barrier):
                 self.access(barrier.buffer, barrier.indices)
-                self.index(getattr(stmt, "parity", Const(0)))
-                if self.reads_data(ir.Tile(barrier.buffer, (*barrier.indices, getattr(stmt, "parity", Const(0))))):
+                self.index(parity := stmt.parity if isinstance(stmt, ir.Await) else ZERO)
+                if any(map(self.reads_data, (*barrier.indices, parity))):
                     raise self.broken("thread.4", "which mbarrier is used, and its parity, cannot depend on data")
                 self.body(ir.inner(stmt), indent + 1)
             case ir.Wait(pending) if pending < 0:
@@ -282,8 +298,8 @@ class _Checker:
         self.notes(loop.notes)
         if self.reads_data(loop.extent):
             raise self.broken("size.2", f"the extent of {name} depends on data; use a while loop")
-        if loop.thread not in (_GPU_AXES if loop.kind is ir.LoopKind.BOUND else ("",)):
-            raise self.broken("thread.1", f"a bound loop, and no other, names one of {', '.join(_GPU_AXES)}")
+        if loop.thread not in (ir.GPU_AXES if loop.kind is ir.LoopKind.BOUND else ("",)):
+            raise self.broken("thread.1", f"a bound loop, and no other, names one of {', '.join(ir.GPU_AXES)}")
         if loop.thread and self.func.lowered:
             self.opens_launch(loop, f"the loop {name}, bound to {loop.thread},")
         self.define(loop.var, data=False)
@@ -317,7 +333,7 @@ class _Checker:
         name, params = call.instruction.name, call.instruction.body.params
         if len(call.tiles) != len(params):
             raise self.broken("call.1", f"{name} takes {len(params)} operands, not {len(call.tiles)}")
-        for tile, param, needs in zip(call.tiles, params, call.instruction.needs, strict=True):
+        for tile, param, needs in call.operands:
             buffer, operand = tile.buffer, f"operand {param.name} of {name}"
             self.access(buffer, tile.indices)
             if buffer.dtype is not param.dtype or len(buffer.shape) < len(param.shape):

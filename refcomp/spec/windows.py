@@ -26,7 +26,7 @@ def sweep(access: Access, expr: Expr, inner: Collection[Var]) -> tuple[Linear, L
         start, reach = Linear({}, low), Linear({}, high - low)
         loop = next((loop for loop in access.loops if loop.var == atom), None)
         if not access.is_static(atom):
-            pass
+            pass  # only its interval is known
         elif variables(atom).isdisjoint(inner):
             start, reach = Linear({atom: 1}), Linear({})
         elif loop and only_sizes(loop.extent):

@@ -7,7 +7,7 @@ operators from any that come before `y`, or None. The options are those of the b
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from typing import Any
 
 from refcomp.spec import ops
 from refcomp.spec.graph import Graph, freeze, trace
+from refcomp.spec.ops.base import is_one
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
 REWRITES = ("qdq", "batch_norm", "attention", "factors", "winograd")
@@ -49,6 +50,14 @@ class Site:
             return None
         return SimpleNamespace(**dict(zip(operator.signature.parameters, call.arguments, strict=True)))
 
+    def scalings(self, y: Tensor, alone: bool) -> Iterator[tuple[Tensor, Any, bool]]:
+        """Each way to read `y` as a tensor of its rank and one number: those two, and whether it divides by that."""
+        times, over = (self.made_by(y, operator, alone) for operator in (ops.multiply, ops.divide))
+        readings = [(times.x, times.y), (times.y, times.x)] if times else [(over.x, over.y)] if over else []
+        for x, factor in readings:
+            if isinstance(x, Tensor) and x.ndim == y.ndim and all(map(is_one, getattr(factor, "shape", ()))):
+                yield x, factor, bool(over)
+
 
 def _replace(outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name: str, check: bool) -> int:
     """Try one rewrite on each tensor, from the last back, so that the longest pattern wins. Returns its count."""
@@ -61,7 +70,7 @@ def _replace(outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name
         added = in_order([new], lambda x: None if x in old else _origin(x))
         read = dict.fromkeys(x for x in (new, *(x for call in added for x in call.inputs)) if x in old or not x.origins)
         if check:
-            from refcomp.gate import replay
+            from refcomp.gate import replay  # only a checked build pays for importing it
 
             given = [x for x in read if not site.known(x)]
             names = [f"x{at}" for at in range(len(given))]

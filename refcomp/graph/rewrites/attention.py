@@ -22,7 +22,7 @@ from refcomp.spec.ir import For
 from refcomp.spec.ops.base import axes_of, is_one
 from refcomp.spec.ops.blocked import STRIP
 from refcomp.spec.scalar import Dim, as_dim, as_expr, surely
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Handle, Tensor
 
 FEATURES = range(8, 129, 8)
 """The head sizes whose rows are whole pieces of 16 bytes, and whose sums fit in registers."""
@@ -44,11 +44,9 @@ def _tensor(x: Any, like: Tensor) -> Tensor:
 
 def _scaled(y: Tensor, site: Site, alone: bool) -> tuple[Tensor, Tensor] | None:
     """`y` as a tensor times one float32 number."""
-    times, over = (site.made_by(y, operator, alone) for operator in (ops.multiply, ops.divide))
-    for x, factor in [(times.x, times.y), (times.y, times.x)] if times else [(over.x, over.y)] if over else []:
-        if isinstance(x, Tensor) and x.ndim == y.ndim and all(map(is_one, (factor := _tensor(factor, y)).shape)):
-            factor = ops.reshape(factor, ()).astype(F32)
-            return x, 1 / factor if over else factor
+    for x, factor, divides in site.scalings(y, alone):
+        factor = ops.reshape(_tensor(factor, y), ()).astype(F32)
+        return x, 1 / factor if divides else factor
     return None
 
 
@@ -80,9 +78,9 @@ def _scores(y: Any, site: Site) -> _Scores | None:
 
 def _inlined(load: node.Node) -> Expr | None:
     """An element of a tensor that depends on no input, as an expression of its indices where that is possible."""
-    if not isinstance(load, Load):
+    if not isinstance(load, Load) or not isinstance(load.buffer, Handle):
         return None
-    x, at = load.buffer.tensor, load.indices  # type: ignore[attr-defined]
+    x, at = load.buffer.tensor, load.indices
     if x.constant and (array := x.constant.array) is not None and array.size and x.ndim >= 2:
         below, above = array.flat[0], array.flat[array.shape[-1] - 1]
         if (array == np.where(np.tri(*array.shape[-2:], dtype=np.bool_), below, above)).all():
@@ -104,12 +102,9 @@ def _everywhere(x: Tensor, site: Site, shape: Any = None, region: Any = lambda i
         if not isinstance(expr, Op):
             return np.array(expr.value, expr.dtype.numpy) if isinstance(expr, Const) else None
         if expr.name in COMPARISONS and expr.args[0].dtype is INDEX and not reads_memory(expr):
-            proved = (
-                np.array(is_so)
-                for is_so in (True, False)
-                if prove(op("not", expr) if not is_so else expr, loops, facts)
-            )
-            return next(proved, None)
+            if prove(expr, loops, facts):
+                return np.array(True)
+            return np.array(False) if prove(op("not", expr), loops, facts) else None
         if expr.name in CHOICES:
             return None if (choice := value(expr.args[0])) is None else value(expr.args[1 if choice else 2])
         args = [value(arg) for arg in expr.args]
@@ -117,8 +112,7 @@ def _everywhere(x: Tensor, site: Site, shape: Any = None, region: Any = lambda i
 
     place = [0 if is_one(n) else loop.var for n, loop in zip(x.shape, loops[len(loops) - x.ndim :], strict=True)]
     sources = x.origins[-1].inputs if x.origins else [x]  # a mask that this rewrite made is new to the site
-    with np.errstate(all="ignore"):
-        return value(node.rewrite(x[place].expr, _inlined)) if site.known(*sources) else None
+    return value(node.rewrite(x[place].expr, _inlined)) if site.known(*sources) else None
 
 
 def _reach(mask: Tensor, site: Site, shape: tuple[Dim, ...]) -> Dim | None:
@@ -186,11 +180,9 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
         if reach is not None or (reach := _reach(mask, site, weights.shape)) is None:
             masks.append(mask)
     factors, plain = list(found.factors), tuple(range(rank))
-    q, k = (
-        _operand(found.query, plain, site, factors),
-        _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors),
-    )
-    operands, layouts = zip(q, k, _operand(last.y, plain, site, None), strict=True)
+    queries = _operand(found.query, plain, site, factors)
+    keys = _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors)
+    operands, layouts = zip(queries, keys, _operand(last.y, plain, site, None), strict=True)
     scale = reduce(ops.multiply, factors) if factors else 1.0
     added = reduce(lambda a, b: a.astype(F32) + b.astype(F32), masks) if masks else None
     tile = tile or [*(STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]), STRIP]

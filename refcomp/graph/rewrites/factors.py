@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from refcomp.graph.rewrites import Site
 from refcomp.spec import ops
 from refcomp.spec.dtypes import F32, F64
-from refcomp.spec.ops.base import is_one
 from refcomp.spec.tensor import Tensor
 
 
 def _scaled(y: Tensor, site: Site, alone: bool = True) -> tuple[Tensor, list[Tensor], bool]:
     """`y` as a tensor times a constant, if it is that; the constant; and whether it takes a division."""
-    times, over = (site.made_by(y, operator, alone) for operator in (ops.multiply, ops.divide))
-    pairs: list[Any] = [(times.x, times.y), (times.y, times.x)] if times else [(over.x, over.y)] if over else []
-    for x, factor in pairs:
+    for x, factor, divides in site.scalings(y, alone):
         constant = ops.constant(np.array(factor, y.dtype.numpy)) if isinstance(factor, int | float) else factor
-        single = isinstance(constant, Tensor) and site.known(constant) and all(map(is_one, constant.shape))
-        if single and isinstance(x, Tensor) and x.ndim == y.ndim and x.dtype is constant.dtype is y.dtype:
+        if isinstance(constant, Tensor) and site.known(constant) and x.dtype is constant.dtype is y.dtype:
             constant = ops.reshape(constant, ())
-            return x, [1 / constant if over else constant], bool(over)
+            return x, [1 / constant if divides else constant], divides
     return y, [], False
 
 

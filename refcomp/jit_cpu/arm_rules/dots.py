@@ -17,7 +17,7 @@ from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Contraction, Stage
 from refcomp.schedule.rules import require
 from refcomp.spec.backend import Options
-from refcomp.spec.dtypes import I32, DType
+from refcomp.spec.dtypes import I32
 from refcomp.spec.expr import Const, Load, Op, substitute
 from refcomp.spec.instructions.arm import SDOT, SMLAD, SMLAD_1X4, SMLAD_2X2, Dot
 from refcomp.spec.ir import For
@@ -52,10 +52,6 @@ class Tile(NamedTuple):
         return f"{self.dot.name} on tiles of {self.height} by {self.width}, unrolled {self.unroll} times"
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    return narrow.is_int and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
-
-
 def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: CpuTarget) -> float:
     """About how many instructions a layer takes, with a surcharge for its size."""
     rows, columns, terms = count(*found.rows), count(*found.columns), count(*found.stage.reduce)
@@ -77,7 +73,7 @@ def _tiles(found: Contraction, finishing: int, target: CpuTarget) -> list[Tile]:
     rows, columns = count(*found.rows), count(*found.columns)
     costs: dict[Tile, float] = {}
     for dot, shapes in SHAPES.items():
-        fits = _holds(dot.left, found.left.dtype) and _holds(dot.right, found.right.dtype)
+        fits = dot.left.holds(found.left.dtype) and dot.right.holds(found.right.dtype)
         if dot.feature not in target.features or not fits or columns == 1 < dot.lanes:
             continue
         steps = math.ceil(count(*found.stage.reduce) / dot.depth)
@@ -218,7 +214,7 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     else:
         sch.vectorize(last.pop())
     first = sch.get_loops(sch.decompose_reduction(block, passes))[2:]
-    for loop in [*first, step, row, column, *last * (finishing <= UNROLLED_EPILOGUE)]:
+    for loop in [*first, step, row, column, *(last if finishing <= UNROLLED_EPILOGUE else ())]:
         sch.unroll(loop)
     sch.tensorize(lane, dot.name)
     if not target.is_cortex_m:

@@ -45,7 +45,7 @@ def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Optio
 
     def cost(tile: tuple[For, int]) -> float:
         down, height = tile
-        pieces = [height] * (count(down) // height) + [count(down) % height] * bool(count(down) % height)
+        pieces = [min(height, count(down) - start) for start in range(0, count(down), height)]
         return sum(_loads(stage, {**inner, down: n}) + 4 for n in pieces) / count(down) * 1.1 ** len(set(pieces))
 
     tiles = sorted(product(reversed(stage.spatial), range(1, MOST_SUMS + 1)), key=cost)
@@ -61,7 +61,8 @@ def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Optio
     for pad in pads:
         sch.compute_at(pad.name, handles[down.var], preserve_unit_loops=True)
         sch.vectorize(sch.get_loops(pad.name)[-1])
-    for loop in [*(handles[loop.var] for loop in inner), row, *sch.get_loops(finish)[len(outer) :] * short]:
+    finishing = sch.get_loops(finish)[len(outer) :] if short else []
+    for loop in [*(handles[loop.var] for loop in inner), row, *finishing]:
         sch.unroll(loop)
     sch.decompose_reduction(block, terms[0])
     return f"tiles of {height} of {down.var.name}"

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from refcomp.analysis import primed
-from refcomp.jit_cuda.lowering.common import clash, group_calls
+from refcomp.jit_cuda.lowering.common import clash, writes_by
 from refcomp.spec.access import Access, accesses, ranges_of
 from refcomp.spec.affine import interval
 from refcomp.spec.expr import TRUE, Buffer, Expr, Var
-from refcomp.spec.ir import Alloc, Barrier, Body, Call, For, Stmt, Wait, statements
+from refcomp.spec.ir import Alloc, Barrier, Body, For, Loops, Stmt, Wait, group_calls, statements_of
 
 
 @dataclass(frozen=True)
@@ -43,25 +43,22 @@ def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var],
                 return True
         return False
 
-    def sequence(body: Body, loops: tuple[For, ...]) -> _Span:
+    def sequence(body: Body, loops: Loops) -> _Span:
         done = _Span()
         for stmt in body:
             span = single(stmt, loops)
             done = (done.then(_BARRIER) if hazard(done.tail, span.head, loops) else done).then(span)
         return done
 
-    def single(stmt: Stmt, loops: tuple[For, ...]) -> _Span:
+    def single(stmt: Stmt, loops: Loops) -> _Span:
         if isinstance(stmt, Barrier):
             return _BARRIER
         if not isinstance(stmt, For | Alloc):
             found = tuple(access for access in accesses(stmt, loops) if access.buffer in shared)
-            if any(isinstance(part, Wait) for part in statements(stmt)):
+            if statements_of(stmt, Wait):
                 return _Span((stmt,), found, found)
             # A wait that all threads make has a barrier after it, which orders these copies before later accesses.
-            late = (
-                a for a in found if not (a.writes and isinstance(a.stmt, Call) and a.stmt.instruction.queue == "copy")
-            )
-            return _Span((stmt,), found, tuple(late))
+            return _Span((stmt,), found, tuple(access for access in found if not writes_by(access, "copy")))
         span, least = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops), 1
         if isinstance(stmt, For):
             least, most = interval(stmt.extent, ranges_of(loops))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from refcomp.analysis import conflict, primed
-from refcomp.analysis.dependence import pairs
+from refcomp.analysis.dependence import conflict, pairs
+from refcomp.analysis.order import apart
 from refcomp.schedule.edit import redirect
 from refcomp.spec.access import Access, accesses
-from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Var, all_of, any_of, op
-from refcomp.spec.ir import Body, Call, For, LoopKind, Stmt, allocated, statements, written
-from refcomp.spec.node import Node, Tree, find
+from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, all_of
+from refcomp.spec.ir import Call, For, LoopKind
+from refcomp.spec.node import Tree
 
 
 def clash(
@@ -22,7 +22,7 @@ def clash(
     given: Expr = TRUE,
 ) -> bool:
     """Whether two accesses, one a write, may meet with `same` equal and, if given, some of `differ` unequal."""
-    relation = TRUE if differ is None else any_of(op("ne", var, primed(var)) for var in differ)
+    relation = TRUE if differ is None else apart(differ)
     return relation != FALSE and any(conflict(a, b, same, all_of([relation, given])) for a, b in pairs(first, second))
 
 
@@ -32,19 +32,9 @@ def carries(loop: For, outer: Sequence[For], buffers: Collection[Buffer]) -> boo
     return clash([access for access in found if access.writes], found, [each.var for each in outer], [loop.var])
 
 
-def results(tree: Stmt | Body) -> set[Buffer]:
-    """The buffers that some statements write and that outlive them."""
-    return written(tree) - allocated(tree)
-
-
-def loaded(tree: Node | Iterable[Node]) -> set[Buffer]:
-    """The buffers that the expressions in a tree read."""
-    return {load.buffer for load in find(tree, Load)}
-
-
-def group_calls(tree: Stmt | Body) -> list[Call]:
-    """The calls that several threads issue together."""
-    return [stmt for stmt in statements(tree) if isinstance(stmt, Call) and stmt.instruction.issuer != "thread"]
+def writes_by(access: Access, queue: str) -> bool:
+    """Whether an access is the write of an asynchronous instruction of one queue."""
+    return access.writes and isinstance(access.stmt, Call) and access.stmt.instruction.queue == queue
 
 
 def serial(loop: For) -> For:

@@ -7,14 +7,15 @@ from operator import sub
 
 from refcomp.jit_cuda.emit import shared_footprint
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
-from refcomp.jit_cuda.lowering.common import carries, clash, loaded, pick_copy, with_copies
+from refcomp.jit_cuda.lowering.common import carries, clash, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
-from refcomp.jit_cuda.lowering.roles import GROUP, Roles, wants_producer
+from refcomp.jit_cuda.lowering.roles import Roles
 from refcomp.jit_cuda.lowering.threads import Spreader
 from refcomp.jit_cuda.lowering.units import order_units
 from refcomp.jit_cuda.target import Gpu
-from refcomp.schedule.edit import redirect
+from refcomp.schedule.edit import redirect, unallocated
 from refcomp.schedule.lowering import simplify_func
+from refcomp.schedule.lowering.stages import wants_producer
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import footprint
 from refcomp.spec.errors import TargetError
@@ -24,6 +25,7 @@ from refcomp.spec.identifiers import fresh
 from refcomp.spec.ir import (
     BLOCK_AXES,
     THREAD_AXES,
+    WARPGROUP,
     Alloc,
     Body,
     Call,
@@ -32,15 +34,18 @@ from refcomp.spec.ir import (
     If,
     Let,
     LoopKind,
+    Loops,
     Stmt,
-    allocated,
+    allocating,
     inner,
+    loaded,
     nest,
+    results,
     statements,
+    statements_of,
     written,
 )
 from refcomp.spec.names import names, unique_names
-from refcomp.spec.node import rewrite
 from refcomp.spec.windows import window
 
 _LOCAL_BYTES = 1 << 13
@@ -64,8 +69,7 @@ def form_launches(func: Func, target: Gpu) -> Func:
     taken = names(func)
     ids = {axis: Var(fresh(f"t{axis[-1]}", taken)) for axis in THREAD_AXES}
     launches = tuple(_Launch(stmt, ids, target, scratch, taken).build() for stmt in body)
-    notes = tuple(sorted({**dict(func.notes), "arch": f"sm_{target.sm}"}.items()))
-    formed = func.but(body=launches, scratch=tuple(scratch), lowered=True, notes=notes)
+    formed = func.but(body=launches, scratch=tuple(scratch), lowered=True).with_notes({"arch": f"sm_{target.sm}"})
     return simplify_func(unique_names(formed))
 
 
@@ -82,7 +86,8 @@ def _cut(stmt: Stmt, scratch: list[Buffer]) -> Body:
         return (stmt,)
     match stmt:
         case Alloc(buffer, parts):
-            scratch += [buffer] * (buffer not in scratch)
+            if buffer not in scratch:
+                scratch.append(buffer)
         case Let(var, value, within) if loaded(value).isdisjoint(written(within)):
             parts = substitute(within, {var: value})
         case If(condition, yes, no) if loaded(condition).isdisjoint(written(stmt)):
@@ -111,7 +116,7 @@ def _grid(stmt: Stmt) -> tuple[list[For], Body]:
         if axis and isinstance(node, For) and all(axis != loop.thread for loop in grid):
             loop = node.but(body=wrap(body), kind=LoopKind.BOUND, thread=axis)
             fixed = only_sizes(node.extent)
-            if fixed and not (around and carries(loop, grid, written(node) - allocated(node))):
+            if fixed and not (around and carries(loop, grid, results(node))):
                 grid.append(loop)
                 continue
         around.append(node)
@@ -128,9 +133,11 @@ class _Launch:
         self.code = self.spread.code
         if self.roles:
             lanes, groups, others = self.spread.extents.values()
-            if lanes > GROUP or groups > 4 or others > 1:
-                raise TargetError(f"beside a producer, threadIdx.x runs to {GROUP}, y to 4 warpgroups, and z is unused")
-            self.spread.extents["threadIdx.x"] = GROUP
+            if lanes > WARPGROUP or groups > 4 or others > 1:
+                raise TargetError(
+                    f"beside a producer, threadIdx.x runs to {WARPGROUP}, y to 4 warpgroups, and z is unused"
+                )
+            self.spread.extents["threadIdx.x"] = WARPGROUP
         self.threads = [
             For(ids[axis], Const(count), (), LoopKind.BOUND, axis)
             for axis, count in reversed(self.spread.extents.items())
@@ -149,12 +156,10 @@ class _Launch:
             code = self.roles.join(code, self.header, groups)
             self.threads[1] = self.threads[1].but(extent=Const(groups + 1))
         elif threads:
-            code = insert_barriers(code, self.header, threads, written(code) - allocated(code))
+            code = insert_barriers(code, self.header, threads, results(code))
         unused = {loop.var: Const(0) for loop in self.threads[:-1] if loop.extent == ONE}
         body = nest([loop for loop in self.threads if loop.var not in unused], substitute(code, unused))
-        for buffer in reversed(self.shared):
-            body = (Alloc(buffer, body),)
-        return nest(self.grid, body)[0]
+        return nest(self.grid, allocating(self.shared, body))[0]
 
     def _place(self, buffer: Buffer, loops: Sequence[For]) -> None:
         """Keep a buffer in the narrowest memory that all its users reach, that its instructions take, and that fits."""
@@ -177,16 +182,14 @@ class _Launch:
         else:
             copies = [(loop.var, loop.extent) for loop in self.grid] + copies
             wide = with_copies(buffer, [count for _, count in copies]).but(scope="global")
-            self.scratch += [wide] * (wide not in self.scratch)
-        freed = rewrite(
-            self.code, lambda node: node.body if isinstance(node, Alloc) and node.buffer == buffer else None
-        )
-        self.code = pick_copy(freed, buffer, wide, [var for var, _ in copies])
+            if wide not in self.scratch:
+                self.scratch.append(wide)
+        self.code = pick_copy(unallocated(self.code, buffer), buffer, wide, [var for var, _ in copies])
 
     def _keep(self, buffer: Buffer, scope: str, loops: Sequence[For]) -> bool:
         """Give each thread, or each warp for a fragment, its own part of a buffer, if no other uses that part."""
         own, origins = buffer.but(scope=scope), list[Expr]([ZERO] * len(buffer.shape))
-        axes = [axis for axis in THREAD_AXES[scope != "local" :] if axis not in self.spread.owners[buffer]]
+        axes = [axis for axis in THREAD_AXES[0 if scope == "local" else 1 :] if axis not in self.spread.owners[buffer]]
         others = [self.ids[axis] for axis in axes if self.spread.extents[axis] > 1]
         found = [access for access in accesses(self.code, self.header) if access.buffer == buffer]
         if found and others and buffer in self.spread.joint:
@@ -203,12 +206,11 @@ class _Launch:
 
 def _scopes(buffer: Buffer, body: Body) -> set[str]:
     """The scopes that all instructions which use `buffer` take."""
-    calls = [stmt for stmt in statements(body) if isinstance(stmt, Call)]
-    operands = (pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True))
-    return set(SCOPES).intersection(*(needs.scopes for tile, needs in operands if tile.buffer == buffer))
+    operands = (operand for call in statements_of(body, Call) for operand in call.operands)
+    return set(SCOPES).intersection(*(needs.scopes for tile, _, needs in operands if tile.buffer == buffer))
 
 
-def _allocations(body: Body, loops: tuple[For, ...]) -> Iterator[tuple[Buffer, tuple[For, ...]]]:
+def _allocations(body: Body, loops: Loops) -> Iterator[tuple[Buffer, Loops]]:
     for stmt in body:
         if isinstance(stmt, Alloc):
             yield stmt.buffer, loops

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 
 from refcomp.jit_cuda.lowering.common import pick_copy, with_copies
 from refcomp.jit_cuda.vectors import run_length
-from refcomp.schedule.lowering.stages import PRODUCER, STAGES, as_pipeline
+from refcomp.schedule.lowering.stages import PRODUCER, STAGES, Pipeline, as_pipeline
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, substitute
+from refcomp.spec.expr import ZERO, Const, Expr, Load, substitute
 from refcomp.spec.instructions import INSTRUCTIONS, cp_async
-from refcomp.spec.ir import Alloc, Body, Call, Commit, For, If, LoopKind, Store, Tile, Wait, inner
-from refcomp.spec.node import Node, map_children, rewrite
+from refcomp.spec.ir import Body, Call, Commit, For, If, LoopKind, Loops, Stmt, Store, Tile, Wait, allocating, map_inner
+from refcomp.spec.node import Node, rewrite
 
 
 def expand_pipelines(body: Body) -> tuple[Body, set[str]]:
@@ -20,18 +20,17 @@ def expand_pipelines(body: Body) -> tuple[Body, set[str]]:
     tiles: set[str] = set()
 
     def change(node: Node) -> Body | None:
-        notes = dict(node.notes) if isinstance(node, For) else {}
-        if not isinstance(node, For) or notes.get(STAGES, 1) == 1 or notes.get(PRODUCER):
+        if not isinstance(node, For) or node.note(STAGES, 1) == 1 or node.note(PRODUCER):
             return None
         found = as_pipeline(node)
         tiles.update(found.filled_once)
-        return _expand(node, found.fetch, found.compute, found.tiles)
+        return _expand(found)
 
     return rewrite(body, change), tiles
 
 
-def _expand(loop: For, fetch: Body, compute: Body, tiles: list[Buffer]) -> Body:
-    stages = dict(loop.notes)[STAGES]
+def _expand(pipeline: Pipeline) -> Body:
+    loop, stages, tiles = pipeline.loop, pipeline.stages, pipeline.tiles
     rings = [with_copies(buffer, [Const(stages)]) for buffer in tiles]
 
     def at(step: Expr, body: Body) -> Body:
@@ -41,44 +40,47 @@ def _expand(loop: For, fetch: Body, compute: Body, tiles: list[Buffer]) -> Body:
         return body
 
     def ahead(step: Expr) -> Body:
-        return If(step < loop.extent, at(step, fetch)), Commit()
+        return If(step < loop.extent, at(step, pipeline.fetch)), Commit()
 
     prologue = For(loop.var, Const(stages - 1), ahead(loop.var), LoopKind.UNROLLED)
-    steady = Wait(stages - 2), *ahead(loop.var + (stages - 1)), *at(loop.var, compute)
-    body: Body = prologue, loop.but(body=steady, notes=tuple(note for note in loop.notes if note[0] != STAGES))
-    for ring in rings:
-        body = (Alloc(ring, body),)
-    return body
+    steady = Wait(stages - 2), *ahead(loop.var + (stages - 1)), *at(loop.var, pipeline.compute)
+    return allocating(reversed(rings), (prologue, loop.but(body=steady).with_notes({STAGES: None})))
 
 
 def copy_asynchronously(code: Body, loops: Sequence[For], tiles: Collection[str]) -> Body:
     """Turn the plain copies from global memory into `tiles` into cp.async, where they are wide enough and aligned."""
 
-    def visit(stmt: Node) -> Node:
-        within = (*loops, stmt) if isinstance(stmt, For) else loops
+    def visit(stmt: Stmt, around: Loops) -> Stmt:
         match stmt:
-            case Store(buffer, indices, Load(source) as load) if eligible(buffer, source) and buffer.dtype.bytes >= 4:
-                return Call(
-                    INSTRUCTIONS[cp_async.name(buffer.dtype, 1)], (Tile(source, load.indices), Tile(buffer, indices))
-                )
-            case For(var, Const(count), (Store(buffer, indices, Load(source) as load),), LoopKind.VECTOR) if eligible(
-                buffer, source
+            case Store(buffer, indices, Load(source, place)) if _is_fetch(stmt, tiles) and buffer.dtype.bytes >= 4:
+                return Call(INSTRUCTIONS[cp_async.name(buffer.dtype, 1)], (Tile(source, place), Tile(buffer, indices)))
+            case For(_, _, (store,), LoopKind.VECTOR) if _is_fetch(store, tiles):
+                if call := _vector_copy(stmt, around):
+                    return call
+        return map_inner(stmt, visit, around)
+
+    return map_inner(code, visit, tuple(loops)) if tiles else code
+
+
+def _is_fetch(stmt: Stmt, tiles: Collection[str]) -> bool:
+    match stmt:
+        case Store(tile, _, Load(source)):
+            return tile.name in tiles and tile.scope == "shared" and source.scope == "global" and bool(source.shape)
+    return False
+
+
+def _vector_copy(loop: For, around: Loops) -> Call | None:
+    """The one cp.async that does the work of a vector loop, if there is one."""
+    match loop:
+        case For(var, Const(count), (Store(buffer, indices, Load(source, place)),)):
+            sides, rules = (Tile(source, place), Tile(buffer, indices)), Simplifier(ranges_of((*around, loop)))
+            # Into padded rows, a copy through L1 is the faster; beside wgmma's large rings there is hardly any L1.
+            direct = buffer.layout.panel and INSTRUCTIONS.get(cp_async.name(buffer.dtype, count, cached=False))
+            record = direct or INSTRUCTIONS.get(cp_async.name(buffer.dtype, count))
+            if record and all(
+                run_length(side.buffer, side.indices, var, count, rules) == count
+                and rules.linear(side.indices[-1]).terms.get(var) == 1
+                for side in sides
             ):
-                sides, rules = (Tile(source, load.indices), Tile(buffer, indices)), Simplifier(ranges_of(within))
-                # Into padded rows, a copy through L1 is the faster; beside wgmma's large rings there is hardly any L1.
-                direct = buffer.layout.panel and INSTRUCTIONS.get(cp_async.name(buffer.dtype, count, cached=False))
-                record = direct or INSTRUCTIONS.get(cp_async.name(buffer.dtype, count))
-                if record and all(
-                    run_length(side.buffer, side.indices, var, count, rules) == count
-                    and rules.linear(side.indices[-1]).terms.get(var) == 1
-                    for side in sides
-                ):
-                    return Call(record, substitute(sides, {var: ZERO}))
-        if not inner(stmt):
-            return stmt
-        return map_children(stmt, lambda child: copy_asynchronously((child,), within, tiles)[0])
-
-    def eligible(tile: Buffer, source: Buffer) -> bool:
-        return tile.name in tiles and tile.scope == "shared" and source.scope == "global" and bool(source.shape)
-
-    return map_children(code, visit) if tiles else code
+                return Call(record, substitute(sides, {var: ZERO}))
+    return None

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from refcomp.analysis import prove
-from refcomp.jit_cuda.lowering.common import carries, clash, results, serial
-from refcomp.jit_cuda.target import WARP
+from refcomp.jit_cuda.lowering.common import carries, clash, serial
 from refcomp.schedule.edit import redirect
-from refcomp.schedule.primitives.reductions import identity
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
-from refcomp.spec.affine import interval
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, only_sizes, op, substitute, variables
+from refcomp.spec.affine import greatest
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, all_zero, only_sizes, op, substitute, variables
 from refcomp.spec.identifiers import fresh
 from refcomp.spec.instructions import INSTRUCTIONS, shuffle
 from refcomp.spec.ir import (
     THREAD_AXES,
+    WARP,
     Alloc,
     Body,
     Call,
@@ -21,15 +22,18 @@ from refcomp.spec.ir import (
     Func,
     If,
     LoopKind,
+    Loops,
     Stmt,
     Store,
     Tile,
     allocated,
-    inner,
+    allocating,
+    map_inner,
     nest,
+    results,
 )
 from refcomp.spec.names import names, unique_names
-from refcomp.spec.node import Node, map_children, rewrite
+from refcomp.spec.node import Node, rewrite
 
 _ASKS_FOR = "reduce_across"
 
@@ -62,31 +66,29 @@ def reduce_across_threads(func: Func) -> Func:
     """Rewrite each `threadIdx` loop that accumulates into one element. One that is left alone will run serially."""
     taken = names(func)
 
-    def visit(node: Node, outer: tuple[For, ...], uniform: bool) -> Node:
+    def visit(node: Stmt, outer: Loops, uniform: bool) -> Stmt:
         if isinstance(node, For) and (threads := _thread_loop(node)):
             found = accesses(node, outer)
             for access in found:
                 if access.writes and (guard := _guard(access, threads, found, len(outer))) is not None:
                     return visit(_as_tree(node, threads, access, len(outer), guard, taken, uniform), outer, uniform)
-        if isinstance(node, For) and (axis := dict(node.notes).get(_ASKS_FOR)):
+        if isinstance(node, For) and (axis := node.note(_ASKS_FOR)):
             node = node.but(notes=())
             node = node if carries(node, outer, results(node)) else node.but(kind=LoopKind.BOUND, thread=axis)
-        within = (*outer, node) if isinstance(node, For) else outer
         uniform &= isinstance(node, Alloc) or (isinstance(node, For) and _for_whole_warps(node))
-        return map_children(node, lambda child: visit(child, within, uniform)) if inner(node) else node
+        return map_inner(node, partial(visit, uniform=uniform), outer)
 
-    return unique_names(map_children(func, lambda stmt: visit(stmt, (), True)))
+    return unique_names(map_inner(func, partial(visit, uniform=True)))
 
 
 def _for_whole_warps(loop: For) -> bool:
-    return (
-        only_sizes(loop.extent) and loop.kind is not LoopKind.VECTOR and loop.thread != "threadIdx.x" and not loop.notes
-    )
+    divides_lanes = loop.kind is LoopKind.VECTOR or loop.thread == "threadIdx.x"
+    return only_sizes(loop.extent) and not divides_lanes and not loop.notes
 
 
 def _thread_loop(loop: For) -> For | None:
     """The thread loop that `loop` is, or that it holds alone through serial loops."""
-    if loop.thread in THREAD_AXES or _ASKS_FOR in dict(loop.notes):
+    if loop.thread in THREAD_AXES or loop.note(_ASKS_FOR):
         return loop
     alone = not loop.concurrent and len(loop.body) == 1
     return _thread_loop(loop.body[0]) if alone and isinstance(loop.body[0], For) else None
@@ -94,10 +96,8 @@ def _thread_loop(loop: For) -> For | None:
 
 def _split_loops(write: Access, depth: int) -> tuple[list[For], list[For]]:
     """The loops below `depth` that pick the element, and those that accumulate into it."""
-    picks = variables(write.indices)
-    return [loop for loop in write.loops[depth:] if loop.var in picks], [
-        loop for loop in write.loops[depth:] if loop.var not in picks
-    ]
+    picks, loops = variables(write.indices), write.loops[depth:]
+    return [loop for loop in loops if loop.var in picks], [loop for loop in loops if loop.var not in picks]
 
 
 def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr | None:
@@ -106,7 +106,7 @@ def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr
     over = {loop.var for loop in summed}
     if not update_of(write.stmt) or threads.var not in over or write.buffer in allocated(write.loops[depth]):
         return None
-    if write.in_while or not all(map(write.is_static, write.indices + write.conditions)):
+    if write.in_while or not write.is_certain:
         return None
     if not variables(loop.extent for loop in (*spatial, threads)).isdisjoint(over):
         return None
@@ -115,7 +115,7 @@ def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr
     for other in found:
         if other.buffer == write.buffer and other.stmt is not write.stmt:
             # Only an init, which comes before every term, may stay behind.
-            first = all_of(op("eq", loop.var, 0) for loop in other.loops if loop.var in over)
+            first = all_zero(loop.var for loop in other.loops if loop.var in over)
             before = other.writes and other.order < write.order and other.indices == write.indices
             if not (before and prove(first, other.loops, other.conditions)):
                 return None
@@ -132,8 +132,8 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
     assert update is not None
     spatial, ranges, dtype = _split_loops(write, depth)[0], ranges_of(write.loops), write.buffer.dtype
     picks, lane = tuple(loop.var for loop in spatial), threads.var
-    shape = [max(interval(loop.extent, ranges)[1], 1) for loop in (*spatial, threads)]
-    axis = threads.thread or dict(threads.notes)[_ASKS_FOR]
+    shape = [max(greatest(loop.extent, ranges), 1) for loop in (*spatial, threads)]
+    axis = threads.thread or threads.note(_ASKS_FOR)
     shuffles = uniform and shape == [WARP] and axis == "threadIdx.x" and dtype in shuffle.DTYPES
     labels = [fresh(f"{write.buffer.name}_{suffix}", taken) for suffix in ("own", "part")]
     own, part = (Buffer(x, tuple(map(Const, shape)), dtype, "lanes" if shuffles else "local") for x in labels)
@@ -147,7 +147,7 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
     moved = redirect(write.stmt, write.buffer, sums, lambda _: (*picks, lane))
     result, left = own if shuffles else part, shape[-1]
     body = (
-        *each(left, sums, identity(update.op, dtype)),
+        *each(left, sums, update.identity),
         rewrite(region, lambda node: moved if node is write.stmt else None),
         *each(left, result, sums[*picks, lane]),
     )
@@ -161,6 +161,4 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
         left = half
     total = Store(write.buffer, write.indices, op(update.op, write.buffer[write.indices], result[*picks, 0]))
     body = (*body, *nest(spatial, (If(guard, (total,)),)))
-    for buffer in dict.fromkeys((sums, own, part)):
-        body = (Alloc(buffer, body),)
-    return body[0]
+    return allocating(reversed(dict.fromkeys((sums, own, part))), body)[0]

@@ -10,30 +10,36 @@ from refcomp.jit_cuda.lowering.common import clash, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously
 from refcomp.jit_cuda.lowering.threads import Spreader
 from refcomp.jit_cuda.lowering.units import read_by_units
-from refcomp.jit_cuda.target import WARP
-from refcomp.schedule.lowering.stages import PRODUCER, with_producer
+from refcomp.schedule.lowering.stages import wants_producer, with_producer
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import U64
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, op, substitute
 from refcomp.spec.identifiers import fresh
-from refcomp.spec.ir import Arrive, Await, Barrier, Body, For, If, Tile, Wait, statements
+from refcomp.spec.ir import (
+    WARP,
+    WARPGROUP,
+    Arrive,
+    Await,
+    Barrier,
+    Body,
+    For,
+    If,
+    Tile,
+    Wait,
+    results,
+    statements,
+    statements_of,
+)
 from refcomp.spec.node import rewrite
-
-GROUP = ir.GROUP_THREADS["warpgroup"]
-
-
-def wants_producer(node: object) -> bool:
-    """Whether a statement is a loop that asks for a producer."""
-    return isinstance(node, For) and bool(dict(node.notes).get(PRODUCER))
 
 
 class Roles:
     """One block's statements, parted. `consumer` lacks the fetch, and reads its tiles from rings in `shared`."""
 
     def __init__(self, body: Body, grid: Sequence[For], ids: Mapping[str, Var], taken: set[str]) -> None:
-        self.pipeline, around = with_producer(next(x for x in statements(body) if wants_producer(x)), body)  # type: ignore[arg-type]
+        self.pipeline, around = with_producer(next(filter(wants_producer, statements_of(body, For))), body)
         self.grid, self.loops, self.ids = grid, [*around, self.pipeline.loop], ids
         self.lane, self.group = ids["threadIdx.x"], ids["threadIdx.y"]
         self.count: Expr = reduce(lambda high, loop: high * loop.extent + loop.var, self.loops, ZERO)
@@ -61,20 +67,19 @@ class Roles:
 
     def join(self, code: Body, header: Sequence[For], groups: int) -> Body:
         """The code of every thread, given that of the consumers, which are the first `groups` warpgroups."""
-        common = ir.written(code) - ir.allocated(code)
+        common = results(code)
         found = [access for access in accesses(code, header) if access.buffer in common]
         apart = not clash([x for x in found if x.writes], found, [loop.var for loop in self.grid], [self.group])
         code = insert_barriers(code, header, [self.lane] if apart else [self.lane, self.group], common)
-        code = _among(code, GROUP if apart else GROUP * groups)
-        if not any(map(wants_producer, statements(code))) or any(
-            isinstance(stmt, If) and any(map(wants_producer, statements(stmt))) for stmt in statements(code)
-        ):
+        code = _among(code, WARPGROUP if apart else WARPGROUP * groups)
+        path = ir.path_to(code, wants_producer)
+        if not path or any(isinstance(outer, If) for outer in path):
             raise TargetError(
                 f"only one thread would use the tiles of {self.loops[-1].var.name}; bind a loop within it"
             )
         code = rewrite(code, lambda node: self._consume(node) if wants_producer(node) else None)
         stage = For(Var(f"{self.full.name}_stage"), self.full.shape[0], ())
-        counts = {self.full: 1 if self.alone else GROUP, self.empty: groups * GROUP // WARP}
+        counts = {self.full: 1 if self.alone else WARPGROUP, self.empty: groups * WARPGROUP // WARP}
         arm = ir.nest([stage], tuple(ir.Arm(Tile(each, (stage.var,)), count) for each, count in counts.items()))
         return If(self.lane + self.group < 1, arm), Barrier(), If(self.group < groups, code, self._produce())
 
@@ -83,7 +88,8 @@ class Roles:
             return Barrier(WARP), If(op("eq", self.lane % WARP, 0), (Arrive(self._at(self.empty, count)),))
 
         acquire: Body = (Await(self._at(self.full, self.count), self.count // self.pipeline.stages % 2),)
-        acquire += (ir.Fence("proxy"),) * (not self.alone and bool(read_by_units(loop.body)))
+        if not self.alone and read_by_units(loop.body):
+            acquire += (ir.Fence("proxy"),)
         loop = loop.but(notes=())
         if len(loop.body) != 4 or loop.body[-1] != Wait(0, "wgmma") or self.pipeline.stages < 2:
             return (loop.but(body=acquire + loop.body + release(self.count)),)
@@ -95,14 +101,16 @@ class Roles:
     def _produce(self) -> Body:
         around = (*self.grid, *self.loops)
         spread = Spreader(self.pipeline.fetch, around, self.ids)
-        if spread.extents["threadIdx.x"] > GROUP:
-            raise TargetError(f"a producer has {GROUP} threads, but its fetch asks for {spread.extents['threadIdx.x']}")
+        if spread.extents["threadIdx.x"] > WARPGROUP:
+            raise TargetError(
+                f"a producer has {WARPGROUP} threads, but its fetch asks for {spread.extents['threadIdx.x']}"
+            )
         fetch = substitute(spread.code, {var: ZERO for var in self.ids.values() if var != self.lane})
-        header = (*around, For(self.lane, Const(GROUP), ()))
+        header = (*around, For(self.lane, Const(WARPGROUP), ()))
         body: Body = (Await(self._at(self.empty, self.count), (self.count // self.pipeline.stages + 1) % 2),)
         if not self.alone:
             fetch = copy_asynchronously(fetch, header, self.pipeline.filled_once)
-            fetch = _among(insert_barriers(fetch, header, [self.lane], self.rings), GROUP)
+            fetch = _among(insert_barriers(fetch, header, [self.lane], self.rings), WARPGROUP)
         arrive = Arrive(self._at(self.full, self.count), self._in_rings(fetch))
         body += (Barrier(WARP), If(self.lane < 1, (arrive,))) if self.alone else (arrive,)
         body = ir.nest([loop.but(notes=()) for loop in self.loops], body)

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from refcomp.jit_cuda.lowering.common import carries, group_calls, loaded, serial
+from refcomp.jit_cuda.lowering.common import carries, serial
 from refcomp.spec.access import Access, accesses, ranges_of, reads_memory, update_of
-from refcomp.spec.affine import interval
+from refcomp.spec.affine import greatest, interval
 from refcomp.spec.errors import InvalidProgram, TargetError
 from refcomp.spec.expr import Buffer, Const, Expr, Var, all_of, op, substitute, variables
 from refcomp.spec.ir import (
@@ -25,10 +25,14 @@ from refcomp.spec.ir import (
     If,
     Let,
     LoopKind,
+    Loops,
     Stmt,
+    Store,
     Wait,
     allocated,
-    statements,
+    group_calls,
+    loaded,
+    statements_of,
     written,
 )
 from refcomp.spec.node import Node, rewrite
@@ -44,13 +48,13 @@ class _Held:
 
 @dataclass(frozen=True)
 class _Place:
-    loops: tuple[For, ...]
+    loops: Loops
     held: Mapping[str, _Held] = field(default_factory=dict)
     guards: tuple[Expr, ...] = ()
 
 
 def _thread_loops(tree: Stmt | Body) -> list[For]:
-    return [stmt for stmt in statements(tree) if isinstance(stmt, For) and stmt.thread in THREAD_AXES]
+    return [loop for loop in statements_of(tree, For) if loop.thread in THREAD_AXES]
 
 
 def _unbind(node: Node) -> For | None:
@@ -126,7 +130,7 @@ class Spreader:
                     f"{loop.var.name}, which is bound to threadIdx.x; bind that loop to threadIdx.y"
                 )
             return False
-        summed = {stmt.buffer for stmt in statements(loop) if update_of(stmt)} - allocated(loop)  # type: ignore[attr-defined]
+        summed = {store.buffer for store in statements_of(loop, Store) if update_of(store)} - allocated(loop)
         return not carries(loop, at.loops, summed)
 
     def _enter(self, loop: For, at: _Place) -> Body:
@@ -145,7 +149,7 @@ class Spreader:
         fetches = tuple(inner for inner in _thread_loops(loop.body) if inner.thread == loop.thread)
         common = {buffer for buffer in allocated(loop) if buffer.scope == "shared"} | allocated(fetches)
         threads = {*self.ids.values(), *(inner.var for inner in _thread_loops(loop))}
-        varying = {loop.var, *(stmt.var for stmt in statements(loop) if isinstance(stmt, Let))}
+        varying = {loop.var, *(stmt.var for stmt in statements_of(loop, Let))}
         writes = [access for access in accesses(loop.body) if access.writes] if common else []
 
         def alike(write: Access) -> bool:
@@ -166,7 +170,7 @@ class Spreader:
     def _own(self, buffer: Buffer, at: _Place) -> None:
         ranges = ranges_of(at.loops)
         apart = {axis: loop.extent for axis, loop in at.held.items() if buffer not in loop.common}
-        self.owners[buffer] = {axis: max(interval(extent, ranges)[1], 1) for axis, extent in apart.items()}
+        self.owners[buffer] = {axis: max(greatest(extent, ranges), 1) for axis, extent in apart.items()}
 
     def _leaf(self, stmt: Stmt, at: _Place) -> Body:
         """A statement that each of some threads, or warps, runs whole."""
@@ -182,8 +186,6 @@ class Spreader:
         body: Body = (rewrite(stmt, _unbind),)
         for guard in reversed([guard for guard in at.guards if reads_memory(guard)]):
             body = (If(guard, body),)
-        plain = [
-            *(self.ids[axis] < limit for axis, limit in limits.items()),
-            *(g for g in at.guards if not reads_memory(g)),
-        ]
+        plain = [self.ids[axis] < limit for axis, limit in limits.items()]
+        plain += [guard for guard in at.guards if not reads_memory(guard)]
         return (If(all_of(plain), body),)

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from refcomp.jit_cuda.lowering.common import clash
+from refcomp.jit_cuda.lowering.common import clash, writes_by
 from refcomp.spec.access import accesses
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import Buffer
-from refcomp.spec.ir import Alloc, Barrier, Body, Call, Commit, Fence, For, Stmt, Wait, inner, statements, written
+from refcomp.spec.ir import (
+    Alloc,
+    Barrier,
+    Body,
+    Call,
+    Commit,
+    Fence,
+    For,
+    Stmt,
+    Wait,
+    inner,
+    statements,
+    statements_of,
+    written,
+)
 
 
 def read_by_units(code: Stmt | Body, queue: str = "") -> set[Buffer]:
     """The shared buffers that they read, or that those of one `queue` do."""
-    calls = [stmt for stmt in statements(code) if isinstance(stmt, Call) and queue in ("", stmt.instruction.queue)]
-    operands = (pair for call in calls for pair in zip(call.tiles, call.instruction.needs, strict=True))
-    return {tile.buffer for tile, needs in operands if needs.swizzled}
+    calls = [call for call in statements_of(code, Call) if queue in ("", call.instruction.queue)]
+    return {tile.buffer for call in calls for tile, _, needs in call.operands if needs.swizzled}
 
 
 def order_units(code: Body, header: Sequence[For]) -> Body:
@@ -40,20 +53,24 @@ def order_units(code: Body, header: Sequence[For]) -> Body:
             return stmt, Commit("store")
         if (whole or not isinstance(stmt, For | Alloc)) and queues.isdisjoint(("wgmma", "store")):
             free: Body = (Wait(0, "store"), Barrier()) if written(stmt) & stored else ()
-            return *free, stmt, *(Fence("proxy"),) * bool(written(stmt) & read)
+            shown: Body = (Fence("proxy"),) if written(stmt) & read else ()
+            return *free, stmt, *shown
         if not isinstance(stmt, For | Alloc):
             raise TargetError(
                 "a store by the copy engine needs a nest of its own, beside the threads that fill its tile"
             )
         return (stmt.but(body=sequence(stmt.body)),)
 
-    found = accesses(code, header) if stored else []
-    same = [loop.var for loop in header]
-    for sent in (x for x in found if x.writes and isinstance(x.stmt, Call) and x.stmt.instruction.queue == "store"):
-        if sum(x.buffer == sent.buffer for x in found) > 1 or clash(
-            [sent], [sent], same, [x.var for x in sent.loops[len(header) :]]
-        ):
-            raise TargetError(
-                f"the copy engine stores {sent.buffer.name}, so its block cannot use those elements again"
-            )
-    return sequence(code) + (Wait(0, "store"),) * bool(stored)
+    if not stored:
+        return sequence(code)
+    _check_stored_once(code, header)
+    return *sequence(code), Wait(0, "store")
+
+
+def _check_stored_once(code: Body, header: Sequence[For]) -> None:
+    found, same = accesses(code, header), [loop.var for loop in header]
+    for sent in (access for access in found if writes_by(access, "store")):
+        others = [access for access in found if access.buffer == sent.buffer and access is not sent]
+        if others or clash([sent], [sent], same, [loop.var for loop in sent.loops[len(header) :]]):
+            name = sent.buffer.name
+            raise TargetError(f"the copy engine stores {name}, so its block cannot use those elements again")

@@ -8,7 +8,7 @@ from math import gcd
 
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies
 from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES
-from refcomp.jit_cuda.target import MAX_THREADS, WARP, Gpu
+from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
@@ -18,6 +18,7 @@ from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Const
+from refcomp.spec.ir import WARP
 
 USUAL, KEPT = 32, 64
 """How many elements of a row one thread keeps in registers. It takes more where that keeps the block small."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from refcomp.analysis.dependence import carried_dependence
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, share_out
-from refcomp.jit_cuda.target import MAX_THREADS, WARP, Gpu
+from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.patterns import Stage, epilogue, most, volume
@@ -15,7 +15,7 @@ from refcomp.schedule.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.ir import Body, For, Stmt
+from refcomp.spec.ir import WARP, Body, For, Stmt
 
 BLOCK = 256
 """The threads of an ordinary block."""

@@ -9,7 +9,7 @@ from math import gcd, prod
 
 from refcomp.jit_cuda.rules.loops import bind_blocks, share_out
 from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, result_of, split_both, tile_loops
-from refcomp.jit_cuda.target import WARP, Gpu
+from refcomp.jit_cuda.target import Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
@@ -20,6 +20,7 @@ from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.instructions.wmma import PRODUCTS, SIDE, SPELLING
+from refcomp.spec.ir import WARP
 
 ENOUGH_BLOCKS = 120
 """About one block for each multiprocessor."""

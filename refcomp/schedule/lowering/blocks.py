@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from refcomp.spec.access import reads_memory
-from refcomp.spec.expr import TRUE, Expr, Var, all_of, op, substitute
-from refcomp.spec.ir import Block, Body, Func, If, Let, Stmt, inner
+from refcomp.spec.expr import Expr, Var, substitute
+from refcomp.spec.ir import Block, Body, Func, Let, Stmt, guarded, inner
 from refcomp.spec.node import Node, map_children
-
-
-def guarded(condition: Expr, body: Body) -> Body:
-    """`body`, run only where `condition` holds."""
-    return body if condition == TRUE or not body else (If(condition, body),)
 
 
 def _erase(node: Node) -> Node | Body:
@@ -19,7 +14,7 @@ def _erase(node: Node) -> Node | Body:
     node = map_children(node, _erase)
     if not isinstance(node, Block):
         return node
-    body = guarded(all_of(op("eq", axis.var, 0) for axis in node.reduce_axes), node.init) + node.body
+    body = guarded(node.starts, node.init) + node.body
     static: dict[Var, Expr] = {}
     for axis in reversed(node.axes):
         if reads_memory(axis.value):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
@@ -20,13 +21,16 @@ from refcomp.spec.ir import (
     For,
     Func,
     If,
+    Loops,
     Signal,
     Stmt,
     Store,
     While,
     inner,
+    loaded,
+    map_inner,
     nest,
-    statements,
+    statements_of,
     written,
 )
 from refcomp.spec.names import Namer
@@ -52,7 +56,7 @@ def _checks(node: Node, path: tuple[Expr, ...] = ()) -> Iterator[Check]:
     elif isinstance(node, Signal):
         yield node.barrier.buffer, in_bounds(node.barrier.buffer, node.barrier.indices), path
     elif isinstance(node, Call):
-        for tile, param, needs in zip(node.tiles, node.instruction.body.params, node.instruction.needs, strict=True):
+        for tile, param, needs in node.operands:
             if needs.clipped:
                 yield tile.buffer, in_bounds(tile.buffer.but(shape=tile.buffer.shape[:-2]), tile.indices[:-2]), path
                 continue
@@ -68,7 +72,7 @@ class _Guard:
         self.name = Namer(func).name
         self.per_thread = func.lowered
         self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
-        self.doubtful |= {stmt.barrier.buffer for stmt in statements(func) if isinstance(stmt, Signal)}
+        self.doubtful |= {stmt.barrier.buffer for stmt in statements_of(func, Signal)}
 
     def zero(self, buffer: Buffer) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""
@@ -79,18 +83,14 @@ class _Guard:
         loops = [For(Var(self.name(f"{buffer.name}_zero")), size, ()) for size in buffer.shape]
         return nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))
 
-    def stmt(self, stmt: Node, loops: tuple[For, ...], facts: tuple[Expr, ...]) -> Node | Body:
-        if not isinstance(stmt, Stmt):
-            return stmt
-        result: Stmt = stmt
+    def stmt(self, stmt: Stmt, loops: Loops, facts: tuple[Expr, ...]) -> Stmt | Body:
+        result: Stmt
         if isinstance(stmt, If):
             yes = self.body(stmt.body, loops, facts + self.lasting(stmt.condition))
-            result = If(
-                stmt.condition, yes, self.body(stmt.orelse, loops, facts + self.lasting(op("not", stmt.condition)))
-            )
-        elif inner(stmt):
-            within = (*loops, stmt) if isinstance(stmt, For) else loops
-            result = map_children(stmt, lambda child: self.stmt(child, within, facts))
+            no = self.body(stmt.orelse, loops, facts + self.lasting(op("not", stmt.condition)))
+            result = If(stmt.condition, yes, no)
+        else:
+            result = map_inner(stmt, partial(self.stmt, facts=facts), loops)
         if isinstance(result, Alloc):
             return result.but(body=self.zero(result.buffer) + result.body)
         tests = self.tests(stmt, loops, facts)
@@ -98,13 +98,12 @@ class _Guard:
             return self.repeat(result, tests, result != stmt)
         return _protect(tests, result)
 
-    def body(self, body: Body, loops: tuple[For, ...], facts: tuple[Expr, ...]) -> Body:
+    def body(self, body: Body, loops: Loops, facts: tuple[Expr, ...]) -> Body:
         return map_children(body, lambda stmt: self.stmt(stmt, loops, facts))
 
     def lasting(self, condition: Expr) -> tuple[Expr, ...]:
         """The parts of a condition that no store can make false."""
-        parts = conjuncts(condition)
-        return tuple(part for part in parts if self.written.isdisjoint(load.buffer for load in find(part, Load)))
+        return tuple(part for part in conjuncts(condition) if self.written.isdisjoint(loaded(part)))
 
     def tests(self, stmt: Stmt, loops: Sequence[For], facts: tuple[Expr, ...]) -> list[tuple[Buffer, Expr]]:
         found: dict[tuple[Buffer, Expr], None] = {}

@@ -21,14 +21,14 @@ from refcomp.spec.expr import (
     substitute,
     variables,
 )
-from refcomp.spec.ir import Alloc, Assert, Body, For, Func, If, LoopKind, Stmt
+from refcomp.spec.ir import Alloc, Assert, Body, For, Func, If, LoopKind, Loops, Stmt
 from refcomp.spec.node import Node, map_children
 
 
 class _Context:
     """What is known at one place: the loops around it and the conditions that hold."""
 
-    def __init__(self, loops: tuple[For, ...] = (), facts: tuple[Expr, ...] = ()) -> None:
+    def __init__(self, loops: Loops = (), facts: tuple[Expr, ...] = ()) -> None:
         self.loops, self.facts = loops, facts
         self.rules = simplifier(ranges_of(loops))
 
@@ -86,10 +86,12 @@ class _Context:
             return self.body(branch.orelse if condition == FALSE else branch.body)
         yes = self.given(condition).body(branch.body)
         no = self.given(op("not", condition)).body(branch.orelse) if branch.orelse else ()
-        return If(condition, yes, no) if yes else If(self.expr(op("not", condition)), no) if no else ()
+        if yes:
+            return If(condition, yes, no)
+        return If(self.expr(op("not", condition)), no) if no else ()
 
 
-def simplify_body(body: Body, loops: tuple[For, ...] = (), facts: tuple[Expr, ...] = ()) -> Body:
+def simplify_body(body: Body, loops: Loops = (), facts: tuple[Expr, ...] = ()) -> Body:
     """Simplify statements that stand within `loops`, where `facts` hold."""
     return _Context(loops).given(all_of(facts)).body(body)
 
@@ -100,4 +102,4 @@ def simplify_func(func: Func) -> Func:
     if result.outputs == func.outputs:
         return result
     names = tuple(param.name for param in func.outputs)  # one whose stores never run is an output all the same
-    return result.but(notes=tuple(sorted((dict(func.notes) | {"outputs": names}).items())))
+    return result.with_notes({"outputs": names})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from refcomp.analysis.dataflow import common_depth, precedes, unmatched, unwritten, writes_to
 from refcomp.analysis.definitions import Single, box_loops, in_loops
@@ -19,7 +20,7 @@ from refcomp.schedule.primitives.layouts import mapped_shape
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named
 from refcomp.schedule.primitives.placement import compute_at, reverse_compute_at
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, accesses, reads_memory
+from refcomp.spec.access import Access, inner_vars, reads_memory, uses
 from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, written
 from refcomp.spec.names import Namer
@@ -50,18 +51,16 @@ class _Cache:
     def redirected(self, func: Func, blocks: Collection[str], writes: bool) -> Func:
         """`func` with some blocks using the cache: for their reads, or for their writes as well."""
 
-        def use(node: Node, tiles: bool) -> Node | None:
-            wanted = (
-                isinstance(node, Load) or (isinstance(node, Tile) and tiles) or (isinstance(node, Store) and writes)
-            )
-            if wanted and node.buffer == self.buffer:  # type: ignore[attr-defined]
-                return node.but(buffer=self.cache, indices=self.inside if self.by_axes else node.indices)  # type: ignore[attr-defined]
+        def use(node: Any, kinds: Any) -> Node | None:
+            if isinstance(node, kinds) and node.buffer == self.buffer:
+                return node.but(buffer=self.cache, indices=self.inside if self.by_axes else node.indices)
             return None
 
         for name in blocks:
             block = edit.block_named(func, name)
+            reads = (Load,) if self.buffer in written(block) else (Load, Tile)  # a tile may be what writes it
             func = edit.replace(
-                func, block, rewrite(block, partial(use, tiles=writes or self.buffer not in written(block)))
+                func, block, rewrite(block, partial(use, kinds=(Load, Tile, Store) if writes else reads))
             )
         return func.but(scratch=(*func.scratch, self.cache))
 
@@ -79,10 +78,6 @@ def _within(found: Sequence[Access], blocks: Collection[str]) -> list[Access]:
     return [access for access in found if any(block.name in blocks for block in access.blocks)]
 
 
-def _uses(func: Func, buffer: Buffer) -> list[Access]:
-    return [access for access in accesses(func) if access.buffer == buffer]
-
-
 def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
     """The parts of the copy's axes that may serve some accesses within `depth` loops: a box, then the loops of one."""
     values = [(access, access.indices) for access in found]
@@ -96,18 +91,17 @@ def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -
 
 def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str]) -> Edit:
     """Fill the cache before some blocks read it, as far out as the writes to the buffer allow."""
-    uses = _uses(func, cache.buffer)
-    reads = [access for access in _within(uses, blocks) if not access.writes]
-    earlier = [x for x in uses if x.writes and x.order < reads[0].order and not _within([x], blocks)]
+    found = uses(func, cache.buffer)
+    reads = [access for access in _within(found, blocks) if not access.writes]
+    earlier = [x for x in found if x.writes and x.order < reads[0].order and not _within([x], blocks)]
     least = max((common_depth([*reads, write]) for write in earlier), default=0)
 
     def attempt(depth: int, region: Region) -> Edit:
         around = reads[0].loops[:depth]
         place = edit.places(func, around, [read.stmt for read in reads])[0]
-        after = edit.insert(
-            cache.redirected(func, blocks, False), around, place, region.around(cache.copy(False), around)
-        )
-        copy = moves.pure(after, cache.copy(False))
+        after = cache.redirected(func, blocks, writes=False)
+        after = edit.insert(after, around, place, region.around(cache.copy(back=False), around))
+        copy = moves.pure(after, cache.copy(back=False))
         check_copy(copy)
         moves.safe_accesses(after, copy.own)
         return Edit(after, copy.block)
@@ -126,7 +120,7 @@ def undisturbed_buffer(cached: Sequence[Access], others: Sequence[Access], depth
 @condition("a cache that is written before it is read", "For a block that updates its buffer, use cache_inplace.")
 def filled_cache(func: Func, cache: Buffer, depth: int) -> str | None:
     """Each element that is read from the cache, or copied back, was written to it first."""
-    return unwritten(func, [access for access in _uses(func, cache) if not access.writes], depth)
+    return unwritten(func, [access for access in uses(func, cache) if not access.writes], depth)
 
 
 @condition("a copy of all that is written", "Use cache_write, which copies a box.")
@@ -140,26 +134,25 @@ def full_copy(cached: Sequence[Access], copy: Single, depth: int) -> str | None:
 
 def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str], readers: Collection[str]) -> Edit:
     """Make some blocks write the cache, and copy it back after them, as far out as the buffer's other readers allow."""
-    uses = _uses(func, cache.buffer)
-    cached = _within(uses, [*blocks, *readers])
-    writes, others = [x for x in cached if x.writes], [x for x in uses if x not in cached]
-    later = [access for access in uses if access.order > writes[-1].order and not _within([access], blocks)]
+    found = uses(func, cache.buffer)
+    cached = _within(found, [*blocks, *readers])
+    writes, others = [x for x in cached if x.writes], [x for x in found if x not in cached]
+    later = [access for access in found if access.order > writes[-1].order and not _within([access], blocks)]
     depth = max((common_depth([*cached, access]) for access in later), default=0)
     around = writes[0].loops[:depth]
     place = edit.places(func, around, [write.stmt for write in writes])[-1] + 1
     last = edit.places(func, around, [access.stmt for access in cached])[-1]
     meanwhile = [access for access in others if edit.places(func, around, [access.stmt])[:1] <= [last]]
-    undisturbed_buffer(
-        cached, [x for x in meanwhile if x.writes or edit.places(func, around, [x.stmt]) < [place]], depth
-    )
+    too_early = [access for access in meanwhile if access.writes or edit.places(func, around, [access.stmt]) < [place]]
+    undisturbed_buffer(cached, too_early, depth)
 
     def attempt(region: Region, boxed: bool) -> Edit:
-        after = cache.redirected(func, [*blocks, *readers], True)
-        after = edit.insert(after, around, place, region.around(cache.copy(True), around))
+        after = cache.redirected(func, [*blocks, *readers], writes=True)
+        after = edit.insert(after, around, place, region.around(cache.copy(back=True), around))
         filled_cache(after, cache.cache, depth)
-        copy = moves.single(after, cache.copy(True))
+        copy = moves.single(after, cache.copy(back=True))
         if not boxed:
-            full_copy(_uses(after, cache.cache), copy, depth)
+            full_copy(uses(after, cache.cache), copy, depth)
         return Edit(after, copy.block)
 
     return first_accepted(partial(attempt, x, at == 0) for at, x in enumerate(_regions(namer, cache, writes, depth)))
@@ -171,7 +164,7 @@ WRITE = (undisturbed_buffer, filled_cache, full_copy)
 
 def _names(blocks: Sequence[Block], buffer: Buffer) -> list[str]:
     """The names of some blocks, which must read a buffer."""
-    return list(dict.fromkeys(block.name for block in blocks if pick(block, buffer.name, False)))
+    return list(dict.fromkeys(block.name for block in blocks if pick(block, buffer.name, writes=False)))
 
 
 @primitive(needs=READ)
@@ -182,11 +175,11 @@ def cache_read(
 
     `consumer_blocks` use the copy. By default they are all the buffer's readers or, failing that, `block` alone.
     """
-    buffer, namer = pick(block, read_buffer_index, False), Namer(func)
+    buffer, namer = pick(block, read_buffer_index, writes=False), Namer(func)
     cache = _plain_cache(namer, buffer, storage_scope)
     if consumer_blocks:
         return _read_through(func, namer, cache, _names(consumer_blocks, buffer))
-    readers = {x.block.name: x.block for x in _uses(func, buffer) if x.block and not _within([x], [block.name])}
+    readers = {x.block.name: x.block for x in uses(func, buffer) if x.block and not _within([x], [block.name])}
     others = [name for name, reader in readers.items() if buffer not in written(reader)]
     choices = [[block.name, *others], [block.name]] if others else [[block.name]]
     return first_accepted(partial(_read_through, func, namer, cache, names) for names in choices)
@@ -200,7 +193,7 @@ def cache_write(
 
     `consumer_blocks` read the new buffer too. The init of a decomposed reduction goes with its update.
     """
-    buffer, namer = pick(block, write_buffer_index, True), Namer(func)
+    buffer, namer = pick(block, write_buffer_index, writes=True), Namer(func)
     cache, readers = _plain_cache(namer, buffer, storage_scope), _names(consumer_blocks or [], buffer)
     writers = [x.block.name for x in writes_to(func, buffer) if x.block and not _within([x], [block.name])]
     choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
@@ -210,13 +203,13 @@ def cache_write(
 @primitive(needs=[moves.safe_accesses])
 def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
     """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copies."""
-    buffer, namer = pick(block, pick(block, read_buffer_index, False).name, True), Namer(func)
+    buffer, namer = pick(block, pick(block, read_buffer_index, writes=False).name, writes=True), Namer(func)
     cache, top = _plain_cache(namer, buffer, storage_scope), [*edit.own_loops(func, block), block][0]
-    around, found = edit.loops_around(func, top), _within(_uses(func, buffer), [block.name])
-    box = window(found, {loop.var for access in found for loop in access.loops[len(around) :]})
-    copies = [cache.copy(False), cache.copy(True).but(name=namer.block(cache.name))]
+    around, found = edit.loops_around(func, top), _within(uses(func, buffer), [block.name])
+    box = window(found, inner_vars(found, len(around)))
+    copies = [cache.copy(back=False), cache.copy(back=True).but(name=namer.block(cache.name))]
     fill, back = (regions.boxed(namer, box).around(copy, around) for copy in copies)
-    after = cache.redirected(func, [block.name], True)
+    after = cache.redirected(func, [block.name], writes=True)
     top = edit.path_to(after, top)[-1]
     after = edit.replace(after, top, (*fill, top, *back))
     moves.safe_accesses(after, moves.single(after, copies[0]).own)
@@ -272,7 +265,7 @@ def reindex_cache_read(
     func: Func, block: Block, read_buffer_index: Which, storage_scope: str, index_map: IndexMap
 ) -> Edit:
     """`cache_read` into a buffer whose indices are `index_map` of the block's axes."""
-    return _reindexed(func, block, pick(block, read_buffer_index, False), False, storage_scope, index_map)
+    return _reindexed(func, block, pick(block, read_buffer_index, writes=False), False, storage_scope, index_map)
 
 
 @primitive(needs=[*REINDEX, moves.pure_block, *WRITE[:2]])
@@ -280,7 +273,7 @@ def reindex_cache_write(
     func: Func, block: Block, write_buffer_index: Which, storage_scope: str, index_map: IndexMap
 ) -> Edit:
     """`cache_write` into a buffer whose indices are `index_map` of the block's axes."""
-    return _reindexed(func, block, pick(block, write_buffer_index, True), True, storage_scope, index_map)
+    return _reindexed(func, block, pick(block, write_buffer_index, writes=True), True, storage_scope, index_map)
 
 
 @primitive(made_of=[cache_read, compute_at])
@@ -288,7 +281,7 @@ def read_at(func: Func, loop: For, block: Block, read_buffer_index: Which, stora
     """`cache_read` for this block alone, then `compute_at` of the copy."""
     cached = cache_read(func, block, read_buffer_index, storage_scope, [block])
     loop = edit.loop_named(cached.func, loop.var.name)
-    return Edit(compute_at(cached.func, cached.made, loop, True).func, cached.made)
+    return Edit(compute_at(cached.func, cached.made, loop, preserve_unit_loops=True).func, cached.made)
 
 
 @primitive(made_of=[cache_write, reverse_compute_at])
@@ -296,4 +289,4 @@ def write_at(func: Func, loop: For, block: Block, write_buffer_index: Which, sto
     """`cache_write`, then `reverse_compute_at` of the copy."""
     cached = cache_write(func, block, write_buffer_index, storage_scope)
     loop = edit.loop_named(cached.func, loop.var.name)
-    return Edit(reverse_compute_at(cached.func, cached.made, loop, True).func, cached.made)
+    return Edit(reverse_compute_at(cached.func, cached.made, loop, preserve_unit_loops=True).func, cached.made)

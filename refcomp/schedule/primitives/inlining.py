@@ -13,8 +13,8 @@ from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.spec.access import Access, accesses, in_bounds, update_of
-from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, all_of, op, substitute
-from refcomp.spec.ir import Block, Call, Func, Store, written
+from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, all_equal, all_of, in_range, substitute
+from refcomp.spec.ir import Block, Call, Func, Store, loaded, written
 from refcomp.spec.node import Node, find, rewrite
 
 
@@ -37,8 +37,8 @@ def one_expression(found: Single) -> str | None:
     for read in found.readers:
         if isinstance(read.stmt, Call):
             return f"{read.stmt.instruction.name} reads {buffer.name} from memory."
-    again = all_of(op("eq", var, value) for var, value in _axes_at(found, found.store.indices).items())
-    if not prove(again, box_loops(found.spatial)):
+    again = _axes_at(found, found.store.indices)
+    if not prove(all_equal(again, again.values()), box_loops(found.spatial)):
         return f"The axes cannot be worked out from the indices of {buffer[found.store.indices]}."
     return None
 
@@ -52,8 +52,8 @@ def bounded_reads(found: Single) -> str | None:
     axes = [at for at, pair in enumerate(zip(found.store.indices, shape, strict=True)) if pair not in limits]
     part = found.store.buffer.but(shape=tuple(shape[at] for at in axes))
     for read in found.readers:
-        given = [each for each in read.conditions if read.is_static(each)]
-        if point := counterexample(in_bounds(part, [read.indices[at] for at in axes]), read.loops, given):
+        inside = in_bounds(part, [read.indices[at] for at in axes])
+        if point := counterexample(inside, read.loops, read.static_conditions):
             return f"{describe(read, point)}, which is out of bounds."
     return None
 
@@ -110,10 +110,10 @@ def _beside(consumer: Single, producer: Single) -> tuple[dict[Var, Expr], Expr]:
     values = {axis.var: guess.get(axis, ZERO) for axis in consumer.block.axes}
     loops = box_loops(producer.block.axes)
     values = {var: edit.simplified(value, loops) for var, value in values.items()}
-    limits = [all_of([axis.var >= 0, axis.var < axis.extent]) for axis in consumer.block.axes]
-    same = [op("eq", substitute(at, values), to) for at, to in zip(load.indices, producer.store.indices, strict=True)]
+    limits = [in_range(axis.var, axis.extent) for axis in consumer.block.axes]
+    same = all_equal(substitute(load.indices, values), producer.store.indices)
     own = substitute((*limits, regions.guard_in_axes(consumer.block)), values)
-    return values, edit.open_parts([*own, *same], loops)
+    return values, edit.open_parts([*own, same], loops)
 
 
 @primitive(needs=[*moves.MOVE, one_producer, one_expression])
@@ -146,7 +146,7 @@ def added_term(reduction: Single, epilogue: Single) -> str | None:
     update, others = update_of(reduction.store), _added(epilogue.store, reduction.store.buffer)
     if not reduction.block.init or update is None or update.op != "add":
         return f'Block "{reduction.block.name}" is not a sum with an init.'
-    if others is None or any(load.buffer == reduction.store.buffer for load in find(others, Load)):
+    if others is None or reduction.store.buffer in loaded(others):
         return f"{epilogue.store.value} is not the sum plus another term, so it would act on partial sums."
     return changed_input([(reduction.func, reduction.inputs)], 0)
 
@@ -172,9 +172,8 @@ def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: 
     added = _added(target, partial) or []
     init = start.but(value=sum(added, start=start.value))
     guard = all_of([reduction_block.guard, substitute(guard, reduction_block.bindings)])
-    fused = edit.redirect(
-        reduction_block.but(init=(init,), guard=guard), partial, target.buffer, lambda _: target.indices
-    )
+    fused = reduction_block.but(init=(init,), guard=guard)
+    fused = edit.redirect(fused, partial, target.buffer, lambda _: target.indices)
     after = edit.without_alloc(edit.replace(edit.replace(func, epilogue_block, ()), reduction_block, fused), partial)
     moves.check_move(epilogue, after, fused, [access for access in epilogue.inputs if access.buffer != partial])
     return Edit(after, rounds=partial.dtype.is_float and bool(added))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from refcomp.analysis.definitions import Single, box_loops
 from refcomp.analysis.dependence import conflict
 from refcomp.analysis.faults import describe, out_of_bounds
-from refcomp.analysis.order import primed
+from refcomp.analysis.order import apart
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.schedule import edit
 from refcomp.schedule.index_map import IndexMap
@@ -16,7 +16,7 @@ from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.loops import ordered_dependences, plain_loops, resorting_rounds
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named, scratch_only
-from refcomp.spec.access import Access, accesses
+from refcomp.spec.access import Access, accesses, uses
 from refcomp.spec.affine import quotient_or_remainder
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.expr import (
@@ -28,11 +28,13 @@ from refcomp.spec.expr import (
     Layout,
     Load,
     Op,
+    all_equal,
     all_of,
-    any_of,
+    all_zero,
     cast,
     conjuncts,
     const,
+    in_range,
     op,
     substitute,
     variables,
@@ -65,7 +67,7 @@ def mapped_shape(indices: Sequence[Expr], loops: Sequence[For]) -> tuple[Expr, .
 def injective_map(indices: Sequence[Expr], loops: Sequence[For]) -> object:
     """The map sends no two points to one."""
     probe = _probe(indices, loops)
-    return conflict(probe, probe, (), any_of(op("ne", loop.var, primed(loop.var)) for loop in loops))
+    return conflict(probe, probe, (), apart(loop.var for loop in loops))
 
 
 @condition(
@@ -73,10 +75,10 @@ def injective_map(indices: Sequence[Expr], loops: Sequence[For]) -> object:
 )
 def plain_accesses(func: Func, buffer: Buffer) -> str | None:
     """No instruction uses the buffer, and each access is in bounds, so that the new layout cannot hide a fault."""
-    for access in accesses(func):
-        if access.buffer == buffer and isinstance(access.stmt, Call):
+    for access in uses(func, buffer):
+        if isinstance(access.stmt, Call):
             return f"{access.stmt.instruction.name} uses a tile of {buffer.name}."
-        if access.buffer == buffer and (point := out_of_bounds(access)):
+        if point := out_of_bounds(access):
             return f"{describe(access, point)}, which is out of bounds."
     return None
 
@@ -86,7 +88,7 @@ def invertible_map(axes: Sequence[Axis], index_map: IndexMap) -> str | None:
     """The old indices can be worked out from the new ones."""
     own = [axis.var for axis in axes]
     again = _undo(axes, index_map, index_map(own))[0]
-    point = counterexample(all_of(op("eq", var, value) for var, value in zip(own, again, strict=True)), box_loops(axes))
+    point = counterexample(all_equal(own, again), box_loops(axes))
     return f"{point.describe(own)} cannot be recovered from its image." if point else None
 
 
@@ -94,8 +96,8 @@ def _undo(axes: Sequence[Axis], index_map: IndexMap, image: Sequence[Expr]) -> t
     """The values of `axes` that a map sends to `image`, and the condition that there are such values."""
     guess = regions.solved(axes, index_map([axis.var for axis in axes]), image)
     values = [guess.get(axis, ZERO) for axis in axes]
-    inside = [all_of([value >= 0, value < axis.extent]) for axis, value in zip(axes, values, strict=True)]
-    return values, all_of([*inside, *(op("eq", a, b) for a, b in zip(index_map(values), image, strict=True))])
+    inside = [in_range(value, axis.extent) for axis, value in zip(axes, values, strict=True)]
+    return values, all_of([*inside, all_equal(index_map(values), image)])
 
 
 @primitive(needs=[scratch_only, plain_accesses, injective_map, invertible_map])
@@ -127,11 +129,10 @@ def transform_layout(
     image = tuple(axis.var for axis in places)
     if prove(used := _undo(axes, index_map, image)[1], box_loops(places)):
         return after
-    fill = Block(
-        namer.block(f"{new.name}_padding"), places, (Store(new, image, const(pad_value, new.dtype)),), op("not", used)
-    )
-    first = edit.places(after, [], [access.stmt for access in accesses(after) if access.buffer == new])[0]
-    return edit.insert(after, [], first, regions.boxed(namer, regions.whole(places)).around(fill, []))
+    store = Store(new, image, const(pad_value, new.dtype))
+    fill = Block(namer.block(f"{new.name}_padding"), places, (store,), op("not", used))
+    first = edit.places(after, [], [access.stmt for access in uses(after, new)])[0]
+    return edit.insert(after, [], first, regions.everywhere(namer, fill))
 
 
 @condition("a loop for each axis", "Take this step before those that split, fuse or move the block's loops.")
@@ -160,7 +161,7 @@ def separate_axes(block: Block, image: Sequence[Expr]) -> str | None:
     new = [index for index in image if variables(index) & summed]
     if mixed := [index for index in new if not variables(index) <= summed]:
         return f"{mixed[0]} mixes the two kinds."
-    tests = [all_of(op("eq", each, 0) for each in values) for values in (summed, new)]
+    tests = [all_zero(values) for values in (summed, new)]
     if block.init and not all(prove(claim, box_loops(block.axes), [given]) for claim, given in (tests, tests[::-1])):
         return f"The init would run where {tests[1]}."
     return None
@@ -190,15 +191,20 @@ def transform_block_layout(func: Func, block: Block, index_map: IndexMap) -> Edi
     open_tests = [part for part in conjuncts(edit.open_parts([used], box)) if not prove(part, box)]
     guard = all_of([*open_tests, substitute(regions.guard_in_axes(block), values)])
     new = block.but(axes=axes, guard=guard, body=substitute(block.body, values), init=substitute(block.init, values))
-    new = rewrite(
-        new,
-        lambda at: (
-            at.but(indices=tuple(edit.simplified(x, box) for x in at.indices)) if isinstance(at, Load | Store) else None
-        ),
-    )
     top = [*loops, block][0]
-    body = regions.boxed(namer, regions.whole(axes)).around(new, edit.loops_around(func, top))
+    body = regions.everywhere(namer, _with_simple_indices(new), edit.loops_around(func, top))
     return Edit(edit.replace(func, top, body), rounds=bool(loops) and resorting_rounds(func, loops, keys))
+
+
+def _with_simple_indices(block: Block) -> Block:
+    box = box_loops(block.axes)
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, Load | Store):
+            return node.but(indices=tuple(edit.simplified(index, box) for index in node.indices))
+        return None
+
+    return rewrite(block, change)
 
 
 @primitive()
@@ -209,11 +215,15 @@ def reorder_block_iter_var(func: Func, block: Block, new_order: list[int]) -> Fu
     return edit.replace(func, block, block.but(axes=tuple(block.axes[at] for at in new_order)))
 
 
+def _scratch_result(func: Func, block: Block, which: Which) -> Buffer:
+    scratch_only(func, buffer := pick(block, which, writes=True))
+    return buffer
+
+
 @primitive(needs=[scratch_only])
 def storage_align(func: Func, block: Block, buffer_index: Which, axis: int, factor: int, offset: int) -> Func:
     """Pad the stride of an axis of a block's result until it is `offset` modulo `factor`, in elements."""
-    old = pick(block, buffer_index, True)
-    scratch_only(func, old)
+    old = _scratch_result(func, block, buffer_index)
     if not -len(old.shape) <= axis < len(old.shape) or factor < 1:
         raise Refusal(f"axis is {axis} and factor is {factor}.", f"Give an axis of {old.name}, and a positive factor.")
     aligns = {each[0]: each for each in (*old.layout.aligns, (axis % len(old.shape), factor, offset % factor))}
@@ -223,16 +233,14 @@ def storage_align(func: Func, block: Block, buffer_index: Which, axis: int, fact
 @primitive(needs=[scratch_only])
 def swizzle(func: Func, block: Block, buffer_index: Which) -> Func:
     """Store a block's result in panels 128 bytes wide, with each row's pieces shuffled, as wgmma and TMA need."""
-    old = pick(block, buffer_index, True)
-    scratch_only(func, old)
+    old = _scratch_result(func, block, buffer_index)
     return edit.rebuffer(func, old, old.but(layout=Layout.swizzled(old.dtype)))
 
 
 @primitive(needs=[scratch_only])
 def set_scope(func: Func, block: Block, buffer_index: Which, storage_scope: str) -> Func:
     """Ask for a block's result to live in another scope."""
-    old = pick(block, buffer_index, True)
-    scratch_only(func, old)
+    old = _scratch_result(func, block, buffer_index)
     return edit.rebuffer(func, old, old.but(scope=scope_named(storage_scope)))
 
 
@@ -240,15 +248,15 @@ def set_scope(func: Func, block: Block, buffer_index: Which, storage_scope: str)
 def lossless_dtype(buffer: Buffer, dtype: DType) -> str | None:
     """Both dtypes are integers, and the new one holds every value of the old."""
     old = buffer.dtype
-    holds = old.is_int and dtype.is_int and dtype.lowest <= old.lowest and old.highest <= dtype.highest
-    return None if holds else f"{buffer.name} is {old}, and not every {old} is an integer that fits in {dtype}."
+    if dtype.holds(old):
+        return None
+    return f"{buffer.name} is {old}, and not every {old} is an integer that fits in {dtype}."
 
 
 @primitive(needs=[scratch_only, plain_accesses, lossless_dtype])
 def widen(func: Func, block: Block, buffer_index: Which, dtype: str) -> Func:
     """Keep a block's integer result in a wider dtype, such as an instruction may ask for. The values stay the same."""
-    old = pick(block, buffer_index, True)
-    scratch_only(func, old)
+    old = _scratch_result(func, block, buffer_index)
     plain_accesses(func, old)
     if dtype not in (dtypes := {str(each): each for each in DType}):
         raise Refusal(f"There is no dtype {dtype!r}.", 'Give a name such as "int16".')

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations, pairwise
+from typing import Any
 
-from refcomp.analysis.coverage import is_private
-from refcomp.analysis.dependence import Conflict, commute, conflict, outer_vars, pairs, under
-from refcomp.analysis.order import ascending, primed
+from refcomp.analysis.dependence import Conflict, commute, conflict, first_conflict, outer_vars, pairs, shared_pairs
+from refcomp.analysis.order import ascending, later, primed
 from refcomp.analysis.solver import prove
 from refcomp.schedule import edit
 from refcomp.schedule.invariants import independent_iterations, whole_warps
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.spec import ir
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import Simplifier, greatest, simplify
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Func, LoopKind
 from refcomp.spec.names import Namer, unique_names
@@ -53,7 +53,7 @@ def perfect_nest(func: Func, loops: Sequence[For], adjacent: bool) -> str | None
 def rectangular_loops(loops: Sequence[For], constant: bool) -> str | None:
     """No extent depends on a loop that is within it afterwards. All fused loops but the first have constant extents."""
     for at, loop in enumerate(loops):
-        if variables(loop.extent) & {later.var for later in loops[at:]} or (at and constant and variables(loop.extent)):
+        if variables(loop.extent) & {below.var for below in loops[at:]} or (at and constant and variables(loop.extent)):
             return f"The loop {loop.var.name} runs {loop.extent} times."
     return None
 
@@ -103,15 +103,15 @@ def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
     plain_loops(loops)
     perfect_nest(func, loops, True)
     rectangular_loops(loops, True)
-    outer, rules = edit.loops_around(func, loops[0]), Simplifier({})
+    outer = edit.loops_around(func, loops[0])
     var = Namer(func).var("_".join(loop.var.name for loop in loops) + "_fused")
-    counts = [max(rules.interval(loop.extent)[1], 0) for loop in loops[1:]]
-    if Simplifier(ranges_of(outer)).interval(loops[0].extent)[1] * math.prod(counts) > MAX_ITERATIONS:
+    counts = [greatest(loop.extent, {}) for loop in loops[1:]]
+    if greatest(loops[0].extent, ranges_of(outer)) * math.prod(counts) > MAX_ITERATIONS:
         raise Refusal("The fused loop could run more than 2^62 times.", "Give the sizes lower bounds.")
     values = {loops[0].var: var // max(math.prod(counts), 1)}
     for at, loop in enumerate(loops[1:]):
         values[loop.var] = var // max(math.prod(counts[at + 1 :]), 1) % max(counts[at], 1)
-    fused = For(var, rules.simplify(loops[0].extent * math.prod(counts)), substitute(loops[-1].body, values))
+    fused = For(var, simplify(loops[0].extent * math.prod(counts), {}), substitute(loops[-1].body, values))
     return Edit(edit.replace(func, loops[0], edit.tidy(fused, outer)), fused)
 
 
@@ -124,34 +124,28 @@ def _distinct(loops: Sequence[For], least: int) -> None:
 def rounds(access: Access) -> bool:
     """Whether the order of the accumulation that an access belongs to can change its bits."""
     update = update_of(access.stmt)
-    return update is not None and access.buffer.dtype.is_float and update.op in ("add", "mul")
+    return update is not None and update.rounds
 
 
-def _reversals(func: Func, chain: Sequence[For], keys: Sequence[Expr], commuting: bool) -> Iterator[Conflict]:
-    """Pairs of runs at one element that change places if a nest's iterations are sorted by `keys`."""
-    later = {loop.var: primed(loop.var) for loop in chain}
-    old, new = ascending(list(later.items())), ascending([(substitute(key, later), key) for key in keys])
-    inside = under(accesses(func), chain[-1])
-    shared = {buffer for buffer in ir.written(chain[-1]) if not is_private(func, buffer, chain[-1])}
-    asked = set()
-    for first, second in pairs(inside, inside):
-        question = first.buffer, *((access.indices, access.loops, access.conditions) for access in (first, second))
-        wanted = commute(first, second) == commuting and (not commuting or rounds(first))
-        if wanted and first.buffer in shared and question not in asked:
-            asked.add(question)
-            if found := conflict(first, second, outer_vars(first, chain[0]), all_of([old, new])):
-                yield found
+def _reversal(
+    func: Func, chain: Sequence[For], keys: Sequence[Expr], wanted: Callable[[Access, Access], bool]
+) -> Conflict | None:
+    """Two runs of `wanted` accesses at one element that change places if a nest's iterations are sorted by `keys`."""
+    old = ascending([(loop.var, primed(loop.var)) for loop in chain])
+    swapped = all_of([old, ascending([(later(key, chain), key) for key in keys])])
+    candidates = (pair for pair in shared_pairs(func, chain[-1]) if wanted(*pair))
+    return first_conflict(candidates, lambda one, other: conflict(one, other, outer_vars(one, chain[0]), swapped))
 
 
 @condition("every dependence kept in order", "Keep the loops that carry it in their present order.")
 def ordered_dependences(func: Func, chain: Sequence[For], keys: Sequence[Expr]) -> Conflict | None:
     """Two runs that touch one element, one of them a write, keep their order. Terms of one reduction need not."""
-    return next(_reversals(func, chain, keys, commuting=False), None)
+    return _reversal(func, chain, keys, lambda first, second: not commute(first, second))
 
 
 def resorting_rounds(func: Func, chain: Sequence[For], keys: Sequence[Expr]) -> bool:
     """Whether sorting a nest's iterations by `keys` changes the order of a floating-point sum or product."""
-    return any(_reversals(func, chain, keys, commuting=True))
+    return bool(_reversal(func, chain, keys, lambda first, second: commute(first, second) and rounds(first)))
 
 
 @primitive(needs=[perfect_nest, rectangular_loops, ordered_dependences], exact=False)
@@ -168,9 +162,8 @@ def reorder(func: Func, *ordered_loops: For) -> Edit:
     rectangular_loops(order, False)
     keys = [loop.var for loop in order]
     ordered_dependences(func, chain, keys)
-    return Edit(
-        edit.replace(func, chain[0], ir.nest(order, chain[-1].body)), rounds=resorting_rounds(func, chain, keys)
-    )
+    after = edit.replace(func, chain[0], ir.nest(order, chain[-1].body))
+    return Edit(after, rounds=resorting_rounds(func, chain, keys))
 
 
 @primitive()
@@ -189,7 +182,7 @@ def loop_partition(func: Func, loop: For, factors: list[int | None], preserve_un
     plain_loops([loop])
     outer, total = edit.loops_around(func, loop), sum(_positive(factors))
     fitting_factors(loop.extent >= total, loop, outer)
-    rest = Simplifier({}).simplify(loop.extent - total)
+    rest = simplify(loop.extent - total, {})
     extents = [rest if factor is None else Const(factor) for factor in factors]
     extents += [rest] if None not in factors and rest != ZERO else []
     namer, parts = Namer(func), []
@@ -226,10 +219,10 @@ def matching_nests(chains: Sequence[Sequence[For]], siblings: Body) -> str | Non
 
 @condition("every dependence kept in order", "Try compute_at, which computes just what each iteration needs.")
 def ordered_statements(
-    earlier: Sequence[Access], later: Sequence[Access], outer: Sequence[For], swapped: Expr
+    before: Sequence[Access], after: Sequence[Access], outer: Sequence[For], swapped: Expr
 ) -> Conflict | None:
     """No statement comes to run after one that it used to precede, if both touch one element and one writes it."""
-    found = (conflict(first, second, [loop.var for loop in outer], swapped) for first, second in pairs(earlier, later))
+    found = (conflict(first, second, [loop.var for loop in outer], swapped) for first, second in pairs(before, after))
     return next(filter(None, found), None)
 
 
@@ -238,9 +231,9 @@ def merge(func: Func, *loops: For) -> Edit:
     """Turn sibling loops of one extent into one loop, which stands where the last of them stood."""
     _distinct(loops, 2)
     siblings, paths = edit.side_by_side(func, loops)
-    chains = [path if all(isinstance(x, For) for x in path) else [] for path in paths]
+    chains: list[list[Any]] = [path if all(isinstance(stmt, For) for stmt in path) else [] for path in paths]
     matching_nests(chains if len({id(chain[0]) for chain in chains if chain}) == len(chains) else [[]], siblings)
-    nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))  # type: ignore[misc]
+    nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))
     plain_loops([loop for chain in nests.values() for loop in chain])
     copies, _ = Namer(func).copies(nests[min(nests)], "_m")
     merged = [loop.but(kind=LoopKind.SERIAL) for loop in copies]
@@ -286,10 +279,8 @@ def unroll(func: Func, loop: For) -> Func:
 @primitive(needs=[independent_iterations, whole_warps], exact=False)
 def bind(func: Func, loop: For, thread_axis: str) -> Edit:
     """Run a loop's iterations as GPU blocks or threads. It rounds only if threads then share a floating-point sum."""
-    thread, axes = {"vthread": "vthread.x"}.get(thread_axis, thread_axis), ir.BLOCK_AXES + ir.THREAD_AXES
-    if thread not in axes + ir.VIRTUAL_AXES:
+    thread = "vthread.x" if thread_axis == "vthread" else thread_axis
+    if thread not in ir.GPU_AXES:
         raise Refusal(f"There is no axis {thread_axis!r}.", "Use blockIdx, threadIdx or vthread, with .x, .y or .z.")
-    backwards = [-loop.var] if thread in ir.THREAD_AXES else None
-    return Edit(
-        _mark(func, loop, LoopKind.BOUND, thread), rounds=bool(backwards and resorting_rounds(func, [loop], backwards))
-    )
+    shares_a_sum = thread in ir.THREAD_AXES and resorting_rounds(func, [loop], [-loop.var])  # its order would matter
+    return Edit(_mark(func, loop, LoopKind.BOUND, thread), rounds=shares_a_sum)

@@ -12,9 +12,10 @@ Note = bool | int | float | str | tuple[Any, ...]
 RESERVED = ("arch", "outputs", "reduce_across")
 
 
-def _noted(func: Func, target: Block | For | Func, notes: dict[str, Any]) -> Func:
-    changed = target.but(notes=tuple(sorted(notes.items())))
-    return changed if isinstance(changed, Func) else edit.replace(func, target, changed)  # type: ignore[arg-type]
+def _noted(func: Func, target: Block | For | Func, key: str, value: Note | None) -> Func:
+    if isinstance(target, Func):
+        return target.with_notes({key: value})
+    return edit.replace(func, target, target.with_notes({key: value}))
 
 
 @primitive()
@@ -22,16 +23,16 @@ def annotate(func: Func, block_or_loop: Block | For | Func, ann_key: str, ann_va
     """Attach a note for a back end. No note changes what a program means, and one that no back end knows is ignored."""
     if ann_key in RESERVED:
         raise Refusal(f"The note {ann_key!r} is one that lowering writes.", "Choose another key.")
-    return _noted(func, block_or_loop, dict(block_or_loop.notes) | {ann_key: ann_val})
+    return _noted(func, block_or_loop, ann_key, ann_val)
 
 
 @primitive()
 def unannotate(func: Func, block_or_loop: Block | For | Func, ann_key: str) -> Func:
     """Remove a note."""
     notes = dict(block_or_loop.notes)
-    if notes.pop(ann_key, None) is None:
+    if ann_key not in notes:
         raise Refusal(f"It has no note {ann_key!r}.", f"Its notes are: {', '.join(notes) or 'none'}.")
-    return _noted(func, block_or_loop, notes)
+    return _noted(func, block_or_loop, ann_key, None)
 
 
 def _unsafe(witness: str, remedy: str) -> NoReturn:

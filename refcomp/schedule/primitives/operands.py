@@ -27,7 +27,7 @@ def pick(block: Block, which: Which, writes: bool) -> Buffer:
 def operand(block: Block, buffer: Operand) -> tuple[Buffer, bool]:
     """A buffer of a block, and whether the block writes it."""
     if isinstance(buffer, str):
-        writes = any(each.name == buffer for each in edit.touched(block, True))
+        writes = any(each.name == buffer for each in edit.touched(block, writes=True))
         return pick(block, buffer, writes), writes
     if buffer[0] not in ("read", "write"):
         raise Refusal(f"The buffer is given as {buffer!r}.", 'Give its name, ("read", n) or ("write", n).')

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from refcomp.analysis.dataflow import faulty
 from refcomp.analysis.definitions import Single
-from refcomp.analysis.dependence import under
 from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.layouts import own_nest, plain_bindings
 from refcomp.schedule.primitives.reductions import block_inside, copy_before
-from refcomp.spec.access import reads_memory, update_of
+from refcomp.spec.access import reads_memory, under, update_of
 from refcomp.spec.affine import simplify
 from refcomp.spec.expr import TRUE, ZERO, Const, Expr, Layout, Load, Op, Var, all_of, const, op, substitute, variables
 from refcomp.spec.ir import Axis, Block, Body, For, Func, Store, nest
@@ -31,16 +30,13 @@ def einsum_indices(found: Single, grown: Sequence[Axis]) -> str | None:
     """The block has no guard and no conditional load, and each index that uses a padded axis is that axis alone."""
     padded = {axis.var for axis in grown}
     for load in _operands(found):
-        if variables(load) & padded and not all(
-            isinstance(at, Const) or at in found.block.bindings for at in load.indices
-        ):
+        plain = all(isinstance(at, Const) or at in found.block.bindings for at in load.indices)
+        if variables(load) & padded and not plain:
             return f"{load} is not indexed by plain axes."
     choices = [node for node in find(found.block, Op) if node.name == "if_then_else" and reads_memory(node)]
-    return (
-        f'Block "{found.block.name}" has a guard or a conditional load.'
-        if choices or found.block.guard != TRUE
-        else None
-    )
+    if choices or found.block.guard != TRUE:
+        return f'Block "{found.block.name}" has a guard or a conditional load.'
+    return None
 
 
 def _vanishes(term: Expr, var: Var) -> bool:
@@ -69,9 +65,8 @@ def harmless_padding(found: Single, grown: Sequence[Axis]) -> str | None:
     for axis in grown:
         adds_zero = axis in found.reduce and update and update.op == "add" and _vanishes(update.term, axis.var)
         if axis.var not in found.store.indices and not adds_zero:
-            return (
-                f"At {axis.var.name}={axis.extent}, with zeros for its operands, {found.store} can change the result."
-            )
+            place = f"{axis.var.name}={axis.extent}"
+            return f"At {place}, with zeros for its operands, {found.store} can change the result."
     return None
 
 
@@ -85,14 +80,9 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
         raise Refusal(f"The padding is {padding}.", f"Give a positive multiple for each of the {len(block.axes)} axes.")
     found, namer = moves.pure(func, block), Namer(func)
     plain_bindings(found)
-    axes = {
-        x.var: x.but(extent=simplify((x.extent + (n - 1)) // n * n, {}))
-        for x, n in zip(block.axes, padding, strict=True)
-    }
-    grown = [
-        axis for axis, factor in zip(block.axes, padding, strict=True) if simplify(axis.extent % factor, {}) != ZERO
-    ]
-    axes = {axis.var: axes[axis.var] if axis in grown else axis for axis in block.axes}
+    factors = dict(zip(block.axes, padding, strict=True))
+    grown = [axis for axis in block.axes if simplify(axis.extent % factors[axis], {}) != ZERO]
+    axes = {axis.var: _rounded_up(axis, factors[axis]) if axis in grown else axis for axis in block.axes}
     einsum_indices(found, grown)
     harmless_padding(found, grown)
     loops = own_nest(found)
@@ -105,7 +95,7 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     for load in _operands(found):
         if any(axis.var in load.indices for axis in grown):
             staged[load], copy = _padded_copy(found, namer, load, axes)
-            copying = regions.boxed(namer, regions.whole(copy.axes)).around(copy, around)
+            copying = regions.everywhere(namer, copy, around)
             before, after = (before, copying) if load.buffer == found.store.buffer else (before + copying, after)
 
     def change(node: Node) -> Node | None:
@@ -122,6 +112,10 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
         if faulty(result, moves.single(result, copy).inputs):  # at sizes where the block does not run
             result = edit.replace(result, copy, edit.restrict((copy,), runs))
     return Edit(result, rounds=found.store.buffer.dtype.is_float and any(axis in found.reduce for axis in grown))
+
+
+def _rounded_up(axis: Axis, factor: int) -> Axis:
+    return axis.but(extent=simplify((axis.extent + (factor - 1)) // factor * factor, {}))
 
 
 def _padded_copy(found: Single, namer: Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
@@ -163,7 +157,8 @@ def decompose_padding(func: Func, block: Block, loop: For) -> Edit:
     padding_pattern(found)
     block_inside(func, block, loop)
     moves.ready_values(found, under(found.readers, loop), len(edit.loops_around(func, loop)))
-    test, value, constant = found.store.value.args  # type: ignore[attr-defined]
+    assert isinstance(found.store.value, Op)
+    test, value, constant = found.store.value.args
     name = Namer(func).block(f"{block.name}_pad_const")
     fill = copy_before(func, block, loop, block.but(name=name, body=(found.store.but(value=constant),), notes=()), "")
     guard = edit.open_parts([block.guard, substitute(test, block.bindings)], found.write.loops)

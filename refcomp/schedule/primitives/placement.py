@@ -8,13 +8,12 @@ from enum import StrEnum
 from functools import partial
 
 from refcomp.analysis.definitions import Single, in_loops
-from refcomp.analysis.dependence import under
 from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.inlining import compute_inline
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, accesses, reads_memory
+from refcomp.spec.access import Access, accesses, reads_memory, under
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import ZERO, Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import BLOCK_AXES, Axis, Block, For, Func

@@ -64,7 +64,7 @@ def get_output_blocks(func: Func, scope_block: Block | Func) -> Edit:
     outside = [
         block for block in edit.blocks_in(func) if block.name not in inside and scope_block not in statements(block)
     ]
-    kept = {*func.params, *(buffer for block in outside for buffer in edit.touched(block, False))}
+    kept = {*func.params, *(buffer for block in outside for buffer in edit.touched(block, writes=False))}
     return Edit(func, [block for block in edit.children_of(scope_block) if written(block) & kept])
 
 
@@ -160,6 +160,6 @@ def sample_compute_location(func: Func, random: Random, block: Block, decision: 
     if decision is None:
         for decision in random.sample(range(-2, len(places) - 2), len(places)):
             with suppress(Refusal):
-                compute_at(func, block, places[decision + 2], True)
+                compute_at(func, block, places[decision + 2], preserve_unit_loops=True)
                 break
     return Edit(func, places[_decided(decision or 0, -2, len(places) - 2) + 2], decision=decision)

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 from refcomp.analysis.dataflow import precedes
 from refcomp.analysis.definitions import Single
-from refcomp.analysis.dependence import Conflict, pairs, under
+from refcomp.analysis.dependence import Conflict, pairs
 from refcomp.analysis.solver import prove
 from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves
 from refcomp.schedule.primitives.loops import rounds
-from refcomp.spec.access import accesses, reads_memory, update_of
-from refcomp.spec.dtypes import DType
+from refcomp.spec.access import accesses, reads_memory, under, update_of
 from refcomp.spec.expr import (
     TRUE,
     ZERO,
-    Const,
     Layout,
     Load,
     Op,
+    Var,
     all_of,
+    all_zero,
     conjuncts,
     const,
     only_sizes,
@@ -76,10 +76,9 @@ def early_init(func: Func, block: Block, loop: For) -> Conflict | None:
 def hoisted_init(func: Func, block: Block, loop: For) -> Body:
     """A block's init as a nest of its own, to stand before a loop."""
     early_init(func, block, loop)
-    first = [op("eq", axis.value, 0) for axis in block.reduce_axes]
+    first = all_zero(axis.value for axis in block.reduce_axes)
     body = substitute(block.init, {axis.var: ZERO for axis in block.reduce_axes})
-    axes = tuple(axis for axis in block.axes if axis.kind != "reduce")
-    init = Block(Namer(func).block(f"{block.name}_init"), axes, body, all_of([block.guard, *first]))
+    init = Block(Namer(func).block(f"{block.name}_init"), block.other_axes, body, all_of([block.guard, first]))
     return copy_before(func, block, loop, init, "_init")
 
 
@@ -93,12 +92,6 @@ def decompose_reduction(func: Func, block: Block, loop: For) -> Edit:
     update = edit.replace(func.but(body=(loop,)), block, block.but(name=name, init=())).body
     after = unique_names(edit.replace(func, loop, init + update))
     return Edit(after, edit.blocks_in(init)[0], renamed={block.name: name})
-
-
-def identity(name: str, dtype: DType) -> Const:
-    """The value that an operation leaves any other unchanged by."""
-    ones = -1 if dtype.is_signed else dtype.highest
-    return const({"add": -0.0, "mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones}.get(name, 0), dtype)
 
 
 @condition("an update that can be regrouped", "Write the update as x = x + term, or with *, min, max, &, | or ^.")
@@ -124,17 +117,17 @@ def separate_loops(found: Single, loop: For) -> str | None:
     """
     block, loops = found.block, _reduce_loops(found)
     summed, own = {each.var for each in loops}, {each.var for each in edit.own_loops(found.func, block)}
-    spatial = variables([axis.value for axis in block.axes if axis.kind != "reduce"])
+    spatial = variables([axis.value for axis in block.other_axes])
     spatial |= variables([each.extent for each in found.write.loops if each.var not in summed])
     if loop.var not in summed or not summed <= own or summed & spatial:
         return f'{loop.var.name} or another loop of block "{block.name}" is not its own reduce loop alone.'
     mixed = [part for part in conjuncts(block.guard) if variables(part) & summed] + [each.extent for each in loops]
     mixed += [axis.value for axis in block.reduce_axes]
     for part in mixed:
-        if any(var.bound is None for var in variables(part) - summed) or not only_sizes(loop.extent):
+        if not only_sizes(part, besides=summed) or not only_sizes(loop.extent):
             return f"{part} ties the reduction to another loop."
     start = {var: ZERO for var in summed}
-    tests = [all_of(op("eq", each, 0) for each in values) for values in ([x.value for x in block.reduce_axes], summed)]
+    tests = [all_zero(values) for values in ([axis.value for axis in block.reduce_axes], summed)]
     first = substitute(all_of([tests[0], block.guard, *(each.extent > 0 for each in loops)]), start)
     around, given = found.write.loops, found.write.conditions
     if not prove(first, around, given) or not prove(tests[1], around, [*given, tests[0]]):
@@ -162,7 +155,7 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     at = factor_axis % (rank + 1)
     shape = (*store.buffer.shape[:at], loop.extent, *store.buffer.shape[at:])
     buffer = store.buffer.but(name=namer.name(f"{store.buffer.name}_rf"), shape=shape, layout=Layout())
-    namer.not_axes |= {axis.var.name for axis in _spatial(block)}
+    namer.not_axes |= {axis.var.name for axis in block.other_axes}
     lane = Axis(namer.axis(f"v{loop.var.name}"), "spatial", loop.extent, loop.var)
     partial = buffer[(*store.indices[:at], lane.var, *store.indices[at:])]
     loops, summed = edit.own_loops(func, block), _reduce_loops(found)
@@ -174,15 +167,11 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     update = update_of(store)
     assert update
     total = store.but(value=op(update.op, store.buffer[store.indices], partial))
-    combine = block.but(axes=(lane.but(kind="reduce"), *_spatial(block)), body=(total,), guard=guard)
+    combine = block.but(axes=(lane.but(kind="reduce"), *block.other_axes), body=(total,), guard=guard)
     combine = combine.but(init=substitute(block.init, {axis.var: ZERO for axis in block.reduce_axes}))
     kept = [each for each in loops if each.var == loop.var or each.var not in others]
     after = edit.replace(func, loops[0], nest(copies, (substitute(partials, renamed),)) + nest(kept, (combine,)))
     return Edit(after.but(scratch=(*func.scratch, buffer)), partials, rounds=rounds(found.write))
-
-
-def _spatial(block: Block) -> Sequence[Axis]:
-    return [axis for axis in block.axes if axis.kind != "reduce"]
 
 
 def _partials(found: Single, namer: Namer, lane: Axis, partial: Load) -> Block:
@@ -191,17 +180,17 @@ def _partials(found: Single, namer: Namer, lane: Axis, partial: Load) -> Block:
     assert update
     loops = [loop for loop in _reduce_loops(found) if loop.var != lane.value]
     terms = [Axis(namer.axis(f"v{loop.var.name}"), "reduce", loop.extent, loop.var) for loop in loops]
-    names = {axis.value: axis.var for axis in (lane, *terms)}
+    names: dict[Any, Var] = {axis.value: axis.var for axis in (lane, *terms)}
     test = all_of(part for part in conjuncts(block.guard) if not variables(part).isdisjoint(names))
-    nothing = identity(update.op, partial.dtype)
+    nothing = update.identity
     term = update.term if test == TRUE else op("if_then_else", test, update.term, nothing)
     value = op(update.op, partial, term) if terms else term
     if terms and test == TRUE:
         value = edit.redirect(store.value, store.buffer, partial.buffer, lambda _: partial.indices)
-    value = substitute(substitute(value, {axis.var: axis.value for axis in block.reduce_axes}), names)  # type: ignore[arg-type]
+    value = substitute(substitute(value, {axis.var: axis.value for axis in block.reduce_axes}), names)
     init = (Store(partial.buffer, partial.indices, nothing),) if terms else ()
     body = (Store(partial.buffer, partial.indices, value),)
-    return Block(namer.block(f"{block.name}_rf"), (lane, *_spatial(block), *terms), body, init=init)
+    return Block(namer.block(f"{block.name}_rf"), (lane, *block.other_axes, *terms), body, init=init)
 
 
 @primitive(exact=False)

@@ -10,10 +10,22 @@ from refcomp.schedule import edit
 from refcomp.spec.access import Access, ranges_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Var, all_of, conjuncts, substitute, variables
-from refcomp.spec.ir import Axis, Block, Body, For, LoopKind, nest
+from refcomp.spec.expr import (
+    ONE,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Var,
+    all_of,
+    conjuncts,
+    in_range,
+    only_sizes,
+    substitute,
+    variables,
+)
+from refcomp.spec.ir import Axis, Block, Body, For, nest
 from refcomp.spec.names import Namer
-from refcomp.spec.node import Tree
 from refcomp.spec.windows import Window, window
 
 
@@ -28,7 +40,7 @@ class Region:
     def around(self, block: Block, outer: Sequence[For]) -> Body:
         """The block within the loops, guarded to stay within its axes. Its own guard is given in terms of its axes."""
         axes = tuple(axis.but(value=value) for axis, value in zip(block.axes, self.values, strict=True))
-        limits = [all_of([axis.value >= 0, axis.value < axis.extent]) for axis in axes]
+        limits = [in_range(axis.value, axis.extent) for axis in axes]
         own = substitute(block.guard, {axis.var: axis.value for axis in axes})
         loops = [*outer, *self.loops]
         guard = edit.open_parts([*self.conditions, *limits, own], loops)
@@ -37,8 +49,8 @@ class Region:
 
 def guard_in_axes(block: Block) -> Expr:
     """The parts of a block's guard that can be said of its axes, and so can move with it."""
-    names = {axis.value: axis.var for axis in block.axes if isinstance(axis.value, Var) and axis.value.bound is None}
-    parts = [part for part in conjuncts(block.guard) if all(v in names or v.bound is not None for v in variables(part))]
+    names = {axis.value: axis.var for axis in block.axes if isinstance(axis.value, Var) and not axis.value.is_size}
+    parts = [part for part in conjuncts(block.guard) if only_sizes(part, besides=names)]
     return substitute(all_of(parts), names)
 
 
@@ -65,18 +77,20 @@ def whole(axes: Iterable[Axis]) -> Window:
     return tuple((ZERO, axis.extent) for axis in axes)
 
 
+def everywhere(namer: Namer, block: Block, outer: Sequence[For] = ()) -> Body:
+    """A block within a new loop over the whole of each of its axes."""
+    return boxed(namer, whole(block.axes)).around(block, outer)
+
+
 def mirrored(namer: Namer, access: Access, depth: int, values: Sequence[Expr]) -> Region:
     """Copies of the loops below `depth` that move `values`, so as to follow an access where no box does."""
     kept = [loop for loop in access.loops[depth:] if loop.var in variables(values)]
     dropped = [loop for loop in access.loops[depth:] if loop not in kept]
     start = {loop.var: ZERO for loop in dropped}
-    loops, renamed = namer.copies([For(loop.var, substitute(loop.extent, start), (), LoopKind.SERIAL) for loop in kept])
-    conditions = [*filter(access.is_static, access.conditions), *(loop.extent > 0 for loop in dropped)]
-
-    def moved(tree: Tree) -> Tree:
-        return substitute(tree, {**start, **renamed})
-
-    return Region(loops, moved(tuple(values)), moved(tuple(conditions)))
+    loops, renamed = namer.copies([For(loop.var, substitute(loop.extent, start), ()) for loop in kept])
+    conditions = [*access.static_conditions, *(loop.extent > 0 for loop in dropped)]
+    moved = {**start, **renamed}
+    return Region(loops, substitute(tuple(values), moved), substitute(tuple(conditions), moved))
 
 
 def solved(axes: Sequence[Axis], indices: Sequence[Expr], targets: Sequence[Expr]) -> dict[Axis, Expr]:

@@ -9,15 +9,15 @@ from dataclasses import replace
 from refcomp.analysis.dataflow import common_depth
 from refcomp.analysis.definitions import Single
 from refcomp.analysis.dependence import conflict
-from refcomp.analysis.order import primed, runs_before
+from refcomp.analysis.order import later, runs_before
 from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.layouts import plain_accesses
 from refcomp.schedule.primitives.operands import Which, pick, scope_named, scratch_only
-from refcomp.spec.access import Access, reads_memory
+from refcomp.spec.access import Access, inner_vars, reads_memory
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Load, Op, all_of, any_of, substitute, variables
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Load, Op, all_of, any_of, variables
 from refcomp.spec.ir import Block, Body, Func, Store
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, find, map_children
@@ -28,7 +28,7 @@ def _overlaps(found: Single) -> list[tuple[int, int, Expr]]:
     """For each axis along which a shared loop slides a window: the loop's depth, the axis, and what is new."""
     write, depth = found.write, common_depth([found.write, *found.readers])
     rules, slides = write.simplifier, []
-    for axis, (origin, extent) in enumerate(window([write], {loop.var for loop in write.loops[depth:]})):
+    for axis, (origin, extent) in enumerate(window([write], inner_vars([write], depth))):
         steps = rules.linear(origin).terms
         sliding = [(steps[x.var], at) for at, x in enumerate(write.loops[:depth]) if steps.get(x.var, 0) > 0]
         if sliding and isinstance(extent, Const) and (overlap := extent.value - min(sliding)[0]) > 0:
@@ -40,21 +40,19 @@ def _overlaps(found: Single) -> list[tuple[int, int, Expr]]:
 @condition("windows that overlap", "Use compute_at first, under a loop whose iterations read overlapping parts.")
 def sliding_window(found: Single) -> str | None:
     """A loop around the block and its readers moves the part that the block writes by less than its width."""
-    return (
-        None
-        if _overlaps(found)
-        else f"No two iterations of a shared loop compute one element of {found.store.buffer.name}."
-    )
+    if _overlaps(found):
+        return None
+    return f"No two iterations of a shared loop compute one element of {found.store.buffer.name}."
 
 
 @condition("a ring that is long enough", "Apply rolling_buffer before reordering the loops that slide the window.")
 def live_elements(found: Single, axis: int, length: int, depth: int) -> object:
     """Nothing is written to an element's place in the ring before the last use of that element."""
     write = found.write
-    for later in (write, *found.readers):
-        first, second = (replace(x, indices=(*x.indices[:axis], ZERO, *x.indices[axis + 1 :])) for x in (write, later))
-        place = substitute(later.indices[axis], {loop.var: primed(loop.var) for loop in later.loops})
-        passed = all_of([runs_before(write, later), write.indices[axis] >= place + length])
+    for use in (write, *found.readers):
+        first, second = (replace(x, indices=(*x.indices[:axis], ZERO, *x.indices[axis + 1 :])) for x in (write, use))
+        place = later(use.indices[axis], use.loops)
+        passed = all_of([runs_before(write, use), write.indices[axis] >= place + length])
         if clash := conflict(first, second, [loop.var for loop in write.loops[:depth]], passed):
             return f"Elements {length} apart along axis {axis} are in use at once: {clash}"
     return None
@@ -74,7 +72,7 @@ def live_elements(found: Single, axis: int, length: int, depth: int) -> object:
 )
 def rolling_buffer(func: Func, block: Block, write_buffer_index: Which) -> Func:
     """Skip the elements that the last iteration computed, and fold the outermost sliding axis into a ring."""
-    buffer, old = pick(block, write_buffer_index, True), moves.pure(func, block)
+    buffer, old = pick(block, write_buffer_index, writes=True), moves.pure(func, block)
     scratch_only(func, buffer)
     plain_accesses(func, buffer)
     sliding_window(old)
@@ -87,7 +85,7 @@ def rolling_buffer(func: Func, block: Block, write_buffer_index: Which) -> Func:
     moves.ready_values(old, old.readers, depth)
     moves.unchanged_inputs([(func, old.inputs)], depth)
     found: Sequence[Access] = [old.write, *old.readers]
-    length = window(found, {loop.var for access in found for loop in access.loops[depth + 1 :]})[axis][1]
+    length = window(found, inner_vars(found, depth + 1))[axis][1]
     if not isinstance(length, Const):
         return after
     live_elements(new, axis, length.value, depth)
@@ -120,12 +118,12 @@ def cache_index(func: Func, block: Block, storage_scope: str, cse_thresh: int = 
             table = Buffer(namer.name(f"index_var_{len(tables)}"), tuple(axis.extent for axis in axes), INDEX, scope)
             entry = table[tuple(axis.var for axis in axes)]
             fill = Block(namer.block(f"index_{len(tables)}"), axes, (Store(table, entry.indices, index),))
-            fills += regions.boxed(namer, regions.whole(axes)).around(fill, [])
+            fills += regions.everywhere(namer, fill)
             tables[index] = entry
 
     def change(node: Node) -> Node:
-        if node in loads:
-            return node.but(indices=tuple(tables.get(index, index) for index in node.indices))  # type: ignore[attr-defined]
+        if isinstance(node, Load) and node in loads:
+            return node.but(indices=tuple(tables.get(index, index) for index in node.indices))
         return map_children(node, change)
 
     after = edit.insert(edit.replace(func, block, block.but(body=map_children(block.body, change))), [], 0, fills)

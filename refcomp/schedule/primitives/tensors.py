@@ -37,15 +37,9 @@ def _outer_axes(
         start, tile = form.plus(within, -1), max(rules.span(within)[1] + 1, 1)
         scaled, rest = start.divide(tile)
         tile, scaled = (tile, scaled) if rest == Linear({}) else (1, start)
-        var = Var(namer.name(f"{axis.var.name}_o"))
-        axes.append(
-            Axis(
-                var,
-                axis.kind,
-                Const(max(min(rules.span(scaled)[1] + 1, rules.interval(axis.extent)[1]), 1)),
-                scaled.expr(),
-            )
-        )
+        var = namer.var(f"{axis.var.name}_o")
+        count = min(rules.span(scaled)[1] + 1, rules.interval(axis.extent)[1])
+        axes.append(Axis(var, axis.kind, Const(max(count, 1)), scaled.expr()))
         values[axis.var] = within.plus(Linear({var: tile})).expr()
     return axes, values
 
@@ -110,7 +104,7 @@ def blockize(func: Func, target: For | list[Block], preserve_unit_iters: bool = 
 
 def _call(func: Func, block: Block, instruction: Instruction) -> Body | Mismatch:
     """The statements that do a block's body by an instruction."""
-    loops = (*edit.loops_around(func, block),)
+    loops = tuple(edit.loops_around(func, block))
     facts, body = [block.guard], substitute(block.body, block.bindings)
     for outer in reversed(edit.path_to(func, block)[:-1]):
         if isinstance(outer, Block):

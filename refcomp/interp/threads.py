@@ -1,0 +1,117 @@
+"""Runs the threads of a GPU block in lockstep, on one lane axis, and picks some of them out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from refcomp.interp.expressions import Step
+from refcomp.interp.loops import along
+from refcomp.interp.machine import Machine, Place
+from refcomp.interp.plan import Retry
+from refcomp.interp.races import Ledger, Level
+from refcomp.interp.values import Value, pick
+from refcomp.spec.errors import Trap
+from refcomp.spec.ir import For
+
+
+def run_threads(
+    machine: Machine, loops: Sequence[tuple[For, int]], extents: Sequence[Value], body: Step, apart: bool
+) -> None:
+    """Run the code of one thread for all threads of a block, on one lane axis. `apart`, clocks watch shared memory."""
+    if any(type(extent) is np.ndarray for extent in extents):
+        one_block_at_a_time(machine)
+    if min(extents) < 1:
+        return
+    parent, count, key = machine.level, prod(extents), loops[0][0].var.name
+    numbers = along(machine, range(count), parent.axes)
+    for (loop, slot), extent in zip(loops, extents, strict=True):
+        stride = prod(size for (other, _), size in zip(loops, extents, strict=True) if other.thread < loop.thread)
+        machine.slots[slot] = numbers // stride % extent
+    machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
+    machine.block_mask, machine.committed = machine.mask, {}
+    watched = {buffer for buffer in machine.plan.written[key] if not (apart and machine.plan.clocked(buffer))}
+    machine.ledgers.append(Ledger(() if machine.plan.stops else watched, apart=apart))
+    body(machine)
+    machine.verify(machine.ledgers[-1])
+    machine.ledgers.pop()
+    machine.level = parent
+    for flight in machine.flights:
+        flight.memory.busy = None
+    machine.flights = []
+
+
+def one_block_at_a_time(machine: Machine) -> None:
+    """Start again, with no loop around the threads running as lanes."""
+    if machine.trials.size > 1:
+        raise Trap("the trials must run one at a time", "barrier")
+    machine.plan.lessons.serial.update(level.key for level in machine.level.chain if not level.threads)
+    raise Retry
+
+
+def thread_level(machine: Machine) -> Level | None:
+    """The threads that are running, if any are."""
+    return next((level for level in machine.level.chain if level.threads), None)
+
+
+def barrier(machine: Machine, place: Place, size: int) -> None:
+    """Check that all threads of a block have arrived and that none raced, and forget what they did."""
+    if machine.team:
+        return machine.team.barrier(size, place)
+    if (threads := thread_level(machine)) is None:
+        return
+    if machine.mask is not machine.block_mask:
+        here = machine.mask & (threads.index >= 0)
+        absent = ~here & here.any(-threads.axes, keepdims=True)
+        if not absent.any():
+            one_block_at_a_time(machine)
+        machine.mask = None
+        lane = machine.confirm(absent)
+        machine.trap("barrier", f"divergent barrier: thread {pick(threads.index, lane)} does not reach it", place, lane)
+    machine.settle(machine.ledgers[len(threads.chain) - 1])
+
+
+def _by_thread(value: Value, threads: Level) -> bool:
+    return type(value) is np.ndarray and value.ndim >= threads.axes and value.shape[-threads.axes] == threads.size
+
+
+def of_threads(machine: Machine, value: Value, threads: Level, chosen: Sequence[int]) -> Value:
+    """`value` in some of the threads."""
+    if not _by_thread(value, threads):
+        return value
+    found = machine.memo.get(key := ("of", id(value), threads.axes, chosen))
+    return found[0] if found else machine.remember(key, value.take(chosen, -threads.axes), value, value.size)
+
+
+def unlike_leader(machine: Machine, value: Value, threads: Level, size: int) -> Value:
+    """The threads in which `value` is not what it is in the first of their group."""
+    if not _by_thread(value, threads):
+        return False
+    if found := machine.memo.get(key := ("unlike", id(value), threads.axes, size)):
+        return found[0]
+    differs = value.take(np.arange(threads.size) // size * size, -threads.axes) != value
+    return machine.remember(key, differs if differs.any() else False, value, value.size)
+
+
+def drop_idle(machine: Machine, threads: Level) -> Sequence[int]:
+    """Go on with the active threads alone, if they are the same in all lanes. It saves much, for a large tile."""
+    if machine.mask is None or machine.mask.shape != threads.index.shape:
+        return ()
+    keep_threads(machine, threads, chosen := tuple(np.flatnonzero(machine.mask).tolist()), 0)
+    return chosen
+
+
+def keep_threads(machine: Machine, threads: Level, chosen: Sequence[int], renumber: int) -> None:
+    """Go on with the lanes of some threads alone, whose numbers grow by `renumber`."""
+    machine.slots[:] = [of_threads(machine, value, threads, chosen) for value in machine.slots]
+    machine.mask = of_threads(machine, machine.mask, threads, chosen)
+    if found := machine.memo.get(key := (machine.level, chosen)):
+        machine.level = found[0]
+        return
+    level = replace(threads, index=threads.index[list(chosen)] + renumber, size=len(chosen))
+    for below in machine.level.chain[len(threads.chain) :]:
+        level = replace(below, parent=level)
+    machine.level = machine.remember(key, level)
