@@ -1,5 +1,6 @@
 """The CPU emitter, on hand-built lowered funcs."""
 
+import re
 from itertools import permutations, product
 from textwrap import indent
 
@@ -352,3 +353,24 @@ def test_a_choice_between_zero_and_a_converted_float_keeps_the_sign(source, dtyp
     got = refcomp.build(refcomp.parse(f"@T.prim_func\n{header}\n{indent(body, '    ')}"))(a.astype(source))
     want = np.array([np.where(tests[test](a, 0), *[zero, a][::order]) for test, _, zero, order in forms])
     assert got.astype(float).tobytes() == want.tobytes()
+
+
+def test_a_stack_buffer_is_as_aligned_as_its_accesses_claim():
+    """LLVM's language reference makes an access that overstates its alignment undefined."""
+    a, kept, i, j = buffer("A", (11,), F64), buffer("S", (11,), F64), Var("i"), Var("j")
+    body = Alloc(kept, (loop(i, 11, put(kept, i, a[i])), loop(j, 11, put(a, j, kept[10 - j]))))
+    source = emitter.emit(plan_of([a], body), BACKEND.target("cortex-m7"), False)
+    assert "alloca [88 x i8], align 8" in source and re.search(r"load double, ptr %\w+, align 8", source)
+
+
+def test_no_undefined_lane_reaches_a_division_or_a_mask():
+    """Lanes that are off read what was never written. Dividing by that, or masking with it, is undefined in LLVM."""
+    a, kept, i, j = buffer("A", (3,), I32), buffer("S", (4,), I32), Var("i"), Var("j")
+    divide = If(kept[j] > 1, (put(a, j, op("div", const(12, I32), kept[j])),))
+    body = Alloc(kept, (loop(i, 3, put(kept, i, a[i])), loop(j, 3, divide, kind=LoopKind.VECTOR)))
+    source = emitter.emit(plan_of([a], body), BACKEND.target("llvm -mcpu=x86-64-v4" if host().is_x86 else "cpu"), False)
+    frozen = re.findall(r"(%\w+) = freeze", source)
+    (divisor,) = re.findall(r"sdiv .*, (%\w+)", source)
+    assert re.search(rf"{divisor} = select .* (%\w+)$", source, re.M)[1] in frozen
+    assert not host().is_x86 or re.search(r"= and <4 x i1> <.*>, (%\w+)$", source, re.M)[1] in frozen
+    np.testing.assert_array_equal(refcomp.build(Func("main", (a,), (body,)))(np.int32([1, 3, 4])), [1, 4, 3])

@@ -132,6 +132,10 @@ class Builder:
             whole = whole._replace(text=text)
         return whole
 
+    def frozen(self, value: Value) -> Value:
+        """A vector with some fixed number in each lane that is undefined, as one that is masked off may be."""
+        return value if value.lanes == 1 else value._replace(text=self.pure(f"freeze {value}"))
+
     def any(self, mask: Value) -> Value:
         return mask if mask.lanes == 1 else Value(self.pure(f"call i1 @llvm.vector.reduce.or({mask})"), BOOL)
 

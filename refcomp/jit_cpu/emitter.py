@@ -150,7 +150,8 @@ class _Function(Values):
             count = footprint(buffer) // buffer.dtype.bytes * scope.lanes
             key = (id(alloc), count)  # the copies of an unrolled body take turns with one place
             if key not in self._allocas:
-                self._allocas[key] = self.code.alloca(count * buffer.dtype.bytes, self.target.vector_bytes)
+                align = max(self.target.vector_bytes, buffer.dtype.bytes)
+                self._allocas[key] = self.code.alloca(count * buffer.dtype.bytes, align)
             changes |= {
                 "pointers": {**scope.pointers, buffer: self._allocas[key]},
                 "stack": {**scope.stack, buffer: count},

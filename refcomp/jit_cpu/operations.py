@@ -165,6 +165,7 @@ class Operations:
             return self("xor", self.binary("udiv", self("xor", a, sign), b), sign)
         if positive:
             return self.binary("sdiv" if signed else "udiv", a, b)
+        b = self.code.frozen(b)
         edge = self("or", self("eq", b, 0), self("eq", b, -1)) if signed else self("eq", b, 0)
         quotient = self.binary("sdiv" if signed else "udiv", a, self("select", edge, 1, b))
         if signed and name == "floordiv":

@@ -74,7 +74,7 @@ class Values:
     def masked(self, condition: Value) -> Any:
         """Enter the lanes where `condition` holds."""
         mask, condition = self.scope.mask, self.code.splat(condition, self.scope.lanes)
-        return self.within(mask=condition if mask is None else self.apply("and", mask, condition))
+        return self.within(mask=condition if mask is None else self.apply("and", mask, self.code.frozen(condition)))
 
     def value(self, expr: Expr) -> Value:
         match expr:
