@@ -90,6 +90,34 @@ def test_every_unsupported_operator_is_named_unless_it_is_not_needed():
     assert refcomp.parse(model, ["b"]).output_names == ("b",)
 
 
+def _six(*shape, **more):
+    return T(shape, "int32", **more)
+
+
+SIX = np.arange(6, dtype="int32")
+SCHEMA = {
+    "an open extent is stored as 1": (("RESHAPE", [_six(6), ints([-1, 2])], [_six(1, 2, signature=[-1, 2])]), (3, 2)),
+    "a rank may be unknown": (("EXPAND_DIMS", [_six(6), ints(-1)], [_six()]), (6, 1)),
+    "a shape may be an option": (("RESHAPE", [_six(6)], [_six()], "Reshape", {"NewShape": [2, -1]}), (2, 3)),
+    "only some axes are squeezed": (("SQUEEZE", [_six(1, 6, 1)], [_six()], "Squeeze", {"SqueezeDims": [-1]}), (1, 6)),
+    "absent options are 0": (("STRIDED_SLICE", [_six(6), ints([0]), ints([6]), ints([1])], [_six(6)]), (6,)),
+    "so is an absent axis": (("CONCATENATION", [_six(6)], [_six(6)]), (6,)),
+}
+"""Nodes that only rearrange six numbers, and the shapes that LiteRT gives."""
+
+
+@pytest.mark.parametrize("name", SCHEMA)
+def test_shapes_follow_from_the_operators_and_either_field_names_one(name):
+    node, shape = SCHEMA[name]
+    model, x = write([node], old_codes=False), SIX.reshape(node[1][0].shape)
+    want = litert(model, [x])[0] if SCALE > 1 else SIX.reshape(shape)
+    np.testing.assert_array_equal(refcomp.build(refcomp.parse(model), "interp")(x), want, strict=True)
+
+
+def _weights(**more):
+    return T((2, 2), "int8", data=np.int8([[1, 2], [3, 4]]), **more)
+
+
 def _bytes(shape=(4,), scale=0.5, zero=0, **more):
     return T(shape, "int8", scale, zero, **more)
 
@@ -113,6 +141,13 @@ def _bytes(shape=(4,), scale=0.5, zero=0, **more):
         (("MAXIMUM", [_bytes(), _bytes(scale=0.3)], [_bytes()]), "one scale and zero point"),
         (("TRANSPOSE", [_bytes(), T((1,), "int32", name="order")], [_bytes()]), "order .* must be a constant"),
         (("SOFTMAX", [_bytes()], [_bytes()], "Softmax", {"Beta": 1}), "in 256ths"),
+        (("RESHAPE", [_six(6), ints([3, 2])], [_six(2, 3)]), r"it gives int32\[3, 2\], but the file says"),
+        (("REDUCE_MAX", [_bytes(), ints([0])], [_bytes((), 0.3)]), "one scale and zero point"),
+        (("LEAKY_RELU", [_bytes()], [_bytes()], "LeakyRelu", {"Alpha": -1}), "negative alpha"),
+        (("FULLY_CONNECTED", [T((1, 2), "float32"), _weights()], [T((1, 2), "float32")]), "has no scale"),
+        (("FULLY_CONNECTED", [T((1, 2), "float32"), _weights(details=2)], [T((1, 2), "float32")]), "in blocks"),
+        (("FULLY_CONNECTED", [_bytes((1, 2)), _weights(scale=[1, 2], axis=1)], [_bytes((1, 2))]), "by output channel"),
+        (("DEQUANTIZE", [_weights(scale=[1, 2, 3])], [T((2, 2), "float32")]), "not one scale for each of axis 0"),
     ],
 )
 def test_refusals(node, message):

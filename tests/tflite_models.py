@@ -26,13 +26,16 @@ class T:
     data: object = None
     name: str = ""
     example: object = None
+    signature: object = None
+    details: int = 0
 
 
-def write(nodes, outputs=None):
+def write(nodes, outputs=None, old_codes=True):
     """The file of some nodes, each (operator, inputs, outputs, name of its options, their fields)."""
     builder = flatbuffers.Builder()
 
     def table(kind, /, **fields):
+        fields = {field: vector(value) if isinstance(value, list) else value for field, value in fields.items()}
         getattr(tflite, f"{kind}Start")(builder)
         for field, value in fields.items():
             getattr(tflite, f"{kind}Add{field}")(builder, value)
@@ -53,6 +56,10 @@ def write(nodes, outputs=None):
             scale, zero = vector(x.scale, "float32"), vector(np.broadcast_to(x.zero, np.shape(x.scale)), "int64")
             about = table("QuantizationParameters", Scale=scale, ZeroPoint=zero, QuantizedDimension=x.axis)
             fields["Quantization"] = about
+        if x.details:
+            fields["Quantization"] = table("QuantizationParameters", DetailsType=x.details)
+        if x.signature:
+            fields["ShapeSignature"] = x.signature
         return table("Tensor", Name=builder.CreateString(x.name or f"t{number}"), **fields)
 
     def numbers(some):
@@ -67,7 +74,7 @@ def write(nodes, outputs=None):
 
     def code(name):
         number = getattr(tflite.BuiltinOperator, name, tflite.BuiltinOperator.CUSTOM)
-        fields = {"DeprecatedBuiltinCode": min(number, 127), "BuiltinCode": number}
+        fields = {"DeprecatedBuiltinCode": min(number, 127) * old_codes, "BuiltinCode": number}
         return table("OperatorCode", CustomCode=builder.CreateString(name), **fields)
 
     def buffer(data):

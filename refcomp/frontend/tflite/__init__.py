@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.extras import lacking
 from refcomp.spec.graph import Graph
 from refcomp.spec.limits import MAX_RANK
+from refcomp.spec.tensor import Tensor
 
 try:
     import tflite
@@ -27,6 +29,15 @@ def _names(enumeration: type) -> dict[int, str]:
 
 
 _OPERATORS, _OPTIONS, _DTYPES = map(_names, (tflite.BuiltinOperator, tflite.BuiltinOptions, tflite.TensorType))
+_BUILTIN_CODE = 10
+"""The place of that field. The schema takes the larger of it and the older one, which the tflite package does not."""
+
+
+class _NoOptions:
+    """What LiteRT makes of an operator without its table of options: each one is 0."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda: 0
 
 
 def _list(table: Any, field: str, most: int = MAX_OPERATORS) -> list[Any]:
@@ -70,12 +81,20 @@ class _Model:
         shape, dtype = _list(table, "Shape", MAX_RANK), _DTYPES.get(table.Type(), "unknown").lower()
         need(not table.Sparsity() and not table.IsVariable(), f"{name} is sparse or variable, which is not supported")
         x, about = within_limits(te.placeholder(shape, dtype, name)), table.Quantization()
+        need(
+            not (about and about.DetailsType()),
+            f"{name} is quantised in blocks or a custom way, which is not supported",
+        )
         if not (about and about.ScaleLength() and x.dtype.is_int):
             return Value(x)
         scale, zero, axis = about.ScaleAsNumpy(), about.ZeroPointAsNumpy(), about.QuantizedDimension()
         fits = np.size(zero) in (1, scale.size) and np.all((x.dtype.lowest <= zero) & (zero <= x.dtype.highest))
         need(fits and np.all(np.isfinite(scale) & (scale >= 0)), f"{name} has an impossible scale or zero point")
-        return Value(x, scale.astype(np.float64).squeeze(), np.squeeze(zero), axis)
+        along = axis * (x.ndim > 1)  # a depthwise bias is often given its weights' axis
+        need(
+            scale.size == 1 or (scale.size,) == x.shape[along:][:1], f"{name} has not one scale for each of axis {axis}"
+        )
+        return Value(x, scale.astype(np.float64).squeeze(), np.squeeze(zero), along % max(x.ndim, 1))
 
     def value(self, number: int) -> Value:
         """A result so far, or a constant."""
@@ -93,7 +112,9 @@ class _Model:
 
     def kind(self, node: Any) -> str:
         code = self.codes[node.OpcodeIndex()]
-        name = _OPERATORS.get(code.BuiltinCode(), f"number {code.BuiltinCode()}")
+        at = code._tab.Offset(_BUILTIN_CODE)
+        number = max(code.DeprecatedBuiltinCode(), at and struct.unpack_from("<i", self.data, code._tab.Pos + at)[0])
+        name = _OPERATORS.get(number, f"number {number}")
         return f"the custom {_text(code.CustomCode())!r:.60}" if name == "CUSTOM" else name
 
     def needed(self, outputs: Sequence[int]) -> list[tuple[int, Any]]:
@@ -108,7 +129,8 @@ class _Model:
         return nodes[::-1]
 
     def apply(self, node: Any) -> None:
-        options, numbers = None, _list(node, "Outputs")
+        options: Any = _NoOptions()
+        numbers = _list(node, "Outputs")
         if node.BuiltinOptionsType() and (table := node.BuiltinOptions()):
             options = getattr(tflite, _OPTIONS[node.BuiltinOptionsType()])()
             options.Init(table.Bytes, table.Pos)
@@ -116,8 +138,15 @@ class _Model:
         outputs = list(map(self.declared, numbers))
         results = READERS[self.kind(node)](Call(outputs[0], options), *inputs)
         for number, value, y in zip(numbers, outputs, results if type(results) is list else [results], strict=True):
-            need(repr(y) == repr(value.tensor), f"it gives {y}, but the file says {value.tensor}")
-            self.values[number] = value._replace(tensor=y)
+            need(self.describes(number, y), f"it gives {y}, but the file says {value.tensor}")
+            self.values[number] = value._replace(tensor=within_limits(y))
+
+    def describes(self, number: int, y: Tensor) -> bool:
+        """Whether a result fits its tensor, of which the file may leave open the rank, or any extent as -1."""
+        table, stored = self.tensors[number], self.declared(number).tensor
+        shape = _list(table, "ShapeSignature", MAX_RANK) or stored.shape
+        fits = len(shape) == y.ndim and all(n in (-1, extent) for n, extent in zip(shape, y.shape, strict=True))
+        return y.dtype is stored.dtype and (fits or not (shape or table.HasRank()))
 
 
 @np.errstate(all="ignore")

@@ -34,6 +34,7 @@ class Value(NamedTuple):
     def real(self) -> Tensor:
         """The tensor in float32."""
         if self.scale is None:
+            need(self.tensor.dtype.is_float, f"{self.tensor} has no scale")
             return self.tensor.astype("float32")
         shape = (-1, *[1] * (self.tensor.ndim - 1 - self.axis)) if self.scale.ndim else ()
         return layers.dequantized(self.tensor, self.scale.reshape(shape), self.zero.reshape(shape))
@@ -47,7 +48,7 @@ class Call(NamedTuple):
 
     def limits(self, activation: int | None = None) -> list[Any]:
         """The bounds that an activation, by default the fused one, puts on the result."""
-        activation = self.options.FusedActivationFunction() if activation is None and self.options else activation or 0
+        activation = self.options.FusedActivationFunction() if activation is None else activation
         need(activation in _ACTIVATIONS, f"the fused activation {activation} is not supported")
         if self.out.scale is None:
             return list(_ACTIVATIONS[activation])
@@ -77,6 +78,7 @@ def _layer(call: Call, multiply: Any, x: Value, weight: Value, order: Any, bias:
         return ops.clip(y + bias.tensor if bias else y, *call.limits())
     scale, zero = x.whole()
     need(weight.scale is not None, f"the weights {weight.tensor} have no scale")
+    need(weight.scale.size == 1 or weight.axis == order[-1], "the weights' scales must be by output channel")
     total = layers.accumulated(multiply, x.tensor, arranged(weight.tensor, order), zero, weight.zero)
     return call.finish(total + bias.tensor if bias else total, scale * weight.scale, rounding=rounding)
 
@@ -93,9 +95,10 @@ def _conv(order: Any, call: Call, x: Value, weight: Value, bias: Value | None = 
 
 
 def _dense(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Tensor:
-    need(not (call.options and call.options.WeightsFormat()), "shuffled weights are not supported")
+    need(not call.options.WeightsFormat(), "shuffled weights are not supported")
     rows = x._replace(tensor=ops.reshape(x.tensor, (-1, weight.tensor.shape[-1])))
-    return ops.reshape(_layer(call, ops.matmul, rows, weight, (1, 0), bias, "float"), call.out.tensor.shape)
+    y = _layer(call, ops.matmul, rows, weight, (1, 0), bias, "float")
+    return ops.reshape(y, (*x.tensor.shape[:-1], y.shape[-1])) if call.options.KeepNumDims() else y
 
 
 def _pool(floating: Any, integer: Any, call: Call, x: Value) -> Tensor:
@@ -125,6 +128,7 @@ def _leaky_relu(call: Call, x: Value) -> Tensor:
     if x.scale is None:
         return ops.leaky_relu(x.tensor, call.options.Alpha())
     scale, zero = x.whole()
+    need(call.options.Alpha() >= 0, "a negative alpha is supported only on floats")
     sides = (call.finish(x.tensor, scale * slope, zero, 0) for slope in (call.options.Alpha(), 1))
     return ops.where(x.tensor < zero, *sides)
 
@@ -156,9 +160,9 @@ def _quantize(call: Call, x: Value) -> Tensor:
 
 def _reduce(operator: Any, call: Call, x: Value, axes: Value) -> Tensor:
     gone = sorted({axis_of(axis, x.tensor.ndim) for axis in _numbers(axes)})
-    keep = bool(call.options and call.options.KeepDims())
+    keep = bool(call.options.KeepDims())
     if x.scale is None or operator in (ops.reduce_max, ops.reduce_min):
-        return operator(x.tensor, gone, keep)
+        return operator(*_unscaled(call, x), gone, keep)
     (scale, zero), (unit, start) = x.whole(), call.out.whole()
     if operator is ops.reduce_mean:
         return ops.quantized_mean(x.tensor, gone, keep, scale / unit, (zero, start))
@@ -192,12 +196,14 @@ def _slice(call: Call, x: Value, starts: Value, sizes: Value) -> Tensor:
 
 def _strided_slice(call: Call, x: Value, *bounds: Value) -> Tensor:
     masks, ranges = call.options, []
-    need(not (masks.EllipsisMask() or masks.NewAxisMask() or masks.Offset()), "ellipses and new axes are not supported")
+    plain = not (masks.EllipsisMask() or masks.NewAxisMask() or masks.Offset())
+    need(plain, "ellipses, new axes and ends that are offsets are not supported")
     for axis, (start, end, step) in enumerate(zip(*map(_numbers, bounds), strict=True)):
         first = None if masks.BeginMask() >> axis & 1 else start
         whole = slice(first, None if masks.EndMask() >> axis & 1 else end, step)
         ranges.append(slice(first, (first or 0) + 1 or None) if masks.ShrinkAxisMask() >> axis & 1 else whole)
-    return ops.reshape(layers.sliced(x.tensor, ranges), call.out.tensor.shape)
+    gone = [axis for axis in range(len(ranges)) if masks.ShrinkAxisMask() >> axis & 1]
+    return ops.squeeze(layers.sliced(x.tensor, ranges), gone)
 
 
 def _split(call: Call, axis: Value, x: Value) -> list[Tensor]:
@@ -210,8 +216,17 @@ def _arg_extreme(largest: bool, call: Call, x: Value, axis: Value) -> Tensor:
     return ops.arg_extreme(x.tensor, *_numbers(axis), largest=largest).astype(call.out.tensor.dtype)
 
 
-def _reshape(call: Call, x: Value, *_: Value) -> Tensor:
-    return layers.reshaped(x.tensor, call.out.tensor.shape)
+def _reshape(call: Call, x: Value, shape: Value | None = None) -> Tensor:
+    """To its second input, or else to its option. A shape that the model works out is taken as the file stores it."""
+    if shape and shape.tensor.ndim == 1:
+        return layers.reshaped(x.tensor, _numbers(shape) if shape.tensor.constant else call.out.tensor.shape)
+    extents = [call.options.NewShape(at) for at in range(call.options.NewShapeLength())]
+    return layers.reshaped(x.tensor, () if extents == [0] else extents)  # an old way to write a scalar's shape
+
+
+def _squeeze(call: Call, x: Value) -> Tensor:
+    axes = {axis_of(call.options.SqueezeDims(at), x.tensor.ndim) for at in range(call.options.SqueezeDimsLength())}
+    return layers.reshaped(x.tensor, ops.squeeze(x.tensor, sorted(axes) or None).shape)
 
 
 _FLOAT_ONLY = {"ABS": ops.absolute, "EXP": ops.exp, "LOG": ops.log, "NEG": ops.negative, "SQRT": ops.sqrt}
@@ -224,7 +239,6 @@ READERS: dict[str, Callable[..., Any]] = {
     **{name: partial(_binary, operator) for name, operator in _BINARY.items()},
     **{name: partial(_reduce, operator) for name, operator in _REDUCERS.items()},
     **{name: partial(_relu, code) for code, name in enumerate(("RELU", "RELU_N1_TO_1", "RELU6"), 1)},
-    **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), _reshape),
     **dict.fromkeys(("PAD", "PADV2"), _pad),
     "CONV_2D": partial(_conv, (1, 2, 3, 0)),
     "DEPTHWISE_CONV_2D": partial(_conv, (1, 2, 0, 3)),
@@ -244,6 +258,9 @@ READERS: dict[str, Callable[..., Any]] = {
     "ARG_MIN": partial(_arg_extreme, False),
     "CONCATENATION": partial(_join, False),
     "PACK": partial(_join, True),
+    "RESHAPE": _reshape,
+    "SQUEEZE": _squeeze,
+    "EXPAND_DIMS": lambda call, x, axis: layers.reshaped(x.tensor, ops.expand_dims(x.tensor, _numbers(axis)).shape),
     "SHAPE": lambda call, x: ops.constant(x.tensor.shape, call.out.tensor.dtype),
     "TRANSPOSE": lambda call, x, order: arranged(x.tensor, _numbers(order)),
     "SLICE": _slice,
