@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from refcomp.frontend.onnx import control, readers
-from refcomp.frontend.onnx.scope import Context
+from refcomp.frontend.onnx.context import Context
 from refcomp.spec import ops
 
 PAGE = Path(__file__).with_name("operators.md")

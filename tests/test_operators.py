@@ -36,6 +36,10 @@ BREAKS = {
     "resize.1": lambda: node(SCALES + 'y = Resize<coordinate_transformation_mode = "middle">(x, , s)'),
     "resize.2": lambda: node("y = Resize(x)"),
     "window.4": lambda: node('y = MaxPool<kernel_shape = [2, 2], auto_pad = "SAME">(x)'),
+    "window.6": lambda: node('y = Conv<auto_pad = "VALID", pads = [1, 1, 1, 1]>(x, x)'),
+    "split.2": lambda: node("y = Split<axis = 2, num_outputs = 2>(x)"),
+    "quantize.2": lambda: node("z = Cast<to = 3>(x) y = QuantizeLinear<output_dtype = 2>(x, x, z)"),
+    "recurrent.3": lambda: node("y = RNN<hidden_size = 99>(x, x, x)"),
 }
 
 

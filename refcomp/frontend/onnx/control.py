@@ -1,4 +1,4 @@
-"""Readers of If, Loop and Scan. A branch is traced in place, and the host runs a loop's body once for each trip."""
+"""Readers of the operators that hold graphs. Most are traced in place; the host runs a loop's body for each trip."""
 
 from __future__ import annotations
 
@@ -22,6 +22,19 @@ Step = Callable[[dict[str, Any]], list[Any]]
 
 def If(scope: Scope, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> tuple[Any, ...]:
     return scope.inline(then_branch if scope.known(condition, pin_sources=False).item() else else_branch)
+
+
+def SequenceMap(scope: Scope, *inputs: Any, body: GraphProto) -> tuple[Any, ...]:
+    columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
+    require(len(set(map(len, columns))) == 1, "sequence_map.1", "the sequences differ in length")
+    rows = [scope.inline(body, row) for row in zip(*columns, strict=True)]
+    return tuple([row[place] for row in rows] for place in range(len(body.output)))
+
+
+def _ports(body: GraphProto, count: int) -> list[Port]:
+    """The inputs of a body that is given `count` values. Before IR version 4, its initializers are listed too."""
+    stored = {tensor.name for tensor in body.initializer} if len(body.input) > count else set()
+    return [Port.of(info) for info in body.input if info.name not in stored]
 
 
 def _repeat(scope: Scope, body: GraphProto, needs: Any, drive: Callable[..., Any], fixed: dict[str, Any]) -> Any:
@@ -53,10 +66,10 @@ def _stacked(rows: Sequence[Sequence[Any]], ports: Sequence[Port], probe: Callab
 
 
 def Loop(scope: Scope, limit: Any = None, going: Any = None, *initial: Any, body: GraphProto) -> tuple[Any, ...]:
-    carried = len(initial)
-    fits = len(body.input) == carried + 2 and len(body.output) > carried
+    carried, ports = len(initial), _ports(body, len(initial) + 2)
+    fits = len(ports) == carried + 2 and len(body.output) > carried
     require(fits, "loop.1", f"the body must take a count, a condition and {carried} values, and give the last two")
-    (counter, condition, *state), scans = map(Port.of, body.input), list(map(Port.of, body.output[carried + 1 :]))
+    (counter, condition, *state), scans = ports, list(map(Port.of, body.output[carried + 1 :]))
 
     def drive(step: Step, limit: Any, going: Any, *values: Any) -> list[Any]:
         def trip(number: int) -> list[Any]:
@@ -83,7 +96,7 @@ def _single(value: Any) -> int:
 
 def Scan(scope: Scope, *inputs: Any, body: GraphProto, num_scan_inputs: int, **layout: Any) -> tuple[Any, ...]:
     batched = scope.opset < 9  # then the first input has the length of each sequence in a batch
-    carried, names = len(inputs) - batched - num_scan_inputs, [info.name for info in body.input]
+    carried, names = len(inputs) - batched - num_scan_inputs, [x.name for x in _ports(body, len(inputs) - batched)]
     fits = num_scan_inputs > 0 and 0 <= carried <= len(body.output) and len(names) == carried + num_scan_inputs
     require(fits, "scan.1", f"the body must take {carried} values and {num_scan_inputs} slices, and give those values")
     scans = list(map(Port.of, body.output[carried:]))
@@ -120,4 +133,4 @@ def Scan(scope: Scope, *inputs: Any, body: GraphProto, num_scan_inputs: int, **l
     return _repeat(scope, body, list(inputs[batched:]), drive_batch if batched else drive, {})
 
 
-READERS: dict[str, Callable[..., Any]] = {"If": If, "Loop": Loop, "Scan": Scan}
+READERS: dict[str, Callable[..., Any]] = {"If": If, "Loop": Loop, "Scan": Scan, "SequenceMap": SequenceMap}

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 from refcomp.frontend.onnx import control, protos
+from refcomp.frontend.onnx.context import Context, opsets_of
 from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
-from refcomp.frontend.onnx.scope import Context, opsets_of
 from refcomp.frontend.onnx.segments import Segment, whole_graph
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import DType
@@ -47,6 +47,9 @@ class Model(Program):
         parts = [f"{kind} that are not supported: {', '.join(sorted(some))}" for kind, some in lacks.items() if some]
         if parts:
             raise InvalidProgram(f"the model needs {'; and '.join(parts)}")
+        context.check(graph.node)
+        for function in functions.values():
+            context.within(function, {}).check(function.node)
         weights = weights or protos.initializers(proto.graph, path, raw)
         self.ports = {info.name: Port.of(info) for info in graph.input}
         self.results = [Port.of(info) for info in graph.output]

@@ -167,9 +167,10 @@ def read_tensor(proto: Any, path: Path | None, copy: Copier = in_memory, raw: me
     stored = proto.values if sparse else proto
     dtype = dtype_of(stored.data_type)
     try:
-        outside = external_data_helper.uses_external_data(stored) and 0 not in stored.dims
-        if outside or raw is None:
-            array = _external(stored, path) if outside else numpy_helper.to_array(stored)
+        if external_data_helper.uses_external_data(stored):
+            array = np.empty(tuple(stored.dims), dtype.numpy) if 0 in stored.dims else _external(stored, path)
+        elif raw is None:
+            array = numpy_helper.to_array(stored)
         else:
             array = np.frombuffer(raw, dtype.numpy).reshape(tuple(stored.dims))
         if sparse:
@@ -232,6 +233,8 @@ def names_read(nodes: Any) -> set[str]:
 def in_running_order(nodes: Any) -> list[NodeProto]:
     """Nodes with each after those that it reads. ONNX asks for that order, but tools that edit models break it."""
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    if twice := [name for at, node in enumerate(nodes) for name in node.output if name and makers[name] != at]:
+        raise InvalidProgram(f"two nodes define {twice[0]!r}")
     if all(makers.get(name, -1) < at for at, node in enumerate(nodes) for name in node.input):
         return list(nodes)
     needs = {at: sorted(makers[name] for name in names_read([node]) if name in makers) for at, node in enumerate(nodes)}

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import FunctionProto, GraphProto, NodeProto
 
-from refcomp.frontend.onnx.protos import initializers, nested_nodes, read_attribute
+from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, attributes_of, domain_of, name_of, title
+from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
 from refcomp.frontend.onnx.values import Values
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import variables
@@ -20,7 +19,6 @@ from refcomp.spec.graph import leaves
 from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
 from refcomp.spec.tensor import Tensor, in_order
 
-MAX_NESTING = 40
 PINNED_ELEMENTS = 16
 
 
@@ -36,91 +34,6 @@ class Pause(Exception):
 
     def __init__(self, name: str, needs: Any, resume: Callable[..., Any]) -> None:
         self.name, self.needs, self.resume = name, needs, resume
-
-
-@dataclass(frozen=True)
-class Context:
-    """What nodes mean at one place in a model. `attributes` are those of the function call that they are within."""
-
-    readers: Mapping[str, Callable[..., Any]]
-    opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], FunctionProto]
-    path: Path | None
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    depth: int = 0
-
-    def within(self, function: FunctionProto, attributes: Mapping[str, Any]) -> Context:
-        """The context of a function's body."""
-        if self.depth > MAX_NESTING:
-            raise InvalidProgram(f"functions call each other more than {MAX_NESTING} deep")
-        opsets = {**self.opsets, **opsets_of(function)}
-        return replace(self, opsets=opsets, attributes=attributes, depth=self.depth + 1)
-
-    def schema(self, node: NodeProto) -> Any:
-        """ONNX's definition of a node's operator, or None."""
-        domain = domain_of(node)
-        known = domain in self.opsets and onnx.defs.has(node.op_type, self.opsets[domain], domain)
-        return onnx.defs.get_schema(node.op_type, self.opsets[domain], domain) if known else None
-
-    def misfit(self, node: NodeProto, error: Exception) -> str:
-        """Why a node made its reader raise `error`, in the terms of its schema if that tells."""
-        given = {attribute.name for attribute in node.attribute}
-        if schema := self.schema(node):
-            if unknown := sorted(given - set(schema.attributes)):
-                return f"it has no attribute {', '.join(unknown)} in opset {self.opsets[schema.domain]}"
-            if absent := sorted(name for name, a in schema.attributes.items() if a.required and name not in given):
-                return f"it needs the attribute {', '.join(absent)}"
-            if not schema.min_input <= len(node.input) <= schema.max_input:
-                return f"it cannot take {len(node.input)} inputs"
-        return f"its inputs or attributes are not valid ({error})"
-
-    def missing(self, nodes: Iterable[NodeProto]) -> set[str]:
-        """The operators among some nodes, and within them, that cannot be read."""
-        found = set()
-        for node in {(n.domain, n.op_type, n.overload): n for n in nested_nodes(nodes)}.values():
-            function, schema = self.functions.get((node.domain, node.op_type, node.overload)), self.schema(node)
-            if function:
-                found |= self.within(function, {}).missing(function.node)
-            elif name_of(node) == "Bernoulli":  # its body, which needs the inputs' types, draws random numbers
-                found.add(name_of(node))
-            elif schema is None or not (name_of(node) in self.readers or schema.has_context_dependent_function):
-                body = schema and schema.has_function and _body(schema, self.opsets[schema.domain], node, [])
-                if not body or self.within(body, {}).missing(body.node):
-                    found.add(name_of(node))
-        return found
-
-
-def domain_of(node: Any) -> str:
-    return "" if node.domain == "ai.onnx" else node.domain
-
-
-def name_of(node: NodeProto) -> str:
-    return f"{domain_of(node)}.{node.op_type}" if domain_of(node) else node.op_type
-
-
-def opsets_of(owner: Any) -> dict[str, int]:
-    """The version of each domain that a model or function imports."""
-    return {domain_of(entry): entry.version for entry in owner.opset_import}
-
-
-def _type(value: Any) -> onnx.TypeProto:
-    if isinstance(value, list):
-        return onnx.helper.make_sequence_type_proto(_type(value[0] if value else None))
-    if value is None:
-        return onnx.TypeProto()
-    shape = [extent if type(extent) is int else None for extent in value.shape]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
-
-
-def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Any]) -> FunctionProto:
-    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
-    version = max((version for version in versions if version <= opset), default=min(versions))
-    if not schema.has_context_dependent_function:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    types = [_type(value).SerializeToString() for value in inputs]
-    return FunctionProto.FromString(
-        schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
-    )
 
 
 class Tracer:
@@ -215,9 +128,10 @@ class Scope:
             raise InvalidProgram(f"{name!r} is read before anything defines it")
         return self.env[name] if name else None
 
-    def inline(self, graph: GraphProto) -> tuple[Any, ...]:
-        """The outputs of a graph within this one that has no inputs."""
-        scope = replace(self, env=ChainMap(initializers(graph, self.context.path), self.env))
+    def inline(self, graph: GraphProto, inputs: Sequence[Any] = ()) -> tuple[Any, ...]:
+        """The outputs of a graph within this one."""
+        given = dict(zip((info.name for info in graph.input), inputs, strict=False))
+        scope = replace(self, env=ChainMap(initializers(graph, self.context.path) | given, self.env))
         for node in graph.node:
             scope.run(node)
         return tuple(scope.lookup(output.name) for output in graph.output)
@@ -225,6 +139,14 @@ class Scope:
     def _call(self, function: FunctionProto, inputs: list[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
         attributes = {default.name: default for default in function.attribute_proto} | attributes
         env = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        if graphs := [attribute for attribute in attributes.values() if attribute.HasField("g")]:
+            captured = {name: self.env[name] for name in names_read([NodeProto(attribute=graphs)]) if name in self.env}
+            if both := captured.keys() & {
+                *env,
+                *(name for node in nested_nodes(function.node) for name in node.output),
+            }:
+                raise InvalidProgram(f"a graph that reads {min(both)!r} is not supported, as the function has one too")
+            env |= captured
         scope = Scope(self.context.within(function, attributes), self.tracer, env)
         for node in function.node:
             scope.run(node)
@@ -232,7 +154,8 @@ class Scope:
 
     def _results(self, node: NodeProto) -> Any:
         context, inputs = self.context, [self.lookup(name) for name in node.input]
-        named = {a.name: context.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        attributes = attributes_of(node)
+        named = {a.name: context.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in attributes}
         given = {name: attribute for name, attribute in named.items() if attribute is not None}
         if function := context.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, inputs, given)
@@ -243,14 +166,7 @@ class Scope:
         if schema is None or not (schema.has_function or schema.has_context_dependent_function):
             raise InvalidProgram("this operator is not supported")
         defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
-        resolved = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
-        for name, attribute in given.items():
-            resolved.attribute.append(attribute)
-            resolved.attribute[-1].name = name
-        body = _body(schema, context.opsets[schema.domain], resolved, inputs)
-        if not body.node:
-            raise InvalidProgram("ONNX defines no body for these inputs and attributes")
-        return self._call(body, inputs, defaults | given)
+        return self._call(context.body(node, inputs, given), inputs, defaults | given)
 
     def run(self, node: NodeProto) -> None:
         """Define a node's outputs."""
@@ -261,6 +177,9 @@ class Scope:
         except Undecided:
             raise
         except (InvalidProgram, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            label = f" {(node.name or next(iter(node.output), ''))[:80]!r}" * (self.context.depth == 0)
-            cause = error if isinstance(error, InvalidProgram) else self.context.misfit(node, error)
-            raise InvalidProgram(f"{name_of(node)}{label}: {str(cause)[:400]}") from None
+            cause = str(error)
+            if not isinstance(error, InvalidProgram):
+                old = self.context.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET
+                cause = f"its inputs or attributes are not valid ({error})"
+                cause = f"this form, from before opset {OLDEST_OPSET}, is not supported" if old else cause
+            raise InvalidProgram(f"{name_of(node) if self.context.depth else title(node)}: {cause[:400]}") from None

@@ -216,7 +216,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
 def triangle(x: Tensor, k: Dim = 0, upper: bool = True) -> Tensor:
     """Zero below diagonal `k` of the last two axes, or above it."""
     require(x.ndim >= 2, "triangle.1", f"{x} is not a matrix")
-    side = 1 if upper else -1
+    side, k = 1 if upper else -1, max(min(k, 2**62), -(2**62)) if type(k) is int else k  # or the index could wrap
     return te.compute(x.shape, lambda *at: te.select((at[-1] - at[-2] - k) * side >= 0, x[at], 0), "triangle")
 
 

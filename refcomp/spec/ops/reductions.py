@@ -71,7 +71,8 @@ def reduce_min(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over some axes, divided by the count."""
     count = product(x.shape[axis] for axis in axes_of(axes, x.ndim))
-    return (reduce_sum(x.astype("int64") if x.dtype.is_int else wide(x), axes, keepdims) / count).astype(x.dtype)
+    y = x.astype("int64") if x.dtype.is_int and x.dtype.bits < 64 else wide(x)
+    return (reduce_sum(y, axes, keepdims) / count).astype(x.dtype)
 
 
 @operator

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
+
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import as_float, axis_of, wide
+from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Tensor
 
 Reader = Callable[..., Any]
@@ -32,7 +35,7 @@ Floor, Ceil, Round, Sign, Sqrt, Erf = _direct("floor", "ceil", "rint", "sign", "
 Exp, Expm1, Log, Log1p, Sigmoid, Softplus = _direct("exp", "expm1", "log", "log1p", "sigmoid", "softplus")
 Sin, Cos, Tan, Asin, Acos, Atan = _direct("sin", "cos", "tan", "asin", "acos", "atan")
 Sinh, Cosh, Tanh, Asinh, Acosh, Atanh = _direct("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-Relu, PRelu, Where, MatMul, Det = _direct("relu", "leaky_relu", "where", "matmul", "determinant")
+Relu, Where, MatMul, Det = _direct("relu", "where", "matmul", "determinant")
 
 
 def _variadic(operator: Reader) -> Reader:
@@ -68,7 +71,19 @@ def IsInf(scope: Scope, x: Tensor, detect_negative: int = 1, detect_positive: in
 
 
 def Clip(scope: Scope, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    return ops.clip(x, min, max)
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_float else None
+    low, high = (ops.reshape(end, ()) if isinstance(end, Tensor) and end.ndim else end for end in (min, max))
+    return ops.clip(x, largest and -largest if low is None else low, largest if high is None else high)
+
+
+def Shrink(scope: Scope, x: Tensor, bias: float = 0, lambd: float = 0.5) -> Tensor:
+    y = as_float(x)  # ONNX's own function would round both attributes to an integer dtype
+    return ops.where(y < -lambd, y + bias, ops.where(y > lambd, y - bias, 0)).astype(x.dtype)
+
+
+def PRelu(scope: Scope, x: Tensor, slope: Tensor) -> Tensor:
+    by_channel = scope.opset < 7 and slope.ndim == 1
+    return ops.leaky_relu(x, ops.expand_dims(slope, range(1, x.ndim - 1)) if by_channel else slope)
 
 
 def LeakyRelu(scope: Scope, x: Tensor, alpha: float = 0.01) -> Tensor:
@@ -128,7 +143,12 @@ def _along(operator: Reader) -> Reader:
 
 
 def _hardmax(x: Tensor, axes: Any) -> Tensor:
-    rows = ops.moveaxis(x, axes, -1) if isinstance(axes, int) else ops.reshape(x, [*x.shape[: axes[0]], -1])
+    if surely(product(x.shape) == 0):
+        return x
+    if isinstance(axes, int):
+        rows = ops.moveaxis(x, axes, -1)
+    else:
+        rows = ops.reshape(x, [*x.shape[: axes[0]], product(x.shape[axes[0] :])])
     hot = ops.equal(ops.arg_extreme(rows, -1, True), ops.arange(rows.shape[-1])).astype(x.dtype)
     return ops.moveaxis(hot, -1, axes) if isinstance(axes, int) else ops.reshape(hot, x.shape)
 

@@ -7,7 +7,7 @@ from typing import Any
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.ops.base import axis_of, put, require, wide
+from refcomp.spec.ops.base import as_float, axis_of, put, require, wide
 from refcomp.spec.scalar import Dim, as_dim, product
 from refcomp.spec.tensor import Tensor
 
@@ -41,14 +41,18 @@ def window_of(
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     require(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "window.4", f"no auto_pad is {auto_pad!r}")
     require(len(pads) == 2 * rank, "window.5", f"the pads {list(pads)} are not two for each of {rank} spatial axes")
-    if not auto_pad.startswith("SAME"):
-        return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
+    stated = list(zip(pads[:rank], pads[rank:], strict=True))
+    if auto_pad == "NOTSET":
+        return strides, stated, dilations
     axes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
-    totals = [max(int((size - 1) * dilation - (n - 1) % stride), 0) for n, size, stride, dilation in axes]
-    return strides, [_halves(total, auto_pad == "SAME_UPPER") for total in totals], dilations
+    totals = [0 if auto_pad == "VALID" else max(int((size - 1) * d - (n - 1) % s), 0) for n, size, s, d in axes]
+    found = [_halves(total, auto_pad == "SAME_UPPER") for total in totals]
+    require(not any(pads) or stated == found, "window.6", f"the pads {list(pads)} are not those of {auto_pad}")
+    return strides, found, dilations
 
 
-def _kernel_of(weight: Tensor, stated: Any) -> tuple[Dim, ...]:
+def kernel_of(weight: Tensor, stated: Any) -> tuple[Dim, ...]:
+    """The weights' spatial shape, which a node may state too."""
     kernel = tuple(weight.shape[2:])
     require(
         not stated or tuple(stated) == kernel, "conv.2", f"kernel_shape {stated} is not that of the weights {weight}"
@@ -69,7 +73,7 @@ def Conv(
     scope: Scope, x: Tensor, weight: Tensor, bias: Any = None, group: int = 1, kernel_shape: Any = None, **window: Any
 ) -> Tensor:
     require(x.dtype is weight.dtype, "dtype.4", f"conv cannot multiply {x.dtype} by {weight.dtype}")
-    steps = window_of(x, _kernel_of(weight, kernel_shape), **window)
+    steps = window_of(x, kernel_of(weight, kernel_shape), **window)
     return _biased(ops.conv(channels_last(x), _kernel_first(weight), *steps, group, wide(x).dtype), bias, x.dtype)
 
 
@@ -85,10 +89,10 @@ def ConvTranspose(
     auto_pad: str = "NOTSET",
     **window: Any,
 ) -> Tensor:
-    space, kernel = x.shape[2:], _kernel_of(weight, kernel_shape)
-    strides, pads, dilations = window_of(x, kernel, **window)
-    extra = output_padding or [0] * len(kernel)
-    if output_shape or auto_pad.startswith("SAME"):
+    space, kernel = x.shape[2:], kernel_of(weight, kernel_shape)
+    same, extra = auto_pad in ("SAME_UPPER", "SAME_LOWER"), output_padding or [0] * len(kernel)
+    strides, pads, dilations = window_of(x, kernel, "VALID" if same else auto_pad, **window)
+    if output_shape or same:
         wanted = output_shape[-len(space) :] if output_shape else [n * s for n, s in zip(space, strides, strict=True)]
         axes = zip(space, kernel, strides, dilations, extra, wanted, strict=True)
         totals = [int(as_dim(s * (n - 1) + more + (size - 1) * d + 1 - out)) for n, size, s, d, more, out in axes]
@@ -188,12 +192,14 @@ def LayerNormalization(
     scope: Scope, x: Tensor, scale: Tensor, bias: Any = None, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     axes, stash = range(axis_of(axis, x.ndim), x.ndim), dtype_of(stash_type)
-    mean, variance = ops.moments(x, axes)
-    y = ops.layer_norm(x, scale, 0 if bias is None else bias, axes, epsilon)
+    precise = x.astype(stash) if stash.bits > 32 else x
+    mean, variance = ops.moments(precise, axes)
+    y = ops.layer_norm(precise, scale, 0 if bias is None else bias, axes, epsilon).astype(x.dtype)
     return y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)
 
 
-def Dropout(scope: Scope, x: Tensor, ratio: Any = None, training: Any = None, seed: int = 0) -> Any:
+def Dropout(scope: Scope, x: Tensor, ratio: Any = None, training: Any = None, seed: int = 0, is_test: int = 0) -> Any:
+    training = int(not is_test) if scope.opset < 7 else training
     drops = training is not None and scope.number(training) and (ratio is None or scope.number(ratio) > 0)
     require(not drops, "dropout.1", "random numbers are not supported, so neither is training mode")
     return x, ops.full(x.shape, 1, "bool" if scope.opset >= 10 else x.dtype)
@@ -218,7 +224,9 @@ def QuantizeLinear(
     saturate: int = 1,
 ) -> Tensor:
     zero = ops.full(scale.shape, 0, dtype_of(output_dtype or 2)) if zero is None else zero
-    scale = scale.astype(dtype_of(precision)) if precision else scale
+    fits = not output_dtype or zero.dtype is dtype_of(output_dtype)
+    require(fits, "quantize.2", f"output_dtype is not that of the zero point {zero}")
+    scale = scale.astype(dtype_of(precision)) if precision else scale if scale.dtype.is_float else as_float(scale)
     return ops.quantize(x, *(_per_element(param, x, axis, block_size) for param in (scale, zero)))
 
 
@@ -264,7 +272,7 @@ def _integer_conv(
     **window: Any,
 ) -> Tensor:
     """`x` stays as it is: its zero point fills the padding, and becomes part of the bias."""
-    strides, pads, dilations = window_of(x, _kernel_of(w, kernel_shape), **window)
+    strides, pads, dilations = window_of(x, kernel_of(w, kernel_shape), **window)
     w, fill = _centred(w, w_zero, 0), 0
     if _centred(x, x_zero, 1) is not x:
         fill = ops.reshape(x_zero, ())

@@ -45,7 +45,7 @@ def TensorScatter(
     axis = axis_of(axis, cache.ndim)
     places = _counting(update.shape[axis], axis, cache.ndim)
     places = places if starts is None else places + ops.expand_dims(starts, range(1, cache.ndim))
-    places = ops.remainder(places, cache.shape[axis]) if mode == "circular" else places
+    places = ops.remainder(places, cache.shape[axis]) if {"linear": False, "circular": True}[mode] else places
     return ops.scatter_elements(cache, ops.expand(places, update.shape), update, axis)
 
 

@@ -87,10 +87,13 @@ def Concat(scope: Scope, *inputs: Tensor, axis: int = 1) -> Tensor:
     return ops.concat(inputs, axis)
 
 
-def Split(scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, num_outputs: int = 0, **old: Any) -> Any:
+def Split(
+    scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, num_outputs: int = 0, split: Any = None
+) -> tuple[Tensor, ...]:
     parts, length = len(scope.node.output), x.shape[axis_of(axis, x.ndim)]
     each = as_dim((length + parts - 1) // parts)
-    counts = scope.numbers(old.get("split", sizes)) or [max(min(each, length - each * n), 0) for n in range(parts)]
+    counts = scope.numbers(split or sizes) or [max(min(each, length - each * n), 0) for n in range(parts)]
+    require(len(counts) == parts == (num_outputs or parts), "split.2", f"it must make its {parts} outputs, and no more")
     return tuple(ops.split(x, axis, counts))
 
 
@@ -116,6 +119,13 @@ def Pad(scope: Scope, x: Tensor, pads: Any, value: Any = None, axes: Any = None,
     return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], mode, 0 if value is None else value)
 
 
+def CenterCropPad(scope: Scope, x: Tensor, shape: Tensor, axes: Any = None) -> Tensor:
+    wanted = dict(zip(axes_of(axes, x.ndim), scope.numbers(shape), strict=True))
+    growths = [as_dim(wanted.get(axis, n) - n) for axis, n in enumerate(x.shape)]
+    befores = [as_dim(more // 2 if more >= 0 else -(-more // 2)) for more in growths]
+    return ops.pad(x, [(before, more - before) for before, more in zip(befores, growths, strict=True)])
+
+
 def Trilu(scope: Scope, x: Tensor, k: Any = 0, upper: int = 1) -> Tensor:
     return ops.triangle(x, scope.number(0 if k is None else k), bool(upper))
 
@@ -129,7 +139,7 @@ def OneHot(scope: Scope, indices: Tensor, depth: Tensor, values: Tensor, axis: i
     count, axis = int(scope.number(depth)), axis_of(axis, indices.ndim + 1)
     chosen = ops.expand_dims(indices.astype("int64"), axis)
     places = ops.reshape(ops.arange(count), put([1] * chosen.ndim, axis, count))
-    hot = ops.equal(ops.where(chosen < 0, chosen + count, chosen), places)
+    hot = ops.equal(ops.where(chosen < 0, chosen + count, chosen) if scope.opset >= 11 else chosen, places)
     return ops.where(hot, ops.take_range(values, 0, 1, 1), ops.take_range(values, 0, 0, 1))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, window_of
+from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, kernel_of, window_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import as_float, axes_of, put, require, wide
@@ -133,7 +133,8 @@ def RoiAlign(
     spatial_scale: float = 1,
     coordinate_transformation_mode: str = "half_pixel",
 ) -> Tensor:
-    centred, bins = scope.opset >= 16 and coordinate_transformation_mode == "half_pixel", (output_height, output_width)
+    centred = scope.opset >= 16 and {"half_pixel": True, "output_half_pixel": False}[coordinate_transformation_mode]
+    bins = output_height, output_width
     ends, starts = ops.split(ops.flip(wide(regions), 1) * spatial_scale - 0.5 * centred, 1, [2, 2])
     lengths = ends - starts if centred else ops.maximum(ends - starts, 1)
     pixels = ops.ceil(lengths / ops.constant(bins, lengths.dtype)).astype("int64")
@@ -154,7 +155,7 @@ def DeformConv(
     kernel_shape: Any = None,
     **window: Any,
 ) -> Tensor:
-    (batch, channels, *space), kernel, shape = x.shape, weight.shape[2:], offsets.shape[2:]
+    (batch, channels, *space), kernel, shape = x.shape, kernel_of(weight, kernel_shape), offsets.shape[2:]
     rank, images, taps, points = len(kernel), batch * offset_group, product(kernel), product(shape)
     grid = []
     for axis, (stride, (before, _), dilation) in enumerate(zip(*window_of(x, kernel, **window), strict=True)):
@@ -208,6 +209,7 @@ def _recurrent(
     x, w, r, bias, lengths, h, c, peepholes = _padded(inputs, 8)
     x, h, c = (ops.moveaxis(part, 0, 1) if layout and part is not None else part for part in (x, h, c))
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    require(r.shape[-1] == (hidden_size or r.shape[-1]), "recurrent.3", f"hidden_size is not that of the weights {r}")
     given = iter(activation_alpha), iter(activation_beta)
     names = [name.lower() for name in activations or usual * len(ways)]
     functions = [(name, *map(next, given, _PARAMETERS.get(name, ()))) for name in names]
