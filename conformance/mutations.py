@@ -3,6 +3,8 @@
 The default run does not collect this file. Everything is planted from here: refcomp has no hook for it.
 """
 
+import ast
+import inspect
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
@@ -16,6 +18,7 @@ from conformance.runner import Machine, all_cases
 from refcomp.driver.compiler import Compiler
 from refcomp.schedule import Schedule
 from refcomp.schedule.invariants import INVARIANTS
+from refcomp.schedule.lowering import stages as pipelines
 from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.backend import Pass
 from refcomp.spec.node import rewrite
@@ -26,6 +29,8 @@ CONDITIONS = {need.name: need for each in PRIMITIVES.values() for need in (*each
 PAIRS = [(name, need.name) for name, each in PRIMITIVES.items() for need in each.needs]
 PAIRS += [(None, invariant.name) for invariant in INVARIANTS]
 """A primitive and one of its conditions. The invariants belong to every step."""
+HOPPER = "cuda -arch=sm_90a"
+"""It is given only the cases that need its features."""
 NOTICED = (refcomp.CompilerBug, refcomp.Trap, AssertionError, pytest.fail.Exception)
 """How a planted fault must fail: by a replay, a trap or a wrong answer, and not because a later pass trips over it."""
 
@@ -105,6 +110,24 @@ def test_a_broken_condition_is_caught(primitive, name, answer):
     pytest.fail("no case notices")
 
 
+def pipeline_refusals():
+    """The lines of each call that gives `early_fetch` a reason to object."""
+    calls = [node for node in ast.walk(ast.parse(inspect.getsource(pipelines))) if isinstance(node, ast.Call)]
+    return sorted(call.lineno for call in calls if getattr(call.func, "id", "") == "_refuse")
+
+
+@pytest.mark.parametrize("line", pipeline_refusals())
+def test_a_lost_reason_to_refuse_a_pipeline_is_caught(line):
+    real = pipelines._refuse
+    for case in survey()[0]["pipeline", "early_fetch", True]:
+        with replaced([], None), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(pipelines, "_refuse", lambda *x: inspect.currentframe().f_back.f_lineno == line or real(*x))
+            caught = failure(case, "interp")
+        if caught and passes(case, "interp"):
+            return
+    pytest.fail("no case notices")
+
+
 def test_a_primitive_lists_every_condition_that_refuses_it():
     listed = {(name, x.name) for name, one in PRIMITIVES.items() for each in (one, *one.made_of) for x in each.needs}
     unlisted = {pair for pair in survey()[1] - listed if pair[1] in CONDITIONS and (None, pair[1]) not in PAIRS}
@@ -116,7 +139,9 @@ def stages(target):
     """For each case that a target lowers, the quickest first: its func before the first pass, and after each."""
     found = []
     for title, case in sorted(CASES.items(), key=lambda item: ("large" in item[0], len(str(item)))):
-        if "refused" in case or "error" in case or target not in case.get("targets", [target]) or "tvm" in case:
+        if "refused" in case or "error" in case or "tvm" in case or Machine(target).lacks(case):
+            continue
+        if target == HOPPER and "features" not in case:
             continue
         compiler = Compiler.create(target, strict=case.get("strict", False))
         try:
@@ -159,7 +184,7 @@ def after_pass(place, fault):
 def test_a_planted_fault_is_caught(name):
     """On each target, after each pass that leaves something for the fault to apply to."""
     outcomes = {}
-    for target in "cpu", "cuda":
+    for target in "cpu", "cuda", HOPPER:
         for case, funcs in stages(target):
             if "while " in CASES[case]["program"] and "while" not in name:
                 continue  # another kind of fault may keep it from ending

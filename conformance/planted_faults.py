@@ -3,7 +3,24 @@
 from refcomp.spec.access import update_of
 from refcomp.spec.dtypes import F16, F32, I8, I32, INDEX
 from refcomp.spec.expr import TRUE, ZERO, Const, Load, Op, Var, cast, const, op, substitute
-from refcomp.spec.ir import Alloc, Assert, Barrier, Block, Call, Commit, For, If, Let, LoopKind, Store, Wait, While
+from refcomp.spec.ir import (
+    Alloc,
+    Arm,
+    Arrive,
+    Assert,
+    Await,
+    Barrier,
+    Block,
+    Call,
+    Commit,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Store,
+    Wait,
+    While,
+)
 from refcomp.spec.node import rewrite
 
 FAULTS = {}
@@ -137,6 +154,10 @@ fault("only one thread's turn has a barrier", For, lambda x: x.thread == "thread
 fault("a wait is lost", Wait, always, nothing)
 fault("a wait leaves one group more", Wait, always, lambda x: Wait(x.pending + 1))
 fault("a commit is lost", Commit, always, nothing)
+fault("a wait for a phase is lost", Await, always, nothing)
+fault("a wait is for the other phase", Await, always, lambda x: x.but(parity=1 - x.parity))
+fault("an arrival is lost", Arrive, always, lambda x: x.body)
+fault("a phase ends an arrival early", Arm, lambda x: x.count > 1, lambda x: x.but(count=x.count - 1))
 fault("an instruction is lost", Call, always, nothing)
 fault("a tile starts one element late", Call, always, lambda x: x.but(tiles=(late(x.tiles[0]), *x.tiles[1:])))
 fault("shared memory is private", Alloc, lambda x: x.buffer.scope == "shared", private)

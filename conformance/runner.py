@@ -67,6 +67,13 @@ class Machine:
 
         return call
 
+    def lacks(self, case):
+        """Why a case is not for this target, if it is not."""
+        name, feature = self.target.name, case.get("features", {}).get(self.target.name)
+        if name not in case.get("targets", [name]):
+            return f"only for {', '.join(case['targets'])}"
+        return f"the target lacks {feature}" if feature and feature not in self.target.features else None
+
     def skip(self, unfit, reason):
         self.unfit |= unfit
         pytest.skip(reason)

@@ -27,8 +27,8 @@ def run_func(case, machine):
 
 @cases("func")
 def test_func(case, machine):
-    if machine.target.name not in case.get("targets", [machine.target.name]):
-        pytest.skip(f"only for {', '.join(case['targets'])}")
+    if reason := machine.lacks(case):
+        pytest.skip(reason)
     fault = "trap" if machine.interprets else case.get("compiled", "trap")
     if "error" in case:
         with pytest.raises(getattr(refcomp, case["error"]), match=re.escape(case["message"])):
@@ -61,14 +61,15 @@ def test_schedule(case, machine):
     outcome = scheduled(case["program"], case["steps"])
     if "refused" in case:
         assert getattr(outcome, "rule", "accepted") == case["refused"], outcome
+        assert case.get("message", "") in str(outcome)
         if outcome.rule == "safe_step":  # such a primitive is always refused, so it reaches no target
             machine.unfit.add(("primitives", re.search(r"(\w+)\(", str(outcome))[1]))
     elif isinstance(outcome, refcomp.ScheduleError):
         assert not case.get("must_accept", True), f"refused: {outcome}"
-    elif machine.target.name in case.get("targets", [machine.target.name]):
-        run_and_compare(machine.build(outcome), outcome.func, case)
+    elif reason := machine.lacks(case):
+        machine.skip(subjects(outcome), reason)
     else:
-        machine.skip(subjects(outcome), f"only for {', '.join(case['targets'])}")
+        run_and_compare(machine.build(outcome), outcome.func, case)
 
 
 @cases("pair")
