@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from refcomp.jit_cpu.builder import Builder, Module, Value, literal, type_of
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec import elementary
-from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I32, INDEX, U16, U32, DType
+from refcomp.spec.dtypes import BOOL, F16, F32, F64, HALVES, I32, INDEX, U16, U32, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var, bitcast, cast, op
 
-_HALVES = (F16, BF16)
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "mod": "frem"}
 _FLOAT_INTRINSICS = {"min": "minimum", "max": "maximum", "abs": "fabs", "round": "rint"} | {
     name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc")
@@ -50,7 +49,7 @@ class Operations:
             return self._cast(args[0], to)
         if to is not None and name == "bitcast":
             return self._convert("bitcast", args[0], to)
-        if dtype in _HALVES:
+        if dtype in HALVES:
             result = self(name, *(self._cast(arg, F32) for arg in args))
             return result if name in COMPARISONS else self._cast(result, dtype)
         if name in COMPARISONS:
@@ -177,11 +176,11 @@ class Operations:
         source = value.dtype
         if source is dtype:
             return value
-        if source in _HALVES:
+        if source in HALVES:
             return self._cast(self._widen(value), dtype)
         if dtype is BOOL:
             return self("ne", value, 0)
-        if dtype in _HALVES:
+        if dtype in HALVES:
             return self._narrow(self._round_to_odd(value), dtype)
         if source.is_float and dtype.is_float:
             return self._fenced(self._convert("fpext" if dtype is F64 else "fptrunc", value, dtype), value)

@@ -37,9 +37,11 @@ from refcomp.spec.ir import (
     Stmt,
     Store,
     While,
+    inner,
     statements,
     written,
 )
+from refcomp.spec.validity import launch_form
 
 SHARED_ALIGNMENT, SWIZZLE_ALIGNMENT = 128, 1024
 _MAX_LOCAL_BYTES = 1 << 18
@@ -100,18 +102,10 @@ def _roles(body: Body, loops: Mapping[str, For]) -> If | None:
 
 def _header(stmt: Stmt) -> tuple[dict[str, For], list[Buffer], Body]:
     """A launch's bound loops by axis, its shared buffers, and the code of one thread."""
-    loops: dict[str, For] = {}
-    shared: list[Buffer] = []
-    body: Body = (stmt,)
-    while len(body) == 1:
-        match body[0]:
-            case For(thread=axis) as loop if axis in MAX_EXTENTS and axis not in loops:
-                loops[axis], body = loop, loop.body
-            case Alloc(buffer, within) if buffer.scope == "shared" and loops.keys().isdisjoint(THREAD_AXES):
-                shared, body = [*shared, buffer], within
-            case _:
-                break
-    return loops, shared, body
+    opening = launch_form(stmt)
+    loops = {each.thread: each for each in opening if isinstance(each, For)}
+    shared = [each.buffer for each in opening if isinstance(each, Alloc)]
+    return loops, shared, inner(opening[-1]) if opening else (stmt,)
 
 
 def _plain_loads(expr: Expr) -> list[Load]:

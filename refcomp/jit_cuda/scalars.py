@@ -11,7 +11,7 @@ import numpy as np
 from refcomp.spec import elementary
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, INDEX, DType
+from refcomp.spec.dtypes import BOOL, F32, F64, HALVES, I32, I64, INDEX, DType
 from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.fragments import HOLDERS, registers
 from refcomp.spec.identifiers import fresh
@@ -21,7 +21,6 @@ _COMPARE = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _DIVISIONS = {"div": "/", "floordiv": "/", "mod": "%", "floormod": "%"}
 _FLOAT_CALLS = {"mod": "fmod", "abs": "fabs", "round": "rint", "min": "minimum", "max": "maximum"}
-_HALVES = (F16, BF16)
 
 
 class Scalars:
@@ -105,7 +104,7 @@ class Scalars:
             return "({} ? {} : {})".format(*args)
         if expr.name == "bitcast":
             return f"bitcast<{expr.dtype}>({args[0]})"
-        if source in _HALVES:
+        if source in HALVES:
             args, source = [f"from_{source}({arg})" for arg in args], F32
         if expr.name == "cast":
             return _cast(args[0], source, expr.dtype)
@@ -114,7 +113,7 @@ class Scalars:
         if not source.is_float:
             return _integer(expr.name, args, source)
         code = self._float(expr.name, args, source)
-        return f"to_{expr.dtype}({code})" if expr.dtype in _HALVES else code
+        return f"to_{expr.dtype}({code})" if expr.dtype in HALVES else code
 
     def _float(self, name: str, args: list[str], dtype: DType) -> str:
         if name == "neg":
@@ -154,7 +153,7 @@ def _integer(name: str, args: list[str], dtype: DType) -> str:
 def _cast(code: str, source: DType, dtype: DType) -> str:
     if dtype is BOOL:
         return f"({code} != 0)"
-    if dtype in _HALVES:
+    if dtype in HALVES:
         exact = source is F32 or source.bits <= 16
         return f"to_{dtype}({code})" if exact else f"to_{dtype}(to_odd(({source if source.bits == 64 else I64}){code}))"
     if source.is_float and dtype.is_int:

@@ -61,6 +61,8 @@ class DType(StrEnum):
 
 
 BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 = DType
+HALVES = (F16, BF16)
+"""The floats that are computed in float32."""
 INDEX = I64
 """The type of every loop variable, block axis, size parameter and index."""
 

@@ -64,7 +64,7 @@ def _holds(constant: Const) -> bool:
     return type(value) is (bool if dtype is BOOL else int) and dtype.lowest <= value <= dtype.highest
 
 
-def _launch_form(stmt: ir.Stmt) -> list[ir.Stmt]:
+def launch_form(stmt: ir.Stmt) -> list[ir.Stmt]:
     """The statements that open a launch, outermost first."""
     opening: list[ir.Stmt] = []
     body: ir.Body = (stmt,)
@@ -114,7 +114,7 @@ class _Checker:
             if buffer.layout != Layout():
                 raise self.broken("buffer.4", f"the parameter {buffer.name} cannot have a layout")
         for stmt in func.body:
-            self.opening = _launch_form(stmt) if func.lowered else []
+            self.opening = launch_form(stmt) if func.lowered else []
             self.statement(stmt, 1 + isinstance(stmt, ir.Let | ir.Alloc))
 
     def name(self, name: str) -> None:

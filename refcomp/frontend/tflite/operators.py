@@ -12,6 +12,7 @@ from refcomp.frontend import layers
 from refcomp.frontend.layers import arranged, known, need
 from refcomp.spec import ops
 from refcomp.spec.ops.base import axis_of
+from refcomp.spec.ops.linear import same_pads
 from refcomp.spec.tensor import Tensor
 
 _ACTIVATIONS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
@@ -64,11 +65,10 @@ class Call(NamedTuple):
         return layers.requantized(total, scale / unit, zero, start, dtype, *self.limits(activation), **named)
 
     def window(self, x: Value, kernel: Any, dilations: Any = (1, 1)) -> tuple[Any, Any]:
-        """Strides and pads. SAME padding puts an odd cell last."""
+        """Strides and pads."""
         strides = self.options.StrideH(), self.options.StrideW()
-        axes = zip(x.tensor.shape[1:-1], kernel, strides, dilations, strict=True)
-        totals = [max((size - 1) * dilation - (n - 1) % max(stride, 1), 0) for n, size, stride, dilation in axes]
-        return strides, [(0, 0) if self.options.Padding() else (n // 2, n - n // 2) for n in totals]
+        valid = self.options.Padding()
+        return strides, [(0, 0)] * 2 if valid else same_pads(x.tensor.shape[1:-1], kernel, strides, dilations)
 
 
 def _layer(call: Call, multiply: Any, x: Value, weight: Value, order: Any, bias: Value | None, rounding: str) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType
 from refcomp.spec.expr import Buffer, Const, Var, cast
+from refcomp.spec.instructions.wmma import operands
 from refcomp.spec.ir import For, Func, Instruction, Needs, Store, nest
 
 SPELLING = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8"}
@@ -45,10 +46,6 @@ def _product(name: str, dtype: DType, shape: tuple[int, int], orders: str, scope
     return Func(name, params, nest([For(var, extent, ()) for var, extent in extents.items()], (update,)))
 
 
-def _numbers(first: int, count: int) -> str:
-    return "{" + ",".join(f"%{first + place}" for place in range(count)) + "}"
-
-
 def _sums(dtype: DType, places: range) -> str:
     return ", ".join(f'"+{"f" if dtype.is_float else "r"}"($C[{place}])' for place in places)
 
@@ -69,7 +66,7 @@ def _wgmma(width: int, dtype: DType, orders: str) -> Instruction:
     flags += [str(int(order != "k")) for order in orders if order != "r" and dtype.bytes == 2]
     template = (
         f'asm volatile("wgmma.mma_async.sync.aligned.m{HEIGHT}n{width}k{DEPTH_BYTES // dtype.bytes}.{_types(dtype)}'
-        f" {_numbers(0, count)}, {_numbers(count + 1, 4) if in_registers else f'%{count + 1}'}, %{count},"
+        f" {operands(0, count)}, {operands(count + 1, 4) if in_registers else f'%{count + 1}'}, %{count},"
         f' {", ".join(flags)};" : {_sums(dtype, range(count))} : "l"(matrix_descriptor($B, ${{B_panel}})), {first});'
     )
     needs = [
@@ -85,7 +82,7 @@ def _mma(dtype: DType) -> Instruction:
     name = f"mma_16x16x{depth}_{SPELLING[dtype]}_kk"
     template = " ".join(
         f'asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{_types(dtype)}.{_types(dtype)[:3]}'
-        f' {_numbers(0, 4)}, {_numbers(4, 4)}, {_numbers(8, 2)}, {_numbers(0, 4)};"'
+        f' {operands(0, 4)}, {operands(4, 4)}, {operands(8, 2)}, {operands(0, 4)};"'
         f" : {_sums(dtype, range(4 * half, 4 * half + 4))} : {_words('A', range(4))},"
         f" {_words('B', range(half, 4, 2))});"
         for half in (0, 1)
@@ -102,7 +99,7 @@ def _ldmatrix(dtype: DType, transposed: bool) -> Instruction:
     copy = Store(fragment, (_I, _J), memory[(_J, _I) if transposed else (_I, _J)])
     row = "lane() / 16 * 8 + lane() % 8, lane() & 8" if transposed else f"lane() % 16, lane() / 16 * {half}"
     template = (
-        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {_numbers(0, 4)}, [%4];"'
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {operands(0, 4)}, [%4];"'
         f' : {_words("C", range(4), "=r")} : "r"(shared_address(${{A_at}}({row}))) : "memory");'
     )
     body = Func(name, (memory, fragment), (For(_I, shape[0], (For(_J, shape[1], (copy,)),)),))

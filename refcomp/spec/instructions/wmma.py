@@ -44,7 +44,8 @@ def _record(name: str, params: tuple[Buffer, ...], store: Store, template: str) 
     return Instruction(name, Func(name, params, body), needs, (("cuda", template),), "sm_80", "warp", tensor_core=rule)
 
 
-def _numbers(first: int, count: int) -> str:
+def operands(first: int, count: int) -> str:
+    """A run of an `asm` statement's operands, as a PTX vector."""
     return "{" + ",".join(f"%{first + place}" for place in range(count)) + "}"
 
 
@@ -69,7 +70,7 @@ def _load(dtype: DType, role: str, scope: str) -> Instruction:
     count, order = _OPERAND_REGISTERS[dtype], "col" if role == "b_trans" else "row"
     template = (
         f'asm volatile("wmma.load.{role[0]}.sync.aligned.{order}.m16n16k16.{scope}.{SPELLING[dtype]}'
-        f' {_numbers(0, count)}, [%{count}], %{count + 1};"'
+        f' {operands(0, count)}, [%{count}], %{count + 1};"'
         f' : {_registers("=r", "C", count)} : {_address("A", scope)} : "memory");'
     )
     name = f"wmma_load_16x16x16_{SPELLING[dtype]}_{role}_{scope}"
@@ -81,7 +82,7 @@ def _store(dtype: DType, scope: str) -> Instruction:
     count = _ACCUMULATOR_REGISTERS[dtype]
     template = (
         f'asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.{scope}.{SPELLING[dtype]}'
-        f' [%0], {_numbers(2, count)}, %1;" :: {_address("C", scope)}, {_registers("r", "A", count)} : "memory");'
+        f' [%0], {operands(2, count)}, %1;" :: {_address("C", scope)}, {_registers("r", "A", count)} : "memory");'
     )
     name = f"wmma_store_16x16x16_{SPELLING[dtype]}_{scope}"
     return _record(name, (fragment, memory), Store(memory, (_I, _J), fragment[_I, _J]), template)
@@ -96,7 +97,7 @@ def _sync(operand: DType, accumulator: DType, transposed: bool) -> Instruction:
     inputs, sums = _OPERAND_REGISTERS[operand], _ACCUMULATOR_REGISTERS[accumulator]
     template = (
         f'asm volatile("wmma.mma.sync.aligned.row.{"col" if transposed else "row"}.m16n16k16.{types}'
-        f' {_numbers(0, sums)}, {_numbers(sums, inputs)}, {_numbers(sums + inputs, inputs)}, {_numbers(0, sums)};"'
+        f' {operands(0, sums)}, {operands(sums, inputs)}, {operands(sums + inputs, inputs)}, {operands(0, sums)};"'
         f" : {_registers('+r', 'C', sums)} : {_registers('r', 'A', inputs)}, {_registers('r', 'B', inputs)});"
     )
     name = f"wmma_sync_16x16x16_{narrow}{narrow}{wide}" + "_trans" * transposed

@@ -11,7 +11,7 @@ import numpy as np
 
 from refcomp.spec import te
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import BF16, F16, F32, F64
+from refcomp.spec.dtypes import F32, F64, HALVES
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import leaves
 from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, surely
@@ -149,7 +149,7 @@ def reduce_axes(extents: Iterable[Dim], stem: str = "k") -> list[ReduceAxis]:
 
 def wide(x: Any) -> Any:
     """A tensor or scalar in the dtype that accumulates it: f32 for the 16-bit floats."""
-    return x.astype(F32) if x.dtype in (F16, BF16) else x
+    return x.astype(F32) if x.dtype in HALVES else x
 
 
 def as_float(x: Tensor) -> Tensor:

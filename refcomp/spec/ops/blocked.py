@@ -8,7 +8,7 @@ from typing import Any
 
 from refcomp.spec import te
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import BF16, F16, F32, DType
+from refcomp.spec.dtypes import F32, HALVES, DType
 from refcomp.spec.graph import call
 from refcomp.spec.ir import Body, For, Func, If, Store
 from refcomp.spec.ops.base import broadcast, operator, require, spread, wide
@@ -240,7 +240,7 @@ def attention(
     Features are padded with zeros to a multiple of the last number of `tile`.
     """
     operands, rank = (query, key, value), query.ndim
-    fits = query.dtype in (F16, BF16) and rank >= 2 + any(packed)
+    fits = query.dtype in HALVES and rank >= 2 + any(packed)
     fits = fits and all(x.dtype is query.dtype and x.ndim == rank and type(x.shape[-1]) is int for x in operands)
     require(fits, "attention.1", f"{operands} need one rank, a constant last extent, and all float16 or all bfloat16")
     q, k, v = (

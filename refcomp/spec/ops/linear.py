@@ -116,6 +116,13 @@ def _steps(kernel: Shape, rank: int, strides: Steps, pads: Pads, dilations: Step
     return strides, pads, dilations
 
 
+def same_pads(space: Shape, kernel: Shape, strides: Sequence[int], dilations: Sequence[int]) -> list[tuple[int, int]]:
+    """The least padding with which a window starts at every stride of each axis. An odd element goes last."""
+    axes = zip(space, kernel, strides, dilations, strict=True)
+    totals = [max(int((size - 1) * dilation - (n - 1) % max(stride, 1)), 0) for n, size, stride, dilation in axes]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
 class _Window:
     """A kernel that slides over the axes between the batch and the channels."""
 

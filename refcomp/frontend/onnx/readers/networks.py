@@ -8,6 +8,7 @@ from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import as_float, axis_of, put, require, wide
+from refcomp.spec.ops.linear import same_pads
 from refcomp.spec.scalar import Dim, as_dim, product
 from refcomp.spec.tensor import Tensor
 
@@ -44,9 +45,8 @@ def window_of(
     stated = list(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad == "NOTSET":
         return strides, stated, dilations
-    axes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
-    totals = [0 if auto_pad == "VALID" else max(int((size - 1) * d - (n - 1) % s), 0) for n, size, s, d in axes]
-    found = [_halves(total, auto_pad == "SAME_UPPER") for total in totals]
+    found = [(0, 0)] * rank if auto_pad == "VALID" else same_pads(x.shape[2:], kernel, strides, dilations)
+    found = [(after, before) for before, after in found] if auto_pad == "SAME_LOWER" else found
     require(not any(pads) or stated == found, "window.6", f"the pads {list(pads)} are not those of {auto_pad}")
     return strides, found, dilations
 
