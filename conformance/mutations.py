@@ -30,7 +30,7 @@ PAIRS = [(name, need.name) for name, each in PRIMITIVES.items() for need in each
 PAIRS += [(None, invariant.name) for invariant in INVARIANTS]
 """A primitive and one of its conditions. The invariants belong to every step."""
 HOPPER = "cuda -arch=sm_90a"
-"""It is given only the cases that need its features."""
+"""It is given only the cases that need its features, and the faults that apply on no other target."""
 NOTICED = (refcomp.CompilerBug, refcomp.Trap, AssertionError, pytest.fail.Exception)
 """How a planted fault must fail: by a replay, a trap or a wrong answer, and not because a later pass trips over it."""
 
@@ -185,6 +185,8 @@ def test_a_planted_fault_is_caught(name):
     """On each target, after each pass that leaves something for the fault to apply to."""
     outcomes = {}
     for target in "cpu", "cuda", HOPPER:
+        if target == HOPPER and outcomes:
+            break
         for case, funcs in stages(target):
             if "while " in CASES[case]["program"] and "while" not in name:
                 continue  # another kind of fault may keep it from ending

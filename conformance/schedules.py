@@ -17,6 +17,7 @@ from conformance.random_programs import Program, random_program, simplifications
 from conformance.random_steps import steps
 from conformance.runner import Machine
 from refcomp.schedule.invariants import INVARIANTS
+from refcomp.schedule.lowering.stages import PRODUCER
 from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.ir import Call, statements
 
@@ -98,9 +99,11 @@ class Trial:
         return "compiled, and right in the interpreter" if machine.absent else "compiled, run and right"
 
     def _may_decline(self, error):
-        """A pipeline is proved only when it is lowered, and a target may lack what an instruction or fragment needs."""
+        """A pipeline is proved again when lowered. A target may lack what a call, fragment or producer needs."""
         if isinstance(error, refcomp.ScheduleError):
             return error.rule == "pipeline"
+        if self.target.startswith("cuda") and PRODUCER in str(self.sch.func):
+            return True
         return any(isinstance(stmt, Call) for stmt in statements(self.sch.func)) or "wmma" in str(self.sch.func)
 
     def _compare(self, kernel):

@@ -90,3 +90,9 @@ def test_a_cpu_declines_a_warp_instruction_before_its_passes_are_replayed():
     lines = "sch.cache_read('A2', 0, 'wmma.matrix_a')", "sch.tensorize('ax0', 'wmma_load_16x16x16_s8_a_global')"
     found = schedules.Trial(Program({"A": [59]}), "cpu").run(lambda _: lines)
     assert found.verdict.startswith("declined"), found.detail
+
+
+def test_a_gpu_without_mbarriers_declines_a_producer():
+    lines = "sch.read_at('b_i', 'B', 0, 'shared')", "sch.bind('b_j', 'threadIdx.x')", "sch.pipeline('b_i', 2, True)"
+    found = schedules.Trial(Program({"A": SCAN["A"], "B": [0]}), "cuda -arch=sm_80").run(lambda _: lines)
+    assert found.verdict.startswith("declined"), found.detail
