@@ -19,6 +19,7 @@ from refcomp.spec import progress
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 from refcomp.spec.validity import validate
 
 __all__ = ["bisect", "diffs", "html", "notebook", "stop", "watch"]
@@ -40,6 +41,7 @@ def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
 
 
 @progress.doing("running to the stop")
+@explained
 def stop(
     x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
 ) -> debugger.Stop | None:
@@ -77,12 +79,14 @@ def _shown(x: Any, target: str | None, strict: bool) -> list[Stage]:
 
 
 @progress.doing("taking the steps")
+@explained
 def diffs(x: Any, target: str | None = None, strict: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
     return list(view.coloured(_shown(x, target, strict)))
 
 
 @progress.doing("drawing the steps")
+@explained
 def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping[str, int] | None = None) -> str:
     """One self-contained page: the same steps, their diffs, and which iteration or thread touches which element."""
     known = {size.name: size for size in _func(x).sizes}
@@ -97,6 +101,7 @@ def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping
     return view.page(_shown(x, target, strict), given)
 
 
+@explained
 def notebook(x: Any, target: str | None = None, strict: bool = False) -> str:
     """The page in a frame of its own. A notebook shows this for a Schedule."""
     style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict))
@@ -104,6 +109,7 @@ def notebook(x: Any, target: str | None = None, strict: bool = False) -> str:
 
 
 @progress.doing("bisecting")
+@explained
 def bisect(
     x: Any, /, *args: Any, target: str = "cpu", strict: bool = False, rounding: bool = True, **named: Any
 ) -> Change | None:

@@ -19,7 +19,9 @@ from refcomp.driver import build
 from refcomp.driver.backends import find_target
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import Port
+from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.misuse import explained
 
 __all__ = ["Backend", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]
@@ -70,15 +72,16 @@ def get_device() -> str:
 
 def _target_of(providers: Any, provider_options: Any) -> str:
     """The first provider that can run, as a target. As in onnxruntime, the CPU is the last resort."""
-    if not isinstance(providers or (), list | tuple):
-        raise Error(f"providers must be a list of names, not {providers!r:.60}")
+    for name, given, item in (("providers", providers, "name"), ("provider_options", provider_options, "dict")):
+        if not isinstance(given, list | tuple | None):
+            raise Error(f"{name} must be a list with a {item} for each provider, not {given!r:.60}")
     options: Any
     for entry, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
         name, options = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, options)
         if not isinstance(options, Mapping):
             raise Error("provider_options must be a list with a dict for each provider")
         if reason := _unavailable(_TARGETS[name]) if str(name) in _TARGETS else "refcomp has no such provider":
-            warnings.warn(f"{name} is skipped: {reason}", stacklevel=3)
+            warnings.warn(f"{name} is skipped: {reason}", stacklevel=4)
         elif str(options.get("device_id", 0)) != "0":
             raise TargetError("device_id must be 0; choose the card with CUDA_VISIBLE_DEVICES")
         else:
@@ -98,6 +101,7 @@ class InferenceSession:
     `sess_options`.
     """
 
+    @explained
     def __init__(
         self,
         path_or_bytes: Any,
@@ -115,7 +119,7 @@ class InferenceSession:
     ) -> None:
         if isinstance(sess_options, str):  # refcomp's own order: the model, the target, the threads
             target, threads, sess_options, providers = sess_options, threads or providers, None, None
-        self._options = sess_options or SessionOptions()
+        self._options = SessionOptions() if sess_options is None else sess_options
         if not hasattr(self._options, "intra_op_num_threads"):
             raise Error(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
         self._model = Model(path_or_bytes)
@@ -128,6 +132,7 @@ class InferenceSession:
             raise TargetError(f"cannot run on {target}: {reason}")
         self.kernel, self._on_gpu = build(self._model, target, *self._settings), find_target(target)[1].name == "cuda"
 
+    @explained
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Build the model again, for the first of these providers that can run."""
         self._build(_target_of(providers, provider_options))
@@ -137,14 +142,15 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs that are named, or all of them. Several threads may call this at once."""
         names = self._model.output_names
-        if isinstance(output_names, str | Mapping) or not isinstance(output_names or (), Collection):
+        if isinstance(output_names, str | Mapping) or not isinstance(output_names, Collection | None):
             raise Error("run takes a list of output names or None, and then a dict of inputs")
-        if unknown := [str(name) for name in output_names or () if name not in names]:
+        wanted = () if output_names is None else tuple(output_names)
+        if unknown := [str(name) for name in wanted if not isinstance(name, str) or name not in names]:
             raise Error(f"the model has no output {', '.join(unknown)}; its outputs are {', '.join(names)}")
         if not isinstance(input_feed, Mapping):
             raise Error(f"the inputs must be a dict from names to arrays, not {type(input_feed).__name__}")
         outputs = self.kernel.run(input_feed)
-        return [outputs[names.index(name)] for name in output_names] if output_names else outputs
+        return [outputs[names.index(name)] for name in wanted] if wanted else outputs
 
     def get_inputs(self) -> list[Port]:
         """The name, type and shape of each input."""
@@ -210,6 +216,7 @@ class Backend(base.Backend):
     """For onnx's backend tests. The device is "CPU" or "CUDA", and other arguments go to `InferenceSession`."""
 
     @classmethod
+    @explained
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
         options = {
             name: kwargs[name] for name in ("target", "threads", "strict", "check", "work_dir") if name in kwargs
@@ -217,16 +224,20 @@ class Backend(base.Backend):
         return _Prepared(InferenceSession(model, **{"target": device.partition(":")[0].lower(), **options}))
 
     @classmethod
+    @explained
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        feeds = {name: np.asarray(x) for name, x in _by_name([*filter(None, node.input)], inputs).items()}
-        types = {name: onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in feeds.items()}
+        if not isinstance(node, onnx.NodeProto):
+            raise Error(f"run_node takes a NodeProto, not {type(node).__name__}")
+        feeds = {str(name): np.asarray(x) for name, x in _by_name([*filter(None, node.input)], inputs).items()}
+        types = {name: onnx.helper.np_dtype_to_tensor_dtype(as_dtype(x.dtype).numpy) for name, x in feeds.items()}
         ports = [onnx.helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feeds.items()]
         graph = onnx.helper.make_graph([node], "node", ports, [onnx.ValueInfoProto(name=y) for y in node.output if y])
         opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
         return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
 
     @classmethod
+    @explained
     def supports_device(cls, device: str) -> bool:
         return device.partition(":")[0] in ("CPU", "CUDA") and not _unavailable(device.partition(":")[0].lower())

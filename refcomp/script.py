@@ -20,6 +20,7 @@ from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 from refcomp.spec.text import as_program, printer
 from refcomp.spec.text.module import read_module
 from refcomp.spec.text.source import dotted, quoting, split, syntax
@@ -139,6 +140,7 @@ def prim_func(function: Callable[..., Any] | None = None, **options: Any) -> Any
     return _read(function, sys._getframe(1))
 
 
+@explained
 def ir_module(members: type | None = None, **options: Any) -> Any:
     """The funcs of a class, as `refcomp.parse` would return them."""
     if members is None:

@@ -9,10 +9,12 @@ from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 from refcomp.spec.text import Module, as_program
 
 
 @building()
+@explained
 def build(
     x: Any,
     target: str = "cpu",
@@ -35,6 +37,7 @@ def build(
 
 
 @building()
+@explained
 def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False, work_dir: Any = None) -> Any:
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
     compiler = Compiler.create(target, None, strict, check, work_dir)

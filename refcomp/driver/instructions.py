@@ -19,9 +19,11 @@ from refcomp.interp.values import element
 from refcomp.spec import instructions, ir
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import CompilerBug, InvalidProgram, TargetError, Trap
+from refcomp.spec.misuse import explained
 from refcomp.spec.validity import validate
 
 
+@explained
 def register_instruction(
     name: str,
     body: ir.Func,

@@ -9,6 +9,7 @@ import numpy as np
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, U8
 from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.misuse import explained
 
 _INSTRUCTIONS = ("wmma", "mma.sync", "wgmma")
 _TYPES = {(a.numpy, c.numpy) for a, c in ((F16, F16), (F16, F32), (BF16, F32), (F32, F32), (I8, I32), (U8, I32))}
@@ -31,6 +32,7 @@ def rule(arch: str) -> Rule:
 
 
 @np.errstate(all="ignore")
+@explained
 def mma(a: np.ndarray, b: np.ndarray, c: np.ndarray, arch: str = "sm_90", instruction: str = "wmma") -> np.ndarray:
     """`c + a @ b` with a tensor core's bits. Leading axes broadcast, and float32 inputs are read as tf32."""
     try:

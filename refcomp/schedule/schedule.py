@@ -39,6 +39,7 @@ from refcomp.spec.errors import InvalidProgram, ScheduleError
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func
 from refcomp.spec.locks import exclusive
+from refcomp.spec.misuse import explained
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 
@@ -59,6 +60,7 @@ class Schedule:
     `seed` is for the sampling steps. TVM's other options are accepted and ignored: no check can be turned off.
     """
 
+    @explained
     def __init__(
         self,
         mod: Func | Mapping[str, Any],
@@ -88,6 +90,7 @@ class Schedule:
         self._name, self.trace = name, self._parked.get(name, Trace(found))
         self._handles.forget_places()
 
+    @explained
     def work_on(self, func_name: str) -> None:
         """Turn to another func of the module. Each func has its own trace, and handles do not outlast the turn."""
         if func_name in self._module and func_name != self._name:
@@ -157,7 +160,7 @@ class Schedule:
             if isinstance(handle, Handle | str):
                 return self._resolve(handle, arguments.PLACES)
             return handle and int(handle)
-        except (Refusal, TypeError) as refusal:
+        except (Refusal, TypeError, ValueError) as refusal:
             raise ScheduleError(f"get({handle!r}): {refusal}") from None
 
     def can_decompose_padding(self, block: Handle | str, loop: Handle | str) -> bool:

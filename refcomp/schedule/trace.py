@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Printable
 
@@ -61,6 +62,8 @@ class Trace(Printable):
 
     def apply_to_schedule(self, sch: Any, remove_postproc: bool = False) -> None:
         """Take the same steps in another schedule."""
+        if not hasattr(sch, "trace"):
+            raise ScheduleError(f"a trace applies to a Schedule, not {type(sch).__name__}")
         sch.run(str(self))
 
     def as_python(self, remove_postproc: bool = False) -> list[str]:

@@ -12,6 +12,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Scalar, as_dim
 from refcomp.spec.tensor import Origin, Tensor, in_order, make_func, rebind
@@ -85,6 +86,7 @@ class Graph(Node, Program):
         return tuple(sorted(variables(used), key=lambda var: var.name))
 
     @staticmethod
+    @explained
     def of(inputs: Any, outputs: Any, name: str = "main") -> Graph:
         """The graph that computes `outputs` from `inputs`. Each is a tensor, a list of them, or a dict by name."""
         (input_names, sources), (output_names, results) = _named(inputs, "inputs"), _named(outputs, "outputs")
@@ -98,6 +100,7 @@ class Graph(Node, Program):
             )
         return graph
 
+    @explained
     def bind(self, arrays: Mapping[str, Any]) -> Graph:
         """The graph with some inputs, by name, made constants."""
         inputs, constants = dict(zip(self.input_names, self.inputs, strict=True)), list(self.constants)

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_zero, sizes_in
 from refcomp.spec.identifiers import identifier
+from refcomp.spec.misuse import explained
 from refcomp.spec.node import Node, Standalone, Tree, map_children, text_of, walk
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -292,6 +293,7 @@ class Func(Noted, Standalone):
 
     __str__ = text_of
 
+    @explained
     def with_attr(self, key: str, value: Any) -> Func:
         """The func with a note. TVM's "global_symbol" is its name."""
         if key == "global_symbol":

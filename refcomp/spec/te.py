@@ -16,6 +16,7 @@ from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op, varia
 from refcomp.spec.expr import const as literal
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Body, Func, Let, Store
+from refcomp.spec.misuse import explained
 from refcomp.spec.scalar import Local, ReduceAxis, Reduction, Scalar, as_dim, as_expr, plain, scalar_op, surely
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order, make_func
 
@@ -41,7 +42,7 @@ def _shape(shape: Any) -> tuple[Any, ...]:
 
 def placeholder(shape: Any, dtype: Any = "float32", name: str = "placeholder") -> Tensor:
     """An input tensor."""
-    return Tensor(_shape(shape), as_dtype(dtype or "float32"), name)
+    return Tensor(_shape(shape), as_dtype("float32" if dtype is None else dtype), name)
 
 
 def reduce_axis(dom: Any, name: str = "rv") -> ReduceAxis:
@@ -102,6 +103,7 @@ def _stage(shape: tuple[Any, ...], spatial: tuple[Local, ...], value: Any, name:
     return result
 
 
+@explained
 def compute(
     shape: Any,
     fcompute: Callable[..., Any],
@@ -113,7 +115,7 @@ def compute(
     """The tensor whose element at some indices is `fcompute(*indices)`. A tuple of elements gives a tensor each."""
     shape = _shape(shape)
     labels = _index_names(fcompute, len(shape), name)
-    labels[len(labels) - len(varargs_names or ()) :] = varargs_names or ()
+    labels[len(labels) - len(varargs_names or ()) :] = map(str, varargs_names or ())
     spatial = tuple(map(Local, labels))
     value = fcompute(*map(Scalar, spatial))
     if isinstance(value, tuple | list):
@@ -139,6 +141,8 @@ def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], na
             return reduce(fcombine, (expr, axis, *more))
         joint, where = isinstance(expr, Sequence), more[0] if more else where
         terms = [Scalar(plain(term)) for term in _shape(expr)]
+        if not terms or (init is not None and len(_shape(init)) != len(terms)):
+            raise InvalidProgram(f"{name} takes one term or more, and an `init` for each or for none")
 
         def typed(values: Any) -> tuple[Expr, ...]:
             return tuple(cast(as_expr(v, t.dtype), t.dtype) for v, t in zip(_shape(values), terms, strict=True))
@@ -244,6 +248,7 @@ def stages(tensors: Any) -> list[Any]:
     return in_order(_shape(tensors), lambda tensor: tensor.stage)
 
 
+@explained
 def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *, name: str = "main") -> Func:
     """The func with one parameter for each tensor, which computes those that are not placeholders.
 

@@ -51,8 +51,8 @@ class Records:
     """The records in one folder."""
 
     def __init__(self, folder: Any) -> None:
-        if not isinstance(folder, str | os.PathLike):
-            raise Error(f"work_dir must be the path of a folder, not {type(folder).__name__}")
+        if not isinstance(folder, str | os.PathLike) or "\0" in str(folder):
+            raise Error(f"work_dir must be the path of a folder, not {folder!r:.60}")
         self.path = Path(folder, FILE).expanduser().absolute()
 
     def _connect(self, mode: str) -> closing[sqlite3.Connection]:

@@ -15,6 +15,7 @@ from refcomp.schedule import Schedule
 from refcomp.spec.errors import Error
 from refcomp.spec.extras import lacking
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 from refcomp.spec.progress import doing, rename
 from refcomp.store.records import Records
 from refcomp.tuner.cluster import Cluster
@@ -28,6 +29,7 @@ from refcomp.tuner.workers import Local
 __all__ = ["Config", "recorded", "tasks"]
 
 
+@explained
 def tune(
     x: Any,
     target: str = "cpu",
@@ -64,7 +66,7 @@ def tune(
         records.add()
     evolves, learns = strategy == "evolution", bool(find_spec("sklearn"))
     if evolves and not learns:
-        warnings.warn(lacking("evolution goes on without its cost model, which", "tune"), stacklevel=2)
+        warnings.warn(lacking("evolution goes on without its cost model, which", "tune"), stacklevel=3)
     pool: Any
     if isinstance(workers, Integral | None):
         pool = Local(compiler, int(workers or 0), timeout)
@@ -99,6 +101,7 @@ def _check_arguments(trials: Any, strategy: Any, timeout: Any, workers: Any, har
         raise Error("hardware is a text that chooses among a cluster's workers; pass workers= a Dask client or address")
 
 
+@explained
 def recorded(x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False) -> Schedule | None:
     """The winner that a folder holds for a func or a task on this machine, if any."""
     func, constants, strict = (x.func, x.constants, x.strict) if isinstance(x, Task) else (x, frozenset(), strict)

@@ -26,6 +26,7 @@ from refcomp.spec.expr import variables
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.tuner.templates import apply_template
@@ -65,6 +66,7 @@ class Task:
         options = Options(self.strict, False, self.constants, decisions)
         return compiler.backend.schedule(self.func, compiler.target, options)
 
+    @explained
     def schedule(self, decisions: Mapping[str, str] | None = None) -> Schedule:
         """The candidate with these choices, and the first for every other knob."""
         return as_schedule(self.decide(Decisions(decisions or {})), self.strict)
@@ -125,6 +127,7 @@ def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iter
     )
 
 
+@explained
 def tasks(
     x: Any,
     target: str = "cpu",

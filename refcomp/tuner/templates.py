@@ -15,8 +15,10 @@ from refcomp.spec.backend import Choice, Decisions
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Const
 from refcomp.spec.ir import Func
+from refcomp.spec.misuse import explained
 
 MOST_SPLITS = 1 << 16
+MOST_ITERATIONS = 1 << 40
 MOST_DRAWS = 512
 POLICIES = ("factors", "power2", "verbose", "candidate")
 
@@ -44,6 +46,7 @@ class Config:
     def __init__(self, decisions: Decisions | None = None, sch: Schedule | None = None) -> None:
         self._decisions, self._sch = decisions or Decisions(), sch
 
+    @explained
     def define_knob(self, name: str, choices: Iterable[Choice]) -> Choice:
         """One of `choices`. Each is known by its `str`, and the search learns from the numbers in that."""
         if name in self._decisions.taken:
@@ -52,6 +55,7 @@ class Config:
             raise Error(f"the knob {name!r} has {f'more than {MOST_SPLITS:,}' if choices else 'no'} choices")
         return self._decisions.take(name, choices)
 
+    @explained
     def define_split(
         self,
         name: str,
@@ -68,17 +72,20 @@ class Config:
         extent = loop if isinstance(loop, Integral) or not self._sch else self._sch.get(loop).extent
         fixed = isinstance(extent, Integral | Const)
         length = max(int(getattr(extent, "value", extent)), 1) if fixed else 64
+        if length > MOST_ITERATIONS:
+            raise Error(f"the split {name!r} is of {length:,} iterations, and the limit is {MOST_ITERATIONS:,}")
         inner = _inner_factors(length, num_outputs - 1, policy if fixed else "power2", max(max_factor or 2 * length, 1))
         splits: list[Split] = []
         for given in candidate or ((-1, *rest) for rest in islice(inner, MOST_SPLITS + 1)):
-            if sum(n < 1 for n in given) > min(given.count(-1), 1):
+            whole = isinstance(given, list | tuple) and all(isinstance(n, Integral) for n in given)
+            if not whole or sum(n < 1 for n in given) > min(given.count(-1), 1):
                 raise Error(f"the split {name!r} takes positive factors and at most one -1, not {given}")
             parts = [n if n > 0 else -(length // math.prod(given)) for n in given[1:]]
             splits.append(Split([-(-length // math.prod(parts)) if fixed else None, *parts]))  # type: ignore[list-item]
         kept = [split for split in splits if not filter or filter(split)]
         if not kept:
             label = getattr(filter, "__name__", filter)
-            warnings.warn(f"the filter {label} of {name!r} leaves no split of {length}, so it is ignored", stacklevel=2)
+            warnings.warn(f"the filter {label} of {name!r} leaves no split of {length}, so it is ignored", stacklevel=3)
         return self.define_knob(name, kept or splits)
 
 

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from refcomp.spec import te
 from refcomp.spec.dtypes import INDEX, as_dtype
+from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.ops.base import (
     Axes,
     Shape,
@@ -150,6 +153,9 @@ def take_range(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> T
 
 def split(x: Tensor, axis: int, counts: Sequence[Dim]) -> list[Tensor]:
     """Consecutive ranges of an axis, with these numbers of slices."""
+    whole = isinstance(counts, list | tuple) and all(isinstance(n, int | np.integer | Scalar) for n in counts)
+    if not isinstance(x, Tensor) or not isinstance(axis, int | np.integer) or not whole:
+        raise InvalidProgram("split takes a tensor, an axis, and a list of how many slices each part has")
     require(sum(counts) == x.shape[axis_of(axis, x.ndim)], "split.1", f"{counts} do not add up to axis {axis} of {x}")
     return [take_range(x, axis, end - n, n) for n, end in zip(counts, accumulate(counts), strict=True)]
 
