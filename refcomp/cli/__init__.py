@@ -37,6 +37,8 @@ def _run(options: argparse.Namespace) -> int:
     from refcomp.cli.common import print_json
 
     try:
+        if empty := [name for name, value in vars(options).items() if value in ("", [""])]:  # as from an unset variable
+            raise Error(f"the argument {empty[0].replace('_', '-')} is empty")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             status = options.main(options)
@@ -47,7 +49,9 @@ def _run(options: argparse.Namespace) -> int:
         return 0
     except (Error, OSError, MemoryError) as error:
         kind = type(error).__name__ if isinstance(error, Error) else "Error"
+        file = error.filename if isinstance(error, OSError) else None
+        message = f"cannot use {file}: {os.strerror(error.args[0])}" if file else str(error) or "out of memory"
         if getattr(options, "json", False):
-            print_json(error=kind, message=str(error))
-        print(f"{kind}: {str(error) or 'out of memory'}", file=sys.stderr)
+            print_json(error=kind, message=message)
+        print(f"{kind}: {message}", file=sys.stderr)
         return 1 if isinstance(error, Trap | CompilerBug) else 2

@@ -31,7 +31,7 @@ def _byte_count(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
-    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="where to write the files")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write the files")
     parser.add_argument("--name", help="what the files and the C function are called (default: as the model's file)")
     parser.add_argument("--ram", type=_byte_count, metavar="BYTES", help="refuse a model that needs more, such as 64K")
     parser.add_argument("--flash", type=_byte_count, metavar="BYTES", help="refuse a model that needs more")
@@ -109,9 +109,9 @@ def main(options: argparse.Namespace) -> int:
         if limit is not None and total > limit:
             raise TargetError(f"{name} needs {total:,} bytes of {label} ({detail}), but --{label.lower()} is {limit:,}")
         lines.append(f"{label}: {total:,} bytes ({detail})")
-    options.output.mkdir(parents=True, exist_ok=True)
-    files = {options.output / file: contents for file, contents in result.files.items()}
-    example = options.output / "main.c"
+    (folder := Path(options.output)).mkdir(parents=True, exist_ok=True)
+    files = {folder / file: contents for file, contents in result.files.items()}
+    example = folder / "main.c"
     files[example] = _stamp(files[example]) + b"\n" + files[example]
     if _is_edited(example):
         del files[example]

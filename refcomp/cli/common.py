@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -81,6 +82,12 @@ def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, i
             raise Error(f"--size takes NAME=N, not {item!r}; this program's sizes are {known}")
         given[name] = int(value)
     return given
+
+
+def require_folder(output: str | None) -> None:
+    """Refuse an output that has nowhere to go before the work, and not after it."""
+    if output and (os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or ".")):
+        raise Error(f"cannot write {output}: it must name a file in a folder that exists")
 
 
 def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:

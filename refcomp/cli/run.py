@@ -37,6 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    inspects = any(value is not None for value in (options.watch, options.stop, options.when))
+    if (options.lowered and not inspects) or (options.hit != 1 and not (options.stop or options.when)):
+        raise Error("--hit needs --stop or --when, and --lowered needs one of those or --watch")
+    common.require_folder(options.output)
     program = common.read_program(options.program, options.function, options.tensor)
     params, inputs, drawn, sizes = gather_inputs(program, options)
     names = [param.name for param in program.outputs] if isinstance(program, Func) else program.output_names
@@ -44,7 +48,7 @@ def main(options: argparse.Namespace) -> int:
 
     start = time.perf_counter()
     subject = common.read_schedule(program, options)
-    if options.bisect or any(value is not None for value in (options.watch, options.stop, options.when)):
+    if options.bisect or inspects:
         arrays = [inputs[name] if name in inputs else draw(params[name], sizes, None) for name in params]
         return _debug(subject, arrays, unsolved, options)
     with progress.doing("building"):

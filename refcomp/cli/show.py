@@ -30,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.size and not options.html:
+        raise Error("show takes --size only with --html, for its pictures; a stage is printed for every size")
     program = read_program(options.program, options.function, options.tensor)
     subject = read_schedule(program, options)
     if options.work_dir and isinstance(subject, Func) and (options.html or options.steps):

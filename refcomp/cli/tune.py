@@ -33,6 +33,7 @@ def main(options: argparse.Namespace) -> int:
         raise Error(f"--plot takes a file that ends in .svg, .png or .pdf, not {options.plot}")
     if options.plot and not find_spec("matplotlib"):
         raise Error(lacking("a plot", "tune"))
+    common.require_folder(options.plot)
     program = common.read_program(options.program, options.function, options.tensor)
     _, inputs, drawn, sizes = gather_inputs(program, options)
     given = {name: vars(options)[name] for name in ("strategy", "threads", "strict", "timeout", "hardware", "seed")}
