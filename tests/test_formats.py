@@ -43,7 +43,9 @@ def test_tuning_records():
     assert "tuned" in kernel.report and np.array_equal(kernel(A, B), A @ B)
 
 
-def test_an_autotvm_log():
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-16", " \r\n")])
+def test_an_autotvm_log(encoding, end):
+    Path("autotvm_1.log").write_bytes(Path("autotvm_1.log").read_text().replace("\n", end).encode(encoding))
     func, history = refcomp.load("func_1.tvmscript"), autotvm.apply_history_best("autotvm_1.log")
     assert len(ms.tir_integration.compile_tir(history, func, "cortex-m7").trace) > 0
 

@@ -311,3 +311,9 @@ def test_unreadable_files(tmp_path):
     for name, message in [("absent", "No such file"), ("", "directory"), ("binary", "binary, line 1, column 1")]:
         with pytest.raises(InvalidProgram, match=message):
             refcomp.load(tmp_path / name)
+
+
+def test_a_web_pages_spaces_are_spaces_but_in_a_string():
+    text = '@T.prim_func\ndef main(A: T.Buffer((2,), "int8")):\n    assert A[0] > 0, "it\'s\xa0low"\n    A[1] = A[0]\n'
+    pasted = refcomp.parse(text.replace(" ", "\xa0"))
+    assert pasted == refcomp.parse(text) != refcomp.parse(text.replace("\xa0", " "))

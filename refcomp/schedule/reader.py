@@ -39,7 +39,9 @@ def _from_json(text: str) -> str:
         lines += [step_text(x["name"], x["args"], x["named"], x["results"]) for x in trace["steps"]]
     except json.JSONDecodeError as error:
         raise Misread(f"this is not JSON: {error.msg}", error.lineno, error.colno - 1) from None
-    except (KeyError, TypeError, AttributeError, RecursionError, ValueError) as error:
+    except KeyError as error:
+        raise Misread(f"this JSON is not a refcomp trace: it lacks the key {error}") from None
+    except (TypeError, AttributeError, RecursionError, ValueError) as error:
         raise Misread(f"this JSON is not a refcomp trace: {error!r}") from None
     return "\n".join(lines)
 

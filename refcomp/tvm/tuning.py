@@ -14,6 +14,7 @@ from typing import Any
 
 import refcomp
 from refcomp import Error, ops, te, tuner
+from refcomp.frontend import read_text
 from refcomp.store.records import WINNERS, Records
 from refcomp.tvm.building import Database, Scope, Target, bound, build, members
 from refcomp.tvm.names import PAGE, Partial, fill, ignore, namespace, offer
@@ -157,9 +158,9 @@ def _point(log: Any, folder: Any) -> None:
 @offer("autotvm.apply_history_best")
 def history(log: Any) -> Database:
     """The records that a log last pointed to."""
-    if not Path(log).is_file() or not (found := re.findall(f"{_LOG}(.*)", Path(log).read_text("utf-8", "replace"))):
+    if not Path(log).is_file() or not (found := re.findall(f"{_LOG}(.*)", read_text(Path(log)))):
         raise Error(f"{log} is not a log that refcomp's tuner wrote; {PAGE}")
-    return Database(Path(log).parent / found[-1])
+    return Database(Path(log).parent / found[-1].strip())
 
 
 offer("meta_schedule.tune_tir meta_schedule.tir_integration.tune_tir")(

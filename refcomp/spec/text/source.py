@@ -16,6 +16,7 @@ from refcomp.spec.text.spelling import HEADER, VERSION
 _SYNTAX_DEPTH = MAX_DEPTH + 10  # a module, a class, a def and a typed literal add levels that the IR lacks
 _FILE = "<tvmscript>"
 _BLANKS = " \t\f\xa0"
+_PASTED_SPACE = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|\xa0""")  # a web page's, outside strings
 _GENERIC = re.compile(r"( *def \w+)\[([\w ,:]*)\]")  # how TVM declares sizes under Python 3.12, which 3.11 cannot parse
 _TOO_DEEP = f"statements and expressions nest more than {MAX_DEPTH} deep"
 
@@ -81,6 +82,7 @@ def _check_lines(lines: list[str]) -> None:
 def _parse(lines: list[str], tab: int) -> ast.Module:
     """Parse with the margin of the first definition taken off, and report columns as they were with it."""
     rests = [line.lstrip(_BLANKS) for line in lines]
+    rests = [_PASTED_SPACE.sub(lambda found: found[1] or " ", rest) if "\xa0" in rest else rest for rest in rests]
     widths = [len(line[: len(line) - len(rest)].expandtabs(tab)) for line, rest in zip(lines, rests, strict=True)]
     first = next((place for place, rest in enumerate(rests) if rest.startswith(("def ", "class "))), 0)
     widths = [max(width - widths[first], 0) * (place > first) for place, width in enumerate(widths)]
