@@ -139,8 +139,8 @@ ARRAY = re.search(r'"b64ndarrays": \["(.*?)"', EDGES)[1]
         (ARRAY, "A" + ARRAY[1:], "an array has a damaged header"),
         (ARRAY, base64.b64encode(base64.b64decode(ARRAY)[:-1]).decode(), r"int8\[2, 3, 3, 1\] has 17 bytes"),
         ("(%edges", "(" * 200 + "%edges", "nest more than 100 deep"),
-        ("(%edges", "(" + "abs(1)," * 5000, "more than 5,000 operators"),
-        ("// An", " " * 2_000_000 + "//", "more than 2,000,000 characters"),
+        ("(%edges", "(" + "abs(1)," * 100_000, "more than 100,000 operators"),
+        ("// An", " " * 4_000_000 + "//", "more than 4,000,000 characters"),
         (
             "(%edges",
             "(nn.lrn(take(nn.lrn(%edges)))",

@@ -3,10 +3,12 @@
 import os
 import random
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tflite
 
 import refcomp
 from refcomp import InvalidProgram, cli
@@ -156,12 +158,14 @@ def test_refusals(node, message):
 
 
 def test_limits(tmp_path):
-    x = _bytes()
-    with pytest.raises(InvalidProgram, match="5,001 entries, and the limit is 5,000"):
-        refcomp.parse(write([("RELU", [x], [x])] * 5001))
+    data = bytearray(write([("RELU", [_bytes()], [_bytes()])]))
+    table = tflite.Model.GetRootAs(data).Subgraphs(0)._tab
+    struct.pack_into("<I", data, table.Vector(table.Offset(10)) - 4, 100_001)  # the length of its operators
+    with pytest.raises(InvalidProgram, match="100,001 entries, and the limit is 100,000"):
+        refcomp.parse(bytes(data))
     with (path := tmp_path / "large.tflite").open("wb") as file:
-        file.truncate(2**28 + 1)
-    with pytest.raises(InvalidProgram, match="more than 268,435,456 bytes"):
+        file.truncate(2**31 + 1)
+    with pytest.raises(InvalidProgram, match="more than 2,147,483,648 bytes"):
         refcomp.load(path)
 
 

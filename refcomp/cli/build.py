@@ -13,7 +13,7 @@ from refcomp.cli.common import add_json, add_program, print_json, read_program, 
 from refcomp.cli.interrupts import writing
 from refcomp.driver.arguments import evaluate
 from refcomp.driver.backends import find_target
-from refcomp.frontend import MAX_MODEL_BYTES
+from refcomp.frontend import MAX_TFLITE_BYTES
 from refcomp.spec import progress
 from refcomp.spec.errors import Error, TargetError
 from refcomp.spec.expr import Const
@@ -72,7 +72,7 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
 
 def _with_quantization(arrays: list[Any], file: Path) -> list[Any]:
     """The arguments, with the scales and zero points that a TFLite model gives them and its graph does not keep."""
-    if not file.is_file() or file.stat().st_size > MAX_MODEL_BYTES or (data := file.read_bytes())[4:8] != b"TFL3":
+    if not file.is_file() or file.stat().st_size > MAX_TFLITE_BYTES or (data := file.read_bytes())[4:8] != b"TFL3":
         return arrays
     from refcomp.frontend.tflite import quantization
 

@@ -20,7 +20,7 @@ from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Sched
 from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements
-from refcomp.spec.limits import require_memory
+from refcomp.spec.limits import bounded, require_memory
 from refcomp.spec.locks import exclusive
 from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
@@ -37,7 +37,7 @@ _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
 @contextmanager
 def building() -> Iterator[None]:
     """Take the turn, and collect cycles seldom: each full collection would visit a build's millions of nodes."""
-    with exclusive():
+    with exclusive(), bounded():
         before = gc.get_threshold()
         try:
             gc.set_threshold(before[0] and max(before[0], _SELDOM))

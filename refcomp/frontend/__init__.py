@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.limits import MAX_CHARACTERS
+from refcomp.spec.limits import MAX_CHARACTERS, bounded
 from refcomp.spec.locks import exclusive
 from refcomp.spec.text import as_program, parse_module
 
+MAX_TFLITE_BYTES = 2**31
 MAX_MODEL_BYTES = 2**28
+"""Relay text holds its weights. This is also the limit of a pipe, whose size only reading can tell."""
 _RELAY = re.compile(r"(?:^|\r)(?:[ \t\xa0\ufeff]|\x1b\[[\d;]*m)*+(#\[version\s*=|def\s+@|fn\s*\(%)", re.MULTILINE)
 _NO_OUTPUTS = "only a TFLite or Relay model has tensors that can be chosen as outputs"
 
@@ -43,6 +45,7 @@ def _listed(outputs: Any) -> Any:
 
 
 @exclusive()
+@bounded()
 def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
     """The program in TVMScript, Relay text or a TFLite file's bytes; a `Module` if there are several.
 
@@ -56,6 +59,7 @@ def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
 
 
 @exclusive()
+@bounded()
 def load(path: str | os.PathLike[str], outputs: Sequence[str | int] | None = None) -> Any:
     """The program in a file: an ONNX model if its name ends in .onnx or .onnxtxt, and otherwise as for `parse`."""
     if not isinstance(path, str | os.PathLike):
@@ -65,12 +69,17 @@ def load(path: str | os.PathLike[str], outputs: Sequence[str | int] | None = Non
         if outputs is not None:
             raise InvalidProgram(_NO_OUTPUTS)
         return import_module("refcomp.frontend.onnx").read(file)
-    data = _read(file, MAX_MODEL_BYTES + 1)
-    if len(data) > MAX_MODEL_BYTES:
-        raise InvalidProgram(f"{file} has more than {MAX_MODEL_BYTES:,} bytes")
-    if file.suffix.lower() == ".tflite" or data[4:8] == b"TFL3":
+    size = os.path.getsize(file) if os.path.isfile(file) else 0
+    most = MAX_TFLITE_BYTES if size and _is_tflite(file, _read(file, 8)) else MAX_MODEL_BYTES
+    if size > most or len(data := _read(file, (size or most) + 1)) > most:
+        raise InvalidProgram(f"{file} has more than {most:,} bytes")
+    if _is_tflite(file, data):
         return import_module("refcomp.frontend.tflite").read(data, str(file), _listed(outputs))
     return _from_text(_decode(data), str(file), _listed(outputs))
+
+
+def _is_tflite(file: Path, start: bytes) -> bool:
+    return file.suffix.lower() == ".tflite" or start[4:8] == b"TFL3"
 
 
 def _read(file: Path, most: int) -> bytes:

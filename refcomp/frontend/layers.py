@@ -15,7 +15,6 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.tensor import Tensor
 
-MAX_OPERATORS = 5_000
 MAX_ELEMENTS = 2**31 - 1
 MISFITS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What Python, NumPy and flatbuffers raise for a model's offsets, lengths and values when they make no sense."""

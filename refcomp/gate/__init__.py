@@ -21,6 +21,7 @@ from refcomp.interp.program import IEEE, Program
 from refcomp.spec import progress
 from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.ir import Func
+from refcomp.spec.limits import bounded
 from refcomp.spec.locks import exclusive
 from refcomp.spec.validity import validate
 
@@ -34,6 +35,7 @@ SHOWN_LINES = 40
 
 @progress.doing("verifying")
 @exclusive()
+@bounded()
 def verify(before: Any, after: Any) -> Verdict:
     """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping. A trap is a difference."""
     programs = [getattr(program, "func", program) for program in (before, after)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,18 +42,16 @@ def own_outputs(graph: Graph) -> Graph:
 
 def _pack(sizes: Mapping[Any, int], lives: Mapping[Any, range]) -> dict[Any, int]:
     """Where each tensor starts. From the largest down, each takes the lowest span that is free in all its steps."""
-    starts = {}
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        start = 0
-        for low, high in sorted({span for step in lives[key] for span in taken[step]}):
-            if start + sizes[key] <= low:
-                break
-            start = max(start, high)
-        starts[key] = start
-        for step in lives[key]:
-            taken[step].append((start, start + sizes[key]))
-    return starts
+    keys = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    first, end = np.array([(lives[key].start, lives[key].stop) for key in keys]).reshape(-1, 2).T
+    low, high = np.zeros((2, len(keys)), np.int64 if sum(sizes.values()) < 2**63 else object)
+    for at, key in enumerate(keys):
+        (others,) = np.nonzero((first[:at] < end[at]) & (end[:at] > first[at]))
+        others = others[np.argsort(low[others], kind="stable")]
+        starts = np.concatenate([[0], np.maximum.accumulate(high[others])])
+        low[at] = starts[np.argmax(np.append(starts[:-1] + sizes[key] <= low[others], True))]
+        high[at] = low[at] + sizes[key]
+    return dict(zip(keys, map(int, low), strict=True))
 
 
 def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) -> tuple[Plan, list[np.ndarray]]:

@@ -14,7 +14,7 @@ from typing import Any
 from refcomp.schedule.trace import HEADER, VERSION, step_text
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Expr
-from refcomp.spec.limits import MAX_CHARACTERS
+from refcomp.spec.limits import MAX_CHARACTERS, MAX_STEPS
 from refcomp.spec.text.source import Misread, fail, quoting, split, syntax
 
 _OPERATORS = {
@@ -57,6 +57,8 @@ def run(text: str, methods: Methods) -> None:
                 raise Misread(f"this is version {header[1]} of traces, but this refcomp reads {VERSION}", number)
         body = syntax(lines).body
         body = body[0].body if len(body) == 1 and isinstance(body[0], ast.FunctionDef) else body
+        if len(body) > MAX_STEPS:
+            raise fail(body[MAX_STEPS], f"a trace has at most {MAX_STEPS:,} statements")
         reader = _Reader(methods)
         for stmt in body:
             try:

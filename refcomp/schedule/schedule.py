@@ -38,6 +38,7 @@ from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.errors import InvalidProgram, ScheduleError
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func
+from refcomp.spec.limits import bounded
 from refcomp.spec.locks import exclusive
 from refcomp.spec.misuse import explained
 from refcomp.spec.text import as_program
@@ -186,6 +187,7 @@ class Schedule:
         return self._handles.resolve(self.func, given, kinds)
 
     @exclusive()
+    @bounded()
     def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
         before = self.func
         values: dict[str, Any] = {}

@@ -11,6 +11,7 @@ import numpy as np
 
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.limits import require_memory
 from refcomp.spec.node import Node
 from refcomp.spec.pages import Copier, in_memory
 from refcomp.spec.tensor import Tensor
@@ -49,6 +50,7 @@ def data_named(digest: str) -> Data:
 
 def constant(value: Any, dtype: Any = None, name: str = "constant", copy: Copier = in_memory) -> Tensor:
     """A tensor that holds a copy of an array."""
+    require_memory(name, getattr(value, "nbytes", 0))  # a view may stand for far more than it holds
     try:
         array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
     except (ValueError, TypeError, OverflowError) as error:

@@ -76,6 +76,7 @@ class _Reader:
     def __init__(self) -> None:
         self.scope = Scope()
         self.tensors: dict[str, Tensor] = {}
+        self.named: set[Tensor] = set()
         self.funcs: dict[str, Func] = {}
         self.labels: dict[str, Any] = {}
 
@@ -133,7 +134,8 @@ class _Reader:
         if len(results) != len(names) or (wanted is not None and repr(wanted) != repr(results[0])):
             raise fail(node, f"this call gives {list(results)}")
         for name, result in zip(names, results, strict=True):
-            result.name = result.name if result in self.tensors.values() else name
+            result.name = result.name if result in self.named else name
+            self.named.add(result)
             self.tensors[name] = result
 
     def size(self, node: ast.stmt) -> bool:
@@ -153,7 +155,7 @@ def read(definition: ast.FunctionDef) -> Graph:
     try:
         body = [node for node in body if not reader.size(node)]
         inputs = [reader.declared(param.arg, param.annotation, param) for param in definition.args.args]
-        reader.tensors = {tensor.name: tensor for tensor in inputs}
+        reader.tensors, reader.named = {tensor.name: tensor for tensor in inputs}, set(inputs)
         for node in body:
             place = node
             reader.statement(node)

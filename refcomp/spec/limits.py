@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from refcomp.spec.errors import Error
+from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.node import Node, children
 
-MAX_CHARACTERS = 2_000_000
-MAX_LINES = 50_000
+MAX_CHARACTERS = 4_000_000
+MAX_LINES = 100_000
 MAX_NODES = 1_000_000
+MAX_CALLS = 100_000
+"""The operators of a model, with the bodies of its functions counted at each call."""
+MAX_STEPS = 10_000
+"""The statements of a trace."""
 MAX_DEPTH = 150
 """Statements and expressions within one another, counted together."""
 MAX_INDENT = 90
@@ -66,3 +71,14 @@ def require_memory(what: str, size: int) -> None:
     """Refuse at once what would otherwise end with the process killed."""
     if size > _memory_bytes():
         raise Error(f"{what} needs {size / 2**30:,.1f} GiB, which does not fit in memory")
+
+
+@contextmanager
+def bounded() -> Iterator[None]:
+    """Around work on a user's program, or as its decorator: what runs out before a limit is met is an error too."""
+    try:
+        yield
+    except RecursionError as error:
+        raise InvalidProgram("the program nests too deep for Python's stack") from error.with_traceback(None)
+    except MemoryError as error:
+        raise Error(f"this does not fit in memory{': ' * bool(str(error))}{error}") from None

@@ -9,6 +9,9 @@ from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Alloc, Block, For, Func, Let, inner, statements, statements_of
 from refcomp.spec.node import Node, map_children
 
+_LONGEST = 200
+"""A new name is cut to this, since each split and fuse would double it."""
+
 
 def names(func: Func) -> set[str]:
     """The names of a func's buffers and variables."""
@@ -58,7 +61,7 @@ class Namer:
 
     def name(self, wish: str) -> str:
         """A name for a buffer or variable."""
-        name = fresh(identifier(wish), self.taken)
+        name = fresh(identifier(wish[:_LONGEST]), self.taken)
         self.taken.add(name)
         self.not_axes.add(name)
         return name

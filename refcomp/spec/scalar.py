@@ -16,6 +16,7 @@ from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, only_sizes, op, variables
+from refcomp.spec.limits import excess
 from refcomp.spec.node import find
 
 Dim = Any
@@ -59,6 +60,8 @@ class Scalar:
     __array_ufunc__ = None
 
     def __init__(self, expr: Expr) -> None:
+        if expr.children and (reason := excess(expr)):
+            raise InvalidProgram(f"{reason}; reduce over an axis, or give a part a te.compute of its own")
         self.expr = expr
         self.dtype = expr.dtype
 

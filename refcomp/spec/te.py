@@ -12,10 +12,11 @@ import ml_dtypes
 
 from refcomp.spec.dtypes import BOOL, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op, variables
+from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, any_of, bitcast, cast, op, substitute, variables
 from refcomp.spec.expr import const as literal
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Body, Func, Let, Store
+from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.misuse import explained
 from refcomp.spec.scalar import Local, ReduceAxis, Reduction, Scalar, as_dim, as_expr, plain, scalar_op, surely
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order, make_func
@@ -67,6 +68,10 @@ def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str
     return [param.name for param in named[:rank]] + [f"i{axis}" for axis in range(len(named), rank)]
 
 
+def _start_or_load(empty: Expr, start: Expr, spatial: tuple[Local, ...], place: tuple[Expr, ...], load: Expr) -> Expr:
+    return op("if_then_else", empty, substitute(start, dict(zip(spatial, place, strict=True))), load)
+
+
 def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction, name: str) -> Any:
     joint = isinstance(fold.init, tuple)
     starts = fold.init if joint else (fold.init,)
@@ -89,6 +94,9 @@ def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction
         nests = block_nest(f"{name}_init", outer, assign(starts)) + block_nest(name, outer + inner, body)
     else:
         nests = block_nest(name, outer + inner, body, assign(starts) if inner else ())
+        if empty := [extent <= 0 for _, _, extent in inner if not surely(Scalar(extent) > 0)]:
+            for result, start in zip(results, starts, strict=True):
+                result.no_terms = partial(_start_or_load, any_of(dict.fromkeys(empty)), start, spatial)
     define(results, nests)
     return tuple(results) if joint else results[0]
 
@@ -127,6 +135,8 @@ def _axes(axis: Any) -> tuple[ReduceAxis, ...]:
     axes = _shape(axis)
     if [part for part in axes if not isinstance(part, ReduceAxis)] or len(set(map(id, axes))) < len(axes):
         raise InvalidProgram("a reduction runs over distinct axes made by te.reduce_axis")
+    if len(axes) > MAX_RANK:
+        raise InvalidProgram(f"a reduction has {len(axes):,} axes, and the limit is {MAX_RANK}")
     return axes
 
 

@@ -12,6 +12,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes_in
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
+from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.names import unique_names
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr
@@ -69,7 +70,8 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 class Tensor:
     """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first.
 
-    An `internal` one is a step within an operator, and is computed in the kernel that reads it.
+    An `internal` one is a step within an operator, and is computed in the kernel that reads it. A reduction that
+    has no terms at some sizes is then never written, so `no_terms` gives what stands for a load of it.
     """
 
     shape: tuple[Dim, ...]
@@ -79,12 +81,15 @@ class Tensor:
     constant: Any = None
     origins: list[Origin] = field(default_factory=list)
     internal: bool = False
+    no_terms: Callable[[tuple[Expr, ...], Expr], Expr] | None = None
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
     struct_info = ty = property(lambda self: self)  # where Relax keeps the shape and the dtype
 
     def __post_init__(self) -> None:
         self.shape = tuple(map(as_dim, self.shape))
+        if len(self.shape) > MAX_RANK:
+            raise InvalidProgram(f"{self.name} has {len(self.shape):,} axes, and the limit is {MAX_RANK}")
         if any(type(extent) is int and extent < 0 for extent in self.shape):
             raise InvalidProgram(f"{self.name} has a negative extent in its shape {self.shape}")
         self.ndim = len(self.shape)
@@ -99,7 +104,8 @@ class Tensor:
         array = self.constant and self.constant.array
         if array is not None and array.size == 1 and all(at == ZERO for at in place):
             return Scalar(const(array.item(), self.dtype))
-        return Scalar(Load(self.buffer, place))
+        load = Load(self.buffer, place)
+        return Scalar(self.no_terms(place, load) if self.no_terms else load)
 
     def __call__(self, *indices: Any) -> Scalar:
         return self[indices]

@@ -59,6 +59,16 @@ class Context:
             raise InvalidProgram("ONNX defines no body for these inputs and attributes")
         return body
 
+    def calls(self, nodes: Iterable[NodeProto], counts: dict[Any, int]) -> int:
+        """How many nodes these come to once the model's functions are inlined. `counts` has those of the functions."""
+        total = 0
+        for node in nested_nodes(nodes):
+            function = self.functions.get(key := (node.domain, node.op_type, node.overload))
+            if function and key not in counts:
+                counts[key] = 1 + self.within(function, {}).calls(function.node, counts)
+            total += counts.get(key, 1)
+        return total
+
     def missing(self, nodes: Iterable[NodeProto]) -> set[str]:
         """The operators among some nodes, and within them, that cannot be read."""
         found = set()

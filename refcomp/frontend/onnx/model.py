@@ -21,11 +21,13 @@ from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
 from refcomp.spec.graph import Graph, Program
+from refcomp.spec.limits import MAX_CALLS, bounded
 
 
 class Model(Program):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
+    @bounded()
     def __init__(self, source: Any) -> None:
         self._open(*protos.read_model(source))
 
@@ -43,6 +45,8 @@ class Model(Program):
         context = Context({**READERS, **control.READERS}, opsets, functions, path)
         if opsets.get("", 0) > onnx.defs.onnx_opset_version():
             raise InvalidProgram(f"the model is of opset {opsets['']}, which is newer than the installed onnx package")
+        if context.calls(graph.node, {}) > MAX_CALLS:
+            raise InvalidProgram(f"the model has more than {MAX_CALLS:,} operators, counting each call of a function")
         lacks = {"operators": context.missing(graph.node), "element types": protos.missing_types(proto)}
         parts = [f"{kind} that are not supported: {', '.join(sorted(some))}" for kind, some in lacks.items() if some]
         if parts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from refcomp.frontend.onnx.values import Values
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import leaves
+from refcomp.spec.limits import MAX_NODES
 from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
 from refcomp.spec.tensor import Tensor, in_order
 
@@ -97,6 +99,8 @@ class Scope:
         """The elements of a tensor or an attribute, as a flat list in which integers may be symbolic; or None."""
         if not isinstance(value, Tensor):
             return None if value is None else list(value) if isinstance(value, tuple) else [value]
+        if math.prod(n for n in value.shape if type(n) is int) > MAX_NODES:
+            raise InvalidProgram(f"{value!r} is to be a list of numbers, but has more than {MAX_NODES:,} of them")
         elements = self.known(value).ravel().tolist()
         for element in elements:
             if isinstance(element, Scalar) and not element.dtype.is_int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, const, substitute, variables
+from refcomp.spec.limits import require_memory
 from refcomp.spec.node import map_children
 from refcomp.spec.scalar import Scalar, Undecided, as_expr
 from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
@@ -34,6 +36,8 @@ class Values:
         return tensor.constant.array if tensor.constant else self.arrays[tensor]
 
     def _run(self, stage: Stage) -> None:
+        for y in stage.outputs:
+            require_memory(f"{y.name}, which a shape depends on,", prod(map(int, y.shape)) * y.dtype.bytes)
         results = [np.zeros([int(extent) for extent in y.shape], y.dtype.numpy) for y in stage.outputs]
         inputs = [self[x] for x in stage.inputs]
         nest = as_stage(stage.body[0]) if len(stage.body) == 1 else None

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.frontend.layers import MAX_OPERATORS, MISFITS, need, within_limits
+from refcomp.frontend.layers import MISFITS, need, within_limits
 from refcomp.frontend.relay.operators import READERS
 from refcomp.frontend.relay.syntax import Tokens, constants
 from refcomp.spec import ops, te
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import Graph, leaves, mapped
+from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import Misread, quoting
 
@@ -45,8 +46,8 @@ def _check_operators(tokens: Tokens) -> None:
         at, name = tokens.start, tokens.take()
         if tokens.next == "(" and name[0].isalpha() and name != "fn":
             calls.append((name, at))
-        if len(calls) > MAX_OPERATORS:
-            raise tokens.fail(f"the model has more than {MAX_OPERATORS:,} operators", at)
+        if len(calls) > MAX_CALLS:
+            raise tokens.fail(f"the model has more than {MAX_CALLS:,} operators", at)
     if missing := [call for call in calls if call[0] not in READERS]:
         raise tokens.fail(f"these operators are not supported: {', '.join(sorted(dict(missing)))}", missing[0][1])
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.frontend.layers import MAX_OPERATORS, MISFITS, need, within_limits
+from refcomp.frontend.layers import MISFITS, need, within_limits
 from refcomp.frontend.tflite.operators import READERS, Call, Value
 from refcomp.spec import ops, te
 from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.extras import lacking
 from refcomp.spec.graph import Graph
-from refcomp.spec.limits import MAX_RANK
+from refcomp.spec.limits import MAX_CALLS, MAX_RANK
 from refcomp.spec.tensor import Tensor
 
 try:
@@ -40,7 +40,7 @@ class _NoOptions:
         return lambda: 0
 
 
-def _list(table: Any, field: str, most: int = MAX_OPERATORS) -> list[Any]:
+def _list(table: Any, field: str, most: int = MAX_CALLS) -> list[Any]:
     count = getattr(table, f"{field}Length")()
     need(count <= most, f"a list of {field.lower()} has {count:,} entries, and the limit is {most:,}")
     return [getattr(table, field)(at) for at in range(count)]
@@ -59,7 +59,7 @@ class _Model:
         need(self.root.Version() == 3, f"this is version {self.root.Version()} of the schema, and refcomp reads 3")
         need(self.root.SubgraphsLength(), "the model has no subgraph")
         self.graph = self.root.Subgraphs(0)
-        self.tensors = dict(enumerate(_list(self.graph, "Tensors", 4 * MAX_OPERATORS)))
+        self.tensors = dict(enumerate(_list(self.graph, "Tensors", 4 * MAX_CALLS)))
         self.codes, self.values = _list(self.root, "OperatorCodes"), dict[int, Value]()
 
     def name(self, number: int) -> str:

@@ -18,6 +18,7 @@ from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import Simplifier, greatest, simplify
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Func, LoopKind
+from refcomp.spec.limits import MAX_INDENT
 from refcomp.spec.names import Namer, unique_names
 from refcomp.spec.node import Node, rewrite
 
@@ -60,6 +61,8 @@ def rectangular_loops(loops: Sequence[For], constant: bool) -> str | None:
 
 def _positive(factors: Sequence[int | None]) -> list[int]:
     known = [factor for factor in factors if factor is not None]
+    if len(factors) > MAX_INDENT:
+        raise Refusal(f"There are {len(factors):,} factors.", f"Loops nest at most {MAX_INDENT} deep.")
     if not factors or len(factors) - len(known) > 1 or min(known, default=1) < 1 or math.prod(known) > MAX_ITERATIONS:
         raise Refusal(
             f"The factors are {list(factors)}.", "Give positive integers of modest size, and at most one None."

@@ -6,7 +6,8 @@ from typing import Any
 
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.errors import Trap
+from refcomp.spec.errors import InvalidProgram, Trap
+from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.ops.base import axis_of
 from refcomp.spec.tensor import Tensor
 
@@ -49,6 +50,8 @@ def SplitToSequence(scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, k
     if sizes is not None and sizes.ndim:
         return list(ops.split(x, axis, scope.numbers(sizes)))
     length, each = int(x.shape[axis_of(axis, x.ndim)]), 1 if sizes is None else int(scope.number(sizes))
+    if len(range(0, length, each)) > MAX_CALLS:
+        raise InvalidProgram(f"the sequence would have more than {MAX_CALLS:,} tensors")
     parts = ops.split(x, axis, [min(each, length - start) for start in range(0, length, each)])
     return [part if keepdims or sizes is not None else ops.squeeze(part, axis) for part in parts]
 
