@@ -304,6 +304,17 @@ def test_a_tile_stays_in_registers(rows, target):
     assert len(re.findall("fmla|vfmadd", hottest)) >= 32 and not re.search(r"\[sp|%rsp", hottest)
 
 
+@pytest.mark.parametrize("columns", [12, 41, te.var("n", bound=41)], ids=str)
+@pytest.mark.parametrize("terms", [100, 8191])
+def test_a_ragged_tile_stays_in_registers(terms, columns):
+    func = program(matmul, (33, terms), (terms, columns))
+    blocks = re.split(r"\n\.LBB\w+:|\tj\w+\t", assembly_of(Compiler(BACKEND, AVX512).lower(func).func, AVX512))
+    hottest = max(blocks, key=lambda block: block.count("vfmadd"))
+    assert hottest.count("vfmadd") >= 8 and not re.search(r"%[xyz]mm\d+, -?\d*\(", hottest)  # it stores nothing
+    a, b = random((33, terms), (terms, columns if isinstance(columns, int) else 37))
+    assert_close(refcomp.build(func)(a, b), a.astype(np.float64) @ b)
+
+
 def test_two_sums_that_meet_in_one_epilogue_are_both_tiled():
     shapes = (20, 9), (9, 40), (9, 40)
     kernel, (x, gate, up) = refcomp.build(program(lambda x, g, u: (x @ g) * (x @ u), *shapes)), random(*shapes)

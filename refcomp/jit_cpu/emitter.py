@@ -253,7 +253,7 @@ class _Function(Values):
         elif left:
             lanes = 1 << (left - 1).bit_length() if "avx512bw" in self.target.features else left
             on = None if left == lanes else integers((lane < left for lane in range(lanes)), BOOL)
-            self._iteration(loop, whole, lane=loop.var, lanes=lanes, mask=on)
+            self._iteration(loop, whole, lane=loop.var, lanes=lanes, mask=on, tail=(on, left))
 
     def _parallel_loop(self, loop: For, extent: Value) -> None:
         """Move the body into a task for the pool, which finds what it uses in a table on this function's stack."""

@@ -40,6 +40,8 @@ class Scope:
     lanes: int = 1
     mask: Value | None = None
     per_lane: frozenset[Buffer] = frozenset()
+    tail: tuple[Value | None, int] = (None, 0)
+    """The mask of a ragged loop's last vector, and how many lanes it has on."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +209,15 @@ class Values:
         call = f"call {kind} @llvm.masked.load(ptr align 1 {pointer}, {mask}, {kind} zeroinitializer)"
         return Value(self.code.get(call), dtype, lanes)
 
+    def _live(self, buffer: Buffer, place: Place) -> int:
+        """How short a vector can stand in for a masked access to a tile, or 0.
+
+        LLVM keeps a tile in registers only if its accesses have no masks, and none reaches into the next row.
+        """
+        mask, live = self.scope.tail
+        is_tile = buffer.scope == "local" and place.stride == 1
+        return live if is_tile and mask is not None and self.scope.mask is mask else 0
+
     def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
         place, lanes = self.place(buffer, indices), self.scope.lanes
         pointer, dtype, stride = place.pointer, place.dtype, place.stride
@@ -215,6 +226,8 @@ class Values:
             if mask is not None:
                 pointer = self.code.pure(f"select {self.code.any(mask)}, ptr {pointer}, ptr {ZEROS}")
             value = self._read(pointer, dtype, 1, None)
+        elif live := self._live(buffer, place):
+            value = self.code.shuffle(self._read(pointer, dtype, live, None), (at % live for at in range(lanes)))
         elif stride == 1:
             value = self._read(pointer, dtype, lanes, mask)
         elif stride == -1 and mask is None:
@@ -253,6 +266,8 @@ class Values:
         elif lanes > 1 and place.stride != 1:
             pointers, mask = self._scattered(place)
             self.code.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
+        elif live := self._live(buffer, place):
+            self.code.do(f"store {self.code.shuffle(value, range(live))}, ptr {place.pointer}, align 1")
         elif mask is not None and not place.owned:
             self.code.do(f"call void @llvm.masked.store({value}, ptr align 1 {place.pointer}, {mask})")
         else:

@@ -101,12 +101,13 @@ def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Op
     if target.is_cortex_m or places != [loop.var] or len(variables(load)) > len(load.indices):
         return None
     elements, scattered = count(*moving(load, stage.loops)), stage.stride(load, loop) != 1
-    if not scattered and elements * load.dtype.bytes <= target.l1_bytes:
+    ragged = not isinstance(loop.extent, Const)  # only a padded copy lets such a tile stay in registers
+    if not (scattered or ragged) and elements * load.dtype.bytes <= target.l1_bytes:
         return None
     if load.buffer.name in options.constants:
         return 0
     cycles = elements / lanes(stage, target) * (price(stage, load, loop, target) / 2 + 1)
-    return cycles if count(*stage.loops) > elements * (4 if scattered else 16) else None
+    return cycles if count(*stage.loops) > elements * (4 if scattered or ragged else 16) else None
 
 
 def _pieces(loop: For | None, total: int, size: int) -> list[tuple[float, int]]:
