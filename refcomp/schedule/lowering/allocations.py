@@ -10,9 +10,14 @@ from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.order import shared_loops
 from refcomp.schedule.edit import loop_named, redirect, replace, without_alloc
 from refcomp.spec.access import Access, accesses, inner_vars
-from refcomp.spec.expr import Buffer
+from refcomp.spec.addresses import footprint
+from refcomp.spec.affine import greatest
+from refcomp.spec.expr import Buffer, Const
 from refcomp.spec.ir import Alloc, For, Func, allocated, statements_of
 from refcomp.spec.windows import Window, window
+
+SMALL_BYTES = 64 << 10
+"""A local buffer that cannot outgrow this takes its greatest shape: a tile needs constant strides to be registers."""
 
 
 def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func:
@@ -52,5 +57,7 @@ def _allocate(buffer: Buffer, box: Window | None, home: For) -> Alloc:
     if box is None:
         return Alloc(buffer, home.body)
     small = buffer.but(shape=tuple(extent for _, extent in box))
+    if small.scope == "local" and footprint(small) <= SMALL_BYTES:
+        small = small.but(shape=tuple(Const(greatest(extent, {})) for extent in small.shape))
     origins = [origin for origin, _ in box]
     return Alloc(small, redirect(home.body, buffer, small, lambda at: tuple(map(sub, at, origins))))
