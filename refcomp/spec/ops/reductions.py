@@ -123,7 +123,6 @@ def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     total = reduce_sum(weights, axes, keepdims=True)
     if x.dtype is F16:
         total = where(total < _LARGEST_HALF, wide(total.astype(F16)), total)
-        return (weights / total).astype(F16)
     return elementwise("scale", lambda weight, whole: weight * (1 / whole), weights, total).astype(x.dtype)
 
 
