@@ -31,8 +31,18 @@ for i in T.thread_binding(4, thread="threadIdx.@"):
     {FILL.replace("F[", "F[i, ")}
     {STORE.replace("F[", "F[i, ").format("i * 16, 0")}
 """
+SUMS = """
+for t in T.thread_binding(4, thread="threadIdx.x"):
+    B[1] = B[1] + A[t]
+    if @:
+        B[0] = B[0] + A[t]
+    if t == 1:
+        A[63] = B[0]
+"""
 # name: the body, what stands for @ in the faulty and in the sound program, the trap's kind, and its message
 CASES = {
+    "own sum": (SUMS, "t < 2", "t == 1", "race", r"the reduction writes B\[0\], which t=1 reads"),
+    "shared sum": (SUMS.replace("@", "t == 1").replace("= B[0]\n", "= B[@]\n"), "1", "0", "race", r"writes B\[1\]"),
     "read": ("for i in range(64): B[i] = A[i @]", "- 1", "", "bounds", r"read of A\[-1\], whose shape is \(64,\).*i=0"),
     "write": ("for i, j in T.grid(8, 8): B[i * @ + j] = 1", "9", "8", "bounds", r"write of B\[64\].*i=7, j=1"),
     "axis": ("for i in range(64): H[0, i + @] = 1.0", "1", "0", "bounds", r"H\[0, 64\].*i=63"),

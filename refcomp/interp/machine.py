@@ -119,6 +119,7 @@ class Machine:
         for ledger, who in zip(self.ledgers[depth:], level.chain[depth:], strict=False):
             if buffer in ledger.watched:
                 if reduces and ledger.everyone and buffer in ledger.reduced:
+                    ledger.terms.setdefault(memory, {})[(*entry, who)] = place
                     who = ledger.everyone
                 if (entries := ledger.entries.get(memory)) is None:
                     entries = ledger.entries[memory] = {}
@@ -135,6 +136,8 @@ class Machine:
                 continue
             if (conflict := find_conflict(memory, entries)) is None:
                 self.remember(key, None, None, 16 * len(entries))
+                continue
+            if memory in ledger.terms and not (conflict := find_conflict(memory, entries, ledger.contested(memory))):
                 continue
             (level, clash, lane, place), lessons = conflict, self.plan.lessons
             if not level.loops[0].concurrent or self.plan.stops:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,10 +56,23 @@ class Ledger:
     entries: dict[Memory, dict[Entry, Any]] = field(default_factory=dict)
     checked: dict[Memory, int] = field(default_factory=dict)
     """How many of a memory's entries are known not to conflict."""
+    terms: dict[Memory, dict[Entry, Any]] = field(default_factory=dict)
+    """The accumulations again, each under the iteration that made it."""
+
+    def contested(self, memory: Memory) -> np.ndarray:
+        """Which elements several iterations really share. One that an iteration sums alone is its own to read."""
+        plain = {entry: place for entry, place in self.entries[memory].items() if entry[3] is not self.everyone}
+        found = np.zeros(memory.data.size, bool)
+        for (site, offset, _, _), foreign, _, _ in _foreign(memory, plain | self.terms[memory]):
+            if np.ndim(lanes := foreign if site.mask is None else foreign & site.mask):
+                Site(site.address, lanes).put(found, offset, True)
+            else:
+                site.put(found, offset, True)
+        return found
 
 
-def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> tuple[Level, str, Lane, Any] | None:
-    """The level at which two lanes share a written element, the same in words, and the lane and place of one access.
+def _foreign(memory: Memory, entries: dict[Entry, Any]) -> Iterator[tuple[Entry, Value, Value, Value]]:
+    """Each access that touches another lane's element: in which lanes, and the numbers of the owner and of the lane.
 
     Each written element is given to one of its writers, and then no other lane may touch it.
     """
@@ -71,17 +84,29 @@ def find_conflict(memory: Memory, entries: dict[Entry, Any]) -> tuple[Level, str
     for site, offset, writes, level in entries:
         if writes:
             site.put(owners, offset, numbers[level])
-    for (site, offset, writes, level), place in entries.items():
+    for entry in entries:
+        site, offset, _, level = entry
         found = site.take(owners, offset)
         foreign = found != numbers[level]
         if site.anywhere(foreign) and site.anywhere(foreign := foreign & (found >= 0)):
-            lane = first_lane(foreign, site.mask)
-            theirs, ours = pick(found, lane), pick(numbers[level], lane)
-            for candidate in reversed(level.chain[memory.depth :]):
-                (theirs, writer), (ours, other) = divmod(theirs, candidate.radix), divmod(ours, candidate.radix)
-                if theirs == ours:
-                    name = memory.name(offset + pick(site.address, lane), lane)
-                    return candidate, _describe(candidate, name, writer, other, writes), lane, place
+            yield entry, foreign, found, numbers[level]
+
+
+def find_conflict(
+    memory: Memory, entries: dict[Entry, Any], among: np.ndarray | None = None
+) -> tuple[Level, str, Lane, Any] | None:
+    """The level at which two lanes share a written element, the same in words, and the lane and place of one access."""
+    for entry, foreign, owners, numbers in _foreign(memory, entries):
+        site, offset, writes, level = entry
+        if among is not None and not site.anywhere(foreign := foreign & site.take(among, offset)):
+            continue
+        lane = first_lane(foreign, site.mask)
+        theirs, ours = pick(owners, lane), pick(numbers, lane)
+        for candidate in reversed(level.chain[memory.depth :]):
+            (theirs, writer), (ours, other) = divmod(theirs, candidate.radix), divmod(ours, candidate.radix)
+            if theirs == ours:
+                name = memory.name(offset + pick(site.address, lane), lane)
+                return candidate, _describe(candidate, name, writer, other, writes), lane, entries[entry]
     return None
 
 
