@@ -51,7 +51,7 @@ def test_the_scripts_options_and_environments_that_are_named_exist(page):
     text, tox = page.read_text("utf-8"), (ROOT / "tox.ini").read_text()
     environments = {*re.findall(r"\[testenv:(\w+)]", tox), "py311-install", "py315-install"}
     assert set(",".join(re.findall(r"tox -e ([a-z0-9,-]+)", text)).split(",")) <= {"", *environments}
-    for path in re.findall(r"\b(?:benchmarks|conformance|docs|examples|refcomp|tests)/[\w/*]+\.\w+", text):
+    for path in re.findall(r"(?<!new\s`)\b(?:benchmarks|conformance|docs|examples|refcomp|tests)/[\w/*]+\.\w+", text):
         assert list(ROOT.glob(path)), path
     for script, rest in re.findall(r"\bpython (benchmarks/\w+\.py)([^`#\n]*)", text):
         source = (ROOT / script).read_text("utf-8")
