@@ -45,7 +45,7 @@ def _spell(value: Any) -> str | None:
             return hex(value)
         case TypeVar():
             return "T.int64()"
-        case Var() as size if size.bound is not None:
+        case Var() as size if size.is_size:
             return printer.size_line(size).partition(" = ")[2]
         case tuple() | list() if len(value) <= 256 and None not in (items := [_spell(item) for item in value]):
             return f"({''.join(f'{item}, ' for item in items)})"

@@ -19,7 +19,7 @@ from refcomp.spec import progress
 from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
 from refcomp.spec.instructions import foreign
-from refcomp.spec.ir import For, Func, statements
+from refcomp.spec.ir import For, Func, statements_of
 from refcomp.spec.limits import bounded, require_memory
 from refcomp.spec.locks import exclusive
 from refcomp.spec.text import parse_module, show
@@ -191,7 +191,7 @@ class Compiler:
 
 def is_scheduled(func: Func) -> bool:
     """Whether the default rules, and the tuner, leave it as it stands."""
-    return func.lowered or any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(func))
+    return func.lowered or any(stmt.concurrent for stmt in statements_of(func, For))
 
 
 def _decode(entry: bytes | None) -> Scheduled | None:

@@ -10,6 +10,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.gate.inputs import KINDS, draw, specials
 from refcomp.spec import instructions, ir
 from refcomp.spec.access import accesses
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import U64
 from refcomp.spec.errors import InvalidProgram
@@ -24,18 +25,13 @@ _TRIAL, _THREAD = Var("trial"), Var("thread")
 
 def operands(param: Buffer, seed: int) -> np.ndarray:
     """Along the first axis: each usual kind of input, a mix of edge values, and one edge value throughout."""
-    shape, edges, rng = shape_of(param), specials(param.dtype), np.random.default_rng(seed)
+    shape, edges, rng = shape_at(param, {}), specials(param.dtype), np.random.default_rng(seed)
     alike = rng.choice(edges, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
     kinds = [*(draw(shape, param.dtype, kind, None, seed) for kind in KINDS), rng.choice(edges, shape), *[alike] * 4]
     result = np.empty(shape, param.dtype.numpy)
     for at, kind in enumerate(kinds):
         result[at :: len(kinds)] = kind[at :: len(kinds)]
     return result
-
-
-def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    """A buffer's constant extents."""
-    return tuple(extent.value for extent in buffer.shape if isinstance(extent, Const))
 
 
 def _reads(instruction: ir.Instruction, param: Buffer) -> bool:
@@ -53,7 +49,7 @@ class Harness:
         self.subject, self.arch = instruction, getattr(compiler.target, "arch", "")
         self.on_gpu = compiler.target.name == "cuda"
         least = len(KINDS) + 2 if instruction.feature == "sm_90a" else 32  # these operands are large
-        self.trials = Const(max(ELEMENTS // sum(prod(shape_of(param)) for param in instruction.body.params), least))
+        self.trials = Const(max(ELEMENTS // sum(prod(shape_at(param, {})) for param in instruction.body.params), least))
         self.params: list[Buffer] = []
         self.allocations: list[Buffer] = []
         self.body = self._issue(instruction, None)
@@ -109,7 +105,7 @@ class Harness:
     def _buffer(self, param: Buffer, scope: str, needs: ir.Needs) -> Buffer:
         shape, unit = param.shape, max(max(needs.align, needs.row_align) // param.dtype.bytes, 1)
         if shape and scope in ("global", "shared", "local") and not (needs.swizzled and scope == "shared"):
-            shape = (*shape[:-1], Const(shape_of(param)[-1] // unit * unit + unit))
+            shape = (*shape[:-1], Const(shape_at(param, {})[-1] // unit * unit + unit))
         name = f"{param.name}_{len(self.params) + len(self.allocations)}"
         buffer = Buffer(name, (self.trials,) * (scope == "global") + shape, param.dtype, scope)
         buffer = buffer.but(layout=Layout.swizzled(param.dtype)) if needs.swizzled and scope == "shared" else buffer

@@ -12,11 +12,12 @@ import numpy as np
 from refcomp import gate, interp
 from refcomp.driver.backends import find_target
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.harness import Harness, operands, shape_of
+from refcomp.driver.harness import Harness, operands
 from refcomp.driver.kernel import Kernel
 from refcomp.gate.inputs import draw
 from refcomp.interp.values import element
 from refcomp.spec import instructions, ir
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import CompilerBug, InvalidProgram, TargetError, Trap
 from refcomp.spec.misuse import explained
@@ -45,7 +46,7 @@ def register_instruction(
     emit = tuple((target.replace("cpu", "llvm"), code) for target, code in codes.items())
     record = instructions.described(name, body, emit, needs or {}, feature, issuer)
     try:
-        interp.run(body, [draw(shape_of(param), param.dtype, "random", None, 0).copy() for param in body.params])
+        interp.run(body, [draw(shape_at(param, {}), param.dtype, "random", None, 0).copy() for param in body.params])
     except Trap as trap:
         raise InvalidProgram(f"the body of {name} traps: {trap}") from None
     for target in codes:
@@ -74,6 +75,6 @@ def vet(instruction: ir.Instruction, compiler: Compiler) -> str:
         name = element(found.buffer.rpartition("_")[0], found.index[1:])
         lines.append(f"  the code makes {name} {found.values[0]!s}, and the body {found.values[1]!s}, given")
         for param, array in zip(instruction.body.params, before, strict=False):
-            tile = array[found.index[0], ...][tuple(map(slice, shape_of(param)))].reshape(-1)
+            tile = array[found.index[0], ...][tuple(map(slice, shape_at(param, {})))].reshape(-1)
             lines.append(f"  {param.name} = {np.array2string(tile, 200, threshold=16, edgeitems=8)}")
     raise InvalidProgram("\n".join(lines) + found.trap)

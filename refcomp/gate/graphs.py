@@ -12,8 +12,7 @@ from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Load, Var
 from refcomp.spec.graph import Graph, freeze, trace
 from refcomp.spec.ir import Body, For, Func, Store, nest
-from refcomp.spec.names import unique_names
-from refcomp.spec.tensor import rebind
+from refcomp.spec.names import rebind, unique_names
 
 
 def as_funcs(graphs: Sequence[Graph]) -> tuple[list[Func], dict[int, np.ndarray]]:

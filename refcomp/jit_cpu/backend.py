@@ -12,7 +12,7 @@ from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailabl
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.dtypes import I8, U8
 from refcomp.spec.errors import TargetError
-from refcomp.spec.ir import For, Func, LoopKind, statements
+from refcomp.spec.ir import For, Func, LoopKind, statements_of
 
 
 def _cpu(target: Target) -> CpuTarget:
@@ -57,7 +57,7 @@ class CpuBackend(Backend):
         from refcomp.jit_cpu.pool import usable_cores
 
         for func in {step.func for step in plan.steps}:
-            if any(isinstance(stmt, For) and stmt.kind is LoopKind.BOUND for stmt in statements(func)):
+            if any(stmt.kind is LoopKind.BOUND for stmt in statements_of(func, For)):
                 raise TargetError(
                     f"{func.name} was lowered for a GPU; build it for cuda or interp, or build its source"
                 )

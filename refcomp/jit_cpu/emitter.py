@@ -13,13 +13,13 @@ from refcomp.jit_cpu.builder import Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.jit_cpu.values import ZEROS, Scope, Values
 from refcomp.spec import ir
-from refcomp.spec.addresses import footprint, strides
+from refcomp.spec.addresses import footprint, shape_at, strides
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Plan
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.errors import CompilerBug
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, substitute, variables
-from refcomp.spec.ir import Alloc, Assert, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, Tile, statements
+from refcomp.spec.ir import Alloc, Assert, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, Tile, statements_of
 from refcomp.spec.node import find, walk
 
 ENTRY = "refcomp_run"
@@ -49,7 +49,7 @@ class Frame(IntEnum):
 
 def messages(func: Func) -> list[str]:
     """What each of a func's assertions says."""
-    return list(dict.fromkeys(stmt.message for stmt in statements(func) if isinstance(stmt, Assert)))
+    return list(dict.fromkeys(stmt.message for stmt in statements_of(func, Assert)))
 
 
 def frame_layout(plan: Plan) -> tuple[int, list[str]]:
@@ -60,7 +60,7 @@ def frame_layout(plan: Plan) -> tuple[int, list[str]]:
 
 def _copies(loop: For) -> int | None:
     """How many iterations LLVM should run in each pass of a loop, if it should unroll it."""
-    asked = dict(loop.notes).get(UNROLL_BY)
+    asked = loop.note(UNROLL_BY)
     return int(asked) if asked in UNROLL_COUNTS and not find(loop.body, If) else None
 
 
@@ -138,7 +138,7 @@ class _Function(Values):
             return
         for side, holds in ((body, condition), (orelse, self.apply("not", condition) if orelse else condition)):
             with self.masked(holds):
-                if self.scope.mask and any(isinstance(stmt, For) for stmt in statements(side)):
+                if self.scope.mask and statements_of(side, For):
                     self._if(self.code.any(self.scope.mask), side, ())
                 else:
                     self.run(side)
@@ -165,7 +165,7 @@ class _Function(Values):
 
     def _cursors(self, loop: For) -> list[tuple[str, int]]:
         """Where a loop keeps the addresses to prefetch, and their steps. A note that makes no sense is ignored."""
-        match dict(loop.notes).get(PREFETCH):
+        match loop.note(PREFETCH):
             case (*names, int(step), int(block)) if 0 < step <= 1024 and 0 < block < 1 << 30 and self.scope.lanes == 1:
                 near = (node for node in walk((loop, *self._body)) if isinstance(node, Load | Store | Tile))
                 uses = [use for use in near if use.buffer.name in names and use.buffer in self.scope.pointers]
@@ -258,9 +258,9 @@ class _Function(Values):
     def _parallel_loop(self, loop: For, extent: Value) -> None:
         """Move the body into a task for the pool, which finds what it uses in a table on this function's stack."""
         used = {node.buffer for node in walk(loop.body) if isinstance(node, Load | Store | Tile | Alloc)}
-        private = {stmt.buffer for stmt in statements(loop) if isinstance(stmt, Alloc)}
+        private = {stmt.buffer for stmt in statements_of(loop, Alloc)}
         buffers = [buffer for buffer in self.scope.pointers if buffer in used]
-        scalars = [var for var in self.scope.values if var.bound is not None or var in variables(loop.body)]
+        scalars = [var for var in self.scope.values if var.is_size or var in variables(loop.body)]
         body, params = self.callee(buffers, scalars, threaded=False)
         with body.code.loop(Value("%begin"), Value("%end")) as at:
             body._iteration(loop, at)
@@ -289,7 +289,7 @@ class _Function(Values):
         function, outputs = templates.define(call.instruction, self.module, self.target)
         lane, places = Var("#lane"), []
         for tile, param in zip(call.tiles, call.instruction.body.params, strict=True):
-            *outer, width = templates.shape_of(param) or (1,)
+            *outer, width = shape_at(param, {}) or (1,)
             if len(outer) == 1 and not tile.buffer.layout.swizzle and strides(tile.buffer)[-2:-1] == (Const(width),):
                 outer, width = [], outer[0] * width  # its rows follow one another
             rows = []

@@ -8,7 +8,21 @@ from refcomp.spec.addresses import address, footprint, strides
 from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import F32, F64
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, op, variables
-from refcomp.spec.ir import Alloc, Body, Call, For, Func, Let, LoopKind, Stmt, Store, While, inner, statements
+from refcomp.spec.ir import (
+    Alloc,
+    Body,
+    Call,
+    For,
+    Func,
+    Let,
+    LoopKind,
+    Stmt,
+    Store,
+    While,
+    inner,
+    statements,
+    statements_of,
+)
 from refcomp.spec.node import walk
 
 UNROLL_LIMIT = 512
@@ -80,7 +94,7 @@ def unrolls(loop: For, stack: set[Buffer], target: CpuTarget) -> bool:
     if loop.kind is not LoopKind.UNROLLED:
         if loop.extent.value > STRAIGHT_VECTORS:
             return False
-        loops = [loop, *(stmt for stmt in statements(loop.body) if isinstance(stmt, For))]
+        loops = [loop, *statements_of(loop.body, For)]
         own = {each.var for each in loops}
         nodes = list(walk(loop))
         uses = [variables(node.indices) for node in nodes if isinstance(node, Load | Store) and node.buffer in stack]
@@ -118,7 +132,7 @@ def workspace(func: Func, target: CpuTarget) -> tuple[dict[Buffer, Expr], Expr]:
         if isinstance(stmt, Alloc):
             size = simplify(_bytes(stmt.buffer) * lanes, {})
             sizes[stmt.buffer] = op("max", size, sizes.get(stmt.buffer, ZERO))
-            shared = any(isinstance(each, For) and each.kind is LoopKind.PARALLEL for each in statements(stmt))
+            shared = any(each.kind is LoopKind.PARALLEL for each in statements_of(stmt, For))
             if not shared and isinstance(size, Const) and size.value <= min(largest, stack_left):
                 stack_left -= size.value
             else:

@@ -12,8 +12,8 @@ import re
 from refcomp.jit_cpu import native
 from refcomp.jit_cpu.builder import Builder, Module, Value
 from refcomp.jit_cpu.target import CpuTarget
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.errors import InvalidProgram, TargetError
-from refcomp.spec.expr import Buffer, Const
 from refcomp.spec.ir import Instruction
 
 MOST_ELEMENTS = 1024
@@ -26,10 +26,6 @@ _LINE = re.compile(rf"%[\w.]+ = (?:{'|'.join(_OPCODES)}) (?:[\w\s.,%<>(){{}}+-]|
 _WORDS_THAT_REACH_MEMORY = re.compile(r"(?<![%.\w])(ptr|asm|label|inttoptr|unreachable|noundef)\b")
 
 
-def shape_of(param: Buffer) -> tuple[int, ...]:
-    return tuple(extent.value if isinstance(extent, Const) else 0 for extent in param.shape)
-
-
 def define(instruction: Instruction, module: Module, target: CpuTarget) -> tuple[str, list[int]]:
     """The name of a function from the operands to a struct of the results, and which operands those replace."""
     func = instruction.body
@@ -39,7 +35,9 @@ def define(instruction: Instruction, module: Module, target: CpuTarget) -> tuple
             raise TargetError(
                 f"the instruction {instruction.name} needs {instruction.feature}, which {target.name} lacks"
             )
-        operands = [Value(f"%x{at}", param.dtype, math.prod(shape_of(param))) for at, param in enumerate(func.params)]
+        operands = [
+            Value(f"%x{at}", param.dtype, math.prod(shape_at(param, {}))) for at, param in enumerate(func.params)
+        ]
         if not all(0 < operand.lanes <= MOST_ELEMENTS for operand in operands):
             raise TargetError(
                 f"each operand of {instruction.name} must have from 1 to {MOST_ELEMENTS} elements on a CPU"

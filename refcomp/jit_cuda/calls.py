@@ -49,7 +49,7 @@ class Calls:
     def __init__(self, scalars: Scalars, target: Gpu, launch: ir.Stmt, thread: Expr, threads: int) -> None:
         self.c, self.target, self.thread, self.threads = scalars, target, thread, threads
         self.maps: dict[TensorMap, str] = {}
-        lanes = [x.extent for x in ir.statements(launch) if isinstance(x, ir.For) and x.thread == "threadIdx.x"]
+        lanes = [x.extent for x in ir.statements_of(launch, ir.For) if x.thread == "threadIdx.x"]
         self.whole_warpgroups = lanes == [Const(128)] and any(x.scope == "wgmma" for x in ir.allocated(launch))
         self.arrivals: list[str] = []
         """The mbarriers of the arrivals around the statement at hand."""
@@ -58,7 +58,7 @@ class Calls:
                 from refcomp.analysis import prove  # which a warm build of other kernels then need not import
 
                 own = x.simplifier.simplify(op("eq", holder(x.buffer, x.indices), thread % HOLDERS[x.buffer.scope]))
-                if not prove(own, x.loops, [condition for condition in x.conditions if x.is_static(condition)]):
+                if not prove(own, x.loops, x.static_conditions):
                     raise TargetError(f"{x.buffer[x.indices]} may be in the registers of a thread other than its user")
 
     def mbarrier(self, tile: ir.Tile) -> str:
@@ -102,7 +102,7 @@ class Calls:
             case ir.Await(barrier, parity):
                 return [f"mbarrier_wait({self.mbarrier(barrier)}, {self.c.index(parity)[0]} & 1);"]
         assert isinstance(stmt, ir.Arrive)
-        copies = any(isinstance(x, ir.Call) and x.instruction.queue == "copy" for x in ir.statements(stmt))
+        copies = any(x.instruction.queue == "copy" for x in ir.statements_of(stmt, ir.Call))
         return [f"mbarrier_arrive<{str(copies).lower()}>({self.mbarrier(stmt.barrier)});"]
 
     def call(self, call: ir.Call) -> str:

@@ -13,7 +13,7 @@ from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS
 from refcomp.jit_cuda.vectors import run_length
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import footprint
-from refcomp.spec.affine import interval
+from refcomp.spec.affine import greatest, interval
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.errors import InvalidProgram, TargetError
 from refcomp.spec.expr import ONE, Buffer, Const, Expr, Load, Op, Var
@@ -38,7 +38,7 @@ from refcomp.spec.ir import (
     Store,
     While,
     inner,
-    statements,
+    statements_of,
     written,
 )
 from refcomp.spec.validity import launch_form
@@ -63,7 +63,7 @@ class Kernel:
     def grid(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         """The blocks to launch. Where a loop is longer than its axis allows, each block takes several turns."""
         known = {var: (sizes[var.name],) * 2 for var in self.sizes}
-        counts = (extent.value if isinstance(extent, Const) else interval(extent, known)[1] for extent in self.blocks)
+        counts = (greatest(extent, known) for extent in self.blocks)
         return tuple(min(count, MAX_EXTENTS[axis]) for count, axis in zip(counts, BLOCK_AXES, strict=True))
 
 
@@ -95,7 +95,7 @@ def _roles(body: Body, loops: Mapping[str, For]) -> If | None:
     shape = [loops[axis].extent if axis in loops else ONE for axis in THREAD_AXES]
     if shape != [Const(128), Const(3), ONE] or not body or not isinstance(last := body[-1], If):
         return None
-    kinds = {stmt.instruction.queue for stmt in statements(last.orelse) if isinstance(stmt, Call)}
+    kinds = {stmt.instruction.queue for stmt in statements_of(last.orelse, Call)}
     produces = "mbarrier" in kinds and not kinds & {"copy", "wgmma"}  # a gather needs its registers for addresses
     return last if produces and last.condition == (loops["threadIdx.y"].var < 2) else None
 
@@ -202,7 +202,7 @@ class _Printer:
         turn, step = f"turn_{loop.thread[-1]}", f"gridDim.{loop.thread[-1]}"
         with self.braces(f"for (int64 {turn} = {loop.thread}; {turn} < {c.text(loop.extent)}; {turn} += {step})"):
             self.line(f"const {declared} = {turn};")
-            if any(isinstance(stmt, Arrive) for stmt in statements(body)):
+            if statements_of(body, Arrive):
                 raise TargetError(f"a launch with mbarriers can have {MAX_EXTENTS[loop.thread]} of {loop.thread}")
             self.bound(loops[1:], (*body, Barrier()) if shares else body, shares)
 
@@ -312,7 +312,7 @@ class _Printer:
 
     def allocate(self, buffer: Buffer, within: Body) -> None:
         if buffer.scope in HOLDERS:
-            calls = [x for x in statements(within) if isinstance(x, Call) and x.instruction.queue == "wgmma"]
+            calls = [x for x in statements_of(within, Call) if x.instruction.queue == "wgmma"]
             pinned = any(tile.buffer == buffer for call in calls for tile in call.tiles)
             buffer = registers(buffer, buffer.shape)[0]
             self.fragments = self.fragments + [buffer] * pinned

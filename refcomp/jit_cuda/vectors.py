@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from math import gcd
 
-from refcomp.spec.access import reads_memory
+from refcomp.spec.access import ranges_of, reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, Simplifier
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Op, Var, conjuncts, substitute, variables
-from refcomp.spec.ir import Body, For, Func, If, LoopKind, Stmt, Store, inner
+from refcomp.spec.ir import Body, For, Func, If, LoopKind, Loops, Stmt, Store, map_inner
 from refcomp.spec.names import unique_names
-from refcomp.spec.node import map_children
 
 WIDEST = 16
 """The bytes in the widest access."""
@@ -63,11 +62,10 @@ def _unswitch(loop: For, count: int, rules: Simplifier) -> Stmt:
 def unswitch_vectors(func: Func) -> Func:
     """Test a condition once, outside a vector loop, where all its lanes agree on it."""
 
-    def visit(node: Stmt, rules: Simplifier) -> Stmt:
-        if isinstance(node, For):
-            rules = Simplifier({**rules.ranges, node.var: (0, max(rules.interval(node.extent)[1] - 1, 0))})
-            if node.kind is LoopKind.VECTOR and isinstance(node.extent, Const) and node.extent.value > 1:
-                return _unswitch(node, node.extent.value, rules)
-        return map_children(node, lambda child: visit(child, rules)) if inner(node) else node
+    def visit(stmt: Stmt, around: Loops) -> Stmt:
+        match stmt:
+            case For(extent=Const(count), kind=LoopKind.VECTOR) if count > 1:
+                return _unswitch(stmt, count, Simplifier(ranges_of((*around, stmt))))
+        return map_inner(stmt, visit, around)
 
-    return unique_names(func.but(body=tuple(visit(stmt, Simplifier({})) for stmt in func.body)))
+    return unique_names(map_inner(func, visit))

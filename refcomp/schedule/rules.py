@@ -8,14 +8,17 @@ from dataclasses import replace
 from typing import TypeVar
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, epilogue, producer, readers, stage_named, stages
+from refcomp.schedule.arguments import Handle
+from refcomp.schedule.patterns import Contraction, Stage, epilogue, producer, readers, stage_named, stages
 from refcomp.spec.backend import Options, Scheduled, Target
+from refcomp.spec.dtypes import I32
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import Load, Op
-from refcomp.spec.ir import Func, loaded
+from refcomp.spec.expr import Buffer, Load, Op
+from refcomp.spec.ir import Func, loaded, written
 from refcomp.spec.node import find
 
 T = TypeVar("T", bound=Target)
+Found = TypeVar("Found")
 Rule = Callable[[Schedule, Stage, T, Options], str]
 """Schedules a stage, with any neighbours that it wants, and says what it did. The function's name is the rule's."""
 
@@ -23,10 +26,23 @@ INLINE_LIMIT = 64
 """The most operations that inlining gathers into one stage."""
 
 
-def require(holds: object, reason: str) -> None:
-    """Decline, unless `holds`. A refused step declines too, and either way the rule's earlier steps are undone."""
-    if not holds:
+def require(found: Found | None, reason: str) -> Found:
+    """`found`, or decline if it is falsy. A refused step declines too, and the rule's earlier steps are undone."""
+    if not found:
         raise ScheduleError(reason, "declined")
+    return found
+
+
+def require_int32_sum(found: Contraction) -> None:
+    """Decline unless a contraction is what a dot-product instruction computes."""
+    products = {node.dtype for node in find(found.stage.store.value, Op) if find(node, Load)}
+    require(products == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
+
+
+def result_of(sch: Schedule, block: Handle) -> Buffer:
+    """The one buffer that a block writes."""
+    (buffer,) = written(sch.get(block))
+    return buffer
 
 
 def apply_rules(func: Func, rules: Sequence[Rule[T]], target: T, options: Options) -> Scheduled:

@@ -13,9 +13,10 @@ from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func
 from refcomp.spec.misuse import explained
+from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Scalar, as_dim
-from refcomp.spec.tensor import Origin, Tensor, in_order, make_func, rebind
+from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from refcomp.spec.expr import Expr, Var, substitute
 from refcomp.spec.identifiers import fresh, identifier
-from refcomp.spec.ir import Alloc, Block, For, Func, Let, inner, statements, statements_of
-from refcomp.spec.node import Node, map_children
+from refcomp.spec.ir import Alloc, Block, Body, For, Func, Let, Loops, Stmt, inner, map_inner, statements, statements_of
+from refcomp.spec.node import Node, map_children, rewrite
 
 _LONGEST = 200
 """A new name is cut to this, since each split and fuse would double it."""
@@ -24,6 +25,36 @@ def names(func: Func) -> set[str]:
         elif isinstance(stmt, Alloc):
             found.add(stmt.buffer.name)
     return found
+
+
+def rebind(body: Body, names: Mapping[Any, Any]) -> Body:
+    """Replace buffers and variables wherever they are used or defined."""
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, Var):
+            return names.get(node)
+        for name in ("buffer", "var"):
+            if name in node.__dict__ and node.__dict__[name] in names:
+                return node.but(**{name: names[node.__dict__[name]]})
+        return None
+
+    return rewrite(body, change)
+
+
+def unique_buffers(func: Func) -> Func:
+    """Give each allocation a buffer of its own, so that each can get its own shape and scope."""
+    taken, seen = names(func), set(func.scratch)
+
+    def visit(stmt: Stmt, around: Loops) -> Stmt:
+        if isinstance(stmt, Alloc):
+            if stmt.buffer in seen:
+                own = stmt.buffer.but(name=fresh(stmt.buffer.name, taken))
+                taken.add(own.name)
+                stmt = Alloc(own, rebind(stmt.body, {stmt.buffer: own}))
+            seen.add(stmt.buffer)
+        return map_inner(stmt, visit)
+
+    return map_inner(func, visit)
 
 
 def unique_names(func: Func) -> Func:

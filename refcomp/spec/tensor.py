@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,8 +13,8 @@ from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.names import unique_names
-from refcomp.spec.node import Node, find, rewrite
+from refcomp.spec.names import rebind, unique_names
+from refcomp.spec.node import Node, find
 from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr
 
 
@@ -152,20 +152,6 @@ def in_order(outputs: Iterable[Tensor], maker: Callable[[Tensor], Any]) -> list[
             seen.add(step)
             pending += [(step, True), *((maker(tensor), False) for tensor in reversed(step.inputs))]
     return order
-
-
-def rebind(body: Body, names: Mapping[Any, Any]) -> Body:
-    """Replace buffers and variables wherever they are used or defined."""
-
-    def change(node: Node) -> Node | None:
-        if isinstance(node, Var):
-            return names.get(node)
-        for name in ("buffer", "var"):
-            if name in node.__dict__ and node.__dict__[name] in names:
-                return node.but(**{name: names[node.__dict__[name]]})
-        return None
-
-    return rewrite(body, change)
 
 
 def block_nest(name: str, ranges: Sequence[tuple[Local, str, Expr]], body: Body, init: Body = ()) -> Body:

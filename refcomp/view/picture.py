@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec.access import Access, accesses
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import Simplifier, interval
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import FALSE, Const, Expr, Var, substitute, variables
@@ -83,7 +84,7 @@ def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _T
     cell = np.asarray(cell)[inside]
     cells = np.flatnonzero(np.bincount(cell))
     who = {_ANYONE: np.stack([cells, cells * 0, cells * 0], 1)}
-    for loop in (loop for loop in access.loops if loop.var.name[0] != "."):
+    for loop in (loop for loop in access.loops if not loop.in_instruction):
         rows = [cells, cells * 0, cells * 0 + counts[loop.var] - 1]
         if loop.var in grid:
             span = grid[loop.var] + 1  # so that no run of keys goes on into the next cell
@@ -136,7 +137,7 @@ class Pictures:
         for (buffer, writes), group in sorted(
             groups.items(), key=lambda item: (buffers.index(item[0][0]), not item[0][1])
         ):
-            shape = tuple(max(int(evaluate(extent, {})), 0) for extent in substitute(buffer.shape, sizes))
+            shape = shape_at(buffer, {size: value.value for size, value in sizes.items()})
             window, found = _window(shape), []
             for access in group:
                 key = shape, access.indices, access.conditions, *[(n.var, n.extent, n.thread) for n in access.loops]

@@ -42,7 +42,7 @@ class Values:
         inputs = [self[x] for x in stage.inputs]
         nest = as_stage(stage.body[0]) if len(stage.body) == 1 else None
         if nest is None or volume(nest.loops) > MAX_SYMBOLIC:
-            sizes: list[Expr] = [var for var in variables(stage.body) if var.bound is not None]
+            sizes: list[Expr] = [var for var in variables(stage.body) if var.is_size]
             sizes += [n.expr for array in inputs if array.dtype == object for n in array.flat if isinstance(n, Scalar)]
             if sizes:
                 raise Undecided(sizes[0])

@@ -15,10 +15,9 @@ from refcomp.jit_cpu.rules.moves import use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Contraction, Stage
-from refcomp.schedule.rules import require
+from refcomp.schedule.rules import require, require_int32_sum, result_of
 from refcomp.spec.backend import Options
-from refcomp.spec.dtypes import I32
-from refcomp.spec.expr import Const, Load, Op, substitute
+from refcomp.spec.expr import Const, Load, substitute
 from refcomp.spec.instructions.arm import SDOT, SMLAD, SMLAD_1X4, SMLAD_2X2, Dot
 from refcomp.spec.ir import For
 from refcomp.spec.node import find
@@ -100,8 +99,7 @@ def _oriented(stage: Stage, options: Options) -> Contraction:
     found = patterns.contraction(stage)
     require(found and not found.batch, "it is not a matrix product, or a convolution in one group")
     assert found
-    products = {node.dtype for node in find(stage.store.value, Op) if find(node, Load)}
-    require(products == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
+    require_int32_sum(found)
     ranks = [(x.buffer.name in options.constants, stage.indexing(x) is not None) for x in (found.left, found.right)]
     found = found.swapped() if ranks[0] > ranks[1] else found
     fixed = all(isinstance(loop.extent, Const) for loop in stage.loops if loop not in found.rows[:1])
@@ -115,10 +113,6 @@ def _renumber(sch: Schedule, block: Any, buffer: str) -> None:
     access = next(x for x in (node.body[0], *find(node.body, Load)) if x.buffer.name == buffer)
     axes = [axis.var for axis in node.axes]
     sch.transform_block_layout(block, lambda *at: substitute(access.indices, dict(zip(axes, at, strict=True))))
-
-
-def _result(sch: Schedule, block: Any) -> Any:
-    return sch.get(block).body[0].buffer
 
 
 def _as_matrices(sch: Schedule, found: Contraction, tile: Tile) -> list[Any]:
@@ -146,7 +140,7 @@ def _as_matrices(sch: Schedule, found: Contraction, tile: Tile) -> list[Any]:
         copies[2] = sch.get_block(after.name)
     sch.transform_block_layout(block, flat(found.rows, found.columns, terms))
     for copy, owner in zip(copies, [*copies[:2], block], strict=True):
-        _renumber(sch, copy, _result(sch, owner).name)
+        _renumber(sch, copy, result_of(sch, owner).name)
     sch.pad_einsum(block, [1, tile.dot.lanes, tile.dot.depth * tile.unroll])
     for at, copy in enumerate(copies[:2]):  # where padding made a second copy, one is enough
         if (reader := sch.get_consumers(copy)[0]) is not block:
@@ -190,7 +184,7 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     in_place = _in_place(found, tile) and not patterns.producer(sch.func, found.left.buffer)
     gather, pack, finish = _as_matrices(sch, found, tile)
     for copy, dtype in ((gather, dot.left), (pack, dot.right)):
-        if _result(sch, copy).dtype is not dtype:
+        if result_of(sch, copy).dtype is not dtype:
             sch.widen(copy, 0, str(dtype))
     sch.transform_layout(
         pack,

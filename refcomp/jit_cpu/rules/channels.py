@@ -11,7 +11,7 @@ from refcomp.jit_cpu.rules.moves import contract, current, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Stage
-from refcomp.schedule.rules import require
+from refcomp.schedule.rules import require, result_of
 from refcomp.spec.backend import Options
 from refcomp.spec.expr import Const, Load, Op, variables
 from refcomp.spec.ir import Func
@@ -35,7 +35,7 @@ def read_out(sch: Schedule, finish: Any, tile: Any, terms: Sequence[Any], block:
     """Compute an epilogue in vectors after each iteration of `tile`, and start the sums just before their `terms`."""
     sch.reverse_compute_at(finish, tile, preserve_unit_loops=True)
     after, handles = current(sch, finish)
-    sums = next(load for load in after.loads if load.buffer == sch.get(block).body[0].buffer)
+    sums = next(load for load in after.loads if load.buffer == result_of(sch, block))
     own = after.loops[len(after.loops) - len(after.block.axes) :]
     along = [loop for loop in own if loop.var in variables(sums.indices[-1])]
     require(along, "its epilogue does not follow the channels")

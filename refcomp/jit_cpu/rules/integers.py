@@ -11,16 +11,15 @@ from refcomp.jit_cpu.rules.channels import read_out
 from refcomp.jit_cpu.rules.costs import LATENCY, count
 from refcomp.jit_cpu.rules.moves import use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.jit_cpu.templates import shape_of
 from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Contraction, Stage
-from refcomp.schedule.rules import require
+from refcomp.schedule.rules import require, require_int32_sum, result_of
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Options
-from refcomp.spec.dtypes import I32, DType
-from refcomp.spec.expr import Const, Load, Op
+from refcomp.spec.dtypes import I32
+from refcomp.spec.expr import Const
 from refcomp.spec.instructions import x86
 from refcomp.spec.ir import For, Instruction
-from refcomp.spec.node import find
 
 FEW_ROWS = 16
 """Fewer do not pay for packing an operand at each call."""
@@ -28,17 +27,13 @@ TILES = 6
 """How many register tiles the tuner may choose from."""
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    return narrow.is_int and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
-
-
 def _instruction(found: Contraction, terms: For, target: CpuTarget) -> Instruction:
     """The quickest that takes these operands."""
 
     def fits(record: Instruction) -> bool:
         a, b, _ = record.body.params
-        holds = _holds(a.dtype, found.left.dtype) and _holds(b.dtype, found.right.dtype)
-        return holds and record.feature in target.features and count(terms) % shape_of(b)[1] == 0
+        holds = a.dtype.holds(found.left.dtype) and b.dtype.holds(found.right.dtype)
+        return holds and record.feature in target.features and count(terms) % shape_at(b, {})[1] == 0
 
     records = list(filter(fits, x86.records()))
     require(records, f"no instruction sums {count(terms)} products of {found.left.dtype} by {found.right.dtype}")
@@ -93,8 +88,7 @@ def _operands(stage: Stage, target: CpuTarget, options: Options) -> tuple[Contra
     found = patterns.contraction(stage)
     require(target.is_x86 and found and len(found.columns) == 1 and not found.batch, "it is no plain product on x86")
     assert found
-    products = {node.dtype for node in find(stage.store.value, Op) if find(node, Load)}
-    require(products == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
+    require_int32_sum(found)
     (column,), terms, axes = found.columns, stage.reduce[-1], stage.indexing(found.right) or ()
     fixed = all(isinstance(loop.extent, Const) and count(loop) for loop in (column, *stage.reduce))
     require(fixed and count(*stage.spatial), "its weights have no fixed size")
@@ -113,7 +107,7 @@ def integer_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Option
         patterns.epilogue(sch.func, stage),
     )
     (left, right, _), (column,), down = record.body.params, found.columns, found.rows[-1:]
-    lanes, depth = shape_of(right)
+    lanes, depth = shape_at(right, {})
     vectors = math.ceil(count(column) / lanes)
     high, wide = options.knob("tile", _tiles(count(*down), vectors, target.registers - 1 - (depth == 2))[:TILES])
     finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
@@ -145,7 +139,7 @@ def integer_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Option
     sch.tensorize(lane, record.name)
     if outer[0] is panels and found.right.buffer.name in options.constants:
         step = math.ceil(wide * lanes * I32.bytes / count(*map(sch.get, rows)))
-        sch.annotate(steps[-1], PREFETCH, (sch.get(pack).body[0].buffer.name, step, panel))
+        sch.annotate(steps[-1], PREFETCH, (result_of(sch, pack).name, step, panel))
     use_threads(
         sch, outer[:1] if outer[0] is panels and vectors >= 4 * wide else outer, count(*stage.loops) / lanes / depth
     )

@@ -45,7 +45,7 @@ from refcomp.spec.ir import (
     statements_of,
     written,
 )
-from refcomp.spec.names import names, unique_names
+from refcomp.spec.names import names, unique_buffers, unique_names
 from refcomp.spec.windows import window
 
 _LOCAL_BYTES = 1 << 13
@@ -58,6 +58,8 @@ def form_launches(func: Func, target: Gpu) -> Func:
     """The lowered form of a func that has no blocks."""
     scratch = list(func.scratch)
     body = tuple(launch for stmt in func.body for launch in _cut(stmt, scratch))
+    func = unique_buffers(func.but(body=body, scratch=tuple(scratch)))
+    body = func.body
     for place, buffer in enumerate(scratch):  # what outlives a launch can only be in global memory
         if "global" not in _scopes(buffer, body):
             raise TargetError(

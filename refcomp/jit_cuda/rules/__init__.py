@@ -14,7 +14,7 @@ from refcomp.schedule.rules import apply_rules
 from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.ir import For, Func, statements
+from refcomp.spec.ir import For, Func, statements_of
 
 RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
 
@@ -33,7 +33,7 @@ def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     left = [
         nest
         for nest in done.func.body
-        if not as_stage(nest) and not any(isinstance(stmt, For) and stmt.concurrent for stmt in statements(nest))
+        if not as_stage(nest) and not any(stmt.concurrent for stmt in statements_of(nest, For))
     ]
     if not left:
         return done

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refcomp.jit_cuda.rules.hopper import GROUP, bind_grid, by_holder, move_tile
+from refcomp.jit_cuda.rules.hopper import bind_grid, by_holder, move_tile
 from refcomp.jit_cuda.rules.loops import share_out
 from refcomp.jit_cuda.target import Gpu
 from refcomp.jit_cuda.vectors import WIDEST
@@ -14,7 +14,7 @@ from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32, DType
 from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name
-from refcomp.spec.ir import Block, Func, statements
+from refcomp.spec.ir import WARPGROUP, Block, Func, statements, statements_of
 from refcomp.spec.ops.blocked import PARTS
 
 _TILES = ("queries", "keys", "values")
@@ -24,7 +24,7 @@ _SUMS = ("peak", "total")
 
 def is_attention(func: Func) -> bool:
     """Whether a func has the blocks of the operator."""
-    return {*_TILES, *_PRODUCTS, *_SUMS} <= {stmt.name for stmt in statements(func) if isinstance(stmt, Block)}
+    return {*_TILES, *_PRODUCTS, *_SUMS} <= {stmt.name for stmt in statements_of(func, Block)}
 
 
 def strips(sch: Schedule, gpu: Gpu, options: Options) -> str:
@@ -53,7 +53,7 @@ def strips(sch: Schedule, gpu: Gpu, options: Options) -> str:
         sch.tensorize(sch.get_loops(blocks.pop(name))[-2], f"shuffle_rows_{name[-1]}_{F32}")
     engines = [move_tile(sch, blocks.pop(name), "load", dtype) for name in ("keys", "values")]
     loops = sch.get_loops(blocks.pop("queries"))[-2:]
-    sch.unroll(share_out(sch, loops, {"threadIdx.x": GROUP}, WIDEST // dtype.bytes)[0])
+    sch.unroll(share_out(sch, loops, {"threadIdx.x": WARPGROUP}, WIDEST // dtype.bytes)[0])
     for name, block in blocks.items():
         loops = sch.get_loops(block)
         if name in _SUMS:

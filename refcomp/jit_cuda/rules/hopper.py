@@ -9,7 +9,7 @@ from itertools import product
 from math import gcd
 
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, share_out
-from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, result_of, split_both, tile_loops
+from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, split_both, tile_loops
 from refcomp.jit_cuda.rules.threads import thread_per_sum
 from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST, run_length
@@ -17,7 +17,7 @@ from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.lowering.stages import MAX_STAGES
 from refcomp.schedule.patterns import Stage, most, stage_named, volume
-from refcomp.schedule.rules import require
+from refcomp.schedule.rules import require, result_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32, I32, DType
@@ -26,9 +26,8 @@ from refcomp.spec.expr import Const, Load, Var, substitute, variables
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.mma import DEPTH_BYTES, HEIGHT, SPELLING, WIDTHS, wgmma_name
 from refcomp.spec.instructions.tma import ROW_BYTES, ROWS
-from refcomp.spec.ir import GROUP_THREADS
+from refcomp.spec.ir import WARPGROUP
 
-GROUP = GROUP_THREADS["warpgroup"]
 ENOUGH_STAGES = 4
 LOAD_BYTES, TILE_CYCLES, LAUNCH_CYCLES = 48, 1500, 4000
 """For choosing a tiling: what a multiprocessor fetches in a cycle, and the fixed cost of a tile and of a launch."""
@@ -88,10 +87,7 @@ def _in_parts(sch: Schedule, stage: Stage, at: int, parts: int) -> Stage:
     """Split-K: a contraction for the partial sums, which the stage then adds up."""
     part, _ = sch.split(sch.get_loops(sch.get_block(stage.name))[at], [parts, None])
     name = sch.get(sch.rfactor(part, 0)).name
-    found = stage_named(sch.func, name)
-    require(found, "its parts are not a plain nest")
-    assert found
-    return found
+    return require(stage_named(sch.func, name), "its parts are not a plain nest")
 
 
 def _schedule(matmul: Matmul, tiling: Tiling, gpu: Gpu, options: Options) -> str:
@@ -132,7 +128,7 @@ def _fetch(sch: Schedule, block: Handle, copy: Handle, options: Options) -> Hand
     """The block that fills an operand's tiles. What cannot be read in wide pieces is first packed in global memory."""
     stage = stage_named(sch.func, sch.get(copy).name)
     if not stage or not _is_wide(stage) or (stage.loads[0].buffer.name in options.constants and _is_folded(stage)):
-        copy = sch.cache_read(block, result_of(sch, copy), "shared")
+        copy = sch.cache_read(block, result_of(sch, copy).name, "shared")
     sch.set_scope(copy, 0, "shared")
     sch.swizzle(copy, 0)
     return copy
@@ -160,7 +156,7 @@ def _is_folded(copy: Stage) -> bool:
 
 def _room(sch: Schedule, write: Handle, tiling: Tiling, gpu: Gpu, options: Options) -> tuple[int, int]:
     """Shares out shared memory. Returns the stages of the ring, and how many columns leave at a time."""
-    (height, width), size = tiling.shape, sch.get(write).body[0].buffer.dtype.bytes
+    (height, width), size = tiling.shape, result_of(sch, write).dtype.bytes
     fits = []
     for columns in (n for n in (width, width // 2, width // 4, width // 8) if n == width or n * size >= ROW_BYTES):
         left = gpu.shared_bytes - 1024 - height * max(columns * size, ROW_BYTES)
@@ -171,7 +167,7 @@ def _room(sch: Schedule, write: Handle, tiling: Tiling, gpu: Gpu, options: Optio
 
 def _drain(sch: Schedule, write: Handle, out: Handle, tile: Handle, columns: int) -> Handle:
     """Finish each tile: its holders `write` some columns into shared memory, from where they go `out`."""
-    dtype = sch.get(write).body[0].buffer.dtype
+    dtype = result_of(sch, write).dtype
     sch.reverse_compute_at(write, tile, preserve_unit_loops=True)
     group, part, *loops = split_both(sch, sch.get_loops(write)[-2:], (HEIGHT, columns))
     sch.reverse_compute_at(out, part, preserve_unit_loops=True)
@@ -204,7 +200,7 @@ def move_tile(sch: Schedule, copy: Handle, way: str, dtype: DType) -> str:
                 attempt.unroll(left)
                 attempt.tensorize(corner, name)
             return "TMA"
-    sch.unroll(share_out(sch, loops, {"threadIdx.x": GROUP}, gcd(WIDEST // dtype.bytes, length))[0])
+    sch.unroll(share_out(sch, loops, {"threadIdx.x": WARPGROUP}, gcd(WIDEST // dtype.bytes, length))[0])
     return "cp.async"
 
 

@@ -13,7 +13,7 @@ from refcomp.schedule.patterns import Contraction, Stage, contraction, epilogue,
 from refcomp.schedule.rules import require
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import ONE, Expr, Load, substitute, variables
-from refcomp.spec.ir import For, written
+from refcomp.spec.ir import For
 
 LEAST_SIDE, LEAST_WORK = 4, 1 << 15
 """Below these, a thread for each output is about as fast, and quicker to build."""
@@ -23,9 +23,7 @@ ROW, COLUMN, TERM = -3, -2, -1
 
 def matrices(stage: Stage) -> Contraction:
     """A stage as a contraction that is worth tiling."""
-    found = contraction(stage)
-    require(found, "not a sum of products")
-    assert found is not None
+    found = require(contraction(stage), "not a sum of products")
     sides = [volume(loops) for loops in (found.rows, found.columns, stage.reduce)]
     require(min(sides) >= LEAST_SIDE and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
     require(len(_runs(stage.reduce)) == 1, "its sums run over more than one size parameter")
@@ -92,9 +90,3 @@ def tile_loops(sch: Schedule, copy: Handle) -> list[Handle]:
     loops, block = sch.get_loops(copy)[-2:], sch.get(copy)
     last = substitute(block.body[0].indices[-1], block.bindings)
     return loops if sch.get(loops[1]).var in variables(last) else loops[::-1]
-
-
-def result_of(sch: Schedule, block: Handle) -> str:
-    """The name of the buffer that a block writes."""
-    (buffer,) = written(sch.get(block))
-    return buffer.name

@@ -59,9 +59,7 @@ def _in_parts(sch: Schedule, stage: Stage, parts: int) -> list[str]:
 
 
 def _share_sum(sch: Schedule, name: str, options: Options) -> str:
-    stage = stage_named(sch.func, name)
-    require(stage, "its parts are not plain nests")
-    assert stage
+    stage = require(stage_named(sch.func, name), "its parts are not plain nests")
     named = dict(zip(stage.loops, sch.get_loops(sch.get_block(name)), strict=True))
     sch.reorder(*(named[loop] for loop in (*stage.spatial, *stage.reduce)))
     return _share_rows(sch, [stage], len(stage.spatial), volume(stage.reduce), volume(stage.spatial), options)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from refcomp.jit_cuda.rules.loops import bind_blocks, share_out
-from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, result_of, split_both, tile_loops
+from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, split_both, tile_loops
 from refcomp.jit_cuda.target import Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.lowering.stages import STAGES
 from refcomp.schedule.patterns import Stage, most, volume
-from refcomp.schedule.rules import require
+from refcomp.schedule.rules import require, result_of
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import ScheduleError
@@ -71,7 +71,7 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
     trans = "_trans" * matmul.transposed
     loads = {}
     for role, fetch in zip(("a", f"b{trans}"), matmul.fetches, strict=True):
-        loads[role] = sch.cache_read(block, result_of(sch, fetch), f"wmma.matrix_{role[0]}")
+        loads[role] = sch.cache_read(block, result_of(sch, fetch).name, f"wmma.matrix_{role[0]}")
         sch.compute_at(loads[role], term, preserve_unit_loops=True)
     matmul.place_fetches()
     *warps, row, column = matmul.drain(store)
@@ -126,14 +126,8 @@ class _Tiled:
 
     def __init__(self, matmul: Matmul, tiling: Tiling, axes: tuple[str, str], scope: str, padding: int) -> None:
         sch, found, block = matmul.sch, matmul.found, matmul.block
-        self.sch, self.found, self.block, self.runs, self.tiling, self.axes = (
-            sch,
-            found,
-            block,
-            matmul.runs,
-            tiling,
-            axes,
-        )
+        self.sch, self.found, self.block = sch, found, block
+        self.runs, self.tiling, self.axes = matmul.runs, tiling, axes
         self.transposed = matmul.runs_along(found.right, TERM)
         orders = (ROW, TERM), (COLUMN, TERM) if self.transposed else (TERM, COLUMN)
         self.sides = [(load, *order) for load, order in zip((found.left, found.right), orders, strict=True)]

@@ -23,7 +23,18 @@ from typing import Any
 
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import SCOPES, Const
-from refcomp.spec.ir import GROUP_THREADS, Alloc, Call, Commit, Func, Instruction, Needs, Wait, statements
+from refcomp.spec.ir import (
+    GROUP_THREADS,
+    Alloc,
+    Call,
+    Commit,
+    Func,
+    Instruction,
+    Needs,
+    Wait,
+    statements,
+    statements_of,
+)
 
 _MODULES = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)]
 FAMILIES = [module for module in _MODULES if hasattr(module, "records")]
@@ -46,7 +57,7 @@ def lookup(name: str) -> Instruction:
 
 def foreign(func: Func) -> list[Instruction]:
     """The instructions that a func calls and that are not built in."""
-    called = dict.fromkeys(stmt.instruction for stmt in statements(func) if isinstance(stmt, Call))
+    called = dict.fromkeys(stmt.instruction for stmt in statements_of(func, Call))
     return [record for record in called if INSTRUCTIONS.get(record.name) != record]
 
 
