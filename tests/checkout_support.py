@@ -24,4 +24,5 @@ def environment(folder, path):
     """The variables of a shell that has entered a new virtual environment, with `path` after it on the PATH."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    return inherited | {"PATH": f"{folder / 'bin'}{os.pathsep}{path}", "REFCOMP_CACHE_DIR": str(folder / "cache")}
+    own = {"PATH": f"{folder / 'bin'}{os.pathsep}{path}", "REFCOMP_CACHE_DIR": str(folder / "cache")}
+    return inherited | own | {"PIP_COMPILE": "0"}  # writing bytecode is most of an installation's time
