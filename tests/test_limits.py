@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import re
 import sys
 from functools import reduce
@@ -182,6 +183,7 @@ def holds_everywhere(program, x, want):
 
     def work():
         assert refcomp.parse(str(program)) == program
+        assert pickle.loads(pickle.dumps(program)) == program
         assert "__global__" in refcomp.build(program, "cuda").source
         for target in ("interp", "cpu"):
             same(refcomp.build(program, target, check=True)(x), want)

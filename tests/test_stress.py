@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import resource
+import shutil
 import signal
 import threading
 import time
@@ -19,6 +20,7 @@ import pytest
 import refcomp
 from refcomp import store
 from tests import stress_support as stress
+from tests.export_support import assert_same_bytes, export, link
 from tests.stress_support import NAMES, as_func, as_graph, at_once, check_layer, in_child, layer, numbers, same
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -174,6 +176,15 @@ def test_odd_names_stay_text(target, kind):
     if target == "cpu":
         stress.check_oddly_named(kernel)
     assert kernel.source.isascii()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_odd_names_stay_text_in_exported_c(tmp_path, capsys):
+    graph, arrays = stress.oddly_named(as_graph, ["run", *NAMES]), numbers(len(NAMES) + 1, 5, 4)
+    (path := tmp_path / "in.tvmscript").write_text(str(graph), encoding="utf-8")
+    assert export(path, tmp_path, capsys, "--size", "run=5")["function"] == "in_run"
+    link(tmp_path, "cc", "-lm")
+    assert_same_bytes(tmp_path, lambda files: ["./main", *files], graph, "cpu", [np.array([4, 0, 2]), *arrays])
 
 
 def test_odd_names_stay_text_in_a_page():

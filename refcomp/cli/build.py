@@ -11,7 +11,7 @@ from typing import Any
 import refcomp
 from refcomp.cli.common import add_json, add_program, print_json, read_program, read_schedule, read_sizes, sizes_of
 from refcomp.cli.interrupts import writing
-from refcomp.driver.arguments import evaluate
+from refcomp.driver.arguments import shape_of
 from refcomp.driver.backends import find_target
 from refcomp.frontend import MAX_TFLITE_BYTES
 from refcomp.spec import progress
@@ -65,7 +65,7 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
         raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
     return (
         executable,
-        [Array(name, x.dtype, [evaluate(n, sizes) for n in x.shape], out) for name, x, out in ends],
+        [Array(name, x.dtype, shape_of(x, sizes), out) for name, x, out in ends],
         sizes,
     )
 

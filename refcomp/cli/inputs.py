@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.cli import common
-from refcomp.driver.arguments import evaluate, solve_sizes
+from refcomp.driver.arguments import shape_of, solve_sizes
 from refcomp.spec.dtypes import BF16
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, variables
@@ -102,7 +102,7 @@ def _choose_sizes(
 
 def draw(param: Buffer, sizes: Mapping[str, int], seed: int | None) -> np.ndarray:
     """A random input, or zeros without a seed. Wide integers are usually indices or masks, so they are 0 or 1."""
-    shape, dtype = tuple(evaluate(extent, sizes) for extent in param.shape), param.dtype
+    shape, dtype = shape_of(param, sizes), param.dtype
     try:
         if seed is None:
             return np.zeros(shape, dtype.numpy)

@@ -103,6 +103,11 @@ def evaluate(extent: Expr, sizes: Mapping[str, int]) -> int:
     return known.value
 
 
+def shape_of(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """The values of a buffer's extents."""
+    return tuple(evaluate(extent, sizes) for extent in buffer.shape)
+
+
 def _partly(extent: Expr, sizes: Mapping[str, int]) -> Expr:
     return simplify(
         substitute(extent, {var: Const(sizes[var.name]) for var in variables(extent) if var.name in sizes}), {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -79,6 +79,11 @@ class Compiler:
         tuned = [(x.program, x.result, x.trace, x.decisions) for x in self.winners.values()]
         return repr((type(self.backend).__module__, fields, self.strict, tuned))
 
+    def caches(self, funcs: Iterable[Func]) -> bool:
+        """A check has to run, and the cache cannot tell when a user's instruction or back end has changed."""
+        compiles = type(self.backend).__module__.startswith("refcomp.jit")
+        return compiles and not self.check and not any(map(foreign, funcs))
+
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""
         return self._cached(f"scheduled {sorted(constants)}", func, lambda: self.apply_rules(func, constants))
@@ -106,8 +111,7 @@ class Compiler:
         validate(func)
         if self.target.name == "interp":  # it traps where compiled targets prove
             return Scheduled(func, ("interpreted as it stands",))
-        # A check has to run, and the cache cannot tell when a user's instruction or back end has changed.
-        if self.check or foreign(func) or not type(self.backend).__module__.startswith("refcomp."):
+        if not self.caches([func]):
             return make()
         key = f"{stage} {self.key}\n{show(func)}"
         result = _decode(store.load(key))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import adopt, allocate, evaluate, folds, overlap, solve_sizes, view
+from refcomp.driver.arguments import adopt, allocate, folds, overlap, shape_of, solve_sizes, view
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.shortcut import Shortcut
 from refcomp.spec.access import accesses
@@ -20,6 +20,7 @@ from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Layout, Var
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func, Let, nest
+from refcomp.spec.locks import exclusive
 
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""
@@ -191,6 +192,7 @@ class Kernel:
         return arrays
 
 
+@exclusive()
 def overwrites(func: Func, at: int) -> bool:
     """Whether a parameter's contents before the call provably affect nothing."""
     from refcomp.analysis.coverage import written_first
@@ -225,7 +227,7 @@ def _solve(
     sizes = solve_sizes(buffers, [shape for shape in shapes if shape is not None], func.sizes, named)
     solved = []
     for buffer in (*func.params, *large):
-        shape = tuple(evaluate(extent, sizes) for extent in buffer.shape)
+        shape = shape_of(buffer, sizes)
         if min(shape, default=0) < 0:
             raise Error(f"at the sizes {sizes}, {buffer.name} would have the shape {shape}")
         if buffer.layout != Layout():

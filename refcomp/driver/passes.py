@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from refcomp import store
-from refcomp.driver.arguments import evaluate
+from refcomp.driver.arguments import shape_of
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant
@@ -25,7 +25,6 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.identifiers import Names
-from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, Store, nest
 from refcomp.spec.limits import require_memory
 from refcomp.spec.names import names
@@ -104,7 +103,7 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
     require_memory("packing the constants", sum(map(footprint, early.outputs)))
-    arrays = pages.zeros([(tuple(evaluate(n, {}) for n in y.shape), y.dtype.numpy) for y in early.outputs])
+    arrays = pages.zeros([(shape_of(y, {}), y.dtype.numpy) for y in early.outputs])
     if arrays:
         Variant(_host(early, compiler), early).run([], {}, into=arrays)
     graph = with_constants(late, early.outputs, arrays)
@@ -181,7 +180,6 @@ def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]
             raise InvalidProgram(f"the text gives only the digest of {buffer.name}; load the model that holds it")
     for result in (result for node in graph.nodes for result in node.results):
         compiler.require_memory(result.name, footprint(result, {var: (var.least, var.least) for var in graph.sizes}))
-    keeps = not compiler.check and type(compiler.backend).__module__.startswith("refcomp.jit")
-    keeps = keeps and not any(foreign(node.callee) for node in graph.nodes if isinstance(node.callee, Func))
+    keeps = compiler.caches(node.callee for node in graph.nodes if isinstance(node.callee, Func))
     early, late, report, unscheduled = (_cached if keeps else _translate)(graph.but(model=None), compiler)
     return _folded(early, late, compiler), report, unscheduled

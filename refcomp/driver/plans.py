@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import adopt, allocate, evaluate
+from refcomp.driver.arguments import adopt, allocate, evaluate, shape_of
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.driver.shortcut import Shortcut
@@ -95,7 +95,7 @@ class Variant:
     def _in_own_names(self, message: str, sizes: Mapping[str, int]) -> str:
         """A trap's message, with the tensor that a kernel's parameter stands for. Equal kernels may give several."""
         found = [
-            f"{x.name} {tuple(evaluate(extent, sizes) for extent in x.shape)}"
+            f"{x.name} {shape_of(x, sizes)}"
             for node in self.graph.nodes
             if isinstance(func := node.callee, Func)
             for param, x in zip(func.params, (*node.inputs, *node.results), strict=True)
@@ -114,7 +114,7 @@ class Variant:
         verdicts: list[Any] = []
         for node in progress.counted("checking kernel", self.graph.nodes):
             arrays = [values[buffer] for buffer in node.inputs]
-            shapes = [[evaluate(extent, sizes) for extent in y.shape] for y in node.results]
+            shapes = [shape_of(y, sizes) for y in node.results]
             if not isinstance(func := node.callee, Func):
                 values[node.results[0]] = arrays[0].reshape(shapes[0])
                 continue

@@ -22,6 +22,7 @@ from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Operand, Plan
 from refcomp.spec.errors import Error, TargetError, Trap
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import For, LoopKind, statements
+from refcomp.spec.pages import in_memory
 
 _MOST_OPERANDS = 1024  # a shortcut keeps its frame on the stack
 
@@ -37,11 +38,7 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any], alignment: int = 6
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
-    if array.flags.c_contiguous and array.ctypes.data % 64 == 0:
-        return array
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
+    return array if array.flags.c_contiguous and array.ctypes.data % 64 == 0 else in_memory(array)
 
 
 class Compiled:
@@ -79,8 +76,7 @@ class Compiled:
     def trap(self, step: int, status: int) -> Trap:
         """The error for what a call returned and left in its frame."""
         func = self.plan.steps[step - 1].func
-        message = emitter.messages(func)[status - 1]
-        return Trap(f"{func.name}: {message}", "bounds" if "out of bounds" in message else "assert")
+        return Trap.asserted(func.name, emitter.messages(func)[status - 1])
 
 
 class CpuExecutable(Compiled):

@@ -137,7 +137,7 @@ def _stack_bytes(assembly: str) -> int:
 def _c_files(name: str, target: str, arrays: Sequence[Array], arena: int) -> dict[str, bytes]:
     labels: list[str] = []
     for array in arrays:
-        labels.append(fresh(c_name(f"{'out' if array.output else 'in'}_{array.name}"), labels))
+        labels.append(fresh(c_name(f"{'out' if array.output else 'in'}_{array.name}"), [*labels, f"{name}_run"]))
     named = [(array, label, f"{name}_{label}_count".upper()) for array, label in zip(arrays, labels, strict=True)]
     counts = [f"#define {count} {math.prod(x.shape)} /* {x.dtype}{list(x.shape)} */" for x, _, count in named]
     for x, label, _ in named:

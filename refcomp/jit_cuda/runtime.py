@@ -227,5 +227,4 @@ def _writes(step: Step, argument: int) -> bool:
 def _raise_first(status: np.ndarray, steps: Sequence[Step], modules: Sequence[Module]) -> None:
     for word, step, module in zip(status, steps, modules, strict=True):
         if word:
-            message = module.asserts[word - 1].message
-            raise Trap(f"{step.func.name}: {message}", "bounds" if "out of bounds" in message else "assert")
+            raise Trap.asserted(step.func.name, module.asserts[word - 1].message)

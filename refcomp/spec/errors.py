@@ -24,6 +24,11 @@ class Trap(Error):
         super().__init__(message)
         self.kind = kind
 
+    @staticmethod
+    def asserted(func: str, message: str) -> "Trap":
+        """The error for an assertion, or the guard of an access, that failed in a compiled func."""
+        return Trap(f"{func}: {message}", "bounds" if "out of bounds" in message else "assert")
+
 
 class TargetError(Error):
     """A target is unknown or absent, or lacks an instruction, dtype or resource that the program needs."""
