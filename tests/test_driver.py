@@ -197,7 +197,7 @@ def test_a_missing_gpu_stops_the_call_and_not_the_build(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     kernel = refcomp.build(refcomp.parse(TWO), "cuda")
     assert "__global__" in kernel.source
-    with pytest.raises(TargetError, match=r"cannot run on cuda: .*CuPy"):
+    with pytest.raises(TargetError, match=r"cannot run on cuda: .*cuda extra"):
         kernel(count(2, np.int32))
 
 
