@@ -36,7 +36,7 @@ def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
         if not as_stage(nest) and not any(stmt.concurrent for stmt in statements_of(nest, For))
     ]
     if not left:
-        return done
+        return Scheduled(done.func, (*declined, *done.report), done.trace)
     sch = Schedule(done.func, strict=options.strict, replay=options.check)
     lines = [f"{name}: independent loops: on threads" for nest in left for name in independent_loops(sch, nest, True)]
     report = [line for line in done.report if not lines or ":" in line]

@@ -22,7 +22,7 @@ from refcomp.spec.affine import Simplifier
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32, I32, DType
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import Const, Load, Var, substitute, variables
+from refcomp.spec.expr import Const, Load, Op, Var, substitute, variables
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.mma import DEPTH_BYTES, HEIGHT, SPELLING, WIDTHS, wgmma_name
 from refcomp.spec.instructions.tma import ROW_BYTES, ROWS
@@ -138,9 +138,11 @@ def _is_wide(copy: Stage) -> bool:
     """Whether a copy only moves aligned pieces of 16 bytes, or leaves them zero."""
     value, along, lane = copy.store.value, copy.store.indices[-1], Var("lane.")
     while not isinstance(value, Load):
-        if getattr(value, "name", "") != "if_then_else" or not isinstance(value.args[2], Const):  # type: ignore[attr-defined]
-            return False
-        value = value.args[1]  # type: ignore[attr-defined]
+        match value:
+            case Op("if_then_else", (_, inside, Const())):
+                value = inside
+            case _:
+                return False
     width = WIDEST // value.dtype.bytes
     ranges = {loop.var: (0, most(loop)) for loop in copy.loops} | {lane: (0, width - 1)}
     indices = substitute(value.indices, {var: var * width + lane for var in variables(along)})

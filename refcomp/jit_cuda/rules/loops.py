@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.patterns import producer, readers, stage_named
+from refcomp.schedule.patterns import Stage, producer, readers, stage_named
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Const, Expr
 from refcomp.spec.ir import BLOCK_AXES
@@ -30,6 +30,15 @@ def runs(items: Sequence[T], extents: Sequence[Expr]) -> list[list[T]]:
 def fuse_runs(sch: Schedule, loops: Sequence[Handle]) -> list[Handle]:
     """Fuse a nest into as few loops as its extents allow."""
     return [sch.fuse(*run) if run[1:] else run[0] for run in runs(loops, [sch.get(loop).extent for loop in loops])]
+
+
+def terms_last(sch: Schedule, stage: Stage) -> tuple[list[Handle], list[Handle]]:
+    """Put a stage's reduce loops within its spatial ones. Returns the spatial loops, and the reduce loops."""
+    named = dict(zip(stage.loops, sch.get_loops(sch.get_block(stage.name)), strict=True))
+    spatial, reduce = ([named[loop] for loop in loops] for loops in (stage.spatial, stage.reduce))
+    if reduce:
+        sch.reorder(*spatial, *reduce)
+    return spatial, reduce
 
 
 def bind_blocks(sch: Schedule, loops: Sequence[Handle]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import gcd
 
-from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies
+from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, terms_last
 from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
@@ -48,20 +48,16 @@ def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> st
 
 def _in_parts(sch: Schedule, stage: Stage, parts: int) -> list[str]:
     """Give each of several blocks a partial sum. Returns the names of the stages that now do the work."""
-    block = sch.get_block(stage.name)
-    named = dict(zip(stage.loops, sch.get_loops(block), strict=True))
     if not all(isinstance(loop.extent, Const) for loop in stage.reduce):
         return [stage.name]
-    sch.reorder(*(named[loop] for loop in (*stage.spatial, *stage.reduce)))
-    (terms,) = fuse_runs(sch, [named[loop] for loop in stage.reduce])
+    (terms,) = fuse_runs(sch, terms_last(sch, stage)[1])
     each = -(-volume(stage.reduce) // parts // MAX_THREADS) * MAX_THREADS
     return [sch.get(sch.rfactor(sch.split(terms, [None, each])[0], -1)).name, stage.name]
 
 
 def _share_sum(sch: Schedule, name: str, options: Options) -> str:
     stage = require(stage_named(sch.func, name), "its parts are not plain nests")
-    named = dict(zip(stage.loops, sch.get_loops(sch.get_block(name)), strict=True))
-    sch.reorder(*(named[loop] for loop in (*stage.spatial, *stage.reduce)))
+    terms_last(sch, stage)
     return _share_rows(sch, [stage], len(stage.spatial), volume(stage.reduce), volume(stage.spatial), options)
 
 

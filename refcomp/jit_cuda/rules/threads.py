@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from refcomp.analysis.dependence import carried_dependence
-from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, share_out
+from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, share_out, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
@@ -50,14 +50,12 @@ def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
 def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """A thread computes one element, or a few neighbours where there are very many."""
     require(volume(stage.spatial) > 1, "it has nothing to share out")
-    named = dict(zip(stage.loops, sch.get_loops(sch.get_block(stage.name)), strict=True))
-    if stage.reduce:
-        sch.reorder(*(named[loop] for loop in (*stage.spatial, *stage.reduce)))
+    spatial, _ = terms_last(sch, stage)
     width = WIDEST // max([stage.store.buffer.dtype.bytes, *(load.dtype.bytes for load in stage.loads)])
     if stage.reduce or volume(stage.loops) < BUSY * width or most(stage.loops[-1]) % width:
         width = 1
     threads = options.knob("threads", [_threads(stage.spatial), *SIZES])
-    loops = share_out(sch, [named[loop] for loop in stage.spatial], {"threadIdx.x": threads}, width)
+    loops = share_out(sch, spatial, {"threadIdx.x": threads}, width)
     bind_blocks(sch, loops[: -2 if width > 1 else -1])
     return f"{threads} threads a block" + f", {width} elements each" * (width > 1)
 
