@@ -307,12 +307,12 @@ def test_a_tile_stays_in_registers(rows, target):
 @pytest.mark.parametrize("columns", [12, 41, te.var("n", bound=41)], ids=str)
 @pytest.mark.parametrize("terms", [100, 8191])
 def test_a_ragged_tile_is_not_summed_in_memory(terms, columns):
-    func = program(matmul, (33, terms), (terms, columns))
+    func = program(lambda a, b: -(a @ b), (33, terms), (terms, columns))
     blocks = re.split(r"\n\.LBB\w+:|\tj\w+\t", assembly_of(Compiler(BACKEND, AVX512).lower(func).func, AVX512))
     hottest = max(blocks, key=lambda block: block.count("vfmadd"))
     assert hottest.count("vfmadd") >= 8 * max(len(re.findall(r"%[xyz]mm\d+, -?\d*\(", hottest)), 1)  # stores
     a, b = random((33, terms), (terms, columns if isinstance(columns, int) else 37))
-    assert_close(refcomp.build(func)(a, b), a.astype(np.float64) @ b)
+    assert_close(-refcomp.build(func)(a, b), a.astype(np.float64) @ b)
 
 
 def test_two_sums_that_meet_in_one_epilogue_are_both_tiled():

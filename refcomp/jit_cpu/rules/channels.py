@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcomp.jit_cpu.rules.costs import count, lanes, operations
-from refcomp.jit_cpu.rules.moves import contract, current, use_threads
+from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Stage
@@ -62,7 +62,7 @@ def channelwise(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     total = count(across)
     even = sorted(range(1, MOST_PIXELS + 1), key=lambda n: math.ceil(total / n) * (n + 4) * (1.2 if total % n else 1))
     pixels = options.knob("pixels", even[:4])
-    finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
+    finish = local_sums(sch, block, after)
     _, handles = current(sch, block)
     outer, terms = ([handles[loop.var] for loop in loops] for loops in (stage.spatial, stage.reduce))
     outer[-2], pixel = sch.split(outer[-2], [None, pixels])

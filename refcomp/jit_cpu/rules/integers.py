@@ -9,7 +9,7 @@ from typing import Any
 from refcomp.jit_cpu.emitter import PREFETCH
 from refcomp.jit_cpu.rules.channels import read_out
 from refcomp.jit_cpu.rules.costs import LATENCY, count
-from refcomp.jit_cpu.rules.moves import use_threads
+from refcomp.jit_cpu.rules.moves import local_sums, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
 from refcomp.schedule.patterns import Contraction, Stage
@@ -110,7 +110,7 @@ def integer_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Option
     lanes, depth = shape_at(right, {})
     vectors = math.ceil(count(column) / lanes)
     high, wide = options.knob("tile", _tiles(count(*down), vectors, target.registers - 1 - (depth == 2))[:TILES])
-    finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
+    finish = local_sums(sch, block, after)
     pack = sch.cache_read(block, found.right.buffer.name, "global")
     pack = _whole_vectors(sch, block, column, lanes, pack) if count(column) % lanes else pack
     if found.left.dtype is not left.dtype:

@@ -38,6 +38,14 @@ def contract(sch: Schedule, block: Any, stage: Stage, target: CpuTarget, options
                 sch.contract(block)
 
 
+def local_sums(sch: Schedule, block: Any, after: Stage | None) -> Any:
+    """Make a block sum into a local buffer. Returns the block that reads that out: its epilogue, or else a copy."""
+    if after is None:
+        return sch.cache_write(block, 0, "local")
+    sch.set_scope(block, 0, "local")
+    return sch.get_block(after.name)
+
+
 def contiguous_tail(stage: Stage, loops: Sequence[For], enough: int) -> list[For]:
     """The last of some adjacent loops that every access walks as it would one loop, until they are `enough` long."""
     tail = list(loops[-1:])

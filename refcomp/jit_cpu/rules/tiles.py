@@ -11,7 +11,7 @@ from typing import Any
 from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
 from refcomp.jit_cpu.expansion import CACHE_LINE
 from refcomp.jit_cpu.rules.costs import Tiling, count, lanes, moving, tilings
-from refcomp.jit_cpu.rules.moves import contract, current, use_threads
+from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule, patterns
@@ -59,7 +59,7 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     require(count(*stage.spatial) > 1, "it has one output")
     best, *others = tilings(stage, target, options)[:TILES]
     tiling = options.knob("tile", [_narrowed(stage, best, target, options), best, *others])
-    finish = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
+    finish = local_sums(sch, block, after)
     outcome = f"{tiling}, with {after.name}" if after else str(tiling)
     stage, tiling, padding = _pad(sch, block, stage, tiling)
     nest = _Nest(sch, block, stage, tiling, target, options)
