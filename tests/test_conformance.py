@@ -10,10 +10,14 @@ import tomllib
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import refcomp
 from docs import instruction_table
 from refcomp import backend
+from refcomp.driver.backends import find_target
+from tests.support import func
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/cc_backend"
@@ -94,6 +98,42 @@ def test_what_did_not_run_on_hardware_is_told_apart(tmp_path, options, wanted, m
     status, output, rows = suite(tmp_path, *chosen, *options, CUDA_VISIBLE_DEVICES="")
     assert status == wanted and ("NONE ON HARDWARE" if mark else "1 error") in output
     assert rows["shuffle_1_int32"] == [mark] * bool(mark)
+
+
+@needs_cc
+def test_the_example_keeps_a_users_text_out_of_its_code_and_refuses_what_it_lacks(tmp_path, monkeypatch):
+    install_example(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    message = '*/ "\n#error é'
+    program = func(
+        "free: i32[2]; 長: i32[2]", f"for int in range(2):\n  assert free[int] > 0, {message!r}\n  長[int] = free[int]"
+    )
+    kernel, unaligned = refcomp.build(program, "cc"), np.zeros(9, np.uint8)[1:].view(np.int32)
+    assert kernel.source.isascii() and "#error" not in kernel.source
+    assert kernel(np.int32([3, 4]), unaligned).tolist() == [3, 4]
+    with pytest.raises(refcomp.Trap, match=re.escape(message)):
+        kernel(np.int32([3, 0]))
+    with pytest.raises(refcomp.TargetError, match="no GPU threads"):
+        refcomp.build(refcomp.lower(program, "cuda"), "cc")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(refcomp.TargetError, match="no cc on the PATH"):
+        refcomp.build(program, "cc")(np.int32([3, 4]))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("unmade", ("= CcBackend()", "= CcBackend"), "must name an instance of refcomp.backend.Backend"),
+        ("unfinished", ("def passes", "def pases"), "cannot be loaded: TypeError.*passes"),
+    ],
+)
+def test_a_broken_back_end_says_why_and_leaves_the_others_alone(tmp_path, monkeypatch, name, change, message):
+    install_example(tmp_path, name, change)
+    install_example(tmp_path, "whole")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(refcomp.TargetError, match=message):
+        find_target(name)
+    assert find_target("whole")[1].name == "whole"
 
 
 def test_the_example_imports_only_public_names():
