@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from refcomp.analysis import carried_dependence, unwritten_read
+from refcomp.analysis.coverage import unwritten_read
+from refcomp.analysis.dependence import carried_dependence
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import I32

@@ -34,9 +34,10 @@ def as_funcs(graphs: Sequence[Graph]) -> tuple[list[Func], dict[int, np.ndarray]
 
 def _chain(graph: Graph, shared: dict[Data, Buffer]) -> Func:
     """A graph of funcs as one. Its names have spaces, so that none of the funcs' own can clash with them."""
-    tensors = (*graph.inputs, *(y for node in graph.nodes for y in node.results))
-    homes = {x: x.but(name=f"tensor {x.name}") for x in tensors} | {x: shared[data] for x, data in graph.constants}
-    scratch = [homes[x] for x in tensors[len(graph.inputs) :]]
+    tensors = (*graph.inputs, *(result for node in graph.nodes for result in node.results))
+    homes = {tensor: tensor.but(name=f"tensor {tensor.name}") for tensor in tensors}
+    homes |= {constant: shared[data] for constant, data in graph.constants}
+    scratch = [homes[tensor] for tensor in tensors[len(graph.inputs) :]]
     body: Body = ()
     lowered = False
     for at, node in enumerate(graph.nodes):

@@ -82,11 +82,12 @@ def _operand_uses(func: Func) -> list[tuple[Any, ...]]:
     """All that decides where the operands which need an alignment end up: every access to their buffers."""
     operands = [operand for call in statements_of(func, Call) for operand in call.operands]
     buffers = {tile.buffer for tile, _, needs in operands if max(needs.align, needs.row_align) > 1}
-    return [
-        (x.buffer, x.indices, x.conditions, isinstance(x.stmt, Call), [(loop.var, loop.extent) for loop in x.loops])
-        for x in (accesses(func) if buffers else ())
-        if x.buffer in buffers and group_of(x.buffer) == 1
-    ]
+    found = []
+    for access in accesses(func) if buffers else ():
+        if access.buffer in buffers and group_of(access.buffer) == 1:
+            spans = [(loop.var, loop.extent) for loop in access.loops]
+            found.append((access.buffer, access.indices, access.conditions, isinstance(access.stmt, Call), spans))
+    return found
 
 
 def _misaligned(call: Call, rules: Simplifier) -> str | None:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from refcomp.analysis import Conflict
+from refcomp.analysis.dependence import Conflict
 from refcomp.schedule.primitive import Primitive, Refusal
 from refcomp.spec.ir import Block, Call, For, Stmt, Store, statements
 

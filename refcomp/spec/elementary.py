@@ -39,15 +39,15 @@ def definition(name: str, dtype: DType) -> Definition:
     """The function `name` for float32 or float64."""
     params = tuple(Var(letter, dtype) for letter in ("xy" if name == "pow" else "x"))
     steps: dict[Expr, Var] = {}
-    seen: dict[int, Expr] = {}
+    seen: dict[Expr, Expr] = {}
 
     def flatten(expr: Expr) -> Expr:
         if not isinstance(expr, Op):
             return expr
-        if id(expr) not in seen:
+        if expr not in seen:
             step = expr.but(args=tuple(map(flatten, expr.args)))
-            seen[id(expr)] = steps.setdefault(step, Var(f"t{len(steps)}", expr.dtype))
-        return seen[id(expr)]
+            seen[expr] = steps.setdefault(step, Var(f"t{len(steps)}", expr.dtype))
+        return seen[expr]
 
     with localcontext(PRECISE):
         result = flatten(_FUNCTIONS[name](*params))

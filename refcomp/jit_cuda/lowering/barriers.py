@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from refcomp.analysis import primed
+from refcomp.analysis.order import primed
 from refcomp.jit_cuda.lowering.common import clash, writes_by
 from refcomp.spec.access import Access, accesses, ranges_of
 from refcomp.spec.affine import interval

@@ -65,9 +65,9 @@ class _Cache:
         return func.but(scratch=(*func.scratch, self.cache))
 
 
-def _plain_cache(namer: Namer, buffer: Buffer, scope: str, suffix: str = "") -> _Cache:
+def _plain_cache(namer: Namer, buffer: Buffer, scope: str) -> _Cache:
     """A cache of the buffer's own shape."""
-    name = f"{buffer.name}_{suffix or scope}"
+    name = f"{buffer.name}_{scope}"
     cache = buffer.but(name=namer.name(name), scope=scope_named(scope), layout=Layout())
     axes = regions.axes_over(namer, buffer.shape)
     indices = tuple(axis.var for axis in axes)
@@ -76,6 +76,10 @@ def _plain_cache(namer: Namer, buffer: Buffer, scope: str, suffix: str = "") -> 
 
 def _within(found: Sequence[Access], blocks: Collection[str]) -> list[Access]:
     return [access for access in found if any(block.name in blocks for block in access.blocks)]
+
+
+def _outside(found: Sequence[Access], blocks: Collection[str]) -> list[Access]:
+    return [access for access in found if all(block.name not in blocks for block in access.blocks)]
 
 
 def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
@@ -93,7 +97,7 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
     """Fill the cache before some blocks read it, as far out as the writes to the buffer allow."""
     found = uses(func, cache.buffer)
     reads = [access for access in _within(found, blocks) if not access.writes]
-    earlier = [x for x in found if x.writes and x.order < reads[0].order and not _within([x], blocks)]
+    earlier = [access for access in _outside(found, blocks) if access.writes and access.order < reads[0].order]
     least = max((common_depth([*reads, write]) for write in earlier), default=0)
 
     def attempt(depth: int, region: Region) -> Edit:
@@ -136,8 +140,8 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
     """Make some blocks write the cache, and copy it back after them, as far out as the buffer's other readers allow."""
     found = uses(func, cache.buffer)
     cached = _within(found, [*blocks, *readers])
-    writes, others = [x for x in cached if x.writes], [x for x in found if x not in cached]
-    later = [access for access in found if access.order > writes[-1].order and not _within([access], blocks)]
+    writes, others = [access for access in cached if access.writes], _outside(found, [*blocks, *readers])
+    later = [access for access in _outside(found, blocks) if access.order > writes[-1].order]
     depth = max((common_depth([*cached, access]) for access in later), default=0)
     around = writes[0].loops[:depth]
     place = edit.places(func, around, [write.stmt for write in writes])[-1] + 1
@@ -155,7 +159,8 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
             full_copy(uses(after, cache.cache), copy, depth)
         return Edit(after, copy.block)
 
-    return first_accepted(partial(attempt, x, at == 0) for at, x in enumerate(_regions(namer, cache, writes, depth)))
+    guesses = enumerate(_regions(namer, cache, writes, depth))
+    return first_accepted(partial(attempt, region, boxed=at == 0) for at, region in guesses)
 
 
 READ = (moves.pure_block, moves.unchanged_inputs, moves.safe_accesses)
@@ -179,7 +184,7 @@ def cache_read(
     cache = _plain_cache(namer, buffer, storage_scope)
     if consumer_blocks:
         return _read_through(func, namer, cache, _names(consumer_blocks, buffer))
-    readers = {x.block.name: x.block for x in uses(func, buffer) if x.block and not _within([x], [block.name])}
+    readers = {use.block.name: use.block for use in _outside(uses(func, buffer), [block.name]) if use.block}
     others = [name for name, reader in readers.items() if buffer not in written(reader)]
     choices = [[block.name, *others], [block.name]] if others else [[block.name]]
     return first_accepted(partial(_read_through, func, namer, cache, names) for names in choices)
@@ -195,7 +200,7 @@ def cache_write(
     """
     buffer, namer = pick(block, write_buffer_index, writes=True), Namer(func)
     cache, readers = _plain_cache(namer, buffer, storage_scope), _names(consumer_blocks or [], buffer)
-    writers = [x.block.name for x in writes_to(func, buffer) if x.block and not _within([x], [block.name])]
+    writers = [write.block.name for write in _outside(writes_to(func, buffer), [block.name]) if write.block]
     choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
     return first_accepted(partial(_write_through, func, namer, cache, names, readers) for names in choices)
 

@@ -13,7 +13,7 @@ from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted,
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.inlining import compute_inline
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, accesses, reads_memory, under
+from refcomp.spec.access import Access, accesses, reads_memory, under, uses
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import ZERO, Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import BLOCK_AXES, Axis, Block, For, Func
@@ -43,9 +43,10 @@ def _moved(old: Single, loop: For, region: Region, index: int) -> Edit:
     func = edit.replace(old.func, old.block, ())
     around = [*edit.loops_around(func, loop), loop]
     inputs = {access.buffer for access in old.inputs}
-    readers = [x.stmt for x in accesses(func) if not x.writes and x.buffer == old.store.buffer]
+    readers = [access.stmt for access in uses(func, old.store.buffer) if not access.writes]
     last = min(edit.places(func, around, readers), default=len(edit.loop_named(func, loop.var.name).body))
-    makers = edit.places(func, around, [x.stmt for x in accesses(func) if x.writes and x.buffer in inputs])
+    writers = [access.stmt for access in accesses(func) if access.writes and access.buffer in inputs]
+    makers = edit.places(func, around, writers)
     first = max((at + 1 for at in makers if at < last), default=0)
     place = {-1: last, -2: first}.get(index, index)
     if not first <= place <= last:

@@ -94,7 +94,7 @@ def _primes(number: int) -> list[int]:
             number //= factor
         if factor * factor > number:
             break
-    return found + [number] * (number > 1)
+    return [*found, number] if number > 1 else found
 
 
 def _tiles(random: Random, extent: int, count: int, last: int) -> list[int]:
