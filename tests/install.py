@@ -27,7 +27,7 @@ FEATURES = {
     "arm": (f"refcomp run {ROOT / 'examples/stripes.tflite'} -t cortex-m7 --check", None, "the interpreter's bits"),
     "nvrtc": (f"refcomp show {MATMUL} -t cuda --stage source", None, "__global__"),
     "tune": (f"{TUNE} --plot plot.svg", None, "Costs are times"),
-    "cluster": (f"{TUNE} --workers nonsense", f"python -c {shlex.quote(CLUSTER)}", "2 trials"),
+    "cluster": (f"{TUNE} --strategy random --workers x", f"python -c {shlex.quote(CLUSTER)}", "2 trials"),
     "cuda": (
         f"refcomp run {MATMUL} -t cuda",
         "refcomp doctor --json",

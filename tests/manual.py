@@ -17,8 +17,9 @@ SLOW_PAGES = [page for page in PAGES if any(block.runner == blocks.SLOW for bloc
 def test_a_page_from_top_to_bottom(page, tmp_path):
     """A page that installs anything starts with nothing installed, so that it must name all it needs."""
     installs = any(block.runner == blocks.SLOW and "pip install" in block.text for block in blocks.blocks(page))
-    variables = environment(tmp_path / "venv", os.environ["PATH"]) if installs else None
-    subprocess.run(["python", blocks.__file__, page], cwd=clone(tmp_path / "clone"), env=variables, check=True)
+    folder = clone(tmp_path)
+    variables = environment(folder / ".venv", os.environ["PATH"]) if installs else None
+    subprocess.run(["python", blocks.__file__, page], cwd=folder, env=variables, check=True)
 
 
 @pytest.fixture

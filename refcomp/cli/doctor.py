@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     versions = {"refcomp": refcomp.__version__, "python": platform.python_version()}
     packages = versions | {name: _version(name) for name in _PACKAGES}
-    targets = {name: _try_target(name) for name in backend_names()}
+    targets = {name: _try_target(name) for name in (*backend_names(), "aarch64", "cortex-m7")}
     folder = store.directory()
     cache = {"directory": str(folder), "writable": os.access(folder, os.W_OK) and folder.is_dir()}
     if options.json:
@@ -35,7 +35,9 @@ def main(options: argparse.Namespace) -> int:
     else:
         print_table(("package", "version"), [(name, found or "not installed") for name, found in packages.items()])
         print()
-        print_table(("target", "status", "detail"), [(name, *found.values()) for name, found in targets.items()])
+        print_table(("target", "status"), [(name, found["status"]) for name, found in targets.items()])
+        details = [f"{name}: {found['detail']}" for name, found in targets.items() if found["detail"]]
+        print("", *details, sep="\n")  # in a table, a command to copy would be wrapped
         print(f"\nkernel cache: {folder}" + ("" if cache["writable"] else " (not writable, so nothing is cached)"))
     return int(any(found["status"] == "failed" for found in targets.values()))
 
@@ -60,4 +62,6 @@ def _try_target(name: str) -> dict[str, Any]:
     except Error as error:
         return {"status": "unavailable" if isinstance(error, TargetError) else "failed", "detail": str(error)}
     details = {key: value for key, value in vars(target).items() if key not in ("name", "features")}
+    if details.pop("emulated", False):
+        return {"status": "ok", "detail": "in an emulator"}
     return {"status": "ok", "detail": ", ".join(f"{key}={value}" for key, value in details.items())}

@@ -35,7 +35,7 @@ class _Line:
         from rich.console import Console
         from rich.live import Live
 
-        console = Console(stderr=True, force_terminal=True, force_jupyter=False)
+        console = Console(stderr=True, force_terminal=True)
         with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
             console.show_cursor()  # or a process that is killed would leave the terminal without one
             while not self._ended.is_set():
