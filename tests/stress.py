@@ -31,9 +31,14 @@ def test_threads_in_a_new_process(target):
     in_child(stress.share_a_session, target)
 
 
+def test_two_processes_on_a_full_cache():
+    in_child(test_stress.use_a_cache, "full")
+
+
 def fork_again_and_again():
     """While one thread builds and another calls on the pool's threads. Each child does both."""
     kernel, done, rounds = refcomp.build(stress.layer(as_graph, 300), threads=3), threading.Event(), [0, 0]
+    stress.check_layer(kernel, 300, 30)  # a child would wait for ever for a part of NumPy that a thread was importing
 
     def work(number):
         while number < 2 and not done.is_set():
