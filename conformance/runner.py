@@ -133,7 +133,8 @@ def arrays(values, func):
 def differences(got, want):
     """Where two arrays differ in their bits. Any NaN equals any NaN."""
     bits = f"u{want.itemsize}"
-    return (got.view(bits) != want.view(bits)) & ~((got != got) & (want != want))
+    with np.errstate(invalid="ignore"):  # comparing a signalling NaN raises the flag
+        return (got.view(bits) != want.view(bits)) & ~((got != got) & (want != want))
 
 
 def assert_right(name, got, want, case):

@@ -29,7 +29,7 @@ def test_with_no_gpu_a_kernel_builds_and_its_call_names_the_cause():
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     said = subprocess.run([sys.executable, "-c", NO_GPU], env=hidden, capture_output=True, text=True, check=True).stdout
     assert said.startswith("cannot run on cuda: ") and said.count("\n") == 1
-    assert "needs CuPy" in said or "no usable GPU" in said
+    assert "cuda extra" in said or "no usable GPU" in said
 
 
 @pytest.mark.skipif(why_absent() is None, reason="the card that is present takes the place of the one named")
