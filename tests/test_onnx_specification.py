@@ -55,6 +55,11 @@ ANSWERS = {
         {"x": [3, 5, 1000], "s": 2},
         [[2, 2, 255]],
     ),
+    "overlapping blocks of bool are joined by or": (
+        (18, "bool[1,2,2] x", ints("image", 1, 3) + ints("block", 1, 2) + "y = Col2Im(x, image, block)"),
+        {"x": [[[1, 1], [1, 0]]]},
+        [[[[[True, True, False]]]]],
+    ),
     "the hardmax of nothing": ((11, "float[1,0,2] x", "y = Hardmax(x)"), {"x": np.zeros((1, 0, 2))}, [[[]]]),
     "pads that say what auto_pad does": (
         (13, "float[1,1,2] x", 'y = MaxPool<kernel_shape = [2], auto_pad = "SAME_LOWER", pads = [1, 0]>(x)'),

@@ -20,6 +20,15 @@ def integers(*shape, dtype="float32"):
     return RNG.integers(-9, 10, shape).astype(dtype)
 
 
+@pytest.mark.parametrize(("left", "right"), [("int8", "float32"), ("float16", "float32"), ("int8", "int32")])
+def test_a_dot_brings_its_operands_to_one_type(left, right):
+    a, b, k = te.placeholder((5,), left, "a"), te.placeholder((5,), right, "b"), te.reduce_axis((0, 5), "k")
+    mixed, halved = te.compute((), lambda: te.dot(a[k], b[k], k)), te.compute((), lambda: te.dot(0.5, b[k], k))
+    x, y = integers(5, dtype=left), integers(5, dtype=right)
+    total, half = run([a, b, mixed, halved], x, y)
+    assert (total.dtype, total, half) == (right, x.astype(right) @ y, y.sum() / 2)
+
+
 def test_a_reduction_is_the_func_that_tvm_prints():
     a = te.placeholder((2, 3), name="A")
     k = te.reduce_axis((0, 3), "k")
@@ -138,6 +147,7 @@ A, K = te.placeholder((4, 6), name="A"), te.reduce_axis((0, 6), "k")
         (lambda: te.var("x", "float32"), "integer dtype"),
         (lambda: te.exp(), "no operand"),
         (lambda: te.sum([], K), "takes an expression"),
+        (lambda: te.dot("a", None, K), "not a str"),
         (lambda: te.stages([A, None]), "takes a tensor"),
         (lambda: refcomp.ops.constant([[1], [1, 2]]), "rectangular"),
         (lambda: refcomp.ops.constant(300, "int8"), "fit its dtype"),

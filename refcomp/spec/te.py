@@ -178,11 +178,12 @@ max = comm_reducer(_function("max"), lambda dtype: dtype.lowest, "max")
 min = comm_reducer(_function("min"), lambda dtype: dtype.highest, "min")
 
 
-def dot(left: Scalar, right: Scalar, axis: Any) -> Reduction:
+def dot(left: Any, right: Any, axis: Any) -> Reduction:
     """The sum of `left * right` over reduce axes in ascending order. Floats accumulate with `fma`."""
-    if not left.dtype.is_float:
-        return sum(left * right, _axes(axis))
-    return Reduction(_axes(axis), literal(0, left.dtype), lambda total: op("fma", left.expr, right.expr, total))
+    product = scalar_op("mul", left, right)
+    if not product.dtype.is_float:
+        return sum(product, _axes(axis))
+    return Reduction(_axes(axis), literal(0, product.dtype), lambda total: fma(left, right, total).expr)
 
 
 if_then_else, select, fma, abs, power = map(_function, ("if_then_else", "select", "fma", "abs", "pow"))

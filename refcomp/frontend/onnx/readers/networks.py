@@ -7,6 +7,7 @@ from typing import Any
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
+from refcomp.spec.dtypes import BOOL
 from refcomp.spec.ops.base import as_float, axis_of, put, require, wide
 from refcomp.spec.ops.linear import same_pads
 from refcomp.spec.scalar import Dim, as_dim, product
@@ -111,7 +112,8 @@ def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Any)
     channels = x.shape[1] // product(kernel)
     patches = ops.transpose(ops.reshape(x, (x.shape[0], channels, product(kernel), x.shape[2])), (0, 3, 2, 1))
     patches = ops.reshape(patches, (x.shape[0], *places, *kernel, channels))
-    return channels_first(ops.overlap_add(patches, space, strides, pads, dilations))
+    patches = patches.astype("int32") if x.dtype is BOOL else patches
+    return channels_first(ops.overlap_add(patches, space, strides, pads, dilations).astype(x.dtype))
 
 
 def _pool(operator: Any, x: Tensor, *more: Any, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> Tensor:
