@@ -86,6 +86,13 @@ def test_a_core_without_float64_still_rounds_and_converts_float32(name):
         assert same_bits(kernel(*arrays), arithmetic.apply(name, arrays, to)).all()
 
 
+@pytest.mark.parametrize("name", ["fma", "sqrt", "floor", "ceil", "trunc", "round", "fmod", "min", "max", "exp"])
+def test_a_core_without_float64_refuses_each_operation_on_it(name):
+    arity = {"fma": 3, "fmod": 2, "min": 2, "max": 2}.get(name, 1)
+    with pytest.raises(refcomp.TargetError, match="computes in float64"):
+        refcomp.build(mapping(getattr(te, name), 3, *["float64"] * arity), "cortex-m4")
+
+
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])
 def test_a_core_without_float64_still_reduces_any_angle(name):
     """The first three are float32s that come very near to a multiple of pi/2."""

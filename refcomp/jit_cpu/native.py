@@ -73,7 +73,7 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
     llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.is_cortex_m else 'none'}")
     llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
-    if target.emulated and (missing := runtime.needed(machine.emit_object(module.clone()), target)):
+    if target.emulated and (missing := runtime.needed(machine.emit_assembly(module.clone()), target)):
         module = _parse(f"{module}\n{missing}")
     return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 

@@ -120,11 +120,15 @@ _ROUTINES: dict[str, tuple[str, dict[str, str]]] = {
     **dict.fromkeys(("__aeabi_f2lz", "__aeabi_f2ulz"), (_TO_INTEGER, {"real": "float"})),
     **dict.fromkeys(("__aeabi_d2lz", "__aeabi_d2ulz"), (_TO_INTEGER, {"real": "double"})),
 }
+_BRANCH = re.compile(r"^\tb[a-z.]*\t(\w+)$", re.MULTILINE)
+_FLOAT64 = re.compile(r"__aeabi_(d\w+|\w+2d)|fma|fmod|sqrt|floor|ceil|trunc|rint")
+"""What LLVM calls for float64: the Arm ABI's helpers, and C's functions where that ABI has none."""
 
 
-def needed(image: bytes, target: CpuTarget) -> str:
-    """LLVM IR for the routines that an object file calls. They are local, so they meet no library's own."""
-    if target.cpu == "cortex-m4" and re.search(rb"__aeabi_(d\w+|\w+2d)\0", image):
+def needed(assembly: str, target: CpuTarget) -> str:
+    """LLVM IR for the routines that some code calls. They are local, so they meet no library's own."""
+    called = {name for name in set(_BRANCH.findall(assembly)) if f"\n{name}:" not in assembly}
+    if target.cpu == "cortex-m4" and any(map(_FLOAT64.fullmatch, called)):
         raise TargetError(f"this program computes in float64, which {target.cpu} lacks; cortex-m7 has it")
-    called = {name: routine for name, routine in _ROUTINES.items() if f"{name}\0".encode() in image}
-    return "\n".join(f"define internal {text.format(name=name, **gaps)}" for name, (text, gaps) in called.items())
+    routines = (text.format(name=name, **gaps) for name, (text, gaps) in _ROUTINES.items() if name in called)
+    return "\n".join(f"define internal {routine}" for routine in routines)
