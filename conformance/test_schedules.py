@@ -11,7 +11,6 @@ from conformance import schedules, test_cases
 from conformance.random_programs import Program, random_program
 from conformance.random_steps import ARGUMENTS
 from conformance.runner import Machine
-from refcomp.jit_cuda.target import why_absent
 from refcomp.schedule.lowering import host
 from refcomp.schedule.primitives import loops
 from refcomp.schedule.schedule import PRIMITIVES
@@ -93,7 +92,7 @@ def test_a_cpu_declines_a_warp_instruction_before_its_passes_are_replayed():
     assert found.verdict.startswith("declined"), found.detail
 
 
-@pytest.mark.skipif(not why_absent(), reason="a card takes the place of the target")
+@pytest.mark.skipif(not Machine("cuda").absent, reason="a card takes the place of the target")
 def test_a_gpu_without_mbarriers_declines_a_producer():
     lines = "sch.read_at('b_i', 'B', 0, 'shared')", "sch.bind('b_j', 'threadIdx.x')", "sch.pipeline('b_i', 2, True)"
     found = schedules.Trial(Program({"A": SCAN["A"], "B": [0]}), "cuda -arch=sm_80").run(lambda _: lines)

@@ -11,6 +11,7 @@ from refcomp.jit_cuda.target import why_absent
 from refcomp.spec.ir import statements
 
 needs_gpu = pytest.mark.skipif(why_absent() is not None, reason="needs a GPU")
+needs_no_gpu = pytest.mark.skipif(not why_absent(), reason="a card takes the place of the target")
 
 
 def on_gpu(*values):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import refcomp
+from conformance.runner import differences
 from refcomp.jit_cpu import emitter, native
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.target import CpuTarget, host
@@ -67,9 +68,7 @@ def edge_values(dtype):
 
 
 def same_bits(got, want):
-    bits = f"u{got.itemsize}"
-    with np.errstate(invalid="ignore"):
-        return (got.view(bits) == want.view(bits)) | ((got != got) & (want != want))
+    return ~differences(got, want)
 
 
 def operations_on(dtype):

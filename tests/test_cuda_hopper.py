@@ -20,7 +20,7 @@ from refcomp.spec.expr import Const
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.ir import SYNCHRONISING, Arrive, Await, Barrier, Call, Store, Wait, inner, statements
 from refcomp.spec.node import rewrite
-from tests.cuda_support import func, needs_gpu, on_gpu, run, whole_numbers
+from tests.cuda_support import func, needs_gpu, needs_no_gpu, on_gpu, run, whole_numbers
 from tests.test_cuda_rules import matmul, noise
 
 HOPPER = "cuda -arch=sm_90a"
@@ -140,7 +140,7 @@ def test_sums_that_are_rounded_and_widened_again_are_read_after_their_wait(dtype
     np.testing.assert_array_equal(run(kernel, a, b, bias), (a.astype("float32") @ b).astype(dtype) + bias)
 
 
-@pytest.mark.skipif(not why_absent(), reason="a card takes the place of the target")
+@needs_no_gpu
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 def test_older_cards_get_wmma(arch):
     kernel = refcomp.build(matmul(2048, 2048, 512, "float16"), f"cuda -arch={arch}")

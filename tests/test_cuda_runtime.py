@@ -11,8 +11,8 @@ import pytest
 import refcomp
 from refcomp import ops, te
 from refcomp.jit_cuda import nvrtc
-from refcomp.jit_cuda.target import cupy, gpu, why_absent
-from tests.cuda_support import func, needs_gpu, whole_numbers
+from refcomp.jit_cuda.target import cupy, gpu
+from tests.cuda_support import func, needs_gpu, needs_no_gpu, whole_numbers
 from tests.test_cuda_rules import matmul
 
 NO_GPU = """
@@ -32,7 +32,7 @@ def test_with_no_gpu_a_kernel_builds_and_its_call_names_the_cause():
     assert "cuda extra" in said or "no usable GPU" in said
 
 
-@pytest.mark.skipif(why_absent() is None, reason="the card that is present takes the place of the one named")
+@needs_no_gpu
 @pytest.mark.parametrize(
     ("spelling", "sm", "operand"),
     [("cuda", 80, "float32"), ("nvidia/nvidia-h100", 90, "float16")]
@@ -45,7 +45,7 @@ def test_the_largest_tiles_fit_each_card_without_spills(spelling, sm, operand):
     assert refcomp.build(kernel.program, spelling).source == kernel.source
 
 
-@pytest.mark.skipif(not why_absent(), reason="a card takes the place of the target")
+@needs_no_gpu
 def test_an_old_architecture_is_refused():
     with pytest.raises(refcomp.TargetError, match="sm_52 is not supported"):
         refcomp.build(matmul(2, 2, 2), "cuda -arch=sm_52")
