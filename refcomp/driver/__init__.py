@@ -22,13 +22,15 @@ def build(
     strict: bool = False,
     check: bool = False,
     work_dir: Any = None,
+    fast_math: bool = False,
 ) -> Any:
     """Compile a func, a Schedule or a graph, and return it as a callable.
 
-    `strict` allows only steps that keep the bits. `check` replays every step and pass in the interpreter, and matches
-    every call against it. `work_dir` is a folder that `tune` has written.
+    `strict` allows only steps that keep the bits, and `fast_math` also those that mix unrelated values or narrow the
+    range. `check` replays every step and pass in the interpreter, and matches every call against it. `work_dir` is a
+    folder that `tune` has written.
     """
-    compiler = Compiler.create(target, threads, strict, check, work_dir)
+    compiler = Compiler.create(target, threads, strict, check, work_dir, fast_math)
     if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
         from refcomp.driver.graphs import build_graph
 
@@ -38,9 +40,16 @@ def build(
 
 @building()
 @explained
-def lower(x: Any, target: str = "cpu", strict: bool = False, check: bool = False, work_dir: Any = None) -> Any:
+def lower(
+    x: Any,
+    target: str = "cpu",
+    strict: bool = False,
+    check: bool = False,
+    work_dir: Any = None,
+    fast_math: bool = False,
+) -> Any:
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
-    compiler = Compiler.create(target, None, strict, check, work_dir)
+    compiler = Compiler.create(target, None, strict, check, work_dir, fast_math)
     if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
         from refcomp.driver.graphs import lower_graph
 

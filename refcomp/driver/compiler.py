@@ -55,15 +55,23 @@ class Compiler:
     threads: int | None = None
     strict: bool = False
     check: bool = False
+    fast_math: bool = False
     winners: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The tuning records that take the place of the default rules, by program."""
 
     @staticmethod
     def create(
-        spelling: str, threads: int | None = None, strict: bool = False, check: bool = False, work_dir: Any = None
+        spelling: str,
+        threads: int | None = None,
+        strict: bool = False,
+        check: bool = False,
+        work_dir: Any = None,
+        fast_math: bool = False,
     ) -> Compiler:
         """A compiler for the arguments of `build`."""
-        compiler = Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check))
+        if strict and fast_math:
+            raise Error("strict=True keeps the bits and fast_math=True gives them up; choose one")
+        compiler = Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check), bool(fast_math))
         if work_dir is None:
             return compiler
         from refcomp.driver.tuned import winners
@@ -77,7 +85,7 @@ class Compiler:
         """Everything but the program that decides what `lower` returns. It is the same in every process."""
         fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
         tuned = [(x.program, x.result, x.trace, x.decisions) for x in self.winners.values()]
-        return repr((type(self.backend).__module__, fields, self.strict, tuned))
+        return repr((type(self.backend).__module__, fields, self.strict, self.fast_math, tuned))
 
     def caches(self, funcs: Iterable[Func]) -> bool:
         """A check has to run, and the cache cannot tell when a user's instruction or back end has changed."""
@@ -136,7 +144,8 @@ class Compiler:
 
             if found := tuned(self, func, constants):
                 return found
-        return self.backend.schedule(func, self.target, Options(self.strict, self.check, constants))
+        options = Options(self.strict, self.check, constants, fast_math=self.fast_math)
+        return self.backend.schedule(func, self.target, options)
 
     def _vet(self, func: Func) -> Iterator[str]:
         for instruction in foreign(func):

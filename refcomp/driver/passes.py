@@ -131,7 +131,7 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Any], dict[str, 
     written = {node.callee.body for node in graph.nodes if isinstance(node.callee, Func)}
     graph = _replayed(graph, carry_layouts(graph, compiler.check), "the layout pass", compiler)
     wanted = {} if compiler.strict else compiler.backend.rewrites(compiler.target)
-    graph, applied = apply_rewrites(graph, wanted, compiler.check)
+    graph, applied = apply_rewrites(graph, wanted, compiler.check, compiler.fast_math)
     return _replayed(graph, fuse(graph, compiler.check), "fusion", compiler), written, applied
 
 

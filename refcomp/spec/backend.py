@@ -55,6 +55,8 @@ class Options:
     decisions: Decisions | None = None
     scope: str = ""
     """What the names of knobs start with: the stage and the rule at hand."""
+    fast_math: bool = False
+    """Whether a rule may mix unrelated values, narrow the range, or let the order of a sum follow the shapes."""
 
     def knob(self, name: str, choices: Iterable[Choice]) -> Choice:
         """A decision that the tuner may make. Outside tuning it is the first choice, and the rest are not read.

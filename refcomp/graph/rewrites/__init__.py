@@ -27,9 +27,13 @@ def _origin(tensor: Tensor) -> Origin | None:
 
 
 class Site:
-    """What a rewrite may ask about the graph. `readers` has the calls that read a tensor, and None for the caller."""
+    """What a rewrite may ask about the graph. `readers` has the calls that read a tensor, and None for the caller.
 
-    def __init__(self, outputs: list[Tensor]) -> None:
+    Without `fast_math`, a rewrite may neither narrow the range nor let an output feel an input that it does not read.
+    """
+
+    def __init__(self, outputs: list[Tensor], fast_math: bool) -> None:
+        self.fast_math = fast_math
         self.calls: list[Origin] = in_order(outputs, _origin)
         self.readers: dict[Tensor, list[Origin | None]] = defaultdict(list, {y: [None] for y in outputs})
         self._known: set[Tensor] = set()
@@ -59,9 +63,11 @@ class Site:
                 yield x, factor, bool(over)
 
 
-def _replace(outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name: str, check: bool) -> int:
+def _replace(
+    outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name: str, check: bool, fast_math: bool
+) -> int:
     """Try one rewrite on each tensor, from the last back, so that the longest pattern wins. Returns its count."""
-    site, needed, count = Site(outputs), set(outputs), 0
+    site, needed, count = Site(outputs, fast_math), set(outputs), 0
     old = {y for call in site.calls for y in call.outputs}
     for y in (y for call in reversed(site.calls) for y in call.outputs if y in needed):
         if (new := None if site.known(y) else rewrite(y, site)) is None:
@@ -82,7 +88,9 @@ def _replace(outputs: list[Tensor], rewrite: Callable[[Tensor, Site], Any], name
     return count
 
 
-def apply_rewrites(graph: Graph, wanted: Mapping[str, Any], check: bool = False) -> tuple[Graph, Counter[str]]:
+def apply_rewrites(
+    graph: Graph, wanted: Mapping[str, Any], check: bool = False, fast_math: bool = False
+) -> tuple[Graph, Counter[str]]:
     """The graph after the rewrites that are `wanted`, and how often each applied. With `check`, each is replayed."""
     names, applied = [name for name in REWRITES if name in wanted], Counter[str]()
     if not names:
@@ -91,7 +99,7 @@ def apply_rewrites(graph: Graph, wanted: Mapping[str, Any], check: bool = False)
     for name in names:
         inputs, outputs = tensors = tensors or trace(graph)
         rewrite = partial(import_module(f"{__name__}.{name}").rewrite, **wanted[name])
-        if count := _replace(outputs, rewrite, name, check):
+        if count := _replace(outputs, rewrite, name, check, fast_math):
             applied[name] = count
             graph, tensors = graph.like(inputs, outputs), None
     return graph, applied
