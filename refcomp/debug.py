@@ -51,9 +51,9 @@ def stop(
     return debugger.stop(func, arrays, sizes, block, when, hit)
 
 
-def _stages(x: Any, target: str | None, strict: bool) -> Iterator[Stage]:
+def _stages(x: Any, target: str | None, strict: bool, fast_math: bool) -> Iterator[Stage]:
     func, trace = _func(x), getattr(x, "trace", None)
-    compiler = Compiler.create(target or "interp", strict=strict)
+    compiler = Compiler.create(target or "interp", strict=strict, fast_math=fast_math)
     yield Stage("as written", func if trace is None else trace.start)
     if trace is None and compiler.target.name != "interp":
         scheduled = compiler.apply_rules(func)
@@ -65,11 +65,11 @@ def _stages(x: Any, target: str | None, strict: bool) -> Iterator[Stage]:
         yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
 
 
-def _shown(x: Any, target: str | None, strict: bool) -> list[Stage]:
+def _shown(x: Any, target: str | None, strict: bool, fast_math: bool) -> list[Stage]:
     """The stages. If compiling fails, a last one says why, since those before it help to explain that."""
     stages: list[Stage] = []
     try:
-        for stage in _stages(x, target, strict):
+        for stage in _stages(x, target, strict, fast_math):
             stages.append(stage)
     except Error as error:
         if not stages:
@@ -80,14 +80,20 @@ def _shown(x: Any, target: str | None, strict: bool) -> list[Stage]:
 
 @progress.doing("taking the steps")
 @explained
-def diffs(x: Any, target: str | None = None, strict: bool = False) -> list[Any]:
+def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
-    return list(view.coloured(_shown(x, target, strict)))
+    return list(view.coloured(_shown(x, target, strict, fast_math)))
 
 
 @progress.doing("drawing the steps")
 @explained
-def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping[str, int] | None = None) -> str:
+def html(
+    x: Any,
+    target: str | None = None,
+    strict: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    fast_math: bool = False,
+) -> str:
     """One self-contained page: the same steps, their diffs, and which iteration or thread touches which element."""
     known = {size.name: size for size in _func(x).sizes}
     if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
@@ -98,26 +104,34 @@ def html(x: Any, target: str | None = None, strict: bool = False, sizes: Mapping
         if not isinstance(size, int | np.integer):
             raise Error(f"the size {name} must be an integer, not {type(size).__name__}")
     given = solve_sizes([], [], [known[name] for name in sizes], sizes)
-    return view.page(_shown(x, target, strict), given)
+    return view.page(_shown(x, target, strict, fast_math), given)
 
 
 @explained
-def notebook(x: Any, target: str | None = None, strict: bool = False) -> str:
+def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> str:
     """The page in a frame of its own. A notebook shows this for a Schedule."""
-    style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict))
+    style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict, fast_math=fast_math))
     return f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{page}"></iframe>'
 
 
 @progress.doing("bisecting")
 @explained
 def bisect(
-    x: Any, /, *args: Any, target: str = "cpu", strict: bool = False, rounding: bool = True, **named: Any
+    x: Any,
+    /,
+    *args: Any,
+    target: str = "cpu",
+    strict: bool = False,
+    fast_math: bool = False,
+    rounding: bool = True,
+    **named: Any,
 ) -> Change | None:
     """The first step or pass that changes a bit of the result. Last comes the generated code, if it can run here.
 
     With `rounding=False`, a step that is allowed to round is passed over, so that only a fault is found.
     """
-    compiler, stages = Compiler.create(target, strict=strict), list(_stages(x, target, strict))
+    compiler = Compiler.create(target, strict=strict, fast_math=fast_math)
+    stages = list(_stages(x, target, strict, fast_math))
 
     def compiled(func: Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         unshadowed = {name: size for name, size in sizes.items() if all(name != param.name for param in func.params)}

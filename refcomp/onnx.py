@@ -97,8 +97,8 @@ def _described(ports: Iterable[Port]) -> list[Port]:
 class InferenceSession:
     """A model from a path, bytes or a proto. It compiles when it first meets each range of shapes.
 
-    `target`, `threads`, `strict`, `check` and `work_dir` are `build`'s. The first two override `providers` and
-    `sess_options`.
+    `target`, `threads`, `strict`, `check`, `work_dir` and `fast_math` are `build`'s. The first two override `providers`
+    and `sess_options`.
     """
 
     @explained
@@ -114,6 +114,7 @@ class InferenceSession:
         strict: bool = False,
         check: bool = False,
         work_dir: Any = None,
+        fast_math: bool = False,
         disabled_optimizers: Any = None,
         enable_fallback: Any = None,
     ) -> None:
@@ -124,7 +125,7 @@ class InferenceSession:
             raise Error(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
         self._model = Model(path_or_bytes)
         threads = self._options.intra_op_num_threads or None if threads is None else threads
-        self._settings = threads, strict, check, work_dir
+        self._settings = threads, strict, check, work_dir, fast_math
         self._build(_target_of(providers, provider_options) if target is None else target)
 
     def _build(self, target: str) -> None:
@@ -219,7 +220,9 @@ class Backend(base.Backend):
     @explained
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
         options = {
-            name: kwargs[name] for name in ("target", "threads", "strict", "check", "work_dir") if name in kwargs
+            name: kwargs[name]
+            for name in ("target", "threads", "strict", "check", "work_dir", "fast_math")
+            if name in kwargs
         }
         return _Prepared(InferenceSession(model, **{"target": device.partition(":")[0].lower(), **options}))
 

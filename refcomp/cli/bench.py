@@ -130,7 +130,9 @@ def main(options: argparse.Namespace) -> int:
     params, inputs, _, sizes = gather_inputs(program, options)
     unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
     subject = common.read_schedule(program, options)
-    kernel = refcomp.build(subject, options.target, options.threads, options.strict, work_dir=options.work_dir)
+    kernel = refcomp.build(
+        subject, options.target, options.threads, work_dir=options.work_dir, **common.arithmetic(options)
+    )
     target, peer, note = kernel.compiler.target, None, ""
     if options.program.lower().endswith(".onnx") and not options.no_peer and find_spec("onnxruntime"):
         try:

@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import refcomp
-from refcomp.cli.common import add_json, add_program, print_json, read_program, read_schedule, read_sizes, sizes_of
+from refcomp.cli.common import (
+    add_json,
+    add_program,
+    arithmetic,
+    print_json,
+    read_program,
+    read_schedule,
+    read_sizes,
+    sizes_of,
+)
 from refcomp.cli.interrupts import writing
 from refcomp.driver.arguments import shape_of
 from refcomp.driver.backends import find_target
@@ -58,7 +67,7 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
         names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
         ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
     kernel = refcomp.build(
-        read_schedule(program, options), options.target, 1, options.strict, work_dir=options.work_dir
+        read_schedule(program, options), options.target, 1, work_dir=options.work_dir, **arithmetic(options)
     )
     executable = (kernel if isinstance(program, Func) else kernel.current()).executable
     if executable.arguments > len(ends):

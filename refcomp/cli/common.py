@@ -31,8 +31,15 @@ def add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tensor", action="append", metavar="NAME", help="a TFLite or Relay tensor to give as output")
     parser.add_argument("--trace", metavar="FILE", help="schedule steps to apply in place of the default rules")
     parser.add_argument("--work-dir", metavar="FOLDER", help="tuning records, whose winners replace the default rules")
-    parser.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
+    level = parser.add_mutually_exclusive_group()
+    level.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
+    level.add_argument("--fast-math", action="store_true", help="allow rewrites that mix values or narrow the range")
     parser.add_argument("--size", action="append", default=[], metavar="NAME=N", help="a symbolic extent's value")
+
+
+def arithmetic(options: argparse.Namespace) -> dict[str, Any]:
+    """The keywords that choose the level of arithmetic."""
+    return {"strict": options.strict, "fast_math": options.fast_math}
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

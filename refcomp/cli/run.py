@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
         arrays = [inputs[name] if name in inputs else draw(params[name], sizes, None) for name in params]
         return _debug(subject, arrays, unsolved, options)
     with progress.doing("building"):
-        settings = options.threads, options.strict, options.check, options.work_dir
+        settings = options.threads, options.strict, options.check, options.work_dir, options.fast_math
         kernel = refcomp.build(subject, options.target, *settings)
         progress.rename("running")
         results = kernel(**inputs, **unsolved)
@@ -84,13 +84,14 @@ def _debug(subject: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], option
     """Watch, stop or bisect. A trap fails, and so does a change that no rounding step explains."""
     if options.json or options.output or (options.when is not None and (options.bisect or options.watch)):
         raise Error("--watch, --bisect and --when do not go together, or with --json or --output")
+    level = common.arithmetic(options)
     if options.bisect:
-        bisect = partial(refcomp.debug.bisect, subject, *arrays, target=options.target, strict=options.strict, **sizes)
+        bisect = partial(refcomp.debug.bisect, subject, *arrays, target=options.target, **level, **sizes)
         print((change := bisect()) or "no step or pass changes the result")
         if change and not change.stage.exact:
             print(f"Rounding aside, {(change := bisect(rounding=False)) or 'nothing changes it.'}")
         return int(change is not None)
-    subject = refcomp.lower(subject, options.target, options.strict) if options.lowered else subject
+    subject = refcomp.lower(subject, options.target, **level) if options.lowered else subject
     if options.watch is not None:
         print(watched := refcomp.debug.watch(subject, options.watch, *arrays, **sizes))
         return int(watched.trap is not None)

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import refcomp
-from refcomp.cli.common import add_program, read_program, read_schedule, read_sizes
+from refcomp.cli.common import add_program, arithmetic, read_program, read_schedule, read_sizes
 from refcomp.cli.interrupts import writing
 from refcomp.driver.compiler import Compiler
 from refcomp.spec import progress
@@ -33,16 +33,16 @@ def main(options: argparse.Namespace) -> int:
     if options.size and not options.html:
         raise Error("show takes --size only with --html, for its pictures; a stage is printed for every size")
     program = read_program(options.program, options.function, options.tensor)
-    subject = read_schedule(program, options)
+    subject, level = read_schedule(program, options), arithmetic(options)
     if options.work_dir and isinstance(subject, Func) and (options.html or options.steps):
-        subject = refcomp.tuner.recorded(subject, options.target, options.work_dir, strict=options.strict) or subject
+        subject = refcomp.tuner.recorded(subject, options.target, options.work_dir, **level) or subject
     if options.html:
         sizes = read_sizes(options, getattr(program, "sizes", ()))
-        page = refcomp.debug.html(subject, options.target, options.strict, sizes).encode()
+        page = refcomp.debug.html(subject, options.target, sizes=sizes, **level).encode()
         with nullcontext([sys.stdout.buffer]) if options.html == "-" else writing(options.html) as (stream,):
             stream.write(page)
     elif options.steps:
-        _page_through(refcomp.debug.diffs(subject, options.target, options.strict))
+        _page_through(refcomp.debug.diffs(subject, options.target, **level))
     else:
         stage = options.stage or ("scheduled" if options.trace else "read")
         _print(str(program if stage == "read" else _at_stage(subject, stage, options)).rstrip("\n"), stage)
@@ -51,15 +51,16 @@ def main(options: argparse.Namespace) -> int:
 
 @progress.doing("compiling")
 def _at_stage(subject: Any, stage: str, options: argparse.Namespace) -> Any:
+    settings = {"work_dir": options.work_dir, **arithmetic(options)}
     if stage == "lowered":
-        return refcomp.lower(subject, options.target, options.strict, work_dir=options.work_dir)
+        return refcomp.lower(subject, options.target, **settings)
     if stage != "scheduled":
-        return getattr(refcomp.build(subject, options.target, strict=options.strict, work_dir=options.work_dir), stage)
+        return getattr(refcomp.build(subject, options.target, **settings), stage)
     if options.trace:
         return subject.func
     if not isinstance(subject, Func):
         raise Error("a graph's kernels are scheduled as they are lowered; use --stage lowered")
-    return Compiler.create(options.target, strict=options.strict, work_dir=options.work_dir).schedule(subject).func
+    return Compiler.create(options.target, **settings).schedule(subject).func
 
 
 def _print(text: str, stage: str) -> None:

@@ -36,11 +36,13 @@ def main(options: argparse.Namespace) -> int:
     common.require_folder(options.plot)
     program = common.read_program(options.program, options.function, options.tensor)
     _, inputs, drawn, sizes = gather_inputs(program, options)
-    given = {name: vars(options)[name] for name in ("strategy", "threads", "strict", "timeout", "hardware", "seed")}
+    given = {name: vars(options)[name] for name in ("strategy", "threads", "timeout", "hardware", "seed")}
     given["sizes"] = {name: sizes[name] for name in (item.partition("=")[0] for item in options.size)}
     given["inputs"] = {name: array for name, array in inputs.items() if name not in drawn}
     given["workers"] = int(options.workers) if (options.workers or "").isdecimal() else options.workers
-    tuning = refcomp.tune(program, options.target, options.trials, options.work_dir, **given)
+    tuning = refcomp.tune(
+        program, options.target, options.trials, options.work_dir, **given, **common.arithmetic(options)
+    )
     if options.json:
         tasks = [
             {"name": x.task.name, "calls": x.task.calls, "default": x.default_cost, "best": x.cost}

@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from refcomp.driver.compiler import Compiler
 
 
-def fingerprint(func: Func, constants: frozenset[str] = frozenset(), strict: bool = False) -> str:
-    """What records call a program. Its own name plays no part."""
-    return digest(show(func.but(name="main")), sorted(constants), strict)
+def fingerprint(
+    func: Func, constants: frozenset[str] = frozenset(), strict: bool = False, fast_math: bool = False
+) -> str:
+    """What records call a program at one level of arithmetic. Its own name plays no part."""
+    return digest(show(func.but(name="main")), sorted(constants), "fast_math" if fast_math else strict)
 
 
 def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
@@ -41,7 +43,9 @@ def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: R
         sch.run(record.trace)
         found = Scheduled(sch.func, trace=sch.trace)
     else:
-        options = Options(compiler.strict, compiler.check, constants, Decisions(record.decisions))
+        options = Options(
+            compiler.strict, compiler.check, constants, Decisions(record.decisions), fast_math=compiler.fast_math
+        )
         found = compiler.backend.schedule(func, compiler.target, options)
     if fingerprint(found.func) != record.result:
         raise ScheduleError("its steps now give another program than the one that was measured", "stale")
@@ -51,7 +55,7 @@ def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: R
 
 def tuned(compiler: Compiler, func: Func, constants: frozenset[str]) -> Scheduled | None:
     """The winner among a compiler's records, unless there is none or it is stale."""
-    if record := compiler.winners.get(fingerprint(func, constants, compiler.strict)):
+    if record := compiler.winners.get(fingerprint(func, constants, compiler.strict, compiler.fast_math)):
         try:
             return restore(compiler, func, constants, record)
         except ScheduleError as error:

@@ -40,6 +40,7 @@ def tune(
     strategy: str = "evolution",
     threads: int | None = None,
     strict: bool = False,
+    fast_math: bool = False,
     sizes: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
     timeout: float = 60,
@@ -56,9 +57,11 @@ def tune(
     _check_arguments(trials, strategy, timeout, workers, hardware)
     chosen = [x] if isinstance(x, Task) else x
     if not isinstance(chosen, list | tuple) or not all(isinstance(task, Task) for task in chosen):
-        chosen = tasks(x, target, template=template, strict=strict, sizes=sizes, inputs=inputs)
-    elif template or strict or sizes or inputs or len(targets := {x.target for x in chosen} | {target} - {"cpu"}) > 1:
-        raise Error("tasks must share a target, and carry their template, strict, sizes and inputs; give `tasks` those")
+        chosen = tasks(x, target, template=template, strict=strict, fast_math=fast_math, sizes=sizes, inputs=inputs)
+    elif template or strict or fast_math or sizes or inputs:
+        raise Error("tasks carry their template, strict, fast_math, sizes and inputs; give `tasks` those")
+    elif len(targets := {x.target for x in chosen} | {target} - {"cpu"}) > 1:
+        raise Error(f"tasks must share a target, and these have {', '.join(sorted(targets))}")
     else:
         target = targets.pop() if targets else target
     compiler, records = Compiler.create(target, threads), None if work_dir is None else Records(work_dir)
@@ -102,10 +105,16 @@ def _check_arguments(trials: Any, strategy: Any, timeout: Any, workers: Any, har
 
 
 @explained
-def recorded(x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False) -> Schedule | None:
+def recorded(
+    x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False, fast_math: bool = False
+) -> Schedule | None:
     """The winner that a folder holds for a func or a task on this machine, if any."""
-    func, constants, strict = (x.func, x.constants, x.strict) if isinstance(x, Task) else (x, frozenset(), strict)
+    func, constants = x, frozenset[str]()
+    if isinstance(x, Task):
+        if (strict and not x.strict) or (fast_math and not x.fast_math):
+            raise Error("a task carries its strict and fast_math; give `tasks` those")
+        func, constants, strict, fast_math = x.func, x.constants, x.strict, x.fast_math
     if not isinstance(func, Func):
         raise Error(f"expected a func or a task, got {type(x).__name__}; a model's winners are for build")
-    found = tuned(Compiler.create(target, threads, strict, work_dir=work_dir), func, constants)
+    found = tuned(Compiler.create(target, threads, strict, work_dir=work_dir, fast_math=fast_math), func, constants)
     return as_schedule(found, strict) if found else None

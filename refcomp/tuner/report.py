@@ -41,7 +41,7 @@ class Result:
             kind = TargetError if cause.startswith("TargetError") else Error
             wrong = any(trial.status == "wrong" for trial in self.trials)
             raise (CompilerBug if wrong else kind)(f"no candidate of {task.name} passed; the first: {cause}")
-        compiler = Compiler.create(task.target, strict=task.strict)
+        compiler = Compiler.create(task.target, strict=task.strict, fast_math=task.fast_math)
         return as_schedule(restore(compiler, task.func, task.constants, self.winner), task.strict)
 
 

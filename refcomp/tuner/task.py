@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,12 @@ class Task:
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
     weight_bytes: int = 0
     """The size of all the model's weights, which pass through the caches between two of its calls."""
+    fast_math: bool = False
 
     @cached_property
     def program(self) -> str:
         """What its records are filed under."""
-        return fingerprint(self.func, self.constants, self.strict)
+        return fingerprint(self.func, self.constants, self.strict, self.fast_math)
 
     def decide(self, decisions: Decisions) -> Scheduled:
         """Apply the template, or else the default rules. Either notes its knobs in `decisions`."""
@@ -63,7 +64,7 @@ class Task:
             sch = apply_template(self.template, self.func, self.strict, decisions)
             return Scheduled(sch.func, trace=sch.trace)
         compiler = Compiler.create(self.target)
-        options = Options(self.strict, False, self.constants, decisions)
+        options = Options(self.strict, False, self.constants, decisions, fast_math=self.fast_math)
         return compiler.backend.schedule(self.func, compiler.target, options)
 
     @explained
@@ -134,11 +135,14 @@ def tasks(
     *,
     template: Callable[..., Any] | None = None,
     strict: bool = False,
+    fast_math: bool = False,
     sizes: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
 ) -> list[Task]:
     """The one task of a func, or the distinct kernels of a graph or model. This needs no device."""
-    compiler, sizes, inputs = Compiler.create(target, strict=strict), sizes or {}, {} if inputs is None else inputs
+    compiler = Compiler.create(target, strict=strict, fast_math=fast_math)
+    new_task = partial(Task, target=target, strict=compiler.strict, fast_math=compiler.fast_math)
+    sizes, inputs = sizes or {}, {} if inputs is None else inputs
     if not isinstance(sizes, Mapping) or not isinstance(inputs, Mapping):
         raise Error("sizes and inputs must be dicts, by name")
     if not (template is None or callable(template)):
@@ -153,7 +157,7 @@ def tasks(
         for param in x.params:
             if param.name in given and given[param.name].dtype != param.dtype.numpy:
                 raise Error(f"{param.name} must be {param.dtype}, but it is {given[param.name].dtype}")
-        return [Task(x.name, x, target, compiler.strict, sizes, template=template, inputs=given)]
+        return [new_task(x.name, x, sizes=sizes, template=template, inputs=given)]
     if not isinstance(x, Program) or template:
         got = f"a module; pick one of {', '.join(x)}" if isinstance(x, Module) else type(x).__name__
         raise Error(f"expected a func{' for the template' if template else ', a graph or a model'}, got {got}")
@@ -169,6 +173,8 @@ def tasks(
                 fixed = {p.name: arg for p, arg in zip(func.params, node.arguments, strict=False) if arg in known}
                 real = {name: arrays[w] for name, w in fixed.items() if w in arrays and arrays[w].nbytes <= REAL_BYTES}
                 own = {var.name: at[var.name] for var in func.sizes}
-                task = Task(func.name, func, target, compiler.strict, own, frozenset(fixed), 1, None, real, weights)
+                task = new_task(
+                    func.name, func, sizes=own, constants=frozenset(fixed), inputs=real, weight_bytes=weights
+                )
                 calls[found.setdefault(task.program, task).program] += 1
     return [replace(task, calls=calls[program]) for program, task in found.items()]
