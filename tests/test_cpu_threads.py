@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import refcomp
+from refcomp.jit_cpu import cores
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.backend import Plan, Slot, Step
@@ -44,6 +45,35 @@ def test_each_iteration_runs_once_while_callers_overlap(threads):
     executable = chain(threads)
     with ThreadPoolExecutor(4) as callers:
         assert all(callers.map(lambda size: is_right(executable, size), [0, 1, 2, 3, 31, 113, 4999, 5000] * 100))
+
+
+V1 = "4:memory:/other\n3:cpu,cpuacct:/pod/job\n0::/"
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "count"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "5000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/pod/a:b", {"pod/a:b/cpu.max": "125000 50000"}, 3),
+        ("0::/pod/job", {"pod/job/cpu.max": "800000 100000", "pod/cpu.max": "400000 100000"}, 4),
+        (V1, {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        (V1, {"cpu/pod/job/cpu.cfs_quota_us": "50000", "cpu/pod/job/cpu.cfs_period_us": "10000"}, 5),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        (V1, {"cpu/other/cpu.cfs_quota_us": "100000", "cpu/other/cpu.cfs_period_us": "100000"}, 16),
+        (None, {}, 16),
+    ],
+)
+def test_the_default_threads_keep_within_a_cpu_quota(memberships, files, count, tmp_path, monkeypatch):
+    for name, text in (files | ({"own": memberships} if memberships else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(16)))
+    assert chain(None).threads == count
 
 
 def test_equal_funcs_compile_once_and_a_stored_object_is_used():

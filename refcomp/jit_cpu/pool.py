@@ -228,11 +228,6 @@ define void @refcomp_reset(ptr %pool) {{
 _FIELDS = "done gap busy gap2 task table extent chunks team hired sleepers started gap3 mutex signal shares"
 
 
-def usable_cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @cache
 def pool(store: Cache) -> tuple[int, int]:
     """The addresses of the pool's state and of `refcomp_parallel`. Workers never end, so neither is ever freed."""
