@@ -18,6 +18,7 @@ from refcomp.schedule.bisect import Change, Stage, first_change
 from refcomp.spec import progress
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.errors import Error
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.ir import Func
 from refcomp.spec.misuse import explained
 from refcomp.spec.validity import validate
@@ -33,6 +34,7 @@ def _func(x: Any) -> Func:
 
 
 @progress.doing("watching")
+@default_floats()
 def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
     """Every store to an element such as "C[3, 5]", with its loops, its thread and the values that it read."""
     func = _func(x)
@@ -41,6 +43,7 @@ def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
 
 
 @progress.doing("running to the stop")
+@default_floats()
 @explained
 def stop(
     x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
@@ -79,6 +82,7 @@ def _shown(x: Any, target: str | None, strict: bool, fast_math: bool) -> list[St
 
 
 @progress.doing("taking the steps")
+@default_floats()
 @explained
 def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
@@ -86,6 +90,7 @@ def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bo
 
 
 @progress.doing("drawing the steps")
+@default_floats()
 @explained
 def html(
     x: Any,
@@ -115,6 +120,7 @@ def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math:
 
 
 @progress.doing("bisecting")
+@default_floats()
 @explained
 def bisect(
     x: Any,

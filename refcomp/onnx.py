@@ -21,6 +21,7 @@ from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import Port
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.misuse import explained
 
 __all__ = ["Backend", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions"]
@@ -123,7 +124,8 @@ class InferenceSession:
         self._options = SessionOptions() if sess_options is None else sess_options
         if not hasattr(self._options, "intra_op_num_threads"):
             raise Error(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
-        self._model = Model(path_or_bytes)
+        with default_floats():
+            self._model = Model(path_or_bytes)
         threads = self._options.intra_op_num_threads or None if threads is None else threads
         self._settings = threads, strict, check, work_dir, fast_math
         self._build(_target_of(providers, provider_options) if target is None else target)

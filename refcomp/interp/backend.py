@@ -11,6 +11,7 @@ import numpy as np
 from refcomp.interp.program import run
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Backend, Cache, Pass, Plan, Target
+from refcomp.spec.fenv import default_floats
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Interpreted:
         """The text of the funcs."""
         return "\n\n".join(map(str, dict.fromkeys(step.func for step in self.plan.steps)))
 
+    @default_floats()
     def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         arena = np.zeros(self.plan.arena_bytes, np.uint8)
         for step in self.plan.steps:

@@ -9,6 +9,7 @@ import numpy as np
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, U8
 from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.misuse import explained
 
 _INSTRUCTIONS = ("wmma", "mma.sync", "wgmma")
@@ -32,6 +33,7 @@ def rule(arch: str) -> Rule:
 
 
 @np.errstate(all="ignore")
+@default_floats()
 @explained
 def mma(a: np.ndarray, b: np.ndarray, c: np.ndarray, arch: str = "sm_90", instruction: str = "wmma") -> np.ndarray:
     """`c + a @ b` with a tensor core's bits. Leading axes broadcast, and float32 inputs are read as tf32."""

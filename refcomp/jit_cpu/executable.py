@@ -21,6 +21,7 @@ from refcomp.spec.affine import interval
 from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Operand, Plan
 from refcomp.spec.errors import Error, TargetError, Trap
 from refcomp.spec.expr import variables
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.ir import For, LoopKind, statements
 from refcomp.spec.pages import in_memory
 
@@ -139,7 +140,8 @@ class CpuExecutable(Compiled):
             memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
         addresses = list(map(address, arguments[: self.arguments]))
         frame = self._frame_type(*self._words(address(memory), clock, addresses, sizes))
-        failed = self._run(frame)
+        with default_floats():  # the pool's threads start within a call, and so inherit these modes for good
+            failed = self._run(frame)
         self.spare.append(memory)
         if failed:
             raise self.trap(failed, frame[emitter.Frame.STATUS])

@@ -14,6 +14,7 @@ import numpy as np
 
 from refcomp.jit_cpu import native
 from refcomp.jit_cpu.emitter import Frame
+from refcomp.jit_cpu.modes import run_in_default_modes
 from refcomp.jit_cpu.target import host
 from refcomp.spec.backend import Cache, Operand
 
@@ -219,7 +220,7 @@ run:
   %memory = phi ptr [null, %ready], [%borrowed, %borrow]
   %plan = table.run %table
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 %plan(ptr %frame)
+  %status = call i32 @run_in_default_modes(ptr %plan, ptr %frame)
   call void @PyEval_RestoreThread(ptr %thread)
   br i1 %bare, label %ran, label %return
 return:
@@ -251,7 +252,7 @@ def _fields(kind: str) -> list[tuple[str, str]]:
 
 def _source() -> str:
     sizes = {kind: f"[{len(_fields(kind))} x i64]" for kind in ("table", "operand")}
-    lines = [f'target triple = "{host().triple}"']
+    lines = [f'target triple = "{host().triple}"', run_in_default_modes(host())]
     lines += [f"declare {signature.replace('(', f'@{name}(')}" for name, signature in _API.items()]
     loads = {f"{kind}.{name}": (at, type_) for kind in _LAYOUTS for at, (type_, name) in enumerate(_fields(kind))}
     for line in _SOURCE.format(arena=Frame.ARENA, workspace=Frame.WORKSPACE, **sizes).splitlines():

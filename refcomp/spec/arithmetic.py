@@ -14,6 +14,7 @@ import numpy as np
 from refcomp.spec import elementary
 from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
+from refcomp.spec.fenv import default_floats
 
 Array = np.ndarray
 
@@ -83,6 +84,7 @@ def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
     return settled(apply(expr.name, [np.asarray(evaluate(arg, values)) for arg in expr.args], expr.dtype))
 
 
+@default_floats()
 def round_float(value: Any, dtype: DType) -> float:
     """The value of `dtype` that is nearest to a Python number, with ties to even."""
     if isinstance(value, int):

@@ -11,6 +11,7 @@ import numpy as np
 
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import InvalidProgram
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.limits import require_memory
 from refcomp.spec.node import Node
 from refcomp.spec.pages import Copier, in_memory
@@ -48,6 +49,7 @@ def data_named(digest: str) -> Data:
     return _LIVE.get(digest) or Data(digest, None)
 
 
+@default_floats()
 def constant(value: Any, dtype: Any = None, name: str = "constant", copy: Copier = in_memory) -> Tensor:
     """A tensor that holds a copy of an array."""
     require_memory(name, getattr(value, "nbytes", 0))  # a view may stand for far more than it holds

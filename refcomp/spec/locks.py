@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import cached_property
 from typing import Any, TypeVar
 
+from refcomp.spec.fenv import default_floats
+
 Lock = TypeVar("Lock", bound=AbstractContextManager[Any])
 
 _TURN = threading.RLock()
@@ -23,11 +25,13 @@ def exclusive(patience: float = -1) -> Iterator[None]:
     """Around work that imports modules, calls LLVM or fills a table, or as its decorator.
 
     Python can deadlock when two threads first import parts of one package, and LLVM's options belong to the process.
+    What the work computes is kept, in memory and on disk, so it runs in the default floating-point environment.
     With a `patience`, it goes ahead anyway after so many seconds.
     """
     try:
         _TURN.acquire(timeout=patience)
-        yield
+        with default_floats():
+            yield
     finally:
         with suppress(RuntimeError):  # it gave up waiting, or was interrupted
             _TURN.release()
