@@ -1,7 +1,9 @@
 """The kernel cache."""
 
 import errno
+import grp
 import os
+import pwd
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +52,81 @@ def test_an_entry_serves_only_its_key_and_this_source(folder, monkeypatch):
 def test_an_unusable_directory_only_costs_time(folder):
     folder.write_text("a file is in the way")
     assert store.fetch("key", lambda: b"made") == b"made"
+
+
+ONLY_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+OPENINGS = [
+    pytest.param(lambda path: path.chmod(path.stat().st_mode | 0o002), id="open to all"),
+    pytest.param(lambda path: os.chown(path, 54321, -1), id="another's", marks=ONLY_ROOT),
+    pytest.param(lambda path: (os.chown(path, -1, 54321), path.chmod(0o770)), id="a team's", marks=ONLY_ROOT),
+]
+
+
+@pytest.mark.parametrize("expose", OPENINGS)
+def test_an_entry_that_another_user_could_write_is_made_again(folder, expose):
+    store.save("key", b"theirs")
+    expose(next(folder.iterdir()))
+    assert store.fetch("key", lambda: b"ours") == store.load("key") == b"ours"
+
+
+@pytest.mark.parametrize("expose", OPENINGS)
+@pytest.mark.parametrize("place", ["real/cache/kernels", "real/cache", "real", "links", "hop"])
+def test_a_cache_that_another_user_could_change_is_neither_read_nor_written(tmp_path, monkeypatch, place, expose):
+    for name in ("real/cache", "links", "hop"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "links/cache").symlink_to("../hop/cache"), (tmp_path / "hop/cache").symlink_to(tmp_path / "real/cache")
+    monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path / "links/cache"))
+    store.save("key", b"theirs")
+    assert store.load("key") == b"theirs"
+    expose(tmp_path / place)
+    with pytest.warns(match=f"another user could change .*/{place};"):
+        assert store.fetch("key", lambda: b"ours") == store.fetch("new", lambda: b"ours") == b"ours"
+    assert [entry.read_bytes()[-6:] for entry in store.directory().iterdir()] == [b"theirs"]
+
+
+def test_a_sticky_folder_may_be_above_the_cache_but_not_be_it(folder):
+    folder.parent.chmod(0o1777)
+    assert store.fetch("key", lambda: b"kept") == store.load("key")
+    folder.chmod(0o1777)
+    with pytest.warns(match="another user could change"):
+        assert store.load("key") is None
+
+
+@ONLY_ROOT
+def test_another_users_link_in_a_sticky_folder_is_not_followed(folder):
+    folder.parent.chmod(0o1777), (folder.parent / "real").mkdir(0o700), folder.symlink_to("real")
+    store.save("key", b"theirs")
+    os.lchown(folder, 54321, -1)
+    with pytest.warns(match="another user could change"):
+        assert store.load("key") is None
+
+
+@ONLY_ROOT
+@pytest.mark.parametrize(("members", "trusted"), [([], True), (["ada"], True), (["bob"], False)])
+def test_a_group_may_write_above_the_cache_if_it_is_the_users_alone(folder, monkeypatch, members, trusted):
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: pwd.struct_passwd(("ada", "", uid, 54321, "", "", "")))
+    monkeypatch.setattr(grp, "getgrgid", lambda gid: grp.struct_group(("ada", "", gid, members)))
+    folder.mkdir(0o700), os.chown(folder.parent, -1, 54321), folder.parent.chmod(0o775)
+    assert (store.distrust(folder) is None) == trusted
+
+
+def test_a_link_or_a_pipe_is_no_entry(folder):
+    store.save("key", b"moved")
+    (entry,) = folder.iterdir()
+    entry.symlink_to(entry.rename(folder.parent / "elsewhere"))
+    assert store.load("key") is None
+    entry.unlink(), os.mkfifo(entry, 0o600)
+    assert store.load("key") is None
+
+
+def test_the_cache_is_made_private_whatever_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path / "new/cache"))
+    before = os.umask(0)
+    try:
+        store.save("key", b"kept")
+    finally:
+        os.umask(before)
+    assert store.load("key") == b"kept" and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
 def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):

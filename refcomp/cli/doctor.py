@@ -29,7 +29,9 @@ def main(options: argparse.Namespace) -> int:
     packages = versions | {name: _version(name) for name in _PACKAGES}
     targets = {name: _try_target(name) for name in (*backend_names(), "aarch64", "cortex-m7")}
     folder = store.directory()
-    cache = {"directory": str(folder), "writable": os.access(folder, os.W_OK) and folder.is_dir()}
+    distrust = store.distrust(folder) if os.path.isdir(folder) else None
+    writable = os.access(folder, os.W_OK) and folder.is_dir()
+    cache = {"directory": str(folder), "writable": writable, "trusted": not distrust}
     if options.json:
         print_json(packages=packages, targets=targets, cache=cache)
     else:
@@ -38,7 +40,8 @@ def main(options: argparse.Namespace) -> int:
         print_table(("target", "status"), [(name, found["status"]) for name, found in targets.items()])
         details = [f"{name}: {found['detail']}" for name, found in targets.items() if found["detail"]]
         print("", *details, sep="\n")  # in a table, a command to copy would be wrapped
-        print(f"\nkernel cache: {folder}" + ("" if cache["writable"] else " (not writable, so nothing is cached)"))
+        obstacle = distrust or ("" if writable else "not writable")
+        print(f"\nkernel cache: {folder}" + (f" ({obstacle}, so nothing is cached)" if obstacle else ""))
     return int(any(found["status"] == "failed" for found in targets.values()))
 
 

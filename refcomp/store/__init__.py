@@ -1,5 +1,5 @@
 """What refcomp keeps on disk between runs."""
 
-from refcomp.store.cache import directory, fetch, load, save
+from refcomp.store.cache import directory, distrust, fetch, load, save
 
-__all__ = ["directory", "fetch", "load", "save"]
+__all__ = ["directory", "distrust", "fetch", "load", "save"]
