@@ -221,6 +221,15 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     assert path.read_text() == "my notes\n" * 100
 
 
+def test_a_scheduler_is_reached_by_its_address_with_no_client_of_the_users(tmp_path):
+    from distributed import LocalCluster
+
+    options = {"n_workers": 1, "processes": False, "host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+    with LocalCluster(**options, local_directory=tmp_path, silence_logs=50) as cluster:
+        tuning = refcomp.tune(ADD, "planted", 2, workers=cluster.scheduler_address, strategy="random")
+    assert tuning.results[0].winner.decisions == {"kind": "quicker"}
+
+
 def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 

@@ -80,8 +80,7 @@ class Cluster:
 
     def run(self, jobs: Sequence[Job], stages: Sequence[str]) -> Iterator[tuple[int, Record]]:
         """Each job's position and record, as it ends. One whose worker is lost goes to another."""
-        from distributed import wait
-
+        ended = threading.Event()  # `distributed.wait` would need a default client, and ours may not be that
         waiting, running = list(range(len(jobs))), dict[str, tuple[int, Any]]()
         while waiting or running:
             self._survey()
@@ -90,8 +89,9 @@ class Cluster:
             for address in [address for address in self.workers if address not in running][: len(waiting)]:
                 call = partial(_trial, jobs[waiting[0]], stages, self.timeout)  # Dask would take an argument apart
                 running[address] = waiting.pop(0), self.client.submit(call, workers=[address], pure=False)
-            with suppress(TimeoutError):
-                wait([future for _, future in running.values()], 1, "FIRST_COMPLETED")
+                running[address][1].add_done_callback(lambda _: ended.set())
+            ended.wait(1)
+            ended.clear()
             for address, (at, future) in list(running.items()):
                 if future.done() or address not in self.workers:
                     del running[address]
