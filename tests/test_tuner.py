@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ import refcomp
 from conformance import tuning as campaign
 from conformance.tuning import in_process
 from refcomp import cli, te
-from refcomp.store.records import Record
+from refcomp.driver.tuned import fingerprint
+from refcomp.store.records import WINNERS, Record, Records
 from refcomp.tuner import Config, tasks
 from refcomp.tuner.search import Search
 from tests.support import func
@@ -90,6 +92,25 @@ def test_a_template_that_is_always_refused_leaves_the_default():
     with in_process(), pytest.warns(match="every candidate of the template was refused.*independent iterations"):
         best = refcomp.tune(matmul(), template=lambda sch, cfg: sch.parallel(sch.get_loops("C")[2])).best
     assert refcomp.lower(best) == refcomp.lower(matmul())
+
+
+def test_an_earlier_winner_of_the_rules_cannot_change_the_order_of_a_sum(tmp_path):
+    """It stands for one that an earlier release found. The same steps from a template are the user's own."""
+    program, sch = matmul(2, 2, 16), refcomp.Schedule(matmul(2, 2, 16))
+    sch.rfactor(sch.split(sch.get_loops("C")[2], [None, 2])[1], factor_axis=0)
+    a, b = np.float32([[2**24, 1, -(2**24), 1] * 4] * 2), np.ones((16, 2), np.float32)
+    with in_process():
+        default = refcomp.tune(program, "cortex-m4", 1, tmp_path).results[0].winner
+    earlier = replace(default, trace=str(sch.trace), result=fingerprint(sch.func))
+
+    Records(tmp_path).add(replace(earlier, decisions={"partials": "2"}))
+    assert (refcomp.build(program, "cortex-m4", work_dir=tmp_path)(a, b) == 8).all()
+    Records(tmp_path).add(replace(earlier, decisions={"C.rows.partials": "2"}))
+    with pytest.warns(match="orders a sum otherwise"):
+        assert "tuned" not in refcomp.build(program, "cortex-m4", work_dir=tmp_path).report
+    with in_process():
+        refcomp.tune(program, "cortex-m4", 1, tmp_path)
+    assert Records(tmp_path).read(WINNERS)[-1].result == default.result
 
 
 def test_the_learned_search_beats_random_replay():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import Func
@@ -14,6 +16,8 @@ from refcomp.store.records import WINNERS, Record, Records, digest
 
 if TYPE_CHECKING:
     from refcomp.driver.compiler import Compiler
+
+_RULE_KNOB = re.compile(r"\w+\.\w+\.\w")  # the stage, the rule, the knob
 
 
 def fingerprint(
@@ -53,10 +57,31 @@ def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: R
     return Scheduled(found.func, (f"tuned: {choices or 'no knobs'}",), found.trace)
 
 
+def sums_otherwise(compiler: Compiler, func: Func, constants: frozenset[str], record: Record) -> bool:
+    """Whether a winner of other rules than today's may round its sums in another way than an untuned kernel does.
+
+    Records serve one range of sizes, one processor and one thread count. So with such a winner, the bits that a CPU
+    gives by default would depend on all three. A template's knobs have no rule's scope, and its steps are the user's.
+    """
+    if compiler.strict or compiler.fast_math or not isinstance(compiler.target, CpuTarget):
+        return False
+    if not any(_RULE_KNOB.match(name) for name in record.decisions):
+        return False
+    options = Options(constants=constants, decisions=Decisions(record.decisions))
+    today = compiler.backend.schedule(func, compiler.target, options)
+    if fingerprint(today.func) == record.result:
+        return False
+    winner = restore(compiler, func, constants, record)
+    ours, theirs = ([step.name for step in found.trace or () if not step.exact] for found in (today, winner))
+    return ours != theirs or not {"contract"}.issuperset(ours)  # fusing a multiply-add leaves the order alone
+
+
 def tuned(compiler: Compiler, func: Func, constants: frozenset[str]) -> Scheduled | None:
     """The winner among a compiler's records, unless there is none or it is stale."""
     if record := compiler.winners.get(fingerprint(func, constants, compiler.strict, compiler.fast_math)):
         try:
+            if sums_otherwise(compiler, func, constants, record):
+                raise ScheduleError("it orders a sum otherwise than the rules now do; tune it again", "stale")
             return restore(compiler, func, constants, record)
         except ScheduleError as error:
             warnings.warn(f"skipped a stale record of {func.name}: {str(error).splitlines()[0]}", stacklevel=2)

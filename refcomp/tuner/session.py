@@ -133,6 +133,7 @@ class Session:
             self.report(f"{state.task.name}: finals")
             default, tried = state.default, set[str]()
             standing = [x for x in stored if (x.program, x.hardware) == (default.program, default.hardware)][-1:]
+            standing = [x for x in standing if not state.task.has_outgrown(x)]
             standing = [x for x in (*standing, default) if x.status == "ok"]
             while not state.winner:
                 fresh = [x for x in state.ranked() if x.result not in tried][:FINALISTS]

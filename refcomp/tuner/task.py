@@ -17,7 +17,7 @@ from refcomp.driver.arguments import solve_sizes
 from refcomp.driver.compiler import Compiler, is_scheduled
 from refcomp.driver.graphs import around
 from refcomp.driver.passes import fused
-from refcomp.driver.tuned import fingerprint
+from refcomp.driver.tuned import fingerprint, sums_otherwise
 from refcomp.graph.folding import known_tensors
 from refcomp.schedule import Schedule
 from refcomp.spec.backend import Decisions, Options, Scheduled
@@ -29,6 +29,7 @@ from refcomp.spec.ir import Func
 from refcomp.spec.misuse import explained
 from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
+from refcomp.store.records import Record
 from refcomp.tuner.templates import apply_template
 
 DEFAULT_SIZE = 32
@@ -66,6 +67,14 @@ class Task:
         compiler = Compiler.create(self.target)
         options = Options(self.strict, False, self.constants, decisions, fast_math=self.fast_math)
         return compiler.backend.schedule(self.func, compiler.target, options)
+
+    def has_outgrown(self, winner: Record) -> bool:
+        """Whether `build` would pass over an earlier winner, for the order of its sums."""
+        compiler = Compiler.create(self.target, strict=self.strict, fast_math=self.fast_math)
+        try:
+            return sums_otherwise(compiler, self.func, self.constants, winner)
+        except ScheduleError:  # the finals report a winner whose steps are refused
+            return False
 
     @explained
     def schedule(self, decisions: Mapping[str, str] | None = None) -> Schedule:
