@@ -65,11 +65,39 @@ def test_int8_with_rows_that_the_copy_engine_cannot_take(turned):
     np.testing.assert_array_equal(run(kernel, a, b.T.copy() if turned else b), a.astype("int32") @ b)
 
 
+def nearest_tf32(x):
+    bits = x.view("uint32")
+    return (bits + 0xFFF + (bits >> 13 & 1) >> 13 << 13).view("float32")
+
+
 def test_tf32_is_used_only_on_request():
     program, a, b = matmul(40, 24, 64), noise((40, 64), "float32"), noise((64, 24), "float32", 1)
     assert "float32 keeps all its bits" in refcomp.build(program, HOPPER).report
-    want = refcomp.interp.mma(a, b, np.zeros((40, 24), "float32"), "sm_90", "wgmma")
+    want = refcomp.interp.mma(nearest_tf32(a), nearest_tf32(b), np.zeros((40, 24), "float32"), "sm_90", "wgmma")
     np.testing.assert_array_equal(run(build(program, HOPPER + " -tf32", check=not why_absent()), a, b), want)
+
+
+def hard_to_round():
+    """Ties and their neighbours, of both signs and at every exponent of a normal float32."""
+    random = np.random.default_rng(0)
+    kept = random.integers(1 << 10, (255 << 10) - 1, (64, 32)) | random.integers(2, size=(64, 32)) << 18
+    return (kept << 13 | random.choice([0, 1, 0xFFF, 0x1000, 0x1001, 0x1FFF], (64, 32))).astype("u4").view("float32")
+
+
+def test_tf32_rounds_to_nearest_even_and_keeps_the_largest_float_finite():
+    a, kernel = hard_to_round(), build(matmul(64, 32, 32), HOPPER + " -tf32")
+    want = nearest_tf32(a)
+    a[0, 0], want[0, 0] = np.finfo("float32").max, (2 - 2.0**-10) * 2.0**127
+    np.testing.assert_array_equal(run(kernel, a, np.eye(32, dtype="float32")), want)
+
+
+@needs_gpu
+def test_tf32_rounds_as_cublas_does(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    a, eye = torch.from_numpy(np.tile(hard_to_round(), (16, 32))).cuda(), torch.eye(1024, device="cuda")
+    kernel = refcomp.build(matmul(1024, 1024, 1024), HOPPER + " -tf32")
+    assert kernel(a, eye).equal(a @ eye) and kernel(eye, a).equal(eye @ a)
 
 
 @needs_gpu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from refcomp.driver.compiler import Compiler, building
@@ -35,7 +36,9 @@ def build(
         from refcomp.driver.graphs import build_graph
 
         return build_graph(x, compiler)
-    return Kernel(compiler, _lower_func(x, compiler), x if isinstance(x, Func) else x.func)
+    if isinstance(x, Func):
+        return compiler.until_built(partial(_lower_func, x), lambda lowered: Kernel(compiler, lowered, x))
+    return Kernel(compiler, _lower_func(x, compiler), x.func)
 
 
 @building()

@@ -6,18 +6,21 @@ import gc
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cache, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from refcomp import store
 from refcomp.driver.backends import find_target
 from refcomp.spec import progress
-from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Target
-from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, TargetError
+from refcomp.spec.addresses import footprint
+from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Slot, Step, Target
+from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.spec.limits import bounded, require_memory
@@ -32,6 +35,21 @@ MAX_THREADS = 1024
 _ANY_CARD = 1 << 40  # bytes
 _SELDOM = 1_000_000
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
+_SMALL_SCRATCH, _MOST_GROWTH = 64 << 20, 32
+"""A rule may ask for this many bytes of scratch, or for this many times the memory of the func as written."""
+
+T = TypeVar("T")
+Lowered = TypeVar("Lowered")
+
+
+class Trials(Enum):
+    """How far each rule's result is taken before the rule is accepted.
+
+    Some faults show only in lowering or in the code generator, such as too much shared memory or too many registers.
+    They are rare and trials are slow, so a build makes none at first, and starts again with them if it fails.
+    """
+
+    NONE, LOWERING, CODE = range(3)
 
 
 @contextmanager
@@ -58,6 +76,7 @@ class Compiler:
     fast_math: bool = False
     winners: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The tuning records that take the place of the default rules, by program."""
+    trials: Trials = Trials.NONE
 
     @staticmethod
     def create(
@@ -85,7 +104,7 @@ class Compiler:
         """Everything but the program that decides what `lower` returns. It is the same in every process."""
         fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
         tuned = [(x.program, x.result, x.trace, x.decisions) for x in self.winners.values()]
-        return repr((type(self.backend).__module__, fields, self.strict, self.fast_math, tuned))
+        return repr((type(self.backend).__module__, fields, self.strict, self.fast_math, tuned, self.trials))
 
     def caches(self, funcs: Iterable[Func]) -> bool:
         """A check has to run, and the cache cannot tell when a user's instruction or back end has changed."""
@@ -94,24 +113,44 @@ class Compiler:
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""
-        return self._cached(f"scheduled {sorted(constants)}", func, lambda: self.apply_rules(func, constants))
+        return self._cached(f"scheduled {sorted(constants)}", func, lambda: self._prove_and_schedule(func, constants))
 
     def lower(self, func: Func, constants: frozenset[str] = frozenset(), scheduled: bool = False) -> Scheduled:
         """`schedule`, then the lowering passes. A `scheduled` func has been proved, and gets only the passes."""
 
-        def make() -> Scheduled:
-            start = Scheduled(func, _AS_IT_STANDS) if scheduled else self.apply_rules(func, constants)
-            return Scheduled(self._run_passes(start.func), (*start.report, *self._vet(start.func)))
+        def make(compiler: Compiler) -> Scheduled:
+            start = Scheduled(func, _AS_IT_STANDS) if scheduled else compiler._prove_and_schedule(func, constants)
+            return Scheduled(compiler._run_passes(start.func, func), (*start.report, *self._vet(start.func)))
 
-        return self._cached(f"lowered {sorted(constants)} {scheduled}", func, make)
+        return self._cached(f"lowered {sorted(constants)} {scheduled}", func, partial(self.until_lowered, make))
 
-    def lower_kernel(self, func: Func) -> Func:
-        """`lower` for a scheduled kernel of a graph, past the cache, which keeps the graph whole."""
+    def lower_kernel(self, func: Func, written: Func | None = None) -> Func:
+        """`lower` for a kernel of a graph, which the rules made from `written`. The cache keeps the graph whole."""
         validate(func)
         if self.target.name == "interp":
             return func
         list(self._vet(func))
-        return self._run_passes(func)
+        return self._run_passes(func, written or func)
+
+    def until_lowered(self, make: Callable[[Compiler], T]) -> T:
+        """What `make` gives, which applies rules and lowers the result. A rule that fails in lowering steps aside."""
+        if self.trials is Trials.NONE:
+            with suppress(*self._late_faults):
+                return make(self)
+            return make(replace(self, trials=Trials.LOWERING))
+        return make(self)
+
+    def until_built(self, lower: Callable[[Compiler], Lowered], generate: Callable[[Lowered], T]) -> T:
+        """`generate(lower(self))`. A rule whose result the code generator refuses steps aside."""
+        lowered = lower(self)
+        with suppress(*self._late_faults):
+            return generate(lowered)
+        return generate(lower(replace(self, trials=Trials.CODE)))
+
+    @property
+    def _late_faults(self) -> tuple[type[Error], ...]:
+        """What another rule may avoid. Code that its generator rejects is a bug too, and a check reports those."""
+        return TargetError, ScheduleError, InvalidProgram, *(() if self.check else (CompilerBug,))
 
     @building()
     @progress.doing("scheduling and lowering")
@@ -131,7 +170,17 @@ class Compiler:
         return result
 
     def apply_rules(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
-        """`schedule`, past the cache, so that the result has its trace."""
+        """The schedule that `lower` starts from, past the cache, so that it has its trace."""
+
+        def make(compiler: Compiler) -> Scheduled:
+            scheduled = compiler._prove_and_schedule(func, constants)
+            if compiler.trials is Trials.NONE and scheduled.func != func:
+                compiler._run_passes(scheduled.func, func)
+            return scheduled
+
+        return self.until_lowered(make)
+
+    def _prove_and_schedule(self, func: Func, constants: frozenset[str]) -> Scheduled:
         from refcomp.analysis import check_func
 
         check_func(func)
@@ -145,7 +194,31 @@ class Compiler:
             if found := tuned(self, func, constants):
                 return found
         options = Options(self.strict, self.check, constants, fast_math=self.fast_math)
-        return self.backend.schedule(func, self.target, options)
+        if self.trials is Trials.NONE:
+            return self.backend.schedule(func, self.target, options)
+        trial = cache(partial(self._trial, func))
+        scheduled = self.backend.schedule(func, self.target, replace(options, trial=trial))
+        try:
+            trial(scheduled.func)  # a back end need not have tried its rules one by one
+        except ScheduleError as refusal:
+            return Scheduled(func, (f"the default rules: declined: {refusal}", "serial loops, as written"))
+        return scheduled
+
+    def _trial(self, written: Func, scheduled: Func) -> None:
+        """Raise a ScheduleError if what rules made of a func does not build, and the func itself does."""
+
+        def build(func: Func) -> None:
+            func = replace(self, check=False, trials=Trials.NONE).lower_kernel(func, written)
+            if self.trials is Trials.CODE:
+                slots = tuple(Slot("argument", at) for at in range(len(func.params) + len(func.scratch)))
+                self.compile(Plan((Step(func, slots),)))
+
+        try:
+            build(scheduled)
+        except self._late_faults as fault:
+            build(written)  # what fails here is no rule's fault
+            reason = " ".join(line.strip() for line in str(fault).splitlines()[:2])
+            raise ScheduleError(f"its result does not build: {reason}", "declined") from None
 
     def _vet(self, func: Func) -> Iterator[str]:
         for instruction in foreign(func):
@@ -160,13 +233,17 @@ class Compiler:
         passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
         return [step for step in passes if step.exact or not self.strict]
 
-    def _run_passes(self, func: Func) -> Func:
+    def _run_passes(self, func: Func, written: Func) -> Func:
+        """Lower a func that the rules made from `written`, or that is `written` itself."""
+        untried = func != written and self.trials is Trials.NONE and not is_scheduled(written)
         for step in self.passes(func):
             before, func = func, step.run(func)
             if self.check and func != before:
                 from refcomp.gate import replay
 
                 replay(before, func, step.exact, f"the pass {step.name}")
+        if untried:
+            _require_modest_scratch(func, written)
         return func
 
     @building()
@@ -205,6 +282,13 @@ class Compiler:
 def is_scheduled(func: Func) -> bool:
     """Whether the default rules, and the tuner, leave it as it stands."""
     return func.lowered or any(stmt.concurrent for stmt in statements_of(func, For))
+
+
+def _require_modest_scratch(lowered: Func, written: Func) -> None:
+    """Lowering moves to global memory what fits nowhere else, with a copy for each thread or block that needs one."""
+    asked, own = sum(map(footprint, lowered.scratch)), sum(map(footprint, (*written.params, *written.scratch)))
+    if asked > max(_SMALL_SCRATCH, _MOST_GROWTH * own):
+        raise TargetError(f"it needs {asked:,} bytes of scratch, for a func whose buffers take {own:,}")
 
 
 def _decode(entry: bytes | None) -> Scheduled | None:

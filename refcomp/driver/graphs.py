@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
+
 from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler, building
-from refcomp.driver.passes import lower
+from refcomp.driver.passes import build_variant, lower
 from refcomp.driver.plans import Variant
 from refcomp.driver.shortcut import Shortcut
 from refcomp.spec.errors import Error
@@ -47,7 +49,14 @@ class Runner:
             return list(outputs)
         self._require_device()
         with self.compiler.backend.calling(inputs.values()):
-            return self._checked(inputs, log)
+            return [self._result(output, inputs) for output in self._checked(inputs, log)]
+
+    def _result(self, output: Any, inputs: Mapping[str, Any]) -> Any:
+        """An output as the caller gets it. A model's may be a sequence, or absent."""
+        if isinstance(output, list):
+            return [self._result(part, inputs) for part in output]
+        on_device = hasattr(output, "__dlpack__") and not isinstance(output, np.ndarray)
+        return self.compiler.backend.result(output, inputs.values()) if on_device else output
 
     def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
         """`run`, the long way."""
@@ -108,7 +117,7 @@ class GraphKernel(Runner):
         with building():
             if narrowed not in self._variants:
                 graph = graph if self._lowered else around(graph, sizes)
-                self._variants[narrowed] = Variant(self.compiler, *lower(graph, self.compiler))
+                self._variants[narrowed] = build_variant(graph, self.compiler)
                 self.compiled += 1
             return self._variants[narrowed]
 

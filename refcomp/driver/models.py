@@ -15,7 +15,7 @@ import numpy as np
 from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.graphs import Runner
-from refcomp.driver.passes import lower, remembered
+from refcomp.driver.passes import build_variant, remembered
 from refcomp.driver.plans import Variant
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.scope import PINNED_ELEMENTS
@@ -128,7 +128,7 @@ class ModelKernel(Runner):
             history = self._segments.setdefault(segment, _History())
             traced = self._trace(segment, feeds, host, history)
             if not (kernel := self._kernels.get(traced.graph)) and traced.graph.outputs:
-                kernel = self._kernels[traced.graph] = Variant(self.compiler, *lower(traced.graph, self.compiler))
+                kernel = self._kernels[traced.graph] = build_variant(traced.graph, self.compiler)
                 self.compiled += 1
             history.variants.appendleft(variant := _Compiled(traced, kernel))
             return variant, variant.sizes(arrays, host)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
 from refcomp.graph.fusion import fuse
+from refcomp.graph.guards import drop_constant_guards
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import own_outputs
 from refcomp.graph.rewrites import apply_rewrites
@@ -51,16 +53,35 @@ def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler) -> Gra
     return after
 
 
-def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Graph, str, dict[str, Func]]:
+@dataclass(frozen=True)
+class _Kernel:
+    """A func of a graph after its rules: what packs its weights, if anything does, and the rest."""
+
+    pack: Func | None
+    scheduled: Func
+    lowered: Func
+    report: tuple[str, ...]
+
+
+def _kernel(func: Func, name: str, fixed: frozenset[str], by_hand: bool, compiler: Compiler) -> _Kernel:
+    """In a func that operators made, only an index from the data can be at fault, and that is for a guard to trap.
+
+    One that was written `by_hand` needs proofs.
+    """
+    scheduled = compiler.schedule(func, fixed) if by_hand else compiler.rules(func, fixed)
+    kernel = scheduled.func.but(name=name)
+    pack, kernel = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
+    return _Kernel(pack, kernel, compiler.lower_kernel(kernel, func), scheduled.report)
+
+
+def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Graph, dict[_Kernel, Func]]:
     """Give each distinct kernel its rules, and make the packing of its weights a call of its own.
 
-    Funcs with a body in `written` are a user's, and need proofs. In those that operators made, only an index from
-    the data can be at fault, and that is for a guard to trap.
+    Funcs with a body in `written` are a user's. Returns also each kernel, with the func that the rules got.
     """
-    known, fresh, report = known_tensors(graph), graph.names(), []
-    done: dict[Func, dict[frozenset[str], tuple[Func | None, Func]]] = {}
+    known, fresh = known_tensors(graph), graph.names()
+    done: dict[Func, dict[frozenset[str], _Kernel]] = {}
     nodes: list[Apply] = []
-    unscheduled: dict[str, Func] = {}
     for node in progress.counted("scheduling kernel", graph.nodes):
         func = node.callee
         if not isinstance(func, Func) or node.results[0] in known:
@@ -71,25 +92,22 @@ def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Grap
         given = {param.name: buffer for param, buffer in zip(func.params, node.arguments, strict=False)}
         fixed = frozenset(name for name, buffer in given.items() if buffer in known)
         if fixed not in done.setdefault(func, {}):
-            by_hand = func.body in written and compiler.schedule(func, fixed)
-            scheduled = by_hand or compiler.rules(func, fixed)
-            kernel = scheduled.func.but(name=fresh(func.name) if done[func] else func.name)
-            unscheduled[kernel.name] = func
-            report += [f"{kernel.name}: {line}" for line in scheduled.report]
-            done[func][fixed] = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
-        pack, kernel = done[func][fixed]
+            name = fresh(func.name) if done[func] else func.name
+            done[func][fixed] = compiler.until_lowered(partial(_kernel, func, name, fixed, func.body in written))
+        pack, kernel = done[func][fixed].pack, done[func][fixed].scheduled
         if pack:
             sources = tuple(given[param.name] for param in pack.params if param.name in fixed)
             packed = pack.params[len(sources) :]
             given |= {param.name: param.but(name=fresh(f"{node.results[0].name}_packed")) for param in packed}
             nodes.append(Apply(pack, sources, tuple(given[param.name] for param in packed)))
         nodes.append(Apply(kernel, tuple(given[p.name] for p in kernel.params[: -len(node.results)]), node.results))
-    return graph.but(nodes=tuple(nodes)), "\n".join(report), unscheduled
+    return graph.but(nodes=tuple(nodes)), {kernel: func for func in done for kernel in done[func].values()}
 
 
-def _lower_kernels(graph: Graph, compiler: Compiler) -> Graph:
-    funcs = dict.fromkeys(node.callee for node in graph.nodes if isinstance(node.callee, Func))
-    lowered: dict[Any, Func] = {x: compiler.lower_kernel(x) for x in progress.counted("lowering kernel", funcs)}
+def _lower_kernels(graph: Graph, compiler: Compiler, ready: Iterable[_Kernel] = ()) -> Graph:
+    lowered: dict[Any, Func] = {kernel.scheduled: kernel.lowered for kernel in ready}
+    funcs = dict.fromkeys(x.callee for x in graph.nodes if isinstance(x.callee, Func) and x.callee not in lowered)
+    lowered |= {x: compiler.lower_kernel(x) for x in progress.counted("lowering kernel", funcs)}
     return graph.but(nodes=tuple(node.but(callee=lowered.get(node.callee, node.callee)) for node in graph.nodes))
 
 
@@ -137,13 +155,15 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Any], dict[str, 
 
 def _translate(graph: Graph, compiler: Compiler) -> Translation:
     graph, written, applied = fused(graph, compiler)
-    graph, report, unscheduled = _schedule(graph, compiler, written)
-    report = "".join(f"rewrite {name}: applied to {count}\n" for name, count in applied.items()) + report
+    graph, kernels = _schedule(graph, compiler, written)
+    report = "".join(f"rewrite {name}: applied to {count}\n" for name, count in applied.items())
+    report += "\n".join(f"{kernel.scheduled.name}: {line}" for kernel in kernels for line in kernel.report)
+    unscheduled = {kernel.scheduled.name: func for kernel, func in kernels.items()}
     early, late = split_constants(graph)
     early = _lower_kernels(early, _host(early, compiler))
     if compiler.check and _is_small(graph):
         _replayed(graph, _folded(early, late, compiler), "folding", compiler)
-    return early, _lower_kernels(own_outputs(late), compiler), report, unscheduled
+    return early, _lower_kernels(own_outputs(late), compiler, kernels), report, unscheduled
 
 
 def remembered(key: str, weights: Iterable[Data], make: Callable[[], T], keeps: Callable[[T], bool] = bool) -> T:
@@ -182,4 +202,16 @@ def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]
         compiler.require_memory(result.name, footprint(result, {var: (var.least, var.least) for var in graph.sizes}))
     keeps = compiler.caches(node.callee for node in graph.nodes if isinstance(node.callee, Func))
     early, late, report, unscheduled = (_cached if keeps else _translate)(graph.but(model=None), compiler)
-    return _folded(early, late, compiler), report, unscheduled
+    folded = _folded(early, late, compiler)
+    return _replayed(folded, drop_constant_guards(folded), "dropping guards", compiler), report, unscheduled
+
+
+def build_variant(graph: Graph, compiler: Compiler) -> Variant:
+    """The graph, lowered and compiled."""
+
+    def generate(lowered: tuple[Graph, str, dict[str, Func]]) -> Variant:
+        variant = Variant(compiler, *lowered)
+        _ = variant.executable  # one that is planned in parts would otherwise first meet the code generator at a call
+        return variant
+
+    return compiler.until_built(partial(lower, graph), generate)

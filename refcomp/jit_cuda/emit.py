@@ -90,6 +90,22 @@ def shared_footprint(buffer: Buffer) -> int:
     return -(-footprint(buffer) // unit) * unit
 
 
+def check_limits(launch: Stmt, target: Gpu) -> None:
+    """Raise a TargetError if a launch's blocks have more threads or shared memory than the card allows."""
+    loops, shared, _ = _header(launch)
+    threads = 1
+    for axis in (axis for axis in THREAD_AXES if axis in loops):
+        if not isinstance(extent := loops[axis].extent, Const):
+            raise TargetError(f"in a lowered func, a loop bound to {axis} needs a constant extent, not {extent}")
+        if extent.value > MAX_EXTENTS[axis]:
+            raise TargetError(f"{axis} runs to {extent}, but a GPU allows {MAX_EXTENTS[axis]}; split the loop")
+        threads *= extent.value
+    if threads > MAX_THREADS:
+        raise TargetError(f"a block has {threads} threads, but a GPU allows {MAX_THREADS}; bind shorter loops")
+    if (size := sum(map(shared_footprint, shared))) > target.shared_bytes:
+        raise TargetError(f"a block needs {size} bytes of shared memory, but {target.arch} has {target.shared_bytes}")
+
+
 def _roles(body: Body, loops: Mapping[str, For]) -> If | None:
     """The branch that ends a launch of three warpgroups, if it parts two consumers from a producer."""
     shape = [loops[axis].extent if axis in loops else ONE for axis in THREAD_AXES]
@@ -142,7 +158,7 @@ class _Printer:
         extents = {axis: loops[axis].extent if axis in loops else ONE for axis in MAX_EXTENTS}
         threads = tuple(interval(extents[axis], {})[1] for axis in THREAD_AXES)
         self.threads, shared_bytes = prod(threads), sum(map(shared_footprint, shared))
-        self.check_limits(extents, shared_bytes)
+        check_limits(stmt, self.target)
         used, stored, c = {access.buffer for access in accesses(stmt)}, written(stmt), self.scalars
         thread = thread_number([loop for axis, loop in loops.items() if axis in THREAD_AXES])
         self.calls, head = Calls(c, self.target, stmt, thread, self.threads), len(self.lines)
@@ -174,19 +190,6 @@ class _Printer:
         blocks, shape = tuple(extents[axis] for axis in BLOCK_AXES), tuple(max(n, 1) for n in threads)
         maps = tuple((every.index(each.buffer), each) for each in self.calls.maps)
         return Kernel(name, blocks, shape, shared_bytes, maps, tuple(buffers), self.func.sizes)
-
-    def check_limits(self, extents: Mapping[str, Expr], shared_bytes: int) -> None:
-        for axis in THREAD_AXES:
-            if not isinstance(extent := extents[axis], Const):
-                raise TargetError(f"in a lowered func, a loop bound to {axis} needs a constant extent, not {extent}")
-            if extent.value > MAX_EXTENTS[axis]:
-                raise TargetError(f"{axis} runs to {extent}, but a GPU allows {MAX_EXTENTS[axis]}; split the loop")
-        if self.threads > MAX_THREADS:
-            raise TargetError(f"a block has {self.threads} threads, but a GPU allows {MAX_THREADS}; bind shorter loops")
-        if shared_bytes > (limit := self.target.shared_bytes):
-            raise TargetError(
-                f"a block needs {shared_bytes} bytes of shared memory, but {self.target.arch} has {limit}"
-            )
 
     def bound(self, loops: list[For], body: Body, shares: bool) -> None:
         if not loops:

@@ -33,6 +33,11 @@ def require(found: Found | None, reason: str) -> Found:
     return found
 
 
+def declined(refusal: ScheduleError) -> str:
+    """What a report says of a rule that stepped aside."""
+    return f"declined: {str(refusal).splitlines()[0]}"
+
+
 def require_int32_sum(found: Contraction) -> None:
     """Decline unless a contraction is what a dot-product instruction computes."""
     products = {node.dtype for node in find(found.stage.store.value, Op) if find(node, Load)}
@@ -62,8 +67,9 @@ def apply_rules(func: Func, rules: Sequence[Rule[T]], target: T, options: Option
             scoped = replace(options, scope=f"{name}.{rule.__name__}.") if options.decisions else options
             try:
                 outcome = rule(attempt, stage, target, scoped)
+                options.trial(attempt.func)
             except ScheduleError as refusal:
-                outcome = f"declined: {str(refusal).splitlines()[0]}"
+                outcome = declined(refusal)
             else:
                 sch = attempt
                 taken.add(name)

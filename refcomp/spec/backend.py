@@ -57,6 +57,8 @@ class Options:
     """What the names of knobs start with: the stage and the rule at hand."""
     fast_math: bool = False
     """Whether a rule may mix unrelated values, narrow the range, or let the order of a sum follow the shapes."""
+    trial: Callable[[Func], None] = field(default=lambda func: None, compare=False, repr=False)
+    """Call it on what a rule made. It raises a ScheduleError if that is known not to build, and the rule must go."""
 
     def knob(self, name: str, choices: Iterable[Choice]) -> Choice:
         """A decision that the tuner may make. Outside tuning it is the first choice, and the rest are not read.
@@ -188,4 +190,8 @@ class Backend(ABC):
 
     def to_numpy(self, array: Any) -> np.ndarray:
         """The contents of an array from `adopt` or `empty`."""
+        return array
+
+    def result(self, array: Any, values: Iterable[Any]) -> Any:
+        """What the caller gets for a result that stays on the device. It is asked within `calling(values)`."""
         return array

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from operator import sub
 
-from refcomp.jit_cuda.emit import shared_footprint
+from refcomp.jit_cuda.emit import check_limits, shared_footprint
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
 from refcomp.jit_cuda.lowering.common import carries, clash, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
@@ -72,7 +72,10 @@ def form_launches(func: Func, target: Gpu) -> Func:
     ids = {axis: Var(fresh(f"t{axis[-1]}", taken)) for axis in THREAD_AXES}
     launches = tuple(_Launch(stmt, ids, target, scratch, taken).build() for stmt in body)
     formed = func.but(body=launches, scratch=tuple(scratch), lowered=True).with_notes({"arch": f"sm_{target.sm}"})
-    return simplify_func(unique_names(formed))
+    formed = simplify_func(unique_names(formed))
+    for launch in formed.body:
+        check_limits(launch, target)
+    return formed
 
 
 def _grid_axis(stmt: Stmt) -> str | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from refcomp.jit_cuda.rules.attention import is_attention, strips
+from refcomp.jit_cuda.rules.attention import flash_attention, strips
 from refcomp.jit_cuda.rules.hopper import warpgroups
+from refcomp.jit_cuda.rules.operands import stage_operands
 from refcomp.jit_cuda.rules.rows import block_per_row
 from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output, thread_per_sum
 from refcomp.jit_cuda.rules.tiles import register_tiles, tensor_cores
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule import Schedule
 from refcomp.schedule.patterns import as_stage
-from refcomp.schedule.rules import apply_rules
+from refcomp.schedule.rules import apply_rules, declined
 from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.errors import ScheduleError
@@ -21,23 +22,38 @@ RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     """Give each stage a rule, and then threads to whatever is independent in the other nests."""
-    declined: list[str] = []
-    if is_attention(func):
-        sch = Schedule(func, strict=options.strict, replay=options.check)
+    refused: list[str] = []
+    if found := flash_attention(func):
+        sch, title = Schedule(func, strict=options.strict, replay=options.check), f"{found.scores.name}: strips"
         try:
-            outcome = strips(sch, gpu, options)
-            return Scheduled(sch.func, (f"scores: strips: {outcome}",), sch.trace)
+            outcome = strips(sch, found, gpu, options)
+            options.trial(sch.func)
+            return Scheduled(sch.func, (f"{title}: {outcome}",), sch.trace)
         except ScheduleError as refusal:
-            declined = [f"scores: strips: declined: {str(refusal).splitlines()[0]}"]
-    done = apply_rules(func, RULES, gpu, options)
+            refused = [f"{title}: {declined(refusal)}"]
+    staged = stage_operands(func, gpu, options)
+    if options.check and staged != func:
+        from refcomp.gate import replay
+
+        replay(func, staged, not gpu.tf32, "staging the operands")
+    done = _on_threads(apply_rules(staged, RULES, gpu, options), options)
+    return Scheduled(done.func, (*refused, *done.report), done.trace if staged == func else None)
+
+
+def _on_threads(done: Scheduled, options: Options) -> Scheduled:
+    """Go on from the rules, with the nests that are neither stages nor concurrent yet."""
     left = [
         nest
         for nest in done.func.body
         if not as_stage(nest) and not any(stmt.concurrent for stmt in statements_of(nest, For))
     ]
     if not left:
-        return Scheduled(done.func, (*declined, *done.report), done.trace)
+        return done
     sch = Schedule(done.func, strict=options.strict, replay=options.check)
     lines = [f"{name}: independent loops: on threads" for nest in left for name in independent_loops(sch, nest, True)]
+    try:
+        options.trial(sch.func)
+    except ScheduleError as refusal:
+        return Scheduled(done.func, (f"independent loops: {declined(refusal)}", *done.report), done.trace)
     report = [line for line in done.report if not lines or ":" in line]
-    return Scheduled(sch.func, (*declined, *report, *lines), Trace(func, done.trace.steps + sch.trace.steps))
+    return Scheduled(sch.func, (*report, *lines), Trace(done.trace.start, done.trace.steps + sch.trace.steps))

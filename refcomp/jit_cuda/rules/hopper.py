@@ -16,7 +16,7 @@ from refcomp.jit_cuda.vectors import WIDEST, run_length
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.lowering.stages import MAX_STAGES
-from refcomp.schedule.patterns import Stage, most, stage_named, volume
+from refcomp.schedule.patterns import Contraction, Stage, most, stage_named, volume
 from refcomp.schedule.rules import require, result_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.backend import Options
@@ -61,16 +61,22 @@ class Tiling:
         return -(-tiles // gpu.processors) * tile + combine
 
 
-def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
-    """Each warpgroup sums 64 rows in its registers, applies the elementwise stages there, and stores through shared."""
+def for_wgmma(stage: Stage, gpu: Gpu, options: Options) -> Contraction:
+    """A stage as a contraction that wgmma may compute."""
     require("sm_90a" in gpu.features, "the card has no wgmma")
-    matmul = Matmul(sch, matrices(stage))
-    operand, total = matmul.found.left.dtype, stage.store.buffer.dtype
-    known = operand in SPELLING and matmul.found.right.dtype is operand and total is (F32 if operand.is_float else I32)
+    found = matrices(stage)
+    operand, total = found.left.dtype, stage.store.buffer.dtype
+    known = operand in SPELLING and found.right.dtype is operand and total is (F32 if operand.is_float else I32)
     require(known, f"no wgmma sums {operand} into {total}")
     require(operand is not F32 or gpu.tf32, "float32 keeps all its bits, unless the target has -tf32")
     require(total.is_int or not options.strict, "a tensor core rounds in its own way, which strict forbids")
-    depth, first = ROW_BYTES // operand.bytes, matmul.runs[TERM][0]
+    return found
+
+
+def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
+    """Each warpgroup sums 64 rows in its registers, applies the elementwise stages there, and stores through shared."""
+    matmul = Matmul(sch, for_wgmma(stage, gpu, options))
+    depth, first = ROW_BYTES // matmul.found.left.dtype.bytes, matmul.runs[TERM][0]
     rest = volume(matmul.runs[TERM][1:])
     parts = [n for n in range(1, 33) if n == 1 or (most(first) % n == 0 and most(first) // n * rest % depth == 0)]
     parts = parts if isinstance(first.extent, Const) else [1]
@@ -202,7 +208,11 @@ def move_tile(sch: Schedule, copy: Handle, way: str, dtype: DType) -> str:
                 attempt.unroll(left)
                 attempt.tensorize(corner, name)
             return "TMA"
-    sch.unroll(share_out(sch, loops, {"threadIdx.x": WARPGROUP}, gcd(WIDEST // dtype.bytes, length))[0])
+    width = gcd(WIDEST // dtype.bytes, length)
+    if most(sch.get(loops[0])) * length % (WARPGROUP * width):
+        # A ragged last turn would reach past the last row, and lowering would make room for that. So pad each row.
+        loops[1:] = sch.split(loops[1], [max(1 << (length // width - 1).bit_length(), 2), width])
+    sch.unroll(share_out(sch, loops, {"threadIdx.x": WARPGROUP}, width)[0])
     return "cp.async"
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from math import gcd
 
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, terms_last
-from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES
+from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES, sums_in_halves
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
@@ -17,7 +17,7 @@ from refcomp.schedule.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import Const
+from refcomp.spec.expr import ZERO, Buffer, Const, Var, substitute
 from refcomp.spec.ir import WARP
 
 USUAL, KEPT = 32, 64
@@ -32,6 +32,7 @@ def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> st
     sums = [each for each in group if each.reduce]
     require(sums, "not a reduction")
     require(all(update_of(each.store) for each in sums), "its terms cannot be taken in parts")
+    require(not any(map(sums_in_halves, sums)), "a partial sum in 16 bits may overflow where the whole does not")
     require(not options.strict, "threads would change the order of its terms, which strict forbids")
     terms, outputs = max(volume(each.reduce) for each in sums), max(volume(each.spatial) for each in sums)
     require(terms >= WARP and outputs > 0, "its rows are short")
@@ -77,7 +78,7 @@ def _share_rows(sch: Schedule, group: Sequence[Stage], depth: int, terms: int, o
         sch.compute_at(block, rows[-1])
     sums = [block for block, each in zip(blocks, group, strict=True) if each.reduce]
     if kept and len(group) > 1:
-        blocks = [*_read_once(sch, group, rows[-1]), *blocks]
+        blocks = [*_read_once(sch, group, depth, rows[-1]), *blocks]
     for block in blocks:
         if loops := sch.get_loops(block)[len(rows) :]:
             whole = volume(map(sch.get, loops)) >= terms
@@ -99,17 +100,28 @@ def _width(group: Sequence[Stage], terms: int) -> int:
     return gcd(WIDEST // min(buffer.dtype.bytes for buffer in outside), length, 1 << (terms // (2 * WARP)).bit_length())
 
 
-def _read_once(sch: Schedule, group: Sequence[Stage], row: Handle) -> list[Handle]:
+def _read_once(sch: Schedule, group: Sequence[Stage], depth: int, row: Handle) -> list[Handle]:
     """Copy the row of each operand that a sum reads, so that all the stages find it in registers."""
     made, copies = {each.store.buffer for each in group}, []
     for stage in (each for each in group if each.reduce):
         for load in stage.loads:
-            if load.buffer not in made and stage.indexing(load) and stage.stride(load, stage.reduce[-1]) == 1:
+            along = stage.indexing(load) and stage.stride(load, stage.reduce[-1]) == 1
+            if load.buffer not in made and along and _one_row(group, depth, load.buffer):
                 made.add(load.buffer)
                 users = [sch.get_block(each.name) for each in group if load.buffer in [x.buffer for x in each.loads]]
                 copies.append(sch.cache_read(users[0], load.buffer.name, "local", users))
                 sch.compute_at(copies[-1], row)
     return copies
+
+
+def _one_row(group: Sequence[Stage], depth: int, buffer: Buffer) -> bool:
+    """Whether all reads of a buffer pick the same row. A copy for `x[i, k] * x[j, k]` would hold all of `x`."""
+    picks = set()
+    for stage in group:
+        rows = {loop.var: Var(f"row {at}") for at, loop in enumerate(stage.loops[:depth]) if most(loop) != 1}
+        within = {loop.var: ZERO for loop in stage.loops if loop.var not in rows}
+        picks |= {substitute(load.indices, within | rows) for load in stage.loads if load.buffer == buffer}
+    return len(picks) == 1
 
 
 def _share(sch: Schedule, loops: Sequence[Handle], threads: int, width: int, sums: bool) -> None:

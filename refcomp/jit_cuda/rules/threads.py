@@ -14,6 +14,7 @@ from refcomp.schedule.patterns import Stage, epilogue, most, volume
 from refcomp.schedule.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
+from refcomp.spec.dtypes import HALVES
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import WARP, Body, For, Stmt
 
@@ -27,6 +28,11 @@ BUSY = 1 << 16
 """About as many threads as keep a card busy."""
 
 
+def sums_in_halves(stage: Stage) -> bool:
+    """Whether a reduction rounds to 16 bits. It keeps its order: every other term of 6e4, -6e4, 6e4, ... overflows."""
+    return stage.rounds and stage.store.buffer.dtype in HALVES
+
+
 def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """A thread sums one output, or shares it if there are few, and applies the elementwise stage after it."""
     require(stage.reduce, "not a reduction")
@@ -35,7 +41,8 @@ def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     inline_copies(sch, stage.name)
     last = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     helpers = min(volume(stage.reduce) // SHARE, BUSY // volume(stage.spatial), 2 * WARP)
-    helpers = 1 << helpers.bit_length() - 1 if helpers > 3 and update_of(stage.store) and not options.strict else 1
+    regroups = update_of(stage.store) and not options.strict and not sums_in_halves(stage)
+    helpers = 1 << helpers.bit_length() - 1 if helpers > 3 and regroups else 1
     threads = min(volume(stage.spatial), max(2 * BLOCK // helpers, 16)) if helpers > 1 else _threads(stage.spatial)
     threads = options.knob("threads", [threads, *(n for n in SIZES if n * helpers <= MAX_THREADS)])
     *grid, thread = share_out(sch, sch.get_loops(last), {"threadIdx.x": threads})
