@@ -1,4 +1,4 @@
-"""Attention a tile at a time, with a running softmax, so that no matrix of scores is ever whole."""
+"""FlashAttention: a tile at a time, with an online softmax, so that no matrix of scores is ever whole."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refcomp.spec import te
+from refcomp.spec.affine import greatest
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import F32, HALVES, DType
+from refcomp.spec.dtypes import BF16, F32, HALVES, DType
 from refcomp.spec.graph import call
 from refcomp.spec.ir import Body, For, Func, If, Store
 from refcomp.spec.ops.base import broadcast, operator, require, spread, wide
@@ -76,6 +77,10 @@ class _Blocked:
         self.queries = self.tile("queries", self.rows, self.query.width, self.query.tensor.dtype)
         self.peak, self.total = (self.tile(name, self.rows, PARTS) for name in ("peak", "total"))
         self.sums = self.tile("sums", self.rows, self.value.width)
+        # The weights add up to as much as the number of keys. bfloat16 values fill float32's range, so their sums stay
+        # finite only if the weights are scaled down by that much. The total is too, so the scale cancels.
+        most_keys = greatest(as_expr(self.key.tokens), {})
+        self.unit = 2.0 ** -most_keys.bit_length() if self.queries.dtype is BF16 else 1
 
     def tile(self, name: str, rows: int, columns: int, dtype: DType = F32) -> Tensor:
         self.scratch.append(Tensor((rows, columns), dtype, name))
@@ -142,7 +147,9 @@ class _Blocked:
             sides = (top + first + i, self.query.tokens, self.rows), (left + j, self.key.tokens, self.columns)
             place = [at if surely(n % step == 0) else te.min(at, n - 1) for at, n, step in sides]
             added = mask[spread(mask.shape, [*self.batch, *place])].astype(F32)
-            return _set(scores, (i, j), te.fma(scores[i, j], self.scale[()], added))
+            # A key that is masked out has no say, even if its score is infinite or NaN.
+            score = te.select(added == -math.inf, -math.inf, te.fma(scores[i, j], self.scale[()], added))
+            return _set(scores, (i, j), score)
 
         def hidden(i: Any, j: Any) -> Scalar:
             return left + j > last if self.reach is None else (left + j > last) | (left + j > top + i + self.reach)
@@ -188,11 +195,12 @@ class _Blocked:
             return factor + _set(total, (first + i, j), total[first + i, j] * decay[i, j])
 
         def weigh(i: Scalar, j: Scalar) -> Body:
-            weight = _set(scores, (i, j), te.exp(scores[i, j] - peak[first + i, _part(j)]))
-            return weight + _set(weights, (i, j), scores[i, j].astype(weights.dtype))
+            weight = te.exp(scores[i, j] - peak[first + i, _part(j)])
+            return _set(weights, (i, j), (weight if self.unit == 1 else weight * self.unit).astype(weights.dtype))
 
         def add(i: Scalar, j: Scalar, k: Scalar) -> Body:
-            return _set(total, (first + i, j), total[first + i, j] + scores[i, _column(j, k)])
+            # The total is of the weights as rounded, so the result is a true mean, and within the values' range.
+            return _set(total, (first + i, j), total[first + i, j] + wide(weights[i, _column(j, k)]))
 
         def shrink(i: Scalar, j: Scalar) -> Body:
             return _set(sums, (first + i, j), sums[first + i, j] * decay[i, _part(j)])
