@@ -67,7 +67,7 @@ def overlap(a: Any, b: Any) -> bool:
         return np.shares_memory(a, b)
     if a.flags.c_contiguous and b.flags.c_contiguous:
         return max(a.data.ptr, b.data.ptr) < min(a.data.ptr + a.nbytes, b.data.ptr + b.nbytes)
-    return bool(_library(a).shares_memory(a, b))
+    return _library(a).may_share_memory(a, b) and bool(_library(a).shares_memory(a, b))  # the second one waits
 
 
 def folds(array: Any) -> bool:

@@ -106,7 +106,7 @@ class Kernel:
             array, home = arrays[at], given[at]
             if home is None:
                 on_host = all(other is None or type(other) is np.ndarray for other in given)
-                results.append(backend.to_numpy(array) if on_host else array)
+                results.append(backend.to_numpy(array) if on_host else backend.result(array, values))
                 continue
             if array is not home:
                 home[...] = backend.to_numpy(array) if type(home) is np.ndarray else array

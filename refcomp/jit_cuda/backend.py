@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cuda.runtime import CudaExecutable, callers_stream, upload
+from refcomp.jit_cuda.capture import refuse_under_capture
+from refcomp.jit_cuda.runtime import CudaExecutable, upload
+from refcomp.jit_cuda.streams import callers_stream, for_caller
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
@@ -65,7 +67,14 @@ class CudaBackend(Backend):
         return cupy().empty(tuple(shape), dtype)
 
     def to_numpy(self, array: Any) -> np.ndarray:
+        refuse_under_capture(
+            "copy a value to the host",
+            "a call with check=True, or of a model whose shapes or branches depend on its data, cannot be captured",
+        )
         return array.get()
+
+    def result(self, array: Any, values: Iterable[Any]) -> Any:
+        return for_caller(array, values)
 
 
 BACKEND = CudaBackend()

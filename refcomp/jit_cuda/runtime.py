@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cuda import nvrtc
-from refcomp.jit_cuda.emit import Module, emit
+from refcomp.jit_cuda import capture, nvrtc
+from refcomp.jit_cuda.emit import emit
 from refcomp.jit_cuda.scalars import PRELUDE
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
 from refcomp.jit_cuda.tensor_maps import encode
@@ -34,6 +34,17 @@ _UPLOADED: dict[tuple[int, int], Any] = {}
 Launch = Callable[[], None]
 
 
+@dataclass
+class _Loaded:
+    """A plan on one device. Once it is `captured`, the replays of the caller's graphs note their traps in `replays`."""
+
+    functions: dict[tuple[str, str], Any]
+    """By source and name."""
+    constants: list[Any]
+    replays: Any
+    captured: bool = False
+
+
 class CudaExecutable:
     """A compiled plan. A call queues its launches on CuPy's current stream, and waits only if a kernel may trap."""
 
@@ -43,9 +54,8 @@ class CudaExecutable:
         self._modules = [modules[step.func] for step in plan.steps]
         self._traps = any(module.asserts for module in self._modules)
         self._cubins = {target.arch: self._compile(target.arch)}
-        self._loaded: dict[int, tuple[dict[tuple[str, str], Any], list[Any]]] = {}
+        self._loaded: dict[int, _Loaded] = {}
         self._calls: dict[Hashable, _Launches] = {}
-        self._recorded: list[Any] = []
         self._lock = threading.Lock()
 
     @property
@@ -62,8 +72,16 @@ class CudaExecutable:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return dict(zip(sources, pool.map(cubin, sources), strict=True))
 
-    def _load(self, cp: Any) -> tuple[dict[tuple[str, str], Any], list[Any]]:
-        """The kernels, by source and name, and the constants, on the current device."""
+    def _on_device(self, cp: Any) -> _Loaded:
+        if (device := cp.cuda.runtime.getDevice()) not in self._loaded:
+            # What is loaded outlives the call, so it must not come from the pool of a capture.
+            with _loading_stream(device) as stream, cp.cuda.using_allocator(cp.get_default_memory_pool().malloc):
+                loaded = self._load(cp)
+                stream.synchronize()
+            self._loaded[device] = loaded
+        return self._loaded[device]
+
+    def _load(self, cp: Any) -> _Loaded:
         card, functions = gpu(present()), {}
         if card.arch not in self._cubins:
             self._cubins[card.arch] = self._compile(card.arch)
@@ -77,8 +95,7 @@ class CudaExecutable:
                     percent = min(200 * kernel.shared_bytes // card.shared_bytes, 100)
                     cp.cuda.driver.funcSetAttribute(function.ptr, _SHARED_CARVEOUT, percent)
         constants = [_constant(cp, constant) for constant in self._constants]
-        cp.cuda.get_current_stream().synchronize()  # other streams will read them
-        return functions, constants
+        return _Loaded(functions, constants, cp.zeros(len(self._modules), np.int32))
 
     def __call__(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
         cp = cupy()
@@ -92,25 +109,43 @@ class CudaExecutable:
         if elsewhere := [array.device.id for array in arguments if array.device.id != device]:
             raise Error(f"an argument is on GPU {elsewhere[0]}, but the current one is GPU {device}")
         aligned = [array.copy() if array.data.ptr % ARGUMENT_ALIGNMENT else array for array in arguments]
-        arena = cp.cuda.alloc(self._plan.arena_bytes)
-        status = cp.zeros(len(self._modules), np.int32) if self._traps else None
-        addresses = [array.data.ptr for array in aligned]
+        arena, addresses = cp.cuda.alloc(self._plan.arena_bytes), [array.data.ptr for array in aligned]
+        captured = capture.is_capturing(cp.cuda.get_current_stream())
+        status = cp.zeros(len(self._modules), np.int32) if self._traps and not captured else None
         word = 0 if status is None else status.data.ptr
-        key = device, arena.ptr, word, *addresses, *sizes.items()
         with self._lock:
-            launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena.ptr, word, sizes))
-            self._calls[key] = launches
-            if len(self._calls) > _KEPT:
-                del self._calls[next(iter(self._calls))]
-            if launches.queue(cp):  # the caller's graph will use this memory whenever it is replayed
-                self._recorded.append(
-                    (arena, [new for new, old in zip(aligned, arguments, strict=True) if new is not old])
-                )
+            loaded = self._on_device(cp)
+            if captured:
+                capture.hold(self)  # the graph will run this code, on these constants
+                loaded.captured = True
+                _Launches(self._steps(cp, addresses, arena.ptr, loaded.replays.data.ptr, sizes)).queue(cp)
+            else:
+                key = device, arena.ptr, word, *addresses, *sizes.items()
+                launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena.ptr, word, sizes))
+                self._calls[key] = launches
+                if len(self._calls) > _KEPT:
+                    del self._calls[next(iter(self._calls))]
+                launches.queue(cp)
         for place, (array, used) in enumerate(zip(arguments, aligned, strict=True)):
             if used is not array and any(_writes(step, place) for step in self._plan.steps):
                 array.data.copy_from_device_async(used.data, array.nbytes)
         if status is not None:
-            _raise_first(status.get(), self._plan.steps, self._modules)
+            self._report(status, loaded)
+
+    def _report(self, status: Any, loaded: _Loaded) -> None:
+        """Wait for a call, and raise its trap. A replay of a captured call has nobody to tell, so this tells for it."""
+        if loaded.captured and (earlier := self._first_trap(loaded.replays)):
+            loaded.replays.fill(0)
+            message = f"an earlier replay of a CUDA graph trapped, so its results were wrong: {earlier}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        if trap := self._first_trap(status):
+            raise trap
+
+    def _first_trap(self, status: Any) -> Trap | None:
+        for word, step, module in zip(status.get(), self._plan.steps, self._modules, strict=True):
+            if word:
+                return Trap.asserted(step.func.name, module.asserts[word - 1].message)
+        return None
 
     def step_seconds(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[float]:
         """Run the plan, repeating each step in a CUDA graph of its own, and give the time that each took."""
@@ -131,10 +166,8 @@ class CudaExecutable:
         self, cp: Any, addresses: Sequence[int], arena: int, status: int, sizes: Mapping[str, int]
     ) -> list[list[Launch]]:
         """The launches of each step, on the current device."""
-        if (device := cp.cuda.runtime.getDevice()) not in self._loaded:
-            self._loaded[device] = self._load(cp)
-        functions, constants = self._loaded[device]
-        homes = {"argument": addresses, "constant": [constant.data.ptr for constant in constants]}
+        loaded = self._on_device(cp)
+        homes = {"argument": addresses, "constant": [constant.data.ptr for constant in loaded.constants]}
         found: list[list[Launch]] = [[] for _ in self._modules]
         for place, (step, module) in enumerate(zip(self._plan.steps, self._modules, strict=True)):
             pointers = [arena + slot.at if slot.space == "arena" else homes[slot.space][slot.at] for slot in step.slots]
@@ -143,7 +176,7 @@ class CudaExecutable:
                 if min(grid := kernel.grid(sizes)) > 0:
                     maps = [encode(each, pointers[at], sizes) for at, each in kernel.maps]
                     passed = (*maps, *map(np.int64, [*values, status + 4 * place]))
-                    function = functions[module.source, kernel.name]
+                    function = loaded.functions[module.source, kernel.name]
                     found[place].append(partial(function, grid, kernel.threads, passed, kernel.shared_bytes))
         return found
 
@@ -155,18 +188,14 @@ class _Launches:
         self._launches, self._seen = [launch for step in steps for launch in step], False
         self._graph: Any = None
 
-    def queue(self, cp: Any) -> bool:
-        """Returns whether the stream only recorded them, for a graph of the caller's."""
-        stream = cp.cuda.get_current_stream()
-        recording = bool(stream.ptr) and stream.is_capturing()
-        if self._seen and len(self._launches) > 2 and not recording:
+    def queue(self, cp: Any) -> None:
+        if self._seen and len(self._launches) > 2:
             self._graph = self._graph or _graph(cp, self._launches)
             self._graph.launch()
         else:
             for launch in self._launches:
                 launch()
         self._seen = True
-        return recording
 
 
 def _graph(cp: Any, launches: Iterable[Launch]) -> Any:
@@ -180,26 +209,10 @@ def _graph(cp: Any, launches: Iterable[Launch]) -> Any:
     return graph
 
 
-@contextmanager
-def callers_stream(values: Iterable[Any]) -> Iterator[None]:
-    """Orders a call with the libraries that its arguments on a GPU come from.
-
-    It runs on torch's current stream if one is torch's. DLPack does not tell the stream of any other library, which
-    may read or free its array as soon as the call returns, so then the call waits for its kernels.
-    """
-    cp, torch = cupy(), sys.modules.get("torch")
-    stream, waits = None, False
-    for value in values:
-        for array in value if isinstance(value, list | tuple) else (value,):
-            if torch and isinstance(array, torch.Tensor):
-                if array.is_cuda and stream is None:
-                    stream = torch.cuda.current_stream(array.device)
-            elif not isinstance(array, (np.ndarray, cp.ndarray)):
-                waits |= hasattr(array, "__dlpack__")
-    with nullcontext() if stream is None else cp.cuda.Stream.from_external(stream):
-        yield
-        if waits:
-            cp.cuda.get_current_stream().synchronize()
+@cache
+def _loading_stream(device: int) -> Any:
+    """The stream that uploads constants. The caller's may be captured, or busy for long."""
+    return cupy().cuda.Stream(non_blocking=True)
 
 
 def _constant(cp: Any, array: np.ndarray) -> Any:
@@ -213,6 +226,7 @@ def _constant(cp: Any, array: np.ndarray) -> Any:
 
 def upload(array: np.ndarray) -> Any:
     """A contiguous copy on the GPU."""
+    capture.refuse_under_capture("copy an argument from the host", "pass an array that is on the GPU")
     try:
         return cupy().asarray(np.asarray(array, order="C"))
     except MemoryError:
@@ -222,9 +236,3 @@ def upload(array: np.ndarray) -> Any:
 def _writes(step: Step, argument: int) -> bool:
     slots = zip(step.func.params, step.slots, strict=False)
     return any(slot.space == "argument" and slot.at == argument and param in step.func.outputs for param, slot in slots)
-
-
-def _raise_first(status: np.ndarray, steps: Sequence[Step], modules: Sequence[Module]) -> None:
-    for word, step, module in zip(status, steps, modules, strict=True):
-        if word:
-            raise Trap.asserted(step.func.name, module.asserts[word - 1].message)

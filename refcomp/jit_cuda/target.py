@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ _CARDS = {
 class Gpu(Target):
     """A GPU of compute capability `sm`. A block may use `shared_bytes` of shared memory.
 
-    With `tf32`, the rules may give float32 products to the tensor cores, which read 10 bits of each fraction.
+    With `tf32`, the rules may round the factors of float32 products to 10 bits of fraction, for the tensor cores.
     """
 
     sm: int = 80
@@ -85,6 +86,12 @@ def cupy() -> Any:
     import cupy
 
     return cupy
+
+
+@cache
+def driver() -> ctypes.CDLL:
+    """The CUDA driver, for the calls that CuPy lacks."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def present() -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
-from functools import cache
 from math import prod
 
 import numpy as np
 
 from refcomp.jit_cuda.calls import TensorMap
+from refcomp.jit_cuda.target import driver
 from refcomp.spec.affine import interval
 from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import variables
@@ -18,11 +18,6 @@ _BYTES, _ALIGNMENT = 128, 64
 _UNSIGNED = {1: 0, 2: 1, 4: 2}
 """The driver's numbers for the unsigned types. A copy needs to know only the size."""
 _SWIZZLE_128, _FETCH_128 = 3, 2
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 def encode(described: TensorMap, pointer: int, sizes: Mapping[str, int]) -> np.ndarray:
@@ -38,7 +33,7 @@ def encode(described: TensorMap, pointer: int, sizes: Mapping[str, int]) -> np.n
     layout = wide(columns, rows, prod(lead)), wide(columns * size, rows * columns * size)
     box = narrow(*described.box[::-1], 1), narrow(1, 1, 1)
     address, start = ctypes.c_void_p(found.ctypes.data), ctypes.c_void_p(pointer)
-    if _driver().cuTensorMapEncodeTiled(
+    if driver().cuTensorMapEncodeTiled(
         address, _UNSIGNED[size], 3, start, *layout, *box, 0, _SWIZZLE_128, _FETCH_128, 0
     ):
         raise TargetError(f"the copy engine cannot describe {buffer.name}, of shape {(*lead, rows, columns)}")
