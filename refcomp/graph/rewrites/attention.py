@@ -162,17 +162,20 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     """`softmax(q @ k * scale + mask) @ v`, with its factors anywhere, and the transposes of heads around it."""
     turn = site.made_by(y, ops.transpose)
     packed = bool(turn) and turn.axes is not None and axes_of(turn.axes, y.ndim) == _packed(y.ndim)
-    last = site.made_by(turn.x if packed else y, ops.matmul, alone=packed)
-    if not last or y.dtype not in (F16, BF16):
+    cast = site.made_by(result := turn.x if packed else y, ops.astype, alone=packed)
+    last = site.made_by(cast.x if cast else result, ops.matmul, alone=packed or bool(cast))
+    if not last or y.dtype not in (F16, BF16) or (cast and cast.x.dtype is not F32):
         return None
+    widened = cast and site.made_by(last.y, ops.astype)
+    values = widened.x if widened else last.y
     weights, guard, tested = _guarded(_uncast(last.x, site), site)
     softmax = site.made_by(weights, ops.softmax, alone=not guard)
     if not softmax or axes_of(softmax.axes, weights.ndim) != (weights.ndim - 1,):
         return None
     found, rank = _scores(softmax.x, site), y.ndim
-    if not found or any(x.ndim != rank or x.dtype is not y.dtype for x in (found.query, found.turned, last.x, last.y)):
+    if not found or any(x.ndim != rank or x.dtype is not y.dtype for x in (found.query, found.turned, values)):
         return None
-    sizes = [x.shape[-1] for x in (found.query, last.y)]
+    sizes = [x.shape[-1] for x in (found.query, values)]
     if rank < 2 or not all(type(n) is int and n in FEATURES for n in sizes) or (tested and found.masks != (tested,)):
         return None
     masks, reach = [], None
@@ -182,7 +185,7 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     factors, plain = list(found.factors), tuple(range(rank))
     queries = _operand(found.query, plain, site, factors)
     keys = _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors)
-    operands, layouts = zip(queries, keys, _operand(last.y, plain, site, None), strict=True)
+    operands, layouts = zip(queries, keys, _operand(values, plain, site, None), strict=True)
     scale = reduce(ops.multiply, factors) if factors else 1.0
     added = reduce(lambda a, b: a.astype(F32) + b.astype(F32), masks) if masks else None
     tile = tile or [*(STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]), STRIP]
