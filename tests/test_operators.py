@@ -25,6 +25,10 @@ def node(text, inputs="float[1,2,3,3] x", opset=22):
 X = te.placeholder((3, 4))
 SCALES = "s = Constant<value = float[4] {1, 1, 2, 2}>()"
 BREAKS = {
+    "AffineGrid.1": lambda: node("size = Shape(x) y = AffineGrid(x, size)"),
+    "Attention.1": lambda: node("y = Attention(x, x, x)", "float[1,2,4] x", 23),
+    "Attention.2": lambda: node("y = Attention(x, x, x, , x)", opset=23),
+    "Attention.3": lambda: node("y = Attention<qk_matmul_output_mode = 4>(x, x, x)", opset=23),
     "batch_norm.1": lambda: node("y, a, b, c, d = BatchNormalization(x, p, p, p, p)", "float[1,2] x, float[2] p", 9),
     "constant.1": lambda: node('y = Constant<value_string = "a">()'),
     "dft.1": lambda: node("y = DFT<inverse = 1>(x)", "float[1,4,2] x"),

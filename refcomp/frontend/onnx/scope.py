@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto
+from onnx.defs import OpSchema
 
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
 from refcomp.frontend.onnx.values import Values
+from refcomp.spec.dtypes import F32
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import variables
-from refcomp.spec.graph import leaves
+from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.limits import MAX_NODES
+from refcomp.spec.ops.base import wide
 from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
 from refcomp.spec.tensor import Tensor, in_order
 
@@ -62,6 +65,15 @@ class Tracer:
     def question(self) -> str:
         self.asked += 1
         return f"{self.prefix}{self.asked}"
+
+
+def _narrowed(
+    y: Tensor | None, port: OpSchema.FormalParameter, schema: OpSchema, inputs: Sequence[Tensor | None]
+) -> Tensor | None:
+    """A result in the dtype of the input that shares its type variable, or else of the first floating-point input."""
+    given = [(formal, x) for formal, x in zip(schema.inputs, inputs, strict=False) if x is not None]
+    alike = [x for formal, x in given if formal.type_str == port.type_str] or [x for _, x in given if x.dtype.is_float]
+    return y.astype(alike[0].dtype) if y is not None and y.dtype is F32 and alike else y
 
 
 @dataclass(frozen=True)
@@ -170,7 +182,10 @@ class Scope:
         if schema is None or not (schema.has_function or schema.has_context_dependent_function):
             raise InvalidProgram("this operator is not supported")
         defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
-        return self._call(context.body(node, inputs, given), inputs, defaults | given)
+        # A body is many nodes but one operator, so it computes on 16-bit floats in f32 and rounds once, at its end.
+        widened = mapped(inputs, Tensor, wide)
+        results = self._call(context.body(node, widened, given), widened, defaults | given)
+        return tuple(_narrowed(y, port, schema, inputs) for y, port in zip(results, schema.outputs, strict=False))
 
     def run(self, node: NodeProto) -> None:
         """Define a node's outputs."""

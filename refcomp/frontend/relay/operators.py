@@ -12,7 +12,7 @@ from refcomp.frontend import layers
 from refcomp.frontend.layers import arranged, known, need
 from refcomp.spec import ops
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.ops.base import axes_of, axis_of
+from refcomp.spec.ops.base import axes_of, axis_of, wide
 from refcomp.spec.tensor import Tensor
 
 Ints = Sequence[int]
@@ -199,7 +199,7 @@ READERS: dict[str, Callable[..., Any]] = {
     **{f"nn.global_{a}_pool2d": partial(_adaptive, pool, output_size=1) for a, pool in _POOLS.items()},
     "abs": ops.absolute,
     "round": ops.round_away,
-    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "rsqrt": lambda x: (1 / ops.sqrt(wide(x))).astype(x.dtype),
     "cast": lambda x, dtype: x.astype(dtype),
     "clip": lambda x, a_min, a_max: layers.clipped(x, a_min, a_max),
     "fixed_point_multiply": lambda x, multiplier, shift: ops.requantize(

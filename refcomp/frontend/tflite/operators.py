@@ -231,7 +231,7 @@ def _squeeze(call: Call, x: Value) -> Tensor:
 
 _FLOAT_ONLY = {"ABS": ops.absolute, "EXP": ops.exp, "LOG": ops.log, "NEG": ops.negative, "SQRT": ops.sqrt}
 _FLOAT_ONLY |= {"RSQRT": lambda x: 1 / ops.sqrt(x), "SQUARE": lambda x: x * x, "LOG_SOFTMAX": ops.log_softmax}
-_FLOAT_ONLY |= {"HARD_SWISH": lambda x: x * ops.clip(x + 3, 0, 6) / 6}
+_FLOAT_ONLY |= {"HARD_SWISH": lambda x: x * (ops.clip(x + 3, 0, 6) / 6)}
 _BINARY = {"ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide}
 _REDUCERS = {"MEAN": ops.reduce_mean, "SUM": ops.reduce_sum, "REDUCE_MAX": ops.reduce_max, "REDUCE_MIN": ops.reduce_min}
 READERS: dict[str, Callable[..., Any]] = {

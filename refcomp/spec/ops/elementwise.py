@@ -134,7 +134,8 @@ def relu(x: Tensor) -> Tensor:
 @pointwise
 def leaky_relu(x: Tensor, slope: Any = 0.01) -> Tensor:
     """`x`, scaled by `slope` where it is negative."""
-    return where(x < 0, x * slope, x)
+    scaled = x * slope if isinstance(slope, Tensor) else (wide(x) * slope).astype(x.dtype)
+    return where(x < 0, scaled, x)
 
 
 @pointwise

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from refcomp.spec import te
+from refcomp.spec.dtypes import HALVES
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import Body, For, If, Let, Store
 from refcomp.spec.ops.base import Shape, axis_of, floats, operator, put, require, wide
@@ -17,6 +19,7 @@ from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order
 
 _COMBINATIONS = ("none", "add", "mul", "min", "max", "mean")
+_NEUTRAL = {"add": 0, "mul": 1, "logaddexp": -math.inf}
 
 
 def _store(tensor: Tensor, place: Sequence[Any], value: Any) -> Body:
@@ -62,23 +65,78 @@ def row(x: Tensor, turn: Scalar) -> Tensor:
     return te.compute(x.shape[1:], lambda *at: x[(turn, *at)], "row")
 
 
+def _let(value: Scalar, body: Callable[[Scalar], Body]) -> Body:
+    name = Local("term", value.dtype)
+    return (Let(name, value.expr, body(Scalar(name))),)
+
+
+def _add_compensated(total: Scalar, lost: Scalar, term: Scalar, keep: Callable[[Scalar, Scalar], Body]) -> Body:
+    """Adds a term to the pair `total + lost`, and hands `keep` the next pair: its rounded value, and the rest.
+
+    The pair has twice a float's digits (Knuth's TwoSum, then Dekker's), so the error does not grow with the count of
+    terms. A plain f32 sum of ones stops at 2^24. An infinite sum has no rest, and would make it NaN.
+    """
+
+    def with_sum(term: Scalar, rough: Scalar) -> Body:
+        taken = rough - total
+        error = te.select(te.isfinite(taken), (total - (rough - taken)) + (term - taken) + lost, 0)
+        return _let(error, lambda error: with_error(rough, error))
+
+    def with_error(rough: Scalar, error: Scalar) -> Body:
+        rounded = te.select(error == 0, rough, rough + error)  # which keeps the sign of a zero
+        return _let(rounded, lambda best: keep(best, te.select(te.isfinite(best), error - (best - rough), 0)))
+
+    return _let(term, lambda term: _let(total + term, lambda rough: with_sum(term, rough)))
+
+
 @operator
 def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Running sums ("add") or products ("mul") along an axis. An `exclusive` one leaves out the element itself."""
-    require(combine in ("add", "mul"), "accumulate.1", f"it can add or mul, not {combine!r}")
+    """Running totals along an axis, by "add", "mul" or "logaddexp". An `exclusive` one leaves out the element itself.
+
+    Floats are added with compensation, so a long sum is as accurate as a short one.
+    """
+    require(combine in _NEUTRAL, "accumulate.1", f"it can add, mul or logaddexp, not {combine!r}")
     require(x.dtype.is_int or x.dtype.is_float, "accumulate.2", "bool has no sum or product")
-    axis, y = axis_of(axis, x.ndim), wide(x)
-    totals = Tensor(y.shape, y.dtype, "accumulate")
+    axis, y = axis_of(axis, x.ndim), floats(x, combine) if combine == "logaddexp" else wide(x)
+    totals, lost = Tensor(y.shape, y.dtype, "accumulate"), Tensor(put(y.shape, axis), y.dtype, "lost")
+    compensated = y.dtype.is_float and combine != "mul"
 
     def step(*at: Scalar) -> Body:
         here = put(at, axis, x.shape[axis] - 1 - at[axis]) if reverse else at
-        before = put(at, axis, here[axis] + (1 if reverse else -1))
-        first = int(combine == "mul") if exclusive else y[here]
-        later = scalar_op(combine, totals[before], y[before if exclusive else here])
-        return (If((at[axis] > 0).expr, _store(totals, here, later), _store(totals, here, first)),)
+        before, line = put(at, axis, here[axis] + (1 if reverse else -1)), put(at, axis)
+        total, term = totals[before], y[before if exclusive else here]
 
-    define([totals], _each("accumulate", y.shape, step, "opaque"))
+        def keep(value: Scalar, rest: Scalar) -> Body:
+            return _store(lost, line, rest) + _store(totals, here, value)
+
+        if not compensated:
+            later = _store(totals, here, scalar_op(combine, total, term))
+        elif combine == "add":
+            later = _add_compensated(total, lost[line], term, keep)
+        else:  # the larger of the two, and a share of the smaller
+            gap = te.select((total == term) & te.isinf(term), 0, total - term + lost[line])
+            larger, rest = te.select(gap >= 0, total, term), te.select(gap >= 0, lost[line], 0)
+            later = _add_compensated(larger, rest, te.log1p(te.exp(-abs(gap))), keep)
+        return (If((at[axis] > 0).expr, later, _store(totals, here, _NEUTRAL[combine] if exclusive else y[here])),)
+
+    start = _assign(lost, full(lost.shape, 0, y.dtype)) if compensated else ()
+    define([totals, lost] if compensated else [totals], start + _each("accumulate", y.shape, step, "opaque"))
     return totals.astype(x.dtype)
+
+
+def _scatter_sum(x: Tensor, updates: Tensor, place: Callable[..., Sequence[Scalar]]) -> Tensor:
+    """`_scatter` that adds floats, with compensation: any number of updates may fall on one element."""
+    result, lost = Tensor(x.shape, x.dtype, "scatter"), Tensor(x.shape, x.dtype, "lost")
+
+    def step(*at: Scalar) -> Body:
+        def keep(value: Scalar, rest: Scalar) -> Body:
+            return _store(lost, place(*at), rest) + _store(result, place(*at), value)
+
+        return _add_compensated(result[place(*at)], lost[place(*at)], updates[at], keep)
+
+    start = _assign(result, x) + _assign(lost, full(x.shape, 0, x.dtype))
+    define([result, lost], start + _each("scatter", updates.shape, step, "opaque"))
+    return result
 
 
 def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequence[Scalar]]) -> Tensor:
@@ -90,6 +148,10 @@ def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequ
         total = _scatter(x.astype(exact), updates.astype(exact), "add", place)
         count = _scatter(full(x.shape, 1, exact), full(updates.shape, 1, exact), "add", place)
         return (total / count if x.dtype.is_float else total // count).astype(x.dtype)
+    if combine in ("add", "mul") and x.dtype in HALVES:
+        return _scatter(wide(x), wide(updates), combine, place).astype(x.dtype)
+    if combine == "add" and x.dtype.is_float:
+        return _scatter_sum(x, updates, place)
     result, update = Tensor(x.shape, x.dtype, "scatter"), Local("update", x.dtype)
     if not (x.dtype.is_int or x.dtype.is_float):
         combine = {"add": "or", "mul": "and"}.get(combine, combine)

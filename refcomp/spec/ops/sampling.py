@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from refcomp.spec import te
-from refcomp.spec.dtypes import F64, INDEX
+from refcomp.spec.dtypes import F64, INDEX, DType
 from refcomp.spec.ops.base import as_float, axis_of, clamped, floats, is_one, operator, put, reduce_axes, require
 from refcomp.spec.ops.elementwise import ceil, clip, maximum, minimum, where
 from refcomp.spec.ops.movement import arange, expand_dims, full, reshape, split, squeeze
@@ -17,7 +17,19 @@ from refcomp.spec.tensor import Tensor
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
-def _taps(coordinates: Tensor, mode: str, cubic: float = -0.75, stretch: float = 1) -> tuple[Tensor, Tensor]:
+def _precise(coordinates: Tensor, y: Tensor) -> Tensor:
+    """Coordinates in the dtype of what they sample, unless their own is wider."""
+    return coordinates if coordinates.dtype is F64 else coordinates.astype(y.dtype)
+
+
+def _weighed(weight: Scalar, value: Scalar) -> tuple[Scalar, Scalar]:
+    """The factors of a tap. One without weight adds nothing, even if its element is an infinity or NaN."""
+    return weight, te.select(weight == 0, 0, value)
+
+
+def _taps(
+    coordinates: Tensor, dtype: DType, mode: str, cubic: float = -0.75, stretch: float = 1
+) -> tuple[Tensor, Tensor]:
     """For each coordinate, along a new last axis: the indices around it, which may be outside, and their weights."""
     require(mode in _RADIUS and stretch >= 1, "sample.1", f"there is no {mode!r} filter of width {stretch}")
     reach = math.ceil(_RADIUS[mode] * stretch)
@@ -29,11 +41,12 @@ def _taps(coordinates: Tensor, mode: str, cubic: float = -0.75, stretch: float =
 
     def weight(*at: Scalar) -> Scalar:
         centre = coordinates[at[:-1]]
-        gap = abs(centre - te.floor(centre) - (at[-1] - reach + 1)) / stretch
+        gap = abs(centre - te.floor(centre) - (at[-1] - reach + 1)).astype(dtype) / stretch
         if mode != "cubic":
-            return te.max(1 - gap, 0) if reach else te.const(1, gap.dtype)
-        near, far = ((cubic + 2) * gap - (cubic + 3)) * gap * gap + 1, (((gap - 5) * gap + 8) * gap - 4) * cubic
-        return te.select(gap <= 1, near, te.select(gap < 2, far, 0))
+            return te.max(1 - gap, 0) if reach else te.select(te.isnan(gap), gap, 1)
+        # Keys's kernel, by its roots, so that it is exactly 0 at the other whole numbers.
+        near, far = (((cubic + 2) * gap - 1) * gap - 1) * (gap - 1), (gap - 1) * (gap - 2) * (gap - 2) * cubic
+        return te.select(gap <= 1, near, te.select(gap >= 2, 0, far))
 
     return te.compute(shape, place, "places"), te.compute(shape, weight, "weights")
 
@@ -55,7 +68,7 @@ def interpolate(
     axis, y = axis_of(axis, x.ndim), floats(x, "interpolate")
     n = x.shape[axis]
     require(coordinates.ndim == 1, "interpolate.1", f"the coordinates {coordinates} are not a vector")
-    places, weights = _taps(coordinates.astype(y.dtype), mode, cubic, stretch)
+    places, weights = _taps(_precise(coordinates, y), y.dtype, mode, cubic, stretch)
     if exclude_outside:
         weights = where((places >= 0) & (places < n), weights, 0)
     if exclude_outside or stretch > 1:
@@ -64,7 +77,7 @@ def interpolate(
     tap = te.reduce_axis((0, places.shape[-1]), "tap")
 
     def element(*at: Scalar) -> Any:
-        return te.dot(weights[at[axis], tap], y[put(at, axis, clamped(places[at[axis], tap], n))], tap)
+        return te.dot(*_weighed(weights[at[axis], tap], y[put(at, axis, clamped(places[at[axis], tap], n))]), tap)
 
     return te.compute(put(x.shape, axis, *coordinates.shape), element, "interpolate").astype(x.dtype)
 
@@ -87,7 +100,10 @@ def sample(x: Tensor, coordinates: Tensor, mode: str = "linear", padding: str = 
     require(fits and coordinates.shape[-1] == len(space), "sample.2", f"{coordinates} are not places in {x}")
     require(padding in ("zeros", "edge", "reflect", "symmetric"), "sample.3", f"there is no padding {padding!r}")
     y = as_float(x)
-    tables = [_taps(squeeze(part, -1), mode) for part in split(coordinates.astype(y.dtype), -1, [1] * len(space))]
+    parts = [squeeze(part, -1) for part in split(_precise(coordinates, y), -1, [1] * len(space))]
+    if padding in ("zeros", "edge"):  # these give the same from here to infinity, which has no fraction
+        parts = [clip(part, -2, n + 1) for part, n in zip(parts, space, strict=True)]
+    tables = [_taps(part, y.dtype, mode) for part in parts]
     taps = reduce_axes((places.shape[-1] for places, _ in tables), "tap")
 
     def element(*at: Scalar) -> Any:
@@ -98,12 +114,12 @@ def sample(x: Tensor, coordinates: Tensor, mode: str = "linear", padding: str = 
         value = y[(at[0], *(clamped(_folded(i, n, padding), n) for i, n in axes), at[-1])]
         if padding == "zeros":
             value = te.if_then_else(te.all(*((i >= 0) & (i < n) for i, n in axes)), value, 0)
-        return te.dot(math.prod(weights[1:], start=weights[0]), value, taps)
+        return te.dot(*_weighed(math.prod(weights[1:], start=weights[0]), value), taps)
 
     return te.compute((*coordinates.shape[:-1], x.shape[-1]), element, "sample").astype(x.dtype)
 
 
-def _bins(side: tuple[Any, ...], samples: Dim, fixed: bool, mode: str) -> list[Tensor]:
+def _bins(side: tuple[Any, ...], samples: Dim, fixed: bool, mode: str, dtype: DType) -> list[Tensor]:
     """The taps (region, bin, sample, 2) along one axis of `roi_align`. Samples that a region lacks repeat its last."""
     starts, lengths, bins, n = side
     start, size = reshape(starts, (-1, 1, 1)), reshape(lengths, (-1, 1, 1)) / bins
@@ -111,8 +127,8 @@ def _bins(side: tuple[Any, ...], samples: Dim, fixed: bool, mode: str) -> list[T
     number, corner = arange(samples, dtype=size.dtype), expand_dims(arange(bins, dtype=size.dtype), 1) * size + start
     points = corner + (minimum(number, count - 1) + 0.5) * size / maximum(count, 1)
     counted = (points >= -1) & (points <= n) & (count > (number if mode == "avg" else 0))
-    places, weights = _taps(clip(points, 0, n - 1), "linear")
-    weights = weights / expand_dims(count, -1) if mode == "avg" else weights
+    places, weights = _taps(clip(points, 0, n - 1), dtype, "linear")
+    weights = weights / expand_dims(count, -1).astype(dtype) if mode == "avg" else weights
     return [places, where(expand_dims(counted, -1), weights, 0)]
 
 
@@ -128,16 +144,15 @@ def roi_align(
     fits = x.ndim == 4 and images.ndim == 1 and starts.shape == lengths.shape == (*images.shape, 2)
     require(fits and mode in ("avg", "max"), "roi_align.1", f"the regions {starts} or the mode {mode!r} do not fit {x}")
     y = floats(x, "roi_align")
-    sides = zip(
-        *(split(part.astype(y.dtype), 1, [1, 1]) for part in (starts, lengths)), bins, x.shape[1:3], strict=True
-    )
-    (rows, down), (columns, across) = (_bins(side, samples, fixed, mode) for side in sides)
+    sides = zip(*(split(_precise(part, y), 1, [1, 1]) for part in (starts, lengths)), bins, x.shape[1:3], strict=True)
+    (rows, down), (columns, across) = (_bins(side, samples, fixed, mode, y.dtype) for side in sides)
     inner = reduce_axes((samples, 2, samples, 2))
 
     def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Any:
         first, second = (region, i, *inner[:2]), (region, j, *inner[2:])
         value = y[images[region], clamped(rows[first], x.shape[1]), clamped(columns[second], x.shape[2]), channel]
-        return (te.sum if mode == "avg" else te.max)(down[first] * across[second] * value, inner)
+        weight, value = _weighed(down[first] * across[second], value)
+        return (te.sum if mode == "avg" else te.max)(weight * value, inner)
 
     return te.compute((*images.shape, *bins, x.shape[-1]), element, "roi_align").astype(x.dtype)
 

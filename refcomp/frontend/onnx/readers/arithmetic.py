@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -11,7 +12,7 @@ import ml_dtypes
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.ops.base import as_float, axis_of, wide
+from refcomp.spec.ops.base import as_float, axis_of, floats, wide
 from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Tensor
 
@@ -42,11 +43,18 @@ def _variadic(operator: Reader) -> Reader:
     return lambda scope, *inputs: reduce(operator, inputs)
 
 
-Sum, Max, Min = map(_variadic, (ops.add, ops.maximum, ops.minimum))
+Max, Min = map(_variadic, (ops.maximum, ops.minimum))
+
+
+def Sum(scope: Scope, *inputs: Tensor) -> Tensor:
+    return reduce(ops.add, map(wide, inputs) if inputs[2:] else inputs).astype(inputs[0].dtype)
 
 
 def Mean(scope: Scope, *inputs: Tensor) -> Tensor:
-    return reduce(ops.add, inputs) / len(inputs)
+    terms, count = list(map(wide, inputs)), len(inputs)
+    total, shares = reduce(ops.add, terms), reduce(ops.add, (term / count for term in terms))
+    # Dividing first rounds more often, so it is for a total that overflows.
+    return ops.where(ops.absolute(total) < math.inf, total / count, shares).astype(inputs[0].dtype)
 
 
 def Reciprocal(scope: Scope, x: Tensor) -> Tensor:
@@ -88,6 +96,26 @@ def PRelu(scope: Scope, x: Tensor, slope: Tensor) -> Tensor:
 
 def LeakyRelu(scope: Scope, x: Tensor, alpha: float = 0.01) -> Tensor:
     return ops.leaky_relu(x, alpha)
+
+
+def _exponential_unit(x: Tensor, alpha: float, gain: float = 1, width: float = 1) -> Tensor:
+    y = floats(x, "an exponential linear unit")
+    unit = ops.where(y < 0, ops.expm1(y if width == 1 else y / width) * alpha, y)
+    return (unit if gain == 1 else unit * gain).astype(x.dtype)
+
+
+def Elu(scope: Scope, x: Tensor, alpha: float = 1) -> Tensor:
+    return _exponential_unit(x, alpha)
+
+
+def Selu(
+    scope: Scope, x: Tensor, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Tensor:
+    return _exponential_unit(x, alpha, gain=gamma)
+
+
+def Celu(scope: Scope, x: Tensor, alpha: float = 1) -> Tensor:
+    return _exponential_unit(x, alpha, width=alpha)
 
 
 def Gelu(scope: Scope, x: Tensor, approximate: str = "none") -> Tensor:
@@ -157,7 +185,8 @@ Softmax, LogSoftmax, Hardmax = map(_along, (ops.softmax, ops.log_softmax, _hardm
 
 
 def Einsum(scope: Scope, *inputs: Tensor, equation: str) -> Tensor:
-    return ops.einsum(equation, inputs)
+    chained = len(inputs) > 2  # each product but the last is then an operand of the next
+    return ops.einsum(equation, list(map(wide, inputs)) if chained else inputs).astype(inputs[0].dtype)
 
 
 def Gemm(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.dtypes import BOOL
-from refcomp.spec.ops.base import as_float, axis_of, put, require, wide
+from refcomp.spec.dtypes import BOOL, F16
+from refcomp.spec.ops.base import as_float, axis_of, floats, put, require, wide
 from refcomp.spec.ops.linear import same_pads
 from refcomp.spec.scalar import Dim, as_dim, product
 from refcomp.spec.tensor import Tensor
@@ -159,8 +162,20 @@ def LRN(scope: Scope, x: Tensor, **attributes: Any) -> Tensor:
 
 
 def LpNormalization(scope: Scope, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
-    length = ops.norm(x, axis, True, p)
-    return ops.where(ops.equal(length, 0), 0, x / length)
+    y = floats(x, "LpNormalization")
+    if x.dtype is not F16:  # whose squares f32 holds. Scaling a row by a power of two keeps the bits of its result
+        far = 2.0 ** (np.finfo(y.dtype.numpy).maxexp * 3 // 4)
+        peak = ops.reduce_max(ops.absolute(y), axis, True)
+        y = y * ops.where(peak > far**0.5, 1 / far, ops.where(peak < far**-0.5, far, ops.constant(1, y.dtype)))
+    length = ops.norm(y, axis, True, p)
+    return ops.where(ops.equal(length, 0), 0, y / length).astype(x.dtype)
+
+
+def MeanVarianceNormalization(
+    scope: Scope, x: Tensor, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    mean, variance = ops.moments(x, axes or None)
+    return ((wide(x) - mean) / (ops.sqrt(variance) + epsilon)).astype(x.dtype)
 
 
 def BatchNormalization(
@@ -180,7 +195,7 @@ def BatchNormalization(
         return ops.normalize(x, *stored, scale, bias, epsilon)
     current = ops.moments(x, put(range(x.ndim), 1))
     running = [
-        old * momentum + ops.reshape(new, old.shape).astype(old.dtype) * (1 - momentum)
+        (wide(old) * momentum + ops.reshape(new, old.shape).astype(wide(old).dtype) * (1 - momentum)).astype(old.dtype)
         for old, new in zip(params[2:], current, strict=True)
     ]
     return ops.normalize(x, *current, scale, bias, epsilon), *running
@@ -190,11 +205,34 @@ def InstanceNormalization(scope: Scope, x: Tensor, scale: Tensor, bias: Tensor, 
     return ops.layer_norm(x, _along(scale, 1, x), _along(bias, 1, x), range(2, x.ndim), epsilon)
 
 
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """`x` in the precision that a node asks for, if that is more than its own and than f32."""
+    return x.astype(stash) if (stash := dtype_of(stash_type)).bits > 32 else x
+
+
+def GroupNormalization(
+    scope: Scope, x: Tensor, *params: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    each = as_dim(x.shape[1] // num_groups)
+    groups = ops.reshape(_stashed(x, stash_type), (x.shape[0], num_groups, each, product(x.shape[2:])))
+    scale, bias = (ops.reshape(param, (num_groups, each if scope.opset >= 21 else 1, 1)) for param in params)
+    return ops.reshape(ops.layer_norm(groups, scale, bias, (2, 3), epsilon).astype(x.dtype), x.shape)
+
+
+def RMSNormalization(
+    scope: Scope, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    y = floats(_stashed(x, stash_type), "RMSNormalization")
+    unit = y / ops.sqrt(ops.reduce_mean(y * y, range(axis_of(axis, x.ndim), x.ndim), True) + epsilon)
+    dtype = max(unit.dtype, wide(scale).dtype, key=lambda each: each.bits)
+    return (unit.astype(dtype) * scale.astype(dtype)).astype(scale.dtype)
+
+
 def LayerNormalization(
     scope: Scope, x: Tensor, scale: Tensor, bias: Any = None, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     axes, stash = range(axis_of(axis, x.ndim), x.ndim), dtype_of(stash_type)
-    precise = x.astype(stash) if stash.bits > 32 else x
+    precise = _stashed(x, stash_type)
     mean, variance = ops.moments(precise, axes)
     y = ops.layer_norm(precise, scale, 0 if bias is None else bias, axes, epsilon).astype(x.dtype)
     return y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)
@@ -228,7 +266,7 @@ def QuantizeLinear(
     zero = ops.full(scale.shape, 0, dtype_of(output_dtype or 2)) if zero is None else zero
     fits = not output_dtype or zero.dtype is dtype_of(output_dtype)
     require(fits, "quantize.2", f"output_dtype is not that of the zero point {zero}")
-    scale = scale.astype(dtype_of(precision)) if precision else scale if scale.dtype.is_float else as_float(scale)
+    scale = scale.astype(dtype_of(precision)) if precision else as_float(scale)
     return ops.quantize(x, *(_per_element(param, x, axis, block_size) for param in (scale, zero)))
 
 

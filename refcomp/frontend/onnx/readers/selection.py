@@ -28,6 +28,10 @@ def CumProd(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: 
     return ops.accumulate(x, int(scope.number(axis)), "mul", bool(exclusive), bool(reverse))
 
 
+def LogCumSumExp(scope: Scope, x: Tensor, axis: int = 0) -> Tensor:
+    return ops.accumulate(x, axis, "logaddexp")
+
+
 def ScatterElements(scope: Scope, *inputs: Tensor, axis: int = 0, reduction: str = "none") -> Tensor:
     return ops.scatter_elements(*inputs, axis, reduction)
 

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+from itertools import count
 from typing import Any
 
 import numpy as np
 
+from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, kernel_of, window_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.ops.base import as_float, axes_of, put, require, wide
+from refcomp.spec.dtypes import F64
+from refcomp.spec.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.scalar import Dim, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 
@@ -20,6 +26,10 @@ _ROUNDINGS = {
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
+_SHORT_AXIS = 1024
+"""Up to this extent, f32 holds a position to a ten-thousandth of a pixel."""
+_FAR = 16
+"""A grid's coordinate at which every tap is outside the image, whose edges are at -1 and 1."""
 
 
 def _padded(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
@@ -32,40 +42,47 @@ def _scaled(extent: Dim, scale: float) -> Dim:
     return as_dim(extent * above // below) if below <= 1024 else int(np.float32(scale) * np.float32(int(extent)))
 
 
-def _sources(transform: str, n: Dim, size: Dim, scale: Any, region: Any) -> Tensor:
-    """Where each element of a resized axis lies in the original, in float32. `region` is a start and an end."""
-    at, last = ops.arange(size, dtype="float32"), ops.full((), size - 1)
-    scale = ops.full((), size) / n if scale is None else ops.full((), scale)
-    centred = (at + 0.5) / scale - 0.5
+def _meant(scale: Fraction) -> Fraction:
+    """A simple fraction that rounds to the same float32, such as 3/5 for 0.60000002."""
+    simpler = (scale.limit_denominator(2**bits) for bits in count())
+    return next(each for each in simpler if np.float32(each) == np.float32(scale))
+
+
+def _sources(transform: str, n: Dim, size: Dim, scale: Fraction | None, region: Sequence[Tensor]) -> Tensor:
+    """Where each element of a resized axis lies in the original, in f64. `region` is a start and an end.
+
+    A position is one quotient of exact integers, so a whole number or a tie comes out as just that.
+    """
+    at, last = ops.arange(size, dtype=F64), ops.full((), size - 1, F64)
+    new, old = (ops.full((), part, F64) for part in (scale.as_integer_ratio() if scale else (size, n)))
+    centred = (2 * at + 1) * old - new
     match transform:
         case "half_pixel":
-            return centred
+            return centred / (2 * new)
         case "half_pixel_symmetric":
-            return (1 - size / (scale * n)) * n / 2 + centred
+            return (centred + (new * n - old * size)) / (2 * new)
         case "pytorch_half_pixel":
-            return ops.where(last > 0, centred, 0)
+            return ops.where(last > 0, centred / (2 * new), 0)
         case "align_corners":
             return ops.where(last > 0, at * (n - 1) / last, 0)
         case "tf_crop_and_resize":
             start, end = region
-            return ops.where(
-                last > 0, start * (n - 1) + at * (end - start) * (n - 1) / last, (start + end) / 2 * (n - 1)
-            )
+            return ops.where(last > 0, (start * (last - at) + end * at) * (n - 1) / last, (start + end) / 2 * (n - 1))
     require(transform in ("asymmetric", "tf_half_pixel_for_nn"), "resize.1", f"there is no transform {transform!r}")
-    return (at if transform == "asymmetric" else at + 0.5) / scale
+    return (at if transform == "asymmetric" else at + 0.5) * old / new
 
 
-def _targets(extents: list[Dim], scales: Any, sizes: Any, policy: str) -> list[tuple[Dim, float | None]]:
+def _targets(extents: list[Dim], scales: Any, sizes: Any, policy: str) -> list[tuple[Dim, Fraction | None]]:
     """Each axis's new size, and its scale if that is not the ratio of the sizes."""
     fits = bool(scales) != bool(sizes) and len(scales or sizes) == len(extents) and all(s > 0 for s in scales or ())
     require(fits, "resize.2", f"it needs either a positive scale or a size for each of {len(extents)} axes")
     if scales:
-        return [(_scaled(n, scale), scale) for n, scale in zip(extents, scales, strict=True)]
+        return [(_scaled(n, scale), Fraction(scale)) for n, scale in zip(extents, scales, strict=True)]
     if policy == "stretch":
         return [(size, None) for size in sizes]
     pick = {"not_larger": min, "not_smaller": max}[policy]
-    scale = pick(int(size) / int(n) for size, n in zip(sizes, extents, strict=True))
-    return [(math.floor(scale * int(n) + 0.5), scale) for n in extents]
+    scale = pick(Fraction(int(size), int(n)) for size, n in zip(sizes, extents, strict=True))
+    return [(math.floor(scale * int(n) + Fraction(1, 2)), scale) for n in extents]
 
 
 def Resize(
@@ -86,18 +103,21 @@ def Resize(
     roi, scales, sizes = _padded((None, *inputs) if old else inputs, 3)
     transform, extents = "asymmetric" if old else coordinate_transformation_mode, [x.shape[axis] for axis in chosen]
     crops = transform == "tf_crop_and_resize"
-    ends = ops.split(roi.astype("float32"), 0, [1] * 2 * len(chosen)) if crops else ()
+    ends = ops.split(roi.astype(F64), 0, [1] * 2 * len(chosen)) if crops else ()
     y, inside = x if mode == "nearest" else as_float(x), []
-    targets = _targets(extents, scope.numbers(scales), scope.numbers(sizes), keep_aspect_ratio_policy)
+    scales = scope.numbers(scales)
+    targets = _targets(extents, scales, scope.numbers(sizes), keep_aspect_ratio_policy)
     for place, (axis, n, (size, scale)) in enumerate(zip(chosen, extents, targets, strict=True)):
         if not crops and (scale == 1 or (scale is None and surely(size == n))):
             continue
-        sources = _sources(transform, n, size, scale, ends[place :: len(chosen)])
+        # Element 3 at a scale of 0.6 is at 5, and the scale's rounding must not move it to before that.
+        ratio = _meant(scale) if scale and scales and mode == "nearest" else scale
+        sources = _sources(transform, n, size, ratio, ends[place :: len(chosen)])
         if mode == "nearest":
             rounding = ("ceil" if scale and scale < 1 else "floor") if old else nearest_mode
             y = ops.gather(y, ops.clip(_ROUNDINGS[rounding](sources).astype("int64"), 0, n - 1), axis)
         else:
-            stretch = max(1 / scale if scale else int(n) / max(int(size), 1), 1) if antialias else 1
+            stretch = max(float(1 / scale) if scale else int(n) / max(int(size), 1), 1) if antialias else 1
             y = ops.interpolate(y, sources, axis, mode, cubic_coeff_a, stretch, bool(exclude_outside))
         if crops:
             inside.append(ops.reshape((sources >= 0) & (sources <= n - 1), put([1] * x.ndim, axis, size)))
@@ -110,10 +130,33 @@ def Upsample(scope: Scope, x: Tensor, scales: Any, mode: str = "nearest") -> Ten
     return Resize(scope, x, scales, mode=mode.replace("bilinear", "linear"))
 
 
+def _positions(x: Tensor, space: Shape) -> Tensor:
+    """`x` in a dtype that can tell the places within a pixel apart, anywhere in this space."""
+    return wide(x) if all(surely(n <= _SHORT_AXIS) for n in space) else x.astype(F64)
+
+
+def AffineGrid(scope: Scope, theta: Tensor, size: Tensor, align_corners: int = 0) -> Tensor:
+    batch, _, *space = scope.numbers(size)
+    rank = len(space)
+    fits = theta.shape == (batch, rank, rank + 1)
+    require(fits, "AffineGrid.1", f"{theta} is not {batch} affine maps of {rank} axes")
+    *columns, y = ops.split(wide(theta), 2, [1] * (rank + 1))
+    each = (batch, *[1] * rank, rank)
+    y = ops.reshape(y, each)
+    for axis, (n, column) in enumerate(zip(space, reversed(columns), strict=True)):
+        span = ops.maximum(ops.full((), n - 1, "int64"), 1) if align_corners else ops.full((), n, "int64")
+        steps = ops.arange(n, 0 if align_corners else 1, 2) - span
+        y = y + ops.reshape(column, each) * ops.reshape(
+            steps.astype(y.dtype) / span.astype(y.dtype), put([1] * (rank + 1), axis, n)
+        )
+    return y.astype(theta.dtype)
+
+
 def GridSample(
     scope: Scope, x: Tensor, grid: Tensor, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Tensor:
-    grid = ops.flip(wide(grid), -1) + 1
+    grid = ops.flip(_positions(grid, x.shape[2:]), -1)
+    grid = (ops.fmod(grid, 4) if padding_mode == "reflection" else ops.clip(grid, -_FAR, _FAR)) + 1  # 4 is a period
     space = ops.extents(x.shape[2:]).astype(grid.dtype)
     places = grid / 2 * (space - 1) if align_corners else (grid * space - 1) / 2
     names = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
@@ -139,6 +182,7 @@ def RoiAlign(
     lengths = ends - starts if centred else ops.maximum(ends - starts, 1)
     pixels = ops.ceil(lengths / ops.constant(bins, lengths.dtype)).astype("int64")
     samples = sampling_ratio or scope.extent(ops.maximum(ops.reduce_max(pixels), 1))
+    starts, lengths = (_positions(part, x.shape[2:]) for part in (starts, lengths))
     y = ops.roi_align(channels_last(x), images, starts, lengths, bins, samples, sampling_ratio > 0, mode)
     return channels_first(y)
 
@@ -162,7 +206,7 @@ def DeformConv(
         within = ops.reshape(ops.arange(kernel[axis], 0, dilation), put([1] * 2 * rank, axis, -1))
         corner = ops.reshape(ops.arange(shape[axis], -before, stride), put([1] * rank, axis, -1))
         grid.append(ops.reshape(ops.expand(within + corner, (*kernel, *shape)), (taps, points, 1)))
-    shifts = ops.moveaxis(ops.reshape(wide(offsets), (images, taps, rank, points)), 2, -1)
+    shifts = ops.moveaxis(ops.reshape(_positions(offsets, space), (images, taps, rank, points)), 2, -1)
     planes = channels_last(ops.reshape(wide(x), (images, channels // offset_group, *space)))
     found = channels_first(ops.sample(planes, shifts + ops.concat(grid, -1).astype(shifts.dtype)))
     found = found if mask is None else found * ops.reshape(wide(mask), (images, 1, taps, points))
@@ -184,9 +228,32 @@ def STFT(scope: Scope, x: Tensor, step: Tensor, window: Any = None, length: Any 
     size = scope.number(length) if length is not None else x.shape[1] if window is None else window.shape[0]
     hop = int(scope.number(step))
     starts = ops.arange((x.shape[1] - size) // hop + 1, 0, hop)
-    frames = ops.gather(x, ops.expand_dims(starts, 1) + ops.arange(size), 1)
-    frames = frames if window is None else frames * ops.expand_dims(window, 1)
-    return ops.fourier(frames, 2, size, False, bool(onesided))
+    frames = ops.gather(wide(x), ops.expand_dims(starts, 1) + ops.arange(size), 1)
+    frames = frames if window is None else frames * ops.expand_dims(wide(window), 1)
+    return ops.fourier(frames, 2, size, False, bool(onesided)).astype(x.dtype)
+
+
+def _cosine_sum(
+    scope: Scope, size: Tensor, terms: Sequence[float], periodic: int = 1, output_datatype: int = 1
+) -> Tensor:
+    """The window `terms[0] - terms[1] * cos(t) + terms[2] * cos(2 * t)`, in f64. A lone point is the peak."""
+    n = scope.number(size)
+    span = ops.full((), n if periodic else n - 1, F64)
+    angles = ops.where(span > 0, ops.arange(n, dtype=F64) / span, 0.5) * math.tau
+    waves = [ops.cos(angles * order) * (term * (-1) ** order) for order, term in enumerate(terms)]
+    return reduce(ops.add, waves).astype(dtype_of(output_datatype))
+
+
+def HannWindow(scope: Scope, size: Tensor, **form: int) -> Tensor:
+    return _cosine_sum(scope, size, (0.5, 0.5), **form)
+
+
+def HammingWindow(scope: Scope, size: Tensor, alpha: float = 0.54, beta: float = 0.46, **form: int) -> Tensor:
+    return _cosine_sum(scope, size, (alpha, beta) if scope.opset >= 29 else (25 / 46, 21 / 46), **form)
+
+
+def BlackmanWindow(scope: Scope, size: Tensor, **form: int) -> Tensor:
+    return _cosine_sum(scope, size, (0.42, 0.5, 0.08), **form)
 
 
 _PARAMETERS = {"leakyrelu": [0.01], "thresholdedrelu": [1.0], "elu": [1.0], "hardsigmoid": [0.2, 0.5]}

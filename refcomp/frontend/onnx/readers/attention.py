@@ -1,0 +1,107 @@
+"""The reader of `Attention`. ONNX's function body would hold the scores of 16-bit inputs in 16 bits."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from refcomp.frontend.onnx.protos import dtype_of
+from refcomp.frontend.onnx.scope import Scope
+from refcomp.spec import ops
+from refcomp.spec.dtypes import BOOL, HALVES, DType
+from refcomp.spec.ops.base import is_one, require, wide
+from refcomp.spec.scalar import Dim, as_dim
+from refcomp.spec.tensor import Tensor
+
+_HEADS_AND_TOKENS = (0, 2, 1, 3)
+
+
+def _by_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, tokens, heads * size) as (batch, heads, tokens, size)."""
+    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, as_dim(x.shape[2] // heads))), _HEADS_AND_TOKENS)
+
+
+def _shared(x: Tensor, heads: Dim) -> Tensor:
+    """Each head of keys or values, once for each head of queries in its group."""
+    batch, own, *rest = x.shape
+    if own == heads:
+        return x
+    return ops.reshape(ops.expand(ops.expand_dims(x, 2), (batch, own, heads // own, *rest)), (batch, heads, *rest))
+
+
+def _scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    """The scaled products, in f32 or f64."""
+    turned, dtype = ops.transpose(k, (0, 1, 3, 2)), wide(q).dtype
+    factor = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else scale
+    if q.dtype in HALVES or abs(factor) > 1:  # a 16-bit query times the factor would be rounded again
+        return ops.matmul(q, turned, dtype) * factor
+    return ops.matmul(q * factor, turned)
+
+
+def _bias(seen: Tensor, dtype: DType) -> Tensor:
+    return ops.where(seen, ops.constant(0, dtype), -math.inf)
+
+
+def _given_bias(scope: Scope, mask: Tensor, keys: Dim, dtype: DType) -> Tensor:
+    """The node's mask as numbers to add. One that is too short hides the last keys."""
+    bias = _bias(mask, dtype) if mask.dtype is BOOL else mask.astype(dtype)
+    if not bias.ndim or (scope.opset < 24 and is_one(bias.shape[-1])) or bias.shape[-1] >= keys:
+        return bias
+    return ops.pad(bias, [*[(0, 0)] * (bias.ndim - 1), (0, as_dim(keys - bias.shape[-1]))], value=-math.inf)
+
+
+def _visible(queries: Dim, keys: Dim, past: Dim, lengths: Tensor | None, left: int, right: int) -> list[Tensor]:
+    """The conditions on which a query sees a key, by their places. A negative `left` or `right` sets no limit."""
+    key, query, conditions = ops.arange(keys), ops.expand_dims(ops.arange(queries, past), 1), []
+    if lengths is not None:
+        ends = ops.expand_dims(lengths, (1, 2, 3))
+        query, conditions = query + (ends - queries), [key < ends]
+    return conditions + [query - key <= left] * (left >= 0) + [key - query <= right] * (right >= 0)
+
+
+def Attention(
+    scope: Scope,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Tensor, ...]:
+    packed, past = q.ndim == 3, 0
+    fits = q.ndim == k.ndim == v.ndim and (min(q_num_heads, kv_num_heads) > 0 if packed else q.ndim == 4)
+    require(fits, "Attention.1", f"{q}, {k} and {v} need 4 axes each, or 3 and the numbers of heads")
+    fits = (past_k is None) == (past_v is None) and (past_k is None or lengths is None)
+    require(fits, "Attention.2", "past keys and past values go together, and not with nonpad_kv_seqlen")
+    fits = min(left_window_size, right_window_size) >= -1 and qk_matmul_output_mode in range(4)
+    require(fits, "Attention.3", "a window's size must be -1 or more, and qk_matmul_output_mode from 0 to 3")
+    if packed:
+        q, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
+    if past_k is not None:
+        past, k, v = past_k.shape[2], ops.concat([past_k, k], 2), ops.concat([past_v, v], 2)
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    scores = _scores(q, _shared(k, heads), scale)
+    capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
+    visible = _visible(queries, keys, past, lengths, left_window_size, 0 if is_causal else right_window_size)
+    biases = [_bias(reduce(ops.bitwise_and, visible), scores.dtype)] if visible else []
+    biases += [] if mask is None else [_given_bias(scope, mask, keys, scores.dtype)]
+    bias = reduce(ops.add, biases) if biases else None
+    masked = capped if bias is None else capped + bias
+    weights = ops.softmax(masked.astype("float64") if dtype_of(softmax_precision).bits > 32 else masked)
+    if bias is not None and bias.ndim and (mask is not None or lengths is not None or left_window_size >= 0):
+        weights = ops.where(ops.equal(ops.reduce_max(bias, -1, True), -math.inf), 0, weights)
+    # The weights stay wide: over more than 2^14 keys, most would be subnormal in f16.
+    y = ops.matmul(weights, _shared(v, heads).astype(weights.dtype)).astype(q.dtype)
+    y = ops.reshape(ops.transpose(y, _HEADS_AND_TOKENS), (batch, queries, heads * y.shape[-1])) if packed else y
+    return y, k, v, (scores, capped, masked, weights)[qk_matmul_output_mode].astype(q.dtype)
