@@ -6,7 +6,7 @@ valid program: smaller ones make a simpler program, which is how a failure shrin
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -70,7 +70,18 @@ class Nest:
         axes = loops | {"i": f"({self.loops['i']} - 1 - i)" if self.quirk == "reversed" else "i"}
         first = " and ".join(f"{axes[axis]} == 0" for axis, kind in zip(loops, self.kinds, strict=True) if kind == "R")
         inside = [f"if {first or True}: {self.init}"] * bool(self.init) + self.body
-        return self._within(loops, f"if {self.guard.format(**loops) or True}:", [x.format(**axes) for x in inside])
+        head = f"if {self.guard.format(**loops) or True}:"
+        return self._without_terms(head, axes) + self._within(loops, head, [x.format(**axes) for x in inside])
+
+    def _without_terms(self, head, axes):
+        """The init of each element whose reduce loops have no iteration."""
+        summed = [axis for axis, kind in zip(self.loops, self.kinds, strict=True) if kind == "R"]
+        if not self.init or not summed:
+            return []
+        loops = {axis: axis for axis in self.loops}
+        empty = " or ".join(f"{self.loops[axis].format(**loops)} <= 0" for axis in summed)
+        once = replace(self, loops=self.loops | dict.fromkeys(summed, "1"))
+        return once._within(loops, head, [f"if {empty}: {self.init.format(**axes)}"])
 
     def _within(self, loops, head, inside):
         heads = [f"if {self.branch}:"] * bool(self.branch)

@@ -14,9 +14,11 @@ from refcomp.interp.memory import Memory, Storage, Sum
 from refcomp.interp.plan import Lessons, Only, Plan, Retry
 from refcomp.interp.statements import with_buffers
 from refcomp.interp.values import Floats
+from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import settled
+from refcomp.spec.empty_reductions import empty_cases, spelled_out
 from refcomp.spec.errors import Error
-from refcomp.spec.expr import Var
+from refcomp.spec.expr import FALSE, Var
 from refcomp.spec.ir import Func
 
 IEEE = Floats()
@@ -31,7 +33,9 @@ class Program:
                 raise Error(f"{func.name} needs a value for its size {var.name}")
             if not var.least <= sizes[var.name] <= (var.bound or 0):
                 raise Error(f"the size {var.name} is {sizes[var.name]}, outside its range {var.least} to {var.bound}")
-        self.func, self.sizes = func, {var: int(sizes[var.name]) for var in func.sizes}
+        self.sizes = {var: int(sizes[var.name]) for var in func.sizes}
+        known = {var: (size, size) for var, size in self.sizes.items()}
+        self.func = spelled_out(func, [case for case in empty_cases(func) if simplify(case.empty, known) != FALSE])
         self.lessons, self.observer = Lessons(), observer
         self.restrict({})
 

@@ -9,8 +9,9 @@ from refcomp.analysis.solver import prove
 from refcomp.spec import ir
 from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import Simplifier
+from refcomp.spec.empty_reductions import ends_terms
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts
+from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts, variables
 from refcomp.spec.ir import (
     Alloc,
     Block,
@@ -175,7 +176,12 @@ def tidy(tree: Tree, loops: Sequence[For]) -> Tree:
             return map_inner(node, visit, around)
         rules = Simplifier(ranges_of(around), keep_units=True)
         axes = tuple(axis.but(value=rules.simplify(axis.value)) for axis in node.axes)
-        return node.but(axes=axes, guard=rules.simplify(node.guard))
+        # A limit on a reduction's terms must stay one, even if it is always false: the init still runs.
+        summed = variables([axis.value for axis in node.reduce_axes]) if node.init else frozenset()
+        limits = [part for part in conjuncts(node.guard) if ends_terms(part, summed, ranges_of(around))]
+        kept = [part for part in limits if (new := rules.simplify(part)) != TRUE and variables(new).isdisjoint(summed)]
+        rest = rules.simplify(all_of(part for part in conjuncts(node.guard) if part not in kept))
+        return node.but(axes=axes, guard=all_of([rest, *kept]))
 
     return visit(tree, tuple(loops))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from refcomp.spec.affine import Interval, Simplifier, greatest, simplifier
+from refcomp.spec.empty_reductions import EmptyCase, empty_cases
 from refcomp.spec.expr import (
     Buffer,
     Const,
@@ -152,6 +153,10 @@ class _Scope:
     def given(self, condition: Expr) -> _Scope:
         return replace(self, conditions=(*self.conditions, *conjuncts(substitute(condition, self.values))))
 
+    def within(self, loop: For) -> _Scope:
+        extent = substitute(loop.extent, self.values)
+        return replace(self, loops=(*self.loops, loop if extent is loop.extent else loop.but(extent=extent)))
+
     def binding(self, values: Mapping[Var, Expr]) -> _Scope:
         values = {var: substitute(value, self.values) for var, value in values.items()}
         static = {var: value for var, value in values.items() if not reads_memory(value)}
@@ -159,8 +164,9 @@ class _Scope:
 
 
 class _Collector:
-    def __init__(self) -> None:
+    def __init__(self, cases: Sequence[EmptyCase]) -> None:
         self.found: list[Access] = []
+        self.cases = cases
 
     def record(self, node: Load | Store, stmt: Stmt, at: _Scope) -> None:
         indices, writes = substitute(node.indices, at.values), isinstance(node, Store)
@@ -189,9 +195,10 @@ class _Collector:
                         self.expr(expr, stmt, at)
                     self.record(stmt, stmt, at)
                 case For():
-                    extent = substitute(stmt.extent, at.values)
-                    loop = stmt if extent is stmt.extent else stmt.but(extent=extent)
-                    self.body(stmt.body, replace(at, loops=(*at.loops, loop)))
+                    for case in self.cases:
+                        if case.before is stmt:
+                            self.empty_case(case, at)
+                    self.body(stmt.body, at.within(stmt))
                 case Block():
                     self.block(stmt, at)
                 case If(condition, yes, no):
@@ -228,14 +235,19 @@ class _Collector:
             self.body(block.init, replace(first, in_init=True))
         self.body(block.body, at)
 
+    def empty_case(self, case: EmptyCase, at: _Scope) -> None:
+        at = reduce(_Scope.within, case.loops, replace(at, blocks=at.blocks + case.blocks, in_init=True))
+        self.expr(case.guard, case.block, at := at.given(case.empty))
+        self.body(case.block.init, at.given(case.guard).binding(case.values))
+
 
 def accesses(tree: Func | Stmt | Iterable[Stmt], loops: Sequence[For] = ()) -> list[Access]:
     """Every access in a tree that stands within `loops`, in program order. An instruction's are those of its body."""
     cached = isinstance(tree, Func) and not loops
     if cached and "_accesses" in tree.__dict__:
         return list(tree.__dict__["_accesses"])
-    collector = _Collector()
-    body = tree.body if isinstance(tree, Func) else (tree,) if isinstance(tree, Stmt) else tree
+    body = tree.body if isinstance(tree, Func) else (tree,) if isinstance(tree, Stmt) else tuple(tree)
+    collector = _Collector(empty_cases(tree if isinstance(tree, Func) else body))
     collector.body(body, _Scope({}, tuple(loops)))
     if cached:
         tree.__dict__["_accesses"] = tuple(collector.found)

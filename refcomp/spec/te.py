@@ -12,7 +12,7 @@ import ml_dtypes
 
 from refcomp.spec.dtypes import BOOL, as_dtype
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, any_of, bitcast, cast, op, substitute, variables
+from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op
 from refcomp.spec.expr import const as literal
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Body, Func, Let, Store
@@ -68,10 +68,6 @@ def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str
     return [param.name for param in named[:rank]] + [f"i{axis}" for axis in range(len(named), rank)]
 
 
-def _start_or_load(empty: Expr, start: Expr, spatial: tuple[Local, ...], place: tuple[Expr, ...], load: Expr) -> Expr:
-    return op("if_then_else", empty, substitute(start, dict(zip(spatial, place, strict=True))), load)
-
-
 def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction, name: str) -> Any:
     joint = isinstance(fold.init, tuple)
     starts = fold.init if joint else (fold.init,)
@@ -90,13 +86,8 @@ def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction
     inner = [(axis.loop, "reduce", axis.extent) for axis in fold.axes]
     if [extent for _, _, extent in inner if surely(Scalar(extent) <= 0)]:
         nests = block_nest(name, outer, assign(starts))
-    elif variables([extent for _, _, extent in inner]) & set(spatial):  # some elements may have no terms
-        nests = block_nest(f"{name}_init", outer, assign(starts)) + block_nest(name, outer + inner, body)
     else:
         nests = block_nest(name, outer + inner, body, assign(starts) if inner else ())
-        if empty := [extent <= 0 for _, _, extent in inner if not surely(Scalar(extent) > 0)]:
-            for result, start in zip(results, starts, strict=True):
-                result.no_terms = partial(_start_or_load, any_of(dict.fromkeys(empty)), start, spatial)
     define(results, nests)
     return tuple(results) if joint else results[0]
 

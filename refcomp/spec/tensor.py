@@ -70,8 +70,7 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 class Tensor:
     """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first.
 
-    An `internal` one is a step within an operator, and is computed in the kernel that reads it. A reduction that
-    has no terms at some sizes is then never written, so `no_terms` gives what stands for a load of it.
+    An `internal` one is a step within an operator, and is computed in the kernel that reads it.
     """
 
     shape: tuple[Dim, ...]
@@ -81,7 +80,6 @@ class Tensor:
     constant: Any = None
     origins: list[Origin] = field(default_factory=list)
     internal: bool = False
-    no_terms: Callable[[tuple[Expr, ...], Expr], Expr] | None = None
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
     struct_info = ty = property(lambda self: self)  # where Relax keeps the shape and the dtype
@@ -104,8 +102,7 @@ class Tensor:
         array = self.constant and self.constant.array
         if array is not None and array.size == 1 and all(at == ZERO for at in place):
             return Scalar(const(array.item(), self.dtype))
-        load = Load(self.buffer, place)
-        return Scalar(self.no_terms(place, load) if self.no_terms else load)
+        return Scalar(Load(self.buffer, place))
 
     def __call__(self, *indices: Any) -> Scalar:
         return self[indices]

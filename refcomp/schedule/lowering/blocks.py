@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from refcomp.spec.access import reads_memory
+from refcomp.spec.empty_reductions import empty_cases, spelled_out
 from refcomp.spec.expr import Expr, Var, substitute
 from refcomp.spec.ir import Block, Body, Func, Let, Stmt, guarded, inner
 from refcomp.spec.node import Node, map_children
@@ -31,4 +32,4 @@ def without_blocks(body: Body) -> tuple[Stmt, ...]:
 
 def erase_blocks(func: Func) -> Func:
     """Turn guards and inits into ifs, and put each axis's value in its place."""
-    return func.but(body=without_blocks(func.body))
+    return func.but(body=without_blocks(spelled_out(func, empty_cases(func)).body))

@@ -16,6 +16,7 @@ from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.spec import ir
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import Simplifier, greatest, simplify
+from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Func, LoopKind
 from refcomp.spec.limits import MAX_INDENT
@@ -99,7 +100,17 @@ def split(
     return Edit(edit.replace(func, loop, ir.nest(loops, edit.tidy(body, around))), loops)
 
 
-@primitive(needs=[plain_loops, perfect_nest, rectangular_loops])
+@condition("loops that run when a reduction is empty", "Take decompose_reduction first, or fuse the two kinds apart.")
+def kept_empty_cases(before: Func, after: Func, loops: Sequence[For]) -> str | None:
+    """A reduce loop that may have no terms is not fused with one that picks the element: the init must still run."""
+    kept = {case.block.name: case.empty for case in empty_cases(after)}
+    for case in empty_cases(before):
+        if len({loop.var in case.summed for loop in loops}) > 1 and kept.get(case.block.name) != case.empty:
+            return f'Block "{case.block.name}" has no terms where {case.empty}.'
+    return None
+
+
+@primitive(needs=[plain_loops, perfect_nest, rectangular_loops, kept_empty_cases])
 def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
     """Turn a nest, given from the outside in, into one loop."""
     _distinct(loops, 1)
@@ -115,7 +126,9 @@ def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
     for at, loop in enumerate(loops[1:]):
         values[loop.var] = var // max(math.prod(counts[at + 1 :]), 1) % max(counts[at], 1)
     fused = For(var, simplify(loops[0].extent * math.prod(counts), {}), substitute(loops[-1].body, values))
-    return Edit(edit.replace(func, loops[0], edit.tidy(fused, outer)), fused)
+    after = edit.replace(func, loops[0], edit.tidy(fused, outer))
+    kept_empty_cases(func, after, loops)
+    return Edit(after, fused)
 
 
 def _distinct(loops: Sequence[For], least: int) -> None:

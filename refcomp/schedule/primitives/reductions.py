@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from refcomp.analysis.dataflow import precedes
@@ -12,10 +13,12 @@ from refcomp.schedule import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves
 from refcomp.schedule.primitives.loops import rounds
-from refcomp.spec.access import accesses, reads_memory, under, update_of
+from refcomp.spec.access import accesses, ranges_of, reads_memory, under, update_of
+from refcomp.spec.empty_reductions import empty_cases, ends_terms
 from refcomp.spec.expr import (
     TRUE,
     ZERO,
+    Expr,
     Layout,
     Load,
     Op,
@@ -46,10 +49,11 @@ def block_inside(func: Func, block: Block, loop: For) -> str | None:
     return None
 
 
-def copy_before(func: Func, block: Block, loop: For, copy: Block, suffix: str) -> Body:
+def copy_before(func: Func, block: Block, loop: For, copy: Block, suffix: str, summed: Collection[Var] = ()) -> Body:
     """A variant of a block, in its own copy of the loops from `loop` in.
 
-    A loop that its axes do not use is left out if it runs once, or if the guard picks its first iteration.
+    A loop that its axes do not use is left out if it runs once, or if the guard picks its first iteration. The
+    variant then runs only where that loop does, unless the loop is among `summed`.
     """
     around = edit.loops_around(func, block)
     outer = edit.loops_around(func, loop)
@@ -58,7 +62,7 @@ def copy_before(func: Func, block: Block, loop: For, copy: Block, suffix: str) -
     start = {each.var: ZERO for each in unused}
     kept = [each.but(extent=substitute(each.extent, start), notes=()) for each in loops if each.var not in start]
     copies, renamed = Namer(func).copies(kept, suffix)
-    conditions = [copy.guard, *(each.extent > 0 for each in unused)]
+    conditions = [copy.guard, *(each.extent > 0 for each in unused if each.var not in summed)]
     guard = edit.open_parts(substitute(substitute(tuple(conditions), start), renamed), [*outer, *copies])
     return nest(copies, (substitute(copy, renamed).but(guard=guard),))
 
@@ -73,13 +77,43 @@ def early_init(func: Func, block: Block, loop: For) -> Conflict | None:
     return next(filter(None, (precedes(first, second, depth) for first, second in pairs(rest, init))), None)
 
 
+def _may_be_empty(func: Func, block: Block) -> frozenset[Var]:
+    """The reduce loops of a block whose init runs even if they give it no term. Empty if they always give one."""
+    return next((case.summed for case in empty_cases(func) if case.block.name == block.name), frozenset())
+
+
+def _without_limits(func: Func, block: Block, summed: Collection[Var]) -> Expr:
+    """A block's guard, but for the parts that only say where its terms end."""
+    ranges = ranges_of(edit.loops_around(func, block))
+    return all_of(part for part in conjuncts(block.guard) if not ends_terms(part, summed, ranges))
+
+
+def _blocks_named(body: Body, name: str) -> Body:
+    return rewrite(body, lambda node: node.but(name=name) if isinstance(node, Block) else None)
+
+
+def _with_init_before(func: Func, block: Block, loop: For, init: Body, update: Body) -> Func:
+    """Replace a loop by an init and an update. If a reduce loop around them may be empty, it gets the init too."""
+    after = edit.replace(func, loop, init + update)
+    outer = [each for each in edit.loops_around(func, loop) if each.var in _may_be_empty(func, block)]
+    axes = tuple(Axis(Var(f".{each.var.name}"), "reduce", each.extent, each.var) for each in outer)
+    stand_in = Block("", axes, (), init=substitute(init, {each.var: ZERO for each in outer}))
+    for case in empty_cases(edit.replace(func, loop, stand_in)):
+        if case.block is stand_in:
+            ahead = _blocks_named(case.body, Namer(after).block(f"{block.name}_empty"))
+            after = edit.replace(after, case.before, (*ahead, edit.loop_named(after, case.before.var.name)))
+    return unique_names(after)
+
+
 def hoisted_init(func: Func, block: Block, loop: For) -> Body:
     """A block's init as a nest of its own, to stand before a loop."""
     early_init(func, block, loop)
     first = all_zero(axis.value for axis in block.reduce_axes)
     body = substitute(block.init, {axis.var: ZERO for axis in block.reduce_axes})
-    init = Block(Namer(func).block(f"{block.name}_init"), block.other_axes, body, all_of([block.guard, first]))
-    return copy_before(func, block, loop, init, "_init")
+    summed = _may_be_empty(func, block)
+    guard = all_of([_without_limits(func, block, summed), first])
+    init = Block(Namer(func).block(f"{block.name}_init"), block.other_axes, body, guard)
+    return copy_before(func, block, loop, init, "_init", summed)
 
 
 @primitive(needs=[block_inside, early_init])
@@ -90,7 +124,7 @@ def decompose_reduction(func: Func, block: Block, loop: For) -> Edit:
     block_inside(func, block, loop)
     init, name = hoisted_init(func, block, loop), Namer(func).block(f"{block.name}_update")
     update = edit.replace(func.but(body=(loop,)), block, block.but(name=name, init=())).body
-    after = unique_names(edit.replace(func, loop, init + update))
+    after = _with_init_before(func, block, loop, init, update)
     return Edit(after, edit.blocks_in(init)[0], renamed={block.name: name})
 
 
@@ -160,7 +194,7 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     partial = buffer[(*store.indices[:at], lane.var, *store.indices[at:])]
     loops, summed = edit.own_loops(func, block), _reduce_loops(found)
     others = {each.var: ZERO for each in summed}
-    guard = substitute(all_of([block.guard, *(each.extent > 0 for each in summed if each.var != loop.var)]), others)
+    guard = substitute(_without_limits(func, block, others), others)  # with no terms, the partials are the identity
     guard = edit.open_parts([guard], [each for each in found.write.loops if each.var not in others])
     partials = _partials(found, namer, lane, partial).but(guard=guard)
     copies, renamed = namer.copies(loops)

@@ -11,6 +11,7 @@ from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX, DType
+from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute
 from refcomp.spec.identifiers import fresh, identifier
@@ -360,7 +361,10 @@ class Reader:
         return self._loop(name, 0, scope.integer(given["extent"]), 1, scope, kind=kind, thread=thread)
 
     def _loop(self, name: str, low: Value, high: Value, step: int, scope: Scope, **fields: Any) -> Opener:
-        """A loop moved to start at 0 with a step of 1. One whose length depends on data becomes a `While`."""
+        """A loop moved to start at 0 with a step of 1. One whose length depends on data becomes a `While`.
+
+        A `While` has no rule for an empty reduction, so that case is written out before it.
+        """
         start, stop = convert(low, INDEX), convert(high, INDEX)
         extent = minus(stop, start) if step > 0 else minus(start, stop)
         if abs(step) > 1:
@@ -377,12 +381,14 @@ class Reader:
             return lambda body: (ir.For(var, extent, body, **fields),)
         limit = scope.variable(f"{name}_stop")
         counter = self.declare(f"#{name}", Buffer(f"{var.name}_next", (), INDEX, "local"), scope)
-        scope.scalars[name], scope.ranges[name] = _widened(var, narrow), (ZERO, const(INDEX.highest))
+        scope.scalars[name], scope.ranges[name] = _widened(var, narrow), (start, stop)
         self.data.add(var)
 
         def opener(body: ir.Body) -> ir.Body:
             turn = ir.Let(var, counter[()], (ir.Store(counter, (), var + step), *body))
             loop = ir.While(counter[()] < limit if step > 0 else counter[()] > limit, (turn,))
-            return (ir.Let(limit, stop, (ir.Alloc(counter, (ir.Store(counter, (), start), loop)),)),)
+            counted = ir.For(var, extent, substitute(body, {var: var * step + start}))
+            ahead = [stmt for case in empty_cases((counted,)) if case.before is counted for stmt in case.body]
+            return (ir.Let(limit, stop, (*ahead, ir.Alloc(counter, (ir.Store(counter, (), start), loop)))),)
 
         return opener
