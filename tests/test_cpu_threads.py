@@ -117,6 +117,10 @@ def test_workers_sleep_when_idle_and_return_after_a_fork():
         ("llvm -mcpu=x86-64", 16, 16, False),
         ("llvm  -keys=cpu -mcpu=core-avx2 -num-cores=4", 32, 16, True),
         ("llvm -mcpu=x86-64 -mattr=+avx2", 32, 16, True),
+        ("llvm -mcpu=x86-64 -mattr=+avx2 -mattr=+sse2", 32, 16, True),
+        ("llvm -mcpu=x86-64 -mattr=+cx8", 16, 16, False),
+        ("c -march=nehalem", 16, 16, False),
+        ("llvm -march=x86-64 -mcpu=sandybridge", 32, 16, False),
         ("llvm -mtriple=x86_64-linux-gnu -mcpu=cascadelake", 64, 32, True),
     ],
 )
@@ -125,7 +129,14 @@ def test_a_named_cpu(spelling, vector_bytes, registers, fma):
     assert (target.vector_bytes, target.registers, target.has_fma) == (vector_bytes, registers, fma)
 
 
-@pytest.mark.parametrize("option", ["-mcpu=pentium9", "-mcpu=", "-mattr=+warp", "-mtriple=riscv64-linux", "-fast"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        *("-mcpu=pentium9", "-mcpu=", "-mattr=+warp", "-mattr=-fma", "-fast", "-march=rv64gc"),
+        *("-march=haswell -mcpu=nehalem", "-mtriple=riscv64-linux", "-mtriple=x86_64-pc-windows-msvc"),
+        *("-mtriple=x86_64-w64-mingw32", "-mtriple=x86_64-linux-gnux32", "-mtriple=x86_64-linux-gnu -mcpu=cortex-m4"),
+    ],
+)
 def test_an_unknown_option_is_refused(option):
     with pytest.raises(refcomp.TargetError, match=re.escape(option.split("=")[-1]) or "unknown CPU"):
         BACKEND.target(f"llvm {option}")

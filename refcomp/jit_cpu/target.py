@@ -50,7 +50,8 @@ _OPTIONS = ("mcpu", "mattr", "mtriple", "march", "mfloat-abi")
 _IGNORED_OPTIONS = (
     "keys num-cores link-params opt-level device model runtime system-lib executor unpacked-api interface-api"
 )
-_UNUSED_ARM_FEATURES = r"\+(v[89](\.\d)?a|fp-armv8|fullfp16|fp16fml|bf16|i8mm|sve2?|sme2?|crc|crypto)(,|$)"
+_UNUSED_ARM_FEATURES = r"\+(v[89](\.\d)?a|fp-armv8|fullfp16|fp16|fp16fml|bf16|i8mm|sve2?|sme2?|crc|crypto|simd)"
+_PLAIN_WORDS = ("", "unknown", "none", "pc", "conda", "redhat", "suse", "alpine", "poky", "elf", "gnu", "musl")
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,19 +135,54 @@ def _cache_sizes() -> dict[str, Any]:
     return sizes
 
 
-def _family(triple: str, cpu: str) -> tuple[CpuTarget, Mapping[str, frozenset[str]]]:
-    """The plainest target of the kind that -mtriple and -mcpu ask for, and that kind's models."""
-    if cpu.startswith("cortex-m") or triple.startswith(("thumbv7em", "armv7em", "armv7e-m")):
+def _settings(options: Iterable[str]) -> dict[str, str]:
+    """The last value of each option, but every -mattr. Any -march is an Arm architecture, with no extensions."""
+    settings, attributes = dict[str, str](), list[str]()
+    for key, _, value in (option.lstrip("-").partition("=") for option in options):
+        if key not in (*_OPTIONS, *_IGNORED_OPTIONS.split()):
+            raise TargetError(f"unknown option -{key} in the target; use -mcpu, -mattr or -mtriple")
+        if key == "march":
+            value, *extensions = value.split("+")
+            attributes += [f"+{extension}" for extension in extensions]
+        attributes += value.split(",") * (key == "mattr")
+        settings[key] = value
+    march = settings.get("march", "")
+    if march in ("x86-64", "x86_64") and "mcpu" in settings:  # for llc it names the architecture
+        settings["march"] = "x86_64"
+    elif march and not march.startswith(("arm", "thumb", "aarch64")):  # for a C compiler on x86, the model
+        del settings["march"]
+        if settings.setdefault("mcpu", march) != march:
+            raise TargetError(f"-march={march} and -mcpu={settings['mcpu']} disagree; give one of them")
+    return settings | {"mattr": ",".join(filter(None, attributes))}
+
+
+def _system(triple: str) -> list[str]:
+    """A triple's operating system and ABI, without versions and without the words that leave the code as it is."""
+    return [re.sub(r"(?<=darwin)[\d.]+$", "", word) for word in triple.split("-")[1:] if word not in _PLAIN_WORDS]
+
+
+def _family(settings: Mapping[str, str]) -> tuple[CpuTarget, Mapping[str, frozenset[str]]]:
+    """The plainest target of the kind that -mtriple, -march and -mcpu all ask for, and that kind's models."""
+    cpu, triple = settings.get("mcpu", ""), re.sub(r"^(armv[\d.]+e?)-([am])\b", r"\1\2", settings.get("mtriple", ""))
+    architectures = [word for word in (triple.split("-")[0], settings.get("march", "").replace("-", "")) if word]
+    system, abi = _system(triple), settings.get("mfloat-abi")
+
+    def all_are(pattern: str) -> bool:
+        return all(re.fullmatch(pattern, word) for word in architectures)
+
+    thumb = all_are("(arm|thumb)(v7em)?") and (cpu.startswith("cortex-m") or "v7em" in "".join(architectures))
+    if abi not in (None, "hard") or (thumb and "eabi" in system and not abi):
+        raise TargetError("the code passes floats in the FPU's registers, so it needs -mfloat-abi=hard")
+    if thumb and system in ([], ["eabi"], ["eabihf"]):
         return CpuTarget("", frozenset(), "thumbv7em-unknown-none-eabihf", "", 1 << 30, 1 << 30, True), _CORTEX_M
-    if re.match(r"(aarch64|arm64|armv[89](\.\d)?-a)\b", triple) or (
-        cpu.startswith(("cortex-a", "neoverse")) and not triple and host().is_x86
-    ):
+    named = architectures or (cpu.startswith(("cortex-a", "neoverse")) and host().is_x86)
+    if named and all_are(r"aarch64|arm64|armv[89](\.\d)?a") and system in ([], ["linux"]):
         return CpuTarget("", _ARM_MODELS["generic"], "aarch64-unknown-linux-gnu", emulated=True), _ARM_MODELS
-    if triple and triple.split("-")[0] != host().triple.split("-")[0]:
-        raise TargetError(
-            f"cannot compile for {triple!r}, only for this machine ({host().triple}), aarch64 and thumbv7em"
-        )
-    return host(), _X86_MODELS if host().is_x86 else _ARM_MODELS
+    if all_are(host().triple.split("-")[0]) and system in ([], _system(host().triple)):
+        return host(), _X86_MODELS if host().is_x86 else _ARM_MODELS
+    asked = " ".join(f"-{key}={settings[key]}" for key in ("mtriple", "march", "mcpu") if key in settings)
+    known = f"this machine ({host().triple}), aarch64-linux-gnu and thumbv7em-none-eabihf"
+    raise TargetError(f"cannot compile for {asked}, only for {known}")
 
 
 def parse_target(spelling: str) -> CpuTarget | None:
@@ -155,27 +191,20 @@ def parse_target(spelling: str) -> CpuTarget | None:
     kind, *options = *_SHORTHANDS.get(words[0], words[0] or "?").split(), *words[1:]
     if kind not in ("cpu", "llvm", "c"):
         return None
-    settings = {key: value for key, _, value in (option.lstrip("-").partition("=") for option in options)}
-    for key in settings:
-        if key not in (*_OPTIONS, *_IGNORED_OPTIONS.split()):
-            raise TargetError(f"unknown option -{key} in the target {spelling!r}; use -mcpu, -mattr or -mtriple")
-    architecture = settings.get("march", "")
-    target, models = _family(
-        settings.get("mtriple", architecture * architecture.startswith("arm")), settings.get("mcpu", "")
-    )
+    target, models = _family(settings := _settings(options))
     cpu = settings.get("mcpu", next(iter(models)) if target.emulated else "native")
     cpu = "x86-64" if cpu == "generic" and target.is_x86 else cpu
-    if target.is_cortex_m and settings.get("mfloat-abi", "hard") != "hard":
-        raise TargetError("Cortex-M code uses the FPU and the hard-float ABI, so -mfloat-abi must be hard")
     if cpu in models:
         target = replace(target, cpu=cpu, features=models[cpu])
     elif target.emulated or cpu not in ("native", target.cpu):
         known = [*["native"] * (not target.emulated), *(_CORTEX_M | dict(models))]
         raise TargetError(f"unknown CPU {cpu!r}; the names are {', '.join(known)}")
-    for attribute in re.findall(r"[^,]+", re.sub(_UNUSED_ARM_FEATURES, "", settings.get("mattr", ""))):
-        known_sets = (*models.values(), *[host().features] * (not target.emulated))
-        having = [features for features in known_sets if attribute[1:] in features]
-        if not attribute.startswith("+") or not having:
+    for attribute in filter(None, settings["mattr"].split(",")):
+        if models is _ARM_MODELS and re.fullmatch(_UNUSED_ARM_FEATURES, attribute):
+            continue
+        having = [features for features in models.values() if attribute[1:] in features]
+        having += [frozenset({attribute[1:]}) & host().features] * (not having and not target.emulated)
+        if not attribute.startswith("+") or not any(having):
             raise TargetError(f"cannot use -mattr={attribute}: give +FEATURE, or pick a lesser CPU with -mcpu")
         target = replace(target, features=target.features | min(having, key=len))
     return replace(target, name=" ".join(words))
