@@ -17,6 +17,7 @@ import numpy as np
 import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, gather_inputs
+from refcomp.jit_cpu.cores import usable_cores
 from refcomp.spec import progress
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
@@ -136,7 +137,7 @@ def main(options: argparse.Namespace) -> int:
     target, peer, note = kernel.compiler.target, None, ""
     if options.program.lower().endswith(".onnx") and not options.no_peer and find_spec("onnxruntime"):
         try:
-            session = peer_session(options.program, kernel.compiler.threads, target.name == "cuda")
+            session = peer_session(options.program, kernel.compiler.threads or usable_cores(), target.name == "cuda")
             session.run(None, inputs)
             peer = partial(session.run, None, inputs)
         except Exception as error:  # onnxruntime's errors share no narrower class

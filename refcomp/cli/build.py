@@ -20,6 +20,7 @@ from refcomp.cli.common import (
     sizes_of,
 )
 from refcomp.cli.interrupts import writing
+from refcomp.cli.outputs import require_apart
 from refcomp.driver.arguments import shape_of
 from refcomp.driver.backends import find_target
 from refcomp.frontend import MAX_TFLITE_BYTES
@@ -125,6 +126,7 @@ def main(options: argparse.Namespace) -> int:
     if _is_edited(example):
         del files[example]
         lines.append(f"kept {example}, which was edited")
+    require_apart(options, *files)
     with writing(*files) as streams:
         for stream, contents in zip(streams, files.values(), strict=True):
             stream.write(contents)

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
-import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import refcomp
-from refcomp.cli.interrupts import writing
 from refcomp.frontend import read_text
 from refcomp.spec import progress
 from refcomp.spec.errors import Error
@@ -63,6 +58,8 @@ def read_schedule(func: Any, options: argparse.Namespace) -> Any:
     """A Schedule of `func` after the steps of --trace, or else `func` itself."""
     if not options.trace:
         return func
+    if options.work_dir:
+        raise Error("--trace and --work-dir each take the place of the default rules; give one of them")
     if not isinstance(func, Func):
         raise Error("--trace applies to a func, and this is a graph")
     schedule = refcomp.Schedule(func, strict=options.strict)
@@ -70,6 +67,14 @@ def read_schedule(func: Any, options: argparse.Namespace) -> Any:
         raise Error(f"the trace {options.trace} is empty")
     schedule.run(text)
     return schedule
+
+
+def with_winner(subject: Any, options: argparse.Namespace) -> Any:
+    """For the debugger, which takes no records: the Schedule that --work-dir holds for a func, or else `subject`."""
+    if not options.work_dir or not isinstance(subject, Func):
+        return subject
+    threads = vars(options).get("threads")
+    return refcomp.tuner.recorded(subject, options.target, options.work_dir, threads, **arithmetic(options)) or subject
 
 
 def sizes_of(program: Any) -> Sequence[Var]:
@@ -89,28 +94,6 @@ def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, i
             raise Error(f"--size takes NAME=N, not {item!r}; this program's sizes are {known}")
         given[name] = int(value)
     return given
-
-
-def require_folder(output: str | None) -> None:
-    """Refuse an output that has nowhere to go before the work, and not after it."""
-    if output and (os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or ".")):
-        raise Error(f"cannot write {output}: it must name a file in a folder that exists")
-
-
-def save_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """Write one array as .npy or raw .bin, or all as .npz. `np.savez` would rename the file, and reserves names."""
-    if (suffix := Path(path).suffix.lower()) in (".npy", ".bin") and len(arrays) != 1:
-        raise Error(f"a {suffix} file holds one array, and there are {len(arrays)}; use .npz")
-    with writing(path) as (stream,):
-        if suffix == ".npy":
-            np.save(stream, next(iter(arrays.values())))
-        elif suffix == ".bin":
-            stream.write(next(iter(arrays.values())).tobytes())
-        else:
-            with zipfile.ZipFile(stream, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
 
 
 def print_json(**fields: Any) -> None:

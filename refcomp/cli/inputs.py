@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def configure_inputs(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="an .npz of inputs by name, or an .npy or raw .bin of one; the others are drawn at random",
+        help="an .npz of inputs, or an .npy, ONNX .pb or raw .bin of one; the others are drawn at random",
     )
     parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs")
 
@@ -52,32 +53,58 @@ def gather_inputs(
     return params, inputs, drawn, sizes
 
 
+def name_and_path(item: str) -> tuple[str, str]:
+    """The parts of an --input. The name may be empty."""
+    name, _, path = ("", "", item) if "=" not in item or os.path.exists(item) else item.partition("=")
+    return name, path
+
+
 def _read_inputs(items: Sequence[str], params: Mapping[str, Buffer], needed: Sequence[str]) -> dict[str, Any]:
-    """An array for each name, or the path of its raw bytes, which have no shape until the sizes are known."""
+    """An array for each name, or the path of its raw bytes, which have no shape until the sizes are known.
+
+    Those with a name take their places first, and the others fill what is left, in order.
+    """
+    files = map(name_and_path, items)
+    found = [(path, *pair) for name, path in files for pair in _read_file(path, name, params, needed)]
     inputs: dict[str, Any] = {}
-    for item in items:
-        name, _, path = ("", "", item) if "=" not in item or os.path.exists(item) else item.partition("=")
-        arrays: dict[str, Any] = {name: Path(path)} if path.lower().endswith(".bin") else _read_numpy(path, name)
-        if name and name not in arrays:
-            raise Error(f"{path} has no array called {name}; it has {', '.join(arrays)}")
-        for key, array in ({name: arrays[name]} if name else arrays).items():
-            key = key or next((free for free in needed if free not in inputs), "")
-            if key not in params:
-                raise Error(f"{path}: there is no input {key or 'left for it'}; the inputs are {', '.join(needed)}")
-            as_bits = params[key].dtype is BF16 and getattr(array, "dtype", "") == "V2"  # NumPy saves it so
-            inputs[key] = array.view(BF16.numpy) if as_bits else array
+    for path, key, array in sorted(found, key=lambda entry: not entry[1]):
+        key = key or next((free for free in needed if free not in inputs), "")
+        if key not in params:
+            raise Error(f"{path}: there is no input {key or 'left for it'}; the inputs are {', '.join(needed)}")
+        as_bits = params[key].dtype is BF16 and getattr(array, "dtype", "") == "V2"  # NumPy saves it so
+        inputs[key] = array.view(BF16.numpy) if as_bits else array
     return inputs
 
 
-def _read_numpy(path: str, name: str) -> dict[str, np.ndarray]:
-    """The arrays of an .npz, or that of an .npy under `name`, in this machine's byte order."""
+def _read_file(path: str, name: str, params: Mapping[str, Buffer], needed: Sequence[str]) -> list[tuple[str, Any]]:
+    """Each array that a file gives, and the input that it is for, or "" if nothing says."""
+    if path.lower().endswith(".bin"):
+        return [(name, Path(path))]
+    if path.lower().endswith(".pb"):
+        from refcomp.frontend.onnx.protos import read_tensor_file
+
+        own, array = read_tensor_file(Path(path))
+        numbered = {f"input_{at}": key for at, key in enumerate(needed)}  # ONNX's test data goes by its file's name
+        return [(name or (own if own in params else numbered.get(Path(path).stem, own)), array)]
+    arrays = _read_numpy(path)
+    if not name:  # np.savez calls its positional arguments arr_0, arr_1 and so on, and stores them in that order
+        return [("" if key not in params and re.fullmatch(r"arr_\d+", key) else key, x) for key, x in arrays.items()]
+    if name not in arrays and len(arrays) != 1:
+        raise Error(f"{path} has no array called {name}; it has {', '.join(arrays)}")
+    return [(name, arrays[name if name in arrays else next(iter(arrays))])]
+
+
+def _read_numpy(path: str) -> dict[str, np.ndarray]:
+    """The arrays of an .npz, or that of an .npy under no name, in this machine's byte order."""
     try:
         loaded = np.load(path, allow_pickle=False)
-        arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        return {key: array.astype(array.dtype.newbyteorder("="), copy=False) for key, array in arrays.items()}
+        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        if arrays:
+            return {key: array.astype(array.dtype.newbyteorder("="), copy=False) for key, array in arrays.items()}
+        reason = "it holds no array"
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own
-        reason = getattr(error, "strerror", None) or "it is not an .npy or .npz file of numbers, or named .bin"
-        raise Error(f"cannot read {path}: {reason}") from None
+        reason = getattr(error, "strerror", None) or "it is not an .npy or .npz file of numbers, or named .pb or .bin"
+    raise Error(f"cannot read {path}: {reason}")
 
 
 def _read_raw(path: Path, name: str, param: Buffer, sizes: Mapping[str, int]) -> np.ndarray:

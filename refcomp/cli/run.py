@@ -13,6 +13,7 @@ import numpy as np
 import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, draw, gather_inputs
+from refcomp.cli.outputs import require_place, save_arrays
 from refcomp.spec import progress
 from refcomp.spec.dtypes import BF16
 from refcomp.spec.errors import Error
@@ -22,7 +23,7 @@ from refcomp.spec.ir import Func
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_program(parser)
     configure_inputs(parser)
-    parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as .npz, or the one as .npy or .bin")
+    parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as .npz, or one as .npy, .pb or .bin")
     parser.add_argument("--threads", type=int, help="how many CPU threads to use")
     parser.add_argument("--check", action="store_true", help="hold every step, pass and kernel to the interpreter")
     common.add_json(parser)
@@ -40,7 +41,7 @@ def main(options: argparse.Namespace) -> int:
     inspects = any(value is not None for value in (options.watch, options.stop, options.when))
     if (options.lowered and not inspects) or (options.hit != 1 and not (options.stop or options.when)):
         raise Error("--hit needs --stop or --when, and --lowered needs one of those or --watch")
-    common.require_folder(options.output)
+    require_place(options, options.output)
     program = common.read_program(options.program, options.function, options.tensor)
     params, inputs, drawn, sizes = gather_inputs(program, options)
     names = [param.name for param in program.outputs] if isinstance(program, Func) else program.output_names
@@ -60,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
 
     outputs = dict(zip(names, results if isinstance(results, tuple) else [results] * len(names), strict=True))
     if options.output:
-        common.save_arrays(options.output, outputs)
+        save_arrays(options.output, outputs)
     summary = [_summary(name, array) for name, array in outputs.items()]
     matched, sampled = len(kernel.verdicts), sum(verdict.sampled for verdict in kernel.verdicts)
     if options.json:
@@ -84,7 +85,12 @@ def _debug(subject: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], option
     """Watch, stop or bisect. A trap fails, and so does a change that no rounding step explains."""
     if options.json or options.output or (options.when is not None and (options.bisect or options.watch)):
         raise Error("--watch, --bisect and --when do not go together, or with --json or --output")
-    level = common.arithmetic(options)
+    if options.check or (options.threads is not None and not options.work_dir):
+        raise Error("the debugger takes no --check, and --threads only to choose among the records of --work-dir")
+    compiles = options.bisect or options.lowered
+    if not compiles and (options.target not in ("cpu", "interp") or options.work_dir):
+        raise Error("--watch, --stop and --when interpret the program as written; add --lowered to use the target")
+    subject, level = common.with_winner(subject, options), common.arithmetic(options)
     if options.bisect:
         bisect = partial(refcomp.debug.bisect, subject, *arrays, target=options.target, **level, **sizes)
         print((change := bisect()) or "no step or pass changes the result")

@@ -8,8 +8,10 @@ from contextlib import nullcontext
 from typing import Any
 
 import refcomp
-from refcomp.cli.common import add_program, arithmetic, read_program, read_schedule, read_sizes
+from refcomp.cli.common import add_program, arithmetic, read_program, read_schedule, read_sizes, with_winner
 from refcomp.cli.interrupts import writing
+from refcomp.cli.outputs import require_place
+from refcomp.driver.backends import find_target
 from refcomp.driver.compiler import Compiler
 from refcomp.spec import progress
 from refcomp.spec.errors import Error
@@ -32,10 +34,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if options.size and not options.html:
         raise Error("show takes --size only with --html, for its pictures; a stage is printed for every size")
+    require_place(options, None if options.html == "-" else options.html)
+    find_target(options.target)
     program = read_program(options.program, options.function, options.tensor)
     subject, level = read_schedule(program, options), arithmetic(options)
-    if options.work_dir and isinstance(subject, Func) and (options.html or options.steps):
-        subject = refcomp.tuner.recorded(subject, options.target, options.work_dir, **level) or subject
+    if options.html or options.steps:
+        subject = with_winner(subject, options)
     if options.html:
         sizes = read_sizes(options, getattr(program, "sizes", ()))
         page = refcomp.debug.html(subject, options.target, sizes=sizes, **level).encode()

@@ -9,6 +9,7 @@ import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, gather_inputs
 from refcomp.cli.interrupts import writing
+from refcomp.cli.outputs import require_place
 from refcomp.spec.errors import Error
 from refcomp.spec.extras import lacking
 
@@ -33,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
         raise Error(f"--plot takes a file that ends in .svg, .png or .pdf, not {options.plot}")
     if options.plot and not find_spec("matplotlib"):
         raise Error(lacking("a plot", "tune"))
-    common.require_folder(options.plot)
+    require_place(options, options.plot)
     program = common.read_program(options.program, options.function, options.tensor)
     _, inputs, drawn, sizes = gather_inputs(program, options)
     given = {name: vars(options)[name] for name in ("strategy", "threads", "timeout", "hardware", "seed")}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 import refcomp
-from refcomp.cli.common import add_json, print_json, read_program, require_folder, save_arrays
+from refcomp.cli.common import add_json, print_json, read_program
+from refcomp.cli.outputs import require_place, save_arrays
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    require_folder(options.output)
+    require_place(options, options.output)
     verdict = refcomp.verify(*(read_program(path, options.function) for path in (options.first, options.second)))
     witness = verdict.witness
     if witness and options.output:

@@ -182,6 +182,34 @@ def read_tensor(proto: Any, path: Path | None, copy: Copier = in_memory, raw: me
     return constant(array, name=stored.name or "constant", copy=copy)
 
 
+def read_tensor_file(path: Path) -> tuple[str, np.ndarray]:
+    """The name and values of the tensor in a file such as the input_0.pb of ONNX's test data."""
+    data = bytes(_contents(path))
+    try:
+        proto = TensorProto.FromString(data)
+        if proto.data_type and not external_data_helper.uses_external_data(proto):
+            return _text(proto.name), numpy_helper.to_array(proto)
+        reason = "it has no element type, or its values are in another file"
+    except Exception as error:  # protobuf's and onnx's parsers share no narrower class
+        reason = _brief(error)
+    raise InvalidProgram(f"{path} is truncated, corrupt or not one ONNX tensor: {reason}")
+
+
+def external_files(path: Path) -> set[Path]:
+    """The files in which a model's tensors are stored, wherever in the model those are."""
+
+    def within(message: Any) -> Iterator[Path]:
+        if isinstance(message, TensorProto):
+            yield from (path.parent / _text(x.value) for x in message.external_data if x.key == "location")
+            return
+        for field, value in message.ListFields():
+            if field.message_type:
+                for part in [value] if hasattr(value, "ListFields") else value:
+                    yield from within(part)
+
+    return set(within(read_model(path)[0]))
+
+
 def initializers(
     graph: GraphProto, path: Path | None, raw: Mapping[int, Any] = MappingProxyType({})
 ) -> dict[str, Tensor]:
