@@ -81,6 +81,16 @@ def test_a_call_computes_as_ever(target, bits):
     assert [y.tobytes() for y in (*results, stopped.buffers["C"].data)] == [(a + b).tobytes()] * 4
 
 
+@pytest.mark.parametrize(("bits", "value"), [(FLUSH, 1e-40), (UPWARD, 0.7)])
+def test_an_argument_of_python_numbers_is_rounded_as_ever(bits, value):
+    session = ort.InferenceSession(onnx.parser.parse_model(MODEL.replace("Max(x, c)", "Neg(x)")), target="interp")
+    a = te.placeholder((), name="A")
+    kernel = refcomp.build(te.create_prim_func([a, te.compute((), lambda: -a[()])]), "interp")
+    with mode(bits):
+        results = session.run(None, {"x": [value, value]})[0][:1], kernel(value)
+    assert [y.tobytes() for y in results] == [np.float32(-value).tobytes()] * 2
+
+
 def call_in_two_modes():
     """The pool's threads start under a caller that flushes. The work is long enough for them to get a share."""
     body = "for i in T.parallel(64):\n    for j in range(4096):\n        B[i, j] = A[i, j] + A[i, j]"

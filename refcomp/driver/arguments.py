@@ -15,6 +15,7 @@ from refcomp.spec.backend import Backend
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Expr, Var, const, substitute, variables
+from refcomp.spec.fenv import default_floats
 
 Shape = Sequence[int]
 
@@ -35,7 +36,8 @@ def view(name: str, value: Any, dtype: DType, backend: Backend, output: bool = F
 def _as_array(name: str, value: Any, dtype: DType, backend: Backend, output: bool) -> Any:
     try:
         if type(value) in (bool, int, float):
-            array = np.array(const(value, dtype).value, dtype.numpy)
+            with default_floats():
+                array = np.array(const(value, dtype).value, dtype.numpy)
         elif isinstance(value, np.generic):
             array = np.array(value)
         elif isinstance(value, np.ndarray):
