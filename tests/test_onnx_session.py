@@ -57,7 +57,7 @@ def test_a_script_for_onnxruntime_runs():
     assert (y.tolist(), z.tolist(), y.dtype) == ((X @ W).tolist(), (-X @ W).tolist(), np.float32)
 
 
-def test_so_does_one_that_sets_and_reads_what_has_no_effect():
+def test_so_does_one_that_sets_and_reads_options():
     onnxruntime = pytest.importorskip("onnxruntime")
 
     def script(module):

@@ -15,7 +15,7 @@ FOUND_BY_NAME = (
     "refcomp/spec/ops/",
     "refcomp/spec/te.py",
     "refcomp/tvm/",
-    "refcomp/onnx.py",
+    "refcomp/onnx/",
 )
 """Their public names are looked up by a reader's table, or belong to another library's interface."""
 

@@ -88,6 +88,9 @@ class Compiler:
         fast_math: bool = False,
     ) -> Compiler:
         """A compiler for the arguments of `build`."""
+        for name, flag in (("strict", strict), ("check", check), ("fast_math", fast_math)):
+            if isinstance(flag, str):  # as from a setting, where "false" would count as true
+                raise Error(f"{name} must be True or False, not {flag!r:.60}")
         if strict and fast_math:
             raise Error("strict=True keeps the bits and fast_math=True gives them up; choose one")
         compiler = Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check), bool(fast_math))

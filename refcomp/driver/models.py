@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -22,10 +23,13 @@ from refcomp.frontend.onnx.scope import PINNED_ELEMENTS
 from refcomp.frontend.onnx.segments import Feeds, Segment, Traced, arrays_of, each, outline, trace_segment
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, variables
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.graph import Graph, mapped
 
 MAX_VARIANTS = 64
 """How many graphs each segment keeps. The oldest goes first."""
+BETWEEN_CALLS: ContextVar[Callable[[], None]] = ContextVar("between_calls", default=lambda: None)
+"""Called whenever a running model is back on the host, as on each trip of a loop. It may raise to end the run."""
 _WORTH_CACHING = 32  # nodes
 
 
@@ -137,6 +141,7 @@ class ModelKernel(Runner):
         self, segment: Segment, feeds: Feeds, verdicts: list[Any], log: list[Any] | None, found: Any = None
     ) -> list[Any]:
         while True:
+            BETWEEN_CALLS.get()()
             (variant, sizes), arrays = found or self._variant(segment, feeds, self._host), arrays_of(feeds)
             traced = variant.traced
             if kernel := variant.kernel:
@@ -153,6 +158,7 @@ class ModelKernel(Runner):
             )
             segment, found = traced.rest, None
 
+    @default_floats()  # the host converts lists, and reads values between native calls
     def _checked(self, inputs: Mapping[str, Any], log: list[Any] | None) -> list[Any]:
         backend, verdicts = self.compiler.backend, list[Any]()
         feeds = self._model.accept(inputs, lambda name, value, dtype: view(name, value, dtype, backend))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
@@ -17,39 +18,30 @@ from onnx.backend import base
 from refcomp import __version__ as __version__
 from refcomp.driver import build
 from refcomp.driver.backends import find_target
+from refcomp.driver.models import BETWEEN_CALLS
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import Port
+from refcomp.onnx.options import (
+    DATA_FOLDER,
+    NO_CPU,
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    against_rewrites,
+    check_run_options,
+    checked_options,
+    entry,
+    target_with,
+)
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.errors import Error, TargetError
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.misuse import explained
 
 __all__ = ["Backend", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]
 
 _TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
-
-_LEVELS = {"DISABLE_ALL": 0, "ENABLE_BASIC": 1, "ENABLE_EXTENDED": 2, "ENABLE_LAYOUT": 3, "ENABLE_ALL": 99}
-GraphOptimizationLevel = IntEnum("GraphOptimizationLevel", {f"ORT_{name}": n for name, n in _LEVELS.items()})  # type: ignore[misc]
-ExecutionMode = IntEnum("ExecutionMode", {"ORT_SEQUENTIAL": 0, "ORT_PARALLEL": 1})
-
-
-class RunOptions(SimpleNamespace):
-    """Any option may be set, and has no effect."""
-
-
-class SessionOptions(SimpleNamespace):
-    """`intra_op_num_threads` sets the threads, with 0 for all. Any other option may be set, and has no effect."""
-
-    intra_op_num_threads = inter_op_num_threads = 0
-    graph_optimization_level, execution_mode = GraphOptimizationLevel(99), ExecutionMode(0)
-    enable_cpu_mem_arena = enable_mem_pattern = True
-    enable_profiling, log_severity_level = False, -1
-
-    def add_session_config_entry(self, key: str, value: Any) -> None:
-        """Accepted, and without effect."""
-
-    add_free_dimension_override_by_name = add_free_dimension_override_by_denotation = add_session_config_entry
 
 
 def set_default_logger_severity(level: int) -> None:
@@ -73,20 +65,20 @@ def get_device() -> str:
 
 def _target_of(providers: Any, provider_options: Any) -> str:
     """The first provider that can run, as a target. As in onnxruntime, the CPU is the last resort."""
-    for name, given, item in (("providers", providers, "name"), ("provider_options", provider_options, "dict")):
+    for name, given, kind in (("providers", providers, "name"), ("provider_options", provider_options, "dict")):
         if not isinstance(given, list | tuple | None):
-            raise Error(f"{name} must be a list with a {item} for each provider, not {given!r:.60}")
+            raise Error(f"{name} must be a list with a {kind} for each provider, not {given!r:.60}")
+    if len(provider_options or ()) > len(providers or ()):
+        raise Error("provider_options has more dicts than there are providers")
     options: Any
-    for entry, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
-        name, options = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, options)
-        if not isinstance(options, Mapping):
+    for item, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
+        name, own = item if isinstance(item, tuple) and len(item) == 2 else (item, {})
+        if not isinstance(options, Mapping) or not isinstance(own, Mapping):
             raise Error("provider_options must be a list with a dict for each provider")
         if reason := _unavailable(_TARGETS[name]) if str(name) in _TARGETS else "refcomp has no such provider":
             warnings.warn(f"{name} is skipped: {reason}", stacklevel=4)
-        elif str(options.get("device_id", 0)) != "0":
-            raise TargetError("device_id must be 0; choose the card with CUDA_VISIBLE_DEVICES")
         else:
-            return _TARGETS[name]
+            return target_with(_TARGETS[name], {**options, **own})
     return "cpu"
 
 
@@ -122,18 +114,26 @@ class InferenceSession:
         if isinstance(sess_options, str):  # refcomp's own order: the model, the target, the threads
             target, threads, sess_options, providers = sess_options, threads or providers, None, None
         self._options = SessionOptions() if sess_options is None else sess_options
-        if not hasattr(self._options, "intra_op_num_threads"):
-            raise Error(f"sess_options must be a SessionOptions, not {type(sess_options).__name__}")
-        with default_floats():
-            self._model = Model(path_or_bytes)
-        threads = self._options.intra_op_num_threads or None if threads is None else threads
-        self._settings = threads, strict, check, work_dir, fast_math
+        options = checked_options(self._options)
+        if (as_written := against_rewrites(options, disabled_optimizers)) and fast_math:
+            raise Error(f"{as_written} forbids rewrites that fast_math=True asks for; choose one")
+        self._model = Model(path_or_bytes, entry(options, DATA_FOLDER), options.fix_dimensions)
+        if (
+            os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
+            and "ort_config" in self.get_modelmeta().custom_metadata_map
+        ):
+            warnings.warn("refcomp does not support ORT_LOAD_CONFIG_FROM_MODEL; give SessionOptions", stacklevel=3)
+        threads = options.intra_op_num_threads or None if threads is None else threads
+        self._settings = threads, bool(as_written) or strict, check, work_dir, fast_math
+        self._needs_gpu = entry(options, NO_CPU) == "1"
         self._build(_target_of(providers, provider_options) if target is None else target)
 
     def _build(self, target: str) -> None:
         if reason := _unavailable(target):
             raise TargetError(f"cannot run on {target}: {reason}")
-        self.kernel, self._on_gpu = build(self._model, target, *self._settings), find_target(target)[1].name == "cuda"
+        if not (on_gpu := find_target(target)[1].name == "cuda") and self._needs_gpu:
+            raise TargetError(f"the model would run on {target}, which {NO_CPU} forbids")
+        self.kernel, self._on_gpu = build(self._model, target, *self._settings), on_gpu
 
     @explained
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -152,8 +152,21 @@ class InferenceSession:
             raise Error(f"the model has no output {', '.join(unknown)}; its outputs are {', '.join(names)}")
         if not isinstance(input_feed, Mapping):
             raise Error(f"the inputs must be a dict from names to arrays, not {type(input_feed).__name__}")
-        outputs = self.kernel.run(input_feed)
+        outputs = self.kernel.run(input_feed) if run_options is None else self._run_with(run_options, input_feed)
         return [outputs[names.index(name)] for name in wanted] if wanted else outputs
+
+    def _run_with(self, options: Any, feeds: Mapping[str, Any]) -> list[Any]:
+        def stop_if_asked() -> None:
+            if options.terminate:
+                raise Error("the call was ended, since its RunOptions have terminate set")
+
+        check_run_options(options)
+        stop_if_asked()
+        outer = BETWEEN_CALLS.set(stop_if_asked)
+        try:
+            return self.kernel.run(feeds)
+        finally:
+            BETWEEN_CALLS.reset(outer)
 
     def get_inputs(self) -> list[Port]:
         """The name, type and shape of each input."""
@@ -172,7 +185,7 @@ class InferenceSession:
         return list(_TARGETS)[not self._on_gpu :]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """An empty dict for each provider, since none has options."""
+        """An empty dict for each provider."""
         return {provider: {} for provider in self.get_providers()}
 
     def disable_fallback(self) -> None:
@@ -211,7 +224,10 @@ class _Prepared(base.BackendRep):
     session: InferenceSession
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        outputs = self.session.run(None, _by_name([port.name for port in self.session.get_inputs()], inputs))
+        feeds = _by_name([port.name for port in self.session.get_inputs()], inputs)
+        if unknown := sorted(kwargs.keys() - {"run_options"}):
+            raise Error(f"run takes the inputs and run_options, not {', '.join(unknown)}")
+        outputs = self.session.run(None, feeds, **kwargs)
         return base.namedtupledict("Outputs", [port.name for port in self.session.get_outputs()])(*outputs)
 
 
@@ -221,12 +237,13 @@ class Backend(base.Backend):
     @classmethod
     @explained
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-        options = {
-            name: kwargs[name]
-            for name in ("target", "threads", "strict", "check", "work_dir", "fast_math")
-            if name in kwargs
-        }
-        return _Prepared(InferenceSession(model, **{"target": device.partition(":")[0].lower(), **options}))
+        options = {name: x for name, x in kwargs.items() if name not in ("rtol", "atol")}  # the test runner's own
+        if unknown := sorted(options.keys() - inspect.signature(InferenceSession).parameters.keys()):
+            raise Error(f"InferenceSession takes no {', '.join(unknown)}")
+        kind, _, number = device.partition(":")
+        if "providers" not in options:
+            options.setdefault("target", target_with(kind.lower(), {"device_id": number or 0}))
+        return _Prepared(InferenceSession(model, **options))
 
     @classmethod
     @explained
@@ -239,10 +256,11 @@ class Backend(base.Backend):
         types = {name: onnx.helper.np_dtype_to_tensor_dtype(as_dtype(x.dtype).numpy) for name, x in feeds.items()}
         ports = [onnx.helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feeds.items()]
         graph = onnx.helper.make_graph([node], "node", ports, [onnx.ValueInfoProto(name=y) for y in node.output if y])
-        opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+        opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
 
     @classmethod
     @explained
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] in ("CPU", "CUDA") and not _unavailable(device.partition(":")[0].lower())
+        kind, _, number = device.partition(":")
+        return kind in ("CPU", "CUDA") and number in ("", "0") and not _unavailable(kind.lower())

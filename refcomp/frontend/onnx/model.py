@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -20,6 +21,7 @@ from refcomp.spec.data import constant
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.limits import MAX_CALLS, bounded
 
@@ -28,8 +30,11 @@ class Model(Program):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     @bounded()
-    def __init__(self, source: Any) -> None:
-        self._open(*protos.read_model(source))
+    @default_floats()
+    def __init__(self, source: Any, folder: str = "", edit: Callable[[onnx.GraphProto], None] | None = None) -> None:
+        """`folder` has the external data of a model without a path. `edit` may change the types in a copy of it."""
+        proto, path, raw = protos.read_model(source)
+        self._open(proto, path or (Path(folder, "model.onnx").absolute() if folder else None), raw, edit=edit)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.proto, self.entry.context.path, {name: x.constant.array for name, x in self.entry.fixed.items()}
@@ -38,9 +43,18 @@ class Model(Program):
         proto, path, arrays = state
         self._open(proto, path, {}, {name: constant(array, name=name) for name, array in arrays.items()})
 
-    def _open(self, proto: onnx.ModelProto, path: Any, raw: Mapping[int, Any], weights: Any = None) -> None:
+    def _open(
+        self,
+        proto: onnx.ModelProto,
+        path: Any,
+        raw: Mapping[int, Any],
+        weights: Any = None,
+        edit: Callable[[onnx.GraphProto], None] | None = None,
+    ) -> None:
         self.proto = protos.without_weights(proto)
         graph, opsets = self.proto.graph, opsets_of(proto)
+        if edit:
+            edit(graph)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
         context = Context({**READERS, **control.READERS}, opsets, functions, path)
         if opsets.get("", 0) > onnx.defs.onnx_opset_version():
