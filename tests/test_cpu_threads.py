@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import refcomp
-from refcomp.jit_cpu import cores
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.target import CpuTarget, host
+from refcomp.spec import cores
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.dtypes import I64
 from refcomp.spec.expr import Buffer, Var

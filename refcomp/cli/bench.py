@@ -17,8 +17,8 @@ import numpy as np
 import refcomp
 from refcomp.cli import common
 from refcomp.cli.inputs import configure_inputs, gather_inputs
-from refcomp.jit_cpu.cores import usable_cores
 from refcomp.spec import progress
+from refcomp.spec.cores import usable_cores
 from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
 

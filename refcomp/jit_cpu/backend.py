@@ -52,9 +52,9 @@ class CpuBackend(Backend):
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
     ) -> Executable:
-        from refcomp.jit_cpu.cores import usable_cores
         from refcomp.jit_cpu.emulator import EmulatedExecutable
         from refcomp.jit_cpu.executable import CpuExecutable
+        from refcomp.spec.cores import usable_cores
 
         for func in {step.func for step in plan.steps}:
             if any(stmt.kind is LoopKind.BOUND for stmt in statements_of(func, For)):
@@ -69,7 +69,7 @@ class CpuBackend(Backend):
         return unavailable(_cpu(target))
 
     def hardware(self, target: Target, threads: int | None) -> str:
-        from refcomp.jit_cpu.cores import usable_cores
+        from refcomp.spec.cores import usable_cores
 
         return describe(_cpu(target), threads or usable_cores())
 

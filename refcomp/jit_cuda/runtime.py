@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 import weakref
@@ -20,6 +19,7 @@ from refcomp.jit_cuda.scalars import PRELUDE
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
 from refcomp.jit_cuda.tensor_maps import encode
 from refcomp.spec.backend import Cache, Plan, Step
+from refcomp.spec.cores import usable_cores
 from refcomp.spec.errors import Error, TargetError, Trap
 
 _MAX_DYNAMIC_SHARED, _SHARED_CARVEOUT = 8, 9  # the driver's numbers for these attributes of a kernel
@@ -69,7 +69,7 @@ class CudaExecutable:
             return self._cache(key, lambda: nvrtc.compile_source(PRELUDE + source, arch).cubin)
 
         sources = list(dict.fromkeys(module.source for module in self._modules if module.kernels))
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(usable_cores()) as pool:
             return dict(zip(sources, pool.map(cubin, sources), strict=True))
 
     def _on_device(self, cp: Any) -> _Loaded:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from refcomp.driver.compiler import Compiler
-from refcomp.jit_cpu.cores import usable_cores
+from refcomp.spec.cores import usable_cores
 from refcomp.spec.errors import CompilerBug, Error
 from refcomp.store.records import Record
 from refcomp.tuner.trial import Bench, Job
