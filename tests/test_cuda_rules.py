@@ -220,3 +220,23 @@ def test_a_long_sum_in_fewer_parts_than_a_warp_has_lanes():
     kernel = refcomp.build(te.create_prim_func([x, ops.reduce_sum(x, 1)]), "cuda")
     np.testing.assert_array_equal(run(kernel, values), values.sum(1))
     assert len(kernel.program.body) == 2
+
+
+def test_tensor_cores_take_a_matmul_whose_rows_alone_are_ragged():
+    kernel = build(matmul(33, 32, 64, "float16"), "tensor cores")
+    a, b = whole_numbers((33, 64), "float16"), whole_numbers((64, 32), "float16", 1)
+    np.testing.assert_array_equal(run(kernel, a, b), a.astype("float32") @ b)
+
+
+@pytest.mark.parametrize("target", ["cuda", "cuda -arch=sm_90"])
+def test_a_gram_matrix_takes_tensor_cores_and_no_scratch(target):
+    x, a = te.placeholder((40, 64), "float16", "x"), whole_numbers((40, 64), "float16")
+    kernel = refcomp.build(refcomp.Graph.of(x, x @ ops.transpose(x)), target)
+    assert "mma" in kernel.source and [node.callee.scratch for node in kernel.program.nodes] == [()]
+    np.testing.assert_array_equal(run(kernel, a), a @ a.T)
+
+
+def test_a_sum_in_float16_keeps_its_order():
+    x, k = te.placeholder((2, 512), "float16", "x"), te.reduce_axis((0, 512), "k")
+    kernel = refcomp.build(te.create_prim_func([x, te.compute((2,), lambda i: te.sum(x[i, k], k))]), "cuda")
+    np.testing.assert_array_equal(run(kernel, np.tile(np.float16([6e4, -6e4]), (2, 256))), [0, 0])

@@ -10,7 +10,7 @@ from refcomp.jit_cuda.rules.loops import inline_copies, runs
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.patterns import Contraction, Stage, contraction, epilogue, stage_named, volume
-from refcomp.schedule.rules import require
+from refcomp.schedule.rules import require, result_of
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import ONE, Expr, Load, substitute, variables
 from refcomp.spec.ir import For
@@ -50,7 +50,8 @@ class Matmul:
     def stage(self, orders: Sequence[tuple[int, int]], padding: Sequence[int]) -> tuple[list[Handle], Handle]:
         """Make the copies, which take in the stages before and after, and pad i, j and k to multiples.
 
-        Each of `orders` has the last two axes of an operand's copy. Returns the blocks that copy in, and out.
+        Each of `orders` has the last two axes of an operand's copy. Returns the blocks that copy A and B in, and
+        the one that copies out.
         """
         sch, block = self.sch, self.block
         sch.transform_block_layout(block, self._fused)
@@ -59,6 +60,8 @@ class Matmul:
         sch.reindex_cache_write(block, 0, "global", lambda *at: at[:-1])
         sch.pad_einsum(block, [*[1] * (len(self.runs) - 3), *padding])
         fetches, (write,) = sch.get_producers(block), sch.get_consumers(block)
+        staged = matrices(require(stage_named(sch.func, sch.get(block).name), "its padded form is not a plain nest"))
+        fetches.sort(key=lambda fetch: result_of(sch, fetch) != staged.left.buffer)
         for fetch in fetches:
             inline_copies(sch, sch.get(fetch).name)
         with suppress(ScheduleError):  # a stage that cannot join, as when it reads another result too, stays apart
