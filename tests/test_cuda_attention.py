@@ -143,3 +143,23 @@ def test_the_batch_and_the_lengths_may_be_sizes(hidden):
         kernel(*given)  # which picks the range of sizes
         assert "stages by TMA" in kernel.report
         assert_close(run(kernel, *given), expected(*given, causal(rows, columns) if hidden else 0))
+
+
+def test_a_key_that_is_masked_out_has_no_say():
+    q, k, v, bias = (te.placeholder((8, 8), "float16", name) for name in ("q", "k", "v", "bias"))
+    seen = te.placeholder((1, 8), "bool", "seen")
+    y = ops.softmax(ops.where(seen, q @ ops.transpose(k) * 8**-0.5 + bias, -np.inf)) @ v
+    after, _ = rewritten(Graph.of([q, k, v, bias, seen], y))
+    (q, k, v, bias), seen = drawn(*[(8, 8)] * 4), np.arange(8)[None] < 5
+    want = expected(q, k[:5], v[:5], bias[:, :5])
+    k[5], k[6], bias[:, 7] = np.inf, np.nan, np.inf
+    assert_close(refcomp.build(after, "interp")(q, k, v, bias, seen), want)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 65504), (BF16, 2.0**126)], ids=str)
+def test_a_mean_of_the_largest_values_is_that_value(dtype, value):
+    q, k, v = (te.placeholder((n, 8), dtype, name) for n, name in zip((64, 24, 24), "qkv", strict=True))
+    kernel = refcomp.build(Graph.of([q, k, v], ops.attention(q, k, v, tile=(8, 8, 8))), "interp")
+    queries, keys = drawn((64, 8), (24, 8), dtype=dtype)
+    keys[2:] = keys[1]  # so that their weights all round the same way
+    assert (kernel(queries, keys, np.full((24, 8), value, dtype)) == value).all()

@@ -124,6 +124,12 @@ def _reach(mask: Tensor, site: Site, shape: tuple[Dim, ...]) -> Dim | None:
     return None
 
 
+def _joined(earlier: Tensor, later: Tensor) -> Tensor:
+    """Two masks as one. The later may stand for a `where`, which hides a key whatever was added to its score."""
+    earlier, later = earlier.astype(F32), later.astype(F32)
+    return ops.where(ops.equal(later, -math.inf), later, earlier + later)
+
+
 def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
     """Weights without the `where` that zeroes empty rows; the guard that does the same; and the mask that it tests."""
     call = site.made_by(y, ops.where, alone=True)
@@ -187,6 +193,6 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     keys = _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors)
     operands, layouts = zip(queries, keys, _operand(values, plain, site, None), strict=True)
     scale = reduce(ops.multiply, factors) if factors else 1.0
-    added = reduce(lambda a, b: a.astype(F32) + b.astype(F32), masks) if masks else None
+    added = reduce(_joined, masks) if masks else None
     tile = tile or [*(STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]), STRIP]
     return ops.attention(*operands, scale, added, reach, guard, (*layouts, packed), tile)
