@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from refcomp.jit_cuda.target import cupy, driver
+import numpy as np
+
+from refcomp.jit_cuda import nvrtc
+from refcomp.jit_cuda.target import cupy, driver, gpu, present
 from refcomp.spec.errors import Error, TargetError
 
 _RELAXED, _NO_DESTRUCTOR_SYNC, _MOVE = 2, 1, 1  # the driver's numbers
@@ -17,6 +20,14 @@ _SEMAPHORE_BYTES = 64  # more than a sem_t takes
 _HELD: dict[int, tuple[ctypes.c_void_p, list[object]]] = {}
 """By the number of a capture: a semaphore that is posted when its graph is gone, and what the graph uses till then."""
 _LOCK = threading.Lock()
+_POISON = """
+extern "C" __global__ void poison(unsigned char* result, long long bytes, const int* status, int* kept, long long n) {
+  int trapped = 0;
+  for (int at = threadIdx.x; at < n; at += blockDim.x)
+    if (status[at]) trapped = kept[at] = status[at];
+  if (!__syncthreads_or(trapped)) return;
+  for (long long at = blockIdx.x * blockDim.x + threadIdx.x; at < bytes; at += gridDim.x * blockDim.x) result[at] = 255;
+}"""
 
 
 def is_capturing(stream: Any) -> bool:
@@ -44,6 +55,22 @@ def relaxed_mode() -> Iterator[None]:
         yield
     finally:
         _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
+@cache
+def _poison(device: int) -> Any:
+    module = cupy().cuda.Module()
+    module.load(nvrtc.compile_source(_POISON, gpu(present()).arch).cubin)
+    return module.get_function("poison")
+
+
+def poison_on_trap(result: Any, status: Any, kept: Any) -> None:
+    """Queue a launch that sets every bit of a result if any word of `status` is set, and copies that word to `kept`.
+
+    A replay cannot raise, and the stores that it skipped would show the last replay's values. Now floats read NaN.
+    """
+    words = result.data.ptr, result.nbytes, status.data.ptr, kept.data.ptr, status.size
+    _poison(result.device.id)((32, 1, 1), (256, 1, 1), tuple(map(np.int64, words)), 0)
 
 
 @cache

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -36,13 +36,27 @@ Launch = Callable[[], None]
 
 @dataclass
 class _Loaded:
-    """A plan on one device. Once it is `captured`, the replays of the caller's graphs note their traps in `replays`."""
+    """A plan on one device. Once it is `captured`, the replays of the caller's graphs note their traps in `replays`.
+
+    `last_use` has an event for each stream that has run it.
+    """
 
     functions: dict[tuple[str, str], Any]
     """By source and name."""
     constants: list[Any]
     replays: Any
     captured: bool = False
+    last_use: dict[int, Any] = field(default_factory=dict)
+
+    def used(self, cp: Any, stream: Any) -> None:
+        if stream.ptr not in self.last_use:
+            self.last_use[stream.ptr] = cp.cuda.Event(disable_timing=True)
+        self.last_use[stream.ptr].record(stream)
+
+    def retire(self, loading: Any) -> None:
+        """The pool will give the constants' memory to the next upload, which must wait for calls that are queued."""
+        for event in self.last_use.values():
+            loading.wait_event(event)
 
 
 class CudaExecutable:
@@ -52,6 +66,7 @@ class CudaExecutable:
         self._plan, self._constants, self._cache = plan, constants, cache
         modules = {func: emit(func, target) for func in dict.fromkeys(step.func for step in plan.steps)}
         self._modules = [modules[step.func] for step in plan.steps]
+        self._outputs = sorted({place for step in plan.steps for place in _outputs(step)})
         self._traps = any(module.asserts for module in self._modules)
         self._cubins = {target.arch: self._compile(target.arch)}
         self._loaded: dict[int, _Loaded] = {}
@@ -79,6 +94,7 @@ class CudaExecutable:
                 loaded = self._load(cp)
                 stream.synchronize()
             self._loaded[device] = loaded
+            weakref.finalize(self, loaded.retire, stream).atexit = False
         return self._loaded[device]
 
     def _load(self, cp: Any) -> _Loaded:
@@ -110,15 +126,17 @@ class CudaExecutable:
             raise Error(f"an argument is on GPU {elsewhere[0]}, but the current one is GPU {device}")
         aligned = [array.copy() if array.data.ptr % ARGUMENT_ALIGNMENT else array for array in arguments]
         arena, addresses = cp.cuda.alloc(self._plan.arena_bytes), [array.data.ptr for array in aligned]
-        captured = capture.is_capturing(cp.cuda.get_current_stream())
-        status = cp.zeros(len(self._modules), np.int32) if self._traps and not captured else None
+        captured = capture.is_capturing(stream := cp.cuda.get_current_stream())
+        status = cp.zeros(len(self._modules), np.int32) if self._traps else None
         word = 0 if status is None else status.data.ptr
         with self._lock:
             loaded = self._on_device(cp)
             if captured:
                 capture.hold(self)  # the graph will run this code, on these constants
                 loaded.captured = True
-                _Launches(self._steps(cp, addresses, arena.ptr, loaded.replays.data.ptr, sizes)).queue(cp)
+                _Launches(self._steps(cp, addresses, arena.ptr, word, sizes)).queue(cp)
+                for place in self._outputs if self._traps else ():
+                    capture.poison_on_trap(aligned[place], status, loaded.replays)
             else:
                 key = device, arena.ptr, word, *addresses, *sizes.items()
                 launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena.ptr, word, sizes))
@@ -126,10 +144,12 @@ class CudaExecutable:
                 if len(self._calls) > _KEPT:
                     del self._calls[next(iter(self._calls))]
                 launches.queue(cp)
-        for place, (array, used) in enumerate(zip(arguments, aligned, strict=True)):
-            if used is not array and any(_writes(step, place) for step in self._plan.steps):
-                array.data.copy_from_device_async(used.data, array.nbytes)
-        if status is not None:
+                if loaded.constants:
+                    loaded.used(cp, stream)
+        for place in self._outputs:
+            if aligned[place] is not (array := arguments[place]):
+                array.data.copy_from_device_async(aligned[place].data, array.nbytes)
+        if status is not None and not captured:
             self._report(status, loaded)
 
     def _report(self, status: Any, loaded: _Loaded) -> None:
@@ -233,6 +253,7 @@ def upload(array: np.ndarray) -> Any:
         raise TargetError(f"{array.dtype} of shape {array.shape} does not fit in the GPU's memory") from None
 
 
-def _writes(step: Step, argument: int) -> bool:
+def _outputs(step: Step) -> list[int]:
+    """The plan's arguments that a step writes."""
     slots = zip(step.func.params, step.slots, strict=False)
-    return any(slot.space == "argument" and slot.at == argument and param in step.func.outputs for param, slot in slots)
+    return [slot.at for param, slot in slots if slot.space == "argument" and param in step.func.outputs]
