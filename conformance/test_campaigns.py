@@ -7,13 +7,20 @@ import random
 import numpy as np
 import pytest
 
-from conformance import campaign, node_tests, shapes
+from conformance import campaign, layers, node_tests, shapes
 from conformance.awkward_models import generate
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_generated_model(machine, seed):
     shapes.judge(seed, machine.spelling)
+
+
+@pytest.mark.filterwarnings("ignore:the target cuda")
+@pytest.mark.parametrize("target", layers.TARGETS)
+@pytest.mark.parametrize("seed", [1, 6, 7])
+def test_generated_layer(seed, target):
+    assert layers.judge(seed, target)[0].startswith("built")
 
 
 def test_sample_of_node_tests(machine):
