@@ -1,6 +1,7 @@
-"""Matmul written in `te`, with the default rules, against cuBLAS through torch. It needs a GPU.
+"""Matmul written in `te`, with the default rules, against the fastest way to it from torch. It needs a GPU.
 
-Both sides are timed within CUDA graphs. Each result is held against float64, and with --match against the interpreter.
+The peers are eager torch, which calls cuBLAS, and `torch.compile`, which pads ragged shapes; for int8, cuBLAS itself
+too. All are timed within CUDA graphs. Each result is held against float64, and with --match against the interpreter.
 
 Usage: python benchmarks/cuda_matmul.py [MxNxK ...] [--types float16 ...] [--gelu] [--match]
 """
@@ -8,12 +9,13 @@ Usage: python benchmarks/cuda_matmul.py [MxNxK ...] [--types float16 ...] [--gel
 from __future__ import annotations
 
 import argparse
+import ctypes
 from itertools import product
 from statistics import geometric_mean
 
 import numpy as np
 import torch
-from cuda_timing import Matcher, as_graph, build_all, interleaved
+from cuda_timing import Matcher, build_all, race, torch_peers
 
 import refcomp
 from refcomp import Graph, ops, te
@@ -55,6 +57,20 @@ def build(shape: str, kind: str, gelu: bool) -> refcomp.Kernel:
     return refcomp.build((with_gelu if gelu else matmul)(shape, kind), "cuda" + " -tf32" * (kind == "tf32"))
 
 
+def cublas_int8(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a @ b.T` by cublasGemmEx, which can beat `torch._int_mm`. cuBLAS reads columns, so it gets b @ a.T."""
+    (rows, depth), columns = a.shape, len(b)
+    c = torch.empty(rows, columns, dtype=torch.int32, device="cuda")
+    int8, int32, in_int32, any_algorithm = 3, 10, 72, -1
+    handle, *matrices = map(ctypes.c_void_p, (torch.cuda.current_blas_handle(), *(x.data_ptr() for x in (b, a, c))))
+    one, zero = (ctypes.byref(ctypes.c_int(n)) for n in (1, 0))
+    operands = matrices[0], int8, depth, matrices[1], int8, depth, zero, matrices[2], int32, columns
+    gemm = ctypes.CDLL("libcublas.so.13").cublasGemmEx
+    if status := gemm(handle, 1, 0, columns, rows, depth, one, *operands, in_int32, any_algorithm):
+        raise SystemExit(f"cublasGemmEx failed with status {status}")
+    return c
+
+
 def compare(shape: str, kind: str, gelu: bool, matcher: Matcher) -> float:
     (rows, columns, depth), exact = map(int, shape.split("x")), kind == "int8"
     dtype, scale = getattr(torch, kind.replace("tf32", "float32")), 30 if exact else 1
@@ -64,38 +80,38 @@ def compare(shape: str, kind: str, gelu: bool, matcher: Matcher) -> float:
     torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
     if gelu:
         b /= depth**0.5
-        given, linear = [a, b, torch.randn(columns, device="cuda").to(dtype)], torch.addmm
-        got, want = torch.from_dlpack(kernel(*given)), torch.nn.functional.gelu(a.double() @ b.double() + given[2])
-        peer = lambda: torch.nn.functional.gelu(linear(given[2], a, b))  # noqa: E731
+        given = [a, b, bias := torch.randn(columns, device="cuda").to(dtype)]
+        want = torch.nn.functional.gelu(a.double() @ b.double() + bias)
+        peers = torch_peers(lambda a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b)), *given)
     else:
         got = torch.full((rows, columns), -1 if exact else np.nan, dtype=torch.int32 if exact else dtype, device="cuda")
-        kernel(*(given := [a, b, got]))
-        want = a.double() @ right.double()
-        peer = lambda: (torch._int_mm if exact else torch.matmul)(a, right)  # noqa: E731
+        given, want = [a, b, got], a.double() @ right.double()
+        peers = torch_peers(lambda a, b: (torch._int_mm if exact else torch.matmul)(a, b), a, right)
+        peers |= {"cuBLAS": lambda: cublas_int8(a, b)} if exact else {}
     unit = 0 if exact else 2**-10 if kind == "tf32" else max(torch.finfo(dtype).eps, depth**0.5 * 2**-23)
-    if not (got - want).abs().max() <= 2 * unit * want.abs().max():
-        raise SystemExit(f"{shape} {kind} is wrong")
-    matcher.add(f"{shape} {kind}", kernel, given, got)
-    ours, theirs = interleaved(as_graph(lambda: kernel(*given), CALLS), as_graph(peer, CALLS), calls=2)
-    rate = 2e-9 * rows * columns * depth * CALLS / ours
-    print(f"{shape:>16} {kind:>9} {ours / CALLS * 1000:9.1f} {rate:8.1f} {theirs / ours:14.2f}", flush=True)
-    return theirs / ours
+    runs = {"refcomp": lambda: kernel(*given), **peers}
+    times = race(runs, CALLS, lambda y: (y - want).abs().max() <= 2 * unit * want.abs().max())
+    matcher.add(f"{shape} {kind}", kernel, given, kernel(*given))
+    ours, best = times.pop("refcomp"), min(times, key=times.__getitem__)
+    rate, ratios = 2e-9 * rows * columns * depth / ours, f"{times['eager'] / ours:8.2f} {times[best] / ours:8.2f}"
+    print(f"{shape:>16} {kind:>9} {ours * 1000:9.1f} {rate:8.1f} {ratios} {best}", flush=True)
+    return times[best] / ours
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--types", nargs="+", default=TYPES[:2], choices=TYPES)
-    parser.add_argument("--gelu", action="store_true", help="add a bias and apply GELU, against torch's two kernels")
+    parser.add_argument("--gelu", action="store_true", help="add a bias and apply GELU")
     parser.add_argument("--match", action="store_true", help="match sampled outputs with the interpreter's bits")
     args = parser.parse_args()
     build_all(build, product(args.shapes, args.types, [args.gelu]))
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name():<26}        us    TOP/s  speed / torch")
+    print(f"{torch.cuda.get_device_name():<26}        us    TOP/s  / eager   / best")
     with Matcher(args.match) as matcher:
         for kind in args.types:
             ratios = [compare(shape, kind, args.gelu, matcher) for shape in args.shapes]
-            print(f"{'geometric mean':>16} {kind:>9} {geometric_mean(ratios):33.2f}")
+            print(f"{'geometric mean':>16} {kind:>9} {geometric_mean(ratios):36.2f}")
 
 
 if __name__ == "__main__":

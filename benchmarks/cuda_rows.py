@@ -1,5 +1,6 @@
-"""Softmax, layer norm and sums of large inputs, as a share of a device copy's bandwidth. It needs a GPU.
+"""Softmax, layer norm and sums of large inputs, against a device copy's bandwidth and against torch. It needs a GPU.
 
+torch's time is the better of eager and `torch.compile`, each in a CUDA graph.
 Each result is held against torch's in f32, and with --match against the interpreter, on sampled rows.
 
 Usage: python benchmarks/cuda_rows.py [ROWSxLENGTH ...] [--types float16 ...] [--operators softmax ...]
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from cuda_timing import as_graph, build_all, interleaved
+from cuda_timing import build_all, race, torch_peers
 
 import refcomp
 from refcomp import Graph, ops, te
@@ -44,15 +45,17 @@ def compare(name: str, shape: str, dtype: str, match: bool) -> None:
         "layer_norm": lambda x: torch.layer_norm(x, [length], scale.to(x.dtype), bias.to(x.dtype)),
         "sum": lambda x: x.sum(-1),
     }[name]
-    got, want = torch.from_dlpack(build(name, shape, dtype, match)(x)), peer(x.float())
+    got, want = build(name, shape, dtype, match)(x), peer(x.float())
     unit = max(torch.finfo(x.dtype).eps, np.sqrt(length) * torch.finfo(torch.float32).eps)
-    if not (got.float() - want).norm() <= 2 * unit * want.norm():
-        raise SystemExit(f"{name} {shape} {dtype} is wrong")
     kernel, copy = build(name, shape, dtype), torch.empty_like(x)
-    runs = lambda: kernel(x), lambda: peer(x), lambda: copy.copy_(x)
-    ours, theirs, copied = interleaved(*(as_graph(run, CALLS) for run in runs), calls=2)
-    rate, peak = (x.nbytes + got.nbytes) * CALLS / ours / 1e6, 2 * x.nbytes * CALLS / copied / 1e6
-    print(f"{name:>10} {shape:>12} {dtype:>8} {rate:6.0f} {rate / peak:9.2f} {theirs / ours:14.2f}", flush=True)
+    runs = {"refcomp": lambda: kernel(x), **torch_peers(peer, x), "copy": lambda: copy.copy_(x)}
+    times = race(runs, CALLS, lambda y: y is copy or (y.float() - want).norm() <= 2 * unit * want.norm())
+    ours, peak = times.pop("refcomp"), 2 * x.nbytes / times.pop("copy") / 1e6
+    rate, best = (x.nbytes + got.nbytes) / ours / 1e6, min(times, key=times.__getitem__)
+    print(
+        f"{name:>10} {shape:>12} {dtype:>8} {rate:6.0f} {rate / peak:9.2f} {times[best] / ours:14.2f} {best}",
+        flush=True,
+    )
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
-"""What the benchmarks that compare with torch on a GPU share: building, interleaved timing, and matching bits."""
+"""What the benchmarks that compare with torch on a GPU share: building, peers, interleaved timing, matching bits."""
 
 from __future__ import annotations
 
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from statistics import median
 from typing import Any
@@ -109,7 +109,23 @@ def as_graph(run: Run, calls: int = 1) -> Run:
     with torch.cuda.stream(stream):
         for _ in range(3):
             run()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+    with torch.cuda.graph(graph, stream=stream):
         for _ in range(calls):
             run()
     return graph.replay
+
+
+def torch_peers(function: Callable[..., torch.Tensor], *arguments: torch.Tensor) -> dict[str, Run]:
+    """A call of a torch function, eager and through `torch.compile`."""
+    torch.compiler.reset()  # past a few shapes of one function, torch would silently stop compiling it
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+    return {"eager": lambda: function(*arguments), "compiled": lambda: compiled(*arguments)}
+
+
+def race(runs: Mapping[str, Run], calls: int, right: Callable[[torch.Tensor], object]) -> dict[str, float]:
+    """The milliseconds of a call of each, in interleaved CUDA graphs of `calls`. Each result must be `right`."""
+    for name, run in runs.items():
+        if not right(run()):
+            raise SystemExit(f"the result of {name} is wrong")
+    times = interleaved(*(as_graph(run, calls) for run in runs.values()), calls=2)
+    return {name: time / calls for name, time in zip(runs, times, strict=True)}
