@@ -62,6 +62,13 @@ def test_an_array_with_no_place_or_no_values_is_refused(inputs, message, capsys)
     assert run(inputs) == 2 and message in capsys.readouterr().err
 
 
+def test_a_sequence_is_saved_part_by_part():
+    text = "f (float[2] a, float[2] b) => (seq(float[2]) y) { y = SequenceConstruct(b, a) }"
+    Path("seq.onnxtxt").write_text(HEADER + text)
+    assert cli.main(["run", "seq.onnxtxt", "-t", "interp", "-i", "plain.npz", "-o", "y.npz"]) == 0
+    assert {name: x.tolist() for name, x in np.load("y.npz").items()} == {"y[0]": [1, 2], "y[1]": [5, 7]}
+
+
 @pytest.mark.parametrize(
     "command",
     [

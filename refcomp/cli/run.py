@@ -59,10 +59,10 @@ def main(options: argparse.Namespace) -> int:
         results = kernel(**inputs, **unsolved)
     seconds = time.perf_counter() - start
 
-    outputs = dict(zip(names, results if isinstance(results, tuple) else [results] * len(names), strict=True))
+    outputs = _arrays(names, results if isinstance(results, tuple) else [results] * len(names))
+    summary = [_summary(name, array) for name, array in outputs.items()]
     if options.output:
         save_arrays(options.output, outputs)
-    summary = [_summary(name, array) for name, array in outputs.items()]
     matched, sampled = len(kernel.verdicts), sum(verdict.sampled for verdict in kernel.verdicts)
     if options.json:
         figures = {"matched": matched, "sampled": sampled, "seconds": seconds, "instructions": kernel.instructions}
@@ -79,6 +79,17 @@ def main(options: argparse.Namespace) -> int:
         share = f", {sampled} of them on a sample" if sampled else ""
         print(f"Checked: {matched} kernel{'s' * (matched > 1)} gave the interpreter's bits{share}.")
     return 0
+
+
+def _arrays(names: Sequence[str], results: Sequence[Any]) -> dict[str, np.ndarray]:
+    """The arrays among the outputs. A sequence `y` gives `y[0]`, `y[1]` and so on, and an empty optional none."""
+    arrays = {}
+    for name, result in zip(names, results, strict=True):
+        if isinstance(result, list):
+            arrays |= {f"{name}[{at}]": part for at, part in enumerate(result)}
+        elif result is not None:
+            arrays[name] = result
+    return arrays
 
 
 def _debug(subject: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], options: argparse.Namespace) -> int:
