@@ -83,7 +83,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _arrays(names: Sequence[str], results: Sequence[Any]) -> dict[str, np.ndarray]:
     """The arrays among the outputs. A sequence `y` gives `y[0]`, `y[1]` and so on, and an empty optional none."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, result in zip(names, results, strict=True):
         if isinstance(result, list):
             arrays |= {f"{name}[{at}]": part for at, part in enumerate(result)}
