@@ -62,6 +62,7 @@ class Compiled:
         self.image = cache(hashlib.sha256(key.encode()).hexdigest(), lambda: native.compile_object(self.source, target))
 
     @cached_property
+    @default_floats()
     def source(self) -> str:
         """The LLVM IR, before LLVM's own passes."""
         return emitter.emit(self.plan, self.target, self.threads > 1)

@@ -10,6 +10,7 @@ from typing import Any
 from refcomp.spec.data import Data, constant
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func
 from refcomp.spec.misuse import explained
@@ -88,6 +89,7 @@ class Graph(Node, Program):
 
     @staticmethod
     @explained
+    @default_floats()
     def of(inputs: Any, outputs: Any, name: str = "main") -> Graph:
         """The graph that computes `outputs` from `inputs`. Each is a tensor, a list of them, or a dict by name."""
         (input_names, sources), (output_names, results) = _named(inputs, "inputs"), _named(outputs, "outputs")

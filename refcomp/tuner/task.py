@@ -23,6 +23,7 @@ from refcomp.schedule import Schedule
 from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.expr import variables
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Func
@@ -138,6 +139,7 @@ def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iter
 
 
 @explained
+@default_floats()
 def tasks(
     x: Any,
     target: str = "cpu",

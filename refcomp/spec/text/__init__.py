@@ -9,6 +9,7 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Expr
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.node import Printable
 from refcomp.spec.text import printer
 from refcomp.spec.text.spelling import HEADER, VERSION
@@ -20,6 +21,7 @@ def _program_lines(program: Any) -> list[str]:
     return printer.function(program) if isinstance(program, ir.Func) else import_module(GRAPH_TEXT).lines(program)
 
 
+@default_floats()
 def show(node: Any) -> str:
     """The text of an expression, a statement, a tuple of statements, a func, a graph, or a module of those by name."""
     match node:
@@ -35,6 +37,7 @@ def show(node: Any) -> str:
     return "\n".join([f"{HEADER}{VERSION}", *lines])
 
 
+@default_floats()
 def parse_module(text: str, origin: str = "") -> dict[str, Any]:
     """The funcs and graphs of a text, by name. Errors name `origin`, such as a file."""
     from refcomp.spec.text.module import read_module
