@@ -31,6 +31,8 @@ BREAKS = {
     "Attention.3": lambda: node("y = Attention<qk_matmul_output_mode = 4>(x, x, x)", opset=23),
     "batch_norm.1": lambda: node("y, a, b, c, d = BatchNormalization(x, p, p, p, p)", "float[1,2] x, float[2] p", 9),
     "constant.1": lambda: node('y = Constant<value_string = "a">()'),
+    "loss.1": lambda: node('y = NegativeLogLikelihoodLoss<reduction = "max">(x, x)'),
+    "loss.2": lambda: node("y = SoftmaxCrossEntropyLoss(x, x)"),
     "dft.1": lambda: node("y = DFT<inverse = 1>(x)", "float[1,4,2] x"),
     "conv.2": lambda: node("y = Conv<kernel_shape = [9, 9]>(x, x)"),
     "conv.3": lambda: node("b = Constant<value = float[7] {1, 2, 3, 4, 5, 6, 7}>() y = Conv(x, x, b)"),

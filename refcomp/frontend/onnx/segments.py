@@ -23,7 +23,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
 from refcomp.spec.graph import Graph, freeze, mapped, size_range
 from refcomp.spec.scalar import Undecided, as_dim
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Tensor, in_order
 
 Feeds = Mapping[str, Any]
 """Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""
@@ -143,7 +143,9 @@ def _attempt(segment: Segment, feeds: Feeds, sizes: Sizes, pins: Mapping[int, np
     results = mapped(pause.needs if pause else list(map(scope.lookup, segment.outputs)), Tensor, place)
     rest, live = _remainder(replace(segment, nodes=nodes[done:]), tracer) if pause else (None, {})
     live = {name: mapped(value, Tensor, place) for name, value in live.items()}
-    read = frozenset().union(*map(tracer.sources, outputs)) if shares else places
+    # A call takes its operands even if no element of them matters, as in a product over an empty axis.
+    calls = in_order(outputs, lambda x: x.origins[-1] if x.origins else x.stage)
+    read = {*outputs, *(x for call in calls for x in call.inputs)} if shares else places
     inputs = [x for x in places if places[x] not in pins and (x in read or variables(x.buffer.shape))]
     plain = not pause and all(type(result) is int for result in results) and len(results) == len(outputs)
     names = [x.name for x in inputs], segment.outputs if plain else [y.name for y in outputs]

@@ -15,6 +15,8 @@ from refcomp.spec.scalar import Dim, Scalar
 from refcomp.spec.tensor import Tensor
 
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
+_FEW_TAPS = 256
+"""More taps than this are added in f64, because the error of an f32 sum grows with its length."""
 
 
 def _precise(coordinates: Tensor, y: Tensor) -> Tensor:
@@ -22,9 +24,10 @@ def _precise(coordinates: Tensor, y: Tensor) -> Tensor:
     return coordinates if coordinates.dtype is F64 else coordinates.astype(y.dtype)
 
 
-def _weighed(weight: Scalar, value: Scalar) -> tuple[Scalar, Scalar]:
+def _weighed(weight: Scalar, value: Scalar, few: bool = True) -> tuple[Scalar, Scalar]:
     """The factors of a tap. One without weight adds nothing, even if its element is an infinity or NaN."""
-    return weight, te.select(weight == 0, 0, value)
+    value = te.select(weight == 0, 0, value)
+    return (weight, value) if few else (weight.astype(F64), value.astype(F64))
 
 
 def _taps(
@@ -77,7 +80,8 @@ def interpolate(
     tap = te.reduce_axis((0, places.shape[-1]), "tap")
 
     def element(*at: Scalar) -> Any:
-        return te.dot(*_weighed(weights[at[axis], tap], y[put(at, axis, clamped(places[at[axis], tap], n))]), tap)
+        value = y[put(at, axis, clamped(places[at[axis], tap], n))]
+        return te.dot(*_weighed(weights[at[axis], tap], value, places.shape[-1] <= _FEW_TAPS), tap)
 
     return te.compute(put(x.shape, axis, *coordinates.shape), element, "interpolate").astype(x.dtype)
 
@@ -147,11 +151,12 @@ def roi_align(
     sides = zip(*(split(_precise(part, y), 1, [1, 1]) for part in (starts, lengths)), bins, x.shape[1:3], strict=True)
     (rows, down), (columns, across) = (_bins(side, samples, fixed, mode, y.dtype) for side in sides)
     inner = reduce_axes((samples, 2, samples, 2))
+    few = mode == "max" or (fixed and 4 * samples * samples <= _FEW_TAPS)
 
     def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Any:
         first, second = (region, i, *inner[:2]), (region, j, *inner[2:])
         value = y[images[region], clamped(rows[first], x.shape[1]), clamped(columns[second], x.shape[2]), channel]
-        weight, value = _weighed(down[first] * across[second], value)
+        weight, value = _weighed(down[first] * across[second], value, few)
         return (te.sum if mode == "avg" else te.max)(weight * value, inner)
 
     return te.compute((*images.shape, *bins, x.shape[-1]), element, "roi_align").astype(x.dtype)

@@ -9,7 +9,7 @@ from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import axes_of, axis_of, put, require
-from refcomp.spec.scalar import Dim, as_dim, product
+from refcomp.spec.scalar import Dim, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 
 
@@ -55,7 +55,15 @@ def Size(scope: Scope, x: Tensor) -> Tensor:
 
 def Reshape(scope: Scope, x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
     extents = scope.numbers(shape)
-    return ops.reshape(x, [n if allowzero or n != 0 else x.shape[axis] for axis, n in enumerate(extents)])
+    copied = {axis for axis, n in enumerate(extents) if not allowzero and n == 0}
+    wanted = [x.shape[axis] if axis in copied else n for axis, n in enumerate(extents)]
+    free = [axis for axis, n in enumerate(wanted) if type(n) is int and n == -1]
+    if len(free) == 1 and any(surely(x.shape[axis] == 0) for axis in copied):
+        # An empty axis that is copied is on both sides, so the other axes still decide what -1 stands for.
+        before = [n for axis, n in enumerate(x.shape) if axis not in copied]
+        after = [n for axis, n in enumerate(wanted) if axis not in (*copied, *free)]
+        wanted[free[0]] = product(before, after)
+    return ops.reshape(x, wanted)
 
 
 def Flatten(scope: Scope, x: Tensor, axis: int = 1) -> Tensor:

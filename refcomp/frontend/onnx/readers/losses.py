@@ -1,0 +1,42 @@
+"""Readers of the losses. ONNX's function bodies would refuse a batch with no samples."""
+
+from __future__ import annotations
+
+from refcomp.frontend.onnx.scope import Scope
+from refcomp.spec import ops
+from refcomp.spec.ops.base import floats, put, require, wide
+from refcomp.spec.tensor import Tensor
+
+
+def NegativeLogLikelihoodLoss(
+    scope: Scope,
+    x: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    require(reduction in ("none", "sum", "mean"), "loss.1", f"there is no reduction {reduction!r}")
+    require(x.ndim > 1 and labels.shape == put(x.shape, 1), "loss.2", f"{labels} is not one label for each row of {x}")
+    y, labels = floats(x, "a loss"), labels.astype("int64")
+    counted = ops.full(labels.shape, 1, "bool") if ignore_index is None else ops.not_equal(labels, ignore_index)
+    labels = ops.where(counted, labels, 0)
+    shares = counted.astype(y.dtype) if weights is None else ops.where(counted, ops.gather(wide(weights), labels), 0)
+    chosen = ops.squeeze(ops.gather_elements(y, ops.expand_dims(labels, 1), 1), 1)
+    losses = ops.where(counted, -chosen * shares, 0)
+    if reduction != "none":
+        losses = ops.reduce_sum(losses) / ops.reduce_sum(shares) if reduction == "mean" else ops.reduce_sum(losses)
+    return losses.astype(x.dtype)
+
+
+def SoftmaxCrossEntropyLoss(
+    scope: Scope,
+    x: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    logs = ops.log_softmax(wide(x), 1)
+    loss = NegativeLogLikelihoodLoss(scope, logs, labels, weights, ignore_index, reduction)
+    return loss.astype(x.dtype), logs.astype(x.dtype)
