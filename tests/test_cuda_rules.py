@@ -240,3 +240,17 @@ def test_a_sum_in_float16_keeps_its_order():
     x, k = te.placeholder((2, 512), "float16", "x"), te.reduce_axis((0, 512), "k")
     kernel = refcomp.build(te.create_prim_func([x, te.compute((2,), lambda i: te.sum(x[i, k], k))]), "cuda")
     np.testing.assert_array_equal(run(kernel, np.tile(np.float16([6e4, -6e4]), (2, 256))), [0, 0])
+
+
+def test_long_sums_are_shared_however_many_there_are():
+    x = te.placeholder((1 << 14, 1 << 15), name="X")
+    kernel = build(te.create_prim_func([x, ops.reduce_sum(x, 0)]), "thread per sum")
+    assert "16 threads each" in kernel.report
+
+
+@needs_gpu
+@pytest.mark.parametrize(("shape", "axis"), [((40_000_000,), 0), ((3, 200_000), 1), ((20_000, 17_000), 0)], ids=str)
+def test_a_long_mean_is_accurate(shape, axis):
+    x = te.placeholder(shape, name="X")
+    kernel = refcomp.build(refcomp.Graph.of(x, ops.reduce_mean(x, axis)), "cuda")
+    np.testing.assert_allclose(kernel(np.full(shape, 0.7, "float32")), 0.7, 2e-5)

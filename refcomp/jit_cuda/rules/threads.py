@@ -24,6 +24,8 @@ SIZES = (32, 64, 128, 256, 512)
 """The other sizes of a block that the tuner may try."""
 SHARE = 16
 """The fewest terms that are worth a thread."""
+CHAIN = 1 << 10
+"""A thread that would add several times more terms than this shares them, since a long chain loses accuracy."""
 BUSY = 1 << 16
 """About as many threads as keep a card busy."""
 
@@ -34,13 +36,14 @@ def sums_in_halves(stage: Stage) -> bool:
 
 
 def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
-    """A thread sums one output, or shares it if there are few, and applies the elementwise stage after it."""
+    """A thread sums one output, or shares it if they are few or long, and applies the elementwise stage after it."""
     require(stage.reduce, "not a reduction")
     require(volume(stage.loops) and volume(stage.spatial) > 1, "it has nothing to share out")
     block, after = sch.get_block(stage.name), epilogue(sch.func, stage)
     inline_copies(sch, stage.name)
     last = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
-    helpers = min(volume(stage.reduce) // SHARE, BUSY // volume(stage.spatial), 2 * WARP)
+    terms = volume(stage.reduce)
+    helpers = min(terms // SHARE, max(BUSY // volume(stage.spatial), terms // CHAIN), 2 * WARP)
     regroups = update_of(stage.store) and not options.strict and not sums_in_halves(stage)
     helpers = 1 << helpers.bit_length() - 1 if helpers > 3 and regroups else 1
     threads = min(volume(stage.spatial), max(2 * BLOCK // helpers, 16)) if helpers > 1 else _threads(stage.spatial)
@@ -48,8 +51,8 @@ def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     *grid, thread = share_out(sch, sch.get_loops(last), {"threadIdx.x": threads})
     sch.compute_at(block, thread)
     if helpers > 1:
-        terms = fuse_runs(sch, sch.get_loops(block)[-len(stage.reduce) :])[-1]
-        sch.bind(sch.split(terms, [None, helpers])[1], "threadIdx.y")
+        along = fuse_runs(sch, sch.get_loops(block)[-len(stage.reduce) :])[-1]
+        sch.bind(sch.split(along, [None, helpers])[1], "threadIdx.y")
     bind_blocks(sch, grid)
     return f"{threads} sums a block" + f", {helpers} threads each" * (helpers > 1)
 
