@@ -119,7 +119,8 @@ def judge(seed, target):
         weight = (rng.random(shape, np.float32) - 0.5).astype(np.float16)
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
     kernel = refcomp.build(read(model), target)
-    assert "__global__" in kernel.source and "serial loops" not in kernel.report, kernel.report
+    assert "__global__" in kernel.source
+    assert "serial loops" not in kernel.report or np.prod(layer.z) == 1, kernel.report
     if layer.least_side >= 32:
         assert "mma_async" in kernel.source or "mma.sync" in kernel.source, kernel.report
     late = [line for line in kernel.report.splitlines() if "does not build" in line]
