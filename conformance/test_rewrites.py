@@ -29,7 +29,7 @@ def test_identity(case):
     (graph, arrays, _), name = graph_of(case), case["rewrite"]
     backend, target = find_target(case.get("target", "llvm"))
     options = {**backend.rewrites(target).get(name, {}), **case.get("options", {})}
-    after, applied = apply_rewrites(carry_layouts(graph), {name: options}, check=True)
+    after, applied = apply_rewrites(carry_layouts(graph), {name: options}, True, case.get("fast_math", False))
     assert applied[name] == case["applied"]
     if case["applied"]:
         assert refcomp.verify(graph, after)

@@ -28,8 +28,8 @@ def test_winograd_kernels_have_the_bits_of_the_interpreter(tile, shape, outputs,
 
 
 def test_a_convolution_takes_winograd_for_every_batch_unless_strict():
-    images, weight = random((3, 14, 13, 32), (3, 3, 32, 32))
-    x = te.placeholder((te.var("batch", bound=4), 14, 13, 32), "float32", "x")
+    images, weight = random((3, 14, 13, 48), (3, 3, 48, 48))
+    x = te.placeholder((te.var("batch", bound=4), 14, 13, 48), "float32", "x")
     graph = Graph.of(x, ops.conv(x, weight, pads=[(1, 1)] * 2) + x)
     for strict in (False, True):
         kernel = refcomp.build(graph, "cpu", strict=strict)
@@ -39,12 +39,14 @@ def test_a_convolution_takes_winograd_for_every_batch_unless_strict():
 
 
 @pytest.mark.parametrize("target", [host(), AVX512, NEON], ids=["host", "avx512", "neon"])
-def test_the_tile_shrinks_with_the_image(target):
-    def tile(size, channels, outputs=256):
-        return tile_for(target, te.placeholder((1, size, size, outputs)), channels)
+def test_the_tile_follows_the_image_only_with_fast_math(target):
+    def tile(size, channels, outputs=256, fast_math=True):
+        return tile_for(target, te.placeholder((1, size, size, outputs)), channels, fast_math)
 
     assert [tile(56, 256), tile(1, 256), tile(56, 3), tile(512, 16, 16)] == [4, None, None, None]
     assert 2 in {tile(size, 256) for size in range(2, 14)}
+    assert {tile(size, 256, fast_math=False) for size in (1, 7, 512)} == {2}
+    assert tile(56, 3, fast_math=False) is None
 
 
 @pytest.mark.parametrize(("size", "stride", "pad", "shape"), [(5, 2, 2, (2, 6, 21, 24)), (3, 1, 4, (1, 1, 2, 67))])

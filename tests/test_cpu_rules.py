@@ -80,7 +80,7 @@ WORKLOADS = {
     "gram": ("contraction", lambda a: ops.einsum("ik,jk->ij", [a, a]), lambda a: a @ a.T, (41, 9)),
     "three columns": ("contraction", matmul, np.matmul, (70, 5), (5, 3)),
     "vector by matrix": ("contraction", matmul, np.matmul, (1, 33), (33, 150)),
-    "matrix by vector": ("rows", *einsum("ik,k->i"), (21, 150), (150,)),
+    "matrix by vector": ("transposed tiles", *einsum("ik,k->i"), (21, 150), (150,)),
     "strided conv": ("contraction", *conv(2, 1), (2, 9, 13, 5), (3, 3, 5, 20)),
     "grouped conv": ("contraction", *conv(1, 1, 3), (1, 5, 7, 6), (3, 3, 2, 24)),
     "ragged groups": ("contraction", *conv(1, 0, 2), (1, 3, 12, 4), (1, 2, 2, 86)),

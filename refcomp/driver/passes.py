@@ -20,6 +20,7 @@ from refcomp.graph.guards import drop_constant_guards
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import own_outputs
 from refcomp.graph.rewrites import apply_rewrites
+from refcomp.graph.widening import widen_halves
 from refcomp.spec import pages, progress
 from refcomp.spec.addresses import footprint
 from refcomp.spec.data import Data
@@ -44,12 +45,12 @@ def _is_small(graph: Graph) -> bool:
     return sum(footprint(buffer) for node in graph.nodes for buffer in node.inputs + node.results) < SMALL_GRAPH
 
 
-def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler) -> Graph:
+def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler, exact: bool = True) -> Graph:
     """With `check`, a pass replays each change that it makes; a small graph is then replayed whole as well."""
     if compiler.check and before != after and _is_small(before):
         from refcomp.gate import replay
 
-        replay(before, after, True, what)
+        replay(before, after, exact, what)
     return after
 
 
@@ -150,7 +151,11 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Any], dict[str, 
     graph = _replayed(graph, carry_layouts(graph, compiler.check), "the layout pass", compiler)
     wanted = {} if compiler.strict else compiler.backend.rewrites(compiler.target)
     graph, applied = apply_rewrites(graph, wanted, compiler.check, compiler.fast_math)
-    return _replayed(graph, fuse(graph, compiler.check), "fusion", compiler), written, applied
+    if not compiler.strict and compiler.backend.keeps_float32(compiler.target):
+        graph = _replayed(graph, widen_halves(graph), "keeping float32", compiler, exact=False)
+    chains = None if compiler.strict else compiler.backend.chains(compiler.target)
+    kernels = fuse(graph, compiler.check, chains)
+    return _replayed(graph, kernels, "fusion", compiler, exact=chains is None), written, applied
 
 
 def _translate(graph: Graph, compiler: Compiler) -> Translation:

@@ -21,6 +21,7 @@ from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.ops.base import is_one
 from refcomp.spec.scalar import Scalar, surely
+from refcomp.spec.summation import Chains, ordered
 from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 
 MAX_STAGES = 40
@@ -191,7 +192,7 @@ def _inlined(members: Sequence[_Member]) -> list[Stage]:
     return [replace(m.stage, body=rewrite(m.stage.body, expand)) for m in members if m in m.hosts]
 
 
-def _func(kernel: _Kernel, check: bool) -> tuple[Func, list[Tensor]]:
+def _func(kernel: _Kernel, check: bool, chains: Chains | None) -> tuple[Func, list[Tensor]]:
     """A kernel as a func, and the tensors it takes. Its names depend only on its structure, so equal ones are equal."""
     members = kernel.members[::-1]
     names = {member.result: member.nest.name if member.nest else member.result.name for member in members}
@@ -199,8 +200,10 @@ def _func(kernel: _Kernel, check: bool) -> tuple[Func, list[Tensor]]:
     outputs, title = members[-1].stage.outputs, "_".join(list(dict.fromkeys(names.values()))[:4])
 
     def func_of(stages: Sequence[Stage]) -> Func:
+        stages = [part for stage in stages for part in ordered(stage, chains, names[stage.outputs[0]])]
         labels = [f"x{at}" for at in range(len(inputs))] + ["y"] * len(outputs)
-        return make_func(title, [*inputs, *outputs], stages, labels + [names[stage.outputs[0]] for stage in stages])
+        labels += [names.get(y := stage.outputs[0], y.name) for stage in stages]
+        return make_func(title, [*inputs, *outputs], stages, labels)
 
     func = func_of(_inlined(members))
     if check:
@@ -240,8 +243,11 @@ def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict
     return members
 
 
-def fuse(graph: Graph, check: bool = False) -> Graph:
-    """The graph as calls of kernels and views. Work on constants alone stays apart from the rest, to be folded."""
+def fuse(graph: Graph, check: bool = False, chains: Chains | None = None) -> Graph:
+    """The graph as calls of kernels and views. Work on constants alone stays apart from the rest, to be folded.
+
+    Sums get the order of their definition, but for those that a back end asks to have as `chains`.
+    """
     inputs, outputs = trace(graph)
     steps = in_order(outputs, _maker)
     members = _members(steps, outputs)
@@ -251,7 +257,7 @@ def fuse(graph: Graph, check: bool = False) -> Graph:
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         elif (member := members[step.outputs[0]]) is member.kernel.members[0]:
-            callee, arguments = _func(member.kernel, check)
+            callee, arguments = _func(member.kernel, check, None if member.constant else chains)
         else:
             continue
         fused.update(zip(step.outputs, call(callee, mapped(arguments, Tensor, lambda x: fused.get(x, x))), strict=True))

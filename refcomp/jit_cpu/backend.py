@@ -36,6 +36,9 @@ class CpuBackend(Backend):
             wanted["qdq"] = {"channels": 2} if cpu.is_x86 else {"activations": I8}
         return wanted if cpu.is_cortex_m else wanted | {"winograd": {"tile": partial(tile_for, cpu)}}
 
+    def keeps_float32(self, target: Target) -> bool:
+        return True
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cpu.rules import schedule
 

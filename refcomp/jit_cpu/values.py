@@ -13,7 +13,7 @@ from refcomp.jit_cpu.operations import Operations
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
-from refcomp.spec.dtypes import BOOL, I32, INDEX, U8, DType
+from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, U8, DType
 from refcomp.spec.expr import ARITHMETIC, COMPARISONS, Buffer, Const, Expr, Load, Op, Var, substitute
 from refcomp.spec.node import Node, find, walk
 
@@ -233,6 +233,8 @@ class Values:
         elif stride == -1 and mask is None:
             start = self.code.offset(pointer, literal(1 - lanes), type_of(dtype))
             value = self.code.shuffle(self._read(start, dtype, lanes, None), reversed(range(lanes)))
+        elif (stride, dtype, lanes % 4) == (4, F32, 0) and place.owned and self.scope.stack[buffer] == 4 * lanes:
+            value = self._column(buffer, indices, dtype)
         elif 1 < stride <= _WIDEST_SHUFFLED_STRIDE and mask is None:
             value = self._every(stride, pointer, dtype)
         elif place.offsets is None and mask is None:  # a gather would first work out a vector of addresses
@@ -243,6 +245,27 @@ class Values:
             call = f"call {kind} @llvm.masked.gather({places}, {mask}, {kind} zeroinitializer)"
             value = Value(self.code.get(call), dtype, lanes)
         return self.apply("ne", value, 0) if buffer.dtype is BOOL else value
+
+    def _column(self, buffer: Buffer, indices: tuple[Expr, ...], dtype: DType) -> Value:
+        """A column of a tile on the stack that has four floats for each lane, by the usual 4x4 transposes.
+
+        The tile is read as it was written, so it stays in registers, and the columns share all but the last shuffle.
+        """
+        code, lanes, start = self.code, self.scope.lanes, self.scope.pointers[buffer]
+        column = self._split(self._form(_address(buffer, indices)))[1]
+
+        def fenced(value: Value) -> Value:  # or LLVM merges the steps, and moves one element at a time
+            return value._replace(text=code.pure(f"call {value.type} @llvm.arithmetic.fence({value})"))
+
+        def mixed(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
+            order = integers((at // 4 * 4 + picks[at % 4] for at in range(lanes)), I32)
+            return fenced(a._replace(text=code.pure(f"shufflevector {a}, {b}, {order}")))
+
+        rows = [self._read(code.offset(start, literal(4 * at), type_of(dtype)), dtype, 4, None) for at in range(lanes)]
+        a, b, c, d = (fenced(code.join(rows[at::4])) for at in range(4))
+        pair, own = column // 2 * 2, column % 2
+        halves = (pair, pair + 1, lanes + pair, lanes + pair + 1)
+        return mixed(mixed(a, b, halves), mixed(c, d, halves), (own, own + 2, lanes + own, lanes + own + 2))
 
     def _every(self, stride: int, pointer: str, dtype: DType) -> Value:
         """Elements a few apart, from whole vectors. The last of those overlaps, so as to end on the last element."""

@@ -14,6 +14,7 @@ from refcomp.jit_cuda.streams import callers_stream, for_caller
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
+from refcomp.spec.summation import Chains
 
 
 def _gpu(machine: Target) -> Gpu:
@@ -29,6 +30,10 @@ class CudaBackend(Backend):
 
     def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
         return {"batch_norm": {}} | ({"attention": {}} if "sm_90a" in _gpu(target).features else {})
+
+    def chains(self, target: Target) -> Chains:
+        # A block's threads share a row, as long as a vocabulary, in a tree of their own. Tensor cores take a chain.
+        return Chains(sum=1 << 18, dot=1 << 16)
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         from refcomp.jit_cuda import rules

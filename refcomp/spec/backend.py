@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 
 from refcomp.spec.ir import Func
+from refcomp.spec.summation import Chains
 
 ARENA_ALIGNMENT = 256
 Choice = TypeVar("Choice")
@@ -163,6 +164,14 @@ class Backend(ABC):
     def rewrites(self, target: Target) -> Mapping[str, Mapping[str, Any]]:
         """The algebraic rewrites that a graph should get, by name, each with its options."""
         return {}
+
+    def keeps_float32(self, target: Target) -> bool:
+        """Whether a float16 graph should keep float32 between its operators, unless the build is strict."""
+        return False
+
+    def chains(self, target: Target) -> Chains | None:
+        """The sums of operators that the rules would rather get as one chain, unless the build is strict."""
+        return None
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         """Apply the default rules, which fit every valid func."""

@@ -17,6 +17,7 @@ from refcomp.spec.misuse import explained
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Scalar, as_dim
+from refcomp.spec.summation import ordered
 from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
 
 
@@ -181,7 +182,8 @@ def freeze(
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         else:
-            callee, arguments = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], [step]), step.inputs
+            callee = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], ordered(step))
+            arguments = step.inputs
         if isinstance(callee, Func):
             callee = funcs.get(callee) or funcs.setdefault(callee, callee.but(name=func_names(callee.name)))
         key = Apply(callee if isinstance(callee, Func) else callee.name, mapped(arguments, Tensor | Scalar, value), ())

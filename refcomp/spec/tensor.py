@@ -80,6 +80,8 @@ class Tensor:
     constant: Any = None
     origins: list[Origin] = field(default_factory=list)
     internal: bool = False
+    in_lanes: bool = False
+    """Whether it is a plain sum, whose terms a graph adds in the blocked order of `spec.summation`."""
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
     struct_info = ty = property(lambda self: self)  # where Relax keeps the shape and the dtype

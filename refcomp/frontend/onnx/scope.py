@@ -15,7 +15,8 @@ from onnx.defs import OpSchema
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
 from refcomp.frontend.onnx.values import Values
-from refcomp.spec.dtypes import F32
+from refcomp.spec import ops
+from refcomp.spec.dtypes import F16, F32
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import leaves, mapped
@@ -48,6 +49,7 @@ class Tracer:
         self.env, self.values = env, Values()
         self.prefix, self.asked = "", 0
         self._sources: dict[Tensor, frozenset[Tensor]] = {}
+        self._ended: set[Tensor] = set()
 
     def sources(self, tensor: Tensor) -> frozenset[Tensor]:
         """The inputs whose values a tensor depends on."""
@@ -61,6 +63,14 @@ class Tracer:
         if any(map(self.sources, tensors)):
             return False
         return all(var.bound is None for stage in in_order(tensors, lambda x: x.stage) for var in variables(stage.body))
+
+    def end_node(self, results: Any, casts: bool) -> None:
+        """Unless a node `casts`, mark its conversions to float16 as ones that the model did not ask for."""
+        new = in_order(leaves(results, Tensor), lambda x: x.origins[-1] if x.origins and x not in self._ended else None)
+        for origin in new:
+            self._ended.update(origin.outputs)
+            if origin.callee is ops.astype and (y := origin.outputs[0]).dtype is F16 and not casts:
+                y.origins[-1] = replace(origin, arguments=(*origin.arguments[:2], True))
 
     def question(self) -> str:
         self.asked += 1
@@ -192,6 +202,7 @@ class Scope:
         try:
             results = self._results(node)
             results = results if isinstance(results, tuple) else (results,)
+            self.tracer.end_node(results, casts=node.op_type in ("Cast", "CastLike"))
             self.env.update((name, results[place]) for place, name in enumerate(node.output) if name)
         except Undecided:
             raise

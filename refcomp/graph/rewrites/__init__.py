@@ -13,10 +13,15 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from refcomp import interp
 from refcomp.spec import ops
+from refcomp.spec.dtypes import DType
+from refcomp.spec.expr import sizes_in
 from refcomp.spec.graph import Graph, freeze, trace
 from refcomp.spec.ops.base import is_one
-from refcomp.spec.tensor import Origin, Tensor, in_order
+from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
 
 REWRITES = ("qdq", "batch_norm", "attention", "factors", "winograd")
 """The closed list, in the order in which they are tried."""
@@ -24,6 +29,14 @@ REWRITES = ("qdq", "batch_norm", "attention", "factors", "winograd")
 
 def _origin(tensor: Tensor) -> Origin | None:
     return tensor.origins[-1] if tensor.origins else None
+
+
+def is_normal(values: np.ndarray | None, dtype: DType) -> bool:
+    """Whether some numbers are known, and each is 0 or has the full precision of `dtype`."""
+    if values is None:
+        return False
+    sizes, limits = np.abs(values[values != 0]), np.finfo(dtype.numpy)
+    return bool(((sizes >= limits.tiny) & (sizes <= limits.max)).all())
 
 
 class Site:
@@ -46,6 +59,26 @@ class Site:
     def known(self, *values: Any) -> bool:
         """Whether each is a number, or a tensor that depends on no input."""
         return all(not isinstance(x, Tensor) or x.constant or x in self._known for x in values)
+
+    def value(self, x: Tensor) -> np.ndarray | None:
+        """The elements of a tensor that operators make from constants alone, for proofs about its range."""
+        if x.constant:
+            return x.constant.array
+        if x.stage is None:
+            return None
+        moved = self.made_by(x, ops.transpose)  # as most weights are, and NumPy need not copy them
+        if moved and (array := self.value(moved.x)) is not None:
+            return array.transpose(moved.axes)
+        stages = in_order([x], lambda tensor: tensor.stage)
+        given = list(dict.fromkeys(each for stage in stages for each in stage.inputs if each.stage is None))
+        arrays = [each.constant.array for each in given if each.constant and each.constant.array is not None]
+        if len(arrays) < len(given):
+            return None
+        func = make_func("constant", [*given, x], stages)
+        if sizes_in((*func.body, *x.buffer.shape)):
+            return None
+        interp.run(func, [*arrays, result := np.zeros(x.shape, x.dtype.numpy)])
+        return result
 
     def made_by(self, tensor: Any, operator: Any, alone: bool = False) -> Any:
         """The arguments, as attributes, if `operator` gave a tensor; and, with `alone`, only one call reads that."""

@@ -189,8 +189,9 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
         if reach is not None or (reach := _reach(mask, site, weights.shape)) is None:
             masks.append(mask)
     factors, plain = list(found.factors), tuple(range(rank))
-    queries = _operand(found.query, plain, site, factors)
-    keys = _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, factors)
+    moved = factors if y.dtype is F16 or site.fast_math else None  # an unscaled sum of bfloat16s may overflow float32
+    queries = _operand(found.query, plain, site, moved)
+    keys = _operand(found.turned, (*plain[:-2], rank - 1, rank - 2), site, moved)
     operands, layouts = zip(queries, keys, _operand(values, plain, site, None), strict=True)
     scale = reduce(ops.multiply, factors) if factors else 1.0
     added = reduce(_joined, masks) if masks else None

@@ -9,8 +9,11 @@ from refcomp.spec.tensor import Tensor
 
 
 def rewrite(y: Tensor, site: Site) -> Tensor | None:
-    """`(x @ w + b - mean) * f + bias` is `x @ (w * f) + ((b - mean) * f + bias)`, if `f` varies only by channel."""
-    if not (norm := site.made_by(y, ops.normalize)):
+    """`(x @ w + b - mean) * f + bias` is `x @ (w * f) + ((b - mean) * f + bias)`, if `f` varies only by channel.
+
+    A scaled weight, or a term made with it, may leave the dtype's range. So by default the norm stays in the epilogue.
+    """
+    if not (site.fast_math and (norm := site.made_by(y, ops.normalize))):
         return None
     total, before = norm.x, 0
     if narrowed := site.made_by(total, ops.astype, alone=True):

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from refcomp.graph.rewrites import Site
+from refcomp.graph.rewrites import Site, is_normal
 from refcomp.spec import ops
 from refcomp.spec.dtypes import F32, F64
 from refcomp.spec.tensor import Tensor
@@ -25,13 +25,15 @@ def _scaled(y: Tensor, site: Site, alone: bool = True) -> tuple[Tensor, list[Ten
 def rewrite(y: Tensor, site: Site) -> Tensor | None:
     """`(a * p) @ (b * q) / r` is `(a @ b) * (p * q / r)`, and `erf(x / r)` is `erf(x * (1 / r))`.
 
-    Other divisions stay, because a `floor` after one needs its exact quotient.
+    The first is for `fast_math`: the unscaled product may overflow, and a `floor` needs the exact quotient.
     """
     if y.dtype not in (F32, F64):
         return None
     if call := site.made_by(y, ops.erf):
         x, factors, divides = _scaled(call.x, site)
-        return ops.erf(x * factors[0]) if divides else None
+        return ops.erf(x * factors[0]) if divides and is_normal(site.value(factors[0]), y.dtype) else None
+    if not site.fast_math:
+        return None
     product, after, divides = _scaled(y, site, alone=False)
     call = site.made_by(product, ops.matmul, alone=product is not y)
     if not call or site.known(call.x) or site.known(call.y) or call.x.dtype is not y.dtype:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refcomp.graph.rewrites import Site
+from refcomp.graph.rewrites import Site, is_normal
 from refcomp.spec import ops
 from refcomp.spec.dtypes import F32, I8, I16, I32, U8, DType
 from refcomp.spec.ops.base import is_one
@@ -31,18 +31,10 @@ class _Quantized(NamedTuple):
         return int(dtype.lowest) - int(self.zeros.max()), int(dtype.highest) - int(self.zeros.min())
 
 
-def _values(x: Tensor, site: Site) -> Any:
-    """The numbers in a constant, in any shape, or None."""
-    if reshaped := site.made_by(x, ops.reshape):
-        return _values(reshaped.x, site)
-    filled = site.made_by(x, ops.full)
-    return np.array(filled.value) if filled and isinstance(filled.value, int) else x.constant and x.constant.array
-
-
 def _quantized(y: Tensor, site: Site) -> _Quantized | None:
     """A float32 tensor as dequantised bytes with constant zero points, also through transposes."""
     if made := site.made_by(y, ops.dequantize):
-        zeros = _values(made.zero, site)
+        zeros = site.value(made.zero)
         fits = y.dtype is F32 and made.x.dtype is made.zero.dtype in (I8, U8) and made.x.shape == y.shape
         return _Quantized(made.x, made.scale, made.zero, zeros) if fits and zeros is not None and zeros.size else None
     for move in (ops.transpose, ops.moveaxis, ops.reshape):
@@ -68,7 +60,7 @@ def _recoded(x: _Quantized, dtype: DType) -> tuple[Tensor, int]:
 def _pool(pool: Any, site: Site) -> Tensor | None:
     """A positive scale keeps the order of the steps."""
     x = _quantized(pool.x, site)
-    scale = x and _values(x.scale, site)
+    scale = x and site.value(x.scale)
     if x is None or scale is None or not (_single(x.scale) and _single(x.zero) and 0 < scale.item() < math.inf):
         return None
     axes = zip(pool.pads or (), pool.kernel, pool.x.shape[1:], strict=False)
@@ -88,11 +80,21 @@ def _after_product(y: Tensor, site: Site) -> bool:
 
 
 def _requantized(made: Any, site: Site) -> Tensor | None:
-    """A division takes as long as a hundred terms of the sum, whose rounding has moved anyway."""
-    scale = _values(made.scale, site) if _single(made.scale) and made.x.dtype is made.scale.dtype is F32 else None
+    """A division takes as long as a hundred terms of the sum, but a reciprocal may land one step away."""
+    scale = site.value(made.scale) if _single(made.scale) and made.x.dtype is made.scale.dtype is F32 else None
     if scale is None or not 2**-100 < scale.item() < 2**100 or scale.item() == 1 or not _after_product(made.x, site):
         return None
     return ops.quantize(made.x * (1 / made.scale), ops.constant(1, F32), made.zero)
+
+
+def _dequantized(total: Tensor, first: Tensor, second: Tensor, site: Site) -> Tensor | None:
+    """An int32 sum times two scales, in an order in which only the last product can leave the range of float32."""
+    s, t = (None if (values := site.value(scale)) is None else values.astype(np.float64) for scale in (first, second))
+    if site.fast_math or (s is not None and t is not None and is_normal(s * t, F32)):
+        return total.astype(F32) * (first * second)
+    if t is not None and is_normal(np.stack([t, t * 2**31]), F32):
+        return total.astype(F32) * second * first
+    return None
 
 
 def rewrite(y: Tensor, site: Site, activations: DType | None = None, channels: int = 1) -> Tensor | None:
@@ -101,7 +103,7 @@ def rewrite(y: Tensor, site: Site, activations: DType | None = None, channels: i
     The target's dot product takes `activations` of one kind of byte, and so many `channels` at once.
     """
     if made := site.made_by(y, ops.quantize):
-        return _requantized(made, site)
+        return _requantized(made, site) if site.fast_math else None
     if pool := site.made_by(y, ops.max_pool):
         return _pool(pool, site)
     conv, matmul = (site.made_by(y, operator) for operator in (ops.conv, ops.matmul))
@@ -127,5 +129,5 @@ def rewrite(y: Tensor, site: Site, activations: DType | None = None, channels: i
         total = ops.conv(steps, weight, conv.strides, None, conv.dilations, conv.groups, I32)
     else:
         total = ops.matmul(steps, weight, I32)
-    scale = ops.reshape(x.scale, ()) * ops.reshape(w.scale, w.scale.shape[-1:])
-    return (total - excess if zero else total).astype(F32) * scale
+    scales = ops.reshape(x.scale, ()), ops.reshape(w.scale, w.scale.shape[-1:])
+    return _dequantized(total - excess if zero else total, *scales, site)

@@ -139,7 +139,8 @@ def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, opt
     rows, columns = count(down) if down else 1, math.ceil(count(across) / width)
     repeats = count(*(loop for loop in stage.spatial if loop is not across and loop is not down))
     held = sum(load not in tall for load in vectors) if down else 0
-    free = target.registers - 1 - (options.strict or not target.has_fma)
+    fuses = not options.strict or (isinstance(stage.store.value, Op) and stage.store.value.name == "fma")
+    free = target.registers - 1 - (not (fuses and target.has_fma))
     most_updates = max(LONGEST_TILE / (work + sum(each - 1 for each in prices.values())), 2)
     strides = [(stage.stride(load, down) or 1) * load.dtype.bytes for load in tall if down and load not in packed]
     tallest = 8 if any(stride % PAGE == 0 for stride in strides) else 12

@@ -17,11 +17,31 @@ from refcomp.schedule.rules import require
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import Const
+from refcomp.spec.expr import Const, variables
+from refcomp.spec.ir import For
+from refcomp.spec.summation import LANES
+
+FEW_ROWS = 8
+"""Fewer rows than this do not keep the threads busy."""
+
+
+def _own_lanes(stage: Stage) -> list[For]:
+    """The loops within a reduction's last reduce loop, if its partial results lie side by side along the row."""
+    inner = stage.loops[stage.loops.index(stage.reduce[-1]) + 1 :] if stage.reduce else ()
+    runs = inner and all(stage.stride(access, inner[-1]) in (0, 1) for access in stage.accesses)
+    return contiguous_tail(stage, inner, LONG_ROW) if runs and stage.rounds and count(*inner) > 1 else []
+
+
+def _joins_lanes(stage: Stage, group: list[Stage]) -> bool:
+    """Whether a reduction only adds up the few partial results that an earlier stage of a row has left."""
+    partials = {each.store.buffer for each in group if _own_lanes(each)}
+    return stage.rounds and count(*stage.reduce) <= LANES and {load.buffer for load in stage.loads} <= partials
 
 
 def suits_rows(stage: Stage, target: CpuTarget, options: Options) -> bool:
-    """Whether a reduction may be split among lanes, and is then quicker than in a register tile."""
+    """Whether a reduction has lanes; or may be split among lanes, and is then quicker than in a register tile."""
+    if _own_lanes(stage):
+        return True
     if stage.rounds and options.strict:
         return False
     tiles = tilings(stage, target, options)
@@ -29,6 +49,24 @@ def suits_rows(stage: Stage, target: CpuTarget, options: Options) -> bool:
     return count(*row) >= max(lanes(stage, target), 2) and (
         not tiles or row_cycles(stage, row, target) < tiles[0].cycles
     )
+
+
+def _keep_lanes(sch: Schedule, block: Any, written: Stage, rows: int) -> tuple[Any, int]:
+    """Make vectors of a sum's own lanes, for some `rows` side by side. Returns what `_sum_in_lanes` does."""
+    stage, handles = current(sch, block)
+    moved = {old.value: new.value for old, new in zip(written.block.axes, stage.block.axes, strict=True)}
+    own = _own_lanes(written)
+    lane = [handles[var] for loop in own for var in variables(moved[loop.var]) if var in handles]
+    terms = [handles[loop.var] for loop in stage.reduce]
+    others = [loop for loop in stage.spatial if handles[loop.var] not in lane and most(loop) > 1]
+    together = [handles[others[-1].var]] if rows > 1 and others and most(others[-1]) == rows else []
+    sch.reorder(*terms, *together, *lane)
+    for row in together:
+        sch.unroll(row)
+    sch.vectorize(fused(sch, lane))
+    with suppress(ScheduleError):  # a row that may be empty keeps its init where it is
+        sch.decompose_reduction(block, terms[0])
+    return terms[-1], count(*own)
 
 
 def _sum_in_lanes(sch: Schedule, block: Any, rows: int, target: CpuTarget, options: Options) -> tuple[Any, int]:
@@ -58,24 +96,30 @@ def _sum_in_lanes(sch: Schedule, block: Any, rows: int, target: CpuTarget, optio
     return along, registers * width
 
 
+def _one_result(stage: Stage, depth: int) -> bool:
+    """Whether a stage gives one value for each row, or one in each lane."""
+    return count(*stage.spatial[depth:]) == min(count(*_own_lanes(stage)), LANES)
+
+
 def _streams(group: list[Stage], depth: int, target: CpuTarget, options: Options) -> int:
     """How many long rows of a large matrix to read side by side, if they only go into one sum: memory is quicker so."""
     first, *rest = group
-    alone = len(first.reduce) == 1 and all(count(*each.spatial[depth:]) == 1 for each in group)
-    if not (alone and depth and count(first.loops[depth - 1]) >= 32) or any(each.reduce for each in rest):
+    alone = len(first.reduce) == 1 and _one_result(first, depth) and all(_one_result(each, depth) for each in rest)
+    others = [each for each in rest if each.reduce and not _joins_lanes(each, group)]
+    if others or not (alone and depth and count(first.loops[depth - 1]) >= 32):
         return 1
-    length = count(*first.reduce) * first.store.buffer.dtype.bytes
-    large = length > PAGE // 2 and length * count(*first.spatial) > target.l2_bytes and operations(first) <= 2
+    length = count(*first.loops[depth:]) * first.store.buffer.dtype.bytes
+    large = length > PAGE // 2 and length * count(*first.loops[:depth]) > target.l2_bytes and operations(first) <= 2
     return options.knob("rows", [6 if large else 1, 1, 2, 4, 6])
 
 
 def _overlapped(group: list[Stage], depth: int, target: CpuTarget, options: Options) -> int:
     """How many short rows to take through each stage together. Alone, a row's reductions wait on one another."""
     reductions = [each for each in group if each.reduce]
-    plain = all(len(each.reduce) == 1 and count(*each.spatial[depth:]) == 1 for each in reductions)
+    plain = all(len(each.reduce) == 1 and _one_result(each, depth) for each in reductions)
     if len(reductions) < 2 or not (plain and depth and isinstance(rows := group[0].loops[depth - 1].extent, Const)):
         return 1
-    short = count(*reductions[0].reduce) <= 32 * lanes(reductions[0], target) and rows.value >= 64
+    short = count(*reductions[0].loops[depth:]) <= 32 * lanes(reductions[0], target) and rows.value >= 64
     return options.knob("rows", [4 if short else 1, 1, 2, 4])
 
 
@@ -94,9 +138,12 @@ def _fetch_next_row(
 def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """One row at a time through all its stages, while it is in L1."""
     group, depth = row_group(sch.func, stage)
+    if _own_lanes(stage) and count(*stage.loops[:depth]) < FEW_ROWS <= count(*stage.spatial[depth:]) // LANES:
+        group, depth = [stage], stage.loops.index(stage.reduce[0])  # threads share the blocks of a few long rows
     reductions = [each for each in group if each.reduce]
     require(reductions, "it is no part of a reduction along rows")
-    require(all(suits_rows(each, target, options) for each in reductions), "a register tile suits it better")
+    suited = (_joins_lanes(each, group) or suits_rows(each, target, options) for each in reductions)
+    require(all(suited), "a register tile suits it better")
     blocks = [sch.get_block(each.name) for each in group]
     while depth > 1 and most(stage.loops[depth - 1]) == 1:
         depth -= 1
@@ -110,7 +157,11 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
         sch.compute_at(block, outer[-1])
     passes = {}
     for each, block in zip(group, blocks, strict=False):
-        if each.reduce:
+        if _own_lanes(each):
+            passes[each] = _keep_lanes(sch, block, each, together)
+        elif _joins_lanes(each, group):
+            sch.unroll(sch.get_loops(block)[-1])
+        elif each.reduce:
             passes[each] = _sum_in_lanes(sch, block, together, target, options)
         elif (loops := vectorize_map(sch, block, target, depth)[0]) and chains(sch.get(loops[-1])) > 1:
             passes[each] = loops[-1], 1

@@ -257,7 +257,7 @@ class _Nest:
         reads = [each for each in current(sch, self.block)[0].loads if each.buffer.name == name]
         if along is None or not reads:  # both factors are one buffer, which is packed already
             return
-        axis, copy = _axis(load, along), sch.cache_read(self.block, name, "global")
+        axis, copy = _axis(load, along), sch.cache_read(self.block, name, "global", [self.block])
         if padding:
             sch.compute_inline(padding)
         home = [*self.outer, *self.slabs] if self.many and len(reads) == 1 and load == tiling.shared else []

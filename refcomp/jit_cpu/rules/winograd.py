@@ -10,10 +10,12 @@ from refcomp.jit_cpu.rules.costs import count, lanes
 from refcomp.jit_cpu.rules.moves import use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage
+from refcomp.schedule.patterns import Stage, as_stage, producer, readers
 from refcomp.schedule.rules import require
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Options
+from refcomp.spec.expr import Const, variables
+from refcomp.spec.ir import Func
 from refcomp.spec.tensor import Tensor
 
 COLD_BYTES = 5
@@ -22,10 +24,17 @@ TRANSFORM_CYCLES = 12
 """What it takes to bring one vector to or from Winograd's domain, while that stays in the caches."""
 CACHED_BYTES = 8 << 20
 """What a core can count on in the last cache. More than this is fetched, written back and fetched again."""
+LEAST_PRODUCTS = 24
+"""How many products each transformed value must take part in, for tiles of 2 to pay whatever the image."""
 
 
-def tile_for(target: CpuTarget, y: Tensor, channels: int) -> int | None:
-    """The quickest tile for a 3x3 convolution with the result `y`, or None if that is the direct sum."""
+def tile_for(target: CpuTarget, y: Tensor, channels: int, fast_math: bool) -> int | None:
+    """The quickest tile for a 3x3 convolution with the result `y`, or None if that is the direct sum.
+
+    The choice changes the bits, so by default it follows the channels alone: not the batch, the image or the target.
+    """
+    if not fast_math:
+        return 2 if channels * y.shape[-1] >= LEAST_PRODUCTS * (channels + y.shape[-1]) else None
     batch, (height, width, outputs), lanes = interval(y.buffer.shape[0], {})[0], y.shape[1:], target.lanes([y.dtype])
 
     def cycles(tile: int) -> float:
@@ -41,23 +50,34 @@ def tile_for(target: CpuTarget, y: Tensor, channels: int) -> int | None:
     return best if best > 1 else None
 
 
-def _one_pass(sch: Schedule, loops: Sequence[Any], width: int, shares: bool = True) -> None:
-    """Vectors along the last of some loops. If the first `shares` its loads, it is written out within them."""
+def _one_pass(sch: Schedule, loops: Sequence[Any], width: int) -> None:
+    """Vectors along the last of some loops. The first picks a row of the matrix, and is written out within them."""
     first, *others, channels = loops
     vectors, lane = sch.split(channels, [None, width])
-    if shares:
-        sch.reorder(*others, vectors, lane, first)
-        sch.unroll(first)
+    sch.reorder(*others, vectors, lane, first)
+    sch.unroll(first)
     sch.vectorize(lane)
+
+
+def _second_pass(func: Func, first: Stage) -> Stage | None:
+    """The stage that finishes a transform, if `first` starts one: its first loop picks a way to combine the same loads.
+
+    Pixels become tiles through nests of 5 and 6 loops, and tiles become pixels through 6 and 4.
+    """
+    nests = readers(func, first.store.buffer) if producer(func, first.store.buffer) else []
+    second = as_stage(nests[0]) if len(nests) == 1 else None
+    if not second or first.reduce or second.reduce or (len(first.loops), len(second.loops)) not in ((5, 6), (6, 4)):
+        return None
+    row = first.loops[0]
+    picks = row.var in first.computes_with - variables(first.loads) and row.extent in map(Const, (2, 4, 6))
+    return second if picks and count(*first.loops) else None
 
 
 def winograd(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """Both passes of a transform, for one tile and a block of channels at a time, so that they meet in L1."""
-    inward = stage.name == "to_winograd"
-    require((inward or stage.name == "from_winograd") and stage.store.buffer in sch.func.scratch, "it is no transform")
-    first, channels = sch.get_block(stage.name), count(stage.loops[-1])
-    *loops, c = sch.get_loops(sch.get_consumers(first)[0])
-    require(len(loops) == (5 if inward else 3), "it is no transform")
+    second = require(_second_pass(sch.func, stage), "it is no transform")
+    first, channels, inward = sch.get_block(stage.name), count(stage.loops[-1]), len(second.loops) > len(stage.loops)
+    *loops, c = sch.get_loops(second.name)
     width = min(lanes(stage, target), channels)
     parts = math.ceil(channels / options.knob("channels", (128, 64, 256, 512)))
     blocks, c = sch.split(c, [None, math.ceil(channels / parts / width) * width])
@@ -69,6 +89,6 @@ def winograd(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -
     sch.reorder(*outer, blocks, a, b, c)
     sch.compute_at(first, blocks, preserve_unit_loops=True)
     _one_pass(sch, sch.get_loops(first)[len(outer) + 1 :], width)
-    _one_pass(sch, [b, c], width, inward)
+    _one_pass(sch, [b, c], width)
     use_threads(sch, [*outer, blocks], count(*stage.loops))
     return "a tile at a time"

@@ -147,6 +147,12 @@ def reduce_axes(extents: Iterable[Dim], stem: str = "k") -> list[ReduceAxis]:
     return [te.reduce_axis((0, extent), f"{stem}{place}") for place, extent in enumerate(extents)]
 
 
+def in_lanes(total: Tensor) -> Tensor:
+    """A sum that may be long, marked to be added in the blocked order of `spec.summation`."""
+    total.in_lanes = True
+    return total
+
+
 def wide(x: Any) -> Any:
     """A tensor or scalar in the dtype that accumulates it: f32 for the 16-bit floats."""
     return x.astype(F32) if x.dtype in HALVES else x

@@ -54,8 +54,11 @@ def copy(x: Tensor) -> Tensor:
 
 
 @pointwise
-def astype(x: Tensor, dtype: Any) -> Tensor:
-    """Conversion to another dtype. Floats round to nearest, and truncate and saturate on the way to integers."""
+def astype(x: Tensor, dtype: Any, storage: bool = False) -> Tensor:
+    """Conversion to another dtype. Floats round to nearest, and truncate and saturate on the way to integers.
+
+    With `storage` it only ends a model's node, so a CPU may hand the float32 on in place of a float16.
+    """
     return x if x.dtype is as_dtype(dtype) else elementwise("astype", lambda value: value.astype(dtype), x)
 
 

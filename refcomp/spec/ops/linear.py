@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 from refcomp.spec import te
@@ -13,8 +14,10 @@ from refcomp.spec.ops.base import (
     clamped,
     flat_index,
     floats,
+    in_lanes,
     is_one,
     operator,
+    put,
     reduce_axes,
     require,
     spread,
@@ -23,11 +26,13 @@ from refcomp.spec.ops.base import (
 from refcomp.spec.ops.elementwise import power
 from refcomp.spec.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.spec.ops.reductions import p_norm
-from refcomp.spec.scalar import Dim, Scalar, as_dim, product
+from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 
 Steps = Sequence[int] | None
 Pads = Sequence[Sequence[Dim]] | None
+SMALL_WINDOW = 256
+"""A pool adds up to so many elements as one chain, and more an axis at a time."""
 
 
 def _factors(name: str, x: Tensor, y: Tensor, dtype: Any) -> Callable[[Scalar], Scalar]:
@@ -96,7 +101,8 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
                 return values[0] * values[1] if values[1:] else values[0]
             return te.dot(values[0], values[1], inner) if values[1:] else te.sum(values[0], inner)
 
-        return te.compute([sizes[label] for label in kept], element, "einsum").astype(operands[0].dtype)
+        y = te.compute([sizes[label] for label in kept], element, "einsum")
+        return (y if pairs[1:] else in_lanes(y)).astype(operands[0].dtype)
 
     pending = list(zip(terms, operands, strict=True))
     while len(pending) > 2:
@@ -157,11 +163,26 @@ class _Window:
         shape = (x.shape[0], *self.shape, x.shape[-1])
         return te.compute(shape, lambda *at: combine(x[(at[0], *self.place(at, offsets), at[-1])], offsets), name)
 
+    def total(self, name: str, x: Tensor) -> Tensor:
+        """The sum of each window of a padded tensor."""
+        if surely(product(self.kernel) <= SMALL_WINDOW):
+            return self.fold(name, te.sum, x)
+
+        def along(y: Tensor, axis: int) -> Tensor:
+            offset = te.reduce_axis((0, self.kernel[axis - 1]), "r")
+
+            def element(*at: Scalar) -> Any:
+                return te.sum(y[put(at, axis, self.place(at, [offset] * len(self.kernel))[axis - 1])], offset)
+
+            return in_lanes(te.compute(put(y.shape, axis, self.shape[axis - 1]), element, name))
+
+        return reduce(along, range(1, x.ndim - 1), x)
+
     def count(self, x: Tensor, dtype: DType, with_padding: bool) -> Any:
         """How many elements of `x`, or of it and its padding, each window holds."""
         ones = full((1, *x.shape[1:-1], 1), 1, dtype)
         counted = self.padded(ones, int(with_padding), 0)
-        return product(self.kernel) if counted is ones else self.fold("count", te.sum, counted)
+        return product(self.kernel) if counted is ones else self.total("count", counted)
 
 
 @operator
@@ -281,7 +302,7 @@ def average_pool(
     reason = "onnx and onnxruntime disagree on the count of a dilated window that reaches past counted padding"
     require(not disputed, "average_pool.1", f"{reason}, so that is not supported")
     count = window.count(y, y.dtype, count_padding)
-    return (window.fold("sum_pool", te.sum, window.padded(y)) / count).astype(x.dtype)
+    return (window.total("sum_pool", window.padded(y)) / count).astype(x.dtype)
 
 
 @operator
@@ -296,7 +317,7 @@ def norm_pool(
 ) -> Tensor:
     """The `p`-norm of each window."""
     window = _Window(x, kernel, strides, pads, dilations, ceil)
-    return p_norm(x, p, lambda powers: window.fold("sum_pool", te.sum, window.padded(powers)))
+    return p_norm(x, p, lambda powers: window.total("sum_pool", window.padded(powers)))
 
 
 @operator

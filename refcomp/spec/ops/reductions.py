@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from refcomp.spec import te
-from refcomp.spec.dtypes import F16
 from refcomp.spec.ops.base import (
     Axes,
     as_float,
@@ -14,6 +13,7 @@ from refcomp.spec.ops.base import (
     axis_of,
     elementwise,
     floats,
+    in_lanes,
     operator,
     pointwise,
     put,
@@ -26,8 +26,6 @@ from refcomp.spec.ops.movement import reshape
 from refcomp.spec.scalar import Scalar, product, surely
 from refcomp.spec.tensor import Tensor
 
-_LARGEST_HALF = 65504
-
 
 def _reduce(name: str, fold: Callable[..., Any], x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     gone = sorted(axes_of(axes, x.ndim))
@@ -38,12 +36,15 @@ def _reduce(name: str, fold: Callable[..., Any], x: Tensor, axes: Axes, keepdims
         place = dict(zip(kept, at, strict=True)) | inner
         return fold(x[[place[axis] for axis in range(x.ndim)]], list(inner.values()))
 
-    return te.compute([1 if axis in inner else x.shape[axis] for axis in kept], element, name) if gone else x
+    if not gone:
+        return x
+    y = te.compute([1 if axis in inner else x.shape[axis] for axis in kept], element, name)
+    return in_lanes(y) if fold is te.sum else y
 
 
 @operator
 def reduce_sum(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum over some axes, in ascending order."""
+    """The sum over some axes. Floats are added in blocks, in an order that the index alone fixes."""
     require(x.dtype.is_int or x.dtype.is_float, "reduce_sum.1", "bool has no sum")
     return _reduce("sum", te.sum, wide(x), axes, keepdims).astype(x.dtype)
 
@@ -116,13 +117,10 @@ def arg_extreme(x: Tensor, axis: int, keepdims: bool = False, largest: bool = Tr
 
 @operator
 def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
-    """Exponentials along some axes, scaled to sum to one. For f16, they and their sum are rounded to it, as in ONNX."""
+    """Exponentials along some axes, scaled to sum to one."""
     y = floats(x, "softmax")
     weights = exp(y - reduce_max(y, axes, keepdims=True))
-    weights = wide(weights.astype(F16)) if x.dtype is F16 else weights
     total = reduce_sum(weights, axes, keepdims=True)
-    if x.dtype is F16:
-        total = where(total < _LARGEST_HALF, wide(total.astype(F16)), total)
     return elementwise("scale", lambda weight, whole: weight * (1 / whole), weights, total).astype(x.dtype)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -31,26 +32,33 @@ def _matrices(tile: int) -> tuple[Any, Any, Any, Any]:
     return inputs, weights, outputs.T, [*map(np.polyval, bases, points), 1.0]
 
 
-def _combined(factors: Iterable[Scalar], terms: Iterable[Scalar]) -> Scalar:
+def _combined(factors: Iterable[Any], terms: Iterable[Scalar]) -> Scalar:
     (factor, term), *rest = zip(factors, terms, strict=True)
     return reduce(lambda total, pair: te.fma(*pair, total), rest, factor * term)
 
 
-def _patches(x: Tensor, window: _Window, tile: int) -> Tensor:
+def _transformed(matrix: np.ndarray, row: Scalar, terms: Sequence[Scalar]) -> Scalar:
+    """One row of a matrix times a vector. Zero entries are skipped, or an infinity there would reach the result."""
+    *others, last = (
+        _combined(map(float, entries[entries != 0]), compress(terms, entries)) for entries in np.asarray(matrix)
+    )
+    return reduce(lambda rest, at: te.select(row == at, others[at], rest), reversed(range(len(others))), last)
+
+
+def _patches(x: Tensor, window: _Window, tile: int, scale: float) -> Tensor:
     """Each tile's inputs in Winograd's domain: (size, size, batch, tiles down, tiles across, channels)."""
     (batch, height, width, channels), ((top, _), (left, _)), steps = x.shape, window.pads, range(tile + 2)
     down, across = (-(-extent // tile) for extent in window.shape)
-    matrix = constant(_matrices(tile)[0], F32)
+    matrix = _matrices(tile)[0]
 
     def column(a: Scalar, n: Scalar, row: Scalar, w: Scalar, c: Scalar) -> Scalar:
-        """A factor of zero pads without a branch."""
         rows, w = [row * tile + (i - top) for i in steps], w - left
-        inside = (te.all(h >= 0, h < height, w >= 0, w < width).astype(F32) for h in rows)
-        terms = (x[n, clamped(h, height), clamped(w, width), c] * next(inside) for h in rows)
-        return _combined((matrix[a, i] for i in steps), terms)
+        inside = (te.all(h >= 0, h < height, w >= 0, w < width) for h in rows)
+        pixels = (x[n, clamped(h, height), clamped(w, width), c] * scale for h in rows)
+        return _transformed(matrix, a, [te.select(*each, 0) for each in zip(inside, pixels, strict=True)])
 
     def patch(a: Scalar, b: Scalar, n: Scalar, row: Scalar, t: Scalar, c: Scalar) -> Scalar:
-        return _combined((matrix[b, j] for j in steps), (columns[a, n, row, t * tile + j, c] for j in steps))
+        return _transformed(matrix, b, [columns[a, n, row, t * tile + j, c] for j in steps])
 
     columns = te.compute((tile + 2, batch, down, across * tile + 2, channels), column, "to_winograd")
     columns.internal = True
@@ -69,18 +77,16 @@ def _taps(weight: Tensor, tile: int) -> Tensor:
     return te.compute(((tile + 2) ** 2, *weight.shape[2:]), tap, "taps")
 
 
-def _pixels(products: Tensor, space: Shape, tile: int) -> Tensor:
+def _pixels(products: Tensor, space: Shape, tile: int, scale: float) -> Tensor:
     """The image whose tiles, laid out as `_patches` gives them, are `products` in Winograd's domain."""
     size, _, batch, _, _, outputs = products.shape
-    matrix, steps = constant(_matrices(tile)[2], F32), range(size)
+    matrix, steps = _matrices(tile)[2], range(size)
 
     def row(i: Scalar, b: Scalar, *at: Scalar) -> Scalar:
-        return _combined((matrix[i, a] for a in steps), (products[(a, b, *at)] for a in steps))
+        return _transformed(matrix, i, [products[(a, b, *at)] for a in steps])
 
     def pixel(n: Scalar, h: Scalar, w: Scalar, o: Scalar) -> Scalar:
-        return _combined(
-            (matrix[w % tile, b] for b in steps), (rows[h % tile, b, n, h // tile, w // tile, o] for b in steps)
-        )
+        return _transformed(matrix, w % tile, [rows[h % tile, b, n, h // tile, w // tile, o] for b in steps]) * scale
 
     rows = te.compute((tile, *products.shape[1:]), row, "from_winograd")
     rows.internal = True
@@ -88,13 +94,21 @@ def _pixels(products: Tensor, space: Shape, tile: int) -> Tensor:
 
 
 @operator
-def winograd_conv(x: Tensor, weight: Tensor, pads: Pads = None, tile: int = 4) -> Tensor:
-    """`conv` of a float32 image with a 3x3 `weight` over the reals, by F(`tile` x `tile`, 3 x 3). `tile` is 2 or 4."""
-    fits = x.ndim == 4 and weight.shape[:-1] == (3, 3, x.shape[-1]) and x.dtype is weight.dtype is F32
+def winograd_conv(x: Tensor, weight: Tensor, pads: Pads = None, tile: int = 4, headroom: int = 0) -> Tensor:
+    """`conv` of a float32 image with a 3x3 `weight` over the reals, by F(`tile` x `tile`, 3 x 3). `tile` is 2 or 4.
+
+    In between, values are smaller by `headroom` bits, so that the transforms' sums have room to grow.
+    """
+    fits = (
+        0 <= headroom < 127
+        and x.ndim == 4
+        and weight.shape[:-1] == (3, 3, x.shape[-1])
+        and x.dtype is weight.dtype is F32
+    )
     require(fits and tile in POINTS, "winograd_conv.1", f"no tile of {tile} takes the 3x3 weights {weight} over {x}")
     window = _Window(x, (3, 3), None, pads, None)
     require(min(*x.shape[1:3], *window.shape) > 0, "winograd_conv.2", f"{x} or its result has no pixels")
-    patches = _patches(x, window, tile)
+    patches = _patches(x, window, tile, 2.0**-headroom)
     *grid, channels = patches.shape
     products = matmul(reshape(patches, ((tile + 2) ** 2, product(grid[2:]), channels)), _taps(weight, tile))
-    return _pixels(reshape(products, (*grid, weight.shape[-1])), window.shape, tile)
+    return _pixels(reshape(products, (*grid, weight.shape[-1])), window.shape, tile, 2.0**headroom)

@@ -1,0 +1,215 @@
+"""The order in which operators add floats: blocked summation, in which a term's place follows from its index alone.
+
+An operator writes a sum as one chain, which is how fusion reads it. A chain of n terms loses up to n roundings, and in
+float32 stops growing at 2^24, so `ordered` turns it into short chains whose results are summed in turn. No block's
+size depends on the length. Zeros at the end therefore only add +0 to some partial sums, and a padded row, a wider
+vector or another thread count all give the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from refcomp.spec.access import update_of
+from refcomp.spec.affine import greatest, simplify
+from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, Op, const, op, substitute, variables
+from refcomp.spec.ir import Block, Body, For, Loops, Stmt, Store, map_inner
+from refcomp.spec.node import find, rewrite
+from refcomp.spec.scalar import Local
+from refcomp.spec.tensor import Stage, Tensor, block_nest, define
+
+LANES = 16
+"""Along the last axis of a sum, term `i` goes to the partial sum `i % LANES`: one, two or four vector registers."""
+CHAIN = 64
+"""How many terms, or partial sums, go into one partial sum."""
+DOT_HEAD, DOT_BLOCK = 1 << 14, 1 << 10
+"""A dot product is one chain for so many terms, which lets a register tile hold it; the rest goes in blocks."""
+KEEP_ORDER = "keep_order"
+"""A block's note: the default rules add its terms as they are written."""
+
+
+class Chains(NamedTuple):
+    """The most terms of a plain sum, and of a dot product, that a back end takes as one chain, to order as it likes."""
+
+    sum: int = 0
+    dot: int = 0
+
+
+@dataclass(frozen=True)
+class _Range:
+    var: Local
+    extent: Expr
+
+    @property
+    def most(self) -> int:
+        return greatest(self.extent, {})
+
+    def blocks(self, size: int) -> _Range:
+        """A range over its pieces of `size`, of which the last may be short."""
+        count = ONE if self.most <= size else simplify((self.extent + (size - 1)) // size, {})
+        return _Range(Local(f"{self.var.name}_block"), count)
+
+    def within(self, term: Expr, place: Expr, size: int) -> Expr:
+        """The term at a place in one of those pieces, or +0 past the end."""
+        term = substitute(term, {self.var: (place := simplify(place, {}))})
+        whole = isinstance(self.extent, Const) and self.extent.value % size == 0
+        return term if whole else op("if_then_else", place < self.extent, term, const(0, term.dtype))
+
+
+def _used(*ranges: _Range) -> list[_Range]:
+    return [each for each in ranges if each.extent != ONE]
+
+
+def _index(each: _Range) -> Expr:
+    return ZERO if each.extent == ONE else each.var
+
+
+class _Sum:
+    """Makes the stages of one reduction. Each partial sum starts from +0."""
+
+    def __init__(self, name: str, stage: Stage, spatial: Sequence[_Range], summed: Sequence[_Range], store: Store):
+        self.name, self.stage, self.spatial, self.result = name, stage, list(spatial), stage.outputs[0]
+        self.summed = _used(*summed)
+        self.store = substitute(store, {each.var: ZERO for each in summed if each not in self.summed})
+        self.stages: list[Stage] = []
+        # Where partial sums lie does not change them. Their last axis is the one that runs along memory in the terms.
+        moving = [[at for at in load.indices if variables(at)] for load in find(self.store.value, Load)]
+        along = variables([places[-1] for places in moving if places]) - {each.var for each in spatial}
+        last = [at for at, each in enumerate(spatial) if each.extent != ONE][-1:]
+        self.cut = len(spatial) if along & {each.var for each in summed} or not last else last[0]
+
+    def _nest(self, y: Tensor, loops: Sequence[_Range], summed: Sequence[_Range], add: Callable[[Expr], Expr]) -> Body:
+        own = tuple(each.var for each in loops if each not in summed)
+        ranges = [(each.var, "reduce" if each in summed else "spatial", each.extent) for each in loops]
+        init = (Store(y.buffer, own, const(0, y.dtype)),)
+        return block_nest(
+            self.name if y is self.result else y.name, ranges, (Store(y.buffer, own, add(Load(y.buffer, own))),), init
+        )
+
+    def _partial(self, name: str, axes: Sequence[_Range], loops: Sequence[_Range], add: Callable[[Expr], Expr]) -> Expr:
+        """An element of a new stage with these `axes`. Those of its `loops` that are not among them are summed."""
+        y = Tensor(tuple(each.extent for each in axes), self.result.dtype, name)
+        define([y], self._nest(y, loops, [each for each in loops if each not in axes], add))
+        self.stages.append(y.op)
+        return Load(y.buffer, tuple(each.var for each in axes))
+
+    def _pieces(self, name: str, term: Expr, blocks: _Range, along: _Range, inner: Sequence[_Range]) -> Expr:
+        """The sums along one range, for each block and each place in the `inner` ranges."""
+        before, after = [*self.spatial[: self.cut], *_used(blocks)], self.spatial[self.cut :]
+        axes = [*before, *inner, *after]
+        loops = [*axes, along] if after else [*before, along, *inner]
+        return self._partial(f"{self.name}_{name}", axes, loops, lambda total: total + term)
+
+    def _shortened(self, term: Expr, along: _Range, inner: Sequence[_Range]) -> tuple[Expr, _Range]:
+        """The same sum with at most `CHAIN` terms, each a tree of such chains."""
+        while along.most > CHAIN:
+            blocks, step = along.blocks(CHAIN), _Range(Local(along.var.name), Const(CHAIN))
+            term = along.within(term, blocks.var * CHAIN + step.var, CHAIN)
+            term, along = self._pieces("blocks", term, blocks, step, inner), blocks
+        return term, along
+
+    def _without(self, term: Expr, along: _Range, inner: Sequence[_Range]) -> Expr:
+        """The sum along one range, for each place in the `inner` ones."""
+        term, along = self._shortened(term, along, inner)
+        return self._pieces("outer", term, _Range(along.var, ONE), along, inner)
+
+    def _finished(self, term: Expr, along: _Range) -> list[Stage]:
+        body = self._nest(self.result, [*self.spatial, along], [along], lambda total: total + term)
+        read = dict.fromkeys(load.buffer.tensor for load in find(term, Load))  # type: ignore[attr-defined]
+        return [*self.stages, Stage(tuple(read), self.stage.outputs, body)]
+
+    def blocked(self, term: Expr) -> list[Stage]:
+        """A plain sum. The outer axes go first, one at a time, so zeros at the end of any axis change nothing."""
+        *outer, along = self.summed
+        for at, each in enumerate(outer):
+            term = self._without(term, each, self.summed[at + 1 :])
+        if along.most <= LANES:  # each lane would hold one term
+            return self._finished(term, along)
+        blocks, lanes = along.blocks(LANES * CHAIN), _Range(Local("lane"), Const(LANES))
+        steps = along.blocks(LANES).extent if blocks.extent == ONE else Const(CHAIN)
+        step = _Range(Local(along.var.name), steps)
+        place = (_index(blocks) * CHAIN + step.var) * LANES + lanes.var
+        term = along.within(term, place, LANES if blocks.extent == ONE else LANES * CHAIN)
+        term = self._pieces("lanes", term, blocks, step, [lanes])
+        return self._finished(term if blocks.extent == ONE else self._without(term, blocks, [lanes]), lanes)
+
+    def dot(self) -> list[Stage]:
+        """A long dot product, cut along the outermost axis within which there are at most `DOT_HEAD` terms.
+
+        The whole blocks and the last, short one are stages of their own, so that each is still a plain contraction.
+        """
+        sizes = [math.prod(each.most for each in self.summed[at + 1 :]) for at in range(len(self.summed))]
+        at = next(at for at, size in enumerate(sizes) if size <= DOT_HEAD)
+        outer, along, inner = self.summed[:at], self.summed[at], self.summed[at + 1 :]
+        head, size = DOT_HEAD // sizes[at], max(DOT_BLOCK // sizes[at], 1)
+        own, zero = Load(self.store.buffer, self.store.indices), const(0, self.result.dtype)
+
+        def chain(name: str, start: Expr, length: Expr, *blocks: _Range) -> Expr:
+            step, axes = _Range(Local(along.var.name), simplify(length, {})), [*outer, *blocks, *self.spatial]
+            if ZERO in (step.extent, *(each.extent for each in blocks)):
+                return zero
+            value = substitute(self.store.value, {along.var: simplify(start + step.var, {})})
+
+            def add(total: Expr) -> Expr:
+                return rewrite(value, lambda node: total if node == own else None)
+
+            return self._partial(f"{self.name}_{name}", axes, [*axes, step, *inner], add)
+
+        rest = op("max", along.extent - head, 0)
+        count, piece = simplify(rest // size, {}), Local("piece")
+        first = chain("head", ZERO, op("min", along.extent, head))
+        blocks = _Range(Local("block"), count)
+        whole = substitute(chain("whole", blocks.var * size + head, Const(size), blocks), {blocks.var: piece - 1})
+        last = chain("rest", count * size + head, rest % size)
+        term = op("if_then_else", piece < 1, first, op("if_then_else", piece <= count, whole, last))
+        ranges = [*outer, _Range(piece, simplify(count + 2, {}))]
+        for at in range(len(ranges) - 1):
+            term = self._without(term, ranges[at], ranges[at + 1 :])
+        return self._finished(*self._shortened(term, ranges[-1], []))
+
+
+def _as_sum(stage: Stage, name: str) -> _Sum | None:
+    """The stage as a sum of floats from +0, if it is one."""
+    loops, body = [], stage.body
+    while len(body) == 1 and isinstance(body[0], For):
+        loops.append(body[0])
+        body = body[0].body
+    match body:
+        case (Block(body=(Store() as store,), init=(Store(value=Const(0)),)) as block,) if block.guard == TRUE:
+            update = update_of(store := substitute(store, block.bindings))
+            summed = variables([axis.value for axis in block.reduce_axes])
+            ranges = [_Range(loop.var, loop.extent) for loop in loops if isinstance(loop.var, Local)]
+            spatial = [each for each in ranges if each.var not in summed]
+            if update and update.op == "add" and update.rounds and store.indices == tuple(x.var for x in spatial):
+                return _Sum(name, stage, spatial, [each for each in ranges if each.var in summed], store)
+    return None
+
+
+def _kept(stage: Stage) -> Stage:
+    """A stage whose sum tells the rules to keep its order. A chain of `fma` says that already."""
+
+    def noted(stmt: Stmt, around: Loops) -> Stmt:
+        if not isinstance(stmt, Block):
+            return map_inner(stmt, noted)
+        chained = any(isinstance(x, Store) and isinstance(x.value, Op) and x.value.name == "fma" for x in stmt.body)
+        return stmt if chained else stmt.with_notes({KEEP_ORDER: True})
+
+    return replace(stage, body=map_inner(stage.body, noted))
+
+
+def ordered(stage: Stage, chains: Chains | None = None, name: str = "sum") -> list[Stage]:
+    """The stages that say in which order an operator's stage adds. The last, `name`, gives its results."""
+    if (found := _as_sum(stage, name)) is None:
+        return [stage]
+    terms, update = math.prod(each.most for each in found.summed), update_of(found.store)
+    assert update
+    stages, (longest_sum, longest_dot) = [stage], chains or Chains()
+    if found.result.in_lanes:
+        if terms > longest_sum and (terms > LANES or (terms and len(found.summed) > 1)):
+            stages = found.blocked(update.term)
+    elif terms > max(DOT_HEAD, longest_dot):
+        stages = found.dot()
+    return list(map(_kept, stages)) if chains is None else stages
