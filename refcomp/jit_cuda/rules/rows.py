@@ -29,6 +29,8 @@ LONG = 1 << 16
 def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """The threads of a block share a row's sums. Stages that work on the same rows, as in softmax, join them."""
     group, depth = row_group(sch.func, stage)
+    if any(each.reduce and volume(each.spatial) != volume(stage.loops[:depth]) for each in group):
+        group = [stage]  # a row has several sums, as the parts of a very long one are
     sums = [each for each in group if each.reduce]
     require(sums, "not a reduction")
     require(all(update_of(each.store) for each in sums), "its terms cannot be taken in parts")
@@ -39,7 +41,6 @@ def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> st
     contiguous = all(each.stride(load, each.reduce[-1]) in (0, 1) for each in sums for load in each.loads)
     require(contiguous or terms > 4 * outputs, "neighbouring threads would read far apart")
     if len(group) > 1:
-        require(outputs == volume(stage.loops[:depth]), "a row has several sums")
         return _share_rows(sch, group, depth, terms, outputs, options)
     inline_copies(sch, stage.name)
     parts = min(terms // (LONG // 4), 2 * BUSY // BLOCK // outputs) if contiguous and terms > LONG else 1
