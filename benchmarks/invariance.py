@@ -10,6 +10,8 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import models
@@ -66,7 +68,9 @@ def results(name: str, source: bytes | str, sample: Feeds, **level: Any) -> Iter
         for batch, tokens in [(5, TOKENS), (1, 64), (3, 130), (1, 384)] if name == "minilm" else [(2, 0), (16, 0)]:
             padding = f", padded to {tokens}" * (tokens > TOKENS)
             yield f"{sizes} sizes, in a batch of {batch}{padding}", run(among(name, sample, batch, tokens), fixed)
-    wide = refcomp.lower(refcomp.load(with_sizes(source, sample, True)), AVX512, **level)
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(with_sizes(source, sample, True))
+        wide = refcomp.lower(refcomp.load(path), AVX512, **level)
     outputs = refcomp.build(wide, "cpu").run(sample)
     yield "fixed sizes, scheduled for AVX-512", outputs[0][-1]
 
@@ -88,7 +92,7 @@ def main() -> None:
             changed = np.count_nonzero(got[: len(bits)].view(np.uint32) != bits)
             print(f"{name}: {title}: {changed:,} of {bits.size:,} values change", flush=True)
             failed |= changed > 0
-    sys.exit(failed)
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":
