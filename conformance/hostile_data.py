@@ -60,7 +60,8 @@ class Draft:
 
     def hostile(self, shape: Shape, kinds: Sequence[str] = KINDS) -> np.ndarray:
         """Finite numbers of one of these kinds."""
-        rng, kind = self.rng, self.pick(*kinds)
+        drifts = kinds is KINDS and math.prod(shape) > 20000 and self.chance(0.4)  # a long sum of one sign drifts most
+        rng, kind = self.rng, self.pick(*(("constant", "offset") if drifts else kinds))
         self.kinds.append(kind)
         x = rng.standard_normal(shape, np.float32).astype(np.float64)
         match kind:
