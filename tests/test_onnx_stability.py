@@ -60,6 +60,10 @@ ROUNDED_ONCE = {
         lambda a, b, c: standard(a, (1, 2)) * 3 + 1,
     ),
     'Einsum<equation = "i,i,i->i">(a, b, c)': ([np.array([n]) for n in (500, 600, 1e-3)], lambda a, b, c: a * b * c),
+    "ConvTranspose(a, b, c)": (
+        [np.full((1, 1, 2), 301), np.full((1, 1, 1), 300), np.array([-6e4])],
+        lambda a, b, c: a * b + c,
+    ),
     "Attention(a, b, c)": (
         [np.zeros((1, 1, 1, 2)), np.zeros((1, 1, 300007, 2)), normal(1, 1, 300007, 2, mean=5)],
         lambda a, b, c: c.mean(2, keepdims=True),
@@ -120,6 +124,13 @@ def test_long_running_sums_are_as_accurate_as_short_ones():
 def test_a_running_sum_keeps_an_infinity():
     x = np.float32([1, 3e38, 3e38, -5])
     assert run("y = CumSum(x, axis)", {"x": x}, axis=0).tolist() == [1, x[1], np.inf, np.inf]
+
+
+def test_a_wide_filter_and_a_large_region_have_accurate_sums():
+    x = np.full((1, 1, 1000, 1000), 0.7, "float32")
+    pooled = run("y = RoiAlign(x, box, image)", {"x": x}, box=np.float32([[1, 1, 999, 999]]), image=[0])
+    shrunk = run('y = Resize<mode = "linear", antialias = 1>(x, , , size)', {"x": x.ravel()}, size=[2])
+    np.testing.assert_allclose([*pooled.ravel(), *shrunk], 0.7, 1e-5)
 
 
 @pytest.mark.parametrize(("old", "new"), [(26, 7), (14, 6), (5, 8_500_000)])

@@ -238,7 +238,13 @@ def overlap_add(
 
 @operator
 def conv_transpose(
-    x: Tensor, weight: Tensor, strides: Steps = None, pads: Pads = None, dilations: Steps = None, groups: int = 1
+    x: Tensor,
+    weight: Tensor,
+    strides: Steps = None,
+    pads: Pads = None,
+    dilations: Steps = None,
+    groups: int = 1,
+    dtype: Any = None,
 ) -> Tensor:
     """The transpose of `conv` with this `weight`, which is (*kernel, outputs / groups, channels). Pads crop."""
     strides, pads, dilations = _steps(weight.shape[:-2], x.ndim - 2, strides, pads, dilations)
@@ -248,13 +254,13 @@ def conv_transpose(
     size, depth = product(kernel), channels // groups
     matrix = transpose(reshape(weight, (size * each, groups, depth)))
     matrix = reshape(matrix, (*[1] * len(kernel), depth, groups * size * each))
-    patches = conv(x, matrix, groups=groups, dtype=wide(x).dtype)
+    patches = conv(x, matrix, groups=groups, dtype=wide(x.astype(dtype or x.dtype)).dtype)
     if groups > 1:
         patches = moveaxis(reshape(patches, (*x.shape[:-1], groups, size, each)), -3, -2)
     axes = zip(x.shape[1:-1], kernel, strides, dilations, pads, strict=True)
     space = [(n - 1) * stride + (width - 1) * dilation + 1 - sum(ends) for n, width, stride, dilation, ends in axes]
     patches = reshape(patches, (*x.shape[:-1], *kernel, groups * each))
-    return overlap_add(patches, space, strides, pads, dilations).astype(x.dtype)
+    return overlap_add(patches, space, strides, pads, dilations).astype(dtype or x.dtype)
 
 
 @operator

@@ -102,9 +102,8 @@ def ConvTranspose(
         totals = [int(as_dim(s * (n - 1) + more + (size - 1) * d + 1 - out)) for n, size, s, d, more, out in axes]
         pads = [_halves(total, auto_pad == "SAME_UPPER") if total > 0 else (0, total) for total in totals]
     pads = [(before, after - more) for (before, after), more in zip(pads, extra, strict=True)]
-    return _biased(
-        ops.conv_transpose(channels_last(x), _kernel_first(weight), strides, pads, dilations, group), bias, x.dtype
-    )
+    y = ops.conv_transpose(channels_last(x), _kernel_first(weight), strides, pads, dilations, group, wide(x).dtype)
+    return _biased(y, bias, x.dtype)
 
 
 def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Any) -> Tensor:
