@@ -7,8 +7,25 @@ import pytest
 
 from conformance import hostile
 from conformance.bounds import Bounded
+from conformance.hostile_patterns import conv_3x3
 
 COUNT = len(hostile.FAMILIES)
+SLICE = [place + COUNT * (place % len(hostile.DTYPES)) for place in range(COUNT)]
+"""Each family once, with the dtypes in turn."""
+
+
+@pytest.mark.parametrize("seed", SLICE)
+def test_each_output_is_within_its_own_bound(seed):
+    verdict, detail = hostile.judge(seed)
+    assert verdict == "passed", detail
+
+
+def test_winograds_large_tiles_fail_where_the_default_passes():
+    seeds = (seed for seed in range(hostile.FAMILIES.index(conv_3x3), 40 * COUNT, COUNT))
+    seed = next(seed for seed in seeds if hostile.generate(seed).title == "conv_3x3 in float32, on outliers data")
+    verdict, detail = hostile.judge(seed, fast_math=True)
+    assert verdict == "failed" and "outputs are wrong" in detail
+    assert hostile.judge(seed)[0] == "passed"
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
