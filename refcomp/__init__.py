@@ -21,7 +21,7 @@ _NAMES = {
     "lower": "refcomp.driver",
     "register_instruction": "refcomp.driver.instructions",
     "tune": "refcomp.tuner",
-    "verify": "refcomp.gate",
+    "verify": "refcomp.driver.verify",
 }
 __all__ = ["CompilerBug", "Error", "InvalidProgram", "ScheduleError", "TargetError", "Trap"]
 __all__ += [*_MODULES, *_NAMES]

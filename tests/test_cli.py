@@ -75,6 +75,16 @@ def test_verify_saves_an_input_that_run_takes(refcomp):
         assert np.load("c.npy")[tuple(witness["index"])] == np.float32(value)
 
 
+def test_verify_gives_its_status_and_exits_by_it(refcomp):
+    for name, index in (("right", "J[i]"), ("wrong", "J[0]"), ("trapping", "n")):
+        Path(f"{name}.tvmscript").write_text(
+            GATHER.replace("J[i]", index).replace('("n",)', "(8,)").replace("[n]", "[8]")
+        )
+    assert refcomp("verify", "right.tvmscript", "right.tvmscript").startswith("equal: proved")
+    assert refcomp("verify", "right.tvmscript", "wrong.tvmscript", "--json", status=1)["status"] == "different"
+    assert refcomp("verify", "trapping.tvmscript", "trapping.tvmscript", "--json", status=3)["status"] == "undecided"
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_each_stage_that_show_prints_verifies(refcomp, target):
     for stage in ("read", "scheduled", "lowered"):

@@ -110,8 +110,8 @@ def test_the_first_differing_element_is_named():
     assert (witness.buffer, witness.index, witness.count) == ("C", (17,), 23)
 
 
-def test_a_trap_is_a_difference():
-    for pair in ((each("A[i]"), each("A[i + 1]")), (each("A[i + 1]"), each("A[i]")), (each("A[i + 1]"),) * 2):
+def test_a_trap_in_only_one_is_a_difference():
+    for pair in ((each("A[i]"), each("A[i + 1]")), (each("A[i + 1]"), each("A[i]"))):
         verdict = refcomp.verify(*pair)
         assert not verdict and "out-of-bounds read of A[40]" in verdict.witness.trap
 

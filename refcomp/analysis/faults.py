@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from refcomp.analysis.coverage import written_first
 from refcomp.analysis.dependence import race
 from refcomp.analysis.solver import Point, counterexample
-from refcomp.spec.access import Access, accesses, in_bounds
+from refcomp.spec.access import Access, accesses, in_bounds, uses
 from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.expr import sizes_in
-from refcomp.spec.ir import THREAD_AXES, For, Func, statements_of
+from refcomp.spec.expr import Buffer, sizes_in
+from refcomp.spec.ir import THREAD_AXES, For, Func, allocated, statements_of
 
 
 def out_of_bounds(access: Access) -> Point | None:
@@ -49,3 +50,9 @@ def check_races(func: Func) -> None:
             raise InvalidProgram(
                 f"the {loop.thread or loop.kind} loop {loop.var.name} needs independent iterations\n  {found}"
             )
+
+
+def unwritten_scratch(func: Func) -> list[Buffer]:
+    """The scratch buffers that may be read before they are written. Compiled code zeroes those, and does not trap."""
+    own = [x for x in (*func.scratch, *allocated(func)) if not func.lowered or x.scope in ("local", "global")]
+    return [buffer for buffer in own if not written_first(uses(func, buffer))]

@@ -8,6 +8,9 @@ import refcomp
 from refcomp.cli.common import add_json, print_json, read_program
 from refcomp.cli.outputs import require_place, save_arrays
 
+UNDECIDED = 3
+"""The exit status when the programs were shown neither equal nor different."""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", help="a TVMScript file or an ONNX model")
@@ -30,7 +33,10 @@ def main(options: argparse.Namespace) -> int:
             "values": list(map(str, witness.values)),
             "sizes": dict(witness.sizes),
         }
-        print_json(equal=verdict.equal, exact=verdict.exact, sampled=verdict.sampled, how=verdict.how, witness=found)
+        fields = {name: getattr(verdict, name) for name in ("status", "equal", "exact", "sampled", "how")}
+        print_json(**fields, witness=found)
     else:
         print(verdict)
+    if verdict.status == "undecided":
+        return UNDECIDED
     return int(not verdict or (options.exact and not verdict.exact))

@@ -86,6 +86,7 @@ class Kernel:
         arrays = self.padded(arrays, sizes) if self._large else arrays
         if self.compiler.check:
             before = [backend.to_numpy(array).copy() for array in arrays[: len(params)]]
+            self._trap_unwritten(before, sizes)
             self.executable(arrays, sizes)
             after = [backend.to_numpy(array) for array in arrays[: len(params)]]
             self.verdicts = self.compiler.match(self.program, before, after, sizes)
@@ -96,6 +97,15 @@ class Kernel:
             outputs = [(at, arrays[at]) for at in self._outputs]
             self._shortcut.learn(self.executable, sizes, passed, outputs, self._needs_zeros)
         return self._results(values, given, arrays)
+
+    def _trap_unwritten(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
+        """Hold the func as it was written to these arguments, unless its weights have been packed since."""
+        from refcomp.gate import trap_unwritten
+
+        written, lowered = ([(x.shape, x.dtype) for x in func.params] for func in (self.original, self.program))
+        if self.compiler.target.name != "interp":
+            least = {var.name: var.least for var in self.original.sizes}
+            trap_unwritten(self.original, arguments if written == lowered else None, least | dict(sizes))
 
     def _needs_zeros(self, at: int, output: Any) -> bool:
         return output.nbytes < _WORTH_A_PROOF or not self._overwrites(at)

@@ -44,7 +44,7 @@ class Variant:
         self.compiler, self.graph, self.report, self.sources = compiler, graph, report, sources or {}
         self._part = lru_cache(maxsize=4)(self._compile_up_to)
         self._shapes = lru_cache(maxsize=256)(self._output_shapes)
-        self._kernel = cache(lambda func: Kernel(compiler, Scheduled(func)))
+        self._kernel = cache(lambda func: Kernel(compiler, Scheduled(func), self.sources.get(func.name)))
         self._alignment = getattr(compiler.target, "arena_alignment", ARENA_ALIGNMENT)
         plan, constants = plan_memory(graph, {}, self._alignment)
         self._last = self._whole = compiler.compile(plan, constants) if plan.arena_bytes <= ROOMY_ARENA else None
@@ -107,7 +107,7 @@ class Variant:
     @progress.doing("checking")
     def _check(self, inputs: list[Any], outputs: list[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
-        from refcomp.gate.compare import different_bits
+        from refcomp.gate.differences import different_bits
 
         values: dict[Buffer, Any] = {buffer: data.array for buffer, data in self.graph.constants}
         values.update(zip(self.graph.inputs, map(self.compiler.backend.to_numpy, inputs), strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.gate.compare import Terms, compare, coverage, different_bits, witness_of
-from refcomp.gate.sampling import Slice, choose_sample
-from refcomp.gate.subjects import Arrays
+from refcomp.analysis.faults import unwritten_scratch
+from refcomp.gate.compare import compare
+from refcomp.gate.decisions import Coverage
+from refcomp.gate.differences import different_bits, witness_of
+from refcomp.gate.evidence import Evidence, Settled, Terms
+from refcomp.gate.inputs import Draw
+from refcomp.gate.sampling import Slice, choose_sample, extent_of
+from refcomp.gate.subjects import Arrays, Compile
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
 from refcomp.spec import progress
@@ -25,10 +31,10 @@ from refcomp.spec.limits import bounded
 from refcomp.spec.locks import exclusive
 from refcomp.spec.validity import validate
 
-__all__ = ["Verdict", "Witness", "match", "replay", "verify"]
+__all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "trap_unwritten", "verify"]
 
 REPLAY = Terms(exact=True, trusts_first=True, budget=1 << 21, refusal=1 << 29)
-VERIFY = Terms(exact=False, trusts_first=False, budget=1 << 25, refusal=1 << 31)
+VERIFY = Terms(exact=False, trusts_first=False, budget=1 << 24, refusal=1 << 31)
 MATCH_BUDGET = 1 << 25
 SHOWN_LINES = 40
 
@@ -36,26 +42,29 @@ SHOWN_LINES = 40
 @progress.doing("verifying")
 @exclusive()
 @bounded()
-def verify(before: Any, after: Any) -> Verdict:
-    """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping. A trap is a difference."""
+def verify(before: Any, after: Any, compile: Compile | None = None) -> Verdict:
+    """`refcomp.verify`, which passes in the compiler that large programs are run whole with."""
     programs = [getattr(program, "func", program) for program in (before, after)]
     for program in programs:
         if isinstance(program, Func):
             validate(program)
-    funcs, terms = _as_funcs(programs, VERIFY)
+    funcs, terms = _as_funcs(programs, replace(VERIFY, compile=compile))
     return compare(*funcs, terms)
 
 
 @progress.doing("replaying a step")
-def replay(before: Any, after: Any, exact: bool, what: str) -> Verdict:
+def replay(before: Any, after: Any, exact: bool, what: str, compile: Compile | None = None) -> Verdict:
     """Check the step `what`, and raise a CompilerBug if it changed the bits or, unless `exact`, the value.
 
-    The verdict is falsy if nothing could be compared, as when `before` traps on every input.
+    It warns if the verdict is undecided, as when `before` traps on every input or is too large to interpret.
+    With a way to `compile` both, large programs run whole to choose the sample.
     """
-    funcs, terms = _as_funcs([before, after], replace(REPLAY, exact=exact))
+    funcs, terms = _as_funcs([before, after], replace(REPLAY, exact=exact, compile=compile))
     if (verdict := compare(*funcs, terms)).witness:
         changed = f"{what} changed the {'bits' if exact else 'meaning'} of {before.name}"
         raise CompilerBug(f"{changed}: {verdict.witness}\n{_reproducer(before, after)}")
+    if not verdict:
+        warnings.warn(f"the replay of {what} in {before.name} is {verdict}", stacklevel=2)
     return verdict
 
 
@@ -78,7 +87,7 @@ def match(
     part = _matched(program, tuple(suspects().items())) if too_long else Slice(program, None)
     shapes = [part.program.plan.shape(param) for param in func.params]
     given, got = ([np.ravel(x).reshape(shape) for x, shape in zip(xs, shapes, strict=True)] for xs in (before, after))
-    how = "the kernel against the interpreter, bit for bit" + (f"; {coverage(part.wanted)}" if part.wanted else "")
+    how = "the kernel against the interpreter, bit for bit" + (f"; {extent_of(part.wanted)}" if part.wanted else "")
     try:
         expected = part.run(given, IEEE, None)
         differs = [different_bits(x, expected[at]) & (part.wanted or {}).get(at, True) for at, x in enumerate(got)]
@@ -86,7 +95,40 @@ def match(
         witness = witness_of(func, given, sizes, "the given", found, got, expected) if found else None
     except Trap as trap:
         witness = replace(witness_of(func, given, sizes, "the given", {}), trap=f"the interpreter traps: {trap}")
-    return Verdict(not witness, not witness, how, witness, part.wanted is not None)
+    return Verdict("different" if witness else "tested", how, not witness, witness, part.wanted is not None)
+
+
+@progress.doing("looking for reads of unwritten scratch")
+@exclusive()
+def trap_unwritten(func: Func, arguments: Arrays | None, sizes: Mapping[str, int]) -> None:
+    """Raise a Trap if a call of `func` reads scratch that it has not written, or warn if that cannot be told.
+
+    Lowering zeroes such scratch, so no match would see it. Unless a proof rules it out, the func is interpreted whole.
+    """
+    if not (doubtful := _unwritten_scratch(func)):
+        return
+    program = _program(func, tuple((var.name, sizes[var.name]) for var in func.sizes))
+    if arguments is None or program.plan.cost.work > VERIFY.refusal:
+        names = ", ".join(buffer.name for buffer in doubtful)
+        warnings.warn(f"it is undecided whether {func.name} reads {names} before writing it", stacklevel=2)
+        return
+    given = [np.reshape(array, program.plan.shape(param)) for array, param in zip(arguments, func.params, strict=True)]
+    Slice(program, None).run(given, IEEE, None)
+
+
+_unwritten_scratch = lru_cache(maxsize=256)(unwritten_scratch)
+
+
+@exclusive()
+def beyond_rounding(before: Func, after: Func, arguments: Arrays, sizes: Mapping[str, int]) -> bool:
+    """Whether two funcs' results on some arguments are further apart than their error bounds allow."""
+    evidence = Evidence((before, after), sizes, replace(REPLAY, exact=False), Coverage((before, after)))
+    try:
+        with np.errstate(all="ignore"):
+            evidence.bound(Draw("the given", lambda: list(arguments)))
+    except Settled:
+        return True
+    return evidence.faint is not None
 
 
 @lru_cache(maxsize=16)

@@ -1,10 +1,10 @@
-"""The sizes and inputs that programs are compared on. They are seeded, so a verdict can be repeated."""
+"""The ordinary inputs that programs are compared on. They are seeded, so a verdict can be repeated."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import cycle, repeat
 from math import prod
 
 import ml_dtypes
@@ -14,45 +14,30 @@ from refcomp.gate.numbers import HALF
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.dtypes import BOOL, INDEX, DType
-from refcomp.spec.expr import COMPARISONS, Buffer, Const, Load, Op, Var, sizes_in
+from refcomp.spec.dtypes import BOOL, DType
+from refcomp.spec.expr import Buffer, Load, Op, Var
 from refcomp.spec.ir import Func, While, statements_of
 from refcomp.spec.node import find
 
 KINDS = ("signed", "random", "special")
 ORDERED_KINDS = ("rising", "falling", "one-spike")
 """For programs that pick among values: negative with each row's last the largest, the opposite, and one large value."""
-BORDERLINE = "borderline"
-"""Many ties, and values at and beside the constants that the programs compare data with."""
 FIELD = "finite-field"
 PERIOD = 65521
 """Larger inputs repeat after this many elements. It is prime, so that no two rows are alike."""
-MOST_AT_BOUND = 1 << 22
 
 Limit = int | tuple[float, ...] | None
 Limits = tuple[Limit, ...]
 """For each parameter, a number that its integers stay below and not under 0, or the values to draw from, or None."""
 
 
-def size_choices(sizes: Sequence[Var], params: Sequence[Buffer], more: Sequence[int] = ()) -> list[dict[str, int]]:
-    """The least sizes and two odd ones that are unlike each other; then the bounds and `more`, if those are small."""
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """Contents for every parameter, made on demand. Outcomes on a draw that has a `key` are worth keeping."""
 
-    def near(aims: Iterable[int]) -> dict[Var, int]:
-        return {var: min(max(aim, var.least), var.bound or 0) for var, aim in zip(sizes, aims, strict=False)}
-
-    choices = [near(aims) for aims in (repeat(0), range(5, 1 << 16, 2), cycle(range(67, 18, -6)))]
-    for larger in (near(repeat(aim)) for aim in (1 << 63, *more)):
-        if max(larger.values(), default=0) <= 4096 and elements(params, larger) <= MOST_AT_BOUND:
-            choices.append(larger)
-    distinct = {tuple(choice.values()): choice for choice in choices}
-    return [{var.name: size for var, size in choice.items()} for choice in distinct.values()]
-
-
-def turning_sizes(funcs: Sequence[Func]) -> tuple[int, ...]:
-    """Sizes at which loops may act otherwise: one of whole tiles, and one past the constants that sizes meet."""
-    met = [node for node in find(funcs, Op) if sizes_in(node)]
-    found = {abs(arg.value) for node in met for arg in node.args if isinstance(arg, Const) and arg.dtype is INDEX}
-    return 64, *sorted(value + 1 for value in found if 67 <= value < 4096)[-1:]
+    kind: str
+    make: Callable[[], list[np.ndarray]]
+    key: Hashable = None
 
 
 def elements(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
@@ -67,15 +52,6 @@ def picks_by_order(func: Func) -> bool:
     choosing = [node for node in find(stores, Op) if node.name in ("min", "max", "lt", "le", "gt", "ge")]
     conditions = [condition for access in accesses(func) for condition in access.conditions]
     return bool(find([*choosing, *conditions], Load))
-
-
-def borders(funcs: Sequence[Func]) -> tuple[float, ...]:
-    """The values of BORDERLINE inputs, or none if nothing turns on data."""
-    choices = [node for node in find(funcs, Op) if node.name in ("min", "max", *COMPARISONS)]
-    choices = [node for node in choices if node.args[0].dtype is not INDEX or find(node, Load)]
-    found = {arg.value for node in choices for arg in node.args if isinstance(arg, Const)}
-    near = {value + step for value in found if abs(value) < 1 << 15 or type(value) is int for step in (-1, 0, 1)}
-    return tuple(sorted(near | {-1, 1, 2})) if choices else ()
 
 
 def limit_ladder(func: Func, sizes: Mapping[Var, int]) -> Iterator[Limits]:
@@ -105,7 +81,12 @@ def draw(shape: tuple[int, ...], dtype: DType, kind: str, limit: Limit, seed: in
         flat = (np.linspace(-2, -0.5, count) * (1 if kind == "rising" else -1)).astype(dtype.numpy)
     else:
         flat = _pattern(min(count, PERIOD), dtype, kind, limit, seed)
-    array = (flat if len(flat) == count else np.resize(flat, count)).reshape(shape)
+    return repeated(flat, shape)
+
+
+def repeated(flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A read-only input that holds `flat` as often as it fits."""
+    array = (flat if len(flat) == prod(shape) else np.resize(flat, prod(shape))).reshape(shape)
     array.flags.writeable = False
     return array
 
@@ -119,7 +100,7 @@ def _pattern(count: int, dtype: DType, kind: str, limit: Limit, seed: int) -> np
         return rng.integers(-HALF, HALF + 1, count)
     if isinstance(limit, tuple):
         held = np.array([value for value in limit if dtype.lowest <= value <= dtype.highest], object)
-        return rng.choice(held, count).astype(np.float64 if dtype.is_float else object).astype(dtype.numpy)
+        return rng.choice(held, count).astype(dtype.numpy)
     if dtype.is_int and limit is not None:
         distinct = kind != "random" and limit < 1 << 20  # a scatter may need its indices to differ
         flat = rng.permutation(max(count, limit))[:count] if distinct else rng.integers(0, limit, count)

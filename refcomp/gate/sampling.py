@@ -189,13 +189,30 @@ def choose_sample(plan: Plan, budget: int, suspects: Mapping[int, int] | None = 
     return seeds
 
 
+def extent_of(wanted: Wanted) -> str:
+    """How much a sample holds, in words."""
+    taken, total = sum(int(mask.sum()) for mask in wanted.values()), sum(mask.size for mask in wanted.values())
+    return f"sampled: {taken} of {total} output elements"
+
+
+def elements_read(plan: Plan, wanted: Wanted) -> dict[int, np.ndarray]:
+    """For each parameter, the elements that are read on the way to the `wanted` ones, or a few more."""
+    demand, params = Demand(plan, wanted), plan.func.params
+    marks = {at: np.zeros(plan.shape(param), bool) for at, param in enumerate(params)}
+    for access in demand.found:
+        if not access.writes and access.buffer in params:
+            demand.mark(access, demand.iterations(access), marks[params.index(access.buffer)])
+    return marks
+
+
 class Slice:
     """A program that computes at least the `wanted` elements, or everything if that is None."""
 
     def __init__(self, program: Program, wanted: Wanted | None) -> None:
         self.program, self.wanted = program, wanted
         if wanted is not None:
-            self.program = Program(program.func, {var.name: size for var, size in program.sizes.items()})
+            sizes = {var.name: size for var, size in program.sizes.items()}
+            self.program = Program(program.func, sizes, program.observer)
             self.program.restrict(Demand(program.plan, wanted).only)
 
     def run(

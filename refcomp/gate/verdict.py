@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from refcomp.interp.values import element
+
+Status = Literal["proved", "tested", "different", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,20 @@ class Witness:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Truthy if two programs came out equal. It is falsy with no `witness` if they could not be compared."""
+    """Truthy if two programs were proved or tested equal. It has a `witness` if they are different."""
 
-    equal: bool
-    exact: bool
-    """Whether the bits agreed on every input."""
+    status: Status
     how: str
+    exact: bool = False
+    """Whether the bits agreed on every input."""
     witness: Witness | None = None
     sampled: bool = False
-    """Whether only some iterations ran."""
+    """Whether the interpreter ran only some iterations."""
+
+    @property
+    def equal(self) -> bool:
+        """Whether the status is "proved" or "tested"."""
+        return self.status in ("proved", "tested")
 
     def __bool__(self) -> bool:
         return self.equal
@@ -55,4 +62,4 @@ class Verdict:
     def __str__(self) -> str:
         if self.witness:
             return f"different: {self.witness}\n  ({self.how})"
-        return f"{'equal' if self.equal else 'undecided'}: {self.how}"
+        return f"equal: {self.status}; {self.how}" if self.equal else f"undecided: {self.how}"

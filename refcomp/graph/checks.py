@@ -7,10 +7,15 @@ from functools import lru_cache
 from refcomp.spec.ir import Func
 
 
-@lru_cache(maxsize=256)
-def replay_once(before: Func, after: Func, what: str) -> None:
-    """Hold an exact change against the gate. A model repeats most of them in every layer."""
-    if before != after:
-        from refcomp.gate import replay  # only a checked build pays for importing it
+def replay_change(before: Func, after: Func, what: str) -> None:
+    """Hold an exact change against the gate."""
+    if before != after and not replay_once(before, after, what):
+        replay_once.cache_clear()  # so that the next build, too, is warned that it is undecided
 
-        replay(before, after, True, what)
+
+@lru_cache(maxsize=256)
+def replay_once(before: Func, after: Func, what: str) -> bool:
+    """Whether the replay was decided. A model repeats most changes in every layer."""
+    from refcomp.gate import replay  # only a checked build pays for importing it
+
+    return bool(replay(before, after, True, what))

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from refcomp.graph.checks import replay_once
+from refcomp.graph.checks import replay_change
 from refcomp.spec.addresses import footprint
 from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer, Layout, sizes_in, variables
@@ -90,5 +90,5 @@ def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, F
     params = tuple(param for param in func.params if param in needed or param not in known)
     rest = func.but(params=packed + params, body=tuple(late), scratch=tuple(b for b in func.scratch if b not in known))
     if check:
-        replay_once(func, func.but(body=first.body + rest.body), "hoisting work on constants")
+        replay_change(func, func.but(body=first.body + rest.body), "hoisting work on constants")
     return first, rest

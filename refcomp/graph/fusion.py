@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from refcomp.graph.checks import replay_once
+from refcomp.graph.checks import replay_change
 from refcomp.graph.folding import worth_folding
 from refcomp.schedule import patterns
 from refcomp.spec import ops
@@ -207,7 +207,7 @@ def _func(kernel: _Kernel, check: bool, chains: Chains | None) -> tuple[Func, li
 
     func = func_of(_inlined(members))
     if check:
-        replay_once(func_of([member.stage for member in members]), func, "fusion")
+        replay_change(func_of([member.stage for member in members]), func, "fusion")
     return func, inputs
 
 

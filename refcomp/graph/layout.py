@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from refcomp.graph.checks import replay_once
+from refcomp.graph.checks import replay_change
 from refcomp.spec import ops
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
@@ -115,7 +115,7 @@ class _Carrier:
         labels = [f"x{place}" for place in range(len(given) + 1)]
         stages = [in_order([y], lambda tensor: None if tensor in given else tensor.stage) for y in copies]
         before, after = (make_func(name, [*given, y], some, labels) for y, some in zip(copies, stages, strict=True))
-        replay_once(before, after, f"moving a transpose past {name}")
+        replay_change(before, after, f"moving a transpose past {name}")
 
 
 def carry_layouts(graph: Graph, check: bool = False) -> Graph:

@@ -26,7 +26,7 @@ Step = Callable[[Machine], None]
 
 
 class Observer:
-    """A debugger's part in a program as it is compiled. One that `stops` sees whole buffers, and hears of no race."""
+    """A watcher's part in a program as it is compiled. One that `stops` sees whole buffers, and hears of no race."""
 
     stops = False
 
@@ -36,6 +36,10 @@ class Observer:
     def wrap(self, reference: Reference, scope: Scope) -> Reference:
         """What to use in place of a load or store."""
         return reference
+
+    def operands(self, op: Op, operands: list[Compute]) -> list[Compute]:
+        """What to use in place of an operation's operands."""
+        return operands
 
     def probe(self, scope: Scope, entering: bool) -> list[Step]:
         """What to run on `entering` a block, or else after a store or an instruction."""
@@ -116,7 +120,8 @@ class Scope(NamedTuple):
             value = evaluate(expr, {})
             return lambda machine: value
         if isinstance(expr, Op) and not (expr.dtype is INDEX and _is_linear(expr)):
-            return _operation(expr, [self.compute(arg) for arg in expr.args])
+            operands, observer = [self.compute(arg) for arg in expr.args], self.frame.observer
+            return _operation(expr, observer.operands(expr, operands) if observer else operands)
         prelude: Prelude = []
         total = self.sum(expr, prelude)
         if len(total.terms) == 1 and total.terms[0][1] == 1 and not total.offset:

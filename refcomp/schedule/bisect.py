@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refcomp.gate.compare import different_bits
+from refcomp.gate import beyond_rounding
+from refcomp.gate.differences import different_bits
 from refcomp.interp import run
 from refcomp.interp.values import element
 from refcomp.spec.errors import Error, Trap
@@ -34,9 +35,12 @@ class Change:
     position: int
     stage: Stage
     difference: str
+    gross: bool = False
+    """Whether a step that may round changed the result by more than rounding can."""
 
     def __str__(self) -> str:
         verdict = "This step may round differently." if not self.stage.exact else "This step should have kept the bits."
+        verdict = "This step may round, but not by so much." if self.gross else verdict
         return f"the result first changes at step {self.position}, {self.stage.title}\n  {self.difference}\n  {verdict}"
 
 
@@ -65,7 +69,10 @@ def _difference(func: Func, before: Outcome, after: Outcome) -> str | None:
 def first_change(
     stages: Iterable[Stage], arrays: Sequence[np.ndarray], sizes: Mapping[str, int], rounding: bool = True
 ) -> Change | None:
-    """Run the stages in order, since a later one can undo a change. Without `rounding`, only exact steps count."""
+    """Run the stages in order, since a later one can undo a change. Without `rounding`, only faults count.
+
+    If every stage traps there was no result to compare, and the trap is raised.
+    """
     previous: tuple[Stage, Outcome] | None = None
     for position, stage in enumerate(stages):
         if previous and (stage.func, stage.runner) == (previous[0].func, previous[0].runner):
@@ -73,8 +80,12 @@ def first_change(
         if previous and [p.shape for p in stage.func.params] != [p.shape for p in previous[0].func.params]:
             raise Error(f"no result changes before step {position}, {stage.title}, which changes the signature")
         outcome = _outcome(stage, arrays, sizes)
-        counts = rounding or stage.exact or isinstance(outcome, Trap)
-        if previous and counts and (difference := _difference(stage.func, previous[1], outcome)):
-            return Change(position, stage, difference)
+        if previous and (difference := _difference(stage.func, previous[1], outcome)):
+            rounds = not (stage.exact or isinstance(outcome, Trap) or isinstance(previous[1], Trap))
+            gross = rounds and beyond_rounding(previous[0].func, stage.func, arrays, sizes)
+            if rounding or gross or not rounds:
+                return Change(position, stage, difference, gross)
         previous = stage, outcome
+    if previous and isinstance(previous[1], Trap):
+        raise previous[1]
     return None

@@ -154,6 +154,8 @@ class Session:
             if record.status == "ok":
                 ((_, record),) = self.pool.run([self._job(state, record)], AUDIT)
             if record.status == "ok":
+                if record.message:
+                    warnings.warn(f"the replay of the winner of {state.task.name} is {record.message}", stacklevel=4)
                 return replace(record, space=WINNERS, cost=record.cost * (default.cost or 1))
             warnings.warn(f"a finalist of {state.task.name} {_fate(record)}", stacklevel=4)
             self._keep(state, replace(record, space=default.space, cost=0))

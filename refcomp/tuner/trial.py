@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import cycle
 from statistics import median
 from typing import Any
@@ -18,7 +20,8 @@ from refcomp.driver.arguments import evaluate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel, overwrites
 from refcomp.driver.tuned import fingerprint, restore
-from refcomp.gate.compare import different_bits
+from refcomp.driver.verify import on_host
+from refcomp.gate.differences import different_bits, furthest_apart
 from refcomp.gate.inputs import Limits, draw, limit_ladder
 from refcomp.graph.folding import hoist
 from refcomp.spec import instructions
@@ -95,14 +98,9 @@ class Candidate:
         """Raise unless the interpreter agrees. A sample holds the elements that are furthest from `opinion()`."""
 
         def suspects() -> dict[int, int]:
-            found, other = {}, opinion()
-            for at in self.outputs if other else ():
-                ours, theirs = self.after[at].ravel(), other[self.names[at]].ravel()
-                if len(places := np.flatnonzero(different_bits(ours, theirs))):
-                    with np.errstate(all="ignore"):
-                        gaps = np.abs(ours[places].astype(float) - theirs[places].astype(float))
-                    found[at] = int(places[gaps.argmax()])  # a NaN counts as the largest
-            return found
+            other = opinion()
+            apart = {at: furthest_apart(self.after[at], other[self.names[at]]) for at in self.outputs if other}
+            return {at: places[0] for at, places in apart.items() if places}
 
         if not (verdict := gate.match(self.kernel.program, self.before, self.after, self.sizes, suspects)):
             raise CompilerBug(f"it differs from the interpreter {verdict.witness}")
@@ -220,7 +218,11 @@ class Bench:
         return replace(self.record, cost=median(shares) if clear else max(median(shares), 1))
 
     def audit(self) -> Record:
-        """Compare the lowered program with the func as written, which would show a faulty rule or pass."""
-        lowered = self.compiler.lower(self.func, scheduled=True).func
-        gate.replay(self.job.task.func, lowered, self.job.task.strict, "the schedule or its lowering")
-        return self.record
+        """Compare the lowered program with the func as written, which would show a faulty rule or pass.
+
+        An undecided verdict goes back in the record's message, since nobody sees a worker's warnings.
+        """
+        task, lowered = self.job.task, self.compiler.lower(self.func, scheduled=True).func
+        with warnings.catch_warnings(action="ignore"):
+            verdict = gate.replay(task.func, lowered, task.strict, "the schedule or its lowering", cache(on_host))
+        return replace(self.record, message="" if verdict else str(verdict))

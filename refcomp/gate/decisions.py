@@ -1,0 +1,315 @@
+"""The places where data decides what a program does, which values lie at their edges, and which way they went."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import isfinite
+
+import ml_dtypes
+import numpy as np
+
+from refcomp.gate.sites import Site, anonymous, outline, parts, sites
+from refcomp.interp.expressions import Compute, Observer
+from refcomp.interp.machine import Machine
+from refcomp.interp.values import Value
+from refcomp.spec.access import reads_memory, update_of
+from refcomp.spec.affine import interval
+from refcomp.spec.arithmetic import apply
+from refcomp.spec.dtypes import BOOL
+from refcomp.spec.expr import CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Op
+from refcomp.spec.ir import Func, Store
+from refcomp.spec.node import Node, rewrite
+
+ORDERING = ("min", "max", *COMPARISONS)
+STEPPING = ("floor", "ceil", "trunc", "round", "floordiv", "floormod", "mod", "shr")
+SIDES = {
+    **dict.fromkeys(("min", "max"), ({-1, 0}, {0, 1})),
+    **dict.fromkeys(("eq", "ne"), ({0}, {-1, 1})),
+    **dict.fromkeys(("lt", "ge"), ({-1}, {0, 1})),
+    **dict.fromkeys(("le", "gt"), ({-1, 0}, {1})),
+}
+"""The two ways that an operation can go, by the sign of its first operand less its second."""
+MOST_DEPTH, ENOUGH_PARTINGS = 12, 3
+States = Mapping[Op, np.ndarray]
+_UNDO: dict[str, Callable[[float], float]] = {
+    "exp": np.log,
+    "exp2": np.log2,
+    "log": np.exp,
+    "log2": np.exp2,
+    "sqrt": np.square,
+    "tanh": np.arctanh,
+    "neg": np.negative,
+    "sigmoid": lambda y: np.log(y / np.float64(1 - y)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """An operation on data that has a kink or a jump. `op` is as written, and `resolved` has no local names."""
+
+    op: Op
+    resolved: Op
+    site: Site
+
+    @property
+    def mark(self) -> Hashable:
+        """The operation and its constant operand, which no schedule step changes."""
+        return self.op.name, self.op.dtype, frozenset(arg for arg in self.resolved.args if isinstance(arg, Const))
+
+    @property
+    def on_floats(self) -> bool:
+        return self.op.args[0].dtype.is_float
+
+    @property
+    def has_two_sides(self) -> bool:
+        """False for a step, a test for NaN, and a comparison with a value that no operand can pass."""
+        if self.op.name not in ORDERING or self.resolved.args[0] is self.resolved.args[1]:
+            return False
+        if self.on_floats:
+            most = float(ml_dtypes.finfo(self.op.args[0].dtype.numpy).max)
+            return all(abs(arg.value) < most for arg in self.resolved.args if isinstance(arg, Const))
+        (low, high), (other_low, other_high) = (interval(arg, {}) for arg in self.resolved.args)
+        possible = set(range(int(np.sign(float(low - other_high))), int(np.sign(float(high - other_low))) + 1))
+        return all(side & possible for side in SIDES[self.op.name])
+
+
+def _decides(op: Op) -> bool:
+    source = op.args[0].dtype
+    if op.name == "cast":
+        return not op.dtype.is_float and source is not BOOL and (op.dtype is BOOL or not op.dtype.holds(source))
+    return source is not BOOL and (op.name in (*ORDERING, *STEPPING) or (op.name == "div" and source.is_int))
+
+
+@lru_cache(maxsize=16)
+def decisions(func: Func) -> tuple[Decision, ...]:
+    """Every decision of a func."""
+    found = []
+    for site in sites(func):
+        for op in parts(site.exprs):
+            if isinstance(op, Op) and _decides(op) and reads_memory(resolved := site.resolved(op)):
+                assert isinstance(resolved, Op)
+                found.append(Decision(op, resolved, site))
+    return tuple(found)
+
+
+class Edges:
+    """Works back from the edge of a decision to input values that land on it: `2 * x + 1 < 7` gives 3."""
+
+    def __init__(self, func: Func) -> None:
+        self.stored: dict[Buffer, list[Expr]] = defaultdict(list)
+        for site in sites(func):
+            if isinstance(site.stmt, Store):
+                self.stored[site.stmt.buffer].append(site.resolved(site.stmt.value))
+
+    def of(self, decision: Decision) -> list[float]:
+        """Candidates, the likeliest first. Any other data that takes part is assumed to be 0, or 1 in a product."""
+        name, args = decision.op.name, decision.resolved.args
+        aims: list[float] = [arg.value for arg in args if isinstance(arg, Const)]
+        if name == "shr":
+            aims = [1 << min(max(int(shift), 0), 63) for shift in aims]
+        elif name == "cast" and decision.op.dtype is not BOOL:
+            aims = [1, -1, decision.op.dtype.highest, decision.op.dtype.lowest]
+        elif len(args) == 1:
+            aims = [0.5, 1.5, -0.5, 2.5] if name == "round" else [1, 0, -1]
+        pending = [(arg, aim) for aim in aims or [0] for arg in args]
+        seen: dict[tuple[Expr, float], None] = {}
+        for _ in range(MOST_DEPTH):  # a recurrence would go on for ever
+            pending = [x for x in dict.fromkeys(pending) if x not in seen and isfinite(x[1]) and reads_memory(x[0])]
+            seen |= dict.fromkeys(pending := pending[:64])
+            with np.errstate(all="ignore"):
+                pending = [earlier for expr, aim in pending for earlier in self._undo(expr, aim)]
+        loaded = [(expr.buffer in self.stored, aim) for expr, aim in seen if isinstance(expr, Load)]
+        return list(dict.fromkeys(aim for _, aim in sorted(loaded, key=lambda pair: pair[0])))
+
+    def _undo(self, expr: Expr, aim: float) -> Iterator[tuple[Expr, float]]:
+        if isinstance(expr, Load):
+            yield from ((value, aim) for value in self.stored.get(expr.buffer, ()))
+            return
+        assert isinstance(expr, Op)
+        left, right = expr.args[0], expr.args[-1]
+        known = next((arg.value for arg in expr.args if isinstance(arg, Const)), None)
+        data = right if isinstance(left, Const) else left
+        if expr.name in _UNDO:
+            yield left, float(_UNDO[expr.name](float(aim)))
+        elif expr.name == "abs":
+            yield from ((left, aim), (left, -aim))
+        elif expr.name == "mul" and left is right:
+            yield left, float(np.sqrt(float(aim)))
+        elif expr.name == "sub":
+            yield from ((left, aim + (known or 0)), (right, (known or 0) - aim))
+        elif known and expr.name == "add":
+            yield data, aim - known
+        elif known and expr.name == "mul":
+            yield data, aim / known if expr.dtype.is_float else aim // known
+        elif known and expr.name in ("div", "floordiv") and (data is left or aim):
+            yield data, aim * known if data is left else known / aim
+        elif known and expr.name == "shr" and data is left and 0 < known < 64:
+            yield data, aim * (1 << known)
+        else:
+            yield from ((arg, aim) for arg in expr.args[expr.name in CHOICES :])
+
+
+class Watch(Observer):
+    """Notes which way some decisions go in a run: the sign of a comparison, or which step a value is on."""
+
+    def __init__(self, watched: Iterable[Decision]) -> None:
+        self.watched = {decision.op for decision in watched}
+        self._noted: dict[Op, list[np.ndarray]] = {}
+
+    def start(self) -> None:
+        self._noted = {}
+
+    def states(self) -> dict[Op, np.ndarray]:
+        """For each decision, a number for each time that it was made, and NaN for lanes that did not make it."""
+        return {op: np.concatenate(noted) for op, noted in self._noted.items()}
+
+    def operands(self, op: Op, operands: list[Compute]) -> list[Compute]:
+        if op not in self.watched:
+            return operands
+        values: list[Value] = [None] * len(operands)
+
+        def noting(at: int) -> Compute:
+            def run(machine: Machine) -> Value:
+                values[at] = operands[at](machine)
+                if at == len(operands) - 1:
+                    state = _state(op, [np.asarray(value) for value in values])
+                    state = state if machine.mask is None else np.where(machine.mask, state, np.nan)
+                    self._noted.setdefault(op, []).append(np.ravel(state))
+                return values[at]
+
+            return run
+
+        return [noting(at) for at in range(len(operands))]
+
+
+def _state(op: Op, args: Sequence[np.ndarray]) -> np.ndarray:
+    if op.name in ORDERING:
+        sign = np.subtract(args[0] > args[1], args[0] < args[1], dtype=np.float32)
+        return np.where((sign != 0) | (args[0] == args[1]), sign, np.nan)
+    name = {"mod": "div", "floormod": "floordiv"}.get(op.name, op.name)
+    return apply(name, args, op.dtype).astype(np.float64)
+
+
+class Coverage:
+    """What a test must reach before it can call two funcs equal, and what it has reached, at any size.
+
+    This is branch coverage of the difference. A decision is `novel` if the other func lacks its statement.
+    """
+
+    def __init__(self, funcs: Sequence[Func]) -> None:
+        self.funcs, self.found = funcs, [decisions(func) for func in funcs]
+        self.signs: list[dict[Op, set[int]]] = [{}, {}]
+        self.doubted = False
+        """Whether the finite field has failed to vouch for the floats."""
+        self.sampled = False
+        self.partings = 0
+        """On how many draws a decision went one way in one func and another way in the other."""
+
+    @cached_property
+    def novel(self) -> list[list[Decision]]:
+        """For each func, the decisions that stand in a statement that the other lacks."""
+        outlines = [{decision.site.outline() for decision in found} for found in self.found]
+        return [[x for x in self.found[at] if x.site.outline() not in outlines[1 - at]] for at in (0, 1)]
+
+    @cached_property
+    def new_marks(self) -> set[Hashable]:
+        """The marks that only one func has."""
+        return {x.mark for x in self.found[0]} ^ {x.mark for x in self.found[1]}
+
+    @property
+    def new_jumps(self) -> bool:
+        """Whether a novel decision can turn a small change into a large one, as a minimum or maximum cannot."""
+        return any(decision.op.name not in ("min", "max") for novel in self.novel for decision in novel)
+
+    @cached_property
+    def only_ties(self) -> bool:
+        """Whether the funcs are the same but for which way comparisons take ties. Then they round alike."""
+
+        def strict(node: Node) -> Node | None:
+            return node.but(name=node.name[0] + "t") if isinstance(node, Op) and node.name in ("le", "ge") else None
+
+        return self.new_jumps and len({rewrite(anonymous(func), strict) for func in self.funcs}) == 1
+
+    @cached_property
+    def on_integers(self) -> bool:
+        """Whether integers decide or absorb anything. The finite field does not stand in for those."""
+        return any(not x.on_floats for found in self.found for x in found) or any(map(_absorbs, self.funcs))
+
+    @property
+    def has_edges(self) -> bool:
+        """Whether some inputs can be more telling than others."""
+        return any(self.found) or self.on_integers
+
+    @cached_property
+    def edges(self) -> list[float]:
+        """Input values at the edges of decisions, with those that only one func has first."""
+        values = [
+            dict.fromkeys(value for decision in (*novel, *found)[:32] for value in edges.of(decision))
+            for edges, novel, found in zip(map(Edges, self.funcs), self.novel, self.found, strict=True)
+        ]
+        by_turns = sorted((at, value) for own in values for at, value in enumerate(own))
+        return sorted(dict.fromkeys(x for _, x in by_turns), key=lambda x: x in values[0] and x in values[1])
+
+    def note(self, at: int, states: States) -> None:
+        """Enter a run of one func."""
+        for op, state in states.items():
+            if op.name in ORDERING and (seen := self.signs[at].setdefault(op, set())) != {-1, 0, 1}:
+                seen.update(sign for sign in (-1, 0, 1) if (state == sign).any())
+
+    def reached(self) -> int:
+        """How many ways the novel decisions have gone, in all."""
+        return sum(len(signs.get(x.op, ())) for signs, novel in zip(self.signs, self.novel, strict=True) for x in novel)
+
+    def note_both(self, first: States, second: States) -> None:
+        """Enter a run of both funcs on one draw, if their decisions correspond."""
+        if len(self.found[0]) == len(self.found[1]):
+            pairs = ((first.get(x.op, ()), second.get(y.op, ())) for x, y in zip(*self.found, strict=True))
+            self.partings += any(len(x) == len(y) and (np.abs(np.subtract(x, y)) > 0).any() for x, y in pairs)
+
+    def gap(self) -> str | None:
+        """Why the runs so far could not have told the funcs apart, if that is so."""
+        if not any(self.found):
+            return None
+        names = [{decision.op.name for decision in found} for found in self.found]
+        for at, novel in enumerate(self.novel):
+            for decision in novel:
+                op, seen = decision.op, self.signs[at].get(decision.op, set())
+                vouched = decision.on_floats and not self.doubted and decision.mark not in self.new_marks
+                if vouched or not decision.has_two_sides or not (seen or self.sampled):
+                    continue
+                if not all(side & seen for side in SIDES[op.name]):
+                    return f"no input was found that takes {op} both ways"
+                if (
+                    op.name in COMPARISONS
+                    and op.name not in names[1 - at]
+                    and self._may_tie(decision)
+                    and 0 not in seen
+                ):
+                    return f"no input was found that makes a tie in {op}"
+        unsure = (self.doubted or self.on_integers) and self.partings < ENOUGH_PARTINGS
+        return self._changed_constant() if unsure else None
+
+    def _may_tie(self, decision: Decision) -> bool:
+        return self.doubted or not decision.on_floats or decision.mark in self.new_marks
+
+    def _changed_constant(self) -> str | None:
+        """A constant can move an edge by less than any search resolves, so a changed one must be seen to move it."""
+        ours, theirs = ({outline(x): outline(x, False) for x in _computed(func)} for func in self.funcs)
+        if {ours[x] for x in ours.keys() - theirs} & {theirs[x] for x in theirs.keys() - ours}:
+            return "the programs differ in a constant, and no input was found on which that shows"
+        return None
+
+
+def _computed(func: Func) -> Iterator[Expr]:
+    """The whole expressions on data in a func."""
+    resolved = (site.resolved(expr) for site in sites(func) for expr in site.exprs)
+    return (expr for expr in resolved if isinstance(expr, Op) and reads_memory(expr))
+
+
+def _absorbs(func: Func) -> bool:
+    """Whether an integer reduction can reach a value that later terms do not change, as a product reaches 0."""
+    stores = [site.stmt for site in sites(func) if isinstance(site.stmt, Store) and not site.stmt.value.dtype.is_float]
+    return any((update := update_of(store)) and update.op in ("and", "or", "mul") for store in stores)
