@@ -3,12 +3,14 @@
 import copy
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from conformance import campaign, layers, node_tests, shapes
+from conformance import campaign, faults, layers, node_tests, shapes
 from conformance.awkward_models import generate
+from tests.support import func
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -62,6 +64,28 @@ def test_generated_answers_are_onnxruntimes():
             )
             compared += 1
     assert compared > 80
+
+
+def test_sample_of_planted_faults():
+    outcomes = [faults.judge(seed) for seed in range(128, 140)]
+    assert [detail for verdict, detail in outcomes if verdict in ("failed", "undecided")] == []
+
+
+@pytest.mark.parametrize("status", ["tested", "different"])
+def test_a_wrong_verdict_on_a_planted_fault_fails(status, monkeypatch):
+    def verify(right, wrong, real=faults.refcomp.verify):
+        verdict = real(right, wrong)
+        zeros = {name: np.zeros_like(array) for name, array in verdict.witness.inputs.items()}
+        return replace(
+            verdict, status=status, witness=replace(verdict.witness, inputs=zeros) if status != "tested" else None
+        )
+
+    right = func("A: f32[4]; C: f32[4]", "for i in range(4): C[i] = T.min(A[i], 700.0)")
+    monkeypatch.setattr(
+        faults, "planted", lambda _: (right, faults.refcomp.parse(str(right).replace("700", "701")), "", 0)
+    )
+    monkeypatch.setattr(faults.refcomp, "verify", verify)
+    assert faults.judge(0)[0] == "failed"
 
 
 def _job(kind):
