@@ -14,10 +14,12 @@ import numpy as np
 from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Refusal
 from refcomp.schedule.primitives.placement import Location
+from refcomp.spec.affine import simplify
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Const
 from refcomp.spec.instructions import lookup
 from refcomp.spec.ir import Block, For, Func, Instruction
+from refcomp.spec.scalar import Scalar
 
 PLACES = (For, Block, Func, Location)
 _WORDS = {For: "a loop", Block: "a block", Func: "the root", IndexMap: "a function", Instruction: "an instruction"}
@@ -53,6 +55,7 @@ def read(value: Any, hint: Any, resolve: Resolver) -> Any:
     options = get_args(hint) if get_origin(hint) in (UnionType, Union) else (hint,)
     if (places := tuple(kind for kind in options if kind in PLACES)) and isinstance(value, Handle | str):
         return resolve(value, places)
+    value = simplify(value.expr, {}) if isinstance(value, Scalar) else value
     value = value.name if isinstance(value, Buffer) else value.value if isinstance(value, Const) else value
     for option in options:
         kind, items = get_origin(option) or option, get_args(option)

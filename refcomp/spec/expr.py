@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -19,30 +20,35 @@ SCOPES = ("global", "shared", "local", "wmma.matrix_a", "wmma.matrix_b", "wmma.a
 DEFAULT_BOUND = 2**31 - 1
 
 
+def _operator(name: str, fold: Callable[[int, int], int], swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
+    """One of Python's operators. Constant indices give a constant, so that a loop's extent works as a number."""
+
+    def method(self: Expr, other: Operand) -> Expr:
+        built = op(name, other, self) if swapped else op(name, self, other)
+        if type(self) is Const and self.dtype is INDEX and isinstance(built, Op):
+            left, right = built.args
+            if type(left) is Const and type(right) is Const and (right.value or "floor" not in name):
+                value = fold(left.value, right.value)
+                return const(value, built.dtype) if value.bit_length() < 64 else built
+        return built
+
+    return method
+
+
 class Expr(Unique):
     """A scalar. `==` compares structure; `op("eq", a, b)` builds a comparison."""
 
     dtype: DType
 
     __str__ = text_of
-
-    def __add__(self, other: Operand) -> Expr:
-        return op("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return op("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return op("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return op("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return op("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return op("mul", other, self)
+    __add__, __radd__ = _operator("add", operator.add), _operator("add", operator.add, True)
+    __sub__, __rsub__ = _operator("sub", operator.sub), _operator("sub", operator.sub, True)
+    __mul__, __rmul__ = _operator("mul", operator.mul), _operator("mul", operator.mul, True)
+    __floordiv__ = _operator("floordiv", operator.floordiv)
+    __rfloordiv__ = _operator("floordiv", operator.floordiv, True)
+    __mod__, __rmod__ = _operator("floormod", operator.mod), _operator("floormod", operator.mod, True)
+    __lt__, __le__ = _operator("lt", operator.lt), _operator("le", operator.le)
+    __gt__, __ge__ = _operator("gt", operator.gt), _operator("ge", operator.ge)
 
     def __truediv__(self, other: Operand) -> Expr:
         return op("div", self, other)
@@ -50,26 +56,8 @@ class Expr(Unique):
     def __rtruediv__(self, other: Operand) -> Expr:
         return op("div", other, self)
 
-    def __floordiv__(self, other: Operand) -> Expr:
-        return op("floordiv", self, other)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return op("floormod", self, other)
-
     def __neg__(self) -> Expr:
-        return op("neg", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return op("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return op("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return op("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return op("ge", self, other)
+        return 0 - self if type(self) is Const and self.dtype is INDEX else op("neg", self)
 
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no truth value; compare it with TRUE, or test `is None`")
@@ -80,7 +68,7 @@ Operand = Expr | int | float
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Const(Expr):
-    """A literal, which `dtype` holds exactly. Build one with `const`."""
+    """A literal, which `dtype` holds exactly. Build one with `const`. It also stands for its value in Python."""
 
     value: Any
     dtype: DType = INDEX
@@ -88,6 +76,21 @@ class Const(Expr):
     def __new__(cls, value: Any, dtype: DType = INDEX) -> Any:
         key = cls, value if type(value) is int else repr(value), dtype  # tells -0.0 from 0.0; NaN equals itself
         return cls._make(key, {"value": value, "dtype": dtype}) if (node := known(key)) is None else node
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (not isinstance(other, Node) and bool(self.value == other))
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(int(self.value) if self.dtype is BOOL else self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
