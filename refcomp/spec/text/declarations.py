@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ast
 import math
+import operator
+from functools import reduce
 from itertools import zip_longest
 from typing import Any
 
 from refcomp.spec import ir
+from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import F32, INDEX
-from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, const
+from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, const
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_RANK, excess
-from refcomp.spec.text.expressions import Scope, Value, View, convert, type_of
+from refcomp.spec.text.expressions import Named, Scope, Value, View, convert, type_of
 from refcomp.spec.text.source import Misread, api, arguments, fail, syntax
 
 ALLOCATIONS = {
@@ -60,8 +63,8 @@ def quoted_extent(node: ast.AST, text: str) -> ast.expr:
     return body[0].value
 
 
-def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
-    """The extents in a tuple, or a single extent."""
+def read_extents(node: ast.expr, scope: Scope) -> tuple[Value, ...]:
+    """The extents in a tuple, or a single extent, with TVM's types."""
     found = scope.anything(node)
     extents = found if isinstance(found, tuple) else (found,)
     if len(extents) > MAX_RANK:
@@ -69,7 +72,12 @@ def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
     extents = tuple(scope.value(quoted_extent(node, n)) if isinstance(n, str) else n for n in extents)
     if not all(isinstance(extent, Value) and type_of(extent).is_int for extent in extents):
         raise fail(node, "a shape is a tuple of integers")
-    return tuple(convert(extent, INDEX) for extent in extents)
+    return tuple(Named(extent) if type(extent) is int else extent for extent in extents)
+
+
+def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
+    """The same as indices."""
+    return tuple(convert(extent, INDEX) for extent in read_extents(node, scope))
 
 
 def _plain_value(value: Any) -> Any:
@@ -122,15 +130,18 @@ def read_buffer(name: str, given: dict[str, ast.expr], scope: Scope, memory: str
     )
 
 
-def check_compact(shape: tuple[Expr, ...], given: dict[str, ast.expr], scope: Scope) -> None:
-    """A parameter or a view is always row-major."""
+def check_compact(shape: tuple[Expr, ...], given: dict[str, ast.expr], scope: Scope, bound: bool = True) -> None:
+    """A parameter or a view is always row-major. Where a call `bound` its strides and offset, they may be names."""
+
+    def fits(found: Expr, wanted: Expr) -> bool:
+        return (bound and isinstance(found, Var)) or simplify(found - wanted, {}) == ZERO
+
     offset = read_shape(given["elem_offset"], scope) if "elem_offset" in given else ()
-    if any(isinstance(part, Const) and part != ZERO for part in offset):
+    if not all(fits(part, ZERO) for part in offset):
         raise fail(given["elem_offset"], "this buffer must start at its first element; add the offset to its indices")
     strides = read_shape(given["strides"], scope) if "strides" in given else ()
     for axis, stride in enumerate(strides):
-        inner = [extent.value if isinstance(extent, Const) else math.nan for extent in shape[axis + 1 :]]
-        if isinstance(stride, Const) and stride.value != math.prod(inner):
+        if not fits(stride, reduce(operator.mul, shape[axis + 1 :] or [ONE])):
             raise fail(given["strides"], "this buffer must be row-major and compact; declare its padded shape")
 
 
@@ -168,7 +179,7 @@ def region_view(call: ast.expr, scope: Scope) -> View:
         padded = (ZERO,) * (len(origin) - len(indices)) + indices
         return base.place(_bounded(call, list(map(plus, origin, padded))))
 
-    return View(base.buffer, shape, place, base.depth + 1)
+    return View(base.buffer, shape, place, base.depth + 1, read_extents(given["shape"], scope))
 
 
 def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
@@ -180,7 +191,7 @@ def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
         data := (given := buffer_arguments(call)).get("data"), ast.Attribute
     ):
         base, shape = scope.view(data.value), read_shape(given["shape"], scope)
-        check_compact(shape, given, scope)
+        check_compact(shape, given, scope, bound=False)
         if (scope.dtype(given["dtype"]) if "dtype" in given else F32) is not base.buffer.dtype:
             raise fail(call, f"a view keeps its buffer's dtype, {base.buffer.dtype}; use T.reinterpret on elements")
     else:

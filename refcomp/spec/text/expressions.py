@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 from refcomp.spec.arithmetic import SIGNATURES
-from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
+from refcomp.spec.dtypes import BF16, BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
 from refcomp.spec.identifiers import fresh, identifier
@@ -52,6 +52,10 @@ class Narrow:
     expr: Expr
 
 
+class Named(int):
+    """An integer that a func has given a name. It is known now, but it is an int32 whatever it meets."""
+
+
 Value = Expr | Narrow | int | float
 """A Python number is a literal that has no type yet."""
 
@@ -64,6 +68,13 @@ class View:
     shape: tuple[Expr, ...]
     place: Callable[[tuple[Expr, ...]], tuple[Expr, ...]] = tuple
     depth: int = 0
+    written: tuple[Value, ...] | None = None
+    """The shape as it was declared, which has TVM's types."""
+
+
+def named(value: Any) -> Any:
+    """What a name stands for after an assignment within a func, where TVM gives a number a type."""
+    return const(value, F32) if type(value) is float else Named(value) if type(value) is int else value
 
 
 def type_of(value: Value) -> DType:
@@ -84,7 +95,7 @@ def held(value: Value) -> Expr:
     """A value as an expression, where nothing else decides its type."""
     if isinstance(value, Expr | Narrow):
         return value.expr if isinstance(value, Narrow) else value
-    return const(value, INDEX if type(value) is int else type_of(value))
+    return const(value, INDEX if type(value) in (int, Named) else type_of(value))
 
 
 def convert(value: Value, dtype: DType) -> Expr:
@@ -98,21 +109,19 @@ def convert(value: Value, dtype: DType) -> Expr:
 
 
 def _promoted(left: DType, right: DType) -> DType:
-    return max(left, right, key=lambda dtype: (dtype.is_float, dtype is not BOOL, dtype.bits, not dtype.is_signed))
+    return max(left, right, key=lambda x: (x.is_float, x is not BOOL, x.bits, not x.is_signed, x is not BF16))
 
 
 def operate(name: str, *values: Value) -> Value:
-    """An operation, promoted as in TVM. In a comparison or on bits, a literal takes the other's type."""
+    """An operation, promoted as in TVM. On bits, a literal takes the other operand's type."""
     signature, first = SIGNATURES[name], int(name in CHOICES)
     if len(values) != signature.arity:
         raise InvalidProgram(f"{name} takes {signature.arity} operands, not {len(values)}")
     operands = values[first:]
-    typed = [value for value in operands if isinstance(value, Expr | Narrow)]
+    typed = [value for value in operands if isinstance(value, Expr | Narrow | Named)]
     dtype = reduce(_promoted, map(type_of, operands))
-    if len(typed) == 1 and isinstance(typed[0], Expr):
-        other = typed[0].dtype
-        if (name in COMPARISONS and other.is_float) or (name in BITWISE and other.is_int and dtype.is_int):
-            dtype = other
+    if name in BITWISE and len(typed) == 1 and type_of(typed[0]).is_int and dtype.is_int:
+        dtype = type_of(typed[0]) if isinstance(typed[0], Expr) else dtype
     if dtype.is_int and name in ("floor", "ceil", "trunc", "round"):
         return values[0]
     narrow = all(map(is_narrow, operands))
@@ -129,7 +138,7 @@ def truth(value: Value) -> Expr:
 
 
 def _ceildiv(left: Any, right: Any) -> Value:
-    if type(left) is int and type(right) is int and right > 0:
+    if isinstance(left, int) and isinstance(right, int) and right > 0:
         return -(-left // right)
     return operate("floordiv", operate("sub", operate("add", left, right), 1), right)
 
@@ -219,7 +228,7 @@ class Scope:
     def constant(self, node: ast.expr, kind: type[Any]) -> Any:
         """A string, integer or bool that is known now."""
         found = self.anything(node)
-        found = found.value if isinstance(found, Const) else found
+        found = found.value if isinstance(found, Const) else int(found) if isinstance(found, Named) else found
         if type(found) is not kind:
             raise fail(node, f"expected a constant of type {kind.__name__}")
         return found
@@ -270,7 +279,7 @@ class Scope:
             case ast.Tuple(items) | ast.List(items):
                 return _small(tuple([self.anything(item) for item in items]))
             case ast.Attribute(ast.Name() as base, "shape"):
-                return self.view(base).shape
+                return self.view(base).written or self.view(base).shape
             case ast.Attribute(ast.Name() as base, "dtype"):
                 return self.view(base).buffer.dtype.value
             case ast.Subscript(ast.Name(name)) if name in self.buffers or name not in self.scalars:
@@ -290,8 +299,10 @@ class Scope:
             case ast.BinOp(left, symbol, right):
                 return self._operator(symbol, self.value(left), self.value(right))
             case ast.BoolOp(symbol, items):
-                name = "and" if isinstance(symbol, ast.And) else "or"
-                return reduce(lambda left, right: op(name, left, right), [truth(self.value(item)) for item in items])
+                name, values = "and" if isinstance(symbol, ast.And) else "or", list(map(self.value, items))
+                if all(isinstance(x, int | float) for x in values) and not all(isinstance(x, bool) for x in values):
+                    return reduce(lambda left, right: (left and right) if name == "and" else (left or right), values)
+                return reduce(lambda left, right: op(name, left, right), map(truth, values))
             case ast.Compare(left, symbols, rest):
                 values = [self.value(item) for item in (left, *rest)]
                 return reduce(lambda a, b: operate("and", a, b), map(self._operator, symbols, values[:-1], values[1:]))
@@ -308,9 +319,14 @@ class Scope:
             raise InvalidProgram("TVMScript has no such operator")
         name, compute = _OPERATORS[type(symbol)]
         if all(isinstance(value, int | float) for value in values):
-            return _fold(compute, *values)
+            found = _fold(compute, *values)
+            return Named(found) if type(found) is int and Named in map(type, values) else found
         if name == "div" and not any(type_of(value).is_float for value in values):
             raise InvalidProgram("`/` on integers is ambiguous; use `//` to round down, or T.Div to truncate")
+        # TVM's parser gives a literal the other side's type in these comparisons, and promotes as usual in `x < 0.1`.
+        matched = name in ("eq", "ne") or (name in COMPARISONS and isinstance(values[0], int | float))
+        if matched and (floats := [x.dtype for x in values if isinstance(x, Expr) and x.dtype.is_float]):
+            values = tuple(convert(x, floats[0]) if isinstance(x, int | float) else x for x in values)
         return operate(name, *values)
 
     def _call(self, node: ast.Call) -> Value:
@@ -327,7 +343,7 @@ class Scope:
             given = arguments(node, "value dtype" if value_first else "dtype value")
             value, dtype = self.value(given["value"]), self.dtype(given["dtype"])
             if _OPERATIONS[name] == "cast":
-                return cast(held(value), dtype)
+                return const(value, dtype) if type(value) is float and dtype.is_float else cast(held(value), dtype)
             return bitcast(convert(value, I32) if is_narrow(value) and dtype.bits == 32 else held(value), dtype)
         if isinstance(node.func, ast.Attribute) and node.func.attr == "astype":
             return cast(held(self.value(node.func.value)), self.dtype(arguments(node, "dtype")["dtype"]))

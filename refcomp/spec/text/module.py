@@ -14,7 +14,7 @@ from refcomp.spec.limits import excess
 from refcomp.spec.names import unique_names
 from refcomp.spec.text import GRAPH_TEXT
 from refcomp.spec.text import declarations as declare
-from refcomp.spec.text.expressions import Narrow, Scope
+from refcomp.spec.text.expressions import Narrow, Scope, named
 from refcomp.spec.text.source import Misread, api, arguments, dotted, fail, placing
 from refcomp.spec.text.statements import Header, Reader
 from refcomp.spec.validity import Broken, validate
@@ -104,7 +104,7 @@ class _Signature:
             case ast.Assign([ast.Name(name)], ast.Constant(int() | str() as value)) if (
                 len(self.reader.assigned[name]) == 1 and name not in self.types and name not in self.scope.scalars
             ):
-                self.scope.scalars[name] = value
+                self.scope.scalars[name] = named(value)
                 return True
             case ast.Assign([ast.Name(name)], call):
                 return _declare_size(name, call, self.scope)
@@ -131,7 +131,7 @@ class _Signature:
             local, given = self.matches[name]
             buffer = declare.read_buffer(local, given, scope)
             declare.check_compact(buffer.shape, given, scope)
-            return self.reader.declare(local, buffer, scope)
+            return self.reader.declare(local, buffer, scope, given["shape"])
         if api(annotation) == "handle":
             raise fail(annotation, f"no T.match_buffer gives `{name}` a shape")
         size = scope.scalars.get(name)

@@ -21,7 +21,19 @@ from refcomp.spec.node import walk
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text import intrinsics
 from refcomp.spec.text.declarations import ALLOCATIONS, minus, plus
-from refcomp.spec.text.expressions import DTYPES, Narrow, Scope, Value, View, convert, held, is_narrow, truth, type_of
+from refcomp.spec.text.expressions import (
+    DTYPES,
+    Narrow,
+    Scope,
+    Value,
+    View,
+    convert,
+    held,
+    is_narrow,
+    named,
+    truth,
+    type_of,
+)
 from refcomp.spec.text.source import api, arguments, dotted, fail, placing
 from refcomp.spec.text.spelling import AXIS_KINDS, REMAP
 
@@ -30,7 +42,7 @@ Opener = Callable[[ir.Body], ir.Body]
 
 _LOOPS = {kind.value: kind for kind in ir.LoopKind} | {"range": ir.LoopKind.SERIAL}
 _AXES = {kind: kind for kind in AXIS_KINDS} | {letter: kind for kind, letter in REMAP.items()}
-_IGNORED = ("reads", "writes", "attr", "assume", "preflattened_buffer")
+_IGNORED = ("reads", "writes", "assume", "preflattened_buffer")
 
 
 @dataclass
@@ -60,6 +72,13 @@ def targets(node: ast.expr, count: int) -> list[str]:
     return [dotted(item) for item in items]
 
 
+def _check_attribute(call: ast.Call) -> None:
+    """Most of `T.attr`'s keys are hints. These change what TVM runs."""
+    for part in ast.walk(call):
+        if isinstance(part, ast.Constant) and part.value in ("pragma_debug_skip_region", "buffer_bind_scope"):
+            raise fail(call, f"refcomp cannot read the attribute {part.value}")
+
+
 def _widened(var: Expr, narrow: bool) -> Value:
     return Narrow(var) if narrow else var
 
@@ -81,13 +100,14 @@ class Reader:
         for lines in self.assigned.values():
             lines.sort()
 
-    def declare(self, name: str, buffer: Buffer, scope: Scope) -> Buffer:
-        """Bring a buffer into scope, renamed if its name stands for another."""
+    def declare(self, name: str, buffer: Buffer, scope: Scope, shape: ast.expr | None = None) -> Buffer:
+        """Bring a buffer into scope, renamed if its name stands for another. `shape` is the text of its shape."""
+        written = declare.read_extents(shape, scope) if shape else None
         visible = any(view.buffer.name == buffer.name for view in scope.buffers.values())
         if visible or self.buffers.get(buffer.name, buffer) != buffer:
             buffer = buffer.but(name=fresh(buffer.name, self.buffers))
         self.buffers[buffer.name] = buffer
-        scope.buffers[f"#{buffer.name}"] = scope.buffers[name] = View(buffer, buffer.shape)
+        scope.buffers[f"#{buffer.name}"] = scope.buffers[name] = View(buffer, buffer.shape, written=written)
         return buffer
 
     def cell(self, name: str, dtype: DType, scope: Scope, memory: str = "local") -> Buffer:
@@ -173,6 +193,8 @@ class Reader:
 
     def _command(self, call: ast.Call, scope: Scope, header: Header | None) -> ir.Body | Opener:
         match api(call):
+            case "attr":
+                _check_attribute(call)
             case name if name in _IGNORED:
                 pass
             case "func_attr" | "block_attr" if header:
@@ -238,14 +260,16 @@ class Reader:
         if annotation is None and name in scope.scalars:
             raise fail(target, f"`{name}` is already defined, and cannot change")
         found = scope.anything(value)
-        if annotation is None and not isinstance(found, Expr | Narrow):
-            scope.scalars[name] = found
+        if annotation is None and (api(value) == "meta_var" or not isinstance(found, Expr | Narrow)):
+            scope.scalars[name] = found if api(value) == "meta_var" else named(found)
             return ()
         return self._let(name, scope.value(value), dtype, scope)
 
     def _allocate(self, name: str, call: ast.Call, scope: Scope) -> Buffer:
-        buffer = declare.read_buffer(name, declare.buffer_arguments(call), scope, ALLOCATIONS[api(call)])
-        return self.declare(name, buffer, scope)
+        given = declare.buffer_arguments(call)
+        return self.declare(
+            name, declare.read_buffer(name, given, scope, ALLOCATIONS[api(call)]), scope, given["shape"]
+        )
 
     def _let(self, name: str, value: Value, dtype: DType | None, scope: Scope) -> Opener:
         narrow = is_narrow(value) and dtype in (None, type_of(value))
@@ -276,6 +300,7 @@ class Reader:
             case "mbarrier_arrive":
                 return (intrinsics.read_synchronisation(call, scope).but(body=self.suite(body, scope)),)
             case "attr":
+                _check_attribute(call)
                 return self.suite(body, scope)
             case "launch_thread":
                 opener = self._launch(name, call, scope)
@@ -349,7 +374,7 @@ class Reader:
 
     def _extents(self, node: ast.expr, scope: Scope) -> list[Value]:
         several = isinstance(scope.anything(node), tuple)
-        return [*declare.read_shape(node, scope)] if several else [scope.integer(node)]
+        return [*declare.read_extents(node, scope)] if several else [scope.integer(node)]
 
     def _launch(self, name: str | None, call: ast.Call, scope: Scope) -> Opener:
         """`T.launch_thread`. Where TVM has printed no axis for it, it is a serial loop, which means the same."""
