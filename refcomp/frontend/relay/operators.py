@@ -207,7 +207,7 @@ READERS: dict[str, Callable[..., Any]] = {
     ),
     "argmax": partial(_reduce, lambda x, axes, keep: ops.arg_extreme(x, *axes, keepdims=keep).astype("int32")),
     "reshape": _reshape,
-    "squeeze": lambda x, axis=None: ops.squeeze(x, None if axis in ([], ()) else axis),
+    "squeeze": lambda x, axis=None: ops.squeeze(x, axis),
     "expand_dims": _expand_dims,
     "transpose": lambda x, axes=None: arranged(x, axes_of(axes or range(x.ndim)[::-1], x.ndim)),
     "layout_transform": lambda x, src_layout, dst_layout: _laid(x, src_layout, dst_layout),
