@@ -21,6 +21,7 @@ from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var
 from refcomp.spec.ir import Func
 from refcomp.spec.misuse import explained
+from refcomp.spec.scalar import Scalar
 from refcomp.spec.text import as_program, printer
 from refcomp.spec.text.module import read_module
 from refcomp.spec.text.source import dotted, quoting, split, syntax
@@ -30,7 +31,7 @@ __all__ = ["ir", "tir", "tirx"]
 
 def _spell(value: Any) -> str | None:
     """A Python value as TVMScript, if it has a spelling."""
-    match getattr(value, "expr", value) if type(value).__module__.startswith("refcomp.spec") else value:
+    match value.expr if isinstance(value, Scalar) else value:
         case np.generic():
             return _spell(value.item())
         case np.dtype() | DType():

@@ -66,7 +66,8 @@ def test_a_missing_name_points_to_the_page(statement):
 
 def test_modules_import_under_old_and_new_names():
     assert importlib.import_module("refcomp.tvm.relax.op.nn").relu is relax.nn.relu
-    assert importlib.import_module("refcomp.tvm.s_tir").Schedule is tir.Schedule is refcomp.Schedule
+    assert importlib.import_module("refcomp.tvm.s_tir").Schedule is tir.Schedule
+    assert issubclass(tir.Schedule, refcomp.Schedule)
     assert not hasattr(tvm, "hexagon")
 
 

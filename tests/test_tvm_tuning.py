@@ -68,6 +68,7 @@ def test_a_space_of_sampling_steps(tmp_path):
 
     def space(sch):
         i, _, _ = sch.get_loops(sch.get_block("C"))
+        assert sch.get(i).kind == tvm.tir.ForKind.SERIAL
         sch.split(i, factors := sch.sample_perfect_tile(i, n=2))
         drawn.add(tuple(factors))
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -24,6 +26,18 @@ Dim = Any
 MAX_TRIALS = 1 << 18
 """The most combinations of sizes that `decide` tries."""
 _WHOLE_BODY = "a reduction must be the whole body of its te.compute"
+DEFINING = ContextVar("defining", default=False)
+"""Whether an operator's definition is running. It follows the rules here, whichever dialect its tensors come from."""
+
+
+@contextmanager
+def defining() -> Iterator[None]:
+    """Run an operator's definition."""
+    token = DEFINING.set(True)
+    try:
+        yield
+    finally:
+        DEFINING.reset(token)
 
 
 class Undecided(InvalidProgram):
@@ -64,6 +78,11 @@ class Scalar:
             raise InvalidProgram(f"{reason}; reduce over an axis, or give a part a te.compute of its own")
         self.expr = expr
         self.dtype = expr.dtype
+
+    @staticmethod
+    def dialect(name: str, operands: Sequence[Any]) -> Scalar | None:
+        """An operation under a subclass's own rules for types, which hold wherever one of its scalars takes part."""
+        return None
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
@@ -144,6 +163,9 @@ def plain(value: Any) -> Expr:
 
 def scalar_op(name: str, *operands: Any) -> Scalar:
     """A scalar operation whose operands are first brought to one type."""
+    for value in operands:
+        if isinstance(value, Scalar) and (result := value.dialect(name, operands)) is not None:
+            return result
     condition, values = (operands[:1], operands[1:]) if name in CHOICES else ((), operands)
     if not values:
         raise InvalidProgram(f"{name} is given no operand")

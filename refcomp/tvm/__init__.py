@@ -2,7 +2,19 @@
 
 import sys
 
-from refcomp.tvm import arrays, building, graphs, names, operators, scripts, stages, tuning  # noqa: F401
+from refcomp.tvm import (  # noqa: F401
+    arrays,
+    building,
+    equality,
+    expressions,
+    graphs,
+    names,
+    operators,
+    schedules,
+    scripts,
+    stages,
+    tuning,
+)
 
 sys.meta_path.append(names.Importer())
 __getattr__ = names.Namespace(__name__).__getattr__

@@ -106,6 +106,12 @@ def from_dlpack(source: Any) -> NDArray:
     return NDArray(cupy().from_dlpack(source) if on_card else dlpack.on_host(source))
 
 
+@offer("testing.assert_allclose")
+def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float = 1e-7, verbose: bool = True) -> None:
+    """NumPy's, but shapes must be equal."""
+    np.testing.assert_equal(np.shape(actual), np.shape(desired), "the shapes differ")
+    np.testing.assert_allclose(actual, desired, rtol, atol, verbose=verbose)
+
+
 fill(". nd runtime", cpu=partial(device, "cpu"), cuda=partial(device, "cuda"), gpu=partial(device, "cuda"))
 offer("contrib.nvcc.have_tensorcore")(lambda compute_version: float(compute_version) >= 7)
-offer("testing.assert_allclose")(partial(np.testing.assert_allclose, rtol=1e-7, atol=1e-7))

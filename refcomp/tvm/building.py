@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import platform
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -23,6 +24,14 @@ from refcomp.tvm.operators import linked
 from refcomp.tvm.stages import Stages
 
 _ENTERED = ContextVar[tuple[Any, ...]]("entered", default=())
+_GPU_HINTS = (  # a GPU's limits follow from its architecture, and a library would only change the speed
+    "keys tag model libs device max_num_threads max_threads_per_block max_shared_memory_per_block registers_per_block "
+    "thread_warp_size l2_cache_size_bytes"
+)
+_PASS_HINTS = (  # each chooses among ways to compute the same results
+    "disable_vectorize disable_storage_rewrite disable_cse_tir disable_assert noalias use_async_copy merge_static_smem "
+    "enable_buffer_level_predication usmp LoopPartition UnrollLoop Simplify InjectDoubleBuffer FuseOps backend"
+)
 
 
 class Scope(AbstractContextManager[Any]):
@@ -38,7 +47,10 @@ class Scope(AbstractContextManager[Any]):
     @classmethod
     def current(cls, allow_none: bool = True) -> Any:
         """The innermost one, or None."""
-        return next((scope for scope in _ENTERED.get()[::-1] if isinstance(scope, cls)), None)
+        found = next((scope for scope in _ENTERED.get()[::-1] if isinstance(scope, cls)), None)
+        if found is None and not allow_none:
+            raise refcomp.Error(f"no {cls.__name__} is entered")
+        return found
 
 
 @offer("target.Target")
@@ -49,14 +61,24 @@ class Target(str, Scope, Partial):
 
     def __new__(cls, target: Any = None, host: Any = None) -> Self:
         target = target or cls.current() or "llvm"
+        _check_host(host)
         target = json.loads(target) if isinstance(target, str) and target.startswith("{") else target
         if isinstance(target, Mapping):
+            _check_host(target.get("host"))
             options = {key: ",".join(v) if isinstance(v, list) else v for key, v in target.items() if key != "host"}
             kind = options.pop("tag", "") or options.get("kind")
             target = " ".join([str(kind), *(f"-{key}={value}" for key, value in options.items() if key != "kind")])
         kind, *words = re.sub(r"( -[\w-]+) +(?=\w)", r"\1=", str(target)).split() or [""]
-        on_gpu = device(kind).type == "cuda"  # a GPU's limits follow from its architecture
-        return super().__new__(cls, " ".join([kind, *(w for w in words if not on_gpu or "-arch=" in w)]))
+        if device(kind).type == "cuda":
+            ignore([word.lstrip("-").partition("=")[0] for word in words], f"arch {_GPU_HINTS}")
+            words = [word for word in words if "-arch=" in word]
+        return super().__new__(cls, " ".join([kind, *words]))
+
+
+def _check_host(host: Any) -> None:
+    """The code that calls a kernel always runs here, so a host that names another machine is refused."""
+    if host and (triple := re.search(r"-mtriple=(\w+)", Target(host))) and triple[1] != platform.machine():
+        raise refcomp.TargetError(f"the host is always this machine, not {triple[1]}; {PAGE}")
 
 
 class Database(Scope, Partial):
@@ -139,8 +161,11 @@ def build(mod: Any, args: Any = None, target: Any = None, *, name: str = "", par
     """Compile a func, a graph, a module, or a te schedule with its `args`. The target may come second."""
     ignore(passes, "target_host pipeline relax_pipeline tir_pipeline exec_mode executor runtime mod_name system_lib")
     args, target = (None, args) if isinstance(args, str | Mapping) else (args, target)
+    _check_host(passes.get("target_host"))
     if isinstance(mod, Stages):
         mod = sch if (sch := mod.apply(args)).trace else sch.func
+    for step in filter(None, map(passes.get, ("pipeline", "relax_pipeline", "tir_pipeline"))):
+        mod = (step if callable(step) else get_pipeline(step))(mod)
     programs = members(bound(mod, params))
     if list(programs) == ["main"]:
         programs = {name or getattr(programs["main"], "name", "main"): programs["main"]}
@@ -170,15 +195,22 @@ class GraphModule(Partial):
     def __init__(self, ir_mod: Any, target: Any = None, *, params: Any = None, **executor: Any) -> None:
         (self.kernel,) = build(ir_mod["main"], target=target, params=params, **executor).kernels.values()
         self._device, self._bound = device(Target(target)), set(params or ())
+        self._name = executor.get("mod_name", "default")
         self._inputs: dict[str, NDArray] = {}
         self._outputs: tuple[NDArray, ...] = ()
 
-    def __getitem__(self, name: str) -> Callable[..., GraphModule]:
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name in ("set_input", "run", "get_output", "get_num_outputs"):
+            return getattr(self, name)
+        if name != self._name:
+            raise refcomp.Error(f"the module has no function {name!r}; {PAGE}")
         return lambda *devices: copy.copy(self)
 
     def set_input(self, key: str | int | None = None, value: Any = None, **named: Any) -> None:
-        """Copy inputs in, by name or position. Those that `params` made constant are passed over."""
+        """Copy inputs in, by name or position. Keywords that `params` made constant are passed over."""
         names = self.kernel.input_names
+        if key in self._bound:
+            raise refcomp.Error(f"{key!r} is a constant, since it was among the params that the module was built with")
         named |= {} if key is None else {dict[Any, str](enumerate(names)).get(key, str(key)): value}
         if unknown := named.keys() - {*names, *self._bound}:
             raise refcomp.Error(f"there is no input {min(unknown)!r}; the inputs are {', '.join(names)}")
@@ -204,22 +236,32 @@ class GraphModule(Partial):
         return _timed(self.run, device, number, repeat, min_repeat_ms)
 
 
-@offer("ir.assert_structural_equal")
-def assert_structural_equal(lhs: Any, rhs: Any, map_free_vars: bool = False) -> None:
-    """Raise a ValueError unless two programs are equal, in their names too."""
-    if members(lhs) != members(rhs):
-        raise ValueError(f"the programs differ:\n{lhs}\n\n{rhs}")
-
-
 def _done_by_build(*options: Any, **named: Any) -> Callable[[Any], Any]:
     """A pass whose work `build` always does, and which therefore leaves a module as it is."""
+    if any(isinstance(option, Mapping) and option for option in (*options, *named.values())):
+        raise refcomp.Error(f"a pass cannot be given rules of your own; {PAGE}")
     return lambda mod: mod
+
+
+@offer("transform.PassContext ir.transform.PassContext")
+def pass_context(
+    opt_level: int = 2,
+    required_pass: Any = None,
+    disabled_pass: Any = None,
+    instruments: Any = None,
+    config: Any = None,
+) -> AbstractContextManager[None]:
+    """Which passes run changes no result. An option that would, or that would call the user's code, is refused."""
+    unknown = [key for key in config or () if key.partition(".")[2].partition(".")[0] not in _PASS_HINTS.split()]
+    ignore([*unknown, *["instruments"] * bool(instruments)], "")
+    return nullcontext()
 
 
 @offer("relax.get_pipeline")
 def get_pipeline(name: str = "zero", **options: Any) -> Callable[[Any], Any]:
     if name not in ("zero", "default", "default_build"):
         raise refcomp.Error(f"there is no pipeline {name!r}; {PAGE}")
+    ignore(options, "enable_warning")
     return _done_by_build()
 
 
@@ -227,11 +269,9 @@ _PASSES = (
     "LegalizeOps AnnotateTIROpPattern FoldConstant FuseOps FuseTIR DeadCodeElimination InferType DefaultGPUSchedule"
 )
 fill("relax.transform relay.transform tir.transform", **dict.fromkeys(_PASSES.split(), _done_by_build))
-fill("transform ir.transform", PassContext=lambda *level, **options: nullcontext())
 fill("transform ir.transform", Sequential=lambda passes: partial(reduce, lambda mod, step: step(mod), passes))
 offer("relax.transform.BindParams")(lambda func_name, params: partial(bound, params=params, func_name=func_name))
 offer("relax.get_default_pipeline")(_done_by_build)
 offer("relax.VirtualMachine contrib.graph_executor.GraphModule")(lambda built, *device, **options: built)
 offer("target.cuda")(lambda model="", arch="": Target(f"cuda -arch={arch}" if arch else "cuda"))
-offer("ir.structural_equal")(lambda lhs, rhs, map_free_vars=False: members(lhs) == members(rhs))
 offer("TVMError error.TVMError")(refcomp.Error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,7 +11,10 @@ import refcomp
 from refcomp import Graph, InvalidProgram, te
 from refcomp.spec.graph import leaves
 from refcomp.spec.identifiers import fresh
+from refcomp.spec.scalar import as_dim
 from refcomp.tvm.building import IRModule
+from refcomp.tvm.expressions import emit_te, placeholder
+from refcomp.tvm.expressions import var as size
 from refcomp.tvm.names import PAGE, Partial, fill, ignore, offer
 
 
@@ -20,7 +23,7 @@ def tensor_type(shape: Any = None, dtype: Any = "float32", ndim: int = -1) -> An
     """A placeholder that stands for its type. An extent that is a name is a size parameter."""
     if not isinstance(shape, Sequence) or isinstance(shape, str):
         raise InvalidProgram(f"a tensor's type needs a shape, as none is inferred; {PAGE}")
-    return te.placeholder([te.var(n) if isinstance(n, str) and n.isidentifier() else n for n in shape], dtype)
+    return placeholder([size(n, "int64") if isinstance(n, str) and n.isidentifier() else n for n in shape], dtype)
 
 
 @offer("relax.Var relay.var")
@@ -29,10 +32,16 @@ def var(name_hint: str, type_annotation: Any = None, shape: Any = None, dtype: A
     ignore(named, "struct_info ty span")
     kind = type_annotation or named.get("struct_info") or named.get("ty") or shape
     kind = kind if isinstance(kind, te.Tensor) else tensor_type(kind, dtype)
-    return te.placeholder(kind.shape, kind.dtype, name_hint)
+    return placeholder(kind.shape, kind.dtype, name_hint)
 
 
 @offer("relay.Function")
+def relay_function(params: Any, body: Any, ret_type: Any = None) -> Graph:
+    if ret_type is not None and repr(ret_type) != repr(body):
+        raise InvalidProgram(f"the function gives {body}, but its type says {ret_type}")
+    return function(params, body)
+
+
 def function(params: Any, body: Any, name: str = "main") -> Graph:
     """The graph of a tensor or a tuple. The outputs' names tell a tuple of one from a tensor."""
     several = {f"output.{at}": x for at, x in enumerate(body)} if isinstance(body, Sequence) else None
@@ -56,6 +65,7 @@ class BlockBuilder(Partial):
 
     dataflow = staticmethod(nullcontext)
     emit = emit_output = normalize = staticmethod(lambda expr, name_hint="": expr)
+    emit_te = call_te = staticmethod(emit_te)
 
     def __init__(self, mod: Mapping[str, Any] | None = None) -> None:
         self._module = IRModule(mod or {})
@@ -63,6 +73,7 @@ class BlockBuilder(Partial):
 
     @contextmanager
     def function(self, name: str, params: Any = None, attrs: Any = None, **options: Any) -> Iterator[None]:
+        ignore(options, "pure private")
         self._open.append((name, params))
         self._module.pop(name, None)
         try:
@@ -78,11 +89,6 @@ class BlockBuilder(Partial):
         name, declared = self._open[-1]
         self._module[name] = function(declared or params or [], output, name)
 
-    def emit_te(self, func: Callable[..., Any], *args: Any, primfunc_name_hint: str = "", **named: Any) -> Any:
-        return func(*args, **named)
-
-    call_te = emit_te
-
     def add_func(self, func: Any, func_name: str) -> Any:
         return self._module.setdefault(name := fresh(func_name, self._module), func.but(name=name))
 
@@ -93,13 +99,20 @@ class BlockBuilder(Partial):
 
 
 @offer("relax.frontend.onnx.from_onnx")
-def from_onnx(model: Any, shape_dict: Mapping[str, Any] | None = None, *dtypes: Any, **options: Any) -> Any:
+def from_onnx(
+    model: Any, shape_dict: Any = None, dtype_dict: Any = None, opset: int | None = None, **options: Any
+) -> Any:
     """The graph of an ONNX model, with its weights as constants, and with the shapes that `shape_dict` gives."""
-    from onnx.helper import make_tensor_value_info
+    from onnx.helper import make_tensor_value_info, tensor_dtype_to_np_dtype
 
     from refcomp.frontend.onnx import read
 
-    ignore(options, "shape dtype dtype_dict opset freeze_params keep_params_in_input sanitize_input_names")
+    ignore(options, "shape dtype freeze_params keep_params_in_input sanitize_input_names")
+    if opset is not None and opset not in [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]:
+        raise InvalidProgram(f"a model is read at its own opset, which is not {opset}; {PAGE}")
+    if isinstance(dtypes := dtype_dict or options.get("dtype"), Mapping):  # a string overrides nothing in TVM
+        ports = [port for port in model.graph.input if port.name in dtypes]
+        _agree("dtype", dtypes, {x.name: tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type).name for x in ports})
     model, shapes = copy.deepcopy(model), dict(shape_dict or options.get("shape") or {})
     for port in (port for port in model.graph.input if port.name in shapes):
         shape = [n if isinstance(n, str) else int(n) for n in shapes.pop(port.name)]
@@ -109,8 +122,25 @@ def from_onnx(model: Any, shape_dict: Mapping[str, Any] | None = None, *dtypes: 
     return read(model)
 
 
+@offer("relay.frontend.from_tflite")
+def from_tflite(model: Any, shape_dict: Any = None, dtype_dict: Any = None) -> tuple[Graph, dict[str, Any]]:
+    """The graph of a TFLite model, and no parameters."""
+    graph = refcomp.parse(bytes(model._tab.Bytes))
+    inputs = dict(zip(graph.input_names, graph.inputs, strict=True))
+    shapes = {name: tuple(map(int, shape)) for name, shape in (shape_dict or {}).items()}
+    _agree("shape", shapes, {name: tuple(map(as_dim, x.shape)) for name, x in inputs.items()})
+    _agree("dtype", dtype_dict or {}, {name: x.dtype for name, x in inputs.items()})
+    return graph, {}
+
+
+def _agree(what: str, given: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Refuse to give a model's input another type than its own."""
+    for name in given.keys() & own.keys():
+        if str(given[name]) != str(own[name]):
+            raise InvalidProgram(f"the {what} of the input {name!r} is {own[name]}, and cannot be made {given[name]}")
+
+
 fill("relay.frontend", from_onnx=lambda *args, **named: (from_onnx(*args, **named), {}))
-fill("relay.frontend", from_tflite=lambda model, *types, **named: (refcomp.parse(bytes(model._tab.Bytes)), {}))
 fill("relax relay", Tuple=tuple, TupleGetItem=lambda tuple_value, index: tuple_value[index], ShapeExpr=tuple)
 offer("relax.frontend.detach_params")(lambda mod: (mod, {"main": []}))
 offer("parser.parse parser.fromtext relay.parse relay.fromtext")(lambda source: refcomp.parse(source))

@@ -10,21 +10,26 @@ import numpy as np
 
 from refcomp import Graph, InvalidProgram, ops, te
 from refcomp.frontend.relay import relay_operators
+from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.expr import Var
-from refcomp.spec.graph import call, leaves, resized, trace
+from refcomp.spec.graph import call, leaves, mapped, resized, trace
 from refcomp.spec.ir import Func
-from refcomp.tvm.arrays import to_host
+from refcomp.spec.ops.base import axes_of
+from refcomp.spec.scalar import as_dim, surely
+from refcomp.tvm.arrays import NDArray, to_host
+from refcomp.tvm.expressions import operator, promoting
 from refcomp.tvm.names import PAGE, fill, namespace
 
 _TENSORS = "data x x1 lhs x2 rhs weight bias gamma beta moving_mean moving_var".split()  # noqa: SIM905
-_WINDOW, _POOLS = "strides padding dilation groups", ("max", "avg")
+_WINDOW = "strides padding dilation groups"
+_NARROWED = {"int64": "int32", "float64": "float32"}
 _LAYOUTS = "data_layout kernel_layout out_layout out_dtype"
 
 
 def _relay(name: str, attributes: str = "") -> Callable[..., Any]:
     """Relay's operator. Tensors may be named, and `attributes` is the order of the other arguments, if it matters."""
 
-    def operator(*args: Any, **named: Any) -> Any:
+    def apply(*args: Any, **named: Any) -> Any:
         args += tuple(named.pop(key) for key in _TENSORS if key in named)
         count = sum(isinstance(arg, te.Tensor) for arg in args) if attributes else len(args)
         if len(args) - count > len(attributes.split()):
@@ -33,13 +38,114 @@ def _relay(name: str, attributes: str = "") -> Callable[..., Any]:
             *args[:count], **dict(zip(attributes.split(), args[count:], strict=False)), **named
         )
 
-    return operator
+    return apply
 
 
 def const(value: Any, dtype: Any = None) -> Any:
-    """A constant tensor. Python's numbers are 32 bits wide, as in TVM."""
-    data, is_array = to_host(value), hasattr(value, "dtype")
-    return ops.constant(data, dtype or (None if is_array else {"f": "float32", "i": "int32"}.get(data.dtype.kind)))
+    """A constant tensor. As in TVM, 64-bit numbers become 32-bit unless `dtype` says, and an NDArray stays as it is."""
+    data = to_host(value)
+    if isinstance(value, NDArray):
+        return ops.constant(data)
+    return ops.constant(data.astype(as_dtype(dtype or _NARROWED.get(data.dtype.name, data.dtype)).numpy))
+
+
+def _finite(function: Callable[..., Any], largest: bool = True) -> Callable[..., Any]:
+    """A maximum or minimum that starts from the dtype's last finite value, as TVM's do."""
+
+    def bounded(*args: Any, **named: Any) -> Any:
+        y = function(*args, **named)
+        if not y.dtype.is_float:
+            return y
+        limit = te.max_value(y.dtype).expr.value
+        return ops.maximum(y, -limit) if largest else ops.minimum(y, limit)
+
+    return bounded
+
+
+def _of_floats(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """An average. Of integers, TVM's wraps its sum, and may not have the dtype that it declares."""
+
+    def average(*args: Any, **named: Any) -> Any:
+        if not (y := function(*args, **named)).dtype.is_float:
+            raise InvalidProgram(f"{name}: it takes only floats, so cast the {y.dtype} first; {PAGE}")
+        return y
+
+    return average
+
+
+def _average_pool(name: str, attributes: str) -> Callable[..., Any]:
+    """Where a window holds only padding, TVM's average is 0. A pool of refcomp's has none, so it is refused."""
+
+    def pool(data: Any, *args: Any, **named: Any) -> Any:
+        y = _relay(name, attributes)(data, *args, **named)
+        named |= dict(zip(attributes.split(), args, strict=False))
+        space = [at for at, axis in enumerate(named.get("layout") or f"NC{'W' * (y.ndim - 2)}") if axis not in "NC"]
+        size, step = (np.broadcast_to(named.get(key, 1), len(space)) for key in ("pool_size", "dilation"))
+        pads = np.resize(named.get("padding", 0), (2, len(space))).max(0)
+        skips = any(
+            n > 1 and pad and not surely(data.shape[at] >= n) for at, n, pad in zip(space, step, pads, strict=True)
+        )
+        if not named.get("count_include_pad") and (skips or any(pads > (size - 1) * step)):
+            raise InvalidProgram(f"{name}: a window may hold only padding; {PAGE}")
+        return y
+
+    return pool
+
+
+def _conv(name: str, attributes: str) -> Callable[..., Any]:
+    """A convolution. TVM takes the spatial axes by name for the shape but by position for the values."""
+
+    def conv(*args: Any, **named: Any) -> Any:
+        for layout in (value for value in (*args, *named.values()) if isinstance(value, str) and value.isupper()):
+            if (space := "".join(axis for axis in layout if axis in "DHW")) and not "DHW".endswith(space):
+                raise InvalidProgram(f"{name}: the layout {layout} must have its spatial axes in the order DHW; {PAGE}")
+        return _relay(name, attributes)(*args, **named)
+
+    return conv
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    """TVM lowers first and raises last, which shows when the bounds cross."""
+    return ops.maximum(ops.minimum(x, high), low) if surely(low > high) else ops.clip(x, low, high)
+
+
+def _pad(data: Any, widths: Any, mode: str, value: Any, modes: str) -> Any:
+    if mode not in modes.split():
+        raise InvalidProgram(f"pad: the mode is one of {modes}, not {mode!r}")
+    if mode != "constant" and any(width < 0 for pair in widths for width in pair):
+        raise InvalidProgram("pad: only constant padding takes a negative width")
+    if mode == "reflect" and not all(
+        surely(max(pair) < n) or not max(pair) for pair, n in zip(widths, data.shape, strict=False)
+    ):
+        raise InvalidProgram(f"pad: a reflection must be narrower than its axis of {data}")
+    return ops.pad(data, widths, {"replicate": "edge", "circular": "wrap"}.get(mode, mode), value)
+
+
+def _layer_norm(
+    data: Any, gamma: Any, beta: Any, axes: Any, epsilon: float = 1e-5, center: bool = True, scale: bool = True
+) -> Any:
+    """Gamma and beta have one axis for each of `axes`, in the order of the data's."""
+    axes = sorted(axes_of(axes, data.ndim))
+    shape = [n if at in axes else 1 for at, n in enumerate(data.shape)][min(axes, default=0) :]
+    for x in (gamma, beta):
+        if list(map(str, x.shape)) != [str(data.shape[at]) for at in axes]:
+            raise InvalidProgram(f"layer_norm: {x} does not have the shape of the axes {axes} of {data}")
+    gamma, beta = ops.reshape(gamma, shape), ops.reshape(beta, shape)
+    return ops.layer_norm(data, gamma if scale else 1, beta if center else 0, axes, epsilon)
+
+
+def _broadcast_to(x: Any, shape: Sequence[Any]) -> Any:
+    if list(map(str, (y := ops.expand(x, shape)).shape)) != [str(as_dim(n)) for n in shape]:
+        raise InvalidProgram(f"broadcast_to: {x} does not broadcast to {shape}")
+    return y
+
+
+def _strided_slice(
+    data: Any, begin: Any, end: Any, strides: Any = None, axes: Any = None, slice_mode: str = "end"
+) -> Any:
+    if slice_mode not in ("end", "size") or (axes is not None and not len(axes) == len(begin) == len(end)):
+        raise InvalidProgram('strided_slice: it needs a begin and an end for each axis, and a mode of "end" or "size"')
+    return relay_operators["strided_slice"](data, begin, end, strides or (), slice_mode, axes=axes)
 
 
 def _flat(x: Any, axis: int | None) -> tuple[Any, int]:
@@ -47,11 +153,11 @@ def _flat(x: Any, axis: int | None) -> tuple[Any, int]:
 
 
 def _extreme(largest: bool) -> Callable[..., Any]:
-    def operator(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+    def apply(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
         found = ops.arg_extreme(*_flat(x, axis), keepdims, largest)
         return ops.reshape(found, [1] * x.ndim) if keepdims and axis is None else found
 
-    return operator
+    return apply
 
 
 def _split(x: Any, indices_or_sections: Any, axis: int = 0) -> Any:
@@ -69,10 +175,27 @@ def _linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> 
     return product if bias is None else product + bias
 
 
+def _computed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of TOPI's operators. Its result is a new tensor even if it changes nothing, so that it can be an output."""
+
+    def compute(*args: Any, **named: Any) -> Any:
+        given = leaves([*args, *named.values()], te.Tensor)
+        return mapped(function(*args, **named), te.Tensor, lambda y: ops.copy(y) if y in given else y)
+
+    return compute
+
+
+def _topi_dense(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Any:
+    if weight.ndim != 2:
+        raise InvalidProgram(f"dense: the weights {weight} are not a matrix")
+    return _linear(data, weight, bias, out_dtype)
+
+
 def _topi_conv2d(*args: Any, **named: Any) -> Any:
     named |= dict(zip(("strides", "padding", "dilation", "data_layout", "kernel_layout"), args[2:], strict=False))
-    named["kernel_layout"] = named.get("kernel_layout") or ("HWIO" if named.get("data_layout") == "NHWC" else "OIHW")
-    return _relay("nn.conv2d", "out_dtype")(*args[:2], *args[7:], **named)
+    layout = named.get("data_layout", "NCHW")
+    named["kernel_layout"] = named.get("kernel_layout") or ("OIHW" if layout.find("C") < layout.find("H") else "HWIO")
+    return _conv("nn.conv2d", "out_dtype")(*args[:2], *args[7:], **named)
 
 
 def _batch_norm(*args: Any, training: bool = True, momentum: float = 0.1, **named: Any) -> Any:
@@ -106,53 +229,75 @@ def linked(mod: Mapping[str, Any]) -> dict[str, Any]:
 
 
 RELAY: dict[str, Any] = {name: _relay(name) for name in relay_operators} | {
-    **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", f"{_WINDOW} channels kernel_size {_LAYOUTS}") for n in "123"},
-    **{f"nn.{kind}_pool{n}d": _relay(f"nn.{kind}_pool{n}d", "pool_size strides") for kind in _POOLS for n in "123"},
+    **{f"nn.conv{n}d": _conv(f"nn.conv{n}d", f"{_WINDOW} channels kernel_size {_LAYOUTS}") for n in "123"},
+    **{f"nn.max_pool{n}d": _finite(_relay(f"nn.max_pool{n}d", "pool_size strides")) for n in "123"},
+    **{f"nn.avg_pool{n}d": _average_pool(f"nn.avg_pool{n}d", "pool_size strides") for n in "123"},
+    **{name: _finite(_relay(name)) for name in ("max", "nn.global_max_pool2d", "nn.adaptive_max_pool2d")},
+    "min": _finite(_relay("min"), largest=False),
+    "mean": _of_floats("mean", _relay("mean")),
+    "clip": lambda a, a_min, a_max: relay_operators["clip"](a, a_min, max(a_min, a_max)),
+    "strided_slice": _strided_slice,
     "nn.leaky_relu": lambda data, alpha=0.01: ops.leaky_relu(data, alpha),
     "nn.dense": _relay("nn.dense", "units out_dtype"),
     "nn.batch_norm": _relay("nn.batch_norm", "axis epsilon center scale"),
     "nn.dropout": lambda data, rate=0.5: data,
-    "nn.pad": lambda data, pad_width, pad_value=0, pad_mode="constant": ops.pad(data, pad_width, pad_mode, pad_value),
+    "nn.pad": lambda data, pad_width, pad_value=0, pad_mode="constant": _pad(
+        data, pad_width, pad_mode, pad_value, "constant edge reflect"
+    ),
 }
+_COMPARISONS = "equal not_equal less less_equal greater greater_equal"
+_BINARY = (
+    f"add subtract multiply divide floor_divide maximum minimum power left_shift right_shift {_COMPARISONS} "
+    "bitwise_and bitwise_or bitwise_xor"
+)
 _SHARED = (
-    "add subtract multiply divide floor_divide maximum minimum power negative abs exp log sqrt rsqrt erf tanh sigmoid "
-    "floor ceil sign where equal not_equal less less_equal greater greater_equal left_shift right_shift bitwise_and "
-    "bitwise_or bitwise_xor bitwise_not sum mean max min squeeze nn.relu nn.softmax nn.log_softmax nn.prelu"
+    f"{_BINARY} negative abs exp log sqrt rsqrt erf tanh sigmoid floor ceil sign where bitwise_not sum mean max min "
+    "squeeze nn.relu nn.softmax nn.log_softmax nn.prelu"
 )
 SHARED = {name: RELAY[name] for name in _SHARED.split()} | {"sin": ops.sin, "cos": ops.cos, "split": _split}
 _POOL = "pool_size strides padding dilation ceil_mode count_include_pad layout out_layout"
 RELAX: dict[str, Any] = SHARED | {
-    **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", f"{_WINDOW} {_LAYOUTS}") for n in "123"},
-    **{name: _relay(name, _POOL) for name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d", "nn.avg_pool2d")},
-    **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=ops.expand, linear=_linear, round=ops.rint),
+    **{f"nn.conv{n}d": _conv(f"nn.conv{n}d", f"{_WINDOW} {_LAYOUTS}") for n in "123"},
+    **{f"nn.max_pool{n}d": _finite(_relay(f"nn.max_pool{n}d", _POOL)) for n in "123"},
+    **{name: promoting(ops.OPERATORS[name]) for name in _COMPARISONS.split()},
+    "nn.avg_pool2d": _of_floats("nn.avg_pool2d", _average_pool("nn.avg_pool2d", _POOL)),
+    **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=_broadcast_to, linear=_linear, round=ops.rint),
     **dict(argmax=_extreme(True), argmin=_extreme(False), call_tir=call_tir, square=lambda x: x * x),
     "matmul": _matmul,
     "reshape": lambda x, shape: ops.reshape(x, [x.shape[at] if str(n) == "0" else n for at, n in enumerate(shape)]),
     "flatten": lambda x: ops.reshape(x, [-1]),
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
     "concat": lambda tensors, axis=0: ops.concat(tensors, axis),
-    "clip": lambda x, min, max: ops.clip(x, min, max),
+    "clip": lambda x, min, max: _clip(x, min, max),
     "take": lambda x, indices, axis=None: ops.gather(_flat(x, axis)[0], indices, axis or 0),
-    "strided_slice": lambda x, axes, begin, end, strides=None: RELAY["strided_slice"](
-        x, begin, end, strides or (), axes=axes
-    ),
+    "strided_slice": lambda x, axes, begin, end, strides=None: _strided_slice(x, begin, end, strides, axes),
     "zeros": lambda shape, dtype: ops.full(shape, 0, dtype),
     "ones": lambda shape, dtype: ops.full(shape, 1, dtype),
-    "nn.adaptive_avg_pool2d": _relay("nn.adaptive_avg_pool2d", "output_size layout out_layout"),
-    "nn.batch_norm": _batch_norm,
-    "nn.layer_norm": lambda data, gamma, beta, axes, epsilon=1e-5, center=True, scale=True: ops.layer_norm(
-        data, gamma if scale else 1, beta if center else 0, axes, epsilon
+    "nn.adaptive_avg_pool2d": _of_floats(
+        "nn.adaptive_avg_pool2d", _relay("nn.adaptive_avg_pool2d", "output_size layout out_layout")
     ),
+    "nn.batch_norm": _batch_norm,
+    "nn.layer_norm": _layer_norm,
     "nn.gelu": lambda data: ops.gelu(data),
     "nn.silu": lambda data: data * ops.sigmoid(data),
     "nn.leakyrelu": RELAY["nn.leaky_relu"],
-    "nn.pad": lambda data, pad_width, pad_mode="constant", pad_value=0: ops.pad(
-        data, np.reshape(pad_width, (-1, 2)).tolist(), pad_mode.replace("replicate", "edge"), pad_value
+    "nn.pad": lambda data, pad_width, pad_mode="constant", pad_value=0: _pad(
+        data, np.reshape(pad_width, (-1, 2)).tolist(), pad_mode, pad_value, "constant reflect replicate circular"
     ),
 }
+TOPI: dict[str, Any] = SHARED | {
+    **{name: promoting(ops.OPERATORS[name]) for name in _BINARY.split()},
+    **{name: RELAY[name] for name in ("cast", "transpose", "concatenate")},
+    "clip": lambda x, a_min, a_max: RELAY["clip"](x, a_min, a_max),
+    "reshape": lambda a, newshape: ops.reshape(a, newshape),
+    "matmul": lambda a, b: ops.matmul(a, b),
+    "nn.dense": _topi_dense,
+    "nn.conv2d": _topi_conv2d,
+}
+TOPI = {name: _computed(found) for name, found in TOPI.items()}
+RELAY, RELAX, TOPI = ({name: operator(found) for name, found in table.items()} for table in (RELAY, RELAX, TOPI))
 fill("relay relay.op", **RELAY)
 fill("relax.op", **RELAX)
-fill("topi", **SHARED, **{name: RELAY[name] for name in ("cast", "clip", "reshape", "transpose", "concatenate")})
-fill("topi", matmul=lambda a, b: ops.matmul(a, b), **{"nn.dense": _linear, "nn.conv2d": _topi_conv2d})
-fill("relay relax", const=const)
-fill("relax", call_tir=call_tir, nn=namespace("relax.op.nn"))
+fill("topi", **TOPI)
+fill("relay relax", const=operator(const))
+fill("relax", call_tir=RELAX["call_tir"], nn=namespace("relax.op.nn"))

@@ -14,12 +14,18 @@ from refcomp import Graph, InvalidProgram, script, te
 from refcomp.spec.ir import Func
 from refcomp.spec.text import as_program
 from refcomp.spec.text.source import Misread, dotted, fail, quoting, syntax
+from refcomp.tvm.expressions import operator as operator_of
 from refcomp.tvm.graphs import function, tensor_type, var
 from refcomp.tvm.names import PAGE, fill, offer
-from refcomp.tvm.operators import RELAX, call_tir, const
+from refcomp.tvm.operators import RELAX, const
 
 _CALLS: dict[str, Any] = {f"R.{name}": found for name, found in RELAX.items()}
-_CALLS |= {"R.Tensor": tensor_type, "R.const": const, "R.shape": tuple, "R.call_dps_packed": call_tir}
+_CALLS |= {
+    "R.Tensor": tensor_type,
+    "R.const": operator_of(const),
+    "R.shape": tuple,
+    "R.call_dps_packed": RELAX["call_tir"],
+}
 _CALLS |= dict.fromkeys(("T.int64", "T.int32", "T.float32", "R.prim_value"), lambda number: number)
 _SIGNS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv"}
 
@@ -31,7 +37,9 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
             return value
         case ast.Name(name) if name in names:
             return names[name]
-        case ast.Attribute(attr=name) if isinstance(names.get(name), Func):
+        case ast.Attribute(ast.Name(module), name) if isinstance(names.get(name), Func):
+            if module != "cls" and module != names.get("#module"):
+                raise fail(node, f"only a func of this module can be called, not one of {module}; {PAGE}")
             return names[name]
         case ast.Tuple(items) | ast.List(items):
             return tuple(map(read, items))
@@ -63,7 +71,7 @@ def _graph(definition: Any, names: dict[str, Any]) -> Graph:
                     pass
                 case ast.Assign([ast.Name(name)], ast.Call(args=[]) as size) if dotted(size) == "T.int64":
                     names[name] = te.var(name)
-                case ast.Assign([ast.Name("cls")]):
+                case ast.Assign([ast.Name("cls")], ast.Name(module)) if module == names.get("#module"):
                     pass
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     names[name] = _value(value, names)
@@ -78,7 +86,7 @@ def _graph(definition: Any, names: dict[str, Any]) -> Graph:
     raise fail(node, f"a Relax function may only assign names and then return; {PAGE}")
 
 
-def _read(python: Any, names: dict[str, Any], funcs: Mapping[str, Func]) -> Graph:
+def _read(python: Any, names: dict[str, Any], funcs: Mapping[str, Any]) -> Graph:
     with quoting(lines := script.source_of(python), python.__code__.co_filename):
         return _graph(syntax(lines).body[0], names | dict(funcs))
 
@@ -99,7 +107,14 @@ def ir_module(members: type | None = None, **options: Any) -> Any:
     if members is None:
         return ir_module
     funcs = {name: x for name, x in vars(members).items() if isinstance(x, Func)}
-    return as_program(funcs | {name: x(funcs) for name, x in vars(members).items() if isinstance(x, partial)})
+    return as_program(
+        funcs
+        | {
+            name: x(funcs | {"#module": members.__name__})
+            for name, x in vars(members).items()
+            if isinstance(x, partial)
+        }
+    )
 
 
 fill("script", tir=script.tir, tirx=script.tir, from_source=refcomp.parse)

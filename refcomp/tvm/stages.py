@@ -1,4 +1,4 @@
-"""`te`, `tir`, and te's schedules, whose steps are noted and then taken in a `refcomp.Schedule`."""
+"""te's schedules, whose steps are noted and then taken in a `refcomp.Schedule`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from refcomp import Schedule, ScheduleError, te
-from refcomp.spec.ir import Block, Func, written
+from refcomp.spec.ir import Block, written
 from refcomp.spec.node import find
-from refcomp.tvm.names import Partial, fill, namespace, offer
+from refcomp.tvm.names import Partial, offer
 
 _MARKS = ("parallel", "vectorize", "unroll", "bind", "annotate")
 
@@ -144,10 +144,3 @@ class Stages(Partial):
 def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> str:
     """The name of a GPU axis, for `bind`."""
     return tag or dom
-
-
-fill("te tir", **{name: getattr(te, name) for name in te.__all__})
-fill("tir", Schedule=Schedule, ScheduleError=ScheduleError, Var=te.var, SizeVar=te.var, Select=te.select)
-fill("tir", **dict.fromkeys(("IntImm", "FloatImm"), lambda dtype, value: te.const(value, dtype)), PrimFunc=Func)
-fill("tir", Cast=lambda dtype, value: te.const(value).astype(dtype))
-offer("tirx s_tir tir.schedule")(namespace("tir"))

@@ -17,11 +17,13 @@ from refcomp import Error, ops, te, tuner
 from refcomp.frontend import read_text
 from refcomp.store.records import WINNERS, Records
 from refcomp.tvm.building import Database, Scope, Target, bound, build, members
+from refcomp.tvm.expressions import operator
 from refcomp.tvm.names import PAGE, Partial, fill, ignore, namespace, offer
+from refcomp.tvm.schedules import adopted
 
 _LOG = "# refcomp log 1: the records are in "
 _STRATEGIES = {"evolutionary": "evolution", "replay-trace": "random", "replay-func": "random"}
-_IGNORED = "builder runner database cost_model measure_callbacks task_scheduler num_trials_per_iter num_tuning_cores"
+_IGNORED = "builder runner cost_model measure_callbacks task_scheduler num_trials_per_iter num_tuning_cores"
 _TEMPLATES: dict[str, Callable[..., Any]] = {}
 
 
@@ -33,18 +35,25 @@ def _tasks(mod: Any, params: Any, target: Any, template: Any = None) -> list[Any
 
 def _designs(space: Callable[[Any], Any], sch: Any, cfg: Any) -> Any:
     """A `ScheduleFn` as a template. It may return several schedules."""
-    return made[cfg.define_knob("design", range(len(made)))] if isinstance(made := space(sch), Sequence) else made
+    return (
+        made[cfg.define_knob("design", range(len(made)))] if isinstance(made := space(adopted(sch)), Sequence) else made
+    )
 
 
 @offer("meta_schedule.relax_integration.tune_relax meta_schedule.relay_integration.tune_relay")
 def tune_graph(mod: Any, params: Any, target: Any, work_dir: Any, max_trials_global: int, **named: Any) -> Database:
     """Tune a module. As in TVM, the database outlives `work_dir`."""
-    ignore(named, f"strategy space seed max_trials_per_task module_equality {_IGNORED}")
+    ignore(named, f"strategy space seed database max_trials_per_task module_equality {_IGNORED}")
     if not callable(space := named.get("space", "post-order-apply")) and space != "post-order-apply":
         raise Error(f'space must be "post-order-apply" or a ScheduleFn, not {space!r}; {PAGE}')
     tasks = _tasks(mod, params, target, partial(_designs, space) if callable(space) else None)
     records, strategy = Records(work_dir), _STRATEGIES.get(name := named.get("strategy", "evolutionary"), name)
-    refcomp.tune(tasks, trials=max_trials_global, work_dir=work_dir, strategy=strategy, seed=named.get("seed") or 0)
+    trials = (
+        min(max_trials_global, each * len(tasks)) if (each := named.get("max_trials_per_task")) else max_trials_global
+    )
+    refcomp.tune(tasks, trials=trials, work_dir=work_dir, strategy=strategy, seed=named.get("seed") or 0)
+    if isinstance(database := named.get("database"), Database) and Path(database.work_dir) != Path(work_dir):
+        Records(database.work_dir).add(*records.read(WINNERS))
     Records((copy := TemporaryDirectory(prefix="refcomp-")).name).add(*records.read(WINNERS))
     return Database(copy.name, copy)
 
@@ -52,7 +61,8 @@ def tune_graph(mod: Any, params: Any, target: Any, work_dir: Any, max_trials_glo
 @offer("meta_schedule.tir_integration.compile_tir")
 def compile_tir(database: Database, mod: Any, target: Any) -> Any:
     """The best schedule of a func, or None if it was not tuned."""
-    return tuner.recorded(mod["main"], str(Target(target)), database.work_dir)
+    found = tuner.recorded(mod["main"], str(Target(target)), database.work_dir)
+    return found and adopted(found)
 
 
 @offer("meta_schedule.relax_integration.compile_relax")
@@ -140,6 +150,14 @@ def create(task_name: str, args: Sequence[Any], target: Any, target_host: Any = 
     return Task(replace(task, name=task_name))
 
 
+@offer("autotvm.task.extract_from_program")
+def extract_from_program(mod: Any, params: Any, target: Any, ops: Any = None) -> list[Task]:
+    """A task for each kernel."""
+    if ops is not None:
+        raise Error(f"tasks are kernels after fusion, and cannot be chosen by `ops`; {PAGE}")
+    return [*map(Task, _tasks(mod, params, target))]
+
+
 def _tuner(strategy: str, task: Task, *options: Any, **named: Any) -> Any:
     def tune(n_trial: int, measure_option: Any = None, early_stopping: Any = None, callbacks: Any = ()) -> None:
         if not (logs := [log for log in callbacks if isinstance(log, Path)]) or any(map(callable, callbacks)):
@@ -170,11 +188,8 @@ offer("meta_schedule.database.JSONDatabase")(
     lambda path_workload="", path_tuning_record="", work_dir=None: Database(work_dir or Path(path_workload).parent)
 )
 offer("meta_schedule.space_generator.ScheduleFn")(lambda sch_fn: sch_fn)
-fill("meta_schedule.testing.te_workload", matmul=_matmul, conv2d_nhwc=_conv2d_nhwc)
+fill("meta_schedule.testing.te_workload", matmul=operator(_matmul), conv2d_nhwc=operator(_conv2d_nhwc))
 offer("tir.meta_schedule")(namespace("meta_schedule"))
-fill(
-    "autotvm.task", extract_from_program=lambda mod, params, target, ops=None: [*map(Task, _tasks(mod, params, target))]
-)
 fill("autotvm.tuner", RandomTuner=partial(_tuner, "random"), GridSearchTuner=partial(_tuner, "random"))
 fill("autotvm.tuner", XGBTuner=partial(_tuner, "evolution"), GATuner=partial(_tuner, "evolution"))
 fill("autotvm", **dict.fromkeys(("measure_option", "LocalBuilder", "LocalRunner"), lambda *options, **named: None))

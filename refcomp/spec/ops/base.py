@@ -14,7 +14,7 @@ from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, F64, HALVES
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import leaves
-from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, surely
+from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, defining, surely
 from refcomp.spec.tensor import Origin, Tensor
 
 Shape = Sequence[Dim]
@@ -45,7 +45,8 @@ class Operator:
             if param.annotation == "Tensor" and not isinstance(value, Tensor):
                 raise InvalidProgram(f"{self.name}: {param.name} must be a tensor, not {value!r:.40}")
         try:
-            result = self.define(*arguments)
+            with defining():
+                result = self.define(*arguments)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidProgram(f"{self.name}: an argument has the wrong type, length or value ({error})") from error
         origin = Origin(self, arguments, tuple(leaves(arguments, Tensor)), tuple(leaves(result, Tensor)))

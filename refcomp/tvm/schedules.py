@@ -1,0 +1,67 @@
+"""`tir.Schedule`, whose loops and blocks answer a schedule function's questions as TVM's do."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+import refcomp
+from refcomp.spec.ir import Block, For, Func, LoopKind
+from refcomp.tvm.names import PAGE, fill, namespace, offer
+
+
+@offer("tir.ForKind")
+class ForKind(IntEnum):
+    """TVM's numbers for the kinds of loop."""
+
+    SERIAL, PARALLEL, VECTORIZED, UNROLLED, THREAD_BINDING = range(5)
+
+
+_KINDS = (LoopKind.SERIAL, LoopKind.PARALLEL, LoopKind.VECTOR, LoopKind.UNROLLED, LoopKind.BOUND)
+
+
+class Statement:
+    """A loop or a block. It has the fields of refcomp's own, but TVM's values in those that TVM has too."""
+
+    def __init__(self, node: For | Block | Func) -> None:
+        self._node = node
+        if isinstance(node, For):
+            self.kind, self.min, self.loop_var = ForKind(_KINDS.index(node.kind)), 0, node.var
+        else:
+            self.init = getattr(node, "init", None) or None
+            self.name_hint = node.name if isinstance(node, Block) else "root"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._node, name):
+            raise AttributeError(f"a loop or block has no {name!r}; {PAGE}")
+        return getattr(self._node, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._node == (other._node if isinstance(other, Statement) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._node)
+
+    def __repr__(self) -> str:
+        return str(self._node)
+
+
+@offer("tir.Schedule")
+class Schedule(refcomp.Schedule):
+    """refcomp's schedule. Only `get` differs."""
+
+    def get(self, handle: Any) -> Any:
+        found = super().get(handle)
+        return Statement(found) if isinstance(found, For | Block | Func) else found
+
+
+def adopted(sch: refcomp.Schedule) -> refcomp.Schedule:
+    """A schedule that refcomp made, given TVM's `get`. It keeps what its own class does, such as the tuner's draws."""
+    if not isinstance(sch, Schedule):
+        kind = type(sch)
+        sch.__class__ = Schedule if kind is refcomp.Schedule else type(kind.__name__, (Schedule, kind), {})
+    return sch
+
+
+fill("tir", ScheduleError=refcomp.ScheduleError, PrimFunc=Func)
+offer("tirx s_tir tir.schedule")(namespace("tir"))
