@@ -19,6 +19,7 @@ import numpy as np
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var
+from refcomp.spec.fenv import default_floats
 from refcomp.spec.ir import Func
 from refcomp.spec.misuse import explained
 from refcomp.spec.scalar import Scalar
@@ -126,6 +127,7 @@ def source_of(function: Any) -> list[str]:
     return [""] * (start - 1) + split("".join(source))
 
 
+@default_floats()
 def _read(function: Any, frame: FrameType) -> Func:
     with quoting(lines := source_of(function), function.__code__.co_filename):
         capture = _Capture(surroundings(function, frame))

@@ -15,6 +15,7 @@ from refcomp import te
 from refcomp.jit_cpu import native
 from refcomp.jit_cpu.modes import run_in_default_modes
 from refcomp.jit_cpu.target import host
+from refcomp.script import tir as T
 from tests.stress_support import in_child
 from tests.support import func
 
@@ -67,6 +68,20 @@ def test_a_literal_is_rounded_as_ever(bits, value, tmp_path, monkeypatch):
         )
         kernels = list(map(refcomp.build, programs))
     assert [kernel(np.zeros(1, "f4"))[0] for kernel in kernels] == [np.float32(value)] * 2
+
+
+@pytest.mark.parametrize("bits", [FLUSH, UPWARD])
+def test_a_program_prints_and_reads_as_ever(bits):
+    a = te.placeholder((1,), "float64", name="A")
+    with mode(bits):
+        program = te.create_prim_func([a, te.compute((1,), lambda i: (a[i] + 0.0) * 0.7 + 1e-310)])
+
+        @T.prim_func
+        def written(A: T.Buffer((1,), "float64")):
+            A[0] = (A[0] + T.float64(0.0)) * T.float64(0.7) + T.float64(1e-310)
+
+        texts = str(program), str(refcomp.parse(str(program))), str(written)
+    assert all("+ T.float64(0.0)) * T.float64(0.7) + T.float64(1e-310)" in text for text in texts)
 
 
 @pytest.mark.parametrize("bits", [FLUSH, UPWARD])

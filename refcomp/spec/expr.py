@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -74,7 +75,9 @@ class Const(Expr):
     dtype: DType = INDEX
 
     def __new__(cls, value: Any, dtype: DType = INDEX) -> Any:
-        key = cls, value if type(value) is int else repr(value), dtype  # tells -0.0 from 0.0; NaN equals itself
+        # A float goes by its bits, which tell -0.0 from 0.0, and a subnormal from 0.0 in a thread that flushes them.
+        by_bits = type(value) is float and value == value
+        key = cls, value if type(value) is int else struct.pack("d", value) if by_bits else repr(value), dtype
         return cls._make(key, {"value": value, "dtype": dtype}) if (node := known(key)) is None else node
 
     def __eq__(self, other: object) -> bool:
