@@ -7,6 +7,8 @@ matrix product. So each lane takes a row of its own, as in a register tile, but 
 from __future__ import annotations
 
 from contextlib import suppress
+from itertools import compress
+from typing import Any
 
 from refcomp.jit_cpu.rules.costs import count, lanes, moving, price, tilings
 from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
@@ -18,13 +20,19 @@ from refcomp.schedule.rules import require
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32
 from refcomp.spec.errors import ScheduleError
-from refcomp.spec.expr import variables
+from refcomp.spec.expr import Load, variables
 
 TERMS = 4
 """The terms of each row in a tile. A load with this stride is a few shuffles."""
 TILES = 4
 """How many tiles are taken along the same rows in turn: a cache line of float32, so that none is fetched twice."""
 MOST_VECTORS = 4
+
+
+def _copy(sch: Schedule, block: Any, stage: Stage, load: Load) -> Any:
+    """A local copy of an operand with an axis for each loop that moves it, so that a tile of it is a small box."""
+    used = [axis.value in variables(load) for axis in stage.block.axes]
+    return sch.reindex_cache_read(block, load.buffer.name, "local", lambda *at: tuple(compress(at, used)))
 
 
 def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
@@ -34,7 +42,7 @@ def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Op
     across, last, width = best.across, stage.reduce[-1], lanes(stage, target)
     turned = [load for load in stage.loads if load not in best.packed and price(stage, load, across, target) > width]
     require(turned and width >= TERMS and not suits_rows(stage, target, options), "it needs no transpose")
-    whole = all(stage.stride(load, last) == 1 and across.var in load.indices for load in turned)
+    whole = all(stage.stride(load, last) == 1 for load in turned)
     require(whole and len({load.buffer for load in stage.loads}) == 2, "it has no matrix with rows along the sum")
     require(count(last) >= TERMS * TILES and count(across) >= width, "it is too small")
     others = [loop for loop in stage.spatial if loop is not across]
@@ -43,6 +51,7 @@ def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Op
     block = sch.get_block(stage.name)
     contract(sch, block, stage, target, options)
     finish = local_sums(sch, block, None)
+    copies = [_copy(sch, block, stage, load) for load in turned]
     _, handles = current(sch, block)
     chains = options.knob("chains", [2 if width <= 8 and not vectors and count(across) >= 2 * width else 1, 1, 2, 4])
     panels, groups, lane = sch.split(handles[across.var], [None, chains, width])
@@ -51,8 +60,8 @@ def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Op
     terms, inner = [*(handles[loop.var] for loop in stage.reduce[:-1]), lines], [handles[x.var] for x in vectors]
     sch.reorder(*outer, *terms, groups, tiles, term, *inner, lane)
     sch.reverse_compute_at(finish, panels)
-    for load in turned:
-        sch.compute_at(copy := sch.cache_read(block, load.buffer.name, "local", [block]), tiles)
+    for copy in copies:
+        sch.compute_at(copy, tiles)
         *rows, along = sch.get_loops(copy)[len(outer) + len(terms) + 2 :]
         for row in rows:
             sch.unroll(row)
