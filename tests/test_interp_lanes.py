@@ -11,8 +11,9 @@ import pytest
 
 import refcomp
 from refcomp.gate.sampling import Slice
-from refcomp.interp import Program, debugger, loops, plan, run
+from refcomp.interp import Program, debugger, run
 from refcomp.interp.program import IEEE
+from refcomp.interp.vectorized import loops, plan
 from refcomp.spec.dtypes import F32, I32, I64
 from refcomp.spec.expr import Buffer, Const, Load, Op, Var, cast, op
 from refcomp.spec.ir import Alloc, Axis, Block, For, Func, If, Let, LoopKind, Store, While

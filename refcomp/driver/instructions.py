@@ -15,7 +15,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.harness import Harness, operands
 from refcomp.driver.kernel import Kernel
 from refcomp.gate.inputs import draw
-from refcomp.interp.values import element
+from refcomp.interp.traps import element
 from refcomp.spec import instructions, ir
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Scheduled

@@ -12,9 +12,9 @@ import ml_dtypes
 import numpy as np
 
 from refcomp.gate.sites import Site, anonymous, outline, parts, sites
-from refcomp.interp.expressions import Compute, Observer
-from refcomp.interp.machine import Machine
-from refcomp.interp.values import Value
+from refcomp.interp.vectorized.expressions import Compute, Observer
+from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory, update_of
 from refcomp.spec.affine import interval
 from refcomp.spec.arithmetic import apply

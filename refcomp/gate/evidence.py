@@ -16,7 +16,7 @@ from refcomp.gate.numbers import Enclosure, SharpEnclosure, separated, tight
 from refcomp.gate.sampling import Wanted, extent_of
 from refcomp.gate.subjects import Compile, Outcome, Subject, sampled, whole
 from refcomp.gate.verdict import Status, Verdict, Witness
-from refcomp.interp.values import Floats
+from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.ir import Func
 
 Pair = Sequence[Outcome]

@@ -10,7 +10,7 @@ from zlib import crc32
 
 import numpy as np
 
-from refcomp.interp.values import Floats
+from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.arithmetic import _two_sum, apply
 from refcomp.spec.dtypes import BOOL, F64, I64, DType
 from refcomp.spec.expr import COMPARISONS, Op

@@ -10,9 +10,9 @@ from operator import and_
 
 import numpy as np
 
-from refcomp.interp.plan import Plan
 from refcomp.interp.program import Program
-from refcomp.interp.values import Floats, Value
+from refcomp.interp.vectorized.plan import Plan
+from refcomp.interp.vectorized.values import Floats, Value
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import greatest
 from refcomp.spec.arithmetic import evaluate
@@ -79,8 +79,8 @@ class Demand:
 
     def _visit(self, access: Access, seen: dict[int, object]) -> bool:
         """Apply one access, unless nothing that bears on it has changed since the last time."""
-        home = self.plan.homes.get(access.buffer)
-        values = self.iterations(access, (home.depth if home else 0) if access.writes else None)
+        placement = self.plan.placements.get(access.buffer)
+        values = self.iterations(access, (placement.depth if placement else 0) if access.writes else None)
         state = [*map(len, values.values()), access.writes and np.count_nonzero(self.wanted[access.buffer])]
         if seen.get(access.order) == state:
             return False
@@ -225,12 +225,12 @@ class Slice:
                 array.copy() if param in func.outputs else array
                 for param, array in zip(func.params, inputs, strict=True)
             ]
-            demotions = self.program.lessons.demotions.total()
+            hoists = self.program.feedback.hoists.total()
             try:
                 self.program.run(arrays, floats, trip_limit, trials)
             except Trap:
-                if self.wanted is None or self.program.lessons.demotions.total() == demotions:
+                if self.wanted is None or self.program.feedback.hoists.total() == hoists:
                     raise
-            if self.wanted is None or self.program.lessons.demotions.total() == demotions:
+            if self.wanted is None or self.program.feedback.hoists.total() == hoists:
                 return arrays
             self.program.restrict(Demand(self.program.plan, self.wanted).only)

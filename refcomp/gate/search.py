@@ -13,7 +13,7 @@ from refcomp.gate.evidence import Evidence, Pair
 from refcomp.gate.inputs import Draw
 from refcomp.gate.subjects import Outcome, Subject
 from refcomp.interp.program import Program
-from refcomp.interp.values import Floats
+from refcomp.interp.vectorized.values import Floats
 from refcomp.spec import progress
 from refcomp.spec.expr import Op
 

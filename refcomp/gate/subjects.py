@@ -14,7 +14,7 @@ from refcomp.gate import inputs
 from refcomp.gate.inputs import FIELD, Draw, Limits
 from refcomp.gate.sampling import Slice, Wanted
 from refcomp.interp.program import IEEE, Program
-from refcomp.interp.values import Floats
+from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.errors import Trap
 from refcomp.spec.ir import Func
 

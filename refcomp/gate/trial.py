@@ -16,7 +16,7 @@ from refcomp.gate.sampling import choose_sample
 from refcomp.gate.search import Search
 from refcomp.gate.suspects import find_suspects
 from refcomp.gate.verdict import Verdict
-from refcomp.interp.values import Floats
+from refcomp.interp.vectorized.values import Floats
 from refcomp.spec import progress
 from refcomp.spec.errors import Trap
 
@@ -46,7 +46,7 @@ class Trial:
         """Cut large funcs down to what some outputs need. Returns the draws on which whole runs differed."""
         evidence, budget, leads = self.evidence, self.terms.budget, list[Draw]()
         plans = [subject.slice.program.plan for subject in evidence.wholes]
-        if any(inputs.elements([*x.func.params, *x.homes], x.sizes) > self.terms.refusal // 4 for x in plans):
+        if any(inputs.elements([*x.func.params, *x.placements], x.sizes) > self.terms.refusal // 4 for x in plans):
             evidence.give_up("the buffers are too large to interpret")
         if evidence.work <= budget:
             return leads

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from refcomp.interp.values import element
+from refcomp.interp.traps import element
 
 Status = Literal["proved", "tested", "different", "undecided"]
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.interp.expressions import Observer, Scope, Step
-from refcomp.interp.machine import Machine, Place
 from refcomp.interp.program import Program
-from refcomp.interp.reference import Reference
-from refcomp.interp.values import Lane, Value, element, pick
+from refcomp.interp.traps import element
+from refcomp.interp.vectorized.accessors import Reference
+from refcomp.interp.vectorized.expressions import Observer, Scope, Step
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.values import Lane, Value, pick
 from refcomp.spec import ir
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate

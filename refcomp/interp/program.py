@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.interp.expressions import Frame, Observer, Scope, Step
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import Memory, Storage, Sum
-from refcomp.interp.plan import Lessons, Only, Plan, Retry
-from refcomp.interp.statements import with_buffers
-from refcomp.interp.values import Floats
+from refcomp.interp.vectorized.expressions import Frame, Observer, Scope, Step
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.memory import Memory, Storage, Sum
+from refcomp.interp.vectorized.plan import Feedback, Only, Plan, Retry
+from refcomp.interp.vectorized.statements import with_buffers
+from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.empty_reductions import empty_cases, spelled_out
@@ -36,12 +36,12 @@ class Program:
         self.sizes = {var: int(sizes[var.name]) for var in func.sizes}
         known = {var: (size, size) for var, size in self.sizes.items()}
         self.func = spelled_out(func, [case for case in empty_cases(func) if simplify(case.empty, known) != FALSE])
-        self.lessons, self.observer = Lessons(), observer
+        self.feedback, self.observer = Feedback(), observer
         self.restrict({})
 
     def restrict(self, only: Only) -> None:
-        """From now on, run just these iterations. The guesses are made afresh, from the lessons so far."""
-        self.plan = Plan(self.func, self.sizes, self.lessons, only, bool(self.observer and self.observer.stops))
+        """From now on, run just these iterations. The guesses are made afresh, from the feedback so far."""
+        self.plan = Plan(self.func, self.sizes, self.feedback, only, bool(self.observer and self.observer.stops))
         self._code: tuple[Frame, Scope, Step] | None = None
 
     def _compile(self) -> tuple[Frame, Scope, Step]:

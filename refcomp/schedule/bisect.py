@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.gate import beyond_rounding
 from refcomp.gate.differences import different_bits
 from refcomp.interp import run
-from refcomp.interp.values import element
+from refcomp.interp.traps import element
 from refcomp.spec.errors import Error, Trap
 from refcomp.spec.ir import Func
 

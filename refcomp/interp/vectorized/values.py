@@ -55,8 +55,3 @@ def pick(value: Value, lane: Lane) -> Any:
     lane = (0,) * value.ndim + lane
     places = zip(lane[len(lane) - value.ndim :], value.shape, strict=True)
     return settled(np.asarray(value[tuple(place if extent > 1 else 0 for place, extent in places)]))
-
-
-def element(name: str, indices: Sequence[int]) -> str:
-    """An element as the text form writes it."""
-    return f"{name}[{', '.join(map(str, indices)) or '()'}]"

@@ -9,11 +9,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from refcomp.interp.clocks import Issued, Record
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import FILLING, Memory, Site, Storage, Sum, Terms
-from refcomp.interp.plan import Retry
-from refcomp.interp.values import Value, element, pick
+from refcomp.interp.gpu.clocks import Issued, Record
+from refcomp.interp.traps import element
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.memory import FILLING, Memory, Site, Storage, Sum, Terms
+from refcomp.interp.vectorized.plan import Retry
+from refcomp.interp.vectorized.values import Value, pick
 from refcomp.spec.expr import Buffer
 from refcomp.spec.fragments import group_of
 from refcomp.spec.ir import Call
@@ -94,7 +95,7 @@ class Reference:
         for index, extent in zip(indices, self.storage.shape, strict=True):
             outside = outside | (index < 0) | (index >= extent)
         if len(self.ranges) > len(indices) and not machine.anywhere(outside):
-            machine.plan.lessons.plain.add(self.buffer)
+            machine.plan.feedback.plain.add(self.buffer)
             raise Retry
         lane = machine.confirm(outside)
         name = element(self.buffer.name, [pick(index, lane) for index in indices])
@@ -148,8 +149,8 @@ class Reference:
         if memory.written is not None and (site, offset) not in memory.known and not self.peeks:
             if site.anywhere(unwritten := np.logical_not(site.take(memory.written, offset))):
                 lane = machine.confirm(unwritten)
-                if (home := machine.plan.homes.get(self.buffer)) and home.loop:
-                    machine.plan.lessons.demotions[self.buffer] += 1
+                if (placement := machine.plan.placements.get(self.buffer)) and placement.loop:
+                    machine.plan.feedback.hoists[self.buffer] += 1
                     raise Retry
                 name = memory.name(offset + pick(site.address, lane), lane)
                 machine.trap("unwritten", f"read of {name}, which has not been written", self.place, lane)
@@ -161,7 +162,7 @@ class Reference:
         memory, site, offset = self._begin(machine, writes=True)
         for axis in memory.shared_axes:
             if any(_varies(part, axis) for part in (value, site.address, site.mask)):
-                machine.plan.lessons.plain.add(self.buffer)
+                machine.plan.feedback.plain.add(self.buffer)
                 raise Retry
         site.put(memory.data, offset, value)
         if memory.written is not None and (site, offset) not in memory.known:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from refcomp.interp.expressions import Compute, Scope, Step, after
-from refcomp.interp.flights import launch
-from refcomp.interp.loops import along
-from refcomp.interp.machine import Machine
-from refcomp.interp.memory import Sum
-from refcomp.interp.reference import Prelude
+from refcomp.interp.gpu.asynchronous import launch
+from refcomp.interp.gpu.threads import drop_idle, keep_threads, thread_level, unlike_leader
 from refcomp.interp.tensor_core import mma
-from refcomp.interp.threads import drop_idle, keep_threads, thread_level, unlike_leader
-from refcomp.interp.values import Value, element, pick
+from refcomp.interp.traps import element
+from refcomp.interp.vectorized.accessors import Prelude
+from refcomp.interp.vectorized.expressions import Compute, Scope, Step, after
+from refcomp.interp.vectorized.loops import along
+from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.memory import Sum
+from refcomp.interp.vectorized.values import Value, pick
 from refcomp.spec.access import accesses, inline_call
 from refcomp.spec.expr import ZERO, Load, Var, op, substitute, variables
 from refcomp.spec.fragments import alignments

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from refcomp.interp.values import Lane, Mask, Value, element, pick
+from refcomp.interp.traps import element
+from refcomp.interp.vectorized.values import Lane, Mask, Value, pick
 from refcomp.spec.affine import wrap
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.expr import Buffer
 
 if TYPE_CHECKING:
-    from refcomp.interp.machine import Machine
+    from refcomp.interp.vectorized.machine import Machine
 
 FILLING = 1 << 32
 """What `Memory.busy` counts for a pending write. A pending read counts 1."""

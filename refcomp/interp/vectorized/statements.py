@@ -7,16 +7,17 @@ from math import prod
 
 import numpy as np
 
-from refcomp.interp import calls, flights
-from refcomp.interp.expressions import Scope, Step, after, either
-from refcomp.interp.loops import LONG, Loop
-from refcomp.interp.machine import Machine
-from refcomp.interp.memory import Memory, Storage, Sum
-from refcomp.interp.plan import loop_key
-from refcomp.interp.reference import Prelude
-from refcomp.interp.roles import Teams
-from refcomp.interp.threads import barrier, run_threads
-from refcomp.interp.values import Value
+from refcomp.interp.gpu import asynchronous
+from refcomp.interp.gpu.threads import barrier, run_threads
+from refcomp.interp.gpu.warps import Teams
+from refcomp.interp.vectorized import calls
+from refcomp.interp.vectorized.accessors import Prelude
+from refcomp.interp.vectorized.expressions import Scope, Step, after, either
+from refcomp.interp.vectorized.loops import LONG, Loop
+from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.memory import Memory, Storage, Sum
+from refcomp.interp.vectorized.plan import loop_key
+from refcomp.interp.vectorized.values import Value
 from refcomp.spec import ir
 from refcomp.spec.access import update_of
 from refcomp.spec.errors import InvalidProgram
@@ -69,9 +70,9 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
         case ir.Barrier(threads):
             return lambda machine: barrier(machine, scope.place, threads)
         case ir.Commit(queue):
-            return lambda machine: flights.commit(machine, queue)
+            return lambda machine: asynchronous.commit(machine, queue)
         case ir.Wait(pending, queue):
-            return lambda machine: flights.wait(machine, pending, queue, scope.place)
+            return lambda machine: asynchronous.wait(machine, pending, queue, scope.place)
         case ir.Fence(kind):
             return lambda machine: machine.team and machine.team.fence(kind, scope.place)
         case ir.Signal():
@@ -178,10 +179,10 @@ def _assert(stmt: ir.Assert, scope: Scope) -> Step:
 
 
 def with_buffers(buffers: Sequence[Buffer], loop: str | None, body: Body, scope: Scope) -> Step:
-    """`body`, after making those of `buffers` whose home is `loop`."""
+    """`body`, after making those of `buffers` whose placement is `loop`."""
     steps = []
     for buffer in buffers:
-        if scope.frame.plan.homes[buffer].loop == loop:
+        if scope.frame.plan.placements[buffer].loop == loop:
             storage, make = _allocate(buffer, scope)
             scope = scope.within(buffers={**scope.place.buffers, buffer: storage})
             steps.append(make)
@@ -190,16 +191,16 @@ def with_buffers(buffers: Sequence[Buffer], loop: str | None, body: Body, scope:
 
 def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
     frame = scope.frame
-    home, shape = frame.plan.homes[buffer], frame.plan.shape(buffer)
+    placement, shape = frame.plan.placements[buffer], frame.plan.shape(buffer)
     prelude: Prelude = []
-    origins = tuple(scope.sum(origin, prelude) for origin in home.origins)
-    stride = prod(home.extents) | 1  # an odd distance spreads the lanes' copies over the cache
-    storage = Storage(frame.slot(), frame.slot(), shape, home.extents, stride, origins)
+    origins = tuple(scope.sum(origin, prelude) for origin in placement.origins)
+    stride = prod(placement.extents) | 1  # an odd distance spreads the lanes' copies over the cache
+    storage = Storage(frame.slot(), frame.slot(), shape, placement.extents, stride, origins)
     group = group_of(buffer) if frame.plan.func.lowered else 1
 
     def run(machine: Machine) -> None:
         level, dtype = machine.level, buffer.dtype
-        machine.slots[storage.copy], copies, shared = _copies(machine, home.alike, group)
+        machine.slots[storage.copy], copies, shared = _copies(machine, placement.alike, group)
         size = copies * stride
         data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
         starts = [origin.value(machine) for origin in origins]

@@ -39,11 +39,11 @@ Only = Mapping[str, Sequence[int]]
 
 
 class Retry(Exception):
-    """A guess was wrong. `Lessons` now says so, and the program must start again."""
+    """A guess was wrong. `Feedback` now says so, and the program must start again."""
 
 
 @dataclass
-class Lessons:
+class Feedback:
     """What running has shown about the guesses. Loops go by name."""
 
     serial: set[str] = field(default_factory=set)
@@ -51,7 +51,7 @@ class Lessons:
     """Iterations that must not run together with earlier ones, so that a trap in them is certain."""
     reductions: set[tuple[str, Buffer]] = field(default_factory=set)
     """Each thread loop, with a buffer in which its iterations accumulate into one element."""
-    demotions: Counter[Buffer] = field(default_factory=Counter)
+    hoists: Counter[Buffer] = field(default_factory=Counter)
     plain: set[Buffer] = field(default_factory=set)
     """Buffers of which every lane needs a whole copy."""
     exchanged: set[Buffer] = field(default_factory=set)
@@ -59,7 +59,7 @@ class Lessons:
 
 
 @dataclass(frozen=True)
-class Home:
+class Placement:
     """How a scratch buffer is held: afresh in each iteration of `loop`, or where it is declared if that is None.
 
     Only the box at `origins` is held. Iterations of the `alike` loops fill it alike, so their lanes share one copy.
@@ -106,11 +106,11 @@ def loop_key(loop: For, call: object) -> str:
 class Plan:
     """The guesses for one func at given sizes. With `stops`, they suit a debugger that stops the program."""
 
-    def __init__(self, func: Func, sizes: Mapping[Var, int], lessons: Lessons, only: Only, stops: bool) -> None:
-        self.func, self.sizes, self.lessons, self.only, self.stops = func, sizes, lessons, only, stops
-        self.homes: dict[Buffer, Home] = {}
-        self.serial = set(lessons.serial)
-        self.reductions = set(lessons.reductions)
+    def __init__(self, func: Func, sizes: Mapping[Var, int], feedback: Feedback, only: Only, stops: bool) -> None:
+        self.func, self.sizes, self.feedback, self.only, self.stops = func, sizes, feedback, only, stops
+        self.placements: dict[Buffer, Placement] = {}
+        self.serial = set(feedback.serial)
+        self.reductions = set(feedback.reductions)
         self.written: dict[str, set[Buffer]] = defaultdict(set)
         """For each loop, the buffers that it writes and that its iterations share."""
         self.reducible: dict[str, set[Buffer]] = defaultdict(set)
@@ -124,14 +124,14 @@ class Plan:
             uses[access.buffer].append(access)
             by_stmt[id(access.stmt)].append(access)
         for buffer in self._depths:
-            self.homes[buffer] = self._home(buffer, uses[buffer], by_stmt)
+            self.placements[buffer] = self._place(buffer, uses[buffer], by_stmt)
         for buffer, found in uses.items():
             self._guess_lanes(buffer, [access for access in found if access.writes])
         self.cost = self._cost(func.body, {var: (size, size) for var, size in sizes.items()}, None)
 
     def clocked(self, buffer: Buffer) -> bool:
         """Whether vector clocks order the accesses to a buffer, among warps that run apart."""
-        return buffer.scope == "shared" or buffer in self.lessons.exchanged
+        return buffer.scope == "shared" or buffer in self.feedback.exchanged
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""
@@ -139,7 +139,7 @@ class Plan:
 
     def residents(self, loop: For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""
-        return [buffer for buffer, home in self.homes.items() if home.loop == loop.var.name]
+        return [buffer for buffer, placement in self.placements.items() if placement.loop == loop.var.name]
 
     def _survey(self, body: Body, depth: int) -> None:
         for stmt in body:
@@ -147,22 +147,22 @@ class Plan:
                 self._depths[stmt.buffer] = min(depth, self._depths.get(stmt.buffer, depth))  # it may have several
             self._survey(inner(stmt), depth + isinstance(stmt, For))
 
-    def _home(self, buffer: Buffer, found: list[Access], by_stmt: Mapping[int, list[Access]]) -> Home:
+    def _place(self, buffer: Buffer, found: list[Access], by_stmt: Mapping[int, list[Access]]) -> Placement:
         declared = depth = self._depths[buffer]
         shape = self.shape(buffer)
         origins: list[Expr] = [ZERO] * len(shape)
         extents = list(shape)
         if not found or self.stops or (self.func.lowered and buffer.scope in HOLDERS):
-            return Home(None, depth, tuple(origins), shape, frozenset())
+            return Placement(None, depth, tuple(origins), shape, frozenset())
         loops = found[0].loops
         for loop in loops[declared:]:
             around = all(len(access.loops) > depth and access.loops[depth].var == loop.var for access in found)
             if not around or loop.in_instruction or (self.func.lowered and loop.concurrent):
                 break
             depth += 1
-        depth = max(depth - self.lessons.demotions[buffer], declared)
+        depth = max(depth - self.feedback.hoists[buffer], declared)
         alike: set[Var] = set()
-        if buffer not in self.lessons.plain and prod(shape) > SMALL:
+        if buffer not in self.feedback.plain and prod(shape) > SMALL:
             if depth > declared:
                 for axis, (origin, extent) in enumerate(window(found, inner_vars(found, depth))):
                     if 0 < (count := evaluate(extent, self.sizes)) < shape[axis]:
@@ -172,11 +172,11 @@ class Plan:
                 parts = (part for other in filling for part in (*other.indices, *other.conditions))
                 alike = {loop.var for loop in loops[:depth]} - variables(parts)
         name = loops[depth - 1].var.name if depth > declared else None
-        return Home(name, depth, tuple(origins), tuple(extents), frozenset(var.name for var in alike))
+        return Placement(name, depth, tuple(origins), tuple(extents), frozenset(var.name for var in alike))
 
     def _guess_lanes(self, buffer: Buffer, stores: list[Access]) -> None:
         """A loop whose variable is missing from a store's indices writes one element again and again."""
-        depth = self.homes[buffer].depth if buffer in self.homes else 0
+        depth = self.placements[buffer].depth if buffer in self.placements else 0
         for store in stores:
             used = variables(store.indices)
             for loop in store.loops[depth:]:
@@ -202,8 +202,8 @@ class Plan:
                 total.add(once, lanes=1 / GROUP_THREADS[stmt.instruction.issuer] if self.func.lowered else 1)
             elif inner(stmt):
                 within = self._cost(inner(stmt), ranges, call)
-                if isinstance(stmt, Alloc) and not self.homes[stmt.buffer].loop:
-                    within.held += prod(self.homes[stmt.buffer].extents)
+                if isinstance(stmt, Alloc) and not self.placements[stmt.buffer].loop:
+                    within.held += prod(self.placements[stmt.buffer].extents)
                 within.synchronises |= isinstance(stmt, SYNCHRONISING)
                 total.add(within)
             else:
@@ -214,7 +214,7 @@ class Plan:
         key = f"{call.instruction.name}.{loop.var.name}" if call else loop.var.name
         count = greatest(loop.extent, ranges)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
-        once.held += sum(prod(self.homes[buffer].extents) for buffer in self.residents(loop) if not call)
+        once.held += sum(prod(self.placements[buffer].extents) for buffer in self.residents(loop) if not call)
         if any(key == name for name, _ in self.reductions) or once.synchronises:
             self.serial.add(key)
         count = len(self.only[key]) if key in self.only else count
@@ -228,7 +228,9 @@ class Plan:
 
     def alike(self, key: str) -> Collection[str]:
         """The loops around the loop `key` along which nothing that it computes varies."""
-        sets = [self.homes[buffer].alike if buffer in self.homes else frozenset() for buffer in self.written[key]]
+        sets = [
+            self.placements[buffer].alike if buffer in self.placements else frozenset() for buffer in self.written[key]
+        ]
         return frozenset.intersection(*sets) if sets else ()
 
 

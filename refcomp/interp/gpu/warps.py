@@ -10,12 +10,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from refcomp.interp.clocks import JOINT, SEEN, Clocks, Phases, Record
-from refcomp.interp.expressions import Compute, Step
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import Memory, Site
-from refcomp.interp.threads import one_block_at_a_time
-from refcomp.interp.values import Value, element
+from refcomp.interp.gpu.clocks import JOINT, SEEN, Clocks, Phases, Record
+from refcomp.interp.gpu.threads import one_block_at_a_time
+from refcomp.interp.traps import element
+from refcomp.interp.vectorized.expressions import Compute, Step
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.values import Value
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refcomp.interp.clocks import JOINT, Record
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import FILLING, Memory, Site
-from refcomp.interp.races import Level
-from refcomp.interp.threads import of_threads, thread_level
-from refcomp.interp.values import Value
+from refcomp.interp.gpu.clocks import JOINT, Record
+from refcomp.interp.gpu.threads import of_threads, thread_level
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.memory import FILLING, Memory, Site
+from refcomp.interp.vectorized.races import Level
+from refcomp.interp.vectorized.values import Value
 from refcomp.spec.ir import Instruction
 
 
@@ -50,7 +50,7 @@ def launch(machine: Machine, instruction: Instruction, chosen: Sequence[int], pl
         if arriving:
             if record:
                 team.clocks.enter(memory, replace(record, who=JOINT, agents=[arriving.agent]))
-        elif memory.buffer in plan.homes or memory.buffer in plan.func.outputs:
+        elif memory.buffer in plan.placements or memory.buffer in plan.func.outputs:
             whole = Site(site.address + np.zeros(everyone, np.int64), site.mask)
             group = machine.committed.get(queue, 0)
             ends = "" if writes and queue == "store" else queue  # a wait frees a store's source, and no more

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from refcomp.interp.clocks import Issued
-from refcomp.interp.memory import Memory, Site, Storage
-from refcomp.interp.plan import Plan, Retry
-from refcomp.interp.races import Ledger, Level, find_conflict
-from refcomp.interp.values import Floats, Lane, Mask, Value, first_lane, pick
+from refcomp.interp.gpu.clocks import Issued
+from refcomp.interp.vectorized.memory import Memory, Site, Storage
+from refcomp.interp.vectorized.plan import Plan, Retry
+from refcomp.interp.vectorized.races import Ledger, Level, find_conflict
+from refcomp.interp.vectorized.values import Floats, Lane, Mask, Value, first_lane, pick
 from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType
 from refcomp.spec.errors import Trap
@@ -139,16 +139,16 @@ class Machine:
                 continue
             if memory in ledger.terms and not (conflict := find_conflict(memory, entries, ledger.contested(memory))):
                 continue
-            (level, clash, lane, place), lessons = conflict, self.plan.lessons
+            (level, clash, lane, place), feedback = conflict, self.plan.feedback
             if not level.loops[0].concurrent or self.plan.stops:
-                lessons.serial.add(level.key)
+                feedback.serial.add(level.key)
                 raise Retry
             if ledger.apart and level.threads and memory.buffer.scope == "global":
-                lessons.exchanged.add(memory.buffer)
+                feedback.exchanged.add(memory.buffer)
                 raise Retry
             reduction = level.key, memory.buffer
             if memory.buffer in self.plan.reducible[level.key] and reduction not in self.plan.reductions:
-                lessons.reductions.add(reduction)
+                feedback.reductions.add(reduction)
                 raise Retry
             for outer in self.ledgers[: self.ledgers.index(ledger)]:
                 self.verify(outer)
@@ -174,14 +174,14 @@ class Machine:
         For the lane to be `alone`, later ones must not have begun either.
         """
         self.verify_all()
-        lane, lessons = first_lane(failing, self.mask), self.plan.lessons
+        lane, feedback = first_lane(failing, self.mask), self.plan.feedback
         loops = [one for one in self.level.chain if one.size > 1 and not one.threads]
         early = [one for one in loops if alone or pick(one.index, lane) != pick(one.index, ())]
         for level in early:
-            cuts = lessons.cuts.setdefault(level.key, set())
+            cuts = feedback.cuts.setdefault(level.key, set())
             cuts |= {pick(level.index, lane), pick(level.index, lane) + alone}
             if len(cuts) > MAX_CUTS:
-                lessons.serial.add(level.key)
+                feedback.serial.add(level.key)
         if early:
             raise Retry
         return lane

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from refcomp.interp.memory import Memory, Site
-from refcomp.interp.values import Value, first_lane, pick
+from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.values import Value, first_lane, pick
 from refcomp.spec.ir import WARP
 
 if TYPE_CHECKING:
-    from refcomp.interp.machine import Machine, Place
+    from refcomp.interp.vectorized.machine import Machine, Place
 
 SEEN, FENCED = 0, 1
 """A clock's two rows: what its holder's threads see, and what a fence has shown to wgmma and the copy engine."""

@@ -9,10 +9,10 @@ from math import prod
 
 import numpy as np
 
-from refcomp.interp.expressions import Compute, Step
-from refcomp.interp.machine import Machine
-from refcomp.interp.plan import HELD, LANES, Plan
-from refcomp.interp.races import Ledger, Level
+from refcomp.interp.vectorized.expressions import Compute, Step
+from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.plan import HELD, LANES, Plan
+from refcomp.interp.vectorized.races import Ledger, Level
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.ir import For
 
@@ -27,7 +27,7 @@ class Loop:
         self.loop, self.key, self.slot, self.extent, self.body = loop, key, slot, extent, body
         self.serial, self.cost, self.alike = key in plan.serial, plan.costs[key], plan.alike(key)
         self.concurrent = loop.concurrent and not plan.stops
-        self.only, self.cuts = plan.only.get(key), sorted(plan.lessons.cuts.get(key, ()))
+        self.only, self.cuts = plan.only.get(key), sorted(plan.feedback.cuts.get(key, ()))
         self.watched = plan.written[key]
         self.reduced = {buffer for name, buffer in plan.reductions if name == key}
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.memory import Sum
-from refcomp.interp.plan import Plan
-from refcomp.interp.reference import Prelude, Reference
-from refcomp.interp.values import Value
+from refcomp.interp.vectorized.accessors import Prelude, Reference
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.memory import Sum
+from refcomp.interp.vectorized.plan import Plan
+from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply, evaluate, settled
 from refcomp.spec.dtypes import BOOL, INDEX

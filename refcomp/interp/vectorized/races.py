@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.interp.memory import Memory, Site
-from refcomp.interp.values import Lane, Value, first_lane, pick
+from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.values import Lane, Value, first_lane, pick
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP, For
 

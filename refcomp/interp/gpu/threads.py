@@ -8,12 +8,12 @@ from math import prod
 
 import numpy as np
 
-from refcomp.interp.expressions import Step
-from refcomp.interp.loops import along
-from refcomp.interp.machine import Machine, Place
-from refcomp.interp.plan import Retry
-from refcomp.interp.races import Ledger, Level
-from refcomp.interp.values import Value, pick
+from refcomp.interp.vectorized.expressions import Step
+from refcomp.interp.vectorized.loops import along
+from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.plan import Retry
+from refcomp.interp.vectorized.races import Ledger, Level
+from refcomp.interp.vectorized.values import Value, pick
 from refcomp.spec.errors import Trap
 from refcomp.spec.ir import For
 
@@ -48,7 +48,7 @@ def one_block_at_a_time(machine: Machine) -> None:
     """Start again, with no loop around the threads running as lanes."""
     if machine.trials.size > 1:
         raise Trap("the trials must run one at a time", "barrier")
-    machine.plan.lessons.serial.update(level.key for level in machine.level.chain if not level.threads)
+    machine.plan.feedback.serial.update(level.key for level in machine.level.chain if not level.threads)
     raise Retry
 
 

@@ -1,0 +1,1 @@
+"""Threads, barriers and asynchronous instructions, on top of the vectorized engine."""
