@@ -110,6 +110,14 @@ def test_a_loop_that_may_be_empty_is_not_fused_with_one_that_picks_the_element()
         sch.fuse("k", "j")
 
 
+def test_what_the_init_reads_is_not_copied_to_a_buffer_that_may_be_empty():
+    sch = refcomp.Schedule(affine(epilogue=False))
+    with pytest.raises(refcomp.ScheduleError, match="no terms, but its init reads D"):
+        sch.reindex_cache_read("C", "D", "global", lambda i, j, k: (i, j, k))
+    sch.reindex_cache_read("C", "D", "global", lambda i, j, k: (j, i))
+    check_affine(built(sch, "interp"), epilogue=False)
+
+
 PRODUCT = """
 @T.prim_func
 def main(A: T.Buffer((4,), "int32"), ends: T.Buffer((5,), "int32"), P: T.Buffer((4,), "int32")):

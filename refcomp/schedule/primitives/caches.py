@@ -21,8 +21,9 @@ from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, 
 from refcomp.schedule.primitives.placement import compute_at, reverse_compute_at
 from refcomp.schedule.primitives.regions import Region
 from refcomp.spec.access import Access, inner_vars, reads_memory, uses
+from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
-from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, written
+from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, loaded, written
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite, walk
 from refcomp.spec.windows import window
@@ -230,6 +231,18 @@ def one_access(found: Single, buffer: Buffer) -> str | None:
     return found.stray_axis
 
 
+@condition(
+    "a place for what the init reads", "Leave the reduce axes out of the map, or take decompose_reduction first."
+)
+def place_for_init(func: Func, block: Block, buffer: Buffer, inside: Sequence[Expr]) -> str | None:
+    """If a reduction may have no terms, no reduce axis indexes a copy that its init reads: the copy would be empty."""
+    if buffer in loaded(block.init) and not variables(inside).isdisjoint(axis.var for axis in block.reduce_axes):
+        for case in empty_cases(func):
+            if case.block.name == block.name:
+                return f'Where {case.empty}, block "{block.name}" has no terms, but its init reads {buffer.name}.'
+    return None
+
+
 def _nodes(block: Block, buffer: Buffer) -> list[Load | Store]:
     return [node for node in walk(block) if isinstance(node, Load | Store) and node.buffer == buffer]
 
@@ -243,6 +256,7 @@ def _reindexed(
     outside = _nodes(block, buffer)[0].indices
     every = tuple(axis.var for axis in block.axes)
     inside = index_map(every) if index_map else tuple(var for var in every if var in variables(outside))
+    place_for_init(func, block, buffer, inside)
     axes = tuple(axis.but(kind="spatial") for axis in block.axes if axis.var in variables([*outside, *inside]))
     name = f"{buffer.name}_{scope or 'reindex'}"
     shape = mapped_shape(inside, box_loops(axes))
@@ -256,7 +270,7 @@ def _reindexed(
     return result
 
 
-REINDEX = (moves.one_store, one_access)
+REINDEX = (moves.one_store, one_access, place_for_init)
 
 
 @primitive(needs=[*REINDEX, *READ, *WRITE[:2]])
