@@ -93,6 +93,7 @@ RARE_INPUTS = {
     "a tie after a sum": tuple(product(f"T.Select(c {test} 0.3, 1.0, 0.0)") for test in (">", ">=")),
     "a tie that only rounding makes": tuple(each(f"T.Select(T.exp(A[i]) {x} 3.0, 1.0, 0.0)") for x in (">", ">=")),
     "a narrow window": (each("A[i]"), each("T.Select(A[i] * 3.0 > 51.2 and A[i] * 3.0 < 51.21, 0.0, A[i])")),
+    "constants that the field confuses": tuple(each(f"A[i] + B[i] * {2.0**x}") for x in (-100, -69)),
     "an epsilon": tuple(each(f"T.log(T.abs(A[i]) + {x})") for x in (1e-30, 1e-35)),
     "a mask's value": tuple(each(f"T.Select(A[i] > 0.0, A[i], T.float32({x}))") for x in ("'-inf'", -1e30)),
     "saturation": (each("T.trunc(A[i])"), each("T.Cast('float32', T.Cast('int16', A[i]))")),

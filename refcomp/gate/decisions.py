@@ -289,18 +289,19 @@ class Coverage:
                     and 0 not in seen
                 ):
                     return f"no input was found that makes a tie in {op}"
-        unsure = (self.doubted or self.on_integers) and self.partings < ENOUGH_PARTINGS
-        return self._changed_constant() if unsure else None
+        # A constant can move an edge by less than any search resolves, so a changed one must be seen to move it.
+        if (self.doubted or self.on_integers) and self.partings < ENOUGH_PARTINGS and self.changed_constant:
+            return "the programs differ in a constant, and no input was found on which that shows"
+        return None
 
     def _may_tie(self, decision: Decision) -> bool:
         return self.doubted or not decision.on_floats or decision.mark in self.new_marks
 
-    def _changed_constant(self) -> str | None:
-        """A constant can move an edge by less than any search resolves, so a changed one must be seen to move it."""
+    @cached_property
+    def changed_constant(self) -> bool:
+        """Whether each func has an expression that the other has only with other constants."""
         ours, theirs = ({outline(x): outline(x, False) for x in _computed(func)} for func in self.funcs)
-        if {ours[x] for x in ours.keys() - theirs} & {theirs[x] for x in theirs.keys() - ours}:
-            return "the programs differ in a constant, and no input was found on which that shows"
-        return None
+        return bool({ours[x] for x in ours.keys() - theirs} & {theirs[x] for x in theirs.keys() - ours})
 
 
 def _computed(func: Func) -> Iterator[Expr]:

@@ -58,7 +58,7 @@ class Search:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.coverage = evidence, evidence.coverage
-        self.runs = max(LEAST_DRAWS, SEARCH_WORK // evidence.work)
+        self.runs = max(min(LEAST_DRAWS, evidence.terms.refusal // evidence.work + 1), SEARCH_WORK // evidence.work)
         self._bounds_left = self.runs // BOUNDS_COST + 2
         self._watches: list[tuple[Watch, Subject]] = []
 
@@ -78,7 +78,7 @@ class Search:
         if self._bounds_left > 0 or lead or (large and self._bounds_left > -2):
             self._bounds_left -= 1
             evidence.bound(draw)
-        elif large and self.coverage.doubted:
+        elif large and (coverage.doubted or coverage.new_marks):
             evidence.gaps.append(f"the results differ on {draw.kind} inputs, and error bounds would take too long")
 
     def glance(self) -> None:
@@ -104,7 +104,8 @@ class Search:
         for at, bracket in enumerate(brackets):
             ops = dict.fromkeys(x.op for x in (*self.coverage.novel[at], *self.coverage.found[at]))
             jumps = [op for op in ops if op in bracket.ends and op.name not in ("min", "max")]
-            for op in jumps[: min(MOST_BISECTIONS, self.runs // HALVINGS + 1)]:
+            most = min(MOST_BISECTIONS, self.runs // HALVINGS + (evidence.work <= evidence.terms.budget))
+            for op in jumps[:most]:
                 self._bisect(at, op, *bracket.ends[op])
 
     def _watched(self, at: int, draw: Draw) -> tuple[Outcome, States]:

@@ -15,21 +15,7 @@ from refcomp.spec.access import accesses, reads_memory
 from refcomp.spec.affine import LIMIT, Interval, greatest, simplifier
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.expr import (
-    COMPARISONS,
-    Buffer,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Var,
-    all_of,
-    cast,
-    op,
-    sizes_in,
-    substitute,
-    variables,
-)
+from refcomp.spec.expr import COMPARISONS, Buffer, Const, Expr, Load, Op, Var, all_of, cast, substitute, variables
 from refcomp.spec.ir import For, Func, Loops, Store
 
 MOST_AT_BOUND, MOST_AT_TURN, MOST_IN_MEMORY = 1 << 22, 1 << 25, 1 << 40
@@ -87,7 +73,7 @@ def _sized(exprs: Iterable[Expr], around: Loops) -> Iterator[Margin]:
             if loop.var in needed:
                 loops.insert(0, (loop.var, loop.extent))
                 needed |= variables(loop.extent)
-        if sizes_in(needed) and not reads_memory(expr):
+        if any(var.is_size for var in needed) and not reads_memory(expr):
             yield expr, tuple(loops)
 
 
@@ -168,7 +154,7 @@ def _solved(funcs: Sequence[Func], base: Sizes) -> Iterator[Sizes]:
     for own, other in (found, found[::-1]):
         for condition, spans in [condition for key, condition in own.items() if key not in other][:MOST_SOLVED]:
             loops = [For(var, extent, ()) for var, extent in spans]
-            for wanted in (condition, op("not", condition)):
+            for wanted in (condition, Op("not", (condition,), BOOL)):
                 if (point := satisfy(loops, [wanted, *small])) and point.certain:
                     solved = {var.name: size for var, size in point.values.items()}
                     yield _near(list(base), (solved.get(var.name) or size for var, size in base.items()))

@@ -74,12 +74,14 @@ class Trial:
         ran = list(self._ordinary())
         doubtful = {} if evidence.exact else self._over_reals(ran)
         search = Search(evidence)
-        for draw in leads:
-            search.attempt(draw, lead=True)
+        for draw in leads[: search.runs]:
+            search.attempt(draw)
+        if leads[search.runs :] and (doubtful or coverage.new_marks):
+            evidence.gaps.append("whole runs differ on more inputs than there is time to interpret")
         if self.terms.trusts_first:
             if evidence.wanted is None and coverage.new_marks:
                 search.glance()
-        elif doubtful or coverage.on_integers or any(coverage.novel):
+        elif doubtful or coverage.on_integers or any(coverage.novel) or coverage.changed_constant:
             search.run(doubtful, [draw for draw, _ in ran if draw.kind != "special"])
         if name := evidence.unsettled(doubtful):
             evidence.give_up(f"the finite field cannot tell, and the error bounds on {name} have outgrown its values")
