@@ -7,8 +7,9 @@ from refcomp.spec.elementary import NAMES as ELEMENTARY
 from refcomp.spec.elementary import definition
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.ir import Alloc, Assert, For, Func, If, Let, LoopKind, Stmt, Store, While
+from refcomp.spec.summation import Chains
 
 __all__ = ["Backend", "Cache", "Executable", "Options", "Pass", "Plan", "Scheduled", "Slot", "Step", "Target"]
 __all__ += ["Alloc", "Assert", "For", "Func", "If", "Let", "LoopKind", "Stmt", "Store", "While"]
 __all__ += ["Buffer", "Const", "DType", "Expr", "Load", "Op", "Var"]
-__all__ += ["ELEMENTARY", "definition", "host_passes"]
+__all__ += ["ELEMENTARY", "Chains", "definition", "host_passes"]

@@ -22,13 +22,15 @@ NAMES = [
 
 def in_child(function, *args, memory=None, seconds=120):
     """What a function of a test module prints in a new process, which has only so many bytes and seconds of CPU."""
+    root = Path(__file__).parents[1]
+    name = ".".join(Path(function.__code__.co_filename).relative_to(root).with_suffix("").parts)
     script = f"""
-import resource, tests.{Path(function.__code__.co_filename).stem} as module
+import resource, {name} as module
 resource.setrlimit(resource.RLIMIT_CPU, ({seconds}, {seconds}))
 resource.setrlimit(resource.RLIMIT_AS, ({memory or -1}, {memory or -1}))
 module.{function.__name__}(*{args!r})
 """
-    settings = {"PYTHONPATH": str(Path(__file__).parents[1]), "OPENBLAS_NUM_THREADS": "1"}
+    settings = {"PYTHONPATH": str(root), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-X", "faulthandler", "-c", script]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=60 + 5 * seconds)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout[-1000:]}\n{done.stderr[-3000:]}"

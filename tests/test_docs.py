@@ -16,7 +16,7 @@ from tests import blocks
 from tests.blocks import BLOCK
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("CONTRIBUTING.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("C*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 API = (ROOT / "docs/api.md").read_text("utf-8")
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
