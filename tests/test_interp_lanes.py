@@ -1,7 +1,7 @@
-"""Holds the interpreter's lanes against a scalar tree-walker that shares no code with it, on generated programs."""
+"""Holds the engine, its slices and the debugger to the reference interpreter, on loops that are hard to vectorize."""
 
 import itertools
-import operator
+import os
 import random
 from collections import Counter
 from contextlib import suppress
@@ -10,100 +10,17 @@ import numpy as np
 import pytest
 
 import refcomp
+from conformance.agreement import GUESSES, agreed
 from refcomp.gate.sampling import Slice
-from refcomp.interp import Program, debugger, run
+from refcomp.interp import Program, debugger, reference
 from refcomp.interp.program import IEEE
 from refcomp.interp.vectorized import loops, plan
 from refcomp.spec.dtypes import F32, I32, I64
-from refcomp.spec.expr import Buffer, Const, Load, Op, Var, cast, op
-from refcomp.spec.ir import Alloc, Axis, Block, For, Func, If, Let, LoopKind, Store, While
-from refcomp.spec.node import walk
+from refcomp.spec.expr import Buffer, Const, Load, Var, cast, op
+from refcomp.spec.ir import Alloc, Assert, Axis, Block, For, Func, If, Let, LoopKind, Store, While
 
-SCALAR = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "lt", "eq")}
-SCALAR |= {"floormod": operator.mod, "max": max, "and": operator.and_}
+SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 SIDE = 6
-
-
-class Fault(Exception):
-    pass
-
-
-class Walker:
-    """Runs one iteration at a time, and notes what each iteration of each loop reads and writes."""
-
-    def __init__(self, func, arrays):
-        self.func = func
-        self.memory = {buffer: {} for buffer in func.scratch}
-        self.memory |= {param: dict(np.ndenumerate(array)) for param, array in zip(func.params, arrays, strict=True)}
-        self.running, self.stores = [], []
-        self.clashes, self.carried = set(), set()
-
-    def touch(self, node, env, writes):
-        at = tuple(int(self.value(index, env)) for index in node.indices)
-        if not all(0 <= place < extent.value for place, extent in zip(at, node.buffer.shape, strict=True)):
-            raise Fault("bounds")
-        if not writes and at not in self.memory[node.buffer]:
-            raise Fault("unwritten")
-        for loop, readers, writers in self.running:
-            mine, key = env[loop.var], (node.buffer, at)
-            if not writes and mine not in writers.get(key, ()):
-                self.carried.add((loop, node.buffer))
-            (writers if writes else readers).setdefault(key, set()).add(mine)
-            if loop.concurrent and key in writers and len(writers[key] | readers.get(key, set())) > 1:
-                self.clashes.add((loop, node.buffer))
-        return at
-
-    def races(self):
-        def uses(tree, buffer):
-            return sum(isinstance(node, Load | Store) and node.buffer == buffer for node in walk(tree))
-
-        return any(
-            buffer in self.func.params or (loop, buffer) in self.carried or uses(loop, buffer) < uses(self.func, buffer)
-            for loop, buffer in self.clashes
-        )
-
-    def value(self, expr, env):
-        match expr:
-            case Const(value, dtype):
-                return dtype.numpy.type(value)
-            case Var():
-                return env[expr]
-            case Load(buffer):
-                return self.memory[buffer][self.touch(expr, env, False)]
-            case Op("if_then_else", (condition, yes, no)):
-                return self.value(yes if self.value(condition, env) else no, env)
-            case Op("cast", (arg,), dtype):
-                return np.asarray(self.value(arg, env)).astype(dtype.numpy)[()]
-        return SCALAR[expr.name](*(self.value(arg, env) for arg in expr.args))
-
-    def run(self, body, env):
-        for stmt in body:
-            match stmt:
-                case Store(buffer, _, value):
-                    result = self.value(value, env)
-                    self.memory[buffer][at := self.touch(stmt, env, True)] = result
-                    self.stores.append(
-                        (buffer, at, result, {loop.var.name: env[loop.var] for loop, *_ in self.running})
-                    )
-                case For(var, extent, within):
-                    self.running.append((stmt, {}, {}))
-                    for count in range(self.value(extent, env)):
-                        self.run(within, {**env, var: np.int64(count)})
-                    self.running.pop()
-                case If(condition, yes, no):
-                    self.run(yes if self.value(condition, env) else no, env)
-                case While(condition, within):
-                    while self.value(condition, env):
-                        self.run(within, env)
-                case Let(var, value, within):
-                    self.run(within, {**env, var: self.value(value, env)})
-                case Alloc(buffer, within):
-                    self.memory[buffer] = {}
-                    self.run(within, env)
-                case Block() if self.value(stmt.guard, env):
-                    bound = {**env, **{axis.var: self.value(axis.value, env) for axis in stmt.axes}}
-                    first = all(bound[axis.var] == 0 for axis in stmt.axes if axis.kind == "reduce")
-                    self.run(stmt.init * first + stmt.body, bound)
 
 
 class Generator:
@@ -152,7 +69,8 @@ class Generator:
         var = Var(f"i{next(self.count)}")
         extent = SIDE if whole else self.random.choice([SIDE, SIDE, 5, 3, 2, 1, 0] if self.chance(0.3) else [SIDE, 4])
         extent = self.random.choice(known) + 1 if known and not whole and self.chance(0.1) else Const(extent)
-        return For(var, extent, tuple(make(var)), LoopKind.PARALLEL if self.chance(0.15) else LoopKind.SERIAL)
+        kinds = [(LoopKind.PARALLEL, ""), (LoopKind.VECTOR, ""), (LoopKind.BOUND, "threadIdx.x")]
+        return For(var, extent, tuple(make(var)), *(self.random.choice(kinds) if self.chance(0.15) else ()))
 
     def reduction(self, known, readable):
         target, indices = self.random.choice([self.first, self.second]), self.indices(known)
@@ -197,6 +115,8 @@ class Generator:
             at = self.indices(known)
             small = op("and", self.second[at] < 3, self.second[at] * -1 < 20)
             return [While(small, (Store(self.second, at, self.second[at] + 2),))]
+        if choice < 0.77:
+            return [Assert(op("or", self.condition(known), self.index(known) < 4), "generated")]
         return [Store(self.random.choice([self.first, self.second]), self.indices(known), self.value(known, readable))]
 
     def several(self, known, depth):
@@ -234,45 +154,46 @@ def check_debugger(func, seed, stores):
     assert all(np.array_equal(stopped.buffers[param.name], state[param]) for param in state), seed
 
 
+def stores_of(func, arrays):
+    """Each store that the reference makes, with the values of the loops around it."""
+    found, store = [], reference.Walker.store
+
+    def recording(walker, view, index, value, scope):
+        found.append((view.memory.buffer, index, value, {x.loop.var.name: x.number for x in scope.loops}))
+        store(walker, view, index, value, scope)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reference.Walker, "store", recording)
+        reference.run(func, arrays, {})
+    return found
+
+
 def check(seed):
-    """What the walker made of one program, once the interpreter has agreed."""
+    """What the reference made of one program, once the engine has agreed."""
     func = Generator(seed).func()
     arrays = arguments(func, seed)
-    walker = Walker(func, arrays)
-    try:
-        with np.errstate(all="ignore"):
-            walker.run(func.body, {})
-        expected = "race" if walker.races() else "fine"
-    except Fault as fault:
-        expected = str(fault)
-    if expected != "fine":
-        with pytest.raises(refcomp.Trap) as caught:
-            run(func, arrays)
-        concurrent = any(isinstance(node, For) and node.concurrent for node in walk(func))
-        assert caught.value.kind == expected or expected != "race" or concurrent, f"seed {seed}\n{func}"
-        return expected
-    wants = [np.array(list(walker.memory[param].values())).reshape(SIDE, SIDE) for param in func.params[2:]]
+    if isinstance(results := agreed(func, arrays, {}), refcomp.Trap):
+        return results.kind
+    wants = results[2:]
     if not all(np.isfinite(want).all() for want in wants):
         return "overflow"
     wanted = np.random.default_rng(seed).random((SIDE, SIDE)) < 0.06
     sliced = Slice(Program(func, {}), {2: wanted, 3: wanted}).run(arrays, IEEE, None)
-    if seed % 3 == 0 and walker.stores:
-        check_debugger(func, seed, walker.stores)
+    if seed % 3 == 0 and (stores := stores_of(func, arguments(func, seed))):
+        check_debugger(func, seed, stores)
     trials = [np.array([-array, array, array.T] if array.ndim > 1 else [array] * 3) for array in arrays]
     with suppress(refcomp.Trap):  # other data may take another branch
         Program(func, {}).run(trials, trials=3)
         assert all(np.array_equal(trial[1], want) for trial, want in zip(trials[2:], wants, strict=True)), seed
-    run(func, arrays)
-    for want, whole, part in zip(wants, arrays[2:], sliced[2:], strict=True):
-        assert np.array_equal(whole, want), f"seed {seed}\n{func}"
+    for want, part in zip(wants, sliced[2:], strict=True):
         assert np.array_equal(part[wanted], want[wanted]), f"seed {seed}, sliced\n{func}"
-    return expected
+    return "fine"
 
 
-@pytest.mark.parametrize(("lanes", "seeds"), [(1 << 15, range(150)), (20, range(300, 400)), (1, range(500, 560))])
-def test_lanes_and_slices_agree_with_a_scalar_walker(monkeypatch, lanes, seeds):
+@pytest.mark.parametrize("batch", range(3 * SCALE))
+def test_lanes_and_slices_agree_with_the_reference(monkeypatch, batch):
+    lanes, small = GUESSES[1 + batch % 3]
     monkeypatch.setattr(loops, "LANES", lanes)
-    monkeypatch.setattr(plan, "SMALL", 0)
-    outcomes = Counter(map(check, seeds))
-    assert outcomes["fine"] > len(seeds) / 3
-    assert outcomes["race"] and outcomes["bounds"] + outcomes["unwritten"]
+    monkeypatch.setattr(plan, "SMALL", small)
+    outcomes = Counter(map(check, range(40 * batch, 40 * batch + 40)))
+    assert outcomes["fine"] > 10 and outcomes["race"] + outcomes["bounds"] + outcomes["unwritten"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import refcomp
+from conformance.agreement import agreed
 from tests.support import func
 
 PARAMS = "A: i32[64]; B: i32[64]; H: f32[64, 64]"
@@ -76,6 +77,30 @@ for i in T.parallel(4):
  {COMMIT}; T.ptx_wait_group(@); B[i] = S[i]""",
         *("1", "0", "async", r"read of S\[0\] before the wait"),
     ),
+    "a copy from the trip before": (
+        f"""S = T.alloc_buffer((64,), "int32", scope="shared")
+for i in range(2):
+ for t in range(64): {COPY}
+ {COMMIT}; T.ptx_wait_group(@)""",
+        *("1", "0", "async", r"write of S\[0\] before the wait.*i=1"),
+    ),
+    "a misaligned parameter": (
+        f"""F = T.alloc_buffer((16, 16), "float32", scope="wmma.accumulator")\n{FILL}\n{STORE.format("0, @")}""",
+        *("4", "8", "alignment", r"H\[0, 4\] is misaligned: .* multiple of 32"),
+    ),
+    "an index that wraps": (
+        "for i, j in T.grid(2, 2): B[0] = B[0] + A[(i + 4) * 4611686018427387904 - i * 4611686018427387904 * @ + j]",
+        *("2", "5", "bounds", r"A\[-4611686018427387904\].*i=1, j=0"),
+    ),
+    "a product that wraps": (
+        "for i in range(5): B[0] = B[0] + A[i // 4 * @ * 4611686018427387904]\n"
+        "for j in range(5):\n if j == 4: B[0] = B[0] + A[j * 4611686018427387904]",
+        *("1", "4", "bounds", r"A\[4611686018427387904\].*i=4"),
+    ),
+    "scratch that carries": (
+        'S = T.alloc_buffer((1,), "int32")\nfor i in T.parallel(4):\n if i < @: S[0] = A[i]\n B[i] = S[0]',
+        *("3", "4", "race", r"parallel loop i: .*S\[0\]"),
+    ),
     "missing barrier": (
         threads("S[t] = A[t]\n@\nB[t] = S[63 - t]"),
         *("pass", SYNC, "race", r"thread 63 writes S\[63\], which thread 0 reads, with no barrier"),
@@ -130,6 +155,8 @@ def test_trap(name):
     def run(choice):
         program = func(PARAMS, body.replace("@", choice), lowered="for b in" in body)
         arrays = np.arange(64, dtype=np.int32), np.zeros(64, np.int32), np.zeros((64, 64), np.float32)
+        if not program.lowered:
+            assert getattr(agreed(program, arrays, {}), "kind", None) == (kind if choice == faulty else None)
         refcomp.build(program, "interp")(*arrays)
 
     run(sound)

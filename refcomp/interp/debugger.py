@@ -6,15 +6,16 @@ import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
 from refcomp.interp.program import Program
 from refcomp.interp.traps import element
-from refcomp.interp.vectorized.accessors import Reference
+from refcomp.interp.vectorized.accessors import Accessor
 from refcomp.interp.vectorized.expressions import Observer, Scope, Step
-from refcomp.interp.vectorized.machine import Machine, Place
+from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.slots import Place
 from refcomp.interp.vectorized.values import Lane, Value, pick
 from refcomp.spec import ir
 from refcomp.spec.addresses import shape_at
@@ -26,9 +27,11 @@ from refcomp.spec.text import expressions
 from refcomp.spec.text.source import Misread, quoting, split, syntax
 
 MAX_STORES = 100_000
+T = TypeVar("T")
+Scalar = np.generic | int
 
 
-def _assignments(values: Mapping[str, Any]) -> str:
+def _assignments(values: Mapping[str, Scalar]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
@@ -51,8 +54,8 @@ class Moment:
 class Write(Moment):
     """One store, and each element or named value that was read for it."""
 
-    value: Any
-    reads: dict[str, Any]
+    value: Scalar
+    reads: dict[str, Scalar]
     stmt: ir.Stmt | None = field(repr=False)
 
     def __str__(self) -> str:
@@ -78,7 +81,7 @@ class Watch:
 class Stop(Moment):
     """A stopped program. `buffers` are as its thread sees them, with unwritten elements masked."""
 
-    values: dict[str, Any]
+    values: dict[str, Scalar]
     """The block axes and named values in scope."""
     buffers: dict[str, np.ma.MaskedArray]
 
@@ -88,8 +91,8 @@ class Stop(Moment):
 
 
 def _contents(name: str, array: np.ma.MaskedArray) -> str:
-    def cell(at: Any) -> str:
-        value = array.flat[at]
+    def cell(at: object) -> str:
+        value = array.flat[cast(int, at)]
         return ("--" if value is np.ma.masked else str(value) if array.dtype.kind in "biu" else f"{value:.5g}").rjust(9)
 
     places = np.arange(array.size).reshape(array.shape)
@@ -109,7 +112,9 @@ def _moment(machine: Machine, place: Place, lane: Lane) -> tuple[str | None, dic
     return place.block, {loop.var.name: n for loop, n in values}, {loop.thread: n for loop, n in values if loop.thread}
 
 
-def _read(text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: Callable[[Any, ast.expr], Any]) -> Any:
+def _read(
+    text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: Callable[[expressions.Scope, ast.expr], T]
+) -> T:
     """Read an expression over some variables and buffers. It is never run as Python."""
     scope = expressions.Scope(dict(names), {buffer.name: expressions.View(buffer, buffer.shape) for buffer in buffers})
     with quoting(lines := split(str(text).strip())):
@@ -128,10 +133,10 @@ class _Watcher(Observer):
         self.stores: list[Write] = []
         self.loads: list[tuple[str, list[Value], Value, Value]] = []
 
-    def wrap(self, reference: Reference, scope: Scope) -> Any:
+    def wrap(self, accessor: Accessor, scope: Scope) -> Accessor:
         stmt = scope.place.stmt
         wanted = stmt.buffer == self.buffer if isinstance(stmt, ir.Store) else isinstance(stmt, ir.Call)
-        return _Watched(self, reference, scope) if wanted else reference
+        return cast(Accessor, _Watched(self, accessor, scope)) if wanted else accessor
 
 
 @dataclass
@@ -139,21 +144,21 @@ class _Watched:
     """A load or store of a statement that may write the watched element."""
 
     watcher: _Watcher
-    reference: Reference
+    accessor: Accessor
     scope: Scope
 
     def load(self, machine: Machine) -> Value:
-        value, indices = self.reference.load(machine), [index.value(machine) for index in self.reference.indices]
+        value, indices = self.accessor.load(machine), [machine.value_of(index) for index in self.accessor.indices]
         if not self.scope.call:
-            self.watcher.loads.append((self.reference.buffer.name, indices, value, machine.mask))
+            self.watcher.loads.append((self.accessor.buffer.name, indices, value, machine.mask))
         return value
 
     def store(self, machine: Machine, value: Value) -> None:
-        self.reference.store(machine, value)
+        self.accessor.store(machine, value)
         watcher, place = self.watcher, self.scope.place
-        hit = self.reference.buffer == watcher.buffer
-        for index, wanted in zip(self.reference.indices, watcher.indices, strict=False):
-            hit = hit & (index.value(machine) == wanted)
+        hit = self.accessor.buffer == watcher.buffer
+        for index, wanted in zip(self.accessor.indices, watcher.indices, strict=False):
+            hit = hit & (machine.value_of(index) == wanted)
         for lane in _lanes(machine, hit):
             if len(watcher.stores) == MAX_STORES:
                 raise Error(f"the element is stored to more than {MAX_STORES:,} times; try smaller sizes")
@@ -201,11 +206,11 @@ class _Stopper(Observer):
 
     def __init__(self, block: str | None, when: str, hit: int) -> None:
         self.block, self.when, self.hit = block, when, hit
-        self.armed = False
+        self.initialized_by = False
         self.misread: InvalidProgram | None = None
 
     def start(self) -> None:
-        if self.misread and not self.armed:
+        if self.misread and not self.initialized_by:
             raise self.misread
         self.left = self.hit
 
@@ -219,7 +224,7 @@ class _Stopper(Observer):
         except InvalidProgram as error:  # its names may be in scope at another store
             self.misread = error
             return []
-        self.armed, holds = True, scope._replace(peeks=True).compute(condition)
+        self.initialized_by, holds = True, scope._replace(peeks=True).compute(condition)
 
         def run(machine: Machine) -> None:
             for lane in _lanes(machine, found := holds(machine)):

@@ -1,19 +1,20 @@
-"""Runs a func on arrays, starting again whenever a guess about it proves wrong."""
+"""Runs a func on the vectorized engine with its GPU extension, starting again whenever a guess proves wrong."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
+from refcomp.interp.gpu.machine import GpuMachine
+from refcomp.interp.gpu.statements import Gpu
 from refcomp.interp.vectorized.expressions import Frame, Observer, Scope, Step
-from refcomp.interp.vectorized.machine import Machine, Place
-from refcomp.interp.vectorized.memory import Memory, Storage, Sum
-from refcomp.interp.vectorized.plan import Feedback, Only, Plan, Retry
+from refcomp.interp.vectorized.memory import Memory
+from refcomp.interp.vectorized.plan import Feedback, Misspeculation, Only, Plan
+from refcomp.interp.vectorized.slots import Affine, Place, Storage
 from refcomp.interp.vectorized.statements import with_buffers
-from refcomp.interp.vectorized.values import Floats
+from refcomp.interp.vectorized.values import Floats, Value
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.empty_reductions import empty_cases, spelled_out
@@ -45,10 +46,10 @@ class Program:
         self._code: tuple[Frame, Scope, Step] | None = None
 
     def _compile(self) -> tuple[Frame, Scope, Step]:
-        frame = Frame(self.plan, self.observer)
+        frame = Frame(self.plan, Gpu(), self.observer)
         shapes = {param: self.plan.shape(param) for param in self.func.params}
         buffers = {param: Storage(frame.slot(), 0, shape, shape, prod(shape)) for param, shape in shapes.items()}
-        scope = Scope(frame, {var: Sum((), size) for var, size in self.sizes.items()}, Place(buffers))
+        scope = Scope(frame, {var: Affine((), size) for var, size in self.sizes.items()}, Place(buffers))
         return frame, scope, with_buffers(self.func.scratch, None, self.func.body, scope)
 
     def run(
@@ -62,7 +63,7 @@ class Program:
         saved = [array.copy() for array in outputs]
         while True:
             frame, scope, code = self._code = self._code or self._compile()
-            slots: list[Any] = [np.arange(trials) if trials > 1 else 0] * frame.size
+            slots: list[Value] = [np.arange(trials) if trials > 1 else 0] * frame.size
             for (param, storage), array in zip(scope.place.buffers.items(), arrays, strict=True):
                 slots[storage.memory] = Memory(param, array.reshape(-1), storage)
             for constant, slot in frame.constants.items():
@@ -71,10 +72,10 @@ class Program:
                 self.observer.start()
             try:
                 with np.errstate(all="ignore"):
-                    return code(Machine(frame.plan, slots, floats, trip_limit))
+                    return code(GpuMachine(frame.plan, slots, floats, trip_limit))
             except MemoryError:
                 raise Error(f"there is not enough memory to interpret {self.func.name}") from None
-            except Retry:
+            except Misspeculation:
                 self.restrict(self.plan.only)
                 for array, old in zip(outputs, saved, strict=True):
                     array[...] = old

@@ -9,8 +9,11 @@ import numpy as np
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, U8
 from refcomp.spec.errors import Error, TargetError
+from refcomp.spec.expr import Load
 from refcomp.spec.fenv import default_floats
+from refcomp.spec.ir import Instruction, Store
 from refcomp.spec.misuse import explained
+from refcomp.spec.node import find
 
 _INSTRUCTIONS = ("wmma", "mma.sync", "wgmma")
 _TYPES = {(a.numpy, c.numpy) for a, c in ((F16, F16), (F16, F32), (BF16, F32), (F32, F32), (I8, I32), (U8, I32))}
@@ -61,6 +64,14 @@ def mma(a: np.ndarray, b: np.ndarray, c: np.ndarray, arch: str = "sm_90", instru
     for k in range(0, len(left), block):
         total = _add_block(left[k : k + block], right[k : k + block], total, least, card.kept)
     return total
+
+
+def transposed_operands(instruction: Instruction) -> list[bool]:
+    """For A, B and C of an instruction that means `C += A @ B`, whether its body reads the tile column by column."""
+    store = find(instruction.body, Store)[-1]
+    a, b, c = (next(x.indices for x in find(store, Load) if x.buffer == param) for param in instruction.body.params)
+    row, (depth,) = store.indices[0], set(a) - set(store.indices)
+    return [a[0] != row, b[0] != depth, c[0] != row]
 
 
 def _result_shape(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[int, ...]:

@@ -1,27 +1,36 @@
-"""Runs the threads of a GPU block in lockstep, on one lane axis, and picks some of them out."""
+"""Runs the threads of a GPU block in lockstep, on one lane axis, and picks some of them out.
+
+Lockstep is one legal order among many. It stands for all of them because the accesses between two barriers are checked
+not to conflict, so no order could give another result.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from refcomp.interp.vectorized.expressions import Step
+from refcomp.interp.gpu.machine import GpuMachine
 from refcomp.interp.vectorized.loops import along
-from refcomp.interp.vectorized.machine import Machine, Place
-from refcomp.interp.vectorized.plan import Retry
-from refcomp.interp.vectorized.races import Ledger, Level
+from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.plan import Misspeculation
+from refcomp.interp.vectorized.races import AccessLog, Level
+from refcomp.interp.vectorized.slots import Place
 from refcomp.interp.vectorized.values import Value, pick
 from refcomp.spec.errors import Trap
 from refcomp.spec.ir import For
 
 
 def run_threads(
-    machine: Machine, loops: Sequence[tuple[For, int]], extents: Sequence[Value], body: Step, apart: bool
+    machine: GpuMachine,
+    loops: Sequence[tuple[For, int]],
+    extents: Sequence[Value],
+    body: Callable[[GpuMachine], None],
+    specialized: bool,
 ) -> None:
-    """Run the code of one thread for all threads of a block, on one lane axis. `apart`, clocks watch shared memory."""
+    """Run the code of one thread for all threads of a block, on one lane axis. Clocks watch `specialized` warps."""
     if any(type(extent) is np.ndarray for extent in extents):
         one_block_at_a_time(machine)
     if min(extents) < 1:
@@ -33,15 +42,15 @@ def run_threads(
         machine.slots[slot] = numbers // stride % extent
     machine.level = Level(parent, key, [loop for loop, _ in loops], numbers, 2 * count, count, tuple(extents))
     machine.block_mask, machine.committed = machine.mask, {}
-    watched = {buffer for buffer in machine.plan.written[key] if not (apart and machine.plan.clocked(buffer))}
-    machine.ledgers.append(Ledger(() if machine.plan.stops else watched, apart=apart))
+    written = {buffer for buffer in machine.plan.written[key] if not (specialized and machine.plan.clocked(buffer))}
+    machine.logs.append(AccessLog(() if machine.plan.stops else written, specialized=specialized))
     body(machine)
-    machine.verify(machine.ledgers[-1])
-    machine.ledgers.pop()
+    machine.verify(machine.logs[-1])
+    machine.logs.pop()
     machine.level = parent
-    for flight in machine.flights:
-        flight.memory.busy = None
-    machine.flights = []
+    for access in machine.in_flight:
+        access.memory.pending = None
+    machine.in_flight = []
 
 
 def one_block_at_a_time(machine: Machine) -> None:
@@ -49,7 +58,7 @@ def one_block_at_a_time(machine: Machine) -> None:
     if machine.trials.size > 1:
         raise Trap("the trials must run one at a time", "barrier")
     machine.plan.feedback.serial.update(level.key for level in machine.level.chain if not level.threads)
-    raise Retry
+    raise Misspeculation
 
 
 def thread_level(machine: Machine) -> Level | None:
@@ -57,21 +66,19 @@ def thread_level(machine: Machine) -> Level | None:
     return next((level for level in machine.level.chain if level.threads), None)
 
 
-def barrier(machine: Machine, place: Place, size: int) -> None:
+def barrier(machine: GpuMachine, place: Place) -> None:
     """Check that all threads of a block have arrived and that none raced, and forget what they did."""
-    if machine.team:
-        return machine.team.barrier(size, place)
     if (threads := thread_level(machine)) is None:
         return
     if machine.mask is not machine.block_mask:
         here = machine.mask & (threads.index >= 0)
         absent = ~here & here.any(-threads.axes, keepdims=True)
-        if not absent.any():
+        if not absent.any():  # whole blocks are absent, whose logs this barrier must not clear
             one_block_at_a_time(machine)
         machine.mask = None
         lane = machine.confirm(absent)
         machine.trap("barrier", f"divergent barrier: thread {pick(threads.index, lane)} does not reach it", place, lane)
-    machine.settle(machine.ledgers[len(threads.chain) - 1])
+    machine.synchronize(machine.logs[len(threads.chain) - 1])
 
 
 def _by_thread(value: Value, threads: Level) -> bool:

@@ -1,8 +1,12 @@
-"""Runs the warpgroups of a block apart, each until it must wait, so that some can produce what others consume."""
+"""Warp specialisation: runs each warpgroup of a block until it must wait, so that some can produce what others consume.
+
+Lockstep cannot do that, since a consumer waits in the middle of one branch for a producer in another. So each gets a
+Python thread, as a coroutine. Only one runs at a time, in a fixed order, and `clocks` traps whatever another order
+could have changed.
+"""
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,12 +14,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from refcomp.interp.gpu.clocks import JOINT, SEEN, Clocks, Phases, Record
+from refcomp.interp.gpu.clocks import COLLECTIVE, GENERIC, Clocks, Event, MBarrier
+from refcomp.interp.gpu.machine import GpuMachine
 from refcomp.interp.gpu.threads import one_block_at_a_time
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.expressions import Compute, Step
-from refcomp.interp.vectorized.machine import Machine, Place
 from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.slots import Place
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Buffer
@@ -23,24 +28,26 @@ from refcomp.spec.ir import WARP
 
 
 class _Abandoned(BaseException):
-    """Another team has failed."""
+    """Other warps have failed."""
 
 
-class Team:
-    """Some warps that run in lockstep, with a machine and a Python thread of their own. One team runs at a time."""
+class Warps(GpuMachine):
+    """Some warps that run in lockstep: a fork of the block's machine, with `size` of its threads from `first` on."""
 
-    def __init__(self, block: Teams, machine: Machine, first: int, size: int, slots: Sequence[int]) -> None:
+    clocks: Clocks
+
+    def __init__(self, block: Scheduler, machine: GpuMachine, first: int, size: int, slots: Sequence[int]) -> None:
+        vars(self).update(vars(machine))  # the memories, the memo and the logs stay shared
         self.block, self.clocks, self.first = block, block.clocks, first
-        self.machine = own = copy.copy(machine)
-        own.slots, own.ledgers, own.flights, own.committed = machine.slots[:], machine.ledgers[:], [], {}
+        self.slots, self.logs, self.in_flight, self.committed = machine.slots[:], machine.logs[:], [], {}
         for slot in slots:
-            own.slots[slot] = own.slots[slot][first : first + size]
+            self.slots[slot] = self.slots[slot][first : first + size]
         index = machine.level.index[first : first + size]
-        own.level = self.level = replace(machine.level, index=index, size=len(index))
-        own.team, self.warps = self, np.unique(index // WARP)
+        self.level = self.threads = replace(machine.level, index=index, size=len(index))
+        self.warps = np.unique(index // WARP)
         self.turn, self.done = threading.Semaphore(0), False
         self.awaits: tuple[Callable[[], bool], str] = (lambda: True), ""
-        self.arriving: Phases | None = None
+        self.arriving: MBarrier | None = None
         self.unfenced: set[Memory] = set()
         """The fragments that plain code has used since the last wgmma fence."""
 
@@ -55,17 +62,17 @@ class Team:
 
     def uniform(self, value: Value) -> np.ndarray:
         """`value` in each thread. It must be the same in all other lanes."""
-        threads = self.level.index
+        threads = self.threads.index
         spread = np.moveaxis(np.asarray(value) + 0 * threads, -threads.ndim, 0).reshape(len(threads), -1)
         if (spread != spread[:, :1]).any():
-            one_block_at_a_time(self.machine)
+            one_block_at_a_time(self)
         return spread[:, 0]
 
     def active(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which of the threads are active, the warps that have such a thread, and those that have no other."""
-        if (mask := self.machine.mask) is None:
-            return np.ones(self.level.size, bool), self.warps, self.warps
-        on, warp = self.uniform(mask).astype(bool), self.level.index.ravel() // WARP
+        if (mask := self.mask) is None:
+            return np.ones(self.threads.size, bool), self.warps, self.warps
+        on, warp = self.uniform(mask).astype(bool), self.threads.index.ravel() // WARP
         return on, np.unique(warp[on]), np.setdiff1d(warp[on], warp[~on])
 
     def whole_warps(self, place: Place) -> np.ndarray:
@@ -76,17 +83,17 @@ class Team:
         return warps
 
     def fail(self, kind: str, message: str, place: Place) -> NoReturn:
-        self.machine.trap(kind, message, place, self.machine.confirm(True))
+        self.trap(kind, message, place, self.confirm(True))
 
-    def record(self, site: Site, offset: int, writes: bool, place: Place, joint: bool, beside: bool) -> Record:
-        """An access by the active threads, or with `joint` by their warps."""
-        level, mask = self.machine.level.chain[len(self.level.chain) - 1], self.machine.mask
-        threads = (self.level if joint else level).index.ravel()
+    def access(self, site: Site, offset: int, writes: bool, place: Place, collective: bool, async_proxy: bool) -> Event:
+        """An access by the active threads, or with `collective` by their warps."""
+        level, mask = self.level.chain[len(self.threads.chain) - 1], self.mask
+        threads = (self.threads if collective else level).index.ravel()
         if mask is not None:
             on = np.moveaxis(mask & (level.index >= 0), -level.index.ndim, 0).reshape(level.size, -1).any(axis=1)
             threads = threads[np.repeat(on, len(threads) // level.size)]
         warps = sorted(set((threads // WARP).tolist()))
-        return Record(site, offset, writes, JOINT if joint else level.index, warps, beside, place)
+        return Event(site, offset, writes, COLLECTIVE if collective else level.index, warps, async_proxy, place)
 
     def barrier(self, threads: int, place: Place) -> None:
         """Wait for the other warps of the block, or of a run of `threads`."""
@@ -99,7 +106,7 @@ class Team:
                 del block.waiting[key]
                 self.clocks.meet(np.array(sorted(gathered)))
                 if size == self.clocks.warps:
-                    self.machine.settle(block.ledger)
+                    self.synchronize(block.log)
         mine = set(here)
         self.until(lambda: all(map(mine.isdisjoint, block.waiting.values())), f"at the barrier {place}")
 
@@ -117,31 +124,31 @@ class Team:
         return int(values[0])
 
     def _key(self, buffer: Buffer, indices: Sequence[Compute], place: Place) -> str:
-        at = [self._one(index(self.machine), place) for index in indices]
+        at = [self._one(index(self), place) for index in indices]
         if not all(0 <= x < n for x, n in zip(at, place.buffers[buffer].shape, strict=True)):
             self.fail("bounds", f"the mbarrier {element(buffer.name, at)} is out of bounds", place)
         return element(buffer.name, at)
 
-    def _find(self, key: str, place: Place) -> Phases:
+    def _find(self, key: str, place: Place) -> MBarrier:
         found, warps = self.clocks.barriers.get(key), self.active()[1]
-        if found is None or self.clocks.known[warps, SEEN, found.armed[0]].min() < found.armed[1]:
+        if found is None or self.clocks.known[warps, GENERIC, found.initialized_by[0]].min() < found.initialized_by[1]:
             self.fail("barrier", f"the mbarrier {key} needs an init, and a barrier after that", place)
         return found
 
-    def arm(self, buffer: Buffer, indices: Sequence[Compute], count: int, place: Place) -> None:
-        """Initialise an mbarrier."""
+    def init_mbarrier(self, buffer: Buffer, indices: Sequence[Compute], count: int, place: Place) -> None:
+        """Start phase 0."""
         key, clocks = self._key(buffer, indices, place), self.clocks
         on, warps, _ = self.active()
         if on.sum() > 1 or key in clocks.barriers:
             self.fail("barrier", f"the mbarrier {key} is initialised more than once", place)
         clock, agent = np.zeros_like(clocks.known[0]), clocks.warps + len(clocks.barriers)
-        clocks.barriers[key] = Phases(agent, count, clock, clock.copy(), (int(warps[0]), clocks.tick()))
+        clocks.barriers[key] = MBarrier(agent, count, clock, clock.copy(), (int(warps[0]), clocks.tick()))
 
     def arrive(self, buffer: Buffer, indices: Sequence[Compute], body: Step, place: Place) -> None:
         """Run some statements, whose copies complete at an mbarrier, and arrive there."""
         found = self._find(key := self._key(buffer, indices, place), place)
         outer, self.arriving = self.arriving, found
-        body(self.machine)
+        body(self)
         self.arriving = outer
         on, warps, whole = self.active()
         np.maximum(found.gathered, self.clocks.release(warps, whole), out=found.gathered)
@@ -149,63 +156,64 @@ class Team:
         if found.arrived > found.count:
             self.fail("barrier", f"{found.arrived} threads arrive at {key}, which counts {found.count}", place)
         if found.arrived == found.count:
-            for warp, time in found.watchers.items():
-                if found.gathered[SEEN, warp] < time:
+            for warp, time in found.waiters.items():
+                if found.gathered[GENERIC, warp] < time:
                     self.fail("barrier", f"this ends a phase of {key} before warp {warp} has seen the last", place)
-            found.gathered[SEEN, found.agent] = end = self.clocks.tick()
+            found.gathered[GENERIC, found.agent] = end = self.clocks.tick()
             found.released, found.arrived, found.phase = found.gathered.copy(), 0, found.phase + 1
-            found.ends, found.watchers = [found.ends[1], end], {}
+            found.ends, found.waiters = [found.ends[1], end], {}
 
     def wait(self, buffer: Buffer, indices: Sequence[Compute], parity: Value, place: Place) -> None:
         """Wait for a phase of an mbarrier to end."""
         found = self._find(key := self._key(buffer, indices, place), place)
         warps, wanted, known = self.whole_warps(place), self._one(parity, place) & 1, self.clocks.known
-        if known[warps, SEEN, found.agent].min() < found.ends[found.phase % 2 == wanted]:
+        # A parity names every other phase, so the waiter must already be ordered after the one two before.
+        if known[warps, GENERIC, found.agent].min() < found.ends[found.phase % 2 == wanted]:
             self.fail("barrier", f"this may take an earlier phase of {key} for the one that it waits for", place)
         self.until(lambda: found.phase % 2 != wanted, f"for phase {found.phase} of {key} {place}")
         known[warps] = np.maximum(known[warps], found.released)
-        found.watchers |= dict.fromkeys(warps.tolist(), self.clocks.tick())
+        found.waiters |= dict.fromkeys(warps.tolist(), self.clocks.tick())
 
 
-class Teams:
-    """The teams of one block, which take turns."""
+class Scheduler:
+    """Gives the warps of one block their turns."""
 
-    def __init__(self, machine: Machine, size: int, slots: Sequence[int], barriers: int) -> None:
+    def __init__(self, machine: GpuMachine, size: int, slots: Sequence[int], barriers: int) -> None:
         self.clocks, self.turn = Clocks(machine.level.size, barriers), threading.Semaphore(0)
         self.error: BaseException | None = None
         self.waiting: dict[tuple[int, int], set[int]] = {}
-        self.ledger, self.flights = machine.ledgers[-1], machine.flights
-        self.teams = [Team(self, machine, first, size, slots) for first in range(0, machine.level.size, size)]
+        self.log, self.in_flight = machine.logs[-1], machine.in_flight
+        self.groups = [Warps(self, machine, first, size, slots) for first in range(0, machine.level.size, size)]
 
     def run(self, body: Step) -> None:
-        """Run the code of one thread in every team."""
-        workers = [threading.Thread(target=self._work, args=(team, body), daemon=True) for team in self.teams]
+        """Run the code of one thread in all warps."""
+        workers = [threading.Thread(target=self._work, args=(group, body), daemon=True) for group in self.groups]
         try:
             for worker in workers:
                 worker.start()
-            while (left := [team for team in self.teams if not team.done]) and not self.error:
-                if (team := next((team for team in left if team.awaits[0]()), None)) is None:
-                    waits = "".join(f"\n  thread {team.first} waits {team.awaits[1]}" for team in left)
+            while (left := [group for group in self.groups if not group.done]) and not self.error:
+                if (group := next((group for group in left if group.awaits[0]()), None)) is None:
+                    waits = "".join(f"\n  thread {group.first} waits {group.awaits[1]}" for group in left)
                     raise Trap(f"deadlock: no thread can go on{waits}", "deadlock")
-                team.turn.release()
+                group.turn.release()
                 self.turn.acquire()
             if self.error:
                 raise self.error
         finally:
             self.error = self.error or _Abandoned()
-            for team in self.teams:
-                team.turn.release()
+            for group in self.groups:
+                group.turn.release()
 
-    def _work(self, team: Team, body: Step) -> None:
-        team.turn.acquire()
+    def _work(self, group: Warps, body: Step) -> None:
+        group.turn.acquire()
         try:
             if not self.error:
                 with np.errstate(all="ignore"):
-                    body(team.machine)
-                for flight in (flight for flight in team.machine.flights if flight.queue in ("store", "wgmma")):
-                    raise Trap(f"thread {team.first} ends before the wait for the instruction {flight.place}", "async")
-                self.flights += team.machine.flights
+                    body(group)
+                for access in (access for access in group.in_flight if access.queue in ("store", "wgmma")):
+                    raise Trap(f"thread {group.first} ends before the wait for the instruction {access.place}", "async")
+                self.in_flight += group.in_flight
         except BaseException as error:
             self.error = self.error or error
-        team.done = True
+        group.done = True
         self.turn.release()

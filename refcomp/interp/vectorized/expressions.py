@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from refcomp.interp.vectorized.accessors import Prelude, Reference
-from refcomp.interp.vectorized.machine import Machine, Place
-from refcomp.interp.vectorized.memory import Sum
+from refcomp.interp.vectorized.accessors import Accessor, Prelude
+from refcomp.interp.vectorized.machine import Machine
 from refcomp.interp.vectorized.plan import Plan
+from refcomp.interp.vectorized.slots import Affine, Place
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply, evaluate, settled
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var
-from refcomp.spec.fragments import HOLDERS, holder
-from refcomp.spec.ir import Call
+from refcomp.spec.ir import Call, Stmt
 
 Compute = Callable[[Machine], Value]
 Step = Callable[[Machine], None]
@@ -33,9 +32,9 @@ class Observer:
     def start(self) -> None:
         """Forget what has run: the program starts, or starts again."""
 
-    def wrap(self, reference: Reference, scope: Scope) -> Reference:
+    def wrap(self, accessor: Accessor, scope: Scope) -> Accessor:
         """What to use in place of a load or store."""
-        return reference
+        return accessor
 
     def operands(self, op: Op, operands: list[Compute]) -> list[Compute]:
         """What to use in place of an operation's operands."""
@@ -46,11 +45,22 @@ class Observer:
         return []
 
 
+class Extension(Protocol):
+    """What `interp.gpu` adds to the engine, which does not import it."""
+
+    def statement(self, stmt: Stmt, scope: Scope) -> Step | None:
+        """The closure for a statement, or None to leave it to the engine."""
+
+    def guard(self, accessor: Accessor, indices: Sequence[Expr], scope: Scope) -> None:
+        """Give a load or store its further `check`, if it needs one."""
+
+
 @dataclass
 class Frame:
     """The slots of one compiled func. Slot 0 holds the trial, and `constants` says which slots hold float literals."""
 
     plan: Plan
+    extension: Extension
     observer: Observer | None = None
     size: int = 1
     constants: dict[Const, int] = field(default_factory=dict)
@@ -65,22 +75,22 @@ class Scope(NamedTuple):
     """What the names mean at a point in a program. A variable that is no index is a sum of just its own slot."""
 
     frame: Frame
-    values: Mapping[Var, Sum]
+    values: Mapping[Var, Affine]
     place: Place
     call: Call | None = None
     in_init: bool = False
     accumulating: Buffer | None = None
     peeks: bool = False
 
-    def within(self, **changes: Any) -> Scope:
-        """This scope at a changed place."""
-        return self._replace(place=self.place._replace(**changes))
+    def at(self, place: Place) -> Scope:
+        """This scope at another place."""
+        return self._replace(place=place)
 
     def binding(self, values: Mapping[Var, Expr], prelude: Prelude) -> Scope:
         """This scope with more variables, which have their values once `prelude` has run."""
         return self._replace(values={**self.values, **{var: self.sum(expr, prelude) for var, expr in values.items()}})
 
-    def sum(self, expr: Expr, prelude: Prelude) -> Sum:
+    def sum(self, expr: Expr, prelude: Prelude) -> Affine:
         """`expr` as a sum of slots. Whatever in it is not linear gets a slot of its own, filled by `prelude`."""
         if isinstance(expr, Var):
             if expr not in self.values:
@@ -88,31 +98,30 @@ class Scope(NamedTuple):
             return self.values[expr]
         if expr.dtype is INDEX:
             if isinstance(expr, Const):
-                return Sum((), expr.value)
+                return Affine((), expr.value)
             if isinstance(expr, Op) and _is_linear(expr):
                 left, right = (self.sum(arg, prelude) for arg in expr.args)
                 if expr.name != "mul":
                     return left.plus(right, 1 if expr.name == "add" else -1)
-                return Sum().plus(left, right.offset) if left.terms else Sum().plus(right, left.offset)
+                return Affine().plus(left, right.offset) if left.terms else Affine().plus(right, left.offset)
         prelude.append((slot := self.frame.slot(), self.compute(expr)))
-        return Sum(((slot, 1),))
+        return Affine(((slot, 1),))
 
-    def reference(self, buffer: Buffer, indices: Sequence[Expr]) -> Reference:
+    def accessor(self, buffer: Buffer, indices: Sequence[Expr]) -> Accessor:
         """An access to one element."""
         if buffer not in self.place.buffers:
             raise InvalidProgram(f"the buffer {buffer.name} is not declared")
         prelude: Prelude = []
         sums = [self.sum(index, prelude) for index in indices]
         storage, reduces = self.place.buffers[buffer], buffer == self.accumulating
-        reference = Reference(buffer, storage, sums, prelude, self.place, reduces, self.peeks, self.call)
-        if buffer.scope in HOLDERS and self.frame.plan.func.lowered and not (self.call or self.peeks):
-            reference.holder = self.compute(holder(buffer, indices))
-        return self.frame.observer.wrap(reference, self) if self.frame.observer else reference
+        accessor = Accessor(buffer, storage, sums, prelude, self.place, reduces, self.peeks)
+        self.frame.extension.guard(accessor, indices, self)
+        return self.frame.observer.wrap(accessor, self) if self.frame.observer else accessor
 
     def compute(self, expr: Expr) -> Compute:
         """A closure that gives the value of `expr`."""
         if isinstance(expr, Load):
-            return self.reference(expr.buffer, expr.indices).load
+            return self.accessor(expr.buffer, expr.indices).load
         if isinstance(expr, Const):
             if expr.dtype.is_float:
                 slot = self.frame.constants.get(expr) or self.frame.constants.setdefault(expr, self.frame.slot())
@@ -127,7 +136,7 @@ class Scope(NamedTuple):
         if len(total.terms) == 1 and total.terms[0][1] == 1 and not total.offset:
             slot = total.terms[0][0]
             return after(prelude, lambda machine: machine.slots[slot])
-        return after(prelude, total.value)
+        return after(prelude, lambda machine: machine.value_of(total))
 
 
 def after(prelude: Prelude, then: Compute) -> Compute:

@@ -11,13 +11,14 @@ import numpy as np
 
 from refcomp.interp.vectorized.expressions import Compute, Step
 from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.memory import Memory
 from refcomp.interp.vectorized.plan import HELD, LANES, Plan
-from refcomp.interp.vectorized.races import Ledger, Level
+from refcomp.interp.vectorized.races import AccessLog, Level
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.ir import For
 
 LONG = 1 << 12
-"""Before running this many iterations on the word of data, make sure that the data is right."""
+"""Check the guesses before a loop this long: after a wrong one the data is garbage, and the loop might never end."""
 
 
 class Loop:
@@ -25,10 +26,10 @@ class Loop:
 
     def __init__(self, plan: Plan, loop: For, key: str, slot: int, extent: Compute, body: Step) -> None:
         self.loop, self.key, self.slot, self.extent, self.body = loop, key, slot, extent, body
-        self.serial, self.cost, self.alike = key in plan.serial, plan.costs[key], plan.alike(key)
+        self.serial, self.cost, self.invariant = key in plan.serial, plan.costs[key], plan.invariant(key)
         self.concurrent = loop.concurrent and not plan.stops
         self.only, self.cuts = plan.only.get(key), sorted(plan.feedback.cuts.get(key, ()))
-        self.watched = plan.written[key]
+        self.written = plan.written[key]
         self.reduced = {buffer for name, buffer in plan.reductions if name == key}
 
     def run(self, machine: Machine) -> None:
@@ -47,23 +48,27 @@ class Loop:
                     self.body(machine)
                     machine.mask = mask
             return
-        ledger = None
+        log = None
         for chunk in self._chunks(values, together):
-            if ledger is None:
+            if log is None:
                 everyone = Level(parent, self.key, (self.loop,), most, most + 1, 1) if self.reduced else None
-                earlier = _open(machine, ledger := Ledger(self.watched, self.reduced, everyone))
+                earlier = _open(machine, log := AccessLog(self.written, self.reduced, everyone))
             machine.level = self._level(machine, parent, chunk, most)
             slots[self.slot] = machine.level.index
             if not ragged or machine.narrow(machine.index_op("lt", BOOL, (machine.level.index, extent))):
                 self.body(machine)
                 machine.mask = mask
+            # Chunks run in order, so a serial loop may have dependences between them. A concurrent one may not.
             if not self.concurrent or chunk[-1] == values[-1]:
                 _close(machine, earlier)
-                ledger = None
+                log = None
         machine.level = parent
 
     def _together(self, parent: Level) -> int:
-        lanes = prod(one.size for one in parent.chain if one.key not in self.alike) if self.alike else parent.lanes
+        """How many iterations to run at once (strip mining), given the lanes that outer and inner loops take."""
+        lanes = (
+            prod(one.size for one in parent.chain if one.key not in self.invariant) if self.invariant else parent.lanes
+        )
         return max(min(int(LANES / (lanes * self.cost.lanes)), HELD // (lanes * self.cost.held + 1)), 1)
 
     def _chunks(self, values: Sequence[int], together: int) -> Iterator[Sequence[int]]:
@@ -90,18 +95,18 @@ def along(machine: Machine, values: Sequence[int], axes: int) -> np.ndarray:
     return machine.remember(key, array.reshape((-1,) + (1,) * axes), None, len(values))
 
 
-def _open(machine: Machine, ledger: Ledger) -> set[object]:
-    """Start a ledger. Returns the memories that the one around it has already seen."""
-    earlier: set[object] = set(machine.ledgers[-1].entries) if machine.ledgers else set()
-    machine.ledgers.append(ledger)
+def _open(machine: Machine, log: AccessLog) -> set[Memory]:
+    """Start a log. Returns the memories that the one around it has already seen."""
+    earlier: set[Memory] = set(machine.logs[-1].entries) if machine.logs else set()
+    machine.logs.append(log)
     return earlier
 
 
-def _close(machine: Machine, earlier: set[object]) -> None:
-    """Verify the innermost ledger. That tells outer lanes apart too, so the next one need not repeat it."""
-    machine.verify(ledger := machine.ledgers[-1])
-    machine.ledgers.pop()
-    if machine.ledgers:
-        outer = machine.ledgers[-1]
-        for memory in (ledger.entries.keys() & outer.entries.keys()) - earlier:
+def _close(machine: Machine, earlier: set[Memory]) -> None:
+    """Verify the innermost log. That tells outer lanes apart too, so the next one need not repeat it."""
+    machine.verify(log := machine.logs[-1])
+    machine.logs.pop()
+    if machine.logs:
+        outer = machine.logs[-1]
+        for memory in (log.entries.keys() & outer.entries.keys()) - earlier:
             outer.checked[memory] = len(outer.entries[memory])

@@ -1,70 +1,51 @@
-"""The state of a running program: its variables, its lanes, and the ledgers that check them."""
+"""The state of a running program: its variables, its lanes, and the logs of their accesses."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from refcomp.interp.gpu.clocks import Issued
-from refcomp.interp.vectorized.memory import Memory, Site, Storage
-from refcomp.interp.vectorized.plan import Plan, Retry
-from refcomp.interp.vectorized.races import Ledger, Level, find_conflict
+from refcomp.interp.traps import trap_at
+from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.plan import Misspeculation, Plan
+from refcomp.interp.vectorized.races import AccessLog, Level, find_conflict
+from refcomp.interp.vectorized.slots import Affine, Place
 from refcomp.interp.vectorized.values import Floats, Lane, Mask, Value, first_lane, pick
+from refcomp.spec.affine import wrap
 from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import Trap
-from refcomp.spec.expr import Buffer
-from refcomp.spec.ir import For, Stmt
 
+T = TypeVar("T")
 MEMO_ELEMENTS = 1 << 22
 MAX_CUTS = 4
-_ON_SCALARS: dict[str, Callable[[Any, Any], Any]] = {
+"""A loop that has been cut at more iterations than this runs serially instead."""
+_ON_SCALARS: dict[str, Callable[[int, int], int]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},
     **{"and": operator.and_, "or": operator.or_, "min": min, "max": max},
 }
 _BY_POSITIVE = {"floordiv": operator.floordiv, "floormod": operator.mod}
 
 
-class Place(NamedTuple):
-    """A statement, its block, and the slots of the loops and buffers around it."""
-
-    buffers: dict[Buffer, Storage]
-    stmt: Stmt | None = None
-    block: str | None = None
-    loops: tuple[tuple[For, int], ...] = ()
-
-    def __str__(self) -> str:
-        if self.block is not None:
-            return f"in block {self.block}"
-        line = str(self.stmt).splitlines()[0]
-        return f"in `{line if len(line) < 100 else line[:96] + ' ...'}`"
-
-
 class Machine:
     """One run. `slots` holds the values of variables and the memories of buffers."""
 
-    def __init__(self, plan: Plan, slots: list[Any], floats: Floats, trip_limit: int | None) -> None:
+    def __init__(self, plan: Plan, slots: list[Value], floats: Floats, trip_limit: int | None) -> None:
         self.plan, self.slots, self.floats, self.trip_limit = plan, slots, floats, trip_limit
         self.mask: Mask = None
         self.level = self.trials = Level(None, "", (), slots[0], 1, np.size(slots[0]))
-        self.ledgers: list[Ledger] = []
+        self.logs: list[AccessLog] = []
         """One for each level of `level.chain`."""
-        self.memo: dict[Hashable, Any] = {}
-        """Index arithmetic already done. Keys name arrays by `id`, so an entry keeps its operands alive."""
-        self._memo_size = 0
-        self.block_mask: Mask = None
-        self.committed: dict[str, Value] = {}
-        """How many groups each thread has closed, by queue."""
-        self.team: Any = None
-        """The warps that this machine runs, where those of a block run apart."""
-        self.flights: list[Any] = []
-        self.issuing: list[Issued] | None = None
-        """The accesses of the asynchronous instruction that is being issued."""
+        self.memo: dict[Hashable, tuple[Value, object]] = {}
+        """Index arithmetic already done. Keys name arrays by `id`, so an entry keeps its operands alive.
 
-    def remember(self, key: Hashable, result: Any, operands: Any = None, size: int = 0) -> Any:
+        Within an inner serial loop the lanes' indices repeat on every trip, and only a scalar offset moves.
+        """
+        self._memo_size = 0
+
+    def remember(self, key: Hashable, result: T, operands: object = None, size: int = 0) -> T:
         """Put `result` in the memo, which is emptied when it grows large."""
         self._memo_size += size + 128
         if self._memo_size > MEMO_ELEMENTS:
@@ -72,6 +53,22 @@ class Machine:
             self._memo_size = 0
         self.memo[key] = result, operands
         return result
+
+    def value_of(self, index: Affine) -> Value:
+        """An index in each lane."""
+        slots, total, arrays = self.slots, index.offset, []
+        for slot, factor in index.terms:
+            if type(value := slots[slot]) is np.ndarray:
+                arrays.append((id(value), factor))
+            else:
+                total += value * factor
+        total = wrap(total)
+        if not arrays:
+            return total
+        if found := self.memo.get(key := (total, *arrays)):
+            return found[0]
+        result = index.split(slots)[0] + total
+        return self.remember(key, result, [slots[slot] for slot, _ in index.terms], result.size)
 
     def index_op(self, name: str, dtype: DType, args: Sequence[Value]) -> Value:
         """An operation on indices and bools. Equal operands give the very same array, which later steps recognise."""
@@ -113,23 +110,24 @@ class Machine:
         """Whether `found` holds in some active lane."""
         return Site(0, self.mask).anywhere(found)
 
-    def log(self, memory: Memory, entry: tuple[Site, int, bool], level: Level, place: Place, reduces: bool) -> None:
-        """Enter an access in the ledger of each loop whose lanes share `memory`."""
+    def record(self, memory: Memory, entry: tuple[Site, int, bool], level: Level, place: Place, reduces: bool) -> None:
+        """Enter an access in the log of each loop whose lanes share `memory`."""
         buffer, depth = memory.buffer, memory.depth
-        for ledger, who in zip(self.ledgers[depth:], level.chain[depth:], strict=False):
-            if buffer in ledger.watched:
-                if reduces and ledger.everyone and buffer in ledger.reduced:
-                    ledger.terms.setdefault(memory, {})[(*entry, who)] = place
-                    who = ledger.everyone
-                if (entries := ledger.entries.get(memory)) is None:
-                    entries = ledger.entries[memory] = {}
+        for log, who in zip(self.logs[depth:], level.chain[depth:], strict=False):
+            if buffer in log.written:
+                if reduces and log.everyone and buffer in log.reduced:
+                    log.terms.setdefault(memory, {})[(*entry, who)] = place
+                    who = log.everyone
+                if (entries := log.entries.get(memory)) is None:
+                    entries = log.entries[memory] = {}
                 entries[(*entry, who)] = place
 
-    def verify(self, ledger: Ledger) -> None:
-        """Trap on a race among the ledger's accesses, or start again if the lanes were only a guess."""
-        for memory, entries in ledger.entries.items():
-            if ledger.checked.get(memory) == len(entries):
+    def verify(self, log: AccessLog) -> None:
+        """Look for a dependence between lanes. In a serial loop it is a wrong guess, and in a concurrent one a race."""
+        for memory, entries in log.entries.items():
+            if log.checked.get(memory) == len(entries):
                 continue
+            # Conflicts do not change when all accesses move by one offset, so the trips of an outer loop share a check.
             start = next(iter(entries))[1]
             key = (memory.depth, *[(site, offset - start, writes, who) for site, offset, writes, who in entries])
             if key in self.memo:
@@ -137,35 +135,35 @@ class Machine:
             if (conflict := find_conflict(memory, entries)) is None:
                 self.remember(key, None, None, 16 * len(entries))
                 continue
-            if memory in ledger.terms and not (conflict := find_conflict(memory, entries, ledger.contested(memory))):
+            if memory in log.terms and not (conflict := find_conflict(memory, entries, log.contested(memory))):
                 continue
             (level, clash, lane, place), feedback = conflict, self.plan.feedback
             if not level.loops[0].concurrent or self.plan.stops:
                 feedback.serial.add(level.key)
-                raise Retry
-            if ledger.apart and level.threads and memory.buffer.scope == "global":
+                raise Misspeculation
+            if log.specialized and level.threads and memory.buffer.scope == "global":
                 feedback.exchanged.add(memory.buffer)
-                raise Retry
+                raise Misspeculation
             reduction = level.key, memory.buffer
             if memory.buffer in self.plan.reducible[level.key] and reduction not in self.plan.reductions:
                 feedback.reductions.add(reduction)
-                raise Retry
-            for outer in self.ledgers[: self.ledgers.index(ledger)]:
+                raise Misspeculation
+            for outer in self.logs[: self.logs.index(log)]:  # a wrong guess further out may be the cause
                 self.verify(outer)
             around = level.chain[:-1]
-            values = ", ".join(f"{one.key}={pick(one.index, lane)}" for one in around if not one.threads)
-            raise Trap(f"{clash}\n  {place}" + (f", at {values}" if values else ""), "race")
+            iteration = [(one.key, pick(one.index, lane)) for one in around if not one.threads]
+            raise trap_at("race", clash, str(place), iteration)
 
-    def settle(self, ledger: Ledger) -> None:
+    def synchronize(self, log: AccessLog) -> None:
         """Every thread has met at a barrier, so what they did is verified, and can race with nothing later."""
-        self.verify(ledger)
-        ledger.entries.clear()
-        ledger.checked.clear()
+        self.verify(log)
+        log.entries.clear()
+        log.checked.clear()
 
     def verify_all(self) -> None:
         """Verify what the running loops have done so far."""
-        for ledger in self.ledgers:
-            self.verify(ledger)
+        for log in self.logs:
+            self.verify(log)
 
     def confirm(self, failing: Value, alone: bool = False) -> Lane:
         """The first lane that is `failing`, once it is sure that the serial loops would fail there too.
@@ -183,11 +181,10 @@ class Machine:
             if len(cuts) > MAX_CUTS:
                 feedback.serial.add(level.key)
         if early:
-            raise Retry
+            raise Misspeculation
         return lane
 
     def trap(self, kind: str, message: str, place: Place, lane: Lane) -> NoReturn:
         """Raise a trap in a confirmed lane."""
         loops = [(loop.var.name, slot) for loop, slot in place.loops if not loop.in_instruction]
-        values = ", ".join(f"{name}={pick(self.slots[slot], lane)}" for name, slot in loops)
-        raise Trap(f"{message}\n  {place}" + (f", at {values}" if values else ""), kind)
+        raise trap_at(kind, message, str(place), [(name, pick(self.slots[slot], lane)) for name, slot in loops])

@@ -5,73 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from refcomp.interp.traps import element
+from refcomp.interp.vectorized.slots import Storage
 from refcomp.interp.vectorized.values import Lane, Mask, Value, pick
-from refcomp.spec.affine import wrap
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.expr import Buffer
 
-if TYPE_CHECKING:
-    from refcomp.interp.vectorized.machine import Machine
-
-FILLING = 1 << 32
-"""What `Memory.busy` counts for a pending write. A pending read counts 1."""
-Terms = tuple[tuple[int, int], ...]
-
-
-class Sum(NamedTuple):
-    """An index: `offset` plus some slots, each times a factor."""
-
-    terms: Terms = ()
-    offset: int = 0
-
-    def plus(self, other: Sum, factor: int = 1) -> Sum:
-        """`self + other * factor`."""
-        terms = dict(self.terms)
-        for slot, own in other.terms:
-            terms[slot] = wrap(terms.get(slot, 0) + own * factor)
-        return Sum(tuple(term for term in terms.items() if term[1]), wrap(self.offset + other.offset * factor))
-
-    def split(self, slots: Sequence[Value]) -> tuple[Value, Terms]:
-        """The sum of the terms that vary across lanes, and the other terms."""
-        varying: Value = 0
-        for slot, factor in self.terms:
-            if type(slots[slot]) is np.ndarray:
-                term = slots[slot] if factor == 1 else slots[slot] * factor
-                varying = term if type(varying) is int else varying + term
-        return varying, tuple(term for term in self.terms if type(slots[term[0]]) is not np.ndarray)
-
-    def value(self, machine: Machine) -> Value:
-        """The index in each lane."""
-        slots, total, arrays = machine.slots, self.offset, []
-        for slot, factor in self.terms:
-            if type(value := slots[slot]) is np.ndarray:
-                arrays.append((id(value), factor))
-            else:
-                total += value * factor
-        total = wrap(total)
-        if not arrays:
-            return total
-        if found := machine.memo.get(key := (total, *arrays)):
-            return found[0]
-        result = self.split(slots)[0] + total
-        return machine.remember(key, result, [slots[slot] for slot, _ in self.terms], result.size)
-
-
-class Storage(NamedTuple):
-    """How a buffer is held: the slots of its memory and of each lane's copy number, and the box that is kept."""
-
-    memory: int
-    copy: int
-    shape: tuple[int, ...]
-    extents: tuple[int, ...]
-    stride: int
-    """How far apart the copies lie."""
-    origins: tuple[Sum, ...] = ()
+PENDING_WRITE = 1 << 32
+"""What `Memory.pending` counts for a write. A read counts 1, so one comparison tells if either is under way."""
 
 
 @dataclass(eq=False)
@@ -87,14 +31,14 @@ class Memory:
     """The lane axes along which one copy serves."""
     written: np.ndarray | None = None
     """Which elements have been written. None if all have."""
-    known: set[tuple[Site, int]] = field(default_factory=set)
-    """Some accesses whose elements have all been written."""
-    busy: np.ndarray | None = None
+    initialized: set[tuple[Site, int]] = field(default_factory=set)
+    """Some sites and offsets whose elements have all been written, so that a load there need not look at `written`."""
+    pending: np.ndarray | None = None
     """For each element, the asynchronous accesses that are under way."""
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """Room for the race check to note a lane for each element."""
+        """The shadow array of the race check, with a lane for each element. Each check clears just what it looks at."""
         return np.empty(self.data.size, np.int64)
 
     def name(self, address: int, lane: Lane) -> str:
@@ -128,6 +72,7 @@ class Site:
         """What each lane finds."""
         if type(self.address) is int:
             return settled(data[offset + self.address, ...])
+        # "clip" lets inactive lanes hold any address. Those of the active lanes have been checked.
         return data[offset:].take(self.address, mode="clip")
 
     def put(self, data: np.ndarray, offset: int, value: Value) -> None:

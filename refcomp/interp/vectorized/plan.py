@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import log2, prod
 
-from refcomp.spec.access import Access, accesses, inner_vars, under, update_of
+from refcomp.interp.reference import is_reduction
+from refcomp.spec.access import Access, accesses, inner_vars
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import Interval, greatest
 from refcomp.spec.arithmetic import evaluate
@@ -38,7 +39,7 @@ Only = Mapping[str, Sequence[int]]
 """For some loops, by name, the only iterations to run, ascending."""
 
 
-class Retry(Exception):
+class Misspeculation(Exception):
     """A guess was wrong. `Feedback` now says so, and the program must start again."""
 
 
@@ -47,22 +48,24 @@ class Feedback:
     """What running has shown about the guesses. Loops go by name."""
 
     serial: set[str] = field(default_factory=set)
+    """The loops that carry a dependence."""
     cuts: dict[str, set[int]] = field(default_factory=dict)
     """Iterations that must not run together with earlier ones, so that a trap in them is certain."""
     reductions: set[tuple[str, Buffer]] = field(default_factory=set)
     """Each thread loop, with a buffer in which its iterations accumulate into one element."""
     hoists: Counter[Buffer] = field(default_factory=Counter)
-    plain: set[Buffer] = field(default_factory=set)
+    """By how many loops a private buffer has moved outwards, since an iteration read what an earlier one wrote."""
+    full_copies: set[Buffer] = field(default_factory=set)
     """Buffers of which every lane needs a whole copy."""
     exchanged: set[Buffer] = field(default_factory=set)
-    """Global buffers that threads which run apart hand to each other, so that only clocks can tell a race."""
+    """Global buffers that specialised warps hand to each other, so that only clocks can tell a race."""
 
 
 @dataclass(frozen=True)
 class Placement:
     """How a scratch buffer is held: afresh in each iteration of `loop`, or where it is declared if that is None.
 
-    Only the box at `origins` is held. Iterations of the `alike` loops fill it alike, so their lanes share one copy.
+    Only the box at `origins` is held. Iterations of the `invariant` loops fill it alike, so their lanes share one copy.
     `depth` counts the loops that have their own copy.
     """
 
@@ -70,7 +73,7 @@ class Placement:
     depth: int
     origins: tuple[Expr, ...]
     extents: tuple[int, ...]
-    alike: frozenset[str]
+    invariant: frozenset[str]
 
 
 @dataclass
@@ -130,14 +133,14 @@ class Plan:
         self.cost = self._cost(func.body, {var: (size, size) for var, size in sizes.items()}, None)
 
     def clocked(self, buffer: Buffer) -> bool:
-        """Whether vector clocks order the accesses to a buffer, among warps that run apart."""
+        """Whether vector clocks order the accesses to a buffer, among specialised warps."""
         return buffer.scope == "shared" or buffer in self.feedback.exchanged
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""
         return shape_at(buffer, self.sizes)
 
-    def residents(self, loop: For) -> list[Buffer]:
+    def private_to(self, loop: For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""
         return [buffer for buffer, placement in self.placements.items() if placement.loop == loop.var.name]
 
@@ -154,25 +157,32 @@ class Plan:
         extents = list(shape)
         if not found or self.stops or (self.func.lowered and buffer.scope in HOLDERS):
             return Placement(None, depth, tuple(origins), shape, frozenset())
+        # Privatisation: sink the allocation through every loop that holds all of its uses. Each copy starts unwritten,
+        # so an iteration that depends on an earlier one reads an unwritten element, and the buffer is hoisted again.
         loops = found[0].loops
         for loop in loops[declared:]:
             around = all(len(access.loops) > depth and access.loops[depth].var == loop.var for access in found)
             if not around or loop.in_instruction or (self.func.lowered and loop.concurrent):
                 break
             depth += 1
+        if self.waits and any(isinstance(access.stmt, Call) and access.stmt.instruction.queue for access in found):
+            # A copy may still be under way in the next iteration of a serial loop, where a fresh buffer would hide it.
+            while depth > declared and not loops[depth - 1].concurrent:
+                depth -= 1
         depth = max(depth - self.feedback.hoists[buffer], declared)
-        alike: set[Var] = set()
-        if buffer not in self.feedback.plain and prod(shape) > SMALL:
-            if depth > declared:
+        invariant: set[Var] = set()
+        if buffer not in self.feedback.full_copies and prod(shape) > SMALL:
+            if depth > declared:  # array contraction: keep only the box that one iteration touches
                 for axis, (origin, extent) in enumerate(window(found, inner_vars(found, depth))):
                     if 0 < (count := evaluate(extent, self.sizes)) < shape[axis]:
                         origins[axis], extents[axis] = origin, count
+            # A buffer filled from parameters, with no regard to some loop, needs no copy for each of that loop's lanes.
             filling = [other for access in found if access.writes for other in by_stmt[id(access.stmt)]]
             if all(other.writes or (other.buffer != buffer and other.buffer not in self._depths) for other in filling):
                 parts = (part for other in filling for part in (*other.indices, *other.conditions))
-                alike = {loop.var for loop in loops[:depth]} - variables(parts)
+                invariant = {loop.var for loop in loops[:depth]} - variables(parts)
         name = loops[depth - 1].var.name if depth > declared else None
-        return Placement(name, depth, tuple(origins), tuple(extents), frozenset(var.name for var in alike))
+        return Placement(name, depth, tuple(origins), tuple(extents), frozenset(var.name for var in invariant))
 
     def _guess_lanes(self, buffer: Buffer, stores: list[Access]) -> None:
         """A loop whose variable is missing from a store's indices writes one element again and again."""
@@ -185,7 +195,7 @@ class Plan:
                 repeats = loop.var not in used and used.isdisjoint(store.data)
                 if repeats and (self.stops or not loop.concurrent):
                     self.serial.add(key)
-                if loop.thread in THREAD_AXES and not self.func.lowered and _accumulate(stores, loop):
+                if loop.thread in THREAD_AXES and not self.func.lowered and is_reduction(stores, loop):
                     self.reducible[key].add(buffer)
                     if repeats:
                         self.reductions.add((key, buffer))
@@ -214,7 +224,7 @@ class Plan:
         key = f"{call.instruction.name}.{loop.var.name}" if call else loop.var.name
         count = greatest(loop.extent, ranges)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
-        once.held += sum(prod(self.placements[buffer].extents) for buffer in self.residents(loop) if not call)
+        once.held += sum(prod(self.placements[buffer].extents) for buffer in self.private_to(loop) if not call)
         if any(key == name for name, _ in self.reductions) or once.synchronises:
             self.serial.add(key)
         count = len(self.only[key]) if key in self.only else count
@@ -226,16 +236,10 @@ class Plan:
         else:
             total.add(once, lanes=count)
 
-    def alike(self, key: str) -> Collection[str]:
+    def invariant(self, key: str) -> Collection[str]:
         """The loops around the loop `key` along which nothing that it computes varies."""
         sets = [
-            self.placements[buffer].alike if buffer in self.placements else frozenset() for buffer in self.written[key]
+            self.placements[buffer].invariant if buffer in self.placements else frozenset()
+            for buffer in self.written[key]
         ]
         return frozenset.intersection(*sets) if sets else ()
-
-
-def _accumulate(stores: list[Access], loop: For) -> bool:
-    """Whether, within `loop` and apart from inits, these stores make one reduction, such as a sum or a maximum."""
-    inside = [store for store in under(stores, loop) if not store.in_init]
-    kinds = {update.op if (update := update_of(store.stmt)) else None for store in inside}
-    return len(kinds) == 1 and None not in kinds

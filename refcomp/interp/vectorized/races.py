@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.slots import Place
 from refcomp.interp.vectorized.values import Lane, Value, first_lane, pick
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP, For
@@ -42,21 +42,21 @@ Entry = tuple[Site, int, bool, Level]
 
 
 @dataclass(eq=False)
-class Ledger:
+class AccessLog:
     """The accesses of one running loop to the buffers that it writes, each with its place in the program.
 
     Accumulations into the `reduced` buffers count as the work of one extra iteration, `everyone`.
     """
 
-    watched: Collection[Buffer]
+    written: Collection[Buffer]
     reduced: Collection[Buffer] = ()
     everyone: Level | None = None
-    apart: bool = False
+    specialized: bool = False
     """Whether its threads also meet in ways that it does not see."""
-    entries: dict[Memory, dict[Entry, Any]] = field(default_factory=dict)
+    entries: dict[Memory, dict[Entry, Place]] = field(default_factory=dict)
     checked: dict[Memory, int] = field(default_factory=dict)
     """How many of a memory's entries are known not to conflict."""
-    terms: dict[Memory, dict[Entry, Any]] = field(default_factory=dict)
+    terms: dict[Memory, dict[Entry, Place]] = field(default_factory=dict)
     """The accumulations again, each under the iteration that made it."""
 
     def contested(self, memory: Memory) -> np.ndarray:
@@ -71,10 +71,11 @@ class Ledger:
         return found
 
 
-def _foreign(memory: Memory, entries: dict[Entry, Any]) -> Iterator[tuple[Entry, Value, Value, Value]]:
+def _foreign(memory: Memory, entries: dict[Entry, Place]) -> Iterator[tuple[Entry, Value, Value, Value]]:
     """Each access that touches another lane's element: in which lanes, and the numbers of the owner and of the lane.
 
-    Each written element is given to one of its writers, and then no other lane may touch it.
+    Each written element is given to one of its writers, and then no other lane may touch it. Which writer NumPy's
+    scatter keeps does not matter: any other writer then finds a number that is not its own.
     """
     owners = memory.owners
     numbers = {level: _number(level.chain[memory.depth :]) for level in {entry[3] for entry in entries}}
@@ -93,8 +94,8 @@ def _foreign(memory: Memory, entries: dict[Entry, Any]) -> Iterator[tuple[Entry,
 
 
 def find_conflict(
-    memory: Memory, entries: dict[Entry, Any], among: np.ndarray | None = None
-) -> tuple[Level, str, Lane, Any] | None:
+    memory: Memory, entries: dict[Entry, Place], among: np.ndarray | None = None
+) -> tuple[Level, str, Lane, Place] | None:
     """The level at which two lanes share a written element, the same in words, and the lane and place of one access."""
     for entry, foreign, owners, numbers in _foreign(memory, entries):
         site, offset, writes, level = entry
@@ -111,6 +112,7 @@ def find_conflict(
 
 
 def _number(chain: Sequence[Level]) -> Value:
+    """Each lane's iteration as one mixed-radix number, with the outermost loop as its first digit."""
     number = chain[0].index
     for level in chain[1:]:
         number = number * level.radix + level.index

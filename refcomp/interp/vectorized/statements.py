@@ -7,28 +7,28 @@ from math import prod
 
 import numpy as np
 
-from refcomp.interp.gpu import asynchronous
-from refcomp.interp.gpu.threads import barrier, run_threads
-from refcomp.interp.gpu.warps import Teams
-from refcomp.interp.vectorized import calls
 from refcomp.interp.vectorized.accessors import Prelude
+from refcomp.interp.vectorized.calls import CallSite
 from refcomp.interp.vectorized.expressions import Scope, Step, after, either
 from refcomp.interp.vectorized.loops import LONG, Loop
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Memory, Storage, Sum
+from refcomp.interp.vectorized.memory import Memory
 from refcomp.interp.vectorized.plan import loop_key
+from refcomp.interp.vectorized.slots import Affine, Storage
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec import ir
 from refcomp.spec.access import update_of
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, conjuncts
 from refcomp.spec.fragments import group_of
-from refcomp.spec.ir import THREAD_AXES, Body, For
+from refcomp.spec.ir import Body, For
 
 
 def compile_body(body: Body, scope: Scope) -> Step:
     """A closure that runs some statements in the active lanes."""
-    return sequence([_statement(stmt, scope if scope.call else scope.within(stmt=stmt)) for stmt in body])
+    return sequence(
+        [_statement(stmt, scope if scope.call else scope.at(scope.place._replace(stmt=stmt))) for stmt in body]
+    )
 
 
 def sequence(steps: Sequence[Step]) -> Step:
@@ -42,18 +42,18 @@ def sequence(steps: Sequence[Step]) -> Step:
 
 
 def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
+    if step := scope.frame.extension.statement(stmt, scope):
+        return step
     match stmt:
         case ir.Store():
             if scope.frame.plan.reductions and (scope.in_init or update_of(stmt)):
                 scope = scope._replace(accumulating=stmt.buffer)
-            value, store = scope.compute(stmt.value), scope.reference(stmt.buffer, stmt.indices).store
-            return sequence([lambda machine: store(machine, value(machine)), *_probe(scope, entering=False)])
-        case For() if scope.frame.plan.func.lowered and stmt.thread in THREAD_AXES:
-            return _threads(stmt, scope)
+            value, store = scope.compute(stmt.value), scope.accessor(stmt.buffer, stmt.indices).store
+            return sequence([lambda machine: store(machine, value(machine)), *probe(scope, entering=False)])
         case For():
             return _loop(stmt, scope)
         case ir.Block():
-            return _block(stmt, scope if scope.call else scope.within(block=stmt.name))
+            return _block(stmt, scope if scope.call else scope.at(scope.place._replace(block=stmt.name)))
         case ir.If(condition, yes, ()):
             return _when(condition, scope, compile_body(yes, scope))
         case ir.If(condition, yes, no):
@@ -67,67 +67,27 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
             return after(prelude, compile_body(body, scope.binding({var: bound}, prelude)))
         case ir.Alloc(buffer, body):
             return with_buffers([buffer], None, body, scope)
-        case ir.Barrier(threads):
-            return lambda machine: barrier(machine, scope.place, threads)
-        case ir.Commit(queue):
-            return lambda machine: asynchronous.commit(machine, queue)
-        case ir.Wait(pending, queue):
-            return lambda machine: asynchronous.wait(machine, pending, queue, scope.place)
-        case ir.Fence(kind):
-            return lambda machine: machine.team and machine.team.fence(kind, scope.place)
-        case ir.Signal():
-            return _signal(stmt, scope)
         case ir.Call():
-            return sequence([calls.Issue(stmt, scope, compile_body).run, *_probe(scope, entering=False)])
+            return sequence([CallSite(stmt, scope, compile_body).run, *probe(scope, entering=False)])
     raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
 
 
-def _signal(stmt: ir.Signal, scope: Scope) -> Step:
-    barrier = stmt.barrier.buffer, [scope.compute(index) for index in stmt.barrier.indices]
-    if isinstance(stmt, ir.Arm):
-        return lambda machine: machine.team.arm(*barrier, stmt.count, scope.place)
-    if isinstance(stmt, ir.Await):
-        parity = scope.compute(stmt.parity)
-        return lambda machine: machine.team.wait(*barrier, parity(machine), scope.place)
-    body = compile_body(ir.inner(stmt), scope)
-    return lambda machine: machine.team.arrive(*barrier, body, scope.place)
-
-
-def _probe(scope: Scope, entering: bool) -> list[Step]:
+def probe(scope: Scope, entering: bool) -> list[Step]:
+    """What an observer wants to run here."""
     return scope.frame.observer.probe(scope, entering) if scope.frame.observer and not scope.call else []
 
 
-def _enter(loop: For, scope: Scope) -> Scope:
+def enter(loop: For, scope: Scope) -> Scope:
+    """The scope within a loop, whose variable gets a slot."""
     slot = scope.frame.slot()
-    scope = scope.within(loops=(*scope.place.loops, (loop, slot)))
-    return scope._replace(values={**scope.values, loop.var: Sum(((slot, 1),))})
+    scope = scope.at(scope.place._replace(loops=(*scope.place.loops, (loop, slot))))
+    return scope._replace(values={**scope.values, loop.var: Affine(((slot, 1),))})
 
 
 def _loop(loop: For, scope: Scope) -> Step:
-    plan, within = scope.frame.plan, _enter(loop, scope)
-    body = with_buffers(plan.residents(loop), loop.var.name, loop.body, within)
+    plan, within = scope.frame.plan, enter(loop, scope)
+    body = with_buffers(plan.private_to(loop), loop.var.name, loop.body, within)
     return Loop(plan, loop, loop_key(loop, scope.call), within.place.loops[-1][1], scope.compute(loop.extent), body).run
-
-
-def _threads(loop: For, scope: Scope) -> Step:
-    body: Body = (loop,)
-    extents = []
-    while len(body) == 1 and isinstance(body[0], For) and body[0].thread in THREAD_AXES:
-        extents.append(scope.compute(body[0].extent))
-        scope, body = _enter(body[0], scope), body[0].body
-    loops, code = scope.place.loops[-len(extents) :], compile_body(body, scope)
-    found = ir.statements(body)
-    records = [stmt.instruction for stmt in found if isinstance(stmt, ir.Call)]
-    apart = any(isinstance(x, ir.Signal | ir.Fence) or (isinstance(x, ir.Barrier) and x.threads) for x in found)
-    apart |= any(record.queue not in ("", "copy") for record in records)
-    size = max([ir.WARP, *(ir.GROUP_THREADS[record.issuer] for record in records)])
-    barriers = sum(prod(scope.frame.plan.shape(x.barrier.buffer)) for x in found if isinstance(x, ir.Arm))
-
-    def in_teams(machine: Machine) -> None:
-        Teams(machine, size, [slot for _, slot in loops], barriers).run(code)
-
-    run = in_teams if apart else code
-    return lambda machine: run_threads(machine, loops, [extent(machine) for extent in extents], run, apart)
 
 
 def _block(block: ir.Block, scope: Scope) -> Step:
@@ -136,7 +96,7 @@ def _block(block: ir.Block, scope: Scope) -> Step:
     steps = [compile_body(block.body, within)]
     if block.init:
         steps.insert(0, _when(block.starts, within, compile_body(block.init, within._replace(in_init=True))))
-    return _when(block.guard, scope, after(prelude, sequence([*_probe(within, entering=True), *steps])))
+    return _when(block.guard, scope, after(prelude, sequence([*probe(within, entering=True), *steps])))
 
 
 def _when(condition: Expr, scope: Scope, body: Step) -> Step:
@@ -184,7 +144,7 @@ def with_buffers(buffers: Sequence[Buffer], loop: str | None, body: Body, scope:
     for buffer in buffers:
         if scope.frame.plan.placements[buffer].loop == loop:
             storage, make = _allocate(buffer, scope)
-            scope = scope.within(buffers={**scope.place.buffers, buffer: storage})
+            scope = scope.at(scope.place._replace(buffers={**scope.place.buffers, buffer: storage}))
             steps.append(make)
     return sequence([*steps, compile_body(body, scope)])
 
@@ -200,23 +160,23 @@ def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
 
     def run(machine: Machine) -> None:
         level, dtype = machine.level, buffer.dtype
-        machine.slots[storage.copy], copies, shared = _copies(machine, placement.alike, group)
+        machine.slots[storage.copy], copies, shared = _copies(machine, placement.invariant, group)
         size = copies * stride
         data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
-        starts = [origin.value(machine) for origin in origins]
+        starts = [machine.value_of(origin) for origin in origins]
         memory = Memory(buffer, data, storage, starts, len(level.chain), shared, np.zeros(size, bool))
         machine.slots[storage.memory] = memory
 
     return storage, after(prelude, run)
 
 
-def _copies(machine: Machine, alike: frozenset[str], group: int) -> tuple[Value, int, tuple[int, ...]]:
+def _copies(machine: Machine, invariant: frozenset[str], group: int) -> tuple[Value, int, tuple[int, ...]]:
     """Each lane's copy number, how many copies there are, and the lane axes along which a copy is shared."""
-    if found := machine.memo.get(key := (machine.level, alike, group)):
+    if found := machine.memo.get(key := (machine.level, invariant, group)):
         return found[0]
     number, copies, shared = machine.trials.index, machine.trials.size, []
     for level in machine.level.chain:
-        if level.size > 1 and level.key in alike and not level.threads:
+        if level.size > 1 and level.key in invariant and not level.threads:
             shared.append(-level.axes)
         elif level.size > 1:
             own = np.arange(level.size).reshape(level.index.shape) // (group if level.threads else 1)

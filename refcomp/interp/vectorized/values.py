@@ -16,6 +16,7 @@ from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Op
 
 Value = Any
+"""An array or a scalar. Hot paths test `type(x) is np.ndarray`, which does not narrow a union for mypy."""
 Mask = np.ndarray | None
 """The lanes that are active. None stands for all."""
 Lane = tuple[int, ...]
@@ -29,7 +30,7 @@ class Floats:
     shaky = False
     """Set once an operation has run that makes the result less than sure."""
 
-    def storage(self, dtype: DType) -> np.dtype[Any]:
+    def storage(self, dtype: DType) -> np.dtype[np.generic]:
         """The type of an array that holds floats of `dtype`."""
         return dtype.numpy
 
@@ -44,11 +45,12 @@ class Floats:
 
 def first_lane(chosen: Value, mask: Mask = None) -> Lane:
     """Of the active lanes in which `chosen` holds, the one that the serial loops would reach first."""
+    # The outermost loop has the last axis, so the transpose in row-major order is the order of the serial loops.
     flipped = np.asarray(chosen if mask is None else chosen & mask).T
     return tuple(int(place) for place in np.unravel_index(flipped.argmax(), flipped.shape))[::-1]
 
 
-def pick(value: Value, lane: Lane) -> Any:
+def pick(value: Value, lane: Lane) -> Value:
     """What `value` is in one lane."""
     if type(value) is not np.ndarray:
         return value

@@ -1,0 +1,95 @@
+"""Holds the vectorized engine to the reference interpreter, as a back end is held: the same bits, or the same trap."""
+
+import os
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import refcomp
+from conformance import test_cases, test_operators
+from conformance.agreement import GUESSES, agreed, assert_same, guessing
+from conformance.random_programs import random_program
+from conformance.random_steps import steps
+from conformance.runner import Machine, cases
+from refcomp.interp import Program, backend, reference
+
+SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
+MOST_STORES = 600 * SCALE
+"""The reference is slow, so larger funcs are left out."""
+
+
+class Reference(Machine):
+    """The target interp, with the reference giving the answers."""
+
+    def __init__(self):
+        super().__init__("interp")
+
+    def build(self, program, strict=False):
+        return refcomp.build(program, "interp", strict=strict)
+
+    def run(self, func, arrays, sizes):
+        if Program(func, sizes).plan.cost.work > MOST_STORES:
+            pytest.skip("too large for the reference, unless REFCOMP_TEST_SCALE is higher")
+        if reference.has_threads(func):  # only the engine defines these, so it is held to itself
+            got, *others = (guessing(func, arrays, sizes, *guess) for guess in GUESSES)
+            for other in others:
+                assert_same(func, other, got)
+        else:
+            got = agreed(func, arrays, sizes)
+        if isinstance(got, refcomp.Trap):
+            raise got
+        for param, array, result in zip(func.params, arrays, got, strict=True):
+            if param in func.outputs:
+                array[...] = result
+
+
+@pytest.fixture
+def both(monkeypatch):
+    monkeypatch.setattr(backend, "run", (machine := Reference()).run)
+    return machine
+
+
+def one_in(count, kind):
+    """Parametrises a test by a slice of the cases of one kind, or by all of them in a longer run."""
+    return pytest.mark.parametrize("case", cases(kind).args[1][:: count if SCALE == 1 else 1])
+
+
+@cases("func")
+def test_func(case, both):
+    test_cases.test_func(case, both)
+
+
+@one_in(12, "schedule")
+def test_schedule(case, both):
+    test_cases.test_schedule(case, both)
+
+
+@one_in(6, "operator")
+def test_operator(case, both):
+    test_operators.test_operator(case, both)
+
+
+@one_in(6, "onnx")
+def test_onnx(case, both, tmp_path):
+    test_cases.test_onnx(case, both, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(16 * SCALE))
+def test_generated_schedule(seed, both):
+    """A program as written, after random steps, and lowered. One in four is meant for a GPU."""
+    rng, gpu = random.Random(seed), seed % 4 == 0
+    program = random_program(rng)
+    sch = refcomp.Schedule(start := refcomp.parse(str(program)), seed=0, replay=False)
+    for line in steps(sch, rng, gpu, program.family):
+        with suppress(refcomp.ScheduleError):
+            sch.run(line)
+    stages = [start, sch.func]
+    with suppress(refcomp.TargetError, refcomp.ScheduleError):
+        stages.append(refcomp.lower(sch, "cuda -arch=sm_80" if gpu else "cpu"))
+    for func in stages:
+        args, want, error = program.example()
+        both.build(func)(**args)
+        for name in want if error < np.inf else ():
+            np.testing.assert_allclose(args[name], want[name], 0, error, err_msg=f"{name} is wrong in\n{func}")
