@@ -40,6 +40,28 @@ def test_an_outlier_stays_in_its_windows(outlier):
     assert np.array_equal(kernel(spoiled)[apart], kernel(IMAGE)[apart])
 
 
+@pytest.mark.parametrize("outlier", [-np.inf, 3e38])
+def test_its_own_windows_get_the_direct_sum(outlier):
+    spoiled = IMAGE.copy()
+    spoiled[0, 0, 8, 0] = outlier
+    got = run(lambda x: ops.sigmoid(ops.conv(x, FILTERS, pads=[(1, 1)] * 2)), spoiled)
+    with np.errstate(over="ignore"):
+        want = 1 / (1 + np.exp(-conv(np.pad(spoiled, [(0, 0), (1, 1), (1, 1), (0, 0)]), FILTERS)))
+    assert np.allclose(got, want, atol=1e-5)
+
+
+def test_tiny_pixels_keep_their_precision():
+    x = IMAGE * np.float32(1e-37)
+    assert np.abs(run(lambda x: ops.conv(x, FILTERS), x) - conv(x, FILTERS)).max() < 1e-42
+
+
+def test_a_convolution_has_the_same_bits_whether_its_sizes_are_named_or_fixed():
+    x = te.placeholder((1, te.var("height", bound=32), te.var("width", bound=32), 48), name="x")
+    kernel = refcomp.build(Graph.of(x, ops.conv(x, FILTERS, pads=[(1, 1)] * 2)), "cpu")
+    for image in (IMAGE[:, :7].copy(), IMAGE[:, :1, :3].copy()):
+        assert np.array_equal(kernel(image), run(lambda x: ops.conv(x, FILTERS, pads=[(1, 1)] * 2), image))
+
+
 def test_only_fast_math_lets_it_out():
     kernel, spoiled = built(lambda x: ops.conv(x, FILTERS), IMAGE, fast_math=True), IMAGE.copy()
     spoiled[0, 7, 8, 0] = 1e30
@@ -52,9 +74,23 @@ def test_pixels_near_the_largest_float_do_not_overflow_in_a_transform():
     assert np.abs(run(lambda x: ops.conv(x, w), x) - conv(x, w)).max() < 1e-5 * np.abs(conv(x, w)).max()
 
 
-def test_a_convolution_of_squares_is_not_negative():
-    x = IMAGE * (RANDOM.random((1, 18, 18, 1)) < 0.1) * 1e3
-    assert (run(lambda x: ops.conv(x * x, np.abs(FILTERS)), x.astype("f4")) >= 0).all()
+@pytest.mark.parametrize("silent", [0, 2])
+def test_a_convolution_of_squares_is_not_negative(silent):
+    """Only channels that hold nothing have negative weights."""
+    x, w = IMAGE * (RANDOM.random((1, 18, 18, 1)) < 0.1) * 1e3, np.abs(FILTERS)
+    x[..., :silent], w[:, :, :silent] = 0, FILTERS[:, :, :silent] * 99
+    assert (run(lambda x: ops.conv(x * x, w), x.astype("f4")) >= 0).all()
+
+
+def test_a_batch_norm_of_its_mean_is_its_bias():
+    mean, variance = RANDOM.standard_normal(64, "f4"), RANDOM.random(64, "f4")
+    assert not run(lambda x: ops.normalize(x, mean, variance), mean[None]).any()
+
+
+def test_a_funcs_float16_sum_does_not_overflow_in_lanes():
+    x, k = te.placeholder((2, 2048), "float16", "x"), te.reduce_axis((0, 2048), "k")
+    func = te.create_prim_func([x, te.compute((2,), lambda i: te.sum(x[i, k], k), "y")])
+    assert not refcomp.build(func, "cpu")(np.tile(np.float16([1000, -1000]), (2, 1024))).any()
 
 
 def test_a_masked_tap_lets_nothing_through():
@@ -96,6 +132,18 @@ def test_float16_keeps_float32_between_operators_unless_strict():
 def test_it_does_so_after_a_node_that_is_read_as_several_operators():
     got = onnx_result("square = Gemm<transB = 1, alpha = 4.0>(x, x) length = Sqrt(square) y = Div(x, length)")
     assert np.allclose(got, HALVES / np.linalg.norm(HALVES.astype("f8")) / 2, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "low = Sub(x, x) least = ReduceMin<keepdims = 0>(low) kept = Clip(square, least)",
+        "at = NonZero(x) count = Size(at) n = Cast<to = 10>(count) one = Div(n, n) kept = Mul(square, one)",
+    ],
+    ids=["a clip with one end", "a shape that depends on the data"],
+)
+def test_and_across(between):
+    assert np.array_equal(onnx_result(f"square = Mul(x, x) {between} y = Sqrt(kept)"), np.abs(HALVES))
 
 
 def test_a_cast_that_is_asked_for_still_rounds():

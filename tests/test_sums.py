@@ -56,6 +56,7 @@ def blocked(x, axes):
         ((70_001,), [0]),
         ((2, 70, 3, 20), [1, 3]),
         ((5, 3, 9), [0, 1]),
+        ((8, 100, 1), [1, 2]),
     ],
 )
 @pytest.mark.parametrize("options", [{"target": "interp"}, {"strict": True}, {}], ids=str)

@@ -72,8 +72,9 @@ class _Sum:
 
     def __init__(self, name: str, stage: Stage, spatial: Sequence[_Range], summed: Sequence[_Range], store: Store):
         self.name, self.stage, self.spatial, self.result = name, stage, list(spatial), stage.outputs[0]
-        self.summed = _used(*summed)
-        self.store = substitute(store, {each.var: ZERO for each in summed if each not in self.summed})
+        # A last axis of one element still counts: padded, it would take the lanes from the axis before it.
+        self.summed = [*_used(*summed[:-1]), *summed[-1:]] if self.result.in_lanes else _used(*summed)
+        self.store = substitute(store, {each.var: ZERO for each in summed if each.extent == ONE})
         self.stages: list[Stage] = []
         # Where partial sums lie does not change them. Their last axis is the one that runs along memory in the terms.
         moving = [[at for at in load.indices if variables(at)] for load in find(self.store.value, Load)]

@@ -18,7 +18,7 @@ from refcomp.frontend.onnx.sizes import Sizes
 from refcomp.spec import ops
 from refcomp.spec.affine import simplify
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import INDEX, as_dtype
+from refcomp.spec.dtypes import F16, F32, INDEX, as_dtype
 from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
 from refcomp.spec.graph import Graph, freeze, mapped, size_range
@@ -34,6 +34,7 @@ class Segment:
     """The nodes that remain. `fixed` has the values that need no input, and `labels` names the dimensions of feeds.
 
     The results of an `inner` segment, such as a loop's body, never reach a user, so they may be its feeds themselves.
+    The feeds in `halves` are float16 values that come as float32, so that a CPU need not round them between segments.
     """
 
     context: Context
@@ -42,6 +43,7 @@ class Segment:
     fixed: Mapping[str, Any]
     labels: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     inner: bool = False
+    halves: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,7 @@ def _attempt(segment: Segment, feeds: Feeds, sizes: Sizes, pins: Mapping[int, np
     given = _Inputs(segment, sizes, pins)
     places = given.places
     env = {**segment.fixed, **{name: each(value, partial(given.declare, name)) for name, value in feeds.items()}}
+    env |= {name: ops.astype(env[name], F16, storage=True) for name in segment.halves}
     tracer, pause, nodes = Tracer(env), None, segment.nodes
     scope = Scope(segment.context, tracer, env)
     try:
@@ -162,7 +165,9 @@ def _remainder(rest: Segment, tracer: Tracer) -> tuple[Segment, dict[str, Any]]:
     live = {name: value for name, value in kept.items() if name not in fixed}
     shapes = {name: value.shape for name, value in live.items() if isinstance(value, Tensor)}
     labels = {name: [None if type(n) is int else str(n) for n in shape] for name, shape in shapes.items()}
-    return replace(rest, fixed=fixed, labels=labels), live
+    halves = [name for name in shapes if live[name].dtype is F16 and live[name].stage]
+    live |= {name: live[name].astype(F32) for name in halves}
+    return replace(rest, fixed=fixed, labels=labels, halves=halves), live
 
 
 def trace_segment(segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray], seen: dict[Any, Any]) -> Traced:

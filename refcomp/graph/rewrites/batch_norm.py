@@ -1,45 +1,20 @@
-"""Makes a batch norm with fixed statistics one multiply-add, or folds it into the weights before it."""
+"""Folds a batch norm with fixed statistics into the weights and bias of the convolution or matmul before it."""
 
 from __future__ import annotations
-
-from typing import Any
-
-import numpy as np
 
 from refcomp.graph.rewrites import Site
 from refcomp.spec import ops
 from refcomp.spec.ops.base import is_one, wide
 from refcomp.spec.tensor import Tensor
 
-FARTHEST_MEAN = 64
-"""How many standard deviations from 0 a mean may lie. The multiply-add loses that factor to cancellation."""
 
-
-def _multiply_add(y: Tensor, norm: Any, site: Site) -> Tensor | None:
-    """`(x - mean) * f + bias` is `fma(x, f, bias - mean * f)`, whose product cannot overflow by itself."""
-    parts = norm.mean, norm.variance, norm.scale, norm.bias
-    if not site.known(*parts, norm.epsilon) or norm.x.shape != y.shape:
-        return None
-    x = wide(norm.x)
-    mean, variance, scale, bias = (part.astype(x.dtype) if isinstance(part, Tensor) else part for part in parts)
-    deviation = ops.sqrt(variance + norm.epsilon)
-    factor = scale / deviation
-    shift = bias - mean * factor
-    distances, shifts = site.value(mean / deviation), site.value(shift)
-    if (
-        distances is None
-        or shifts is None
-        or not ((abs(distances) <= FARTHEST_MEAN).all() and np.isfinite(shifts).all())
-    ):
-        return None
-    return ops.astype(ops.multiply_add(x, factor, shift), y.dtype, storage=True)
-
-
-def _folded(y: Tensor, norm: Any, site: Site) -> Tensor | None:
+def rewrite(y: Tensor, site: Site) -> Tensor | None:
     """`(x @ w + b - mean) * f + bias` is `x @ (w * f) + ((b - mean) * f + bias)`, if `f` varies only by channel.
 
-    A scaled weight, or a term made with it, may leave the dtype's range. So this is for `fast_math`.
+    A scaled weight, or a term made with it, may leave the dtype's range. So by default the norm stays in the epilogue.
     """
+    if not (site.fast_math and (norm := site.made_by(y, ops.normalize))):
+        return None
     total, before = norm.x, 0
     if narrowed := site.made_by(total, ops.astype, alone=True):
         total = narrowed.x
@@ -63,10 +38,3 @@ def _folded(y: Tensor, norm: Any, site: Site) -> Tensor | None:
     else:
         total = ops.matmul(matmul.x, scaled, dtype)
     return ops.astype(total + ((before - mean) * factor + bias), y.dtype, storage=True)
-
-
-def rewrite(y: Tensor, site: Site) -> Tensor | None:
-    """The quicker of the two that the level of arithmetic allows."""
-    if not (norm := site.made_by(y, ops.normalize)):
-        return None
-    return (site.fast_math and _folded(y, norm, site)) or _multiply_add(y, norm, site)

@@ -11,6 +11,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
 from refcomp.schedule.patterns import Stage, most, stages
 from refcomp.spec.access import update_of
+from refcomp.spec.dtypes import HALVES
 from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Op, variables
 from refcomp.spec.summation import KEEP_ORDER, LANES
@@ -35,6 +36,8 @@ def settle_sums(sch: Schedule, target: CpuTarget) -> None:
         if not _runs_along_rows(stage):
             if target.has_fma and isinstance(update.term, Op) and update.term.name == "mul":
                 sch.contract(block)
+        elif update.term.dtype in HALVES:
+            continue  # a lane of terms of one sign may overflow where the whole sum does not
         elif len(stage.reduce) > 1 or most(stage.reduce[-1]) > LANES:  # or else each lane would hold one term
             loop = sch.get_loops(block)[stage.loops.index(stage.reduce[-1])]
             with suppress(ScheduleError):

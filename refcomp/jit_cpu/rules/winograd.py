@@ -35,7 +35,8 @@ def tile_for(target: CpuTarget, y: Tensor, channels: int, fast_math: bool) -> in
     """
     if not fast_math:
         return 2 if channels * y.shape[-1] >= LEAST_PRODUCTS * (channels + y.shape[-1]) else None
-    batch, (height, width, outputs), lanes = interval(y.buffer.shape[0], {})[0], y.shape[1:], target.lanes([y.dtype])
+    batch, height, width, outputs = (interval(extent, {})[0] for extent in y.buffer.shape)  # the least that they can be
+    lanes = target.lanes([y.dtype])
 
     def cycles(tile: int) -> float:
         tiles = max(batch, 1) * math.ceil(height / tile) * math.ceil(width / tile)

@@ -80,12 +80,6 @@ def where(condition: Tensor, x: Any, y: Any) -> Tensor:
 
 
 @pointwise
-def multiply_add(x: Any, y: Any, z: Any) -> Tensor:
-    """`x * y + z` of floats, rounded once."""
-    return elementwise("multiply_add", te.fma, x, y, z)
-
-
-@pointwise
 def remainder(x: Any, y: Any) -> Tensor:
     """The exact remainder with the sign of the divisor."""
 

@@ -147,12 +147,12 @@ def moments(x: Tensor, axes: Axes = -1) -> tuple[Tensor, Tensor]:
 def normalize(
     x: Tensor, mean: Tensor, variance: Tensor, scale: Any = 1, bias: Any = 0, epsilon: float = 1e-5
 ) -> Tensor:
-    """`(x - mean) * (scale / sqrt(variance + epsilon)) + bias`: batch normalisation, given the statistics."""
+    """`fma(x - mean, scale / sqrt(variance + epsilon), bias)`: batch normalisation, given the statistics."""
     y = floats(x, "normalize")
     mean, variance, scale, bias = (
         v.astype(y.dtype) if isinstance(v, Tensor) else v for v in (mean, variance, scale, bias)
     )
-    return ((y - mean) * (scale / sqrt(variance + epsilon)) + bias).astype(x.dtype)
+    return elementwise("normalize", te.fma, y - mean, scale / sqrt(variance + epsilon), bias).astype(x.dtype)
 
 
 @operator

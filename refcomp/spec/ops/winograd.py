@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refcomp.spec import te
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import F32
+from refcomp.spec.dtypes import F32, I32
+from refcomp.spec.ir import Body, For, If, Store, nest
 from refcomp.spec.ops.base import Shape, clamped, operator, require
 from refcomp.spec.ops.linear import Pads, _Window, matmul
 from refcomp.spec.ops.movement import reshape
-from refcomp.spec.scalar import Scalar, product
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.scalar import Local, Scalar, as_dim, as_expr, product, surely
+from refcomp.spec.tensor import Tensor, define
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """For each size of tile, where its polynomials are evaluated, besides infinity. Every matrix entry is then exact, and
@@ -45,16 +46,16 @@ def _transformed(matrix: np.ndarray, row: Scalar, terms: Sequence[Scalar]) -> Sc
     return reduce(lambda rest, at: te.select(row == at, others[at], rest), reversed(range(len(others))), last)
 
 
-def _patches(x: Tensor, window: _Window, tile: int, scale: float) -> Tensor:
+def _patches(x: Tensor, window: _Window, tile: int) -> Tensor:
     """Each tile's inputs in Winograd's domain: (size, size, batch, tiles down, tiles across, channels)."""
     (batch, height, width, channels), ((top, _), (left, _)), steps = x.shape, window.pads, range(tile + 2)
-    down, across = (-(-extent // tile) for extent in window.shape)
+    down, across = (as_dim((extent + tile - 1) // tile) for extent in window.shape)
     matrix = _matrices(tile)[0]
 
     def column(a: Scalar, n: Scalar, row: Scalar, w: Scalar, c: Scalar) -> Scalar:
         rows, w = [row * tile + (i - top) for i in steps], w - left
         inside = (te.all(h >= 0, h < height, w >= 0, w < width) for h in rows)
-        pixels = (x[n, clamped(h, height), clamped(w, width), c] * scale for h in rows)
+        pixels = (x[n, clamped(h, height), clamped(w, width), c] for h in rows)
         return _transformed(matrix, a, [te.select(*each, 0) for each in zip(inside, pixels, strict=True)])
 
     def patch(a: Scalar, b: Scalar, n: Scalar, row: Scalar, t: Scalar, c: Scalar) -> Scalar:
@@ -77,7 +78,45 @@ def _taps(weight: Tensor, tile: int) -> Tensor:
     return te.compute(((tile + 2) ** 2, *weight.shape[2:]), tap, "taps")
 
 
-def _pixels(products: Tensor, space: Shape, tile: int, scale: float) -> Tensor:
+class _Direct(NamedTuple):
+    """Which pixels of the result take the direct sum, and those sums. The others' are never written, nor read."""
+
+    taken: Tensor
+    sums: Tensor
+
+
+def _direct(x: Tensor, weight: Tensor, window: _Window, limit: float) -> _Direct:
+    """The direct sum of each window that holds a value past `limit`. Such windows are rare, so the loops are plain."""
+    (batch, height, width, channels), ((top, _), (left, _)), outputs = x.shape, window.pads, weight.shape[-1]
+    c = te.reduce_axis((0, channels), "c")
+    large = te.compute(x.shape[:-1], lambda *at: te.max((abs(x[(*at, c)]) > limit).astype(I32), c), "large")
+    taken, sums = Tensor((batch, *window.shape), I32, "taken"), Tensor((batch, *window.shape, outputs), F32, "direct")
+
+    def each(extents: Shape, body: Callable[..., Body]) -> Body:
+        loops = [For(Local("i"), as_expr(extent), ()) for extent in extents]
+        return nest(loops, body(*(Scalar(loop.var) for loop in loops)))
+
+    def store(tensor: Tensor, at: Sequence[Scalar], value: Any) -> Body:
+        return (Store(tensor.buffer, tuple(map(as_expr, at)), as_expr(value, tensor.dtype)),)
+
+    def pixel(n: Scalar, h: Scalar, w: Scalar) -> Body:
+        def read(tensor: Tensor, r: Scalar, s: Scalar, *rest: Scalar) -> Scalar:
+            row, column = h + r - top, w + s - left
+            inside = te.all(row >= 0, row < height, column >= 0, column < width)
+            return te.if_then_else(inside, tensor[(n, row, column, *rest)], te.const(0, tensor.dtype))
+
+        def add(r: Scalar, s: Scalar, c: Scalar, o: Scalar) -> Body:
+            return store(sums, (n, h, w, o), te.fma(read(x, r, s, c), weight[r, s, c, o], sums[n, h, w, o]))
+
+        look = each((3, 3), lambda r, s: store(taken, (n, h, w), taken[n, h, w] | read(large, r, s)))
+        total = each([outputs], lambda o: store(sums, (n, h, w, o), 0)) + each((3, 3, channels, outputs), add)
+        return *store(taken, (n, h, w), 0), *look, If((taken[n, h, w] > 0).expr, total)
+
+    define([taken, sums], each(taken.shape, pixel))
+    return _Direct(taken, sums)
+
+
+def _pixels(products: Tensor, space: Shape, tile: int, direct: _Direct | None) -> Tensor:
     """The image whose tiles, laid out as `_patches` gives them, are `products` in Winograd's domain."""
     size, _, batch, _, _, outputs = products.shape
     matrix, steps = _matrices(tile)[2], range(size)
@@ -86,7 +125,8 @@ def _pixels(products: Tensor, space: Shape, tile: int, scale: float) -> Tensor:
         return _transformed(matrix, i, [products[(a, b, *at)] for a in steps])
 
     def pixel(n: Scalar, h: Scalar, w: Scalar, o: Scalar) -> Scalar:
-        return _transformed(matrix, w % tile, [rows[h % tile, b, n, h // tile, w // tile, o] for b in steps]) * scale
+        value = _transformed(matrix, w % tile, [rows[h % tile, b, n, h // tile, w // tile, o] for b in steps])
+        return te.if_then_else(direct.taken[n, h, w] > 0, direct.sums[n, h, w, o], value) if direct else value
 
     rows = te.compute((tile, *products.shape[1:]), row, "from_winograd")
     rows.internal = True
@@ -94,21 +134,19 @@ def _pixels(products: Tensor, space: Shape, tile: int, scale: float) -> Tensor:
 
 
 @operator
-def winograd_conv(x: Tensor, weight: Tensor, pads: Pads = None, tile: int = 4, headroom: int = 0) -> Tensor:
+def winograd_conv(x: Tensor, weight: Tensor, pads: Pads = None, tile: int = 4, limit: float = 0) -> Tensor:
     """`conv` of a float32 image with a 3x3 `weight` over the reals, by F(`tile` x `tile`, 3 x 3). `tile` is 2 or 4.
 
-    In between, values are smaller by `headroom` bits, so that the transforms' sums have room to grow.
+    Its transforms add pixels, which may overflow or cancel infinities. So with a `limit`, a window that holds a larger
+    value takes the direct sum.
     """
-    fits = (
-        0 <= headroom < 127
-        and x.ndim == 4
-        and weight.shape[:-1] == (3, 3, x.shape[-1])
-        and x.dtype is weight.dtype is F32
-    )
+    fits = x.ndim == 4 and weight.shape[:-1] == (3, 3, x.shape[-1]) and x.dtype is weight.dtype is F32
     require(fits and tile in POINTS, "winograd_conv.1", f"no tile of {tile} takes the 3x3 weights {weight} over {x}")
     window = _Window(x, (3, 3), None, pads, None)
-    require(min(*x.shape[1:3], *window.shape) > 0, "winograd_conv.2", f"{x} or its result has no pixels")
-    patches = _patches(x, window, tile, 2.0**-headroom)
+    has_pixels = all(surely(n > 0) for n in x.shape[1:3]) and not any(surely(n == 0) for n in window.shape)
+    require(has_pixels, "winograd_conv.2", f"{x} or its result has no pixels")
+    patches = _patches(x, window, tile)
     *grid, channels = patches.shape
     products = matmul(reshape(patches, ((tile + 2) ** 2, product(grid[2:]), channels)), _taps(weight, tile))
-    return _pixels(reshape(products, (*grid, weight.shape[-1])), window.shape, tile, 2.0**headroom)
+    direct = _direct(x, weight, window, limit) if limit else None
+    return _pixels(reshape(products, (*grid, weight.shape[-1])), window.shape, tile, direct)

@@ -12,6 +12,7 @@ import ml_dtypes
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
+from refcomp.spec.dtypes import F16
 from refcomp.spec.ops.base import as_float, axis_of, floats, wide
 from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Tensor
@@ -79,7 +80,8 @@ def IsInf(scope: Scope, x: Tensor, detect_negative: int = 1, detect_positive: in
 
 
 def Clip(scope: Scope, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_float else None
+    # A float16 may be kept as a larger float32, which an end that was left out must not clip, as in onnxruntime.
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_float and x.dtype is not F16 else None
     low, high = (ops.reshape(end, ()) if isinstance(end, Tensor) and end.ndim else end for end in (min, max))
     return ops.clip(x, largest and -largest if low is None else low, largest if high is None else high)
 
