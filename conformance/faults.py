@@ -158,7 +158,10 @@ def _draw(rng, shape, dtype, style, literals):
         rng.standard_normal(shape) * 10.0 ** rng.integers(-8, 9),
         np.abs(rng.standard_normal(shape)) * rng.choice([-1, 1]) * 10.0 ** rng.integers(0, 7),
     )[style % 8]
-    return np.asarray(values if dtype.is_float else np.rint(values).astype(np.int64)).astype(dtype.numpy)
+    if not dtype.is_float:
+        return np.asarray(np.rint(values).astype(np.int64)).astype(dtype.numpy)
+    most = float(np.finfo(dtype.numpy).max)  # only values that the parameter can hold, though in float64
+    return np.asarray(np.clip(values, -most, most)).astype(dtype.numpy).astype(np.float64)
 
 
 def full_runs_differ(right, wrong, hint):
@@ -173,7 +176,7 @@ def full_runs_differ(right, wrong, hint):
     for trial in range(16 if large else 88):
         sizes = {var: min(max(aims[trial % len(aims)], var.least), var.bound) for var in funcs[0].sizes}
         sizes |= {var: int(rng.integers(1, 9)) for var in rng.permutation(list(sizes))[1:]}
-        arrays = [_draw(rng, shape_at(x, sizes), x.dtype, trial, literals) for x in funcs[0].params]
+        arrays = [_draw(rng, shape_at(x, sizes), x.dtype, trial, literals) for x in right.params]
         ours, theirs = (runner(arrays, {var.name: size for var, size in sizes.items()}) for runner in runners)
         trapped = [isinstance(result, Exception) for result in (ours, theirs)]
         if trapped[0] != trapped[1] or not (any(trapped) or all(map(agree, ours, theirs))):
