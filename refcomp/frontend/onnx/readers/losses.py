@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
 from refcomp.spec.ops.base import floats, put, require, wide
@@ -29,14 +31,6 @@ def NegativeLogLikelihoodLoss(
     return losses.astype(x.dtype)
 
 
-def SoftmaxCrossEntropyLoss(
-    scope: Scope,
-    x: Tensor,
-    labels: Tensor,
-    weights: Tensor | None = None,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
-) -> tuple[Tensor, Tensor]:
+def SoftmaxCrossEntropyLoss(scope: Scope, x: Tensor, *inputs: Tensor, **form: Any) -> tuple[Tensor, Tensor]:
     logs = ops.log_softmax(wide(x), 1)
-    loss = NegativeLogLikelihoodLoss(scope, logs, labels, weights, ignore_index, reduction)
-    return loss.astype(x.dtype), logs.astype(x.dtype)
+    return NegativeLogLikelihoodLoss(scope, logs, *inputs, **form).astype(x.dtype), logs.astype(x.dtype)
