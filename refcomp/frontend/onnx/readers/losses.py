@@ -31,6 +31,6 @@ def NegativeLogLikelihoodLoss(
     return losses.astype(x.dtype)
 
 
-def SoftmaxCrossEntropyLoss(scope: Scope, x: Tensor, *inputs: Tensor, **form: Any) -> tuple[Tensor, Tensor]:
+def SoftmaxCrossEntropyLoss(scope: Scope, x: Tensor, *inputs: Any, **form: Any) -> tuple[Tensor, Tensor]:
     logs = ops.log_softmax(wide(x), 1)
     return NegativeLogLikelihoodLoss(scope, logs, *inputs, **form).astype(x.dtype), logs.astype(x.dtype)
