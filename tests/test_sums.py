@@ -103,7 +103,7 @@ def test_a_long_sum_is_accurate(make, shapes):
 
 def test_each_term_of_a_long_dot_product_counts_once():
     kernel = refcomp.build(graph(ops.matmul, (2, n := te.var("n")), (n, 3)), "cpu")
-    for length in (16_384, 16_385, 17_408, 20_001):
+    for length in (5120, 5121, 8193, 20_480, 20_481, 21_504, 24_001):
         x, y = (RANDOM.integers(-9, 10, shape).astype(np.float32) for shape in ((2, length), (length, 3)))
         assert np.array_equal(kernel(x, y), x.astype(int) @ y.astype(int))
 

@@ -25,8 +25,8 @@ LANES = 16
 """Along the last axis of a sum, term `i` goes to the partial sum `i % LANES`: one, two or four vector registers."""
 CHAIN = 64
 """How many terms, or partial sums, go into one partial sum."""
-DOT_HEAD, DOT_BLOCK = 1 << 14, 1 << 10
-"""A dot product is one chain for so many terms, which lets a register tile hold it; the rest goes in blocks."""
+DOT_HEAD, DOT_HEADS, DOT_BLOCK = 5 << 10, 4, 1 << 10
+"""A dot product starts with a few long chains, so that most layers are one, in a register tile. Short ones follow."""
 KEEP_ORDER = "keep_order"
 """A block's note: the default rules add its terms as they are written."""
 
@@ -140,7 +140,7 @@ class _Sum:
     def dot(self) -> list[Stage]:
         """A long dot product, cut along the outermost axis within which there are at most `DOT_HEAD` terms.
 
-        The whole blocks and the last, short one are stages of their own, so that each is still a plain contraction.
+        Each head, the whole blocks and the last, short one are stages of their own, so each is a plain contraction.
         """
         sizes = [math.prod(each.most for each in self.summed[at + 1 :]) for at in range(len(self.summed))]
         at = next(at for at, size in enumerate(sizes) if size <= DOT_HEAD)
@@ -159,14 +159,19 @@ class _Sum:
 
             return self._partial(f"{self.name}_{name}", axes, [*axes, step, *inner], add)
 
-        rest = op("max", along.extent - head, 0)
-        count, piece = simplify(rest // size, {}), Local("piece")
-        first = chain("head", ZERO, op("min", along.extent, head))
+        starts, rest = range(0, min(along.most, DOT_HEADS * head), head), op("max", along.extent - DOT_HEADS * head, 0)
+        heads = [chain("head", Const(at), op("max", op("min", along.extent - at, head), 0)) for at in starts]
+        count, piece, end = simplify(rest // size, {}), Local("piece"), DOT_HEADS * head
         blocks = _Range(Local("block"), count)
-        whole = substitute(chain("whole", blocks.var * size + head, Const(size), blocks), {blocks.var: piece - 1})
-        last = chain("rest", count * size + head, rest % size)
-        term = op("if_then_else", piece < 1, first, op("if_then_else", piece <= count, whole, last))
-        ranges = [*outer, _Range(piece, simplify(count + 2, {}))]
+        whole = chain("whole", blocks.var * size + end, Const(size), blocks)
+        term = chain("rest", count * size + end, rest % size)
+        if whole is not zero:
+            term = op(
+                "if_then_else", piece < count + len(heads), substitute(whole, {blocks.var: piece - len(heads)}), term
+            )
+        for at, first in reversed(list(enumerate(heads))):
+            term = op("if_then_else", piece <= at, first, term)
+        ranges = [*outer, _Range(piece, simplify(count + (len(heads) + 1), {}))]
         for at in range(len(ranges) - 1):
             term = self._without(term, ranges[at], ranges[at + 1 :])
         return self._finished(*self._shortened(term, ranges[-1], []))
