@@ -46,7 +46,7 @@ class Program:
         self._code: tuple[Frame, Scope, Step] | None = None
 
     def _compile(self) -> tuple[Frame, Scope, Step]:
-        frame = Frame(self.plan, Gpu(), self.observer)
+        frame = Frame(self.plan, Gpu(self.plan), self.observer)
         shapes = {param: self.plan.shape(param) for param in self.func.params}
         buffers = {param: Storage(frame.slot(), 0, shape, shape, prod(shape)) for param, shape in shapes.items()}
         scope = Scope(frame, {var: Affine((), size) for var, size in self.sizes.items()}, Place(buffers))

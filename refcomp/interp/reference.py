@@ -30,7 +30,7 @@ from refcomp.spec.empty_reductions import empty_cases, spelled_out
 from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.fenv import default_floats
-from refcomp.spec.fragments import alignments
+from refcomp.spec.fragments import alignments, group_of
 
 Index = tuple[int, ...]
 
@@ -122,12 +122,15 @@ def run(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -
 
 
 def has_threads(func: ir.Func) -> bool:
-    """Whether a func is lowered, and has threads or statements that only GPU threads can run."""
-    return func.lowered and any(
-        isinstance(stmt, ir.SYNCHRONISING)
-        or (isinstance(stmt, ir.For) and stmt.thread in ir.THREAD_AXES)
-        or (isinstance(stmt, ir.Call) and (stmt.instruction.issuer != "thread" or stmt.instruction.queue))
-        for stmt in ir.statements(func)
+    """Whether a func is lowered, and has threads, or statements or fragments that only GPU threads can have."""
+    return func.lowered and (
+        any(group_of(buffer) > 1 for buffer in (*func.scratch, *ir.allocated(func)))
+        or any(
+            isinstance(stmt, ir.SYNCHRONISING)
+            or (isinstance(stmt, ir.For) and stmt.thread in ir.THREAD_AXES)
+            or (isinstance(stmt, ir.Call) and (stmt.instruction.issuer != "thread" or stmt.instruction.queue))
+            for stmt in ir.statements(func)
+        )
     )
 
 

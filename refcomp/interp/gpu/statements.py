@@ -12,8 +12,10 @@ from refcomp.interp.gpu.hazards import Hazards
 from refcomp.interp.gpu.machine import GpuMachine
 from refcomp.interp.gpu.threads import barrier, run_threads
 from refcomp.interp.gpu.warps import Scheduler, Warps
+from refcomp.interp.reference import has_threads
 from refcomp.interp.vectorized.accessors import Accessor
 from refcomp.interp.vectorized.expressions import Scope, Step
+from refcomp.interp.vectorized.plan import Plan
 from refcomp.interp.vectorized.statements import compile_body, enter, probe, sequence
 from refcomp.spec import ir
 from refcomp.spec.expr import Expr
@@ -25,11 +27,14 @@ GpuStep = Callable[[GpuMachine], None]
 class Gpu:
     """The engine's `Extension`. What it compiles must run on a `GpuMachine`."""
 
+    def __init__(self, plan: Plan) -> None:
+        self.has_hazards = plan.waits or has_threads(plan.func)
+
     def statement(self, stmt: ir.Stmt, scope: Scope) -> Step | None:
         return cast(Step | None, _statement(stmt, scope))
 
     def guard(self, accessor: Accessor, indices: Sequence[Expr], scope: Scope) -> None:
-        if (scope.frame.plan.func.lowered or scope.frame.plan.waits) and not scope.peeks:
+        if self.has_hazards and not scope.peeks:
             accessor.check = Hazards(accessor, indices, scope).check
 
 
