@@ -275,3 +275,13 @@ def test_bisect_does_not_excuse_a_fault_in_a_step_that_may_round(monkeypatch):
 def test_bisect_does_not_call_a_trap_at_every_stage_unchanged():
     with pytest.raises(refcomp.Trap, match="out of range"):
         debug.bisect(asserting("A[i] < 0.0"), *[np.ones(40, "f4")] * 2)
+
+
+def test_rounding_in_folded_constants_is_no_difference():
+    def graph(divisor):
+        x, variance = te.placeholder((4, 6), name="x"), np.linspace(1, 2, 6, dtype=np.float32)
+        return refcomp.Graph.of(x, refcomp.ops.erf(refcomp.ops.normalize(x, variance, variance) / divisor))
+
+    assert refcomp.verify(graph(1.4), refcomp.lower(graph(1.4), strict=True)).status == "tested"
+    assert refcomp.verify(graph(1.4), refcomp.lower(graph(1.4))).status == "undecided"
+    assert refcomp.verify(graph(1.4), refcomp.lower(graph(1.5))).status == "different"

@@ -152,6 +152,7 @@ def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func],
                 raise Error(f"only a func, a Schedule or one graph can be compared, not {type(graph).__name__}")
         funcs, constants = as_funcs(graphs)
         extra, terms = tuple(funcs[0].params[at] for at in constants), replace(terms, constants=constants)
+        terms = replace(terms, folded=len({func.lowered for func in funcs}) > 1)
         programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
     card = {key: value for func in programs for key, value in func.notes if key == "arch"}
     if card:  # a func that names no GPU runs on the other's, since tensor cores round differently on each

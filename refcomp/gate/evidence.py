@@ -37,6 +37,8 @@ class Terms:
     """The most work that even a sample may take, and four times the most elements that the buffers may hold."""
     constants: Mapping[int, np.ndarray] = field(default_factory=dict)
     compile: Compile | None = None
+    folded: bool = False
+    """Whether one is a lowered graph, whose work on constants was done when it was built, and so was rounded."""
 
 
 class Settled(Exception):
@@ -107,6 +109,11 @@ class Evidence:
         """End the trial if the floats of `plain`, which a user can run, show a difference that `pair` has proved."""
         floats = self._last[1] if self._last and self._last[0] is plain else self.pair(Floats, plain)
         visible = self.differences(floats)
+        if self.terms.folded and not (visible and self.is_gross(floats)):
+            self.gaps += ["they differ by what rounding in the lowered one's folded constants could cause"] * bool(
+                visible
+            )
+            return
         if both := {at: x & visible[at] for at, x in differences.items() if (x & visible.get(at, False)).any()}:
             raise Settled(self._different(how, plain, both, floats))
         how = f"{how}, by less than the floats' own precision"
