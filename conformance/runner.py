@@ -54,10 +54,10 @@ class Machine:
         self.interprets = self.target.name == "interp"
         self.built, self.ran, self.unfit = set(), set(), set()
 
-    def build(self, program, strict=False):
-        """A kernel whose every pass was replayed, and whose every call is matched."""
+    def build(self, program, strict=False, check=True):
+        """A kernel. With `check`, its every pass was replayed, and its every call is matched."""
         self.built |= (found := subjects(program))
-        kernel = refcomp.build(program, self.spelling, strict=strict, check=True)
+        kernel = refcomp.build(program, self.spelling, strict=strict, check=check)
         kernel = refcomp.build(kernel.program, "interp") if self.absent else kernel
 
         def call(*args, **named):

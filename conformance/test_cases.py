@@ -20,9 +20,9 @@ def run_and_compare(kernel, func, case):
         assert_right(name, got[name], want[name], case)
 
 
-def run_func(case, machine):
+def run_func(case, machine, check=True):
     func = refcomp.parse(case["program"])
-    run_and_compare(machine.build(func, case.get("strict", False)), func, case)
+    run_and_compare(machine.build(func, case.get("strict", False), check), func, case)
 
 
 @cases("func")
@@ -32,6 +32,10 @@ def test_func(case, machine):
     fault = "trap" if machine.interprets else case.get("compiled", "trap")
     if "error" in case:
         with pytest.raises(getattr(refcomp, case["error"]), match=re.escape(case["message"])):
+            run_func(case, machine)
+    elif case.get("trap") == "unwritten" and fault == "runs" and not machine.absent:  # a checked call still traps
+        run_func(case, machine, check=False)
+        with pytest.raises(refcomp.Trap, match="not been written"):
             run_func(case, machine)
     elif "trap" not in case or fault == "runs":
         assert "want" in case

@@ -14,10 +14,11 @@ from refcomp.onnx.options import target_with
 from tests.test_onnx_session import DENSE, W, X, model
 
 LEVEL = ort.GraphOptimizationLevel
-NORMED = """f (float[64, 1] x) => (float[64, 1] y)
-<float[1, 1] w = {3}, float[1] scale = {0.7}, float[1] mean = {0.3}, float[1] zero = {0}, float[1] one = {1}> {
-  product = MatMul(x, w)
-  y = BatchNormalization<epsilon = 0.0>(product, scale, zero, mean, one)
+QUANTIZED = """f (uint8[64, 1] x) => (float[64, 1] y)
+<int8[1, 1] w = {3}, float s = {0.7}, float t = {0.3}, uint8 z = {0}, int8 u = {0}> {
+  left = DequantizeLinear(x, s, z)
+  right = DequantizeLinear(w, t, u)
+  y = MatMul(left, right)
 }"""
 LOOP = """f (int64 trips, float[1] x) => (float[1] y) {
   y = Loop(trips, "", x) <body = body (int64 i, bool go, float[1] old) => (bool go, float[1] new) { new = Neg(old) }>
@@ -51,12 +52,12 @@ def session(sess_options=None, source=None, **keywords):
     ],
 )
 def test_an_option_against_rewrites_gives_the_model_as_written(keywords, as_written):
-    x = np.random.default_rng(0).normal(size=(64, 1)).astype("f4")
-    (y,) = ort.InferenceSession(model(NORMED), **keywords).run(None, {"x": x})
-    assert np.array_equal(y, (x * np.float32(3) - np.float32(0.3)) * np.float32(0.7)) == as_written
+    x = np.arange(64, dtype="u1")[:, None]
+    (y,) = ort.InferenceSession(model(QUANTIZED), **keywords).run(None, {"x": x})
+    assert np.array_equal(y, (x * np.float32(0.7)) * (3 * np.float32(0.3))) == as_written
     if as_written:
         with pytest.raises(Error, match="forbids rewrites that fast_math"):
-            ort.InferenceSession(model(NORMED), fast_math=True, **keywords)
+            ort.InferenceSession(model(QUANTIZED), fast_math=True, **keywords)
 
 
 @pytest.mark.parametrize(("kind", "key"), [("name", "batch"), ("denotation", "data_batch")])

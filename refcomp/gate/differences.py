@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from refcomp.gate.subjects import Arrays
@@ -49,7 +50,11 @@ def furthest_apart(left: np.ndarray, right: np.ndarray) -> list[int]:
 
 
 def gross(left: np.ndarray, right: np.ndarray) -> bool:
-    """Whether finite values differ by more than ordinary rounding would make them: a thousandth of the largest."""
+    """Whether finite values differ by more than ordinary rounding would make them: a thousandth of the largest.
+
+    In a 16-bit float that is a single rounding, so there it is eight steps.
+    """
+    share = max(1e-3, 8 * float(ml_dtypes.finfo(left.dtype).eps))
     ours, theirs = left.astype(np.float64), right.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(theirs)
-    return bool((np.abs(ours - theirs)[finite] > np.abs(ours[finite]).max(initial=0) / 1000).any())
+    return bool((np.abs(ours - theirs)[finite] > np.abs(ours[finite]).max(initial=0) * share).any())

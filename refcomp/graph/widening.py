@@ -17,8 +17,8 @@ from refcomp.spec.ir import Func
 from refcomp.spec.ops import movement
 from refcomp.spec.tensor import Tensor
 
-_AS_WRITTEN = (ops.bitcast, ops.quantize, ops.dequantize)
-"""What these give is defined by the bits of a float16."""
+_AS_WRITTEN = (ops.bitcast, ops.quantize, ops.dequantize, ops.attention)
+"""What these give is defined on the bits of a float16."""
 
 
 class _Widener:

@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from refcomp.spec.access import update_of
 from refcomp.spec.affine import greatest, simplify
@@ -31,7 +30,8 @@ KEEP_ORDER = "keep_order"
 """A block's note: the default rules add its terms as they are written."""
 
 
-class Chains(NamedTuple):
+@dataclass(frozen=True)
+class Chains:
     """The most terms of a plain sum, and of a dot product, that a back end takes as one chain, to order as it likes."""
 
     sum: int = 0
@@ -212,10 +212,10 @@ def ordered(stage: Stage, chains: Chains | None = None, name: str = "sum") -> li
         return [stage]
     terms, update = math.prod(each.most for each in found.summed), update_of(found.store)
     assert update
-    stages, (longest_sum, longest_dot) = [stage], chains or Chains()
+    stages, longest = [stage], chains or Chains()
     if found.result.in_lanes:
-        if terms > longest_sum and (terms > LANES or (terms and len(found.summed) > 1)):
+        if terms > longest.sum and (terms > LANES or (terms and len(found.summed) > 1)):
             stages = found.blocked(update.term)
-    elif terms > max(DOT_HEAD, longest_dot):
+    elif terms > max(DOT_HEAD, longest.dot):
         stages = found.dot()
     return list(map(_kept, stages)) if chains is None else stages
