@@ -45,7 +45,8 @@ def _flops(func: Func, sizes: Ranges) -> int:
     total = 0
     for access in accesses(func):
         update = access.writes and update_of(access.stmt)
-        if update and update.op == "add" and any(op.name == "mul" for op in find(update.term, Op)):
+        always = not find(access.conditions, Load)  # a branch on the data is taken to be rare
+        if update and always and update.op == "add" and any(op.name == "mul" for op in find(update.term, Op)):
             total += 2 * math.prod(interval(loop.extent, sizes)[1] for loop in access.loops)
     return total
 
