@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from refcomp.jit_cpu.rules.costs import count, lanes, moving, price, tilings
+from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, moving, price, tilings
 from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.target import CpuTarget
@@ -53,7 +53,9 @@ def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Op
     finish = local_sums(sch, block, None)
     copies = [_copy(sch, block, stage, load) for load in turned]
     _, handles = current(sch, block)
-    chains = options.knob("chains", [2 if width <= 8 and not vectors and count(across) >= 2 * width else 1, 1, 2, 4])
+    crowded = any((stage.stride(load, across) or 1) * load.dtype.bytes % PAGE == 0 for load in turned)
+    waits = width <= 8 and not vectors and count(across) >= 2 * width  # on the latency of one chain of `fma`
+    chains = options.knob("chains", [2 if waits and not crowded else 1, 1, 2, 4])
     panels, groups, lane = sch.split(handles[across.var], [None, chains, width])
     lines, tiles, term = sch.split(handles[last.var], [None, TILES, TERMS])
     outer = [*(handles[loop.var] for loop in others if loop not in vectors), panels]
