@@ -27,8 +27,8 @@ import cpu_rows
 import models
 import onnx_models
 
-from refcomp.cli.bench import difference, peer_session, warm_seconds
 from refcomp.onnx import InferenceSession
+from refcomp.tools.cli.bench import difference, peer_session, warm_seconds
 
 MODELS = {
     "resnet18": ("ResNet-18", "resnet18", 0),

@@ -15,8 +15,8 @@ import numpy as np
 from cpu_matmul import best_seconds
 from models import FLOAT, Net
 
-from refcomp.cli.bench import difference, peer_session
 from refcomp.onnx import InferenceSession
+from refcomp.tools.cli.bench import difference, peer_session
 
 SHAPES = ("128x384", "1536x128", "2364x197", "1024x1024", "32x50257")
 AGREEMENT = 1e-5

@@ -16,8 +16,8 @@ import numpy as np
 from cpu_matmul import best_seconds
 from models import FLOAT, Net
 
-from refcomp.cli.bench import difference, peer_session
 from refcomp.onnx import InferenceSession
+from refcomp.tools.cli.bench import difference, peer_session
 
 Layer = tuple[list[int], str]
 """The shape of a layer's input `x`, and what else describes it. Its output is `y`."""

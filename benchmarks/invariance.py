@@ -20,8 +20,8 @@ import onnx
 import onnx_models
 
 import refcomp
-from refcomp.cli.bench import difference
 from refcomp.onnx import InferenceSession
+from refcomp.tools.cli.bench import difference
 
 Feeds = Mapping[str, np.ndarray]
 TOKENS = 20

@@ -17,13 +17,13 @@ from typing import Any
 import models
 import numpy as np
 
-from refcomp.cli.bench import difference
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.segments import trace_segment
 from refcomp.graph.folding import split_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
 from refcomp.onnx import InferenceSession
+from refcomp.tools.cli.bench import difference
 
 AGREEMENT = 1e-4
 """The most that an output may differ from the peer's, as a share of the peer's largest element."""

@@ -16,9 +16,8 @@ from conformance import test_cases
 from conformance.planted_faults import FAULTS
 from conformance.runner import Machine, all_cases
 from refcomp.driver.compiler import Compiler
-from refcomp.schedule import Schedule
+from refcomp.schedule import Schedule, pipelining
 from refcomp.schedule.invariants import INVARIANTS
-from refcomp.schedule.lowering import stages as pipelines
 from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.backend import Pass
 from refcomp.spec.node import rewrite
@@ -112,16 +111,16 @@ def test_a_broken_condition_is_caught(primitive, name, answer):
 
 def pipeline_refusals():
     """The lines of each call that gives `early_fetch` a reason to object."""
-    calls = [node for node in ast.walk(ast.parse(inspect.getsource(pipelines))) if isinstance(node, ast.Call)]
+    calls = [node for node in ast.walk(ast.parse(inspect.getsource(pipelining))) if isinstance(node, ast.Call)]
     return sorted(call.lineno for call in calls if getattr(call.func, "id", "") == "_refuse")
 
 
 @pytest.mark.parametrize("line", pipeline_refusals())
 def test_a_lost_reason_to_refuse_a_pipeline_is_caught(line):
-    real = pipelines._refuse
+    real = pipelining._refuse
     for case in survey()[0]["pipeline", "early_fetch", True]:
         with replaced([], None), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(pipelines, "_refuse", lambda *x: inspect.currentframe().f_back.f_lineno == line or real(*x))
+            patch.setattr(pipelining, "_refuse", lambda *x: inspect.currentframe().f_back.f_lineno == line or real(*x))
             caught = failure(case, "interp")
         if caught and passes(case, "interp"):
             return

@@ -1,7 +1,7 @@
 """Random schedule steps, as lines of a trace. Most fit the program as it stands, and some are meant not to."""
 
 from refcomp import ScheduleError
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.expr import Const, Load
 from refcomp.spec.instructions import INSTRUCTIONS

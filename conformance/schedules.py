@@ -17,7 +17,7 @@ from conformance.random_programs import Program, random_program, simplifications
 from conformance.random_steps import steps
 from conformance.runner import Machine
 from refcomp.schedule.invariants import INVARIANTS
-from refcomp.schedule.lowering.stages import PRODUCER
+from refcomp.schedule.pipelining import PRODUCER
 from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.ir import Call, statements
 

@@ -11,7 +11,7 @@ from conformance import schedules, test_cases
 from conformance.random_programs import Program, random_program
 from conformance.random_steps import ARGUMENTS
 from conformance.runner import Machine
-from refcomp.schedule.lowering import host
+from refcomp.lowering import host
 from refcomp.schedule.primitives import loops
 from refcomp.schedule.schedule import PRIMITIVES
 

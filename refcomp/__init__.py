@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError, Trap
+from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError, Trap
 
 __version__ = "0.1.0"
 
@@ -30,7 +30,7 @@ __all__ += [*_MODULES, *_NAMES]
 def __getattr__(name: str) -> Any:
     if name not in _MODULES and name not in _NAMES:
         raise AttributeError(f"module 'refcomp' has no attribute {name!r}")
-    from refcomp.spec.locks import exclusive
+    from refcomp.support.locks import exclusive
 
     with exclusive(patience=5):  # whoever has the turn may be waiting for a module that this thread is importing
         found = import_module(_MODULES[name]) if name in _MODULES else getattr(import_module(_NAMES[name]), name)

@@ -2,6 +2,6 @@
 
 import sys
 
-from refcomp.cli import main
+from refcomp.tools.cli import main
 
 sys.exit(main())

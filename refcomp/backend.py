@@ -1,6 +1,6 @@
 """All that another package's back end needs: the protocol, the nodes of a lowered func, and the shared passes."""
 
-from refcomp.schedule.lowering.host import host_passes
+from refcomp.lowering.host import host_passes
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Slot, Step, Target
 from refcomp.spec.dtypes import DType
 from refcomp.spec.elementary import NAMES as ELEMENTARY

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from refcomp import view
 from refcomp.driver import build
-from refcomp.driver.arguments import solve_sizes
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.interp import debugger
-from refcomp.schedule.bisect import Change, Stage, first_change
-from refcomp.spec import progress
+from refcomp.runtime.arguments import solve_sizes
 from refcomp.spec.backend import Scheduled
-from refcomp.spec.errors import Error
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
 from refcomp.spec.validity import validate
+from refcomp.support import progress
+from refcomp.support.errors import Error
+from refcomp.support.fenv import default_floats
+from refcomp.support.misuse import explained
+from refcomp.tools import view
+from refcomp.tools.bisect import Change, Stage, first_change
 
 __all__ = ["bisect", "diffs", "html", "notebook", "stop", "watch"]
 

@@ -17,15 +17,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
 from refcomp.spec.scalar import Scalar
 from refcomp.spec.text import as_program, printer
 from refcomp.spec.text.module import read_module
 from refcomp.spec.text.source import dotted, quoting, split, syntax
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.fenv import default_floats
+from refcomp.support.misuse import explained
 
 __all__ = ["ir", "tir", "tirx"]
 

@@ -55,7 +55,7 @@ def _python(text, names):
 def _command(line):
     program, *arguments = shlex.split(line, comments=True)
     assert program == "refcomp", f"{line}: a console block is for refcomp's own commands; use an sh block"
-    status = importlib.import_module("refcomp.cli").main(arguments)
+    status = importlib.import_module("refcomp.tools.cli").main(arguments)
     assert status == int(line.partition("# exits with ")[2] or 0), f"{line}\n{sys.stdout.getvalue()}"
 
 

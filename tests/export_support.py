@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 
 import refcomp
-from refcomp.cli import main
+from refcomp.tools.cli import main
 
 
 def export(path, folder, capsys, *options):

@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import refcomp
 from refcomp import Graph, ops, te
-from refcomp.jit_cpu.arm_rules.borders import unswitch
+from refcomp.jit_cpu.codegen.borders import unswitch
 from refcomp.spec.ir import For, If, statements
 from tests.support import func
 

@@ -7,8 +7,8 @@ import unicorn
 import refcomp
 from conformance.shapes import judge
 from refcomp import te
-from refcomp.jit_cpu import emulator
 from refcomp.jit_cpu.backend import BACKEND
+from refcomp.jit_cpu.runtime import emulator
 from refcomp.spec import arithmetic
 from refcomp.spec.dtypes import F32, I32, I64, U32, U64
 from tests.test_cpu_emitter import edge_values, same_bits

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from refcomp import cli
-from refcomp.cli.bench import difference
-from refcomp.driver import profile
+from refcomp.tools import cli, profile
+from refcomp.tools.cli.bench import difference
 
 MATMUL = str(Path(__file__).parents[1] / "examples/matmul.tvmscript")
 TWICE = """<ir_version: 8, opset_import: ["": 17]>

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from refcomp import cli
+from refcomp.tools import cli
 from tests import stripes_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

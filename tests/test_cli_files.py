@@ -9,8 +9,8 @@ import onnx.parser
 import pytest
 from onnx.numpy_helper import from_array, to_array
 
-from refcomp import cli
-from refcomp.store.records import Records
+from refcomp.driver.records import Records
+from refcomp.tools import cli
 from tests.test_cli import MATMUL, TRACE
 
 A, B = np.float32([5, 7]), np.float32([1, 2])

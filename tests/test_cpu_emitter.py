@@ -9,16 +9,16 @@ import pytest
 
 import refcomp
 from conformance.runner import differences
-from refcomp.jit_cpu import emitter, native
 from refcomp.jit_cpu.backend import BACKEND
+from refcomp.jit_cpu.codegen import emitter, native
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec import arithmetic
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, DType
-from refcomp.spec.errors import InvalidProgram, TargetError, Trap
 from refcomp.spec.expr import CHOICES, COMPARISONS, Buffer, Const, Layout, Op, Var, cast, const, index, op
 from refcomp.spec.instructions import x86
 from refcomp.spec.ir import Alloc, Assert, Call, For, Func, If, Instruction, Let, LoopKind, Needs, Store, Tile, While
+from refcomp.support.errors import InvalidProgram, TargetError, Trap
 
 SPELLINGS = ["cpu", "aarch64", "cortex-m7", *["llvm -mcpu=x86-64"] * host().is_x86]
 TARGETS = [name for name in SPELLINGS if not BACKEND.unavailable(BACKEND.target(name))]

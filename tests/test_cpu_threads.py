@@ -13,11 +13,11 @@ import pytest
 import refcomp
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.target import CpuTarget, host
-from refcomp.spec import cores
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.dtypes import I64
 from refcomp.spec.expr import Buffer, Var
 from refcomp.spec.ir import For, Func, LoopKind, Store
+from refcomp.support import cores
 
 n, i = Var("n", bound=5000), Var("i")
 
@@ -157,7 +157,7 @@ def test_code_loads_when_the_only_small_gaps_in_the_address_space_are_far_apart(
         import ctypes, mmap
         import numpy as np, refcomp
         from refcomp import te
-        from refcomp.jit_cpu import native
+        from refcomp.jit_cpu.codegen import native
 
         def load(*args, load=native.Library.__init__):
             reserve = lambda size: libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)

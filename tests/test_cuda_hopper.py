@@ -12,9 +12,9 @@ from refcomp import ops, te
 from refcomp.driver.backends import find_target
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.harness import Harness
-from refcomp.jit_cuda.emit import emit
+from refcomp.jit_cuda.codegen.emit import emit
 from refcomp.jit_cuda.target import why_absent
-from refcomp.schedule.edit import redirect
+from refcomp.lowering.edit import redirect
 from refcomp.spec.backend import Decisions, Options
 from refcomp.spec.expr import Const
 from refcomp.spec.instructions import INSTRUCTIONS

@@ -5,9 +5,9 @@ import pytest
 import refcomp
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.harness import Harness
-from refcomp.jit_cuda import nvrtc
-from refcomp.jit_cuda.emit import emit
-from refcomp.jit_cuda.scalars import PRELUDE
+from refcomp.jit_cuda.codegen import nvrtc
+from refcomp.jit_cuda.codegen.emit import emit
+from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.target import gpu
 from refcomp.spec.instructions import INSTRUCTIONS
 from tests.cuda_support import func

@@ -10,7 +10,7 @@ import pytest
 
 import refcomp
 from refcomp import ops, te
-from refcomp.jit_cuda import nvrtc
+from refcomp.jit_cuda.codegen import nvrtc
 from refcomp.jit_cuda.target import cupy, gpu
 from tests.cuda_support import func, needs_gpu, needs_no_gpu, whole_numbers
 from tests.test_cuda_rules import matmul

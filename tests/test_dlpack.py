@@ -12,8 +12,8 @@ import pytest
 
 import refcomp
 from refcomp import te
-from refcomp.driver import dlpack
 from refcomp.jit_cuda.target import cupy
+from refcomp.runtime import dlpack
 from tests.cuda_support import needs_gpu
 
 CODES = {"int16": 0, "uint64": 1, "float16": 2, "float32": 2, "bfloat16": 4, "bool": 6}

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import refcomp
-from refcomp import cli
 from refcomp.spec import instructions
+from refcomp.tools import cli
 from tests import blocks
 from tests.blocks import BLOCK
 

@@ -11,7 +11,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import refcomp
-from refcomp.cli import main
+from refcomp.tools.cli import main
 from tests.export_support import assert_same_bytes, export, link, quantized_model
 
 STRIPES = Path(__file__).parents[1] / "examples" / "stripes.onnxtxt"

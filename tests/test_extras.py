@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from refcomp.spec import extras
+from refcomp.support import extras
 
 ROOT = Path(__file__).parents[1]
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

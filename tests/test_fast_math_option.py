@@ -9,8 +9,8 @@ import pytest
 import refcomp
 import refcomp.onnx as ort
 from conformance.tuning import in_process
-from refcomp import cli
 from refcomp.jit_cpu.backend import CpuBackend
+from refcomp.tools import cli
 from tests.support import func
 
 MODEL = '<ir_version: 8, opset_import: ["" : 18]> net (float[4] x) => (float[4] y) { y = Neg(x) }'

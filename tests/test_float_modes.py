@@ -12,8 +12,8 @@ import pytest
 import refcomp
 import refcomp.onnx as ort
 from refcomp import te
-from refcomp.jit_cpu import native
-from refcomp.jit_cpu.modes import run_in_default_modes
+from refcomp.jit_cpu.codegen import native
+from refcomp.jit_cpu.codegen.modes import run_in_default_modes
 from refcomp.jit_cpu.target import host
 from refcomp.script import tir as T
 from tests.stress_support import in_child

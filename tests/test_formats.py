@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import refcomp
-from refcomp import cli
-from refcomp.store import cache, records
+from refcomp.driver import records
+from refcomp.runtime import kernel_cache
+from refcomp.tools import cli
 from refcomp.tvm import autotvm
 from refcomp.tvm import meta_schedule as ms
 from tests.test_docs import ROOT, section
@@ -89,4 +90,4 @@ def test_every_format_has_a_sample_of_the_version_that_is_written_now(capsys):
     for (mark, sample), now in zip(rows, written, strict=True):
         assert mark in str(now) and Path(sample).exists() and re.findall(r"\d+", mark) == re.findall(r"\d+", sample)
     assert {sample["command"].split()[0] for sample in COMMANDS} == set(cli._COMMANDS) - {"show"}
-    assert f"`{cache.MAGIC.decode().strip()}`" in section("Stored formats")
+    assert f"`{kernel_cache.MAGIC.decode().strip()}`" in section("Stored formats")

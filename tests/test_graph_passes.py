@@ -12,7 +12,6 @@ import pytest
 
 import refcomp
 from refcomp import CompilerBug, Graph, Trap, ops, te
-from refcomp.cli import main
 from refcomp.driver import passes, plans
 from refcomp.graph import fusion, layout
 from refcomp.graph.checks import replay_once
@@ -22,6 +21,7 @@ from refcomp.jit_cpu.backend import CpuBackend
 from refcomp.spec.backend import Slot
 from refcomp.spec.expr import Op
 from refcomp.spec.node import rewrite
+from refcomp.tools.cli import main
 
 SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 

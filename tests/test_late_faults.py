@@ -9,9 +9,9 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.passes import fused
 from refcomp.jit_cpu import rules as cpu_rules
 from refcomp.jit_cpu.backend import CpuBackend
-from refcomp.jit_cuda import nvrtc
 from refcomp.jit_cuda import rules as cuda_rules
-from refcomp.spec.errors import CompilerBug
+from refcomp.jit_cuda.codegen import nvrtc
+from refcomp.support.errors import CompilerBug
 from tests.cuda_support import func, run, whole_numbers
 
 X = whole_numbers((4, 2048))

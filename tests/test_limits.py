@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import refcomp
-from refcomp import Graph, cli, ops, te
+from refcomp import Graph, ops, te
 from refcomp.spec import limits
+from refcomp.tools import cli
 from tests.stress_support import as_func, as_graph, in_child, numbers, same
 
 MEMORY = 3 << 30

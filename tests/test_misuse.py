@@ -13,7 +13,7 @@ import refcomp
 from refcomp import Graph, debug, ops, script, te, tuner
 from refcomp.onnx import Backend, InferenceSession
 from refcomp.spec import instructions
-from refcomp.spec.misuse import explained
+from refcomp.support.misuse import explained
 from tests.support import func
 
 FUNC, ARRAY = func("A: f32[4]; B: f32[4]", "for i in range(4):\n    B[i] = A[i] * 2"), np.ones(4, np.float32)

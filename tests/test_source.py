@@ -53,8 +53,8 @@ def test_spec_and_interp_need_only_numpy_and_ml_dtypes():
     """Imports within functions count too. Only the line of progress on a terminal is drawn with another library."""
     imported = [(name, node.module) for name, node in nodes(ast.ImportFrom)]
     imported += [(name, alias.name) for name, node in nodes(ast.Import) for alias in node.names]
-    imported = [(name, module) for name, module in imported if name != "refcomp/spec/progress.py"]
-    light = {module.split(".")[0] for name, module in imported if name.startswith(("refcomp/spec/", "refcomp/interp/"))}
+    imported = [(name, module) for name, module in imported if name != "refcomp/support/progress.py"]
+    light = {module.split(".")[0] for name, module in imported if name.split("/")[1] in ("support", "spec", "interp")}
     assert light - sys.stdlib_module_names == {"refcomp", "numpy", "ml_dtypes"}
 
 

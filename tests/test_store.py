@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from refcomp import store
-from refcomp.store import cache
+from refcomp.runtime import kernel_cache
 from tests.stress_support import in_child
 
 
@@ -22,36 +21,36 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_an_entry_is_made_once():
-    assert store.fetch("../key", lambda: b"first") == b"first"
-    assert store.fetch("../key", lambda: b"second") == b"first"
-    assert store.load("other") is None
+    assert kernel_cache.fetch("../key", lambda: b"first") == b"first"
+    assert kernel_cache.fetch("../key", lambda: b"second") == b"first"
+    assert kernel_cache.load("other") is None
 
 
 def test_any_damage_is_a_miss_and_is_mended(folder):
-    store.save("key", b"payload")
+    kernel_cache.save("key", b"payload")
     (path,) = folder.iterdir()
     good = path.read_bytes()
     for at in range(len(good)):
         for bad in (good[:at], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]):
             path.write_bytes(bad)
-            assert store.load("key") is None
-    assert store.fetch("key", lambda: b"payload") == store.load("key") == b"payload"
+            assert kernel_cache.load("key") is None
+    assert kernel_cache.fetch("key", lambda: b"payload") == kernel_cache.load("key") == b"payload"
 
 
 def test_an_entry_serves_only_its_key_and_this_source(folder, monkeypatch):
-    store.save("a", b"for a")
+    kernel_cache.save("a", b"for a")
     (first,) = folder.iterdir()
-    store.save("b", b"for b")
+    kernel_cache.save("b", b"for b")
     (second,) = set(folder.iterdir()) - {first}
     second.write_bytes(first.read_bytes())
-    assert store.load("b") is None
-    monkeypatch.setattr(cache, "_source_digest", lambda: b"edited")
-    assert store.load("a") is None
+    assert kernel_cache.load("b") is None
+    monkeypatch.setattr(kernel_cache, "_source_digest", lambda: b"edited")
+    assert kernel_cache.load("a") is None
 
 
 def test_an_unusable_directory_only_costs_time(folder):
     folder.write_text("a file is in the way")
-    assert store.fetch("key", lambda: b"made") == b"made"
+    assert kernel_cache.fetch("key", lambda: b"made") == b"made"
 
 
 ONLY_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -64,9 +63,9 @@ OPENINGS = [
 
 @pytest.mark.parametrize("expose", OPENINGS)
 def test_an_entry_that_another_user_could_write_is_made_again(folder, expose):
-    store.save("key", b"theirs")
+    kernel_cache.save("key", b"theirs")
     expose(next(folder.iterdir()))
-    assert store.fetch("key", lambda: b"ours") == store.load("key") == b"ours"
+    assert kernel_cache.fetch("key", lambda: b"ours") == kernel_cache.load("key") == b"ours"
 
 
 @pytest.mark.parametrize("expose", OPENINGS)
@@ -76,29 +75,29 @@ def test_a_cache_that_another_user_could_change_is_neither_read_nor_written(tmp_
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "links/cache").symlink_to("../hop/cache"), (tmp_path / "hop/cache").symlink_to(tmp_path / "real/cache")
     monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path / "links/cache"))
-    store.save("key", b"theirs")
-    assert store.load("key") == b"theirs"
+    kernel_cache.save("key", b"theirs")
+    assert kernel_cache.load("key") == b"theirs"
     expose(tmp_path / place)
     with pytest.warns(match=f"another user could change .*/{place};"):
-        assert store.fetch("key", lambda: b"ours") == store.fetch("new", lambda: b"ours") == b"ours"
-    assert [entry.read_bytes()[-6:] for entry in store.directory().iterdir()] == [b"theirs"]
+        assert kernel_cache.fetch("key", lambda: b"ours") == kernel_cache.fetch("new", lambda: b"ours") == b"ours"
+    assert [entry.read_bytes()[-6:] for entry in kernel_cache.directory().iterdir()] == [b"theirs"]
 
 
 def test_a_sticky_folder_may_be_above_the_cache_but_not_be_it(folder):
     folder.parent.chmod(0o1777)
-    assert store.fetch("key", lambda: b"kept") == store.load("key")
+    assert kernel_cache.fetch("key", lambda: b"kept") == kernel_cache.load("key")
     folder.chmod(0o1777)
     with pytest.warns(match="another user could change"):
-        assert store.load("key") is None
+        assert kernel_cache.load("key") is None
 
 
 @ONLY_ROOT
 def test_another_users_link_in_a_sticky_folder_is_not_followed(folder):
     folder.parent.chmod(0o1777), (folder.parent / "real").mkdir(0o700), folder.symlink_to("real")
-    store.save("key", b"theirs")
+    kernel_cache.save("key", b"theirs")
     os.lchown(folder, 54321, -1)
     with pytest.warns(match="another user could change"):
-        assert store.load("key") is None
+        assert kernel_cache.load("key") is None
 
 
 @ONLY_ROOT
@@ -107,26 +106,26 @@ def test_a_group_may_write_above_the_cache_if_it_is_the_users_alone(folder, monk
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: pwd.struct_passwd(("ada", "", uid, 54321, "", "", "")))
     monkeypatch.setattr(grp, "getgrgid", lambda gid: grp.struct_group(("ada", "", gid, members)))
     folder.mkdir(0o700), os.chown(folder.parent, -1, 54321), folder.parent.chmod(0o775)
-    assert (store.distrust(folder) is None) == trusted
+    assert (kernel_cache.distrust(folder) is None) == trusted
 
 
 def test_a_link_or_a_pipe_is_no_entry(folder):
-    store.save("key", b"moved")
+    kernel_cache.save("key", b"moved")
     (entry,) = folder.iterdir()
     entry.symlink_to(entry.rename(folder.parent / "elsewhere"))
-    assert store.load("key") is None
+    assert kernel_cache.load("key") is None
     entry.unlink(), os.mkfifo(entry, 0o600)
-    assert store.load("key") is None
+    assert kernel_cache.load("key") is None
 
 
 def test_the_cache_is_made_private_whatever_the_umask(tmp_path, monkeypatch):
     monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path / "new/cache"))
     before = os.umask(0)
     try:
-        store.save("key", b"kept")
+        kernel_cache.save("key", b"kept")
     finally:
         os.umask(before)
-    assert store.load("key") == b"kept" and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
+    assert kernel_cache.load("key") == b"kept" and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
 def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
@@ -134,29 +133,29 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "replace", full)
-    assert store.fetch("key", lambda: b"made") == b"made"
+    assert kernel_cache.fetch("key", lambda: b"made") == b"made"
     assert not list(folder.iterdir())
 
 
 def test_a_reader_sees_a_whole_entry_while_others_write():
     def write_and_read(turn):
-        store.save("key", bytes([turn]) * 100_000)
-        return store.load("key")
+        kernel_cache.save("key", bytes([turn]) * 100_000)
+        return kernel_cache.load("key")
 
     with ThreadPoolExecutor(4) as pool:
         assert all(data == data[:1] * 100_000 for data in pool.map(write_and_read, range(100)))
 
 
 def test_the_entries_used_longest_ago_go_first(folder, monkeypatch):
-    monkeypatch.setattr(cache, "CAPACITY", 2500)
-    store.save("used", bytes(1000))
-    store.save("unused", bytes(1000))
+    monkeypatch.setattr(kernel_cache, "CAPACITY", 2500)
+    kernel_cache.save("used", bytes(1000))
+    kernel_cache.save("unused", bytes(1000))
     (folder / "not ours").write_bytes(bytes(5000))
     for path in folder.iterdir():
         os.utime(path, (1, 1))
-    store.load("used")
-    store.save("new", bytes(1000))
-    assert [store.load(key) is not None for key in ("used", "unused", "new")] == [True, False, True]
+    kernel_cache.load("used")
+    kernel_cache.save("new", bytes(1000))
+    assert [kernel_cache.load(key) is not None for key in ("used", "unused", "new")] == [True, False, True]
     assert (folder / "not ours").exists()
 
 
@@ -183,15 +182,15 @@ print("refcomp.analysis" in sys.modules)
 
 
 def use_a_read_only_cache():
-    store.save("old", b"kept")
-    os.chdir(store.directory().parent)  # the folders above it may be closed to other users
+    kernel_cache.save("old", b"kept")
+    os.chdir(kernel_cache.directory().parent)  # the folders above it may be closed to other users
     os.environ["REFCOMP_CACHE_DIR"] = "."
-    for path in (".", *store.directory().iterdir(), store.directory()):
+    for path in (".", *kernel_cache.directory().iterdir(), kernel_cache.directory()):
         os.chmod(path, 0o555)
     if os.getuid() == 0:  # root may write anywhere
         os.setuid(65534)
-    assert store.fetch("old", lambda: b"made") == b"kept"
-    assert store.fetch("new", lambda: b"made") == b"made" and store.load("new") is None
+    assert kernel_cache.fetch("old", lambda: b"made") == b"kept"
+    assert kernel_cache.fetch("new", lambda: b"made") == b"made" and kernel_cache.load("new") is None
 
 
 def test_a_read_only_cache_is_still_read(folder):

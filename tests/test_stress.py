@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import refcomp
-from refcomp import store
+from refcomp.runtime import kernel_cache
 from tests import stress_support as stress
 from tests.export_support import assert_same_bytes, export, link
 from tests.stress_support import NAMES, as_func, as_graph, at_once, check_layer, in_child, layer, numbers, same
@@ -96,7 +96,7 @@ def test_reading_text_leaves_warnings_to_other_threads(monkeypatch):
 
 
 def test_a_call_does_not_wait_for_another_threads_build():
-    from refcomp.spec.locks import exclusive
+    from refcomp.support.locks import exclusive
 
     kernels = [refcomp.build(layer(kind, 16), threads=2) for kind in (as_func, as_graph)]
     for kernel in kernels:
@@ -146,7 +146,7 @@ def use_a_cache(trouble):
         assert [wait() for wait in [forked(work), forked(work)]] == [True, True]
 
     twice()
-    entries = sorted(store.directory().iterdir())
+    entries = sorted(kernel_cache.directory().iterdir())
     assert not [entry for entry in entries if entry.suffix]
     assert all(entry.stat().st_size <= 500 for entry in entries) if trouble == "full" else len(entries) > 3
     if trouble == "corrupt":
@@ -221,7 +221,7 @@ def test_a_pickled_session_holds_its_weights(tmp_path):
 def test_a_jit_goes_with_its_last_library():
     import weakref
 
-    from refcomp.jit_cpu import native
+    from refcomp.jit_cpu.codegen import native
     from refcomp.jit_cpu.target import host
 
     image = native.compile_object(f'target triple = "{host().triple}"\ndefine void @f() {{ ret void }}', host())

@@ -11,8 +11,9 @@ import pytest
 import tflite
 
 import refcomp
-from refcomp import InvalidProgram, cli
+from refcomp import InvalidProgram
 from refcomp.frontend.tflite.operators import READERS
+from refcomp.tools import cli
 from tests.support import run_if_small
 from tests.tflite_models import ANSWERS, CASES, Maker, T, case, ints, litert, write
 

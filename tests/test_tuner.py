@@ -12,9 +12,10 @@ import pytest
 import refcomp
 from conformance import tuning as campaign
 from conformance.tuning import in_process
-from refcomp import cli, te
+from refcomp import te
+from refcomp.driver.records import WINNERS, Record, Records
 from refcomp.driver.tuned import fingerprint
-from refcomp.store.records import WINNERS, Record, Records
+from refcomp.tools import cli
 from refcomp.tuner import Config, tasks
 from refcomp.tuner.search import Search
 from tests.support import func

@@ -17,7 +17,7 @@ import refcomp
 from conformance.tuning import in_process
 from refcomp import gate
 from refcomp.driver.compiler import Compiler
-from refcomp.store.records import WINNERS, Records
+from refcomp.driver.records import WINNERS, Records
 from refcomp.tuner import trial
 from tests import planted_backend
 from tests.cuda_support import pretend_an_h100
@@ -114,7 +114,7 @@ def test_a_faulty_default_does_not_win_either():
 TUNER = """
 import sys, refcomp
 from conformance.tuning import in_process
-from refcomp.store.records import Records
+from refcomp.driver.records import Records
 
 def add(self, *records, add=Records.add):
     add(self, *records)

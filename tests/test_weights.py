@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import refcomp
 from refcomp.frontend.onnx.wire import split_weights
-from refcomp.spec import pages
+from refcomp.support import pages
 
 
 def dense(seed):

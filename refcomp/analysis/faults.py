@@ -6,9 +6,9 @@ from refcomp.analysis.coverage import written_first
 from refcomp.analysis.dependence import race
 from refcomp.analysis.solver import Point, counterexample
 from refcomp.spec.access import Access, accesses, in_bounds, uses
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, sizes_in
 from refcomp.spec.ir import THREAD_AXES, For, Func, allocated, statements_of
+from refcomp.support.errors import InvalidProgram
 
 
 def out_of_bounds(access: Access) -> Point | None:

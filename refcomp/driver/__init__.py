@@ -8,10 +8,10 @@ from typing import Any
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Scheduled
-from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
 from refcomp.spec.text import Module, as_program
+from refcomp.support.errors import Error, ScheduleError
+from refcomp.support.misuse import explained
 
 
 @building()

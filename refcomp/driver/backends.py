@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from refcomp.spec.backend import Backend, Target
-from refcomp.spec.errors import TargetError
+from refcomp.support.errors import TargetError
 
 BUILT_IN = {"interp": "refcomp.interp", "cpu": "refcomp.jit_cpu", "cuda": "refcomp.jit_cuda"}
 """These are entry points too, but naming them here is quicker, and works in a checkout that is not installed."""

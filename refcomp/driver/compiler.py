@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from refcomp import store
 from refcomp.driver.backends import find_target
-from refcomp.spec import progress
+from refcomp.runtime import kernel_cache
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Slot, Step, Target
-from refcomp.spec.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.spec.limits import bounded, require_memory
-from refcomp.spec.locks import exclusive
 from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
+from refcomp.support import progress
+from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
+from refcomp.support.locks import exclusive
 
 if TYPE_CHECKING:
     from refcomp.gate import Verdict
@@ -164,12 +164,12 @@ class Compiler:
         if not self.caches([func]):
             return make()
         key = f"{stage} {self.key}\n{show(func)}"
-        result = _decode(store.load(key))
+        result = _decode(kernel_cache.load(key))
         if result is None:
             result = make()
             entry = json.dumps({"func": show(result.func), "report": result.report}).encode()
             if _decode(entry) == result:
-                store.save(key, entry)
+                kernel_cache.save(key, entry)
         return result
 
     def apply_rules(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
@@ -231,7 +231,7 @@ class Compiler:
 
     def passes(self, func: Func) -> list[Pass]:
         """The passes that lower `func`. One that is lowered may be written by hand, so it is still guarded."""
-        from refcomp.schedule.lowering import guard_accesses
+        from refcomp.lowering import guard_accesses
 
         passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
         return [step for step in passes if step.exact or not self.strict]
@@ -253,7 +253,7 @@ class Compiler:
     @progress.doing("generating code")
     def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
         """Generate code for a plan of lowered funcs."""
-        return self.backend.compile(plan, constants, self.target, self.threads, store.fetch)
+        return self.backend.compile(plan, constants, self.target, self.threads, kernel_cache.fetch)
 
     def require_device(self) -> None:
         """Raise a TargetError unless this machine can run the target's code."""

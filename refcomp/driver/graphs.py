@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.passes import build_variant, lower
 from refcomp.driver.plans import Variant
 from refcomp.driver.shortcut import Shortcut
-from refcomp.spec.errors import Error
+from refcomp.runtime.arguments import solve_sizes, view
 from refcomp.spec.expr import Var
 from refcomp.spec.graph import Graph, Program, size_range, trace
 from refcomp.spec.ir import Func
+from refcomp.support.errors import Error
 
 
 class Runner:

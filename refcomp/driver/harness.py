@@ -13,10 +13,10 @@ from refcomp.spec.access import accesses
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import U64
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import ZERO, Buffer, Const, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, held, registers
 from refcomp.spec.names import unique_names
+from refcomp.support.errors import InvalidProgram
 
 ELEMENTS = 1 << 15
 """An instruction is tried on as many sets of operands as hold about this many elements, and on each kind of input."""

@@ -19,9 +19,9 @@ from refcomp.interp.traps import element
 from refcomp.spec import instructions, ir
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Scheduled
-from refcomp.spec.errors import CompilerBug, InvalidProgram, TargetError, Trap
-from refcomp.spec.misuse import explained
 from refcomp.spec.validity import validate
+from refcomp.support.errors import CompilerBug, InvalidProgram, TargetError, Trap
+from refcomp.support.misuse import explained
 
 
 @explained

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import adopt, allocate, folds, overlap, shape_of, solve_sizes, view
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.shortcut import Shortcut
+from refcomp.runtime.arguments import adopt, allocate, folds, overlap, shape_of, solve_sizes, view
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
-from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Layout, Var
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func, Let, nest
-from refcomp.spec.locks import exclusive
+from refcomp.support.errors import Error
+from refcomp.support.locks import exclusive
 
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""

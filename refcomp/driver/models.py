@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from refcomp.driver.arguments import solve_sizes, view
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.graphs import Runner
 from refcomp.driver.passes import build_variant, remembered
@@ -21,10 +20,11 @@ from refcomp.driver.plans import Variant
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.scope import PINNED_ELEMENTS
 from refcomp.frontend.onnx.segments import Feeds, Segment, Traced, arrays_of, each, outline, trace_segment
-from refcomp.spec.errors import Error
+from refcomp.runtime.arguments import solve_sizes, view
 from refcomp.spec.expr import Buffer, variables
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.graph import Graph, mapped
+from refcomp.support.errors import Error
+from refcomp.support.fenv import default_floats
 
 MAX_VARIANTS = 64
 """How many graphs each segment keeps. The oldest goes first."""

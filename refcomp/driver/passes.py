@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from refcomp import store
-from refcomp.driver.arguments import shape_of
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant
@@ -21,16 +19,18 @@ from refcomp.graph.layout import carry_layouts
 from refcomp.graph.memory import own_outputs
 from refcomp.graph.rewrites import apply_rewrites
 from refcomp.graph.widening import widen_halves
-from refcomp.spec import pages, progress
+from refcomp.runtime import kernel_cache
+from refcomp.runtime.arguments import shape_of
 from refcomp.spec.addresses import footprint
 from refcomp.spec.data import Data
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import For, Func, Store, nest
 from refcomp.spec.limits import require_memory
 from refcomp.spec.names import names
+from refcomp.support import pages, progress
+from refcomp.support.errors import InvalidProgram
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
@@ -183,11 +183,11 @@ def remembered(key: str, weights: Iterable[Data], make: Callable[[], T], keeps: 
         def persistent_load(self, digest: str) -> Data:
             return by_digest[digest]
 
-    if entry := store.load(key):
+    if entry := kernel_cache.load(key):
         return Reader(io.BytesIO(entry)).load()
     if keeps(made := make()):
         Writer(stream := io.BytesIO()).dump(made)
-        store.save(key, stream.getvalue())
+        kernel_cache.save(key, stream.getvalue())
     return made
 
 

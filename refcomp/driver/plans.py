@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.driver.arguments import adopt, allocate, evaluate, shape_of
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.driver.shortcut import Shortcut
 from refcomp.graph.memory import plan_memory
-from refcomp.spec import progress
+from refcomp.runtime.arguments import adopt, allocate, evaluate, shape_of
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
-from refcomp.spec.errors import CompilerBug, Trap
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
+from refcomp.support import progress
+from refcomp.support.errors import CompilerBug, Trap
 
 ROOMY_ARENA = 1 << 30
 """A range of sizes whose arena would be larger than this is planned in parts, each close to the sizes at hand."""

@@ -7,12 +7,12 @@ import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from refcomp.driver.records import WINNERS, Record, Records, digest
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.backend import Decisions, Options, Scheduled
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import Func
 from refcomp.spec.text import show
-from refcomp.store.records import WINNERS, Record, Records, digest
+from refcomp.support.errors import ScheduleError
 
 if TYPE_CHECKING:
     from refcomp.driver.compiler import Compiler

@@ -12,8 +12,8 @@ from refcomp.driver.kernel import Kernel
 from refcomp.gate.inputs import has_while
 from refcomp.gate.sites import anonymous
 from refcomp.gate.subjects import Runner
-from refcomp.spec.errors import Error
 from refcomp.spec.ir import Func
+from refcomp.support.errors import Error
 
 
 def verify(before: Any, after: Any) -> gate.Verdict:

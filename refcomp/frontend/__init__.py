@@ -10,10 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_CHARACTERS, bounded
-from refcomp.spec.locks import exclusive
 from refcomp.spec.text import as_program, parse_module
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.locks import exclusive
 
 MAX_TFLITE_BYTES = 2**31
 MAX_MODEL_BYTES = 2**28

@@ -11,9 +11,9 @@ import numpy as np
 
 from refcomp.spec import ops
 from refcomp.spec.dtypes import I32
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import InvalidProgram
 
 MAX_ELEMENTS = 2**31 - 1
 MISFITS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

@@ -24,12 +24,12 @@ from refcomp.gate.sampling import Slice, choose_sample, extent_of
 from refcomp.gate.subjects import Arrays, Compile
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import IEEE, Program
-from refcomp.spec import progress
-from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.ir import Func
 from refcomp.spec.limits import bounded
-from refcomp.spec.locks import exclusive
 from refcomp.spec.validity import validate
+from refcomp.support import progress
+from refcomp.support.errors import CompilerBug, Error, Trap
+from refcomp.support.locks import exclusive
 
 __all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "trap_unwritten", "verify"]
 

@@ -11,10 +11,10 @@ from refcomp.gate.sites import anonymous
 from refcomp.gate.sizes import Sizes, turning_sizes, usual_sizes
 from refcomp.gate.trial import Trial
 from refcomp.gate.verdict import Verdict
-from refcomp.spec import progress
-from refcomp.spec.errors import Error
 from refcomp.spec.expr import Var
 from refcomp.spec.ir import Func
+from refcomp.support import progress
+from refcomp.support.errors import Error
 
 WHOLE_TILES = 64
 REHEARSAL = 1 << 21

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec.data import Data
-from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Load, Var
 from refcomp.spec.graph import Graph, freeze, trace
 from refcomp.spec.ir import Body, For, Func, Store, nest
 from refcomp.spec.names import rebind, unique_names
+from refcomp.support.errors import Error
 
 
 def as_funcs(graphs: Sequence[Graph]) -> tuple[list[Func], dict[int, np.ndarray]]:

@@ -16,9 +16,9 @@ from refcomp.interp.vectorized.values import Floats, Value
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import greatest
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Expr, Var, op, variables
 from refcomp.spec.ir import THREAD_AXES, For
+from refcomp.support.errors import Trap
 
 MOST_POINTS = 1 << 25
 """An access with more iterations than this is not enumerated, and counts as touching everything."""

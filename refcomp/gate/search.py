@@ -14,8 +14,8 @@ from refcomp.gate.inputs import Draw
 from refcomp.gate.subjects import Outcome, Subject
 from refcomp.interp.program import Program
 from refcomp.interp.vectorized.values import Floats
-from refcomp.spec import progress
 from refcomp.spec.expr import Op
+from refcomp.support import progress
 
 SEARCH_WORK = 1 << 27
 """About how many stores a search may interpret in each func."""

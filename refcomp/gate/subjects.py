@@ -15,8 +15,8 @@ from refcomp.gate.inputs import FIELD, Draw, Limits
 from refcomp.gate.sampling import Slice, Wanted
 from refcomp.interp.program import IEEE, Program
 from refcomp.interp.vectorized.values import Floats
-from refcomp.spec.errors import Trap
 from refcomp.spec.ir import Func
+from refcomp.support.errors import Trap
 
 STEP_WORK = 1000
 """One step of a loop that cannot run as lanes takes about as long as this many stores in lanes."""

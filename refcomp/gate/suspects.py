@@ -11,7 +11,7 @@ from refcomp.gate.differences import Differences, furthest_apart, gross
 from refcomp.gate.evidence import Evidence
 from refcomp.gate.inputs import Draw
 from refcomp.gate.search import LEAST_DRAWS, SEARCH_WORK, Search, aimed_draws
-from refcomp.spec import progress
+from refcomp.support import progress
 
 COMPILED_WORK = 1 << 35
 """How many stores the whole runs of a func may make in compiled code."""

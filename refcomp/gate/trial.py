@@ -17,8 +17,8 @@ from refcomp.gate.search import Search
 from refcomp.gate.suspects import find_suspects
 from refcomp.gate.verdict import Verdict
 from refcomp.interp.vectorized.values import Floats
-from refcomp.spec import progress
-from refcomp.spec.errors import Trap
+from refcomp.support import progress
+from refcomp.support.errors import Trap
 
 GF = "GF(2^31 - 1)"
 

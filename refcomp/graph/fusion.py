@@ -13,7 +13,7 @@ from typing import Any
 
 from refcomp.graph.checks import replay_change
 from refcomp.graph.folding import worth_folding
-from refcomp.schedule import patterns
+from refcomp.schedule.library import patterns
 from refcomp.spec import ops
 from refcomp.spec.expr import ONE, ZERO, Load, Op, only_sizes, sizes_in, substitute
 from refcomp.spec.graph import Graph, call, mapped, trace

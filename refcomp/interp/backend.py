@@ -11,7 +11,7 @@ import numpy as np
 from refcomp.interp.program import run
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Backend, Cache, Pass, Plan, Target
-from refcomp.spec.fenv import default_floats
+from refcomp.support.fenv import default_floats
 
 
 @dataclass(frozen=True)

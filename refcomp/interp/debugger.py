@@ -20,11 +20,11 @@ from refcomp.interp.vectorized.values import Lane, Value, pick
 from refcomp.spec import ir
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.errors import Error, InvalidProgram, Trap
 from refcomp.spec.expr import Buffer, Load, Var, variables
 from refcomp.spec.node import find
 from refcomp.spec.text import expressions
 from refcomp.spec.text.source import Misread, quoting, split, syntax
+from refcomp.support.errors import Error, InvalidProgram, Trap
 
 MAX_STORES = 100_000
 T = TypeVar("T")

@@ -18,9 +18,9 @@ from refcomp.interp.vectorized.values import Floats, Value
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.empty_reductions import empty_cases, spelled_out
-from refcomp.spec.errors import Error
 from refcomp.spec.expr import FALSE, Var
 from refcomp.spec.ir import Func
+from refcomp.support.errors import Error
 
 IEEE = Floats()
 

@@ -27,10 +27,10 @@ from refcomp.spec.access import Access, under, update_of, uses
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.empty_reductions import empty_cases, spelled_out
-from refcomp.spec.errors import Error
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, Var
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.fragments import alignments, group_of
+from refcomp.support.errors import Error
+from refcomp.support.fenv import default_floats
 
 Index = tuple[int, ...]
 

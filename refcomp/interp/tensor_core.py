@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, U8
-from refcomp.spec.errors import Error, TargetError
 from refcomp.spec.expr import Load
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.ir import Instruction, Store
-from refcomp.spec.misuse import explained
 from refcomp.spec.node import find
+from refcomp.support.errors import Error, TargetError
+from refcomp.support.fenv import default_floats
+from refcomp.support.misuse import explained
 
 _INSTRUCTIONS = ("wmma", "mma.sync", "wgmma")
 _TYPES = {(a.numpy, c.numpy) for a, c in ((F16, F16), (F16, F32), (BF16, F32), (F32, F32), (I8, I32), (U8, I32))}

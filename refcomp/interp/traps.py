@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from refcomp.spec.errors import Trap
 from refcomp.spec.ir import Stmt
+from refcomp.support.errors import Trap
 
 
 def element(name: str, indices: Sequence[int]) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailable
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.dtypes import I8, U8
-from refcomp.spec.errors import TargetError
 from refcomp.spec.ir import For, Func, LoopKind, statements_of
+from refcomp.support.errors import TargetError
 
 
 def _cpu(target: Target) -> CpuTarget:
@@ -45,9 +45,9 @@ class CpuBackend(Backend):
         return schedule(func, _cpu(target), options)
 
     def passes(self, target: Target) -> Sequence[Pass]:
-        from refcomp.jit_cpu.arm_rules.borders import unswitch
-        from refcomp.schedule.lowering import peel_tails
-        from refcomp.schedule.lowering.host import host_passes
+        from refcomp.jit_cpu.codegen.borders import unswitch
+        from refcomp.lowering import peel_tails
+        from refcomp.lowering.host import host_passes
 
         borders = [Pass("unswitch", unswitch)] * _cpu(target).is_cortex_m
         return host_passes("llvm", [*borders, Pass("peel_tails", peel_tails)])
@@ -55,9 +55,9 @@ class CpuBackend(Backend):
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
     ) -> Executable:
-        from refcomp.jit_cpu.emulator import EmulatedExecutable
-        from refcomp.jit_cpu.executable import CpuExecutable
-        from refcomp.spec.cores import usable_cores
+        from refcomp.jit_cpu.runtime.emulator import EmulatedExecutable
+        from refcomp.jit_cpu.runtime.executable import CpuExecutable
+        from refcomp.support.cores import usable_cores
 
         for func in {step.func for step in plan.steps}:
             if any(stmt.kind is LoopKind.BOUND for stmt in statements_of(func, For)):
@@ -72,12 +72,12 @@ class CpuBackend(Backend):
         return unavailable(_cpu(target))
 
     def hardware(self, target: Target, threads: int | None) -> str:
-        from refcomp.spec.cores import usable_cores
+        from refcomp.support.cores import usable_cores
 
         return describe(_cpu(target), threads or usable_cores())
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        from refcomp.jit_cpu.executable import aligned_empty
+        from refcomp.jit_cpu.runtime.executable import aligned_empty
 
         return aligned_empty(shape, np.dtype(dtype))
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refcomp.jit_cpu import native
-from refcomp.jit_cpu.emitter import ENTRY, Frame
-from refcomp.jit_cpu.executable import Compiled
+from refcomp.jit_cpu.codegen import native
+from refcomp.jit_cpu.codegen.emitter import ENTRY, Frame
+from refcomp.jit_cpu.runtime.executable import Compiled
 from refcomp.spec.dtypes import BOOL, F32, F64, DType
-from refcomp.spec.errors import TargetError
 from refcomp.spec.identifiers import fresh
+from refcomp.support.errors import TargetError
 
 _HEADER = """/* refcomp export 1: a model compiled for {target}. Its code and weights are in {name}.o. */
 #pragma once

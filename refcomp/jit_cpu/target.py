@@ -13,8 +13,8 @@ from typing import Any
 
 from refcomp.spec.backend import ARENA_ALIGNMENT, Target
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import TargetError
-from refcomp.spec.extras import lacking
+from refcomp.support.errors import TargetError
+from refcomp.support.extras import lacking
 
 _V1 = frozenset({"sse", "sse2", "cmov"})
 _V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any
 
 from refcomp.spec.backend import Target
-from refcomp.spec.errors import TargetError
-from refcomp.spec.extras import lacking
+from refcomp.support.errors import TargetError
+from refcomp.support.extras import lacking
 
 MAX_THREADS = 1024
 MAX_EXTENTS = {

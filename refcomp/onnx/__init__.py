@@ -35,8 +35,8 @@ from refcomp.onnx.options import (
     target_with,
 )
 from refcomp.spec.dtypes import as_dtype
-from refcomp.spec.errors import Error, TargetError
-from refcomp.spec.misuse import explained
+from refcomp.support.errors import Error, TargetError
+from refcomp.support.misuse import explained
 
 __all__ = ["Backend", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import onnx
 
-from refcomp.spec.errors import Error, TargetError
+from refcomp.support.errors import Error, TargetError
 
 _LEVELS = {"DISABLE_ALL": 0, "ENABLE_BASIC": 1, "ENABLE_EXTENDED": 2, "ENABLE_LAYOUT": 3, "ENABLE_ALL": 99}
 GraphOptimizationLevel = IntEnum("GraphOptimizationLevel", {f"ORT_{name}": n for name, n in _LEVELS.items()})  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Schedules: primitives, traces and lowering passes."""
+"""Schedules: the trusted primitives, their traces, and a library that is written with them."""
 
 from refcomp.schedule.schedule import Schedule
 

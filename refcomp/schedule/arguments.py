@@ -15,11 +15,11 @@ from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Refusal
 from refcomp.schedule.primitives.placement import Location
 from refcomp.spec.affine import simplify
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Const
 from refcomp.spec.instructions import lookup
 from refcomp.spec.ir import Block, For, Func, Instruction
 from refcomp.spec.scalar import Scalar
+from refcomp.support.errors import InvalidProgram
 
 PLACES = (For, Block, Func, Location)
 _WORDS = {For: "a loop", Block: "a block", Func: "the root", IndexMap: "a function", Instruction: "an instruction"}

@@ -9,10 +9,10 @@ from typing import Any
 
 from refcomp.schedule.primitive import Refusal
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Const, Expr, Op, Var, const, substitute
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.node import walk
+from refcomp.support.errors import InvalidProgram
 
 _REMEDY = "Give a function that returns a tuple of its indices and integers, combined by +, -, *, // and %."
 

@@ -6,15 +6,15 @@ from collections import Counter
 from typing import Any
 
 from refcomp.analysis.dependence import Conflict, race
-from refcomp.schedule.lowering import erase_blocks, place_allocations
+from refcomp.lowering import erase_blocks, place_allocations
 from refcomp.schedule.primitive import condition
 from refcomp.spec.access import accesses
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer
 from refcomp.spec.fragments import alignments, group_of
 from refcomp.spec.ir import Call, For, Func, Stmt, group_calls, statements, statements_of
 from refcomp.spec.validity import validate
+from refcomp.support.errors import InvalidProgram
 
 
 @condition("a valid result", "Choose other arguments, or take this step earlier.")

@@ -7,8 +7,8 @@ from math import prod
 
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.solver import prove
-from refcomp.schedule.lowering.blocks import without_blocks
-from refcomp.schedule.lowering.simplify import simplify_body
+from refcomp.lowering.blocks import without_blocks
+from refcomp.lowering.simplify import simplify_body
 from refcomp.spec.access import accesses, in_bounds, ranges_of, reads_memory
 from refcomp.spec.affine import Simplifier, greatest
 from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, const, substitute, variables

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar, get_type_hints
 
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import Func
+from refcomp.support.errors import ScheduleError
 
 T = TypeVar("T")
 

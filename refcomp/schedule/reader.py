@@ -12,10 +12,10 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from refcomp.schedule.trace import HEADER, VERSION, step_text
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Expr
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_STEPS
 from refcomp.spec.text.source import Misread, fail, quoting, split, syntax
+from refcomp.support.errors import ScheduleError
 
 _OPERATORS = {
     ast.Add: operator.add,

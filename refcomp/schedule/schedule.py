@@ -35,14 +35,14 @@ from refcomp.schedule.primitives import (
 from refcomp.schedule.primitives.placement import Location
 from refcomp.schedule.refusals import explain
 from refcomp.schedule.trace import Step, Trace
-from refcomp.spec.errors import InvalidProgram, ScheduleError
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func
 from refcomp.spec.limits import bounded
-from refcomp.spec.locks import exclusive
-from refcomp.spec.misuse import explained
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
+from refcomp.support.errors import InvalidProgram, ScheduleError
+from refcomp.support.locks import exclusive
+from refcomp.support.misuse import explained
 
 FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, pipelines, notes, queries)
 PRIMITIVES: Mapping[str, Primitive] = {

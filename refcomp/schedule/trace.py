@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Printable
+from refcomp.support.errors import ScheduleError
 
 VERSION = 1
 HEADER = "# refcomp trace "

@@ -14,7 +14,7 @@ import numpy as np
 from refcomp.spec import elementary
 from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
-from refcomp.spec.fenv import default_floats
+from refcomp.support.fenv import default_floats
 
 Array = np.ndarray
 

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refcomp.spec.errors import InvalidProgram
+from refcomp.support.errors import InvalidProgram
 
 
 class DType(StrEnum):

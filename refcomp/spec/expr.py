@@ -10,8 +10,8 @@ from functools import reduce
 from typing import Any
 
 from refcomp.spec.dtypes import BOOL, INDEX, DType
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.node import Node, Tree, Unique, children, known, map_children, text_of
+from refcomp.support.errors import InvalidProgram
 
 ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max")
 BITWISE = ("and", "or", "xor", "shl", "shr")

@@ -8,17 +8,17 @@ from functools import cached_property
 from typing import Any
 
 from refcomp.spec.data import Data, constant
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Scalar, as_dim
 from refcomp.spec.summation import ordered
 from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.fenv import default_floats
+from refcomp.support.misuse import explained
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

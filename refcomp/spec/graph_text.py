@@ -10,7 +10,6 @@ import numpy as np
 
 from refcomp.spec.data import Data, constant, data_named
 from refcomp.spec.dtypes import DType, as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
 from refcomp.spec.graph import Apply, Graph, call, freeze
 from refcomp.spec.ir import Func
@@ -21,6 +20,7 @@ from refcomp.spec.text import printer
 from refcomp.spec.text.expressions import Scope, held
 from refcomp.spec.text.module import read_func
 from refcomp.spec.text.source import Misread, arguments, dotted, fail, plain
+from refcomp.support.errors import InvalidProgram
 
 INLINE_ELEMENTS = 256
 

@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 
 from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_zero, sizes_in
 from refcomp.spec.identifiers import identifier
-from refcomp.spec.misuse import explained
 from refcomp.spec.node import Node, Standalone, Tree, map_children, text_of, walk
+from refcomp.support.misuse import explained
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.node import Node, children
+from refcomp.support.errors import Error, InvalidProgram
 
 MAX_CHARACTERS = 4_000_000
 MAX_LINES = 100_000

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
-from refcomp.spec.errors import InvalidProgram
-from refcomp.spec.locks import across_forks
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.locks import across_forks
 
 N = TypeVar("N", bound="Node")
 Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")

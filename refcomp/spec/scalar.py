@@ -16,10 +16,10 @@ import numpy as np
 from refcomp.spec.affine import Ranges, linear, simplify
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, only_sizes, op, variables
 from refcomp.spec.limits import excess
 from refcomp.spec.node import find
+from refcomp.support.errors import InvalidProgram
 
 Dim = Any
 """An extent: an int, or a Scalar of size parameters."""

@@ -11,15 +11,15 @@ from typing import Any
 import ml_dtypes
 
 from refcomp.spec.dtypes import BOOL, as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op
 from refcomp.spec.expr import const as literal
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Body, Func, Let, Store
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.misuse import explained
 from refcomp.spec.scalar import Local, ReduceAxis, Reduction, Scalar, as_dim, as_expr, plain, scalar_op, surely
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order, make_func
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.misuse import explained
 
 
 def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Scalar:

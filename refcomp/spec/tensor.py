@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes_in
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
@@ -16,6 +15,7 @@ from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.names import rebind, unique_names
 from refcomp.spec.node import Node, find
 from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr
+from refcomp.support.errors import InvalidProgram
 
 
 class Handle(Buffer):

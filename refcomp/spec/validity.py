@@ -8,7 +8,6 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.arithmetic import SIGNATURES, round_float
 from refcomp.spec.dtypes import BOOL, INDEX, U64
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import (
     CHOICES,
     COMPARISONS,
@@ -30,6 +29,7 @@ from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
 from refcomp.spec.node import find
 from refcomp.spec.text import show
 from refcomp.spec.text.spelling import AXIS_KINDS
+from refcomp.support.errors import InvalidProgram
 
 
 class Broken(InvalidProgram):

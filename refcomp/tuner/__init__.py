@@ -10,14 +10,14 @@ from numbers import Integral, Real
 from typing import Any
 
 from refcomp.driver.compiler import Compiler
+from refcomp.driver.records import Records
 from refcomp.driver.tuned import tuned
 from refcomp.schedule import Schedule
-from refcomp.spec.errors import Error
-from refcomp.spec.extras import lacking
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
-from refcomp.spec.progress import doing, rename
-from refcomp.store.records import Records
+from refcomp.support.errors import Error
+from refcomp.support.extras import lacking
+from refcomp.support.misuse import explained
+from refcomp.support.progress import doing, rename
 from refcomp.tuner.cluster import Cluster
 from refcomp.tuner.report import Result, Tuning
 from refcomp.tuner.search import Search

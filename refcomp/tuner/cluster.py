@@ -11,9 +11,9 @@ from typing import Any
 
 from refcomp import __version__
 from refcomp.driver.compiler import Compiler
-from refcomp.spec.errors import Error, TargetError
-from refcomp.spec.extras import lacking
-from refcomp.store.records import Record
+from refcomp.driver.records import Record
+from refcomp.support.errors import Error, TargetError
+from refcomp.support.extras import lacking
 from refcomp.tuner.trial import Job
 from refcomp.tuner.workers import Worker
 

@@ -11,11 +11,11 @@ from functools import cached_property
 from typing import Any
 
 from refcomp.driver.compiler import Compiler
+from refcomp.driver.records import Record
 from refcomp.driver.tuned import restore
 from refcomp.schedule import Schedule
-from refcomp.spec.errors import CompilerBug, Error, TargetError
-from refcomp.spec.extras import lacking
-from refcomp.store.records import Record
+from refcomp.support.errors import CompilerBug, Error, TargetError
+from refcomp.support.extras import lacking
 from refcomp.tuner.task import Task, as_schedule
 
 

@@ -11,7 +11,7 @@ from random import Random
 
 import numpy as np
 
-from refcomp.store.records import Record
+from refcomp.driver.records import Record
 
 POOL = 512
 """How many candidates a proposal chooses among. A space with no more than this is listed whole."""

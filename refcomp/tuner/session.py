@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from refcomp.driver.records import WINNERS, Record, Records, digest
 from refcomp.driver.tuned import fingerprint
 from refcomp.spec.backend import Decisions
-from refcomp.spec.errors import ScheduleError
-from refcomp.store.records import WINNERS, Record, Records, digest
+from refcomp.support.errors import ScheduleError
 from refcomp.tuner.search import Search
 from refcomp.tuner.task import Task
 from refcomp.tuner.trial import Job

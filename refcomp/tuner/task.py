@@ -13,24 +13,24 @@ from typing import Any
 import numpy as np
 
 from refcomp.analysis import check_func
-from refcomp.driver.arguments import solve_sizes
 from refcomp.driver.compiler import Compiler, is_scheduled
 from refcomp.driver.graphs import around
 from refcomp.driver.passes import fused
+from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, sums_otherwise
 from refcomp.graph.folding import known_tensors
+from refcomp.runtime.arguments import solve_sizes
 from refcomp.schedule import Schedule
 from refcomp.spec.backend import Decisions, Options, Scheduled
-from refcomp.spec.errors import Error, ScheduleError
 from refcomp.spec.expr import variables
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
 from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
-from refcomp.store.records import Record
+from refcomp.support.errors import Error, ScheduleError
+from refcomp.support.fenv import default_floats
+from refcomp.support.misuse import explained
 from refcomp.tuner.templates import apply_template
 
 DEFAULT_SIZE = 32

@@ -12,10 +12,10 @@ from typing import Any
 from refcomp.schedule import Schedule
 from refcomp.schedule.primitive import Primitive
 from refcomp.spec.backend import Choice, Decisions
-from refcomp.spec.errors import Error
 from refcomp.spec.expr import Const
 from refcomp.spec.ir import Func
-from refcomp.spec.misuse import explained
+from refcomp.support.errors import Error
+from refcomp.support.misuse import explained
 
 MOST_SPLITS = 1 << 16
 MOST_ITERATIONS = 1 << 40

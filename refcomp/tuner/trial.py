@@ -16,19 +16,19 @@ from typing import Any
 import numpy as np
 
 from refcomp import gate
-from refcomp.driver.arguments import evaluate
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel, overwrites
+from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, restore
 from refcomp.driver.verify import on_host
 from refcomp.gate.differences import different_bits, furthest_apart
 from refcomp.gate.inputs import Limits, draw, limit_ladder
 from refcomp.graph.folding import hoist
+from refcomp.runtime.arguments import evaluate
 from refcomp.spec import instructions
 from refcomp.spec.backend import Decisions
-from refcomp.spec.errors import CompilerBug, Error, Trap
 from refcomp.spec.ir import Func
-from refcomp.store.records import Record
+from refcomp.support.errors import CompilerBug, Error, Trap
 from refcomp.tuner.task import Task
 
 TRIAL_SECONDS, DUEL_SECONDS = 0.08, 0.6

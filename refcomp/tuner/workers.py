@@ -16,9 +16,9 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from refcomp.driver.compiler import Compiler
-from refcomp.spec.cores import usable_cores
-from refcomp.spec.errors import CompilerBug, Error
-from refcomp.store.records import Record
+from refcomp.driver.records import Record
+from refcomp.support.cores import usable_cores
+from refcomp.support.errors import CompilerBug, Error
 from refcomp.tuner.trial import Bench, Job
 
 START_SECONDS = 120

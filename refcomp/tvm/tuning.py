@@ -14,8 +14,8 @@ from typing import Any
 
 import refcomp
 from refcomp import Error, ops, te, tuner
+from refcomp.driver.records import WINNERS, Records
 from refcomp.frontend import read_text
-from refcomp.store.records import WINNERS, Records
 from refcomp.tvm.building import Database, Scope, Target, bound, build, members
 from refcomp.tvm.expressions import operator
 from refcomp.tvm.names import PAGE, Partial, fill, ignore, namespace, offer

@@ -12,7 +12,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from refcomp.frontend.onnx.protos import nested_nodes
-from refcomp.spec.errors import InvalidProgram
+from refcomp.support.errors import InvalidProgram
 
 MAX_NESTING = 40
 OLDEST_OPSET = 7

@@ -19,11 +19,11 @@ from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.segments import Segment, whole_graph
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import Error, InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.limits import MAX_CALLS, bounded
+from refcomp.support.errors import Error, InvalidProgram
+from refcomp.support.fenv import default_floats
 
 
 class Model(Program):

@@ -20,11 +20,11 @@ from refcomp.frontend import read_text
 from refcomp.frontend.onnx.wire import split_weights
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_CHARACTERS
-from refcomp.spec.pages import Copier, in_memory, shelf
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import split
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.pages import Copier, in_memory, shelf
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 

@@ -17,13 +17,13 @@ from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes,
 from refcomp.frontend.onnx.values import Values
 from refcomp.spec import ops
 from refcomp.spec.dtypes import F16, F32
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.limits import MAX_NODES
 from refcomp.spec.ops.base import wide
 from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
 from refcomp.spec.tensor import Tensor, in_order
+from refcomp.support.errors import InvalidProgram
 
 PINNED_ELEMENTS = 16
 

@@ -19,11 +19,11 @@ from refcomp.spec import ops
 from refcomp.spec.affine import simplify
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F16, F32, INDEX, as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
 from refcomp.spec.graph import Graph, freeze, mapped, size_range
 from refcomp.spec.scalar import Undecided, as_dim
 from refcomp.spec.tensor import Tensor, in_order
+from refcomp.support.errors import InvalidProgram
 
 Feeds = Mapping[str, Any]
 """Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""

@@ -12,10 +12,10 @@ from typing import Any
 
 from refcomp.spec.affine import Linear, linear, simplify
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import DEFAULT_BOUND, Const, Expr, Op, Var, substitute, variables
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.scalar import decide
+from refcomp.support.errors import InvalidProgram
 
 
 class Sizes:

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from refcomp import interp
-from refcomp.schedule.patterns import as_stage, volume
+from refcomp.schedule.library.patterns import as_stage, volume
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
-from refcomp.spec.errors import Trap
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, const, substitute, variables
 from refcomp.spec.limits import require_memory
 from refcomp.spec.node import map_children
 from refcomp.spec.scalar import Scalar, Undecided, as_expr
 from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
+from refcomp.support.errors import Trap
 
 MAX_SYMBOLIC = 64
 """The most steps that a stage may take and still be followed symbolically."""

@@ -13,11 +13,11 @@ from refcomp.frontend.layers import MISFITS, need, within_limits
 from refcomp.frontend.relay.operators import READERS
 from refcomp.frontend.relay.syntax import Tokens, constants
 from refcomp.spec import ops, te
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import Graph, leaves, mapped
 from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import Misread, quoting
+from refcomp.support.errors import InvalidProgram
 
 MAX_NESTING = 100
 _NUMBER = re.compile(r"(-?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan))(?:([fiu])(8|16|32|64)?)?", re.ASCII)

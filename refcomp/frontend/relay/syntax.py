@@ -15,10 +15,10 @@ import numpy as np
 from refcomp.frontend.layers import MISFITS, need
 from refcomp.spec import ops
 from refcomp.spec.dtypes import as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_RANK
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import Misread
+from refcomp.support.errors import InvalidProgram
 
 T = TypeVar("T")
 _SKIPPED = r"[\s\ufeff]+|//.*|```.*|/\*(?s:.*?)\*/"

@@ -12,11 +12,11 @@ import numpy as np
 from refcomp.frontend.layers import MISFITS, need, within_limits
 from refcomp.frontend.tflite.operators import READERS, Call, Value
 from refcomp.spec import ops, te
-from refcomp.spec.errors import Error, InvalidProgram
-from refcomp.spec.extras import lacking
 from refcomp.spec.graph import Graph
 from refcomp.spec.limits import MAX_CALLS, MAX_RANK
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import Error, InvalidProgram
+from refcomp.support.extras import lacking
 
 try:
     import tflite

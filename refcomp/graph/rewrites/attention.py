@@ -12,7 +12,7 @@ import numpy as np
 
 from refcomp.analysis import prove
 from refcomp.graph.rewrites import Site
-from refcomp.schedule.patterns import as_stage
+from refcomp.schedule.library.patterns import as_stage
 from refcomp.spec import node, ops
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply

@@ -19,8 +19,8 @@ from refcomp.interp.vectorized.plan import Misspeculation
 from refcomp.interp.vectorized.races import AccessLog, Level
 from refcomp.interp.vectorized.slots import Place
 from refcomp.interp.vectorized.values import Value, pick
-from refcomp.spec.errors import Trap
 from refcomp.spec.ir import For
+from refcomp.support.errors import Trap
 
 
 def run_threads(

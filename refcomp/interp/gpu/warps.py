@@ -22,9 +22,9 @@ from refcomp.interp.vectorized.expressions import Compute, Step
 from refcomp.interp.vectorized.memory import Memory, Site
 from refcomp.interp.vectorized.slots import Place
 from refcomp.interp.vectorized.values import Value
-from refcomp.spec.errors import Trap
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP
+from refcomp.support.errors import Trap
 
 
 class _Abandoned(BaseException):

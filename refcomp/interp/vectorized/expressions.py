@@ -16,9 +16,9 @@ from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply, evaluate, settled
 from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import CHOICES, Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.ir import Call, Stmt
+from refcomp.support.errors import InvalidProgram
 
 Compute = Callable[[Machine], Value]
 Step = Callable[[Machine], None]

@@ -18,10 +18,10 @@ from refcomp.interp.vectorized.slots import Affine, Storage
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec import ir
 from refcomp.spec.access import update_of
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Buffer, Expr, conjuncts
 from refcomp.spec.fragments import group_of
 from refcomp.spec.ir import Body, For
+from refcomp.support.errors import InvalidProgram
 
 
 def compile_body(body: Body, scope: Scope) -> Step:

@@ -15,8 +15,8 @@ from refcomp.jit_cpu.rules.transposes import transposed_tiles
 from refcomp.jit_cpu.rules.winograd import winograd
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import stages, volume
-from refcomp.schedule.rules import Rule, apply_rules
+from refcomp.schedule.library.patterns import stages, volume
+from refcomp.schedule.library.rules import Rule, apply_rules
 from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.ir import Func
@@ -29,9 +29,9 @@ TINY = 128
 def _rules(target: CpuTarget) -> Sequence[Rule[CpuTarget]]:
     if target.is_x86:
         return RULES
-    from refcomp.jit_cpu import arm_rules
+    from refcomp.jit_cpu.rules import arm
 
-    return *arm_rules.RULES, *RULES
+    return *arm.RULES, *RULES
 
 
 def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:

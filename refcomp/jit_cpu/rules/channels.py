@@ -9,9 +9,10 @@ from typing import Any
 from refcomp.jit_cpu.rules.costs import count, lanes, operations
 from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule import Schedule, patterns
-from refcomp.schedule.patterns import Stage
-from refcomp.schedule.rules import require, result_of
+from refcomp.schedule import Schedule
+from refcomp.schedule.library import patterns
+from refcomp.schedule.library.patterns import Stage
+from refcomp.schedule.library.rules import require, result_of
 from refcomp.spec.backend import Options
 from refcomp.spec.expr import Const, Load, Op, variables
 from refcomp.spec.ir import Func

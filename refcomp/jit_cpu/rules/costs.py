@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule.patterns import Stage, contraction, most
+from refcomp.schedule.library.patterns import Stage, contraction, most
 from refcomp.spec import elementary
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import INDEX

@@ -6,14 +6,15 @@ import math
 from itertools import product
 from typing import Any
 
-from refcomp.jit_cpu.emitter import PREFETCH
+from refcomp.jit_cpu.codegen.emitter import PREFETCH
 from refcomp.jit_cpu.rules.channels import read_out
 from refcomp.jit_cpu.rules.costs import LATENCY, count
 from refcomp.jit_cpu.rules.moves import local_sums, use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule import Schedule, patterns
-from refcomp.schedule.patterns import Contraction, Stage
-from refcomp.schedule.rules import require, require_int32_sum, result_of
+from refcomp.schedule import Schedule
+from refcomp.schedule.library import patterns
+from refcomp.schedule.library.patterns import Contraction, Stage
+from refcomp.schedule.library.rules import require, require_int32_sum, result_of
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import I32

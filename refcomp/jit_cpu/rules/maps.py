@@ -9,8 +9,8 @@ from refcomp.jit_cpu.rules.costs import count, lanes, operations, price
 from refcomp.jit_cpu.rules.moves import THREADED_CYCLES, contiguous_tail, current, fused, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, most
-from refcomp.schedule.rules import require
+from refcomp.schedule.library.patterns import Stage, most
+from refcomp.schedule.library.rules import require
 from refcomp.spec.backend import Options
 from refcomp.spec.ir import For
 

@@ -8,7 +8,7 @@ from typing import Any
 from refcomp.jit_cpu.rules.costs import count
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, most
+from refcomp.schedule.library.patterns import Stage, most
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.backend import Options

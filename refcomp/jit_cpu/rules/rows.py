@@ -5,21 +5,21 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
-from refcomp.jit_cpu.expansion import chains
+from refcomp.jit_cpu.codegen.emitter import PREFETCH, UNROLL_BY
+from refcomp.jit_cpu.codegen.expansion import chains
 from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, operations, row_cycles, tilings
 from refcomp.jit_cpu.rules.maps import LONG_ROW, vectorize_map
 from refcomp.jit_cpu.rules.moves import contiguous_tail, contract, current, fused, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, most, row_group
-from refcomp.schedule.rules import require
+from refcomp.schedule.library.patterns import Stage, most, row_group
+from refcomp.schedule.library.rules import require
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Const, variables
 from refcomp.spec.ir import For
 from refcomp.spec.summation import LANES
+from refcomp.support.errors import ScheduleError
 
 FEW_ROWS = 8
 """Fewer rows than this do not keep the threads busy."""

@@ -9,12 +9,12 @@ from contextlib import suppress
 
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, most, stages
+from refcomp.schedule.library.patterns import Stage, most, stages
 from refcomp.spec.access import update_of
 from refcomp.spec.dtypes import HALVES
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Op, variables
 from refcomp.spec.summation import KEEP_ORDER, LANES
+from refcomp.support.errors import ScheduleError
 
 
 def _runs_along_rows(stage: Stage) -> bool:

@@ -8,22 +8,23 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from refcomp.jit_cpu.emitter import PREFETCH, UNROLL_BY
-from refcomp.jit_cpu.expansion import CACHE_LINE
+from refcomp.jit_cpu.codegen.emitter import PREFETCH, UNROLL_BY
+from refcomp.jit_cpu.codegen.expansion import CACHE_LINE
 from refcomp.jit_cpu.rules.costs import Tiling, count, lanes, moving, tilings
 from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule import Schedule, patterns
-from refcomp.schedule.patterns import Stage, most
-from refcomp.schedule.rules import require
+from refcomp.schedule import Schedule
+from refcomp.schedule.library import patterns
+from refcomp.schedule.library.patterns import Stage, most
+from refcomp.schedule.library.rules import require
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval, quotient_or_remainder
 from refcomp.spec.backend import Options
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Buffer, Const, Load, Op, variables
 from refcomp.spec.ir import Block, For, Store, written
 from refcomp.spec.node import find
+from refcomp.support.errors import ScheduleError
 
 RUN = 2048
 """The bytes in a row that are enough for the hardware to fetch ahead."""

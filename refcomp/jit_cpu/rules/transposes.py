@@ -14,13 +14,14 @@ from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, moving, price, tilin
 from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule import Schedule, patterns
-from refcomp.schedule.patterns import Stage
-from refcomp.schedule.rules import require
+from refcomp.schedule import Schedule
+from refcomp.schedule.library import patterns
+from refcomp.schedule.library.patterns import Stage
+from refcomp.schedule.library.rules import require
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Load, variables
+from refcomp.support.errors import ScheduleError
 
 TERMS = 4
 """The terms of each row in a tile. A load with this stride is a few shuffles."""

@@ -10,8 +10,8 @@ from refcomp.jit_cpu.rules.costs import count, lanes
 from refcomp.jit_cpu.rules.moves import use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, as_stage, producer, readers
-from refcomp.schedule.rules import require
+from refcomp.schedule.library.patterns import Stage, as_stage, producer, readers
+from refcomp.schedule.library.rules import require
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Options
 from refcomp.spec.expr import Const, variables

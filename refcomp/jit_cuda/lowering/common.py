@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from refcomp.analysis.dependence import conflict, pairs
 from refcomp.analysis.order import apart
-from refcomp.schedule.edit import redirect
+from refcomp.lowering.edit import redirect
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Var, all_of
 from refcomp.spec.ir import Call, For, LoopKind

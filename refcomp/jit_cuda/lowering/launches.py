@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from operator import sub
 
-from refcomp.jit_cuda.emit import check_limits, shared_footprint
+from refcomp.jit_cuda.codegen.emit import check_limits, shared_footprint
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
 from refcomp.jit_cuda.lowering.common import carries, clash, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
@@ -13,12 +13,11 @@ from refcomp.jit_cuda.lowering.roles import Roles
 from refcomp.jit_cuda.lowering.threads import Spreader
 from refcomp.jit_cuda.lowering.units import order_units
 from refcomp.jit_cuda.target import Gpu
-from refcomp.schedule.edit import redirect, unallocated
-from refcomp.schedule.lowering import simplify_func
-from refcomp.schedule.lowering.stages import wants_producer
+from refcomp.lowering import simplify_func
+from refcomp.lowering.edit import redirect, unallocated
+from refcomp.schedule.pipelining import wants_producer
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import footprint
-from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, only_sizes, op, substitute, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.identifiers import fresh
@@ -47,6 +46,7 @@ from refcomp.spec.ir import (
 )
 from refcomp.spec.names import names, unique_buffers, unique_names
 from refcomp.spec.windows import window
+from refcomp.support.errors import TargetError
 
 _LOCAL_BYTES = 1 << 13
 """The largest buffer that a thread keeps. The driver reserves that much for every thread that the card can hold."""

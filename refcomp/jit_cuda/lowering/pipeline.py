@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from refcomp.jit_cuda.codegen.vectors import run_length
 from refcomp.jit_cuda.lowering.common import pick_copy, with_copies
-from refcomp.jit_cuda.vectors import run_length
-from refcomp.schedule.lowering.stages import PRODUCER, STAGES, Pipeline, as_pipeline
+from refcomp.schedule.pipelining import PRODUCER, STAGES, Pipeline, as_pipeline
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import ZERO, Const, Expr, Load, substitute

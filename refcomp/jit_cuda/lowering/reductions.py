@@ -6,7 +6,7 @@ from functools import partial
 
 from refcomp.analysis import prove
 from refcomp.jit_cuda.lowering.common import carries, clash, serial
-from refcomp.schedule.edit import redirect
+from refcomp.lowering.edit import redirect
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import greatest
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, all_zero, only_sizes, op, substitute, variables

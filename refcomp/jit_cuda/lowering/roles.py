@@ -10,11 +10,10 @@ from refcomp.jit_cuda.lowering.common import clash, pick_copy, with_copies
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously
 from refcomp.jit_cuda.lowering.threads import Spreader
 from refcomp.jit_cuda.lowering.units import read_by_units
-from refcomp.schedule.lowering.stages import wants_producer, with_producer
+from refcomp.schedule.pipelining import wants_producer, with_producer
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import U64
-from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, op, substitute
 from refcomp.spec.identifiers import fresh
 from refcomp.spec.ir import (
@@ -33,6 +32,7 @@ from refcomp.spec.ir import (
     statements_of,
 )
 from refcomp.spec.node import rewrite
+from refcomp.support.errors import TargetError
 
 
 class Roles:

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from refcomp.jit_cuda.lowering.common import carries, serial
 from refcomp.spec.access import Access, accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import greatest, interval
-from refcomp.spec.errors import InvalidProgram, TargetError
 from refcomp.spec.expr import Buffer, Const, Expr, Var, all_of, op, substitute, variables
 from refcomp.spec.ir import (
     GROUP_THREADS,
@@ -36,6 +35,7 @@ from refcomp.spec.ir import (
     written,
 )
 from refcomp.spec.node import Node, rewrite
+from refcomp.support.errors import InvalidProgram, TargetError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from refcomp.jit_cuda.lowering.common import clash, writes_by
 from refcomp.spec.access import accesses
-from refcomp.spec.errors import TargetError
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import (
     Alloc,
@@ -23,6 +22,7 @@ from refcomp.spec.ir import (
     statements_of,
     written,
 )
+from refcomp.support.errors import TargetError
 
 
 def read_by_units(code: Stmt | Body, queue: str = "") -> set[Buffer]:

@@ -10,12 +10,12 @@ from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output,
 from refcomp.jit_cuda.rules.tiles import register_tiles, tensor_cores
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import as_stage
-from refcomp.schedule.rules import apply_rules, declined
+from refcomp.schedule.library.patterns import as_stage
+from refcomp.schedule.library.rules import apply_rules, declined
 from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import For, Func, statements_of
+from refcomp.support.errors import ScheduleError
 
 RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
+from refcomp.jit_cuda.codegen.vectors import WIDEST
 from refcomp.jit_cuda.rules.hopper import bind_grid, by_holder, move_tile
 from refcomp.jit_cuda.rules.loops import share_out
 from refcomp.jit_cuda.target import Gpu
-from refcomp.jit_cuda.vectors import WIDEST
+from refcomp.lowering.edit import loops_around, touched
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.edit import loops_around, touched
-from refcomp.schedule.patterns import most
-from refcomp.schedule.rules import require
+from refcomp.schedule.library.patterns import most
+from refcomp.schedule.library.rules import require
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32, HALVES, DType
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Load
 from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name
 from refcomp.spec.ir import WARPGROUP, Block, Func, Store, loaded, statements_of, written
 from refcomp.spec.ops.blocked import PARTS
+from refcomp.support.errors import ScheduleError
 
 
 @dataclass(frozen=True)

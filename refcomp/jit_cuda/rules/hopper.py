@@ -8,25 +8,25 @@ from dataclasses import dataclass
 from itertools import product
 from math import gcd
 
+from refcomp.jit_cuda.codegen.vectors import WIDEST, run_length
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, share_out
 from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, split_both, tile_loops
 from refcomp.jit_cuda.rules.threads import thread_per_sum
 from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
-from refcomp.jit_cuda.vectors import WIDEST, run_length
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.lowering.stages import MAX_STAGES
-from refcomp.schedule.patterns import Contraction, Stage, most, stage_named, volume
-from refcomp.schedule.rules import require, result_of
+from refcomp.schedule.library.patterns import Contraction, Stage, most, stage_named, volume
+from refcomp.schedule.library.rules import require, result_of
+from refcomp.schedule.pipelining import MAX_STAGES
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32, I32, DType
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Const, Load, Op, Var, substitute, variables
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.mma import DEPTH_BYTES, HEIGHT, SPELLING, WIDTHS, wgmma_name
 from refcomp.spec.instructions.tma import ROW_BYTES, ROWS
 from refcomp.spec.ir import WARPGROUP
+from refcomp.support.errors import ScheduleError
 
 ENOUGH_STAGES = 4
 LOAD_BYTES, TILE_CYCLES, LAUNCH_CYCLES = 48, 1500, 4000

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.patterns import Stage, producer, readers, stage_named
-from refcomp.spec.errors import ScheduleError
+from refcomp.schedule.library.patterns import Stage, producer, readers, stage_named
 from refcomp.spec.expr import Const, Expr
 from refcomp.spec.ir import BLOCK_AXES
+from refcomp.support.errors import ScheduleError
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from functools import reduce
 from refcomp.jit_cuda.rules.loops import inline_copies, runs
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.patterns import Contraction, Stage, contraction, epilogue, stage_named, volume
-from refcomp.schedule.rules import require, result_of
-from refcomp.spec.errors import ScheduleError
+from refcomp.schedule.library.patterns import Contraction, Stage, contraction, epilogue, stage_named, volume
+from refcomp.schedule.library.rules import require, result_of
 from refcomp.spec.expr import ONE, Expr, Load, substitute, variables
 from refcomp.spec.ir import For
+from refcomp.support.errors import ScheduleError
 
 LEAST_SIDE, LEAST_WORK = 4, 1 << 15
 """Below these, a thread for each output is about as fast, and quicker to build."""

@@ -8,15 +8,15 @@ from contextlib import suppress
 from refcomp.jit_cuda.rules.hopper import for_wgmma
 from refcomp.jit_cuda.rules.matmul import matrices
 from refcomp.jit_cuda.target import Gpu
-from refcomp.schedule.patterns import Stage, as_stage, stages
+from refcomp.schedule.library.patterns import Stage, as_stage, stages
 from refcomp.schedule.primitives.regions import axes_over, everywhere
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import Expr, Layout, Load, const, op, substitute
 from refcomp.spec.ir import Block, Body, Func, Stmt, Store
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, map_children, rewrite
+from refcomp.support.errors import ScheduleError
 
 _DROPPED_BITS = 13
 """How many bits of a float32's fraction tf32 lacks."""

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import gcd
 
+from refcomp.jit_cuda.codegen.vectors import WIDEST
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, terms_last
 from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES, sums_in_halves
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
-from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.patterns import Stage, most, row_group, stage_named, volume
-from refcomp.schedule.rules import require
+from refcomp.schedule.library.patterns import Stage, most, row_group, stage_named, volume
+from refcomp.schedule.library.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.expr import ZERO, Buffer, Const, Var, substitute
 from refcomp.spec.ir import WARP
+from refcomp.support.errors import ScheduleError
 
 USUAL, KEPT = 32, 64
 """How many elements of a row one thread keeps in registers. It takes more where that keeps the block small."""

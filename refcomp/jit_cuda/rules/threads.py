@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from refcomp.analysis.dependence import carried_dependence
+from refcomp.jit_cuda.codegen.vectors import WIDEST
 from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, share_out, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
-from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
-from refcomp.schedule.patterns import Stage, epilogue, most, volume
-from refcomp.schedule.rules import require
+from refcomp.schedule.library.patterns import Stage, epilogue, most, volume
+from refcomp.schedule.library.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import HALVES
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.ir import WARP, Body, For, Stmt
+from refcomp.support.errors import ScheduleError
 
 BLOCK = 256
 """The threads of an ordinary block."""

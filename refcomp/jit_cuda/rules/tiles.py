@@ -7,20 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
+from refcomp.jit_cuda.codegen.vectors import WIDEST
 from refcomp.jit_cuda.rules.loops import bind_blocks, share_out
 from refcomp.jit_cuda.rules.matmul import COLUMN, ROW, TERM, Matmul, matrices, split_both, tile_loops
 from refcomp.jit_cuda.target import Gpu
-from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
-from refcomp.schedule.lowering.stages import STAGES
-from refcomp.schedule.patterns import Stage, most, volume
-from refcomp.schedule.rules import require, result_of
+from refcomp.schedule.library.patterns import Stage, most, volume
+from refcomp.schedule.library.rules import require, result_of
+from refcomp.schedule.pipelining import STAGES
 from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import DType
-from refcomp.spec.errors import ScheduleError
 from refcomp.spec.instructions.wmma import PRODUCTS, SIDE, SPELLING
 from refcomp.spec.ir import WARP
+from refcomp.support.errors import ScheduleError
 
 ENOUGH_BLOCKS = 120
 """About one block for each multiprocessor."""

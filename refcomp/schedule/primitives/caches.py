@@ -11,7 +11,7 @@ from refcomp.analysis.dataflow import common_depth, precedes, unmatched, unwritt
 from refcomp.analysis.definitions import Single, box_loops, in_loops
 from refcomp.analysis.dependence import Conflict, pairs
 from refcomp.analysis.faults import describe
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Edit, condition, first_accepted, primitive
 from refcomp.schedule.primitives import moves, regions

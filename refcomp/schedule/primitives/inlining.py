@@ -9,7 +9,7 @@ from refcomp.analysis.dataflow import changed_input
 from refcomp.analysis.definitions import Single, box_loops
 from refcomp.analysis.faults import describe
 from refcomp.analysis.solver import counterexample, prove
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.spec.access import Access, accesses, in_bounds, update_of

@@ -10,7 +10,7 @@ from refcomp.analysis.dependence import conflict
 from refcomp.analysis.faults import describe, out_of_bounds
 from refcomp.analysis.order import apart
 from refcomp.analysis.solver import counterexample, prove
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves, regions

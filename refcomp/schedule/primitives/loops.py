@@ -10,7 +10,7 @@ from typing import Any
 from refcomp.analysis.dependence import Conflict, commute, conflict, first_conflict, outer_vars, pairs, shared_pairs
 from refcomp.analysis.order import ascending, later, primed
 from refcomp.analysis.solver import prove
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.invariants import independent_iterations, whole_warps
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.spec import ir

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Refusal, condition
 from refcomp.spec.expr import SCOPES, Buffer
 from refcomp.spec.ir import Block, Func

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from refcomp.analysis.dataflow import faulty
 from refcomp.analysis.definitions import Single
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.layouts import own_nest, plain_bindings

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from refcomp.schedule import edit
-from refcomp.schedule.lowering import erase_blocks, place_allocations
-from refcomp.schedule.lowering.stages import PRODUCER, STAGES, as_pipeline, with_producer
+from refcomp.lowering import edit, erase_blocks, place_allocations
+from refcomp.schedule.pipelining import PRODUCER, STAGES, as_pipeline, with_producer
 from refcomp.schedule.primitive import Refusal, condition, primitive
 from refcomp.spec.ir import BLOCK_AXES, For, Func
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from functools import partial
 
 from refcomp.analysis.definitions import Single, in_loops
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.inlining import compute_inline

@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from random import Random
 
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, primitive
 from refcomp.schedule.primitives.placement import Location, compute_at
 from refcomp.spec.expr import Const

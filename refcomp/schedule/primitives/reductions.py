@@ -9,7 +9,7 @@ from refcomp.analysis.dataflow import precedes
 from refcomp.analysis.definitions import Single
 from refcomp.analysis.dependence import Conflict, pairs
 from refcomp.analysis.solver import prove
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import moves
 from refcomp.schedule.primitives.loops import rounds

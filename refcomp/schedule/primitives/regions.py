@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from refcomp.analysis.radix import invert
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.spec.access import Access, ranges_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.dtypes import INDEX

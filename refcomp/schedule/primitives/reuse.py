@@ -10,7 +10,7 @@ from refcomp.analysis.dataflow import common_depth
 from refcomp.analysis.definitions import Single
 from refcomp.analysis.dependence import conflict
 from refcomp.analysis.order import later, runs_before
-from refcomp.schedule import edit
+from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import moves, regions
 from refcomp.schedule.primitives.layouts import plain_accesses

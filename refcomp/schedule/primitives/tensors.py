@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from refcomp.analysis.solver import prove
-from refcomp.schedule import edit
+from refcomp.lowering import edit
+from refcomp.lowering.blocks import without_blocks
+from refcomp.lowering.simplify import simplify_body
 from refcomp.schedule.invariants import aligned_operands, whole_warps
-from refcomp.schedule.lowering.blocks import without_blocks
-from refcomp.schedule.lowering.simplify import simplify_body
 from refcomp.schedule.matching import Mismatch, match_instruction
 from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
 from refcomp.schedule.primitives.reductions import block_inside, early_init, hoisted_init

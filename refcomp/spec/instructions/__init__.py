@@ -21,7 +21,6 @@ from pkgutil import iter_modules
 from types import MappingProxyType
 from typing import Any
 
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import SCOPES, Const
 from refcomp.spec.ir import (
     GROUP_THREADS,
@@ -35,6 +34,7 @@ from refcomp.spec.ir import (
     statements,
     statements_of,
 )
+from refcomp.support.errors import InvalidProgram
 
 _MODULES = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)]
 FAMILIES = [module for module in _MODULES if hasattr(module, "records")]

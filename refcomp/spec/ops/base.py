@@ -12,10 +12,10 @@ import numpy as np
 from refcomp.spec import te
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, F64, HALVES
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.graph import leaves
 from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, defining, surely
 from refcomp.spec.tensor import Origin, Tensor
+from refcomp.support.errors import InvalidProgram
 
 Shape = Sequence[Dim]
 Axes = int | Sequence[int] | None

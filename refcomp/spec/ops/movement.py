@@ -10,7 +10,6 @@ import numpy as np
 
 from refcomp.spec import te
 from refcomp.spec.dtypes import INDEX, as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.ops.base import (
     Axes,
     Shape,
@@ -28,6 +27,7 @@ from refcomp.spec.ops.base import (
 )
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import InvalidProgram
 
 
 def _same(first: Shape, second: Shape) -> bool:

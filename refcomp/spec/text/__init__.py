@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import Any
 
 from refcomp.spec import ir
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import Expr
-from refcomp.spec.fenv import default_floats
 from refcomp.spec.node import Printable
 from refcomp.spec.text import printer
 from refcomp.spec.text.spelling import HEADER, VERSION
+from refcomp.support.errors import InvalidProgram
+from refcomp.support.fenv import default_floats
 
 GRAPH_TEXT = "refcomp.spec.graph_text"
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BF16, BOOL, F32, I32, INDEX, DType, as_dtype
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.limits import excess
 from refcomp.spec.text.source import api, arguments, dotted, fail, placing
 from refcomp.spec.text.spelling import CALLS
+from refcomp.support.errors import InvalidProgram
 
 DTYPES = {dtype.value: dtype for dtype in DType}
 _OPERATIONS = {name: name for name in SIGNATURES} | {call: name for name in CALLS for call in CALLS[name]}

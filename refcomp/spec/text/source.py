@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
 from refcomp.spec.text.spelling import HEADER, VERSION
+from refcomp.support.errors import InvalidProgram
 
 _SYNTAX_DEPTH = MAX_DEPTH + 10  # a module, a class, a def and a typed literal add levels that the IR lacks
 _FILE = "<tvmscript>"

@@ -12,7 +12,6 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.empty_reductions import empty_cases
-from refcomp.spec.errors import InvalidProgram
 from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.instructions import lookup
@@ -36,6 +35,7 @@ from refcomp.spec.text.expressions import (
 )
 from refcomp.spec.text.source import api, arguments, dotted, fail, placing
 from refcomp.spec.text.spelling import AXIS_KINDS, REMAP
+from refcomp.support.errors import InvalidProgram
 
 Opener = Callable[[ir.Body], ir.Body]
 """Wraps a definition around the statements that can see it."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.spec import ops
-from refcomp.spec.errors import InvalidProgram, Trap
 from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.ops.base import axis_of
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import InvalidProgram, Trap
 
 
 def _position(scope: Scope, items: list[Tensor], position: Any, spare: int = 0) -> int:

@@ -1,0 +1,1 @@
+"""From a plan of lowered funcs to LLVM IR, and from that to machine code."""

@@ -1,0 +1,299 @@
+"""Expressions and memory accesses in LLVM IR, for one iteration or for the lanes of a vector loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, integers, literal, type_of
+from refcomp.jit_cpu.codegen.operations import Operations
+from refcomp.jit_cpu.target import CpuTarget
+from refcomp.spec.addresses import address
+from refcomp.spec.affine import Linear, simplifier
+from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, U8, DType
+from refcomp.spec.expr import ARITHMETIC, COMPARISONS, Buffer, Const, Expr, Load, Op, Var, substitute
+from refcomp.spec.node import Node, find, walk
+
+ZEROS = "@zeros"
+"""What a scalar load reads when every lane is masked off."""
+_WIDEST_SHUFFLED_STRIDE = 4
+_address = lru_cache(maxsize=256)(address)  # an unrolled body asks for each many times
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is known at one point of a function.
+
+    Within a vector loop, the variable `lane` holds its entry in `values` plus 0, 1, ... up to `lanes`, and only the
+    lanes in `mask` take effect. A buffer in `per_lane` has a copy of each element for each lane, side by side.
+    """
+
+    values: Mapping[Var, Value] = field(default_factory=dict)
+    ranges: Mapping[Var, tuple[int, int]] = field(default_factory=dict)
+    lets: Mapping[Var, Expr] = field(default_factory=dict)
+    pointers: Mapping[Buffer, str] = field(default_factory=dict)
+    stack: Mapping[Buffer, int] = field(default_factory=dict)
+    lane: Var | None = None
+    lanes: int = 1
+    mask: Value | None = None
+    per_lane: frozenset[Buffer] = frozenset()
+    tail: tuple[Value | None, int] = (None, 0)
+    """The mask of a ragged loop's last vector, and how many lanes it has on."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """The elements that an access touches: `stride` apart from `pointer`, or else at `offsets` from it.
+
+    They are `owned` if they lie at a fixed place within a buffer on the stack, so that masked lanes may be touched.
+    """
+
+    pointer: str
+    dtype: DType
+    stride: int = 0
+    offsets: Value | None = None
+    owned: bool = False
+
+
+class Values:
+    """Evaluates expressions into one function."""
+
+    def __init__(self, module: Module, target: CpuTarget, scope: Scope) -> None:
+        self.code, self.module, self.target, self.scope = Builder(), module, target, scope
+        self.apply = Operations(self.code, module, target)
+        self.word_type = I32 if target.is_cortex_m else INDEX
+
+    @contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        outer = self.scope
+        self.scope = replace(outer, **changes)
+        yield
+        self.scope = outer
+
+    def masked(self, condition: Value) -> Any:
+        """Enter the lanes where `condition` holds."""
+        mask, condition = self.scope.mask, self.code.splat(condition, self.scope.lanes)
+        return self.within(mask=condition if mask is None else self.apply("and", mask, self.code.frozen(condition)))
+
+    def value(self, expr: Expr) -> Value:
+        match expr:
+            case Const(value, dtype):
+                return literal(value, dtype)
+            case Var() if expr == self.scope.lane:
+                return self.apply("add", self.scope.values[expr], integers(range(self.scope.lanes)))
+            case Var():
+                return self.scope.values[expr]
+            case Load(buffer, indices):
+                return self.load(buffer, indices)
+            case Op("if_then_else", (condition, then, otherwise)):
+                return self._choose(self.value(condition), then, otherwise)
+            case Op("floordiv" | "floormod" as name, (a, Const(divisor) as b)) if a.dtype is INDEX and divisor > 0:
+                if divisor.bit_count() > 1 and self._interval(a)[0] >= 0:
+                    divided = self.apply.binary("udiv" if name == "floordiv" else "urem", *self.in_words(expr, a, b))
+                    return self.apply("cast", divided, to=INDEX)
+            case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype is INDEX and self.scope.lane is not None:
+                if (mask := self._lanes_below(name, a, b)) is not None:
+                    return mask
+        assert isinstance(expr, Op)
+        if expr.name in (*ARITHMETIC, *COMPARISONS) and expr.args[0].dtype is INDEX:
+            return self.apply("cast", self.apply(expr.name, *self.in_words(expr, *expr.args)), to=expr.dtype)
+        return self.apply(expr.name, *map(self.value, expr.args), to=expr.dtype)
+
+    def in_words(self, result: Expr, *indices: Expr) -> list[Value]:
+        """Some indices, in a 32-bit machine's own word if they and what is computed from them fit it."""
+        values = list(map(self.value, indices))
+        ends = (end for each in (result, *indices) for end in self._interval(each))
+        if self.word_type is INDEX or any(abs(end) > self.word_type.highest for end in ends):
+            return values
+        return [self.apply("cast", value, to=self.word_type) for value in values]
+
+    def _lanes_below(self, name: str, a: Expr, b: Expr) -> Value | None:
+        """A comparison of neighbouring indices with a limit, in 32-bit lanes rather than 64-bit ones."""
+        if max(abs(end) for side in (a, b) for end in self._interval(side)) >= 1 << 60:
+            return None
+        first, constant, stride, rest = self._split(self._form(a - b))
+        if abs(stride) != 1 or rest is not None:
+            return None
+        limit = self.apply("sub", -constant, first)
+        limit = self.apply("max", self.apply("min", limit, self.scope.lanes), -self.scope.lanes)
+        steps = integers((stride * lane for lane in range(self.scope.lanes)), I32)
+        return self.apply(name, steps, self.apply("cast", limit, to=I32))
+
+    def _choose(self, condition: Value, then: Expr, otherwise: Expr) -> Value:
+        """Every operation is total, so only loads need to be kept from running on the side that is not taken."""
+        if not find((then, otherwise), Load):
+            return self.apply("select", condition, self.value(then), self.value(otherwise))
+        if condition.lanes > 1:
+            with self.masked(condition):
+                first = self.value(then)
+            with self.masked(self.apply("not", condition)):
+                return self.apply("select", condition, first, self.value(otherwise))
+        if isinstance(then, Load) and isinstance(otherwise, Const) and then.dtype is not BOOL and not self.scope.mask:
+            lanes, plain = self.scope.lanes, not find(then.indices, Load)
+            if lanes > 1 and plain and (place := self.place(then.buffer, then.indices)).stride == 1:  # padding
+                fill = self.module.data(self.code.splat(self.value(otherwise), lanes))
+                pointer = self.code.pure(f"select {condition}, ptr {place.pointer}, ptr {fill}")
+                return self._read(pointer, then.dtype, lanes, None)
+        lanes, splat = self.scope.lanes if any(map(self._varies, walk((then, otherwise)))) else 1, self.code.splat
+        sides = self.code.branch(
+            condition, lambda: splat(self.value(then), lanes), lambda: splat(self.value(otherwise), lanes)
+        )
+        incoming = ", ".join(f"[{value.text}, %{block}]" for value, block in sides if value)
+        return Value(self.code.get(f"phi {type_of(then.dtype, lanes)} {incoming}"), then.dtype, lanes)
+
+    def _varies(self, node: Node) -> bool:
+        """Whether a node is by itself a reason for a value to differ from lane to lane."""
+        if isinstance(node, Var):
+            return node == self.scope.lane or self.scope.values[node].lanes > 1
+        return isinstance(node, Load) and node.buffer in self.scope.per_lane
+
+    def _form(self, expr: Expr) -> Linear:
+        return simplifier(self.scope.ranges).linear(substitute(expr, self.scope.lets))
+
+    def _interval(self, expr: Expr) -> tuple[int, int]:
+        return simplifier(self.scope.ranges).interval(expr)
+
+    def _split(self, form: Linear) -> tuple[Value, int, int, Value | None]:
+        """An index as a scalar, a constant, a constant step from lane to lane, and any other part that varies."""
+        sums: dict[bool, Value] = {}
+        constant, stride = form.offset, 0
+        for term, factor in form.terms.items():
+            if term == self.scope.lane:
+                assert isinstance(term, Var)
+                value, stride = self.scope.values[term], factor
+            else:
+                value = self.value(term)
+            if value.known is not None:
+                constant += value.known * factor
+                continue
+            value = self.apply("cast", value, to=self.word_type)  # an address is right modulo the word's size
+            value = value if factor == 1 else self.apply("mul", value, factor)
+            varies = value.lanes > 1
+            sums[varies] = self.apply("add", sums[varies], value) if varies in sums else value
+        return sums.get(False, literal(0)), constant, stride, sums.get(True)
+
+    def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Place:
+        scope, dtype = self.scope, U8 if buffer.dtype is BOOL else buffer.dtype
+        offset = _address(buffer, indices)
+        per_lane = buffer in scope.per_lane
+        first, constant, stride, rest = self._split(self._form(offset * scope.lanes if per_lane else offset))
+        stride += per_lane
+        pointer = self.code.offset(scope.pointers[buffer], first, type_of(dtype))
+        pointer = self.code.offset(pointer, literal(constant), type_of(dtype))
+        if rest is not None:
+            return Place(pointer, dtype, offsets=self.apply("add", rest, self._steps(stride)))
+        ends = (constant, constant + stride * (scope.lanes - 1))
+        owned = first.known == 0 and min(ends) >= 0 and max(ends) < scope.stack.get(buffer, 0)
+        return Place(pointer, dtype, stride, owned=owned)
+
+    def _steps(self, stride: int) -> Value:
+        return integers(stride * lane for lane in range(self.scope.lanes))
+
+    def _scattered(self, place: Place) -> tuple[str, Value]:
+        """A pointer and a mask bit for each lane."""
+        lanes = self.scope.lanes
+        pointers = self.code.offset(place.pointer, place.offsets or self._steps(place.stride), type_of(place.dtype))
+        return f"<{lanes} x ptr> align 1 {pointers}", self.scope.mask or self.code.splat(literal(1, BOOL), lanes)
+
+    def _alignment(self, dtype: DType) -> int:
+        """A host's arrays may lie anywhere. A microcontroller's are C arrays, and its FPU needs that."""
+        return dtype.bytes if self.target.is_cortex_m else 1
+
+    def _read(self, pointer: str, dtype: DType, lanes: int, mask: Value | None) -> Value:
+        kind = type_of(dtype, lanes)
+        if mask is None:
+            return Value(self.code.get(f"load {kind}, ptr {pointer}, align {self._alignment(dtype)}"), dtype, lanes)
+        call = f"call {kind} @llvm.masked.load(ptr align 1 {pointer}, {mask}, {kind} zeroinitializer)"
+        return Value(self.code.get(call), dtype, lanes)
+
+    def _live(self, buffer: Buffer, place: Place) -> int:
+        """How short a vector can stand in for a masked access to a tile, or 0.
+
+        LLVM keeps a tile in registers only if its accesses have no masks, and none reaches into the next row.
+        """
+        mask, live = self.scope.tail
+        is_tile = buffer.scope == "local" and place.stride == 1
+        return live if is_tile and mask is not None and self.scope.mask is mask else 0
+
+    def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
+        place, lanes = self.place(buffer, indices), self.scope.lanes
+        pointer, dtype, stride = place.pointer, place.dtype, place.stride
+        mask = None if place.owned else self.scope.mask
+        if stride == 0 and place.offsets is None:
+            if mask is not None:
+                pointer = self.code.pure(f"select {self.code.any(mask)}, ptr {pointer}, ptr {ZEROS}")
+            value = self._read(pointer, dtype, 1, None)
+        elif live := self._live(buffer, place):
+            value = self.code.shuffle(self._read(pointer, dtype, live, None), (at % live for at in range(lanes)))
+        elif stride == 1:
+            value = self._read(pointer, dtype, lanes, mask)
+        elif stride == -1 and mask is None:
+            start = self.code.offset(pointer, literal(1 - lanes), type_of(dtype))
+            value = self.code.shuffle(self._read(start, dtype, lanes, None), reversed(range(lanes)))
+        elif (stride, dtype, lanes % 4) == (4, F32, 0) and place.owned and self.scope.stack[buffer] == 4 * lanes:
+            value = self._column(buffer, indices, dtype)
+        elif 1 < stride <= _WIDEST_SHUFFLED_STRIDE and mask is None:
+            value = self._every(stride, pointer, dtype)
+        elif place.offsets is None and mask is None:  # a gather would first work out a vector of addresses
+            pointers = [self.code.offset(pointer, literal(stride * lane), type_of(dtype)) for lane in range(lanes)]
+            value = self.code.join([self._read(each, dtype, 1, None) for each in pointers])
+        else:
+            (places, mask), kind = self._scattered(place), type_of(dtype, lanes)
+            call = f"call {kind} @llvm.masked.gather({places}, {mask}, {kind} zeroinitializer)"
+            value = Value(self.code.get(call), dtype, lanes)
+        return self.apply("ne", value, 0) if buffer.dtype is BOOL else value
+
+    def _column(self, buffer: Buffer, indices: tuple[Expr, ...], dtype: DType) -> Value:
+        """A column of a tile on the stack that has four floats for each lane, by the usual 4x4 transposes.
+
+        The tile is read as it was written, so it stays in registers, and the columns share all but the last shuffle.
+        """
+        code, lanes, start = self.code, self.scope.lanes, self.scope.pointers[buffer]
+        column = self._split(self._form(_address(buffer, indices)))[1]
+
+        def fenced(value: Value) -> Value:  # or LLVM merges the steps, and moves one element at a time
+            return value._replace(text=code.pure(f"call {value.type} @llvm.arithmetic.fence({value})"))
+
+        def mixed(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
+            order = integers((at // 4 * 4 + picks[at % 4] for at in range(lanes)), I32)
+            return fenced(a._replace(text=code.pure(f"shufflevector {a}, {b}, {order}")))
+
+        rows = [self._read(code.offset(start, literal(4 * at), type_of(dtype)), dtype, 4, None) for at in range(lanes)]
+        a, b, c, d = (fenced(code.join(rows[at::4])) for at in range(4))
+        pair, own = column // 2 * 2, column % 2
+        halves = (pair, pair + 1, lanes + pair, lanes + pair + 1)
+        return mixed(mixed(a, b, halves), mixed(c, d, halves), (own, own + 2, lanes + own, lanes + own + 2))
+
+    def _every(self, stride: int, pointer: str, dtype: DType) -> Value:
+        """Elements a few apart, from whole vectors. The last of those overlaps, so as to end on the last element."""
+        lanes, result = self.scope.lanes, None
+        span = (lanes - 1) * stride + 1
+        for start in [*range(0, span - lanes, lanes), span - lanes]:
+            part = self._read(self.code.offset(pointer, literal(start), type_of(dtype)), dtype, lanes, None)
+            wanted = [stride * lane - start for lane in range(lanes)]
+            picks = integers((at if 0 <= at < lanes else lanes + lane for lane, at in enumerate(wanted)), I32)
+            result = Value(self.code.pure(f"shufflevector {part}, {result or part}, {picks}"), dtype, lanes)
+        assert result is not None
+        return result
+
+    def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Value) -> None:
+        place, lanes, mask = self.place(buffer, indices), self.scope.lanes, self.scope.mask
+        value = self.code.splat(self.apply("cast", value, to=place.dtype), lanes)
+        if lanes > 1 and place.stride != 1 and mask is None and place.offsets is None:  # no vector of addresses
+            for lane in range(lanes):
+                pointer = self.code.offset(place.pointer, literal(lane * place.stride), type_of(place.dtype))
+                self.code.do(f"store {self.code.shuffle(value, [lane])}, ptr {pointer}, align 1")
+        elif lanes > 1 and place.stride != 1:
+            pointers, mask = self._scattered(place)
+            self.code.do(f"call void @llvm.masked.scatter({value}, {pointers}, {mask})")
+        elif live := self._live(buffer, place):
+            self.code.do(f"store {self.code.shuffle(value, range(live))}, ptr {place.pointer}, align 1")
+        elif mask is not None and not place.owned:
+            self.code.do(f"call void @llvm.masked.store({value}, ptr align 1 {place.pointer}, {mask})")
+        else:
+            if mask is not None:
+                value = self.apply("select", mask, value, self._read(place.pointer, place.dtype, lanes, None))
+            self.code.do(f"store {value}, ptr {place.pointer}, align {self._alignment(place.dtype)}")

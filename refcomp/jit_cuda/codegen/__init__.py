@@ -1,0 +1,1 @@
+"""From a lowered func to CUDA C, and from that to a cubin."""

@@ -1,0 +1,1 @@
+"""Launches cubins through CuPy, on the caller's stream."""

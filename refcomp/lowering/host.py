@@ -1,0 +1,48 @@
+"""The passes for a machine that runs ordinary loops, with no GPU threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from refcomp.lowering.allocations import place_allocations
+from refcomp.lowering.blocks import erase_blocks
+from refcomp.lowering.guards import guard_accesses
+from refcomp.lowering.simplify import simplify_func
+from refcomp.spec.backend import Pass
+from refcomp.spec.ir import Call, For, Func, LoopKind
+from refcomp.spec.node import Node, rewrite
+from refcomp.support.errors import TargetError
+
+
+def _unbind(language: str, func: Func) -> Func:
+    """Loops that are bound to GPU axes become ordinary ones, and those over blocks may use threads."""
+
+    def change(node: Node) -> Node | None:
+        if isinstance(node, Call) and language not in dict(node.instruction.emit):
+            name = node.instruction.name
+            raise TargetError(f"the instruction {name} has no {language} template, so this target cannot run it")
+        if isinstance(node, For) and node.kind is LoopKind.BOUND:
+            kind = LoopKind.PARALLEL if node.thread.startswith("blockIdx") else LoopKind.SERIAL
+            return node.but(kind=kind, thread="")
+        return None
+
+    return rewrite(func, change)
+
+
+def host_passes(language: str, extra: Sequence[Pass] = ()) -> list[Pass]:
+    """Passes that leave loops, ifs, stores and allocations, with every access in bounds. `extra` exact ones go last.
+
+    They refuse an instruction that has no template in `language`.
+    """
+    passes = [
+        Pass("unbind", partial(_unbind, language)),
+        Pass("erase_blocks", erase_blocks),
+        Pass("guard_accesses", guard_accesses),
+        Pass("place_allocations", place_allocations),
+        Pass("simplify", simplify_func),
+        *extra,
+    ]
+    last = passes.pop()
+    return [*passes, replace(last, run=lambda func: last.run(func).but(lowered=True))]

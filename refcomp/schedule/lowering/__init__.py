@@ -1,9 +1,0 @@
-"""The lowering passes that every back end shares. Each maps a func to a func and keeps its bits."""
-
-from refcomp.schedule.lowering.allocations import place_allocations
-from refcomp.schedule.lowering.blocks import erase_blocks
-from refcomp.schedule.lowering.guards import guard_accesses
-from refcomp.schedule.lowering.simplify import simplify_func
-from refcomp.schedule.lowering.tails import peel_tails
-
-__all__ = ["erase_blocks", "guard_accesses", "peel_tails", "place_allocations", "simplify_func"]

@@ -1,0 +1,1 @@
+"""What people look at a program with: bisection, the schedule page, the profiler and the command line."""

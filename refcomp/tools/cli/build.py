@@ -1,0 +1,138 @@
+"""Export a model as an object file, a C header and an example main.c."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import refcomp
+from refcomp.driver.backends import find_target
+from refcomp.frontend import MAX_TFLITE_BYTES
+from refcomp.runtime.arguments import shape_of
+from refcomp.spec.expr import Const
+from refcomp.spec.graph import Graph, trace
+from refcomp.spec.ir import Func
+from refcomp.support import progress
+from refcomp.support.errors import Error, TargetError
+from refcomp.tools.cli.common import (
+    add_json,
+    add_program,
+    arithmetic,
+    print_json,
+    read_program,
+    read_schedule,
+    read_sizes,
+    sizes_of,
+)
+from refcomp.tools.cli.interrupts import writing
+from refcomp.tools.cli.outputs import require_apart
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def _byte_count(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d{1,15}) ?([kmg]?)i?b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 65536, 64K or 1M")
+    return int(found[1]) * _UNITS[found[2]]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_program(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write the files")
+    parser.add_argument("--name", help="what the files and the C function are called (default: as the model's file)")
+    parser.add_argument("--ram", type=_byte_count, metavar="BYTES", help="refuse a model that needs more, such as 64K")
+    parser.add_argument("--flash", type=_byte_count, metavar="BYTES", help="refuse a model that needs more")
+    add_json(parser)
+
+
+def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any], dict[str, int]]:
+    """The program's one executable, its arguments, and the values of its sizes."""
+    from refcomp.jit_cpu.export import Array
+
+    program = getattr(program, "model", None) or program
+    wanted = sizes_of(program)
+    sizes = read_sizes(options, wanted)
+    for var in wanted:
+        if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
+            raise Error(f"exported code has fixed shapes; give --size {var.name}=N, from {var.least} to {var.bound}")
+    if isinstance(program, Func):
+        ends = [(param.name, param, param in program.outputs) for param in program.params]
+    else:
+        if isinstance(program, Graph):
+            program = program.like(*trace(program, sizes={var: Const(sizes[var.name]) for var in wanted}))
+        elif not (program := program.at(sizes)):
+            raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
+        names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
+        ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
+    kernel = refcomp.build(
+        read_schedule(program, options), options.target, 1, work_dir=options.work_dir, **arithmetic(options)
+    )
+    executable = (kernel if isinstance(program, Func) else kernel.current()).executable
+    if executable.arguments > len(ends):
+        raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
+    return (
+        executable,
+        [Array(name, x.dtype, shape_of(x, sizes), out) for name, x, out in ends],
+        sizes,
+    )
+
+
+def _with_quantization(arrays: list[Any], file: Path) -> list[Any]:
+    """The arguments, with the scales and zero points that a TFLite model gives them and its graph does not keep."""
+    if not file.is_file() or file.stat().st_size > MAX_TFLITE_BYTES or (data := file.read_bytes())[4:8] != b"TFL3":
+        return arrays
+    from refcomp.frontend.tflite import quantization
+
+    found = quantization(data, [array.name for array in arrays])
+    return [array._replace(quantization=pair) for array, pair in zip(arrays, found, strict=True)]
+
+
+def _stamp(example: bytes) -> bytes:
+    return b"/* refcomp replaces this example unless it was edited: %08x */" % zlib.crc32(example)
+
+
+def _is_edited(example: Path) -> bool:
+    """Whether a main.c is there that somebody wrote or changed."""
+    if not example.exists():
+        return False
+    stamp, _, rest = example.read_bytes().partition(b"\n")
+    return stamp != _stamp(rest)
+
+
+def main(options: argparse.Namespace) -> int:
+    from refcomp.jit_cpu.export import c_name, export
+    from refcomp.jit_cpu.target import CpuTarget
+
+    if not isinstance(find_target(options.target)[1], CpuTarget):
+        raise TargetError(f"cannot export for {options.target}; the targets are cpu, aarch64, cortex-m4 and cortex-m7")
+    name = c_name(options.name or Path(options.program).stem)
+    name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
+    with progress.doing("exporting"):
+        executable, arrays, sizes = _compile(read_program(options.program, options.function, options.tensor), options)
+        result = export(executable, name, _with_quantization(arrays, Path(options.program)), sizes)
+    lines = []
+    for label, parts, limit in (("flash", result.flash, options.flash), ("RAM", result.ram, options.ram)):
+        total, detail = sum(parts.values()), ", ".join(f"{part} {size:,}" for part, size in parts.items())
+        if limit is not None and total > limit:
+            raise TargetError(f"{name} needs {total:,} bytes of {label} ({detail}), but --{label.lower()} is {limit:,}")
+        lines.append(f"{label}: {total:,} bytes ({detail})")
+    (folder := Path(options.output)).mkdir(parents=True, exist_ok=True)
+    files = {folder / file: contents for file, contents in result.files.items()}
+    example = folder / "main.c"
+    files[example] = _stamp(files[example]) + b"\n" + files[example]
+    if _is_edited(example):
+        del files[example]
+        lines.append(f"kept {example}, which was edited")
+    require_apart(options, *files)
+    with writing(*files) as streams:
+        for stream, contents in zip(streams, files.values(), strict=True):
+            stream.write(contents)
+    written = list(map(str, files))
+    if options.json:
+        print_json(files=written, function=f"{name}_run", flash=result.flash, ram=result.ram)
+    else:
+        print(f"wrote {', '.join(written)}", *lines, sep="\n")
+    return 0
