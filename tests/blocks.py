@@ -16,7 +16,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
-QUICK, SLOW = "tests/test_docs.py", "tests/manual.py"
+QUICK, SLOW = "tests/project/test_docs.py", "tests/manual.py"
 DEFAULTS = {"python": QUICK, "console": QUICK, "sh": SLOW}
 BLOCK = re.compile(r"^( *)```(\w*) ?(\S*)\n(.*?)^\1```\n(?:\n?```text\n(.*?)^```\n)?", re.M | re.S)
 TESTS = re.compile(r"^(?:python -m )?(?=tox|pytest)", re.M)

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import refcomp
 from refcomp import debug
-from tests.test_debug import MATMUL, REVERSE, tiled
+from tests.tools.test_debug import MATMUL, REVERSE, tiled
 
 
 @pytest.fixture(scope="module")

@@ -15,13 +15,13 @@ RECIPES = dict(
 )
 BLOCK = re.compile(r"(?:`(\S+)`:\n\n)?^```(\w+) tests/contributing.py\n(.*?)^```\n", re.M | re.S)
 RESULTS = {
-    "operator": ("soft_shrink", "operators.md", "cpu", "tests/test_operators.py -k 'docs or each_check'"),
-    "primitive": ("mirror", "primitives.md", "cpu", "tests/test_schedule.py -k 'reference_page or every_step'"),
+    "operator": ("soft_shrink", "operators.md", "cpu", "tests/spec/test_operators.py -k 'docs or each_check'"),
+    "primitive": ("mirror", "primitives.md", "cpu", "tests/schedule -k 'reference_page or every_step'"),
     "instruction": (
         "add_16_saturating",
         "instruction_table.md",
         "cpu",
-        "tests/test_conformance.py -k instruction_table",
+        "tests/project/test_conformance.py -k instruction_table",
     ),
     "back end": ("reorder", None, "walk", None),
 }

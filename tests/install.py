@@ -104,6 +104,6 @@ def test_the_lower_bounds(shell, wheel, repository, tmp_path):
     assert all(">=" in package for package in wanted)
     pins = {package.partition(",")[0].replace(">=", "==") for package in wanted}
     shell(f"pip install -q {wheel} {' '.join(pins)} pytest hypothesis mpmath psutil onnxruntime")
-    files = " ".join(f"tests/test_{name}.py" for name in WITH_THE_OLDEST.split())
+    files = " ".join(f"tests/*/test_{name}.py" for name in WITH_THE_OLDEST.split())
     shell(f"PATH=$PATH:{os.defpath} python -m pytest -q --tb=short {files}", folder=repository)
     assert "2 trials" in shell(FEATURES["cluster"][1])

@@ -7,8 +7,8 @@ import pytest
 
 from tests import blocks
 from tests.checkout_support import ROOT, clone, environment
+from tests.project.test_docs import PAGES
 from tests.terminal_support import assert_stops_cleanly, interrupted
-from tests.test_docs import PAGES
 
 SLOW_PAGES = [page for page in PAGES if any(block.runner == blocks.SLOW for block in blocks.blocks(page))]
 

@@ -1,0 +1,165 @@
+"""Fused attention: what the rewrite finds in a model, the operator's values, and Hopper's rule for it."""
+
+import numpy as np
+import onnx
+import pytest
+
+import refcomp
+from refcomp import Graph, ops, te
+from refcomp.graph.layout import carry_layouts
+from refcomp.graph.rewrites import apply_rewrites
+from tests.cuda_support import on_gpu, run
+from tests.jit_cuda.test_cuda_hopper import BF16, HOPPER, pytestmark  # noqa: F401
+
+SMALL = {"attention": {"tile": (8, 16, 8)}}
+
+
+def drawn(*shapes, dtype="float16"):
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def expected(q, k, v, mask=0.0):
+    """In float64, for operands of (batch..., token, feature). A row that sees no key is 0."""
+    q, k, v = (x.astype("float64") for x in (q, k, v))
+    weights = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]) + mask)
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ v
+
+
+def causal(queries, keys, reach=0):
+    return np.where(np.tri(queries, keys, reach), 0, -np.inf)
+
+
+def assert_close(got, want):
+    """Within a few roundings of the largest value, for the scale, the weights and the result."""
+    assert got.shape == want.shape
+    assert np.abs(got.astype("float64") - want).max(initial=0) <= (2**-6 if got.dtype == BF16 else 2**-9) * 2
+
+
+def rewritten(graph, check=False):
+    """The graph after the rewrite, and the text of its one attention."""
+    after, applied = apply_rewrites(carry_layouts(graph), SMALL, check)
+    assert applied == {"attention": 1}
+    return after, next(line for line in str(after).splitlines() if "R.attention" in line)
+
+
+def loaded(tmp_path, signature, body):
+    text = f'<ir_version: 10, opset_import: ["" : 23]> g {signature} {{ {body} }}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    return refcomp.load(tmp_path / "model.onnx")
+
+
+def test_the_onnx_operator_is_causal_at_any_length_and_reads_its_heads_in_place(tmp_path):
+    signature = "(float16[1,n,128] q, float16[1,n,128] k, float16[1,n,128] v) => (float16[1,n,128] y)"
+    graph = loaded(tmp_path, signature, "y = Attention<is_causal = 1, q_num_heads = 2, kv_num_heads = 2>(q, k, v)")
+    after, text = rewritten(graph)
+    assert "reach=0" in text and "packed=[True, True, True, True]" in text and "R.transpose" not in str(after)
+    kernel = refcomp.build(after, "interp")
+    for n in (3, 19):
+        given = drawn(*[(1, n, 128)] * 3)
+        want = expected(*(x.reshape(1, n, 2, 64).swapaxes(1, 2) for x in given), causal(n, n))
+        assert_close(kernel(*given), want.swapaxes(1, 2).reshape(1, n, 128))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Attention(q, k, v, seen)",
+        """c = Constant<value = float {0.59460356}>() h = CastLike(c, q) t = Transpose<perm = [0, 1, 3, 2]>(k)
+        low = Constant<value = float {-inf}>() far = CastLike(low, q) zero = Constant<value = float16 {0}>()
+        a = Mul(q, h) b = Mul(t, h) s = MatMul(a, b) bias = Where(seen, zero, far) z = Add(s, bias) p = Softmax(z)
+        lost = IsNaN(p) w = Where(lost, zero, p) y = MatMul(w, v)""",
+    ],
+    ids=["onnx", "torch"],
+)
+def test_a_row_whose_keys_are_all_masked_is_zero(tmp_path, body):
+    inputs = "float16[1,2,5,8] q, float16[1,2,20,8] k, float16[1,2,20,8] v, bool[5,20] seen"
+    after, _ = rewritten(loaded(tmp_path, f"({inputs}) => (float16[1,2,5,8] y)", body), check=True)
+    given, seen = drawn((1, 2, 5, 8), *[(1, 2, 20, 8)] * 2), drawn((5, 20))[0] > 0
+    seen[1], seen[2, :16] = False, False
+    assert_close(refcomp.build(after, "interp")(*given, seen), expected(*given, np.where(seen, 0, -np.inf)))
+
+
+@pytest.mark.parametrize(
+    ("mask", "reach"),
+    [(causal(9, 9), True), (causal(9, 9, 1), False), (causal(9, 9).T, False), (np.maximum(causal(9, 9), -9), False)],
+)
+def test_only_a_constant_that_is_the_causal_mask_is_dropped(mask, reach):
+    q, k, v = (te.placeholder((9, 8), "float16", name) for name in "qkv")
+    scores = q @ ops.transpose(k) * 8**-0.5 + ops.constant(mask, "float16")
+    after, text = rewritten(Graph.of([q, k, v], ops.softmax(scores) @ v))
+    assert ("reach=0" in text) == reach
+    assert_close(refcomp.build(after, "interp")(*(given := drawn(*[(9, 8)] * 3))), expected(*given, mask))
+
+
+def test_no_keys_give_zeros_and_large_scores_do_not_overflow():
+    q, k = (te.placeholder((n, 8), "float16", name) for n, name in ((3, "q"), (te.var("n", bound=20), "k")))
+    kernel = refcomp.build(Graph.of([q, k], ops.attention(q, k, k, tile=(8, 8, 8))), "interp")
+    keys = np.diag(np.arange(1, 9) * 7000).astype("float16").repeat(2, 0)
+    assert not kernel(keys[:3], keys[:0]).any()
+    np.testing.assert_array_equal(kernel(keys[[0, 15, 7]], keys), keys[[0, 15, 7]])
+
+
+def on_hopper(shapes, dtype, scores=lambda x: x, order=(0, 1, 2, 3)):
+    inputs = [te.placeholder(shape, dtype, name) for shape, name in zip(shapes, "qkvm", strict=False)]
+    q, k, v = (ops.transpose(x, order) for x in inputs[:3])
+    weights = ops.softmax(scores(q @ ops.transpose(k, (0, 1, 3, 2)) * q.shape[-1] ** -0.5, *inputs[3:]))
+    return refcomp.build(Graph.of(inputs, ops.transpose(weights @ v, order)), HOPPER)
+
+
+def hide_later(scores):
+    rows, columns = map(ops.arange, scores.shape[-2:])
+    return ops.where(ops.less(ops.expand_dims(rows, 1), columns), -np.inf, scores)
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "features", "dtype"),
+    [(1, 136, 64, "float16"), on_gpu(2, 400, 128, BF16), on_gpu(2, 50, 128, "float16"), on_gpu(2, 130, 80, BF16)],
+    ids=str,
+)
+def test_causal_attention_is_one_launch(heads, tokens, features, dtype):
+    given = drawn(*[(1, heads, tokens, features)] * 3, dtype=dtype)
+    kernel = on_hopper([x.shape for x in given], dtype, hide_later)
+    (node,) = kernel.program.nodes
+    assert "stages by TMA" in kernel.report and len(node.callee.body) == 1 and "mask" not in str(node.callee)
+    assert_close(run(kernel, *given), expected(*given, causal(tokens, tokens)))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [on_gpu(1, 300), on_gpu(128, 128), on_gpu(200, 33)])
+def test_packed_heads_with_a_padding_mask(queries, keys):
+    *given, mask = drawn((2, queries, 2, 64), *[(2, keys, 2, 64)] * 2, (2, 1, 1, keys))
+    mask[0, ..., keys // 2 :] = -np.inf
+    kernel = on_hopper([x.shape for x in (*given, mask)], "float16", ops.add, (0, 2, 1, 3))
+    assert "stages by TMA" in kernel.report
+    assert_close(run(kernel, *given, mask), expected(*(x.swapaxes(1, 2) for x in given), mask).swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("hidden", [on_gpu(False), on_gpu(True)])
+def test_the_batch_and_the_lengths_may_be_sizes(hidden):
+    batch, queries, keys = te.var("batch", bound=8), te.var("queries", bound=500), te.var("keys", bound=500)
+    kernel = on_hopper([(batch, 1, n, 64) for n in (queries, keys, keys)], "float16", *[hide_later] * hidden)
+    for count, rows, columns in ((2, 129, 300), (3, 260, 131)):
+        given = drawn((count, 1, rows, 64), *[(count, 1, columns, 64)] * 2)
+        kernel(*given)  # which picks the range of sizes
+        assert "stages by TMA" in kernel.report
+        assert_close(run(kernel, *given), expected(*given, causal(rows, columns) if hidden else 0))
+
+
+def test_a_key_that_is_masked_out_has_no_say():
+    q, k, v, bias = (te.placeholder((8, 8), "float16", name) for name in ("q", "k", "v", "bias"))
+    seen = te.placeholder((1, 8), "bool", "seen")
+    y = ops.softmax(ops.where(seen, q @ ops.transpose(k) * 8**-0.5 + bias, -np.inf)) @ v
+    after, _ = rewritten(Graph.of([q, k, v, bias, seen], y))
+    (q, k, v, bias), seen = drawn(*[(8, 8)] * 4), np.arange(8)[None] < 5
+    want = expected(q, k[:5], v[:5], bias[:, :5])
+    k[5], k[6], bias[:, 7] = np.inf, np.nan, np.inf
+    assert_close(refcomp.build(after, "interp")(q, k, v, bias, seen), want)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 65504), (BF16, 2.0**126)], ids=str)
+def test_a_mean_of_the_largest_values_is_that_value(dtype, value):
+    q, k, v = (te.placeholder((n, 8), dtype, name) for n, name in zip((64, 24, 24), "qkv", strict=True))
+    kernel = refcomp.build(Graph.of([q, k, v], ops.attention(q, k, v, tile=(8, 8, 8))), "interp")
+    queries, keys = drawn((64, 8), (24, 8), dtype=dtype)
+    keys[2:] = keys[1]  # so that their weights all round the same way
+    assert (kernel(queries, keys, np.full((24, 8), value, dtype)) == value).all()
