@@ -1,6 +1,6 @@
-"""The CPU table of docs/performance.md, as Markdown, and its chart. Progress goes to standard error.
+"""The CPU table of docs/reference/performance.md, as Markdown, and its chart. Progress goes to standard error.
 
-Usage: python benchmarks/cpu.py [PART ...] [--threads 1 2] [--seconds 3] [--seeded] [--chart docs/cpu_speed.svg]
+Usage: python benchmarks/cpu.py [PART ...] [--threads 1 2] [--seconds 3] [--seeded] [--chart FILE]
 
 A ratio is refcomp's speed over the peer's, from interleaved turns at equal threads, with the results checked. A model's
 time is the median of calls that each follow one of its own. See also cpu_matmul.py, cpu_rows.py, cpu_costs.py.

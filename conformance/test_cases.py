@@ -1,4 +1,4 @@
-"""The cases in cases/, on every back end. docs/conformance.md gives their format."""
+"""The cases in cases/, on every back end. docs/internals/conformance.md gives their format."""
 
 import re
 from functools import cache

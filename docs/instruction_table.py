@@ -5,14 +5,14 @@ from pathlib import Path
 from refcomp.spec.instructions import FAMILIES
 from refcomp.spec.ir import Needs
 
-PAGE = Path(__file__).with_name("instruction_table.md")
+PAGE = Path(__file__).parent / "reference" / "instruction_table.md"
 OPENING = """\
 # Every built-in instruction
 
 <!-- Written by `python -m docs.instruction_table`. Change the code, not this page. -->
 
-These are the names that `tensorize` takes. [Instructions](instructions.md) explains them. An operand in bold is
-written, and one with no scope may be in any memory.
+These are the names that `tensorize` takes. [Instructions](../guides/instructions.md) explains them. An operand in
+bold is written, and one with no scope may be in any memory.
 """
 
 

@@ -10,7 +10,7 @@ from refcomp.frontend.onnx import control, readers
 from refcomp.frontend.onnx.context import Context
 from refcomp.spec import ops
 
-PAGE = Path(__file__).with_name("operators.md")
+PAGE = Path(__file__).parent / "reference" / "operators.md"
 MARK = "<!-- The rest is written by `python -m docs.operator_tables`. -->\n"
 NEWEST_OPSET = 29
 """Operators that ONNX added later are left out, so that a new onnx package does not change the page."""

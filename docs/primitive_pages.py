@@ -11,15 +11,15 @@ from conformance.runner import all_cases
 from refcomp.schedule.invariants import INVARIANTS
 from refcomp.schedule.schedule import FAMILIES, PRIMITIVES
 
-PAGE = Path(__file__).with_name("primitives.md")
+PAGE = Path(__file__).parent / "reference" / "primitives.md"
 OPENING = """\
 # Schedule primitives
 
 <!-- Written by `python -m docs.primitive_pages`. Change the code, not this page. -->
 
-Each is a method of `refcomp.Schedule`, with TVM's name and arguments. [Schedules](schedules.md) explains handles,
-traces and refusals. An *exact* step keeps the bits of every result. One that *may round* keeps their values over the
-reals. A refusal's `rule` is the name of the condition that failed.
+Each is a method of `refcomp.Schedule`, with TVM's name and arguments. [Schedules](../guides/schedules.md) explains
+handles, traces and refusals. An *exact* step keeps the bits of every result. One that *may round* keeps their values
+over the reals. A refusal's `rule` is the name of the condition that failed.
 """
 
 

@@ -55,7 +55,6 @@ def test_recipe(recipe, tmp_path):
     assert [row[header.index(target)] for row in rows if row[1:2] == [name]] == ["passed"]
     run("ruff check && ruff format --check")
     if page:
-        assert name in (clone / "docs" / page).read_text("utf-8") and name not in (ROOT / "docs" / page).read_text(
-            "utf-8"
-        )
+        after, before = ((folder / "docs/reference" / page).read_text("utf-8") for folder in (clone, ROOT))
+        assert name in after and name not in before
         run(f"pytest {watchers}")

@@ -1,4 +1,4 @@
-"""The numbered rules that every func obeys, at every stage. docs/semantics.md lists them."""
+"""The numbered rules that every func obeys, at every stage. docs/reference/semantics.md lists them."""
 
 from __future__ import annotations
 

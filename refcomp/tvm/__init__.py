@@ -1,4 +1,4 @@
-"""TVM's names over refcomp's own. Each file here offers some, and docs/tvm.md lists them."""
+"""TVM's names over refcomp's own. Each file here offers some, and docs/guides/tvm.md lists them."""
 
 import sys
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from refcomp import Error
 
 ROOT = "refcomp.tvm"
-PAGE = 'see "Coming from TVM" (docs/tvm.md)'
+PAGE = 'see "Coming from TVM" (docs/guides/tvm.md)'
 T = TypeVar("T")
 
 

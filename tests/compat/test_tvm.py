@@ -60,7 +60,7 @@ def loops(func):
     ],
 )
 def test_a_missing_name_points_to_the_page(statement):
-    with pytest.raises((AttributeError, ImportError), match=r"has no '\w+'; see \"Coming from TVM\" \(docs/tvm.md\)"):
+    with pytest.raises((AttributeError, ImportError), match=r"has no '\w+'; see .* \(docs/guides/tvm.md\)"):
         exec(statement)
 
 
@@ -401,7 +401,7 @@ def test_operators_take_tvms_arguments(text):
 
 
 def test_every_name_on_the_page_exists():
-    table = (ROOT / "docs/tvm.md").read_text("utf-8").partition("| module | names |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/guides/tvm.md").read_text("utf-8").partition("| module | names |")[2].partition("\n\n")[0]
     rows = [[re.findall(r"`([\w.]+)`", cell) for cell in row.split("|")[1:3]] for row in table.splitlines()[2:]]
     assert len(rows) > 15
     for modules, names in rows:

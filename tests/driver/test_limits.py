@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md, on every way in, under a cap on memory and time. tests/stress.py has the largest."""
+"""The documented limits, on every way in, under a cap on memory and time. tests/stress.py has the largest."""
 
 import inspect
 import os
@@ -246,7 +246,7 @@ def test_a_reduction_with_no_terms_gives_its_start_to_what_reads_it(target):
 
 
 def test_the_page_states_each_limit():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
     for name, value in vars(limits).items():
         if name.startswith("MAX_"):
             spelling = re.escape(f"2^{value.bit_length() - 1}" if value > 10**9 else f"{value:,}")

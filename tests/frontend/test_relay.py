@@ -189,5 +189,5 @@ def test_only_models_have_inner_tensors():
 
 
 def test_each_operator_is_in_the_manual():
-    manual = (ROOT / "docs/readers.md").read_text("utf-8")
+    manual = (ROOT / "docs/guides/readers.md").read_text("utf-8")
     assert [name for name in READERS if f"`{name}`" not in manual] == []

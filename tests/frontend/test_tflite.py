@@ -204,6 +204,6 @@ def test_damaged_files_are_refused_or_run():
 
 
 def test_each_operator_has_a_case_and_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/readers.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/guides/readers.md").read_text("utf-8")
     assert {name.split("-")[1].split(".")[0] for name in CASES} == READERS.keys()
     assert [name for name in READERS if f"`{name}`" not in manual] == []

@@ -145,7 +145,7 @@ def test_the_example_imports_only_public_names():
 
 
 def test_the_names_for_back_ends_are_those_listed():
-    protocol, _, names = (ROOT / "docs/backends.md").read_text("utf-8").partition("## Names")
+    protocol, _, names = (ROOT / "docs/guides/backends.md").read_text("utf-8").partition("## Names")
 
     def first_column(text):
         return dict(re.findall(r"`(\w+)(?:\((.*?)\))?`", "".join(re.findall(r"^\| (`.*?) \|", text, re.M))))

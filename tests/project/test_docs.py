@@ -16,8 +16,8 @@ from tests import blocks
 from tests.blocks import BLOCK
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("C*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-API = (ROOT / "docs/api.md").read_text("utf-8")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("C*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+API = (ROOT / "docs/reference/api.md").read_text("utf-8")
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -71,13 +71,13 @@ def test_links(page):
 
 
 def test_the_template_on_the_cpu_page_is_the_real_one():
-    (shown,) = (block.text for block in blocks.blocks(ROOT / "docs/cpu.md") if block.language == "llvm")
+    (shown,) = (block.text for block in blocks.blocks(ROOT / "docs/internals/cpu.md") if block.language == "llvm")
     assert shown.split() == dict(instructions.lookup("dot_4x2_sse2").emit)["llvm"].split()
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/index.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"/{page.name})" not in index] == ["index.md"]
 
 
 def section(title):
@@ -107,7 +107,7 @@ def test_the_settings_are_those_listed():
 
 
 def test_every_option_is_in_the_manual(capsys):
-    manual = (ROOT / "docs/cli.md").read_text("utf-8")
+    manual = (ROOT / "docs/reference/cli.md").read_text("utf-8")
     for command in cli._COMMANDS:
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])

@@ -67,8 +67,13 @@ def defined(node):
 
 
 def test_every_top_level_name_is_used():
-    """A test's use does not count. One in a benchmark, or a line in docs/api.md or pyproject.toml, does."""
-    others = [ROOT / "docs/api.md", ROOT / "pyproject.toml", *ROOT.glob("benchmarks/*.py"), *ROOT.glob("docs/*.py")]
+    """A test's use does not count. One in a benchmark, the API's page or pyproject.toml does."""
+    others = [
+        ROOT / "docs/reference/api.md",
+        ROOT / "pyproject.toml",
+        *ROOT.glob("benchmarks/*.py"),
+        *ROOT.glob("docs/*.py"),
+    ]
     everything = "\n".join([*TEXTS.values(), *(path.read_text("utf-8") for path in others)])
     mentions = Counter(re.findall(r"\w+", everything))
     unused = [

@@ -119,7 +119,7 @@ def test_a_question_about_a_small_size_is_settled_by_trying_each():
 
 
 def test_the_docs_list_the_public_names():
-    page = (Path(__file__).parents[2] / "docs/operators.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/operators.md").read_text("utf-8")
     table = page.partition("| kind | names |")[2].partition("\n\n")[0]
     assert set(re.findall(r"`(\w+)`", table)) == set(dir(te))
 

@@ -162,7 +162,7 @@ def test_the_valid_neighbours_pass():
 
 def test_the_manual_lists_the_rules():
     root = Path(__file__).parents[2]
-    listed = re.findall(r"^\| `(\w+\.\d)` \|", (root / "docs/semantics.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+\.\d)` \|", (root / "docs/reference/semantics.md").read_text(), re.MULTILINE)
     assert (
         set(listed) == set(BREAKS) == set(re.findall(r'"(\w+\.\d)"', (root / "refcomp/spec/validity.py").read_text()))
     )

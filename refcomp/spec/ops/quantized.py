@@ -125,7 +125,7 @@ def requantize(
     bias: PerChannel = 0,
     rounding: str = "twice",
 ) -> Tensor:
-    """`(x + bias) * scale`, [rounded](readers.md#rounding), moved by `zero` and clipped to `low` and `high`.
+    """`(x + bias) * scale`, [rounded](../guides/readers.md#rounding), moved by `zero` and clipped to `low` and `high`.
 
     `scale` and `bias` are numbers, or one for each index of the last axis. `x + bias` must fit in int32.
     """
