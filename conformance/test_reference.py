@@ -33,7 +33,7 @@ class Reference(Machine):
         super().__init__("interp")
         self.most_stores = MOST_STORES
 
-    def build(self, program, strict=False):
+    def build(self, program, strict=False, check=True):
         return refcomp.build(program, "interp", strict=strict)
 
     def run(self, func, arrays, sizes):

@@ -10,6 +10,7 @@ import numpy as np
 
 from refcomp.gate.subjects import Arrays
 from refcomp.gate.verdict import Witness
+from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.ir import Func
 
 Differences = dict[int, np.ndarray]
@@ -54,7 +55,7 @@ def gross(left: np.ndarray, right: np.ndarray) -> bool:
 
     In a 16-bit float that is a single rounding, so there it is eight steps.
     """
-    share = max(1e-3, 8 * float(ml_dtypes.finfo(left.dtype).eps))
+    share = max(1e-3, 8 * float(ml_dtypes.finfo(left.dtype).eps)) if as_dtype(left.dtype).is_float else 1e-3
     ours, theirs = left.astype(np.float64), right.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(theirs)
     return bool((np.abs(ours - theirs)[finite] > np.abs(ours[finite]).max(initial=0) * share).any())
