@@ -174,7 +174,8 @@ def row_norm(m: Draft) -> Value:
                 "RMSNormalization", [x, scale], x / ((x * x).mean(1) + epsilon).sqrt() * scale, epsilon=epsilon
             )
     p, unit = m.pick(1, 2), x / np.abs(x.value).max(1, keepdims=True)  # whose squares cannot overflow
-    return m.node("LpNormalization", [x], unit / REDUCTIONS[f"ReduceL{p}"](unit, 1), p=p)
+    scaled = unit / REDUCTIONS[f"ReduceL{p}"](unit, 1)
+    return m.node("LpNormalization", [x], bounds.where(x.value.any(1, keepdims=True), scaled, 0), p=p)  # as ONNX says
 
 
 def spelled_out_norm(m: Draft) -> Value:

@@ -139,7 +139,7 @@ def counts(m: Draft) -> Value:
     group = m.pick(
         *(n for n in range(3, 200) if np.float32(n) * np.float32(1 / n) < 1)
     )  # a reciprocal would fall short
-    depth = group * m.extent(1, 4)
+    depth = min(group * m.extent(1, 4), int(2 / m.limits.eps) // group * group)  # the dtype holds every count
     a, b = (m.input(m.rng.random(shape) < m.pick(0.9, 1, 1)) for shape in ((4, depth), (depth, 5)))
     total = m.node("MatMul", [a, b], Bounded.of(a.value @ b.value))
     share = m.node("Div", [total, m.constant(group)], Bounded.of(total.value / group))

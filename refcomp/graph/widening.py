@@ -37,7 +37,7 @@ class _Widener:
             return (*operands, F32 if as_dtype(dtype or F16) is F16 else dtype) if _all_halves(tensors, dtype) else None
         if callee.__module__ == movement.__name__ and self.wide.keys().isdisjoint(tensors):
             return None
-        # A number beside a float16 tensor is a float16, unlike a setting such as an epsilon.
+        # A number beside a float16 tensor is a float16, unless its type says `float`, as an epsilon's does.
         numbers = [param.annotation == "Any" for param in callee.signature.parameters.values()]
         typed = [
             _half(x) if number and isinstance(x, float) else x for x, number in zip(arguments, numbers, strict=True)

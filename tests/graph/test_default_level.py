@@ -160,6 +160,11 @@ def test_a_number_beside_a_float16_tensor_is_a_float16():
     assert np.array_equal(run(lambda x: ops.equal(x + 0, 0.1), HALVES), np.float16(0.1) == HALVES)
 
 
+def test_a_slope_is_not():
+    want = np.maximum(HALVES, HALVES.astype("f8") * 1e-7).astype("f2")
+    assert np.array_equal(run(lambda x: ops.leaky_relu(x, 1e-7), HALVES), want)
+
+
 def test_float16_weights_stay_float16():
     w = RANDOM.standard_normal((4, 512)).astype("f2")
     kernel = built(lambda x: ops.relu(x + 1) @ w + ops.gather(ops.constant(w), ops.astype(x > 0, "int64"), 0), HALVES)

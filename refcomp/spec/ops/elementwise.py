@@ -135,7 +135,7 @@ def relu(x: Tensor) -> Tensor:
 
 
 @pointwise
-def leaky_relu(x: Tensor, slope: Any = 0.01) -> Tensor:
+def leaky_relu(x: Tensor, slope: Tensor | float = 0.01) -> Tensor:
     """`x`, scaled by `slope` where it is negative."""
     scaled = x * slope if isinstance(slope, Tensor) else (wide(x) * slope).astype(x.dtype)
     return where(x < 0, scaled, x)

@@ -145,18 +145,24 @@ def moments(x: Tensor, axes: Axes = -1) -> tuple[Tensor, Tensor]:
 
 @pointwise
 def normalize(
-    x: Tensor, mean: Tensor, variance: Tensor, scale: Any = 1, bias: Any = 0, epsilon: float = 1e-5
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    scale: Tensor | float = 1,
+    bias: Tensor | float = 0,
+    epsilon: float = 1e-5,
 ) -> Tensor:
     """`fma(x - mean, scale / sqrt(variance + epsilon), bias)`: batch normalisation, given the statistics."""
     y = floats(x, "normalize")
-    mean, variance, scale, bias = (
-        v.astype(y.dtype) if isinstance(v, Tensor) else v for v in (mean, variance, scale, bias)
-    )
+    mean, variance = mean.astype(y.dtype), variance.astype(y.dtype)
+    scale, bias = (value.astype(y.dtype) if isinstance(value, Tensor) else value for value in (scale, bias))
     return elementwise("normalize", te.fma, y - mean, scale / sqrt(variance + epsilon), bias).astype(x.dtype)
 
 
 @operator
-def layer_norm(x: Tensor, scale: Any = 1, bias: Any = 0, axes: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+def layer_norm(
+    x: Tensor, scale: Tensor | float = 1, bias: Tensor | float = 0, axes: Axes = -1, epsilon: float = 1e-5
+) -> Tensor:
     """`x` brought to mean 0 and variance 1 over some axes, then scaled and moved."""
     y = floats(x, "layer_norm")
     scale, bias = (value.astype(y.dtype) if isinstance(value, Tensor) else value for value in (scale, bias))
