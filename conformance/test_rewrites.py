@@ -27,7 +27,7 @@ def test_every_rewrite_has_a_case_that_it_takes_and_one_that_it_leaves():
 @cases("rewrite")
 def test_identity(case):
     (graph, arrays, _), name = graph_of(case), case["rewrite"]
-    backend, target = find_target(case.get("target", "llvm"))
+    backend, target = find_target(case.get("target", "llvm -mcpu=haswell"))
     options = {**backend.rewrites(target).get(name, {}), **case.get("options", {})}
     after, applied = apply_rewrites(carry_layouts(graph), {name: options}, True, case.get("fast_math", False))
     assert applied[name] == case["applied"]
