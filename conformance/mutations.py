@@ -37,8 +37,8 @@ NOTICED = (refcomp.CompilerBug, refcomp.Trap, AssertionError, pytest.fail.Except
 class Lowering(Machine):
     """It interprets the lowered program, so that a planted fault cannot kill this process."""
 
-    def build(self, program, strict=False):
-        return refcomp.build(refcomp.lower(program, self.spelling, strict=strict, check=True), "interp")
+    def build(self, program, strict=False, check=True):
+        return refcomp.build(refcomp.lower(program, self.spelling, strict=strict, check=check), "interp")
 
 
 def failure(name, target):
