@@ -30,7 +30,8 @@ def folder(tmp_path):
     head = f'<ir_version: 8, opset_import: ["" : 17]>\nlong (float[8, 8] x0) => ({outputs})'
     (tmp_path / "long.onnxtxt").write_text("\n".join([head, "{", *nodes, "}"]))
     matmul = (ROOT / "examples/matmul.tvmscript").read_text()
-    (tmp_path / "large.tvmscript").write_text(matmul.replace("40", "40000"))
+    (tmp_path / "large.tvmscript").write_text(large := matmul.replace("40", "40000"))
+    (tmp_path / "turned.tvmscript").write_text(large.replace("A[vi, vk] * B[vk, vj]", "B[vk, vj] * A[vi, vk]"))
     return tmp_path
 
 
@@ -40,7 +41,7 @@ def folder(tmp_path):
         ("build long.onnxtxt -t cortex-m7 -o out", "exporting > "),
         ("run long.onnxtxt --check -o out.npz", "building > "),
         ("show long.onnxtxt --stage source", "compiling > "),
-        ("verify large.tvmscript large.tvmscript", "verifying > "),
+        ("verify large.tvmscript turned.tvmscript", "verifying > "),
         ("bench large.tvmscript --seconds 100", "timing, round "),
     ],
 )
