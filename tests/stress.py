@@ -10,9 +10,9 @@ import refcomp
 from refcomp import ops
 from refcomp.spec import limits
 from tests import large_graphs
+from tests import stress_support as stress
 from tests.driver import test_limits
 from tests.runtime import test_stress
-from tests import stress_support as stress
 from tests.runtime.test_stress import either_kind, forked
 from tests.stress_support import NAMES, as_func, as_graph, in_child, numbers, same
 
