@@ -117,6 +117,12 @@ class _Sum:
         term, along = self._shortened(term, along, inner)
         return self._pieces("outer", term, _Range(along.var, ONE), along, inner)
 
+    def _without_outer(self, term: Expr, ranges: Sequence[_Range]) -> Expr:
+        """The sum along all ranges but the last, one at a time from the outermost."""
+        for at, along in enumerate(ranges[:-1]):
+            term = self._without(term, along, ranges[at + 1 :])
+        return term
+
     def _finished(self, term: Expr, along: _Range) -> list[Stage]:
         body = self._nest(self.result, [*self.spatial, along], [along], lambda total: total + term)
         read = dict.fromkeys(load.buffer.tensor for load in find(term, Load))  # type: ignore[attr-defined]
@@ -124,9 +130,7 @@ class _Sum:
 
     def blocked(self, term: Expr) -> list[Stage]:
         """A plain sum. The outer axes go first, one at a time, so zeros at the end of any axis change nothing."""
-        *outer, along = self.summed
-        for at, each in enumerate(outer):
-            term = self._without(term, each, self.summed[at + 1 :])
+        term, along = self._without_outer(term, self.summed), self.summed[-1]
         if along.most <= LANES:  # each lane would hold one term
             return self._finished(term, along)
         blocks, lanes = along.blocks(LANES * CHAIN), _Range(Local("lane"), Const(LANES))
@@ -159,9 +163,10 @@ class _Sum:
 
             return self._partial(f"{self.name}_{name}", axes, [*axes, step, *inner], add)
 
-        starts, rest = range(0, min(along.most, DOT_HEADS * head), head), op("max", along.extent - DOT_HEADS * head, 0)
+        end = DOT_HEADS * head
+        starts, rest = range(0, min(along.most, end), head), op("max", along.extent - end, 0)
         heads = [chain("head", Const(at), op("max", op("min", along.extent - at, head), 0)) for at in starts]
-        count, piece, end = simplify(rest // size, {}), Local("piece"), DOT_HEADS * head
+        count, piece = simplify(rest // size, {}), Local("piece")
         blocks = _Range(Local("block"), count)
         whole = chain("whole", blocks.var * size + end, Const(size), blocks)
         term = chain("rest", count * size + end, rest % size)
@@ -172,9 +177,7 @@ class _Sum:
         for at, first in reversed(list(enumerate(heads))):
             term = op("if_then_else", piece <= at, first, term)
         ranges = [*outer, _Range(piece, simplify(count + (len(heads) + 1), {}))]
-        for at in range(len(ranges) - 1):
-            term = self._without(term, ranges[at], ranges[at + 1 :])
-        return self._finished(*self._shortened(term, ranges[-1], []))
+        return self._finished(*self._shortened(self._without_outer(term, ranges), ranges[-1], []))
 
 
 def _as_sum(stage: Stage, name: str) -> _Sum | None:

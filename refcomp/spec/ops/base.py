@@ -13,7 +13,8 @@ from refcomp.spec import te
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, F64, HALVES
 from refcomp.spec.graph import leaves
-from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, defining, surely
+from refcomp.spec.ir import Body, Store
+from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, as_expr, defining, surely
 from refcomp.spec.tensor import Origin, Tensor
 from refcomp.support.errors import InvalidProgram
 
@@ -141,6 +142,11 @@ def elementwise(name: str, element: Callable[..., Any], *operands: Any, same: bo
 
     shape = broadcast([tensor.shape for tensor in tensors])
     return te.compute(shape, lambda *at: element(*(read(operand, at) for operand in operands)), name)
+
+
+def store_at(tensor: Tensor, place: Sequence[Any], value: Any) -> Body:
+    """The statement `tensor[place] = value`, for an operator that is written as loops."""
+    return (Store(tensor.buffer, tuple(map(as_expr, place)), as_expr(value, tensor.dtype)),)
 
 
 def reduce_axes(extents: Iterable[Dim], stem: str = "k") -> list[ReduceAxis]:

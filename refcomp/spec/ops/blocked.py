@@ -11,8 +11,8 @@ from refcomp.spec.affine import greatest
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import BF16, F32, HALVES, DType
 from refcomp.spec.graph import call
-from refcomp.spec.ir import Body, For, Func, If, Store
-from refcomp.spec.ops.base import broadcast, operator, require, spread, wide
+from refcomp.spec.ir import Body, For, Func, If
+from refcomp.spec.ops.base import broadcast, operator, require, spread, store_at, wide
 from refcomp.spec.ops.movement import reshape
 from refcomp.spec.scalar import Dim, Local, Scalar, as_dim, as_expr, surely
 from refcomp.spec.tensor import Stage, Tensor, block_nest, make_func
@@ -29,10 +29,6 @@ def _part(column: Scalar) -> Scalar:
 
 def _column(part: Scalar, term: Scalar) -> Scalar:
     return (term // 2 * PARTS + part) * 2 + term % 2
-
-
-def _set(tensor: Tensor, place: Sequence[Any], value: Any) -> Body:
-    return (Store(tensor.buffer, tuple(map(as_expr, place)), as_expr(value, tensor.dtype)),)
 
 
 def _block(name: str, extents: Sequence[Dim], body: Callable[..., Body]) -> Body:
@@ -93,7 +89,7 @@ class _Blocked:
         def copy(i: Scalar, j: Scalar) -> Body:
             token = top + first + i
             found, tests = view.tensor[view.place(self.batch, token, j)], view.inside(tile.shape[0], token, j)
-            return _set(tile, (first + i, j), te.if_then_else(te.all(*tests), found, 0) if tests else found)
+            return store_at(tile, (first + i, j), te.if_then_else(te.all(*tests), found, 0) if tests else found)
 
         return _block(tile.name, (rows, view.width), copy)
 
@@ -117,9 +113,9 @@ class _Blocked:
 
     def start(self, top: Scalar, first: Scalar) -> Body:
         def state(i: Scalar, j: Scalar) -> Body:
-            return _set(self.peak, (first + i, j), te.min_value(F32)) + _set(self.total, (first + i, j), 0)
+            return store_at(self.peak, (first + i, j), te.min_value(F32)) + store_at(self.total, (first + i, j), 0)
 
-        sums = _block("no_sums", (self.strip, self.value.width), lambda i, j: _set(self.sums, (first + i, j), 0))
+        sums = _block("no_sums", (self.strip, self.value.width), lambda i, j: store_at(self.sums, (first + i, j), 0))
         return (
             self.fetch(self.queries, self.query, top, self.strip, first)
             + _block("state", (self.strip, PARTS), state)
@@ -139,25 +135,25 @@ class _Blocked:
         mask, last = self.mask, self.key.tokens - 1
 
         def product(i: Scalar, j: Scalar, k: Scalar) -> Body:
-            return _set(scores, (i, j), te.fma(wide(self.queries[first + i, k]), wide(keys[j, k]), scores[i, j]))
+            return store_at(scores, (i, j), te.fma(wide(self.queries[first + i, k]), wide(keys[j, k]), scores[i, j]))
 
         def scaled(i: Scalar, j: Scalar) -> Body:
             if mask is None:
-                return _set(scores, (i, j), scores[i, j] * self.scale[()])
+                return store_at(scores, (i, j), scores[i, j] * self.scale[()])
             sides = (top + first + i, self.query.tokens, self.rows), (left + j, self.key.tokens, self.columns)
             place = [at if surely(n % step == 0) else te.min(at, n - 1) for at, n, step in sides]
             added = mask[spread(mask.shape, [*self.batch, *place])].astype(F32)
             # A key that is masked out has no say, even if its score is infinite or NaN.
             score = te.select(added == -math.inf, -math.inf, te.fma(scores[i, j], self.scale[()], added))
-            return _set(scores, (i, j), score)
+            return store_at(scores, (i, j), score)
 
         def hidden(i: Any, j: Any) -> Scalar:
             return left + j > last if self.reach is None else (left + j > last) | (left + j > top + i + self.reach)
 
         def hide(i: Scalar, j: Scalar) -> Body:
-            return _set(scores, (i, j), te.select(hidden(first + i, j), -math.inf, scores[i, j]))
+            return store_at(scores, (i, j), te.select(hidden(first + i, j), -math.inf, scores[i, j]))
 
-        body = _block("no_scores", scores.shape, lambda i, j: _set(scores, (i, j), 0))
+        body = _block("no_scores", scores.shape, lambda i, j: store_at(scores, (i, j), 0))
         body += _block("scores", (*scores.shape, self.key.width), product) + _block("scaled", scores.shape, scaled)
         if self.reach is None and surely(self.key.tokens % self.columns == 0):
             return body
@@ -169,10 +165,10 @@ class _Blocked:
 
         def exchange(bit: int) -> Body:
             def swap(i: Scalar, j: Scalar) -> Body:
-                return _set(other, (i, j), parts[first + i, j + bit - j // bit % 2 * (2 * bit)])
+                return store_at(other, (i, j), parts[first + i, j + bit - j // bit % 2 * (2 * bit)])
 
             def joined(i: Scalar, j: Scalar) -> Body:
-                return _set(parts, (first + i, j), join(parts[first + i, j], other[i, j]))
+                return store_at(parts, (first + i, j), join(parts[first + i, j], other[i, j]))
 
             name = f"{parts.name}_{bit}"
             return _block(f"swap_{name}", other.shape, swap) + _block(name, other.shape, joined)
@@ -188,27 +184,27 @@ class _Blocked:
         )
 
         def rise(i: Scalar, j: Scalar, k: Scalar) -> Body:
-            return _set(peak, (first + i, j), te.max(peak[first + i, j], scores[i, _column(j, k)]))
+            return store_at(peak, (first + i, j), te.max(peak[first + i, j], scores[i, _column(j, k)]))
 
         def fade(i: Scalar, j: Scalar) -> Body:
-            factor = _set(decay, (i, j), te.exp(decay[i, j] - peak[first + i, j]))
-            return factor + _set(total, (first + i, j), total[first + i, j] * decay[i, j])
+            factor = store_at(decay, (i, j), te.exp(decay[i, j] - peak[first + i, j]))
+            return factor + store_at(total, (first + i, j), total[first + i, j] * decay[i, j])
 
         def weigh(i: Scalar, j: Scalar) -> Body:
             weight = te.exp(scores[i, j] - peak[first + i, _part(j)])
-            return _set(weights, (i, j), (weight if self.unit == 1 else weight * self.unit).astype(weights.dtype))
+            return store_at(weights, (i, j), (weight if self.unit == 1 else weight * self.unit).astype(weights.dtype))
 
         def add(i: Scalar, j: Scalar, k: Scalar) -> Body:
             # The total is of the weights as rounded, so the result is a true mean, and within the values' range.
-            return _set(total, (first + i, j), total[first + i, j] + wide(weights[i, _column(j, k)]))
+            return store_at(total, (first + i, j), total[first + i, j] + wide(weights[i, _column(j, k)]))
 
         def shrink(i: Scalar, j: Scalar) -> Body:
-            return _set(sums, (first + i, j), sums[first + i, j] * decay[i, _part(j)])
+            return store_at(sums, (first + i, j), sums[first + i, j] * decay[i, _part(j)])
 
         def product(i: Scalar, j: Scalar, k: Scalar) -> Body:
-            return _set(sums, (first + i, j), te.fma(wide(weights[i, k]), wide(values[k, j]), sums[first + i, j]))
+            return store_at(sums, (first + i, j), te.fma(wide(weights[i, k]), wide(values[k, j]), sums[first + i, j]))
 
-        body = _block("old_peak", decay.shape, lambda i, j: _set(decay, (i, j), peak[first + i, j]))
+        body = _block("old_peak", decay.shape, lambda i, j: store_at(decay, (i, j), peak[first + i, j]))
         body += _block("peak", terms, rise) + self.combine(peak, first, te.max) + _block("decay", decay.shape, fade)
         body += _block("weights", scores.shape, weigh) + _block("total", terms, add)
         shape = self.strip, self.value.width
@@ -222,7 +218,9 @@ class _Blocked:
             value = self.sums[first + i, j] * (1 / total)
             if guard or not surely(self.key.tokens > 0):
                 value = te.select({"masked": total != 0, "nan": total > 0}.get(guard, self.key.tokens > 0), value, 0)
-            store = _set(result.tensor, result.place(self.batch, top + first + i, j), value.astype(result.tensor.dtype))
+            store = store_at(
+                result.tensor, result.place(self.batch, top + first + i, j), value.astype(result.tensor.dtype)
+            )
             return (If(te.all(*tests).expr, store),) if tests else store
 
         return self.combine(self.total, first, lambda a, b: a + b) + _block("result", (self.strip, result.width), write)

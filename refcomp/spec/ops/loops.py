@@ -9,8 +9,8 @@ from typing import Any
 from refcomp.spec import te
 from refcomp.spec.dtypes import HALVES
 from refcomp.spec.expr import variables
-from refcomp.spec.ir import Body, For, If, Let, Store
-from refcomp.spec.ops.base import Shape, axis_of, floats, operator, put, require, wide
+from refcomp.spec.ir import Body, For, If, Let
+from refcomp.spec.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
 from refcomp.spec.ops.elementwise import absolute, clip, expm1, leaky_relu, relu, sigmoid, softplus, tanh, where
 from refcomp.spec.ops.linear import matmul
 from refcomp.spec.ops.movement import arange, expand_dims, flip, full, split, transpose, wrapped
@@ -22,10 +22,6 @@ _COMBINATIONS = ("none", "add", "mul", "min", "max", "mean")
 _NEUTRAL = {"add": 0, "mul": 1, "logaddexp": -math.inf}
 
 
-def _store(tensor: Tensor, place: Sequence[Any], value: Any) -> Body:
-    return (Store(tensor.buffer, tuple(map(as_expr, place)), as_expr(value, tensor.dtype)),)
-
-
 def _each(name: str, shape: Shape, body: Callable[..., Body], kind: str = "spatial") -> Body:
     """`body` at each index of a shape, in row-major order."""
     ranges = [(Local(f"i{axis}"), kind, as_expr(extent)) for axis, extent in enumerate(shape)]
@@ -33,7 +29,7 @@ def _each(name: str, shape: Shape, body: Callable[..., Body], kind: str = "spati
 
 
 def _assign(target: Tensor, source: Tensor, *prefix: Scalar) -> Body:
-    return _each("copy", source.shape, lambda *at: _store(target, (*prefix, *at), source[at]))
+    return _each("copy", source.shape, lambda *at: store_at(target, (*prefix, *at), source[at]))
 
 
 def repeat(name: str, count: Dim, states: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
@@ -107,17 +103,17 @@ def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = Fal
         total, term = totals[before], y[before if exclusive else here]
 
         def keep(value: Scalar, rest: Scalar) -> Body:
-            return _store(lost, line, rest) + _store(totals, here, value)
+            return store_at(lost, line, rest) + store_at(totals, here, value)
 
         if not compensated:
-            later = _store(totals, here, scalar_op(combine, total, term))
+            later = store_at(totals, here, scalar_op(combine, total, term))
         elif combine == "add":
             later = _add_compensated(total, lost[line], term, keep)
         else:  # the larger of the two, and a share of the smaller
             gap = te.select((total == term) & te.isinf(term), 0, total - term + lost[line])
             larger, rest = te.select(gap >= 0, total, term), te.select(gap >= 0, lost[line], 0)
             later = _add_compensated(larger, rest, te.log1p(te.exp(-abs(gap))), keep)
-        return (If((at[axis] > 0).expr, later, _store(totals, here, _NEUTRAL[combine] if exclusive else y[here])),)
+        return (If((at[axis] > 0).expr, later, store_at(totals, here, _NEUTRAL[combine] if exclusive else y[here])),)
 
     start = _assign(lost, full(lost.shape, 0, y.dtype)) if compensated else ()
     define([totals, lost] if compensated else [totals], start + _each("accumulate", y.shape, step, "opaque"))
@@ -130,7 +126,7 @@ def _scatter_sum(x: Tensor, updates: Tensor, place: Callable[..., Sequence[Scala
 
     def step(*at: Scalar) -> Body:
         def keep(value: Scalar, rest: Scalar) -> Body:
-            return _store(lost, place(*at), rest) + _store(result, place(*at), value)
+            return store_at(lost, place(*at), rest) + store_at(result, place(*at), value)
 
         return _add_compensated(result[place(*at)], lost[place(*at)], updates[at], keep)
 
@@ -158,7 +154,7 @@ def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequ
 
     def step(*at: Scalar) -> Body:
         value = update if combine == "none" else scalar_op(combine, result[place(*at)], update)
-        return (Let(update, updates[at].expr, _store(result, place(*at), value)),)
+        return (Let(update, updates[at].expr, store_at(result, place(*at), value)),)
 
     define([result], _assign(result, x) + _each("scatter", updates.shape, step, "opaque"))
     return result

@@ -12,8 +12,8 @@ import numpy as np
 from refcomp.spec import te
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, I32
-from refcomp.spec.ir import Body, For, If, Store, nest
-from refcomp.spec.ops.base import Shape, clamped, operator, require
+from refcomp.spec.ir import Body, For, If, nest
+from refcomp.spec.ops.base import Shape, clamped, operator, require, store_at
 from refcomp.spec.ops.linear import Pads, _Window, matmul
 from refcomp.spec.ops.movement import reshape
 from refcomp.spec.scalar import Local, Scalar, as_dim, as_expr, product, surely
@@ -96,9 +96,6 @@ def _direct(x: Tensor, weight: Tensor, window: _Window, limit: float) -> _Direct
         loops = [For(Local("i"), as_expr(extent), ()) for extent in extents]
         return nest(loops, body(*(Scalar(loop.var) for loop in loops)))
 
-    def store(tensor: Tensor, at: Sequence[Scalar], value: Any) -> Body:
-        return (Store(tensor.buffer, tuple(map(as_expr, at)), as_expr(value, tensor.dtype)),)
-
     def pixel(n: Scalar, h: Scalar, w: Scalar) -> Body:
         def read(tensor: Tensor, r: Scalar, s: Scalar, *rest: Scalar) -> Scalar:
             row, column = h + r - top, w + s - left
@@ -106,11 +103,11 @@ def _direct(x: Tensor, weight: Tensor, window: _Window, limit: float) -> _Direct
             return te.if_then_else(inside, tensor[(n, row, column, *rest)], te.const(0, tensor.dtype))
 
         def add(r: Scalar, s: Scalar, c: Scalar, o: Scalar) -> Body:
-            return store(sums, (n, h, w, o), te.fma(read(x, r, s, c), weight[r, s, c, o], sums[n, h, w, o]))
+            return store_at(sums, (n, h, w, o), te.fma(read(x, r, s, c), weight[r, s, c, o], sums[n, h, w, o]))
 
-        look = each((3, 3), lambda r, s: store(taken, (n, h, w), taken[n, h, w] | read(large, r, s)))
-        total = each([outputs], lambda o: store(sums, (n, h, w, o), 0)) + each((3, 3, channels, outputs), add)
-        return *store(taken, (n, h, w), 0), *look, If((taken[n, h, w] > 0).expr, total)
+        look = each((3, 3), lambda r, s: store_at(taken, (n, h, w), taken[n, h, w] | read(large, r, s)))
+        total = each([outputs], lambda o: store_at(sums, (n, h, w, o), 0)) + each((3, 3, channels, outputs), add)
+        return *store_at(taken, (n, h, w), 0), *look, If((taken[n, h, w] > 0).expr, total)
 
     define([taken, sums], each(taken.shape, pixel))
     return _Direct(taken, sums)
