@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from conformance.runner import case_ids
+from refcomp.ops import OPERATORS
 from refcomp.schedule.schedule import PRIMITIVES
 from refcomp.spec.instructions import INSTRUCTIONS
-from refcomp.spec.ops import OPERATORS
 
 SUBJECTS = {"operators": OPERATORS, "primitives": PRIMITIVES, "instructions": INSTRUCTIONS}
 FAILED, PASSED, INTERPRETED, UNFIT, NOT_RUN, NO_CASE = "FAILED", "passed", "interpreted", "n/a", "not run", "NO CASE"

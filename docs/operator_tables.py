@@ -6,9 +6,9 @@ from pathlib import Path
 
 import onnx
 
+from refcomp import ops
 from refcomp.frontend.onnx import control, readers
 from refcomp.frontend.onnx.context import Context
-from refcomp.spec import ops
 
 PAGE = Path(__file__).parent / "reference" / "operators.md"
 MARK = "<!-- The rest is written by `python -m docs.operator_tables`. -->\n"

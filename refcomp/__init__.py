@@ -8,8 +8,8 @@ from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleE
 __version__ = "0.1.0"
 
 _MODULES = {
-    "te": "refcomp.spec.te",
-    "ops": "refcomp.spec.ops",
+    "te": "refcomp.ops.te",
+    "ops": "refcomp.ops",
     **{name: f"refcomp.{name}" for name in ("backend", "debug", "interp", "onnx", "script", "tuner", "tvm")},
 }
 _NAMES = {

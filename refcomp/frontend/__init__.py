@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import refcomp.ops  # noqa: F401  # the operators that a graph's text calls
 from refcomp.spec.limits import MAX_CHARACTERS, bounded
 from refcomp.spec.text import as_program, parse_module
 from refcomp.support.errors import InvalidProgram

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec import ops
+from refcomp import ops
 from refcomp.spec.dtypes import I32
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.tensor import Tensor

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refcomp.ops.summation import ordered
 from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer, Const, Load, Var
 from refcomp.spec.graph import Graph, freeze, trace
@@ -20,7 +21,7 @@ def as_funcs(graphs: Sequence[Graph]) -> tuple[list[Func], dict[int, np.ndarray]
     counts = {(len(graph.inputs), len(graph.outputs)) for graph in graphs}
     if len(counts) > 1:
         raise Error("the graphs cannot be compared: they have different numbers of inputs or outputs")
-    graphs = [freeze(graph.name, *trace(graph), graph.input_names, graph.output_names, True) for graph in graphs]
+    graphs = [freeze(graph.name, *trace(graph), graph.input_names, graph.output_names, ordered) for graph in graphs]
     shared: dict[Data, Buffer] = {}
     arrays = {}
     for buffer, data in (pair for graph in graphs for pair in graph.constants):

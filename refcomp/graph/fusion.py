@@ -11,17 +11,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from refcomp import ops
 from refcomp.graph.checks import replay_change
 from refcomp.graph.folding import worth_folding
+from refcomp.ops.base import is_one
+from refcomp.ops.summation import ordered
 from refcomp.schedule.library import patterns
-from refcomp.spec import ops
+from refcomp.spec.backend import Chains
 from refcomp.spec.expr import ONE, ZERO, Load, Op, only_sizes, sizes_in, substitute
 from refcomp.spec.graph import Graph, call, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Node, find, rewrite
-from refcomp.spec.ops.base import is_one
 from refcomp.spec.scalar import Scalar, surely
-from refcomp.spec.summation import Chains, ordered
 from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 
 MAX_STAGES = 40

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from refcomp import ops
 from refcomp.graph.checks import replay_change
-from refcomp.spec import ops
+from refcomp.ops.base import Shape, axes_of, axis_of, is_one
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.ops.base import Shape, axes_of, axis_of, is_one
 from refcomp.spec.scalar import product
 from refcomp.spec.tensor import Tensor, in_order, make_func
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec import ops
+from refcomp import ops
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Slot, Step

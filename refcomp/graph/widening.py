@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from refcomp.spec import ops
+from refcomp import ops
+from refcomp.ops import movement
 from refcomp.spec.dtypes import F16, F32, as_dtype
 from refcomp.spec.expr import const
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.ops import movement
 from refcomp.spec.tensor import Tensor
 
 _AS_WRITTEN = (ops.bitcast, ops.quantize, ops.dequantize, ops.attention)

@@ -12,9 +12,8 @@ from refcomp.jit_cuda.runtime.capture import refuse_under_capture
 from refcomp.jit_cuda.runtime.executable import CudaExecutable, upload
 from refcomp.jit_cuda.runtime.streams import callers_stream, for_caller
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
-from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.backend import Backend, Cache, Chains, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
-from refcomp.spec.summation import Chains
 
 
 def _gpu(machine: Target) -> Gpu:

@@ -11,7 +11,6 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 
 from refcomp.spec.ir import Func
-from refcomp.spec.summation import Chains
 
 ARENA_ALIGNMENT = 256
 Choice = TypeVar("Choice")
@@ -44,6 +43,14 @@ class Decisions:
         self.offered[name] = list(by_text)
         self.taken[name] = self.wanted[name] if self.wanted.get(name) in by_text else self.offered[name][0]
         return by_text[self.taken[name]]
+
+
+@dataclass(frozen=True)
+class Chains:
+    """The most terms of a plain sum, and of a dot product, that a back end takes as one chain, to order as it likes."""
+
+    sum: int = 0
+    dot: int = 0
 
 
 @dataclass(frozen=True)

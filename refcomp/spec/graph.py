@@ -14,8 +14,7 @@ from refcomp.spec.ir import Func
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Scalar, as_dim
-from refcomp.spec.summation import ordered
-from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
+from refcomp.spec.tensor import OPERATORS, Origin, Stage, Tensor, in_order, make_func
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 from refcomp.support.misuse import explained
@@ -148,7 +147,7 @@ def freeze(
     outputs: Sequence[Tensor],
     input_names: Sequence[str],
     output_names: Sequence[str],
-    expand: bool = False,
+    expand: Callable[[Stage], Sequence[Stage]] | None = None,
 ) -> Graph:
     """The calls that `outputs` need, each once: the outermost operators, or with `expand` a func for each stage."""
 
@@ -182,7 +181,7 @@ def freeze(
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         else:
-            callee = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], ordered(step))
+            callee = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], expand(step) if expand else [step])
             arguments = step.inputs
         if isinstance(callee, Func):
             callee = funcs.get(callee) or funcs.setdefault(callee, callee.but(name=func_names(callee.name)))
@@ -227,7 +226,6 @@ def trace(
     graph: Graph, rule: Rule = call, sizes: Mapping[Var, Expr] | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A graph's inputs and outputs as tensors. `rule` stands in for `call`, and `sizes` replaces size parameters."""
-    from refcomp.spec.ops import OPERATORS
 
     def thaw(item: Buffer | Expr) -> Any:
         return tensors[item] if isinstance(item, Buffer) else as_dim(substitute(item, sizes or {}))

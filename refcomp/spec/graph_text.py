@@ -13,9 +13,8 @@ from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
 from refcomp.spec.graph import Apply, Graph, call, freeze
 from refcomp.spec.ir import Func
-from refcomp.spec.ops import OPERATORS
 from refcomp.spec.scalar import Scalar, as_dim
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import OPERATORS, Tensor
 from refcomp.spec.text import printer
 from refcomp.spec.text.expressions import Scope, held
 from refcomp.spec.text.module import read_func

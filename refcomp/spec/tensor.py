@@ -17,6 +17,9 @@ from refcomp.spec.node import Node, find
 from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr
 from refcomp.support.errors import InvalidProgram
 
+OPERATORS: dict[str, Any] = {}
+"""The operators by name. Each enters itself as `refcomp.ops`, where every tensor comes from, is imported."""
+
 
 class Handle(Buffer):
     """A tensor's buffer. It equals only itself, and leads back to the tensor."""
@@ -59,8 +62,6 @@ class Origin:
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
     def method(*operands: Any) -> Tensor:
-        from refcomp.spec.ops import OPERATORS  # which are written in terms of tensors
-
         return OPERATORS[name](*(operands[::-1] if swapped else operands))
 
     return method
@@ -81,7 +82,7 @@ class Tensor:
     origins: list[Origin] = field(default_factory=list)
     internal: bool = False
     in_lanes: bool = False
-    """Whether it is a plain sum, whose terms a graph adds in the blocked order of `spec.summation`."""
+    """Whether it is a plain sum, whose terms a graph adds in the blocked order of `ops.summation`."""
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
     struct_info = ty = property(lambda self: self)  # where Relax keeps the shape and the dtype

@@ -12,8 +12,8 @@ from typing import Any
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.graphs import Runner
 from refcomp.driver.kernel import Kernel
+from refcomp.ops import te
 from refcomp.runtime.arguments import allocate
-from refcomp.spec import te
 from refcomp.spec.access import accesses, update_of
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges, interval

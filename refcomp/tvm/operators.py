@@ -10,11 +10,11 @@ import numpy as np
 
 from refcomp import Graph, InvalidProgram, ops, te
 from refcomp.frontend.relay import relay_operators
+from refcomp.ops.base import axes_of
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.expr import Var
 from refcomp.spec.graph import call, leaves, mapped, resized, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.ops.base import axes_of
 from refcomp.spec.scalar import as_dim, surely
 from refcomp.tvm.arrays import NDArray, to_host
 from refcomp.tvm.expressions import operator, promoting

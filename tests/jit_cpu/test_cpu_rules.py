@@ -8,13 +8,12 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import refcomp
-from refcomp import te
+from refcomp import ops, te
 from refcomp.driver.compiler import Compiler
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.emitter import emit
 from refcomp.jit_cpu.target import CpuTarget, host
-from refcomp.spec import ops
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.ir import For, If, LoopKind, statements
 

@@ -73,7 +73,8 @@ def test_the_example_back_end_passes_a_slice_and_a_wrong_one_fails_it(tmp_path):
 
 FEW_CASES = """
 from conformance import runner
-from refcomp.spec import instructions, ops
+from refcomp.spec import instructions
+from refcomp import ops
 
 kept = [(file, case) for file, case in runner.all_cases() if case.get("name") in ("split", "integer division")]
 folded = {"name": "folded", "value": "exp(constant(0.0))", "want": "1.0"}

@@ -12,8 +12,8 @@ TEXTS = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in 
 MOST_LINES_A_FILE, MOST_LINES_A_FUNCTION = 500, 60
 FOUND_BY_NAME = (
     "refcomp/frontend/onnx/readers/",
-    "refcomp/spec/ops/",
-    "refcomp/spec/te.py",
+    "refcomp/ops/",
+    "refcomp/ops/te.py",
     "refcomp/tvm/",
     "refcomp/onnx/",
 )

@@ -12,8 +12,8 @@ from onnx import GraphProto
 from refcomp.frontend.onnx.protos import Port, initializers, names_read
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.frontend.onnx.segments import Segment
+from refcomp.ops.base import axis_of, require
 from refcomp.spec.data import constant
-from refcomp.spec.ops.base import axis_of, require
 from refcomp.spec.tensor import Tensor
 
 Step = Callable[[dict[str, Any]], list[Any]]

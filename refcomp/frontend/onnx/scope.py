@@ -12,15 +12,15 @@ import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
+from refcomp import ops
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
 from refcomp.frontend.onnx.values import Values
-from refcomp.spec import ops
+from refcomp.ops.base import wide
 from refcomp.spec.dtypes import F16, F32
 from refcomp.spec.expr import variables
 from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.limits import MAX_NODES
-from refcomp.spec.ops.base import wide
 from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
 from refcomp.spec.tensor import Tensor, in_order
 from refcomp.support.errors import InvalidProgram

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
+from refcomp import ops
 from refcomp.frontend.onnx.context import Context
 from refcomp.frontend.onnx.protos import names_read
 from refcomp.frontend.onnx.scope import PINNED_ELEMENTS, Pause, Pin, Scope, Tracer
 from refcomp.frontend.onnx.sizes import Sizes
-from refcomp.spec import ops
 from refcomp.spec.affine import simplify
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F16, F32, INDEX, as_dtype

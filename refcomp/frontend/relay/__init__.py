@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend.layers import MISFITS, need, within_limits
 from refcomp.frontend.relay.operators import READERS
 from refcomp.frontend.relay.syntax import Tokens, constants
-from refcomp.spec import ops, te
+from refcomp.ops import te
 from refcomp.spec.graph import Graph, leaves, mapped
 from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.tensor import Tensor

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend import layers
 from refcomp.frontend.layers import arranged, known, need
-from refcomp.spec import ops
+from refcomp.ops.base import axes_of, axis_of, wide
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.ops.base import axes_of, axis_of, wide
 from refcomp.spec.tensor import Tensor
 
 Ints = Sequence[int]

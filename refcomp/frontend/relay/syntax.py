@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend.layers import MISFITS, need
-from refcomp.spec import ops
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_RANK
 from refcomp.spec.tensor import Tensor

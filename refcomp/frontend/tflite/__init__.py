@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend.layers import MISFITS, need, within_limits
 from refcomp.frontend.tflite.operators import READERS, Call, Value
-from refcomp.spec import ops, te
+from refcomp.ops import te
 from refcomp.spec.graph import Graph
 from refcomp.spec.limits import MAX_CALLS, MAX_RANK
 from refcomp.spec.tensor import Tensor

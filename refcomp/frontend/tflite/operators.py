@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend import layers
 from refcomp.frontend.layers import arranged, known, need
-from refcomp.spec import ops
-from refcomp.spec.ops.base import axis_of
-from refcomp.spec.ops.linear import same_pads
+from refcomp.ops.base import axis_of
+from refcomp.ops.linear import same_pads
 from refcomp.spec.tensor import Tensor
 
 _ACTIVATIONS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}

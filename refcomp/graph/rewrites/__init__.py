@@ -15,12 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from refcomp import interp
-from refcomp.spec import ops
+from refcomp import interp, ops
+from refcomp.ops.base import is_one
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import sizes_in
 from refcomp.spec.graph import Graph, freeze, trace
-from refcomp.spec.ops.base import is_one
 from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
 
 REWRITES = ("qdq", "batch_norm", "attention", "factors", "winograd")

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.analysis import prove
 from refcomp.graph.rewrites import Site
+from refcomp.ops.base import axes_of, is_one
+from refcomp.ops.blocked import STRIP
 from refcomp.schedule.library.patterns import as_stage
-from refcomp.spec import node, ops
+from refcomp.spec import node
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import BF16, F16, F32, INDEX
 from refcomp.spec.expr import CHOICES, COMPARISONS, TRUE, Const, Expr, Load, Op, Var, const, op, substitute
 from refcomp.spec.ir import For
-from refcomp.spec.ops.base import axes_of, is_one
-from refcomp.spec.ops.blocked import STRIP
 from refcomp.spec.scalar import Dim, as_dim, as_expr, surely
 from refcomp.spec.tensor import Handle, Tensor
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from refcomp import ops
 from refcomp.graph.rewrites import Site
-from refcomp.spec import ops
-from refcomp.spec.ops.base import is_one, wide
+from refcomp.ops.base import is_one, wide
 from refcomp.spec.tensor import Tensor
 
 

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.graph.rewrites import Site, is_normal
-from refcomp.spec import ops
 from refcomp.spec.dtypes import F32, F64
 from refcomp.spec.tensor import Tensor
 

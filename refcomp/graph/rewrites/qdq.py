@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.graph.rewrites import Site, is_normal
-from refcomp.spec import ops
+from refcomp.ops.base import is_one
 from refcomp.spec.dtypes import F32, I8, I16, I32, U8, DType
-from refcomp.spec.ops.base import is_one
 from refcomp.spec.scalar import surely
 from refcomp.spec.tensor import Tensor
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.graph.rewrites import Site
-from refcomp.spec import ops
 from refcomp.spec.dtypes import F32
 from refcomp.spec.scalar import surely
 from refcomp.spec.tensor import Tensor

@@ -11,6 +11,7 @@ from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, operations, row_cycl
 from refcomp.jit_cpu.rules.maps import LONG_ROW, vectorize_map
 from refcomp.jit_cpu.rules.moves import contiguous_tail, contract, current, fused, use_threads
 from refcomp.jit_cpu.target import CpuTarget
+from refcomp.ops.summation import LANES
 from refcomp.schedule import Schedule
 from refcomp.schedule.library.patterns import Stage, most, row_group
 from refcomp.schedule.library.rules import require
@@ -18,7 +19,6 @@ from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Options
 from refcomp.spec.expr import Const, variables
 from refcomp.spec.ir import For
-from refcomp.spec.summation import LANES
 from refcomp.support.errors import ScheduleError
 
 FEW_ROWS = 8

@@ -8,12 +8,12 @@ from __future__ import annotations
 from contextlib import suppress
 
 from refcomp.jit_cpu.target import CpuTarget
+from refcomp.ops.summation import KEEP_ORDER, LANES
 from refcomp.schedule import Schedule
 from refcomp.schedule.library.patterns import Stage, most, stages
 from refcomp.spec.access import update_of
 from refcomp.spec.dtypes import HALVES
 from refcomp.spec.expr import Op, variables
-from refcomp.spec.summation import KEEP_ORDER, LANES
 from refcomp.support.errors import ScheduleError
 
 

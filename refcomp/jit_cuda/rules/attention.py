@@ -10,6 +10,7 @@ from refcomp.jit_cuda.rules.hopper import bind_grid, by_holder, move_tile
 from refcomp.jit_cuda.rules.loops import share_out
 from refcomp.jit_cuda.target import Gpu
 from refcomp.lowering.edit import loops_around, touched
+from refcomp.ops.blocked import PARTS
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.library.patterns import most
@@ -20,7 +21,6 @@ from refcomp.spec.dtypes import F32, HALVES, DType
 from refcomp.spec.expr import Load
 from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name
 from refcomp.spec.ir import WARPGROUP, Block, Func, Store, loaded, statements_of, written
-from refcomp.spec.ops.blocked import PARTS
 from refcomp.support.errors import ScheduleError
 
 

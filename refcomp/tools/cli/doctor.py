@@ -12,8 +12,8 @@ import numpy as np
 
 import refcomp
 from refcomp.driver.backends import backend_names, find_target
+from refcomp.ops import te
 from refcomp.runtime import kernel_cache
-from refcomp.spec import te
 from refcomp.support.errors import Error, TargetError
 from refcomp.tools.cli.common import add_json, print_json, print_table
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import ml_dtypes
 
+from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
+from refcomp.ops.base import as_float, axis_of, floats, wide
 from refcomp.spec.dtypes import F16
-from refcomp.spec.ops.base import as_float, axis_of, floats, wide
 from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Tensor
 

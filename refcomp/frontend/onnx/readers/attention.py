@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
+from refcomp.ops.base import is_one, require, wide
 from refcomp.spec.dtypes import BOOL, HALVES, DType
-from refcomp.spec.ops.base import is_one, require, wide
 from refcomp.spec.scalar import Dim, as_dim
 from refcomp.spec.tensor import Tensor
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
+from refcomp.ops.base import as_float, axis_of, floats, put, require, wide
+from refcomp.ops.linear import same_pads
 from refcomp.spec.dtypes import BOOL, F16
-from refcomp.spec.ops.base import as_float, axis_of, floats, put, require, wide
-from refcomp.spec.ops.linear import same_pads
 from refcomp.spec.scalar import Dim, as_dim, product
 from refcomp.spec.tensor import Tensor
 

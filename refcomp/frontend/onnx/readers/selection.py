@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from refcomp import ops
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
-from refcomp.spec.ops.base import axis_of, put, unflatten
+from refcomp.ops.base import axis_of, put, unflatten
 from refcomp.spec.scalar import Dim, product
 from refcomp.spec.tensor import Tensor
 

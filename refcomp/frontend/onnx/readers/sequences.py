@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from refcomp import ops
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
+from refcomp.ops.base import axis_of
 from refcomp.spec.limits import MAX_CALLS
-from refcomp.spec.ops.base import axis_of
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram, Trap
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
-from refcomp.spec.ops.base import axes_of, axis_of, put, require
+from refcomp.ops.base import axes_of, axis_of, put, require
 from refcomp.spec.scalar import Dim, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 

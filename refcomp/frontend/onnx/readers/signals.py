@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, kernel_of, window_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.spec import ops
+from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.dtypes import F64
-from refcomp.spec.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.scalar import Dim, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from refcomp.spec import te
-from refcomp.spec.dtypes import DType
-from refcomp.spec.ops.base import (
+from refcomp.ops import te
+from refcomp.ops.base import (
     Shape,
     broadcast,
     clamped,
@@ -23,9 +22,10 @@ from refcomp.spec.ops.base import (
     spread,
     wide,
 )
-from refcomp.spec.ops.elementwise import power
-from refcomp.spec.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
-from refcomp.spec.ops.reductions import p_norm
+from refcomp.ops.elementwise import power
+from refcomp.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
+from refcomp.ops.reductions import p_norm
+from refcomp.spec.dtypes import DType
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 

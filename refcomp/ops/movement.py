@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec import te
-from refcomp.spec.dtypes import INDEX, as_dtype
-from refcomp.spec.ops.base import (
+from refcomp.ops import te
+from refcomp.ops.base import (
     Axes,
     Shape,
     axes_of,
@@ -25,6 +24,7 @@ from refcomp.spec.ops.base import (
     spread,
     unflatten,
 )
+from refcomp.spec.dtypes import INDEX, as_dtype
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram

@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import broadcast, operator, require, spread, store_at, wide
+from refcomp.ops.movement import reshape
 from refcomp.spec.affine import greatest
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import BF16, F32, HALVES, DType
 from refcomp.spec.graph import call
 from refcomp.spec.ir import Body, For, Func, If
-from refcomp.spec.ops.base import broadcast, operator, require, spread, store_at, wide
-from refcomp.spec.ops.movement import reshape
 from refcomp.spec.scalar import Dim, Local, Scalar, as_dim, as_expr, surely
 from refcomp.spec.tensor import Stage, Tensor, block_nest, make_func
 

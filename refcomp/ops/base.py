@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec import te
+from refcomp.ops import te
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, F64, HALVES
 from refcomp.spec.graph import leaves
 from refcomp.spec.ir import Body, Store
 from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, as_expr, defining, surely
-from refcomp.spec.tensor import Origin, Tensor
+from refcomp.spec.tensor import OPERATORS, Origin, Tensor
 from refcomp.support.errors import InvalidProgram
 
 Shape = Sequence[Dim]
@@ -29,6 +29,7 @@ class Operator:
         self.define, self.name, self.pointwise = define, define.__name__, pointwise
         self.signature = inspect.signature(define)
         update_wrapper(self, define)
+        OPERATORS[self.name] = self
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
@@ -155,7 +156,7 @@ def reduce_axes(extents: Iterable[Dim], stem: str = "k") -> list[ReduceAxis]:
 
 
 def in_lanes(total: Tensor) -> Tensor:
-    """A sum that may be long, marked to be added in the blocked order of `spec.summation`."""
+    """A sum that may be long, marked to be added in the blocked order of `ops.summation`."""
     total.in_lanes = True
     return total
 

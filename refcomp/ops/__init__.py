@@ -4,9 +4,9 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
+from refcomp.ops.base import Operator
+from refcomp.ops.movement import split
 from refcomp.spec.data import constant
-from refcomp.spec.ops.base import Operator
-from refcomp.spec.ops.movement import split
 
 FAMILIES = (
     "elementwise",

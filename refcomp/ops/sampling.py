@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import as_float, axis_of, clamped, floats, is_one, operator, put, reduce_axes, require
+from refcomp.ops.elementwise import ceil, clip, maximum, minimum, where
+from refcomp.ops.movement import arange, expand_dims, full, reshape, split, squeeze
+from refcomp.ops.reductions import reduce_sum
 from refcomp.spec.dtypes import F64, INDEX, DType
-from refcomp.spec.ops.base import as_float, axis_of, clamped, floats, is_one, operator, put, reduce_axes, require
-from refcomp.spec.ops.elementwise import ceil, clip, maximum, minimum, where
-from refcomp.spec.ops.movement import arange, expand_dims, full, reshape, split, squeeze
-from refcomp.spec.ops.reductions import reduce_sum
 from refcomp.spec.scalar import Dim, Scalar
 from refcomp.spec.tensor import Tensor
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from refcomp.spec.access import update_of
 from refcomp.spec.affine import greatest, simplify
+from refcomp.spec.backend import Chains
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, Op, const, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Loops, Stmt, Store, map_inner
 from refcomp.spec.node import find, rewrite
@@ -28,14 +29,6 @@ DOT_HEAD, DOT_HEADS, DOT_BLOCK = 5 << 10, 4, 1 << 10
 """A dot product starts with a few long chains, so that most layers are one, in a register tile. Short ones follow."""
 KEEP_ORDER = "keep_order"
 """A block's note: the default rules add its terms as they are written."""
-
-
-@dataclass(frozen=True)
-class Chains:
-    """The most terms of a plain sum, and of a dot product, that a back end takes as one chain, to order as it likes."""
-
-    sum: int = 0
-    dot: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import Axes, Shape, axes_of, elementwise, floats, operator, pointwise, require, spread
+from refcomp.ops.elementwise import where
+from refcomp.ops.linear import Pads, Steps, _Window
+from refcomp.ops.reductions import reduce_max, reduce_sum
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import I8, I32, I64, U8, as_dtype
-from refcomp.spec.ops.base import Axes, Shape, axes_of, elementwise, floats, operator, pointwise, require, spread
-from refcomp.spec.ops.elementwise import where
-from refcomp.spec.ops.linear import Pads, Steps, _Window
-from refcomp.spec.ops.reductions import reduce_max, reduce_sum
 from refcomp.spec.scalar import Reduction, Scalar, product
 from refcomp.spec.tensor import Tensor
 

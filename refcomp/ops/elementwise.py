@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import Operator, broadcast, elementwise, floats, pointwise, require, spread, wide
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, F64, as_dtype
-from refcomp.spec.ops.base import Operator, broadcast, elementwise, floats, pointwise, require, spread, wide
 from refcomp.spec.scalar import Reduction, Scalar, scalar_op
 from refcomp.spec.tensor import Tensor
 

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import Shape, axis_of, clamped, floats, operator, put, require
+from refcomp.ops.elementwise import minimum, where
+from refcomp.ops.loops import accumulate, repeat, row, scatter_elements
+from refcomp.ops.movement import arange, flip, gather, gather_elements, moveaxis, pad, reshape, transpose
+from refcomp.ops.reductions import reduce_max, reduce_min
 from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ZERO, Expr
-from refcomp.spec.ops.base import Shape, axis_of, clamped, floats, operator, put, require
-from refcomp.spec.ops.elementwise import minimum, where
-from refcomp.spec.ops.loops import accumulate, repeat, row, scatter_elements
-from refcomp.spec.ops.movement import arange, flip, gather, gather_elements, moveaxis, pad, reshape, transpose
-from refcomp.spec.ops.reductions import reduce_max, reduce_min
 from refcomp.spec.scalar import Dim, Reduction, Scalar, as_expr, product, surely
 from refcomp.spec.tensor import Tensor
 

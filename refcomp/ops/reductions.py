@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from refcomp.spec import te
-from refcomp.spec.ops.base import (
+from refcomp.ops import te
+from refcomp.ops.base import (
     Axes,
     as_float,
     axes_of,
@@ -21,8 +21,8 @@ from refcomp.spec.ops.base import (
     require,
     wide,
 )
-from refcomp.spec.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
-from refcomp.spec.ops.movement import reshape
+from refcomp.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
+from refcomp.ops.movement import reshape
 from refcomp.spec.scalar import Scalar, product, surely
 from refcomp.spec.tensor import Tensor
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import Shape, clamped, operator, require, store_at
+from refcomp.ops.linear import Pads, _Window, matmul
+from refcomp.ops.movement import reshape
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, I32
 from refcomp.spec.ir import Body, For, If, nest
-from refcomp.spec.ops.base import Shape, clamped, operator, require, store_at
-from refcomp.spec.ops.linear import Pads, _Window, matmul
-from refcomp.spec.ops.movement import reshape
 from refcomp.spec.scalar import Local, Scalar, as_dim, as_expr, product, surely
 from refcomp.spec.tensor import Tensor, define
 

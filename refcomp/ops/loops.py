@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refcomp.spec import te
+from refcomp.ops import te
+from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
+from refcomp.ops.elementwise import absolute, clip, expm1, leaky_relu, relu, sigmoid, softplus, tanh, where
+from refcomp.ops.linear import matmul
+from refcomp.ops.movement import arange, expand_dims, flip, full, split, transpose, wrapped
+from refcomp.ops.reductions import arg_extreme
 from refcomp.spec.dtypes import HALVES
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import Body, For, If, Let
-from refcomp.spec.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
-from refcomp.spec.ops.elementwise import absolute, clip, expm1, leaky_relu, relu, sigmoid, softplus, tanh, where
-from refcomp.spec.ops.linear import matmul
-from refcomp.spec.ops.movement import arange, expand_dims, flip, full, split, transpose, wrapped
-from refcomp.spec.ops.reductions import arg_extreme
 from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order
 
