@@ -18,7 +18,7 @@ import numpy as np
 from refcomp.driver.backends import find_target
 from refcomp.runtime import kernel_cache
 from refcomp.spec.addresses import footprint
-from refcomp.spec.backend import Backend, Executable, Options, Pass, Plan, Scheduled, Slot, Step, Target
+from refcomp.spec.backend import Backend, Executable, Options, Outcome, Pass, Plan, Scheduled, Slot, Step, Target
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.spec.limits import bounded, require_memory
@@ -167,7 +167,7 @@ class Compiler:
         result = _decode(kernel_cache.load(key))
         if result is None:
             result = make()
-            entry = json.dumps({"func": show(result.func), "report": result.report}).encode()
+            entry = json.dumps({"func": show(result.func), "report": result.report}, default=vars).encode()
             if _decode(entry) == result:
                 kernel_cache.save(key, entry)
         return result
@@ -204,7 +204,8 @@ class Compiler:
         try:
             trial(scheduled.func)  # a back end need not have tried its rules one by one
         except ScheduleError as refusal:
-            return Scheduled(func, (f"the default rules: declined: {refusal}", "serial loops, as written"))
+            declined = Outcome(str(refusal), rule="the default rules", declined=True)
+            return Scheduled(func, (declined, "serial loops, as written"))
         return scheduled
 
     def _trial(self, written: Func, scheduled: Func) -> None:
@@ -302,7 +303,8 @@ def _decode(entry: bytes | None) -> Scheduled | None:
         (func,) = parse_module(fields["func"]).values()
     except InvalidProgram:  # past the reader's limits, or it calls an instruction that this process lacks
         return None
-    return Scheduled(func, tuple(fields["report"])) if isinstance(func, Func) else None
+    report = tuple(line if isinstance(line, str) else Outcome(**line) for line in fields["report"])
+    return Scheduled(func, report) if isinstance(func, Func) else None
 
 
 def _thread_count(threads: object) -> int | None:

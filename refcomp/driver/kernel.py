@@ -15,7 +15,7 @@ from refcomp.driver.shortcut import Shortcut
 from refcomp.runtime.arguments import adopt, allocate, folds, overlap, shape_of, solve_sizes, view
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import footprint
-from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step
+from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step, report_text
 from refcomp.spec.expr import Buffer, Const, Layout, Var
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func, Let, nest
@@ -39,7 +39,8 @@ class Kernel:
 
     def __init__(self, compiler: Compiler, lowered: Scheduled, original: Func | None = None) -> None:
         self.program: Func = lowered.func
-        self.report: str = "\n".join(f"{lowered.func.name}: {line}" for line in lowered.report)
+        self.outcomes = {lowered.func.name: lowered.outcomes}
+        self.report: str = report_text(self.outcomes)
         self.verdicts: tuple[Any, ...] = ()
         """With `check`, how the last call was matched."""
         self.compiler, self.original, self._rules = compiler, original or lowered.func, lowered.report

@@ -22,6 +22,7 @@ from refcomp.graph.widening import widen_halves
 from refcomp.runtime import kernel_cache
 from refcomp.runtime.arguments import shape_of
 from refcomp.spec.addresses import footprint
+from refcomp.spec.backend import Outcome, Report
 from refcomp.spec.data import Data
 from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Graph
@@ -36,7 +37,7 @@ SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
 
 T = TypeVar("T")
-Translation = tuple[Graph, Graph, str, dict[str, Func]]
+Translation = tuple[Graph, Graph, Report, dict[str, Func]]
 """The lowered graph that runs once to fold constants, the one that runs at each call, the rules' report, and each
 kernel as the rules got it, by name."""
 
@@ -61,7 +62,7 @@ class _Kernel:
     pack: Func | None
     scheduled: Func
     lowered: Func
-    report: tuple[str, ...]
+    report: tuple[Outcome, ...]
 
 
 def _kernel(func: Func, name: str, fixed: frozenset[str], by_hand: bool, compiler: Compiler) -> _Kernel:
@@ -72,7 +73,7 @@ def _kernel(func: Func, name: str, fixed: frozenset[str], by_hand: bool, compile
     scheduled = compiler.schedule(func, fixed) if by_hand else compiler.rules(func, fixed)
     kernel = scheduled.func.but(name=name)
     pack, kernel = (not kernel.lowered and hoist(kernel, fixed, compiler.check)) or (None, kernel)
-    return _Kernel(pack, kernel, compiler.lower_kernel(kernel, func), scheduled.report)
+    return _Kernel(pack, kernel, compiler.lower_kernel(kernel, func), scheduled.outcomes)
 
 
 def _schedule(graph: Graph, compiler: Compiler, written: set[Any]) -> tuple[Graph, dict[_Kernel, Func]]:
@@ -161,8 +162,8 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Any], dict[str, 
 def _translate(graph: Graph, compiler: Compiler) -> Translation:
     graph, written, applied = fused(graph, compiler)
     graph, kernels = _schedule(graph, compiler, written)
-    report = "".join(f"rewrite {name}: applied to {count}\n" for name, count in applied.items())
-    report += "\n".join(f"{kernel.scheduled.name}: {line}" for kernel in kernels for line in kernel.report)
+    rewrites = {f"rewrite {name}": (Outcome(f"applied to {count}"),) for name, count in applied.items()}
+    report = rewrites | {kernel.scheduled.name: kernel.report for kernel in kernels}
     unscheduled = {kernel.scheduled.name: func for kernel, func in kernels.items()}
     early, late = split_constants(graph)
     early = _lower_kernels(early, _host(early, compiler))
@@ -198,7 +199,7 @@ def _cached(graph: Graph, compiler: Compiler) -> Translation:
 
 @building()
 @progress.doing("transforming the graph")
-def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]]:
+def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, Report, dict[str, Func]]:
     """The graph of lowered kernels and views, the rule that each kernel took, and each as the rules got it."""
     for buffer, data in graph.constants:
         if data.array is None:
@@ -214,7 +215,7 @@ def lower(graph: Graph, compiler: Compiler) -> tuple[Graph, str, dict[str, Func]
 def build_variant(graph: Graph, compiler: Compiler) -> Variant:
     """The graph, lowered and compiled."""
 
-    def generate(lowered: tuple[Graph, str, dict[str, Func]]) -> Variant:
+    def generate(lowered: tuple[Graph, Report, dict[str, Func]]) -> Variant:
         variant = Variant(compiler, *lowered)
         _ = variant.executable  # one that is planned in parts would otherwise first meet the code generator at a call
         return variant

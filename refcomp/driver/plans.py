@@ -18,7 +18,7 @@ from refcomp.driver.shortcut import Shortcut
 from refcomp.graph.memory import plan_memory
 from refcomp.runtime.arguments import adopt, allocate, evaluate, shape_of
 from refcomp.spec.addresses import footprint
-from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Scheduled
+from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Report, Scheduled, report_text
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
@@ -39,9 +39,10 @@ class Variant:
     """A lowered graph, compiled for the whole range of its sizes if that is roomy, and otherwise in parts."""
 
     def __init__(
-        self, compiler: Compiler, graph: Graph, report: str = "", sources: Mapping[str, Func] | None = None
+        self, compiler: Compiler, graph: Graph, report: Report | None = None, sources: Mapping[str, Func] | None = None
     ) -> None:
-        self.compiler, self.graph, self.report, self.sources = compiler, graph, report, sources or {}
+        self.compiler, self.graph, self.outcomes, self.sources = compiler, graph, report or {}, sources or {}
+        self.report = report_text(self.outcomes)
         self._part = lru_cache(maxsize=4)(self._compile_up_to)
         self._shapes = lru_cache(maxsize=256)(self._output_shapes)
         self._kernel = cache(lambda func: Kernel(compiler, Scheduled(func), self.sources.get(func.name)))

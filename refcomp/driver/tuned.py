@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,6 @@ from refcomp.support.errors import ScheduleError
 
 if TYPE_CHECKING:
     from refcomp.driver.compiler import Compiler
-
-_RULE_KNOB = re.compile(r"\w+\.\w+\.\w")  # the stage, the rule, the knob
 
 
 def fingerprint(
@@ -65,7 +62,7 @@ def sums_otherwise(compiler: Compiler, func: Func, constants: frozenset[str], re
     """
     if compiler.strict or compiler.fast_math or not isinstance(compiler.target, CpuTarget):
         return False
-    if not any(_RULE_KNOB.match(name) for name in record.decisions):
+    if not Decisions(record.decisions).are_for_rules:
         return False
     options = Options(constants=constants, decisions=Decisions(record.decisions))
     today = compiler.backend.schedule(func, compiler.target, options)

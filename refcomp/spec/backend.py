@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -34,6 +35,11 @@ class Decisions:
 
     def __hash__(self) -> int:
         return hash(frozenset(self.wanted.items()))
+
+    @property
+    def are_for_rules(self) -> bool:
+        """Whether the knobs are those of default rules, as `Options.for_rule` names them, and not a template's."""
+        return any(re.match(r"\w+\.\w+\.\w", name) for name in self.wanted)
 
     def take(self, name: str, choices: Iterable[Choice]) -> Choice:
         """The choice that is wanted, or the first if that is not among them."""
@@ -68,6 +74,10 @@ class Options:
     trial: Callable[[Func], None] = field(default=lambda func: None, compare=False, repr=False)
     """Call it on what a rule made. It raises a ScheduleError if that is known not to build, and the rule must go."""
 
+    def for_rule(self, stage: str, rule: str) -> Options:
+        """The options for one rule on one stage. Tuning records store its knobs as `stage.rule.knob`."""
+        return replace(self, scope=f"{stage}.{rule}.")
+
     def knob(self, name: str, choices: Iterable[Choice]) -> Choice:
         """A decision that the tuner may make. Outside tuning it is the first choice, and the rest are not read.
 
@@ -77,13 +87,40 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """What a rule did to a stage, or why it declined. A remark on the whole func has neither a stage nor a rule."""
+
+    detail: str
+    stage: str = ""
+    rule: str = ""
+    declined: bool = False
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.stage, self.rule, "declined" * self.declined, self.detail)))
+
+
+Report = Mapping[str, Sequence[Outcome]]
+"""The outcomes of each kernel, by its name."""
+
+
+def report_text(report: Report) -> str:
+    """What a user reads in `kernel.report`."""
+    return "\n".join(f"{name}: {outcome}" for name, outcomes in report.items() for outcome in outcomes)
+
+
+@dataclass(frozen=True)
 class Scheduled:
-    """A func after the default rules, and a line for each rule that was taken or declined, with the reason."""
+    """A func after the default rules, and the outcome of each rule that was tried. A plain line is a remark."""
 
     func: Func
-    report: tuple[str, ...] = ()
+    report: tuple[Outcome | str, ...] = ()
     trace: Any = field(default=None, compare=False, repr=False)
     """The steps that the rules took, where they were taken in this process."""
+
+    @property
+    def outcomes(self) -> tuple[Outcome, ...]:
+        """The report, with each plain line as an outcome."""
+        return tuple(line if isinstance(line, Outcome) else Outcome(line) for line in self.report)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from refcomp.runtime.arguments import allocate
 from refcomp.spec.access import accesses, update_of
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges, interval
+from refcomp.spec.backend import Report
 from refcomp.spec.dtypes import F32
 from refcomp.spec.expr import Load, Op
 from refcomp.spec.ir import Func
@@ -69,19 +70,19 @@ class Profile:
 
     def __init__(self, kernel: Kernel | Runner, inputs: Mapping[str, Any]) -> None:
         self._timers: list[Callable[[], list[float]]] = []
-        self._steps: list[tuple[Func, Func, str, Mapping[str, int]]] = []
+        self._steps: list[tuple[Func, Func, Report, Mapping[str, int]]] = []
         self._samples: list[list[float]] = []
         if isinstance(kernel, Kernel):
             arrays, sizes = kernel.arguments(**inputs)
             self._timers.append(_step_timer(kernel.compiler, kernel.executable, kernel.padded(arrays, sizes), sizes))
-            self._steps.append((kernel.program, kernel.original, kernel.report, sizes))
+            self._steps.append((kernel.program, kernel.original, kernel.outcomes, sizes))
             return
         calls: list[Any] = []
         kernel.run(inputs, calls)
         for variant, executable, arrays, sizes in calls:
             self._timers.append(_step_timer(variant.compiler, executable, arrays, sizes))
             funcs = [node.callee for node in variant.graph.nodes if isinstance(node.callee, Func)]
-            self._steps += [(func, variant.sources.get(func.name, func), variant.report, sizes) for func in funcs]
+            self._steps += [(func, variant.sources.get(func.name, func), variant.outcomes, sizes) for func in funcs]
 
     def sample(self) -> None:
         self._samples.append([seconds for timer in self._timers for seconds in timer()])
@@ -93,8 +94,7 @@ class Profile:
             ranges = {var: (sizes[var.name],) * 2 for var in (*func.sizes, *source.sizes) if var.name in sizes}
             if func not in rows:
                 shapes = ["x".join(str(interval(n, ranges)[1]) for n in x.shape) or "1" for x in source.params]
-                own = [line for line in report.splitlines() if line.startswith(f"{func.name}: ")]
-                rule = "; ".join(line.partition(": ")[2] for line in own if ": declined: " not in line)
+                rule = "; ".join(str(outcome) for outcome in report.get(func.name, ()) if not outcome.declined)
                 rows[func] = Row(func.name, " ".join(shapes), rule)
             row = rows[func]
             row.calls += 1

@@ -55,7 +55,7 @@ def test_a_depthwise_convolution_reads_its_padding_in_place(size, stride, pad, s
     func, arrays = program(compute, shape, (size, size, 1, shape[-1])), random(shape, (size, size, 1, shape[-1]))
     for target in (host(), AVX512):
         lowered = Compiler(BACKEND, target).lower(func)
-        assert taken("\n".join(lowered.report)) == {"channelwise"} and not lowered.func.scratch
+        assert taken("\n".join(map(str, lowered.report))) == {"channelwise"} and not lowered.func.scratch
         assert_close(refcomp.build(lowered.func, "cpu")(*arrays), reference(*arrays))
 
 

@@ -153,7 +153,7 @@ def test_schedules_for_other_cpus_compile_for_them_and_are_right_here(name, targ
     rule, func, arrays, want = workload(name)
     lowered = Compiler(BACKEND, target).lower(func)
     assembly = assembly_of(lowered.func, target)
-    assert rule in taken("\n".join(lowered.report)) and ("zmm" if target is AVX512 else ".4s") in assembly
+    assert rule in taken("\n".join(map(str, lowered.report))) and ("zmm" if target is AVX512 else ".4s") in assembly
     assert_close(refcomp.build(lowered.func, "cpu")(*arrays), want)
 
 
@@ -195,7 +195,7 @@ def test_blocks_and_slabs_keep_the_order_of_each_sum(equation, shapes, packed):
     """Small caches make small matrices take every level of blocking."""
     func, arrays = program(einsum(equation)[0], *shapes), random(*shapes)
     lowered = Compiler(BACKEND, replace(host(), l1_bytes=1 << 10, l2_bytes=16 << 10), strict=True).lower(func)
-    assert lowered.report[-1].count("packed") == packed and LoopKind.PARALLEL in kinds(lowered.func)
+    assert lowered.report[-1].detail.count("packed") == packed and LoopKind.PARALLEL in kinds(lowered.func)
     want = refcomp.build(func, "interp")(*arrays)
     for threads in (1, 3):
         assert refcomp.build(lowered.func, "cpu", threads)(*arrays).tobytes() == want.tobytes()
@@ -235,7 +235,7 @@ def small_caches(func):
 def test_threads_share_a_matrix_by_vector_several_rows_at_a_time(rows):
     lowered = small_caches(program(einsum("ik,k->i")[0], (rows, 12003), (12003,)))
     (nest,) = lowered.func.body
-    assert "6 rows at a time" in lowered.report[-1] and nest.kind is LoopKind.PARALLEL
+    assert "6 rows at a time" in lowered.report[-1].detail and nest.kind is LoopKind.PARALLEL
     a, x = random((rows if isinstance(rows, int) else 38, 12003), (12003,))
     assert_close(refcomp.build(lowered.func, "cpu", 2)(a, x), a.astype(np.float64) @ x)
 

@@ -40,7 +40,7 @@ def build(program, target=HOPPER, check=False, **knobs):
 
     backend, gpu = find_target(target)
     scheduled = backend.schedule(program, gpu, Options(check=check, decisions=Chosen()))
-    assert any("warpgroups: " in line and "declined" not in line for line in scheduled.report), scheduled.report
+    assert any(line.rule == "warpgroups" and not line.declined for line in scheduled.report), scheduled.report
     return refcomp.build(scheduled.func, target, check=check)
 
 

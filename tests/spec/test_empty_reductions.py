@@ -62,8 +62,8 @@ def test_a_sum_that_may_be_empty_gets_the_rules_of_one_that_is_not():
         a, b = te.placeholder((128, length), "float16", "a"), te.placeholder((length, 128), "float16", "b")
         return Compiler.create("cuda -arch=sm_80").schedule(te.create_prim_func([a, b, a @ b]))
 
-    assert [line.split(": ")[:2] for line in report(te.var("n", bound=8) * 64).report] == [
-        line.split(": ")[:2] for line in report(512).report
+    assert [(line.stage, line.rule) for line in report(te.var("n", bound=8) * 64).report] == [
+        (line.stage, line.rule) for line in report(512).report
     ]
 
 

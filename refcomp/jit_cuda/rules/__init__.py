@@ -13,7 +13,7 @@ from refcomp.schedule import Schedule
 from refcomp.schedule.library.patterns import as_stage
 from refcomp.schedule.library.rules import apply_rules, declined
 from refcomp.schedule.trace import Trace
-from refcomp.spec.backend import Options, Scheduled
+from refcomp.spec.backend import Options, Outcome, Scheduled
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.support.errors import ScheduleError
 
@@ -22,15 +22,15 @@ RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     """Give each stage a rule, and then threads to whatever is independent in the other nests."""
-    refused: list[str] = []
+    refused: list[Outcome] = []
     if found := flash_attention(func):
-        sch, title = Schedule(func, strict=options.strict, replay=options.check), f"{found.scores.name}: strips"
+        sch = Schedule(func, strict=options.strict, replay=options.check)
         try:
             outcome = strips(sch, found, gpu, options)
             options.trial(sch.func)
-            return Scheduled(sch.func, (f"{title}: {outcome}",), sch.trace)
+            return Scheduled(sch.func, (Outcome(outcome, found.scores.name, "strips"),), sch.trace)
         except ScheduleError as refusal:
-            refused = [f"{title}: {declined(refusal)}"]
+            refused = [declined(refusal, found.scores.name, "strips")]
     staged = stage_operands(func, gpu, options)
     if options.check and staged != func:
         from refcomp.gate import replay
@@ -50,10 +50,11 @@ def _on_threads(done: Scheduled, options: Options) -> Scheduled:
     if not left:
         return done
     sch = Schedule(done.func, strict=options.strict, replay=options.check)
-    lines = [f"{name}: independent loops: on threads" for nest in left for name in independent_loops(sch, nest, True)]
+    names = [name for nest in left for name in independent_loops(sch, nest, True)]
+    lines = [Outcome("on threads", name, "independent loops") for name in names]
     try:
         options.trial(sch.func)
     except ScheduleError as refusal:
-        return Scheduled(done.func, (f"independent loops: {declined(refusal)}", *done.report), done.trace)
-    report = [line for line in done.report if not lines or ":" in line]
+        return Scheduled(done.func, (declined(refusal, "", "independent loops"), *done.report), done.trace)
+    report = [line for line in done.outcomes if not lines or line.stage]
     return Scheduled(sch.func, (*report, *lines), Trace(done.trace.start, done.trace.steps + sch.trace.steps))

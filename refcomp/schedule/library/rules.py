@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.library.patterns import Contraction, Stage, epilogue, producer, readers, stage_named, stages
-from refcomp.spec.backend import Options, Scheduled, Target
+from refcomp.spec.backend import Options, Outcome, Scheduled, Target
 from refcomp.spec.dtypes import I32
 from refcomp.spec.expr import Buffer, Load, Op
 from refcomp.spec.ir import Func, loaded, written
@@ -22,6 +21,7 @@ Found = TypeVar("Found")
 Rule = Callable[[Schedule, Stage, T, Options], str]
 """Schedules a stage, with any neighbours that it wants, and says what it did. The function's name is the rule's."""
 
+AS_WRITTEN = "serial loops, as written"
 INLINE_LIMIT = 64
 """The most operations that inlining gathers into one stage."""
 
@@ -33,9 +33,9 @@ def require(found: Found | None, reason: str) -> Found:
     return found
 
 
-def declined(refusal: ScheduleError) -> str:
+def declined(refusal: ScheduleError, stage: str, rule: str) -> Outcome:
     """What a report says of a rule that stepped aside."""
-    return f"declined: {str(refusal).splitlines()[0]}"
+    return Outcome(str(refusal).splitlines()[0], stage, rule, declined=True)
 
 
 def require_int32_sum(found: Contraction) -> None:
@@ -58,26 +58,26 @@ def apply_rules(func: Func, rules: Sequence[Rule[T]], target: T, options: Option
     sch = Schedule(func, strict=options.strict, replay=options.check)
     inline_elementwise(sch)
     taken: set[str] = set()
-    lines: dict[str, list[str]] = {}
+    lines: dict[str, list[Outcome]] = {}
     for rule in rules:
         for name in [stage.name for stage in stages(sch.func)]:
             if name in taken or (stage := stage_named(sch.func, name)) is None:
                 continue
             attempt = sch.copy()
-            scoped = replace(options, scope=f"{name}.{rule.__name__}.") if options.decisions else options
+            title = rule.__name__.replace("_", " ")
             try:
-                outcome = rule(attempt, stage, target, scoped)
+                outcome = Outcome(rule(attempt, stage, target, options.for_rule(name, rule.__name__)), name, title)
                 options.trial(attempt.func)
             except ScheduleError as refusal:
-                outcome = declined(refusal)
+                outcome = declined(refusal, name, title)
             else:
                 sch = attempt
                 taken.add(name)
-            lines.setdefault(name, []).append(f"{name}: {rule.__name__.replace('_', ' ')}: {outcome}")
+            lines.setdefault(name, []).append(outcome)
     left = {stage.name for stage in stages(sch.func)} - taken
     report = [line for name in lines if name in taken | left for line in lines[name]]
-    report += [f"{name}: serial loops, as written" for name in sorted(left)]
-    return Scheduled(sch.func, tuple(report or ["serial loops, as written"]), sch.trace)
+    report += [Outcome(AS_WRITTEN, name) for name in sorted(left)]
+    return Scheduled(sch.func, tuple(report or [Outcome(AS_WRITTEN)]), sch.trace)
 
 
 def inline_elementwise(sch: Schedule) -> None:
