@@ -122,11 +122,11 @@ def planted(seed):
 
 def has_results(func):
     """Whether a func runs to its end on zeros, and has something to write."""
-    sizes = {var: min(3, var.bound) for var in func.sizes}
+    sizes = {var.name: min(3, var.bound) for var in func.sizes}
     if not any(all(shape_at(param, sizes)) for param in func.outputs):
         return False
     arrays = [np.zeros(shape_at(param, sizes), param.dtype.numpy) for param in func.params]
-    return not isinstance(Runner(func)(arrays, {var.name: size for var, size in sizes.items()}), Exception)
+    return not isinstance(Runner(func)(arrays, sizes), Exception)
 
 
 class Runner:
@@ -171,13 +171,13 @@ def full_runs_differ(right, wrong, hint):
     literals = [sign * x + step for x in {*numbers, hint} for sign in (1, -1) for step in (0, 0, -1, 1)]
     runners, rng = [Runner(func) for func in funcs], np.random.default_rng(1)
     aims = [0, 1, 2, 3, 7, 16, 33, *[hint + step for step in (0, 1, 2, 40) if hint < 2000]]
-    large = any(np.prod(shape_at(x, dict.fromkeys(right.sizes, 1))) > LARGE / 4 for x in right.params)
+    large = any(np.prod(shape_at(x, {var.name: 1 for var in right.sizes})) > LARGE / 4 for x in right.params)
     agree = partial(_agree, overflows=any(isinstance(x, Op) and x.name == "exp" for x in walk(funcs)))
     for trial in range(16 if large else 88):
-        sizes = {var: min(max(aims[trial % len(aims)], var.least), var.bound) for var in funcs[0].sizes}
-        sizes |= {var: int(rng.integers(1, 9)) for var in rng.permutation(list(sizes))[1:]}
+        sizes = {var.name: min(max(aims[trial % len(aims)], var.least), var.bound) for var in funcs[0].sizes}
+        sizes |= {str(name): int(rng.integers(1, 9)) for name in rng.permutation(list(sizes))[1:]}
         arrays = [_draw(rng, shape_at(x, sizes), x.dtype, trial, literals) for x in right.params]
-        ours, theirs = (runner(arrays, {var.name: size for var, size in sizes.items()}) for runner in runners)
+        ours, theirs = (runner(arrays, sizes) for runner in runners)
         trapped = [isinstance(result, Exception) for result in (ours, theirs)]
         if trapped[0] != trapped[1] or not (any(trapped) or all(map(agree, ours, theirs))):
             return f"trial {trial}, at the sizes {list(sizes.values())}"

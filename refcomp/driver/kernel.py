@@ -12,9 +12,9 @@ import numpy as np
 
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.shortcut import Shortcut
-from refcomp.runtime.arguments import adopt, allocate, folds, overlap, shape_of, solve_sizes, view
+from refcomp.runtime.arguments import adopt, allocate, folds, overlap, solve_sizes, view
 from refcomp.spec.access import accesses
-from refcomp.spec.addresses import footprint
+from refcomp.spec.addresses import extent_at, footprint
 from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Scheduled, Slot, Step, report_text
 from refcomp.spec.expr import Buffer, Const, Layout, Var
 from refcomp.spec.identifiers import identifier
@@ -238,7 +238,7 @@ def _solve(
     sizes = solve_sizes(buffers, [shape for shape in shapes if shape is not None], func.sizes, named)
     solved = []
     for buffer in (*func.params, *large):
-        shape = shape_of(buffer, sizes)
+        shape = tuple(extent_at(extent, sizes) for extent in buffer.shape)
         if min(shape, default=0) < 0:
             raise Error(f"at the sizes {sizes}, {buffer.name} would have the shape {shape}")
         if buffer.layout != Layout():

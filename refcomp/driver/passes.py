@@ -20,8 +20,7 @@ from refcomp.graph.memory import own_outputs
 from refcomp.graph.rewrites import apply_rewrites
 from refcomp.graph.widening import widen_halves
 from refcomp.runtime import kernel_cache
-from refcomp.runtime.arguments import shape_of
-from refcomp.spec.addresses import footprint
+from refcomp.spec.addresses import footprint, shape_at
 from refcomp.spec.backend import Outcome, Report
 from refcomp.spec.data import Data
 from refcomp.spec.expr import Var, const
@@ -123,7 +122,7 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
     require_memory("packing the constants", sum(map(footprint, early.outputs)))
-    arrays = pages.zeros([(shape_of(y, {}), y.dtype.numpy) for y in early.outputs])
+    arrays = pages.zeros([(shape_at(y, {}), y.dtype.numpy) for y in early.outputs])
     if arrays:
         Variant(_host(early, compiler), early).run([], {}, into=arrays)
     graph = with_constants(late, early.outputs, arrays)

@@ -16,8 +16,8 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.driver.shortcut import Shortcut
 from refcomp.graph.memory import plan_memory
-from refcomp.runtime.arguments import adopt, allocate, evaluate, shape_of
-from refcomp.spec.addresses import footprint
+from refcomp.runtime.arguments import adopt, allocate
+from refcomp.spec.addresses import extent_at, footprint, shape_at
 from refcomp.spec.backend import ARENA_ALIGNMENT, Executable, Report, Scheduled, report_text
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph
@@ -58,7 +58,7 @@ class Variant:
         return self.compiler.compile(plan, constants)
 
     def _output_shapes(self, *sizes: tuple[str, int]) -> list[tuple[int, ...]]:
-        values = {n: evaluate(n, dict(sizes)) for n in {n for output in self.graph.outputs for n in output.shape}}
+        values = {n: extent_at(n, dict(sizes)) for n in {n for output in self.graph.outputs for n in output.shape}}
         shapes = [tuple(map(values.__getitem__, output.shape)) for output in self.graph.outputs]
         total = sum(math.prod(shape) * y.dtype.bytes for shape, y in zip(shapes, self.graph.outputs, strict=True))
         self.compiler.require_memory(f"the result of {self.graph.name}", total)
@@ -96,7 +96,7 @@ class Variant:
     def _in_own_names(self, message: str, sizes: Mapping[str, int]) -> str:
         """A trap's message, with the tensor that a kernel's parameter stands for. Equal kernels may give several."""
         found = [
-            f"{x.name} {shape_of(x, sizes)}"
+            f"{x.name} {shape_at(x, sizes)}"
             for node in self.graph.nodes
             if isinstance(func := node.callee, Func)
             for param, x in zip(func.params, (*node.inputs, *node.results), strict=True)
@@ -115,7 +115,7 @@ class Variant:
         verdicts: list[Any] = []
         for node in progress.counted("checking kernel", self.graph.nodes):
             arrays = [values[buffer] for buffer in node.inputs]
-            shapes = [shape_of(y, sizes) for y in node.results]
+            shapes = [shape_at(y, sizes) for y in node.results]
             if not isinstance(func := node.callee, Func):
                 values[node.results[0]] = arrays[0].reshape(shapes[0])
                 continue

@@ -42,7 +42,8 @@ class Draw:
 
 def elements(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
     """How many elements some buffers hold."""
-    return sum(prod(shape_at(buffer, sizes)) for buffer in buffers)
+    named = {var.name: size for var, size in sizes.items()}
+    return sum(prod(shape_at(buffer, named)) for buffer in buffers)
 
 
 @lru_cache(maxsize=64)

@@ -30,10 +30,9 @@ class Interpreted:
     def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         arena = np.zeros(self.plan.arena_bytes, np.uint8)
         for step in self.plan.steps:
-            values = {var: sizes[var.name] for var in step.func.sizes}
             arrays = []
             for param, slot in zip(step.func.params, step.slots, strict=False):
-                shape = shape_at(param, values)
+                shape = shape_at(param, sizes)
                 if slot.space == "arena":
                     memory = arena[slot.at :]
                 else:

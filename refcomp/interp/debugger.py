@@ -181,7 +181,7 @@ def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int],
     if find(load.indices, Load):
         raise Error(f"the indices of {text} must be numbers")
     values = {size: sizes[size.name] for size in func.sizes}
-    indices, shape = tuple(evaluate(index, values) for index in load.indices), shape_at(load.buffer, values)
+    indices, shape = tuple(evaluate(index, values) for index in load.indices), shape_at(load.buffer, sizes)
     name = element(load.buffer.name, indices)
     if not all(0 <= index < extent for index, extent in zip(indices, shape, strict=True)):
         raise Error(f"{name} is outside {load.buffer.name}, whose shape is {shape}")

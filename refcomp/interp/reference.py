@@ -220,7 +220,7 @@ class Walker:
     # Memory
 
     def allocate(self, buffer: Buffer) -> View:
-        shape = shape_at(buffer, self.sizes)
+        shape = shape_at(buffer, {var.name: size for var, size in self.sizes.items()})
         return View(Memory(buffer, np.zeros(shape, buffer.dtype.numpy), np.zeros(shape, bool)), (0,) * len(shape))
 
     def load(self, view: View, index: Index, scope: Scope) -> np.generic:

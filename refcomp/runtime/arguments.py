@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from refcomp.runtime import dlpack
-from refcomp.spec.affine import linear, simplify
+from refcomp.spec.addresses import extent_at
+from refcomp.spec.affine import linear
 from refcomp.spec.backend import Backend
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import Buffer, Const, Expr, Var, const, substitute, variables
+from refcomp.spec.expr import Buffer, Var, const, variables
 from refcomp.support.errors import Error
 from refcomp.support.fenv import default_floats
 
@@ -98,24 +99,6 @@ def allocate(backend: Backend, name: str, shape: Sequence[int], dtype: DType) ->
         raise Error(f"cannot allocate {name}: {dtype} of shape {tuple(shape)} does not fit in memory") from None
 
 
-def evaluate(extent: Expr, sizes: Mapping[str, int]) -> int:
-    """The value of an extent."""
-    known = extent if isinstance(extent, Const) else _partly(extent, sizes)
-    assert isinstance(known, Const), f"{extent} needs more than {sizes}"
-    return known.value
-
-
-def shape_of(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    """The values of a buffer's extents."""
-    return tuple(evaluate(extent, sizes) for extent in buffer.shape)
-
-
-def _partly(extent: Expr, sizes: Mapping[str, int]) -> Expr:
-    return simplify(
-        substitute(extent, {var: Const(sizes[var.name]) for var in variables(extent) if var.name in sizes}), {}
-    )
-
-
 def solve_sizes(
     buffers: Sequence[Buffer], shapes: Sequence[Shape], sizes: Sequence[Var], given: Mapping[str, Any] | None = None
 ) -> dict[str, int]:
@@ -139,7 +122,7 @@ def solve_sizes(
         extents += [(extent, length, buffer, shape) for extent, length in zip(buffer.shape, shape, strict=True)]
     for _ in sizes:  # each round solves at least one, if any can be
         for extent, length, buffer, shape in extents:
-            form = linear(_partly(extent, values), {})
+            form = linear(extent, {var: (values[var.name],) * 2 for var in variables(extent) if var.name in values})
             match list(form.terms.items()):
                 case [(Var(name), factor)]:
                     if (length - form.offset) % factor:
@@ -151,6 +134,6 @@ def solve_sizes(
         if var.bound is not None and not var.least <= values[var.name] <= var.bound:
             raise Error(f"the size {var.name} is {values[var.name]}, outside its range of {var.least} to {var.bound}")
     for extent, length, buffer, shape in extents:
-        if evaluate(extent, values) != length:
+        if extent_at(extent, values) != length:
             raise mismatch(buffer, shape)
     return values

@@ -1,4 +1,4 @@
-"""Where a buffer's layout puts each element, and how much memory that takes."""
+"""A buffer's shape at given sizes, where its layout puts each element, and how much memory that takes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,19 @@ from collections.abc import Mapping, Sequence
 
 from refcomp.spec.affine import Ranges, Simplifier, greatest
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, op
+from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, op, variables
 
 
-def shape_at(buffer: Buffer, sizes: Mapping[Var, int]) -> tuple[int, ...]:
+def extent_at(extent: Expr, sizes: Mapping[str, int]) -> int:
+    """The value of a formula of size parameters, which are given by name. It may be negative."""
+    if isinstance(extent, Const):
+        return extent.value
+    return evaluate(extent, {var: sizes[var.name] for var in variables(extent)})
+
+
+def shape_at(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
     """A buffer's extents at some sizes. A negative one holds nothing."""
-    return tuple(max(evaluate(extent, sizes), 0) for extent in buffer.shape)
+    return tuple(max(extent_at(extent, sizes), 0) for extent in buffer.shape)
 
 
 def strides(buffer: Buffer) -> tuple[Expr, ...]:

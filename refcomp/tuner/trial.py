@@ -24,8 +24,8 @@ from refcomp.driver.verify import on_host
 from refcomp.gate.differences import different_bits, furthest_apart
 from refcomp.gate.inputs import Limits, draw, limit_ladder
 from refcomp.graph.folding import hoist
-from refcomp.runtime.arguments import evaluate
 from refcomp.spec import instructions
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Decisions
 from refcomp.spec.ir import Func
 from refcomp.support.errors import CompilerBug, Error, Trap
@@ -67,7 +67,7 @@ class Candidate:
         if pack:
             host = Compiler.create("cpu", strict=True)
             packed = [param for param in pack.params if param.name not in given]
-            values |= {x.name: np.zeros([evaluate(n, {}) for n in x.shape], x.dtype.numpy) for x in packed}
+            values |= {x.name: np.zeros(shape_at(x, {}), x.dtype.numpy) for x in packed}
             Kernel(host, host.lower(pack, scheduled=True))(*(values[param.name] for param in pack.params))
             self.weights |= {param.name for param in packed}
         self.kernel = Kernel(compiler, compiler.lower(func, scheduled=True))
@@ -166,7 +166,7 @@ class Bench:
     def _inputs(self, kind: str, limits: Limits) -> Arrays:
         task, given = self.job.task, {}
         for at, x in enumerate(task.func.params):
-            shape = tuple(evaluate(n, task.sizes) for n in x.shape)
+            shape = shape_at(x, task.sizes)
             given[x.name] = task.inputs[x.name] if x.name in task.inputs else draw(shape, x.dtype, kind, limits[at], at)
         return given
 

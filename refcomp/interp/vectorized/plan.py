@@ -138,7 +138,7 @@ class Plan:
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""
-        return shape_at(buffer, self.sizes)
+        return shape_at(buffer, {var.name: size for var, size in self.sizes.items()})
 
     def private_to(self, loop: For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""

@@ -12,8 +12,8 @@ from refcomp.jit_cuda.codegen.scalars import Scalars
 from refcomp.jit_cuda.codegen.vectors import run_length
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, MAX_THREADS, Gpu
 from refcomp.spec.access import accesses
-from refcomp.spec.addresses import footprint
-from refcomp.spec.affine import greatest, interval
+from refcomp.spec.addresses import extent_at, footprint
+from refcomp.spec.affine import interval
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ONE, Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.fragments import HOLDERS, registers
@@ -62,8 +62,7 @@ class Kernel:
 
     def grid(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         """The blocks to launch. Where a loop is longer than its axis allows, each block takes several turns."""
-        known = {var: (sizes[var.name],) * 2 for var in self.sizes}
-        counts = (greatest(extent, known) for extent in self.blocks)
+        counts = (max(extent_at(extent, sizes), 0) for extent in self.blocks)
         return tuple(min(count, MAX_EXTENTS[axis]) for count, axis in zip(counts, BLOCK_AXES, strict=True))
 
 

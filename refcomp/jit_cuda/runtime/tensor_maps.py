@@ -10,8 +10,7 @@ import numpy as np
 
 from refcomp.jit_cuda.codegen.calls import TensorMap
 from refcomp.jit_cuda.target import driver
-from refcomp.spec.affine import interval
-from refcomp.spec.expr import variables
+from refcomp.spec.addresses import shape_at
 from refcomp.support.errors import TargetError
 
 _BYTES, _ALIGNMENT = 128, 64
@@ -23,8 +22,7 @@ _SWIZZLE_128, _FETCH_128 = 3, 2
 def encode(described: TensorMap, pointer: int, sizes: Mapping[str, int]) -> np.ndarray:
     """A tensor map as a kernel's argument."""
     buffer, size = described.buffer, described.buffer.dtype.bytes
-    known = {var: (sizes[var.name],) * 2 for var in variables(buffer.shape)}
-    *lead, rows, columns = (interval(extent, known)[0] for extent in buffer.shape)
+    *lead, rows, columns = shape_at(buffer, sizes)
     room = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
     found = room[-room.ctypes.data % _ALIGNMENT :][:_BYTES]
     if not rows * columns * prod(lead):  # the driver describes no empty buffer, and tensorize lets no tile of one move

@@ -11,7 +11,7 @@ from typing import Any
 import refcomp
 from refcomp.driver.backends import find_target
 from refcomp.frontend import MAX_TFLITE_BYTES
-from refcomp.runtime.arguments import shape_of
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.expr import Const
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
@@ -75,7 +75,7 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
         raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
     return (
         executable,
-        [Array(name, x.dtype, shape_of(x, sizes), out) for name, x, out in ends],
+        [Array(name, x.dtype, shape_at(x, sizes), out) for name, x, out in ends],
         sizes,
     )
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.runtime.arguments import shape_of, solve_sizes
+from refcomp.runtime.arguments import solve_sizes
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.dtypes import BF16
 from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.ir import Func
@@ -129,7 +130,7 @@ def _choose_sizes(
 
 def draw(param: Buffer, sizes: Mapping[str, int], seed: int | None) -> np.ndarray:
     """A random input, or zeros without a seed. Wide integers are usually indices or masks, so they are 0 or 1."""
-    shape, dtype = shape_of(param, sizes), param.dtype
+    shape, dtype = shape_at(param, sizes), param.dtype
     try:
         if seed is None:
             return np.zeros(shape, dtype.numpy)

@@ -137,7 +137,7 @@ class Pictures:
         for (buffer, writes), group in sorted(
             groups.items(), key=lambda item: (buffers.index(item[0][0]), not item[0][1])
         ):
-            shape = shape_at(buffer, {size: value.value for size, value in sizes.items()})
+            shape = shape_at(buffer, self.sizes)
             window, found = _window(shape), []
             for access in group:
                 key = shape, access.indices, access.conditions, *[(n.var, n.extent, n.thread) for n in access.loops]
