@@ -6,12 +6,22 @@ an input in a later opset. A reader returns one value, or a tuple of them; a lis
 
 from types import MappingProxyType
 
-from refcomp.frontend.onnx.readers import arithmetic, attention, losses, networks, selection, sequences, shapes, signals
+from refcomp.frontend.onnx.readers import (
+    arithmetic,
+    attention,
+    losses,
+    networks,
+    quantized,
+    selection,
+    sequences,
+    shapes,
+    signals,
+)
 
 READERS = MappingProxyType(
     {
         name: reader
-        for module in (arithmetic, shapes, networks, attention, losses, selection, sequences, signals)
+        for module in (arithmetic, shapes, networks, attention, losses, quantized, selection, sequences, signals)
         for name, reader in vars(module).items()
         if name[0].isupper() and getattr(reader, "__module__", None) == module.__name__
     }

@@ -30,7 +30,7 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
     return ops.reshape(values, (*values.shape, *[1] * (like.ndim - axis_of(axis, like.ndim) - values.ndim)))
 
 
-def _kernel_first(weight: Tensor) -> Tensor:
+def kernel_first(weight: Tensor) -> Tensor:
     return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
 
 
@@ -64,7 +64,7 @@ def kernel_of(weight: Tensor, stated: Any) -> tuple[Dim, ...]:
     return kernel
 
 
-def _biased(y: Tensor, bias: Any, dtype: Any) -> Tensor:
+def biased(y: Tensor, bias: Any, dtype: Any) -> Tensor:
     require(
         bias is None or bias.shape == y.shape[-1:],
         "conv.3",
@@ -78,7 +78,7 @@ def Conv(
 ) -> Tensor:
     require(x.dtype is weight.dtype, "dtype.4", f"conv cannot multiply {x.dtype} by {weight.dtype}")
     steps = window_of(x, kernel_of(weight, kernel_shape), **window)
-    return _biased(ops.conv(channels_last(x), _kernel_first(weight), *steps, group, wide(x).dtype), bias, x.dtype)
+    return biased(ops.conv(channels_last(x), kernel_first(weight), *steps, group, wide(x).dtype), bias, x.dtype)
 
 
 def ConvTranspose(
@@ -102,8 +102,8 @@ def ConvTranspose(
         totals = [int(as_dim(s * (n - 1) + more + (size - 1) * d + 1 - out)) for n, size, s, d, more, out in axes]
         pads = [_halves(total, auto_pad == "SAME_UPPER") if total > 0 else (0, total) for total in totals]
     pads = [(before, after - more) for (before, after), more in zip(pads, extra, strict=True)]
-    y = ops.conv_transpose(channels_last(x), _kernel_first(weight), strides, pads, dilations, group, wide(x).dtype)
-    return _biased(y, bias, x.dtype)
+    y = ops.conv_transpose(channels_last(x), kernel_first(weight), strides, pads, dilations, group, wide(x).dtype)
+    return biased(y, bias, x.dtype)
 
 
 def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Any) -> Tensor:
@@ -244,7 +244,7 @@ def Dropout(scope: Scope, x: Tensor, ratio: Any = None, training: Any = None, se
     return x, ops.full(x.shape, 1, "bool" if scope.opset >= 10 else x.dtype)
 
 
-def _per_element(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def per_element(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point that is per tensor, per axis or per block, shaped to broadcast with `x`."""
     if block_size:
         return ops.gather(param, ops.arange(x.shape[axis]) / block_size, axis)
@@ -266,77 +266,12 @@ def QuantizeLinear(
     fits = not output_dtype or zero.dtype is dtype_of(output_dtype)
     require(fits, "quantize.2", f"output_dtype is not that of the zero point {zero}")
     scale = scale.astype(dtype_of(precision)) if precision else as_float(scale)
-    return ops.quantize(x, *(_per_element(param, x, axis, block_size) for param in (scale, zero)))
+    return ops.quantize(x, *(per_element(param, x, axis, block_size) for param in (scale, zero)))
 
 
 def DequantizeLinear(
     scope: Scope, x: Tensor, scale: Tensor, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
     params = wide(scale), ops.full(scale.shape, 0, x.dtype) if zero is None else zero
-    y = ops.dequantize(x, *(_per_element(param, x, axis, block_size) for param in params))
+    y = ops.dequantize(x, *(per_element(param, x, axis, block_size) for param in params))
     return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
-
-
-def _per_line(param: Tensor, x: Tensor, axis: int) -> Tensor:
-    """`_per_element`, but a batch of matrices may have its parameters in that shape already."""
-    return param if param.ndim > 1 else _per_element(param, x, axis)
-
-
-def _centred(x: Tensor, zero: Any, axis: int) -> Tensor:
-    """An 8-bit tensor less its zero point, kept narrow so that the instructions for small integers apply."""
-    require(
-        x.dtype.is_int and x.dtype.bits == 8, "dtype.4", f"a quantised operand must be int8 or uint8, not {x.dtype}"
-    )
-    if zero is None or (zero.constant and not zero.constant.array.any()):
-        return x
-    return x.astype("int16") - _per_line(zero, x, axis).astype("int16")
-
-
-def MatMulInteger(scope: Scope, a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
-    centred, b = _centred(a, a_zero, -2), _centred(b, b_zero, -1)
-    if centred is a or min(a.ndim, b.ndim) < 2:
-        return ops.matmul(centred, b, "int32")
-    columns = ops.reduce_sum(b.astype("int32"), -2, True)
-    return ops.matmul(a, b, "int32") - columns * _per_line(a_zero, a, -2).astype("int32")
-
-
-def _integer_conv(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Any,
-    w_zero: Any,
-    bias: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    **window: Any,
-) -> Tensor:
-    """`x` stays as it is: its zero point fills the padding, and becomes part of the bias."""
-    strides, pads, dilations = window_of(x, kernel_of(w, kernel_shape), **window)
-    w, fill = _centred(w, w_zero, 0), 0
-    if _centred(x, x_zero, 1) is not x:
-        fill = ops.reshape(x_zero, ())
-        excess = ops.reduce_sum(w.astype("int32"), range(1, w.ndim)) * fill.astype("int32")
-        bias = -excess if bias is None else bias - excess
-    padded = ops.pad(channels_last(x), [(0, 0), *pads, (0, 0)], value=fill)
-    return _biased(ops.conv(padded, _kernel_first(w), strides, None, dilations, group, "int32"), bias, "int32")
-
-
-def ConvInteger(scope: Scope, x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **window: Any) -> Tensor:
-    return _integer_conv(x, w, x_zero, w_zero, **window)
-
-
-def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    steps = total.astype("float32") * (wide(first) * wide(second) / wide(scale))
-    return ops.quantize(steps, ops.constant(1, "float32"), zero)
-
-
-def QLinearMatMul(scope: Scope, *inputs: Tensor) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    a_scale = _per_line(a_scale, a, -2)
-    return _requantized(MatMulInteger(scope, a, b, a_zero, b_zero), a_scale, b_scale, scale, zero)
-
-
-def QLinearConv(scope: Scope, *inputs: Any, **window: Any) -> Tensor:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    total = _integer_conv(x, w, x_zero, w_zero, *bias, **window)
-    return _requantized(total, x_scale, _per_element(w_scale, total, 1), scale, zero)
