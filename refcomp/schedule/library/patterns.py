@@ -2,58 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from refcomp.spec.access import ranges_of, update_of
 from refcomp.spec.addresses import address
-from refcomp.spec.affine import Linear, Simplifier, greatest, simplify
-from refcomp.spec.expr import ONE, TRUE, ZERO, Buffer, Const, Expr, Load, Op, Var, substitute, variables
-from refcomp.spec.ir import Block, For, Func, LoopKind, Stmt, Store, loaded, written
+from refcomp.spec.affine import Linear, Simplifier
+from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Op, Var, variables
+from refcomp.spec.ir import Block, For, Func, Stmt, Store, loaded, written
+from refcomp.spec.nests import Nest, most
+from refcomp.spec.nests import volume as volume
 from refcomp.spec.node import find, rewrite
 
 
-def most(loop: For) -> int:
-    """The most iterations that a loop has."""
-    return greatest(loop.extent, {})
-
-
-def volume(loops: Iterable[For]) -> int:
-    """The most iterations that some loops have together."""
-    return math.prod(map(most, loops))
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A top-level nest that no step has touched: serial loops, one for each axis of a block that is one store.
-
-    `loops` are in the order of `Schedule.get_loops`. `store` is written in their variables. An index of a loop that
-    runs once may be that loop's variable or 0.
-    """
-
-    block: Block
-    loops: tuple[For, ...]
-    store: Store
-
-    @property
-    def name(self) -> str:
-        return self.block.name
-
-    @cached_property
-    def reduce(self) -> tuple[For, ...]:
-        summed = variables([axis.value for axis in self.block.reduce_axes])
-        return tuple(loop for loop in self.loops if loop.var in summed)
-
-    @cached_property
-    def spatial(self) -> tuple[For, ...]:
-        return tuple(loop for loop in self.loops if loop not in self.reduce)
-
-    @cached_property
-    def loads(self) -> tuple[Load, ...]:
-        """What the store reads from other buffers."""
-        return tuple(dict.fromkeys(load for load in find(self.store, Load) if load.buffer != self.store.buffer))
+class Stage(Nest):
+    """A top-level nest that no step has touched. Its `loops` are in the order of `Schedule.get_loops`."""
 
     @cached_property
     def computes_with(self) -> frozenset[Var]:
@@ -85,32 +48,8 @@ class Stage:
         """The variables that move one of its accesses. In `A[j // 8]`, a `j` that stays below 8 does not."""
         return variables(self._addresses[access].terms)
 
-    def indexing(self, access: Load | Store) -> tuple[For | None, ...] | None:
-        """The loop that is each index of an access, with None for an axis of size 1; or None if it is not so plain."""
-        by_var: dict[Expr, For] = {loop.var: loop for loop in self.loops}
-        found: list[For | None] = []
-        units = {loop.var: (0, 0) for loop in self.loops if loop.extent == ONE}
-        for index, size in zip(access.indices, access.buffer.shape, strict=True):
-            loop = by_var.get(simplify(index, units))
-            if size != ONE and (loop is None or loop in found or simplify(loop.extent - size, {}) != ZERO):
-                return None
-            found.append(None if size == ONE else loop)
-        return tuple(found)
 
-
-def as_stage(nest: Stmt) -> Stage | None:
-    """`nest` as a stage, if it is one."""
-    loops = []
-    while isinstance(nest, For) and nest.kind is LoopKind.SERIAL and len(nest.body) == 1:
-        loops.append(nest)
-        nest = nest.body[0]
-    if not isinstance(nest, Block) or nest.guard != TRUE or len(nest.body) != 1 or not isinstance(nest.body[0], Store):
-        return None
-    bound = [axis.value for axis in nest.axes if not isinstance(axis.value, Const)]
-    own = {loop.var for loop in loops}
-    if len(set(bound)) < len(bound) or set(bound) != own or own & variables([loop.extent for loop in loops]):
-        return None
-    return Stage(nest, tuple(loops), substitute(nest.body[0], nest.bindings))
+as_stage = Stage.of
 
 
 def stages(func: Func) -> list[Stage]:
