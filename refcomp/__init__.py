@@ -8,7 +8,7 @@ from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleE
 __version__ = "0.1.0"
 
 _MODULES = {
-    "te": "refcomp.ops.te",
+    "te": "refcomp.te",
     "ops": "refcomp.ops",
     **{name: f"refcomp.{name}" for name in ("backend", "debug", "interp", "onnx", "script", "tuner", "tvm")},
 }

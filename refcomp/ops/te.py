@@ -270,11 +270,5 @@ def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *,
     return func
 
 
-__all__ = ["Tensor"]
-__all__ += [
-    name for name, value in list(globals().items()) if name[0] != "_" and getattr(value, "__module__", "") == __name__
-]
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+_DEFINED_HERE = {name for name, value in list(globals().items()) if getattr(value, "__module__", "") == __name__}
+PUBLIC_NAMES = sorted({"Tensor", *(name for name in _DEFINED_HERE if not name.startswith("_"))})

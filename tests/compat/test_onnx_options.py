@@ -10,7 +10,7 @@ import pytest
 import refcomp
 import refcomp.onnx as ort
 from refcomp import Error, TargetError
-from refcomp.onnx.options import target_with
+from refcomp.compat.onnxruntime.options import target_with
 from tests.compat.test_onnx_session import DENSE, W, X, model
 
 LEVEL = ort.GraphOptimizationLevel

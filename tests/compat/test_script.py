@@ -3,11 +3,13 @@
 import inspect
 import math
 import types
+from operator import attrgetter
 from typing import TypeVar
 
 import numpy as np
 import pytest
 
+import refcomp
 from refcomp import InvalidProgram, parse, te
 from refcomp.script import ir as I
 from refcomp.script import tir as T
@@ -78,3 +80,13 @@ def test_the_body_is_not_run_and_errors_name_the_file():
 def test_a_function_without_source():
     with pytest.raises(InvalidProgram, match=r"use refcomp\.parse"):
         exec("@T.prim_func\ndef main(): pass", {"T": T})
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("te", "compute"), ("script", "tir"), ("debug", "watch"), ("onnx", "InferenceSession"), ("tvm.relax.op", "add")],
+)
+def test_a_documented_path_imports_in_every_spelling(module, name):
+    names = {}
+    exec(f"import refcomp.{module} as whole; from refcomp.{module} import {name} as part", names)
+    assert getattr(names["whole"], name) is names["part"] is attrgetter(f"{module}.{name}")(refcomp)

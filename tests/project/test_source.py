@@ -13,9 +13,7 @@ MOST_LINES_A_FILE, MOST_LINES_A_FUNCTION = 500, 60
 FOUND_BY_NAME = (
     "refcomp/frontend/onnx/readers/",
     "refcomp/ops/",
-    "refcomp/ops/te.py",
-    "refcomp/tvm/",
-    "refcomp/onnx/",
+    "refcomp/compat/",
 )
 """Their public names are looked up by a reader's table, or belong to another library's interface."""
 

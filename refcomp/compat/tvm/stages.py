@@ -8,10 +8,11 @@ from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 
-from refcomp import Schedule, ScheduleError, te
+from refcomp import Schedule, ScheduleError
+from refcomp.compat.tvm.names import Partial, offer
+from refcomp.ops import te
 from refcomp.spec.ir import Block, written
 from refcomp.spec.node import find
-from refcomp.tvm.names import Partial, offer
 
 _MARKS = ("parallel", "vectorize", "unroll", "bind", "annotate")
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from refcomp.compat.tvm.building import members
+from refcomp.compat.tvm.names import offer
 from refcomp.spec.expr import Buffer, Var
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Block, Func
 from refcomp.spec.node import Node
 from refcomp.spec.scalar import Scalar
-from refcomp.tvm.building import members
-from refcomp.tvm.names import offer
 
 _LABELS = {Var: ["name"], Buffer: ["name"], Block: ["name"], Func: ["name"]}
 _LABELS[Graph] = ["name", "input_names", "output_names", "model"]

@@ -13,13 +13,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import refcomp
-from refcomp import Error, ops, te, tuner
+from refcomp import Error, ops, tuner
+from refcomp.compat.tvm.building import Database, Scope, Target, bound, build, members
+from refcomp.compat.tvm.expressions import operator
+from refcomp.compat.tvm.names import PAGE, Partial, fill, ignore, namespace, offer
+from refcomp.compat.tvm.schedules import adopted
 from refcomp.driver.records import WINNERS, Records
 from refcomp.frontend import read_text
-from refcomp.tvm.building import Database, Scope, Target, bound, build, members
-from refcomp.tvm.expressions import operator
-from refcomp.tvm.names import PAGE, Partial, fill, ignore, namespace, offer
-from refcomp.tvm.schedules import adopted
+from refcomp.ops import te
 
 _LOG = "# refcomp log 1: the records are in "
 _STRATEGIES = {"evolutionary": "evolution", "replay-trace": "random", "replay-func": "random"}

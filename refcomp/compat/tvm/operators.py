@@ -6,19 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from refcomp import Graph, InvalidProgram, ops, te
+from refcomp import Graph, InvalidProgram, ops
+from refcomp.compat.tvm.arrays import NDArray, to_host
+from refcomp.compat.tvm.expressions import operator, promoting
+from refcomp.compat.tvm.names import PAGE, fill, namespace
 from refcomp.frontend.relay import relay_operators
+from refcomp.ops import te
 from refcomp.ops.base import axes_of
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.expr import Var
 from refcomp.spec.graph import call, leaves, mapped, resized, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.scalar import as_dim, surely
-from refcomp.tvm.arrays import NDArray, to_host
-from refcomp.tvm.expressions import operator, promoting
-from refcomp.tvm.names import PAGE, fill, namespace
 
 _TENSORS = "data x x1 lhs x2 rhs weight bias gamma beta moving_mean moving_var".split()  # noqa: SIM905
 _WINDOW = "strides padding dilation groups"
@@ -56,7 +58,7 @@ def _finite(function: Callable[..., Any], largest: bool = True) -> Callable[...,
         y = function(*args, **named)
         if not y.dtype.is_float:
             return y
-        limit = te.max_value(y.dtype).expr.value
+        limit = float(ml_dtypes.finfo(y.dtype.numpy).max)
         return ops.maximum(y, -limit) if largest else ops.minimum(y, limit)
 
     return bounded

@@ -1,8 +1,8 @@
-"""TVM's names over refcomp's own. Each file here offers some, and docs/guides/tvm.md lists them."""
+"""TVM's tree of modules: `from refcomp import tvm`. See docs/guides/tvm.md."""
 
 import sys
 
-from refcomp.tvm import (  # noqa: F401
+from refcomp.compat.tvm import (  # noqa: F401
     arrays,
     building,
     equality,
@@ -16,5 +16,6 @@ from refcomp.tvm import (  # noqa: F401
     tuning,
 )
 
+__path__: list[str] = []
 sys.meta_path.append(names.Importer())
 __getattr__ = names.Namespace(__name__).__getattr__

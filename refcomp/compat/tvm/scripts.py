@@ -10,14 +10,16 @@ from functools import partial
 from typing import Any
 
 import refcomp
-from refcomp import Graph, InvalidProgram, script, te
+from refcomp import Graph, InvalidProgram
+from refcomp.compat import tvmscript as script
+from refcomp.compat.tvm.expressions import operator as operator_of
+from refcomp.compat.tvm.graphs import function, tensor_type, var
+from refcomp.compat.tvm.names import PAGE, fill, offer
+from refcomp.compat.tvm.operators import RELAX, const
+from refcomp.ops import te
 from refcomp.spec.ir import Func
 from refcomp.spec.text import as_program
 from refcomp.spec.text.source import Misread, dotted, fail, quoting, syntax
-from refcomp.tvm.expressions import operator as operator_of
-from refcomp.tvm.graphs import function, tensor_type, var
-from refcomp.tvm.names import PAGE, fill, offer
-from refcomp.tvm.operators import RELAX, const
 
 _CALLS: dict[str, Any] = {f"R.{name}": found for name, found in RELAX.items()}
 _CALLS |= {

@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import Any
 
 import refcomp
+from refcomp.compat.tvm.names import PAGE, fill, namespace, offer
 from refcomp.spec.ir import Block, For, Func, LoopKind
-from refcomp.tvm.names import PAGE, fill, namespace, offer
 
 
 @offer("tir.ForKind")

@@ -15,18 +15,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from refcomp import __version__ as __version__
-from refcomp.driver import build
-from refcomp.driver.backends import find_target
-from refcomp.driver.models import BETWEEN_CALLS
-from refcomp.frontend.onnx.model import Model
-from refcomp.frontend.onnx.protos import Port
-from refcomp.onnx.options import (
+from refcomp.compat.onnxruntime.options import (
     DATA_FOLDER,
     NO_CPU,
-    ExecutionMode,
-    GraphOptimizationLevel,
-    RunOptions,
     SessionOptions,
     against_rewrites,
     check_run_options,
@@ -34,12 +25,14 @@ from refcomp.onnx.options import (
     entry,
     target_with,
 )
+from refcomp.driver import build
+from refcomp.driver.backends import find_target
+from refcomp.driver.models import BETWEEN_CALLS
+from refcomp.frontend.onnx.model import Model
+from refcomp.frontend.onnx.protos import Port
 from refcomp.spec.dtypes import as_dtype
 from refcomp.support.errors import Error, TargetError
 from refcomp.support.misuse import explained
-
-__all__ = ["Backend", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions"]
-__all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]
 
 _TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 

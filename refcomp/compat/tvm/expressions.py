@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from refcomp import InvalidProgram, ops, te
+from refcomp import InvalidProgram, ops
+from refcomp.compat.tvm.names import PAGE, fill, offer
+from refcomp.ops import te
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import I32, INDEX, DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Const, Expr, Load, Var, variables
@@ -23,7 +25,6 @@ from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.node import find
 from refcomp.spec.scalar import DEFINING, ReduceAxis, Reduction, Scalar, as_dim, as_expr, defining
 from refcomp.spec.text.expressions import Narrow, Value, convert, held, operate, type_of
-from refcomp.tvm.names import PAGE, fill, offer
 
 _EMITTING = ContextVar("emitting", default=False)
 """Whether `emit_te` is running. Relax's extents are int64, so there a Python int cannot stand for one."""
@@ -308,8 +309,8 @@ def _immediate(dtype: Any, value: Any) -> Typed:
     return const(value, dtype)
 
 
-fill("te tir", **{name: getattr(te, name) for name in te.__all__})
-_SAME = set(te.__all__) - {"Tensor", "stages", "create_prim_func", "dot"}
+fill("te tir", **{name: getattr(te, name) for name in te.PUBLIC_NAMES})
+_SAME = set(te.PUBLIC_NAMES) - {"Tensor", "stages", "create_prim_func", "dot"}
 fill("te tir", **{name: _typed(getattr(te, name)) for name in _SAME})
 fill("te tir", compute=compute, placeholder=placeholder, var=var, size_var=var, reduce_axis=reduce_axis)
 fill("te tir", comm_reducer=comm_reducer, reinterpret=_reinterpret)

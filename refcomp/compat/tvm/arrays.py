@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from refcomp import Error, TargetError
+from refcomp.compat.tvm.names import PAGE, Partial, fill, offer
 from refcomp.jit_cuda.target import cupy, why_absent
 from refcomp.runtime import dlpack
 from refcomp.spec.dtypes import as_dtype
-from refcomp.tvm.names import PAGE, Partial, fill, offer
 
 
 @offer("runtime.Device")

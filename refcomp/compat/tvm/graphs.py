@@ -8,14 +8,15 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import refcomp
-from refcomp import Graph, InvalidProgram, te
+from refcomp import Graph, InvalidProgram
+from refcomp.compat.tvm.building import IRModule
+from refcomp.compat.tvm.expressions import emit_te, placeholder
+from refcomp.compat.tvm.expressions import var as size
+from refcomp.compat.tvm.names import PAGE, Partial, fill, ignore, offer
+from refcomp.ops import te
 from refcomp.spec.graph import leaves
 from refcomp.spec.identifiers import fresh
 from refcomp.spec.scalar import as_dim
-from refcomp.tvm.building import IRModule
-from refcomp.tvm.expressions import emit_te, placeholder
-from refcomp.tvm.expressions import var as size
-from refcomp.tvm.names import PAGE, Partial, fill, ignore, offer
 
 
 @offer("relax.TensorStructInfo relax.TensorType relay.TensorType")

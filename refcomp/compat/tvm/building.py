@@ -17,11 +17,11 @@ from typing import Any, Self
 import numpy as np
 
 import refcomp
+from refcomp.compat.tvm.arrays import Device, NDArray, array, device, to_host
+from refcomp.compat.tvm.names import PAGE, Partial, fill, ignore, offer
+from refcomp.compat.tvm.operators import linked
+from refcomp.compat.tvm.stages import Stages
 from refcomp.spec.text import Module, as_program
-from refcomp.tvm.arrays import Device, NDArray, array, device, to_host
-from refcomp.tvm.names import PAGE, Partial, fill, ignore, offer
-from refcomp.tvm.operators import linked
-from refcomp.tvm.stages import Stages
 
 _ENTERED = ContextVar[tuple[Any, ...]]("entered", default=())
 _GPU_HINTS = (  # a GPU's limits follow from its architecture, and a library would only change the speed

@@ -1,0 +1,147 @@
+"""The debugger. Each function takes a func or a Schedule, and arguments as its kernel would, but never changes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from refcomp.driver import build
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.kernel import Kernel
+from refcomp.interp import debugger
+from refcomp.runtime.arguments import solve_sizes
+from refcomp.spec.backend import Scheduled
+from refcomp.spec.ir import Func
+from refcomp.spec.validity import validate
+from refcomp.support import progress
+from refcomp.support.errors import Error
+from refcomp.support.fenv import default_floats
+from refcomp.support.misuse import explained
+from refcomp.tools import view
+from refcomp.tools.bisect import Change, Stage, first_change
+
+
+def _func(x: Any) -> Func:
+    if not isinstance(func := getattr(x, "func", x), Func):
+        raise Error(f"the debugger takes a func or a Schedule, not a {type(x).__name__}; a model's kernels are funcs")
+    validate(func)
+    return func
+
+
+@progress.doing("watching")
+@default_floats()
+def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
+    """Every store to an element such as "C[3, 5]", with its loops, its thread and the values that it read."""
+    func = _func(x)
+    arrays, sizes = build(func, "interp").arguments(*args, **named)
+    return debugger.watch(func, arrays, sizes, element)
+
+
+@progress.doing("running to the stop")
+@default_floats()
+@explained
+def stop(
+    x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
+) -> debugger.Stop | None:
+    """The state on entry to `block`, or else after a store, the `hit`th time that the condition `when` holds."""
+    func = _func(x)
+    arrays, sizes = build(func, "interp").arguments(*args, **named)
+    return debugger.stop(func, arrays, sizes, block, when, hit)
+
+
+def _stages(x: Any, target: str | None, strict: bool, fast_math: bool) -> Iterator[Stage]:
+    func, trace = _func(x), getattr(x, "trace", None)
+    compiler = Compiler.create(target or "interp", strict=strict, fast_math=fast_math)
+    yield Stage("as written", func if trace is None else trace.start)
+    if trace is None and compiler.target.name != "interp":
+        scheduled = compiler.apply_rules(func)
+        if (trace := scheduled.trace) is None and scheduled.func != func:
+            yield Stage("default rules", scheduled.func, strict)
+        func = scheduled.func
+    yield from (Stage(str(step), step.func, step.exact) for step in trace or ())
+    for each in compiler.passes(func) if compiler.target.name != "interp" else ():
+        yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
+
+
+def _shown(x: Any, target: str | None, strict: bool, fast_math: bool) -> list[Stage]:
+    """The stages. If compiling fails, a last one says why, since those before it help to explain that."""
+    stages: list[Stage] = []
+    try:
+        for stage in _stages(x, target, strict, fast_math):
+            stages.append(stage)
+    except Error as error:
+        if not stages:
+            raise
+        stages.append(Stage(f"{type(error).__name__}: {error}", stages[-1].func))
+    return stages
+
+
+@progress.doing("taking the steps")
+@default_floats()
+@explained
+def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> list[Any]:
+    """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
+    return list(view.coloured(_shown(x, target, strict, fast_math)))
+
+
+@progress.doing("drawing the steps")
+@default_floats()
+@explained
+def html(
+    x: Any,
+    target: str | None = None,
+    strict: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    fast_math: bool = False,
+) -> str:
+    """One self-contained page: the same steps, their diffs, and which iteration or thread touches which element."""
+    known = {size.name: size for size in _func(x).sizes}
+    if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
+        raise Error(f"sizes must be a dict from names to whole numbers, not {type(sizes).__name__}")
+    for name, size in sizes.items():
+        if name not in known:
+            raise Error(f"there is no size {name}; this program's sizes are {', '.join(known) or 'none'}")
+        if not isinstance(size, int | np.integer):
+            raise Error(f"the size {name} must be an integer, not {type(size).__name__}")
+    given = solve_sizes([], [], [known[name] for name in sizes], sizes)
+    return view.page(_shown(x, target, strict, fast_math), given)
+
+
+@explained
+def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> str:
+    """The page in a frame of its own. A notebook shows this for a Schedule."""
+    style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict, fast_math=fast_math))
+    return f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{page}"></iframe>'
+
+
+@progress.doing("bisecting")
+@default_floats()
+@explained
+def bisect(
+    x: Any,
+    /,
+    *args: Any,
+    target: str = "cpu",
+    strict: bool = False,
+    fast_math: bool = False,
+    rounding: bool = True,
+    **named: Any,
+) -> Change | None:
+    """The first step or pass that changes a bit of the result. Last comes the generated code, if it can run here.
+
+    With `rounding=False`, a step that is allowed to round is passed over, so that only a fault is found.
+    """
+    compiler = Compiler.create(target, strict=strict, fast_math=fast_math)
+    stages = list(_stages(x, target, strict, fast_math))
+
+    def compiled(func: Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
+        unshadowed = {name: size for name, size in sizes.items() if all(name != param.name for param in func.params)}
+        Kernel(compiler, Scheduled(func))(*arrays, **unshadowed)
+
+    if compiler.backend.unavailable(compiler.target) is None:
+        stages.append(Stage(f"the code generated for {target}", stages[-1].func, runner=compiled))
+    arrays, sizes = build(stages[0].func, "interp").arguments(*args, **named)
+    return first_change(stages, arrays, sizes, rounding)
