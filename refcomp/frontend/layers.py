@@ -12,6 +12,7 @@ import numpy as np
 from refcomp import ops
 from refcomp.spec.dtypes import I32
 from refcomp.spec.limits import MAX_RANK
+from refcomp.spec.scalar import Dim
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 
@@ -52,7 +53,7 @@ def arranged(x: Tensor, order: Sequence[int]) -> Tensor:
     return ops.transpose(source, [first[axis] for axis in order])
 
 
-def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """A reshape that is worked out at once if `x` is constant."""
     return ops.constant(known(x).reshape(shape)) if x.constant else ops.reshape(x, shape)
 

@@ -14,6 +14,7 @@ from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Slot, Step
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Func
+from refcomp.spec.scalar import as_shape
 from refcomp.spec.tensor import Tensor, make_func
 
 
@@ -33,7 +34,7 @@ def own_outputs(graph: Graph) -> Graph:
     nodes, outputs = list(graph.nodes), list(graph.outputs)
     for at, output in enumerate(graph.outputs):
         if owner(output) not in free:
-            y = ops.copy(x := Tensor(output.shape, output.dtype, "x"))
+            y = ops.copy(x := Tensor(as_shape(output.shape), output.dtype, "x"))
             outputs[at] = output.but(name=names("copied"))
             nodes.append(Apply(make_func(names("copy"), [x, y], [y.stage], "xy"), (output,), (outputs[at],)))
         free.discard(owner(output))

@@ -55,7 +55,7 @@ class _View:
         at = spread(self.batch, batch)
         return (*at[:-1], token, at[-1] * self.features + feature) if self.packed else (*at, token, feature)
 
-    def inside(self, rows: int, token: Scalar, feature: Scalar) -> list[Scalar]:
+    def inside(self, rows: Dim, token: Scalar, feature: Scalar) -> list[Scalar]:
         """What must hold for an element of a tile to exist."""
         sides = (token, self.tokens, rows), (feature, self.features, self.step)
         return [at < extent for at, extent, step in sides if not surely(extent % step == 0)]
@@ -78,7 +78,7 @@ class _Blocked:
         most_keys = greatest(as_expr(self.key.tokens), {})
         self.unit = 2.0 ** -most_keys.bit_length() if self.queries.dtype is BF16 else 1
 
-    def tile(self, name: str, rows: int, columns: int, dtype: DType = F32) -> Tensor:
+    def tile(self, name: str, rows: int, columns: Dim, dtype: DType = F32) -> Tensor:
         self.scratch.append(Tensor((rows, columns), dtype, name))
         return self.scratch[-1]
 
@@ -252,8 +252,8 @@ def attention(
     q, k, v = (
         _View(name, x.shape, x.dtype, own, tile[2]) for name, x, own in zip("QKV", operands, packed, strict=False)
     )
-    fits = q.features == k.features > 0 and v.features > 0 and k.tokens == v.tokens
-    require(fits, "attention.2", f"{key} needs the features of {query} and the tokens of {value}")
+    alike = q.features == k.features > 0 and v.features > 0 and k.tokens == v.tokens
+    require(alike, "attention.2", f"{key} needs the features of {query} and the tokens of {value}")
     whole = (*(batch := broadcast([x.batch for x in (q, k, v)])), q.tokens, k.tokens)
     if not isinstance(scale, Tensor):
         scale = constant(q.features**-0.5 if scale is None else scale, F32)

@@ -211,7 +211,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
             i, n = at[axis] - before, x.shape[axis]
             inside += [at[axis] >= before] * bool(before > 0) + [at[axis] < n + before] * bool(after > 0)
             if mode == "reflect":
-                i = 0 if is_one(n) else n - 1 - abs(i % (2 * n - 2) - (n - 1))
+                i = te.const(0, INDEX) if is_one(n) else n - 1 - abs(i % (2 * n - 2) - (n - 1))
             place[axis] = i % n if mode == "wrap" else i if mode == "constant" else clamped(i, n)
         return te.if_then_else(te.all(*inside), x[place], fill) if mode == "constant" else x[place]
 

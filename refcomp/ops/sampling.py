@@ -11,7 +11,7 @@ from refcomp.ops.elementwise import ceil, clip, maximum, minimum, where
 from refcomp.ops.movement import arange, expand_dims, full, reshape, split, squeeze
 from refcomp.ops.reductions import reduce_sum
 from refcomp.spec.dtypes import F64, INDEX, DType
-from refcomp.spec.scalar import Dim, Scalar
+from refcomp.spec.scalar import Condition, Dim, Scalar
 from refcomp.spec.tensor import Tensor
 
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -24,7 +24,7 @@ def _precise(coordinates: Tensor, y: Tensor) -> Tensor:
     return coordinates if coordinates.dtype is F64 else coordinates.astype(y.dtype)
 
 
-def _weighed(weight: Scalar, value: Scalar, few: bool = True) -> tuple[Scalar, Scalar]:
+def _weighed(weight: Scalar, value: Scalar, few: Condition = True) -> tuple[Scalar, Scalar]:
     """The factors of a tap. One without weight adds nothing, even if its element is an infinity or NaN."""
     value = te.select(weight == 0, 0, value)
     return (weight, value) if few else (weight.astype(F64), value.astype(F64))

@@ -18,7 +18,7 @@ from refcomp.spec.backend import Chains
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, Op, const, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Loops, Stmt, Store, map_inner
 from refcomp.spec.node import find, rewrite
-from refcomp.spec.scalar import Local
+from refcomp.spec.scalar import Local, as_shape
 from refcomp.spec.tensor import Stage, Tensor, block_nest, define
 
 LANES = 16
@@ -85,7 +85,7 @@ class _Sum:
 
     def _partial(self, name: str, axes: Sequence[_Range], loops: Sequence[_Range], add: Callable[[Expr], Expr]) -> Expr:
         """An element of a new stage with these `axes`. Those of its `loops` that are not among them are summed."""
-        y = Tensor(tuple(each.extent for each in axes), self.result.dtype, name)
+        y = Tensor(as_shape(each.extent for each in axes), self.result.dtype, name)
         define([y], self._nest(y, loops, [each for each in loops if each not in axes], add))
         self.stages.append(y.op)
         return Load(y.buffer, tuple(each.var for each in axes))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +28,7 @@ class DType(StrEnum):
     F64 = "float64"
 
     def __init__(self, spelling: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if spelling == "bfloat16" else spelling)
+        self.numpy: np.dtype = np.dtype(ml_dtypes.bfloat16 if spelling == "bfloat16" else spelling)
         self.bytes: int = self.numpy.itemsize
         self.bits: int = 8 * self.bytes
         self.is_float = "float" in spelling
@@ -67,8 +66,12 @@ INDEX = I64
 """The type of every loop variable, block axis, size parameter and index."""
 
 
-def as_dtype(spelling: Any) -> DType:
-    """The type that a name, a NumPy dtype or a NumPy scalar type stands for."""
+DTypeLike = str | np.dtype | type
+"""A `DType`, its name, a NumPy dtype or a NumPy scalar type."""
+
+
+def as_dtype(spelling: DTypeLike) -> DType:
+    """The type that a spelling stands for."""
     if isinstance(spelling, DType):
         return spelling
     try:

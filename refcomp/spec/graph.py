@@ -13,7 +13,7 @@ from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
-from refcomp.spec.scalar import Scalar, as_dim
+from refcomp.spec.scalar import Scalar, as_dim, as_shape
 from refcomp.spec.tensor import OPERATORS, Origin, Stage, Tensor, in_order, make_func
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
@@ -205,10 +205,10 @@ def call(callee: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
     if not isinstance(callee, Func):
         return tuple(leaves(callee(*arguments), Tensor))
     given, rest = callee.params[: len(arguments)], callee.params[len(arguments) :]
-    wanted = [Tensor(param.shape, param.dtype, param.name) for param in given]
+    wanted = [Tensor(as_shape(param.shape), param.dtype, param.name) for param in given]
     if list(map(repr, arguments)) != list(map(repr, wanted)) or not rest or set(given) & set(callee.outputs):
         raise InvalidProgram(f"{callee.name} must only read {wanted} and have results, but is given {list(arguments)}")
-    results = tuple(Tensor(param.shape, param.dtype, callee.name) for param in rest)
+    results = tuple(Tensor(as_shape(param.shape), param.dtype, callee.name) for param in rest)
     origin = Origin(callee, tuple(arguments), tuple(arguments), results)
     for result in results:
         result.origins.append(origin)
@@ -231,7 +231,9 @@ def trace(
         return tensors[item] if isinstance(item, Buffer) else as_dim(substitute(item, sizes or {}))
 
     leaf_data = [*((buffer, None) for buffer in graph.inputs), *graph.constants]
-    tensors = {b: Tensor(substitute(b.shape, sizes or {}), b.dtype, b.name, constant=data) for b, data in leaf_data}
+    tensors = {
+        b: Tensor(as_shape(substitute(b.shape, sizes or {})), b.dtype, b.name, constant=data) for b, data in leaf_data
+    }
     for node in graph.nodes:
         callee: Any = OPERATORS[node.callee] if isinstance(node.callee, str) else node.callee
         callee = resized(callee, sizes) if sizes and isinstance(callee, Func) else callee

@@ -9,20 +9,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from refcomp.spec.affine import Ranges, linear, simplify
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, as_dtype
+from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, DTypeLike, as_dtype
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, only_sizes, op, variables
 from refcomp.spec.limits import excess
 from refcomp.spec.node import find
 from refcomp.support.errors import InvalidProgram
 
-Dim = Any
-"""An extent: an int, or a Scalar of size parameters."""
 MAX_TRIALS = 1 << 18
 """The most combinations of sizes that `decide` tries."""
 _WHOLE_BODY = "a reduction must be the whole body of its te.compute"
@@ -59,8 +57,8 @@ def decide(expr: Expr, ranges: Ranges) -> Expr:
     return const(found.flat[0].item(), expr.dtype) if found.min() == found.max() else expr
 
 
-def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+def _binary(name: str, swapped: bool = False) -> Callable[[Scalar, object], Scalar]:
+    def method(self: Scalar, other: object) -> Scalar:
         if not isinstance(other, Scalar | Expr | int | float | np.number | np.bool_):
             return NotImplemented
         return scalar_op(name, other, self) if swapped else scalar_op(name, self, other)
@@ -80,7 +78,7 @@ class Scalar:
         self.dtype = expr.dtype
 
     @staticmethod
-    def dialect(name: str, operands: Sequence[Any]) -> Scalar | None:
+    def dialect(name: str, operands: Sequence[object]) -> Scalar | None:
         """An operation under a subclass's own rules for types, which hold wherever one of its scalars takes part."""
         return None
 
@@ -97,7 +95,7 @@ class Scalar:
     __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
     __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
-    __eq__, __ne__, equal = _binary("eq"), _binary("ne"), _binary("eq")
+    __eq__, __ne__, equal = _binary("eq"), _binary("ne"), _binary("eq")  # type: ignore[assignment]  # as in NumPy
 
     def __neg__(self) -> Scalar:
         return scalar_op("neg", self)
@@ -114,7 +112,7 @@ class Scalar:
     def __repr__(self) -> str:
         return str(self.expr)
 
-    def _settled(self, expr: Expr) -> Any:
+    def _settled(self, expr: Expr) -> int:
         if find(expr, Load) or not only_sizes(expr):
             raise InvalidProgram(
                 f"{self} has no value until the program runs; "
@@ -133,9 +131,15 @@ class Scalar:
     def __index__(self) -> int:
         return int(self._settled(index(self.expr)))
 
-    def astype(self, dtype: Any) -> Scalar:
+    def astype(self, dtype: DTypeLike) -> Scalar:
         """This value converted to `dtype`."""
         return Scalar(cast(self.expr, as_dtype(dtype)))
+
+
+Dim = int | Scalar
+"""An extent: an int, or a formula of size parameters."""
+Condition = bool | Scalar
+"""A comparison of extents. Asking for its truth raises `Undecided` if that differs from size to size."""
 
 
 def _wider(a: DType, b: DType) -> DType:
@@ -145,7 +149,7 @@ def _wider(a: DType, b: DType) -> DType:
     return max(a, b, key=lambda dtype: (dtype.is_float, dtype is not BOOL, dtype.bits, not dtype.is_signed))
 
 
-def as_expr(value: Any, dtype: DType | None = None) -> Expr:
+def as_expr(value: object, dtype: DType | None = None) -> Expr:
     """A Scalar's expression, or a number as a literal of `dtype`."""
     if isinstance(value, Scalar | Expr):
         return value.expr if isinstance(value, Scalar) else value
@@ -156,12 +160,12 @@ def as_expr(value: Any, dtype: DType | None = None) -> Expr:
     return const(number, dtype or (BOOL if isinstance(number, bool) else INDEX if isinstance(number, int) else F32))
 
 
-def plain(value: Any) -> Expr:
+def plain(value: object) -> Expr:
     """A value that nothing else gives a type. As in TVM, an integer is an int32 if it fits."""
     return as_expr(value, I32 if type(value) is int and I32.lowest <= value <= I32.highest else None)
 
 
-def scalar_op(name: str, *operands: Any) -> Scalar:
+def scalar_op(name: str, *operands: object) -> Scalar:
     """A scalar operation whose operands are first brought to one type."""
     for value in operands:
         if isinstance(value, Scalar) and (result := value.dialect(name, operands)) is not None:
@@ -182,7 +186,7 @@ def scalar_op(name: str, *operands: Any) -> Scalar:
     return Scalar(op(name, *(cast(as_expr(value), BOOL) for value in condition), *args))
 
 
-def as_dim(value: Any) -> Dim:
+def as_dim(value: object) -> Dim:
     """An extent in its simplest form: an int where it is constant."""
     if type(value) is int or (type(value) is float and value.is_integer()):  # TVM's users write `n / 32`
         return int(value)
@@ -190,7 +194,12 @@ def as_dim(value: Any) -> Dim:
     return expr.value if isinstance(expr, Const) else Scalar(expr)
 
 
-def surely(condition: Any) -> bool:
+def as_shape(extents: Iterable[Dim | Expr]) -> tuple[Dim, ...]:
+    """Some extents, each in its simplest form."""
+    return tuple(map(as_dim, extents))
+
+
+def surely(condition: Condition) -> bool:
     """Whether a condition on extents holds at every size."""
     try:
         return bool(condition)
@@ -209,7 +218,7 @@ class Reduction:
     init: Any
     update: Callable[..., Any]
 
-    def _misused(self, *_: Any) -> Any:
+    def _misused(self, *_: object) -> NoReturn:
         raise InvalidProgram(_WHOLE_BODY)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = astype = _misused
@@ -224,7 +233,7 @@ class IterVar(Scalar):
 
     length = property(lambda self: as_dim(self.extent))
 
-    def __init__(self, loop: Expr, start: Any, extent: Expr) -> None:
+    def __init__(self, loop: Expr, start: object, extent: Expr) -> None:
         self.loop, self.extent, self.var = loop, extent, self
         super().__init__(scalar_op("add", loop, start).expr)
 
@@ -249,7 +258,7 @@ def _factors(extent: Expr) -> tuple[int, list[Expr]]:
 
 
 def _factorised(extents: Iterable[Dim]) -> tuple[int, Counter[Expr]]:
-    parts = [(extent, []) if type(extent) is int else _factors(extent.expr) for extent in map(as_dim, extents)]
+    parts = [(extent, []) if isinstance(extent, int) else _factors(extent.expr) for extent in as_shape(extents)]
     return math.prod(scale for scale, _ in parts), Counter(factor for _, factors in parts for factor in factors)
 
 

@@ -21,7 +21,7 @@ from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F16, F32, INDEX, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
 from refcomp.spec.graph import Graph, freeze, mapped, size_range
-from refcomp.spec.scalar import Undecided, as_dim
+from refcomp.spec.scalar import Undecided, as_dim, as_shape
 from refcomp.spec.tensor import Tensor, in_order
 from refcomp.support.errors import InvalidProgram
 
@@ -104,7 +104,7 @@ class _Inputs:
         at, key, dtype = len(self.places), f"{name}{self.parts[name] or ''}", as_dtype(array.dtype)
         self.parts[name] += 1
         if at not in self.pins:
-            tensor = Tensor(self.sizes.follow(key, array.shape, self.labels.get(name, ())), dtype, name)
+            tensor = Tensor(as_shape(self.sizes.follow(key, array.shape, self.labels.get(name, ()))), dtype, name)
         elif array.dtype.kind == "i" and array.size <= PINNED_ELEMENTS:
             self.counted[at] = numbers = self.sizes.follow(f"{key}_value", self.pins[at].ravel().tolist())
             symbolic = variables(numbers) and ops.reshape(ops.extents(list(map(as_dim, numbers))), array.shape)

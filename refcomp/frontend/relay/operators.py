@@ -88,7 +88,7 @@ def _pool(operator: Any, space: str, x: Tensor, pool_size: Any, ceil_mode: bool 
 
 def _adaptive(operator: Any, x: Tensor, output_size: Any = None, layout: str = "NCHW", **named: Any) -> Tensor:
     space = _laid(x, layout, "NHWC").shape[1:3]
-    kernel, rest = np.divmod(space, _each(output_size or space, 2))
+    kernel, rest = np.divmod(list(map(int, space)), _each(output_size or space, 2))
     need(not any(rest), f"the output size must divide {space}")
     return _pool(operator, "HW", x, kernel, strides=kernel, layout=layout, **named)
 

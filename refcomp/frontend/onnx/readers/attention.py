@@ -79,7 +79,7 @@ def Attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> tuple[Tensor, ...]:
-    packed, past = q.ndim == 3, 0
+    packed, past = q.ndim == 3, 0 if past_k is None else past_k.shape[2]
     fits = q.ndim == k.ndim == v.ndim and (min(q_num_heads, kv_num_heads) > 0 if packed else q.ndim == 4)
     require(fits, "Attention.1", f"{q}, {k} and {v} need 4 axes each, or 3 and the numbers of heads")
     fits = (past_k is None) == (past_v is None) and (past_k is None or lengths is None)
@@ -89,7 +89,7 @@ def Attention(
     if packed:
         q, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
     if past_k is not None:
-        past, k, v = past_k.shape[2], ops.concat([past_k, k], 2), ops.concat([past_v, v], 2)
+        k, v = ops.concat([past_k, k], 2), ops.concat([past_v, v], 2)
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     scores = _scores(q, _shared(k, heads), scale)
     capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores

@@ -35,7 +35,8 @@ def kernel_first(weight: Tensor) -> Tensor:
 
 
 def _halves(total: Dim, upper: bool) -> tuple[Dim, Dim]:
-    return (total // 2, total - total // 2)[:: 1 if upper else -1]
+    half = total // 2
+    return (half, total - half) if upper else (total - half, half)
 
 
 def window_of(
