@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from refcomp.jit_cpu.codegen import native
-from refcomp.jit_cpu.codegen.emitter import ENTRY, Frame
+from refcomp.jit_cpu.codegen.frame import ENTRY, Frame
 from refcomp.jit_cpu.runtime.executable import Compiled
 from refcomp.spec.dtypes import BOOL, F32, F64, DType
 from refcomp.spec.identifiers import fresh

@@ -10,7 +10,7 @@ import pytest
 import refcomp
 from conformance.runner import differences
 from refcomp.jit_cpu.backend import BACKEND
-from refcomp.jit_cpu.codegen import emitter, native
+from refcomp.jit_cpu.codegen import entry, native
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec import arithmetic
 from refcomp.spec.backend import Plan, Slot, Step
@@ -224,7 +224,7 @@ def test_a_register_tile_does_not_touch_the_stack():
 
     update = over_tile(put(tile, (i, j), tile[i, j] + a[i, k] * b[k, j]))
     body = over_tile(put(tile, (i, j), const(0, F32))), loop(k, n, update), over_tile(put(c, (i, j), tile[i, j]))
-    source = emitter.emit(plan_of([a, b, c], Alloc(tile, body)), host(), threaded=False)
+    source = entry.emit(plan_of([a, b, c], Alloc(tile, body)), host(), threaded=False)
     kernel = native.compile_object(source, host(), assembly=True).decode().partition("refcomp_run")[0]
     assert "alloca" in source and "mul" in kernel and "(%rsp" not in kernel and "[sp" not in kernel
     assert "fmadd" not in kernel and "fmla" not in kernel
@@ -236,7 +236,7 @@ def test_a_huge_unroll_stays_a_loop():
     got = np.zeros(10**6, np.int64)
     compiled([out], body)(got)
     assert np.array_equal(got, np.arange(10**6))
-    assert len(emitter.emit(plan_of([out], body), host(), threaded=False)) < 10_000
+    assert len(entry.emit(plan_of([out], body), host(), threaded=False)) < 10_000
 
 
 def test_indices_past_32_bits():
@@ -259,7 +259,7 @@ def test_a_failed_assertion_is_a_trap_and_names_stay_out_of_the_source(kind):
     values[20] = -1
     with pytest.raises(Trap, match='not "%positive"'):
         run(values)
-    source = emitter.emit(plan_of([a], body), host(), threaded=True)
+    source = entry.emit(plan_of([a], body), host(), threaded=True)
     assert "evil" not in source and "positive" not in source
 
 
@@ -333,7 +333,7 @@ def test_aarch64_code_is_generated_from_any_host():
     arm = CpuTarget("cpu", frozenset({"neon"}), "aarch64-unknown-linux-gnu", "neoverse-n1")
     a, h = buffer("a", [n]), buffer("h", [n], F16)
     body = loop(i, n, put(h, i, cast(op("fma", a[i], a[i], cast(cast(a[i], F64), F32)), F16)), kind=VECTOR)
-    assembly = native.compile_object(emitter.emit(plan_of([a, h], body), arm, threaded=False), arm, assembly=True)
+    assembly = native.compile_object(entry.emit(plan_of([a, h], body), arm, threaded=False), arm, assembly=True)
     assert (arm.vector_bytes, arm.registers) == (16, 32) and b"fmla" in assembly and b"fcvtn" in assembly
 
 
@@ -358,7 +358,7 @@ def test_a_stack_buffer_is_as_aligned_as_its_accesses_claim():
     """LLVM's language reference makes an access that overstates its alignment undefined."""
     a, kept, i, j = buffer("A", (11,), F64), buffer("S", (11,), F64), Var("i"), Var("j")
     body = Alloc(kept, (loop(i, 11, put(kept, i, a[i])), loop(j, 11, put(a, j, kept[10 - j]))))
-    source = emitter.emit(plan_of([a], body), BACKEND.target("cortex-m7"), False)
+    source = entry.emit(plan_of([a], body), BACKEND.target("cortex-m7"), False)
     assert "alloca [88 x i8], align 8" in source and re.search(r"load double, ptr %\w+, align 8", source)
 
 
@@ -367,7 +367,7 @@ def test_no_undefined_lane_reaches_a_division_or_a_mask():
     a, kept, i, j = buffer("A", (3,), I32), buffer("S", (4,), I32), Var("i"), Var("j")
     divide = If(kept[j] > 1, (put(a, j, op("div", const(12, I32), kept[j])),))
     body = Alloc(kept, (loop(i, 3, put(kept, i, a[i])), loop(j, 3, divide, kind=LoopKind.VECTOR)))
-    source = emitter.emit(plan_of([a], body), BACKEND.target("llvm -mcpu=x86-64-v4" if host().is_x86 else "cpu"), False)
+    source = entry.emit(plan_of([a], body), BACKEND.target("llvm -mcpu=x86-64-v4" if host().is_x86 else "cpu"), False)
     frozen = re.findall(r"(%\w+) = freeze", source)
     (divisor,) = re.findall(r"sdiv .*, (%\w+)", source)
     assert re.search(rf"{divisor} = select .* (%\w+)$", source, re.M)[1] in frozen

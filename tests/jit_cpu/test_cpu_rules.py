@@ -12,7 +12,7 @@ from refcomp import ops, te
 from refcomp.driver.compiler import Compiler
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.codegen import native
-from refcomp.jit_cpu.codegen.emitter import emit
+from refcomp.jit_cpu.codegen.entry import emit
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.ir import For, If, LoopKind, statements

@@ -99,6 +99,10 @@ class Builder:
     def offset(self, pointer: str, amount: Value, element: str = "i8") -> str:
         return pointer if amount.known == 0 else self.pure(f"getelementptr {element}, ptr {pointer}, {amount}")
 
+    def word(self, at: int, kind: str = "i64", table: str = "%frame") -> str:
+        """The contents of one of a table's 8-byte words."""
+        return self.get(f"load {kind}, ptr {self.offset(table, literal(at), 'i64')}")
+
     def splat(self, value: Value, lanes: int) -> Value:
         """`value` in each of `lanes` lanes."""
         if value.lanes == lanes:

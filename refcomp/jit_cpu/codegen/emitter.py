@@ -1,29 +1,26 @@
-"""Prints a plan of lowered funcs as one LLVM module. No name from the program appears in it."""
+"""Prints a lowered func as an LLVM function. No name from the program appears in it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from enum import IntEnum
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refcomp.jit_cpu.codegen import expansion, templates
 from refcomp.jit_cpu.codegen.builder import Module, Value, integers, literal, type_of
+from refcomp.jit_cpu.codegen.frame import Frame, messages
 from refcomp.jit_cpu.codegen.values import ZEROS, Scope, Values
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec import ir
 from refcomp.spec.addresses import footprint, shape_at, strides
 from refcomp.spec.affine import interval
-from refcomp.spec.backend import Plan
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import Alloc, Assert, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, Tile, statements_of
 from refcomp.spec.node import find, walk
 from refcomp.support.errors import CompilerBug
 
-ENTRY = "refcomp_run"
-"""`i32 (ptr frame)`: runs the plan. Returns 0, or 1 + the position of the first step in which an assertion failed."""
 PREFETCH = "prefetch"
 """A loop's note `(*buffer names, step, block)`, for buffers that it or its neighbours use a block of so many bytes at a
 time: each iteration also fetches the next `step` bytes of the following block into L2."""
@@ -31,31 +28,6 @@ UNROLL_BY = "unroll_by"
 """A loop's note: how many iterations or vectors, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
 UNROLL_COUNTS = (2, 4, 8)
 _NO_ALIASING = "memory(inaccessiblemem: readwrite)"  # or LLVM keeps storing a loop's accumulators
-
-
-class Frame(IntEnum):
-    """The 8-byte words of a call's frame. From `ARGUMENTS` on come the arguments' addresses, and then the sizes."""
-
-    STATUS = 0  # 1 + the position in `messages` of the assertion that failed
-    POOL = 1
-    THREADS = 2
-    WORKSPACE = 3
-    WORKSPACE_STRIDE = 4
-    ARENA = 5
-    CONSTANTS = 6  # the address of a table of addresses
-    CLOCK = 7  # null, or a table: `clock_gettime`, its clock, and room for the time before each step and at the end
-    ARGUMENTS = 8
-
-
-def messages(func: Func) -> list[str]:
-    """What each of a func's assertions says."""
-    return list(dict.fromkeys(stmt.message for stmt in statements_of(func, Assert)))
-
-
-def frame_layout(plan: Plan) -> tuple[int, list[str]]:
-    """How many arguments a plan's frame holds, and the names of the sizes that follow them."""
-    used = [slot.at for step in plan.steps for slot in step.slots if slot.space == "argument"]
-    return max(used, default=-1) + 1, sorted({size.name for step in plan.steps for size in step.func.sizes})
 
 
 def _copies(loop: For) -> int | None:
@@ -73,9 +45,6 @@ class _Function(Values):
         self._allocas: dict[tuple[int, int], str] = {}
         self._fetches: dict[Buffer, tuple[str, str]] = {}
         self._body: Body = ()
-
-    def word(self, at: int, kind: str = "i64", table: str = "%frame") -> str:
-        return self.code.get(f"load {kind}, ptr {self.code.offset(table, literal(at), 'i64')}")
 
     def callee(self, buffers: Iterable[Buffer], scalars: Iterable[Var], threaded: bool) -> tuple[_Function, list[str]]:
         """A new function that takes the frame, some buffers and some scalars; and its parameters."""
@@ -182,15 +151,15 @@ class _Function(Values):
         (start, cursor), place = self._fetches[use.buffer], self.place(use.buffer, substitute(use.indices, inside))
         here = Value(code.pure(f"ptrtoint ptr {place.pointer} to i64"))
         within = Value(
-            code.pure(f"icmp ult {self.apply('sub', here, Value(self.word(0, table=start)))}, {block}"), BOOL
+            code.pure(f"icmp ult {self.apply('sub', here, Value(self.code.word(0, table=start)))}, {block}"), BOOL
         )
         for word, new in ((start, here), (cursor, self.apply("add", here, block))):
-            code.do(f"store {self.apply('select', within, Value(self.word(0, table=word)), new)}, ptr {word}")
+            code.do(f"store {self.apply('select', within, Value(self.code.word(0, table=word)), new)}, ptr {word}")
         return cursor
 
     def _prefetch(self, cursors: list[tuple[str, int]], iterations: int) -> None:
         for cursor, step in cursors:
-            address = Value(self.word(0, table=cursor))
+            address = Value(self.code.word(0, table=cursor))
             for ahead in range(0, step * iterations, expansion.CACHE_LINE):
                 line = self.code.offset(self.code.pure(f"inttoptr {address} to ptr"), literal(ahead))
                 self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
@@ -274,14 +243,14 @@ class _Function(Values):
         for place, (item, buffer) in enumerate(zip(captured, [None, *buffers, *scalars], strict=True)):
             kind = item.split()[0]
             self.code.do(f"store {item}, ptr {self.code.offset(table, literal(place), 'i64')}")
-            arg = task.word(place, kind, "%table")
+            arg = task.code.word(place, kind, "%table")
             if buffer in private:
-                stride = Value(task.word(Frame.WORKSPACE_STRIDE, table=task.word(0, "ptr", "%table")))
+                stride = Value(task.code.word(Frame.WORKSPACE_STRIDE, table=task.code.word(0, "ptr", "%table")))
                 arg = task.code.offset(arg, task.apply("mul", stride, Value("%thread")))
             args.append(f"{kind} {arg}")
         task.code.do(f"call void {name}({', '.join(args)}, i64 %begin, i64 %end)")
         name = self.module.define("task", ["ptr %table", "i64 %begin", "i64 %end", "i64 %thread"], task.code, False)
-        pool, threads = self.word(Frame.POOL, "ptr"), self.word(Frame.THREADS)
+        pool, threads = self.code.word(Frame.POOL, "ptr"), self.code.word(Frame.THREADS)
         self.code.do(f"call void @refcomp_parallel(ptr {pool}, ptr {name}, ptr {table}, {extent}, i64 {threads})")
 
     def _call(self, call: Call) -> None:
@@ -314,67 +283,35 @@ class _Function(Values):
                     self.store(buffer, row, self.code.shuffle(result, picks) if len(rows) > 1 else result)
 
 
-def _clock(entry: _Function) -> Callable[[int], None]:
-    """Gives what writes, into `entry`, a reading of the frame's clock into one place of its table."""
-    if entry.target.emulated:
-        return lambda place: None
-    tick, _ = entry.callee((), (), threaded=False)
-    table = tick.word(Frame.CLOCK, "ptr")
+class Kernel(NamedTuple):
+    """A func as a function of the module. It takes the frame, then the addresses of the func's parameters, of its
+    scratch buffers and of each buffer in `workspace`, and last its sizes."""
 
-    def read() -> None:
-        place = tick.code.offset(tick.code.offset(table, literal(16)), Value("%place"), "[2 x i64]")
-        tick.code.do(f"call i32 {tick.word(0, 'ptr', table)}(i32 {tick.word(1, 'i32', table)}, ptr {place})")
-
-    tick.code.branch(Value(tick.code.pure(f"icmp ne ptr {table}, null"), BOOL), read)
-    name = entry.module.define("tick", ["ptr %frame", "i64 %place"], tick.code, inline=False)
-    return lambda place: entry.code.do(f"call void {name}(ptr %frame, i64 {place})")
+    name: str
+    workspace: dict[Buffer, Expr]
+    """The allocations that are not on the stack, each with its byte offset in a thread's workspace."""
 
 
-def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
-    """The module for a plan. Without `threaded` it needs no thread pool."""
-    module = Module()
-    entry = _Function(module, target, Scope(), [], threaded)
-    code = entry.code
-    arguments, size_names = frame_layout(plan)
-    sizes = {name: Value(entry.word(Frame.ARGUMENTS + arguments + at)) for at, name in enumerate(size_names)}
-    arena, constants, space = (entry.word(at, "ptr") for at in (Frame.ARENA, Frame.CONSTANTS, Frame.WORKSPACE))
-    tick = _clock(entry)
-    kernels: dict[tuple[Func, frozenset[int]], tuple[str, dict[Buffer, Expr]]] = {}
-    for position, step in enumerate(plan.steps):
-        func = step.func
-        tick(position)
-        entry.messages = messages(func)
-        given = frozenset(at for at, slot in enumerate(step.slots) if slot.space == "argument" and target.is_cortex_m)
-        if (func, given) not in kernels:
-            offsets, _ = expansion.workspace(func, target)
-            kernel, params = entry.callee([*func.params, *func.scratch, *offsets], func.sizes, threaded)
-            for at in set(range(len(step.slots) + len(offsets))) - given if target.is_cortex_m else ():
-                params[at + 1] = params[at + 1].replace("noalias", "noalias align 8")  # for loads of two words at once
-            kernel.run(func.body)
-            kernels[func, given] = module.define("kernel", params, kernel.code, inline=False), offsets
-        name, offsets = kernels[func, given]
-        pointers = [
-            code.offset(arena, literal(slot.at))
-            if slot.space == "arena"
-            else entry.word(slot.at, "ptr", constants)
-            if slot.space == "constant"
-            else entry.word(Frame.ARGUMENTS + slot.at, "ptr")
-            for slot in step.slots
-        ]
-        values = {size: sizes[size.name] for size in func.sizes}
-        pointers += [code.offset(space, entry.apply.evaluate(offset, values)) for offset in offsets.values()]
-        args = ["ptr %frame", *(f"ptr {pointer}" for pointer in pointers), *map(str, values.values())]
-        code.do(f"call void {name}({', '.join(args)})")
-        if entry.messages:
-            failed, stem = code.pure(f"icmp ne i32 {entry.word(Frame.STATUS, 'i32')}, 0"), code.fresh("trap")
-            code.do(f"br i1 {failed}, label %{stem}, label %{stem}.none\n{stem}:\n  ret i32 {position + 1}")
-            code.label(f"{stem}.none")
-    tick(len(plan.steps))
-    body = "\n".join(code.lines)
+def define_kernel(module: Module, func: Func, target: CpuTarget, threaded: bool, arguments: Iterable[int]) -> Kernel:
+    """Add a lowered func to a module, once. `arguments` are the positions of the buffers that the caller allocates."""
+    given = frozenset(arguments if target.is_cortex_m else ())
+    offsets, _ = expansion.workspace(func, target)
+    if (func, given) not in module.helpers:
+        buffers = [*func.params, *func.scratch, *offsets]
+        outer = _Function(module, target, Scope(), messages(func), threaded)
+        kernel, params = outer.callee(buffers, func.sizes, threaded)
+        for at in set(range(len(buffers))) - given if target.is_cortex_m else ():
+            params[at + 1] = params[at + 1].replace("noalias", "noalias align 8")  # for loads of two words at once
+        kernel.run(func.body)
+        module.helpers[func, given] = module.define("kernel", params, kernel.code, inline=False)
+    return Kernel(module.helpers[func, given], offsets)
+
+
+def module_text(module: Module, target: CpuTarget, entry: str) -> str:
+    """A whole module: its functions, the definition `entry`, and the declarations and metadata that kernels use."""
     return (
         f'target triple = "{target.triple}"\n\n{ZEROS} = private constant {type_of(INDEX)} 0\n'
-        f"declare void @refcomp_parallel(ptr, ptr, ptr, i64, i64)\n\n{module}\n"
-        f"define i32 @{ENTRY}(ptr %frame) noinline optnone #0 {{\nstart:\n{body}\n  ret i32 0\n}}\n\n"
+        f"declare void @refcomp_parallel(ptr, ptr, ptr, i64, i64)\n\n{module}\n{entry}\n"
         f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.cpu}" }}\n'
         '!0 = distinct !{!0, !{!"llvm.licm.disable"}}\n'
     ) + "".join(f'!{n} = distinct !{{!{n}, !{{!"llvm.loop.unroll.count", i32 {n}}}}}\n' for n in UNROLL_COUNTS)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cpu.codegen import emitter, native
+from refcomp.jit_cpu.codegen import native
+from refcomp.jit_cpu.codegen.frame import ENTRY, Frame
 from refcomp.jit_cpu.runtime.executable import Compiled, aligned_empty
 from refcomp.jit_cpu.target import host, unavailable
 from refcomp.support.errors import CompilerBug, TargetError
@@ -100,7 +101,7 @@ def _link(image: bytes) -> tuple[bytes, int]:
                 to = address(symbols[entry["r_info_sym"]]) + entry.entry.get("r_addend", 0)
                 (word,) = struct.unpack_from("<I", code, at - _CODE)
                 struct.pack_into("<I", code, at - _CODE, _relocated(entry["r_info_type"], word, to, at) % (1 << 32))
-    return bytes(code), next(address(symbol) for symbol in symbols if symbol.name == emitter.ENTRY)
+    return bytes(code), next(address(symbol) for symbol in symbols if symbol.name == ENTRY)
 
 
 class EmulatedExecutable(Compiled):
@@ -117,7 +118,7 @@ class EmulatedExecutable(Compiled):
     def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         (code, entry), workspace = self._linked, self.workspace_bytes(sizes)
         arrays = [*self.constants, *arguments[: self.arguments]]
-        words = len(self.constants) + emitter.Frame.ARGUMENTS + self.arguments + len(self.size_names)
+        words = len(self.constants) + Frame.ARGUMENTS + self.arguments + len(self.size_names)
         lengths = [len(code), _STACK_BYTES, 8 * words, self.arena_bytes + workspace, *(x.nbytes for x in arrays)]
         _, _, table, arena, *places, end = np.cumsum([_CODE, *(n + -n % 256 for n in lengths)]).tolist()
         if self.target.is_cortex_m and end >= 1 << 31:
@@ -138,7 +139,7 @@ class EmulatedExecutable(Compiled):
                 if slot.space == "argument" and param in step.func.outputs:
                     arguments[slot.at].reshape(-1).view(np.uint8)[:] = views[count + slot.at].reshape(-1).view(np.uint8)
         if failed:
-            raise self.trap(failed, int(frame[count + emitter.Frame.STATUS]))
+            raise self.trap(failed, int(frame[count + Frame.STATUS]))
 
     def _emulate(self, memory: np.ndarray, entry: int, stack: int, frame: int) -> int:
         """Call the function at `entry`, and return its result."""

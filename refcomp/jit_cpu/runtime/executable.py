@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cpu.codegen import emitter, native
+from refcomp.jit_cpu.codegen import native
+from refcomp.jit_cpu.codegen.entry import emit
 from refcomp.jit_cpu.codegen.expansion import workspace
+from refcomp.jit_cpu.codegen.frame import ENTRY, Frame, frame_layout, messages
 from refcomp.jit_cpu.runtime.pool import pool
 from refcomp.jit_cpu.runtime.shortcut import address, builtin
 from refcomp.jit_cpu.target import CpuTarget, unavailable
@@ -52,7 +54,7 @@ class Compiled:
         loops = (stmt for func in funcs for stmt in statements(func) if isinstance(stmt, For))
         self.threads = threads if any(loop.kind is LoopKind.PARALLEL for loop in loops) else 1
         self.plan, self.target, self.constants = plan, target, [_aligned(constant) for constant in constants]
-        self.arguments, self.size_names = emitter.frame_layout(plan)
+        self.arguments, self.size_names = frame_layout(plan)
         self.arena_bytes = plan.arena_bytes + -plan.arena_bytes % target.arena_alignment
         self._workspaces = {workspace(func, target)[1] for func in funcs}
         self._size_vars = variables(self._workspaces)
@@ -65,7 +67,7 @@ class Compiled:
     @default_floats()
     def source(self) -> str:
         """The LLVM IR, before LLVM's own passes."""
-        return emitter.emit(self.plan, self.target, self.threads > 1)
+        return emit(self.plan, self.target, self.threads > 1)
 
     def _measure_workspace(self, *sizes: int) -> int:
         ranges = {var: (size, size) for var, size in zip(self._size_vars, sizes, strict=True)}
@@ -78,7 +80,7 @@ class Compiled:
     def trap(self, step: int, status: int) -> Trap:
         """The error for what a call returned and left in its frame."""
         func = self.plan.steps[step - 1].func
-        return Trap.asserted(func.name, emitter.messages(func)[status - 1])
+        return Trap.asserted(func.name, messages(func)[status - 1])
 
 
 class CpuExecutable(Compiled):
@@ -88,7 +90,7 @@ class CpuExecutable(Compiled):
         self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
     ) -> None:
         super().__init__(plan, constants, target, threads, cache)
-        self._frame_type = ctypes.c_int64 * (emitter.Frame.ARGUMENTS + self.arguments + len(self.size_names))
+        self._frame_type = ctypes.c_int64 * (Frame.ARGUMENTS + self.arguments + len(self.size_names))
         self._constant_table = (ctypes.c_int64 * len(constants))(*(array.ctypes.data for array in self.constants))
         self.spare: list[np.ndarray] = []
         """Memory that no call is using: an arena, and then each thread's workspace."""
@@ -96,8 +98,8 @@ class CpuExecutable(Compiled):
         if not self._obstacle:
             self._pool, dispatch = pool(cache) if self.threads > 1 else (0, 0)
             imports = {"refcomp_parallel": dispatch} if dispatch else {}
-            self._library = native.Library(self.image, (emitter.ENTRY,), imports)
-            self.entry = self._library.symbols[emitter.ENTRY]
+            self._library = native.Library(self.image, (ENTRY,), imports)
+            self.entry = self._library.symbols[ENTRY]
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
 
     def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: Mapping[str, int]) -> list[int]:
@@ -117,7 +119,7 @@ class CpuExecutable(Compiled):
     def shortcut(self, operands: Sequence[Operand], sizes: Mapping[str, int]) -> Any:
         """A builtin that repeats a call: see `spec.backend.Operand`."""
         updates = any(operand.make is None and operand.result is not None for operand in operands)
-        if len(operands) > _MOST_OPERANDS or (updates and any(emitter.messages(step.func) for step in self.plan.steps)):
+        if len(operands) > _MOST_OPERANDS or (updates and any(messages(step.func) for step in self.plan.steps)):
             return None  # the call that reports a trap would find its outputs changed
         frame = self._words(0, 0, [0] * self.arguments, sizes)
         return builtin(self, frame, self._memory_bytes(sizes), operands, self._cache)
@@ -145,4 +147,4 @@ class CpuExecutable(Compiled):
             failed = self._run(frame)
         self.spare.append(memory)
         if failed:
-            raise self.trap(failed, frame[emitter.Frame.STATUS])
+            raise self.trap(failed, frame[Frame.STATUS])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.jit_cpu.codegen import native
-from refcomp.jit_cpu.codegen.emitter import Frame
+from refcomp.jit_cpu.codegen.frame import Frame
 from refcomp.jit_cpu.codegen.modes import run_in_default_modes
 from refcomp.jit_cpu.target import host
 from refcomp.spec.backend import Cache, Operand
