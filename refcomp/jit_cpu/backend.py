@@ -33,8 +33,8 @@ class CpuBackend(Backend):
         if cpu.features & {"avx512vnni", "avxvnni"}:
             wanted["qdq"] = {"activations": U8, "channels": 4}
         elif cpu.features & {"sse2", "dotprod", "dsp"}:
-            wanted["qdq"] = {"channels": 2} if cpu.is_x86 else {"activations": I8}
-        return wanted if cpu.is_cortex_m else wanted | {"winograd": {"tile": partial(tile_for, cpu)}}
+            wanted["qdq"] = {"channels": 2} if "sse2" in cpu.features else {"activations": I8}
+        return wanted if cpu.bare_metal else wanted | {"winograd": {"tile": partial(tile_for, cpu)}}
 
     def keeps_float32(self, target: Target) -> bool:
         return True
@@ -49,7 +49,7 @@ class CpuBackend(Backend):
         from refcomp.lowering import peel_tails
         from refcomp.lowering.host import host_passes
 
-        borders = [Pass("unswitch", unswitch)] * _cpu(target).is_cortex_m
+        borders = [Pass("unswitch", unswitch)] * (not _cpu(target).has_vectors)
         return host_passes("llvm", [*borders, Pass("peel_tails", peel_tails)])
 
     def compile(

@@ -97,7 +97,7 @@ def c_name(text: str) -> str:
 
 def _wrapper(compiled: Compiled, name: str, arrays: int, sizes: Mapping[str, int], arena: int) -> str:
     """The plan's module, with its arena and an entry that C can call. It names the constants without defining them."""
-    padding = 4 if compiled.target.is_cortex_m else 0
+    padding = 8 - compiled.target.word.bytes
     word = f"{{ ptr, [{padding} x i8] }}"
     table = [
         f"{word} {{ ptr @constant{at}, [{padding} x i8] zeroinitializer }}" for at in range(len(compiled.constants))
@@ -183,7 +183,7 @@ def export(compiled: Compiled, name: str, arrays: Sequence[Array], sizes: Mappin
     weight_bytes = sum(constant.nbytes for constant in compiled.constants)
     flash = {"weights": weight_bytes, "code": native.stored_bytes(image) - weight_bytes}
     ram = {"arena": arena, "inputs and outputs": sum(math.prod(x.shape) * x.dtype.bytes for x in arrays)}
-    if target.is_cortex_m:
+    if target.bare_metal:
         if sum(ram.values()) >= 1 << 31:
             raise TargetError(f"{name} needs {sum(ram.values()):,} bytes of RAM, which a Cortex-M cannot address")
         code += "".join(f"@constant{at} = external constant i8\n" for at in range(len(weights)))

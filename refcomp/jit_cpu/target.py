@@ -6,13 +6,14 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from refcomp.spec.backend import ARENA_ALIGNMENT, Target
-from refcomp.spec.dtypes import DType
+from refcomp.spec.dtypes import I32, I64, DType
 from refcomp.support.errors import TargetError
 from refcomp.support.extras import lacking
 
@@ -44,7 +45,14 @@ _ARM_MODELS = {
     )
     for name in names.split()
 }
-_CORTEX_M = {"cortex-m4": frozenset({"dsp", "vfp4d16sp"}), "cortex-m7": frozenset({"dsp", "fp-armv8d16"})}
+_CORTEX_M = {  # the version of the architecture, and the features
+    "cortex-m4": ("v7em", frozenset({"dsp", "vfp4d16sp"})),
+    "cortex-m7": ("v7em", frozenset({"dsp", "fp-armv8d16"})),
+}
+_VECTOR_BYTES = {"avx512f": 64, "avx": 32, "sse2": 16, "neon": 16}
+_ARM_FPUS = ("neon", "vfp4d16sp", "fp-armv8d16")
+_ALL_MEMORY = 1 << 30
+"""The size of the caches of a core that has none: all its memory is equally near."""
 _SHORTHANDS = {"aarch64": "llvm -mtriple=aarch64 -mcpu=cortex-a76"} | {m: f"llvm -mcpu={m}" for m in _CORTEX_M}
 _OPTIONS = ("mcpu", "mattr", "mtriple", "march", "mfloat-abi")
 _IGNORED_OPTIONS = (
@@ -54,11 +62,19 @@ _UNUSED_ARM_FEATURES = r"\+(v[89](\.\d)?a|fp-armv8|fullfp16|fp16|fp16fml|bf16|i8
 _PLAIN_WORDS = ("", "unknown", "none", "pc", "conda", "redhat", "suse", "alpine", "poky", "elf", "gnu", "musl")
 
 
+class Isa(StrEnum):
+    """An instruction set, as the start of a triple. It keys what is written out for each, such as a spin-wait hint."""
+
+    X86 = "x86_64"
+    AARCH64 = "aarch64"
+    THUMB = "thumb"
+
+
 @dataclass(frozen=True, repr=False)
 class CpuTarget(Target):
     """A CPU. `features` has LLVM's names; the code uses those and no others, and is tuned for the model `cpu`.
 
-    Calls run natively, or else in an emulator.
+    Calls run natively, or else in an emulator. Rules and passes ask for a property below, never for a model.
     """
 
     triple: str = ""
@@ -67,44 +83,68 @@ class CpuTarget(Target):
     l2_bytes: int = 512 << 10
     emulated: bool = False
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # tuning records store a checksum of this text
         return f"CpuTarget({self.triple}, {self.cpu}, {sorted(self.features)}, {self.l1_bytes}, {self.l2_bytes})"
 
     @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
+    def isa(self) -> Isa:
+        return next(isa for isa in Isa if self.triple.replace("arm64", "aarch64").startswith(isa))
 
     @property
-    def is_cortex_m(self) -> bool:
-        """Whether it is a microcontroller: 32-bit addresses, no vector registers, and little memory."""
-        return self.triple.startswith("thumb")
+    def word(self) -> DType:
+        """The integer type that is as wide as an address."""
+        return I32 if self.isa is Isa.THUMB else I64
+
+    @property
+    def bare_metal(self) -> bool:
+        """Whether the code is firmware: it has one thread, a small stack, little flash, and C arrays as arguments."""
+        return "-none-" in self.triple
+
+    @property
+    def has_caches(self) -> bool:
+        """Whether an access costs more when it is far from the last, so that packing and prefetching can pay."""
+        return self.l1_bytes < _ALL_MEMORY
 
     @property
     def vector_bytes(self) -> int:
-        return 4 if self.is_cortex_m else 64 if "avx512f" in self.features else 32 if "avx" in self.features else 16
+        """The size of the widest register, which is a general one if the core has no vectors."""
+        return next((size for feature, size in _VECTOR_BYTES.items() if feature in self.features), self.word.bytes)
 
     @property
-    def arena_alignment(self) -> int:
-        return 8 if self.is_cortex_m else ARENA_ALIGNMENT
+    def has_vectors(self) -> bool:
+        return self.vector_bytes > self.word.bytes
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a load or store under a mask costs what a plain one does, at every element size."""
+        return "avx512bw" in self.features
 
     @property
     def registers(self) -> int:
-        """How many registers can hold data."""
-        return 10 if self.is_cortex_m else 16 if self.is_x86 and "avx512f" not in self.features else 32
-
-    def lanes(self, dtypes: Iterable[DType]) -> int:
-        """How many iterations that use these types fit in a vector. Floats are computed in 32 bits at least."""
-        widest = max((max(dtype.bytes, 4 * dtype.is_float) for dtype in dtypes), default=8)
-        return 1 if self.is_cortex_m else self.vector_bytes // widest
+        """How many registers can hold data: vector ones, or else the general ones that addresses leave free."""
+        return 32 if self.features & {"avx512f", "neon"} else 16 if self.has_vectors else 10
 
     @property
     def has_fma(self) -> bool:
-        return not self.is_x86 or "fma" in self.features
+        return bool(self.features & {"fma", *_ARM_FPUS})
+
+    @property
+    def has_float64(self) -> bool:
+        return bool(self.features & {"sse2", "neon", "fp-armv8d16"})
 
     @property
     def converts_f16(self) -> bool:
         """Whether the CPU has instructions that convert between float16 and float32."""
-        return not self.is_x86 or "f16c" in self.features
+        return bool(self.features & {"f16c", *_ARM_FPUS})
+
+    @property
+    def arena_alignment(self) -> int:
+        return 8 if self.bare_metal else ARENA_ALIGNMENT
+
+    def lanes(self, dtypes: Iterable[DType]) -> int:
+        """How many iterations that use these types fit in a vector. Floats are computed in 32 bits at least."""
+        widest = max((max(dtype.bytes, 4 * dtype.is_float) for dtype in dtypes), default=8)
+        return self.vector_bytes // widest if self.has_vectors else 1
 
 
 @cache
@@ -170,16 +210,18 @@ def _family(settings: Mapping[str, str]) -> tuple[CpuTarget, Mapping[str, frozen
     def all_are(pattern: str) -> bool:
         return all(re.fullmatch(pattern, word) for word in architectures)
 
-    thumb = all_are("(arm|thumb)(v7em)?") and (cpu.startswith("cortex-m") or "v7em" in "".join(architectures))
+    cores = {name: features for name, (version, features) in _CORTEX_M.items() if all_are(f"(arm|thumb)({version})?")}
+    thumb = cores and (cpu.startswith("cortex-m") or set(architectures) - {"arm", "thumb"})
     if abi not in (None, "hard") or (thumb and "eabi" in system and not abi):
         raise TargetError("the code passes floats in the FPU's registers, so it needs -mfloat-abi=hard")
     if thumb and system in ([], ["eabi"], ["eabihf"]):
-        return CpuTarget("", frozenset(), "thumbv7em-unknown-none-eabihf", "", 1 << 30, 1 << 30, True), _CORTEX_M
-    named = architectures or (cpu.startswith(("cortex-a", "neoverse")) and host().is_x86)
+        version, _ = _CORTEX_M[cpu if cpu in cores else next(iter(cores))]
+        return CpuTarget("", frozenset(), f"thumb{version}-unknown-none-eabihf", "", *[_ALL_MEMORY] * 2, True), cores
+    named = architectures or (cpu.startswith(("cortex-a", "neoverse")) and host().isa is not Isa.AARCH64)
     if named and all_are(r"aarch64|arm64|armv[89](\.\d)?a") and system in ([], ["linux"]):
         return CpuTarget("", _ARM_MODELS["generic"], "aarch64-unknown-linux-gnu", emulated=True), _ARM_MODELS
     if all_are(host().triple.split("-")[0]) and system in ([], _system(host().triple)):
-        return host(), _X86_MODELS if host().is_x86 else _ARM_MODELS
+        return host(), _X86_MODELS if host().isa is Isa.X86 else _ARM_MODELS
     asked = " ".join(f"-{key}={settings[key]}" for key in ("mtriple", "march", "mcpu") if key in settings)
     known = f"this machine ({host().triple}), aarch64-linux-gnu and thumbv7em-none-eabihf"
     raise TargetError(f"cannot compile for {asked}, only for {known}")
@@ -193,7 +235,7 @@ def parse_target(spelling: str) -> CpuTarget | None:
         return None
     target, models = _family(settings := _settings(options))
     cpu = settings.get("mcpu", next(iter(models)) if target.emulated else "native")
-    cpu = "x86-64" if cpu == "generic" and target.is_x86 else cpu
+    cpu = "x86-64" if cpu == "generic" and models is _X86_MODELS else cpu
     if cpu in models:
         target = replace(target, cpu=cpu, features=models[cpu])
     elif target.emulated or cpu not in ("native", target.cpu):

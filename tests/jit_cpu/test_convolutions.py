@@ -82,7 +82,7 @@ def quantized_layer(dtype, shape, kernel, stride):
 
 
 def only_on_x86(*values):
-    return pytest.param(*values, marks=pytest.mark.skipif(not host().is_x86, reason="it names an x86 CPU"))
+    return pytest.param(*values, marks=pytest.mark.skipif("sse2" not in host().features, reason="it names an x86 CPU"))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_an_integer_matmul_packs_an_input_and_serves_every_row_count():
     func = program(lambda a, b: ops.matmul(a, b, "int32"), (te.var("n", bound=40), 12), (12, 27), dtype="int8")
     a, b = (np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in ((40, 12), (12, 27)))
     kernel = refcomp.build(func, "cpu", 2)
-    assert "integer dots" in taken(kernel.report) or not host().is_x86
+    assert "integer dots" in taken(kernel.report) or "sse2" not in host().features
     for rows in (0, 1, 13, 40):
         assert (kernel(a[:rows], b) == a[:rows].astype(int) @ b).all()
 

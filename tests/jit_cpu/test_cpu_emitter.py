@@ -20,7 +20,7 @@ from refcomp.spec.instructions import x86
 from refcomp.spec.ir import Alloc, Assert, Call, For, Func, If, Instruction, Let, LoopKind, Needs, Store, Tile, While
 from refcomp.support.errors import InvalidProgram, TargetError, Trap
 
-SPELLINGS = ["cpu", "aarch64", "cortex-m7", *["llvm -mcpu=x86-64"] * host().is_x86]
+SPELLINGS = ["cpu", "aarch64", "cortex-m7", *["llvm -mcpu=x86-64"] * ("sse2" in host().features)]
 TARGETS = [name for name in SPELLINGS if not BACKEND.unavailable(BACKEND.target(name))]
 VECTOR, PARALLEL, UNROLLED = LoopKind.VECTOR, LoopKind.PARALLEL, LoopKind.UNROLLED
 i, j, k = Var("i"), Var("j"), Var("k")
@@ -301,7 +301,7 @@ def test_a_bad_template_is_refused(template, complaint):
         calling(instruction(template))
 
 
-@pytest.mark.skipif(not host().is_x86, reason="names an x86 intrinsic")
+@pytest.mark.skipif("sse2" not in host().features, reason="names an x86 intrinsic")
 def test_an_instruction_that_the_target_lacks():
     template = "%C.out = call <8 x float> @llvm.x86.avx.rcp.ps.256(<8 x float> %A)"
     for record, complaint in [
@@ -313,7 +313,7 @@ def test_an_instruction_that_the_target_lacks():
             calling(record, "llvm -mcpu=x86-64")
 
 
-@pytest.mark.skipif(not host().is_x86, reason="x86 instructions")
+@pytest.mark.skipif("sse2" not in host().features, reason="x86 instructions")
 @pytest.mark.parametrize("record", list(x86.records()), ids=lambda record: record.name)
 def test_a_built_in_instruction_does_what_its_body_says(record):
     params = record.body.params
@@ -367,9 +367,11 @@ def test_no_undefined_lane_reaches_a_division_or_a_mask():
     a, kept, i, j = buffer("A", (3,), I32), buffer("S", (4,), I32), Var("i"), Var("j")
     divide = If(kept[j] > 1, (put(a, j, op("div", const(12, I32), kept[j])),))
     body = Alloc(kept, (loop(i, 3, put(kept, i, a[i])), loop(j, 3, divide, kind=LoopKind.VECTOR)))
-    source = entry.emit(plan_of([a], body), BACKEND.target("llvm -mcpu=x86-64-v4" if host().is_x86 else "cpu"), False)
+    source = entry.emit(
+        plan_of([a], body), BACKEND.target("llvm -mcpu=x86-64-v4" if "sse2" in host().features else "cpu"), False
+    )
     frozen = re.findall(r"(%\w+) = freeze", source)
     (divisor,) = re.findall(r"sdiv .*, (%\w+)", source)
     assert re.search(rf"{divisor} = select .* (%\w+)$", source, re.M)[1] in frozen
-    assert not host().is_x86 or re.search(r"= and <4 x i1> <.*>, (%\w+)$", source, re.M)[1] in frozen
+    assert "sse2" not in host().features or re.search(r"= and <4 x i1> <.*>, (%\w+)$", source, re.M)[1] in frozen
     np.testing.assert_array_equal(refcomp.build(Func("main", (a,), (body,)))(np.int32([1, 3, 4])), [1, 4, 3])

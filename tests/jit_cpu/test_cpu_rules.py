@@ -17,7 +17,7 @@ from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.ir import For, If, LoopKind, statements
 
-NARROW = "llvm -mcpu=x86-64" if host().is_x86 else "cpu"
+NARROW = "llvm -mcpu=x86-64" if "sse2" in host().features else "cpu"
 AVX512 = CpuTarget(
     "cpu", frozenset({"avx", "avx2", "fma", "avx512f", "avx512bw"}), "x86_64-unknown-linux-gnu", "x86-64"
 )

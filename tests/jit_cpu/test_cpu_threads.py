@@ -110,7 +110,7 @@ def test_workers_sleep_when_idle_and_return_after_a_fork():
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
 
 
-@pytest.mark.skipif(not host().is_x86, reason="names x86 models")
+@pytest.mark.skipif("sse2" not in host().features, reason="names x86 models")
 @pytest.mark.parametrize(
     ("spelling", "vector_bytes", "registers", "fma"),
     [

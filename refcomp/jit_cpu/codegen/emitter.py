@@ -61,7 +61,7 @@ class _Function(Values):
 
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
-            case Store(_, _, Load() as source) if self.target.is_cortex_m and self.scope.lanes > 1:
+            case Store(_, _, Load() as source) if not self.target.has_vectors and self.scope.lanes > 1:
                 # LLVM would take a vector apart into its bytes
                 to, given = (self.place(each.buffer, each.indices).pointer for each in (stmt, source))
                 size = self.scope.lanes * source.dtype.bytes
@@ -184,7 +184,7 @@ class _Function(Values):
                 self._serial_loop(loop)
 
     def _serial_loop(self, loop: For) -> None:
-        crowded = self.target.is_cortex_m and find(loop.body, Call)  # hoisted loads would only be spilled
+        crowded = not self.target.has_vectors and find(loop.body, Call)  # hoisted loads would only be spilled
         copies, fetch = _copies(loop), self._cursors(loop)
         start, stop = self.in_words(ZERO, ZERO, loop.extent)
         with self.code.loop(start, stop, hint=0 if crowded else copies) as at:
@@ -220,7 +220,7 @@ class _Function(Values):
         elif (left := count % lanes) == 1:
             self._iteration(loop, whole)
         elif left:
-            lanes = 1 << (left - 1).bit_length() if "avx512bw" in self.target.features else left
+            lanes = 1 << (left - 1).bit_length() if self.target.has_masks else left
             on = None if left == lanes else integers((lane < left for lane in range(lanes)), BOOL)
             self._iteration(loop, whole, lane=loop.var, lanes=lanes, mask=on, tail=(on, left))
 
@@ -294,13 +294,13 @@ class Kernel(NamedTuple):
 
 def define_kernel(module: Module, func: Func, target: CpuTarget, threaded: bool, arguments: Iterable[int]) -> Kernel:
     """Add a lowered func to a module, once. `arguments` are the positions of the buffers that the caller allocates."""
-    given = frozenset(arguments if target.is_cortex_m else ())
+    given = frozenset(arguments if target.bare_metal else ())
     offsets, _ = expansion.workspace(func, target)
     if (func, given) not in module.helpers:
         buffers = [*func.params, *func.scratch, *offsets]
         outer = _Function(module, target, Scope(), messages(func), threaded)
         kernel, params = outer.callee(buffers, func.sizes, threaded)
-        for at in set(range(len(buffers))) - given if target.is_cortex_m else ():
+        for at in set(range(len(buffers))) - given if target.bare_metal else ():
             params[at + 1] = params[at + 1].replace("noalias", "noalias align 8")  # for loads of two words at once
         kernel.run(func.body)
         module.helpers[func, given] = module.define("kernel", params, kernel.code, inline=False)

@@ -39,7 +39,7 @@ def lanes_of(loop: For, target: CpuTarget) -> int:
     """How many iterations of a loop run as one vector: 1 unless all lanes take the same path through inner loops."""
     if loop.kind is not LoopKind.VECTOR:
         return 1
-    if target.is_cortex_m:  # it has no vectors, but can copy and fill by words
+    if not target.has_vectors:  # it can still copy and fill by words
         match loop:
             case For(var, Const(), (Store(buffer, _, Load() | Const()) as store,)) if buffer.dtype.is_int:
                 places = [address(node.buffer, node.indices) for node in walk(store) if isinstance(node, Load | Store)]
@@ -124,7 +124,7 @@ def workspace(func: Func, target: CpuTarget) -> tuple[dict[Buffer, Expr], Expr]:
     """
     sizes: dict[Buffer, Expr] = {}
     spilled: set[Buffer] = set()
-    stack_left = SMALL_STACK_BYTES if target.is_cortex_m else STACK_BYTES
+    stack_left = SMALL_STACK_BYTES if target.bare_metal else STACK_BYTES
     largest = min(STACK_BUFFER_BYTES, stack_left * 3 // 4)  # a register tile must still find room
 
     def visit(stmt: Stmt, lanes: int) -> None:

@@ -128,7 +128,7 @@ _FLOAT64 = re.compile(r"__aeabi_(d\w+|\w+2d)|fma|fmod|sqrt|floor|ceil|trunc|rint
 def needed(assembly: str, target: CpuTarget) -> str:
     """LLVM IR for the routines that some code calls. They are local, so they meet no library's own."""
     called = {name for name in set(_BRANCH.findall(assembly)) if f"\n{name}:" not in assembly}
-    if target.cpu == "cortex-m4" and any(map(_FLOAT64.fullmatch, called)):
+    if not target.has_float64 and any(map(_FLOAT64.fullmatch, called)):
         raise TargetError(f"this program computes in float64, which {target.cpu} lacks; cortex-m7 has it")
     routines = (text.format(name=name, **gaps) for name, (text, gaps) in _ROUTINES.items() if name in called)
     return "\n".join(f"define internal {routine}" for routine in routines)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refcomp.jit_cpu.target import CpuTarget
+from refcomp.jit_cpu.target import CpuTarget, Isa
 
 # MXCSR's low six bits are the flags that operations raise. Of its modes, the default sets only the exceptions' masks.
 _X86 = """
@@ -59,4 +59,4 @@ switch:
 
 def run_in_default_modes(target: CpuTarget) -> str:
     """The definition of `i32 @run_in_default_modes(ptr %plan, ptr %frame)`."""
-    return (_X86 if target.is_x86 else _AARCH64) + _RUN
+    return {Isa.X86: _X86, Isa.AARCH64: _AARCH64}[target.isa] + _RUN

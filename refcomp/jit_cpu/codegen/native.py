@@ -15,12 +15,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from refcomp.jit_cpu.codegen import libcalls
-from refcomp.jit_cpu.target import CpuTarget, host
+from refcomp.jit_cpu.target import CpuTarget, Isa, host
 from refcomp.spec.backend import Cache
 from refcomp.support.errors import CompilerBug, TargetError
 from refcomp.support.locks import across_forks, exclusive
 
 VERSION = llvm.llvm_version_info
+_BASELINES = {Isa.X86: "x86-64", Isa.AARCH64: "generic"}
 _LOADS_A_JIT = 64
 """A JIT keeps about 9 KB for each library that it has ever loaded, so after this many a new one takes over."""
 _LOADS = count()
@@ -37,9 +38,9 @@ llvm.Target.from_triple(triple).create_target_machine(**options).emit_object(llv
 def _machine_options(target: CpuTarget) -> dict[str, Any]:
     """The baseline CPU plus the features, because a model's name would bring in features of its own."""
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
-    if target.is_cortex_m:
+    if target.bare_metal:
         return {"cpu": target.cpu, "features": "+no-movt,+use-misched", "reloc": "static", "codemodel": "small"}
-    return {"cpu": "x86-64" if target.is_x86 else "generic", "features": features, "reloc": "pic", "codemodel": "small"}
+    return {"cpu": _BASELINES[target.isa], "features": features, "reloc": "pic", "codemodel": "small"}
 
 
 def _machine(target: CpuTarget) -> Any:
@@ -71,7 +72,7 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     llvm.newpassmanagers.NewPassManager._dispose(passes)  # llvmlite's own `close` never gets here
     passes.detach()
     # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
-    llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.is_cortex_m else 'none'}")
+    llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.isa is Isa.THUMB else 'none'}")
     llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
     if target.emulated and (missing := libcalls.needed(machine.emit_assembly(module.clone()), target)):
         module = _parse(f"{module}\n{missing}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, literal, type_of
-from refcomp.jit_cpu.target import CpuTarget
+from refcomp.jit_cpu.target import CpuTarget, Isa
 from refcomp.spec import elementary
 from refcomp.spec.dtypes import BOOL, F16, F32, F64, HALVES, I32, INDEX, U16, U32, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var, bitcast, cast, op
@@ -35,7 +35,7 @@ class Operations:
             return literal(_FOLDS[name](args[0].known, args[1].known), dtype)
         if name == "cast" and to is not None and to.is_int and dtype.is_signed and args[0].known is not None:
             return literal(args[0].known, to)
-        if name in ("min", "max") and self.target.is_x86 and not math.isnan(limit := args[1].number):
+        if name in ("min", "max") and "sse2" in self.target.features and not math.isnan(limit := args[1].number):
             # LLVM would test for NaN, which fails a comparison and so stays anyway. Only between zeros do ties matter.
             wins_ties = limit == 0 and (math.copysign(1, limit) > 0) == (name == "max")
             test = ("l" if name == "max" else "g") + ("e" if wins_ties else "t")
@@ -93,12 +93,12 @@ class Operations:
     def _float(self, name: str, args: list[Value]) -> Value:
         if name in _FLOAT_INSTRUCTIONS:
             return self.binary(_FLOAT_INSTRUCTIONS[name], *args)
-        if name in ("min", "max") and args[0].dtype is F64 and self.target.is_cortex_m:  # LLVM aborts on its own
+        if name in ("min", "max") and args[0].dtype is F64 and self.target.isa is Isa.THUMB:  # LLVM aborts on its own
             a, b = args
             bits = self("or" if name == "min" else "and", *(self("bitcast", arg, to=INDEX) for arg in args))
             first = self("or", self("lt" if name == "min" else "gt", a, b), self("ne", a, a))
             return self("select", self("eq", a, b), self("bitcast", bits, to=F64), self("select", first, a, b))
-        if name in ("min", "max") and self.target.is_x86 and all(arg.text.startswith("%") for arg in args):
+        if name in ("min", "max") and "sse2" in self.target.features and all(arg.text.startswith("%") for arg in args):
             return self._extreme(name, *args)
         if name in _FLOAT_INTRINSICS:
             return self._intrinsic(_FLOAT_INTRINSICS[name], args)

@@ -64,7 +64,7 @@ class Values:
     def __init__(self, module: Module, target: CpuTarget, scope: Scope) -> None:
         self.code, self.module, self.target, self.scope = Builder(), module, target, scope
         self.apply = Operations(self.code, module, target)
-        self.word_type = I32 if target.is_cortex_m else INDEX
+        self.word_type = target.word
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -200,7 +200,7 @@ class Values:
 
     def _alignment(self, dtype: DType) -> int:
         """A host's arrays may lie anywhere. A microcontroller's are C arrays, and its FPU needs that."""
-        return dtype.bytes if self.target.is_cortex_m else 1
+        return dtype.bytes if self.target.bare_metal else 1
 
     def _read(self, pointer: str, dtype: DType, lanes: int, mask: Value | None) -> Value:
         kind = type_of(dtype, lanes)

@@ -27,7 +27,7 @@ TINY = 128
 
 
 def _rules(target: CpuTarget) -> Sequence[Rule[CpuTarget]]:
-    if target.is_x86:
+    if target.has_vectors and "neon" not in target.features:
         return RULES
     from refcomp.jit_cpu.rules import arm
 

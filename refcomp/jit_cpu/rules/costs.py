@@ -98,7 +98,7 @@ def tilings(stage: Stage, target: CpuTarget, options: Options) -> list[Tiling]:
 def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Options) -> float | None:
     """The cycles in each call of packing an operand along a loop, or None where that is impossible or would not pay."""
     places = [index for index in load.indices if loop.var in variables(index)]
-    if target.is_cortex_m or places != [loop.var] or len(variables(load)) > len(load.indices):
+    if not target.has_caches or places != [loop.var] or len(variables(load)) > len(load.indices):
         return None
     elements, scattered = count(*moving(load, stage.loops)), stage.stride(load, loop) != 1
     ragged = not isinstance(loop.extent, Const)  # only a padded copy lets such a tile stay in registers

@@ -87,7 +87,10 @@ def _pack(sch: Schedule, pack: Any, term: int, column: int, depth: int, width: i
 def _operands(stage: Stage, target: CpuTarget, options: Options) -> tuple[Contraction, For, int, int]:
     """The stage as a product; its last loop of terms; and the axes of the weights that this and the columns move."""
     found = patterns.contraction(stage)
-    require(target.is_x86 and found and len(found.columns) == 1 and not found.batch, "it is no plain product on x86")
+    require(
+        "sse2" in target.features and found and len(found.columns) == 1 and not found.batch,
+        "it is no plain product on x86",
+    )
     assert found
     require_int32_sum(found)
     (column,), terms, axes = found.columns, stage.reduce[-1], stage.indexing(found.right) or ()

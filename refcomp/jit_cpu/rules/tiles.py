@@ -211,7 +211,7 @@ class _Nest:
         """Spend fewer instructions on the sum's last loop, and let the tiles of one block of weights fetch the next."""
         sch, tiling = self.sch, self.tiling
         loops = [loop for loop in self.reduce if most(sch.get(loop)) > 1]
-        if target.is_cortex_m or not loops or not patterns.contraction(self.stage):
+        if not target.has_caches or not loops or not patterns.contraction(self.stage):
             return
         last, terms = sch.get(loops[-1]), 1
         updates = tiling.height * math.ceil(tiling.width / lanes(self.stage, target))

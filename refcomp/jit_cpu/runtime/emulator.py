@@ -14,7 +14,7 @@ import numpy as np
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.frame import ENTRY, Frame
 from refcomp.jit_cpu.runtime.executable import Compiled, aligned_empty
-from refcomp.jit_cpu.target import host, unavailable
+from refcomp.jit_cpu.target import Isa, host, unavailable
 from refcomp.support.errors import CompilerBug, TargetError
 
 _CODE = 1 << 16
@@ -121,7 +121,7 @@ class EmulatedExecutable(Compiled):
         words = len(self.constants) + Frame.ARGUMENTS + self.arguments + len(self.size_names)
         lengths = [len(code), _STACK_BYTES, 8 * words, self.arena_bytes + workspace, *(x.nbytes for x in arrays)]
         _, _, table, arena, *places, end = np.cumsum([_CODE, *(n + -n % 256 for n in lengths)]).tolist()
-        if self.target.is_cortex_m and end >= 1 << 31:
+        if end > self.target.word.highest:
             raise TargetError(f"this call needs {end:,} bytes, which {self.target.name} cannot address")
         memory = aligned_empty((end + -end % _PAGE,), np.dtype(np.uint8), _PAGE)
         memory[_CODE : _CODE + len(code)] = np.frombuffer(code, np.uint8)
@@ -148,7 +148,7 @@ class EmulatedExecutable(Compiled):
         from unicorn import arm_const as a32
         from unicorn.unicorn_py3.unicorn import uclib
 
-        thumb, stop = self.target.is_cortex_m, stack - 8
+        thumb, stop = self.target.isa is Isa.THUMB, stack - 8
         if thumb:  # unicorn's M-profile cores have no usable FPU, and this one runs the same Thumb instructions
             machine = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB, a32.UC_CPU_ARM_MAX)
             machine.reg_write(a32.UC_ARM_REG_FPEXC, 1 << 30)

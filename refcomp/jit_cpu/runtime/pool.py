@@ -7,7 +7,7 @@ import os
 from functools import cache, partial
 
 from refcomp.jit_cpu.codegen import native
-from refcomp.jit_cpu.target import host
+from refcomp.jit_cpu.target import Isa, host
 from refcomp.spec.backend import Cache
 
 _STATE_BYTES = 1024 + 128 * 1024  # the fields, and a share for each of the most threads that a build may ask for
@@ -225,6 +225,7 @@ define void @refcomp_reset(ptr %pool) {{
   ret void
 }}
 """
+_SPIN_HINTS = {Isa.X86: "call void @llvm.x86.sse2.pause()", Isa.AARCH64: "call void @llvm.aarch64.isb(i32 15)"}
 _FIELDS = "done gap busy gap2 task table extent chunks team hired sleepers started gap3 mutex signal shares"
 
 
@@ -232,11 +233,10 @@ _FIELDS = "done gap busy gap2 task table extent chunks team hired sleepers start
 def pool(store: Cache) -> tuple[int, int]:
     """The addresses of the pool's state and of `refcomp_parallel`. Workers never end, so neither is ever freed."""
     fields = [f"  %{x} = getelementptr %Pool, ptr %pool, i32 0, i32 {at}" for at, x in enumerate(_FIELDS.split())]
-    pause = "call void @llvm.x86.sse2.pause()" if host().is_x86 else "call void @llvm.aarch64.isb(i32 15)"
     source = (
         f'target triple = "{host().triple}"\n@refcomp_pool = global [{_STATE_BYTES} x i8] zeroinitializer, align 128'
     )
-    source += _SOURCE.format(fields="\n".join(fields), size=_STATE_BYTES, pause=pause)
+    source += _SOURCE.format(fields="\n".join(fields), size=_STATE_BYTES, pause=_SPIN_HINTS[host().isa])
     symbols = native.resident(source, ("refcomp_pool", "refcomp_parallel", "refcomp_reset"), {}, store)
     reset = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(symbols["refcomp_reset"]), symbols["refcomp_pool"])
     reset()

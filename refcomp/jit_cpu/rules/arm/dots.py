@@ -60,12 +60,12 @@ def _cost(found: Contraction, tile: Tile, step: float, finishing: int, target: C
     ragged = [bool(rows % height), bool(math.ceil(columns / dot.lanes) * dot.lanes % width)]
     tiles = (rows / height + 0.3 * ragged[0]) * (columns / width + 0.3 * ragged[1])
     time = tiles * (passes * (unroll * step + 6) + 15) + (0 if _in_place(found, tile) else 2 * rows * terms)
-    if passes == 1 and finishing <= SHORT_EPILOGUE and target.is_cortex_m:
+    if passes == 1 and finishing <= SHORT_EPILOGUE and not target.has_vectors:
         time *= 1.25  # LLVM then works on one sum after another, and spills the operands that they share
     packed = math.ceil(columns / width) * width * passes * unroll * dot.depth * dot.right.bytes
     code = (unroll * step + height * width * finishing / 2 + 40) * 2 * 1.6 ** sum(ragged)
     size = packed - columns * terms * found.right.dtype.bytes + code
-    return time * (1 + size / 1024 * KILOBYTE / (1 if target.is_cortex_m else 64))
+    return time * (1 + size / 1024 * KILOBYTE / (1 if target.bare_metal else 64))
 
 
 def _tiles(found: Contraction, finishing: int, target: CpuTarget) -> list[Tile]:
@@ -160,14 +160,14 @@ def _gather(sch: Schedule, gather: Any, found: Contraction, tile: Tile, target: 
     extents += [last // run, run] if run < last else [last]
     runs = [math.prod(extents[at:]) for at in range(len(extents))]
     first = next(at for at, run in enumerate(runs) if run <= UNROLLED_COPIES)
-    if target.is_cortex_m and (first == 0 or runs[first] % dot.depth == 0):  # for loads of two rows at once
+    if not target.has_vectors and (first == 0 or runs[first] % dot.depth == 0):  # for loads of two rows at once
         height, depth = tile.height, dot.depth
         sch.transform_layout(gather, ("write", 0), lambda m, k: (m // height, k // depth, m % height, k % depth))
     along = sch.get_loops(gather)[-1]
     if count(sch.get(along)) > terms:
         along, _ = sch.loop_partition(along, [terms, None])
     loops = sch.split(along, extents) if len(extents) > 1 else [along]
-    if target.is_cortex_m or extents[-1] < 8:
+    if not target.has_vectors or extents[-1] < 8:
         for loop in loops[first:]:
             sch.unroll(loop)
     else:
@@ -204,7 +204,7 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
         sch.compute_at(gather, rows, preserve_unit_loops=True)
         _gather(sch, gather, found, tile, target)
     last = sch.get_loops(finish)[-2:]
-    if target.is_cortex_m:  # a channel's constants serve all its rows
+    if not target.has_vectors:  # a channel's constants serve all its rows
         sch.reorder(*last[::-1])
     else:
         sch.vectorize(last.pop())
@@ -212,7 +212,7 @@ def dot_product(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     for loop in [*first, step, row, column, *(last if finishing <= UNROLLED_EPILOGUE else ())]:
         sch.unroll(loop)
     sch.tensorize(lane, dot.name)
-    if not target.is_cortex_m:
+    if not target.bare_metal:
         use_threads(sch, [rows], count(*stage.loops) / 16)
     elif (height, width) == (1, 2):
         sch.unroll(sch.split(columns, [math.ceil(count(sch.get(columns)) / 8), None])[1])

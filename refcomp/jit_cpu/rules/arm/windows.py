@@ -35,7 +35,7 @@ def _loads(stage: Stage, unrolled: dict[For, int]) -> int:
 
 def scalar_window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """Neighbouring outputs share their loads, and only the part of a padded input that they read is made."""
-    require(target.is_cortex_m and stage.reduce and stage.spatial, "it is not a Cortex-M's reduction")
+    require(not target.has_vectors and stage.reduce and stage.spatial, "it is no reduction on a scalar core")
     require(all(isinstance(loop.extent, Const) and count(loop) for loop in stage.loops), "its sizes are not fixed")
     require(operations(stage) <= LONGEST_TERM, "its terms are too long to write out")
     block, after = sch.get_block(stage.name), patterns.epilogue(sch.func, stage)
