@@ -4,25 +4,45 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from types import FunctionType
-from typing import Any
+from typing import TypeVar, overload
 
 import ml_dtypes
 
-from refcomp.spec.dtypes import BOOL, as_dtype
+from refcomp.spec.dtypes import BOOL, DTypeLike, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op
 from refcomp.spec.expr import const as literal
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Body, Func, Let, Store
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.scalar import Local, ReduceAxis, Reduction, Scalar, as_dim, as_expr, plain, scalar_op, surely
-from refcomp.spec.tensor import Tensor, block_nest, define, in_order, make_func
+from refcomp.spec.scalar import (
+    Dim,
+    Local,
+    ReduceAxis,
+    Reduction,
+    Scalar,
+    as_dim,
+    as_expr,
+    plain,
+    scalar_op,
+    surely,
+)
+from refcomp.spec.tensor import Stage, Tensor, block_nest, define, in_order, make_func
+from refcomp.spec.validity import validate
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.misuse import explained
 
+_T = TypeVar("_T")
+_Value = Scalar | Expr | int | float
+_Element = _Value | Reduction | Sequence[_Value | Reduction]
+_Shape = Sequence[Dim] | Dim
+_Computed = Tensor | tuple["_Computed", ...]
+_Axes = ReduceAxis | Sequence[ReduceAxis]
 
-def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Scalar:
+
+def var(name: str = "n", dtype: DTypeLike = "int64", bound: int = DEFAULT_BOUND) -> Scalar:
     """A size parameter, from 0 to `bound`. Its name identifies it, and it is an int64 whatever `dtype` says."""
     if not as_dtype(dtype).is_int or not isinstance(bound, int) or not 0 <= bound < 2**63:
         raise InvalidProgram(f"the size parameter {name} needs an integer dtype and a bound from 0 to 2^63 - 1")
@@ -32,32 +52,34 @@ def var(name: str = "n", dtype: Any = "int64", bound: int = DEFAULT_BOUND) -> Sc
 size_var = var
 
 
-def const(value: Any, dtype: Any = None) -> Scalar:
+def const(value: object, dtype: DTypeLike | None = None) -> Scalar:
     """A literal, by default an int32 or a float32."""
     return Scalar(plain(value) if dtype is None else as_expr(value, as_dtype(dtype)))
 
 
-def _shape(shape: Any) -> tuple[Any, ...]:
-    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+def _as_tuple(items: Sequence[_T] | _T) -> tuple[_T, ...]:
+    """As in TVM, one item may stand for a list of one."""
+    return tuple(items) if isinstance(items, Sequence) else (items,)
 
 
-def placeholder(shape: Any, dtype: Any = "float32", name: str = "placeholder") -> Tensor:
+def placeholder(shape: _Shape, dtype: DTypeLike | None = "float32", name: str = "placeholder") -> Tensor:
     """An input tensor."""
-    return Tensor(_shape(shape), as_dtype("float32" if dtype is None else dtype), name)
+    return Tensor(_as_tuple(shape), as_dtype("float32" if dtype is None else dtype), name)
 
 
-def reduce_axis(dom: Any, name: str = "rv") -> ReduceAxis:
+def reduce_axis(dom: Sequence[Dim | Expr], name: str = "rv") -> ReduceAxis:
     """An index for a reduction, over the range `dom = (start, stop)`."""
     if not isinstance(dom, Sequence) or len(dom) != 2:
         raise InvalidProgram(f"reduce_axis takes a range (start, stop), not {dom!r}")
     return ReduceAxis(Local(name), dom[0], as_expr(as_dim(scalar_op("sub", dom[1], dom[0]))))
 
 
-def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+def _index_names(fcompute: Callable[..., _Element], rank: int, name: str) -> list[str]:
+    """The names of a stage's loops: those of the function's parameters, and then i0, i1 and so on."""
     if not callable(fcompute):
         raise InvalidProgram(f"{name} needs a function from indices to an element, not a {type(fcompute).__name__}")
     code = fcompute.__code__ if type(fcompute) is FunctionType and not vars(fcompute) else None
-    if code and not code.co_argcount and code.co_flags & inspect.CO_VARARGS:  # as most operators' are
+    if code and not code.co_argcount and code.co_flags & inspect.CO_VARARGS:  # spares the slow signature()
         return [f"i{axis}" for axis in range(rank)]
     params = inspect.signature(fcompute).parameters.values()
     named = [param for param in params if param.kind in (param.POSITIONAL_ONLY, param.POSITIONAL_OR_KEYWORD)]
@@ -68,7 +90,8 @@ def _index_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str
     return [param.name for param in named[:rank]] + [f"i{axis}" for axis in range(len(named), rank)]
 
 
-def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction, name: str) -> Any:
+def _reduced(shape: tuple[Dim, ...], spatial: tuple[Local, ...], fold: Reduction, name: str) -> _Computed:
+    """The results of one reduction block. A joint reduction has several, such as an index and a value."""
     joint = isinstance(fold.init, tuple)
     starts = fold.init if joint else (fold.init,)
     results = [Tensor(shape, start.dtype, f"{name}_v{n}" if joint else name) for n, start in enumerate(starts)]
@@ -84,7 +107,7 @@ def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction
             body = (Let(var, value, body),)
     outer = [(var, "spatial", extent) for var, extent in zip(spatial, results[0].buffer.shape, strict=True)]
     inner = [(axis.loop, "reduce", axis.extent) for axis in fold.axes]
-    if [extent for _, _, extent in inner if surely(Scalar(extent) <= 0)]:
+    if [extent for _, _, extent in inner if surely(Scalar(extent) <= 0)]:  # no terms, so `init` would never run
         nests = block_nest(name, outer, assign(starts))
     else:
         nests = block_nest(name, outer + inner, body, assign(starts) if inner else ())
@@ -92,7 +115,7 @@ def _reduced(shape: tuple[Any, ...], spatial: tuple[Local, ...], fold: Reduction
     return tuple(results) if joint else results[0]
 
 
-def _stage(shape: tuple[Any, ...], spatial: tuple[Local, ...], value: Any, name: str) -> Any:
+def _stage(shape: tuple[Dim, ...], spatial: tuple[Local, ...], value: object, name: str) -> _Computed:
     if isinstance(value, Reduction):
         return _reduced(shape, spatial, value, name)
     result = Tensor(shape, plain(value).dtype, name)
@@ -102,17 +125,21 @@ def _stage(shape: tuple[Any, ...], spatial: tuple[Local, ...], value: Any, name:
     return result
 
 
+@overload
+def compute(shape: _Shape, fcompute: Callable[..., _Value | Reduction], name: str = ..., tag: str = ...) -> Tensor: ...
+@overload
+def compute(shape: _Shape, fcompute: Callable[..., _Element], name: str = ..., tag: str = ...) -> _Computed: ...
 @explained
 def compute(
-    shape: Any,
-    fcompute: Callable[..., Any],
+    shape: _Shape,
+    fcompute: Callable[..., _Element],
     name: str = "compute",
     tag: str = "",
-    attrs: Any = None,
+    attrs: object = None,
     varargs_names: Sequence[str] = (),
-) -> Any:
+) -> _Computed:
     """The tensor whose element at some indices is `fcompute(*indices)`. A tuple of elements gives a tensor each."""
-    shape = _shape(shape)
+    shape = _as_tuple(shape)
     labels = _index_names(fcompute, len(shape), name)
     labels[len(labels) - len(varargs_names or ()) :] = map(str, varargs_names or ())
     spatial = tuple(map(Local, labels))
@@ -122,8 +149,8 @@ def compute(
     return _stage(shape, spatial, value, name)
 
 
-def _axes(axis: Any) -> tuple[ReduceAxis, ...]:
-    axes = _shape(axis)
+def _axes(axis: _Axes) -> tuple[ReduceAxis, ...]:
+    axes = _as_tuple(axis)
     if [part for part in axes if not isinstance(part, ReduceAxis)] or len(set(map(id, axes))) < len(axes):
         raise InvalidProgram("a reduction runs over distinct axes made by te.reduce_axis")
     if len(axes) > MAX_RANK:
@@ -131,32 +158,48 @@ def _axes(axis: Any) -> tuple[ReduceAxis, ...]:
     return axes
 
 
-def comm_reducer(fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce") -> Any:
-    """A reduction like `sum`, from `fcombine(total, term)` and `fidentity(dtype)`. Both may work on tuples."""
+@dataclass(frozen=True)
+class _Reducer:
+    """A monoid, applied along reduce axes or to several scalars. Terms may be tuples, as argmax's (index, value)."""
 
-    def reducer(expr: Any = None, axis: Any = None, *more: Any, where: Any = None, init: Any = None) -> Any:
+    combine: Callable[..., _Element]
+    identity: Callable[..., _Element]
+    name: str
+
+    @overload
+    def __call__(self, expr: object, axis: _Axes, where: object = ..., *, init: object = ...) -> Reduction: ...  # type: ignore[overload-overlap]  # an axis is a Scalar too
+    @overload
+    def __call__(self, expr: object, axis: _Value, *more: _Value) -> Scalar: ...
+    def __call__(
+        self, expr: object = None, axis: object = None, *more: object, where: object = None, init: object = None
+    ) -> object:
         """Combine `expr` over reduce axes in ascending order, where `where` holds; or combine several scalars."""
-        if expr is None or axis is None or not _shape(expr):
-            raise InvalidProgram(f"{name} takes an expression and `axis=` from te.reduce_axis, or several scalars")
+        if expr is None or axis is None or not _as_tuple(expr):
+            raise InvalidProgram(f"{self.name} takes an expression and `axis=` from te.reduce_axis, or several scalars")
         if not isinstance(axis, ReduceAxis | Sequence):
-            return reduce(fcombine, (expr, axis, *more))
-        joint, where = isinstance(expr, Sequence), more[0] if more else where
-        terms = [Scalar(plain(term)) for term in _shape(expr)]
-        if not terms or (init is not None and len(_shape(init)) != len(terms)):
-            raise InvalidProgram(f"{name} takes one term or more, and an `init` for each or for none")
+            return reduce(self.combine, (expr, axis, *more))
+        where = more[0] if more else where  # TVM's third positional argument
+        terms = [Scalar(plain(term)) for term in _as_tuple(expr)]
+        if init is not None and len(_as_tuple(init)) != len(terms):
+            raise InvalidProgram(f"{self.name} takes one term or more, and an `init` for each or for none")
 
-        def typed(values: Any) -> tuple[Expr, ...]:
-            return tuple(cast(as_expr(v, t.dtype), t.dtype) for v, t in zip(_shape(values), terms, strict=True))
+        def typed(values: object) -> tuple[Expr, ...]:
+            return tuple(cast(as_expr(v, t.dtype), t.dtype) for v, t in zip(_as_tuple(values), terms, strict=True))
 
-        neutral = typed(fidentity(*(term.dtype for term in terms)))
-        if where is not None:
+        neutral = typed(self.identity(*(term.dtype for term in terms)))
+        if where is not None:  # a term that is masked out counts as the identity
             terms = [if_then_else(where, term, other) for term, other in zip(terms, neutral, strict=True)]
-        starts = neutral if init is None else typed(init)
-        if joint:
-            return Reduction(_axes(axis), starts, lambda *totals: typed(fcombine(tuple(map(Scalar, totals)), terms)))
-        return Reduction(_axes(axis), starts[0], lambda total: typed(fcombine(Scalar(total), terms[0]))[0])
+        axes, starts = _axes(axis), neutral if init is None else typed(init)
+        if isinstance(expr, Sequence):
+            return Reduction(axes, starts, lambda *totals: typed(self.combine(tuple(map(Scalar, totals)), terms)))
+        return Reduction(axes, starts[0], lambda total: typed(self.combine(Scalar(total), terms[0]))[0])
 
-    return reducer
+
+def comm_reducer(
+    fcombine: Callable[..., _Element], fidentity: Callable[..., _Element], name: str = "reduce"
+) -> _Reducer:
+    """A reduction like `sum`, from `fcombine(total, term)` and `fidentity(dtype)`. Both may work on tuples."""
+    return _Reducer(fcombine, fidentity, name)
 
 
 def _function(name: str) -> Callable[..., Scalar]:
@@ -169,7 +212,7 @@ max = comm_reducer(_function("max"), lambda dtype: dtype.lowest, "max")
 min = comm_reducer(_function("min"), lambda dtype: dtype.highest, "min")
 
 
-def dot(left: Any, right: Any, axis: Any) -> Reduction:
+def dot(left: _Value, right: _Value, axis: _Axes) -> Reduction:
     """The sum of `left * right` over reduce axes in ascending order. Floats accumulate with `fma`."""
     product = scalar_op("mul", left, right)
     if not product.dtype.is_float:
@@ -187,17 +230,17 @@ sin, cos, tan, asin, acos, atan = map(_function, ("sin", "cos", "tan", "asin", "
 sinh, cosh, tanh, asinh, acosh, atanh = map(_function, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
 
 
-def _connect(name: str, conditions: Sequence[Any]) -> Scalar:
+def _connect(name: str, conditions: Sequence[_Value]) -> Scalar:
     parts: list[Expr] = [cast(as_expr(condition), BOOL) for condition in conditions or [name == "and"]]
     return Scalar(reduce(lambda left, right: op(name, left, right), parts))
 
 
-def all(*conditions: Any) -> Scalar:
+def all(*conditions: _Value) -> Scalar:
     """Whether every condition holds."""
     return _connect("and", conditions)
 
 
-def any(*conditions: Any) -> Scalar:
+def any(*conditions: _Value) -> Scalar:
     """Whether some condition holds."""
     return _connect("or", conditions)
 
@@ -222,44 +265,46 @@ def logaddexp(x: Scalar, y: Scalar) -> Scalar:
     return scalar_op("max", x, y) + log1p(exp(-abs(select(x == y, 0, x - y))))
 
 
-def min_value(dtype: Any) -> Scalar:
+def min_value(dtype: DTypeLike) -> Scalar:
     """The lowest finite value of a type."""
     return const(_finite_range(dtype)[0], dtype)
 
 
-def max_value(dtype: Any) -> Scalar:
+def max_value(dtype: DTypeLike) -> Scalar:
     """The highest finite value of a type."""
     return const(_finite_range(dtype)[1], dtype)
 
 
-def _finite_range(spelling: Any) -> tuple[Any, Any]:
+def _finite_range(spelling: DTypeLike) -> tuple[float, float]:
     dtype = as_dtype(spelling)
     top = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float else dtype.highest
     return -top if dtype.is_float else dtype.lowest, top
 
 
-def reinterpret(dtype: Any, x: Scalar) -> Scalar:
+def reinterpret(dtype: DTypeLike, x: Scalar) -> Scalar:
     """The bits of `x`, read as `dtype`."""
     return Scalar(bitcast(plain(x), as_dtype(dtype)))
 
 
-def stages(tensors: Any) -> list[Any]:
+def stages(tensors: Tensor | Sequence[Tensor]) -> list[Stage]:
     """The `op` of every computed tensor that these need, in the order of the blocks that `create_prim_func` makes."""
-    if [tensor for tensor in _shape(tensors) if not isinstance(tensor, Tensor)]:
+    if [tensor for tensor in _as_tuple(tensors) if not isinstance(tensor, Tensor)]:
         raise InvalidProgram("stages takes a tensor, or a list of them")
-    return in_order(_shape(tensors), lambda tensor: tensor.stage)
+    return in_order(_as_tuple(tensors), lambda tensor: tensor.stage)
 
 
 @explained
-def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *, name: str = "main") -> Func:
+def create_prim_func(
+    ops: Sequence[Tensor | Scalar], index_dtype_override: object = None, *, name: str = "main"
+) -> Func:
     """The func with one parameter for each tensor, which computes those that are not placeholders.
 
     Size parameters in the list are passed over, since a call reads them from its arrays. Indices are always int64.
     """
-    from refcomp.spec.validity import validate
-
-    tensors = [item for item in _shape(ops) if not (isinstance(item, Scalar) and isinstance(item.expr, Var))]
-    if [tensor for tensor in tensors if not isinstance(tensor, Tensor)] or len(set(map(id, tensors))) < len(tensors):
+    items: tuple[object, ...] = _as_tuple(ops)
+    tensors = list(dict.fromkeys(item for item in items if isinstance(item, Tensor)))
+    sizes = [item for item in items if isinstance(item, Scalar) and isinstance(item.expr, Var)]
+    if len(tensors) + len(sizes) < len(items):
         raise InvalidProgram("create_prim_func takes a list of distinct tensors")
     needed = stages(tensors)
     for tensor in (tensor for stage in needed for tensor in stage.inputs):
@@ -270,5 +315,6 @@ def create_prim_func(ops: Sequence[Tensor], index_dtype_override: Any = None, *,
     return func
 
 
+# What `refcomp.te` exports. Within this module, sum, min, max, abs, round, all and any are these and not Python's.
 _DEFINED_HERE = {name for name, value in list(globals().items()) if getattr(value, "__module__", "") == __name__}
 PUBLIC_NAMES = sorted({"Tensor", *(name for name in _DEFINED_HERE if not name.startswith("_"))})
