@@ -1,4 +1,10 @@
-"""The gate: compares two programs, or a program and what a kernel made of its arguments."""
+"""The gate: differential testing of two programs, or of a program and what a kernel made of its arguments.
+
+- `compare` is the plan of a test, and `tester` runs both sides on each input and keeps the verdict.
+- `inputs` and `sizes` generate the inputs. `search` directs them at the branches that `coverage` finds.
+- `numbers` tells rounding from a change of meaning, by polynomial identity testing and by error bounds.
+- `slicing` cuts a program that is too large to interpret down to a sample of its outputs.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +22,14 @@ import numpy as np
 
 from refcomp.analysis.faults import unwritten_scratch
 from refcomp.gate.compare import compare
-from refcomp.gate.decisions import Coverage
-from refcomp.gate.differences import different_bits, witness_of
-from refcomp.gate.evidence import Evidence, Settled, Terms
+from refcomp.gate.coverage import Coverage
+from refcomp.gate.differences import Outcome, Pair
 from refcomp.gate.inputs import Draw
-from refcomp.gate.sampling import Slice, choose_sample, extent_of
-from refcomp.gate.subjects import Arrays, Compile
+from refcomp.gate.slicing import choose_sample
+from refcomp.gate.subjects import Arrays, Compile, Subject, whole
+from refcomp.gate.tester import Decided, Policy, Tester
 from refcomp.gate.verdict import Verdict, Witness
-from refcomp.interp.program import IEEE, Program
+from refcomp.interp.program import Program
 from refcomp.spec.ir import Func
 from refcomp.spec.limits import bounded
 from refcomp.spec.validity import validate
@@ -33,8 +39,8 @@ from refcomp.support.locks import exclusive
 
 __all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "trap_unwritten", "verify"]
 
-REPLAY = Terms(exact=True, trusts_first=True, budget=1 << 21, refusal=1 << 29)
-VERIFY = Terms(exact=False, trusts_first=False, budget=1 << 24, refusal=1 << 31)
+REPLAY = Policy(exact=True, trusts_first=True, budget=1 << 21, ceiling=1 << 29)
+VERIFY = Policy(exact=False, trusts_first=False, budget=1 << 24, ceiling=1 << 31)
 MATCH_BUDGET = 1 << 25
 SHOWN_LINES = 40
 
@@ -48,8 +54,8 @@ def verify(before: Any, after: Any, compile: Compile | None = None) -> Verdict:
     for program in programs:
         if isinstance(program, Func):
             validate(program)
-    funcs, terms = _as_funcs(programs, replace(VERIFY, compile=compile))
-    return compare(*funcs, terms)
+    funcs, policy = _as_funcs(programs, replace(VERIFY, compile=compile))
+    return compare(*funcs, policy)
 
 
 @progress.doing("replaying a step")
@@ -59,8 +65,8 @@ def replay(before: Any, after: Any, exact: bool, what: str, compile: Compile | N
     It warns if the verdict is undecided, as when `before` traps on every input or is too large to interpret.
     With a way to `compile` both, large programs run whole to choose the sample.
     """
-    funcs, terms = _as_funcs([before, after], replace(REPLAY, exact=exact, compile=compile))
-    if (verdict := compare(*funcs, terms)).witness:
+    funcs, policy = _as_funcs([before, after], replace(REPLAY, exact=exact, compile=compile))
+    if (verdict := compare(*funcs, policy)).witness:
         changed = f"{what} changed the {'bits' if exact else 'meaning'} of {before.name}"
         raise CompilerBug(f"{changed}: {verdict.witness}\n{_reproducer(before, after)}")
     if not verdict:
@@ -82,20 +88,27 @@ def match(
     If there has to be a sample, `suspects` may name an element of each output, by flat index, that it must hold.
     """
     sizes = {var.name: size for var in func.sizes if (size := (sizes or {}).get(var.name)) is not None}
-    program = _program(func, tuple(sizes.items()))
-    too_long = program.plan.cost.work > MATCH_BUDGET
-    part = _matched(program, tuple(suspects().items())) if too_long else Slice(program, None)
-    shapes = [part.program.plan.shape(param) for param in func.params]
-    given, got = ([np.ravel(x).reshape(shape) for x, shape in zip(xs, shapes, strict=True)] for xs in (before, after))
-    how = "the kernel against the interpreter, bit for bit" + (f"; {extent_of(part.wanted)}" if part.wanted else "")
+    subject = whole(func, *sizes.items())
+    if subject.program.plan.cost.work > MATCH_BUDGET:
+        subject = _sampled(subject, *suspects().items())
+    given, got = (list(map(np.reshape, arrays, subject.shapes)) for arrays in (before, after))
     try:
-        expected = part.run(given, IEEE, None)
-        differs = [different_bits(x, expected[at]) & (part.wanted or {}).get(at, True) for at, x in enumerate(got)]
-        found = {at: np.asarray(mask) for at, mask in enumerate(differs) if mask.any()}
-        witness = witness_of(func, given, sizes, "the given", found, got, expected) if found else None
+        expected = Outcome(subject.run(given))
     except Trap as trap:
-        witness = replace(witness_of(func, given, sizes, "the given", {}), trap=f"the interpreter traps: {trap}")
-    return Verdict("different" if witness else "tested", how, not witness, witness, part.wanted is not None)
+        expected = Outcome(trap=trap)
+    # The inputs are compared too, in full: a kernel must leave them as they were.
+    compared = {at: (subject.sample or {}).get(at, slice(None)) for at in range(len(func.params))}
+    pair = Pair(Draw("the given", given.copy), [Outcome(got), expected], compared)
+    fault = f"the interpreter traps: {expected.trap}" if expected.trap else pair.differs
+    witness = pair.witness(func, sizes, fault) if expected.trap or pair.differs.any() else None
+    how = "; ".join(["the kernel against the interpreter, bit for bit", *subject.extent])
+    return Verdict("different" if witness else "tested", how, not witness, witness, bool(subject.extent))
+
+
+@lru_cache(maxsize=16)
+def _sampled(subject: Subject, *suspects: tuple[int, int]) -> Subject:
+    sample = choose_sample(subject.program.plan, MATCH_BUDGET, dict(suspects))
+    return Subject(Program(subject.func, subject.sizes), sample)
 
 
 @progress.doing("looking for reads of unwritten scratch")
@@ -107,13 +120,12 @@ def trap_unwritten(func: Func, arguments: Arrays | None, sizes: Mapping[str, int
     """
     if not (doubtful := _unwritten_scratch(func)):
         return
-    program = _program(func, tuple((var.name, sizes[var.name]) for var in func.sizes))
-    if arguments is None or program.plan.cost.work > VERIFY.refusal:
+    subject = whole(func, *((var.name, sizes[var.name]) for var in func.sizes))
+    if arguments is None or subject.program.plan.cost.work > VERIFY.ceiling:
         names = ", ".join(buffer.name for buffer in doubtful)
         warnings.warn(f"it is undecided whether {func.name} reads {names} before writing it", stacklevel=2)
-        return
-    given = [np.reshape(array, program.plan.shape(param)) for array, param in zip(arguments, func.params, strict=True)]
-    Slice(program, None).run(given, IEEE, None)
+    else:
+        subject.run(list(map(np.reshape, arguments, subject.shapes)))
 
 
 _unwritten_scratch = lru_cache(maxsize=256)(unwritten_scratch)
@@ -122,26 +134,16 @@ _unwritten_scratch = lru_cache(maxsize=256)(unwritten_scratch)
 @exclusive()
 def beyond_rounding(before: Func, after: Func, arguments: Arrays, sizes: Mapping[str, int]) -> bool:
     """Whether two funcs' results on some arguments are further apart than their error bounds allow."""
-    evidence = Evidence((before, after), sizes, replace(REPLAY, exact=False), Coverage((before, after)))
+    tester = Tester(Coverage((before, after)), dict(sizes), replace(REPLAY, exact=False))
     try:
         with np.errstate(all="ignore"):
-            evidence.bound(Draw("the given", lambda: list(arguments)))
-    except Settled:
+            tester.check_bounds(tester.run(Draw("the given", lambda: list(arguments))))
+    except Decided:
         return True
-    return evidence.faint is not None
+    return tester.subtle is not None
 
 
-@lru_cache(maxsize=16)
-def _program(func: Func, sizes: tuple[tuple[str, int], ...]) -> Program:
-    return Program(func, dict(sizes))
-
-
-@lru_cache(maxsize=16)
-def _matched(program: Program, suspects: tuple[tuple[int, int], ...]) -> Slice:
-    return Slice(program, choose_sample(program.plan, MATCH_BUDGET, dict(suspects)))
-
-
-def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func], Terms]:
+def _as_funcs(programs: Sequence[Any], policy: Policy) -> tuple[tuple[Func, Func], Policy]:
     """A graph becomes a func of its inputs, outputs and constants. A func beside it gets the constants too."""
     if graphs := [program for program in programs if not isinstance(program, Func)]:
         from refcomp.gate.graphs import as_funcs
@@ -151,13 +153,13 @@ def _as_funcs(programs: Sequence[Any], terms: Terms) -> tuple[tuple[Func, Func],
             if not isinstance(graph, Graph):
                 raise Error(f"only a func, a Schedule or one graph can be compared, not {type(graph).__name__}")
         funcs, constants = as_funcs(graphs)
-        extra, terms = tuple(funcs[0].params[at] for at in constants), replace(terms, constants=constants)
-        terms = replace(terms, folded=len({func.lowered for func in funcs}) > 1)
+        extra, policy = tuple(funcs[0].params[at] for at in constants), replace(policy, constants=constants)
+        policy = replace(policy, folded=len({func.lowered for func in funcs}) > 1)
         programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
     card = {key: value for func in programs for key, value in func.notes if key == "arch"}
     if card:  # a func that names no GPU runs on the other's, since tensor cores round differently on each
         programs = [func.with_notes(card | dict(func.notes)) for func in programs]
-    return (programs[0], programs[1]), terms
+    return (programs[0], programs[1]), policy
 
 
 def _reproducer(before: Any, after: Any) -> str:

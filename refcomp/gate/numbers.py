@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 from itertools import product
-from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -55,17 +54,21 @@ def _greater(x: Array, y: Array) -> Array:
 class Field(Floats):
     """Floats as integers modulo 2^31 - 1, where sums and products regroup freely and nothing rounds.
 
-    This is polynomial identity testing. Every other function is replaced by one that keeps only its laws of regrouping
-    and hides no operand, so residues that agree are strong evidence. If such a function ran, the result is `shaky`:
+    This is polynomial identity testing: by the Schwartz-Zippel lemma, two polynomials of degree d that differ agree at
+    a random point with a chance of d / 2^31 at most.
+
+    Every other function is replaced by one that keeps only its laws of regrouping and hides no operand,
+    so residues that agree are strong evidence. If such a function ran, the result is `inconclusive`:
     two equal programs may then give different residues.
     """
 
     rounds = False
 
-    def storage(self, dtype: DType) -> np.dtype[Any]:
+    def storage(self, dtype: DType) -> np.dtype[np.generic]:
         return I64.numpy
 
     def lift(self, array: Array) -> Array:
+        # A float is an integer times a power of two, so it has an exact residue, and 0.5 * 2.0 is 1 here too.
         wide = array.astype(np.float64)
         fraction, exponent = np.frexp(np.where(np.isfinite(wide), wide, 0))
         scaled = _residue(_residue((fraction * 2.0**53).astype(np.int64)) << (exponent - 53) % 31)  # 2^31 is 1
@@ -83,7 +86,7 @@ class Field(Floats):
         if name == "cast" and op.dtype.is_float:
             wide = args[0] % np.uint64(PRIME) if args[0].dtype == np.uint64 else args[0]
             return args[0] if source.is_float else _residue(wide.astype(np.int64) % PRIME)
-        self.shaky = True
+        self.inconclusive = True
         if name in ("min", "max"):
             return _greater(*args) if name == "max" else -_greater(-args[0], -args[1])
         if name in COMPARISONS:
@@ -95,7 +98,7 @@ class Field(Floats):
 
 
 def _inverse(x: Array) -> Array:
-    """`x` to the power PRIME - 2, which is 1 / x, or 0 for 0."""
+    """1 / x, or 0 for 0. By Fermat's little theorem that is `x` to the power PRIME - 2."""
     result = x
     for bit in f"{PRIME - 2:b}"[1:]:
         result = _residue(result * result)
@@ -104,15 +107,16 @@ def _inverse(x: Array) -> Array:
 
 
 class Enclosure(Floats):
-    """Every float as a float64 and a bound on its distance from the value over the reals: a real and an imaginary part.
+    """Ball arithmetic: every float as a float64 and a bound on its distance from the value over the reals.
 
+    The two travel as the real and the imaginary part of one number, so the interpreter moves them together.
     Each operation adds its own rounding to what its operands' errors can cause. An infinite bound says that the value
-    is unknown, as after an overflow. All bounds are void, or `shaky`, if rounding may have swayed a choice.
+    is unknown, as after an overflow. The run is `inconclusive` if rounding may have swayed a choice.
     """
 
     rounds = False
 
-    def storage(self, dtype: DType) -> np.dtype[Any]:
+    def storage(self, dtype: DType) -> np.dtype[np.generic]:
         return np.dtype(np.complex128)
 
     def lift(self, array: Array) -> Array:
@@ -140,6 +144,7 @@ class Enclosure(Floats):
         if name in ("cast", "neg", "abs"):
             return errors[0]
         if name in ("min", "max"):
+            # Where the intervals are far apart, the result is one operand, with its error alone.
             clear = np.abs(values[0] - values[1]) > 2 * (errors[0] + errors[1])
             return np.where(clear, np.where(exact == values[0], *errors), np.maximum(*errors))
         if name in ("add", "sub"):
@@ -155,6 +160,7 @@ class Enclosure(Floats):
             own = np.zeros(exact.shape)
         if name == "div":
             own = np.where(_short(exact) & _short(values[1]) & (exact * values[1] == values[0]), 0, own)
+        # Try each corner of the operands' intervals. sin and cos may peak in between, but their slope is at most 1.
         spread = errors[0] if name in ("sin", "cos") else np.zeros(exact.shape)
         for signs in product((-1, 1), repeat=len(values)) if any(error.any() for error in errors) else ():
             ends = [_moved(x, sign, error) for x, sign, error in zip(values, signs, errors, strict=True)]
@@ -178,15 +184,15 @@ class Enclosure(Floats):
     def _decide(self, op: Op, values: Sequence[Array], errors: Sequence[Array]) -> Array:
         """An operation whose result cannot carry an error: a comparison, a cast to an integer, or a bit cast."""
         if op.name == "bitcast":
-            self.shaky |= bool(errors[0].any())
+            self.inconclusive |= bool(errors[0].any())
             bits = apply("bitcast", [values[0].astype(op.args[0].dtype.numpy)], op.dtype)
             return self.lift(bits) if op.dtype.is_float else bits
         if op.name == "cast" and op.dtype is not BOOL:
             low, high = (apply("cast", [_moved(values[0], sign, errors[0])], op.dtype) for sign in (-1, 1))
-            self.shaky |= bool((low != high).any())
+            self.inconclusive |= bool((low != high).any())
         elif op.args[:1] != op.args[1:]:  # a test for NaN compares a value with itself, whatever its error
             gap, doubt = np.abs(values[0] - sum(values[1:])), np.asarray(sum(errors))
-            self.shaky |= bool(((doubt != 0) & ~(gap > doubt)).any())
+            self.inconclusive |= bool(((doubt != 0) & ~(gap > doubt)).any())
         return apply(op.name, values, op.dtype)
 
 

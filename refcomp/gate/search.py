@@ -1,127 +1,163 @@
-"""Looks for an input on which two funcs differ, where ordinary inputs and the finite field have not settled it."""
+"""Directed search for an input on which two funcs differ, and for the elements of large funcs that show it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
-from refcomp.gate.aimed import SCALED, Aim
-from refcomp.gate.decisions import States, Watch
-from refcomp.gate.differences import Differences
-from refcomp.gate.evidence import Evidence, Pair
-from refcomp.gate.inputs import Draw
-from refcomp.gate.subjects import Outcome, Subject
+from refcomp.gate.coverage import States, Watch, changed
+from refcomp.gate.differences import Element, Pair, furthest_apart
+from refcomp.gate.inputs import SCALED, Draw
+from refcomp.gate.slicing import Elements, Sample, Slice
+from refcomp.gate.subjects import Subject
+from refcomp.gate.tester import Tester
 from refcomp.interp.program import Program
-from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.expr import Op
 from refcomp.support import progress
 
-SEARCH_WORK = 1 << 27
-"""About how many stores a search may interpret in each func."""
+SEARCH_WORK, COMPILED_WORK = 1 << 27, 1 << 35
+"""About how many stores a search may make in each func: in the interpreter, and in compiled code."""
 BOUNDS_COST = 16
 """A run with error bounds takes as long as this many without."""
 LEAST_DRAWS, MOST_BISECTIONS, HALVINGS = 12, 4, 32
 
 
-def aimed_draws(evidence: Evidence, doubtful: Differences) -> list[Draw]:
-    """The draws that are worth trying where data decides something, the likeliest first."""
-    aim, everything = Aim(evidence.wholes[0], evidence.ladder[0]), evidence.everything()
-    edges, spikes = evidence.coverage.edges, []
-    draws = aim.draws(edges)
-    if evidence.coverage.has_edges and everything and not evidence.terms.trusts_first:
-        at, unsure = next(iter((doubtful or everything).items()))
-        one = np.zeros(unsure.shape, bool)
-        one.flat[np.flatnonzero(unsure)[:1]] = True
-        spikes = [draw for wanted in (everything, {at: one}) for draw in aim.spikes(evidence.wholes[1], wanted, edges)]
-    return [*draws[:4], *spikes[:6], *draws[4:LEAST_DRAWS], *spikes[6:], *draws[LEAST_DRAWS:]]
-
-
-class Brackets:
-    """For each decision, two draws between which it changes, and which of its instances does."""
-
-    def __init__(self) -> None:
-        self._first: dict[Op, tuple[Draw, np.ndarray]] = {}
-        self.ends: dict[Op, tuple[Draw, Draw, int]] = {}
-
-    def note(self, draw: Draw, states: States) -> None:
-        """Enter a run. The last instance is taken, since in a running maximum that is the one that counts."""
-        for op, state in states.items():
-            earlier, start = self._first.setdefault(op, (draw, state))
-            comparable = op not in self.ends and len(start) == len(state)
-            if comparable and len(places := np.flatnonzero(np.abs(start - state) > 0)):
-                self.ends[op] = earlier, draw, int(places[-1])
-
-
 class Search:
-    """Tries aimed draws, within a budget."""
+    """Tries directed draws, within a budget."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.coverage = evidence, evidence.coverage
-        self.runs = max(min(LEAST_DRAWS, evidence.terms.refusal // evidence.work + 1), SEARCH_WORK // evidence.work)
+    def __init__(self, tester: Tester) -> None:
+        self.tester, self.coverage = tester, tester.coverage
+        self.runs = max(min(LEAST_DRAWS, tester.policy.ceiling // tester.work + 1), SEARCH_WORK // tester.work)
         self._bounds_left = self.runs // BOUNDS_COST + 2
-        self._watches: list[tuple[Watch, Subject]] = []
 
-    def attempt(self, draw: Draw, pair: Pair | None = None, lead: bool = False) -> None:
-        """Compare on a draw. Error bounds are for bits that differ, while the budget lasts.
+    def draws(self, focus: Element | None = None) -> list[Draw]:
+        """The directed draws, the likeliest first. Spikes are meant for all the outputs, and then for one element."""
+        tester, boundaries, spikes = self.tester, self.coverage.boundaries, list[Draw]()
+        generator, everything = tester.generator(), tester.outputs
+        if self.coverage.has_boundaries and everything and not tester.policy.trusts_first:
+            one: Elements = {focus.param: np.array([focus.place])} if focus else {min(everything): slice(1)}
+            for wanted in everything, one:
+                ours, theirs = (Slice(each.program.plan, wanted).footprint(writes=False) for each in tester.wholes)
+                spikes += generator.spikes({at: np.flatnonzero(ours[at] != theirs[at]) for at in ours}, boundaries)
+        draws = generator.directed(boundaries)
+        return [*draws[:4], *spikes[:6], *draws[4:LEAST_DRAWS], *spikes[6:], *draws[LEAST_DRAWS:]]
 
-        A `lead` always gets them: rounding may have absorbed the difference that it makes.
+    def attempt(self, draws: Sequence[Draw], promising: bool = False) -> None:
+        """Run both funcs on each of some draws, and judge the results."""
+        for draw in draws:
+            self._judge(self.tester.run(draw), promising)
+
+    def _judge(self, pair: Pair, promising: bool) -> None:
+        """Bits that differ get error bounds, while the budget lasts.
+
+        A `promising` draw always gets them: rounding may have absorbed the difference that it makes.
         """
-        evidence = self.evidence
-        pair = pair or evidence.pair(Floats, draw)
-        differences = evidence.on_floats(draw, pair)
-        if differences is None or evidence.exact or not (differences or lead):
+        tester, coverage, kind = self.tester, self.coverage, pair.draw.kind
+        if not tester.check_bits(pair) or tester.exact or not (promising or pair.differs.any()):
             return
-        large, coverage = evidence.is_gross(pair), self.coverage
-        if large and coverage.new_jumps and (coverage.doubted or coverage.new_marks) and draw.kind not in SCALED:
-            evidence.gaps.append(f"the results differ on {draw.kind} inputs, but rounding may have swayed a choice")
-        if self._bounds_left > 0 or lead or (large and self._bounds_left > -2):
+        alarming = (gross := pair.is_gross) and (coverage.doubted or coverage.new_signatures)
+        if alarming and coverage.new_jumps and kind not in SCALED:  # at extreme scales, overflow explains a gross one
+            tester.gaps.append(f"the results differ on {kind} inputs, but rounding may have swayed a choice")
+        if promising or self._bounds_left > (-2 if gross else 0):
             self._bounds_left -= 1
-            evidence.bound(draw)
-        elif large and (coverage.doubted or coverage.new_marks):
-            evidence.gaps.append(f"the results differ on {draw.kind} inputs, and error bounds would take too long")
-
-    def glance(self) -> None:
-        """Try only the likeliest draws."""
-        for draw in aimed_draws(self.evidence, {})[:4]:
-            self.attempt(draw)
+            tester.check_bounds(pair)
+        elif alarming:
+            tester.gaps.append(f"the results differ on {kind} inputs, and error bounds would take too long")
 
     @progress.doing("searching for a difference")
-    def run(self, doubtful: Differences, ordinary: Sequence[Draw]) -> None:
-        """Try aimed draws while watching the decisions, and then close in on the edges of those."""
-        evidence, brackets = self.evidence, (Brackets(), Brackets())
-        for func, found in zip(evidence.funcs, self.coverage.found, strict=True):
-            program = Program(func, evidence.sizes, watch := Watch(found))
-            self._watches.append((watch, Subject(program, evidence.wanted, evidence.terms.constants)))
-        for draw in [*ordinary[:2], *aimed_draws(evidence, doubtful)[: self.runs]]:
-            reached = self.coverage.reached()
-            pair, states = zip(*(self._watched(at, draw) for at in (0, 1)), strict=True)
-            if not draw.key:
-                self.attempt(draw, pair, lead=self.coverage.reached() > reached)
-            self.coverage.note_both(*states)
-            for bracket, own in zip(brackets, states, strict=True):
-                bracket.note(draw, own)
-        for at, bracket in enumerate(brackets):
-            ops = dict.fromkeys(x.op for x in (*self.coverage.novel[at], *self.coverage.found[at]))
-            jumps = [op for op in ops if op in bracket.ends and op.name not in ("min", "max")]
-            most = min(MOST_BISECTIONS, self.runs // HALVINGS + (evidence.work <= evidence.terms.budget))
-            for op in jumps[:most]:
-                self._bisect(at, op, *bracket.ends[op])
+    def run(self, ordinary: Sequence[Draw], focus: Element | None) -> None:
+        """Coverage-guided testing: try the draws while watching each decision, then bisect to its boundary."""
+        tester, coverage = self.tester, self.coverage
+        self._watches = [Watch(found) for found in coverage.decisions]
+        self._watched = [
+            Subject(Program(func, tester.sizes, watch), tester.subjects[0].sample)
+            for func, watch in zip(tester.funcs, self._watches, strict=True)
+        ]
+        first: dict[tuple[int, Op], tuple[Draw, np.ndarray]] = {}
+        brackets: dict[tuple[int, Op], tuple[Draw, Draw, int]] = {}  # two draws between which an instance changes
+        for draw in [*ordinary[:2], *self.draws(focus)[: self.runs]]:
+            reached, pair = coverage.reached(), tester.run(draw, subjects=self._watched)
+            both = [self._states(side) for side in (0, 1)]
+            if not draw.ordinary:  # those have been judged
+                self._judge(pair, promising=coverage.reached() > reached)
+            coverage.note_divergence(*both)
+            for side, op, state in ((side, *item) for side in (0, 1) for item in both[side].items()):
+                earlier, start = first.setdefault((side, op), (draw, state))
+                if (side, op) not in brackets and len(places := changed(start, state)):
+                    brackets[side, op] = earlier, draw, places[-1]  # in a running maximum, the last one counts
+        most = min(MOST_BISECTIONS, self.runs // HALVINGS + (tester.work <= tester.policy.budget))
+        for side in 0, 1:
+            jumps = dict.fromkeys(decision.op for decision in coverage.novel_first(side) if decision.jumps)
+            for op in [op for op in jumps if (side, op) in brackets][:most]:
+                self._bisect(side, op, *brackets[side, op])
 
-    def _watched(self, at: int, draw: Draw) -> tuple[Outcome, States]:
-        watch, subject = self._watches[at]
-        outcome, states = subject.outcome(Floats, Draw(draw.kind, draw.make)), watch.states()
-        self.coverage.note(at, states)
-        return outcome, states
+    def _states(self, side: int) -> States:
+        """Which way one func's decisions went in its last run, which now counts as covered."""
+        self.coverage.note(side, states := self._watches[side].states())
+        return states
 
-    def _bisect(self, at: int, op: Op, low: Draw, high: Draw, place: int) -> None:
-        """Try the two inputs on either side of one func's edge. If the other's edge lies elsewhere, one shows it."""
-        aim = Aim(self.evidence.wholes[0], self.evidence.ladder[0])
-        start, below, above = self._watched(at, low)[1].get(op, np.empty(0)), 0.0, 1.0
+    def _bisect(self, side: int, op: Op, low: Draw, high: Draw, instance: int) -> None:
+        """Try the inputs on either side of one func's boundary. If the other's lies elsewhere, one of them shows it."""
+
+        def state(draw: Draw) -> np.ndarray:
+            self._watched[side].outcome(draw)
+            return self._states(side).get(op, np.empty(0))
+
+        generator, start, below, above = self.tester.generator(), state(low), 0.0, 1.0
         for _ in range(HALVINGS):
-            middle = (below + above) / 2
-            state = self._watched(at, aim.between(low, high, middle))[1].get(op, start[:0])
-            stays = place < len(state) == len(start) and state[place] == start[place]
+            found = state(generator.between(low, high, middle := (below + above) / 2))
+            stays = instance < len(found) == len(start) and found[instance] == start[instance]
             below, above = (middle, above) if stays else (below, middle)
-        for share in below, above:
-            self.attempt(aim.between(low, high, share))
+        self.attempt([generator.between(low, high, share) for share in (below, above)])
+
+
+def screen(tester: Tester) -> tuple[Sample, list[Draw]]:
+    """Run two large funcs whole, compiled if they can be, to find the few elements that are worth interpreting.
+
+    Returns each output's ends and the elements that came out furthest apart, and the draws on which any differed.
+    If the furthest are only rounding, then so are the rest. On whole numbers, which sum exactly, nothing rounds at all.
+    """
+    policy, generator, suspects = tester.policy, tester.generator(), list[Draw]()
+    kernels = [policy.compile(func) if policy.compile else None for func in tester.funcs]
+    subjects = [Subject(one.program, None, x) if x else one for one, x in zip(tester.wholes, kernels, strict=True)]
+    directed = Search(tester).draws() if tester.coverage.has_boundaries else generator.exact()
+    signed, *others = map(generator.random, tester.kinds)
+    draws = [signed, *directed[:LEAST_DRAWS], *others, *directed[LEAST_DRAWS:]]
+    draws = draws[: _affordable(tester, subjects, len(draws))]
+    counts = {at: prod(subjects[0].shapes[at]) for at in tester.outputs}
+    sample = {at: np.unique([0, count - 1])[:count] for at, count in counts.items()}
+    eager = True
+    for draw in progress.counted("running whole on input", draws):
+        pair = tester.run_ordinary(draw.kind, subjects) if draw.ordinary else tester.run(draw, subjects=subjects)
+        if not tester.has_results(pair):
+            continue
+        tester.ran.append(draw.kind)
+        tester.notes.append(f"both ran whole{' as compiled code' * all(kernels)}")
+        tester.same_bits &= not pair.differs.any()
+        if pair.differs.any() and (tester.exact or draw.kind != "special"):
+            suspects.append(pair.draw)
+            sample = {at: np.unique([*sample[at], *furthest_apart(*pair.values[at])]).astype(np.intp) for at in sample}
+            if eager and (tester.exact or pair.is_gross):  # this is likely a witness, and the other draws can be spared
+                eager = False
+                tester.restrict(sample)
+                if tester.work <= policy.ceiling:
+                    Search(tester).attempt([pair.draw], promising=True)
+    if draws and not tester.ran:
+        tester.gaps.append("both programs trap on every input when they run whole")
+    return sample, suspects
+
+
+def _affordable(tester: Tester, subjects: Sequence[Subject], draws: int) -> int:
+    """How many whole runs to make. Too few of them cannot show that the funcs are equal."""
+    count = min(
+        COMPILED_WORK // (one.program.plan.cost.work + 1) if one.kernel else tester.policy.ceiling // one.work
+        for one in subjects
+    )
+    needed = min(draws, LEAST_DRAWS if tester.coverage.new_signatures else 2)
+    if count < needed:
+        tester.gaps.append("the programs are too large to run whole, and a sample shows no difference")
+    if tester.policy.trusts_first:
+        count = min(count, needed + 2)
+    return count if all(one.kernel for one in subjects) else min(count, max(needed, SEARCH_WORK // tester.work))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count
 
 from refcomp.spec.access import reads_memory
@@ -25,22 +25,21 @@ class Site:
 
     @property
     def exprs(self) -> list[Expr]:
-        """The statement's own expressions, as written. A store's element counts as a load."""
+        """The statement's own expressions, as written. A store's are its value, and its element as a load."""
         if isinstance(self.stmt, Store):
             return [self.stmt.value, Load(self.stmt.buffer, self.stmt.indices)]
         return list(_own(self.stmt))
 
-    def resolved(self, expr: Expr) -> Expr:
-        """An expression of this statement in terms of loops, sizes and loads."""
-        return substitute(expr, self.values)
+    @cached_property
+    def resolved(self) -> tuple[Expr, ...]:
+        """The same in terms of loops, sizes and loads."""
+        return substitute(tuple(self.exprs), self.values)
 
-    def outline(self, constants: bool = True) -> Hashable:
-        """What the statement, and those within it, do with data, wherever that lies."""
-        own = [resolved for expr in self.exprs if reads_memory(resolved := self.resolved(expr))]
-        if isinstance(self.stmt, Store):
-            own = [self.resolved(self.stmt.value)]
-        below = frozenset(site.outline(constants) for site in self.within)
-        return tuple(outline(expr, constants) for expr in own), below
+    @cached_property
+    def outline(self) -> Hashable:
+        """What the statement, and those within it, do with data, wherever that lies. Most schedule steps keep this."""
+        own = self.resolved[:1] if isinstance(self.stmt, Store) else filter(reads_memory, self.resolved)
+        return tuple(map(outline, own)), frozenset(site.outline for site in self.within)
 
 
 def _own(node: Node) -> Iterator[Expr]:
@@ -64,7 +63,7 @@ def _nested(body: Body, loops: Loops, values: Mapping[Var, Expr]) -> Iterator[Si
 def sites(func: Func) -> tuple[Site, ...]:
     """Every statement of a func, and of the instructions that it calls."""
     found = list(_nested(func.body, (), {}))
-    for site in found:
+    for site in found:  # the list grows as it is walked, breadth first
         found += site.within
     return tuple(found)
 

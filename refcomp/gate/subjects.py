@@ -1,18 +1,17 @@
-"""Runs one side of a comparison on drawn inputs, and keeps the outcomes."""
+"""One side of a comparison: a func at fixed sizes, run whole or sliced, and interpreted or compiled."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
 import numpy as np
 
-from refcomp.gate import inputs
-from refcomp.gate.inputs import FIELD, Draw, Limits
-from refcomp.gate.sampling import Slice, Wanted
+from refcomp.gate.differences import Outcome
+from refcomp.gate.inputs import Draw
+from refcomp.gate.slicing import Sample, Slice
 from refcomp.interp.program import IEEE, Program
 from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.ir import Func
@@ -28,91 +27,87 @@ Compile = Callable[[Func], Runner | None]
 """It gives a func as machine code, if that is possible."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """The parameters after a run, or its trap, and whether its floats were `shaky`."""
-
-    arrays: Arrays
-    trap: Trap | None = None
-    shaky: bool = False
-
-
 class Subject:
-    """A func at fixed sizes, or a slice of it, with the outcomes of its runs."""
+    """A program under test. With a `sample` it is cut down to what that needs; with a `kernel`, that runs instead."""
 
-    def __init__(self, program: Program, wanted: Wanted | None, constants: Mapping[int, np.ndarray]) -> None:
-        self.slice, self.constants = Slice(program, wanted), constants
-        self.func, self.shapes = program.func, [program.plan.shape(param) for param in program.func.params]
-        self.small = sum(map(prod, self.shapes)) < (1 << 18 if wanted is None else 1 << 23)
-        """Whether outcomes are kept. Few samples are held at a time, so theirs may be larger."""
-        self.outcomes: dict[tuple[type[Floats], Hashable], Outcome] = {}
-
-    def draw(self, kind: str, limits: Limits, seed: int = 0) -> Draw:
-        """Ordinary contents for the parameters."""
-
-        def make() -> list[np.ndarray]:
-            params = enumerate(zip(self.func.params, self.shapes, limits, strict=True))
-            return [
-                self.constants[at] if at in self.constants else inputs.draw(shape, x.dtype, kind, limit, at + seed)
-                for at, (x, shape, limit) in params
-            ]
-
-        return Draw(kind, make, None if seed else (kind, limits))
-
-    def run_together(self, draws: Sequence[Draw]) -> None:
-        """Find the outcomes on floats in one run, if the func has few lanes to fill and nothing traps."""
-        cost = self.slice.program.plan.cost
-        draws = [draw for draw in draws if (Floats, draw.key) not in self.outcomes]
-        if len(draws) > 1 and self.small and cost.work < 4 * cost.steps * STEP_WORK:
-            stacked = [np.array(each) for each in zip(*(draw.make() for draw in draws), strict=True)]
-            with suppress(Trap):
-                results = self.slice.run(stacked, IEEE, TRIP_LIMIT, len(draws))
-                for at, draw in enumerate(draws):
-                    self.outcomes[Floats, draw.key] = Outcome([array[at, ...] for array in results])
-
-    def outcome(self, system: type[Floats], draw: Draw) -> Outcome:
-        """The result with floats that stand for what `system` says."""
-        if (key := (system, draw.key)) in self.outcomes:
-            return self.outcomes[key]
-        arrays, floats = list(draw.make()), system()
-        for at, param in enumerate(self.func.params):
-            if param.dtype.is_float and (draw.kind != FIELD or at in self.constants):
-                arrays[at] = floats.lift(arrays[at])
-        try:
-            outcome = Outcome(self.slice.run(arrays, floats, TRIP_LIMIT), None, floats.shaky)
-        except Trap as trap:
-            outcome = Outcome((), trap.with_traceback(None))
-        if self.small and draw.key:
-            self.outcomes[key] = outcome
-        return outcome
-
-    def run_whole(self, runner: Runner | None, draw: Draw) -> Outcome:
-        """The result on floats from compiled code, or else from the interpreter."""
-        if runner is None:
-            return self.outcome(Floats, draw)
-        given = zip(self.func.params, draw.make(), strict=True)
-        arrays = [array.copy() if param in self.func.outputs else array for param, array in given]
-        try:
-            runner(arrays, {var.name: size for var, size in self.slice.program.sizes.items()})
-        except Trap as trap:
-            return Outcome((), trap.with_traceback(None))
-        return Outcome(arrays)
+    def __init__(self, program: Program, sample: Sample | None = None, kernel: Runner | None = None) -> None:
+        self.program, self.sample, self.kernel, self.func = program, sample, kernel, program.func
+        self.sizes = {var.name: size for var, size in program.sizes.items()}
+        self.shapes = [program.plan.shape(param) for param in self.func.params]
+        # Few sliced subjects are cached at a time, so theirs may be larger. An observer must see every run.
+        self._keeps = sum(map(prod, self.shapes)) < (1 << 18 if sample is None else 1 << 23) and not program.observer
+        self._outcomes: dict[Hashable, Outcome] = {}
+        if sample is not None:
+            program.restrict(Slice(program.plan, sample).only)
 
     @property
     def work(self) -> int:
-        """About how long a run takes, in stores."""
-        cost = self.slice.program.plan.cost
-        return cost.work + cost.steps * STEP_WORK or 1
+        """About how long an interpreted run takes, in stores."""
+        return self.program.plan.cost.work + self.program.plan.cost.steps * STEP_WORK or 1
+
+    @property
+    def extent(self) -> list[str]:
+        """How much the sample holds, in words, if there is one."""
+        if self.sample is None:
+            return []
+        taken, total = sum(map(len, self.sample.values())), sum(prod(self.shapes[at]) for at in self.sample)
+        return [f"sampled: {taken} of {total} output elements"]
+
+    def run(self, given: Arrays, floats: Floats = IEEE, trip_limit: int | None = None, trials: int = 1) -> Arrays:
+        """The parameters after a run. The arrays that are `given` stay as they are."""
+        program, outputs = self.program, self.func.outputs
+        arrays = [x.copy() if param in outputs else x for param, x in zip(self.func.params, given, strict=True)]
+        if self.kernel:
+            self.kernel(arrays, self.sizes)
+            return arrays
+        hoists, trap = program.feedback.hoists.total(), None
+        try:
+            program.run(arrays, floats, trip_limit, trials)
+        except Trap as error:
+            trap = error
+        if self.sample is not None and program.feedback.hoists.total() != hoists:
+            # The slice took a buffer for private to an iteration, and so left out the earlier ones that fill it.
+            program.restrict(Slice(program.plan, self.sample).only)
+            return self.run(given, floats, trip_limit, trials)
+        if trap:
+            raise trap
+        return arrays
+
+    def outcome(self, draw: Draw, system: type[Floats] = Floats) -> Outcome:
+        """The result on a draw, with floats in some number system. Those on ordinary draws are kept."""
+        if (key := (system, draw.kind, draw.limits)) in self._outcomes:
+            return self._outcomes[key]
+        arrays, floats = list(draw.make()), system()
+        for at, param in enumerate(self.func.params):
+            if param.dtype.is_float and arrays[at].dtype.kind != "i":  # the finite field's draws are residues already
+                arrays[at] = floats.lift(arrays[at])
+        try:
+            outcome = Outcome(self.run(arrays, floats, TRIP_LIMIT), None, floats.inconclusive)
+        except Trap as trap:
+            outcome = Outcome(trap=trap.with_traceback(None))
+        if self._keeps and draw.ordinary:
+            self._outcomes[key] = outcome
+        return outcome
+
+    def prefetch(self, draws: Sequence[Draw]) -> None:
+        """Find several outcomes in one run, if the func has too few lanes to hide Python's overhead."""
+        cost = self.program.plan.cost
+        draws = [draw for draw in draws if (Floats, draw.kind, draw.limits) not in self._outcomes]
+        if len(draws) > 1 and self._keeps and cost.work < 4 * cost.steps * STEP_WORK:
+            stacked = [np.array(each) for each in zip(*(draw.make() for draw in draws), strict=True)]
+            with suppress(Trap):  # `outcome` will find which draw it was
+                results = self.run(stacked, IEEE, TRIP_LIMIT, len(draws))
+                for at, draw in enumerate(draws):
+                    self._outcomes[Floats, draw.kind, draw.limits] = Outcome([array[at, ...] for array in results])
 
 
 @lru_cache(maxsize=16)
-def whole(func: Func, sizes: tuple[tuple[str, int], ...]) -> Subject:
-    """A func at some sizes. One step's `after` is the next one's `before`, so its outcomes are kept."""
-    return Subject(Program(func, dict(sizes)), None, {})
+def whole(func: Func, *sizes: tuple[str, int]) -> Subject:
+    """A func at some sizes. One step's `after` is the next one's `before`, so it is kept, with its outcomes."""
+    return Subject(Program(func, dict(sizes)))
 
 
 @lru_cache(maxsize=2)
-def sampled(subject: Subject, masks: tuple[tuple[int, bytes], ...]) -> Subject:
-    """The slice of a subject that gives some elements. Each mask is an array of bools, as bytes."""
-    wanted = {at: np.frombuffer(mask, bool).reshape(subject.shapes[at]) for at, mask in masks}
-    return Subject(subject.slice.program, wanted, subject.constants)
+def sliced(subject: Subject, *sample: tuple[int, bytes]) -> Subject:
+    """A whole subject cut down to a sample, whose indices are given as bytes so that it can be kept too."""
+    return Subject(Program(subject.func, subject.sizes), {at: np.frombuffer(places, np.intp) for at, places in sample})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Witness:
     """How the inputs were drawn."""
     buffer: str = ""
     index: tuple[int, ...] = ()
-    values: tuple[Any, ...] = ()
+    values: tuple[np.generic, ...] = ()
     count: int = 0
     """How many of the elements of `buffer` that were compared differ."""
     trap: str = ""

@@ -200,7 +200,7 @@ def test_ties_in_a_large_graph(small_budget):
 
 
 def test_a_sample_alone_does_not_make_programs_equal(monkeypatch):
-    monkeypatch.setattr(gate, "VERIFY", replace(gate.VERIFY, budget=1000, refusal=1 << 15))
+    monkeypatch.setattr(gate, "VERIFY", replace(gate.VERIFY, budget=1000, ceiling=1 << 15))
     verdict = gate.verify(product(side=24), product("T.Select(i == 7, 0.0, c)", side=24))
     assert verdict.status == "undecided" and "too large to run whole" in verdict.how
 
@@ -225,7 +225,7 @@ def test_an_undecided_replay_warns_every_time():
 
 
 def test_a_checked_build_warns_of_an_undecided_pass(monkeypatch):
-    monkeypatch.setattr(gate, "REPLAY", replace(gate.REPLAY, refusal=8))
+    monkeypatch.setattr(gate, "REPLAY", replace(gate.REPLAY, ceiling=8))
     with pytest.warns(UserWarning, match="the replay of .* is undecided") as warned:
         refcomp.lower(each("A[i] + B[i]"), "cpu", check=True)
     assert any("the pass" in str(warning.message) for warning in warned)
@@ -253,7 +253,7 @@ def test_a_checked_call_traps_a_read_of_unwritten_scratch(form):
 
 
 def test_a_call_too_large_to_look_for_unwritten_scratch_warns(monkeypatch):
-    monkeypatch.setattr(gate, "VERIFY", replace(gate.VERIFY, refusal=2))
+    monkeypatch.setattr(gate, "VERIFY", replace(gate.VERIFY, ceiling=2))
     with pytest.warns(UserWarning, match="undecided whether main reads S before writing it"):
         gate.trap_unwritten(func("A: f32[4]; J: i32[4]; C: f32[4]", SCATTER), [np.zeros(4)] * 3, {})
 

@@ -11,9 +11,8 @@ import pytest
 
 import refcomp
 from conformance.agreement import GUESSES, agreed
-from refcomp.gate.sampling import Slice
+from refcomp.gate.subjects import Subject
 from refcomp.interp import Program, debugger, reference
-from refcomp.interp.program import IEEE
 from refcomp.interp.vectorized import loops, plan
 from refcomp.spec.dtypes import F32, I32, I64
 from refcomp.spec.expr import Buffer, Const, Load, Var, cast, op
@@ -178,7 +177,7 @@ def check(seed):
     if not all(np.isfinite(want).all() for want in wants):
         return "overflow"
     wanted = np.random.default_rng(seed).random((SIDE, SIDE)) < 0.06
-    sliced = Slice(Program(func, {}), {2: wanted, 3: wanted}).run(arrays, IEEE, None)
+    sliced = Subject(Program(func, {}), dict.fromkeys((2, 3), np.flatnonzero(wanted))).run(arrays)
     if seed % 3 == 0 and (stores := stores_of(func, arguments(func, seed))):
         check_debugger(func, seed, stores)
     trials = [np.array([-array, array, array.T] if array.ndim > 1 else [array] * 3) for array in arrays]

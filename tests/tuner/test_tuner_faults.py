@@ -263,6 +263,6 @@ def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path, monkeypatch):
 
 
 def test_an_undecided_audit_is_told(monkeypatch):
-    monkeypatch.setattr(gate, "REPLAY", replace(gate.REPLAY, refusal=8))
+    monkeypatch.setattr(gate, "REPLAY", replace(gate.REPLAY, ceiling=8))
     with in_process(), pytest.warns(UserWarning, match="the replay of the winner of main is undecided"):
         assert winner(refcomp.tune(ADD, "planted")) == "quicker"

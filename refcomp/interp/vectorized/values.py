@@ -27,7 +27,7 @@ class Floats:
 
     rounds = True
     """If false, a tensor-core instruction runs its body."""
-    shaky = False
+    inconclusive = False
     """Set once an operation has run that makes the result less than sure."""
 
     def storage(self, dtype: DType) -> np.dtype[np.generic]:

@@ -1,4 +1,8 @@
-"""The places where data decides what a program does, which values lie at their edges, and which way they went."""
+"""Branch coverage of the difference between two funcs, and the boundary values that reach it.
+
+A *decision* is an operation on data whose result has a kink or a jump: a comparison, a minimum, a maximum, a rounding.
+Random inputs seldom land on one, and the finite field does not know where it lies.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from refcomp.spec.access import reads_memory, update_of
 from refcomp.spec.affine import interval
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import BOOL
-from refcomp.spec.expr import CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Op
+from refcomp.spec.expr import CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Op, substitute
 from refcomp.spec.ir import Func, Store
 from refcomp.spec.node import Node, rewrite
 
@@ -32,9 +36,9 @@ SIDES = {
     **dict.fromkeys(("le", "gt"), ({-1, 0}, {1})),
 }
 """The two ways that an operation can go, by the sign of its first operand less its second."""
-MOST_DEPTH, ENOUGH_PARTINGS = 12, 3
+MOST_DEPTH, ENOUGH_DIVERGENCES = 12, 3
 States = Mapping[Op, np.ndarray]
-_UNDO: dict[str, Callable[[float], float]] = {
+_INVERSES: dict[str, Callable[[float], float]] = {
     "exp": np.log,
     "exp2": np.log2,
     "log": np.exp,
@@ -48,16 +52,21 @@ _UNDO: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True, eq=False)
 class Decision:
-    """An operation on data that has a kink or a jump. `op` is as written, and `resolved` has no local names."""
+    """`op` is as written, and `resolved` has no local names."""
 
     op: Op
     resolved: Op
     site: Site
 
     @property
-    def mark(self) -> Hashable:
+    def signature(self) -> Hashable:
         """The operation and its constant operand, which no schedule step changes."""
         return self.op.name, self.op.dtype, frozenset(arg for arg in self.resolved.args if isinstance(arg, Const))
+
+    @property
+    def jumps(self) -> bool:
+        """Whether it can turn a small change into a large one, as a minimum or maximum cannot."""
+        return self.op.name not in ("min", "max")
 
     @property
     def on_floats(self) -> bool:
@@ -89,67 +98,68 @@ def decisions(func: Func) -> tuple[Decision, ...]:
     found = []
     for site in sites(func):
         for op in parts(site.exprs):
-            if isinstance(op, Op) and _decides(op) and reads_memory(resolved := site.resolved(op)):
-                assert isinstance(resolved, Op)
+            if isinstance(op, Op) and _decides(op) and reads_memory(resolved := substitute(op, site.values)):
                 found.append(Decision(op, resolved, site))
     return tuple(found)
 
 
-class Edges:
-    """Works back from the edge of a decision to input values that land on it: `2 * x + 1 < 7` gives 3."""
+class Boundaries:
+    """Works back from the boundary of a decision to input values that land on it: `2 * x + 1 < 7` gives 3."""
 
     def __init__(self, func: Func) -> None:
         self.stored: dict[Buffer, list[Expr]] = defaultdict(list)
         for site in sites(func):
             if isinstance(site.stmt, Store):
-                self.stored[site.stmt.buffer].append(site.resolved(site.stmt.value))
+                self.stored[site.stmt.buffer].append(site.resolved[0])
 
     def of(self, decision: Decision) -> list[float]:
         """Candidates, the likeliest first. Any other data that takes part is assumed to be 0, or 1 in a product."""
         name, args = decision.op.name, decision.resolved.args
-        aims: list[float] = [arg.value for arg in args if isinstance(arg, Const)]
+        targets: list[float] = [arg.value for arg in args if isinstance(arg, Const)]
         if name == "shr":
-            aims = [1 << min(max(int(shift), 0), 63) for shift in aims]
+            targets = [1 << min(max(int(shift), 0), 63) for shift in targets]
         elif name == "cast" and decision.op.dtype is not BOOL:
-            aims = [1, -1, decision.op.dtype.highest, decision.op.dtype.lowest]
+            targets = [1, -1, decision.op.dtype.highest, decision.op.dtype.lowest]
         elif len(args) == 1:
-            aims = [0.5, 1.5, -0.5, 2.5] if name == "round" else [1, 0, -1]
-        pending = [(arg, aim) for aim in aims or [0] for arg in args]
+            targets = [0.5, 1.5, -0.5, 2.5] if name == "round" else [1, 0, -1]
+        pending = [(arg, target) for target in targets or [0] for arg in args]
         seen: dict[tuple[Expr, float], None] = {}
         for _ in range(MOST_DEPTH):  # a recurrence would go on for ever
             pending = [x for x in dict.fromkeys(pending) if x not in seen and isfinite(x[1]) and reads_memory(x[0])]
             seen |= dict.fromkeys(pending := pending[:64])
             with np.errstate(all="ignore"):
-                pending = [earlier for expr, aim in pending for earlier in self._undo(expr, aim)]
-        loaded = [(expr.buffer in self.stored, aim) for expr, aim in seen if isinstance(expr, Load)]
-        return list(dict.fromkeys(aim for _, aim in sorted(loaded, key=lambda pair: pair[0])))
+                pending = [earlier for expr, target in pending for earlier in self._invert(expr, target)]
+        loaded = [(expr.buffer in self.stored, target) for expr, target in seen if isinstance(expr, Load)]
+        # Values of true inputs first, then those of buffers that the func also writes.
+        return list(dict.fromkeys(target for _, target in sorted(loaded, key=lambda pair: pair[0])))
 
-    def _undo(self, expr: Expr, aim: float) -> Iterator[tuple[Expr, float]]:
+    def _invert(self, expr: Expr, target: float) -> Iterator[tuple[Expr, float]]:
+        """Each operand of `expr`, with the value that would make `expr` equal `target`."""
         if isinstance(expr, Load):
-            yield from ((value, aim) for value in self.stored.get(expr.buffer, ()))
+            yield from ((value, target) for value in self.stored.get(expr.buffer, ()))
             return
         assert isinstance(expr, Op)
         left, right = expr.args[0], expr.args[-1]
         known = next((arg.value for arg in expr.args if isinstance(arg, Const)), None)
         data = right if isinstance(left, Const) else left
-        if expr.name in _UNDO:
-            yield left, float(_UNDO[expr.name](float(aim)))
+        if expr.name in _INVERSES:
+            yield left, float(_INVERSES[expr.name](float(target)))
         elif expr.name == "abs":
-            yield from ((left, aim), (left, -aim))
+            yield from ((left, target), (left, -target))
         elif expr.name == "mul" and left is right:
-            yield left, float(np.sqrt(float(aim)))
+            yield left, float(np.sqrt(float(target)))
         elif expr.name == "sub":
-            yield from ((left, aim + (known or 0)), (right, (known or 0) - aim))
+            yield from ((left, target + (known or 0)), (right, (known or 0) - target))
         elif known and expr.name == "add":
-            yield data, aim - known
+            yield data, target - known
         elif known and expr.name == "mul":
-            yield data, aim / known if expr.dtype.is_float else aim // known
-        elif known and expr.name in ("div", "floordiv") and (data is left or aim):
-            yield data, aim * known if data is left else known / aim
+            yield data, target / known if expr.dtype.is_float else target // known
+        elif known and expr.name in ("div", "floordiv") and (data is left or target):
+            yield data, target * known if data is left else known / target
         elif known and expr.name == "shr" and data is left and 0 < known < 64:
-            yield data, aim * (1 << known)
+            yield data, target * (1 << known)
         else:
-            yield from ((arg, aim) for arg in expr.args[expr.name in CHOICES :])
+            yield from ((arg, target) for arg in expr.args[expr.name in CHOICES :])
 
 
 class Watch(Observer):
@@ -193,36 +203,47 @@ def _state(op: Op, args: Sequence[np.ndarray]) -> np.ndarray:
     return apply(name, args, op.dtype).astype(np.float64)
 
 
+def changed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The instances of a decision that went differently in two runs, if they correspond."""
+    return np.flatnonzero(np.abs(first - second) > 0 if len(first) == len(second) else [])
+
+
 class Coverage:
     """What a test must reach before it can call two funcs equal, and what it has reached, at any size.
 
-    This is branch coverage of the difference. A decision is `novel` if the other func lacks its statement.
+    Side 0 is the first func, and side 1 the second.
     """
 
     def __init__(self, funcs: Sequence[Func]) -> None:
-        self.funcs, self.found = funcs, [decisions(func) for func in funcs]
-        self.signs: list[dict[Op, set[int]]] = [{}, {}]
+        self.funcs, self.decisions = funcs, [decisions(func) for func in funcs]
+        self.signs: dict[tuple[int, Op], set[int]] = defaultdict(set)
         self.doubted = False
         """Whether the finite field has failed to vouch for the floats."""
         self.sampled = False
-        self.partings = 0
+        self.divergences = 0
         """On how many draws a decision went one way in one func and another way in the other."""
 
-    @cached_property
-    def novel(self) -> list[list[Decision]]:
-        """For each func, the decisions that stand in a statement that the other lacks."""
-        outlines = [{decision.site.outline() for decision in found} for found in self.found]
-        return [[x for x in self.found[at] if x.site.outline() not in outlines[1 - at]] for at in (0, 1)]
+    # How the funcs' texts differ
 
     @cached_property
-    def new_marks(self) -> set[Hashable]:
-        """The marks that only one func has."""
-        return {x.mark for x in self.found[0]} ^ {x.mark for x in self.found[1]}
+    def novel(self) -> list[tuple[int, Decision]]:
+        """The decisions that stand in a statement that the other func lacks, each with its side."""
+        outlines = [{decision.site.outline for decision in own} for own in self.decisions]
+        return [(side, x) for side in (0, 1) for x in self.decisions[side] if x.site.outline not in outlines[1 - side]]
+
+    def novel_first(self, side: int) -> list[Decision]:
+        """One func's novel decisions, and then all of them."""
+        return [*(decision for own, decision in self.novel if own == side), *self.decisions[side]]
+
+    @cached_property
+    def new_signatures(self) -> set[Hashable]:
+        """The signatures that only one func has."""
+        return {x.signature for x in self.decisions[0]} ^ {x.signature for x in self.decisions[1]}
 
     @property
     def new_jumps(self) -> bool:
-        """Whether a novel decision can turn a small change into a large one, as a minimum or maximum cannot."""
-        return any(decision.op.name not in ("min", "max") for novel in self.novel for decision in novel)
+        """Whether a novel decision jumps."""
+        return any(decision.jumps for _, decision in self.novel)
 
     @cached_property
     def only_ties(self) -> bool:
@@ -234,80 +255,73 @@ class Coverage:
         return self.new_jumps and len({rewrite(anonymous(func), strict) for func in self.funcs}) == 1
 
     @cached_property
-    def on_integers(self) -> bool:
-        """Whether integers decide or absorb anything. The finite field does not stand in for those."""
-        return any(not x.on_floats for found in self.found for x in found) or any(map(_absorbs, self.funcs))
-
-    @property
-    def has_edges(self) -> bool:
-        """Whether some inputs can be more telling than others."""
-        return any(self.found) or self.on_integers
-
-    @cached_property
-    def edges(self) -> list[float]:
-        """Input values at the edges of decisions, with those that only one func has first."""
-        values = [
-            dict.fromkeys(value for decision in (*novel, *found)[:32] for value in edges.of(decision))
-            for edges, novel, found in zip(map(Edges, self.funcs), self.novel, self.found, strict=True)
-        ]
-        by_turns = sorted((at, value) for own in values for at, value in enumerate(own))
-        return sorted(dict.fromkeys(x for _, x in by_turns), key=lambda x: x in values[0] and x in values[1])
-
-    def note(self, at: int, states: States) -> None:
-        """Enter a run of one func."""
-        for op, state in states.items():
-            if op.name in ORDERING and (seen := self.signs[at].setdefault(op, set())) != {-1, 0, 1}:
-                seen.update(sign for sign in (-1, 0, 1) if (state == sign).any())
-
-    def reached(self) -> int:
-        """How many ways the novel decisions have gone, in all."""
-        return sum(len(signs.get(x.op, ())) for signs, novel in zip(self.signs, self.novel, strict=True) for x in novel)
-
-    def note_both(self, first: States, second: States) -> None:
-        """Enter a run of both funcs on one draw, if their decisions correspond."""
-        if len(self.found[0]) == len(self.found[1]):
-            pairs = ((first.get(x.op, ()), second.get(y.op, ())) for x, y in zip(*self.found, strict=True))
-            self.partings += any(len(x) == len(y) and (np.abs(np.subtract(x, y)) > 0).any() for x, y in pairs)
-
-    def gap(self) -> str | None:
-        """Why the runs so far could not have told the funcs apart, if that is so."""
-        if not any(self.found):
-            return None
-        names = [{decision.op.name for decision in found} for found in self.found]
-        for at, novel in enumerate(self.novel):
-            for decision in novel:
-                op, seen = decision.op, self.signs[at].get(decision.op, set())
-                vouched = decision.on_floats and not self.doubted and decision.mark not in self.new_marks
-                if vouched or not decision.has_two_sides or not (seen or self.sampled):
-                    continue
-                if not all(side & seen for side in SIDES[op.name]):
-                    return f"no input was found that takes {op} both ways"
-                if (
-                    op.name in COMPARISONS
-                    and op.name not in names[1 - at]
-                    and self._may_tie(decision)
-                    and 0 not in seen
-                ):
-                    return f"no input was found that makes a tie in {op}"
-        # A constant can move an edge by less than any search resolves, so a changed one must be seen to move it.
-        if (self.doubted or self.on_integers) and self.partings < ENOUGH_PARTINGS and self.changed_constant:
-            return "the programs differ in a constant, and no input was found on which that shows"
-        return None
-
-    def _may_tie(self, decision: Decision) -> bool:
-        return self.doubted or not decision.on_floats or decision.mark in self.new_marks
-
-    @cached_property
     def changed_constant(self) -> bool:
         """Whether each func has an expression that the other has only with other constants."""
         ours, theirs = ({outline(x): outline(x, False) for x in _computed(func)} for func in self.funcs)
         return bool({ours[x] for x in ours.keys() - theirs} & {theirs[x] for x in theirs.keys() - ours})
 
+    @cached_property
+    def on_integers(self) -> bool:
+        """Whether integers decide or absorb anything. The finite field does not stand in for those."""
+        return any(not x.on_floats for own in self.decisions for x in own) or any(map(_absorbs, self.funcs))
+
+    @property
+    def has_boundaries(self) -> bool:
+        """Whether some inputs can be more telling than others."""
+        return any(self.decisions) or self.on_integers
+
+    @cached_property
+    def boundaries(self) -> list[float]:
+        """Input values at the boundaries of decisions, from each func in turn, with those that only one has first."""
+        values = [
+            dict.fromkeys(value for decision in self.novel_first(side)[:32] for value in solver.of(decision))
+            for side, solver in enumerate(map(Boundaries, self.funcs))
+        ]
+        ranked = sorted((rank, value) for own in values for rank, value in enumerate(own))
+        return sorted(dict.fromkeys(x for _, x in ranked), key=lambda x: x in values[0] and x in values[1])
+
+    # What the runs have reached
+
+    def note(self, side: int, states: States) -> None:
+        """Enter a run of one func."""
+        for op, state in states.items():
+            if op.name in ORDERING and len(seen := self.signs[side, op]) < 3:
+                seen.update(sign for sign in (-1, 0, 1) if (state == sign).any())
+
+    def note_divergence(self, first: States, second: States) -> None:
+        """Enter a run of both funcs on one draw, if their decisions correspond."""
+        if len(self.decisions[0]) == len(self.decisions[1]):
+            ops = [(x.op, y.op) for x, y in zip(*self.decisions, strict=True) if x.op in first and y.op in second]
+            self.divergences += any(len(changed(first[ours], second[theirs])) for ours, theirs in ops)
+
+    def reached(self) -> int:
+        """How many ways the novel decisions have gone, in all."""
+        return sum(len(self.signs[side, decision.op]) for side, decision in self.novel)
+
+    def gap(self) -> str | None:
+        """Why the runs so far could not have told the funcs apart, if that is so."""
+        if not any(self.decisions):
+            return None
+        for side, decision in self.novel:
+            op, seen = decision.op, self.signs[side, decision.op]
+            vouched = decision.on_floats and not self.doubted and decision.signature not in self.new_signatures
+            # One that a whole run never made is in dead code, but a sample may just have left it out.
+            if vouched or not decision.has_two_sides or not (seen or self.sampled):
+                continue
+            if not all(way & seen for way in SIDES[op.name]):
+                return f"no input was found that takes {op} both ways"
+            # `<` and `<=` differ only on a tie.
+            if op.name in COMPARISONS and 0 not in seen and all(x.op.name != op.name for x in self.decisions[1 - side]):
+                return f"no input was found that makes a tie in {op}"
+        # A constant can move a boundary by less than any search resolves, so a changed one must be seen to move it.
+        if (self.doubted or self.on_integers) and self.divergences < ENOUGH_DIVERGENCES and self.changed_constant:
+            return "the programs differ in a constant, and no input was found on which that shows"
+        return None
+
 
 def _computed(func: Func) -> Iterator[Expr]:
     """The whole expressions on data in a func."""
-    resolved = (site.resolved(expr) for site in sites(func) for expr in site.exprs)
-    return (expr for expr in resolved if isinstance(expr, Op) and reads_memory(expr))
+    return (expr for site in sites(func) for expr in site.resolved if isinstance(expr, Op) and reads_memory(expr))
 
 
 def _absorbs(func: Func) -> bool:
