@@ -187,10 +187,8 @@ def _beside(values: Sequence[float], rng: np.random.Generator, count: int, dtype
 
 
 def _scaled(power: int, sign: int, rng: np.random.Generator, count: int, dtype: DType) -> np.ndarray:
-    values = rng.standard_normal(count)
-    return _fitted(
-        (sign * np.abs(values) if sign else values) * 2.0 ** (power if dtype.is_float else abs(power)), dtype
-    )
+    values = rng.standard_normal(count) * 2.0 ** (power if dtype.is_float else abs(power))
+    return _fitted(sign * np.abs(values) if sign else values, dtype)
 
 
 @dataclass(frozen=True)

@@ -83,10 +83,11 @@ class Search:
             if not draw.ordinary:  # those have been judged
                 self._judge(pair, promising=coverage.reached() > reached)
             coverage.note_divergence(*both)
-            for side, op, state in ((side, *item) for side in (0, 1) for item in both[side].items()):
-                earlier, start = first.setdefault((side, op), (draw, state))
-                if (side, op) not in brackets and len(places := changed(start, state)):
-                    brackets[side, op] = earlier, draw, places[-1]  # in a running maximum, the last one counts
+            for side, states in enumerate(both):
+                for op, state in states.items():
+                    earlier, start = first.setdefault((side, op), (draw, state))
+                    if (side, op) not in brackets and len(places := changed(start, state)):
+                        brackets[side, op] = earlier, draw, places[-1]  # in a running maximum, the last one counts
         most = min(MOST_BISECTIONS, self.runs // HALVINGS + (tester.work <= tester.policy.budget))
         for side in 0, 1:
             jumps = dict.fromkeys(decision.op for decision in coverage.novel_first(side) if decision.jumps)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from math import prod
@@ -36,7 +36,7 @@ class Subject:
         self.shapes = [program.plan.shape(param) for param in self.func.params]
         # Few sliced subjects are cached at a time, so theirs may be larger. An observer must see every run.
         self._keeps = sum(map(prod, self.shapes)) < (1 << 18 if sample is None else 1 << 23) and not program.observer
-        self._outcomes: dict[Hashable, Outcome] = {}
+        self._outcomes: dict[object, Outcome] = {}
         if sample is not None:
             program.restrict(Slice(program.plan, sample).only)
 
