@@ -216,7 +216,8 @@ def _family(settings: Mapping[str, str]) -> tuple[CpuTarget, Mapping[str, frozen
         raise TargetError("the code passes floats in the FPU's registers, so it needs -mfloat-abi=hard")
     if thumb and system in ([], ["eabi"], ["eabihf"]):
         version, _ = _CORTEX_M[cpu if cpu in cores else next(iter(cores))]
-        return CpuTarget("", frozenset(), f"thumb{version}-unknown-none-eabihf", "", *[_ALL_MEMORY] * 2, True), cores
+        triple = f"thumb{version}-unknown-none-eabihf"
+        return CpuTarget("", frozenset(), triple, "", _ALL_MEMORY, _ALL_MEMORY, emulated=True), cores
     named = architectures or (cpu.startswith(("cortex-a", "neoverse")) and host().isa is not Isa.AARCH64)
     if named and all_are(r"aarch64|arm64|armv[89](\.\d)?a") and system in ([], ["linux"]):
         return CpuTarget("", _ARM_MODELS["generic"], "aarch64-unknown-linux-gnu", emulated=True), _ARM_MODELS

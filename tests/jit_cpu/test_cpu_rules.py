@@ -19,7 +19,7 @@ from refcomp.spec.ir import For, If, LoopKind, statements
 
 NARROW = "llvm -mcpu=x86-64" if "sse2" in host().features else "cpu"
 AVX512 = CpuTarget(
-    "cpu", frozenset({"avx", "avx2", "fma", "avx512f", "avx512bw"}), "x86_64-unknown-linux-gnu", "x86-64"
+    "cpu", frozenset({"sse2", "avx", "avx2", "fma", "avx512f", "avx512bw"}), "x86_64-unknown-linux-gnu", "x86-64"
 )
 NEON = CpuTarget("cpu", frozenset({"neon"}), "aarch64-unknown-linux-gnu")
 
