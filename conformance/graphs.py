@@ -30,7 +30,7 @@ def graph_of(case):
     inputs = {name: _tensor(name, given, random) for name, given in case.get("inputs", {}).items()}
     constants = {name: _tensor(name, given, random)[0] for name, given in case.get("constants", {}).items()}
     placeholders = {name: placeholder for name, (_, placeholder) in inputs.items()}
-    names = {name: getattr(ops, name) for name in ops.__all__} | placeholders
+    names = {name: getattr(ops, name) for name in ops.__all__} | {"te": te} | placeholders
     names |= {name: ops.constant(values) for name, values in constants.items()}
     graph = Graph.of(placeholders, eval(case["value"], names))
     return graph, {name: values for name, (values, _) in inputs.items()}, constants

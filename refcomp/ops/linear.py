@@ -26,6 +26,7 @@ from refcomp.ops.elementwise import power
 from refcomp.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.ops.reductions import p_norm
 from refcomp.spec.dtypes import DType
+from refcomp.spec.formulas import ceil_div, largest, smallest
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 
@@ -122,11 +123,13 @@ def _steps(kernel: Shape, rank: int, strides: Steps, pads: Pads, dilations: Step
     return strides, pads, dilations
 
 
-def same_pads(space: Shape, kernel: Shape, strides: Sequence[int], dilations: Sequence[int]) -> list[tuple[int, int]]:
+def same_pads(space: Shape, kernel: Shape, strides: Sequence[int], dilations: Sequence[int]) -> list[tuple[Dim, Dim]]:
     """The least padding with which a window starts at every stride of each axis. An odd element goes last."""
     axes = zip(space, kernel, strides, dilations, strict=True)
-    totals = [max(int((size - 1) * dilation - (n - 1) % max(stride, 1)), 0) for n, size, stride, dilation in axes]
-    return [(total // 2, total - total // 2) for total in totals]
+    # The end of the last window, less `n`. Written so, `n` cancels out of the padded extent.
+    ends = [(n - 1) // max(stride, 1) * stride + (size - 1) * dilation + 1 - n for n, size, stride, dilation in axes]
+    totals = [largest(end, 0) for end in ends]
+    return [(as_dim(total // 2), as_dim(total - total // 2)) for total in totals]
 
 
 class _Window:
@@ -142,10 +145,10 @@ class _Window:
             room = n + before + after - (size - 1) * dilation - 1
             count = as_dim((room + (stride - 1 if ceil else 0)) // stride + 1)
             require(count >= 0, "window.3", f"the kernel {tuple(kernel)} is larger than the padded {x}")
-            if ceil and (count - 1) * stride >= n + before:  # a window must start before the end padding
-                count = count - 1
+            if ceil:  # the last window is dropped if it would start in the end padding
+                count = largest(count - 1, smallest(count, ceil_div(n + before, stride)))
             self.shape.append(count)
-            self.overhang.append((0, max(as_dim((count - 1) * stride - room), 0) if ceil else 0))
+            self.overhang.append((0, largest((count - 1) * stride - room, 0) if ceil else 0))
         self.kernel = kernel
 
     def padded(self, x: Tensor, value: Any = 0, overhang: Any = None) -> Tensor:

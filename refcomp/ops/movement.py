@@ -25,6 +25,7 @@ from refcomp.ops.base import (
     unflatten,
 )
 from refcomp.spec.dtypes import INDEX, as_dtype
+from refcomp.spec.formulas import largest, smallest
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
@@ -142,9 +143,10 @@ def tile(x: Tensor, repeats: Shape) -> Tensor:
 def take_range(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
     """`count` slices along an axis, from `start` and `step` apart."""
     axis = axis_of(axis, x.ndim)
-    ends = (start, start + (count - 1) * step)
-    whole = step == 1 and surely(start >= 0) and surely(count >= 0) and surely(start + count <= x.shape[axis])
-    inside = whole or count == 0 or (count > 0 and all(0 <= end < x.shape[axis] for end in ends))
+    first, last = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+    bounds = count >= 0, first >= 0, last < x.shape[axis]
+    # Only if they may not hold does it ask about the count, which may be 0 at some sizes and not at others.
+    inside = all(map(surely, bounds)) or count == 0 or all(bounds)
     require(inside, "take_range.1", f"{count} slices from {start} do not lie within axis {axis} of {x}")
     if step == 1 and surely(count == x.shape[axis]):
         return x
@@ -197,19 +199,21 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
     require(mode in ("constant", "edge", "reflect", "wrap"), "pad.2", f"there is no mode {mode!r}")
     shape = [as_dim(n + before + after) for n, (before, after) in zip(x.shape, widths, strict=True)]
     fill = (value[(0,) * value.ndim] if isinstance(value, Tensor) else te.const(value, x.dtype)).astype(x.dtype)
+    require(all(n >= 0 for n in shape), "pad.4", f"the widths {widths} crop more than there is of {x}")
     for axis, (before, after) in enumerate(widths):
-        kept = x.shape[axis] + min(before, 0) + min(after, 0)
-        if mode == "constant" and kept < 0:
-            return te.compute(shape, lambda *_: fill, "full")
-        x = take_range(x, axis, max(-before, 0), kept)
-    grown = {axis: (max(pair[0], 0), max(pair[1], 0)) for axis, pair in enumerate(widths) if max(pair) > 0}
+        n = x.shape[axis]
+        kept = largest(n + smallest(before, 0) + smallest(after, 0), 0)  # one end may crop what the other adds
+        x = take_range(x, axis, smallest(largest(-before, 0), n), kept)
+    added = [(largest(before, 0), largest(after, 0)) for before, after in widths]
+    grown = {axis: pair for axis, pair in enumerate(added) if not surely(sum(pair) == 0)}
     require(mode == "constant" or all(x.shape[axis] > 0 for axis in grown), "pad.3", f"{x} has nothing to repeat")
 
     def element(*at: Scalar) -> Scalar:
         place, inside = list(at), []
         for axis, (before, after) in grown.items():
             i, n = at[axis] - before, x.shape[axis]
-            inside += [at[axis] >= before] * bool(before > 0) + [at[axis] < n + before] * bool(after > 0)
+            ends = (before, at[axis] >= before), (after, at[axis] < n + before)
+            inside += [test for width, test in ends if not surely(width == 0)]
             if mode == "reflect":
                 i = te.const(0, INDEX) if is_one(n) else n - 1 - abs(i % (2 * n - 2) - (n - 1))
             place[axis] = i % n if mode == "wrap" else i if mode == "constant" else clamped(i, n)

@@ -227,6 +227,49 @@ class Simplifier:
             high += factor * (most if factor > 0 else least)
         return low, high
 
+    def never_negative(self, form: Linear, splits: int = 10) -> bool:
+        """Whether `form >= 0` can be proved. Unlike `span`, it sees that `n - min(n, 5)` has one `n`, not two.
+
+        It takes the outermost min, max or quotient apart, until intervals are enough or it runs out of `splits`.
+        """
+        low, high = self.span(form)
+        atoms = [atom for atom in form.terms if isinstance(atom, Op) and self._is_piecewise(atom)]
+        if low >= 0 or high < 0 or not atoms or not splits:
+            return low >= 0
+        nested = {part for atom in atoms for part in find(atom.args, Op)}
+
+        def needs_both(atom: Op) -> bool:
+            """`min(a, b) + c >= 0` just if both sides are. For `max`, one side is enough but may not be needed."""
+            return atom.name == ("min" if form.terms[atom] > 0 else "max")
+
+        atom = max(atoms, key=lambda atom: (atom not in nested, needs_both(atom)))
+        factor, (left, right) = form.terms[atom], map(self.linear, atom.args)
+        rest = form.plus(Linear({atom: -factor}))
+        if atom.name == "floordiv":
+            # c * (x // c) is from x - (c - 1) to x, and for integers `form >= 0` is `c * form + (c - 1) >= 0`.
+            slack = (right.offset - 1) * (1 - max(factor, 0))
+            return self.never_negative(rest.times(right.offset).plus(left, factor).plus(slack), splits)
+        sides = (self.never_negative(rest.plus(side, factor), splits - 1) for side in (left, right))
+        return all(sides) if needs_both(atom) else any(sides)
+
+    def _is_piecewise(self, atom: Op) -> bool:
+        """Whether it is a min, max or quotient of forms that do not wrap."""
+        known = atom.name in ("min", "max") or quotient_or_remainder(atom, "floordiv") is not None
+        return known and all(self.fits(self.linear(arg)) for arg in atom.args)
+
+    def proves(self, condition: Expr) -> bool:
+        """Whether `never_negative` shows that a comparison of indices always holds."""
+        match self.simplify(condition):
+            case Op("lt" | "eq" | "ne" as name, args) if args[0].dtype is INDEX:
+                left, right = map(self.linear, args)
+                gap, holds = right.plus(left, -1), self.never_negative
+                if not (self.fits(left) and self.fits(right)):
+                    return False
+                if name == "eq":
+                    return holds(gap) and holds(gap.times(-1))
+                return holds(gap.plus(-1)) or (name == "ne" and holds(gap.times(-1).plus(-1)))
+        return False
+
     def fits(self, form: Linear) -> bool:
         """Whether a form's value over the integers is always an int64."""
         low, high = self.span(form)

@@ -13,10 +13,25 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from refcomp.spec.affine import Ranges, linear, simplify
+from refcomp.spec.affine import Ranges, Simplifier, linear, simplify
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, DTypeLike, as_dtype
-from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, index, only_sizes, op, variables
+from refcomp.spec.expr import (
+    CHOICES,
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    cast,
+    const,
+    index,
+    only_sizes,
+    op,
+    variables,
+)
 from refcomp.spec.limits import excess
 from refcomp.spec.node import find
 from refcomp.support.errors import InvalidProgram
@@ -39,19 +54,37 @@ def defining() -> Iterator[None]:
 
 
 class Undecided(InvalidProgram):
-    """A shape needs the value of `question`, which differs within the ranges of its size parameters."""
+    """A shape needs the value of an expression, which differs within the ranges of its size parameters."""
 
-    def __init__(self, question: Expr) -> None:
-        super().__init__(f"a shape depends on {question}, which the bounds of its size parameters do not settle")
-        self.question = question
+    def __init__(self, expr: Expr) -> None:
+        super().__init__(f"a shape depends on {expr}, which the bounds of its size parameters do not settle")
+        self.expr = expr
+
+    @property
+    def question(self) -> Expr:
+        """What narrower ranges should settle first.
+
+        No ranges but single sizes make `min(n, 100) == m`. Once `n <= 100` is settled it may be `n == m`, which can be
+        solved. So a question about several sizes waits for the side of each clamp in it.
+        """
+        clamps = [node for node in find(self.expr, Op) if node.name in ("min", "max") and len(variables(self.expr)) > 1]
+        sides = (decide(op("le", *clamp.args), {}) for clamp in clamps)
+        return next((side for side in sides if not isinstance(side, Const)), self.expr)
 
 
 def decide(expr: Expr, ranges: Ranges) -> Expr:
-    """An expression of size parameters, simplified. An integer or bool is a constant if trying each size shows that."""
-    expr = simplify(expr, ranges)
+    """An expression of size parameters, simplified. An integer or bool that is the same at each size is a constant.
+
+    Trying every size is exact. Where there are too many, only a comparison is decided, and only if it has a proof.
+    """
+    rules = Simplifier(ranges)
+    expr = rules.simplify(expr)
     spans = {var: ranges.get(var, (var.least, var.bound or 0)) for var in variables(expr)}
-    if not spans or expr.dtype.is_float or math.prod(high - low + 1 for low, high in spans.values()) > MAX_TRIALS:
+    if not spans or expr.dtype.is_float:
         return expr
+    if math.prod(high - low + 1 for low, high in spans.values()) > MAX_TRIALS:
+        claims = {TRUE: expr, FALSE: op("not", expr)} if expr.dtype is BOOL else {}
+        return next((answer for answer, claim in claims.items() if rules.proves(claim)), expr)
     grid = dict(zip(spans, np.ix_(*(np.arange(low, high + 1) for low, high in spans.values())), strict=True))
     found = np.asarray(evaluate(expr, grid))
     return const(found.flat[0].item(), expr.dtype) if found.min() == found.max() else expr

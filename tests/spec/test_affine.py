@@ -48,6 +48,19 @@ def test_simplify_keeps_every_value(seed):
             assert all(evaluate(before, values) == evaluate(after, values) for before, after in pairs)
 
 
+def test_what_is_proved_holds_at_every_point():
+    rng, beyond_intervals = random.Random(0), 0
+    ranges = {I: (0, 7), J: (0, 3), K: (0, 2)}
+    points = [dict(zip(ranges, point, strict=True)) for point in itertools.product(range(8), range(4), range(3))]
+    for _ in range(400):
+        left, right = random_index(rng, 2), random_index(rng, 2)
+        claim = op(rng.choice(["lt", "le", "ge", "eq", "ne"]), left, op(rng.choice(["min", "max"]), left, right))
+        if Simplifier(ranges).proves(claim):
+            beyond_intervals += 1
+            assert all(evaluate(claim, point) for point in points), claim
+    assert beyond_intervals > 10
+
+
 def test_a_window_holds_every_element_touched():
     rng = random.Random(0)
     buffer = Buffer("A", (const(40),), F32)

@@ -12,7 +12,8 @@ from refcomp import interp
 from refcomp.schedule.library.patterns import as_stage, volume
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
-from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, const, substitute, variables
+from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, substitute, variables
+from refcomp.spec.formulas import without_floats
 from refcomp.spec.limits import require_memory
 from refcomp.spec.node import map_children
 from refcomp.spec.scalar import Scalar, Undecided, as_expr
@@ -77,6 +78,6 @@ def _evaluate(expr: Expr, arrays: dict[Tensor, Any]) -> Expr:
     if all(isinstance(arg, Const) for arg in folded.args):
         args = [np.array(arg.value, arg.dtype.numpy) for arg in folded.args]
         return const(apply(folded.name, args, expr.dtype).item(), expr.dtype)
-    if expr.dtype.is_float:  # nothing could be proved about an extent that comes back from it
-        raise Undecided(min(variables(folded), key=str))
+    if folded.args[0].dtype.is_float and expr.dtype.is_int:
+        return cast(as_expr(without_floats(Scalar(folded))), expr.dtype)
     return simplify(folded, {})

@@ -12,7 +12,7 @@ import ml_dtypes
 from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.ops.base import as_float, axis_of, floats, wide
+from refcomp.ops.base import as_float, axis_of, floats, require, wide
 from refcomp.spec.dtypes import F16
 from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Tensor
@@ -153,6 +153,7 @@ ReduceSumSquare = _reduction(lambda x, *rest: ops.reduce_sum(wide(x) * wide(x), 
 
 def _extreme(largest: bool) -> Reader:
     def reader(scope: Scope, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        require(x.shape[axis_of(axis, x.ndim)] != 0, "arg_extreme.1", f"axis {axis} of {x} is empty")  # a slice may be
         return ops.arg_extreme(x, axis, bool(keepdims), largest, bool(select_last_index))
 
     return reader

@@ -13,6 +13,7 @@ from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import as_float, axis_of, floats, put, require, wide
 from refcomp.ops.linear import same_pads
 from refcomp.spec.dtypes import BOOL, F16
+from refcomp.spec.formulas import largest
 from refcomp.spec.scalar import Dim, as_dim, product
 from refcomp.spec.tensor import Tensor
 
@@ -32,11 +33,6 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
 
 def kernel_first(weight: Tensor) -> Tensor:
     return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
-
-
-def _halves(total: Dim, upper: bool) -> tuple[Dim, Dim]:
-    half = total // 2
-    return (half, total - half) if upper else (total - half, half)
 
 
 def window_of(
@@ -100,8 +96,9 @@ def ConvTranspose(
     if output_shape or same:
         wanted = output_shape[-len(space) :] if output_shape else [n * s for n, s in zip(space, strides, strict=True)]
         axes = zip(space, kernel, strides, dilations, extra, wanted, strict=True)
-        totals = [int(as_dim(s * (n - 1) + more + (size - 1) * d + 1 - out)) for n, size, s, d, more, out in axes]
-        pads = [_halves(total, auto_pad == "SAME_UPPER") if total > 0 else (0, total) for total in totals]
+        totals = [s * (n - 1) + more + (size - 1) * d + 1 - out for n, size, s, d, more, out in axes]
+        befores = [largest(total if auto_pad == "SAME_UPPER" else total + 1, 0) // 2 for total in totals]
+        pads = [(before, total - before) for before, total in zip(befores, totals, strict=True)]
     pads = [(before, after - more) for (before, after), more in zip(pads, extra, strict=True)]
     y = ops.conv_transpose(channels_last(x), kernel_first(weight), strides, pads, dilations, group, wide(x).dtype)
     return biased(y, bias, x.dtype)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import math
+from itertools import pairwise
 from typing import Any
 
 from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axes_of, axis_of, put, require
-from refcomp.spec.scalar import Dim, as_dim, product, surely
+from refcomp.spec.dtypes import F64, INDEX
+from refcomp.spec.formulas import ceil_div, largest, smallest
+from refcomp.spec.limits import MAX_BYTES
+from refcomp.spec.scalar import Dim, product, surely
 from refcomp.spec.tensor import Tensor
 
 
@@ -29,16 +32,19 @@ def ConstantOfShape(scope: Scope, shape: Tensor, value: Any = None) -> Tensor:
 
 
 def Range(scope: Scope, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
-    first, last, step = map(scope.number, (start, limit, delta))
-    if start.dtype.is_float:
-        return ops.arange(max(math.ceil((last - first) / step), 0), first, step, start.dtype)
-    return ops.arange(_steps(first, last, int(step)), first, int(step), start.dtype)
-
-
-def _steps(start: Dim, stop: Dim, step: int) -> Dim:
+    first, step = map(scope.number, (start, delta))
     require(step, "step.1", "the step of a range or slice must not be 0")
-    distance = as_dim(stop - start if step > 0 else start - stop)
-    return as_dim((distance + abs(step) - 1) // abs(step)) if distance >= 0 else 0
+    if start.dtype.is_float:  # the limit is often a size that was cast, so it stays a tensor until it is a count
+        count = scope.number(ops.ceil((limit.astype(F64) - first) / step).astype(INDEX))
+        return ops.arange(largest(count, 0), first, step, start.dtype)
+    distance = scope.number(limit) - first
+    return ops.arange(_steps(distance if step > 0 else -distance, int(step)), first, int(step), start.dtype)
+
+
+def _steps(distance: Dim, step: int) -> Dim:
+    """How many steps start within a distance, which is measured in their direction."""
+    require(step, "step.1", "the step of a range or slice must not be 0")
+    return largest(ceil_div(distance, abs(step)), 0)
 
 
 def _vector(shape: Any) -> Tensor:
@@ -55,7 +61,9 @@ def Size(scope: Scope, x: Tensor) -> Tensor:
 
 def Reshape(scope: Scope, x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
     extents = scope.numbers(shape)
-    copied = {axis for axis, n in enumerate(extents) if not allowzero and n == 0}
+    # An extent that is the input's own means the same if it is 0, so there is no need to ask.
+    own = {axis for axis, pair in enumerate(zip(extents, x.shape, strict=False)) if surely(pair[0] == pair[1])}
+    copied = {axis for axis, n in enumerate(extents) if not allowzero and (surely(n == 0) if axis in own else n == 0)}
     wanted = [x.shape[axis] if axis in copied else n for axis, n in enumerate(extents)]
     free = [axis for axis, n in enumerate(wanted) if type(n) is int and n == -1]
     if len(free) == 1 and any(surely(x.shape[axis] == 0) for axis in copied):
@@ -99,8 +107,8 @@ def Split(
     scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, num_outputs: int = 0, split: Any = None
 ) -> tuple[Tensor, ...]:
     parts, length = len(scope.node.output), x.shape[axis_of(axis, x.ndim)]
-    each = as_dim((length + parts - 1) // parts)
-    counts = scope.numbers(split or sizes) or [max(min(each, length - each * n), 0) for n in range(parts)]
+    cuts = (smallest(ceil_div(length, parts) * part, length) for part in range(parts + 1))
+    counts = scope.numbers(split or sizes) or [end - start for start, end in pairwise(cuts)]
     require(len(counts) == parts == (num_outputs or parts), "split.2", f"it must make its {parts} outputs, and no more")
     return tuple(ops.split(x, axis, counts))
 
@@ -109,16 +117,20 @@ def Slice(scope: Scope, x: Tensor, starts: Any, ends: Any, axes: Any = None, ste
     starts, ends = scope.numbers(starts), scope.numbers(ends)
     axes = axes_of(scope.ints(axes) or range(len(starts)), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, scope.ints(steps) or [1] * len(starts), strict=True):
-        n, back = x.shape[axis], int(step < 0)
-        start, end = (_clamped(at, n, low, n - back) for at, low in ((start, 0), (end, -back)))
-        x = ops.take_range(x, axis, start, _steps(start, end, step), step)
+        n = x.shape[axis]
+        start, end = _from_front(start, n), _from_front(end, n)
+        first = largest(start, 0)
+        highs, lows = ((end, n), (start, 0)) if step > 0 else ((first, n - 1), (end, -1))
+        # This is min(highs) - max(lows). In this form `n` cancels where it can: x[-5:] has min(n, 5) elements.
+        distance = smallest(*(high - low for high in highs for low in lows))
+        x = ops.take_range(x, axis, smallest(first, highs[1]), _steps(distance, step), step)
     return x
 
 
-def _clamped(at: Dim, extent: Dim, low: int, high: Dim) -> Dim:
-    if at >= 0:
-        return at if at <= high else high
-    return min(at + extent if at >= low - extent else low, high)
+def _from_front(at: Dim, extent: Dim) -> Dim:
+    """An index that may count from the end. Exporters write "no end" as ±2^63, where a sum with it would wrap."""
+    at = max(min(at, MAX_BYTES // 2), -MAX_BYTES // 2) if isinstance(at, int) else at
+    return at if at >= 0 else at + extent
 
 
 def Pad(scope: Scope, x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Tensor:
@@ -129,9 +141,14 @@ def Pad(scope: Scope, x: Tensor, pads: Any, value: Any = None, axes: Any = None,
 
 def CenterCropPad(scope: Scope, x: Tensor, shape: Tensor, axes: Any = None) -> Tensor:
     wanted = dict(zip(axes_of(axes, x.ndim), scope.numbers(shape), strict=True))
-    growths = [as_dim(wanted.get(axis, n) - n) for axis, n in enumerate(x.shape)]
-    befores = [as_dim(more // 2 if more >= 0 else -(-more // 2)) for more in growths]
-    return ops.pad(x, [(before, more - before) for before, more in zip(befores, growths, strict=True)])
+    widths = []
+    for axis, n in enumerate(x.shape):
+        size = wanted.get(axis, n)
+        excess = largest(n - size, 0)
+        x = ops.take_range(x, axis, excess // 2, n - excess)
+        before = largest(size - n, 0) // 2
+        widths.append((before, size - x.shape[axis] - before))
+    return ops.pad(x, widths)
 
 
 def Trilu(scope: Scope, x: Tensor, k: Any = 0, upper: int = 1) -> Tensor:
@@ -144,7 +161,7 @@ def EyeLike(scope: Scope, x: Tensor, dtype: int = 0, k: int = 0) -> Tensor:
 
 
 def OneHot(scope: Scope, indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
-    count, axis = int(scope.number(depth)), axis_of(axis, indices.ndim + 1)
+    count, axis = scope.number(depth.astype(INDEX)), axis_of(axis, indices.ndim + 1)
     chosen = ops.expand_dims(indices.astype("int64"), axis)
     places = ops.reshape(ops.arange(count), put([1] * chosen.ndim, axis, count))
     hot = ops.equal(ops.where(chosen < 0, chosen + count, chosen) if scope.opset >= 11 else chosen, places)

@@ -16,8 +16,9 @@ from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, kernel_of, window_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
-from refcomp.spec.dtypes import F64
-from refcomp.spec.scalar import Dim, as_dim, product, surely
+from refcomp.spec.dtypes import F32, F64, INDEX
+from refcomp.spec.formulas import without_floats
+from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, product, surely
 from refcomp.spec.tensor import Tensor
 
 _ROUNDINGS = {
@@ -37,9 +38,11 @@ def _padded(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
 
 
 def _scaled(extent: Dim, scale: float) -> Dim:
-    """An extent times a float32, rounded down. It stays symbolic if the product is exact."""
+    """An extent times a float32, rounded down. Unless the scale has few bits, the product is rounded first."""
     above, below = scale.as_integer_ratio()
-    return as_dim(extent * above // below) if below <= 1024 else int(np.float32(scale) * np.float32(int(extent)))
+    if below <= 1024:
+        return as_dim(extent * above // below)
+    return without_floats((Scalar(as_expr(extent)).astype(F32) * scale).astype(INDEX))
 
 
 def _meant(scale: Fraction) -> Fraction:
