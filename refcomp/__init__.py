@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError, Trap
+from refcomp.support.locks import lazy_import
 
 __version__ = "0.1.0"
 
@@ -30,9 +31,7 @@ __all__ += [*_MODULES, *_NAMES]
 def __getattr__(name: str) -> Any:
     if name not in _MODULES and name not in _NAMES:
         raise AttributeError(f"module 'refcomp' has no attribute {name!r}")
-    from refcomp.support.locks import exclusive
-
-    with exclusive(patience=5):  # whoever has the turn may be waiting for a module that this thread is importing
+    with lazy_import():
         found = import_module(_MODULES[name]) if name in _MODULES else getattr(import_module(_NAMES[name]), name)
     globals()[name] = found
     return found

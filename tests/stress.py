@@ -33,6 +33,27 @@ def test_threads_in_a_new_process(target):
     in_child(stress.share_a_session, target)
 
 
+def build_for_every_target(check):
+    """Each thread has a program and a target of its own, and gets the code that it would have got alone."""
+    targets = ["cpu", "cortex-m7", "aarch64", "cuda"]
+
+    def build(number):
+        program = refcomp.parse(str(stress.layer((as_func, as_graph)[number // 4], 3 + number)))
+        kernel = refcomp.build(program, target := targets[number % 4], check=check)
+        if target != "cuda":
+            stress.check_layer(kernel, 3 + number, 2, seed=number)
+        return kernel.source, getattr(kernel, "instructions", None)
+
+    together = stress.at_once(build)
+    os.environ["REFCOMP_CACHE_DIR"] += "-alone"
+    assert together == [build(number) for number in range(stress.THREADS)]
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_threads_build_different_programs_from_cold(check):
+    in_child(build_for_every_target, check, seconds=240)
+
+
 def test_two_processes_on_a_full_cache():
     in_child(test_stress.use_a_cache, "full")
 

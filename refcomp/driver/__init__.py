@@ -11,6 +11,7 @@ from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 from refcomp.spec.text import Module, as_program
 from refcomp.support.errors import Error, ScheduleError
+from refcomp.support.locks import lazy_import
 from refcomp.support.misuse import explained
 
 
@@ -33,8 +34,8 @@ def build(
     """
     compiler = Compiler.create(target, threads, strict, check, work_dir, fast_math)
     if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
-        from refcomp.driver.graphs import build_graph
-
+        with lazy_import():
+            from refcomp.driver.graphs import build_graph
         return build_graph(x, compiler)
     if isinstance(x, Func):
         return compiler.until_built(partial(_lower_func, x), lambda lowered: Kernel(compiler, lowered, x))
@@ -54,8 +55,8 @@ def lower(
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
     compiler = Compiler.create(target, None, strict, check, work_dir, fast_math)
     if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
-        from refcomp.driver.graphs import lower_graph
-
+        with lazy_import():
+            from refcomp.driver.graphs import lower_graph
         return lower_graph(x, compiler)
     return _lower_func(x, compiler).func
 
@@ -63,8 +64,8 @@ def lower(
 def _is_graph(x: Any) -> bool:
     if isinstance(x, Func):
         return False
-    from refcomp.spec.graph import Program
-
+    with lazy_import():
+        from refcomp.spec.graph import Program
     return isinstance(x, Program)
 
 
@@ -73,8 +74,8 @@ def _lower_func(x: Any, compiler: Compiler) -> Scheduled:
         return compiler.lower(x)
     if isinstance(x, Module):
         raise Error(f"this module has several functions; pick one of {', '.join(x)}, as in module[{next(iter(x))!r}]")
-    from refcomp.schedule import Schedule
-
+    with lazy_import():
+        from refcomp.schedule import Schedule
     if not isinstance(x, Schedule):
         raise Error(
             f"expected a func, a Schedule or a graph, got {type(x).__name__}; "

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from refcomp.spec.backend import Backend, Target
 from refcomp.support.errors import TargetError
+from refcomp.support.locks import lazy_import
 
 BUILT_IN = {"interp": "refcomp.interp", "cpu": "refcomp.jit_cpu", "cuda": "refcomp.jit_cuda"}
 """These are entry points too, but naming them here is quicker, and works in a checkout that is not installed."""
@@ -23,11 +24,12 @@ def backend_names() -> Iterator[str]:
 def load_backend(name: str) -> Backend:
     """The back end called `name`."""
     try:
-        if name in BUILT_IN:
-            return import_module(f"{BUILT_IN[name]}.backend").BACKEND
-        from importlib.metadata import entry_points
+        with lazy_import():
+            if name in BUILT_IN:
+                return import_module(f"{BUILT_IN[name]}.backend").BACKEND
+            from importlib.metadata import entry_points
 
-        found = entry_points(group="refcomp.backends")[name].load()
+            found = entry_points(group="refcomp.backends")[name].load()
     except Exception as error:  # another package may fail in any way, and must not take the other targets with it
         raise TargetError(f"the {name} back end cannot be loaded: {type(error).__name__}: {error}") from error
     if not isinstance(found, Backend):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,14 +25,13 @@ from refcomp.spec.text import parse_module, show
 from refcomp.spec.validity import validate
 from refcomp.support import progress
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
-from refcomp.support.locks import exclusive
+from refcomp.support.locks import compiling, lazy_import, seldom_collecting
 
 if TYPE_CHECKING:
     from refcomp.gate import Verdict
 
 MAX_THREADS = 1024
 _ANY_CARD = 1 << 40  # bytes
-_SELDOM = 1_000_000
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
 _SMALL_SCRATCH, _MOST_GROWTH = 64 << 20, 32
 """A rule may ask for this many bytes of scratch, or for this many times the memory of the func as written."""
@@ -54,14 +52,9 @@ class Trials(Enum):
 
 @contextmanager
 def building() -> Iterator[None]:
-    """Take the turn, and collect cycles seldom: each full collection would visit a build's millions of nodes."""
-    with exclusive(), bounded():
-        before = gc.get_threshold()
-        try:
-            gc.set_threshold(before[0] and max(before[0], _SELDOM))
-            yield
-        finally:
-            gc.set_threshold(*before)
+    """Around a build. It keeps no other thread out: a kernel that compiles on demand takes its own lock inside it."""
+    with compiling(), bounded(), seldom_collecting():
+        yield
 
 
 @dataclass(frozen=True)
@@ -96,8 +89,8 @@ class Compiler:
         compiler = Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check), bool(fast_math))
         if work_dir is None:
             return compiler
-        from refcomp.driver.tuned import winners
-
+        with lazy_import():
+            from refcomp.driver.tuned import winners
         return replace(
             compiler, winners=winners(work_dir, compiler.backend.hardware(compiler.target, compiler.threads))
         )
@@ -184,16 +177,16 @@ class Compiler:
         return self.until_lowered(make)
 
     def _prove_and_schedule(self, func: Func, constants: frozenset[str]) -> Scheduled:
-        from refcomp.analysis import check_func
-
+        with lazy_import():
+            from refcomp.analysis import check_func
         check_func(func)
         return Scheduled(func, _AS_IT_STANDS) if is_scheduled(func) else self.rules(func, constants)
 
     def rules(self, func: Func, constants: frozenset[str]) -> Scheduled:
         """The tuner's winner for an unscheduled func, or else the default rules. It proves nothing about `func`."""
         if self.winners:
-            from refcomp.driver.tuned import tuned
-
+            with lazy_import():
+                from refcomp.driver.tuned import tuned
             if found := tuned(self, func, constants):
                 return found
         options = Options(self.strict, self.check, constants, fast_math=self.fast_math)
@@ -226,14 +219,14 @@ class Compiler:
 
     def _vet(self, func: Func) -> Iterator[str]:
         for instruction in foreign(func):
-            from refcomp.driver.instructions import vet
-
+            with lazy_import():
+                from refcomp.driver.instructions import vet
             yield vet(instruction, Compiler(self.backend, self.target))
 
     def passes(self, func: Func) -> list[Pass]:
         """The passes that lower `func`. One that is lowered may be written by hand, so it is still guarded."""
-        from refcomp.lowering import guard_accesses
-
+        with lazy_import():
+            from refcomp.lowering import guard_accesses
         passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
         return [step for step in passes if step.exact or not self.strict]
 
@@ -243,8 +236,8 @@ class Compiler:
         for step in self.passes(func):
             before, func = func, step.run(func)
             if self.check and func != before:
-                from refcomp.gate import replay
-
+                with lazy_import():
+                    from refcomp.gate import replay
                 replay(before, func, step.exact, f"the pass {step.name}")
         if untried:
             _require_modest_scratch(func, written)
@@ -266,15 +259,15 @@ class Compiler:
         if self.target.name != "cuda" or size > _ANY_CARD:
             require_memory(what, size)
 
-    @exclusive()
+    @compiling()
     def match(
         self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]
     ) -> tuple[Verdict, ...]:
         """Raise a CompilerBug unless the interpreter, too, turns `before` into `after`. Returns the verdict, if any."""
         if self.target.name == "interp":
             return ()
-        from refcomp.gate import match
-
+        with lazy_import():
+            from refcomp.gate import match
         if not (verdict := match(func, before, after, sizes)):
             raise CompilerBug(
                 f"{func.name} on {self.target.name} differs from the interpreter: {verdict}\n"

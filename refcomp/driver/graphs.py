@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from refcomp.spec.expr import Var
 from refcomp.spec.graph import Graph, Program, size_range, trace
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error
+from refcomp.support.locks import lazy_import
 
 
 class Runner:
@@ -37,6 +39,7 @@ class Runner:
         self.compiler = compiler
         self._shortcut = Shortcut(compiler)
         self._require_device = cache(compiler.require_device)
+        self._adding_variant = threading.RLock()
 
     def current(self) -> Variant:
         """The variant that ran last, or before any call one for small sizes."""
@@ -114,7 +117,7 @@ class GraphKernel(Runner):
         narrowed = graph.sizes if self._lowered else tuple(map(_narrowed, graph.sizes, sizes))
         if found := self._variants.get(narrowed):
             return found
-        with building():
+        with building(), self._adding_variant:
             if narrowed not in self._variants:
                 graph = graph if self._lowered else around(graph, sizes)
                 self._variants[narrowed] = build_variant(graph, self.compiler)
@@ -142,8 +145,8 @@ def build_graph(x: Any, compiler: Compiler) -> Runner:
     """The callable of a graph or a model."""
     if isinstance(source := getattr(x, "model", None) or x, Graph):
         return GraphKernel(compiler, source)
-    from refcomp.driver.models import ModelKernel
-
+    with lazy_import():
+        from refcomp.driver.models import ModelKernel
     return ModelKernel(compiler, source)
 
 

@@ -20,7 +20,7 @@ from refcomp.spec.expr import Buffer, Const, Layout, Var
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func, Let, nest
 from refcomp.support.errors import Error
-from refcomp.support.locks import exclusive
+from refcomp.support.locks import compiling, lazy_import
 
 ARENA_LIMIT = 256 << 20
 """A scratch buffer that may be larger than this many bytes is allocated at each call, at the size it then has."""
@@ -101,8 +101,8 @@ class Kernel:
 
     def _trap_unwritten(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         """Hold the func as it was written to these arguments, unless its weights have been packed since."""
-        from refcomp.gate import trap_unwritten
-
+        with lazy_import():
+            from refcomp.gate import trap_unwritten
         written, lowered = ([(x.shape, x.dtype) for x in func.params] for func in (self.original, self.program))
         if self.compiler.target.name != "interp":
             least = {var.name: var.least for var in self.original.sizes}
@@ -203,11 +203,11 @@ class Kernel:
         return arrays
 
 
-@exclusive()
+@compiling()
 def overwrites(func: Func, at: int) -> bool:
     """Whether a parameter's contents before the call provably affect nothing."""
-    from refcomp.analysis.coverage import written_first
-
+    with lazy_import():
+        from refcomp.analysis.coverage import written_first
     output = func.params[at]
     indices = tuple(Var(f"result.{axis}") for axis in range(len(output.shape)))
     loops = [For(var, extent, ()) for var, extent in zip(indices, output.shape, strict=True)]

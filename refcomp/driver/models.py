@@ -126,7 +126,7 @@ class ModelKernel(Runner):
 
         if found := find():
             return found
-        with building():
+        with building(), self._adding_variant:
             if found := find():
                 return found
             history = self._segments.setdefault(segment, _History())

@@ -31,6 +31,7 @@ from refcomp.spec.limits import require_memory
 from refcomp.spec.names import names
 from refcomp.support import pages, progress
 from refcomp.support.errors import InvalidProgram
+from refcomp.support.locks import lazy_import
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
@@ -48,8 +49,8 @@ def _is_small(graph: Graph) -> bool:
 def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler, exact: bool = True) -> Graph:
     """With `check`, a pass replays each change that it makes; a small graph is then replayed whole as well."""
     if compiler.check and before != after and _is_small(before):
-        from refcomp.gate import replay
-
+        with lazy_import():
+            from refcomp.gate import replay
         replay(before, after, exact, what)
     return after
 

@@ -24,6 +24,7 @@ from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import CompilerBug, Trap
+from refcomp.support.locks import lazy_import
 
 ROOMY_ARENA = 1 << 30
 """A range of sizes whose arena would be larger than this is planned in parts, each close to the sizes at hand."""
@@ -108,8 +109,8 @@ class Variant:
     @progress.doing("checking")
     def _check(self, inputs: list[Any], outputs: list[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
-        from refcomp.gate.differences import different_bits
-
+        with lazy_import():
+            from refcomp.gate.differences import different_bits
         values: dict[Buffer, Any] = {buffer: data.array for buffer, data in self.graph.constants}
         values.update(zip(self.graph.inputs, map(self.compiler.backend.to_numpy, inputs), strict=True))
         verdicts: list[Any] = []

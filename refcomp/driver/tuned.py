@@ -12,6 +12,7 @@ from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.ir import Func
 from refcomp.spec.text import show
 from refcomp.support.errors import ScheduleError
+from refcomp.support.locks import lazy_import
 
 if TYPE_CHECKING:
     from refcomp.driver.compiler import Compiler
@@ -37,8 +38,8 @@ def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
 
 def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: Record) -> Scheduled:
     """The func after a record's steps, each proved again. A record without any gets the rules, with its decisions."""
-    from refcomp.schedule import Schedule
-
+    with lazy_import():
+        from refcomp.schedule import Schedule
     if record.trace:
         sch = Schedule(func, strict=compiler.strict, replay=compiler.check)
         sch.run(record.trace)

@@ -6,7 +6,6 @@ import codecs
 import os
 import re
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import refcomp.ops  # noqa: F401  # the operators that a graph's text calls
 from refcomp.spec.limits import MAX_CHARACTERS, bounded
 from refcomp.spec.text import as_program, parse_module
 from refcomp.support.errors import InvalidProgram
-from refcomp.support.locks import exclusive
+from refcomp.support.locks import compiling, lazy_import
 
 MAX_TFLITE_BYTES = 2**31
 MAX_MODEL_BYTES = 2**28
@@ -35,7 +34,9 @@ def _decode(data: bytes) -> str:
 
 def _from_text(text: str, origin: str, outputs: Sequence[str | int] | None) -> Any:
     if origin.lower().endswith(".relay") or _RELAY.search(text, 0, MAX_CHARACTERS):
-        return import_module("refcomp.frontend.relay").read(text, origin, outputs)
+        with lazy_import():
+            from refcomp.frontend import relay
+        return relay.read(text, origin, outputs)
     if outputs is not None:
         raise InvalidProgram(_NO_OUTPUTS)
     return as_program(parse_module(text, origin))
@@ -45,7 +46,7 @@ def _listed(outputs: Any) -> Any:
     return outputs if outputs is None or isinstance(outputs, list | tuple) else [outputs]
 
 
-@exclusive()
+@compiling()
 @bounded()
 def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
     """The program in TVMScript, Relay text or a TFLite file's bytes; a `Module` if there are several.
@@ -55,11 +56,13 @@ def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
     if not isinstance(text, str | bytes):
         raise InvalidProgram(f"parse takes text, not {type(text).__name__}; load takes a path")
     if text[4:8] == b"TFL3":
-        return import_module("refcomp.frontend.tflite").read(text, "the model", _listed(outputs))
+        with lazy_import():
+            from refcomp.frontend import tflite
+        return tflite.read(text, "the model", _listed(outputs))
     return _from_text(text if isinstance(text, str) else _decode(text), "", _listed(outputs))
 
 
-@exclusive()
+@compiling()
 @bounded()
 def load(path: str | os.PathLike[str], outputs: Sequence[str | int] | None = None) -> Any:
     """The program in a file: an ONNX model if its name ends in .onnx or .onnxtxt, and otherwise as for `parse`."""
@@ -69,13 +72,17 @@ def load(path: str | os.PathLike[str], outputs: Sequence[str | int] | None = Non
     if file.suffix.lower() in (".onnx", ".onnxtxt"):
         if outputs is not None:
             raise InvalidProgram(_NO_OUTPUTS)
-        return import_module("refcomp.frontend.onnx").read(file)
+        with lazy_import():
+            from refcomp.frontend import onnx
+        return onnx.read(file)
     size = os.path.getsize(file) if os.path.isfile(file) else 0
     most = MAX_TFLITE_BYTES if size and _is_tflite(file, _read(file, 8)) else MAX_MODEL_BYTES
     if size > most or len(data := _read(file, (size or most) + 1)) > most:
         raise InvalidProgram(f"{file} has more than {most:,} bytes")
     if _is_tflite(file, data):
-        return import_module("refcomp.frontend.tflite").read(data, str(file), _listed(outputs))
+        with lazy_import():
+            from refcomp.frontend import tflite
+        return tflite.read(data, str(file), _listed(outputs))
     return _from_text(_decode(data), str(file), _listed(outputs))
 
 

@@ -35,7 +35,7 @@ from refcomp.spec.limits import bounded
 from refcomp.spec.validity import validate
 from refcomp.support import progress
 from refcomp.support.errors import CompilerBug, Error, Trap
-from refcomp.support.locks import exclusive
+from refcomp.support.locks import compiling, lazy_import
 
 __all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "trap_unwritten", "verify"]
 
@@ -46,7 +46,7 @@ SHOWN_LINES = 40
 
 
 @progress.doing("verifying")
-@exclusive()
+@compiling()
 @bounded()
 def verify(before: Any, after: Any, compile: Compile | None = None) -> Verdict:
     """`refcomp.verify`, which passes in the compiler that large programs are run whole with."""
@@ -75,7 +75,7 @@ def replay(before: Any, after: Any, exact: bool, what: str, compile: Compile | N
 
 
 @progress.doing("matching against the interpreter")
-@exclusive()
+@compiling()
 def match(
     func: Func,
     before: Arrays,
@@ -112,7 +112,7 @@ def _sampled(subject: Subject, *suspects: tuple[int, int]) -> Subject:
 
 
 @progress.doing("looking for reads of unwritten scratch")
-@exclusive()
+@compiling()
 def trap_unwritten(func: Func, arguments: Arrays | None, sizes: Mapping[str, int]) -> None:
     """Raise a Trap if a call of `func` reads scratch that it has not written, or warn if that cannot be told.
 
@@ -131,7 +131,7 @@ def trap_unwritten(func: Func, arguments: Arrays | None, sizes: Mapping[str, int
 _unwritten_scratch = lru_cache(maxsize=256)(unwritten_scratch)
 
 
-@exclusive()
+@compiling()
 def beyond_rounding(before: Func, after: Func, arguments: Arrays, sizes: Mapping[str, int]) -> bool:
     """Whether two funcs' results on some arguments are further apart than their error bounds allow."""
     tester = Tester(Coverage((before, after)), dict(sizes), replace(REPLAY, exact=False))
@@ -146,9 +146,9 @@ def beyond_rounding(before: Func, after: Func, arguments: Arrays, sizes: Mapping
 def _as_funcs(programs: Sequence[Any], policy: Policy) -> tuple[tuple[Func, Func], Policy]:
     """A graph becomes a func of its inputs, outputs and constants. A func beside it gets the constants too."""
     if graphs := [program for program in programs if not isinstance(program, Func)]:
-        from refcomp.gate.graphs import as_funcs
-        from refcomp.spec.graph import Graph
-
+        with lazy_import():
+            from refcomp.gate.graphs import as_funcs
+            from refcomp.spec.graph import Graph
         for graph in graphs:
             if not isinstance(graph, Graph):
                 raise Error(f"only a func, a Schedule or one graph can be compared, not {type(graph).__name__}")

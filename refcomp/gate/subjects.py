@@ -16,6 +16,7 @@ from refcomp.interp.program import IEEE, Program
 from refcomp.interp.vectorized.values import Floats
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Trap
+from refcomp.support.locks import cache_per_thread
 
 STEP_WORK = 1000
 """One step of a loop that cannot run as lanes takes about as long as this many stores in lanes."""
@@ -101,7 +102,7 @@ class Subject:
                     self._outcomes[Floats, draw.kind, draw.limits] = Outcome([array[at, ...] for array in results])
 
 
-@lru_cache(maxsize=16)
+@cache_per_thread
 def whole(func: Func, *sizes: tuple[str, int]) -> Subject:
     """A func at some sizes. One step's `after` is the next one's `before`, so it is kept, with its outcomes."""
     return Subject(Program(func, dict(sizes)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from refcomp.spec.ir import Func
+from refcomp.support.locks import lazy_import
 
 
 def replay_change(before: Func, after: Func, what: str) -> None:
@@ -16,6 +17,6 @@ def replay_change(before: Func, after: Func, what: str) -> None:
 @lru_cache(maxsize=256)
 def replay_once(before: Func, after: Func, what: str) -> bool:
     """Whether the replay was decided. A model repeats most changes in every layer."""
-    from refcomp.gate import replay  # only a checked build pays for importing it
-
+    with lazy_import():  # only a checked build pays for importing it
+        from refcomp.gate import replay
     return bool(replay(before, after, True, what))

@@ -16,6 +16,7 @@ from refcomp.spec.expr import FALSE, Buffer, Const, Expr, Load, Op, Var
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Assert, Body, For, Func, If, Loops, Stmt, map_inner, statements_of
 from refcomp.spec.node import Node, map_children
+from refcomp.support.locks import lazy_import
 
 Ranges = Mapping[Buffer, tuple[int, int]]
 """The least and the greatest element of some integer parameters."""
@@ -78,6 +79,6 @@ def _holds(test: Expr, loops: Loops, ranges: Ranges) -> bool:
     claim = swept(test)
     if not sweeps:
         return False
-    from refcomp.analysis.solver import prove  # a build from the cache pays for importing it only here
-
+    with lazy_import():  # a build from the cache pays for importing it only here
+        from refcomp.analysis.solver import prove
     return isinstance(claim, Expr) and prove(claim, [*loops, *sweeps])

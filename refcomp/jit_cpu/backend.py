@@ -12,7 +12,10 @@ from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailabl
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.dtypes import I8, U8
 from refcomp.spec.ir import For, Func, LoopKind, statements_of
+from refcomp.support.cores import usable_cores
 from refcomp.support.errors import TargetError
+from refcomp.support.locks import lazy_import
+from refcomp.support.pages import aligned_empty
 
 
 def _cpu(target: Target) -> CpuTarget:
@@ -27,8 +30,8 @@ class CpuBackend(Backend):
         return parse_target(spelling)
 
     def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
-        from refcomp.jit_cpu.rules.winograd import tile_for
-
+        with lazy_import():
+            from refcomp.jit_cpu.rules.winograd import tile_for
         cpu, wanted = _cpu(target), dict[str, dict[str, Any]](batch_norm={}, factors={})
         if cpu.features & {"avx512vnni", "avxvnni"}:
             wanted["qdq"] = {"activations": U8, "channels": 4}
@@ -40,25 +43,24 @@ class CpuBackend(Backend):
         return True
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
-        from refcomp.jit_cpu.rules import schedule
-
+        with lazy_import():
+            from refcomp.jit_cpu.rules import schedule
         return schedule(func, _cpu(target), options)
 
     def passes(self, target: Target) -> Sequence[Pass]:
-        from refcomp.jit_cpu.codegen.borders import unswitch
-        from refcomp.lowering import peel_tails
-        from refcomp.lowering.host import host_passes
-
+        with lazy_import():
+            from refcomp.jit_cpu.codegen.borders import unswitch
+            from refcomp.lowering import peel_tails
+            from refcomp.lowering.host import host_passes
         borders = [Pass("unswitch", unswitch)] * (not _cpu(target).has_vectors)
         return host_passes("llvm", [*borders, Pass("peel_tails", peel_tails)])
 
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache
     ) -> Executable:
-        from refcomp.jit_cpu.runtime.emulator import EmulatedExecutable
-        from refcomp.jit_cpu.runtime.executable import CpuExecutable
-        from refcomp.support.cores import usable_cores
-
+        with lazy_import():
+            from refcomp.jit_cpu.runtime.emulator import EmulatedExecutable
+            from refcomp.jit_cpu.runtime.executable import CpuExecutable
         for func in {step.func for step in plan.steps}:
             if any(stmt.kind is LoopKind.BOUND for stmt in statements_of(func, For)):
                 raise TargetError(
@@ -72,13 +74,9 @@ class CpuBackend(Backend):
         return unavailable(_cpu(target))
 
     def hardware(self, target: Target, threads: int | None) -> str:
-        from refcomp.support.cores import usable_cores
-
         return describe(_cpu(target), threads or usable_cores())
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        from refcomp.jit_cpu.runtime.executable import aligned_empty
-
         return aligned_empty(shape, np.dtype(dtype))
 
 

@@ -14,6 +14,7 @@ from refcomp.jit_cuda.runtime.streams import callers_stream, for_caller
 from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
 from refcomp.spec.backend import Backend, Cache, Chains, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
+from refcomp.support.locks import lazy_import
 
 
 def _gpu(machine: Target) -> Gpu:
@@ -35,13 +36,13 @@ class CudaBackend(Backend):
         return Chains(sum=1 << 18, dot=1 << 16)
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
-        from refcomp.jit_cuda import rules
-
+        with lazy_import():
+            from refcomp.jit_cuda import rules
         return rules.schedule(func, _gpu(target), options)
 
     def passes(self, target: Target) -> Sequence[Pass]:
-        from refcomp.jit_cuda import lowering
-
+        with lazy_import():
+            from refcomp.jit_cuda import lowering
         return lowering.passes(_gpu(target))
 
     def compile(

@@ -41,7 +41,7 @@ from refcomp.spec.limits import bounded
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 from refcomp.support.errors import InvalidProgram, ScheduleError
-from refcomp.support.locks import exclusive
+from refcomp.support.locks import compiling, lazy_import
 from refcomp.support.misuse import explained
 
 FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, pipelines, notes, queries)
@@ -186,7 +186,7 @@ class Schedule:
     def _resolve(self, given: Handle | str, kinds: tuple[type, ...]) -> Any:
         return self._handles.resolve(self.func, given, kinds)
 
-    @exclusive()
+    @compiling()
     @bounded()
     def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
         before = self.func
@@ -203,8 +203,8 @@ class Schedule:
             refusal = error if isinstance(error, Refusal) else Refusal(f"The {error}.", "Give a value that fits.")
             raise ScheduleError(explain(primitive, [*args, *named.values()], values, refusal), refusal.rule) from None
         if self.replay and result.func != before:
-            from refcomp.gate import replay  # default rules do not pay for importing it
-
+            with lazy_import():  # default rules do not pay for importing it
+                from refcomp.gate import replay
             replay(before, result.func, not result.rounds, f"{primitive.name}({', '.join(map(repr, args))})")
         return self._record(primitive, given, values, result)
 

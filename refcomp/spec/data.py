@@ -36,7 +36,7 @@ class Data(Node):
         if (data := _LIVE.get(key := digest.hexdigest()[:32])) is None:
             array = copy(array) if copy else array
             array.flags.writeable = False
-            data = _LIVE[key] = Data(key, array)
+            data = _LIVE.setdefault(key, Data(key, array))  # another thread may have made it meanwhile
         return data
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import os
 import tempfile
@@ -11,6 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
+
+from refcomp.support.errors import Error
 
 WORTH_A_FILE = 16 << 20
 HUGE_PAGE = 2 << 20
@@ -26,10 +29,19 @@ class _Block(mmap.mmap):
     """Memory of this process, whose pages come back as zeros once they are dropped."""
 
 
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic], alignment: int = _LINE) -> np.ndarray:
+    """A new array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        raw = np.empty(size + alignment, np.uint8).data
+    except (MemoryError, ValueError):
+        raise Error(f"cannot allocate {size:,} bytes of memory") from None
+    return np.ndarray(tuple(shape), dtype, raw, -_address(raw) % alignment)
+
+
 def in_memory(array: np.ndarray) -> np.ndarray:
     """A copy that starts on a cache line, so that no back end has to copy it again."""
-    raw = np.empty(array.nbytes + _LINE, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % _LINE)
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 
@@ -65,7 +77,7 @@ def shelf(sizes: Sequence[int]) -> Iterator[Copier]:
 
 def zeros(kinds: Sequence[tuple[tuple[int, ...], np.dtype[np.generic]]]) -> list[np.ndarray]:
     """Arrays of these shapes and dtypes, end to end on huge pages: kernels stream them, and prefetch across them."""
-    sizes = [int(np.prod(shape, dtype=np.int64)) * dtype.itemsize for shape, dtype in kinds]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
     starts = np.cumsum([0, *(size + -size % _LINE for size in sizes)]).tolist()
     if starts[-1] < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return [in_memory(np.zeros(*kind)) for kind in kinds]
@@ -76,8 +88,8 @@ def zeros(kinds: Sequence[tuple[tuple[int, ...], np.dtype[np.generic]]]) -> list
     return [np.ndarray(*kind, block, first + start) for kind, start in zip(kinds, starts, strict=False)]
 
 
-def _address(pages: mmap.mmap) -> int:
-    return np.frombuffer(pages, np.uint8).ctypes.data
+def _address(memory: mmap.mmap | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # several times quicker than an array's `ctypes.data`
 
 
 def release(idle: Iterable[Any], unwanted: Iterable[np.ndarray]) -> None:

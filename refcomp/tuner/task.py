@@ -30,6 +30,7 @@ from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.fenv import default_floats
+from refcomp.support.locks import lazy_import
 from refcomp.support.misuse import explained
 from refcomp.tuner.templates import apply_template
 
@@ -129,8 +130,8 @@ def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iter
         sizes = _sizes(source, sizes, inputs)
         yield around(source, [sizes[var.name] for var in source.sizes]), sizes
         return
-    from refcomp.driver.models import graphs_run
-
+    with lazy_import():
+        from refcomp.driver.models import graphs_run
     if not source.plain and set(source.input_names) - set(inputs):
         raise Error("this model does not declare the shapes of its inputs; pass inputs= for all of them")
     yield from graphs_run(

@@ -47,6 +47,15 @@ def test_no_function_rebinds_a_global():
     assert not [f"{name}: {node.names}" for name, node in nodes(ast.Global)]
 
 
+def test_functions_import_our_own_modules_under_the_import_lock():
+    """The command line has one thread. Elsewhere, write `with lazy_import():` around the import."""
+    locked = {part for _, node in nodes(ast.With) if "lazy_import" in ast.unparse(node.items[0]) for part in node.body}
+    inner = [(name, part) for name, node in nodes(ast.FunctionDef) for part in ast.walk(node) if part not in locked]
+    ours = [(name, part) for name, part in inner if isinstance(part, ast.ImportFrom) and "refcomp" in part.module]
+    exempt = ("refcomp/tools/cli/", "refcomp/spec/")
+    assert not [f"{name}:{part.lineno}" for name, part in ours if not name.startswith(exempt)]
+
+
 def test_spec_and_interp_need_only_numpy_and_ml_dtypes():
     """Imports within functions count too. Only the line of progress on a terminal is drawn with another library."""
     imported = [(name, node.module) for name, node in nodes(ast.ImportFrom)]

@@ -13,6 +13,7 @@ import time
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -95,16 +96,52 @@ def test_reading_text_leaves_warnings_to_other_threads(monkeypatch):
     assert len(caught) == 1
 
 
-def test_a_call_does_not_wait_for_another_threads_build():
-    from refcomp.support.locks import exclusive
+@contextmanager
+def held_build(monkeypatch):
+    """Another thread's build stands still in a lowering pass until the block ends. Gives the event that frees it."""
+    from refcomp.jit_cpu.backend import BACKEND  # other tests need a process that has imported little
+    from refcomp.spec.backend import Pass
 
-    kernels = [refcomp.build(layer(kind, 16), threads=2) for kind in (as_func, as_graph)]
-    for kernel in kernels:
-        check_layer(kernel, 16, 20)
-    with ThreadPoolExecutor(1) as pool, exclusive():
-        for kernel in kernels:
-            for rows in (21, 21, 21, 3):
-                pool.submit(check_layer, kernel, 16, rows).result(timeout=60)
+    inside, go_on, passes = threading.Event(), threading.Event(), type(BACKEND).passes
+
+    def hold(func):
+        if func.name == "held":
+            inside.set()
+            assert go_on.wait(120)
+        return func
+
+    monkeypatch.setattr(type(BACKEND), "passes", lambda *args: [Pass("hold", hold), *passes(*args)])
+    with ThreadPoolExecutor(1) as pool:
+        build = pool.submit(refcomp.build, layer(as_func, 9).but(name="held"))
+        try:
+            assert inside.wait(120)
+            yield go_on
+        finally:
+            go_on.set()
+        check_layer(build.result(), 9, 20)
+
+
+def test_builds_checks_and_calls_finish_while_another_build_is_held(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path))
+    before = gc.get_threshold()
+    with held_build(monkeypatch):
+        for kind in (as_func, as_graph):
+            check_layer(refcomp.build(refcomp.parse(str(layer(kind, 5)))), 5, 20)
+        assert refcomp.verify(layer(as_func, 2), layer(as_func, 2))
+        assert gc.get_threshold() > before
+    assert gc.get_threshold() == before
+
+
+def fork_during_a_build():
+    """The child finds the build over. It is let go only once the fork has begun."""
+    with pytest.MonkeyPatch.context() as patch, held_build(patch) as go_on:
+        os.register_at_fork(before=go_on.set)
+        assert forked(lambda: same(gc.get_threshold()[0] < 10_000, True))()
+
+
+def test_a_fork_waits_for_the_builds_under_way(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFCOMP_CACHE_DIR", str(tmp_path))
+    in_child(fork_during_a_build)
 
 
 def fork_while_locks_are_held():

@@ -17,6 +17,7 @@ from refcomp.ops import te
 from refcomp.spec.graph import leaves
 from refcomp.spec.identifiers import fresh
 from refcomp.spec.scalar import as_dim
+from refcomp.support.locks import lazy_import
 
 
 @offer("relax.TensorStructInfo relax.TensorType relay.TensorType")
@@ -106,8 +107,8 @@ def from_onnx(
     """The graph of an ONNX model, with its weights as constants, and with the shapes that `shape_dict` gives."""
     from onnx.helper import make_tensor_value_info, tensor_dtype_to_np_dtype
 
-    from refcomp.frontend.onnx import read
-
+    with lazy_import():
+        from refcomp.frontend.onnx import read
     ignore(options, "shape dtype freeze_params keep_params_in_input sanitize_input_names")
     if opset is not None and opset not in [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]:
         raise InvalidProgram(f"a model is read at its own opset, which is not {opset}; {PAGE}")

@@ -21,6 +21,7 @@ from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import sizes_in
 from refcomp.spec.graph import Graph, freeze, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order, make_func
+from refcomp.support.locks import lazy_import
 
 REWRITES = ("qdq", "batch_norm", "attention", "factors", "winograd")
 """The closed list, in the order in which they are tried."""
@@ -108,8 +109,8 @@ def _replace(
         added = in_order([new], lambda x: None if x in old else _origin(x))
         read = dict.fromkeys(x for x in (new, *(x for call in added for x in call.inputs)) if x in old or not x.origins)
         if check:
-            from refcomp.gate import replay  # only a checked build pays for importing it
-
+            with lazy_import():  # only a checked build pays for importing it
+                from refcomp.gate import replay
             given = [x for x in read if not site.known(x)]
             names = [f"x{at}" for at in range(len(given))]
             before, after = (freeze(name, given, [result], names, ["y"]) for result in (y, new))
@@ -130,7 +131,8 @@ def apply_rewrites(
     tensors = None
     for name in names:
         inputs, outputs = tensors = tensors or trace(graph)
-        rewrite = partial(import_module(f"{__name__}.{name}").rewrite, **wanted[name])
+        with lazy_import():
+            rewrite = partial(import_module(f"{__name__}.{name}").rewrite, **wanted[name])
         if count := _replace(outputs, rewrite, name, check, fast_math):
             applied[name] = count
             graph, tensors = graph.like(inputs, outputs), None

@@ -18,7 +18,7 @@ from refcomp.jit_cpu.codegen import libcalls
 from refcomp.jit_cpu.target import CpuTarget, Isa, host
 from refcomp.spec.backend import Cache
 from refcomp.support.errors import CompilerBug, TargetError
-from refcomp.support.locks import across_forks, exclusive
+from refcomp.support.locks import across_forks, compiling
 
 VERSION = llvm.llvm_version_info
 _BASELINES = {Isa.X86: "x86-64", Isa.AARCH64: "generic"}
@@ -26,7 +26,8 @@ _LOADS_A_JIT = 64
 """A JIT keeps about 9 KB for each library that it has ever loaded, so after this many a new one takes over."""
 _LOADS = count()
 _RESIDENT: list[Library] = []
-across_forks(llvm.ffi.lib._lock)  # a finalizer may hold it, in any thread
+_LLVM = across_forks(llvm.ffi.lib._lock)
+"""llvmlite holds this through each call into LLVM, while other threads run Python. A finalizer may take it anywhere."""
 _TRIAL = """
 import json, sys, llvmlite.binding as llvm
 text, triple, options = json.load(sys.stdin)
@@ -55,7 +56,7 @@ def _parse(text: str) -> Any:
     return module
 
 
-@exclusive()
+@compiling()
 def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> bytes:
     """Optimise a module and compile it to an object file, or to `assembly` for reading."""
     machine = _machine(target)
@@ -71,12 +72,13 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     passes.run(module, builder)
     llvm.newpassmanagers.NewPassManager._dispose(passes)  # llvmlite's own `close` never gets here
     passes.detach()
-    # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
-    llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.isa is Isa.THUMB else 'none'}")
-    llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
-    if target.emulated and (missing := libcalls.needed(machine.emit_assembly(module.clone()), target)):
-        module = _parse(f"{module}\n{missing}")
-    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+    with _LLVM:  # options belong to the process, so no other thread may set its own before this code is emitted
+        # These free a Cortex-M's registers of loop indices, and pair its loads as LDRD.
+        llvm.set_option("", f"-lsr-preferred-addressing-mode={'postindexed' if target.isa is Isa.THUMB else 'none'}")
+        llvm.set_option("", "-arm-prera-ldst-opt-reorder-limit=2")
+        if target.emulated and (missing := libcalls.needed(machine.emit_assembly(module.clone()), target)):
+            module = _parse(f"{module}\n{missing}")
+        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
 
 
 def stored_bytes(image: bytes) -> int:
@@ -109,7 +111,7 @@ def fatal_error(text: str, target: CpuTarget) -> str | None:
 class Library:
     """An object file, loaded for as long as this is alive. It may call the C library."""
 
-    @exclusive()
+    @compiling()
     def __init__(self, image: bytes, exports: tuple[str, ...], imports: Mapping[str, int]) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for name in exports:

@@ -20,6 +20,7 @@ from refcomp.schedule.library.rules import Rule, apply_rules
 from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Scheduled
 from refcomp.spec.ir import Func
+from refcomp.support.locks import lazy_import
 
 RULES = (winograd, channelwise, integer_dots, transposed_tiles, contraction, rows, window, elementwise)
 TINY = 128
@@ -29,8 +30,8 @@ TINY = 128
 def _rules(target: CpuTarget) -> Sequence[Rule[CpuTarget]]:
     if target.has_vectors and "neon" not in target.features:
         return RULES
-    from refcomp.jit_cpu.rules import arm
-
+    with lazy_import():
+        from refcomp.jit_cpu.rules import arm
     return *arm.RULES, *RULES
 
 

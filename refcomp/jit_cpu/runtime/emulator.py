@@ -13,9 +13,10 @@ import numpy as np
 
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.frame import ENTRY, Frame
-from refcomp.jit_cpu.runtime.executable import Compiled, aligned_empty
+from refcomp.jit_cpu.runtime.executable import Compiled
 from refcomp.jit_cpu.target import Isa, host, unavailable
 from refcomp.support.errors import CompilerBug, TargetError
+from refcomp.support.pages import aligned_empty
 
 _CODE = 1 << 16
 """Where the code starts. Nothing is mapped below it."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import math
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -23,21 +22,11 @@ from refcomp.spec.affine import interval
 from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Operand, Plan
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import For, LoopKind, statements
-from refcomp.support.errors import Error, TargetError, Trap
+from refcomp.support.errors import TargetError, Trap
 from refcomp.support.fenv import default_floats
-from refcomp.support.pages import in_memory
+from refcomp.support.pages import aligned_empty, in_memory
 
 _MOST_OPERANDS = 1024  # a shortcut keeps its frame on the stack
-
-
-def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any], alignment: int = 64) -> np.ndarray:
-    """A new array that starts on a cache line, so that no vector straddles two."""
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        raw = np.empty(size + alignment, np.uint8)
-    except (MemoryError, ValueError):
-        raise Error(f"cannot allocate {size:,} bytes of memory") from None
-    return np.ndarray(tuple(shape), dtype, raw.data, -address(raw) % alignment)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
-from functools import cache, partial
+from functools import partial
 
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.target import Isa, host
 from refcomp.spec.backend import Cache
+from refcomp.support.locks import once
 
 _STATE_BYTES = 1024 + 128 * 1024  # the fields, and a share for each of the most threads that a build may ask for
 
@@ -229,7 +230,7 @@ _SPIN_HINTS = {Isa.X86: "call void @llvm.x86.sse2.pause()", Isa.AARCH64: "call v
 _FIELDS = "done gap busy gap2 task table extent chunks team hired sleepers started gap3 mutex signal shares"
 
 
-@cache
+@once
 def pool(store: Cache) -> tuple[int, int]:
     """The addresses of the pool's state and of `refcomp_parallel`. Workers never end, so neither is ever freed."""
     fields = [f"  %{x} = getelementptr %Pool, ptr %pool, i32 0, i32 {at}" for at, x in enumerate(_FIELDS.split())]

@@ -19,6 +19,7 @@ from refcomp.spec.fragments import HOLDERS, alignments, holder
 from refcomp.spec.instructions.wmma import SIDE
 from refcomp.spec.ir import WARP
 from refcomp.support.errors import InvalidProgram, TargetError
+from refcomp.support.locks import lazy_import
 
 _QUEUES = {"copy": "cp.async.{}_group", "store": "cp.async.bulk.{}_group", "wgmma": "wgmma.{}_group.sync.aligned"}
 _FENCES = {"proxy": "fence.proxy.async.shared::cta", "wgmma": "wgmma.fence.sync.aligned"}
@@ -55,8 +56,8 @@ class Calls:
         """The mbarriers of the arrivals around the statement at hand."""
         for x in accesses(launch) if any(buffer.scope in HOLDERS for buffer in ir.written(launch)) else ():
             if x.buffer.scope in HOLDERS and not isinstance(x.stmt, ir.Call):
-                from refcomp.analysis import prove  # which a warm build of other kernels then need not import
-
+                with lazy_import():  # which a warm build of other kernels then need not import
+                    from refcomp.analysis import prove
                 own = x.simplifier.simplify(op("eq", holder(x.buffer, x.indices), thread % HOLDERS[x.buffer.scope]))
                 if not prove(own, x.loops, x.static_conditions):
                     raise TargetError(f"{x.buffer[x.indices]} may be in the registers of a thread other than its user")

@@ -16,6 +16,7 @@ from refcomp.schedule.trace import Trace
 from refcomp.spec.backend import Options, Outcome, Scheduled
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.support.errors import ScheduleError
+from refcomp.support.locks import lazy_import
 
 RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
 
@@ -33,8 +34,8 @@ def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
             refused = [declined(refusal, found.scores.name, "strips")]
     staged = stage_operands(func, gpu, options)
     if options.check and staged != func:
-        from refcomp.gate import replay
-
+        with lazy_import():
+            from refcomp.gate import replay
         replay(func, staged, not gpu.tf32, "staging the operands")
     done = _on_threads(apply_rules(staged, RULES, gpu, options), options)
     return Scheduled(done.func, (*refused, *done.report), done.trace if staged == func else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,12 @@ from typing import Any
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
 from refcomp.spec.text.spelling import HEADER, VERSION
 from refcomp.support.errors import InvalidProgram
+from refcomp.support.locks import across_forks
 
 _SYNTAX_DEPTH = MAX_DEPTH + 10  # a module, a class, a def and a typed literal add levels that the IR lacks
 _FILE = "<tvmscript>"
+_PARSING = across_forks(threading.RLock())
+"""Some releases of Python 3.11 and 3.12 count the depth of `ast.parse` for all threads together, and then fail."""
 _BLANKS = " \t\f\xa0"
 _PASTED_SPACE = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|\xa0""")  # a web page's, outside strings
 _GENERIC = re.compile(r"( *def \w+)\[([\w ,:]*)\]")  # how TVM declares sizes under Python 3.12, which 3.11 cannot parse
@@ -97,8 +101,9 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
         return max(offset - widths[line - 1], 0) + len(original[: len(original) - len(rest)].encode())
 
     try:
-        warnings.filterwarnings("ignore", module=_FILE)  # `catch_warnings` would change them for every thread
-        tree = ast.parse("\n".join(clean), _FILE)
+        with _PARSING:
+            warnings.filterwarnings("ignore", module=_FILE)  # `catch_warnings` would change them for every thread
+            tree = ast.parse("\n".join(clean), _FILE)
     except SyntaxError as error:
         line = min(max(error.lineno or 1, 1), len(lines))
         offset = len(clean[line - 1][: max((error.offset or 1) - 1, 0)].encode())
