@@ -25,7 +25,7 @@ from refcomp.spec.text.module import read_module
 from refcomp.spec.text.source import dotted, quoting, split, syntax
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 
 def _spell(value: Any) -> str | None:
@@ -141,7 +141,7 @@ def prim_func(function: Callable[..., Any] | None = None, **options: Any) -> Any
     return _read(function, sys._getframe(1))
 
 
-@explained
+@check_arguments
 def ir_module(members: type | None = None, **options: Any) -> Any:
     """The funcs of a class, as `refcomp.parse` would return them."""
     if members is None:

@@ -12,11 +12,11 @@ from refcomp.spec.ir import Func
 from refcomp.spec.text import Module, as_program
 from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.locks import lazy_import
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 
 @building()
-@explained
+@check_arguments
 def build(
     x: Any,
     target: str = "cpu",
@@ -43,7 +43,7 @@ def build(
 
 
 @building()
-@explained
+@check_arguments
 def lower(
     x: Any,
     target: str = "cpu",

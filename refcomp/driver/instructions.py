@@ -21,10 +21,10 @@ from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.validity import validate
 from refcomp.support.errors import CompilerBug, InvalidProgram, TargetError, Trap
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 
-@explained
+@check_arguments
 def register_instruction(
     name: str,
     body: ir.Func,

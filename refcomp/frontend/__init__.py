@@ -55,7 +55,7 @@ def parse(text: str | bytes, outputs: Sequence[str | int] | None = None) -> Any:
     """
     if not isinstance(text, str | bytes):
         raise InvalidProgram(f"parse takes text, not {type(text).__name__}; load takes a path")
-    if text[4:8] == b"TFL3":
+    if isinstance(text, bytes) and text[4:8] == b"TFL3":
         with lazy_import():
             from refcomp.frontend import tflite
         return tflite.read(text, "the model", _listed(outputs))

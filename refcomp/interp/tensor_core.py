@@ -13,7 +13,7 @@ from refcomp.spec.ir import Instruction, Store
 from refcomp.spec.node import find
 from refcomp.support.errors import Error, TargetError
 from refcomp.support.fenv import default_floats
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 _INSTRUCTIONS = ("wmma", "mma.sync", "wgmma")
 _TYPES = {(a.numpy, c.numpy) for a, c in ((F16, F16), (F16, F32), (BF16, F32), (F32, F32), (I8, I32), (U8, I32))}
@@ -37,7 +37,7 @@ def rule(arch: str) -> Rule:
 
 @np.errstate(all="ignore")
 @default_floats()
-@explained
+@check_arguments
 def mma(a: np.ndarray, b: np.ndarray, c: np.ndarray, arch: str = "sm_90", instruction: str = "wmma") -> np.ndarray:
     """`c + a @ b` with a tensor core's bits. Leading axes broadcast, and float32 inputs are read as tf32."""
     try:

@@ -32,7 +32,7 @@ from refcomp.spec.scalar import (
 from refcomp.spec.tensor import Stage, Tensor, block_nest, define, in_order, make_func
 from refcomp.spec.validity import validate
 from refcomp.support.errors import InvalidProgram
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 _T = TypeVar("_T")
 _Value = Scalar | Expr | int | float
@@ -129,14 +129,14 @@ def _stage(shape: tuple[Dim, ...], spatial: tuple[Local, ...], value: object, na
 def compute(shape: _Shape, fcompute: Callable[..., _Value | Reduction], name: str = ..., tag: str = ...) -> Tensor: ...
 @overload
 def compute(shape: _Shape, fcompute: Callable[..., _Element], name: str = ..., tag: str = ...) -> _Computed: ...
-@explained
+@check_arguments
 def compute(
     shape: _Shape,
     fcompute: Callable[..., _Element],
     name: str = "compute",
     tag: str = "",
     attrs: object = None,
-    varargs_names: Sequence[str] = (),
+    varargs_names: Sequence[str] | None = (),
 ) -> _Computed:
     """The tensor whose element at some indices is `fcompute(*indices)`. A tuple of elements gives a tensor each."""
     shape = _as_tuple(shape)
@@ -293,9 +293,9 @@ def stages(tensors: Tensor | Sequence[Tensor]) -> list[Stage]:
     return in_order(_as_tuple(tensors), lambda tensor: tensor.stage)
 
 
-@explained
+@check_arguments
 def create_prim_func(
-    ops: Sequence[Tensor | Scalar], index_dtype_override: object = None, *, name: str = "main"
+    ops: Tensor | Scalar | Sequence[Tensor | Scalar], index_dtype_override: object = None, *, name: str = "main"
 ) -> Func:
     """The func with one parameter for each tensor, which computes those that are not placeholders.
 

@@ -42,7 +42,7 @@ from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
 from refcomp.support.errors import InvalidProgram, ScheduleError
 from refcomp.support.locks import compiling, lazy_import
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, pipelines, notes, queries)
 PRIMITIVES: Mapping[str, Primitive] = {
@@ -61,7 +61,7 @@ class Schedule:
     `seed` is for the sampling steps. TVM's other options are accepted and ignored: no check can be turned off.
     """
 
-    @explained
+    @check_arguments
     def __init__(
         self,
         mod: Func | Mapping[str, Any],
@@ -91,7 +91,7 @@ class Schedule:
         self._name, self.trace = name, self._parked.get(name, Trace(found))
         self._handles.forget_places()
 
-    @explained
+    @check_arguments
     def work_on(self, func_name: str) -> None:
         """Turn to another func of the module. Each func has its own trace, and handles do not outlast the turn."""
         if func_name in self._module and func_name != self._name:

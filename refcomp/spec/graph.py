@@ -17,7 +17,7 @@ from refcomp.spec.scalar import Scalar, as_dim, as_shape
 from refcomp.spec.tensor import OPERATORS, Origin, Stage, Tensor, in_order, make_func
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -88,7 +88,7 @@ class Graph(Node, Program):
         return tuple(sorted(variables(used), key=lambda var: var.name))
 
     @staticmethod
-    @explained
+    @check_arguments
     @default_floats()
     def of(inputs: Any, outputs: Any, name: str = "main") -> Graph:
         """The graph that computes `outputs` from `inputs`. Each is a tensor, a list of them, or a dict by name."""
@@ -103,7 +103,7 @@ class Graph(Node, Program):
             )
         return graph
 
-    @explained
+    @check_arguments
     def bind(self, arrays: Mapping[str, Any]) -> Graph:
         """The graph with some inputs, by name, made constants."""
         inputs, constants = dict(zip(self.input_names, self.inputs, strict=True)), list(self.constants)

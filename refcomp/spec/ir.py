@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_zero, sizes_in
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.node import Node, Standalone, Tree, map_children, text_of, walk
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -293,7 +293,7 @@ class Func(Noted, Standalone):
 
     __str__ = text_of
 
-    @explained
+    @check_arguments
     def with_attr(self, key: str, value: Any) -> Func:
         """The func with a note. TVM's "global_symbol" is its name."""
         if key == "global_symbol":

@@ -88,9 +88,9 @@ def seldom_collecting() -> Iterator[None]:
         yield
     finally:
         with _STATE:
-            found = _GC_THRESHOLDS.pop()
+            first = _GC_THRESHOLDS.pop()
             if not _GC_THRESHOLDS:
-                gc.set_threshold(*found)
+                gc.set_threshold(*first)
 
 
 def once(function: Callable[[Key], T]) -> Callable[[Key], T]:

@@ -19,7 +19,7 @@ from refcomp.spec.validity import validate
 from refcomp.support import progress
 from refcomp.support.errors import Error
 from refcomp.support.fenv import default_floats
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 from refcomp.tools import view
 from refcomp.tools.bisect import Change, Stage, first_change
 
@@ -42,7 +42,7 @@ def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
 
 @progress.doing("running to the stop")
 @default_floats()
-@explained
+@check_arguments
 def stop(
     x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
 ) -> debugger.Stop | None:
@@ -81,7 +81,7 @@ def _shown(x: Any, target: str | None, strict: bool, fast_math: bool) -> list[St
 
 @progress.doing("taking the steps")
 @default_floats()
-@explained
+@check_arguments
 def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> list[Any]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
     return list(view.coloured(_shown(x, target, strict, fast_math)))
@@ -89,7 +89,7 @@ def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bo
 
 @progress.doing("drawing the steps")
 @default_floats()
-@explained
+@check_arguments
 def html(
     x: Any,
     target: str | None = None,
@@ -110,7 +110,7 @@ def html(
     return view.page(_shown(x, target, strict, fast_math), given)
 
 
-@explained
+@check_arguments
 def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> str:
     """The page in a frame of its own. A notebook shows this for a Schedule."""
     style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict, fast_math=fast_math))
@@ -119,7 +119,7 @@ def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math:
 
 @progress.doing("bisecting")
 @default_floats()
-@explained
+@check_arguments
 def bisect(
     x: Any,
     /,

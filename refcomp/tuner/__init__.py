@@ -16,8 +16,8 @@ from refcomp.schedule import Schedule
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error
 from refcomp.support.extras import lacking
-from refcomp.support.misuse import explained
 from refcomp.support.progress import doing, rename
+from refcomp.support.signatures import check_arguments
 from refcomp.tuner.cluster import Cluster
 from refcomp.tuner.report import Result, Tuning
 from refcomp.tuner.search import Search
@@ -29,7 +29,7 @@ from refcomp.tuner.workers import Local
 __all__ = ["Config", "recorded", "tasks"]
 
 
-@explained
+@check_arguments
 def tune(
     x: Any,
     target: str = "cpu",
@@ -104,7 +104,7 @@ def _check_arguments(trials: Any, strategy: Any, timeout: Any, workers: Any, har
         raise Error("hardware is a text that chooses among a cluster's workers; pass workers= a Dask client or address")
 
 
-@explained
+@check_arguments
 def recorded(
     x: Any, target: str, work_dir: Any, threads: int | None = None, strict: bool = False, fast_math: bool = False
 ) -> Schedule | None:

@@ -31,7 +31,7 @@ from refcomp.spec.validity import validate
 from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.fenv import default_floats
 from refcomp.support.locks import lazy_import
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 from refcomp.tuner.templates import apply_template
 
 DEFAULT_SIZE = 32
@@ -78,7 +78,7 @@ class Task:
         except ScheduleError:  # the finals report a winner whose steps are refused
             return False
 
-    @explained
+    @check_arguments
     def schedule(self, decisions: Mapping[str, str] | None = None) -> Schedule:
         """The candidate with these choices, and the first for every other knob."""
         return as_schedule(self.decide(Decisions(decisions or {})), self.strict)
@@ -139,7 +139,7 @@ def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iter
     )
 
 
-@explained
+@check_arguments
 @default_floats()
 def tasks(
     x: Any,

@@ -15,7 +15,7 @@ from refcomp.spec.backend import Choice, Decisions
 from refcomp.spec.expr import Const
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 MOST_SPLITS = 1 << 16
 MOST_ITERATIONS = 1 << 40
@@ -46,7 +46,7 @@ class Config:
     def __init__(self, decisions: Decisions | None = None, sch: Schedule | None = None) -> None:
         self._decisions, self._sch = decisions or Decisions(), sch
 
-    @explained
+    @check_arguments
     def define_knob(self, name: str, choices: Iterable[Choice]) -> Choice:
         """One of `choices`. Each is known by its `str`, and the search learns from the numbers in that."""
         if name in self._decisions.taken:
@@ -55,7 +55,7 @@ class Config:
             raise Error(f"the knob {name!r} has {f'more than {MOST_SPLITS:,}' if choices else 'no'} choices")
         return self._decisions.take(name, choices)
 
-    @explained
+    @check_arguments
     def define_split(
         self,
         name: str,

@@ -168,7 +168,7 @@ def test_a_scalar_must_fit_and_a_size_must_be_known():
     ("args", "error", "message"),
     [
         (("tpu",), TargetError, "unknown target 'tpu'; the targets are interp, cpu, cuda"),
-        ((None,), TargetError, "a target is a name"),
+        ((None,), Error, "target must be a string"),
         (("cpu", 0), Error, "threads must be a whole number"),
         (("cpu", 1.5), Error, "threads must be a whole number"),
     ],

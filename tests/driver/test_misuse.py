@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import refcomp
 from refcomp import Graph, debug, ops, script, te, tuner
 from refcomp.onnx import Backend, InferenceSession
 from refcomp.spec import instructions
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 from tests.support import func
 
 FUNC, ARRAY = func("A: f32[4]; B: f32[4]", "for i in range(4):\n    B[i] = A[i] * 2"), np.ones(4, np.float32)
@@ -84,12 +85,26 @@ def test_the_message_names_the_argument():
         debug.html(FUNC, sizes=3)
 
 
-def test_a_bug_and_a_missing_argument_stay_what_they_are():
-    @explained
-    def faulty(count: "int"):
-        return count.missing
+def test_a_wrong_argument_is_refused_before_the_work_starts():
+    @check_arguments
+    def work(sizes: "Sequence[tuple[int, ...]] | Mapping[str, int]", *rest: "int", strict: "bool" = False):
+        calls.append(sizes)
 
-    with pytest.raises(AttributeError):
-        faulty(3)
-    with pytest.raises(TypeError, match="count"):
-        faulty()
+    calls = []
+    work({"n": 1}, "anything", strict=np.True_)
+    with pytest.raises(refcomp.Error, match="sizes must be a list or a dict, not str"):
+        work("n")
+    with pytest.raises(refcomp.Error, match="strict must be True or False, not str"):
+        work([], strict="false")
+    assert calls == [{"n": 1}]
+
+
+def test_our_own_type_error_comes_through_as_it_is(monkeypatch):
+    def faulty(*args):
+        raise TypeError("our own bug")
+
+    monkeypatch.setattr("refcomp.interp.backend.InterpBackend.compile", faulty)
+    with pytest.raises(TypeError, match="our own bug"):
+        refcomp.build(FUNC, "interp", strict=np.False_)
+    with pytest.raises(TypeError, match="missing 1 required positional argument"):
+        refcomp.build()

@@ -32,7 +32,7 @@ from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import Port
 from refcomp.spec.dtypes import as_dtype
 from refcomp.support.errors import Error, TargetError
-from refcomp.support.misuse import explained
+from refcomp.support.signatures import check_arguments
 
 _TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 
@@ -87,7 +87,7 @@ class InferenceSession:
     and `sess_options`.
     """
 
-    @explained
+    @check_arguments
     def __init__(
         self,
         path_or_bytes: Any,
@@ -128,7 +128,7 @@ class InferenceSession:
             raise TargetError(f"the model would run on {target}, which {NO_CPU} forbids")
         self.kernel, self._on_gpu = build(self._model, target, *self._settings), on_gpu
 
-    @explained
+    @check_arguments
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Build the model again, for the first of these providers that can run."""
         self._build(_target_of(providers, provider_options))
@@ -228,7 +228,7 @@ class Backend(base.Backend):
     """For onnx's backend tests. The device is "CPU" or "CUDA", and other arguments go to `InferenceSession`."""
 
     @classmethod
-    @explained
+    @check_arguments
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
         options = {name: x for name, x in kwargs.items() if name not in ("rtol", "atol")}  # the test runner's own
         if unknown := sorted(options.keys() - inspect.signature(InferenceSession).parameters.keys()):
@@ -239,7 +239,7 @@ class Backend(base.Backend):
         return _Prepared(InferenceSession(model, **options))
 
     @classmethod
-    @explained
+    @check_arguments
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
@@ -253,7 +253,7 @@ class Backend(base.Backend):
         return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
 
     @classmethod
-    @explained
+    @check_arguments
     def supports_device(cls, device: str) -> bool:
         kind, _, number = device.partition(":")
         return kind in ("CPU", "CUDA") and number in ("", "0") and not _unavailable(kind.lower())
