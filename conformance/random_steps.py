@@ -170,8 +170,8 @@ class Chooser:
         return block, self.among(self.consumers(block), self.every(Block))
 
     def noted(self):
-        """A loop or block, and a note that it has."""
-        found = [(stmt, key) for stmt in self.every(For | Block) for key, _ in stmt.notes]
+        """A loop or block, and an annotation that it has."""
+        found = [(stmt, key) for stmt in self.every(For | Block) for key, _ in stmt.annotations]
         return self.among(found, [(self.block(), "unknown")])
 
 

@@ -28,7 +28,7 @@ class Planted:
     source = ""
 
     def __init__(self, plan):
-        self.honest, self.kind, self.calls = Interpreted(plan, ()), dict(plan.steps[0].func.notes)["kind"], 0
+        self.honest, self.kind, self.calls = Interpreted(plan, ()), dict(plan.steps[0].func.annotations)["kind"], 0
 
     def __call__(self, arguments, sizes):
         self.calls += 1
@@ -66,7 +66,7 @@ class PlantedBackend(InterpBackend):
             raise ZeroDivisionError("the rule aborts")
         if kind == "misscheduled":
             func = rewrite(func, lambda x: x.but(name="sub") if isinstance(x, Op) and x.name == "add" else None)
-        return Scheduled(func.but(notes=(("kind", kind),)))
+        return Scheduled(func.but(annotations=(("kind", kind),)))
 
     def compile(self, plan, constants, target, threads, cache):
         return Planted(plan)

@@ -145,5 +145,5 @@ class Harness:
                 body = (ir.For(_THREAD, threads, body, ir.LoopKind.BOUND, "threadIdx.x"),)
         loop = ir.For(_TRIAL, self.trials, body)
         loop = loop.but(kind=ir.LoopKind.BOUND, thread="blockIdx.x") if self.on_gpu else loop
-        notes = (("arch", self.arch),) * self.on_gpu
-        return unique_names(ir.Func("harness", tuple(self.params), (loop,), lowered=True, notes=notes))
+        annotations = (("arch", self.arch),) * self.on_gpu
+        return unique_names(ir.Func("harness", tuple(self.params), (loop,), lowered=True, annotations=annotations))

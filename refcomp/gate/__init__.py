@@ -156,9 +156,9 @@ def _as_funcs(programs: Sequence[Any], policy: Policy) -> tuple[tuple[Func, Func
         extra, policy = tuple(funcs[0].params[at] for at in constants), replace(policy, constants=constants)
         policy = replace(policy, folded=len({func.lowered for func in funcs}) > 1)
         programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
-    card = {key: value for func in programs for key, value in func.notes if key == "arch"}
+    card = {key: value for func in programs for key, value in func.annotations if key == "arch"}
     if card:  # a func that names no GPU runs on the other's, since tensor cores round differently on each
-        programs = [func.with_notes(card | dict(func.notes)) for func in programs]
+        programs = [func.with_annotations(card | dict(func.annotations)) for func in programs]
     return (programs[0], programs[1]), policy
 
 

@@ -99,7 +99,7 @@ def anonymous(func: Func) -> Func:
     names = {old: old.but(name=next(unused)) for old in dict.fromkeys(defined)}
     params, scratch = (tuple(names[buffer] for buffer in buffers) for buffers in (func.params, func.scratch))
     renamed = func.but(name="main", params=params, scratch=scratch, body=rebind(func.body, names))
-    return renamed.with_notes({"outputs": tuple(names[param].name for param in func.outputs)})
+    return renamed.with_annotations({"outputs": tuple(names[param].name for param in func.outputs)})
 
 
 _DEFINING = ("var", "buffer")

@@ -330,7 +330,7 @@ class Walker:
             matrix = np.reshape([self.load(scope.buffers[param], at, scope) for at in np.ndindex(shape)], shape)
             matrices.append(matrix.T if transposed else matrix)
         a, b, c = matrices
-        for at, value in np.ndenumerate(mma(a, b, c, self.func.note("arch", "sm_90"), instruction.tensor_core)):
+        for at, value in np.ndenumerate(mma(a, b, c, self.func.annotation("arch", "sm_90"), instruction.tensor_core)):
             self.store(scope.buffers[params[2]], at, value, scope)
 
 

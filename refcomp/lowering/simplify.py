@@ -74,7 +74,7 @@ class _Context:
         extent = self.expr(loop.extent)
         if self.rules.interval(extent)[1] <= 0:
             return ()
-        if extent == ONE and loop.kind is not LoopKind.BOUND and not loop.notes:
+        if extent == ONE and loop.kind is not LoopKind.BOUND and not loop.annotations:
             return self.body(substitute(loop.body, {loop.var: ZERO}))
         loop = loop.but(extent=extent)
         body = _Context((*self.loops, loop), self.facts).body(loop.body)
@@ -102,4 +102,4 @@ def simplify_func(func: Func) -> Func:
     if result.outputs == func.outputs:
         return result
     names = tuple(param.name for param in func.outputs)  # one whose stores never run is an output all the same
-    return result.with_notes({"outputs": names})
+    return result.with_annotations({"outputs": names})

@@ -34,7 +34,7 @@ MOST_VERSIONS = 3
 """How many times the code within a nest may be doubled."""
 SHORT_LOOP = 12
 """A serial loop that is no longer keeps its constant extent in whole tiles, so that it can be unrolled; unless
-a note has it unrolled at any extent."""
+an annotation has it unrolled at any extent."""
 
 Limits = dict[Expr, tuple[Linear, Interval]]
 """Tests of the form `origin + rest < 0` with one origin: the rest of each, and its range within a tile."""
@@ -140,7 +140,7 @@ def _new_extent(loop: For, test: Expr, outer: Loops) -> Expr | None:
         return None
     sides = [rules.linear(side) for side in test.args]
     limit = sides[1].plus(sides[0], -1).plus(rules.linear(loop.var))
-    short = rules.interval(loop.extent)[1] <= SHORT_LOOP and loop.note("unroll_by") is None
+    short = rules.interval(loop.extent)[1] <= SHORT_LOOP and loop.annotation("unroll_by") is None
     long = loop.kind is LoopKind.SERIAL and not short
     if loop.var in variables(limit.terms) or not all(map(rules.fits, (*sides, limit))) or (limit.terms and not long):
         return None

@@ -28,7 +28,7 @@ CHAIN = 64
 DOT_HEAD, DOT_HEADS, DOT_BLOCK = 5 << 10, 4, 1 << 10
 """A dot product starts with a few long chains, so that most layers are one, in a register tile. Short ones follow."""
 KEEP_ORDER = "keep_order"
-"""A block's note: the default rules add its terms as they are written."""
+"""A block's annotation: the default rules add its terms as they are written."""
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ def _kept(stage: Stage) -> Stage:
         if not isinstance(stmt, Block):
             return map_inner(stmt, noted)
         chained = any(isinstance(x, Store) and isinstance(x.value, Op) and x.value.name == "fma" for x in stmt.body)
-        return stmt if chained else stmt.with_notes({KEEP_ORDER: True})
+        return stmt if chained else stmt.with_annotations({KEEP_ORDER: True})
 
     return replace(stage, body=map_inner(stage.body, noted))
 

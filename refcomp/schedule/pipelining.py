@@ -68,7 +68,7 @@ def _unwrap(body: Body, allocations: list[Buffer]) -> Body:
 
 def as_pipeline(loop: For) -> Pipeline:
     """An annotated loop, with no blocks and with its allocations placed, as a pipeline."""
-    stages = loop.note(STAGES)
+    stages = loop.annotation(STAGES)
     if type(stages) is not int or not 1 <= stages <= MAX_STAGES:
         _refuse(loop, f"{stages!r} is not a number of stages", f"Give a whole number from 1 to {MAX_STAGES}.")
     if loop.concurrent or statements_of(loop, Wait):
@@ -95,7 +95,7 @@ def as_pipeline(loop: For) -> Pipeline:
 
 def wants_producer(node: object) -> bool:
     """Whether a statement is a loop that asks for a producer."""
-    return isinstance(node, For) and bool(node.note(PRODUCER))
+    return isinstance(node, For) and bool(node.annotation(PRODUCER))
 
 
 def with_producer(loop: For, block: Body) -> tuple[Pipeline, list[For]]:

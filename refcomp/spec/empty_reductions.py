@@ -111,7 +111,7 @@ def _bound(path: Path) -> tuple[dict[Var, Expr], list[For], list[Expr]]:
     for stmt, below in zip(path, (*path[1:], None), strict=True):
         match stmt:
             case For(extent=extent):
-                loops.append(stmt.but(extent=substitute(extent, values), body=(), notes=()))
+                loops.append(stmt.but(extent=substitute(extent, values), body=(), annotations=()))
             case If(condition, body):
                 taken = any(each is below for each in body)
                 conditions += conjuncts(substitute(condition if taken else op("not", condition), values))

@@ -23,7 +23,7 @@ QUEUES = ("copy", "store", "wgmma")
 """The kinds of asynchronous instruction that a thread commits in groups, and waits for, apart from the others."""
 FENCES = ("proxy", "wgmma")
 
-Notes = tuple[tuple[str, Any], ...]
+Annotations = tuple[tuple[str, Any], ...]
 """Annotations, sorted by key. A value is a bool, int, float, str or a tuple of those."""
 
 
@@ -37,19 +37,19 @@ class LoopKind(StrEnum):
     BOUND = "thread_binding"
 
 
-class Noted(Node):
+class Annotatable(Node):
     """A loop, block or func, which may carry annotations."""
 
-    notes: Notes
+    annotations: Annotations
 
-    def note(self, key: str, default: Any = None) -> Any:
+    def annotation(self, key: str, default: Any = None) -> Any:
         """The value of one annotation."""
-        return dict(self.notes).get(key, default)
+        return dict(self.annotations).get(key, default)
 
-    def with_notes(self, changes: Mapping[str, Any]) -> Self:
+    def with_annotations(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some annotations set. None removes one."""
-        merged = {**dict(self.notes), **changes}
-        return self.but(notes=tuple(sorted(note for note in merged.items() if note[1] is not None)))
+        merged = {**dict(self.annotations), **changes}
+        return self.but(annotations=tuple(sorted(note for note in merged.items() if note[1] is not None)))
 
 
 class Stmt(Node):
@@ -73,7 +73,7 @@ class Store(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class For(Stmt, Noted):
+class For(Stmt, Annotatable):
     """Run `body` for `var` from 0 up to `extent`. A bound loop names its GPU axis in `thread`."""
 
     var: Var
@@ -81,7 +81,7 @@ class For(Stmt, Noted):
     body: Body
     kind: LoopKind = LoopKind.SERIAL
     thread: str = ""
-    notes: Notes = ()
+    annotations: Annotations = ()
     children = ("extent", "body")
 
     @property
@@ -111,7 +111,7 @@ class Axis(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Stmt, Noted):
+class Block(Stmt, Annotatable):
     """A named statement. Where `guard` holds: bind the axes, run `init` if every reduce axis is 0, then run `body`."""
 
     name: str
@@ -119,7 +119,7 @@ class Block(Stmt, Noted):
     body: Body
     guard: Expr = TRUE
     init: Body = ()
-    notes: Notes = ()
+    annotations: Annotations = ()
     children = ("guard", "axes", "init", "body")
 
     @property
@@ -277,7 +277,7 @@ class Call(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Func(Noted, Standalone):
+class Func(Annotatable, Standalone):
     """Loops over buffers. `scratch` holds the buffers that live for the whole call.
 
     In a `lowered` func, loops bound to `threadIdx` have per-thread meaning and buffers have their final size.
@@ -288,17 +288,17 @@ class Func(Noted, Standalone):
     body: Body
     scratch: tuple[Buffer, ...] = ()
     lowered: bool = False
-    notes: Notes = ()
+    annotations: Annotations = ()
     children = ("body",)
 
     __str__ = text_of
 
     @check_arguments
     def with_attr(self, key: str, value: Any) -> Func:
-        """The func with a note. TVM's "global_symbol" is its name."""
+        """The func with an annotation. TVM's "global_symbol" is its name."""
         if key == "global_symbol":
             return self.but(name=identifier(value))
-        return self.with_notes({key: value})
+        return self.with_annotations({key: value})
 
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
@@ -308,8 +308,8 @@ class Func(Noted, Standalone):
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
-        """The parameters that the func writes, and those that its note "outputs" names."""
-        stored, named = written(self.body), self.note("outputs")
+        """The parameters that the func writes, and those that its annotation "outputs" names."""
+        stored, named = written(self.body), self.annotation("outputs")
         named = named if isinstance(named, tuple) else ()
         return tuple(param for param in self.params if param in stored or param.name in named)
 

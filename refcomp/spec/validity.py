@@ -53,8 +53,8 @@ def validate(func: ir.Func) -> None:
         func.__dict__["_valid"] = True
 
 
-def _is_note(value: Any) -> bool:
-    return all(map(_is_note, value)) if type(value) is tuple else isinstance(value, int | float | str)
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, int | float | str)
 
 
 def _holds(constant: Const) -> bool:
@@ -100,7 +100,7 @@ class _Checker:
     def check(self) -> None:
         func = self.func
         self.name(func.name)
-        self.notes(func.notes)
+        self.annotations(func.annotations)
         for size in func.sizes:
             self.name(size.name)
             if size.dtype is not INDEX or not 0 <= size.least <= (size.bound or 0) <= INDEX.highest:
@@ -121,9 +121,9 @@ class _Checker:
         if identifier(name) != name:
             raise self.broken("name.1", f"{name!r} cannot be a name; {identifier(name)!r} can")
 
-    def notes(self, notes: ir.Notes) -> None:
-        keys = [key for key, _ in notes]
-        if not all(isinstance(key, str) for key in keys) or keys != sorted(set(keys)) or not _is_note(notes):
+    def annotations(self, annotations: ir.Annotations) -> None:
+        keys = [key for key, _ in annotations]
+        if not all(isinstance(key, str) for key in keys) or keys != sorted(set(keys)) or not _is_plain(annotations):
             raise self.broken("note.1", "annotations must be plain values, sorted by key")
 
     def declare(self, buffer: Buffer) -> None:
@@ -295,7 +295,7 @@ class _Checker:
     def loop(self, loop: ir.For, indent: int) -> None:
         name = loop.var.name
         self.index(loop.extent)
-        self.notes(loop.notes)
+        self.annotations(loop.annotations)
         if self.reads_data(loop.extent):
             raise self.broken("size.2", f"the extent of {name} depends on data; use a while loop")
         if loop.thread not in (ir.GPU_AXES if loop.kind is ir.LoopKind.BOUND else ("",)):
@@ -315,7 +315,7 @@ class _Checker:
             raise self.broken("name.4", f"two blocks are called {block.name!r}")
         self.blocks.add(block.name)
         self.condition(block.guard)
-        self.notes(block.notes)
+        self.annotations(block.annotations)
         for axis in block.axes:
             if axis.kind not in AXIS_KINDS:
                 raise self.broken("block.1", f"{axis.kind!r} is not a kind of axis")

@@ -163,7 +163,7 @@ def test_a_failed_replay_leaves_a_reproducer():
 
 def test_a_func_that_names_no_gpu_is_compared_on_the_other_one():
     anywhere = refcomp.load(Path(__file__).parents[1] / "data/tvm_wmma.tvmscript")
-    old, new = (anywhere.but(notes=(("arch", arch),)) for arch in ("sm_80", "sm_90"))
+    old, new = (anywhere.but(annotations=(("arch", arch),)) for arch in ("sm_80", "sm_90"))
     assert refcomp.verify(anywhere, old).exact and refcomp.verify(new, anywhere).exact
     assert (verdict := refcomp.verify(old, new)) and not verdict.exact
 

@@ -254,7 +254,7 @@ def test_the_next_row_is_prefetched(name):
 def test_weights_are_prefetched_or_read_in_streams(rows, target):
     shapes = (rows, 96), (96, 384)
     lowered = Compiler(BACKEND, target).lower(program(matmul, *shapes), frozenset({"x1"}))
-    notes = {key for stmt in statements(lowered.func) if isinstance(stmt, For) for key, _ in stmt.notes}
+    notes = {key for stmt in statements(lowered.func) if isinstance(stmt, For) for key, _ in stmt.annotations}
     (packed,) = (buffer for buffer in lowered.func.scratch if buffer.name.startswith("x1"))
     assert "prefetch" in notes if rows > 1 else packed.shape[-1].value * 4 == target.vector_bytes
     a, b = random(*shapes)

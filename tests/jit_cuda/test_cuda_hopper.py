@@ -172,7 +172,7 @@ def test_sums_that_are_rounded_and_widened_again_are_read_after_their_wait(dtype
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 def test_older_cards_get_wmma(arch):
     kernel = refcomp.build(matmul(2048, 2048, 512, "float16"), f"cuda -arch={arch}")
-    assert instructions(kernel) == {"cp", "wmma"} and dict(kernel.program.notes)["arch"] == arch
+    assert instructions(kernel) == {"cp", "wmma"} and dict(kernel.program.annotations)["arch"] == arch
 
 
 @pytest.mark.parametrize("name", [name for name, record in INSTRUCTIONS.items() if record.feature == "sm_90a"][::4])
@@ -208,7 +208,7 @@ def test_a_schedule_by_hand_for_ldmatrix_and_mma_sync():
     sch.bind(tile, "blockIdx.x")
     kernel = refcomp.build(sch, "cuda")
     a, b = noise((32, 64), "float16"), noise((64, 16), "float16", 1)
-    want = refcomp.interp.mma(a, b, np.zeros((32, 16), "float32"), dict(kernel.program.notes)["arch"], "mma.sync")
+    want = refcomp.interp.mma(a, b, np.zeros((32, 16), "float32"), dict(kernel.program.annotations)["arch"], "mma.sync")
     np.testing.assert_array_equal(run(kernel, a, b), want)
 
 

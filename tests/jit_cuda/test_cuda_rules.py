@@ -46,7 +46,7 @@ def test_wmma_sums_ascending_blocks_of_sixteen(operand, total, shape):
     rows, columns, depth = shape
     kernel = build(matmul(*shape, operand, total), "tensor cores")
     a, b = noise((rows, depth), operand), noise((depth, columns), operand, 1)
-    want = refcomp.interp.mma(a, b, np.zeros((rows, columns), total), dict(kernel.program.notes)["arch"])
+    want = refcomp.interp.mma(a, b, np.zeros((rows, columns), total), dict(kernel.program.annotations)["arch"])
     np.testing.assert_array_equal(run(kernel, a, b), want)
     assert "wmma.mma.sync" in kernel.source and len(kernel.program.body) == 1
 

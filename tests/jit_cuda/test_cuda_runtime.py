@@ -40,7 +40,7 @@ def test_with_no_gpu_a_kernel_builds_and_its_call_names_the_cause():
 )
 def test_the_largest_tiles_fit_each_card_without_spills(spelling, sm, operand):
     kernel = refcomp.build(matmul(4096, 4096, 4096, operand, operand.replace("16", "32")), spelling)
-    assert dict(kernel.program.notes)["arch"] == f"sm_{sm}" and "cp.async" in kernel.source
+    assert dict(kernel.program.annotations)["arch"] == f"sm_{sm}" and "cp.async" in kernel.source
     assert " 0 bytes stack frame" in nvrtc.compile_source(kernel.source, gpu(sm).arch).log
     assert refcomp.build(kernel.program, spelling).source == kernel.source
 

@@ -109,7 +109,7 @@ def test_a_trace_as_tvm_prints_it():
         "  sch.enter_postproc()\n"
     )
     assert [step.name for step in sch.trace] == ["split", "cache_read", "transform_layout", "annotate"]
-    assert sch.func.notes == (("meta_schedule.unroll_explicit", 2),)
+    assert sch.func.annotations == (("meta_schedule.unroll_explicit", 2),)
 
 
 @pytest.mark.parametrize(

@@ -210,7 +210,7 @@ def test_literals_are_not_folded_or_retyped():
 
 @pytest.mark.parametrize("name", ["root", "", 'a"b\\', "line\nbreak", "<b>&", "é\u2028\0\ud800", "# refcomp text 9"])
 def test_odd_block_names_and_messages(name):
-    block = ir.Block(name, (), (ir.Assert(op("lt", 1, 2), name),), notes=((name, (name, 1.5, (True, math.inf))),))
+    block = ir.Block(name, (), (ir.Assert(op("lt", 1, 2), name),), annotations=((name, (name, 1.5, (True, math.inf))),))
     func = ir.Func("f", (), (block,))
     assert parse(str(func)) == func
 
@@ -223,7 +223,7 @@ def test_a_lowered_func_with_every_kind_of_statement():
     tiles = [ir.Tile(shared if "shared" in needs.scopes else source, (thread, Const(0))) for needs in copy.needs]
     code = (ir.Call(copy, tuple(tiles)), ir.Commit(), ir.Wait(1), ir.Barrier(), ir.While(thread < 0, ()))
     launch = ir.Alloc(shared, (ir.For(thread, Const(8), code, ir.LoopKind.BOUND, "threadIdx.x"),))
-    func = ir.Func("f", (source,), (launch,), lowered=True, notes=(("arch", "sm_90"),))
+    func = ir.Func("f", (source,), (launch,), lowered=True, annotations=(("arch", "sm_90"),))
     assert parse(str(func)) == func
 
 

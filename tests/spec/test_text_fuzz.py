@@ -41,7 +41,7 @@ class Generator:
         scopes = [scope for scope in SCOPES if scope not in HOLDERS or (len(shape) > 1 and layout == Layout())]
         return Buffer(self.name(), shape, pick(DTYPES), pick(scopes), layout)
 
-    def notes(self):
+    def annotations(self):
         return self.random.choice([(), (), (("a", (1, "b", (-0.5,))), ("c.d", True))])
 
     def indices(self, buffer, seen, depth):
@@ -75,13 +75,15 @@ class Generator:
                 var, kind = Var(f"i{var.name}"), pick([*ir.LoopKind, *[ir.LoopKind.SERIAL] * 6])
                 thread = pick(ir.THREAD_AXES + ir.VIRTUAL_AXES) if kind is ir.LoopKind.BOUND else ""
                 extent = pick([const(3), const(3), self.size, *loops])
-                return ir.For(var, extent, self.body([*seen, var], depth), kind, thread, self.notes())
+                return ir.For(var, extent, self.body([*seen, var], depth), kind, thread, self.annotations())
             case 3 | 4:
                 kinds = self.random.choices(["spatial", "reduce", "scan", "opaque"], [4, 4, 1, 1], k=pick(range(4)))
                 values = [*loops, self.expression(INDEX, seen, 1)]
                 axes = tuple(ir.Axis(Var(self.name()), kind, const(3), pick(values)) for kind in kinds)
                 inside, guard = [*seen, *(axis.var for axis in axes)], pick([TRUE, self.expression(BOOL, seen)])
-                return ir.Block(var.name, axes, self.body(inside, depth), guard, self.body(inside, depth), self.notes())
+                return ir.Block(
+                    var.name, axes, self.body(inside, depth), guard, self.body(inside, depth), self.annotations()
+                )
             case 5:
                 return ir.If(self.expression(BOOL, seen), self.body(seen, depth), self.body(seen, depth))
             case 6:
@@ -99,7 +101,9 @@ class Generator:
     def func(self):
         params, scratch = tuple(self.buffer(False) for _ in range(4)), (self.buffer(True),)
         seen = [*params, *scratch, self.size]
-        return ir.Func("main", params, (self.statement(seen, 4), *self.body(seen, 4)), scratch, notes=self.notes())
+        return ir.Func(
+            "main", params, (self.statement(seen, 4), *self.body(seen, 4)), scratch, annotations=self.annotations()
+        )
 
 
 def test_generated_funcs_load_back_equal():

@@ -114,7 +114,7 @@ BREAKS = {
         ir.Func("f", (A.but(layout=Layout(((0, 8, 0),))),), ()),
     ],
     "block.1": [func(block(ir.Axis(i, "sideways", FOUR, ZERO)))],
-    "note.1": [func().but(notes=(("b", 1), ("a", 1))), func(loop(i).but(notes=(("a", None),)))],
+    "note.1": [func().but(annotations=(("b", 1), ("a", 1))), func(loop(i).but(annotations=(("a", None),)))],
     "thread.1": [func(bound("warp.x")), func(loop(i).but(thread="blockIdx.x"))],
     "thread.2": [func(bound("threadIdx.x", ir.Barrier()))],
     "thread.3": [

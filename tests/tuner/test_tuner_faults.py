@@ -39,7 +39,7 @@ def statuses(tuning):
 
 
 def winner(tuning):
-    return dict(tuning.best.func.notes)["kind"]
+    return dict(tuning.best.func.annotations)["kind"]
 
 
 def test_a_crash_or_a_hang_costs_one_trial():
@@ -189,7 +189,7 @@ def test_a_bad_record_is_skipped_and_spoils_no_other(tmp_path, change, words):
             database.execute(f"UPDATE records SET {change} WHERE id = (SELECT max(id) FROM records)")
     with pytest.warns(match=words):
         kernels = [refcomp.build(program, "planted", work_dir=tmp_path) for program in (ADD, other)]
-    assert [dict(kernel.program.notes)["kind"] for kernel in kernels] == ["honest", "quicker"]
+    assert [dict(kernel.program.annotations)["kind"] for kernel in kernels] == ["honest", "quicker"]
     with in_process(), warnings.catch_warnings(action="ignore"):
         assert winner(refcomp.tune(ADD, "planted", work_dir=tmp_path)) == "quicker"
         assert "quicker" in refcomp.build(ADD, "planted", work_dir=tmp_path).report

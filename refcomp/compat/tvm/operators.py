@@ -223,7 +223,7 @@ def linked(mod: Mapping[str, Any]) -> dict[str, Any]:
     """A module whose graphs call its funcs as they are now, which may be after a schedule."""
 
     def latest(callee: Any, args: Sequence[Any]) -> Any:
-        results, name = call(callee, args), dict(getattr(callee, "notes", ())).get("member", "")
+        results, name = call(callee, args), dict(getattr(callee, "annotations", ())).get("member", "")
         return call_tir(mod[name].but(name=name), list(args), results) if name in mod else results
 
     calling = [name for name, x in mod.items() if isinstance(x, Graph) and not x.model and len(mod) > 1]

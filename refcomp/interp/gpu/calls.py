@@ -113,7 +113,7 @@ class GpuCallSite(CallSite):
             moved = (first + axis for first, axis in zip(tile.indices[-2:], axes[::order], strict=True))
             accessor = scope.accessor(tile.buffer, (*tile.indices[:-2], *moved))
             operands.append((accessor, self.plan.shape(param)[::order]))
-        arch = self.plan.func.note("arch", "sm_90")
+        arch = self.plan.func.annotation("arch", "sm_90")
 
         def run(machine: Machine) -> None:
             tiles = []

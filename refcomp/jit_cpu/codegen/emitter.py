@@ -22,17 +22,17 @@ from refcomp.spec.node import find, walk
 from refcomp.support.errors import CompilerBug
 
 PREFETCH = "prefetch"
-"""A loop's note `(*buffer names, step, block)`, for buffers that it or its neighbours use a block of so many bytes at a
+"""An annotation `(*buffer names, step, block)`, for buffers that it or its neighbours use a block of so many bytes at a
 time: each iteration also fetches the next `step` bytes of the following block into L2."""
 UNROLL_BY = "unroll_by"
-"""A loop's note: how many iterations or vectors, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
+"""An annotation: how many iterations or vectors, of those in `UNROLL_COUNTS`, one pass of the machine's loop runs."""
 UNROLL_COUNTS = (2, 4, 8)
 _NO_ALIASING = "memory(inaccessiblemem: readwrite)"  # or LLVM keeps storing a loop's accumulators
 
 
 def _copies(loop: For) -> int | None:
     """How many iterations LLVM should run in each pass of a loop, if it should unroll it."""
-    asked = loop.note(UNROLL_BY)
+    asked = loop.annotation(UNROLL_BY)
     return int(asked) if asked in UNROLL_COUNTS and not find(loop.body, If) else None
 
 
@@ -133,8 +133,8 @@ class _Function(Values):
             self.run(loop.body)
 
     def _cursors(self, loop: For) -> list[tuple[str, int]]:
-        """Where a loop keeps the addresses to prefetch, and their steps. A note that makes no sense is ignored."""
-        match loop.note(PREFETCH):
+        """Where a loop keeps the addresses to prefetch, and their steps. A malformed annotation is ignored."""
+        match loop.annotation(PREFETCH):
             case (*names, int(step), int(block)) if 0 < step <= 1024 and 0 < block < 1 << 30 and self.scope.lanes == 1:
                 near = (node for node in walk((loop, *self._body)) if isinstance(node, Load | Store | Tile))
                 uses = [use for use in near if use.buffer.name in names and use.buffer in self.scope.pointers]

@@ -30,7 +30,7 @@ def settle_sums(sch: Schedule, target: CpuTarget) -> None:
     for stage in stages(sch.func):
         update, value = update_of(stage.store), stage.store.value
         adds = update and update.rounds and isinstance(value, Op) and value.name == "add"
-        if not (update and adds and stage.reduce) or stage.block.note(KEEP_ORDER):
+        if not (update and adds and stage.reduce) or stage.block.annotation(KEEP_ORDER):
             continue
         block = sch.get_block(stage.name)
         if not _runs_along_rows(stage):

@@ -71,7 +71,7 @@ def form_launches(func: Func, target: Gpu) -> Func:
     taken = names(func)
     ids = {axis: Var(fresh(f"t{axis[-1]}", taken)) for axis in THREAD_AXES}
     launches = tuple(_Launch(stmt, ids, target, scratch, taken).build() for stmt in body)
-    formed = func.but(body=launches, scratch=tuple(scratch), lowered=True).with_notes({"arch": f"sm_{target.sm}"})
+    formed = func.but(body=launches, scratch=tuple(scratch), lowered=True).with_annotations({"arch": f"sm_{target.sm}"})
     formed = simplify_func(unique_names(formed))
     for launch in formed.body:
         check_limits(launch, target)

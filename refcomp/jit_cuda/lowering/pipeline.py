@@ -20,7 +20,7 @@ def expand_pipelines(body: Body) -> tuple[Body, set[str]]:
     tiles: set[str] = set()
 
     def change(node: Node) -> Body | None:
-        if not isinstance(node, For) or node.note(STAGES, 1) == 1 or node.note(PRODUCER):
+        if not isinstance(node, For) or node.annotation(STAGES, 1) == 1 or node.annotation(PRODUCER):
             return None
         found = as_pipeline(node)
         tiles.update(found.filled_once)
@@ -44,7 +44,7 @@ def _expand(pipeline: Pipeline) -> Body:
 
     prologue = For(loop.var, Const(stages - 1), ahead(loop.var), LoopKind.UNROLLED)
     steady = Wait(stages - 2), *ahead(loop.var + (stages - 1)), *at(loop.var, pipeline.compute)
-    return allocating(reversed(rings), (prologue, loop.but(body=steady).with_notes({STAGES: None})))
+    return allocating(reversed(rings), (prologue, loop.but(body=steady).with_annotations({STAGES: None})))
 
 
 def copy_asynchronously(code: Body, loops: Sequence[For], tiles: Collection[str]) -> Body:

@@ -56,7 +56,7 @@ def park_reductions(func: Func) -> Func:
 
     def park(node: Node) -> Node | None:
         if isinstance(node, For) and node.thread in THREAD_AXES and node.var in summed:
-            return serial(node).but(notes=((_ASKS_FOR, node.thread),))
+            return serial(node).but(annotations=((_ASKS_FOR, node.thread),))
         return None
 
     return rewrite(func, park)
@@ -72,8 +72,8 @@ def reduce_across_threads(func: Func) -> Func:
             for access in found:
                 if access.writes and (guard := _guard(access, threads, found, len(outer))) is not None:
                     return visit(_as_tree(node, threads, access, len(outer), guard, taken, uniform), outer, uniform)
-        if isinstance(node, For) and (axis := node.note(_ASKS_FOR)):
-            node = node.but(notes=())
+        if isinstance(node, For) and (axis := node.annotation(_ASKS_FOR)):
+            node = node.but(annotations=())
             node = node if carries(node, outer, results(node)) else node.but(kind=LoopKind.BOUND, thread=axis)
         uniform &= isinstance(node, Alloc) or (isinstance(node, For) and _for_whole_warps(node))
         return map_inner(node, partial(visit, uniform=uniform), outer)
@@ -83,12 +83,12 @@ def reduce_across_threads(func: Func) -> Func:
 
 def _for_whole_warps(loop: For) -> bool:
     divides_lanes = loop.kind is LoopKind.VECTOR or loop.thread == "threadIdx.x"
-    return only_sizes(loop.extent) and not divides_lanes and not loop.notes
+    return only_sizes(loop.extent) and not divides_lanes and not loop.annotations
 
 
 def _thread_loop(loop: For) -> For | None:
     """The thread loop that `loop` is, or that it holds alone through serial loops."""
-    if loop.thread in THREAD_AXES or loop.note(_ASKS_FOR):
+    if loop.thread in THREAD_AXES or loop.annotation(_ASKS_FOR):
         return loop
     alone = not loop.concurrent and len(loop.body) == 1
     return _thread_loop(loop.body[0]) if alone and isinstance(loop.body[0], For) else None
@@ -133,7 +133,7 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
     spatial, ranges, dtype = _split_loops(write, depth)[0], ranges_of(write.loops), write.buffer.dtype
     picks, lane = tuple(loop.var for loop in spatial), threads.var
     shape = [max(greatest(loop.extent, ranges), 1) for loop in (*spatial, threads)]
-    axis = threads.thread or threads.note(_ASKS_FOR)
+    axis = threads.thread or threads.annotation(_ASKS_FOR)
     shuffles = uniform and shape == [WARP] and axis == "threadIdx.x" and dtype in shuffle.DTYPES
     labels = [fresh(f"{write.buffer.name}_{suffix}", taken) for suffix in ("own", "part")]
     own, part = (Buffer(x, tuple(map(Const, shape)), dtype, "lanes" if shuffles else "local") for x in labels)

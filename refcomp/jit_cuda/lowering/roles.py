@@ -90,7 +90,7 @@ class Roles:
         acquire: Body = (Await(self._at(self.full, self.count), self.count // self.pipeline.stages % 2),)
         if not self.alone and read_by_units(loop.body):
             acquire += (ir.Fence("proxy"),)
-        loop = loop.but(notes=())
+        loop = loop.but(annotations=())
         if len(loop.body) != 4 or loop.body[-1] != Wait(0, "wgmma") or self.pipeline.stages < 2:
             return (loop.but(body=acquire + loop.body + release(self.count)),)
         # All it does is one group of wgmma, which is left running while the next is issued.
@@ -113,7 +113,7 @@ class Roles:
             fetch = _among(insert_barriers(fetch, header, [self.lane], self.rings), WARPGROUP)
         arrive = Arrive(self._at(self.full, self.count), self._in_rings(fetch))
         body += (Barrier(WARP), If(self.lane < 1, (arrive,))) if self.alone else (arrive,)
-        body = ir.nest([loop.but(notes=()) for loop in self.loops], body)
+        body = ir.nest([loop.but(annotations=()) for loop in self.loops], body)
         return (If(self.lane < WARP, body),) if self.alone else body
 
 

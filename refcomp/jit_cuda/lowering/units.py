@@ -44,7 +44,7 @@ def order_units(code: Body, header: Sequence[For]) -> Body:
         parts = statements(stmt)
         kinds = {getattr(part, "instruction", None) for part in parts if not inner(part)}
         queues = {kind.queue if kind else "" for kind in kinds}
-        whole = not any(isinstance(part, Wait) or getattr(part, "notes", ()) for part in parts)
+        whole = not any(isinstance(part, Wait) or getattr(part, "annotations", ()) for part in parts)
         if isinstance(stmt, Wait):
             return stmt, Fence("proxy")
         if whole and queues == {"wgmma"} and len(kinds) == 1:

@@ -30,8 +30,8 @@ MAX_ITERATIONS = 2**62
 def plain_loops(loops: Sequence[For]) -> str | None:
     """No loop is bound or annotated, since the step would lose that. Other kinds of loop become serial."""
     for loop in loops:
-        if loop.thread or loop.notes:
-            return f"The loop {loop.var.name} has {loop.thread or loop.notes[0][0]!r} on it."
+        if loop.thread or loop.annotations:
+            return f"The loop {loop.var.name} has {loop.thread or loop.annotations[0][0]!r} on it."
     return None
 
 

@@ -14,8 +14,8 @@ RESERVED = ("arch", "outputs", "reduce_across")
 
 def _noted(func: Func, target: Block | For | Func, key: str, value: Note | None) -> Func:
     if isinstance(target, Func):
-        return target.with_notes({key: value})
-    return edit.replace(func, target, target.with_notes({key: value}))
+        return target.with_annotations({key: value})
+    return edit.replace(func, target, target.with_annotations({key: value}))
 
 
 @primitive()
@@ -29,7 +29,7 @@ def annotate(func: Func, block_or_loop: Block | For | Func, ann_key: str, ann_va
 @primitive()
 def unannotate(func: Func, block_or_loop: Block | For | Func, ann_key: str) -> Func:
     """Remove a note."""
-    notes = dict(block_or_loop.notes)
+    notes = dict(block_or_loop.annotations)
     if ann_key not in notes:
         raise Refusal(f"It has no note {ann_key!r}.", f"Its notes are: {', '.join(notes) or 'none'}.")
     return _noted(func, block_or_loop, ann_key, None)

@@ -160,7 +160,9 @@ def decompose_padding(func: Func, block: Block, loop: For) -> Edit:
     assert isinstance(found.store.value, Op)
     test, value, constant = found.store.value.args
     name = Namer(func).block(f"{block.name}_pad_const")
-    fill = copy_before(func, block, loop, block.but(name=name, body=(found.store.but(value=constant),), notes=()), "")
+    fill = copy_before(
+        func, block, loop, block.but(name=name, body=(found.store.but(value=constant),), annotations=()), ""
+    )
     guard = edit.open_parts([block.guard, substitute(test, block.bindings)], found.write.loops)
     rest = edit.replace(func.but(body=(loop,)), block, block.but(guard=guard, body=(found.store.but(value=value),)))
     return Edit(edit.replace(func, loop, fill + rest.body), edit.blocks_in(fill)[0])

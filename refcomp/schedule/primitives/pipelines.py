@@ -20,7 +20,7 @@ def early_fetch(func: Func, loop: For) -> str | None:
     loop = edit.loop_named(placed, loop.var.name)
     grid = [outer for outer in edit.loops_around(placed, loop) if outer.thread in BLOCK_AXES]
     try:
-        if loop.note(PRODUCER):
+        if loop.annotation(PRODUCER):
             with_producer(loop, grid[-1].body if grid else (edit.path_to(placed, loop)[0],))
         else:
             as_pipeline(loop)
@@ -32,6 +32,6 @@ def early_fetch(func: Func, loop: For) -> str | None:
 @primitive(needs=[early_fetch])
 def pipeline(func: Func, loop: For, stages: int, producer: bool = False) -> Func:
     """Fetch a loop's shared tiles into a ring of `stages`, ahead of their use. A `producer` warpgroup may do that."""
-    changed = loop.with_notes({STAGES: stages, PRODUCER: producer or None})
+    changed = loop.with_annotations({STAGES: stages, PRODUCER: producer or None})
     early_fetch(func := edit.replace(func, loop, changed), changed)
     return func

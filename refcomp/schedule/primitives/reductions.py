@@ -60,7 +60,7 @@ def copy_before(func: Func, block: Block, loop: For, copy: Block, suffix: str, s
     loops, used = around[len(outer) :], variables(copy.axes) | variables(copy.body)
     unused = [x for x in loops if x.var not in used and prove(op("eq", x.var, 0), around, conjuncts(copy.guard))]
     start = {each.var: ZERO for each in unused}
-    kept = [each.but(extent=substitute(each.extent, start), notes=()) for each in loops if each.var not in start]
+    kept = [each.but(extent=substitute(each.extent, start), annotations=()) for each in loops if each.var not in start]
     copies, renamed = Namer(func).copies(kept, suffix)
     conditions = [copy.guard, *(each.extent > 0 for each in unused if each.var not in summed)]
     guard = edit.open_parts(substitute(substitute(tuple(conditions), start), renamed), [*outer, *copies])

@@ -86,22 +86,22 @@ def _plain_value(value: Any) -> Any:
         return None if None in items else items
     value = value.value if isinstance(value, Const) else value
     if isinstance(value, float) and math.isnan(value):
-        return math.nan  # one object, so that notes that hold it are equal
+        return math.nan  # one object, so that annotations that hold it are equal
     return value if isinstance(value, int | float | str) else None
 
 
-def read_notes(node: ast.expr, scope: Scope) -> ir.Notes:
+def read_annotations(node: ast.expr, scope: Scope) -> ir.Annotations:
     """Annotations. Those that hold one of TVM's own objects, such as a target, are dropped."""
     if not isinstance(node, ast.Dict) or None in node.keys:
         raise fail(node, "annotations are a dict")
-    notes = {}
+    annotations = {}
     for key, item in zip(filter(None, node.keys), node.values, strict=True):
         name = scope.constant(key, str)
         try:
-            notes[name] = _plain_value(scope.anything(item))
+            annotations[name] = _plain_value(scope.anything(item))
         except Misread:
             continue
-    return tuple(sorted((name, value) for name, value in notes.items() if value is not None))
+    return tuple(sorted((name, value) for name, value in annotations.items() if value is not None))
 
 
 def _triple(node: ast.expr, scope: Scope) -> tuple[int, int, int]:

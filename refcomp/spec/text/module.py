@@ -183,7 +183,7 @@ def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Fun
         signature = _Signature(definition, scope, reader)
         params = tuple(map(signature.parameter, signature.types))
     body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
-    read = ir.Func(identifier(definition.name), params, body, tuple(root.scratch), lowered, root.notes)
+    read = ir.Func(identifier(definition.name), params, body, tuple(root.scratch), lowered, root.annotations)
     if reason := excess(read):
         raise fail(definition, reason)
     func = unique_names(read)

@@ -27,8 +27,8 @@ def literal(value: Any) -> str:
     return str(value)
 
 
-def _notes(notes: ir.Notes) -> str:
-    return "{" + ", ".join(f"{literal(key)}: {literal(value)}" for key, value in notes) + "}"
+def _annotations(annotations: ir.Annotations) -> str:
+    return "{" + ", ".join(f"{literal(key)}: {literal(value)}" for key, value in annotations) + "}"
 
 
 def _typed(constant: Const) -> str:
@@ -134,7 +134,7 @@ def suite(body: ir.Body, extents: Extents, open_ended: bool = True) -> list[str]
 
 
 def _plain(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.SERIAL and not stmt.notes
+    return isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.SERIAL and not stmt.annotations
 
 
 def _loop(loop: ir.For, extents: Extents) -> list[str]:
@@ -146,8 +146,8 @@ def _loop(loop: ir.For, extents: Extents) -> list[str]:
     arguments = [expression(each.extent) for each in grid]
     if loop.kind is ir.LoopKind.BOUND:
         arguments.append(f"thread={literal(loop.thread)}")
-    if loop.notes:
-        arguments.append(f"annotations={_notes(loop.notes)}")
+    if loop.annotations:
+        arguments.append(f"annotations={_annotations(loop.annotations)}")
     iterator = "T.grid" if len(grid) > 1 else "range" if _plain(loop) else f"T.{loop.kind}"
     body = suite(grid[-1].body, {**extents, **{each.var: each.extent for each in grid}})
     return [f"for {', '.join(each.var.name for each in grid)} in {iterator}({', '.join(arguments)}):", *indent(body)]
@@ -176,8 +176,8 @@ def _block(block: ir.Block, extents: Extents) -> list[str]:
     lines = list(_axes(block.axes, extents))
     if block.guard != TRUE:
         lines.append(f"T.where({expression(block.guard)})")
-    if block.notes:
-        lines.append(f"T.sblock_attr({_notes(block.notes)})")
+    if block.annotations:
+        lines.append(f"T.sblock_attr({_annotations(block.annotations)})")
     if block.init:
         lines += ["with T.init():", *indent(suite(block.init, extents))]
     return [f"with T.sblock({literal(block.name)}):", *indent(lines + suite(block.body, extents))]
@@ -237,7 +237,7 @@ def function(func: ir.Func) -> list[str]:
     """A func."""
     params = [parameter(param) for param in func.params]
     lines = [size_line(size) for size in func.sizes]
-    lines += [f"T.func_attr({_notes(func.notes)})"] if func.notes else []
+    lines += [f"T.func_attr({_annotations(func.annotations)})"] if func.annotations else []
     lines += [f"{buffer.name} = T.sblock_alloc_buffer({_buffer_type(buffer)})" for buffer in func.scratch]
     match func.body:
         case (ir.Block("root"),):  # the parser takes one root block off

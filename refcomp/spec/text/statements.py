@@ -53,7 +53,7 @@ class Header:
     axes: list[ir.Axis] = field(default_factory=list)
     guards: list[Expr] = field(default_factory=list)
     init: ir.Body = ()
-    notes: ir.Notes = ()
+    annotations: ir.Annotations = ()
     scratch: list[Buffer] = field(default_factory=list)
 
     def outside(self, value: Expr) -> Expr:
@@ -198,8 +198,8 @@ class Reader:
             case name if name in _IGNORED:
                 pass
             case "func_attr" | "block_attr" if header:
-                notes = declare.read_notes(arguments(call, "notes")["notes"], scope)
-                header.notes = tuple(sorted(dict(header.notes + notes).items()))
+                annotations = declare.read_annotations(arguments(call, "notes")["notes"], scope)
+                header.annotations = tuple(sorted(dict(header.annotations + annotations).items()))
             case "where":
                 block = self._block_only(call, header)
                 block.guards.append(block.outside(truth(scope.value(arguments(call, "guard")["guard"]))))
@@ -293,7 +293,7 @@ class Reader:
                 title = scope.constant(given["name"], str) if "name" in given else ""
                 inside = self.suite(body, scope, block)
                 guard = reduce(partial(op, "and"), block.guards or [TRUE])
-                return (ir.Block(title, tuple(block.axes), inside, guard, block.init, block.notes),)
+                return (ir.Block(title, tuple(block.axes), inside, guard, block.init, block.annotations),)
             case "init":
                 self._block_only(call, header).init += self.suite(body, scope)
                 return ()
@@ -367,10 +367,10 @@ class Reader:
         step = outer.constant(given["step"], int) if "step" in given else 1
         if step == 0:
             raise fail(given["step"], "a loop's step cannot be 0")
-        notes = declare.read_notes(given["annotations"], outer) if "annotations" in given else ()
+        annotations = declare.read_annotations(given["annotations"], outer) if "annotations" in given else ()
         (name,) = targets(target, 1)
         low = ends[0] if len(ends) > 1 else 0
-        return [self._loop(name, low, ends[-1], step, inner, kind=kind, thread=thread, notes=notes)]
+        return [self._loop(name, low, ends[-1], step, inner, kind=kind, thread=thread, annotations=annotations)]
 
     def _extents(self, node: ast.expr, scope: Scope) -> list[Value]:
         several = isinstance(scope.anything(node), tuple)
