@@ -22,6 +22,7 @@ KINDS = {
     "model": "onnx",
     "program": "func",
     "rewrite": "rewrite",
+    "expansion": "expansion",
     "breaks": "check",
     "value": "operator",
 }

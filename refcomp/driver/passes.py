@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 from refcomp.driver.compiler import Compiler, building
 from refcomp.driver.kernel import overwrites
 from refcomp.driver.plans import Variant
+from refcomp.graph.checks import replay
+from refcomp.graph.expansions import expanded
 from refcomp.graph.folding import hoist, known_tensors, split_constants, with_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.guards import drop_constant_guards
@@ -31,7 +33,6 @@ from refcomp.spec.limits import require_memory
 from refcomp.spec.names import names
 from refcomp.support import pages, progress
 from refcomp.support.errors import InvalidProgram
-from refcomp.support.locks import lazy_import
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
@@ -49,9 +50,7 @@ def _is_small(graph: Graph) -> bool:
 def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler, exact: bool = True) -> Graph:
     """With `check`, a pass replays each change that it makes; a small graph is then replayed whole as well."""
     if compiler.check and before != after and _is_small(before):
-        with lazy_import():
-            from refcomp.gate import replay
-        replay(before, after, exact, what)
+        replay(before, after, what, exact)
     return after
 
 
@@ -156,7 +155,8 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Any], dict[str, 
         graph = _replayed(graph, widen_halves(graph), "keeping float32", compiler, exact=False)
     chains = None if compiler.strict else compiler.backend.chains(compiler.target)
     kernels = fuse(graph, compiler.check, chains)
-    return _replayed(graph, kernels, "fusion", compiler, exact=chains is None), written, applied
+    unfused = expanded(graph) if compiler.check and _is_small(graph) else graph
+    return _replayed(unfused, kernels, "fusion", compiler, exact=chains is None), written, applied
 
 
 def _translate(graph: Graph, compiler: Compiler) -> Translation:

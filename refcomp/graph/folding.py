@@ -1,20 +1,50 @@
-"""Moves work on constants to build time: whole calls, and the loop nests within a kernel that pack its weights."""
+"""Constant folding: of one tensor, of whole calls, and of the loop nests within a kernel that pack its weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
+from refcomp import interp
 from refcomp.graph.checks import replay_change
+from refcomp.graph.matching import untransposed
 from refcomp.spec.addresses import footprint
 from refcomp.spec.data import Data
+from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Layout, sizes_in, variables
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Call, Func, Stmt, loaded, results, statements_of, written
+from refcomp.spec.tensor import Tensor, in_order, make_func
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20
+
+
+def constant_value(x: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray | None:
+    """The elements of a tensor, if operators make it from constants and the tensors that are `given`, and no size."""
+    given = given or {}
+    if x in given or x.stage is None:
+        return given.get(x, x.constant and x.constant.array)
+    source, order = untransposed(x)
+    if source is not x:  # as most weights are, and NumPy need not copy them
+        return None if (array := constant_value(source, given)) is None else array.transpose(order)
+    stages = in_order([x], lambda tensor: None if tensor in given else tensor.stage)
+    leaves = dict.fromkeys(each for stage in stages for each in stage.inputs if each in given or each.stage is None)
+    arrays = [array for leaf in leaves if (array := constant_value(leaf, given)) is not None]
+    func = make_func("constant", [*leaves, x], stages) if len(arrays) == len(leaves) else None
+    if func is None or func.sizes:
+        return None
+    interp.run(func, [*arrays, result := np.zeros(x.shape, x.dtype.numpy)])
+    return result
+
+
+def is_normal(values: np.ndarray | None, dtype: DType) -> bool:
+    """Whether some numbers are known, and each is 0 or has the full precision of `dtype`."""
+    if values is None:
+        return False
+    sizes, limits = np.abs(values[values != 0]), np.finfo(dtype.numpy)
+    return bool(((sizes >= limits.tiny) & (sizes <= limits.max)).all())
 
 
 def worth_folding(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> bool:
@@ -71,6 +101,7 @@ def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, F
     early: list[Stmt] = []
     late: list[Stmt] = []
     for place, nest in enumerate(func.body):
+        # A nest may run ahead of the others if it reads only what is known, and nothing else touches its results first.
         others = [*late, *func.body[place + 1 :]]
         own, filled = written(nest), results(nest)
         fixed = loaded(nest) <= known | own and not sizes_in(nest)

@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from refcomp import ops
-from refcomp.graph.checks import replay_change
+from refcomp.graph.checks import replay_change, subgraphs
 from refcomp.ops.base import Shape, axes_of, axis_of, is_one
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.scalar import product
-from refcomp.spec.tensor import Tensor, in_order, make_func
+from refcomp.spec.tensor import Tensor
 
 Order = tuple[int, ...]
 _RESHAPES = (ops.reshape, ops.squeeze, ops.expand_dims)
@@ -105,17 +105,9 @@ class _Carrier:
                 self.images.update(y for y in results if y.ndim == rank)
             return results
         if self.check:
-            self.replay(callee.name, [self.sources.get(x, (x,))[0] for x in tensors], callee(*arguments), result)
+            pair = subgraphs(callee.name, [self.sources.get(x, (x,))[0] for x in tensors], callee(*arguments), result)
+            replay_change(*pair, f"moving a transpose past {callee.name}")
         return (result,)
-
-    def replay(self, name: str, inputs: Sequence[Tensor], *results: Tensor) -> None:
-        """Hold one rewrite against the gate."""
-        given = list(dict.fromkeys(inputs))
-        copies = [ops.copy(result) for result in results]
-        labels = [f"x{place}" for place in range(len(given) + 1)]
-        stages = [in_order([y], lambda tensor: None if tensor in given else tensor.stage) for y in copies]
-        before, after = (make_func(name, [*given, y], some, labels) for y, some in zip(copies, stages, strict=True))
-        replay_change(before, after, f"moving a transpose past {name}")
 
 
 def carry_layouts(graph: Graph, check: bool = False) -> Graph:

@@ -13,12 +13,10 @@ FAMILIES = (
     "movement",
     "reductions",
     "linear",
-    "winograd",
     "sampling",
     "loops",
     "ordering",
     "quantized",
-    "blocked",
 )
 OPERATORS = MappingProxyType(
     {

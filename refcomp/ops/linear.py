@@ -1,7 +1,8 @@
-"""Matrix products, and the convolutions and pools, which take their channels last."""
+"""Matrix products and attention; and the convolutions and pools, which take their channels last."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -22,10 +23,11 @@ from refcomp.ops.base import (
     spread,
     wide,
 )
-from refcomp.ops.elementwise import power
-from refcomp.ops.movement import expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
-from refcomp.ops.reductions import p_norm
-from refcomp.spec.dtypes import DType
+from refcomp.ops.elementwise import absolute, equal, power, where
+from refcomp.ops.movement import arange, expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
+from refcomp.ops.reductions import p_norm, reduce_max, softmax
+from refcomp.spec.data import constant
+from refcomp.spec.dtypes import F32, HALVES, DType
 from refcomp.spec.formulas import ceil_div, largest, smallest
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
@@ -111,6 +113,57 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
         kept = [label for label in dict.fromkeys(pending[0][0] + pending[1][0]) if label in needed]
         pending[:2] = [(kept, contract(pending[:2], kept))]
     return contract(pending, output)
+
+
+def attention_scale(query: Tensor, scale: Tensor | float | None) -> Tensor:
+    """The `scale` of `attention`, as a tensor."""
+    return scale if isinstance(scale, Tensor) else constant(query.shape[-1] ** -0.5 if scale is None else scale, F32)
+
+
+@operator
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: Tensor | float | None = None,
+    mask: Tensor | None = None,
+    reach: Dim | None = None,
+    guard: str = "",
+    packed: Sequence[bool] = (False,) * 4,
+    tile: Sequence[int] = (128, 128, 64),
+) -> Tensor:
+    """`softmax(scale * query @ key.T + mask) @ value` in f16 or bf16. A key that is masked with -inf has no say.
+
+    The default `scale` is one over the root of the head size. With `reach`, query `i` sees the keys up to `i + reach`,
+    so 0 is causal. A row whose keys are all masked is NaN; the `guard` "masked" makes that 0, and "nan" any row whose
+    softmax is NaN. Operands and result are (batch..., token, feature), or (..., token, head, feature) where `packed`.
+    A build [expands](../guides/graphs.md#expansions) it to FlashAttention, in a `tile` of queries, keys and features.
+    """
+    operands, rank = (query, key, value), query.ndim
+    fits = query.dtype in HALVES and rank >= 2 + any(packed)
+    fits = fits and all(x.dtype is query.dtype and x.ndim == rank and type(x.shape[-1]) is int for x in operands)
+    require(fits, "attention.1", f"{operands} need one rank, a constant last extent, and all float16 or all bfloat16")
+    q, k, v = (moveaxis(x, -3, -2) if own else x for x, own in zip(operands, packed, strict=False))
+    agree = q.shape[-1] == k.shape[-1] > 0 and v.shape[-1] > 0 and k.shape[-2] == v.shape[-2]
+    require(agree, "attention.2", f"{key} needs the features of {query} and the tokens of {value}")
+    whole, scale = (*broadcast([x.shape[:-2] for x in (q, k, v)]), q.shape[-2], k.shape[-2]), attention_scale(q, scale)
+    fits = mask is None or (mask.dtype.is_float and mask.ndim <= rank and broadcast([whole, mask.shape]) == whole)
+    fits = fits and scale.dtype is F32 and not scale.ndim
+    require(fits, "attention.3", f"it needs a float32 scalar for a scale, and a float mask that broadcasts to {whole}")
+    guards, tiled = ("", "masked", "nan"), [type(n) is int and n > 0 and n % 8 == 0 for n in tile] == [True] * 3
+    fits = (reach is None or surely(reach >= 0)) and guard in guards and tiled
+    require(fits, "attention.4", f"it needs no negative reach, a guard of {guards}, and a tile in multiples of 8")
+
+    scores = matmul(q, moveaxis(k, -2, -1), F32) * scale
+    if mask is not None:
+        scores = where(equal(mask.astype(F32), -math.inf), -math.inf, scores + mask.astype(F32))
+    if reach is not None:
+        scores = where(arange(whole[-1]) > expand_dims(arange(whole[-2], reach), 1), -math.inf, scores)
+    y = matmul(softmax(scores), v, F32)
+    if guard:
+        peak = reduce_max(scores, -1, True)
+        y = where(equal(peak, -math.inf) if guard == "masked" else ~(absolute(peak) < math.inf), 0, y)
+    return (moveaxis(y, -3, -2) if packed[3] else y).astype(query.dtype)
 
 
 def _steps(kernel: Shape, rank: int, strides: Steps, pads: Pads, dilations: Steps) -> tuple[Any, Any, Any]:
@@ -217,6 +270,27 @@ def conv(
         return te.dot(widen(value), widen(weight[(*offsets, c, at[-1])]), [*offsets, c])
 
     return te.compute((x.shape[0], *window.shape, outputs), element, "conv").astype(dtype or x.dtype)
+
+
+def has_pixels(given: Shape, result: Shape) -> bool:
+    """Whether an image is never empty, and the result of a window over it not always."""
+    return all(surely(n > 0) for n in given) and not any(surely(n == 0) for n in result)
+
+
+@operator
+def winograd_conv(x: Tensor, weight: Tensor, pads: Pads = None, tile: int = 4, limit: float = 0) -> Tensor:
+    """`conv` of a float32 image with a 3x3 `weight`.
+
+    A build [expands](../guides/graphs.md#expansions) it to F(`tile` x `tile`, 3 x 3), for a `tile` of 2 or 4.
+    That adds pixels, which may overflow or cancel infinities. So with a `limit`, a window that holds a larger value
+    takes the direct sum.
+    """
+    fits = x.ndim == 4 and weight.shape[:-1] == (3, 3, x.shape[-1]) and x.dtype is weight.dtype is F32
+    fits = fits and type(tile) is int and tile in (2, 4) and isinstance(limit, int | float)
+    require(fits, "winograd_conv.1", f"no tile of {tile} takes the 3x3 weights {weight} over {x}")
+    y = conv(x, weight, pads=pads)
+    require(has_pixels(x.shape[1:3], y.shape[1:3]), "winograd_conv.2", f"{x} or its result has no pixels")
+    return y
 
 
 @operator

@@ -15,8 +15,9 @@ from dataclasses import dataclass, replace
 from refcomp.spec.access import update_of
 from refcomp.spec.affine import greatest, simplify
 from refcomp.spec.backend import Chains
-from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, Op, const, op, substitute, variables
-from refcomp.spec.ir import Block, Body, For, Loops, Stmt, Store, map_inner
+from refcomp.spec.expr import ONE, ZERO, Const, Expr, Load, Op, Var, const, op, substitute, variables
+from refcomp.spec.ir import Block, Body, Loops, Stmt, Store, map_inner
+from refcomp.spec.nests import Nest
 from refcomp.spec.node import find, rewrite
 from refcomp.spec.scalar import Local, as_shape
 from refcomp.spec.tensor import Stage, Tensor, block_nest, define
@@ -33,7 +34,7 @@ KEEP_ORDER = "keep_order"
 
 @dataclass(frozen=True)
 class _Range:
-    var: Local
+    var: Var
     extent: Expr
 
     @property
@@ -175,18 +176,11 @@ class _Sum:
 
 def _as_sum(stage: Stage, name: str) -> _Sum | None:
     """The stage as a sum of floats from +0, if it is one."""
-    loops, body = [], stage.body
-    while len(body) == 1 and isinstance(body[0], For):
-        loops.append(body[0])
-        body = body[0].body
-    match body:
-        case (Block(body=(Store() as store,), init=(Store(value=Const(0)),)) as block,) if block.guard == TRUE:
-            update = update_of(store := substitute(store, block.bindings))
-            summed = variables([axis.value for axis in block.reduce_axes])
-            ranges = [_Range(loop.var, loop.extent) for loop in loops if isinstance(loop.var, Local)]
-            spatial = [each for each in ranges if each.var not in summed]
-            if update and update.op == "add" and update.rounds and store.indices == tuple(x.var for x in spatial):
-                return _Sum(name, stage, spatial, [each for each in ranges if each.var in summed], store)
+    match Nest.of(stage.body[0]) if len(stage.body) == 1 else None:
+        case Nest(Block(init=(Store(value=Const(0)),)), _, store) as nest if update := update_of(store):
+            if update.op == "add" and update.rounds and store.indices == tuple(loop.var for loop in nest.spatial):
+                spatial, summed = ([_Range(x.var, x.extent) for x in loops] for loops in (nest.spatial, nest.reduce))
+                return _Sum(name, stage, spatial, summed, store)
     return None
 
 

@@ -69,10 +69,7 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first.
-
-    An `internal` one is a step within an operator, and is computed in the kernel that reads it.
-    """
+    """An input, a `constant`, or the result of a `stage`. `origins` has the calls that gave it, innermost first."""
 
     shape: tuple[Dim, ...]
     dtype: DType
@@ -80,7 +77,6 @@ class Tensor:
     stage: Stage | None = None
     constant: Any = None
     origins: list[Origin] = field(default_factory=list)
-    internal: bool = False
     in_lanes: bool = False
     """Whether it is a plain sum, whose terms a graph adds in the blocked order of `ops.summation`."""
     __array_ufunc__ = None
@@ -154,7 +150,7 @@ def in_order(outputs: Iterable[Tensor], maker: Callable[[Tensor], Any]) -> list[
     return order
 
 
-def block_nest(name: str, ranges: Sequence[tuple[Local, str, Expr]], body: Body, init: Body = ()) -> Body:
+def block_nest(name: str, ranges: Sequence[tuple[Var, str, Expr]], body: Body, init: Body = ()) -> Body:
     """Loops around one block. Each range is a variable that `body` uses, the kind of its axis, and its extent."""
     inside = {var: Local(f"v_{var.name}") for var, _, _ in ranges}
     axes = tuple(Axis(inside[var], kind, extent, var) for var, kind, extent in ranges)

@@ -13,7 +13,7 @@ import pytest
 import refcomp
 from refcomp import CompilerBug, Graph, Trap, ops, te
 from refcomp.driver import passes, plans
-from refcomp.graph import fusion, layout
+from refcomp.graph import expansions, fusion, layout
 from refcomp.graph.checks import replay_once
 from refcomp.graph.folding import hoist
 from refcomp.graph.memory import plan_memory
@@ -277,3 +277,25 @@ def test_check_names_the_first_kernel_that_differs_and_saves_a_reproducer(monkey
     assert "differs from the interpreter" in capsys.readouterr().err
     monkeypatch.setattr(CpuBackend, "compile", real)
     assert main(command) == 0
+
+
+@pytest.mark.parametrize(("target", "strict"), [("interp", False), ("cpu", True)])
+def test_attention_needs_no_room_for_its_scores_on_any_target(target, strict):
+    q = te.placeholder((1 << 15, 8), "float16", "q")
+    lowered = refcomp.lower(Graph.of(q, ops.attention(q, q, q, tile=(8, 8, 8))), target, strict=strict)
+    assert plan_memory(lowered, {})[0].arena_bytes < 1 << 15
+
+
+def test_check_catches_a_fault_planted_in_an_expansion(monkeypatch):
+    x = te.placeholder((1, 4, 4, 2), name="x")
+    real = expansions.EXPANSIONS[ops.winograd_conv]
+    monkeypatch.setitem(expansions.EXPANSIONS, ops.winograd_conv, lambda *arguments: ops.flip(real(*arguments), 1))
+    with pytest.raises(CompilerBug, match="the expansion of winograd_conv changed the meaning"):
+        refcomp.build(Graph.of(x, ops.winograd_conv(x, weights(3, 3, 2, 2))), "interp", check=True)
+
+
+def test_padding_joins_a_pool_by_what_it_does_and_a_slice_or_a_broadcast_does_not():
+    x = te.placeholder((1, 6, 1), name="x")
+    grown = [ops.pad(x, [(0, 0), (1, 2), (0, 0)], mode, ops.reduce_min(weights(2))) for mode in ("constant", "wrap")]
+    others = ops.take_range(x, 1, 1, 4), ops.expand(x, (1, 6, 3)), ops.flip(x, 1)
+    assert [len(kernels(x, ops.max_pool(y, [2]))) for y in (*grown, *others)] == [1, 1, 2, 2, 2]

@@ -36,6 +36,28 @@ def test_text(name):
     assert np.array_equal(refcomp.build(program[member] if member else program, "interp")(A, B), A @ B)
 
 
+def test_text_that_calls_attention():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 11, 2, 8)).astype(np.float16)
+    mask = np.float32([[0]] * 4 + [[-np.inf]] + [[0]] * 6)
+
+    def attend(q, k, v, scale, seen):
+        weights = np.exp(np.float64(q) @ k.swapaxes(1, 2) * scale) * seen
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    plain, causal = refcomp.build(refcomp.load("attention_1.tvmscript"), "interp")(q, k, v, mask)
+    by_head = attend(*(x.swapaxes(0, 1) for x in (q, k, v)), 0.5, np.tri(11)) * (mask == 0)
+    np.testing.assert_allclose(plain, attend(q, k, v, 8**-0.5, 1), atol=4e-3)
+    np.testing.assert_allclose(causal, by_head.swapaxes(0, 1), atol=4e-3)
+
+
+def test_text_that_calls_winograd_conv():
+    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((1, 5, 6, 2), (3, 3, 2, 3)))
+    results = refcomp.build(refcomp.load("winograd_1.tvmscript"), "interp")(x, w)
+    for got, image in zip(results, (x, np.pad(x, [(0, 0), (1, 1), (0, 2), (0, 0)])), strict=True):
+        windows = np.lib.stride_tricks.sliding_window_view(np.float64(image), (3, 3), (1, 2))
+        np.testing.assert_allclose(got, np.einsum("nhwcrs,rsco->nhwo", windows, w), atol=5e-5)
+
+
 def test_tuning_records():
     with closing(sqlite3.connect("records_1/records.sqlite")) as database:
         counts = dict(database.execute("SELECT space, count(*) FROM records GROUP BY space"))

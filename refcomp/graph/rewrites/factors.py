@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from refcomp import ops
-from refcomp.graph.rewrites import Site, is_normal
+from refcomp.graph.folding import constant_value, is_normal
+from refcomp.graph.matching import Site
 from refcomp.spec.dtypes import F32, F64
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Origin, Tensor
 
 
 def _scaled(y: Tensor, site: Site, alone: bool = True) -> tuple[Tensor, list[Tensor], bool]:
-    """`y` as a tensor times a constant, if it is that; the constant; and whether it takes a division."""
+    """`y` as a tensor times one constant or none, and whether the graph divides there."""
     for x, factor, divides in site.scalings(y, alone):
-        constant = ops.constant(np.array(factor, y.dtype.numpy)) if isinstance(factor, int | float) else factor
-        if isinstance(constant, Tensor) and site.known(constant) and x.dtype is constant.dtype is y.dtype:
+        constant = (
+            factor if isinstance(factor, Tensor) else isinstance(factor, int | float) and ops.constant(factor, y.dtype)
+        )
+        if constant and site.known(constant) and x.dtype is constant.dtype is y.dtype:
             constant = ops.reshape(constant, ())
             return x, [1 / constant if divides else constant], divides
     return y, [], False
@@ -29,17 +30,16 @@ def rewrite(y: Tensor, site: Site) -> Tensor | None:
     """
     if y.dtype not in (F32, F64):
         return None
-    if call := site.made_by(y, ops.erf):
-        x, factors, divides = _scaled(call.x, site)
-        return ops.erf(x * factors[0]) if divides and is_normal(site.value(factors[0]), y.dtype) else None
+    if (operand := site.before(y, ops.erf)) is not y:
+        x, factors, divides = _scaled(operand, site)
+        return ops.erf(x * factors[0]) if divides and is_normal(constant_value(factors[0]), y.dtype) else None
     if not site.fast_math:
         return None
     product, after, divides = _scaled(y, site, alone=False)
-    call = site.made_by(product, ops.matmul, alone=product is not y)
-    if not call or site.known(call.x) or site.known(call.y) or call.x.dtype is not y.dtype:
-        return None
-    (a, first, _), (b, second, _) = _scaled(call.x, site), _scaled(call.y, site)
-    if not (first or second or divides):
-        return None
-    factor, *others = *first, *second, *after
-    return ops.matmul(a, b) * math.prod(others, start=factor)
+    match site.producer(product, alone=product is not y):
+        case Origin(ops.matmul, [a, b, _]) if a.dtype is y.dtype and not (site.known(a) or site.known(b)):
+            (a, first, _), (b, second, _) = _scaled(a, site), _scaled(b, site)
+            if first or second or divides:
+                factor, *others = *first, *second, *after
+                return ops.matmul(a, b) * math.prod(others, start=factor)
+    return None

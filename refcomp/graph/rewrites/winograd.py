@@ -1,4 +1,4 @@
-"""Computes a 3x3 convolution with fewer multiplications, by Winograd's minimal filtering."""
+"""Chooses the 3x3 convolutions that take Winograd's minimal filtering, and their tiles."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from refcomp import ops
-from refcomp.graph.rewrites import Site
+from refcomp.graph.folding import constant_value
+from refcomp.graph.matching import Site
+from refcomp.ops.linear import has_pixels
 from refcomp.spec.dtypes import F32
-from refcomp.spec.scalar import surely
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Origin, Tensor
 
 FAINTEST_TAP = 2.0**-8
 """A filter's tap whose weights all lie below this share of its largest is as good as masked."""
@@ -46,13 +47,11 @@ def rewrite(y: Tensor, site: Site, tile: int | Callable[[Tensor, int, bool], int
 
     A tile of 4 mixes all of its 6x6 inputs into each output, so it needs `fast_math`.
     """
-    conv = site.made_by(y, ops.conv)
-    if not conv or conv.weight.shape[:-2] != (3, 3) or not site.known(conv.weight):
-        return None
-    plain = {*(conv.strides or ()), *(conv.dilations or ()), conv.groups} == {1}
-    has_pixels = all(surely(n > 0) for n in conv.x.shape[1:]) and not any(surely(n == 0) for n in y.shape[1:])
-    if not (plain and has_pixels and {conv.x.dtype, conv.weight.dtype, y.dtype} == {F32}):
-        return None
-    size = tile if isinstance(tile, int) else tile(y, conv.x.shape[-1], site.fast_math)
-    limit = 0 if site.fast_math else _limit(site.value(conv.weight)) if size == 2 else None
-    return ops.winograd_conv(conv.x, conv.weight, conv.pads, size, limit) if size and limit is not None else None
+    match site.producer(y):
+        case Origin(ops.conv, [x, weight, strides, pads, dilations, 1, _]) if weight.shape[:-2] == (3, 3):
+            plain = {*(strides or ()), *(dilations or ())} <= {1} and {x.dtype, weight.dtype, y.dtype} == {F32}
+            if plain and site.known(weight) and has_pixels(x.shape[1:], y.shape[1:]):
+                size = tile if isinstance(tile, int) else tile(y, x.shape[-1], site.fast_math)
+                limit = 0 if site.fast_math else _limit(constant_value(weight)) if size == 2 else None
+                return ops.winograd_conv(x, weight, pads, size, limit) if size and limit is not None else None
+    return None

@@ -5,12 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
+from refcomp.graph.expansions.flash_attention import PARTS
 from refcomp.jit_cuda.codegen.vectors import WIDEST
 from refcomp.jit_cuda.rules.hopper import bind_grid, by_holder, move_tile
 from refcomp.jit_cuda.rules.loops import share_out
 from refcomp.jit_cuda.target import Gpu
 from refcomp.lowering.edit import loops_around, touched
-from refcomp.ops.blocked import PARTS
 from refcomp.schedule import Schedule
 from refcomp.schedule.arguments import Handle
 from refcomp.schedule.library.patterns import most

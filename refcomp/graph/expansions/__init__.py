@@ -1,0 +1,42 @@
+"""Expansions: the tiled algorithms that compute some operators in place of their plain definitions.
+
+An expansion takes the result of the definition and the operator's arguments, and gives a tensor that is equal over the
+reals. Every target gets it, the interpreter too, so that a graph has the same bits and needs as little memory on all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from refcomp import ops
+from refcomp.graph.checks import replay_change, subgraphs
+from refcomp.graph.expansions.flash_attention import flash_attention
+from refcomp.graph.expansions.winograd import winograd
+from refcomp.ops.base import Operator
+from refcomp.ops.summation import ordered
+from refcomp.spec.graph import Graph, call, freeze, leaves, trace
+from refcomp.spec.ir import Func
+from refcomp.spec.scalar import defining
+from refcomp.spec.tensor import Tensor
+
+EXPANSIONS: Mapping[Operator, Callable[..., Tensor]] = {ops.attention: flash_attention, ops.winograd_conv: winograd}
+
+
+def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = False) -> Sequence[Tensor]:
+    """A rule for `trace`, which takes an operator's expansion if it has one. With `check`, that is replayed."""
+    results = call(callee, arguments)
+    if isinstance(callee, Func) or callee not in EXPANSIONS:
+        return results
+    with defining():
+        tiled = EXPANSIONS[callee](*results, *arguments)
+    if check:
+        pair = subgraphs(callee.name, leaves(arguments, Tensor), results[0], tiled)
+        replay_change(*pair, f"the expansion of {callee.name}", exact=False)
+    return (tiled,)
+
+
+def expanded(graph: Graph) -> Graph:
+    """A graph with the bits that `fuse` must keep: those of the expansions. It has a func for each stage."""
+    if {operator.name for operator in EXPANSIONS}.isdisjoint(node.callee for node in graph.nodes):
+        return graph
+    return freeze(graph.name, *trace(graph, expand), graph.input_names, graph.output_names, ordered)
