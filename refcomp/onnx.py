@@ -1,9 +1,9 @@
 """onnxruntime's and onnx.backend's names: `import refcomp.onnx as ort`. See docs/guides/onnx.md."""
 
 from refcomp import __version__ as __version__
+from refcomp.compat.onnxruntime.backend import Backend
 from refcomp.compat.onnxruntime.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 from refcomp.compat.onnxruntime.session import (
-    Backend,
     InferenceSession,
     get_available_providers,
     get_device,

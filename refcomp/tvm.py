@@ -2,20 +2,11 @@
 
 import sys
 
-from refcomp.compat.tvm import (  # noqa: F401
-    arrays,
-    building,
-    equality,
-    expressions,
-    graphs,
-    names,
-    operators,
-    schedules,
-    scripts,
-    stages,
-    tuning,
-)
+# These, and the rest of the package, which they import, publish their names under `ROOT`.
+from refcomp.compat.tvm import equality, scripts, tuning  # noqa: F401
+from refcomp.compat.tvm.names import ROOT, Importer
 
-__path__: list[str] = []
-sys.meta_path.append(names.Importer())
-__getattr__ = names.Namespace(__name__).__getattr__
+globals().update({name: value for name, value in vars(ROOT).items() if not name.startswith("_")})
+__getattr__ = ROOT.__getattr__
+__path__: list[str] = []  # `import refcomp.tvm.relax` needs this module to be a package
+sys.meta_path.append(Importer())

@@ -11,8 +11,9 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from types import FrameType, FunctionType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -28,9 +29,9 @@ from refcomp.support.fenv import default_floats
 from refcomp.support.signatures import check_arguments
 
 
-def _spell(value: Any) -> str | None:
+def _spell(value: object) -> str | None:
     """A Python value as TVMScript, if it has a spelling."""
-    match value.expr if isinstance(value, Scalar) else value:
+    match value := value.expr if isinstance(value, Scalar) else value:
         case np.generic():
             return _spell(value.item())
         case np.dtype() | DType():
@@ -42,11 +43,11 @@ def _spell(value: Any) -> str | None:
         case bool() | float() | str() | _Spelled() | None:
             return repr(value)
         case int():
-            return hex(value)
+            return hex(value)  # Python limits the digits of a decimal
         case TypeVar():
             return "T.int64()"
-        case Var() as size if size.is_size:
-            return printer.size_line(size).partition(" = ")[2]
+        case Var() if value.is_size:
+            return printer.size_line(value).partition(" = ")[2]
         case tuple() | list() if len(value) <= 256 and None not in (items := [_spell(item) for item in value]):
             return f"({''.join(f'{item}, ' for item in items)})"
     return None
@@ -61,16 +62,16 @@ class _Spelled:
     def __repr__(self) -> str:
         return self._text
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., object]:
         if name.startswith("_"):
             raise AttributeError(name)
         return prim_func if name == "prim_func" else _Spelled(f"{self}.{name}")
 
-    def __call__(self, *args: Any, **keywords: Any) -> _Spelled:
+    def __call__(self, *args: object, **keywords: object) -> _Spelled:
         parts = [*map(_spell, args), *(f"{key}={_spell(value)}" for key, value in keywords.items())]
         return _Spelled(f"{self}({', '.join(map(str, parts))})")
 
-    def _unread(self, _: Any) -> _Spelled:
+    def _unread(self, _: object) -> _Spelled:
         return _Spelled("...")
 
     __getitem__ = __add__ = __sub__ = __mul__ = __floordiv__ = __mod__ = _unread
@@ -78,15 +79,15 @@ class _Spelled:
     __iter__ = None
 
 
-def surroundings(function: FunctionType, frame: FrameType) -> dict[str, Any]:
+def surroundings(function: FunctionType, frame: FrameType) -> dict[str, object]:
     """The names that a definition can see. Those that only its signature uses are in no closure, only in the frame."""
     names = dict(function.__globals__)
-    if "__qualname__" in frame.f_locals and frame.f_back:
+    if "__qualname__" in frame.f_locals and frame.f_back:  # the frame is a class's body
         names |= frame.f_back.f_locals
     names |= frame.f_locals
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
+        with suppress(ValueError):  # the cell is still empty
             names[name] = cell.cell_contents
     return {name: value for name, value in names.items() if name not in code.co_varnames + code.co_cellvars}
 
@@ -94,7 +95,7 @@ def surroundings(function: FunctionType, frame: FrameType) -> dict[str, Any]:
 class _Capture(ast.NodeTransformer):
     """Turns each outside name, dotted or not, into one that an assignment in `captured` defines."""
 
-    def __init__(self, names: Mapping[str, Any]) -> None:
+    def __init__(self, names: Mapping[str, object]) -> None:
         self.names = names
         self.captured: dict[str, ast.stmt] = {}
 
@@ -116,7 +117,7 @@ class _Capture(ast.NodeTransformer):
     visit_Attribute = visit_Name
 
 
-def source_of(function: Any) -> list[str]:
+def source_of(function: FunctionType) -> list[str]:
     """The lines of a definition, at their places in its file."""
     try:
         source, start = inspect.getsourcelines(function.__code__)
@@ -126,7 +127,7 @@ def source_of(function: Any) -> list[str]:
 
 
 @default_floats()
-def _read(function: Any, frame: FrameType) -> Func:
+def _read(function: FunctionType, frame: FrameType) -> Func:
     with quoting(lines := source_of(function), function.__code__.co_filename):
         capture = _Capture(surroundings(function, frame))
         definitions = capture.visit(syntax(lines)).body
@@ -134,7 +135,7 @@ def _read(function: Any, frame: FrameType) -> Func:
     return func
 
 
-def prim_func(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+def prim_func(function: FunctionType | None = None, **options: object) -> Func | Callable[[FunctionType], Func]:
     """The func that a `def` describes. Options, such as TVM's `private=True`, are read from the source too."""
     if function is None:
         return lambda function: _read(function, sys._getframe(1))
@@ -142,15 +143,17 @@ def prim_func(function: Callable[..., Any] | None = None, **options: Any) -> Any
 
 
 @check_arguments
-def ir_module(members: type | None = None, **options: Any) -> Any:
-    """The funcs of a class, as `refcomp.parse` would return them."""
+def ir_module(members: type | None = None, **options: object) -> object:
+    """The programs of a class, as `refcomp.parse` would return them."""
     if members is None:
         return ir_module
-    funcs = {func.name: func for func in vars(members).values() if isinstance(func, Func)}
-    if not funcs:
+    funcs = {name: x for name, x in vars(members).items() if isinstance(x, Func)}
+    # `R.function` leaves a reader in a class, since a graph may call funcs that are defined after it.
+    graphs = {name: x(members.__name__, funcs) for name, x in vars(members).items() if isinstance(x, partial)}
+    if not funcs and not graphs:
         raise InvalidProgram(f"the class {members.__name__} has no function under @T.prim_func")
-    return as_program(funcs)
+    return as_program(funcs | graphs)
 
 
-tir: Any = _Spelled("T")
+tir = _Spelled("T")
 ir = SimpleNamespace(ir_module=ir_module, module_attrs=tir.module_attrs)

@@ -21,6 +21,8 @@ MOST_SPLITS = 1 << 16
 MOST_ITERATIONS = 1 << 40
 MOST_DRAWS = 512
 POLICIES = ("factors", "power2", "verbose", "candidate")
+Template = Callable[[Schedule, "Config"], object]
+"""It takes steps in the schedule that it is given, or returns another of the same func."""
 
 
 class Split(list[int]):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import IntEnum
-from typing import Any, NoReturn
+from operator import methodcaller
+from types import MappingProxyType
+from typing import NoReturn, SupportsIndex
 
 import onnx
 
@@ -42,8 +44,8 @@ def _warn_of(what: Iterable[str]) -> None:
         warnings.warn(f"refcomp does not support {names}, and goes on without", stacklevel=5)
 
 
-def _refusal(name: str, advice: str) -> Any:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
+def _refusal(name: str, advice: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
         raise Error(f"refcomp does not support {name}; {advice}")
 
     return refuse
@@ -53,23 +55,23 @@ class _Options:
     """The fields are the class's attributes. Those of a log have no effect, since refcomp writes none."""
 
     log_severity_level, log_verbosity_level, logid = -1, 0, ""
+    entries: Mapping[str, str] = MappingProxyType({})
 
-    def __init__(self, **fields: Any) -> None:
-        self._entries: dict[str, str] = {}
+    def __init__(self, **fields: object) -> None:
         vars(self).update(fields)
 
-    def _add_entry(self, key: str, value: Any) -> None:
-        self._entries[str(key)] = str(value)
+    def _add_entry(self, key: str, value: object) -> None:
+        self.entries = {**self.entries, str(key): str(value)}
 
     def _get_entry(self, key: str) -> str:
-        if key not in self._entries:
+        if key not in self.entries:
             raise Error(f"there is no config entry {key}")
-        return self._entries[key]
+        return self.entries[key]
 
     def _unknown(self, honoured: Iterable[str] = ()) -> list[str]:
         """The fields that onnxruntime lacks too, and the entries that would do something there but not here."""
         fields = [name for name in vars(self) if name[0] != "_" and not hasattr(type(self), name)]
-        return fields + [key for key in self._entries if key not in honoured and not _TUNING_ENTRIES.fullmatch(key)]
+        return fields + [key for key in self.entries if key not in honoured and not _TUNING_ENTRIES.fullmatch(key)]
 
 
 class RunOptions(_Options):
@@ -96,7 +98,7 @@ class SessionOptions(_Options):
     register_custom_ops_library = _refusal("register_custom_ops_library", "define the operators as ONNX functions")
     add_provider = _refusal("add_provider", "give InferenceSession its providers")
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         super().__init__(**fields)
         self._by_name: dict[str, int] = {}
         self._by_denotation: dict[str, int] = {}
@@ -120,23 +122,24 @@ class SessionOptions(_Options):
                     dim.dim_value = found.pop()
 
 
-def _dimension(size: Any) -> int:
-    if not hasattr(size, "__index__") or not 0 <= size < 2**63:
+def _dimension(size: object) -> int:
+    if not isinstance(size, SupportsIndex) or not 0 <= size.__index__() < 2**63:
         raise Error(f"a free_dimension override must be a whole number from 0 up, not {size!r:.60}")
     return int(size)
 
 
-def checked_options(given: Any) -> SessionOptions:
+def checked_options(given: object) -> SessionOptions:
     """A session's options as refcomp's, after a warning of those that it cannot honour."""
     if not hasattr(given, "intra_op_num_threads"):
         raise Error(f"sess_options must be a SessionOptions, not {type(given).__name__}")
-    options = given
-    if not isinstance(given, SessionOptions):
+    if isinstance(given, SessionOptions):
+        options = given
+    else:  # onnxruntime's own
         fields = [name for name, value in vars(SessionOptions).items() if name[0] != "_" and not callable(value)]
         options = SessionOptions(**{name: getattr(given, name) for name in fields if hasattr(given, name)})
         for key in _HONOURED_ENTRIES:
             with suppress(AttributeError, RuntimeError):  # onnxruntime's way to say that there is none
-                options.add_session_config_entry(key, given.get_session_config_entry(key))
+                options.add_session_config_entry(key, methodcaller("get_session_config_entry", key)(given))
         unseen = "free_dimension overrides, initializers or other config entries"
         warnings.warn(f"onnxruntime's SessionOptions do not show their {unseen}; use refcomp.onnx's", stacklevel=4)
     writing = [name for name in ("enable_profiling", "optimized_model_filepath") if getattr(options, name)]
@@ -144,12 +147,7 @@ def checked_options(given: Any) -> SessionOptions:
     return options
 
 
-def entry(options: SessionOptions, key: str) -> str:
-    """A config entry, or "" if it is not set."""
-    return options._entries.get(key, "")
-
-
-def against_rewrites(options: SessionOptions, disabled_optimizers: Any) -> str | None:
+def against_rewrites(options: SessionOptions, disabled_optimizers: object) -> str | None:
     """The option, if any, that forbids some rewrite that rounds. refcomp's are not onnxruntime's, so all must go."""
     level = options.graph_optimization_level
     if not hasattr(level, "__index__") or int(level) not in _LEVELS.values():
@@ -158,13 +156,13 @@ def against_rewrites(options: SessionOptions, disabled_optimizers: Any) -> str |
         raise Error(f"disabled_optimizers must be a list of names, not {type(disabled_optimizers).__name__}")
     if int(level) < _LEVELS["ENABLE_EXTENDED"]:
         return "graph_optimization_level"
-    if entry(options, _NO_QDQ) == "1":
+    if options.entries.get(_NO_QDQ) == "1":
         return _NO_QDQ
-    names = [*map(str, disabled_optimizers or ()), *re.findall(r"\w+", entry(options, _DISABLED))]
+    names = [*map(str, disabled_optimizers or ()), *re.findall(r"\w+", options.entries.get(_DISABLED, ""))]
     return None if all(map(_EXACT_OPTIMIZERS.fullmatch, names)) else "disabled_optimizers"
 
 
-def check_run_options(options: Any) -> None:
+def check_run_options(options: object) -> None:
     """Warn of what a call cannot honour."""
     if not hasattr(options, "terminate"):
         raise Error(f"run_options must be a RunOptions, not {type(options).__name__}")
@@ -172,7 +170,7 @@ def check_run_options(options: Any) -> None:
     _warn_of(partial + (options._unknown() if isinstance(options, RunOptions) else []))
 
 
-def target_with(target: str, options: Mapping[str, Any]) -> str:
+def target_with(target: str, options: Mapping[str, object]) -> str:
     """A provider's target, given its options."""
     rest = {str(key): str(value) for key, value in options.items()}
     if rest.pop("device_id", "0") != "0":

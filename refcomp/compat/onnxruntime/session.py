@@ -1,19 +1,15 @@
-"""onnxruntime's and onnx.backend's names, over `refcomp.build`."""
+"""onnxruntime's `InferenceSession`, over `refcomp.build`."""
 
 from __future__ import annotations
 
-import inspect
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx.backend import base
 
 from refcomp.compat.onnxruntime.options import (
     DATA_FOLDER,
@@ -22,7 +18,6 @@ from refcomp.compat.onnxruntime.options import (
     against_rewrites,
     check_run_options,
     checked_options,
-    entry,
     target_with,
 )
 from refcomp.driver import build
@@ -30,9 +25,13 @@ from refcomp.driver.backends import find_target
 from refcomp.driver.models import BETWEEN_CALLS
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import Port
-from refcomp.spec.dtypes import as_dtype
 from refcomp.support.errors import Error, TargetError
 from refcomp.support.signatures import check_arguments
+
+Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
+ProviderOptions = Sequence[Mapping[str, object]] | None
+Output = np.ndarray | list[np.ndarray] | None
+"""A tensor, a sequence, or an optional that is empty."""
 
 _TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 
@@ -41,37 +40,38 @@ def set_default_logger_severity(level: int) -> None:
     """Accepted, and without effect: refcomp writes no log."""
 
 
-def _unavailable(target: str) -> str | None:
+def why_unavailable(target: str) -> str | None:
+    """Why a target cannot run on this machine, or None if it can."""
     backend, found = find_target(target)
     return backend.unavailable(found)
 
 
 def get_available_providers() -> list[str]:
     """The providers that can run on this machine."""
-    return [provider for provider, target in _TARGETS.items() if not _unavailable(target)]
+    return [provider for provider, target in _TARGETS.items() if not why_unavailable(target)]
 
 
 def get_device() -> str:
     """The name "GPU" if one can be used, and otherwise "CPU"."""
-    return "CPU" if _unavailable("cuda") else "GPU"
+    return "CPU" if why_unavailable("cuda") else "GPU"
 
 
-def _target_of(providers: Any, provider_options: Any) -> str:
+def _target_of(providers: Providers, provider_options: ProviderOptions) -> str:
     """The first provider that can run, as a target. As in onnxruntime, the CPU is the last resort."""
     for name, given, kind in (("providers", providers, "name"), ("provider_options", provider_options, "dict")):
         if not isinstance(given, list | tuple | None):
             raise Error(f"{name} must be a list with a {kind} for each provider, not {given!r:.60}")
     if len(provider_options or ()) > len(providers or ()):
         raise Error("provider_options has more dicts than there are providers")
-    options: Any
-    for item, options in zip(providers or (), chain(provider_options or (), repeat({})), strict=False):
+    for at, item in enumerate(providers or ()):
+        options = provider_options[at] if provider_options and at < len(provider_options) else {}
         name, own = item if isinstance(item, tuple) and len(item) == 2 else (item, {})
         if not isinstance(options, Mapping) or not isinstance(own, Mapping):
             raise Error("provider_options must be a list with a dict for each provider")
-        if reason := _unavailable(_TARGETS[name]) if str(name) in _TARGETS else "refcomp has no such provider":
-            warnings.warn(f"{name} is skipped: {reason}", stacklevel=4)
-        else:
-            return target_with(_TARGETS[name], {**options, **own})
+        target = _TARGETS.get(str(name), "")
+        if not (reason := why_unavailable(target) if target else "refcomp has no such provider"):
+            return target_with(target, {**options, **own})
+        warnings.warn(f"{name} is skipped: {reason}", stacklevel=4)
     return "cpu"
 
 
@@ -90,52 +90,50 @@ class InferenceSession:
     @check_arguments
     def __init__(
         self,
-        path_or_bytes: Any,
-        sess_options: Any = None,
-        providers: Any = None,
-        provider_options: Any = None,
+        path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
+        sess_options: object = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
         *,
         target: str | None = None,
         threads: int | None = None,
         strict: bool = False,
         check: bool = False,
-        work_dir: Any = None,
+        work_dir: str | os.PathLike[str] | None = None,
         fast_math: bool = False,
-        disabled_optimizers: Any = None,
-        enable_fallback: Any = None,
+        disabled_optimizers: Collection[str] | None = None,
+        enable_fallback: object = None,
     ) -> None:
         if isinstance(sess_options, str):  # refcomp's own order: the model, the target, the threads
-            target, threads, sess_options, providers = sess_options, threads or providers, None, None
+            target, threads, sess_options, providers = sess_options, threads or providers, None, None  # type: ignore[assignment]
         self._options = SessionOptions() if sess_options is None else sess_options
         options = checked_options(self._options)
         if (as_written := against_rewrites(options, disabled_optimizers)) and fast_math:
             raise Error(f"{as_written} forbids rewrites that fast_math=True asks for; choose one")
-        self._model = Model(path_or_bytes, entry(options, DATA_FOLDER), options.fix_dimensions)
-        if (
-            os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
-            and "ort_config" in self.get_modelmeta().custom_metadata_map
-        ):
+        self._model = Model(path_or_bytes, options.entries.get(DATA_FOLDER, ""), options.fix_dimensions)
+        metadata = self.get_modelmeta().custom_metadata_map
+        if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and "ort_config" in metadata:
             warnings.warn("refcomp does not support ORT_LOAD_CONFIG_FROM_MODEL; give SessionOptions", stacklevel=3)
         threads = options.intra_op_num_threads or None if threads is None else threads
         self._settings = threads, bool(as_written) or strict, check, work_dir, fast_math
-        self._needs_gpu = entry(options, NO_CPU) == "1"
+        self._needs_gpu = options.entries.get(NO_CPU) == "1"
         self._build(_target_of(providers, provider_options) if target is None else target)
 
     def _build(self, target: str) -> None:
-        if reason := _unavailable(target):
+        if reason := why_unavailable(target):
             raise TargetError(f"cannot run on {target}: {reason}")
         if not (on_gpu := find_target(target)[1].name == "cuda") and self._needs_gpu:
             raise TargetError(f"the model would run on {target}, which {NO_CPU} forbids")
         self.kernel, self._on_gpu = build(self._model, target, *self._settings), on_gpu
 
     @check_arguments
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Build the model again, for the first of these providers that can run."""
         self._build(_target_of(providers, provider_options))
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[Any]:
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, object], run_options: object = None
+    ) -> list[Output]:
         """The outputs that are named, or all of them. Several threads may call this at once."""
         names = self._model.output_names
         if isinstance(output_names, str | Mapping) or not isinstance(output_names, Collection | None):
@@ -148,9 +146,9 @@ class InferenceSession:
         outputs = self.kernel.run(input_feed) if run_options is None else self._run_with(run_options, input_feed)
         return [outputs[names.index(name)] for name in wanted] if wanted else outputs
 
-    def _run_with(self, options: Any, feeds: Mapping[str, Any]) -> list[Any]:
+    def _run_with(self, options: object, feeds: Mapping[str, object]) -> list[Output]:
         def stop_if_asked() -> None:
-            if options.terminate:
+            if getattr(options, "terminate", False):
                 raise Error("the call was ended, since its RunOptions have terminate set")
 
         check_run_options(options)
@@ -175,7 +173,7 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The provider in use, and the CPU's."""
-        return list(_TARGETS)[not self._on_gpu :]
+        return [name for name, target in _TARGETS.items() if self._on_gpu or target == "cpu"]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """An empty dict for each provider."""
@@ -184,7 +182,7 @@ class InferenceSession:
     def disable_fallback(self) -> None:
         """Accepted, and without effect: a call that fails is never tried again on another provider."""
 
-    def get_session_options(self) -> Any:
+    def get_session_options(self) -> object:
         """The options that the session was given."""
         return self._options
 
@@ -200,60 +198,3 @@ class InferenceSession:
             version=proto.model_version,
             custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
         )
-
-
-def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
-    """Inputs that are given by name, in order, or as one array."""
-    if isinstance(inputs, Mapping):
-        return inputs
-    values = inputs if isinstance(inputs, list | tuple) else [inputs]
-    if len(values) > len(names):
-        raise Error(f"the model has {len(names)} inputs, but {len(values)} are given")
-    return dict(zip(names, values, strict=False))
-
-
-@dataclass
-class _Prepared(base.BackendRep):
-    session: InferenceSession
-
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        feeds = _by_name([port.name for port in self.session.get_inputs()], inputs)
-        if unknown := sorted(kwargs.keys() - {"run_options"}):
-            raise Error(f"run takes the inputs and run_options, not {', '.join(unknown)}")
-        outputs = self.session.run(None, feeds, **kwargs)
-        return base.namedtupledict("Outputs", [port.name for port in self.session.get_outputs()])(*outputs)
-
-
-class Backend(base.Backend):
-    """For onnx's backend tests. The device is "CPU" or "CUDA", and other arguments go to `InferenceSession`."""
-
-    @classmethod
-    @check_arguments
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-        options = {name: x for name, x in kwargs.items() if name not in ("rtol", "atol")}  # the test runner's own
-        if unknown := sorted(options.keys() - inspect.signature(InferenceSession).parameters.keys()):
-            raise Error(f"InferenceSession takes no {', '.join(unknown)}")
-        kind, _, number = device.partition(":")
-        if "providers" not in options:
-            options.setdefault("target", target_with(kind.lower(), {"device_id": number or 0}))
-        return _Prepared(InferenceSession(model, **options))
-
-    @classmethod
-    @check_arguments
-    def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
-    ) -> tuple[Any, ...]:
-        if not isinstance(node, onnx.NodeProto):
-            raise Error(f"run_node takes a NodeProto, not {type(node).__name__}")
-        feeds = {str(name): np.asarray(x) for name, x in _by_name([*filter(None, node.input)], inputs).items()}
-        types = {name: onnx.helper.np_dtype_to_tensor_dtype(as_dtype(x.dtype).numpy) for name, x in feeds.items()}
-        ports = [onnx.helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feeds.items()]
-        graph = onnx.helper.make_graph([node], "node", ports, [onnx.ValueInfoProto(name=y) for y in node.output if y])
-        opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
-        return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
-
-    @classmethod
-    @check_arguments
-    def supports_device(cls, device: str) -> bool:
-        kind, _, number = device.partition(":")
-        return kind in ("CPU", "CUDA") and number in ("", "0") and not _unavailable(kind.lower())

@@ -1,4 +1,4 @@
-"""TVM's tree of modules, and the error for a name that is not in it."""
+"""TVM's tree of modules, which the other files here fill, and the error for a name that is not in it."""
 
 from __future__ import annotations
 
@@ -7,68 +7,68 @@ from collections.abc import Callable, Iterable
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
-from refcomp import Error
+from refcomp.support.errors import Error
 
-ROOT = "refcomp.tvm"
-PAGE = 'see "Coming from TVM" (docs/guides/tvm.md)'
+SEE_GUIDE = 'see "Coming from TVM" (docs/guides/tvm.md)'
 T = TypeVar("T")
 
 
-class Partial:
-    """Something of TVM's, of which refcomp has only a part."""
+class Incomplete:
+    """One of TVM's classes or modules, of which refcomp has a part. A missing attribute points to the guide."""
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"{vars(self).get('__name__', type(self).__name__)} has no {name!r}; {PAGE}")
-
-
-class Namespace(Partial, ModuleType):
-    """One of TVM's modules."""
-
-    __path__ = ()  # type: ignore[assignment]
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{vars(self).get('__name__', type(self).__name__)} has no {name!r}; {SEE_GUIDE}")
 
 
-def ignore(options: Iterable[str], known: str) -> None:
-    """Pass over TVM's options that mean nothing here, which spaces separate, and refuse any other."""
-    if unknown := set(options) - set(known.split()):
-        raise Error(f"there is no option {min(unknown)!r}; {PAGE}")
+class Namespace(Incomplete, ModuleType):
+    """One of TVM's modules. It has no file: `Importer` lets `import` find it."""
 
 
-def namespace(path: str) -> ModuleType:
+ROOT = Namespace("refcomp.tvm")
+
+
+def namespace(path: str) -> Namespace:
     """The module with a dotted name, such as "relax.op". It is made if it is new."""
-    found = sys.modules[ROOT]
+    found = ROOT
     for part in filter(None, path.split(".")):
         found = vars(found).setdefault(part, Namespace(f"{found.__name__}.{part}"))
     return found
 
 
-def offer(paths: str) -> Callable[[T], T]:
-    """A decorator that gives something these dotted names, which spaces separate."""
+def export(paths: str) -> Callable[[T], T]:
+    """A decorator that publishes something under dotted names, such as "nd.array runtime.tensor"."""
 
-    def place(value: T) -> T:
+    def publish(value: T) -> T:
         for module, _, name in (path.rpartition(".") for path in paths.split()):
             setattr(namespace(module), name, value)
         return value
 
-    return place
+    return publish
 
 
-def fill(modules: str, /, **members: Any) -> None:
-    """Give each of some modules these members. One whose name has dots goes in a submodule."""
+def export_all(modules: str, /, **members: object) -> None:
+    """Publish members in each of some modules. One whose name has dots, such as "nn.relu", goes in a submodule."""
     for name, value in members.items():
-        offer(" ".join(f"{module}.{name}" for module in modules.split()))(value)
+        export(" ".join(f"{module}.{name}" for module in modules.split()))(value)
+
+
+def accept_only(options: Iterable[str], known: str) -> None:
+    """Refuse any option but the `known` ones, which spaces separate."""
+    if unknown := set(options) - set(known.split()):
+        raise Error(f"there is no option {min(unknown)!r}; {SEE_GUIDE}")
 
 
 class Importer(Loader):
-    """Lets `import` reach the namespaces. It is asked last, so it also names the page when an import fails."""
+    """The finder and loader of the namespaces. It is last on `sys.meta_path`, so a name that it lacks is missing."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith(f"{ROOT}."):
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith(f"{ROOT.__name__}."):
             return None
         parent, _, last = name.rpartition(".")
         if not isinstance(found := vars(sys.modules[parent]).get(last), Namespace):
-            raise ImportError(f"{parent} has no {last!r}; {PAGE}", name=name)
+            raise ImportError(f"{parent} has no {last!r}; {SEE_GUIDE}", name=name)
         return ModuleSpec(name, self, loader_state=found, is_package=True)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

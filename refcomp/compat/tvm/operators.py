@@ -1,49 +1,100 @@
-"""The operators of Relay, Relax and TOPI, with their own arguments, as calls of refcomp's."""
+"""The operators of Relay, Relax and TOPI.
+
+Most are the Relay reader's, which calls `refcomp.ops`. What is here is where TVM's Python interfaces differ from that:
+the names and order of arguments, the defaults, and the corners in which TVM has another answer or none.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from refcomp import Graph, InvalidProgram, ops
-from refcomp.compat.tvm.arrays import NDArray, to_host
-from refcomp.compat.tvm.expressions import operator, promoting
-from refcomp.compat.tvm.names import PAGE, fill, namespace
+from refcomp import ops
+from refcomp.compat.tvm.arrays import NDArray, Values, to_host
+from refcomp.compat.tvm.expressions import for_tvm, promoting
+from refcomp.compat.tvm.modules import call_tir
+from refcomp.compat.tvm.names import SEE_GUIDE, export_all, namespace
 from refcomp.frontend.relay import relay_operators
-from refcomp.ops import te
-from refcomp.ops.base import axes_of
-from refcomp.spec.dtypes import as_dtype
-from refcomp.spec.expr import Var
-from refcomp.spec.graph import call, leaves, mapped, resized, trace
-from refcomp.spec.ir import Func
-from refcomp.spec.scalar import as_dim, surely
+from refcomp.ops.base import Axes, axes_of
+from refcomp.spec.dtypes import DTypeLike, as_dtype
+from refcomp.spec.graph import leaves, mapped
+from refcomp.spec.scalar import Dim, as_dim, surely
+from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import InvalidProgram
 
-_TENSORS = "data x x1 lhs x2 rhs weight bias gamma beta moving_mean moving_var".split()  # noqa: SIM905
-_WINDOW = "strides padding dilation groups"
+Operator = Callable[..., Tensor]
+Table = dict[str, Callable[..., object]]
+Ints = Sequence[int]
+
+_TENSORS = ("data", "x", "x1", "lhs", "x2", "rhs", "weight", "bias", "gamma", "beta", "moving_mean", "moving_var")
+_RELAX_CONV = "strides padding dilation groups data_layout kernel_layout out_layout out_dtype"
+_RELAY_CONV = _RELAX_CONV.replace("groups", "groups channels kernel_size")
+_POOL = "pool_size strides padding dilation ceil_mode count_include_pad layout out_layout"
 _NARROWED = {"int64": "int32", "float64": "float32"}
-_LAYOUTS = "data_layout kernel_layout out_layout out_dtype"
 
 
-def _relay(name: str, attributes: str = "") -> Callable[..., Any]:
-    """Relay's operator. Tensors may be named, and `attributes` is the order of the other arguments, if it matters."""
+def _relay(name: str, order: str = "", *faults: Callable[..., str | None]) -> Operator:
+    """The reader's operator. Tensors may be named, and `order` has the other arguments, if the reader's differs.
 
-    def apply(*args: Any, **named: Any) -> Any:
+    Each of `faults` gets the result and the arguments, and may give a reason to refuse the call.
+    """
+
+    def apply(*args: object, **named: object) -> Tensor:
         args += tuple(named.pop(key) for key in _TENSORS if key in named)
-        count = sum(isinstance(arg, te.Tensor) for arg in args) if attributes else len(args)
-        if len(args) - count > len(attributes.split()):
-            raise InvalidProgram(f"{name}: after its tensors it takes only {attributes}; name any other argument")
-        return relay_operators[name](
-            *args[:count], **dict(zip(attributes.split(), args[count:], strict=False)), **named
-        )
+        count = sum(isinstance(arg, Tensor) for arg in args) if order else len(args)
+        if len(args) - count > len(order.split()):
+            raise InvalidProgram(f"{name}: after its tensors it takes only {order}; name any other argument")
+        attributes = dict(**dict(zip(order.split(), args[count:], strict=False)), **named)
+        result = relay_operators[name](*args[:count], **attributes)
+        for reason in filter(None, (fault(result, *args[:count], **attributes) for fault in faults)):
+            raise InvalidProgram(f"{name}: {reason}; {SEE_GUIDE}")
+        return result
 
     return apply
 
 
-def const(value: Any, dtype: Any = None) -> Any:
+def _of_integers(result: Tensor, *tensors: object, **attributes: object) -> str | None:
+    """TVM's average of integers wraps its sum, and may not have the dtype that it declares."""
+    return None if result.dtype.is_float else f"it takes only floats, so cast the {result.dtype} first"
+
+
+def _only_padding(result: Tensor, data: Tensor, layout: str = "", **window: Ints | int) -> str | None:
+    """Where a window holds only padding, TVM's average is 0, and refcomp's has no value."""
+    space = [at for at, axis in enumerate(layout or f"NC{'W' * (data.ndim - 2)}") if axis not in "NC"]
+    size, step = (np.broadcast_to(window.get(key, 1), len(space)) for key in ("pool_size", "dilation"))
+    pads = np.resize(window.get("padding", 0), (2, len(space))).max(0)
+    # A window fits within the padding, or its dilation steps over all of a short axis.
+    skips = (n > 1 and pad and not surely(data.shape[at] >= n) for at, n, pad in zip(space, step, pads, strict=True))
+    empty = any(pads > (size - 1) * step) or any(skips)
+    return "a window may hold only padding" if empty and not window.get("count_include_pad") else None
+
+
+def _permuted_space(*tensors: object, **attributes: object) -> str | None:
+    """TVM's convolution takes the spatial axes by name for the shape, but by position for the values."""
+    for layout in (value for value in attributes.values() if isinstance(value, str) and value.isupper()):
+        if not "DHW".endswith("".join(axis for axis in layout if axis in "DHW")):
+            return f"the layout {layout} must have its spatial axes in the order DHW"
+    return None
+
+
+def _finite(extreme: Operator, largest: bool = True) -> Operator:
+    """A maximum or minimum that starts from the dtype's last finite value, as TVM's do."""
+
+    def apply(*args: object, **named: object) -> Tensor:
+        if not (y := extreme(*args, **named)).dtype.is_float:
+            return y
+        limit = float(ml_dtypes.finfo(y.dtype.numpy).max)
+        return ops.maximum(y, -limit) if largest else ops.minimum(y, limit)
+
+    return apply
+
+
+@for_tvm
+def const(value: Values, dtype: DTypeLike | None = None) -> Tensor:
     """A constant tensor. As in TVM, 64-bit numbers become 32-bit unless `dtype` says, and an NDArray stays as it is."""
     data = to_host(value)
     if isinstance(value, NDArray):
@@ -51,81 +102,32 @@ def const(value: Any, dtype: Any = None) -> Any:
     return ops.constant(data.astype(as_dtype(dtype or _NARROWED.get(data.dtype.name, data.dtype)).numpy))
 
 
-def _finite(function: Callable[..., Any], largest: bool = True) -> Callable[..., Any]:
-    """A maximum or minimum that starts from the dtype's last finite value, as TVM's do."""
-
-    def bounded(*args: Any, **named: Any) -> Any:
-        y = function(*args, **named)
-        if not y.dtype.is_float:
-            return y
-        limit = float(ml_dtypes.finfo(y.dtype.numpy).max)
-        return ops.maximum(y, -limit) if largest else ops.minimum(y, limit)
-
-    return bounded
-
-
-def _of_floats(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """An average. Of integers, TVM's wraps its sum, and may not have the dtype that it declares."""
-
-    def average(*args: Any, **named: Any) -> Any:
-        if not (y := function(*args, **named)).dtype.is_float:
-            raise InvalidProgram(f"{name}: it takes only floats, so cast the {y.dtype} first; {PAGE}")
-        return y
-
-    return average
-
-
-def _average_pool(name: str, attributes: str) -> Callable[..., Any]:
-    """Where a window holds only padding, TVM's average is 0. A pool of refcomp's has none, so it is refused."""
-
-    def pool(data: Any, *args: Any, **named: Any) -> Any:
-        y = _relay(name, attributes)(data, *args, **named)
-        named |= dict(zip(attributes.split(), args, strict=False))
-        space = [at for at, axis in enumerate(named.get("layout") or f"NC{'W' * (y.ndim - 2)}") if axis not in "NC"]
-        size, step = (np.broadcast_to(named.get(key, 1), len(space)) for key in ("pool_size", "dilation"))
-        pads = np.resize(named.get("padding", 0), (2, len(space))).max(0)
-        skips = any(
-            n > 1 and pad and not surely(data.shape[at] >= n) for at, n, pad in zip(space, step, pads, strict=True)
-        )
-        if not named.get("count_include_pad") and (skips or any(pads > (size - 1) * step)):
-            raise InvalidProgram(f"{name}: a window may hold only padding; {PAGE}")
-        return y
-
-    return pool
-
-
-def _conv(name: str, attributes: str) -> Callable[..., Any]:
-    """A convolution. TVM takes the spatial axes by name for the shape but by position for the values."""
-
-    def conv(*args: Any, **named: Any) -> Any:
-        for layout in (value for value in (*args, *named.values()) if isinstance(value, str) and value.isupper()):
-            if (space := "".join(axis for axis in layout if axis in "DHW")) and not "DHW".endswith(space):
-                raise InvalidProgram(f"{name}: the layout {layout} must have its spatial axes in the order DHW; {PAGE}")
-        return _relay(name, attributes)(*args, **named)
-
-    return conv
-
-
-def _clip(x: Any, low: Any, high: Any) -> Any:
+def _clip(x: Tensor, min: float, max: float) -> Tensor:
     """TVM lowers first and raises last, which shows when the bounds cross."""
-    return ops.maximum(ops.minimum(x, high), low) if surely(low > high) else ops.clip(x, low, high)
+    return ops.maximum(ops.minimum(x, max), min) if surely(min > max) else ops.clip(x, min, max)
 
 
-def _pad(data: Any, widths: Any, mode: str, value: Any, modes: str) -> Any:
+def _pad(data: Tensor, widths: Sequence[Ints], mode: str, value: Tensor | float, modes: str) -> Tensor:
     if mode not in modes.split():
         raise InvalidProgram(f"pad: the mode is one of {modes}, not {mode!r}")
     if mode != "constant" and any(width < 0 for pair in widths for width in pair):
         raise InvalidProgram("pad: only constant padding takes a negative width")
     if mode == "reflect" and not all(
-        surely(max(pair) < n) or not max(pair) for pair, n in zip(widths, data.shape, strict=False)
+        surely(w < n) or not w for w, n in zip(map(max, widths), data.shape, strict=False)
     ):
         raise InvalidProgram(f"pad: a reflection must be narrower than its axis of {data}")
     return ops.pad(data, widths, {"replicate": "edge", "circular": "wrap"}.get(mode, mode), value)
 
 
 def _layer_norm(
-    data: Any, gamma: Any, beta: Any, axes: Any, epsilon: float = 1e-5, center: bool = True, scale: bool = True
-) -> Any:
+    data: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    axes: Axes,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+) -> Tensor:
     """Gamma and beta have one axis for each of `axes`, in the order of the data's."""
     axes = sorted(axes_of(axes, data.ndim))
     shape = [n if at in axes else 1 for at, n in enumerate(data.shape)][min(axes, default=0) :]
@@ -136,107 +138,84 @@ def _layer_norm(
     return ops.layer_norm(data, gamma if scale else 1, beta if center else 0, axes, epsilon)
 
 
-def _broadcast_to(x: Any, shape: Sequence[Any]) -> Any:
+def _broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Unlike `ops.expand`, it never gives more than `shape`."""
     if list(map(str, (y := ops.expand(x, shape)).shape)) != [str(as_dim(n)) for n in shape]:
         raise InvalidProgram(f"broadcast_to: {x} does not broadcast to {shape}")
     return y
 
 
 def _strided_slice(
-    data: Any, begin: Any, end: Any, strides: Any = None, axes: Any = None, slice_mode: str = "end"
-) -> Any:
+    data: Tensor, begin: Ints, end: Ints, strides: Ints = (), axes: Ints | None = None, slice_mode: str = "end"
+) -> Tensor:
     if slice_mode not in ("end", "size") or (axes is not None and not len(axes) == len(begin) == len(end)):
         raise InvalidProgram('strided_slice: it needs a begin and an end for each axis, and a mode of "end" or "size"')
     return relay_operators["strided_slice"](data, begin, end, strides or (), slice_mode, axes=axes)
 
 
-def _flat(x: Any, axis: int | None) -> tuple[Any, int]:
-    return (ops.reshape(x, [-1]), 0) if axis is None else (x, axis)
+def _flat_without(axis: int | None, x: Tensor) -> Tensor:
+    """As in NumPy, no axis means the one axis of the flattened tensor."""
+    return ops.reshape(x, [-1]) if axis is None else x
 
 
-def _extreme(largest: bool) -> Callable[..., Any]:
-    def apply(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
-        found = ops.arg_extreme(*_flat(x, axis), keepdims, largest)
-        return ops.reshape(found, [1] * x.ndim) if keepdims and axis is None else found
-
-    return apply
+def _arg_extreme(largest: bool, x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    found = ops.arg_extreme(_flat_without(axis, x), axis or 0, keepdims, largest)
+    return ops.reshape(found, [1] * x.ndim) if keepdims and axis is None else found
 
 
-def _split(x: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+def _split(x: Tensor, indices_or_sections: Sequence[Dim] | int, axis: int = 0) -> tuple[Tensor, ...]:
+    """Sections that do not divide the axis are rounded up, so the last is short."""
     length, cuts = x.shape[axis], indices_or_sections
     cuts = cuts if isinstance(cuts, Sequence) else [-(-length // cuts) * part for part in range(1, cuts)]
     return tuple(ops.split(x, axis, [min(b, length) - min(a, length) for a, b in pairwise([0, *cuts, length])]))
 
 
-def _matmul(x1: Any, x2: Any, out_dtype: Any = None) -> Any:
+def _matmul(x1: Tensor, x2: Tensor, out_dtype: str | None = None) -> Tensor:
     return ops.matmul(x1, x2, None if out_dtype == "void" else out_dtype)
 
 
-def _linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Any:
+def _linear(data: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str | None = None) -> Tensor:
     product = _matmul(data, ops.transpose(weight), out_dtype)
     return product if bias is None else product + bias
 
 
-def _computed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One of TOPI's operators. Its result is a new tensor even if it changes nothing, so that it can be an output."""
-
-    def compute(*args: Any, **named: Any) -> Any:
-        given = leaves([*args, *named.values()], te.Tensor)
-        return mapped(function(*args, **named), te.Tensor, lambda y: ops.copy(y) if y in given else y)
-
-    return compute
+def _batch_norm(*args: object, training: bool = True, momentum: float = 0.1, **named: object) -> object:
+    if training:
+        raise InvalidProgram(f"batch_norm: only inference is supported, so pass training=False; {SEE_GUIDE}")
+    return _RELAY["nn.batch_norm"](*args, **named)
 
 
-def _topi_dense(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Any:
+def _topi_dense(data: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: str | None = None) -> Tensor:
     if weight.ndim != 2:
         raise InvalidProgram(f"dense: the weights {weight} are not a matrix")
     return _linear(data, weight, bias, out_dtype)
 
 
-def _topi_conv2d(*args: Any, **named: Any) -> Any:
+def _topi_conv2d(*args: object, **named: object) -> Tensor:
+    """The filter's layout follows the data's, unless it is given."""
     named |= dict(zip(("strides", "padding", "dilation", "data_layout", "kernel_layout"), args[2:], strict=False))
-    layout = named.get("data_layout", "NCHW")
+    layout = str(named.get("data_layout", "NCHW"))
     named["kernel_layout"] = named.get("kernel_layout") or ("OIHW" if layout.find("C") < layout.find("H") else "HWIO")
-    return _conv("nn.conv2d", "out_dtype")(*args[:2], *args[7:], **named)
+    return _relay("nn.conv2d", "out_dtype", _permuted_space)(*args[:2], *args[7:], **named)
 
 
-def _batch_norm(*args: Any, training: bool = True, momentum: float = 0.1, **named: Any) -> Any:
-    if training:
-        raise InvalidProgram(f"batch_norm: only inference is supported, so pass training=False; {PAGE}")
-    return _relay("nn.batch_norm", "axis epsilon center scale")(*args, **named)
+def _never_an_input(operator: Callable[..., object]) -> Callable[..., object]:
+    """One of TOPI's operators. Its result is a new tensor even if it changes nothing, so that it can be an output."""
+
+    def apply(*args: object, **named: object) -> object:
+        given = leaves([*args, *named.values()], Tensor)
+        return mapped(operator(*args, **named), Tensor, lambda y: ops.copy(y) if y in given else y)
+
+    return apply
 
 
-def call_tir(gvar: Func, args: Any, out_sinfo: Any = None, out_ty: Any = None) -> Any:
-    """The results of a func, whose size parameters take the extents of the arguments and of the stated results."""
-    if not isinstance(gvar, Func):
-        raise InvalidProgram(f"only a func of the module can be called, not {gvar!r}; {PAGE}")
-    args, wanted = leaves(args, te.Tensor), leaves([out_sinfo, out_ty], te.Tensor)
-    pairs = [zip(p.shape, x.buffer.shape, strict=False) for p, x in zip(gvar.params, args + wanted, strict=False)]
-    func = resized(gvar, {size: extent for pair in pairs for size, extent in pair if isinstance(size, Var)})
-    results = call(func.with_attr("member", gvar.name), args)
-    if repr(list(results)) != repr(wanted):
-        raise InvalidProgram(f"{gvar.name} gives {list(results)}, but the call says {wanted}")
-    return results if isinstance(out_sinfo or out_ty, Sequence) else results[0]
-
-
-def linked(mod: Mapping[str, Any]) -> dict[str, Any]:
-    """A module whose graphs call its funcs as they are now, which may be after a schedule."""
-
-    def latest(callee: Any, args: Sequence[Any]) -> Any:
-        results, name = call(callee, args), dict(getattr(callee, "annotations", ())).get("member", "")
-        return call_tir(mod[name].but(name=name), list(args), results) if name in mod else results
-
-    calling = [name for name, x in mod.items() if isinstance(x, Graph) and not x.model and len(mod) > 1]
-    return dict(mod) | {name: mod[name].like(*trace(mod[name], latest)) for name in calling}
-
-
-RELAY: dict[str, Any] = {name: _relay(name) for name in relay_operators} | {
-    **{f"nn.conv{n}d": _conv(f"nn.conv{n}d", f"{_WINDOW} channels kernel_size {_LAYOUTS}") for n in "123"},
+_RELAY: Table = {name: _relay(name) for name in relay_operators} | {
+    **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", _RELAY_CONV, _permuted_space) for n in "123"},
     **{f"nn.max_pool{n}d": _finite(_relay(f"nn.max_pool{n}d", "pool_size strides")) for n in "123"},
-    **{f"nn.avg_pool{n}d": _average_pool(f"nn.avg_pool{n}d", "pool_size strides") for n in "123"},
+    **{f"nn.avg_pool{n}d": _relay(f"nn.avg_pool{n}d", "pool_size strides", _only_padding) for n in "123"},
     **{name: _finite(_relay(name)) for name in ("max", "nn.global_max_pool2d", "nn.adaptive_max_pool2d")},
     "min": _finite(_relay("min"), largest=False),
-    "mean": _of_floats("mean", _relay("mean")),
+    "mean": _relay("mean", "", _of_integers),
     "clip": lambda a, a_min, a_max: relay_operators["clip"](a, a_min, max(a_min, a_max)),
     "strided_slice": _strided_slice,
     "nn.leaky_relu": lambda data, alpha=0.01: ops.leaky_relu(data, alpha),
@@ -256,50 +235,45 @@ _SHARED = (
     f"{_BINARY} negative abs exp log sqrt rsqrt erf tanh sigmoid floor ceil sign where bitwise_not sum mean max min "
     "squeeze nn.relu nn.softmax nn.log_softmax nn.prelu"
 )
-SHARED = {name: RELAY[name] for name in _SHARED.split()} | {"sin": ops.sin, "cos": ops.cos, "split": _split}
-_POOL = "pool_size strides padding dilation ceil_mode count_include_pad layout out_layout"
-RELAX: dict[str, Any] = SHARED | {
-    **{f"nn.conv{n}d": _conv(f"nn.conv{n}d", f"{_WINDOW} {_LAYOUTS}") for n in "123"},
+_COMMON: Table = {name: _RELAY[name] for name in _SHARED.split()} | {"sin": ops.sin, "cos": ops.cos, "split": _split}
+_RELAX: Table = _COMMON | {
+    **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", _RELAX_CONV, _permuted_space) for n in "123"},
     **{f"nn.max_pool{n}d": _finite(_relay(f"nn.max_pool{n}d", _POOL)) for n in "123"},
     **{name: promoting(ops.OPERATORS[name]) for name in _COMPARISONS.split()},
-    "nn.avg_pool2d": _of_floats("nn.avg_pool2d", _average_pool("nn.avg_pool2d", _POOL)),
+    "nn.avg_pool2d": _relay("nn.avg_pool2d", _POOL, _only_padding, _of_integers),
     **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=_broadcast_to, linear=_linear, round=ops.rint),
-    **dict(argmax=_extreme(True), argmin=_extreme(False), call_tir=call_tir, square=lambda x: x * x),
-    "matmul": _matmul,
+    **dict(argmax=partial(_arg_extreme, True), argmin=partial(_arg_extreme, False), call_tir=call_tir),
+    **dict(square=lambda x: x * x, matmul=_matmul, clip=_clip),
     "reshape": lambda x, shape: ops.reshape(x, [x.shape[at] if str(n) == "0" else n for at, n in enumerate(shape)]),
     "flatten": lambda x: ops.reshape(x, [-1]),
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
     "concat": lambda tensors, axis=0: ops.concat(tensors, axis),
-    "clip": lambda x, min, max: _clip(x, min, max),
-    "take": lambda x, indices, axis=None: ops.gather(_flat(x, axis)[0], indices, axis or 0),
+    "take": lambda x, indices, axis=None: ops.gather(_flat_without(axis, x), indices, axis or 0),
     "strided_slice": lambda x, axes, begin, end, strides=None: _strided_slice(x, begin, end, strides, axes),
     "zeros": lambda shape, dtype: ops.full(shape, 0, dtype),
     "ones": lambda shape, dtype: ops.full(shape, 1, dtype),
-    "nn.adaptive_avg_pool2d": _of_floats(
-        "nn.adaptive_avg_pool2d", _relay("nn.adaptive_avg_pool2d", "output_size layout out_layout")
-    ),
+    "nn.adaptive_avg_pool2d": _relay("nn.adaptive_avg_pool2d", "output_size layout out_layout", _of_integers),
     "nn.batch_norm": _batch_norm,
     "nn.layer_norm": _layer_norm,
     "nn.gelu": lambda data: ops.gelu(data),
     "nn.silu": lambda data: data * ops.sigmoid(data),
-    "nn.leakyrelu": RELAY["nn.leaky_relu"],
+    "nn.leakyrelu": _RELAY["nn.leaky_relu"],
     "nn.pad": lambda data, pad_width, pad_mode="constant", pad_value=0: _pad(
         data, np.reshape(pad_width, (-1, 2)).tolist(), pad_mode, pad_value, "constant reflect replicate circular"
     ),
 }
-TOPI: dict[str, Any] = SHARED | {
+_TOPI: Table = _COMMON | {
     **{name: promoting(ops.OPERATORS[name]) for name in _BINARY.split()},
-    **{name: RELAY[name] for name in ("cast", "transpose", "concatenate")},
-    "clip": lambda x, a_min, a_max: RELAY["clip"](x, a_min, a_max),
+    **{name: _RELAY[name] for name in ("cast", "transpose", "concatenate")},
+    "clip": lambda x, a_min, a_max: _RELAY["clip"](x, a_min, a_max),
     "reshape": lambda a, newshape: ops.reshape(a, newshape),
     "matmul": lambda a, b: ops.matmul(a, b),
     "nn.dense": _topi_dense,
     "nn.conv2d": _topi_conv2d,
 }
-TOPI = {name: _computed(found) for name, found in TOPI.items()}
-RELAY, RELAX, TOPI = ({name: operator(found) for name, found in table.items()} for table in (RELAY, RELAX, TOPI))
-fill("relay relay.op", **RELAY)
-fill("relax.op", **RELAX)
-fill("topi", **TOPI)
-fill("relay relax", const=operator(const))
-fill("relax", call_tir=RELAX["call_tir"], nn=namespace("relax.op.nn"))
+RELAX = {name: for_tvm(operator) for name, operator in _RELAX.items()}
+export_all("relay relay.op", **{name: for_tvm(operator) for name, operator in _RELAY.items()})
+export_all("relax.op", **RELAX)
+export_all("topi", **{name: for_tvm(_never_an_input(operator)) for name, operator in _TOPI.items()})
+export_all("relay relax", const=const)
+export_all("relax", call_tir=RELAX["call_tir"], nn=namespace("relax.op.nn"))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any
 
-import refcomp
-from refcomp.compat.tvm.names import PAGE, fill, namespace, offer
+from refcomp import schedule
+from refcomp.compat.tvm.names import SEE_GUIDE, export, export_all, namespace
+from refcomp.schedule.arguments import Handle
 from refcomp.spec.ir import Block, For, Func, LoopKind
+from refcomp.support.errors import ScheduleError
 
 
-@offer("tir.ForKind")
+@export("tir.ForKind")
 class ForKind(IntEnum):
     """TVM's numbers for the kinds of loop."""
 
@@ -31,9 +32,9 @@ class Statement:
             self.init = getattr(node, "init", None) or None
             self.name_hint = node.name if isinstance(node, Block) else "root"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or not hasattr(self._node, name):
-            raise AttributeError(f"a loop or block has no {name!r}; {PAGE}")
+            raise AttributeError(f"a loop or block has no {name!r}; {SEE_GUIDE}")
         return getattr(self._node, name)
 
     def __eq__(self, other: object) -> bool:
@@ -46,22 +47,22 @@ class Statement:
         return str(self._node)
 
 
-@offer("tir.Schedule")
-class Schedule(refcomp.Schedule):
+@export("tir.Schedule")
+class Schedule(schedule.Schedule):
     """refcomp's schedule. Only `get` differs."""
 
-    def get(self, handle: Any) -> Any:
+    def get(self, handle: Handle | str | int) -> object:
         found = super().get(handle)
         return Statement(found) if isinstance(found, For | Block | Func) else found
 
 
-def adopted(sch: refcomp.Schedule) -> refcomp.Schedule:
+def adopted(sch: schedule.Schedule) -> schedule.Schedule:
     """A schedule that refcomp made, given TVM's `get`. It keeps what its own class does, such as the tuner's draws."""
     if not isinstance(sch, Schedule):
         kind = type(sch)
-        sch.__class__ = Schedule if kind is refcomp.Schedule else type(kind.__name__, (Schedule, kind), {})
+        sch.__class__ = Schedule if kind is schedule.Schedule else type(kind.__name__, (Schedule, kind), {})
     return sch
 
 
-fill("tir", ScheduleError=refcomp.ScheduleError, PrimFunc=Func)
-offer("tirx s_tir tir.schedule")(namespace("tir"))
+export_all("tir", ScheduleError=ScheduleError, PrimFunc=Func)
+export("tirx s_tir tir.schedule")(namespace("tir"))

@@ -1,123 +1,114 @@
-"""TVMScript with Relax's functions. Like a func, such a function is read and never run."""
+"""Relax's script: `@R.function` in Python source, over Relax's operators. The function is read and never run."""
 
 from __future__ import annotations
 
 import ast
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from types import FunctionType
 
-import refcomp
-from refcomp import Graph, InvalidProgram
-from refcomp.compat import tvmscript as script
-from refcomp.compat.tvm.expressions import operator as operator_of
+from refcomp import frontend
+from refcomp.compat import tvmscript
 from refcomp.compat.tvm.graphs import function, tensor_type, var
-from refcomp.compat.tvm.names import PAGE, fill, offer
+from refcomp.compat.tvm.names import SEE_GUIDE, export, export_all
 from refcomp.compat.tvm.operators import RELAX, const
 from refcomp.ops import te
+from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
-from refcomp.spec.text import as_program
 from refcomp.spec.text.source import Misread, dotted, fail, quoting, syntax
+from refcomp.support.errors import InvalidProgram
 
-_CALLS: dict[str, Any] = {f"R.{name}": found for name, found in RELAX.items()}
-_CALLS |= {
-    "R.Tensor": tensor_type,
-    "R.const": operator_of(const),
-    "R.shape": tuple,
-    "R.call_dps_packed": RELAX["call_tir"],
-}
+_CALLS: dict[str, Callable[..., object]] = {f"R.{name}": found for name, found in RELAX.items()}
+_CALLS |= {"R.Tensor": tensor_type, "R.const": const, "R.shape": tuple, "R.call_dps_packed": RELAX["call_tir"]}
 _CALLS |= dict.fromkeys(("T.int64", "T.int32", "T.float32", "R.prim_value"), lambda number: number)
-_SIGNS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv"}
+_SIGNS = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.USub: "neg",
+}
 
 
-def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
-    read = partial(_value, names=names)
+def _value(node: ast.expr, names: Mapping[str, object], module: str) -> object:
+    read = partial(_value, names=names, module=module)
     match node:
         case ast.Constant(value):
             return value
         case ast.Name(name) if name in names:
             return names[name]
-        case ast.Attribute(ast.Name(module), name) if isinstance(names.get(name), Func):
-            if module != "cls" and module != names.get("#module"):
-                raise fail(node, f"only a func of this module can be called, not one of {module}; {PAGE}")
+        case ast.Attribute(ast.Name(owner), name) if isinstance(names.get(name), Func):
+            if owner not in ("cls", module):
+                raise fail(node, f"only a func of this module can be called, not one of {owner}; {SEE_GUIDE}")
             return names[name]
         case ast.Tuple(items) | ast.List(items):
             return tuple(map(read, items))
         case ast.Subscript(whole, index):
-            return tuple(read(whole))[read(index)]
+            if not (isinstance(parts := read(whole), Sequence) and isinstance(at := read(index), int)):
+                raise fail(node, "only a tuple can be indexed, and only by a number")
+            return parts[at]
         case ast.BinOp(left, sign, right) if type(sign) in _SIGNS:
             return getattr(operator, _SIGNS[type(sign)])(read(left), read(right))
-        case ast.UnaryOp(ast.USub(), operand):
-            return -read(operand)
+        case ast.UnaryOp(sign, operand) if type(sign) in _SIGNS:
+            return getattr(operator, _SIGNS[type(sign)])(read(operand))
         case ast.Call(args=args, keywords=words) if (name := dotted(node)) in _CALLS:
             values = list(map(read, args))
-            if name.startswith("R.call_") and isinstance(values[0], str):
+            if name.startswith("R.call_") and isinstance(values[0], str):  # a callee may be given by its name
                 values[0] = names.get(values[0], values[0])
             return _CALLS[name](*values, **{str(word.arg): read(word.value) for word in words})
-    raise fail(node, f"refcomp does not have `{dotted(node) or ast.unparse(node)}`; {PAGE}")
+    raise fail(node, f"refcomp does not have `{dotted(node) or ast.unparse(node)}`; {SEE_GUIDE}")
 
 
-def _graph(definition: Any, names: dict[str, Any]) -> Graph:
-    node, pending, inputs = definition, list(definition.body), []
+def _graph(definition: ast.FunctionDef, names: dict[str, object], module: str) -> Graph:
+    read, pending, inputs = partial(_value, names=names, module=module), list(definition.body), []
+    node: ast.AST = definition  # what an error points to
     try:
         for node in definition.args.args:
-            inputs.append(var(node.arg, node.annotation and _value(node.annotation, names)))
+            inputs.append(var(node.arg, node.annotation and read(node.annotation)))
         names |= {x.name: x for x in inputs}
         while pending:
             match node := pending.pop(0):
                 case ast.With([item], body) if dotted(item.context_expr) == "R.dataflow":
                     pending[:0] = body
-                case ast.Expr(note) if isinstance(note, ast.Constant) or dotted(note) in ("R.output", "R.func_attr"):
+                case ast.Expr(hint) if isinstance(hint, ast.Constant) or dotted(hint) in ("R.output", "R.func_attr"):
                     pass
                 case ast.Assign([ast.Name(name)], ast.Call(args=[]) as size) if dotted(size) == "T.int64":
                     names[name] = te.var(name)
-                case ast.Assign([ast.Name("cls")], ast.Name(module)) if module == names.get("#module"):
+                case ast.Assign([ast.Name("cls")], ast.Name(owner)) if owner == module:
                     pass
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    names[name] = _value(value, names)
+                    names[name] = read(value)
                 case ast.Return(ast.expr() as value):
-                    return function(inputs, _value(value, names), definition.name)
+                    return function(inputs, read(value), definition.name)
                 case _:
                     break
     except Misread:
         raise
     except (InvalidProgram, LookupError, TypeError, ValueError) as error:
         raise fail(node, str(error)) from None
-    raise fail(node, f"a Relax function may only assign names and then return; {PAGE}")
+    raise fail(node, f"a Relax function may only assign names and then return; {SEE_GUIDE}")
 
 
-def _read(python: Any, names: dict[str, Any], funcs: Mapping[str, Any]) -> Graph:
-    with quoting(lines := script.source_of(python), python.__code__.co_filename):
-        return _graph(syntax(lines).body[0], names | dict(funcs))
+def _read(python: FunctionType, names: Mapping[str, object], module: str, funcs: Mapping[str, Func]) -> Graph:
+    with quoting(lines := tvmscript.source_of(python), python.__code__.co_filename):
+        if not isinstance(definition := syntax(lines).body[0], ast.FunctionDef):
+            raise fail(definition, "R.function takes a def")
+        return _graph(definition, {**names, **funcs}, module)
 
 
-@offer("script.relax.function")
-def relax_function(python: Any = None, **options: Any) -> Any:
+@export("script.relax.function")
+def relax_function(python: FunctionType | None = None, **options: object) -> Graph | Callable[..., object]:
     """The graph that a `def` describes. In a class it waits for `ir_module`, as it may call funcs defined later."""
     if python is None:
         return relax_function
     frame = sys._getframe(1)
-    read = partial(_read, python, script.surroundings(python, frame))
-    return read if "__qualname__" in frame.f_locals else read({})
+    read = partial(_read, python, tvmscript.surroundings(python, frame))
+    return read if "__qualname__" in frame.f_locals else read("", {})
 
 
-@offer("script.ir_module script.ir.ir_module")
-def ir_module(members: type | None = None, **options: Any) -> Any:
-    """The funcs and graphs of a class."""
-    if members is None:
-        return ir_module
-    funcs = {name: x for name, x in vars(members).items() if isinstance(x, Func)}
-    return as_program(
-        funcs
-        | {
-            name: x(funcs | {"#module": members.__name__})
-            for name, x in vars(members).items()
-            if isinstance(x, partial)
-        }
-    )
-
-
-fill("script", tir=script.tir, tirx=script.tir, from_source=refcomp.parse)
-fill("script.relax", Tensor=tensor_type, Tuple=lambda *types: None)
+export("script.ir_module script.ir.ir_module")(tvmscript.ir_module)
+export_all("script", tir=tvmscript.tir, tirx=tvmscript.tir, from_source=frontend.parse)
+export_all("script.relax", Tensor=tensor_type, Tuple=lambda *types: None)

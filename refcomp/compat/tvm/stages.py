@@ -1,4 +1,4 @@
-"""te's schedules, whose steps are noted and then taken in a `refcomp.Schedule`."""
+"""te's schedules. Their steps are recorded, and then taken in a `refcomp.Schedule` once the parameters are known."""
 
 from __future__ import annotations
 
@@ -6,142 +6,161 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partialmethod
 from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
-from refcomp import Schedule, ScheduleError
-from refcomp.compat.tvm.names import Partial, offer
+from refcomp.compat.tvm.names import Incomplete, export
 from refcomp.ops import te
+from refcomp.schedule import Schedule
+from refcomp.schedule.arguments import Handle
 from refcomp.spec.ir import Block, written
 from refcomp.spec.node import find
+from refcomp.spec.scalar import IterVar
+from refcomp.spec.tensor import Stage as Operation
+from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import ScheduleError
 
-_MARKS = ("parallel", "vectorize", "unroll", "bind", "annotate")
+Axis = IterVar | SimpleNamespace
+"""An operation's own index, or one that a step made. Its `loop` identifies either."""
+_ANNOTATIONS = ("parallel", "vectorize", "unroll", "bind", "annotate")
 
 
-class Stage(Partial):
-    """The steps for one operation. Each has a primitive's name, its axes, its other arguments and the axes it makes."""
+class _Step(NamedTuple):
+    primitive: str
+    axes: Sequence[Axis]
+    arguments: Sequence[object]
+    results: list[Axis]
 
-    def __init__(self, op: Any) -> None:
-        self.op, self.steps = op, list[tuple[str, Sequence[Any], Sequence[Any], list[Any]]]()
-        self.place: Any = "root"
 
-    def _note(self, name: str, axes: Sequence[Any], *rest: Any, makes: int = 0) -> Any:
-        self.steps.append((name, axes, rest, [SimpleNamespace(loop=object()) for _ in range(makes)]))
-        return self.steps[-1][-1]
+class Stage(Incomplete):
+    """The steps for one operation, and where it is computed."""
 
-    def _mark(self, name: str, axis: Any, *rest: Any) -> None:
-        self._note(name, [axis], *rest)
+    def __init__(self, op: Operation) -> None:
+        self.op, self.steps, self.inlined = op, list[_Step](), False
+        self.attached: tuple[Stage, Axis] | None = None
 
-    parallel, vectorize = partialmethod(_mark, "parallel"), partialmethod(_mark, "vectorize")
-    unroll, bind = partialmethod(_mark, "unroll"), partialmethod(_mark, "bind")
+    def _record(self, primitive: str, axes: Sequence[Axis], *arguments: object, results: int = 0) -> list[Axis]:
+        self.steps.append(_Step(primitive, axes, arguments, [SimpleNamespace(loop=object()) for _ in range(results)]))
+        return self.steps[-1].results
 
-    def pragma(self, var: Any, pragma_type: str, pragma_value: Any = 1) -> None:
-        self._mark("annotate", var, f"pragma_{pragma_type}", pragma_value)
+    def _annotate(self, primitive: str, axis: Axis, *arguments: object) -> None:
+        self._record(primitive, [axis], *arguments)
 
-    def split(self, parent: Any, factor: int | None = None, nparts: int | None = None) -> Any:
+    parallel, vectorize = partialmethod(_annotate, "parallel"), partialmethod(_annotate, "vectorize")
+    unroll, bind = partialmethod(_annotate, "unroll"), partialmethod(_annotate, "bind")
+
+    def pragma(self, var: Axis, pragma_type: str, pragma_value: object = 1) -> None:
+        self._annotate("annotate", var, f"pragma_{pragma_type}", pragma_value)
+
+    def split(self, parent: Axis, factor: int | None = None, nparts: int | None = None) -> list[Axis]:
         return self.divide(parent, [nparts, factor])
 
-    def divide(self, axis: Any, factors: Sequence[int | None]) -> Any:
-        return self._note("split", [axis], factors, makes=len(factors))
+    def divide(self, axis: Axis, factors: Sequence[int | None]) -> list[Axis]:
+        """A split into any number of loops, as AutoTVM's `define_split` gives."""
+        return self._record("split", [axis], factors, results=len(factors))
 
-    def fuse(self, *axes: Any) -> Any:
-        return self._note("fuse", axes, makes=1)[0]
+    def fuse(self, *axes: Axis) -> Axis:
+        return self._record("fuse", axes, results=1)[0]
 
-    def reorder(self, *axes: Any) -> None:
-        self._note("reorder", axes)
+    def reorder(self, *axes: Axis) -> None:
+        self._record("reorder", axes)
 
-    def tile(self, x_parent: Any, y_parent: Any, x_factor: int, y_factor: int) -> Any:
+    def tile(self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int) -> tuple[Axis, ...]:
         (x_outer, x_inner), (y_outer, y_inner) = self.split(x_parent, x_factor), self.split(y_parent, y_factor)
         self.reorder(*(axes := (x_outer, y_outer, x_inner, y_inner)))
         return axes
 
-    def compute_at(self, parent: Stage, scope: Any) -> None:
-        self.place = parent, scope
+    def compute_at(self, parent: Stage, scope: Axis) -> None:
+        self.inlined, self.attached = False, (parent, scope)
 
     def compute_inline(self) -> None:
-        self.place = "inline"
+        self.inlined, self.attached = True, None
 
     def compute_root(self) -> None:
-        self.place = "root"
+        self.inlined, self.attached = False, None
 
 
-@offer("te.create_schedule")
-class Stages(Partial):
+@export("te.create_schedule")
+class TeSchedule(Incomplete):
     """A te schedule. Its parameters are not known until it is built, so that is when a step may be refused."""
 
     tuned: Schedule | None = None
     """What stands in for a template's steps, once it has been tuned."""
 
-    def __init__(self, ops: Any) -> None:
-        self._stages: dict[Any, Stage] = {}
-        self._caches: list[tuple[Any, Any, str, Sequence[Any]]] = []
+    def __init__(self, ops: object) -> None:
+        self._stages: dict[Operation, Stage] = {}
+        self._caches: dict[Operation, tuple[Tensor, str, list[Operation]]] = {}
+        """For each cache, its tensor, its scope and its readers. A cache of writes has no readers."""
 
-    def __getitem__(self, tensor: Any) -> Stage:
-        return self._stages.setdefault(op := getattr(tensor, "op", tensor), Stage(op))
+    def __getitem__(self, tensor: Tensor | Operation) -> Stage:
+        return self._stages.setdefault(op := tensor.op if isinstance(tensor, Tensor) else tensor, Stage(op))
 
-    def cache_read(self, tensor: Any, scope: str, readers: Any) -> Any:
-        readers = [self[reader].op for reader in (readers if isinstance(readers, Sequence) else [readers])]
-        self._caches.append((cache := te.compute(tensor.shape, tensor, tensor.name), tensor, scope, readers))
+    def cache_read(self, tensor: Tensor, scope: str, readers: Tensor | Sequence[Tensor | Operation]) -> Tensor:
+        cache = te.compute(tensor.shape, tensor, tensor.name)
+        listed = readers if isinstance(readers, Sequence) else [readers]
+        self._caches[cache.op] = tensor, scope, [self[reader].op for reader in listed]
         return cache
 
-    def cache_write(self, tensor: Any, scope: str) -> Any:
-        self._caches.append((cache := replace(tensor, stage=replace(tensor.op)), tensor, scope, ()))
+    def cache_write(self, tensor: Tensor, scope: str) -> Tensor:
+        cache = replace(tensor, stage=replace(tensor.op))
+        self._caches[cache.op] = tensor, scope, []
         return cache
 
-    def apply(self, args: Sequence[Any], replay: bool = True) -> Schedule:
+    def apply(self, args: Sequence[Tensor], replay: bool = True) -> Schedule:
         """The `refcomp.Schedule` with these parameters."""
         if not args:
             raise ScheduleError("a te schedule is built with its tensors, as in build(s, [A, B])")
         sch = Schedule(te.create_prim_func(args), replay=replay)
         if self.tuned and self.tuned.trace.start == sch.func:
             return self.tuned
-        tensors, blocks = [arg for arg in args if isinstance(arg, te.Tensor)], find(sch.func, Block)
-        homes = {op: sch.get_block(blocks.pop(0).name) for op in te.stages(tensors) for _ in find(op.body, Block)}
-        if strays := [
-            op.name for op in self._stages.keys() - homes.keys() - {c[0].op for c in self._caches} if op.body
-        ]:
+        tensors, unclaimed = [arg for arg in args if isinstance(arg, Tensor)], iter(find(sch.func, Block))
+        # The func has the operations' blocks in order. One that has several is scheduled by its last.
+        blocks = {op: sch.get_block(next(unclaimed).name) for op in te.stages(tensors) for _ in find(op.body, Block)}
+        if strays := [op.name for op in self._stages.keys() - blocks.keys() - self._caches.keys() if op.body]:
             raise ScheduleError(f"{strays[0]} is scheduled, but is not computed for these arguments")
-        for cache, tensor, scope, readers in self._caches:
+        for cache, (tensor, scope, readers) in self._caches.items():
             if readers:
                 (source,) = (
-                    written(sch.get(homes[tensor.op])) if tensor.stage else [sch.func.params[tensors.index(tensor)]]
+                    written(sch.get(blocks[tensor.op])) if tensor.stage else [sch.func.params[tensors.index(tensor)]]
                 )
-                homes[cache.op] = sch.cache_read(homes[readers[0]], source, scope, [homes[op] for op in readers])
+                blocks[cache] = sch.cache_read(blocks[readers[0]], source, scope, [blocks[op] for op in readers])
             else:  # in te the cache takes over the computation, and the tensor becomes the copy
-                homes[cache.op], homes[tensor.op] = homes[tensor.op], sch.cache_write(homes[tensor.op], 0, scope)
+                blocks[cache], blocks[tensor.op] = blocks[tensor.op], sch.cache_write(blocks[tensor.op], 0, scope)
         order = [block.name for block in find(sch.func, Block)]
-        self._take(sch, sorted(homes.items(), key=lambda pair: -order.index(sch.get(pair[1]).name)))
+        last_first = sorted(blocks, key=lambda op: -order.index(sch.get(blocks[op]).name))
+        _take_steps(sch, {self[op]: blocks[op] for op in last_first})
         return sch
 
-    def _take(self, sch: Schedule, homes: Sequence[tuple[Any, Any]]) -> None:
-        """Place and shape each stage after its consumers, as te does, and mark loops last."""
-        loops: dict[tuple[Stage, Any], Any] = {}
 
-        def loop(stage: Stage, axis: Any) -> Any:
-            if (found := loops.get((stage, getattr(axis, "loop", None)))) is None:
-                raise ScheduleError(f"a step names an axis that is not one of {stage.op.name}'s, or not a consumer's")
-            return found
+def _take_steps(sch: Schedule, blocks: dict[Stage, Handle]) -> None:
+    """Place and shape each stage after its consumers, as te does.
 
-        def take(stage: Stage, marks: bool) -> None:
-            for name, axes, rest, made in (step for step in stage.steps if (step[0] in _MARKS) == marks):
-                results = getattr(sch, name)(*(loop(stage, axis) for axis in axes), *rest)
-                results = results if isinstance(results, list) else [results]
-                loops.update(zip(((stage, axis.loop) for axis in made), results, strict=False))
+    Annotations come last, since the proof that a loop may be parallel or bound must see all that is placed in it.
+    """
+    loops: dict[tuple[Stage, object], Handle] = {}
 
-        for op, block in homes:
-            if self[op].place == "inline":
-                sch.compute_inline(block)
-        for stage, block in ((self[op], block) for op, block in homes if self[op].place != "inline"):
-            if stage.place != "root":
-                sch.compute_at(block, loop(*stage.place), preserve_unit_loops=True)
-            axes, own = [*stage.op.axis, *stage.op.reduce_axis], sch.get_loops(block)
-            own = own[len(own) - len(sch.get(block).axes) :]
-            loops.update(zip(((stage, axis.loop) for axis in axes), own, strict=False))
-            take(stage, marks=False)
-        for op, _ in homes:
-            take(self[op], marks=True)
+    def loop(stage: Stage, axis: Axis) -> Handle:
+        if (found := loops.get((stage, getattr(axis, "loop", None)))) is None:
+            raise ScheduleError(f"a step names an axis that is not one of {stage.op.name}'s, or not a consumer's")
+        return found
+
+    def take(stage: Stage, annotations: bool) -> None:
+        for step in (step for step in stage.steps if (step.primitive in _ANNOTATIONS) == annotations):
+            made = getattr(sch, step.primitive)(*(loop(stage, axis) for axis in step.axes), *step.arguments)
+            keys = [(stage, axis.loop) for axis in step.results]
+            loops.update(zip(keys, made if isinstance(made, list) else [made], strict=False))
+
+    for stage, block in blocks.items():
+        if stage.inlined:
+            sch.compute_inline(block)
+    for stage, block in ((stage, block) for stage, block in blocks.items() if not stage.inlined):
+        if stage.attached:
+            sch.compute_at(block, loop(*stage.attached), preserve_unit_loops=True)
+        axes, nest = [*stage.op.axis, *stage.op.reduce_axis], sch.get_loops(block)
+        own = nest[len(nest) - len(sch.get(block).axes) :]  # those outside belong to the consumer
+        loops.update(zip(((stage, axis.loop) for axis in axes), own, strict=False))
+        take(stage, annotations=False)
+    for stage in blocks:
+        take(stage, annotations=True)
 
 
-@offer("te.thread_axis")
-def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> str:
-    """The name of a GPU axis, for `bind`."""
-    return tag or dom
+export("te.thread_axis")(lambda dom=None, tag="", name="": tag or dom)  # `bind` takes a GPU axis by its name
