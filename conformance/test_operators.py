@@ -3,6 +3,7 @@
 import math
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ import refcomp
 from conformance.graphs import graph_of
 from conformance.runner import assert_right, cases
 
-REFERENCES = {"np": np, "math": math, "windows": np.lib.stride_tricks.sliding_window_view}
+REFERENCES = {"np": np, "ml": ml_dtypes, "math": math, "windows": np.lib.stride_tricks.sliding_window_view}
 """All that `want` may use, besides the case's arrays."""
 
 

@@ -108,7 +108,7 @@ class ModelKernel(Runner):
             return trace_segment(segment, feeds, host, history.seen)
         traced, history.seen = remembered(
             f"trace {digest} {outline(feeds)} {[array.shape for array in arrays_of(feeds)]}",
-            (weight.constant for weight in segment.fixed.values()),
+            (weight.constant for weight in self._model.weights.values()),
             lambda: (trace_segment(segment, feeds, host, history.seen), history.seen),
             lambda made: made[0].by_shapes,
         )
@@ -166,14 +166,15 @@ class ModelKernel(Runner):
         outputs = self._run(self._model.entry, feeds, verdicts, log, found)
         self.verdicts = tuple(verdicts)
         traced, count = variant.traced, len(feeds)
-        by_shapes = traced.by_shapes and tuple(feeds) == self.input_names
+        by_shapes = traced.by_shapes and tuple(feeds) == self.input_names and not self._model.coded
         if variant.kernel and by_shapes and traced.results == list(range(count, count + len(outputs))):
             places = {at: place for place, at in enumerate(traced.reads)}
             given = [(places.get(at, -1), inputs.get(name)) for at, name in enumerate(feeds)]
             variant.kernel.teach(self._shortcut, given, outputs, sizes)
         else:
             self._shortcut.forget()
-        return outputs
+        coded = map(self._model.coded.get, self._model.output_names)
+        return [y if dtype is None else self._host(y).view(dtype) for y, dtype in zip(outputs, coded, strict=True)]
 
 
 def graphs_run(model: Model, inputs: Mapping[str, Any]) -> list[tuple[Graph, Mapping[str, int]]]:

@@ -17,6 +17,7 @@ FAMILIES = (
     "loops",
     "ordering",
     "quantized",
+    "packed",
 )
 OPERATORS = MappingProxyType(
     {

@@ -171,4 +171,5 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """`(x - zero) * scale`, in the dtype of `scale`."""
     factor = floats(scale, "dequantize")
-    return ((x.astype("int32") - zero.astype("int32")).astype(factor.dtype) * factor).astype(scale.dtype)
+    exact = factor.dtype if x.dtype.is_float else "int32"
+    return ((x.astype(exact) - zero.astype(exact)).astype(factor.dtype) * factor).astype(scale.dtype)

@@ -12,6 +12,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from refcomp.frontend.onnx.protos import nested_nodes
+from refcomp.ops.packed import Format
 from refcomp.support.errors import InvalidProgram
 
 MAX_NESTING = 40
@@ -21,13 +22,17 @@ OLDEST_OPSET = 7
 
 @dataclass(frozen=True)
 class Context:
-    """`attributes` are those of the function call that the nodes are within."""
+    """`attributes` are those of the function call that the nodes are within.
+
+    The values that `formats` names are of a storage format, and their tensors hold its codes.
+    """
 
     readers: Mapping[str, Callable[..., Any]]
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], FunctionProto]
     path: Path | None
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    formats: Mapping[str, Format] = field(default_factory=dict)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
 
     def within(self, function: FunctionProto, attributes: Mapping[str, Any]) -> Context:
@@ -35,7 +40,7 @@ class Context:
         if self.depth > MAX_NESTING:
             raise InvalidProgram(f"functions call each other more than {MAX_NESTING} deep")
         opsets = {**self.opsets, **opsets_of(function)}
-        return replace(self, opsets=opsets, attributes=attributes, depth=self.depth + 1)
+        return replace(self, opsets=opsets, formats={}, attributes=attributes, depth=self.depth + 1)
 
     def schema(self, node: NodeProto) -> Any:
         """ONNX's definition of a node's operator, or None."""

@@ -14,6 +14,7 @@ import onnx
 
 from refcomp.frontend.onnx import control, protos
 from refcomp.frontend.onnx.context import Context, opsets_of
+from refcomp.frontend.onnx.narrow import formats_of
 from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
 from refcomp.frontend.onnx.segments import Segment, whole_graph
@@ -37,7 +38,7 @@ class Model(Program):
         self._open(proto, path or (Path(folder, "model.onnx").absolute() if folder else None), raw, edit=edit)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.proto, self.entry.context.path, {name: x.constant.array for name, x in self.entry.fixed.items()}
+        return self.proto, self.entry.context.path, {name: x.constant.array for name, x in self.weights.items()}
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         proto, path, arrays = state
@@ -68,7 +69,10 @@ class Model(Program):
         context.check(graph.node)
         for function in functions.values():
             context.within(function, {}).check(function.node)
-        weights = weights or protos.initializers(proto.graph, path, raw)
+        nodes = protos.in_running_order(graph.node)
+        context = replace(context, formats=(formats := formats_of(graph, nodes)))
+        self.weights = protos.weights_of(proto.graph, path, raw) if weights is None else weights
+        weights = protos.initializers(graph, path, self.weights)
         self.ports = {info.name: Port.of(info) for info in graph.input}
         self.results = [Port.of(info) for info in graph.output]
         self.input_names = tuple(name for name in self.ports if name not in weights)
@@ -76,9 +80,11 @@ class Model(Program):
         ports = [self.ports[name] for name in self.input_names]
         if untyped := [port.name for port in ports if port.dtype is None]:
             raise InvalidProgram(f"the input {untyped[0]} has no type")
-        self.plain = all(port.type.startswith("tensor") and port.shape is not None for port in ports)
+        # The inputs and outputs that callers have as arrays of ml_dtypes, and a graph as uint8.
+        self.coded = {name: formats[name].numpy for name in (*self.ports, *self.output_names) if name in formats}
+        self.plain = not self.coded and all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
-        self.entry = Segment(context, protos.in_running_order(graph.node), self.output_names, weights, labels)
+        self.entry = Segment(context, nodes, self.output_names, weights, labels)
 
     def __str__(self) -> str:
         try:
@@ -91,7 +97,7 @@ class Model(Program):
         """What identifies the nodes and weights; or None if a node holds a tensor that is stored in another file."""
         if protos.reads_files(self.proto):
             return None
-        weights = [(name, weight.constant.digest) for name, weight in self.entry.fixed.items()]
+        weights = [(name, weight.constant.digest) for name, weight in self.weights.items()]
         return hashlib.sha256(f"{onnx.__version__} {weights}".encode() + self.proto.SerializeToString()).hexdigest()
 
     @property
@@ -125,9 +131,13 @@ class Model(Program):
         def array(port: Port, value: Any) -> Any:
             if isinstance(value, list | tuple):
                 try:
-                    value = np.array(value, port.dtype and port.dtype.numpy)
+                    value = np.array(value, self.coded.get(port.name, port.dtype and port.dtype.numpy))
                 except (ValueError, TypeError, OverflowError) as error:
                     raise Error(f"cannot take the input {port.name}: {error}") from None
+            if port.name in self.coded:
+                if not isinstance(value, np.ndarray | np.generic) or value.dtype != self.coded[port.name]:
+                    raise Error(f"{port.name} must be a NumPy array of ml_dtypes.{self.coded[port.name]}")
+                value = value.view(np.uint8)
             found = view(port.name, value, port.dtype)
             if port.shape is not None and port.type.startswith("tensor"):
                 pairs = zip(port.shape, found.shape, strict=False)

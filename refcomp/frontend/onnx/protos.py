@@ -9,17 +9,27 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    external_data_helper,
+    numpy_helper,
+)
 
 from refcomp.frontend import read_text
 from refcomp.frontend.onnx.wire import split_weights
+from refcomp.ops.movement import reshape
+from refcomp.ops.packed import FORMATS, unpack
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import DType
+from refcomp.spec.dtypes import U8, DType
 from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import split
@@ -27,6 +37,10 @@ from refcomp.support.errors import InvalidProgram
 from refcomp.support.pages import Copier, in_memory, shelf
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_NUMPY_NAMES = {code: onnx.helper.tensor_dtype_to_np_dtype(code).name for code in onnx.helper.get_all_tensor_dtypes()}
+STORAGE = {code: FORMATS[name] for code, name in _NUMPY_NAMES.items() if name in FORMATS}
+"""The storage formats by their numbers in ONNX. An older onnx package lacks some."""
+Stored = TensorProto | SparseTensorProto
 
 
 def dtype_of(code: int) -> DType:
@@ -40,13 +54,19 @@ def _type_name(code: int) -> str:
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
 
 
+def types_named(node: NodeProto) -> set[int]:
+    """The element types that a node's attributes hold or ask for."""
+    return {a.i if a.name in ("to", "output_dtype") else a.t.data_type for a in node.attribute}
+
+
 def missing_types(model: ModelProto) -> set[str]:
     """The element types that a model stores, takes, gives or casts to, and that refcomp lacks."""
     graph = model.graph
     codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
     codes |= {tensor.data_type for tensor in graph.initializer}
-    for attribute in (attribute for node in _all_nodes(model) for attribute in node.attribute):
-        codes.add(attribute.i if attribute.name in ("to", "output_dtype") else attribute.t.data_type)
+    codes = codes.union(*map(types_named, nested_nodes(graph.node))) - STORAGE.keys()
+    for function in model.functions:  # a value's storage format is not followed through calls
+        codes.update(*map(types_named, nested_nodes([*function.node, NodeProto(attribute=function.attribute_proto)])))
     return set(map(_type_name, codes - {TensorProto.UNDEFINED, *DTYPES}))
 
 
@@ -72,7 +92,8 @@ class Port:
             n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
             for n in tensor.shape.dim
         ]
-        dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+        codes = tensor.elem_type in STORAGE and spelling == "{}"
+        dtype = U8 if codes else dtype_of(tensor.elem_type) if tensor.elem_type else None
         spelling = spelling.format(f"tensor({TensorProto.DataType.Name(tensor.elem_type).lower()})")
         return Port(info.name, spelling, shape if tensor.HasField("shape") else None, dtype)
 
@@ -131,18 +152,27 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None, Mapping[int, memor
 
 
 def without_weights(model: ModelProto) -> ModelProto:
-    """A copy of a model that lacks its initializers."""
+    """A copy of a model that lacks its initializers, but for the types and shapes of those in a storage format."""
 
     def fields(message: Any) -> dict[str, Any]:
         kept = [(f.name, value) for f, value in message.ListFields() if f.name not in ("graph", "initializer")]
         return {name: _text(value) for name, value in kept}
 
-    return ModelProto(graph=GraphProto(**fields(model.graph)), **fields(model))
+    packed = [p for p in model.graph.initializer if p.data_type in STORAGE]
+    types = [TensorProto(name=p.name, data_type=p.data_type, dims=p.dims) for p in packed]
+    return ModelProto(graph=GraphProto(initializer=types, **fields(model.graph)), **fields(model))
 
 
 def _text(value: Any) -> Any:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _layout(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
+    """The dtype and shape of a tensor's data, which for a storage format is a vector of bytes."""
+    if format := STORAGE.get(proto.data_type):
+        return U8, (int(format.bytes_for(proto.dims)),)
+    return dtype_of(proto.data_type), tuple(proto.dims)
 
 
 def _external(proto: TensorProto, path: Path | None) -> np.ndarray:
@@ -155,27 +185,31 @@ def _external(proto: TensorProto, path: Path | None) -> np.ndarray:
         raise InvalidProgram(f"{what} is outside the model's folder")
     if not file.is_file():
         raise InvalidProgram(f"{what} is missing")
-    array = np.memmap(file, dtype_of(proto.data_type).numpy, "r", info.offset or 0, tuple(proto.dims))
+    dtype, shape = _layout(proto)
+    array = np.memmap(file, dtype.numpy, "r", info.offset or 0, shape)
     if info.length not in (None, 0, array.nbytes):
         raise InvalidProgram(f"{what} has a length of {info.length} bytes, but its shape needs {array.nbytes}")
     return array
 
 
-def read_tensor(proto: Any, path: Path | None, copy: Copier = in_memory, raw: memoryview | None = None) -> Tensor:
-    """A dense or sparse tensor as a constant."""
-    sparse = isinstance(proto, onnx.SparseTensorProto)
-    stored = proto.values if sparse else proto
-    dtype = dtype_of(stored.data_type)
+def read_tensor(proto: Stored, path: Path | None, copy: Copier = in_memory, raw: memoryview | None = None) -> Tensor:
+    """A dense or sparse tensor as a constant. One in a storage format stays packed."""
+    stored = proto.values if isinstance(proto, SparseTensorProto) else proto
+    dtype, shape = _layout(stored)
     try:
         if external_data_helper.uses_external_data(stored):
-            array = np.empty(tuple(stored.dims), dtype.numpy) if 0 in stored.dims else _external(stored, path)
-        elif raw is None:
-            array = numpy_helper.to_array(stored)
+            array = np.empty(shape, dtype.numpy) if 0 in shape else _external(stored, path)
+        elif raw is not None:
+            array = np.frombuffer(raw, dtype.numpy).reshape(shape)
+        elif stored.data_type in STORAGE:  # an element of int32_data holds one byte of it
+            array = np.frombuffer(stored.raw_data or np.array(stored.int32_data).astype(np.uint8), np.uint8).reshape(
+                shape
+            )
         else:
-            array = np.frombuffer(raw, dtype.numpy).reshape(tuple(stored.dims))
-        if sparse:
+            array = numpy_helper.to_array(stored)
+        if isinstance(proto, SparseTensorProto):
             places, values = read_tensor(proto.indices, path).constant.array, array
-            array = np.zeros(tuple(proto.dims), dtype.numpy)
+            array = np.zeros(tuple(proto.dims), dtype_of(stored.data_type).numpy)
             array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = values
     except (ValueError, TypeError, IndexError, OSError, OverflowError, MemoryError) as error:
         raise InvalidProgram(f"the tensor {stored.name!r} is truncated or corrupt: {_brief(error)}") from None
@@ -210,21 +244,34 @@ def external_files(path: Path) -> set[Path]:
     return set(within(read_model(path)[0]))
 
 
-def initializers(
-    graph: GraphProto, path: Path | None, raw: Mapping[int, Any] = MappingProxyType({})
-) -> dict[str, Tensor]:
-    """A graph's stored tensors by name."""
+def weights_of(graph: GraphProto, path: Path | None, raw: Mapping[int, memoryview]) -> dict[str, Tensor]:
+    """A graph's initializers by name, as the constants that they are stored as."""
     protos = [(p.name, p) for p in graph.initializer] + [(p.values.name, p) for p in graph.sparse_initializer]
-    with shelf([math.prod(p.dims) * dtype_of(p.data_type).bytes for p in graph.initializer]) as copy:
+    with shelf([math.prod(shape) * dtype.bytes for dtype, shape in map(_layout, graph.initializer)]) as copy:
         return {name: read_tensor(proto, path, copy, raw.get(at)) for at, (name, proto) in enumerate(protos)}
+
+
+def _unpacked(proto: Stored, data: Tensor) -> Tensor:
+    """A stored tensor in its own shape. One in a storage format has a code in each element."""
+    if not (isinstance(proto, TensorProto) and (format := STORAGE.get(proto.data_type))):
+        return data
+    return reshape(data, list(proto.dims)) if format.bits == 8 else unpack(data, f"uint{format.bits}", list(proto.dims))
+
+
+def initializers(
+    graph: GraphProto, path: Path | None, weights: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """The values of a graph's initializers by name. They are read, unless `weights_of` has given them already."""
+    stored = weights_of(graph, path, {}) if weights is None else weights
+    return {**stored, **{p.name: _unpacked(p, stored[p.name]) for p in graph.initializer}}
 
 
 def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
     """An attribute as a number, text, a constant, a graph, or a tuple of those."""
 
     def convert(value: Any) -> Any:
-        if isinstance(value, TensorProto | onnx.SparseTensorProto):
-            return read_tensor(value, path)
+        if isinstance(value, Stored):
+            return _unpacked(value, read_tensor(value, path))
         if isinstance(value, list):
             return tuple(map(convert, value))
         return _text(value)

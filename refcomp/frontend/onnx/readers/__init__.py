@@ -9,6 +9,7 @@ from types import MappingProxyType
 from refcomp.frontend.onnx.readers import (
     arithmetic,
     attention,
+    conversions,
     losses,
     networks,
     quantized,
@@ -18,10 +19,11 @@ from refcomp.frontend.onnx.readers import (
     signals,
 )
 
+_MODULES = arithmetic, attention, conversions, losses, networks, quantized, selection, sequences, shapes, signals
 READERS = MappingProxyType(
     {
         name: reader
-        for module in (arithmetic, shapes, networks, attention, losses, quantized, selection, sequences, signals)
+        for module in _MODULES
         for name, reader in vars(module).items()
         if name[0].isupper() and getattr(reader, "__module__", None) == module.__name__
     }

@@ -10,7 +10,6 @@ from typing import Any
 import ml_dtypes
 
 from refcomp import ops
-from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import as_float, axis_of, floats, require, wide
 from refcomp.spec.dtypes import F16
@@ -122,18 +121,6 @@ def Celu(scope: Scope, x: Tensor, alpha: float = 1) -> Tensor:
 
 def Gelu(scope: Scope, x: Tensor, approximate: str = "none") -> Tensor:
     return ops.gelu(x, approximate)
-
-
-def Cast(scope: Scope, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(dtype_of(to))  # the last two attributes concern only the 8-bit floats
-
-
-def CastLike(scope: Scope, x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype)
-
-
-def BitCast(scope: Scope, x: Tensor, *, to: int) -> Tensor:
-    return ops.bitcast(x, dtype_of(to))
 
 
 def _reduction(operator: Reader) -> Reader:

@@ -1,4 +1,4 @@
-"""Readers of convolutions, pools, normalisations and quantised operators. ONNX has channels first; refcomp, last."""
+"""Readers of convolutions, pools and normalisations. ONNX has channels first; refcomp, last."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from refcomp import ops
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.ops.base import as_float, axis_of, floats, put, require, wide
+from refcomp.ops.base import axis_of, floats, put, require, wide
 from refcomp.ops.linear import same_pads
 from refcomp.spec.dtypes import BOOL, F16
 from refcomp.spec.formulas import largest
@@ -247,29 +247,3 @@ def per_element(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if block_size:
         return ops.gather(param, ops.arange(x.shape[axis]) / block_size, axis)
     return ops.reshape(param, ()) if product(param.shape) == 1 else _along(param, axis, x)
-
-
-def QuantizeLinear(
-    scope: Scope,
-    x: Tensor,
-    scale: Tensor,
-    zero: Any = None,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
-    saturate: int = 1,
-) -> Tensor:
-    zero = ops.full(scale.shape, 0, dtype_of(output_dtype or 2)) if zero is None else zero
-    fits = not output_dtype or zero.dtype is dtype_of(output_dtype)
-    require(fits, "quantize.2", f"output_dtype is not that of the zero point {zero}")
-    scale = scale.astype(dtype_of(precision)) if precision else as_float(scale)
-    return ops.quantize(x, *(per_element(param, x, axis, block_size) for param in (scale, zero)))
-
-
-def DequantizeLinear(
-    scope: Scope, x: Tensor, scale: Tensor, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
-) -> Tensor:
-    params = wide(scale), ops.full(scale.shape, 0, x.dtype) if zero is None else zero
-    y = ops.dequantize(x, *(per_element(param, x, axis, block_size) for param in params))
-    return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
