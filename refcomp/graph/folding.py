@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from refcomp import interp
+from refcomp import interp, ops
 from refcomp.graph.checks import replay_change
 from refcomp.graph.matching import untransposed
 from refcomp.spec.addresses import footprint
@@ -19,6 +19,13 @@ from refcomp.spec.tensor import Tensor, in_order, make_func
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20
+UNPACKS = "unpacks"
+"""The annotation of a kernel that widens packed constants. To fold any of it would undo their packing."""
+
+
+def unpacks(x: Tensor) -> bool:
+    """Whether a tensor is the values of some codes in a storage format."""
+    return bool(x.origins) and x.origins[0].callee in (ops.unpack, ops.decode)
 
 
 def constant_value(x: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray | None:
@@ -33,7 +40,7 @@ def constant_value(x: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) 
     leaves = dict.fromkeys(each for stage in stages for each in stage.inputs if each in given or each.stage is None)
     arrays = [array for leaf in leaves if (array := constant_value(leaf, given)) is not None]
     func = make_func("constant", [*leaves, x], stages) if len(arrays) == len(leaves) else None
-    if func is None or func.sizes:
+    if func is None or func.sizes or any(unpacks(stage.outputs[0]) for stage in stages):
         return None
     interp.run(func, [*arrays, result := np.zeros(x.shape, x.dtype.numpy)])
     return result
@@ -58,8 +65,8 @@ def known_tensors(graph: Graph) -> set[Buffer]:
     """The constants, and the results that can be worked out from them at build time."""
     known = {buffer for buffer, _ in graph.constants}
     for node in graph.nodes:
-        sized = isinstance(node.callee, Func) and node.callee.sizes
-        if known.issuperset(node.inputs) and not sized and worth_folding(node.inputs, node.results):
+        late = isinstance(node.callee, Func) and (node.callee.sizes or node.callee.annotation(UNPACKS))
+        if known.issuperset(node.inputs) and not late and worth_folding(node.inputs, node.results):
             known.update(node.results)
     return known
 
@@ -113,7 +120,7 @@ def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, F
             late.append(nest)
     needed = loaded(late)
     packed = tuple(buffer for buffer in func.scratch if buffer in known and buffer in needed)
-    if not packed:
+    if not packed or func.annotation(UNPACKS):
         return None
     sources = tuple(param for param in func.params if param in loaded(early))
     temporary = tuple(buffer for buffer in func.scratch if buffer in known - needed)

@@ -19,7 +19,7 @@ from functools import partial
 from refcomp import ops
 from refcomp.graph.checks import replay_change
 from refcomp.graph.expansions import expand
-from refcomp.graph.folding import worth_folding
+from refcomp.graph.folding import UNPACKS, unpacks, worth_folding
 from refcomp.graph.stages import StagePattern
 from refcomp.ops.summation import ordered
 from refcomp.spec.backend import Chains
@@ -50,9 +50,10 @@ class _Kernel:
 class _Member(StagePattern):
     """A stage, its neighbours, and its place in a kernel. It starts as the one block of a kernel of its own."""
 
-    def __init__(self, stage: Stage, position: int, constant: bool) -> None:
+    def __init__(self, stage: Stage, position: int, constant: bool, packed: bool) -> None:
         super().__init__(stage)
         self.position, self.constant = position, constant
+        self.packed = packed  # whether it widens packed constants, or works on such and on constants alone
         self.readers: list[_Member] = []
         self.escapes = False  # whether a view, a func or the graph's caller reads the result
         self.is_statistic = self.reduces and not self.is_anchor  # a plain reduction, or elementwise work on one
@@ -113,6 +114,8 @@ def _place(member: _Member, hosts: set[_Member]) -> _Place:
 def _place_elementwise(member: _Member, hosts: set[_Member]) -> _Place:
     """Inlining repeats a stage's work at each read, so it pays only if that is free or if elements are read once."""
     (reader, *others), result = member.readers, member.result
+    if member.packed and not others and (reader.packed or reader.work <= 2 * member.work):
+        return _Place.INLINE  # also into a product with a vector, so that only the packed bytes come from memory
     if any(host.is_anchor for host in hosts):
         if not others and reader.is_anchor and member.is_padding():  # the rules may read the border in place
             return _Place.BLOCK
@@ -152,12 +155,14 @@ def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict
     for position, step in enumerate(steps):
         sized = isinstance(step, Stage) and sizes_in(step.body)
         sides = ([tensor.buffer for tensor in side] for side in (step.inputs, step.outputs))
-        if constant := constants.issuperset(step.inputs) and not sized and worth_folding(*sides):
+        varying = [x for x in step.inputs if x not in constants]
+        packed = all(x in members and members[x].packed for x in varying) and bool(varying or unpacks(step.outputs[0]))
+        if constant := not (varying or packed or sized) and worth_folding(*sides):
             constants.update(step.outputs)
         if isinstance(step, Origin):
             escaping += step.inputs
             continue
-        member = _Member(step, position, constant)
+        member = _Member(step, position, constant, packed)
         for source in filter(None, map(members.get, step.inputs)):
             source.readers.append(member)
             member.is_statistic |= source.is_statistic and member.reads_in_place(source.result)
@@ -207,7 +212,7 @@ def _func(kernel: _Kernel, check: bool, chains: Chains | None) -> tuple[Func, tu
     func = func_of(_inlined(members))
     if check:
         replay_change(func_of([member.stage for member in members]), func, "fusion")
-    return func, inputs
+    return func.with_annotations({UNPACKS: any(member.packed for member in members) or None}), inputs
 
 
 def _step(tensor: Tensor) -> Origin | Stage | None:

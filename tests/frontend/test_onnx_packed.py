@@ -45,6 +45,22 @@ def test_weights_are_read_wherever_they_are_stored(where, tmp_path):
         np.testing.assert_array_equal(each(activations()), activations() @ weights)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bits", "rows", "kernels"),
+    [(ml_dtypes.int4, 4, 1, 1), (ml_dtypes.int2, 2, 16, 2), (ml_dtypes.float8_e4m3fn, 8, 1, 1)],
+)
+def test_weights_stay_packed_in_the_built_kernel(dtype, bits, rows, kernels):
+    model, weights = layer(dtype, rows)
+    kernel = InferenceSession(model).kernel
+    np.testing.assert_array_equal(kernel(activations(rows)), activations(rows) @ weights)
+    blocks = weights.size // BLOCK
+    assert (
+        sum(data.array.nbytes for _, data in kernel.program.constants)
+        == (weights.size + blocks) * bits // 8 + 4 * blocks
+    )
+    assert sum(not isinstance(node.callee, str) for node in kernel.program.nodes) == kernels
+
+
 def test_truncated_weights_are_refused():
     model, _ = layer(ml_dtypes.int4)
     model.graph.initializer[0].raw_data = model.graph.initializer[0].raw_data[:-1]
