@@ -227,7 +227,9 @@ class Compiler:
         """The passes that lower `func`. One that is lowered may be written by hand, so it is still guarded."""
         with lazy_import():
             from refcomp.lowering import guard_accesses
-        passes = [Pass("guard_accesses", guard_accesses)] if func.lowered else self.backend.passes(self.target)
+        passes = self.backend.passes(self.target)
+        if func.lowered:
+            passes = [Pass("guard_accesses", guard_accesses), *(step for step in passes if step.on_lowered)]
         return [step for step in passes if step.exact or not self.strict]
 
     def _run_passes(self, func: Func, written: Func) -> Func:

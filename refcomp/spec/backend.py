@@ -125,11 +125,16 @@ class Scheduled:
 
 @dataclass(frozen=True)
 class Pass:
-    """One lowering pass. An `exact` one keeps the bits; any other keeps the value over the reals."""
+    """One lowering pass. An `exact` one keeps the bits; any other keeps the value over the reals.
+
+    One that prepares a func for the emitter is `on_lowered`: it also runs on a func that arrives lowered, which may
+    have been written by hand, or lowered for another machine or by another release.
+    """
 
     name: str
     run: Callable[[Func], Func]
     exact: bool = True
+    on_lowered: bool = False
 
 
 @dataclass(frozen=True)

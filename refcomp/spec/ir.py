@@ -22,6 +22,8 @@ GROUP_THREADS = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}
 QUEUES = ("copy", "store", "wgmma")
 """The kinds of asynchronous instruction that a thread commits in groups, and waits for, apart from the others."""
 FENCES = ("proxy", "wgmma")
+LANES = "lanes"
+"""The annotation behind `For.lanes`. Like any other, it has no effect on what the loop means."""
 
 Annotations = tuple[tuple[str, Any], ...]
 """Annotations, sorted by key. A value is a bool, int, float, str or a tuple of those."""
@@ -88,6 +90,11 @@ class For(Stmt, Annotatable):
     def concurrent(self) -> bool:
         """Whether iterations may run at the same time."""
         return self.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED)
+
+    @property
+    def lanes(self) -> int:
+        """The width of the one machine vector that lowering has made of this loop, or else 1."""
+        return self.annotation(LANES, 1) if self.kind is LoopKind.VECTOR else 1
 
     @property
     def in_instruction(self) -> bool:
