@@ -49,11 +49,8 @@ class CpuBackend(Backend):
 
     def passes(self, target: Target) -> Sequence[Pass]:
         with lazy_import():
-            from refcomp.jit_cpu.codegen.borders import unswitch
-            from refcomp.lowering import peel_tails
-            from refcomp.lowering.host import host_passes
-        borders = [Pass("unswitch", unswitch)] * (not _cpu(target).has_vectors)
-        return host_passes("llvm", [*borders, Pass("peel_tails", peel_tails)])
+            from refcomp.jit_cpu.lowering import passes
+        return passes(_cpu(target))
 
     def compile(
         self, plan: Plan, constants: Sequence[np.ndarray], target: Target, threads: int | None, cache: Cache

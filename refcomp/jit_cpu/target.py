@@ -17,6 +17,8 @@ from refcomp.spec.dtypes import I32, I64, DType
 from refcomp.support.errors import TargetError
 from refcomp.support.extras import lacking
 
+CACHE_LINE = 64
+
 _V1 = frozenset({"sse", "sse2", "cmov"})
 _V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt"}

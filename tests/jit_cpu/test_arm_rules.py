@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import refcomp
 from refcomp import Graph, ops, te
-from refcomp.jit_cpu.codegen.borders import unswitch
+from refcomp.lowering import unswitch_loops
 from refcomp.spec.ir import For, If, statements
 from tests.support import func
 
@@ -169,7 +169,7 @@ def test_a_test_for_padding_leaves_the_loops_that_do_not_change_it():
     for i, j, c in T.grid(4, 4, 3):
         B[i, j, c] = T.Cast("int16", T.if_then_else(0 < i and 0 < j, A[i - 1, j - 1, c], T.int8(-7)))
     """
-    after = unswitch(func("A: i8[3, 3, 3]; B: i16[4, 4, 3]", body))
+    after = unswitch_loops(func("A: i8[3, 3, 3]; B: i16[4, 4, 3]", body))
     assert [type(stmt) for stmt in statements(after)[:5]] == [For, If, For, If, For]
     x = draw((3, 3, 3))
     want = np.pad(x, [(1, 0), (1, 0), (0, 0)], constant_values=-7)

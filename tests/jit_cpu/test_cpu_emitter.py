@@ -11,6 +11,7 @@ import refcomp
 from conformance.runner import differences
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.codegen import entry, native
+from refcomp.jit_cpu.lowering import plan_unrolling, strip_mine
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec import arithmetic
 from refcomp.spec.backend import Plan, Slot, Step
@@ -40,14 +41,20 @@ def put(target, indices, value):
     return Store(target, target[indices].indices, value)
 
 
-def plan_of(params, *body):
-    func = Func("f", tuple(params), body, lowered=True)
+def plan_of(params, *body, target=None):
+    target = target or host()
+    func = strip_mine(plan_unrolling(Func("f", tuple(params), body, lowered=True), target), target)
     return Plan((Step(func, tuple(Slot("argument", at) for at in range(len(params)))),))
 
 
 def compiled(params, *body, target="cpu", threads=1):
-    executable = BACKEND.compile(plan_of(params, *body), (), BACKEND.target(target), threads, lambda _, make: make())
+    target = BACKEND.target(target)
+    executable = BACKEND.compile(plan_of(params, *body, target=target), (), target, threads, lambda _, make: make())
     return lambda *arrays, **sizes: executable(arrays, sizes)
+
+
+def source_of(params, body, target=None, threaded=False):
+    return entry.emit(plan_of(params, body, target=target), target or host(), threaded)
 
 
 def edge_values(dtype):
@@ -224,7 +231,7 @@ def test_a_register_tile_does_not_touch_the_stack():
 
     update = over_tile(put(tile, (i, j), tile[i, j] + a[i, k] * b[k, j]))
     body = over_tile(put(tile, (i, j), const(0, F32))), loop(k, n, update), over_tile(put(c, (i, j), tile[i, j]))
-    source = entry.emit(plan_of([a, b, c], Alloc(tile, body)), host(), threaded=False)
+    source = source_of([a, b, c], Alloc(tile, body))
     kernel = native.compile_object(source, host(), assembly=True).decode().partition("refcomp_run")[0]
     assert "alloca" in source and "mul" in kernel and "(%rsp" not in kernel and "[sp" not in kernel
     assert "fmadd" not in kernel and "fmla" not in kernel
@@ -236,7 +243,7 @@ def test_a_huge_unroll_stays_a_loop():
     got = np.zeros(10**6, np.int64)
     compiled([out], body)(got)
     assert np.array_equal(got, np.arange(10**6))
-    assert len(entry.emit(plan_of([out], body), host(), threaded=False)) < 10_000
+    assert len(source_of([out], body)) < 10_000
 
 
 def test_indices_past_32_bits():
@@ -259,7 +266,7 @@ def test_a_failed_assertion_is_a_trap_and_names_stay_out_of_the_source(kind):
     values[20] = -1
     with pytest.raises(Trap, match='not "%positive"'):
         run(values)
-    source = entry.emit(plan_of([a], body), host(), threaded=True)
+    source = source_of([a], body, threaded=True)
     assert "evil" not in source and "positive" not in source
 
 
@@ -333,7 +340,7 @@ def test_aarch64_code_is_generated_from_any_host():
     arm = CpuTarget("cpu", frozenset({"neon"}), "aarch64-unknown-linux-gnu", "neoverse-n1")
     a, h = buffer("a", [n]), buffer("h", [n], F16)
     body = loop(i, n, put(h, i, cast(op("fma", a[i], a[i], cast(cast(a[i], F64), F32)), F16)), kind=VECTOR)
-    assembly = native.compile_object(entry.emit(plan_of([a, h], body), arm, threaded=False), arm, assembly=True)
+    assembly = native.compile_object(source_of([a, h], body, arm), arm, assembly=True)
     assert (arm.vector_bytes, arm.registers) == (16, 32) and b"fmla" in assembly and b"fcvtn" in assembly
 
 
@@ -358,7 +365,7 @@ def test_a_stack_buffer_is_as_aligned_as_its_accesses_claim():
     """LLVM's language reference makes an access that overstates its alignment undefined."""
     a, kept, i, j = buffer("A", (11,), F64), buffer("S", (11,), F64), Var("i"), Var("j")
     body = Alloc(kept, (loop(i, 11, put(kept, i, a[i])), loop(j, 11, put(a, j, kept[10 - j]))))
-    source = entry.emit(plan_of([a], body), BACKEND.target("cortex-m7"), False)
+    source = source_of([a], body, BACKEND.target("cortex-m7"))
     assert "alloca [88 x i8], align 8" in source and re.search(r"load double, ptr %\w+, align 8", source)
 
 
@@ -367,9 +374,7 @@ def test_no_undefined_lane_reaches_a_division_or_a_mask():
     a, kept, i, j = buffer("A", (3,), I32), buffer("S", (4,), I32), Var("i"), Var("j")
     divide = If(kept[j] > 1, (put(a, j, op("div", const(12, I32), kept[j])),))
     body = Alloc(kept, (loop(i, 3, put(kept, i, a[i])), loop(j, 3, divide, kind=LoopKind.VECTOR)))
-    source = entry.emit(
-        plan_of([a], body), BACKEND.target("llvm -mcpu=x86-64-v4" if "sse2" in host().features else "cpu"), False
-    )
+    source = source_of([a], body, BACKEND.target("llvm -mcpu=x86-64-v4" if "sse2" in host().features else "cpu"))
     frozen = re.findall(r"(%\w+) = freeze", source)
     (divisor,) = re.findall(r"sdiv .*, (%\w+)", source)
     assert re.search(rf"{divisor} = select .* (%\w+)$", source, re.M)[1] in frozen

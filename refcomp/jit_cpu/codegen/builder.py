@@ -171,8 +171,8 @@ class Builder:
         return results
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: int = 1, hint: int | None = None) -> Iterator[Value]:
-        """Repeat for each value of `range(start, stop, step)`. A `hint` is the number of the loop's metadata."""
+    def loop(self, start: Value, stop: Value, hint: int | None = None) -> Iterator[Value]:
+        """Repeat for each value of `range(start, stop)`. A `hint` is the number of the loop's metadata."""
         stem, before = self.fresh("for"), self.block
         self.do(f"br i1 {self.pure(f'icmp slt {start}, {stop.text}')}, label %{stem}, label %{stem}.end")
         with self.region(stem):
@@ -180,7 +180,7 @@ class Builder:
             yield Value(f"%{stem}.i", start.dtype)
             self.do(f"br label %{stem}.next")
             self.label(f"{stem}.next")
-            self.do(f"%{stem}.j = add nsw {start.type} %{stem}.i, {step}")
+            self.do(f"%{stem}.j = add nsw {start.type} %{stem}.i, 1")
             again = self.pure(f"icmp slt {start.type} %{stem}.j, {stop.text}")
             self.do(f"br i1 {again}, label %{stem}, label %{stem}.end{'' if hint is None else f', !llvm.loop !{hint}'}")
         self.label(f"{stem}.end")

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.codegen.operations import Operations
@@ -27,21 +26,27 @@ _address = lru_cache(maxsize=256)(address)  # an unrolled body asks for each man
 class Scope:
     """What is known at one point of a function.
 
-    Within a vector loop, the variable `lane` holds its entry in `values` plus 0, 1, ... up to `lanes`, and only the
-    lanes in `mask` take effect. A buffer in `per_lane` has a copy of each element for each lane, side by side.
+    Within a vector, the variable `lane` holds 0, 1, ... up to `lanes`, and only the lanes in `mask` take effect.
+    A buffer in `per_lane` has a copy of each element for each lane, side by side.
     """
 
     values: Mapping[Var, Value] = field(default_factory=dict)
     ranges: Mapping[Var, tuple[int, int]] = field(default_factory=dict)
     lets: Mapping[Var, Expr] = field(default_factory=dict)
+    """The definitions of the indices that differ by lane, so that an address which uses one still shows its stride."""
     pointers: Mapping[Buffer, str] = field(default_factory=dict)
     stack: Mapping[Buffer, int] = field(default_factory=dict)
+    """How many elements each buffer on the stack has."""
     lane: Var | None = None
     lanes: int = 1
     mask: Value | None = None
     per_lane: frozenset[Buffer] = frozenset()
-    tail: tuple[Value | None, int] = (None, 0)
-    """The mask of a ragged loop's last vector, and how many lanes it has on."""
+    live: int = 0
+    """How many lanes are on, if `mask` is known to be just the first so many."""
+
+    def binding(self, var: Var, value: Value) -> Scope:
+        """This scope, with one more variable."""
+        return replace(self, values={**self.values, var: value})
 
 
 @dataclass(frozen=True)
@@ -64,34 +69,34 @@ class Values:
     def __init__(self, module: Module, target: CpuTarget, scope: Scope) -> None:
         self.code, self.module, self.target, self.scope = Builder(), module, target, scope
         self.apply = Operations(self.code, module, target)
-        self.word_type = target.word
 
     @contextmanager
-    def within(self, **changes: Any) -> Iterator[None]:
-        outer = self.scope
-        self.scope = replace(outer, **changes)
+    def within(self, scope: Scope) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
         yield
         self.scope = outer
 
-    def masked(self, condition: Value) -> Any:
-        """Enter the lanes where `condition` holds."""
+    def masked(self, condition: Value) -> Scope:
+        """This scope, for the lanes where `condition` holds."""
         mask, condition = self.scope.mask, self.code.splat(condition, self.scope.lanes)
-        return self.within(mask=condition if mask is None else self.apply("and", mask, self.code.frozen(condition)))
+        if mask is not None:  # in a lane that was off, the condition may be poison
+            condition = self.apply("and", mask, self.code.frozen(condition))
+        return replace(self.scope, mask=condition, live=0)
 
     def value(self, expr: Expr) -> Value:
         match expr:
             case Const(value, dtype):
                 return literal(value, dtype)
             case Var() if expr == self.scope.lane:
-                return self.apply("add", self.scope.values[expr], integers(range(self.scope.lanes)))
+                return integers(range(self.scope.lanes))
             case Var():
                 return self.scope.values[expr]
             case Load(buffer, indices):
-                return self.load(buffer, indices)
+                return self._load(buffer, indices)
             case Op("if_then_else", (condition, then, otherwise)):
                 return self._choose(self.value(condition), then, otherwise)
             case Op("floordiv" | "floormod" as name, (a, Const(divisor) as b)) if a.dtype is INDEX and divisor > 0:
-                if divisor.bit_count() > 1 and self._interval(a)[0] >= 0:
+                if divisor.bit_count() > 1 and self.interval(a)[0] >= 0:  # unsigned, it needs no fix for the sign
                     divided = self.apply.binary("udiv" if name == "floordiv" else "urem", *self.in_words(expr, a, b))
                     return self.apply("cast", divided, to=INDEX)
             case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if a.dtype is INDEX and self.scope.lane is not None:
@@ -105,14 +110,14 @@ class Values:
     def in_words(self, result: Expr, *indices: Expr) -> list[Value]:
         """Some indices, in a 32-bit machine's own word if they and what is computed from them fit it."""
         values = list(map(self.value, indices))
-        ends = (end for each in (result, *indices) for end in self._interval(each))
-        if self.word_type is INDEX or any(abs(end) > self.word_type.highest for end in ends):
+        ends = (end for each in (result, *indices) for end in self.interval(each))
+        if self.target.word is INDEX or any(abs(end) > self.target.word.highest for end in ends):
             return values
-        return [self.apply("cast", value, to=self.word_type) for value in values]
+        return [self.apply("cast", value, to=self.target.word) for value in values]
 
     def _lanes_below(self, name: str, a: Expr, b: Expr) -> Value | None:
         """A comparison of neighbouring indices with a limit, in 32-bit lanes rather than 64-bit ones."""
-        if max(abs(end) for side in (a, b) for end in self._interval(side)) >= 1 << 60:
+        if max(abs(end) for side in (a, b) for end in self.interval(side)) >= 1 << 60:
             return None
         first, constant, stride, rest = self._split(self._form(a - b))
         if abs(stride) != 1 or rest is not None:
@@ -127,13 +132,14 @@ class Values:
         if not find((then, otherwise), Load):
             return self.apply("select", condition, self.value(then), self.value(otherwise))
         if condition.lanes > 1:
-            with self.masked(condition):
+            with self.within(self.masked(condition)):
                 first = self.value(then)
-            with self.masked(self.apply("not", condition)):
+            with self.within(self.masked(self.apply("not", condition))):
                 return self.apply("select", condition, first, self.value(otherwise))
         if isinstance(then, Load) and isinstance(otherwise, Const) and then.dtype is not BOOL and not self.scope.mask:
             lanes, plain = self.scope.lanes, not find(then.indices, Load)
-            if lanes > 1 and plain and (place := self.place(then.buffer, then.indices)).stride == 1:  # padding
+            if lanes > 1 and plain and (place := self.place(then.buffer, then.indices)).stride == 1:
+                # Padding without a branch: one load, from the buffer or from a constant vector.
                 fill = self.module.data(self.code.splat(self.value(otherwise), lanes))
                 pointer = self.code.pure(f"select {condition}, ptr {place.pointer}, ptr {fill}")
                 return self._read(pointer, then.dtype, lanes, None)
@@ -153,7 +159,7 @@ class Values:
     def _form(self, expr: Expr) -> Linear:
         return simplifier(self.scope.ranges).linear(substitute(expr, self.scope.lets))
 
-    def _interval(self, expr: Expr) -> tuple[int, int]:
+    def interval(self, expr: Expr) -> tuple[int, int]:
         return simplifier(self.scope.ranges).interval(expr)
 
     def _split(self, form: Linear) -> tuple[Value, int, int, Value | None]:
@@ -162,20 +168,19 @@ class Values:
         constant, stride = form.offset, 0
         for term, factor in form.terms.items():
             if term == self.scope.lane:
-                assert isinstance(term, Var)
-                value, stride = self.scope.values[term], factor
-            else:
-                value = self.value(term)
-            if value.known is not None:
+                stride = factor
+                continue
+            if (value := self.value(term)).known is not None:
                 constant += value.known * factor
                 continue
-            value = self.apply("cast", value, to=self.word_type)  # an address is right modulo the word's size
+            value = self.apply("cast", value, to=self.target.word)  # an address is right modulo the word's size
             value = value if factor == 1 else self.apply("mul", value, factor)
             varies = value.lanes > 1
             sums[varies] = self.apply("add", sums[varies], value) if varies in sums else value
         return sums.get(False, literal(0)), constant, stride, sums.get(True)
 
     def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Place:
+        """Where an access lies. The constant part is added last, so that an unrolled body shares the rest."""
         scope, dtype = self.scope, U8 if buffer.dtype is BOOL else buffer.dtype
         offset = _address(buffer, indices)
         per_lane = buffer in scope.per_lane
@@ -214,16 +219,15 @@ class Values:
 
         LLVM keeps a tile in registers only if its accesses have no masks, and none reaches into the next row.
         """
-        mask, live = self.scope.tail
-        is_tile = buffer.scope == "local" and place.stride == 1
-        return live if is_tile and mask is not None and self.scope.mask is mask else 0
+        return self.scope.live if buffer.scope == "local" and place.stride == 1 else 0
 
-    def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
+    def _load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
+        """The cheapest of a broadcast, a plain load, loads with a shuffle, a load for each lane, and a gather."""
         place, lanes = self.place(buffer, indices), self.scope.lanes
         pointer, dtype, stride = place.pointer, place.dtype, place.stride
         mask = None if place.owned else self.scope.mask
         if stride == 0 and place.offsets is None:
-            if mask is not None:
+            if mask is not None:  # with every lane off, the address may be out of bounds
                 pointer = self.code.pure(f"select {self.code.any(mask)}, ptr {pointer}, ptr {ZEROS}")
             value = self._read(pointer, dtype, 1, None)
         elif live := self._live(buffer, place):
@@ -294,6 +298,6 @@ class Values:
         elif mask is not None and not place.owned:
             self.code.do(f"call void @llvm.masked.store({value}, ptr align 1 {place.pointer}, {mask})")
         else:
-            if mask is not None:
+            if mask is not None:  # a blend, which keeps the buffer in registers as a masked store would not
                 value = self.apply("select", mask, value, self._read(place.pointer, place.dtype, lanes, None))
             self.code.do(f"store {value}, ptr {place.pointer}, align {self._alignment(place.dtype)}")

@@ -6,7 +6,7 @@ import math
 from itertools import product
 from typing import Any
 
-from refcomp.jit_cpu.codegen.emitter import PREFETCH
+from refcomp.jit_cpu.annotations import PREFETCH
 from refcomp.jit_cpu.rules.channels import read_out
 from refcomp.jit_cpu.rules.costs import LATENCY, count
 from refcomp.jit_cpu.rules.moves import local_sums, use_threads

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from refcomp.jit_cpu.codegen.emitter import PREFETCH, UNROLL_BY
-from refcomp.jit_cpu.codegen.expansion import chains
+from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY
+from refcomp.jit_cpu.lowering import interleaving
 from refcomp.jit_cpu.rules.costs import PAGE, count, lanes, operations, row_cycles, tilings
 from refcomp.jit_cpu.rules.maps import LONG_ROW, vectorize_map
 from refcomp.jit_cpu.rules.moves import contiguous_tail, contract, current, fused, use_threads
@@ -130,7 +130,9 @@ def _fetch_next_row(
     ends = [*(load.buffer for load in group[0].loads[:1]), group[-1].store.buffer]
     step *= ends[-1].dtype.bytes
     row = step * count(sch.get(loop))
-    pays = footprint(ends[-1]) > target.l2_bytes // 4 and (row < target.l2_bytes // 8 or chains(sch.get(loop)) > 1)
+    pays = footprint(ends[-1]) > target.l2_bytes // 4 and (
+        row < target.l2_bytes // 8 or interleaving(sch.get(loop)) > 1
+    )
     if options.knob("prefetch", [pays, not pays]):
         sch.annotate(loop, PREFETCH, (*(end.name for end in ends), step, rows * row))
 
@@ -163,7 +165,7 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
             sch.unroll(sch.get_loops(block)[-1])
         elif each.reduce:
             passes[each] = _sum_in_lanes(sch, block, together, target, options)
-        elif (loops := vectorize_map(sch, block, target, depth)[0]) and chains(sch.get(loops[-1])) > 1:
+        elif (loops := vectorize_map(sch, block, target, depth)[0]) and interleaving(sch.get(loops[-1])) > 1:
             passes[each] = loops[-1], 1
         elif loops and operations(each) <= 4 and count(sch.get(loops[-1])) >= 16 * lanes(each, target):
             sch.annotate(loops[-1], UNROLL_BY, 4)

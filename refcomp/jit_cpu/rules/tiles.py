@@ -8,12 +8,11 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from refcomp.jit_cpu.codegen.emitter import PREFETCH, UNROLL_BY
-from refcomp.jit_cpu.codegen.expansion import CACHE_LINE
+from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY
 from refcomp.jit_cpu.rules.costs import Tiling, count, lanes, moving, tilings
 from refcomp.jit_cpu.rules.moves import contract, current, local_sums, use_threads
 from refcomp.jit_cpu.rules.rows import suits_rows
-from refcomp.jit_cpu.target import CpuTarget
+from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget
 from refcomp.schedule import Schedule
 from refcomp.schedule.library import patterns
 from refcomp.schedule.library.patterns import Stage, most

@@ -13,8 +13,8 @@ import numpy as np
 
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.entry import emit
-from refcomp.jit_cpu.codegen.expansion import workspace
 from refcomp.jit_cpu.codegen.frame import ENTRY, Frame, frame_layout, messages
+from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.runtime.pool import pool
 from refcomp.jit_cpu.runtime.shortcut import address, builtin
 from refcomp.jit_cpu.target import CpuTarget, unavailable

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from refcomp.jit_cuda.codegen.vectors import unswitch_vectors
 from refcomp.jit_cuda.lowering.launches import form_launches
 from refcomp.jit_cuda.lowering.reductions import park_reductions, reduce_across_threads
 from refcomp.jit_cuda.target import Gpu
-from refcomp.lowering import erase_blocks, guard_accesses, place_allocations, simplify_func
+from refcomp.lowering import erase_blocks, guard_accesses, place_allocations, simplify_func, unswitch_vectors
 from refcomp.spec.backend import Pass
 
 
