@@ -8,11 +8,7 @@ from refcomp.support.locks import lazy_import
 
 __version__ = "0.1.0"
 
-_MODULES = {
-    "te": "refcomp.te",
-    "ops": "refcomp.ops",
-    **{name: f"refcomp.{name}" for name in ("backend", "debug", "interp", "onnx", "script", "tuner", "tvm")},
-}
+_MODULES = ("backend", "debug", "interp", "onnx", "ops", "script", "te", "tuner", "tvm")
 _NAMES = {
     "parse": "refcomp.frontend",
     "load": "refcomp.frontend",
@@ -32,7 +28,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES and name not in _NAMES:
         raise AttributeError(f"module 'refcomp' has no attribute {name!r}")
     with lazy_import():
-        found = import_module(_MODULES[name]) if name in _MODULES else getattr(import_module(_NAMES[name]), name)
+        found = import_module(f"refcomp.{name}") if name in _MODULES else getattr(import_module(_NAMES[name]), name)
     globals()[name] = found
     return found
 

@@ -20,12 +20,13 @@ from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Backend, Executable, Options, Outcome, Pass, Plan, Scheduled, Slot, Step, Target
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements_of
-from refcomp.spec.limits import bounded, require_memory
-from refcomp.spec.text import parse_module, show
+from refcomp.spec.limits import bounded
+from refcomp.spec.text import parse_module
 from refcomp.spec.validity import validate
 from refcomp.support import progress
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
 from refcomp.support.locks import compiling, lazy_import, seldom_collecting
+from refcomp.support.pages import require_memory
 
 if TYPE_CHECKING:
     from refcomp.gate import Verdict
@@ -156,11 +157,11 @@ class Compiler:
             return Scheduled(func, ("interpreted as it stands",))
         if not self.caches([func]):
             return make()
-        key = f"{stage} {self.key}\n{show(func)}"
+        key = f"{stage} {self.key}\n{func}"
         result = _decode(kernel_cache.load(key))
         if result is None:
             result = make()
-            entry = json.dumps({"func": show(result.func), "report": result.report}, default=vars).encode()
+            entry = json.dumps({"func": str(result.func), "report": result.report}, default=vars).encode()
             if _decode(entry) == result:
                 kernel_cache.save(key, entry)
         return result

@@ -29,10 +29,10 @@ from refcomp.spec.expr import Var, const
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import For, Func, Store, nest
-from refcomp.spec.limits import require_memory
 from refcomp.spec.names import names
 from refcomp.support import pages, progress
 from refcomp.support.errors import InvalidProgram
+from refcomp.support.pages import require_memory
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""

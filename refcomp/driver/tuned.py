@@ -10,7 +10,6 @@ from refcomp.driver.records import WINNERS, Record, Records, digest
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.ir import Func
-from refcomp.spec.text import show
 from refcomp.support.errors import ScheduleError
 from refcomp.support.locks import lazy_import
 
@@ -22,7 +21,7 @@ def fingerprint(
     func: Func, constants: frozenset[str] = frozenset(), strict: bool = False, fast_math: bool = False
 ) -> str:
     """What records call a program at one level of arithmetic. Its own name plays no part."""
-    return digest(show(func.but(name="main")), sorted(constants), "fast_math" if fast_math else strict)
+    return digest(str(func.but(name="main")), sorted(constants), "fast_math" if fast_math else strict)
 
 
 def winners(work_dir: Any, hardware: str) -> dict[str, Record]:

@@ -10,9 +10,10 @@ from zlib import crc32
 import numpy as np
 
 from refcomp.interp.vectorized.values import Floats
-from refcomp.spec.arithmetic import _two_sum, apply
+from refcomp.spec.arithmetic import apply
 from refcomp.spec.dtypes import BOOL, F64, I64, DType
 from refcomp.spec.expr import COMPARISONS, Op
+from refcomp.spec.rounding import two_sum
 
 PRIME = 2**31 - 1
 HALF = PRIME // 2
@@ -200,7 +201,7 @@ class SharpEnclosure(Enclosure):
     """A slower enclosure in which exact sums and products stay exact, so that a tie between them is a sure one."""
 
     def _of_sum(self, left: Array, right: Array, total: Array) -> Array:
-        return np.abs(_two_sum(left, right)[1])
+        return np.abs(two_sum(left, right)[1])
 
     def _of_product(self, left: Array, right: Array) -> Array:
         exact = (_short(left) & _short(right)) | (left == 0) | (right == 0)

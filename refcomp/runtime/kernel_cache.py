@@ -17,6 +17,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from platformdirs import user_cache_dir
+
 from refcomp.support.fenv import ROUNDING_AT_IMPORT
 from refcomp.support.trust import exposed, is_protected
 
@@ -28,8 +30,7 @@ _OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.part)?")
 
 def directory() -> Path:
     """Where the entries live."""
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("REFCOMP_CACHE_DIR") or f"{home}/refcomp"), "kernels")
+    return Path(os.path.expanduser(os.environ.get("REFCOMP_CACHE_DIR") or user_cache_dir("refcomp")), "kernels")
 
 
 def distrust(folder: Path) -> str | None:

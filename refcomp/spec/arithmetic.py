@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import elementary
-from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType
+from refcomp.spec.dtypes import BOOL, F32, F64, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
-from refcomp.support.fenv import default_floats
-
-Array = np.ndarray
+from refcomp.spec.rounding import NUMPY_HALVES, Array, bits_of, convert, nearest_double, to_odd, two_sum
 
 
 @dataclass(frozen=True)
@@ -49,19 +46,18 @@ SIGNATURES: dict[str, Signature] = {
     )
     for name in names
 }
-_HALVES = (F16.numpy, BF16.numpy)
 
 
 @np.errstate(all="ignore")
 def apply(name: str, args: Sequence[Array], dtype: DType) -> Array:
     """The operation `name` on arrays that broadcast together. The result, of `dtype`, may be a view of an operand."""
     if name == "cast":
-        return np.asarray(_cast(args[0], dtype))
+        return np.asarray(convert(args[0], dtype))
     if name == "bitcast":
         return np.asarray(args[0]).view(dtype.numpy)
     if name in CHOICES:
         return np.where(*args)
-    if args[0].dtype in _HALVES:
+    if args[0].dtype in NUMPY_HALVES:
         wide = _FLOAT[name](*[arg.astype(np.float32) for arg in args])
         return np.asarray(wide).astype(dtype.numpy, copy=False)
     return np.asarray((_FLOAT if args[0].dtype.kind == "f" else _INTEGER)[name](*args))
@@ -84,59 +80,6 @@ def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
     return settled(apply(expr.name, [np.asarray(evaluate(arg, values)) for arg in expr.args], expr.dtype))
 
 
-@default_floats()
-def round_float(value: Any, dtype: DType) -> float:
-    """The value of `dtype` that is nearest to a Python number, with ties to even."""
-    if isinstance(value, int):
-        spare = max(value.bit_length() - 53, 0) if dtype is not F64 else 0
-        value = _nearest_double((value >> spare | (value % (1 << spare) != 0)) << spare)  # rounded to odd
-    return float(value) if dtype is F64 else float(apply("cast", [np.array(float(value))], dtype))
-
-
-def _nearest_double(value: int | Fraction) -> float:
-    try:
-        return float(value)
-    except OverflowError:
-        return math.inf if value > 0 else -math.inf
-
-
-def _bits(x: Array) -> Array:
-    return np.asarray(x).view(f"i{x.itemsize}")
-
-
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """The rounded sum, and exactly what it lacks."""
-    total = a + b
-    part = total - a
-    return total, (a - (total - part)) + (b - part)
-
-
-def _to_odd(rounded: Array, error: Array) -> Array:
-    """`rounded + error`, rounded to odd. Rounding that to a type with two bits fewer is then a single rounding."""
-    inexact = np.abs(error) > 0
-    too_far = inexact & (np.signbit(error) != np.signbit(rounded))
-    return np.asarray((_bits(rounded) - too_far) | inexact).view(rounded.dtype)
-
-
-def _cast(x: Array, dtype: DType) -> Array:
-    if x.dtype in _HALVES:
-        x = x.astype(np.float32)
-    if dtype is BOOL:
-        return x != 0
-    if dtype.is_int and x.dtype.kind == "f":
-        x = x.astype(np.float64, copy=False)
-        above = x >= float(dtype.highest + 1)
-        inside = np.where(above | np.isnan(x), 0, np.maximum(x, float(dtype.lowest))).astype(dtype.numpy)
-        return np.where(above, dtype.numpy.type(dtype.highest), inside)
-    if dtype is BF16 and x.dtype != np.float32:
-        if x.dtype.kind != "f" and x.itemsize == 8:
-            x = _to_odd(*_two_sum((x >> 32) * 2.0**32, (x & 0xFFFFFFFF) * 1.0))
-        wide = x.astype(np.float64)
-        narrow = wide.astype(np.float32)
-        x = _to_odd(narrow, wide - narrow)
-    return x.astype(dtype.numpy, copy=False)
-
-
 def _fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype == np.float64:
         return _fma_double(a, b, c)
@@ -151,7 +94,7 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
             return result
     except FloatingPointError:
         pass
-    return _to_odd(*_two_sum(product, c.astype(np.float64))).astype(np.float32)
+    return to_odd(*two_sum(product, c.astype(np.float64))).astype(np.float32)
 
 
 @np.errstate(under="raise")
@@ -165,13 +108,13 @@ def _fma_double(a: Array, b: Array, c: Array) -> Array:
     product = a * b
     (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
     residue = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
-    high, low = _two_sum(c, product)
-    exact = high + _to_odd(*_two_sum(low, residue))
+    high, low = two_sum(c, product)
+    exact = high + to_odd(*two_sum(low, residue))
     finite = np.isfinite(a) & np.isfinite(b)
     ordinary = finite & np.isfinite(c) & (a != 0) & (b != 0)
     result = np.where(ordinary, exact, np.where(finite & ~np.isfinite(c), c, product + c))
     for at in np.flatnonzero(ordinary & ~(np.isfinite(exact) & (np.abs(product) > 2.0**-900))):
-        result.flat[at] = _nearest_double(Fraction(a.flat[at]) * Fraction(b.flat[at]) + Fraction(c.flat[at]))
+        result.flat[at] = nearest_double(Fraction(a.flat[at]) * Fraction(b.flat[at]) + Fraction(c.flat[at]))
     return result
 
 
@@ -184,7 +127,7 @@ def _split(x: Array) -> tuple[Array, Array]:
 def _extremum(pick: np.ufunc, merge_signs: np.ufunc) -> Callable[[Array, Array], Array]:
     def run(a: Array, b: Array) -> Array:
         result, ties = pick(a, b), a == b
-        return np.where(ties, merge_signs(_bits(a), _bits(b)).view(a.dtype), result) if ties.any() else result
+        return np.where(ties, merge_signs(bits_of(a), bits_of(b)).view(a.dtype), result) if ties.any() else result
 
     return run
 

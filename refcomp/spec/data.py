@@ -10,12 +10,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from refcomp.spec.dtypes import as_dtype
-from refcomp.spec.limits import require_memory
 from refcomp.spec.node import Node
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
-from refcomp.support.pages import Copier, in_memory
+from refcomp.support.pages import Copier, in_memory, require_memory
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from typing import Any
 
 from refcomp.spec.dtypes import BOOL, INDEX, DType
 from refcomp.spec.node import Node, Tree, Unique, children, known, map_children, text_of
+from refcomp.spec.rounding import round_float
 from refcomp.support.errors import InvalidProgram
 
 ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max")
@@ -191,8 +192,6 @@ def const(value: Any, dtype: DType = INDEX) -> Const:
     if dtype is INDEX and type(value) is int and value.bit_length() < 64:
         return Const(value)
     if dtype.is_float:
-        from refcomp.spec.arithmetic import round_float  # which is written in terms of this module
-
         return Const(round_float(value, dtype), dtype)
     if not dtype.lowest <= value <= dtype.highest or value != int(value):
         raise InvalidProgram(f"the constant {value} does not fit {dtype}")

@@ -13,6 +13,7 @@ from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
 from refcomp.spec.graph import Apply, Graph, call, freeze
 from refcomp.spec.ir import Func
+from refcomp.spec.node import text_of
 from refcomp.spec.scalar import Scalar, as_dim
 from refcomp.spec.tensor import OPERATORS, Tensor
 from refcomp.spec.text import printer
@@ -20,6 +21,7 @@ from refcomp.spec.text.expressions import Scope, held
 from refcomp.spec.text.module import read_func
 from refcomp.spec.text.source import Misread, arguments, dotted, fail, plain
 from refcomp.support.errors import InvalidProgram
+from refcomp.support.fenv import default_floats
 
 INLINE_ELEMENTS = 256
 
@@ -67,6 +69,12 @@ def lines(graph: Graph) -> list[str]:
     body += [_constant(*pair) for pair in graph.constants]
     body += [*map(_call, graph.nodes), f"return {_value(graph.outputs)}"]
     return ["@R.function", f"def {graph.name}({', '.join(map(_typed, graph.inputs))}):", *printer.indent(body)]
+
+
+@text_of.register
+@default_floats()
+def _text(graph: Graph) -> str:
+    return printer.program(lines(graph))
 
 
 class _Reader:

@@ -24,6 +24,7 @@ QUEUES = ("copy", "store", "wgmma")
 FENCES = ("proxy", "wgmma")
 LANES = "lanes"
 """The annotation behind `For.lanes`. Like any other, it has no effect on what the loop means."""
+AXIS_KINDS = ("spatial", "reduce", "scan", "opaque")
 
 Annotations = tuple[tuple[str, Any], ...]
 """Annotations, sorted by key. A value is a bool, int, float, str or a tuple of those."""

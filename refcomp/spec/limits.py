@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from contextlib import contextmanager
 
 from refcomp.spec.node import Node, children
 from refcomp.support.errors import Error, InvalidProgram
@@ -25,7 +21,6 @@ MAX_INDENT = 90
 """Levels of indentation in the text form. Python reads at most 100."""
 MAX_RANK = 32
 MAX_BYTES = 2**62
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def measure(root: Node) -> tuple[int, int]:
@@ -51,26 +46,6 @@ def excess(root: Node) -> str | None:
     if depth > MAX_DEPTH:
         return f"statements and expressions nest more than {MAX_DEPTH} deep"
     return f"the program has more than {MAX_NODES:,} nodes" if size > MAX_NODES else None
-
-
-@cache
-def _memory_bytes() -> float:
-    """The least of what the machine has, what its container may use, and what this process may map."""
-    found = [math.inf]
-    with suppress(ImportError):
-        import resource
-
-        found += [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            found.append(int(Path(path).read_text()))
-    return min(limit for limit in found if limit > 0)
-
-
-def require_memory(what: str, size: int) -> None:
-    """Refuse at once what would otherwise end with the process killed."""
-    if size > _memory_bytes():
-        raise Error(f"{what} needs {size / 2**30:,.1f} GiB, which does not fit in memory")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import singledispatch
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
@@ -35,11 +36,10 @@ class Standalone(Printable):
         return self
 
 
-def text_of(node: Any) -> str:
-    """The text form of an expression, a statement or a program."""
-    from refcomp.spec.text import show  # the printer imports every kind of node
-
-    return show(node)
+@singledispatch
+def text_of(node: object) -> str:
+    """The text form of an expression, a statement or a program. `text.printer` and `graph_text` register them."""
+    return repr(node)
 
 
 class Node(Printable):

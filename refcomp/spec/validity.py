@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from refcomp.spec import ir
-from refcomp.spec.arithmetic import SIGNATURES, round_float
+from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, INDEX, U64
 from refcomp.spec.expr import (
     CHOICES,
@@ -27,8 +27,7 @@ from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
 from refcomp.spec.node import find
-from refcomp.spec.text import show
-from refcomp.spec.text.spelling import AXIS_KINDS
+from refcomp.spec.rounding import round_float
 from refcomp.support.errors import InvalidProgram
 
 
@@ -36,7 +35,7 @@ class Broken(InvalidProgram):
     """A func breaks `rule`, within `stmt` if that is not None."""
 
     def __init__(self, rule: str, reason: str, stmt: ir.Stmt | None = None) -> None:
-        place = f"\n    {show(stmt).splitlines()[0][:110]}" if stmt else ""
+        place = f"\n    {str(stmt).splitlines()[0][:110]}" if stmt else ""
         self.rule, self.reason, self.stmt = rule, f"{reason} (rule {rule})", stmt
         super().__init__(self.reason + place)
 
@@ -317,7 +316,7 @@ class _Checker:
         self.condition(block.guard)
         self.annotations(block.annotations)
         for axis in block.axes:
-            if axis.kind not in AXIS_KINDS:
+            if axis.kind not in ir.AXIS_KINDS:
                 raise self.broken("block.1", f"{axis.kind!r} is not a kind of axis")
             self.index(axis.extent)
             self.index(axis.value)

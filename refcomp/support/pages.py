@@ -1,4 +1,4 @@
-"""Memory for weights. Those that a model brings lie in a file, and those packed for its kernels in one block."""
+"""Memory for arrays. A model's own weights are spilled to a file, and those packed for its kernels share huge pages."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import ctypes
 import math
 import mmap
 import os
+import resource
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from refcomp.support.errors import Error
 WORTH_A_FILE = 16 << 20
 HUGE_PAGE = 2 << 20
 _LINE = 64
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 Copier = Callable[[np.ndarray], np.ndarray]
 
 
@@ -27,6 +31,22 @@ class _Shelf(mmap.mmap):
 
 class _Block(mmap.mmap):
     """Memory of this process, whose pages come back as zeros once they are dropped."""
+
+
+@cache
+def _memory_bytes() -> int:
+    """The least of what the machine has, what its container may use, and what this process may map."""
+    found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # the file is absent, or says "max"
+            found.append(int(Path(path).read_text()))
+    return min(limit for limit in found if limit > 0)
+
+
+def require_memory(what: str, size: int) -> None:
+    """Refuse at once what would otherwise end with the process killed."""
+    if size > _memory_bytes():
+        raise Error(f"{what} needs {size / 2**30:,.1f} GiB, which does not fit in memory")
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic], alignment: int = _LINE) -> np.ndarray:

@@ -14,6 +14,7 @@ import pytest
 import refcomp
 from refcomp import Graph, ops, te
 from refcomp.spec import limits
+from refcomp.support import pages
 from refcomp.tools import cli
 from tests.stress_support import as_func, as_graph, in_child, numbers, same
 
@@ -224,8 +225,8 @@ def test_a_stack_that_is_nearly_full_gives_an_error():
 def test_a_containers_memory_counts(tmp_path, monkeypatch):
     (tmp_path / "old").write_text("1073741824\n")
     (tmp_path / "new").write_text("max\n")
-    monkeypatch.setattr(limits, "_CONTAINER_LIMITS", [tmp_path / name for name in ("new", "old", "absent")])
-    monkeypatch.setattr(limits, "_memory_bytes", limits._memory_bytes.__wrapped__)
+    monkeypatch.setattr(pages, "_CONTAINER_LIMITS", [tmp_path / name for name in ("new", "old", "absent")])
+    monkeypatch.setattr(pages, "_memory_bytes", pages._memory_bytes.__wrapped__)
     with pytest.raises(refcomp.Error, match=r"needs 2\.0 GiB, which does not fit in memory"):
         call(as_func, (1,), lambda x: ops.expand(x, (2**29,)), "interp")
 

@@ -52,8 +52,7 @@ def test_functions_import_our_own_modules_under_the_import_lock():
     locked = {part for _, node in nodes(ast.With) if "lazy_import" in ast.unparse(node.items[0]) for part in node.body}
     inner = [(name, part) for name, node in nodes(ast.FunctionDef) for part in ast.walk(node) if part not in locked]
     ours = [(name, part) for name, part in inner if isinstance(part, ast.ImportFrom) and "refcomp" in part.module]
-    exempt = ("refcomp/tools/cli/", "refcomp/spec/")
-    assert not [f"{name}:{part.lineno}" for name, part in ours if not name.startswith(exempt)]
+    assert not [f"{name}:{part.lineno}" for name, part in ours if not name.startswith("refcomp/tools/cli/")]
 
 
 def test_spec_and_interp_need_only_numpy_and_ml_dtypes():

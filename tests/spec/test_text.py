@@ -15,7 +15,7 @@ from refcomp.spec import ir
 from refcomp.spec.dtypes import BF16, F16, F32, F64, I8, I32, U64
 from refcomp.spec.expr import Buffer, Const, Layout, Var, const, op
 from refcomp.spec.instructions import INSTRUCTIONS
-from refcomp.spec.text import show
+from refcomp.spec.text import Module as Programs
 
 DATA = Path(__file__).parents[1] / "data"
 FROM_TVM = [json.loads(line) for line in (DATA / "tvm_printed.jsonl").read_text().splitlines()]
@@ -233,8 +233,8 @@ def test_instruction_bodies_load_back():
 
 def test_modules():
     func = parse(MATMUL)
-    assert parse(show({"main": func}))["main"] == func
-    module = parse(show({"main": func, "other": func.but(name="other")}))
+    assert parse(str(Programs(main=func)))["main"] == func
+    module = parse(str(Programs(main=func, other=func.but(name="other"))))
     assert list(module) == ["main", "other"]
     assert parse(str(module)) == module
     with pytest.raises(InvalidProgram, match="no 'third'; it has main, other"):

@@ -147,6 +147,7 @@ def from_tflite(
 ) -> tuple[Graph, dict[str, object]]:
     """The graph of a TFLite model, and no parameters."""
     graph = frontend.parse(bytes(model._tab.Bytes))
+    assert isinstance(graph, Graph)
     inputs = dict(zip(graph.input_names, graph.inputs, strict=True))
     shapes = {name: tuple(map(int, shape)) for name, shape in (shape_dict or {}).items()}
     _agree("shape", shapes, {name: as_shape(x.shape) for name, x in inputs.items()})

@@ -19,7 +19,7 @@ from refcomp.compat.tvm.names import SEE_GUIDE, Incomplete, accept_only, export,
 from refcomp.compat.tvm.schedules import adopted
 from refcomp.compat.tvm.stages import Axis, TeSchedule
 from refcomp.driver.records import WINNERS, Records
-from refcomp.frontend import read_text
+from refcomp.frontend.files import read_text
 from refcomp.ops import te
 from refcomp.schedule import Schedule
 from refcomp.spec.graph import Program

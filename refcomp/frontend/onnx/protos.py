@@ -24,7 +24,7 @@ from onnx import (
     numpy_helper,
 )
 
-from refcomp.frontend import read_text
+from refcomp.frontend.files import read_text
 from refcomp.frontend.onnx.wire import split_weights
 from refcomp.ops.movement import reshape
 from refcomp.ops.packed import FORMATS, unpack

@@ -14,11 +14,11 @@ from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, substitute, variables
 from refcomp.spec.formulas import without_floats
-from refcomp.spec.limits import require_memory
 from refcomp.spec.node import map_children
 from refcomp.spec.scalar import Scalar, Undecided, as_expr
 from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
 from refcomp.support.errors import Trap
+from refcomp.support.pages import require_memory
 
 MAX_SYMBOLIC = 64
 """The most steps that a stage may take and still be followed symbolically."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX
@@ -12,17 +12,20 @@ from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import excess
 from refcomp.spec.names import unique_names
-from refcomp.spec.text import GRAPH_TEXT
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text.expressions import Narrow, Scope, named
 from refcomp.spec.text.source import Misread, api, arguments, dotted, fail, placing
 from refcomp.spec.text.statements import Header, Reader
 from refcomp.spec.validity import Broken, validate
 
+G = TypeVar("G")
+GraphReader = Callable[[ast.FunctionDef], G]
+"""`graph_text.read`, which a caller passes in: a graph's text holds funcs, so that module is built on this one."""
 
-def read_module(nodes: list[ast.stmt]) -> dict[str, Any]:
+
+def read_module(nodes: list[ast.stmt], read_graph: GraphReader[G] | None = None) -> dict[str, ir.Func | G]:
     """The programs among some top-level statements, by name."""
-    programs: dict[str, Any] = {}
+    programs: dict[str, ir.Func | G] = {}
     scope = Scope()
     members = [member for node in nodes for member in (node.body if isinstance(node, ast.ClassDef) else [node])]
     for node in members:
@@ -36,8 +39,8 @@ def read_module(nodes: list[ast.stmt]) -> dict[str, Any]:
                     scope.scalars[name] = scope.anything(value)
             case ast.FunctionDef(name) if identifier(name) in programs:
                 raise fail(node, f"`{name}` is defined twice")
-            case ast.FunctionDef(name) if any(dotted(mark) == "R.function" for mark in node.decorator_list):
-                programs[identifier(name)] = import_module(GRAPH_TEXT).read(node)
+            case ast.FunctionDef(name) if read_graph and "R.function" in map(dotted, node.decorator_list):
+                programs[identifier(name)] = read_graph(node)
             case ast.FunctionDef(name):
                 programs[identifier(name)] = read_func(node, scope)
             case _:

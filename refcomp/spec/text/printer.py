@@ -10,7 +10,9 @@ from typing import Any
 from refcomp.spec import ir
 from refcomp.spec.dtypes import BOOL, I32, INDEX
 from refcomp.spec.expr import CHOICES, DEFAULT_BOUND, TRUE, Buffer, Const, Expr, Load, Op, Var, variables
-from refcomp.spec.text.spelling import AND, ATOM, CALLS, COMPARE, INFIX, NOT, OR, REMAP, SIGN
+from refcomp.spec.node import text_of
+from refcomp.spec.text.spelling import AND, ATOM, CALLS, COMPARE, HEADER, INFIX, NOT, OR, REMAP, SIGN, VERSION
+from refcomp.support.fenv import default_floats
 
 Extents = Mapping[Var, Expr]
 """The extent of each enclosing loop."""
@@ -246,3 +248,22 @@ def function(func: ir.Func) -> list[str]:
             lines += suite(func.body, {}, open_ended=False)
     decorator = "@T.prim_func(lowered=True)" if func.lowered else "@T.prim_func(s_tir=True)"
     return [decorator, f"def {func.name}({', '.join(params)}):", *indent(lines)]
+
+
+def program(lines: Iterable[str]) -> str:
+    """A whole text, under the line that gives its version."""
+    return "\n".join([f"{HEADER}{VERSION}", *lines])
+
+
+def module(programs: Iterable[str]) -> str:
+    """The texts of some programs, as the members of one class."""
+    members = [line for text in programs for line in ("", *text.split("\n")[1:])]
+    return program(["@I.ir_module", "class Module:", *indent(members[1:])])
+
+
+@text_of.register
+@default_floats()
+def _text(node: Expr | ir.Stmt | ir.Func) -> str:
+    if isinstance(node, ir.Func):
+        return program(function(node))
+    return expression(node) if isinstance(node, Expr) else "\n".join(suite((node,), {}))

@@ -55,4 +55,3 @@ CALLS = {
 """The `T.` functions for an operation, of which the first is printed. Every operation is also read by its own name."""
 
 REMAP = {"spatial": "S", "reduce": "R"}
-AXIS_KINDS = ("spatial", "reduce", "scan", "opaque")

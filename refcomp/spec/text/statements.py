@@ -34,14 +34,14 @@ from refcomp.spec.text.expressions import (
     type_of,
 )
 from refcomp.spec.text.source import api, arguments, dotted, fail, placing
-from refcomp.spec.text.spelling import AXIS_KINDS, REMAP
+from refcomp.spec.text.spelling import REMAP
 from refcomp.support.errors import InvalidProgram
 
 Opener = Callable[[ir.Body], ir.Body]
 """Wraps a definition around the statements that can see it."""
 
 _LOOPS = {kind.value: kind for kind in ir.LoopKind} | {"range": ir.LoopKind.SERIAL}
-_AXES = {kind: kind for kind in AXIS_KINDS} | {letter: kind for kind, letter in REMAP.items()}
+_AXES = {kind: kind for kind in ir.AXIS_KINDS} | {letter: kind for kind, letter in REMAP.items()}
 _IGNORED = ("reads", "writes", "assume", "preflattened_buffer")
 
 
@@ -334,7 +334,7 @@ class Reader:
                 raise fail(domain, "expected an extent, or (start, stop)")
             found.append((_AXES[spelling], scope.integer(ends[0]), scope.integer(ends[1]), given["binding"]))
         else:
-            raise fail(call, f"the kinds of axis are {', '.join(AXIS_KINDS)}")
+            raise fail(call, f"the kinds of axis are {', '.join(ir.AXIS_KINDS)}")
         values = [scope.integer(binding) for *_, binding in found]
         for name, (kind, low, high, _), value in zip(targets(target, len(found)), found, values, strict=True):
             start, stop, at = (block.outside(convert(part, INDEX)) for part in (low, high, value))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import refcomp
-from refcomp.frontend import read_text
+from refcomp.frontend.files import read_text
 from refcomp.spec.expr import Var, variables
 from refcomp.spec.ir import Func
 from refcomp.support import progress
