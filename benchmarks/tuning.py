@@ -62,10 +62,10 @@ def tune(shape: str, options: argparse.Namespace, **more: Any) -> Any:
 def withheld(shape: str, options: argparse.Namespace, **more: Any) -> float:
     """The speed of the best other trial, from a search that neither breeds from the default nor learns its time."""
 
-    def lessons(search: Search, all_of: Any = Search.lessons) -> list[Any]:
+    def ranked(search: Search, all_of: Any = Search.ranked) -> list[Any]:
         return [trial for trial in all_of(search) if trial is not search.trials[0]]
 
-    with mock.patch.object(Search, "lessons", lessons), mock.patch("refcomp.tuner.session.FINALISTS", 0):
+    with mock.patch.object(Search, "ranked", ranked), mock.patch("refcomp.tuner.session.FINALISTS", 0):
         (result,) = tune(shape, options, **more).results
     best = min((trial for trial in result.trials[1:] if trial.status == "ok"), key=lambda trial: trial.cost)
     return speedup(shape, result.task.schedule(best.decisions), options)

@@ -28,11 +28,11 @@ def in_process():
     """Trials run in this process, and are timed briefly, so that a small tuning run takes little time."""
 
     def ask(worker, timeout, *request):
-        return workers.attempt(vars(worker).setdefault("bench", trial.Bench()), *request)
+        return workers.attempt(vars(worker).setdefault("trial", trial.Trial()), *request)
 
     with (
         mock.patch.object(workers.Worker, "ask", ask),
-        mock.patch.multiple(trial, TRIAL_SECONDS=0.002, DUEL_SECONDS=0.01),
+        mock.patch.multiple(trial, TRIAL_SECONDS=0.002, FINAL_SECONDS=0.01),
     ):
         yield
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from typing import Any
 
 import numpy as np
+from rich.text import Text
 
 from refcomp.driver import build
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernel import Kernel
 from refcomp.interp import debugger
 from refcomp.runtime.arguments import solve_sizes
+from refcomp.schedule import Schedule
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 from refcomp.spec.validity import validate
@@ -24,7 +25,7 @@ from refcomp.tools import view
 from refcomp.tools.bisect import Change, Stage, first_change
 
 
-def _func(x: Any) -> Func:
+def _func(x: Func | Schedule) -> Func:
     if not isinstance(func := getattr(x, "func", x), Func):
         raise Error(f"the debugger takes a func or a Schedule, not a {type(x).__name__}; a model's kernels are funcs")
     validate(func)
@@ -33,7 +34,7 @@ def _func(x: Any) -> Func:
 
 @progress.doing("watching")
 @default_floats()
-def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
+def watch(x: Func | Schedule, element: str, /, *args: object, **named: object) -> debugger.Watch:
     """Every store to an element such as "C[3, 5]", with its loops, its thread and the values that it read."""
     func = _func(x)
     arrays, sizes = build(func, "interp").arguments(*args, **named)
@@ -44,7 +45,13 @@ def watch(x: Any, element: str, /, *args: Any, **named: Any) -> debugger.Watch:
 @default_floats()
 @check_arguments
 def stop(
-    x: Any, /, *args: Any, block: str | None = None, when: str | None = None, hit: int = 1, **named: Any
+    x: Func | Schedule,
+    /,
+    *args: object,
+    block: str | None = None,
+    when: str | None = None,
+    hit: int = 1,
+    **named: object,
 ) -> debugger.Stop | None:
     """The state on entry to `block`, or else after a store, the `hit`th time that the condition `when` holds."""
     func = _func(x)
@@ -52,7 +59,7 @@ def stop(
     return debugger.stop(func, arrays, sizes, block, when, hit)
 
 
-def _stages(x: Any, target: str | None, strict: bool, fast_math: bool) -> Iterator[Stage]:
+def _stages(x: Func | Schedule, target: str | None, strict: bool, fast_math: bool) -> Iterator[Stage]:
     func, trace = _func(x), getattr(x, "trace", None)
     compiler = Compiler.create(target or "interp", strict=strict, fast_math=fast_math)
     yield Stage("as written", func if trace is None else trace.start)
@@ -66,7 +73,7 @@ def _stages(x: Any, target: str | None, strict: bool, fast_math: bool) -> Iterat
         yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
 
 
-def _shown(x: Any, target: str | None, strict: bool, fast_math: bool) -> list[Stage]:
+def _stages_until_failure(x: Func | Schedule, target: str | None, strict: bool, fast_math: bool) -> list[Stage]:
     """The stages. If compiling fails, a last one says why, since those before it help to explain that."""
     stages: list[Stage] = []
     try:
@@ -82,16 +89,16 @@ def _shown(x: Any, target: str | None, strict: bool, fast_math: bool) -> list[St
 @progress.doing("taking the steps")
 @default_floats()
 @check_arguments
-def diffs(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> list[Any]:
+def diffs(x: Func | Schedule, target: str | None = None, strict: bool = False, fast_math: bool = False) -> list[Text]:
     """A coloured diff, as a rich Text, for each step. With a `target`, its default rules and passes follow."""
-    return list(view.coloured(_shown(x, target, strict, fast_math)))
+    return list(view.coloured(_stages_until_failure(x, target, strict, fast_math)))
 
 
 @progress.doing("drawing the steps")
 @default_floats()
 @check_arguments
 def html(
-    x: Any,
+    x: Func | Schedule,
     target: str | None = None,
     strict: bool = False,
     sizes: Mapping[str, int] | None = None,
@@ -99,19 +106,15 @@ def html(
 ) -> str:
     """One self-contained page: the same steps, their diffs, and which iteration or thread touches which element."""
     known = {size.name: size for size in _func(x).sizes}
-    if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
-        raise Error(f"sizes must be a dict from names to whole numbers, not {type(sizes).__name__}")
-    for name, size in sizes.items():
-        if name not in known:
-            raise Error(f"there is no size {name}; this program's sizes are {', '.join(known) or 'none'}")
-        if not isinstance(size, int | np.integer):
-            raise Error(f"the size {name} must be an integer, not {type(size).__name__}")
+    sizes = sizes or {}
+    if unknown := [name for name in sizes if name not in known]:
+        raise Error(f"there is no size {unknown[0]}; this program's sizes are {', '.join(known) or 'none'}")
     given = solve_sizes([], [], [known[name] for name in sizes], sizes)
-    return view.page(_shown(x, target, strict, fast_math), given)
+    return view.page(_stages_until_failure(x, target, strict, fast_math), given)
 
 
 @check_arguments
-def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math: bool = False) -> str:
+def notebook(x: Func | Schedule, target: str | None = None, strict: bool = False, fast_math: bool = False) -> str:
     """The page in a frame of its own. A notebook shows this for a Schedule."""
     style, page = "width: 100%; height: 760px; border: 0", escape(html(x, target, strict, fast_math=fast_math))
     return f'<iframe sandbox="allow-scripts" title="steps" style="{style}" srcdoc="{page}"></iframe>'
@@ -121,14 +124,14 @@ def notebook(x: Any, target: str | None = None, strict: bool = False, fast_math:
 @default_floats()
 @check_arguments
 def bisect(
-    x: Any,
+    x: Func | Schedule,
     /,
-    *args: Any,
+    *args: object,
     target: str = "cpu",
     strict: bool = False,
     fast_math: bool = False,
     rounding: bool = True,
-    **named: Any,
+    **named: object,
 ) -> Change | None:
     """The first step or pass that changes a bit of the result. Last comes the generated code, if it can run here.
 

@@ -12,13 +12,13 @@ from typing import Any
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.graphs import Runner
 from refcomp.driver.kernel import Kernel
+from refcomp.jit_cpu.target import CpuTarget
 from refcomp.ops import te
 from refcomp.runtime.arguments import allocate
 from refcomp.spec.access import accesses, update_of
-from refcomp.spec.addresses import footprint
+from refcomp.spec.addresses import footprint, shape_at
 from refcomp.spec.affine import Ranges, interval
-from refcomp.spec.backend import Report
-from refcomp.spec.dtypes import F32
+from refcomp.spec.backend import Report, Target
 from refcomp.spec.expr import Load, Op
 from refcomp.spec.ir import Func
 from refcomp.spec.node import find
@@ -68,7 +68,7 @@ def _step_timer(compiler: Compiler, executable: Any, arrays: Sequence[Any], size
 class Profile:
     """The native calls that a kernel makes for some inputs. Each `sample` runs them again."""
 
-    def __init__(self, kernel: Kernel | Runner, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, kernel: Kernel | Runner, inputs: Mapping[str, object]) -> None:
         self._timers: list[Callable[[], list[float]]] = []
         self._steps: list[tuple[Func, Func, Report, Mapping[str, int]]] = []
         self._samples: list[list[float]] = []
@@ -104,43 +104,56 @@ class Profile:
         return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
-def _chains(target: Any) -> tuple[Func, int]:
-    """A func of independent chains of multiply-adds that stay in registers, and its flops."""
-    on_cpu = hasattr(target, "vector_bytes")
-    tasks, rows, lanes = (64, target.registers - 4, target.vector_bytes // 4) if on_cpu else (1 << 19, 8, 1)
-    outer = "T.parallel(64)" if on_cpu else f'T.thread_binding({tasks >> 8}, "blockIdx.x")'
+def _fma_chains(target: Target) -> Func:
+    """Independent chains of multiply-adds, as many as stay in registers, so that latency does not limit them."""
+    if isinstance(target, CpuTarget):
+        blocks, threads, rows, lanes = 64, 1, target.registers - 4, target.vector_bytes // 4
+        outer, inner, across = "T.parallel(64)", "range(1)", "T.vectorized"
+    else:
+        blocks, threads, rows, lanes = 2048, 256, 8, 1
+        outer, inner, across = (
+            'T.thread_binding(2048, "blockIdx.x")',
+            'T.thread_binding(256, "threadIdx.x")',
+            "T.unroll",
+        )
     lines = [
         "@T.prim_func",
-        f'def chains(X: T.Buffer(({tasks}, {rows}, {lanes}), "float32")):',
+        f'def chains(X: T.Buffer(({blocks * threads}, {rows}, {lanes}), "float32")):',
         f" for outer in {outer}:",
-        "  for inner in range(1):" if on_cpu else '  for inner in T.thread_binding(256, "threadIdx.x"):',
+        f"  for inner in {inner}:",
         f'   with T.alloc_buffer(({rows}, {lanes}), "float32", scope="local") as S:',
     ]
-    x = f"X[outer * {1 if on_cpu else 256} + inner, row, lane]"
-    step = "S[row, lane] = T.fma(S[row, lane], T.float32(0.5), T.float32(1))"
-    for turns, store in ((1, f"S[row, lane] = {x}"), (_ROUNDS, step), (1, f"{x} = S[row, lane]")):
-        lines += [f"    for turn in range({turns}):", f"     for row in T.unroll({rows}):"]
-        lines += [f"      for lane in T.{'vectorized' if on_cpu else 'unroll'}({lanes}):", f"       {store}"]
-    return parse_module("\n".join(lines))["chains"], 2 * tasks * rows * lanes * _ROUNDS
+    x, fma = f"X[outer * {threads} + inner, row, lane]", "T.fma(S[row, lane], T.float32(0.5), T.float32(1))"
+    for count, store in ((1, f"S[row, lane] = {x}"), (_ROUNDS, f"S[row, lane] = {fma}"), (1, f"{x} = S[row, lane]")):
+        lines += [f"    for step in range({count}):", f"     for row in T.unroll({rows}):"]
+        lines += [f"      for lane in {across}({lanes}):", f"       {store}"]
+    return parse_module("\n".join(lines))["chains"]
 
 
+@dataclass(frozen=True)
 class Peak:
-    """The best rates seen so far of float32 multiply-adds in registers, and of reading from memory."""
+    """The two roofs of the roofline model: float32 multiply-adds in registers, and reading from memory, per second."""
 
-    def __init__(self, compiler: Compiler) -> None:
-        self.flops = self.bytes = 0.0
-        x, k = te.placeholder((STREAM_BYTES >> 16, 1 << 14), name="X"), te.reduce_axis((0, 1 << 14), "k")
-        stream = te.create_prim_func([x, te.compute(x.shape[:1], lambda i: te.sum(x[i, k], k), "Y")])
-        chains, self._work = _chains(compiler.target)
-        self._timers = []
-        for func in (chains, stream):
-            arrays = [
-                allocate(compiler.backend, p.name, [interval(n, {})[1] for n in p.shape], F32) for p in func.params
-            ]
-            for array in arrays:
-                array.fill(1)
-            self._timers.append(_step_timer(compiler, Kernel(compiler, compiler.lower(func)).executable, arrays, {}))
+    flops: float
+    bytes: float
 
-    def sample(self) -> None:
-        chains, stream = (sum(timer()) for timer in self._timers)
-        self.flops, self.bytes = max(self.flops, self._work / chains), max(self.bytes, STREAM_BYTES / stream)
+    def share(self, row: Row) -> float:
+        """How near a kernel comes to the roof that bounds it."""
+        return max(row.flops / self.flops, row.bytes / self.bytes) / max(row.seconds, 1e-9)
+
+
+def measure_peak(compiler: Compiler) -> Peak:
+    """The best of three runs each of a kernel that only computes, and of one that only reads."""
+
+    def seconds(func: Func) -> float:
+        arrays = [allocate(compiler.backend, x.name, shape_at(x, {}), x.dtype) for x in func.params]
+        for array in arrays:
+            array.fill(1)
+        timer = _step_timer(compiler, Kernel(compiler, compiler.lower(func)).executable, arrays, {})
+        return min(sum(timer()) for _ in range(3))
+
+    x, k = te.placeholder((STREAM_BYTES >> 16, 1 << 14), name="X"), te.reduce_axis((0, 1 << 14), "k")
+    stream = te.create_prim_func([x, te.compute(x.shape[:1], lambda i: te.sum(x[i, k], k), "Y")])
+    chains = _fma_chains(compiler.target)
+    flops = 2 * math.prod(shape_at(chains.params[0], {})) * _ROUNDS
+    return Peak(flops / seconds(chains), STREAM_BYTES / seconds(stream))

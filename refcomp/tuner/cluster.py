@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from refcomp import __version__
 from refcomp.driver.compiler import Compiler
@@ -16,6 +16,9 @@ from refcomp.support.errors import Error, TargetError
 from refcomp.support.extras import lacking
 from refcomp.tuner.trial import Job
 from refcomp.tuner.workers import Worker
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
 
 
 def _hardware(target: str, threads: int | None, version: str) -> str:
@@ -26,19 +29,19 @@ def _hardware(target: str, threads: int | None, version: str) -> str:
     return compiler.backend.hardware(compiler.target, compiler.threads)
 
 
-def _own(dask_worker: Any) -> tuple[threading.Lock, Worker]:
+def _own(dask_worker: object) -> tuple[threading.Lock, Worker]:
     return vars(dask_worker).setdefault("_refcomp", (threading.Lock(), Worker()))
 
 
 def _trial(job: Job, stages: Sequence[str], timeout: float) -> Record:
-    from distributed import get_worker
+    from distributed import get_worker  # it is optional
 
     lock, worker = _own(get_worker())
     with lock:
         return worker.run(job, stages, timeout)
 
 
-def _release(dask_worker: Any) -> None:
+def _release(dask_worker: object) -> None:
     lock, worker = _own(dask_worker)
     if lock.acquire(blocking=False):  # another tuner may be using it
         worker.close()
@@ -48,20 +51,21 @@ def _release(dask_worker: Any) -> None:
 class Cluster:
     """The workers of one kind of hardware: the most common of those that can run the target and contain `wish`."""
 
-    def __init__(self, client: Any, target: str, threads: int | None, wish: str, timeout: float) -> None:
+    def __init__(self, client: object, target: str, threads: int | None, wish: str, timeout: float) -> None:
         try:
-            import distributed
+            import distributed  # it is optional
         except ImportError:
             raise Error(lacking("tuning on a cluster", "cluster")) from None
         if not (":" in client if isinstance(client, str) else isinstance(client, distributed.Client)):
             raise Error(f"workers must be a number, a Dask client or a scheduler's HOST:PORT, not {client!r:.60}")
         try:
             self._owned = isinstance(client, str)
-            self.client: Any = distributed.Client(client, set_as_default=False) if self._owned else client
+            self.client: Client = distributed.Client(client, set_as_default=False) if self._owned else client
         except (OSError, ValueError) as error:
             raise Error(f"cannot reach a Dask scheduler at {client}: {error}") from None
         self._question, self.timeout, self.hardware = (target, threads, __version__), timeout, ""
-        self._kinds: dict[str, Any] = {}
+        self._kinds: dict[str, str | Exception] = {}
+        """By address, each worker's hardware, or why it cannot run the target."""
         self._survey()
         fitting = Counter(x for x in self._kinds.values() if isinstance(x, str) and wish.lower() in x.lower())
         if not fitting:
@@ -81,7 +85,7 @@ class Cluster:
     def run(self, jobs: Sequence[Job], stages: Sequence[str]) -> Iterator[tuple[int, Record]]:
         """Each job's position and record, as it ends. One whose worker is lost goes to another."""
         ended = threading.Event()  # `distributed.wait` would need a default client, and ours may not be that
-        waiting, running = list(range(len(jobs))), dict[str, tuple[int, Any]]()
+        waiting, running = list(range(len(jobs))), dict[str, tuple[int, "Future"]]()
         while waiting or running:
             self._survey()
             if not self.workers:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
-from refcomp.driver.compiler import Compiler
 from refcomp.driver.records import Record
 from refcomp.driver.tuned import restore
 from refcomp.schedule import Schedule
 from refcomp.support.errors import CompilerBug, Error, TargetError
 from refcomp.support.extras import lacking
+from refcomp.support.tables import duration, table
 from refcomp.tuner.task import Task, as_schedule
 
 
@@ -38,11 +37,10 @@ class Result:
         task = self.task
         if self.winner is None:
             cause = next((trial.message for trial in self.trials if trial.message), "")
-            kind = TargetError if cause.startswith("TargetError") else Error
+            kind = TargetError if cause.startswith("TargetError") else Error  # a record stores "Class: message"
             wrong = any(trial.status == "wrong" for trial in self.trials)
             raise (CompilerBug if wrong else kind)(f"no candidate of {task.name} passed; the first: {cause}")
-        compiler = Compiler.create(task.target, strict=task.strict, fast_math=task.fast_math)
-        return as_schedule(restore(compiler, task.func, task.constants, self.winner), task.strict)
+        return as_schedule(restore(task.compiler, task.func, task.constants, self.winner), task.strict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,31 +59,20 @@ class Tuning:
             raise Error(f"there are {len(self.results)} tasks; read `results`, or give the same work_dir to build")
         return self.results[0].best
 
-    def _cost(self, cost: float | None) -> str:
-        if cost is None or self.unit != "seconds":
-            return "none" if cost is None else f"{cost:,.0f}"
-        return f"{cost * 1e3:.2f} ms" if cost >= 1e-3 else f"{cost * 1e6:.1f} us"
+    def _row(self, trials: Sequence[Record], default: float | None, best: float | None) -> list[object]:
+        text = duration if self.unit == "seconds" else "{:,.0f}".format
+        faults = ", ".join(f"{n} {x}" for x, n in Counter(x.status for x in trials if x.status != "ok").items())
+        costs = ["none" if cost is None else text(cost) for cost in (default, best)]
+        return [len(trials), *costs, f"{default / best:.2f}x" if default and best else "", faults]
 
     def __repr__(self) -> str:
-        from rich import box
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
-
-        def row(name: str, calls: Any, trials: Sequence[Record], default: float | None, best: float | None) -> None:
-            faults = ", ".join(f"{n} {x}" for x, n in Counter(x.status for x in trials if x.status != "ok").items())
-            gain = f"{default / best:.2f}x" if default and best else ""
-            cells = name, calls, len(trials), self._cost(default), self._cost(best), gain, faults
-            table.add_row(*(Text(str(cell)) for cell in cells))
-
-        heads = "task", "calls", "trials", "default", "best", "gain", "rejected"
-        table = Table(*heads, box=box.SIMPLE_HEAD, show_edge=False)
-        for x in sorted(self.results, key=lambda x: -x.task.calls * (x.default_cost or 0)):
-            row(x.task.name, x.task.calls, x.trials, x.default_cost, x.cost)
-        if len(both := [(x.task.calls, x.default_cost, x.cost) for x in self.results if x.default_cost and x.cost]) > 1:
-            row("all", "", self.trials, sum(n * x for n, x, _ in both), sum(n * x for n, _, x in both))
-        Console(file=(text := io.StringIO()), width=120, force_jupyter=False).print(table)
-        return f"{text.getvalue()}Costs are {'times' if self.unit == 'seconds' else self.unit} on {self.hardware}."
+        results = sorted(self.results, key=lambda x: -x.task.calls * (x.default_cost or 0))
+        rows = [[x.task.name, x.task.calls, *self._row(x.trials, x.default_cost, x.cost)] for x in results]
+        both = [(x.task.calls * x.default_cost, x.task.calls * x.cost) for x in results if x.default_cost and x.cost]
+        if len(both) > 1:
+            rows.append(["all", "", *self._row(self.trials, sum(x for x, _ in both), sum(x for _, x in both))])
+        text = table(("task", "calls", "trials", "default", "best", "gain", "rejected"), rows, width=120)
+        return f"{text}Costs are {'times' if self.unit == 'seconds' else self.unit} on {self.hardware}."
 
     def history(self) -> list[float]:
         """After each trial, the least cost so far of all the tasks' calls. It is infinite until each has one."""
@@ -98,10 +85,10 @@ class Tuning:
             found.append(sum(calls[program] * cost for program, cost in least.items()))
         return found
 
-    def plot(self, path: Any) -> None:
+    def plot(self, path: str | Path) -> None:
         """Draw `history` into a file, in the format that its name ends in."""
         try:
-            from matplotlib.figure import Figure
+            from matplotlib.figure import Figure  # it is optional
         except ImportError:
             raise Error(lacking("a plot", "tune")) from None
         figure = Figure(figsize=(7, 4), layout="constrained")

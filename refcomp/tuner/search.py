@@ -15,10 +15,13 @@ from refcomp.driver.records import Record
 
 POOL = 512
 """How many candidates a proposal chooses among. A space with no more than this is listed whole."""
-FIRST_LESSONS = 8
+RANDOM_TRIALS = 8
+"""Evolution starts once it has this many trials to breed from."""
 PARENTS = 4
 EXPLORE = 0.1
+"""The share of proposals that stay random, as in an epsilon-greedy search."""
 NUMBERS = 6
+"""How many of the numbers in a choice's text the cost model reads."""
 Wanted = dict[str, str]
 
 
@@ -36,7 +39,7 @@ class Search:
         self.evolves, self.learns, self.random = evolves, learns, Random(str(seed))
         self.knobs: dict[str, dict[str, int]] = {}
         self.trials: list[Record] = []
-        self._seen: list[tuple[Mapping[str, str], dict[str, tuple[str, set[str]]]]] = []
+        self._seen: list[tuple[Mapping[str, str], dict[str, dict[str, None]]]] = []
         self._asked: set[frozenset[tuple[str, str]]] = set()
 
     def offer(self, knobs: Mapping[str, Sequence[str]]) -> None:
@@ -45,24 +48,25 @@ class Search:
             for choice in choices:
                 known.setdefault(choice, len(known))
 
-    def note(self, record: Record) -> None:
+    def observe(self, record: Record) -> None:
         """Learn a candidate's knobs, and never propose it again."""
         self.offer(record.offered)
         if record.offered:
-            self._seen.append((record.decisions, {name: (x[0], set(x)) for name, x in record.offered.items()}))
+            self._seen.append((record.decisions, {name: dict.fromkeys(x) for name, x in record.offered.items()}))
         else:
             self._asked.add(frozenset(record.decisions.items()))
 
     def _is_new(self, wanted: Wanted) -> bool:
+        """Whether it differs from each earlier candidate in a knob that the earlier one was asked about.
+
+        As in `Decisions.take`, a wanted choice that a knob does not offer stands for its first.
+        """
         return frozenset(wanted.items()) not in self._asked and not any(
-            all(
-                taken[name] == (wanted[name] if wanted.get(name) in all_ else first)
-                for name, (first, all_) in x.items()
-            )
-            for taken, x in self._seen
+            all(taken[name] == (wanted[name] if wanted.get(name) in x else next(iter(x))) for name, x in knobs.items())
+            for taken, knobs in self._seen
         )
 
-    def lessons(self) -> list[Record]:
+    def ranked(self) -> list[Record]:
         """The trials that lie in this space, cheapest first. A template's space does not hold the default."""
         own = [trial for trial in self.trials if trial.decisions]
         return sorted(own, key=lambda trial: (trial.status != "ok", trial.cost))
@@ -75,10 +79,10 @@ class Search:
             self.random.shuffle(pool)
         else:
             pool = [{name: pick(some) for name, some in choices.items()} for _ in range(POOL)]
-        lessons = self.lessons()
-        if self.evolves and choices and len(lessons) >= FIRST_LESSONS and self.random.random() >= EXPLORE:
-            pool = [self._child(lessons[:PARENTS], choices) for _ in range(POOL)] + pool
-            pool = [pool[at] for at in np.argsort(self._predict(lessons, pool), kind="stable")] if self.learns else pool
+        ranked = self.ranked()
+        if self.evolves and choices and len(ranked) >= RANDOM_TRIALS and self.random.random() >= EXPLORE:
+            pool = [self._child(ranked[:PARENTS], choices) for _ in range(POOL)] + pool
+            pool = [pool[at] for at in np.argsort(self._predict(ranked, pool), kind="stable")] if self.learns else pool
         found: list[Wanted] = []
         for wanted in pool:
             if len(found) < count and self._is_new(wanted):
@@ -97,13 +101,13 @@ class Search:
         rows = [[(known, x.get(name, "")) for name, known in self.knobs.items()] for x in candidates]
         return np.array([[n for known, text in row for n in (known.get(text, 0), *_numbers(text))] for row in rows])
 
-    def _predict(self, lessons: Sequence[Record], pool: Sequence[Wanted]) -> np.ndarray:
-        """A hopeful cost for each candidate: the mean over a forest, less half of how much its trees disagree."""
-        from sklearn.ensemble import ExtraTreesRegressor
+    def _predict(self, ranked: Sequence[Record], pool: Sequence[Wanted]) -> np.ndarray:
+        """A lower confidence bound on each candidate's cost: a forest's mean, less half the deviation of its trees."""
+        from sklearn.ensemble import ExtraTreesRegressor  # it is optional
 
-        slowness = [1 - (lessons[0].cost / x.cost if x.status == "ok" and x.cost else 0) for x in lessons]
+        slowness = [1 - (ranked[0].cost / x.cost if x.status == "ok" and x.cost else 0) for x in ranked]
         forest = ExtraTreesRegressor(24, random_state=self.random.getrandbits(31))
-        forest.fit(self._features(x.decisions for x in lessons), slowness)
+        forest.fit(self._features(x.decisions for x in ranked), slowness)
         features = self._features(pool)
         votes = np.array([tree.predict(features) for tree in forest.estimators_])
         return votes.mean(0) - votes.std(0) / 2

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from refcomp.driver.records import WINNERS, Record, Records, digest
 from refcomp.driver.tuned import fingerprint
 from refcomp.spec.backend import Decisions
+from refcomp.support import progress
 from refcomp.support.errors import ScheduleError
+from refcomp.tuner.cluster import Cluster
 from refcomp.tuner.search import Search
 from refcomp.tuner.task import Task
 from refcomp.tuner.trial import Job
+from refcomp.tuner.workers import Local
 
-TRIAL, FINAL, AUDIT = ("schedule", "check", "measure"), ("schedule", "check", "duel"), ("schedule", "audit")
+TRIAL, FINAL, REPLAY = ("schedule", "check", "measure"), ("schedule", "check", "compare"), ("schedule", "replay")
+"""The methods of `Trial` that a worker goes through for a candidate, a finalist and a winner."""
 FINALISTS = 3
 PATIENCE = 100
 """After so many repeats and refusals in a row, a space counts as used up."""
@@ -42,20 +45,23 @@ class State:
 class Session:
     """Tunes some tasks with a `Local` or a `Cluster`. Each trial is stored as soon as it ends."""
 
-    def __init__(self, pool: Any, records: Records | None, threads: int | None, report: Callable[[str], None]) -> None:
-        self.pool, self.records, self.threads, self.report = pool, records, threads, report
+    def __init__(self, pool: Local | Cluster, records: Records | None, threads: int | None, budget: int) -> None:
+        self.pool, self.records, self.threads, self.budget = pool, records, threads, budget
         self.states: list[State] = []
         self.trials: list[Record] = []
 
-    def _job(self, state: State, record: Record, **more: Any) -> Job:
-        return Job(replace(state.task, template=None), record, self.threads, **more)
+    def _report(self, task: str) -> None:
+        progress.rename(f"tuning, trial {len(self.trials)}/{max(self.budget, len(self.states))} of {task}")
+
+    def _job(self, state: State, record: Record, rival: Record | None = None, seen: Iterable[str] = ()) -> Job:
+        return Job(replace(state.task, template=None), record, self.threads, rival, frozenset(seen) - {""})
 
     def _keep(self, state: State, record: Record, stored: bool = False) -> None:
         if self.records and not stored:
             self.records.add(record)
         state.search.trials.append(record)
         self.trials.append(record)
-        self.report(state.task.name)
+        self._report(state.task.name)
 
     def start(self, tasks: Sequence[Task], search: Callable[[Task], Search]) -> None:
         """Try each default, and take up the stored trials of its space. Other rules or templates have other spaces."""
@@ -69,11 +75,12 @@ class Session:
                 state.default = replace(state.default, decisions={}, offered={})
                 state.search.offer(first.offered)
             else:
-                state.search.note(default)
+                state.search.observe(default)
             known = self.records.read(state.default.space) if self.records else []
+            # One that was stored twice, as by two tuners, counts once.
             for record in {(x.result or str(x.decisions), x.status): x for x in known}.values():
                 if record.result != default.result:
-                    state.search.note(record)
+                    state.search.observe(record)
                 self._keep(state, record, stored=True)
             if all((record.result, record.status) != (default.result, default.status) for record in known):
                 self._keep(state, state.default)
@@ -93,10 +100,13 @@ class Session:
             record, state.refusal = replace(record, status="refused"), state.refusal or str(error)
         return replace(record, decisions=decisions.taken, offered=decisions.offered)
 
-    def search(self, trials: int) -> None:
+    def search(self) -> None:
         """Give each next trial to the task with the most time for each trial that it has had."""
-        while (left := trials - len(self.trials)) > 0 and (live := [x for x in self.states if x.misses < PATIENCE]):
+        while (left := self.budget - len(self.trials)) > 0 and (
+            live := [x for x in self.states if x.misses < PATIENCE]
+        ):
             time = {x: x.task.calls * (x.ranked() or [x.default])[0].cost or 1e-9 for x in live}
+            # Each worker's trial goes where it could save the most, if returns diminish with a task's trials.
             shares: Counter[State] = Counter()
             for _ in range(min(left, max(len(self.pool.workers), 1))):
                 shares[max(live, key=lambda x: time[x] / (len(x.search.trials) + shares[x]))] += 1
@@ -109,17 +119,15 @@ class Session:
                         batch.append((state, record))
                     else:
                         self._observe(state, record)
-            jobs = [
-                self._job(x, record, seen=frozenset(t.result for t in x.search.trials) - {""}) for x, record in batch
-            ]
+            jobs = [self._job(x, record, seen=(trial.result for trial in x.search.trials)) for x, record in batch]
             for at, record in self.pool.run(jobs, TRIAL):
                 self._observe(batch[at][0], record)
         for state in self.states:
-            if state.refusal and len(state.search.trials) == 1 < trials:
+            if state.refusal and len(state.search.trials) == 1 < self.budget:
                 warnings.warn(f"every candidate of the template was refused, first by: {state.refusal}", stacklevel=3)
 
     def _observe(self, state: State, record: Record) -> None:
-        state.search.note(record)
+        state.search.observe(record)
         if record.status in ("repeat", "refused") or record.result in {x.result or None for x in state.search.trials}:
             state.misses += 1
         else:
@@ -127,15 +135,15 @@ class Session:
             self._keep(state, record)
 
     def finish(self) -> None:
-        """Time the best, and an earlier winner, against the default. Store the first that passes its audit."""
+        """Time the best, and an earlier winner, against the default. Store the first that passes its replay."""
         stored = self.records.read(WINNERS) if self.records else []
         for state in self.states:
-            self.report(f"{state.task.name}: finals")
+            self._report(f"{state.task.name}: finals")
             default, tried = state.default, set[str]()
             standing = [x for x in stored if (x.program, x.hardware) == (default.program, default.hardware)][-1:]
             standing = [x for x in standing if not state.task.has_outgrown(x)]
             standing = [x for x in (*standing, default) if x.status == "ok"]
-            while not state.winner:
+            while not state.winner:  # finalists that fail make room for the next best
                 fresh = [x for x in state.ranked() if x.result not in tried][:FINALISTS]
                 hopeful = [x for x in fresh if tried or x.cost < default.cost * 1.1 or default.status != "ok"]
                 if not (entrants := {x.result: x for x in (*standing, *hopeful) if x.result not in tried}):
@@ -150,9 +158,10 @@ class Session:
     def _final(self, state: State, entrants: Sequence[Record]) -> Record | None:
         default = state.default
         done = [record for _, record in self.pool.run([self._job(state, x, rival=default) for x in entrants], FINAL)]
+        # Failures come first, so that all are recorded before a winner ends the loop. The default wins a tie.
         for record in sorted(done, key=lambda x: (x.status == "ok", x.cost, x.result != default.result)):
             if record.status == "ok":
-                ((_, record),) = self.pool.run([self._job(state, record)], AUDIT)
+                ((_, record),) = self.pool.run([self._job(state, record)], REPLAY)
             if record.status == "ok":
                 if record.message:
                     warnings.warn(f"the replay of the winner of {state.task.name} is {record.message}", stacklevel=4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,14 +15,13 @@ import numpy as np
 from refcomp.analysis import check_func
 from refcomp.driver.compiler import Compiler, is_scheduled
 from refcomp.driver.graphs import around
+from refcomp.driver.interface import Interface
 from refcomp.driver.passes import fused
 from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, sums_otherwise
 from refcomp.graph.folding import known_tensors
-from refcomp.runtime.arguments import solve_sizes
 from refcomp.schedule import Schedule
 from refcomp.spec.backend import Decisions, Options, Scheduled
-from refcomp.spec.expr import variables
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Func
@@ -32,7 +31,7 @@ from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.fenv import default_floats
 from refcomp.support.locks import lazy_import
 from refcomp.support.signatures import check_arguments
-from refcomp.tuner.templates import apply_template
+from refcomp.tuner.templates import Template, apply_template
 
 DEFAULT_SIZE = 32
 REAL_BYTES = 1 << 16
@@ -50,7 +49,7 @@ class Task:
     sizes: Mapping[str, int] = field(default_factory=dict)
     constants: frozenset[str] = frozenset()
     calls: int = 1
-    template: Callable[..., Any] | None = None
+    template: Template | None = None
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
     weight_bytes: int = 0
     """The size of all the model's weights, which pass through the caches between two of its calls."""
@@ -61,20 +60,23 @@ class Task:
         """What its records are filed under."""
         return fingerprint(self.func, self.constants, self.strict, self.fast_math)
 
+    @property
+    def compiler(self) -> Compiler:
+        return Compiler.create(self.target, strict=self.strict, fast_math=self.fast_math)
+
     def decide(self, decisions: Decisions) -> Scheduled:
-        """Apply the template, or else the default rules. Either notes its knobs in `decisions`."""
+        """Apply the template, or else the default rules. Either records its knobs in `decisions`."""
         if self.template:
             sch = apply_template(self.template, self.func, self.strict, decisions)
             return Scheduled(sch.func, trace=sch.trace)
-        compiler = Compiler.create(self.target)
+        compiler = self.compiler
         options = Options(self.strict, False, self.constants, decisions, fast_math=self.fast_math)
         return compiler.backend.schedule(self.func, compiler.target, options)
 
     def has_outgrown(self, winner: Record) -> bool:
         """Whether `build` would pass over an earlier winner, for the order of its sums."""
-        compiler = Compiler.create(self.target, strict=self.strict, fast_math=self.fast_math)
         try:
-            return sums_otherwise(compiler, self.func, self.constants, winner)
+            return sums_otherwise(self.compiler, self.func, self.constants, winner)
         except ScheduleError:  # the finals report a winner whose steps are refused
             return False
 
@@ -108,19 +110,16 @@ def as_schedule(scheduled: Scheduled, strict: bool) -> Schedule:
     return sch
 
 
-def _sizes(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> dict[str, int]:
+def _sizes(x: Func | Program, sizes: Mapping[str, int], inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
     """Each size of a func, graph or model: as given, from the inputs' shapes, or else the default."""
-    params = {p.name: p for p in x.params} if isinstance(x, Func) else dict(zip(x.input_names, x.inputs, strict=True))
-    free = getattr(x, "sizes", None) or sorted(variables([n for p in params.values() for n in p.shape]), key=str)
-    for what, given, known in (("size", sizes, [var.name for var in free]), ("input", inputs, params)):
+    interface = Interface.of(x)
+    names = [var.name for var in interface.sizes]
+    for what, given, known in (("size", sizes, names), ("input", inputs, interface.params)):
         if unknown := [name for name in given if name not in known]:
             raise Error(f"there is no {what} {unknown[0]}; this program's {what}s are: {', '.join(known) or 'none'}")
-    decided = {var.name for name in inputs for var in variables(params[name].shape)} | set(sizes)
-    guessed = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in free if var.name not in decided}
-    if guessed:
+    if guessed := interface.guess(DEFAULT_SIZE, inputs, sizes):
         warnings.warn(f"tuning at {guessed}; pass sizes= for the ones that matter", stacklevel=3)
-    shapes = list(map(np.shape, inputs.values()))
-    return solve_sizes([params[name] for name in inputs], shapes, free, {**guessed, **sizes})
+    return interface.solve(inputs, {**guessed, **sizes})
 
 
 def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iterator[tuple[Graph, Mapping[str, int]]]:
@@ -142,21 +141,19 @@ def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iter
 @check_arguments
 @default_floats()
 def tasks(
-    x: Any,
+    x: Func | Program,
     target: str = "cpu",
     *,
-    template: Callable[..., Any] | None = None,
+    template: Template | None = None,
     strict: bool = False,
     fast_math: bool = False,
     sizes: Mapping[str, int] | None = None,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
 ) -> list[Task]:
     """The one task of a func, or the distinct kernels of a graph or model. This needs no device."""
     compiler = Compiler.create(target, strict=strict, fast_math=fast_math)
     new_task = partial(Task, target=target, strict=compiler.strict, fast_math=compiler.fast_math)
-    sizes, inputs = sizes or {}, {} if inputs is None else inputs
-    if not isinstance(sizes, Mapping) or not isinstance(inputs, Mapping):
-        raise Error("sizes and inputs must be dicts, by name")
+    sizes, inputs = sizes or {}, inputs or {}
     if not (template is None or callable(template)):
         raise Error(f"a template is a function of a schedule and a config, not {type(template).__name__}")
     if isinstance(x, Func):
@@ -172,8 +169,8 @@ def tasks(
         return [new_task(x.name, x, sizes=sizes, template=template, inputs=given)]
     if not isinstance(x, Program) or template:
         got = f"a module; pick one of {', '.join(x)}" if isinstance(x, Module) else type(x).__name__
-        raise Error(f"expected a func{' for the template' if template else ', a graph or a model'}, got {got}")
-    found: dict[str, Task] = {}
+        raise Error(f"expected a func{', a graph or a model' if template is None else ' for the template'}, got {got}")
+    found: dict[str, Task] = {}  # equal kernels share a task, so a layer that repeats is tuned once
     calls: Counter[str] = Counter()
     for graph, at in _graphs(x, sizes, inputs):
         graph = fused(graph.but(model=None), compiler)[0]

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
-from typing import Any
 
 from refcomp.schedule import Schedule
+from refcomp.schedule.arguments import Handle
 from refcomp.schedule.primitive import Primitive
 from refcomp.spec.backend import Choice, Decisions
 from refcomp.spec.expr import Const
@@ -20,6 +20,8 @@ from refcomp.support.signatures import check_arguments
 MOST_SPLITS = 1 << 16
 MOST_ITERATIONS = 1 << 40
 MOST_DRAWS = 512
+_NOMINAL_EXTENT = 64
+"""What the splits of a loop whose extent is not fixed are chosen for."""
 POLICIES = ("factors", "power2", "verbose", "candidate")
 Template = Callable[[Schedule, "Config"], object]
 """It takes steps in the schedule that it is given, or returns another of the same func."""
@@ -61,7 +63,7 @@ class Config:
     def define_split(
         self,
         name: str,
-        loop: Any,
+        loop: Handle | str | int,
         num_outputs: int = 2,
         policy: str = "factors",
         filter: Callable[[Split], object] | None = None,
@@ -72,8 +74,9 @@ class Config:
         if policy not in POLICIES or (policy == "candidate" and not candidate) or not 1 <= num_outputs <= 8:
             raise Error(f"the split {name!r} needs 1 to 8 outputs, and candidates or a policy of {POLICIES[:3]}")
         extent = loop if isinstance(loop, Integral) or not self._sch else self._sch.get(loop).extent
-        fixed = isinstance(extent, Integral | Const)
-        length = max(int(getattr(extent, "value", extent)), 1) if fixed else 64
+        extent = extent.value if isinstance(extent, Const) else extent
+        fixed = isinstance(extent, Integral)
+        length = max(int(extent), 1) if isinstance(extent, Integral) else _NOMINAL_EXTENT
         if length > MOST_ITERATIONS:
             raise Error(f"the split {name!r} is of {length:,} iterations, and the limit is {MOST_ITERATIONS:,}")
         inner = _inner_factors(length, num_outputs - 1, policy if fixed else "power2", max(max_factor or 2 * length, 1))
@@ -96,10 +99,11 @@ class _Sampling(Schedule):
 
     decisions: Decisions
 
-    def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
+    def _take(self, primitive: Primitive, /, *args: object, **named: object) -> object:
         names = list(primitive.signature.parameters)
         if "random" in names and named.get("decision") is None and len(args) < len(names) - 2:
-            drawn: dict[str, Any] = {}
+            # A step does not list its decisions, so it is drawn from until new ones have stopped coming.
+            drawn: dict[str, object] = {}
             misses, patience = 0, 4 if primitive.name == "sample_compute_location" else 32  # that one draws by proofs
             for seed in range(MOST_DRAWS):
                 self.seed(seed)
@@ -114,7 +118,7 @@ class _Sampling(Schedule):
         return super()._take(primitive, *args, **named)
 
 
-def apply_template(template: Callable[..., Any], func: Func, strict: bool, decisions: Decisions) -> Schedule:
+def apply_template(template: Template, func: Func, strict: bool, decisions: Decisions) -> Schedule:
     """The schedule that a template makes with some decisions. Its steps are proved, and not replayed."""
     sch = _Sampling(func, strict=strict, replay=False)
     sch.decisions = decisions

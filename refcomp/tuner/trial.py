@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import cycle
 from statistics import median
-from typing import Any
 
 import numpy as np
 
@@ -27,11 +26,11 @@ from refcomp.graph.folding import hoist
 from refcomp.spec import instructions
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Decisions
-from refcomp.spec.ir import Func
+from refcomp.spec.ir import Func, Instruction
 from refcomp.support.errors import CompilerBug, Error, Trap
 from refcomp.tuner.task import Task
 
-TRIAL_SECONDS, DUEL_SECONDS = 0.08, 0.6
+TRIAL_SECONDS, FINAL_SECONDS = 0.08, 0.6
 """About how long a candidate is timed for, and a finalist in turns with the default."""
 COLD_BYTES = 64 << 20
 Arrays = Mapping[str, np.ndarray]
@@ -48,10 +47,10 @@ class Job:
     """For a finalist, the default."""
     seen: frozenset[str] = frozenset()
     """The digests of the candidates that need no second trial."""
-    registered: Mapping[str, Any] = field(default_factory=lambda: dict(instructions.REGISTERED))
+    registered: Mapping[str, Instruction] = field(default_factory=lambda: dict(instructions.REGISTERED))
 
 
-def _poison(shape: Sequence[int], dtype: np.dtype[Any], second: bool) -> np.ndarray:
+def _poison(shape: Sequence[int], dtype: np.dtype, second: bool) -> np.ndarray:
     """Not NaN, which would pass for any NaN. The two kinds differ in every element, so no result can equal both."""
     byte = int(second) if dtype.kind == "b" else 0xD3 if second else 0x5B
     return np.full((*shape, dtype.itemsize), byte, np.uint8).view(dtype)[..., 0]
@@ -78,9 +77,9 @@ class Candidate:
         self.poisoned = [at for at in self.outputs if outputs[self.names[at]]]
         self.before = [values[name] for name in self.names]
         self.after = self._run(False)
-        self._copies: Any = None
+        self._copies: Iterator[dict[int, np.ndarray]] | None = None
 
-    def _fresh(self, places: Iterable[int]) -> dict[int, Any]:
+    def _fresh(self, places: Iterable[int]) -> dict[int, np.ndarray]:
         copies = {at: self.backend.empty(self.before[at].shape, self.before[at].dtype) for at in places}
         for at, copy in copies.items():
             copy[...] = self.backend.adopt(self.before[at])
@@ -94,11 +93,11 @@ class Candidate:
         self.kernel.executable(self.arrays, self.sizes)
         return [np.array(self.backend.to_numpy(array)) for array in self.arrays[: len(self.names)]]
 
-    def match(self, opinion: Any) -> None:
-        """Raise unless the interpreter agrees. A sample holds the elements that are furthest from `opinion()`."""
+    def match(self, baseline: Callable[[], Arrays]) -> None:
+        """Raise unless the interpreter agrees. A sample holds the elements that are furthest from `baseline()`."""
 
         def suspects() -> dict[int, int]:
-            other = opinion()
+            other = baseline()
             apart = {at: furthest_apart(self.after[at], other[self.names[at]]) for at in self.outputs if other}
             return {at: places[0] for at, places in apart.items() if places}
 
@@ -142,11 +141,11 @@ def _sample(candidates: Sequence[Candidate], seconds: float, least: int) -> list
     return list(zip(*rounds, strict=True))
 
 
-class Bench:
+class Trial:
     """The stages of a trial, which are asked for in order. Each returns the record so far, or raises."""
 
     def __init__(self) -> None:
-        self._opinion: tuple[Any, Arrays] = None, {}
+        self._baseline: tuple[object, Arrays] = None, {}
 
     def schedule(self, job: Job) -> Record:
         """Take the steps, or make the decisions."""
@@ -170,16 +169,16 @@ class Bench:
             given[x.name] = task.inputs[x.name] if x.name in task.inputs else draw(shape, x.dtype, kind, limits[at], at)
         return given
 
-    def _second_opinion(self, given: Arrays, key: Any) -> Arrays:
+    def _baseline_outputs(self, given: Arrays, key: object) -> Arrays:
         """The outputs of the func's strict build for the host. They decide nothing, but show where to look."""
         task = self.job.task
-        if self._opinion[0] != key:
-            self._opinion, host = (key, {}), Compiler.create("cpu", strict=True)
+        if self._baseline[0] != key:
+            self._baseline, host = (key, {}), Compiler.create("cpu", strict=True)
             with suppress(Error):
                 arrays = {name: array.copy() for name, array in given.items()}
                 Kernel(host, host.lower(task.func))(*arrays.values(), **task.sizes)
-                self._opinion = key, arrays
-        return self._opinion[1]
+                self._baseline = key, arrays
+        return self._baseline[1]
 
     def check(self) -> Record:
         """Compile and match. Integer inputs narrow until the kernel accepts them. A finalist gets other values."""
@@ -192,7 +191,7 @@ class Bench:
             except Trap:
                 if limits is ladder[-1]:
                     raise
-        self.candidate.match(lambda: self._second_opinion(given, (task.program, task.sizes, kind, limits)))
+        self.candidate.match(lambda: self._baseline_outputs(given, (task.program, task.sizes, kind, limits)))
         return self.record
 
     def measure(self) -> Record:
@@ -200,7 +199,7 @@ class Bench:
         (costs,) = _sample([self.candidate], TRIAL_SECONDS, 3)
         return replace(self.record, cost=sorted(costs)[len(costs) // 4])
 
-    def duel(self) -> Record:
+    def compare(self) -> Record:
         """A finalist's cost as a share of the default's. It counts as 1 at least, unless it won clearly."""
         task, rival = self.job.task, self.job.rival
         assert rival
@@ -211,13 +210,13 @@ class Bench:
             return replace(self.record, cost=1)
         func = restore(self.compiler, task.func, task.constants, rival).func
         pair = self.candidate, Candidate(self.compiler, task, func, self.candidate.given)
-        shares = [ours / max(theirs, 1e-12) for ours, theirs in zip(*_sample(pair, DUEL_SECONDS, 9), strict=True)]
+        shares = [ours / max(theirs, 1e-12) for ours, theirs in zip(*_sample(pair, FINAL_SECONDS, 9), strict=True)]
         wins, turns = sum(share < 0.99 for share in shares), len(shares)
-        needed = min(turns / 2 + math.sqrt(turns), turns)  # two deviations above chance, or all of a slow kernel's few
+        needed = min(turns / 2 + math.sqrt(turns), turns)  # a sign test at two sigma, or all of very few
         clear = wins >= needed or self.candidate.kernel.instructions is not None
         return replace(self.record, cost=median(shares) if clear else max(median(shares), 1))
 
-    def audit(self) -> Record:
+    def replay(self) -> Record:
         """Compare the lowered program with the func as written, which would show a faulty rule or pass.
 
         An undecided verdict goes back in the record's message, since nobody sees a worker's warnings.

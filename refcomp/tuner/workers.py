@@ -13,30 +13,38 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from subprocess import DEVNULL
+from typing import NamedTuple
 
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.records import Record
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import CompilerBug, Error
-from refcomp.tuner.trial import Bench, Job
+from refcomp.tuner.trial import Job, Trial
 
 START_SECONDS = 120
 MOST_WORKERS = 8
 
 
-def attempt(bench: Bench, stage: str, *args: Any) -> Record | tuple[str, str]:
-    """A stage's record, or else a status and its cause."""
+class Failure(NamedTuple):
+    """Why a stage gave no record, in the fields that its record gets."""
+
+    status: str
+    message: str
+
+
+def attempt(trial: Trial, stage: str, *args: object) -> Record | Failure:
+    """Run one stage in this process."""
     try:
-        return getattr(bench, stage)(*args)
+        return getattr(trial, stage)(*args)
     except Exception as error:
-        cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:400]}"
-        return ("wrong", cause.partition(": ")[2]) if isinstance(error, CompilerBug) else ("failed", cause)
+        cause, kind = str(error).partition("\n")[0][:400], type(error).__name__
+        return Failure("wrong", cause) if isinstance(error, CompilerBug) else Failure("failed", f"{kind}: {cause}")
 
 
 def serve(descriptor: int) -> None:
     """A worker's life. It ends with the connection, even in the middle of a kernel."""
-    connection, bench, requests = Connection(descriptor), Bench(), queue.SimpleQueue[Any]()
+    connection, trial, requests = Connection(descriptor), Trial(), queue.SimpleQueue[tuple[str, tuple[Job, ...]]]()
 
     def listen() -> None:
         try:
@@ -47,9 +55,10 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     with suppress(BrokenPipeError):
-        connection.send("ready")
+        connection.send(Record("", "", "", "ready"))
         while True:
-            connection.send(attempt(bench, *requests.get()))
+            stage, args = requests.get()
+            connection.send(attempt(trial, stage, *args))
 
 
 class Worker:
@@ -60,31 +69,31 @@ class Worker:
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
-        code = f"from refcomp.tuner.workers import serve; serve({theirs.fileno()})"
-        paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        quiet: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
-        with theirs:
-            command = [sys.executable, "-P", "-c", code]
-            self._process = subprocess.Popen(command, env=os.environ | paths, pass_fds=[theirs.fileno()], **quiet)
-        if self._answer(START_SECONDS) != "ready":
+        command = [sys.executable, "-P", "-c", f"from refcomp.tuner.workers import serve; serve({theirs.fileno()})"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        with theirs:  # in a session of its own, so that Ctrl-C reaches only the tuner
+            self._process = subprocess.Popen(
+                command, stdin=DEVNULL, stdout=DEVNULL, env=env, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        if isinstance(self._answer(START_SECONDS), Failure):
             raise Error(f"a worker process could not start with {sys.executable}")
 
-    def _answer(self, timeout: float, *request: Any) -> Any:
+    def _answer(self, timeout: float, *request: object) -> Record | Failure:
         try:
             if request:
                 self._connection.send(request)
             if self._connection.poll(timeout):
                 return self._connection.recv()
-            return "hung", f"no answer within the timeout of {timeout:g} seconds"
+            return Failure("hung", f"no answer within the timeout of {timeout:g} seconds")
         except (EOFError, OSError):
             status = self._process.wait() if self._process else 0
-            return "crashed", signal.strsignal(-status) if status < 0 else f"the process exited with {status}"
+            return Failure("crashed", (status < 0 and signal.strsignal(-status)) or f"the process exited with {status}")
 
-    def ask(self, timeout: float, *request: Any) -> Record | tuple[str, str]:
-        """Run one stage of `Bench`."""
+    def ask(self, timeout: float, stage: str, *args: Job) -> Record | Failure:
+        """Run one stage of `Trial`."""
         if self._process is None:
             self._start()
-        if not isinstance(answer := self._answer(timeout, *request), Record):
+        if isinstance(answer := self._answer(timeout, stage, args), Failure):
             self.close()  # its memory, or its GPU context, cannot be trusted now
         return answer
 
@@ -100,7 +109,7 @@ class Worker:
         for stage in stages:
             if record.status == "ok":
                 answer = self.ask(timeout, stage, *[job] * (stage == "schedule"))
-                record = answer if isinstance(answer, Record) else replace(record, status=answer[0], message=answer[1])
+                record = answer if isinstance(answer, Record) else replace(record, **answer._asdict())
                 record = replace(record, status="repeat") if record.result in job.seen else record
         return record
 

@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 TEXTS = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in sorted(ROOT.glob("refcomp/**/*.py"))}
 MOST_LINES_A_FILE, MOST_LINES_A_FUNCTION = 500, 60
+DRAWN_WITH_RICH = ("refcomp/support/progress.py", "refcomp/support/tables.py")
 FOUND_BY_NAME = (
     "refcomp/frontend/onnx/readers/",
     "refcomp/ops/",
@@ -56,10 +57,10 @@ def test_functions_import_our_own_modules_under_the_import_lock():
 
 
 def test_spec_and_interp_need_only_numpy_and_ml_dtypes():
-    """Imports within functions count too. Only the line of progress on a terminal is drawn with another library."""
+    """Imports within functions count too. Only what a terminal shows is drawn with another library."""
     imported = [(name, node.module) for name, node in nodes(ast.ImportFrom)]
     imported += [(name, alias.name) for name, node in nodes(ast.Import) for alias in node.names]
-    imported = [(name, module) for name, module in imported if name != "refcomp/support/progress.py"]
+    imported = [(name, module) for name, module in imported if name not in DRAWN_WITH_RICH]
     light = {module.split(".")[0] for name, module in imported if name.split("/")[1] in ("support", "spec", "interp")}
     assert light - sys.stdlib_module_names == {"refcomp", "numpy", "ml_dtypes"}
 

@@ -125,7 +125,7 @@ def test_the_learned_search_beats_random_replay():
                 cost = 1 + sum(
                     abs(math.log2(int(wanted[name])) - aim) for name, aim in zip("abcd", (1, 6, 3, 4), strict=True)
                 )
-                search.note(record := Record("", "", "", cost=cost, decisions=wanted, offered=knobs))
+                search.observe(record := Record("", "", "", cost=cost, decisions=wanted, offered=knobs))
                 search.trials.append(record)
         assert len({str(trial.decisions) for trial in search.trials}) == 32
         return min(trial.cost for trial in search.trials)

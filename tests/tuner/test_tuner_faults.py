@@ -262,7 +262,7 @@ def test_a_dask_cluster_survives_the_loss_of_a_worker(tmp_path, monkeypatch):
     assert {record.hardware for record in stored} == {"a planted machine"}
 
 
-def test_an_undecided_audit_is_told(monkeypatch):
+def test_an_undecided_replay_is_told(monkeypatch):
     monkeypatch.setattr(gate, "REPLAY", replace(gate.REPLAY, ceiling=8))
     with in_process(), pytest.warns(UserWarning, match="the replay of the winner of main is undecided"):
         assert winner(refcomp.tune(ADD, "planted")) == "quicker"

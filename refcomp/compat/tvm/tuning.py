@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
@@ -23,6 +23,7 @@ from refcomp.frontend.files import read_text
 from refcomp.ops import te
 from refcomp.schedule import Schedule
 from refcomp.spec.graph import Program
+from refcomp.spec.ir import Func
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import Error
 from refcomp.tuner.templates import Template
@@ -75,7 +76,7 @@ def tune_graph(
 
 
 @export("meta_schedule.tir_integration.compile_tir")
-def compile_tir(database: Database, mod: Mod, target: TargetLike) -> Schedule | None:
+def compile_tir(database: Database, mod: Func | Mapping[str, Func], target: TargetLike) -> Schedule | None:
     """The best schedule of a func, or None if it was not tuned."""
     found = tuner.recorded(mod["main"], str(Target(target)), database.work_dir)
     return found and adopted(found)

@@ -7,13 +7,9 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 from refcomp import CompilerBug, Error, Trap, __version__
 from refcomp.tools.cli.interrupts import ending_at_once
-
-_COMMANDS = ("run", "show", "verify", "tune", "build", "bench", "doctor")
-"""Each is a module with a docstring, `configure(parser)` and `main(options)`, which returns the exit status."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,18 +19,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """A command is a module with a docstring, `configure(parser)`, and `main(options)`, which gives the exit status."""
+    from refcomp.tools.cli import bench, build, doctor, run, show, tune, verify  # these are slow to import
+
     parser = argparse.ArgumentParser(prog="refcomp", description="A tensor compiler that checks its own work.")
     parser.add_argument("--version", action="version", version=f"refcomp {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in _COMMANDS:
-        command = import_module(f"refcomp.tools.cli.{name}")
-        command.configure(own := commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    for command in (run, show, verify, tune, build, bench, doctor):
+        own = commands.add_parser(command.__name__.split(".")[-1], help=command.__doc__, description=command.__doc__)
+        command.configure(own)
         own.set_defaults(main=command.main)
+        if command is not show:
+            own.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def _run(options: argparse.Namespace) -> int:
-    from refcomp.tools.cli.common import print_json
+    from refcomp.tools.cli.common import print_json  # it is slow to import
 
     try:
         if empty := [name for name, value in vars(options).items() if value in ("", [""])]:  # as from an unset variable
@@ -44,7 +45,7 @@ def _run(options: argparse.Namespace) -> int:
             status = options.main(options)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
+    except BrokenPipeError:  # as under `| head`; Python would flush the rest at its exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (Error, OSError, MemoryError) as error:

@@ -6,10 +6,11 @@ import argparse
 import re
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import refcomp
 from refcomp.driver.backends import find_target
+from refcomp.driver.interface import Interface
 from refcomp.frontend import MAX_TFLITE_BYTES
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.expr import Const
@@ -17,18 +18,13 @@ from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import Error, TargetError
-from refcomp.tools.cli.common import (
-    add_json,
-    add_program,
-    arithmetic,
-    print_json,
-    read_program,
-    read_schedule,
-    read_sizes,
-    sizes_of,
-)
+from refcomp.tools.cli.common import add_program, keywords, print_json, read_program, read_sizes, with_trace
 from refcomp.tools.cli.interrupts import writing
 from refcomp.tools.cli.outputs import require_apart
+
+if TYPE_CHECKING:
+    from refcomp.jit_cpu.export import Array
+    from refcomp.jit_cpu.runtime.executable import Compiled
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -45,15 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="what the files and the C function are called (default: as the model's file)")
     parser.add_argument("--ram", type=_byte_count, metavar="BYTES", help="refuse a model that needs more, such as 64K")
     parser.add_argument("--flash", type=_byte_count, metavar="BYTES", help="refuse a model that needs more")
-    add_json(parser)
 
 
-def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any], dict[str, int]]:
+def _compile(program: Any, options: argparse.Namespace) -> tuple[Compiled, list[Array], dict[str, int]]:
     """The program's one executable, its arguments, and the values of its sizes."""
-    from refcomp.jit_cpu.export import Array
+    from refcomp.jit_cpu.export import Array  # LLVM is slow to import
 
     program = getattr(program, "model", None) or program
-    wanted = sizes_of(program)
+    wanted = Interface.of(program).sizes
     sizes = read_sizes(options, wanted)
     for var in wanted:
         if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
@@ -67,24 +62,18 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Any, list[Any],
             raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
         names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
         ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
-    kernel = refcomp.build(
-        read_schedule(program, options), options.target, 1, work_dir=options.work_dir, **arithmetic(options)
-    )
+    kernel = refcomp.build(with_trace(program, options), threads=1, **keywords(options, "work_dir"))
     executable = (kernel if isinstance(program, Func) else kernel.current()).executable
     if executable.arguments > len(ends):
         raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
-    return (
-        executable,
-        [Array(name, x.dtype, shape_at(x, sizes), out) for name, x, out in ends],
-        sizes,
-    )
+    return executable, [Array(name, x.dtype, shape_at(x, sizes), out) for name, x, out in ends], sizes
 
 
-def _with_quantization(arrays: list[Any], file: Path) -> list[Any]:
+def _with_quantization(arrays: list[Array], file: Path) -> list[Array]:
     """The arguments, with the scales and zero points that a TFLite model gives them and its graph does not keep."""
     if not file.is_file() or file.stat().st_size > MAX_TFLITE_BYTES or (data := file.read_bytes())[4:8] != b"TFL3":
         return arrays
-    from refcomp.frontend.tflite import quantization
+    from refcomp.frontend.tflite import quantization  # it needs the arm extra
 
     found = quantization(data, [array.name for array in arrays])
     return [array._replace(quantization=pair) for array, pair in zip(arrays, found, strict=True)]
@@ -103,7 +92,7 @@ def _is_edited(example: Path) -> bool:
 
 
 def main(options: argparse.Namespace) -> int:
-    from refcomp.jit_cpu.export import c_name, export
+    from refcomp.jit_cpu.export import c_name, export  # LLVM is slow to import
     from refcomp.jit_cpu.target import CpuTarget
 
     if not isinstance(find_target(options.target)[1], CpuTarget):

@@ -1,19 +1,23 @@
-"""What the commands share: reading a program, and printing results."""
+"""What the commands share: the options that say what to compile, reading it, and JSON output."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import refcomp
 from refcomp.frontend.files import read_text
-from refcomp.spec.expr import Var, variables
+from refcomp.spec.expr import Var
+from refcomp.spec.graph import Program
 from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import Error
+
+if TYPE_CHECKING:
+    from refcomp.schedule import Schedule
 
 JSON_VERSION = 1
 
@@ -30,19 +34,16 @@ def add_program(parser: argparse.ArgumentParser) -> None:
     level.add_argument("--strict", action="store_true", help="allow only steps that keep the bits")
     level.add_argument("--fast-math", action="store_true", help="allow rewrites that mix values or narrow the range")
     parser.add_argument("--size", action="append", default=[], metavar="NAME=N", help="a symbolic extent's value")
+    parser.set_defaults(threads=None, check=False)  # for the commands that lack these options
 
 
-def arithmetic(options: argparse.Namespace) -> dict[str, Any]:
-    """The keywords that choose the level of arithmetic."""
-    return {"strict": options.strict, "fast_math": options.fast_math}
-
-
-def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+def keywords(options: argparse.Namespace, names: str = "") -> dict[str, object]:
+    """The level of arithmetic and some other options, as keywords for the public functions, which share their names."""
+    return {name: getattr(options, name) for name in ("target", "strict", "fast_math", *names.split())}
 
 
 @progress.doing("reading")
-def read_program(path: str, function: str | None, tensors: list[str] | None = None) -> Any:
+def read_program(path: str, function: str | None, tensors: list[str] | None = None) -> Func | Program:
     """The func, graph or model in a file."""
     program = refcomp.load(path, tensors)
     functions = program if isinstance(program, dict) else {getattr(program, "name", "main"): program}
@@ -54,34 +55,26 @@ def read_program(path: str, function: str | None, tensors: list[str] | None = No
 
 
 @progress.doing("taking the steps")
-def read_schedule(func: Any, options: argparse.Namespace) -> Any:
-    """A Schedule of `func` after the steps of --trace, or else `func` itself."""
+def with_trace(program: Func | Program, options: argparse.Namespace) -> Func | Program | Schedule:
+    """A Schedule of a func after the steps of --trace, or else the program itself."""
     if not options.trace:
-        return func
+        return program
     if options.work_dir:
         raise Error("--trace and --work-dir each take the place of the default rules; give one of them")
-    if not isinstance(func, Func):
+    if not isinstance(program, Func):
         raise Error("--trace applies to a func, and this is a graph")
-    schedule = refcomp.Schedule(func, strict=options.strict)
+    schedule = refcomp.Schedule(program, strict=options.strict)
     if not (text := read_text(Path(options.trace))).strip():
         raise Error(f"the trace {options.trace} is empty")
     schedule.run(text)
     return schedule
 
 
-def with_winner(subject: Any, options: argparse.Namespace) -> Any:
-    """For the debugger, which takes no records: the Schedule that --work-dir holds for a func, or else `subject`."""
-    if not options.work_dir or not isinstance(subject, Func):
+def with_steps(program: Func | Program, options: argparse.Namespace) -> Func | Program | Schedule:
+    """For the debugger, which takes no records: `with_trace`, or else the Schedule that --work-dir holds for a func."""
+    if not isinstance(subject := with_trace(program, options), Func) or not options.work_dir:
         return subject
-    threads = vars(options).get("threads")
-    return refcomp.tuner.recorded(subject, options.target, options.work_dir, threads, **arithmetic(options)) or subject
-
-
-def sizes_of(program: Any) -> Sequence[Var]:
-    """The symbolic extents of a func, or of the inputs of a graph or model."""
-    if isinstance(program, Func):
-        return program.sizes
-    return sorted(variables([extent for x in program.inputs for extent in x.shape]), key=lambda var: var.name)
+    return refcomp.tuner.recorded(subject, **keywords(options, "work_dir threads")) or subject
 
 
 def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, int]:
@@ -96,17 +89,5 @@ def read_sizes(options: argparse.Namespace, sizes: Sequence[Var]) -> dict[str, i
     return given
 
 
-def print_json(**fields: Any) -> None:
+def print_json(**fields: object) -> None:
     print(json.dumps({"version": JSON_VERSION, **fields}, allow_nan=False, default=str))
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))  # so that a name is never read as markup
-    Console().print(table)

@@ -6,7 +6,6 @@ import argparse
 import os
 import platform
 from importlib import metadata
-from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,14 @@ from refcomp.driver.backends import backend_names, find_target
 from refcomp.ops import te
 from refcomp.runtime import kernel_cache
 from refcomp.support.errors import Error, TargetError
-from refcomp.tools.cli.common import add_json, print_json, print_table
+from refcomp.support.tables import table
+from refcomp.tools.cli.common import print_json
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "islpy", "onnx", "nvidia-cuda-nvrtc", "cupy-cuda13x")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_json(parser)
+    """It has no options of its own."""
 
 
 def main(options: argparse.Namespace) -> int:
@@ -35,11 +35,10 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         print_json(packages=packages, targets=targets, cache=cache)
     else:
-        print_table(("package", "version"), [(name, found or "not installed") for name, found in packages.items()])
-        print()
-        print_table(("target", "status"), [(name, found["status"]) for name, found in targets.items()])
+        print(table(("package", "version"), [(name, found or "not installed") for name, found in packages.items()]))
+        print(table(("target", "status"), [(name, found["status"]) for name, found in targets.items()]))
         details = [f"{name}: {found['detail']}" for name, found in targets.items() if found["detail"]]
-        print("", *details, sep="\n")  # in a table, a command to copy would be wrapped
+        print(*details, sep="\n")  # in a table, a command to copy would be wrapped
         obstacle = distrust or ("" if writable else "not writable")
         print(f"\nkernel cache: {folder}" + (f" ({obstacle}, so nothing is cached)" if obstacle else ""))
     return int(any(found["status"] == "failed" for found in targets.values()))
@@ -52,7 +51,7 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _try_target(name: str) -> dict[str, Any]:
+def _try_target(name: str) -> dict[str, str]:
     try:
         backend, target = find_target(name)
         x = te.placeholder((100,), name="x")

@@ -6,15 +6,16 @@ import argparse
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from refcomp.runtime.arguments import solve_sizes
+from refcomp.driver.interface import Interface
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.dtypes import BF16
-from refcomp.spec.expr import Buffer, variables
+from refcomp.spec.expr import Buffer
+from refcomp.spec.graph import Program
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error
 from refcomp.tools.cli import common
@@ -22,36 +23,43 @@ from refcomp.tools.cli import common
 DEFAULT_SIZE = 8
 
 
-def configure_inputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-i",
-        "--input",
-        action="append",
-        default=[],
-        metavar="[NAME=]FILE",
-        help="an .npz of inputs, or an .npy, ONNX .pb or raw .bin of one; the others are drawn at random",
-    )
+def add_workload(parser: argparse.ArgumentParser) -> None:
+    """The arguments of a command that runs a program."""
+    common.add_program(parser)
+    files = "an .npz of inputs, or an .npy, ONNX .pb or raw .bin of one; the others are drawn at random"
+    parser.add_argument("-i", "--input", action="append", default=[], metavar="[NAME=]FILE", help=files)
+    parser.add_argument("--threads", type=int, help="how many CPU threads a kernel uses")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs")
 
 
-def gather_inputs(
-    program: Any, options: argparse.Namespace
-) -> tuple[dict[str, Buffer], dict[str, np.ndarray], list[str], dict[str, int]]:
-    """A program's parameters, an array for each input, the names of those that were drawn, and the sizes."""
-    declared = getattr(program, "model", None) or program  # a model takes sizes that its one graph may not
-    if isinstance(program, Func):
-        params = {param.name: param for param in program.params}
-        needed = [param.name for param in program.params if param not in program.outputs]
-    else:
-        params = dict(zip(program.input_names, declared.inputs, strict=True))
-        needed = list(params)
-    inputs = _read_inputs(options.input, params, needed)
-    raw = {name: path for name, path in inputs.items() if isinstance(path, Path)}
-    sizes = _choose_sizes(options, declared, params, {name: x for name, x in inputs.items() if name not in raw})
-    inputs |= {name: _read_raw(path, name, params[name], sizes) for name, path in raw.items()}
-    drawn = [name for name in needed if name not in inputs]
-    inputs |= {name: draw(params[name], sizes, abs(options.seed) << 16 | at) for at, name in enumerate(drawn)}
-    return params, inputs, drawn, sizes
+@dataclass(frozen=True)
+class Workload:
+    """A program, with an array for each input and a value for each size. `drawn` names the arrays that are random."""
+
+    program: Func | Program
+    interface: Interface
+    arrays: dict[str, np.ndarray]
+    drawn: list[str]
+    sizes: dict[str, int]
+
+    @property
+    def named_sizes(self) -> dict[str, int]:
+        """The sizes that a call passes as keywords. A func may have some that no shape decides."""
+        free = self.sizes.keys() - self.interface.params.keys() if isinstance(self.program, Func) else ()
+        return {name: self.sizes[name] for name in free}
+
+
+def read_workload(options: argparse.Namespace) -> Workload:
+    """The program and its inputs. A size comes from --size, or else from the inputs' shapes, or else is the default."""
+    interface = Interface.of(program := common.read_program(options.program, options.function, options.tensor))
+    found, params = _read_inputs(options.input, interface), interface.params
+    arrays = {name: x for name, x in found.items() if not isinstance(x, Path)}
+    given = common.read_sizes(options, interface.sizes)
+    sizes = interface.solve(arrays, interface.guess(DEFAULT_SIZE, arrays, given) | given)
+    arrays |= {name: _read_raw(x, name, params[name], sizes) for name, x in found.items() if isinstance(x, Path)}
+    drawn = [name for name in interface.inputs if name not in arrays]
+    arrays |= {name: draw(params[name], sizes, abs(options.seed) << 16 | at) for at, name in enumerate(drawn)}
+    return Workload(program, interface, arrays, drawn, sizes)
 
 
 def name_and_path(item: str) -> tuple[str, str]:
@@ -60,29 +68,31 @@ def name_and_path(item: str) -> tuple[str, str]:
     return name, path
 
 
-def _read_inputs(items: Sequence[str], params: Mapping[str, Buffer], needed: Sequence[str]) -> dict[str, Any]:
+def _read_inputs(items: Sequence[str], interface: Interface) -> dict[str, np.ndarray | Path]:
     """An array for each name, or the path of its raw bytes, which have no shape until the sizes are known.
 
     Those with a name take their places first, and the others fill what is left, in order.
     """
-    files = map(name_and_path, items)
-    found = [(path, *pair) for name, path in files for pair in _read_file(path, name, params, needed)]
-    inputs: dict[str, Any] = {}
+    params, needed = interface.params, interface.inputs
+    found = [(path, *pair) for name, path in map(name_and_path, items) for pair in _read_file(path, name, interface)]
+    inputs: dict[str, np.ndarray | Path] = {}
     for path, key, array in sorted(found, key=lambda entry: not entry[1]):
         key = key or next((free for free in needed if free not in inputs), "")
         if key not in params:
             raise Error(f"{path}: there is no input {key or 'left for it'}; the inputs are {', '.join(needed)}")
-        as_bits = params[key].dtype is BF16 and getattr(array, "dtype", "") == "V2"  # NumPy saves it so
-        inputs[key] = array.view(BF16.numpy) if as_bits else array
+        if isinstance(array, np.ndarray) and array.dtype == "V2" and params[key].dtype is BF16:  # NumPy saves it so
+            array = array.view(BF16.numpy)
+        inputs[key] = array
     return inputs
 
 
-def _read_file(path: str, name: str, params: Mapping[str, Buffer], needed: Sequence[str]) -> list[tuple[str, Any]]:
+def _read_file(path: str, name: str, interface: Interface) -> Sequence[tuple[str, np.ndarray | Path]]:
     """Each array that a file gives, and the input that it is for, or "" if nothing says."""
+    params, needed = interface.params, interface.inputs
     if path.lower().endswith(".bin"):
         return [(name, Path(path))]
     if path.lower().endswith(".pb"):
-        from refcomp.frontend.onnx.protos import read_tensor_file
+        from refcomp.frontend.onnx.protos import read_tensor_file  # the onnx package is slow to import
 
         own, array = read_tensor_file(Path(path))
         numbered = {f"input_{at}": key for at, key in enumerate(needed)}  # ONNX's test data goes by its file's name
@@ -114,18 +124,6 @@ def _read_raw(path: Path, name: str, param: Buffer, sizes: Mapping[str, int]) ->
         if stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes or stream.read(1):
             raise Error(f"{path} must have {array.nbytes:,} bytes, as {name} is {param.dtype} of shape {array.shape}")
     return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
-
-
-def _choose_sizes(
-    options: argparse.Namespace, program: Any, params: Mapping[str, Buffer], inputs: Mapping[str, np.ndarray]
-) -> dict[str, int]:
-    """Each size from --size, or else from the inputs' shapes, or else the value in its range nearest the default."""
-    sizes = common.sizes_of(program)
-    given = common.read_sizes(options, sizes)
-    decided = variables([extent for name in inputs for extent in params[name].shape])
-    defaults = {var.name: min(max(DEFAULT_SIZE, var.least), var.bound or 0) for var in sizes if var not in decided}
-    shapes = [array.shape for array in inputs.values()]
-    return solve_sizes([params[name] for name in inputs], shapes, sizes, defaults | given)
 
 
 def draw(param: Buffer, sizes: Mapping[str, int], seed: int | None) -> np.ndarray:

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import argparse
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import refcomp
 from refcomp.spec.dtypes import BF16
-from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import Error
+from refcomp.support.tables import table
 from refcomp.tools.cli import common
-from refcomp.tools.cli.inputs import configure_inputs, draw, gather_inputs
+from refcomp.tools.cli.inputs import Workload, add_workload, draw, read_workload
 from refcomp.tools.cli.outputs import require_place, save_arrays
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_program(parser)
-    configure_inputs(parser)
+    add_workload(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as .npz, or one as .npy, .pb or .bin")
-    parser.add_argument("--threads", type=int, help="how many CPU threads to use")
     parser.add_argument("--check", action="store_true", help="hold every step, pass and kernel to the interpreter")
-    common.add_json(parser)
     group = parser.add_argument_group("debugging, in the interpreter")
     one = group.add_mutually_exclusive_group()
     one.add_argument("--watch", metavar="ELEMENT", help="list every store to an element, such as 'C[3, 5]'")
@@ -42,23 +38,15 @@ def main(options: argparse.Namespace) -> int:
     if (options.lowered and not inspects) or (options.hit != 1 and not (options.stop or options.when)):
         raise Error("--hit needs --stop or --when, and --lowered needs one of those or --watch")
     require_place(options, options.output)
-    program = common.read_program(options.program, options.function, options.tensor)
-    params, inputs, drawn, sizes = gather_inputs(program, options)
-    names = [param.name for param in program.outputs] if isinstance(program, Func) else program.output_names
-    unsolved = {name: size for name, size in sizes.items() if isinstance(program, Func) and name not in params}
-
-    start = time.perf_counter()
-    subject = common.read_schedule(program, options)
+    work = read_workload(options)
     if options.bisect or inspects:
-        arrays = [inputs[name] if name in inputs else draw(params[name], sizes, None) for name in params]
-        return _debug(subject, arrays, unsolved, options)
+        return _debug(work, options)
+    start, subject = time.perf_counter(), common.with_trace(work.program, options)
     with progress.doing("building"):
-        settings = options.threads, options.strict, options.check, options.work_dir, options.fast_math
-        kernel = refcomp.build(subject, options.target, *settings)
+        kernel = refcomp.build(subject, **common.keywords(options, "threads check work_dir"))
         progress.rename("running")
-        results = kernel(**inputs, **unsolved)
-    seconds = time.perf_counter() - start
-
+        results = kernel(**work.arrays, **work.named_sizes)
+    seconds, names = time.perf_counter() - start, work.interface.outputs
     outputs = _arrays(names, results if isinstance(results, tuple) else [results] * len(names))
     summary = [_summary(name, array) for name, array in outputs.items()]
     if options.output:
@@ -66,22 +54,24 @@ def main(options: argparse.Namespace) -> int:
     matched, sampled = len(kernel.verdicts), sum(verdict.sampled for verdict in kernel.verdicts)
     if options.json:
         figures = {"matched": matched, "sampled": sampled, "seconds": seconds, "instructions": kernel.instructions}
-        common.print_json(outputs=summary, drawn=drawn, sizes=sizes, **figures)
+        common.print_json(outputs=summary, drawn=work.drawn, sizes=work.sizes, **figures)
         return 0
-    common.print_table(("output", "dtype", "shape", "min", "max", "first values"), map(_row, summary))
-    print(f"\nBuilt and ran on {options.target} in {seconds:.2f} s.")
+    print(
+        table(("output", "dtype", "shape", "min", "max", "first values"), ([*map(_cell, x.values())] for x in summary))
+    )
+    print(f"Built and ran on {options.target} in {seconds:.2f} s.")
     if kernel.instructions:
         print(f"The last native call took {kernel.instructions:,} instructions, which are not cycles.")
-    if drawn:
-        chosen = "".join(f", {name}={size}" for name, size in sizes.items())
-        print(f"Random inputs (seed {options.seed}{chosen}): {', '.join(drawn)}.")
+    if work.drawn:
+        chosen = "".join(f", {name}={size}" for name, size in work.sizes.items())
+        print(f"Random inputs (seed {options.seed}{chosen}): {', '.join(work.drawn)}.")
     if matched:
         share = f", {sampled} of them on a sample" if sampled else ""
         print(f"Checked: {matched} kernel{'s' * (matched > 1)} gave the interpreter's bits{share}.")
     return 0
 
 
-def _arrays(names: Sequence[str], results: Sequence[Any]) -> dict[str, np.ndarray]:
+def _arrays(names: Sequence[str], results: Sequence[np.ndarray | list[np.ndarray] | None]) -> dict[str, np.ndarray]:
     """The arrays among the outputs. A sequence `y` gives `y[0]`, `y[1]` and so on, and an empty optional none."""
     arrays: dict[str, np.ndarray] = {}
     for name, result in zip(names, results, strict=True):
@@ -92,7 +82,7 @@ def _arrays(names: Sequence[str], results: Sequence[Any]) -> dict[str, np.ndarra
     return arrays
 
 
-def _debug(subject: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], options: argparse.Namespace) -> int:
+def _debug(work: Workload, options: argparse.Namespace) -> int:
     """Watch, stop or bisect. A trap fails, and so does a change that no rounding step explains."""
     if options.json or options.output or (options.when is not None and (options.bisect or options.watch)):
         raise Error("--watch, --bisect and --when do not go together, or with --json or --output")
@@ -101,14 +91,16 @@ def _debug(subject: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], option
     compiles = options.bisect or options.lowered
     if not compiles and (options.target not in ("cpu", "interp") or options.work_dir):
         raise Error("--watch, --stop and --when interpret the program as written; add --lowered to use the target")
-    subject, level = common.with_winner(subject, options), common.arithmetic(options)
+    subject, level, sizes = common.with_steps(work.program, options), common.keywords(options), work.named_sizes
+    params = work.interface.params
+    arrays = [work.arrays[name] if name in work.arrays else draw(x, work.sizes, None) for name, x in params.items()]
     if options.bisect:
-        bisect = partial(refcomp.debug.bisect, subject, *arrays, target=options.target, **level, **sizes)
+        bisect = partial(refcomp.debug.bisect, subject, *arrays, **level, **sizes)
         print((change := bisect()) or "no step or pass changes the result")
         if change and not change.stage.exact:
             print(f"Rounding aside, {(change := bisect(rounding=False)) or 'nothing changes it.'}")
         return int(change is not None)
-    subject = refcomp.lower(subject, options.target, **level) if options.lowered else subject
+    subject = refcomp.lower(subject, **level) if options.lowered else subject
     if options.watch is not None:
         print(watched := refcomp.debug.watch(subject, options.watch, *arrays, **sizes))
         return int(watched.trap is not None)
@@ -117,8 +109,8 @@ def _debug(subject: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], option
     return 0
 
 
-def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
+def _summary(name: str, array: np.ndarray) -> dict[str, object]:
+    def plain(value: np.generic) -> object:
         return value.item() if np.isfinite(value) else str(value)  # JSON has no NaN or infinity
 
     values = array.reshape(-1).astype(np.float32) if array.dtype == BF16.numpy else array.reshape(-1)
@@ -127,9 +119,7 @@ def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
     return {"name": name, "dtype": str(array.dtype), "shape": array.shape, "min": low, "max": high, "first": first}
 
 
-def _row(summary: Mapping[str, Any]) -> list[Any]:
-    def short(value: Any) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
-
-    first = " ".join(map(short, summary["first"]))
-    return [summary["name"], summary["dtype"], summary["shape"], short(summary["min"]), short(summary["max"]), first]
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_cell, value))
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)

@@ -9,22 +9,19 @@ import refcomp
 from refcomp.support.errors import Error
 from refcomp.support.extras import lacking
 from refcomp.tools.cli import common
-from refcomp.tools.cli.inputs import configure_inputs, gather_inputs
+from refcomp.tools.cli.inputs import add_workload, read_workload
 from refcomp.tools.cli.interrupts import writing
 from refcomp.tools.cli.outputs import require_place
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_program(parser)
-    configure_inputs(parser)
+    add_workload(parser)
     parser.add_argument("--trials", type=int, default=64, metavar="N", help="the total, with those already recorded")
     parser.add_argument("--strategy", choices=("evolution", "random"), default="evolution")
-    parser.add_argument("--threads", type=int, help="how many CPU threads a kernel uses")
     parser.add_argument("--timeout", type=float, default=60, metavar="S", help="when a stage of a trial counts as hung")
     parser.add_argument("--workers", metavar="N|ADDRESS", help="how many local processes, or a Dask scheduler")
     parser.add_argument("--hardware", metavar="TEXT", help="use the cluster's workers whose hardware contains this")
     parser.add_argument("--plot", metavar="FILE", help="draw the best cost by trial, as .svg, .png or .pdf")
-    common.add_json(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -35,15 +32,12 @@ def main(options: argparse.Namespace) -> int:
     if options.plot and not find_spec("matplotlib"):
         raise Error(lacking("a plot", "tune"))
     require_place(options, options.plot)
-    program = common.read_program(options.program, options.function, options.tensor)
-    _, inputs, drawn, sizes = gather_inputs(program, options)
-    given = {name: vars(options)[name] for name in ("strategy", "threads", "timeout", "hardware", "seed")}
-    given["sizes"] = {name: sizes[name] for name in (item.partition("=")[0] for item in options.size)}
-    given["inputs"] = {name: array for name, array in inputs.items() if name not in drawn}
-    given["workers"] = int(options.workers) if (options.workers or "").isdecimal() else options.workers
-    tuning = refcomp.tune(
-        program, options.target, options.trials, options.work_dir, **given, **common.arithmetic(options)
-    )
+    work = read_workload(options)
+    given = common.keywords(options, "trials work_dir strategy threads timeout hardware seed")
+    sizes = common.read_sizes(options, work.interface.sizes)
+    inputs = {name: array for name, array in work.arrays.items() if name not in work.drawn}  # the tuner draws its own
+    workers = int(options.workers) if (options.workers or "").isdecimal() else options.workers
+    tuning = refcomp.tune(work.program, sizes=sizes, inputs=inputs, workers=workers, **given)
     if options.json:
         tasks = [
             {"name": x.task.name, "calls": x.task.calls, "default": x.default_cost, "best": x.cost}

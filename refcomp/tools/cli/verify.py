@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import refcomp
-from refcomp.tools.cli.common import add_json, print_json, read_program
+from refcomp.tools.cli.common import print_json, read_program
 from refcomp.tools.cli.outputs import require_place, save_arrays
 
 UNDECIDED = 3
@@ -18,7 +18,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--function", metavar="NAME", help="the function to compare, in files that have several")
     parser.add_argument("--exact", action="store_true", help="fail unless the bits agree too")
     parser.add_argument("-o", "--output", metavar="FILE", help="if they differ, save inputs that show it as .npz")
-    add_json(parser)
 
 
 def main(options: argparse.Namespace) -> int:

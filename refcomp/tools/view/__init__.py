@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from importlib.resources import files
 from string import Template
-from typing import Any
+
+from rich.text import Text
 
 from refcomp.tools.bisect import Stage
 from refcomp.tools.view.picture import Pictures
@@ -28,10 +29,8 @@ def _diff(steps: Sequence[Stage], position: int) -> list[tuple[str, str]]:
     return lines
 
 
-def coloured(steps: Sequence[Stage]) -> Iterator[Any]:
+def coloured(steps: Sequence[Stage]) -> Iterator[Text]:
     """For each step, a rich Text of the lines that it changed and a few around them."""
-    from rich.text import Text
-
     for position, step in enumerate(steps):
         text, lines = Text.assemble((f"{position}. {step.title}", "bold")), _diff(steps, position)
         near = {at + by for at, (mark, _) in enumerate(lines) if mark != " " for by in range(-_CONTEXT, _CONTEXT + 1)}

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from refcomp.spec.access import Access, accesses
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import Simplifier, interval
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.expr import FALSE, Const, Expr, Var, substitute, variables
+from refcomp.spec.expr import FALSE, Buffer, Const, Expr, Var, substitute, variables
 from refcomp.spec.ir import Func
 
 SIDE = 32
@@ -69,10 +69,11 @@ def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _T
     conditions += [var < extent for var, extent in extents.items() if variables(extent)]
     conditions += [test for index, side in zip(indices, window, strict=True) for test in (index >= 0, index < side)]
     grid = {var: count for var, count in _trimmed(counts, conditions).items() if var in variables(conditions)}
-    for var in grid:
+    for var in grid:  # outer loops are cut first
         while prod(grid.values()) > POINTS and grid[var] > 1:
             grid[var] //= 2
             doubt = "only the first iterations are drawn"
+    # Every iteration is evaluated at once, each loop along an axis of its own, to the number of the cell it touches.
     shape = [count for count in grid.values() if count > 1]
     axes = iter(np.indices(shape, sparse=True))
     values = {var: next(axes) if count > 1 else 0 for var, count in grid.items()}
@@ -88,6 +89,7 @@ def _touches(access: Access, sizes: Mapping[Var, Expr], window: list[int]) -> _T
         rows = [cells, cells * 0, cells * 0 + counts[loop.var] - 1]
         if loop.var in grid:
             span = grid[loop.var] + 1  # so that no run of keys goes on into the next cell
+            # Sorted keys fall into runs of consecutive values, and each run becomes one row.
             keys = np.sort(cell * span + np.broadcast_to(values[loop.var], shape)[inside])
             edges = np.diff(keys, prepend=-2, append=1 << 62) > 1
             rows = [*np.divmod(keys[edges[:-1]], span), keys[edges[1:]] % span]
@@ -113,7 +115,7 @@ class Pictures:
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes
         self.tables: dict[str, int] = {}
-        self._known: dict[Any, _Touches] = {}
+        self._known: dict[object, _Touches] = {}
         self._who = cache(self._tables)
 
     def _tables(self, found: tuple[_Touches, ...], count: int) -> dict[str, int]:
@@ -126,20 +128,18 @@ class Pictures:
             numbers[name] = self.tables.setdefault(json.dumps(table), len(self.tables))
         return numbers
 
-    def of(self, func: Func) -> list[dict[str, Any]]:
+    def of(self, func: Func) -> list[dict[str, object]]:
         """A panel for the reads of each buffer, and one for its writes."""
         sizes = {size: Const(self.sizes[size.name]) for size in func.sizes}
-        groups: dict[Any, list[Access]] = {}
+        groups: dict[tuple[Buffer, bool], list[Access]] = {}
         for access in accesses(func):
             groups.setdefault((access.buffer, access.writes), []).append(access)
-        panels = []
-        buffers = list(dict.fromkeys([*func.params, *(buffer for buffer, _ in groups)]))
-        for (buffer, writes), group in sorted(
-            groups.items(), key=lambda item: (buffers.index(item[0][0]), not item[0][1])
-        ):
+        panels: list[dict[str, object]] = []
+        buffers = dict.fromkeys([*func.params, *(buffer for buffer, _ in groups)])
+        for buffer, writes in filter(groups.__contains__, product(buffers, (True, False))):
             shape = shape_at(buffer, self.sizes)
             window, found = _window(shape), []
-            for access in group:
+            for access in groups[buffer, writes]:
                 key = shape, access.indices, access.conditions, *[(n.var, n.extent, n.thread) for n in access.loops]
                 if key not in self._known:
                     self._known[key] = _touches(access, sizes, window)
