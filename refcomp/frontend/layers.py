@@ -5,23 +5,27 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from refcomp import ops
-from refcomp.spec.dtypes import I32
+from refcomp.graph.matching import producer, untransposed
+from refcomp.graph.products import Product
+from refcomp.spec.dtypes import F32, I32, DTypeLike
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.scalar import Dim
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Origin, Tensor
 from refcomp.support.errors import InvalidProgram
 
 MAX_ELEMENTS = 2**31 - 1
 MISFITS = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What Python, NumPy and flatbuffers raise for a model's offsets, lengths and values when they make no sense."""
+Numbers = float | np.ndarray
+"""A scale, zero point or bias: one number, or one for each channel."""
+Curve = Callable[[np.ndarray], np.ndarray]
 
 
-def need(condition: Any, reason: str) -> None:
+def need(condition: object, reason: str) -> None:
     """Refuse the model unless the condition holds."""
     if not condition:
         raise InvalidProgram(reason)
@@ -40,16 +44,11 @@ def known(x: Tensor) -> np.ndarray:
     return x.constant.array
 
 
-def made_by(x: Tensor, operator: Any) -> tuple[Any, ...]:
-    """The arguments with which an operator gave `x`, or none if it did not."""
-    return next((origin.arguments for origin in x.origins if origin.callee is operator), ())
-
-
 def arranged(x: Tensor, order: Sequence[int]) -> Tensor:
     """A transpose that is worked out at once if `x` is constant, and that joins a transpose before it."""
     if x.constant:
         return ops.constant(known(x).transpose(order))
-    source, first = made_by(x, ops.transpose) or (x, range(x.ndim))
+    source, first = untransposed(x)
     return ops.transpose(source, [first[axis] for axis in order])
 
 
@@ -58,47 +57,45 @@ def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return ops.constant(known(x).reshape(shape)) if x.constant else ops.reshape(x, shape)
 
 
-def unbiased(x: Tensor) -> tuple[Tensor, Any]:
-    """An int32 tensor without the constants that were added along its last axis, and their sum."""
-    total: Any = 0
-    while x.dtype is I32 and (terms := made_by(x, ops.add)):
-        source, bias = terms
-        if not (getattr(bias, "constant", None) and bias.ndim <= 1 and source.shape == x.shape):
-            break
-        x, total = source, total + known(bias)
-    return x, total
-
-
-def requantized(x: Tensor, scale: Any, source_zero: Any, *result: Any, **named: Any) -> Tensor:
-    """`ops.requantize` of `x - source_zero`, with the biases in `x` moved into it."""
-    x, bias = unbiased(x)
-    return ops.requantize(x, np.asarray(scale).tolist(), *result, bias=np.asarray(bias - source_zero).tolist(), **named)
-
-
-def accumulated(multiply: Callable[..., Tensor], x: Tensor, weight: Tensor, zero: int, weight_zero: Any) -> Tensor:
-    """The int32 product of `x - zero` and `weight - weight_zero`, where the last axis of `weight` is the result's.
-
-    `x` stays as it is, so that 8-bit instructions apply, and its zero point becomes a bias.
-    """
+def accumulated(product: Product, zero: int, weight_zero: Numbers) -> Tensor:
+    """A quantised layer's int32 sums."""
+    x, weight, _ = product
     need(x.dtype.is_int and weight.dtype.is_int, f"quantised operands must be integers, not {x} and {weight}")
-    axes = tuple(range(weight.ndim - 1))
-    if weight.constant:
-        centred = known(weight).astype(np.int32) - weight_zero
-        dtype = next((kind for kind in ("int8", "int16") if np.array_equal(centred, centred.astype(kind))), I32)
-        weight, bias = ops.constant(centred, dtype), np.asarray(centred.sum(axes) * -zero).astype(np.int32)
-    else:
-        weight = weight.astype("int32") - np.asarray(weight_zero, np.int32) if np.any(weight_zero) else weight
-        bias = ops.reduce_sum(weight.astype("int32"), axes) * -zero
-    total = multiply(x, weight, dtype="int32")
-    return total + bias if zero else total
+    return product.quantized(zero, ops.constant(weight_zero, I32))
 
 
-def quantized(x: Tensor, scale: Any, zero: Any, dtype: Any) -> Tensor:
+def unbiased(x: Tensor) -> tuple[Tensor, Numbers]:
+    """An int32 tensor without the constants that were added along its last axis, and their sum."""
+    total: Numbers = 0
+    while True:
+        match producer(x):
+            case Origin(ops.add, [Tensor() as source, Tensor(ndim=0 | 1) as bias]) if x.dtype is I32:
+                if bias.constant and source.shape == x.shape:
+                    x, total = source, total + known(bias)
+                    continue
+        return x, total
+
+
+def requantized(
+    x: Tensor, scale: Numbers, source_zero: Numbers, zero: int, dtype: DTypeLike, *limits: int | None, rounding: str
+) -> Tensor:
+    """`ops.requantize` of `x - source_zero`. The biases in `x` move into it, so the kernel adds only one."""
+    x, bias = unbiased(x)
+    scales, biases = (np.asarray(each).tolist() for each in (scale, bias - source_zero))
+    return ops.requantize(x, scales, zero, dtype, *limits, bias=biases, rounding=rounding)
+
+
+def multiplied(x: Tensor, x_zero: Numbers, y: Tensor, y_zero: Numbers) -> Tensor:
+    """The elementwise product of two quantised tensors, in int32."""
+    return (x.astype(I32) - x_zero) * (y.astype(I32) - y_zero)
+
+
+def quantized(x: Tensor, scale: Numbers, zero: Numbers, dtype: DTypeLike) -> Tensor:
     """`x / scale` rounded with ties away from zero, moved by `zero`, and saturated."""
-    return (ops.round_away(x / np.asarray(scale, np.float32)) + np.asarray(zero, np.float32)).astype(dtype)
+    return (ops.round_away(x / ops.constant(scale, F32)) + ops.constant(zero, F32)).astype(dtype)
 
 
-def dequantized(x: Tensor, scale: Any, zero: Any) -> Tensor:
+def dequantized(x: Tensor, scale: Numbers, zero: Numbers) -> Tensor:
     """`(x - zero) * scale` in float32."""
     return ops.dequantize(x, np.asarray(scale, np.float32), np.asarray(zero, np.int32))
 
@@ -108,7 +105,12 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x, dtype=np.float64).astype(np.float32))
 
 
-def tabulated(function: Callable[[np.ndarray], Any], x: Tensor, scale: float, zero: int, result_zero: int) -> Tensor:
+def tanh(x: np.ndarray) -> np.ndarray:
+    """The hyperbolic tangent, likewise."""
+    return np.tanh(x, dtype=np.float64).astype(np.float32)
+
+
+def tabulated(function: Curve, x: Tensor, scale: float, zero: int, result_zero: int) -> Tensor:
     """A function from an 8-bit tensor's real values to steps of the result, rounded and kept as a table."""
     need(x.dtype.bits == 8, f"{x} must have 8 bits")
     steps = function((np.arange(256, dtype=np.float32) + (x.dtype.lowest - zero)) * scale)
@@ -116,10 +118,15 @@ def tabulated(function: Callable[[np.ndarray], Any], x: Tensor, scale: float, ze
     return ops.lookup(x, np.clip(table, x.dtype.lowest, x.dtype.highest).astype(x.dtype.numpy))
 
 
-def clipped(x: Tensor, *ends: Any) -> Tensor:
+def clipped(x: Tensor, *ends: float | None) -> Tensor:
     """`ops.clip`, with ends that may lie outside the range of an integer dtype."""
     number = float if x.dtype.is_float else int
     return ops.clip(x, *(n if n is None else number(min(max(n, x.dtype.lowest), x.dtype.highest)) for n in ends))
+
+
+def span(start: int, size: int) -> slice:
+    """So many elements from `start`, or all the rest if `size` is negative."""
+    return slice(start, None if size < 0 else start + size)
 
 
 def sliced(x: Tensor, ranges: Sequence[slice]) -> Tensor:

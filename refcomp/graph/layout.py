@@ -1,4 +1,4 @@
-"""Keeps channels last from one convolution or pool to the next, by moving transposes down until they cancel."""
+"""Layout propagation: keeps channels last between convolutions and pools, by sinking transposes until they cancel."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
-from refcomp.ops.base import Shape, axes_of, axis_of, is_one
+from refcomp.graph.matching import is_scalar
+from refcomp.ops.base import Operator, Shape, axes_of, axis_of, is_one
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.scalar import product
@@ -16,7 +17,6 @@ from refcomp.spec.tensor import Tensor
 
 Order = tuple[int, ...]
 _RESHAPES = (ops.reshape, ops.squeeze, ops.expand_dims)
-_REDUCTIONS = (ops.reduce_sum, ops.reduce_mean, ops.reduce_max, ops.reduce_min)
 
 
 def _inverse(order: Order) -> Order:
@@ -46,10 +46,12 @@ class _Carrier:
 
     def regroup(self, x: Tensor, shape: Shape) -> Tensor | None:
         """A reshape of a transpose as a transpose of a reshape, if the axes that it joins were neighbours before."""
+        # (N, H, W, C) transposed to (N, C, H, W) and reshaped to (N, C, H * W) is (N, H * W, C), transposed.
         source, order = self.sources[x]
         kept = [axis for axis in range(source.ndim) if not is_one(source.shape[axis])]
         old = [kept.index(axis) for axis in order if axis in kept]
         sizes = [source.shape[kept[at]] for at in old]
+        # Both shapes are cut wherever they hold as many elements so far. That pairs up groups of their axes.
         ends = {str(product(shape[:end])): end for end in range(len(shape) + 1)}
         cuts = [(at, ends[n]) for at in range(1, len(old) + 1) if (n := str(product(sizes[:at]))) in ends]
         groups = [(old[a:c], range(b, d)) for (a, b), (c, d) in pairwise([(0, 0), *cuts])]
@@ -59,44 +61,43 @@ class _Carrier:
         new = tuple(axis for _, axes in sorted(groups, key=lambda group: group[0]) for axis in axes)
         return self.arrange(ops.reshape(source, [shape[axis] for axis in new]), _inverse(new))
 
-    def below(self, callee: Any, arguments: tuple[Any, ...], order: Order) -> tuple[Any, ...] | None:
+    def below(self, callee: Operator, arguments: Sequence[Any], order: Order) -> Sequence[object] | None:
         """The arguments with which `callee` gives, before the transpose by `order`, what it gives after it."""
         rank, back = len(order), _inverse(order)
 
         def unmoved(x: Tensor) -> Tensor:
-            if all(map(is_one, x.shape)) and x.ndim < rank:
+            if is_scalar(x) and x.ndim < rank:
                 return x
             return self.arrange(ops.reshape(x, (1,) * (rank - x.ndim) + x.shape), back)
 
-        if callee.pointwise:
-            return mapped(arguments, Tensor, unmoved)
-        if callee is ops.concat:
-            return mapped(arguments[0], Tensor, unmoved), order[axis_of(arguments[1], rank)]
-        if callee is ops.pad:
-            return unmoved(arguments[0]), [arguments[1][axis] for axis in back], *arguments[2:]
-        if callee is ops.take_range:
-            return unmoved(arguments[0]), order[axis_of(arguments[1], rank)], *arguments[2:]
-        if callee in (ops.gather, ops.interpolate) and arguments[1].ndim == 1:  # as a resize is read
-            return unmoved(arguments[0]), arguments[1], order[axis_of(arguments[2], rank)], *arguments[3:]
-        if callee in _REDUCTIONS and arguments[2]:
-            axes = [order[axis] for axis in sorted(axes_of(arguments[1], rank))]
-            return (unmoved(arguments[0]), axes, True) if axes == sorted(axes) else None
+        match callee, arguments:
+            case _ if callee.pointwise:
+                return mapped(arguments, Tensor, unmoved)
+            case ops.concat | ops.take_range, [x, axis, *rest]:
+                return mapped(x, Tensor, unmoved), order[axis_of(axis, rank)], *rest
+            case ops.pad, [x, widths, *rest]:
+                return unmoved(x), [widths[axis] for axis in back], *rest
+            case ops.gather | ops.interpolate, [x, Tensor(ndim=1) as places, axis, *rest]:  # as a resize is read
+                return unmoved(x), places, order[axis_of(axis, rank)], *rest
+            case ops.reduce_sum | ops.reduce_mean | ops.reduce_max | ops.reduce_min, [x, axes, keepdims] if keepdims:
+                moved = [order[axis] for axis in sorted(axes_of(axes, rank))]
+                return (unmoved(x), moved, True) if moved == sorted(moved) else None  # the order of a sum must stay
         return None
 
-    def __call__(self, callee: Any, arguments: tuple[Any, ...]) -> Sequence[Tensor]:
+    def __call__(self, callee: Operator | Func, arguments: Sequence[Any]) -> Sequence[Tensor]:
         if isinstance(callee, Func):
             return call(callee, arguments)
         tensors = leaves(arguments, Tensor)
         rank = max((tensor.ndim for tensor in tensors), default=0)
         channels_first = (0, rank - 1, *range(1, rank - 1))
         moved = [self.sources[tensor] for tensor in tensors if tensor in self.sources]
-        first = any(source in self.images and order == channels_first for source, order in moved)
+        reads_image = any(source in self.images and order == channels_first for source, order in moved)
         result = None
         if callee is ops.transpose and arguments[1] is not None:
-            result = self.arrange(arguments[0], axes_of(arguments[1], rank))
+            result = self.arrange(tensors[0], axes_of(arguments[1], rank))
         elif callee in _RESHAPES and moved:
-            result = self.regroup(arguments[0], callee(*arguments).shape)
-        elif first and rank > 2 and (earlier := self.below(callee, arguments, channels_first)):
+            result = self.regroup(tensors[0], callee(*arguments).shape)
+        elif reads_image and rank > 2 and (earlier := self.below(callee, arguments, channels_first)):
             self.images.add(image := callee(*earlier))
             result = self.arrange(image, channels_first)
         if result is None:

@@ -7,68 +7,55 @@ spelled-out layer norm squares values that float16 cannot hold the square of.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 from refcomp import ops
 from refcomp.ops import movement
-from refcomp.spec.dtypes import F16, F32, as_dtype
+from refcomp.ops.base import Operator
+from refcomp.spec.dtypes import F16, F32
 from refcomp.spec.expr import const
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Tensor, in_order
 
 _AS_WRITTEN = (ops.bitcast, ops.quantize, ops.dequantize, ops.attention)
 """What these give is defined on the bits of a float16."""
 
 
-class _Widener:
-    """A rule for `trace`. Its results keep their dtypes, and `wide` has the float32 that a float16 was rounded from."""
-
-    def __init__(self) -> None:
-        self.wide: dict[Tensor, Tensor] = {}
-
-    def _arguments(self, callee: Any, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
-        """The arguments with which an operator gives its results unrounded, or None if it stays as written."""
-        tensors = leaves(arguments, Tensor)
-        if callee in _AS_WRITTEN or all(x.dtype is not F16 for x in tensors):
-            return None
-        if callee in (ops.matmul, ops.conv):  # these widen as they read, so weights stay half the size
-            *operands, dtype = mapped(arguments, Tensor, lambda x: self.wide.get(x, x))
-            return (*operands, F32 if as_dtype(dtype or F16) is F16 else dtype) if _all_halves(tensors, dtype) else None
-        if callee.__module__ == movement.__name__ and self.wide.keys().isdisjoint(tensors):
-            return None
-        # A number beside a float16 tensor is a float16, unless its type says `float`, as an epsilon's does.
-        numbers = [param.annotation == "Any" for param in callee.signature.parameters.values()]
-        typed = [
-            _half(x) if number and isinstance(x, float) else x for x, number in zip(arguments, numbers, strict=True)
-        ]
-        return mapped(typed, Tensor, lambda x: self.wide.get(x) or x.astype(F32) if x.dtype is F16 else x)
-
-    def __call__(self, callee: Any, arguments: tuple[Any, ...]) -> Sequence[Tensor]:
-        results = call(callee, arguments)
-        if callee is ops.astype and results[0].dtype is F16:
-            x, _, storage = arguments
-            if storage and x.dtype is F32:
-                self.wide[results[0]] = x
-            return results
-        if isinstance(callee, Func) or (wider := self._arguments(callee, arguments)) is None:
-            return results
-        pairs = [(y.astype(old.dtype), y) for old, y in zip(results, call(callee, wider), strict=True)]
-        self.wide.update((narrow, y) for narrow, y in pairs if narrow.dtype is F16 and y.dtype is F32)
-        return [narrow for narrow, _ in pairs]
+def _stays_half(results: Sequence[Tensor], operands: Sequence[Tensor]) -> bool:
+    """Whether an operator's definition computes nothing in float32. Its numbers are then float16s."""
+    stages = in_order(results, lambda y: None if y in operands else y.stage)
+    return all(y.dtype is not F32 for stage in stages for y in stage.outputs)
 
 
-def _all_halves(operands: Sequence[Tensor], dtype: Any) -> bool:
-    """Whether a product takes its operands as they are, and does not round one to `dtype` first."""
-    return all(x.dtype is F16 for x in operands) and as_dtype(dtype or F16).is_float
-
-
-def _half(number: float) -> float:
-    return float(const(number, F16).value)
+def _widened(wide: dict[Tensor, Tensor], callee: Operator | Func, arguments: tuple[object, ...]) -> Sequence[Tensor]:
+    """A rule for `trace`. Results keep their dtypes, and `wide` gains the float32 that a float16 was rounded from."""
+    results, tensors = call(callee, arguments), leaves(arguments, Tensor)
+    if isinstance(callee, Func) or leaves(arguments, Graph) or callee in _AS_WRITTEN:
+        return results
+    if callee is ops.astype and results[0].dtype is F16:
+        if arguments[2] and tensors[0].dtype is F32:  # a cast for storage alone, which the next operator may skip
+            wide[results[0]] = tensors[0]
+        return results
+    if all(x.dtype is not F16 for x in tensors):
+        return results
+    if callee in (ops.matmul, ops.conv):  # these widen as they read, so weights stay half the size
+        if any(x.dtype is not F16 for x in tensors) or not (dtype := results[0].dtype).is_float:
+            return results  # it rounds an operand first
+        wider = (*mapped(arguments[:-1], Tensor, lambda x: wide.get(x, x)), F32 if dtype is F16 else arguments[-1])
+    elif callee.__module__ == movement.__name__ and wide.keys().isdisjoint(tensors):
+        return results  # it rounds nothing, and moves half the bytes as it is
+    else:
+        if leaves(arguments, float) and _stays_half(results, tensors):  # `x + 0.1` adds the float16 nearest to 0.1
+            arguments = mapped(arguments, float, lambda number: float(const(number, F16).value))
+        wider = mapped(arguments, Tensor, lambda x: wide.get(x) or x.astype(F32) if x.dtype is F16 else x)
+    pairs = [(y.astype(old.dtype), y) for old, y in zip(results, call(callee, wider), strict=True)]
+    wide.update((narrow, y) for narrow, y in pairs if narrow.dtype is F16 and y.dtype is F32)
+    return [narrow for narrow, _ in pairs]
 
 
 def widen_halves(graph: Graph) -> Graph:
     """The graph with float16 only where it is stored or asked for: inputs, weights, outputs, casts and funcs."""
     if all(x.dtype is not F16 for node in graph.nodes for x in node.results):
         return graph
-    return graph.like(*trace(graph, _Widener()))
+    return graph.like(*trace(graph, partial(_widened, {})))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 from refcomp.ops import te
 from refcomp.ops.base import (
@@ -27,18 +26,19 @@ from refcomp.ops.elementwise import absolute, equal, power, where
 from refcomp.ops.movement import arange, expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.ops.reductions import p_norm, reduce_max, softmax
 from refcomp.spec.data import constant
-from refcomp.spec.dtypes import F32, HALVES, DType
+from refcomp.spec.dtypes import F32, HALVES, DType, DTypeLike
 from refcomp.spec.formulas import ceil_div, largest, smallest
-from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
+from refcomp.spec.scalar import Dim, Reduction, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
 
 Steps = Sequence[int] | None
 Pads = Sequence[Sequence[Dim]] | None
+_Label = str | int
 SMALL_WINDOW = 256
 """A pool adds up to so many elements as one chain, and more an axis at a time."""
 
 
-def _factors(name: str, x: Tensor, y: Tensor, dtype: Any) -> Callable[[Scalar], Scalar]:
+def _factors(name: str, x: Tensor, y: Tensor, dtype: DTypeLike | None) -> Callable[[Scalar], Scalar]:
     """Checks the operands of a product, and says how each element reaches the dtype that accumulates."""
     numbers = x.dtype.is_int or x.dtype.is_float
     require(numbers and (dtype or x.dtype is y.dtype), "dtype.4", f"{name} cannot multiply {x.dtype} by {y.dtype}")
@@ -46,7 +46,7 @@ def _factors(name: str, x: Tensor, y: Tensor, dtype: Any) -> Callable[[Scalar], 
 
 
 @operator
-def matmul(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
+def matmul(x: Tensor, y: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """The matrix product, as NumPy's, in the operands' dtype or in a wider `dtype`."""
     require(x.ndim and y.ndim, "matmul.1", "a scalar is not a matrix")
     if x.ndim == 1:
@@ -56,7 +56,7 @@ def matmul(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
     require(x.shape[-1] == y.shape[-2], "matmul.2", f"the inner extents of {x} and {y} differ")
     widen, k = _factors("matmul", x, y, dtype), te.reduce_axis((0, x.shape[-1]), "k")
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
         left, right = (spread(operand.shape[:-2], at[:-2]) for operand in (x, y))
         return te.dot(widen(x[(*left, at[-2], k)]), widen(y[(*right, k, at[-1])]), k)
 
@@ -64,13 +64,13 @@ def matmul(x: Tensor, y: Tensor, dtype: Any = None) -> Tensor:
     return te.compute(shape, element, "matmul").astype(dtype or x.dtype)
 
 
-def _subscripts(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[Any]], list[Any]]:
+def _subscripts(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[_Label]], list[_Label]]:
     """The labels of each operand's axes and of the result's. The axes of an ellipsis are numbered from its end."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     require(len(terms) == len(operands), "einsum.1", f"{equation!r} does not have {len(operands)} operands")
 
-    def labels(term: str, hidden: int) -> list[Any]:
+    def labels(term: str, hidden: int) -> list[_Label]:
         before, dots, after = term.partition("...")
         return [*before, *range(-hidden if dots else 0, 0), *after]
 
@@ -89,15 +89,15 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     """A sum of products in Einstein's notation, as NumPy's. Operands are multiplied from the left."""
     terms, output = _subscripts(equation, operands)
 
-    def contract(pairs: Sequence[tuple[list[Any], Tensor]], kept: list[Any]) -> Tensor:
-        sizes: dict[Any, Dim] = {}
+    def contract(pairs: Sequence[tuple[list[_Label], Tensor]], kept: list[_Label]) -> Tensor:
+        sizes: dict[_Label, Dim] = {}
         for label, extent in (pair for term, x in pairs for pair in zip(term, x.shape, strict=True)):
             (sizes[label],) = broadcast([(sizes.get(label, 1),), (extent,)])
         summed = [label for label in sizes if label not in kept]
         inner = reduce_axes(sizes[label] for label in summed)
         widen = _factors("einsum", pairs[0][1], pairs[-1][1], None)
 
-        def element(*at: Scalar) -> Any:
+        def element(*at: Scalar) -> Scalar | Reduction:
             place = dict(zip([*kept, *summed], [*at, *inner], strict=True))
             values = [widen(x[spread(x.shape, [place[label] for label in term])]) for term, x in pairs]
             if not inner:
@@ -108,7 +108,7 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
         return (y if pairs[1:] else in_lanes(y)).astype(operands[0].dtype)
 
     pending = list(zip(terms, operands, strict=True))
-    while len(pending) > 2:
+    while len(pending) > 2:  # a label is summed as soon as no later operand has it
         needed = {*output, *(label for term, _ in pending[2:] for label in term)}
         kept = [label for label in dict.fromkeys(pending[0][0] + pending[1][0]) if label in needed]
         pending[:2] = [(kept, contract(pending[:2], kept))]
@@ -166,7 +166,9 @@ def attention(
     return (moveaxis(y, -3, -2) if packed[3] else y).astype(query.dtype)
 
 
-def _steps(kernel: Shape, rank: int, strides: Steps, pads: Pads, dilations: Steps) -> tuple[Any, Any, Any]:
+def _steps(
+    kernel: Shape, rank: int, strides: Steps, pads: Pads, dilations: Steps
+) -> tuple[Sequence[int], Sequence[Shape], Sequence[int]]:
     """The strides, pads and dilations of a window, checked and with their defaults."""
     strides, pads, dilations = strides or (1,) * rank, pads or [(0, 0)] * rank, dilations or (1,) * rank
     fits = len(kernel) == len(strides) == len(dilations) == len(pads) == rank
@@ -185,7 +187,7 @@ def same_pads(space: Shape, kernel: Shape, strides: Sequence[int], dilations: Se
     return [(as_dim(total // 2), as_dim(total - total // 2)) for total in totals]
 
 
-class _Window:
+class SlidingWindow:
     """A kernel that slides over the axes between the batch and the channels."""
 
     def __init__(self, x: Tensor, kernel: Shape, strides: Steps, pads: Pads, dilations: Steps, ceil: bool = False):
@@ -204,7 +206,7 @@ class _Window:
             self.overhang.append((0, largest((count - 1) * stride - room, 0) if ceil else 0))
         self.kernel = kernel
 
-    def padded(self, x: Tensor, value: Any = 0, overhang: Any = None) -> Tensor:
+    def padded(self, x: Tensor, value: float = 0, overhang: float | None = None) -> Tensor:
         """`x` with `value` in the padding, and `overhang` where the last window reaches past that."""
         x = pad(x, [(0, 0), *self.pads, (0, 0)], value=value)
         return pad(x, [(0, 0), *self.overhang, (0, 0)], value=value if overhang is None else overhang)
@@ -213,7 +215,7 @@ class _Window:
         """Where an offset within the window of the output `at` lies in the padded input."""
         return [i * s + r * d for i, s, r, d in zip(at[1:-1], self.strides, offsets, self.dilations, strict=True)]
 
-    def fold(self, name: str, combine: Callable[..., Any], x: Tensor) -> Tensor:
+    def fold(self, name: str, combine: Callable[..., Reduction], x: Tensor) -> Tensor:
         """Combine each window of a padded tensor."""
         offsets = reduce_axes(self.kernel, "r")
         shape = (x.shape[0], *self.shape, x.shape[-1])
@@ -227,14 +229,14 @@ class _Window:
         def along(y: Tensor, axis: int) -> Tensor:
             offset = te.reduce_axis((0, self.kernel[axis - 1]), "r")
 
-            def element(*at: Scalar) -> Any:
+            def element(*at: Scalar) -> Reduction:
                 return te.sum(y[put(at, axis, self.place(at, [offset] * len(self.kernel))[axis - 1])], offset)
 
             return in_lanes(te.compute(put(y.shape, axis, self.shape[axis - 1]), element, name))
 
         return reduce(along, range(1, x.ndim - 1), x)
 
-    def count(self, x: Tensor, dtype: DType, with_padding: bool) -> Any:
+    def count(self, x: Tensor, dtype: DType, with_padding: bool) -> Tensor | Dim:
         """How many elements of `x`, or of it and its padding, each window holds."""
         ones = full((1, *x.shape[1:-1], 1), 1, dtype)
         counted = self.padded(ones, int(with_padding), 0)
@@ -249,21 +251,18 @@ def conv(
     pads: Pads = None,
     dilations: Steps = None,
     groups: int = 1,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
     """Cross-correlation of `x` (batch, *space, channels) with `weight` (*kernel, channels / groups, outputs)."""
-    window = _Window(x, weight.shape[:-2], strides, pads, dilations)
+    window = SlidingWindow(x, weight.shape[:-2], strides, pads, dilations)
     fits = weight.ndim == x.ndim and groups > 0 and x.shape[-1] == weight.shape[-2] * groups
-    require(
-        fits and weight.shape[-1] % groups == 0,
-        "conv.1",
-        f"the channels of {x} and {weight} are not in {groups} groups",
-    )
+    fits = fits and weight.shape[-1] % groups == 0
+    require(fits, "conv.1", f"the channels of {x} and {weight} are not in {groups} groups")
     *kernel, depth, outputs = weight.shape
     widen, padded = _factors("conv", x, weight, dtype), window.padded(x)
     offsets, c = reduce_axes(kernel, "r"), te.reduce_axis((0, depth), "c")
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
         each = outputs // groups
         channel = c if groups == 1 else (at[-1] if is_one(each) else at[-1] // each) * depth + c
         value = padded[(at[0], *window.place(at, offsets), channel)]
@@ -304,7 +303,8 @@ def overlap_add(
     places, offsets = y.shape[1 : rank + 1], reduce_axes(y.shape[rank + 1 : -1], "r")
     strides, pads, dilations = _steps(y.shape[rank + 1 : -1], rank, strides, pads, dilations)
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
+        # Each pixel gathers from the windows that cover it: those that would start at a multiple of the stride.
         starts = [i + before - r * d for i, (before, _), r, d in zip(at[1:-1], pads, offsets, dilations, strict=True)]
         axes = list(zip(starts, strides, places, strict=True))
         value = y[(at[0], *(clamped(start // stride, n) for start, stride, n in axes), *offsets, at[-1])]
@@ -321,13 +321,14 @@ def conv_transpose(
     pads: Pads = None,
     dilations: Steps = None,
     groups: int = 1,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
     """The transpose of `conv` with this `weight`, which is (*kernel, outputs / groups, channels). Pads crop."""
     strides, pads, dilations = _steps(weight.shape[:-2], x.ndim - 2, strides, pads, dilations)
     *kernel, each, channels = weight.shape
     fits = groups > 0 and x.shape[-1] == channels and channels % groups == 0 and x.dtype is weight.dtype
     require(fits, "conv_transpose.1", f"{x} and {weight} do not have one dtype and {groups} groups of channels")
+    # col2im: a 1x1 convolution turns each pixel into a patch, and the patches are added where they overlap.
     size, depth = product(kernel), channels // groups
     matrix = transpose(reshape(weight, (size * each, groups, depth)))
     matrix = reshape(matrix, (*[1] * len(kernel), depth, groups * size * each))
@@ -345,7 +346,7 @@ def max_pool(
     x: Tensor, kernel: Shape, strides: Steps = None, pads: Pads = None, dilations: Steps = None, ceil: bool = False
 ) -> Tensor:
     """The maximum of each window. With `ceil`, the last one may reach past the padding."""
-    window = _Window(x, kernel, strides, pads, dilations, ceil)
+    window = SlidingWindow(x, kernel, strides, pads, dilations, ceil)
     return window.fold("max_pool", te.max, window.padded(x, x.dtype.lowest))
 
 
@@ -354,10 +355,10 @@ def max_pool_indices(
     x: Tensor, kernel: Shape, strides: Steps = None, pads: Pads = None, dilations: Steps = None, ceil: bool = False
 ) -> Tensor:
     """Where each window's first maximum is, as a row-major position among the spatial axes."""
-    window, offsets = _Window(x, kernel, strides, pads, dilations, ceil), reduce_axes(kernel, "r")
+    window, offsets = SlidingWindow(x, kernel, strides, pads, dilations, ceil), reduce_axes(kernel, "r")
     best, space = max_pool(x, kernel, strides, pads, dilations, ceil), x.shape[1:-1]
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
         place = [i - before for i, (before, _) in zip(window.place(at, offsets), window.pads, strict=True)]
         value = x[(at[0], *place, at[-1])]
         inside = te.all(*((i >= 0) & (i < n) for i, n in zip(place, space, strict=True)))
@@ -378,10 +379,9 @@ def average_pool(
     count_padding: bool = False,
 ) -> Tensor:
     """The mean of each window, over the elements of `x` in it, or over those and the padding."""
-    window, y = _Window(x, kernel, strides, pads, dilations, ceil), floats(x, "average_pool")
-    disputed = count_padding and any(
-        d > 1 and more > 0 for d, (_, more) in zip(window.dilations, window.overhang, strict=True)
-    )
+    window, y = SlidingWindow(x, kernel, strides, pads, dilations, ceil), floats(x, "average_pool")
+    axes = zip(window.dilations, window.overhang, strict=True)
+    disputed = count_padding and any(dilation > 1 and more > 0 for dilation, (_, more) in axes)
     reason = "onnx and onnxruntime disagree on the count of a dilated window that reaches past counted padding"
     require(not disputed, "average_pool.1", f"{reason}, so that is not supported")
     count = window.count(y, y.dtype, count_padding)
@@ -399,7 +399,7 @@ def norm_pool(
     p: float = 2,
 ) -> Tensor:
     """The `p`-norm of each window."""
-    window = _Window(x, kernel, strides, pads, dilations, ceil)
+    window = SlidingWindow(x, kernel, strides, pads, dilations, ceil)
     return p_norm(x, p, lambda powers: window.total("sum_pool", window.padded(powers)))
 
 
@@ -407,6 +407,6 @@ def norm_pool(
 def local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     """`x / (bias + alpha * m) ^ beta`, where `m` is the mean square of the `size` nearest channels."""
     y = floats(x, "local_response_norm")
-    rows = reshape(y * y, (product(x.shape[:-1]), x.shape[-1], 1))
+    rows = reshape(y * y, (product(x.shape[:-1]), x.shape[-1], 1))  # the channels as an axis to pool along
     mean = average_pool(rows, (size,), pads=[((size - 1) // 2, size // 2)], count_padding=True)
     return (y / power(reshape(mean, x.shape) * alpha + bias, beta)).astype(x.dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from refcomp.ops import te
 from refcomp.ops.base import (
@@ -23,16 +22,16 @@ from refcomp.ops.base import (
 )
 from refcomp.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
 from refcomp.ops.movement import reshape
-from refcomp.spec.scalar import Scalar, product, surely
+from refcomp.spec.scalar import Reduction, Scalar, product, surely
 from refcomp.spec.tensor import Tensor
 
 
-def _reduce(name: str, fold: Callable[..., Any], x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+def _reduce(name: str, fold: Callable[..., Reduction], x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     gone = sorted(axes_of(axes, x.ndim))
     inner = dict(zip(gone, reduce_axes(x.shape[axis] for axis in gone), strict=True))
     kept = [axis for axis in range(x.ndim) if keepdims or axis not in inner]
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
         place = dict(zip(kept, at, strict=True)) | inner
         return fold(x[[place[axis] for axis in range(x.ndim)]], list(inner.values()))
 
@@ -72,7 +71,9 @@ def reduce_min(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over some axes, divided by the count."""
     count = product(x.shape[axis] for axis in axes_of(axes, x.ndim))
-    y = x.astype("int64") if x.dtype.is_int and x.dtype.bits < 64 else wide(x)
+    y = (
+        x.astype("int64") if x.dtype.is_int and x.dtype.bits < 64 else wide(x)
+    )  # the sum may not fit where the mean does
     return (reduce_sum(y, axes, keepdims) / count).astype(x.dtype)
 
 
@@ -96,7 +97,7 @@ def logsumexp(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """The logarithm of the sum of the exponentials, without overflow."""
     y = as_float(x)
     top = reduce_max(y, axes, True)
-    top = where(absolute(top) < float("inf"), top, 0)
+    top = where(absolute(top) < float("inf"), top, 0)  # or a row of -inf would subtract -inf from itself
     total = reduce_sum(exp(y - top), axes, keepdims)
     return (log(total) + reshape(top, total.shape)).astype(x.dtype)
 
@@ -129,6 +130,7 @@ def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     """The logarithm of `softmax`, accurate near 0 too."""
     y = floats(x, "log_softmax")
     shifted = y - reduce_max(y, axes, keepdims=True)
+    # The largest term is exactly 1, and log1p keeps the digits of the others that adding them to it would lose.
     top = equal(shifted, 0)
     others = reduce_sum(where(top, 0, exp(shifted)), axes, True) + (reduce_sum(top.astype(y.dtype), axes, True) - 1)
     return (shifted - log1p(others)).astype(x.dtype)
@@ -139,7 +141,7 @@ def moments(x: Tensor, axes: Axes = -1) -> tuple[Tensor, Tensor]:
     """The mean and the variance over some axes, which stay with extent 1. They are in f32 for 16-bit floats."""
     y = floats(x, "moments")
     mean = reduce_mean(y, axes, keepdims=True)
-    centred = y - mean
+    centred = y - mean  # two passes, since the mean square less the squared mean would cancel
     return mean, reduce_mean(centred * centred, axes, keepdims=True)
 
 

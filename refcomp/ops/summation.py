@@ -20,7 +20,7 @@ from refcomp.spec.ir import Block, Body, Loops, Stmt, Store, map_inner
 from refcomp.spec.nests import Nest
 from refcomp.spec.node import find, rewrite
 from refcomp.spec.scalar import Local, as_shape
-from refcomp.spec.tensor import Stage, Tensor, block_nest, define
+from refcomp.spec.tensor import Handle, Stage, Tensor, block_nest, define
 
 LANES = 16
 """Along the last axis of a sum, term `i` goes to the partial sum `i % LANES`: one, two or four vector registers."""
@@ -80,9 +80,8 @@ class _Sum:
         own = tuple(each.var for each in loops if each not in summed)
         ranges = [(each.var, "reduce" if each in summed else "spatial", each.extent) for each in loops]
         init = (Store(y.buffer, own, const(0, y.dtype)),)
-        return block_nest(
-            self.name if y is self.result else y.name, ranges, (Store(y.buffer, own, add(Load(y.buffer, own))),), init
-        )
+        update = (Store(y.buffer, own, add(Load(y.buffer, own))),)
+        return block_nest(self.name if y is self.result else y.name, ranges, update, init)
 
     def _partial(self, name: str, axes: Sequence[_Range], loops: Sequence[_Range], add: Callable[[Expr], Expr]) -> Expr:
         """An element of a new stage with these `axes`. Those of its `loops` that are not among them are summed."""
@@ -119,7 +118,7 @@ class _Sum:
 
     def _finished(self, term: Expr, along: _Range) -> list[Stage]:
         body = self._nest(self.result, [*self.spatial, along], [along], lambda total: total + term)
-        read = dict.fromkeys(load.buffer.tensor for load in find(term, Load))  # type: ignore[attr-defined]
+        read = dict.fromkeys(load.buffer.tensor for load in find(term, Load) if isinstance(load.buffer, Handle))
         return [*self.stages, Stage(tuple(read), self.stage.outputs, body)]
 
     def blocked(self, term: Expr) -> list[Stage]:
@@ -127,6 +126,7 @@ class _Sum:
         term, along = self._without_outer(term, self.summed), self.summed[-1]
         if along.most <= LANES:  # each lane would hold one term
             return self._finished(term, along)
+        # Term (block * CHAIN + step) * LANES + lane: the steps are summed first, then the blocks, and last the lanes.
         blocks, lanes = along.blocks(LANES * CHAIN), _Range(Local("lane"), Const(LANES))
         steps = along.blocks(LANES).extent if blocks.extent == ONE else Const(CHAIN)
         step = _Range(Local(along.var.name), steps)
@@ -157,6 +157,7 @@ class _Sum:
 
             return self._partial(f"{self.name}_{name}", axes, [*axes, step, *inner], add)
 
+        # Along that axis: | head | head | head | head | whole | whole | ... | rest |. Any of them may be empty.
         end = DOT_HEADS * head
         starts, rest = range(0, min(along.most, end), head), op("max", along.extent - end, 0)
         heads = [chain("head", Const(at), op("max", op("min", along.extent - at, head), 0)) for at in starts]
@@ -165,9 +166,8 @@ class _Sum:
         whole = chain("whole", blocks.var * size + end, Const(size), blocks)
         term = chain("rest", count * size + end, rest % size)
         if whole is not zero:
-            term = op(
-                "if_then_else", piece < count + len(heads), substitute(whole, {blocks.var: piece - len(heads)}), term
-            )
+            middle = substitute(whole, {blocks.var: piece - len(heads)})
+            term = op("if_then_else", piece < count + len(heads), middle, term)
         for at, first in reversed(list(enumerate(heads))):
             term = op("if_then_else", piece <= at, first, term)
         ranges = [*outer, _Range(piece, simplify(count + (len(heads) + 1), {}))]
@@ -184,16 +184,16 @@ def _as_sum(stage: Stage, name: str) -> _Sum | None:
     return None
 
 
-def _kept(stage: Stage) -> Stage:
+def _keeping_order(stage: Stage) -> Stage:
     """A stage whose sum tells the rules to keep its order. A chain of `fma` says that already."""
 
-    def noted(stmt: Stmt, around: Loops) -> Stmt:
+    def annotated(stmt: Stmt, around: Loops) -> Stmt:
         if not isinstance(stmt, Block):
-            return map_inner(stmt, noted)
+            return map_inner(stmt, annotated)
         chained = any(isinstance(x, Store) and isinstance(x.value, Op) and x.value.name == "fma" for x in stmt.body)
         return stmt if chained else stmt.with_annotations({KEEP_ORDER: True})
 
-    return replace(stage, body=map_inner(stage.body, noted))
+    return replace(stage, body=map_inner(stage.body, annotated))
 
 
 def ordered(stage: Stage, chains: Chains | None = None, name: str = "sum") -> list[Stage]:
@@ -208,4 +208,4 @@ def ordered(stage: Stage, chains: Chains | None = None, name: str = "sum") -> li
             stages = found.blocked(update.term)
     elif terms > max(DOT_HEAD, longest.dot):
         stages = found.dot()
-    return list(map(_kept, stages)) if chains is None else stages
+    return list(map(_keeping_order, stages)) if chains is None else stages

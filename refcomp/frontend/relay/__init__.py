@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from refcomp import ops
 from refcomp.frontend.layers import MISFITS, need, within_limits
-from refcomp.frontend.relay.operators import READERS
+from refcomp.frontend.relay.operators import READERS, Value
 from refcomp.frontend.relay.syntax import Tokens, constants
 from refcomp.ops import te
 from refcomp.spec.graph import Graph, leaves, mapped
@@ -20,13 +20,15 @@ from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import Misread, quoting
 from refcomp.support.errors import InvalidProgram
 
+T = TypeVar("T")
+Attribute = int | float | str | None | list["Attribute"]
 MAX_NESTING = 100
 _NUMBER = re.compile(r"(-?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan))(?:([fiu])(8|16|32|64)?)?", re.ASCII)
 _WORDS = {"True": True, "False": False, "None": None, "nullptr": None}
 _SUFFIXES = {"f": "float", "i": "int", "u": "uint"}
 
 
-def _apply(name: str, /, *positional: Any, **named: Any) -> Any:
+def _apply(name: str, /, *positional: object, **named: object) -> Value:
     try:
         named = {key: value for key, value in named.items() if value not in (None, "", "None", "void")}
         return READERS[name](*positional, **named)
@@ -37,7 +39,7 @@ def _apply(name: str, /, *positional: Any, **named: Any) -> Any:
         raise InvalidProgram(f"{name}: an argument or attribute is wrong ({detail})") from None
 
 
-relay_operators = {name: partial(_apply, name) for name in READERS}
+relay_operators: dict[str, Callable[..., Any]] = {name: partial(_apply, name) for name in READERS}
 
 
 def _check_operators(tokens: Tokens) -> None:
@@ -57,9 +59,9 @@ class _Reader:
     """Recursive descent. A value is a tensor or a tuple of tensors; `values` has them by name."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self.tokens, self.constants, self.values, self.depth = tokens, constants(tokens), dict[str, Any](), 0
+        self.tokens, self.constants, self.values, self.depth = tokens, constants(tokens), dict[str, Value](), 0
 
-    def nested(self, read: Any) -> Any:
+    def nested(self, read: Callable[[], T]) -> T:
         self.depth += 1
         need(self.depth <= MAX_NESTING, f"expressions nest more than {MAX_NESTING} deep")
         value = read()
@@ -69,7 +71,7 @@ class _Reader:
     def count(self, what: str) -> int:
         return int(self.tokens.take("[0-9]{1,18}(i32|i64)?", what).partition("i")[0])
 
-    def type(self) -> Any:
+    def type(self) -> Value:
         """A placeholder of the type that comes next, or a tuple of them."""
         tokens, shape = self.tokens, []
         if tokens.skip("("):
@@ -82,7 +84,7 @@ class _Reader:
         tokens.expect(tokens.next, *["]"] * bracketed)
         return x
 
-    def attribute(self) -> Any:
+    def attribute(self) -> Attribute:
         tokens = self.tokens
         if tokens.next in ("[", "("):
             return tokens.until("]" if tokens.take() == "[" else ")", lambda: self.nested(self.attribute))
@@ -92,26 +94,32 @@ class _Reader:
         word = tokens.take(r'".*"|True|False|None|nullptr', "a number, a string or a list")
         return _WORDS.get(word, word[1:-1])
 
-    def argument(self, positional: list[Any], named: dict[str, Any], read: Any) -> None:
-        tokens = self.tokens
-        if not (tokens.next.isidentifier() and tokens.precedes("=")):
-            positional.append(read())
-            return
-        need(tokens.next not in named, f"{tokens.next} is given twice")
-        name, _ = tokens.take(), tokens.take()
-        named[name] = self.attribute()
+    def arguments(self, read: Callable[[], T]) -> tuple[list[T], dict[str, Attribute]]:
+        """A list in brackets, of what `read` reads and of named attributes."""
+        tokens, positional, named = self.tokens, list[T](), dict[str, Attribute]()
 
-    def call(self) -> Any:
-        tokens, positional, named = self.tokens, list[Any](), dict[str, Any]()
-        at, name = tokens.start, tokens.take("|".join(map(re.escape, READERS)), "an expression")
+        def argument() -> None:
+            if tokens.next.isidentifier() and tokens.precedes("="):
+                need(tokens.next not in named, f"{tokens.next} is given twice")
+                name, _ = tokens.take(), tokens.take()
+                named[name] = self.attribute()
+            else:
+                positional.append(read())
+
         tokens.expect("(")
-        tokens.until(")", lambda: self.argument(positional, named, lambda: self.nested(self.expression)))
+        tokens.until(")", argument)
+        return positional, named
+
+    def call(self) -> Value:
+        tokens = self.tokens
+        at, name = tokens.start, tokens.take("|".join(map(re.escape, READERS)), "an expression")
+        positional, named = self.arguments(lambda: self.nested(self.expression))
         try:
             return mapped(relay_operators[name](*positional, **named), Tensor, within_limits)
         except InvalidProgram as error:
             raise tokens.fail(str(error), at) from None
 
-    def primary(self) -> Any:
+    def primary(self) -> Value:
         tokens = self.tokens
         if tokens.next.startswith("%"):
             name = tokens.next if tokens.next in self.values else re.sub(r"\.\d+$", "", tokens.next)
@@ -131,7 +139,7 @@ class _Reader:
             if len(parts) == 1 and parts[0][1] == ")":
                 return parts[0][0]
             need(all(isinstance(part, Tensor) for part, _ in parts), "a tuple within a tuple is not supported")
-            return tuple(part for part, _ in parts)
+            return tuple(leaves(parts, Tensor))
         if tokens.next in ("True", "False"):
             return ops.constant(self.attribute())
         if found := _NUMBER.fullmatch(tokens.next):
@@ -139,29 +147,30 @@ class _Reader:
             return ops.constant(value, _SUFFIXES.get(found[2], type(value).__name__) + (found[3] or "32"))
         return self.call()
 
-    def expression(self) -> Any:
+    def expression(self) -> Value:
         value = self.primary()
         if not self.tokens.skip("."):
             return value
         place = self.count("a number")
-        need(isinstance(value, tuple) and place < len(value), f"there is no item {place}")
+        if not isinstance(value, tuple) or place >= len(value):
+            raise InvalidProgram(f"there is no item {place}")
         return value[place]
 
     def parameter(self) -> Tensor:
         name = self.tokens.take("%.+", "a parameter, such as %x")
         self.tokens.take(":", "':' and a type")
         x = self.values[name] = self.type()
-        need(isinstance(x, Tensor), "a parameter must be a tensor")
+        if not isinstance(x, Tensor):
+            raise InvalidProgram("a parameter must be a tensor")
         x.name = name[1:]
         return x
 
-    def function(self, outputs: Sequence[Any] | None) -> Graph:
-        tokens, inputs, notes = self.tokens, list[Tensor](), dict[str, Any]()
+    def function(self, outputs: Sequence[str | int] | None) -> Graph:
+        tokens = self.tokens
         if tokens.skip("#"):
             tokens.expect("[", "version", "=", '"0.0.5"', "]")
         name = "main" if tokens.take("def|fn", "'def @main'") == "fn" else tokens.take("@.+", "'@main'")[1:]
-        tokens.expect("(")
-        tokens.until(")", lambda: self.argument(inputs, notes, self.parameter))
+        inputs, attributes = self.arguments(self.parameter)
         wanted = self.type() if tokens.skip("->") else None
         tokens.expect("{")
         while tokens.skip("let") or tokens.precedes("="):
@@ -174,23 +183,23 @@ class _Reader:
         tokens.expect("}")
         if tokens.next:
             tokens.take(r"#\[metadata\]", "the metadata or the end, as only one function is supported")
-        names = notes.get("output_tensor_names", [])
+        names = leaves(attributes.get("output_tensor_names"), str)
         if outputs is not None:
             names = [str(output).removeprefix("%") for output in outputs]
             for each in names:
                 need(isinstance(self.values.get(f"%{each}"), Tensor), f"the function has no tensor %{each}")
-            results = [self.values[f"%{each}"] for each in names]
+            results = leaves([self.values[f"%{each}"] for each in names], Tensor)
         names = names if len(names) == len(results) else [f"output{at or ''}" for at in range(len(results))]
-        return Graph.of(inputs, results, name).but(output_names=tuple(map(str, names)))
+        return Graph.of(inputs, results, name).but(output_names=tuple(names))
 
 
-def _typed(value: Any, declared: Any) -> Any:
+def _typed(value: Value, declared: Value | None) -> Value:
     need(declared is None or repr(value) == repr(declared), f"this gives {value}, but its type says {declared}")
     return value
 
 
 @np.errstate(all="ignore")
-def read(text: str, origin: str, outputs: Sequence[Any] | None) -> Graph:
+def read(text: str, origin: str, outputs: Sequence[str | int] | None) -> Graph:
     """The graph of a Relay function, with the tensors that `outputs` names in place of its result."""
     text = re.sub(r"\x1b\[[\d;]*m|\x1a\Z", "", text)  # a terminal's colours, and DOS's end of file
     text = text.replace("\r\n", "\n").replace("\r", "\n")

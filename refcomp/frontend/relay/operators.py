@@ -10,12 +10,18 @@ import numpy as np
 
 from refcomp import ops
 from refcomp.frontend import layers
-from refcomp.frontend.layers import arranged, known, need
-from refcomp.ops.base import axes_of, axis_of, wide
+from refcomp.frontend.layers import Curve, Numbers, arranged, known, need
+from refcomp.graph.matching import untransposed
+from refcomp.graph.products import Product, Window
+from refcomp.ops.base import Axes, Shape, axes_of, axis_of, wide
+from refcomp.ops.linear import Pads
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.tensor import Tensor
 
 Ints = Sequence[int]
+_Tensors = tuple[Tensor, ...]
+Value = Tensor | tuple["Value", ...]
+_Operator = Callable[..., Tensor]
 
 
 def _laid(x: Tensor, old: str, new: str) -> Tensor:
@@ -29,28 +35,30 @@ def _along(axis: int, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     return arranged(change(arranged(x, order)), np.argsort(order).tolist())
 
 
-def _each(values: Any, rank: int) -> list[int]:
-    return np.broadcast_to(values, rank).tolist()
+def _each(values: int | Shape, rank: int) -> list[int]:
+    return np.broadcast_to(np.array(values), rank).tolist()
 
 
-def _window(rank: int, strides: Any = 1, padding: Any = 0, dilation: Any = 1) -> tuple[Ints, Any, Ints]:
+def _window(
+    rank: int, strides: int | Ints = 1, padding: int | Ints = 0, dilation: int | Ints = 1
+) -> tuple[Ints, Pads, Ints]:
     """Padding is one width, one for each axis, or those before each axis and then those after."""
-    ends = _each(padding, rank) * 2 if np.size(padding) <= rank else padding
+    ends = _each(padding, rank) * 2 if np.size(padding) <= rank else _each(padding, 2 * rank)
     return _each(strides, rank), list(zip(ends[:rank], ends[rank:], strict=True)), _each(dilation, rank)
 
 
-def _values(x: Tensor) -> Any:
+def _values(x: Tensor) -> Numbers:
     """A scale or zero point, as one number if it is the same for every channel."""
     values = known(x).ravel().astype(np.float64 if x.dtype.is_float else np.int64)
     return values if np.any(values != values[0]) else values[0].item()
 
 
-def _multiplied(multiply: Any, x: Tensor, weight: Tensor, quantization: Sequence[Tensor], dtype: Any) -> Tensor:
+def _layer(product: Product, quantization: Sequence[Tensor], dtype: str | None) -> Tensor:
     if not quantization:
-        return multiply(x, weight, dtype=dtype)
-    zero, weight_zero, _, _ = quantization
+        return product.result(dtype)
+    zero, weight_zero, _, _ = quantization  # the scales matter only to a later requantize
     need(zero.dtype.is_int and weight_zero.dtype.is_int, "the zero points, which come first, must be integers")
-    return layers.accumulated(multiply, x, weight, _values(zero), _values(weight_zero)).astype(dtype or "int32")
+    return layers.accumulated(product, int(_values(zero)), _values(weight_zero)).astype(dtype or "int32")
 
 
 def _conv(space: str, x: Tensor, weight: Tensor, *quantization: Tensor, groups: int = 1, **named: Any) -> Tensor:
@@ -61,47 +69,42 @@ def _conv(space: str, x: Tensor, weight: Tensor, *quantization: Tensor, groups: 
         weight = layers.reshaped(_laid(weight, f"{space}IO", f"{space}OI"), (*kernel, 1, -1))
     stated = [*_each(named.pop("kernel_size", kernel), len(space)), named.pop("channels", weight.shape[-1])]
     need(stated == [*kernel, weight.shape[-1]], f"kernel_size or channels is not that of {weight}, in {space}IO")
-    strides, pads, dilations = _window(len(space), **named)
-
-    def multiply(image: Tensor, filters: Tensor, dtype: Any) -> Tensor:
-        padded = ops.pad(image, [(0, 0), *pads, (0, 0)], value=_values(quantization[0]) if quantization else 0)
-        return ops.conv(padded, filters, strides, None, dilations, groups, dtype)
-
-    return _laid(_multiplied(multiply, x, weight, quantization, dtype), last, target)
+    product = Product(x, weight, Window(*_window(len(space), **named), groups))
+    return _laid(_layer(product, quantization, dtype), last, target)
 
 
-def _dense(x: Tensor, weight: Tensor, *quantization: Tensor, units: int = 0, out_dtype: Any = None) -> Tensor:
+def _dense(x: Tensor, weight: Tensor, *quantization: Tensor, units: int = 0, out_dtype: str | None = None) -> Tensor:
     need(weight.ndim == 2 and units in (0, weight.shape[0]), f"the weights {weight} are not a matrix of {units} units")
-    return _multiplied(ops.matmul, x, arranged(weight, (1, 0)), quantization, out_dtype)
+    return _layer(Product(x, arranged(weight, (1, 0))), quantization, out_dtype)
 
 
-def _average(x: Tensor, *window: Any) -> Tensor:
+def _average(x: Tensor, *window: object) -> Tensor:
     return ops.average_pool(x, *window) if x.dtype.is_float else ops.integer_pool(x, *window, nearest=False)
 
 
-def _pool(operator: Any, space: str, x: Tensor, pool_size: Any, ceil_mode: bool = False, **named: Any) -> Tensor:
+def _pool(pool: _Operator, space: str, x: Tensor, pool_size: Ints, ceil_mode: bool = False, **named: Any) -> Tensor:
     last, source = f"N{space}C", named.pop("layout", f"NC{space}")
     target, counted = named.pop("out_layout", source), [True] if named.pop("count_include_pad", False) else []
     window = _each(pool_size, len(space)), *_window(len(space), **named), bool(ceil_mode), *counted
-    return _laid(operator(_laid(x, source, last), *window), last, target)
+    return _laid(pool(_laid(x, source, last), *window), last, target)
 
 
-def _adaptive(operator: Any, x: Tensor, output_size: Any = None, layout: str = "NCHW", **named: Any) -> Tensor:
+def _adaptive(pool: _Operator, x: Tensor, output_size: int | Ints = (), layout: str = "NCHW", **named: Any) -> Tensor:
     space = _laid(x, layout, "NHWC").shape[1:3]
     kernel, rest = np.divmod(list(map(int, space)), _each(output_size or space, 2))
     need(not any(rest), f"the output size must divide {space}")
-    return _pool(operator, "HW", x, kernel, strides=kernel, layout=layout, **named)
+    return _pool(pool, "HW", x, kernel.tolist(), strides=kernel, layout=layout, **named)
 
 
 def _batch_norm(
     x: Tensor, *tensors: Tensor, axis: int = 1, center: bool = True, scale: bool = True, **epsilon: float
-) -> Any:
+) -> Value:
     gamma, beta, mean, variance = tensors
     statistics = mean, variance, gamma if scale else 1, beta if center else 0
     return _along(axis, x, lambda y: ops.normalize(y, *statistics, **epsilon)), mean, variance
 
 
-def _reshape(x: Tensor, newshape: Any, allowzero: bool = False) -> Tensor:
+def _reshape(x: Tensor, newshape: int | Ints, allowzero: bool = False) -> Tensor:
     """0 copies an extent, -1 is what is left, -2 copies the rest, -3 joins two, and -4 splits one into the next two."""
     old, new, codes = list(x.shape), [], iter(np.ravel(newshape).tolist())
     for code in codes:
@@ -115,18 +118,17 @@ def _reshape(x: Tensor, newshape: Any, allowzero: bool = False) -> Tensor:
     return layers.reshaped(x, new)
 
 
-def _reduce(operator: Any, x: Tensor, axis: Any = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
+def _reduce(operator: _Operator, x: Tensor, axis: Axes = None, keepdims: bool = False, exclude: bool = False) -> Tensor:
     axes = axes_of(axis, x.ndim)
     return operator(x, [n for n in range(x.ndim) if n not in axes] if exclude and axis is not None else axes, keepdims)
 
 
 def _strided_slice(
-    x: Tensor, begin: Ints, end: Ints, strides: Ints = (), slice_mode: str = "end", axes: Any = ()
+    x: Tensor, begin: Ints, end: Ints, strides: Ints = (), slice_mode: str = "end", axes: Ints = ()
 ) -> Tensor:
     ranges, steps = [slice(None)] * x.ndim, [*strides, *[1] * x.ndim]
     for axis, start, stop, step in zip(axes or range(x.ndim), begin, end, steps, strict=False):
-        by_size = slice(start, None if stop < 0 else start + stop)
-        ranges[axis] = by_size if slice_mode == "size" else slice(start, stop, step)
+        ranges[axis] = layers.span(start, stop) if slice_mode == "size" else slice(start, stop, step)
     return layers.sliced(x, ranges)
 
 
@@ -135,13 +137,14 @@ def _expand_dims(x: Tensor, axis: int, num_newaxis: int = 1) -> Tensor:
     return layers.reshaped(x, (*x.shape[:at], *[1] * min(num_newaxis, MAX_RANK + 1), *x.shape[at:]))
 
 
-def _requantize(x: Tensor, *quantization: Tensor, axis: int = -1, out_dtype: Any = "int8", **named: str) -> Tensor:
-    mode = {"UPWARD": "up", "TONEAREST": "away"}.get(named.pop("rounding", "UPWARD"))
+def _requantize(x: Tensor, *quantization: Tensor, axis: int = -1, out_dtype: str = "int8", **named: str) -> Tensor:
+    mode = {"UPWARD": "up", "TONEAREST": "away"}.get(named.pop("rounding", "UPWARD"), "")
     need(mode and named in ({}, {"compute_dtype": "int64"}), "it must round UPWARD or TONEAREST, and compute in int64")
     scale, zero, unit, start = map(_values, quantization)
-    if np.ndim(scale) + np.ndim(zero) == 0 and (moved := layers.made_by(x, ops.transpose)):
-        axis = moved[1].index(x.ndim - 1)  # any axis will do, and this one needs no transpose
-    return _along(axis, x, lambda y: layers.requantized(y, scale / unit, zero, start, out_dtype, rounding=mode))
+    source, order = untransposed(x)
+    if np.ndim(scale) + np.ndim(zero) == 0 and source is not x:
+        axis = order.index(x.ndim - 1)  # any axis will do, and this one needs no transpose
+    return _along(axis, x, lambda y: layers.requantized(y, scale / unit, zero, int(start), out_dtype, rounding=mode))
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor, out_dtype: str = "int8", axis: int = -1) -> Tensor:
@@ -164,12 +167,12 @@ def _qnn_add(sign: int, x: Tensor, y: Tensor, *scales: Tensor, lhs_axis: int = -
 
 def _qnn_mul(x: Tensor, y: Tensor, *scales: Tensor, lhs_axis: int = -1, rhs_axis: int = -1) -> Tensor:
     need(all(np.ndim(_values(value)) == 0 for value in scales), "scales for each channel are not supported")
-    total = (x.astype("int32") - _values(scales[1])) * (y.astype("int32") - _values(scales[3]))
+    total = layers.multiplied(x, _values(scales[1]), y, _values(scales[3]))
     scale = ops.constant(_values(scales[0]) * _values(scales[2]), "float32")
     return _requantize(total, scale, ops.constant(0), *scales[4:], out_dtype=x.dtype)
 
 
-def _qnn_concatenate(parts: Any, scales: Any, zeros: Any, *result: Tensor, axis: int = 0) -> Tensor:
+def _qnn_concatenate(parts: _Tensors, scales: _Tensors, zeros: _Tensors, *result: Tensor, axis: int = 0) -> Tensor:
     sides = zip(parts, scales, zeros, strict=True)
     return ops.concat([_requantize(*side, *result, out_dtype=side[0].dtype) for side in sides], axis)
 
@@ -178,9 +181,9 @@ def _qnn_pool(x: Tensor, *quantization: Tensor, **window: Any) -> Tensor:
     return _saturated(_pool(_average, "HW", _requantize(x, *quantization, out_dtype="int32"), **window), x)
 
 
-def _qnn_table(function: Any, x: Tensor, *quantization: Tensor) -> Tensor:
+def _qnn_table(curve: Curve, x: Tensor, *quantization: Tensor) -> Tensor:
     scale, zero, unit, start = map(_values, quantization)
-    return layers.tabulated(lambda real: np.float32(function(real)) / unit, x, scale, zero, start)
+    return layers.tabulated(lambda real: curve(real) / unit, x, float(scale), int(zero), int(start))
 
 
 _SAME_NAMES = (
@@ -190,7 +193,7 @@ _SAME_NAMES = (
 )
 _REDUCTIONS = {"sum": ops.reduce_sum, "mean": ops.reduce_mean, "max": ops.reduce_max, "min": ops.reduce_min}
 _POOLS, _SPACES = {"max": ops.max_pool, "avg": _average}, {"1d": "W", "2d": "HW", "3d": "DHW"}
-READERS: dict[str, Callable[..., Any]] = {
+READERS: dict[str, Callable[..., Value]] = {
     **{name: ops.OPERATORS[name] for name in _SAME_NAMES.split()},
     **{name: partial(_reduce, operator) for name, operator in _REDUCTIONS.items()},
     **{f"nn.conv{rank}": partial(_conv, space) for rank, space in _SPACES.items()},
@@ -235,5 +238,5 @@ READERS: dict[str, Callable[..., Any]] = {
     "qnn.concatenate": _qnn_concatenate,
     "qnn.avg_pool2d": _qnn_pool,
     "qnn.sigmoid": partial(_qnn_table, layers.sigmoid),
-    "qnn.tanh": partial(_qnn_table, partial(np.tanh, dtype=float)),
+    "qnn.tanh": partial(_qnn_table, layers.tanh),
 }

@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ _NAME = r"[%@](?:\w|[.-](?=\w)|/(?![*/])|::|:(?=\d))+|(?:-(?=inf))?[A-Za-z_][\w.
 _NUMBER = r"-?\d[\d.]*(?:[eE][-+]?\d+)?\w*"
 _TOKEN = re.compile(rf'(?:{_SKIPPED})*+(#\[metadata\]|"[^"\n]*"|{_NUMBER}|{_NAME}|->|/\*|.|\Z)')
 _ARRAY = struct.Struct("<Q16xiBBH")
+"""The header of an array that TVM saved: its magic number, then its rank, and its dtype's kind, bits and lanes."""
 _ARRAY_MAGIC, _KINDS = 0xDD5E40F096B4A13F, {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 
 
@@ -36,6 +37,9 @@ class Tokens:
         self.text, self.next, self.start, self.end = text, "", 0, 0
         self.take()
 
+    def _scan(self) -> re.Match[str]:
+        return next(_TOKEN.finditer(self.text, self.end))  # it matches anywhere, even at the end
+
     def fail(self, reason: str, at: int | None = None) -> Misread:
         """The error to raise for a fault at an offset, or at the next token."""
         before = self.text[: self.start if at is None else at]
@@ -45,7 +49,7 @@ class Tokens:
         """The next token, which must match a pattern."""
         if not re.fullmatch(pattern, taken := self.next):
             raise self.fail(f"expected {what}, but {f'found {taken[:40]!r}' if taken else 'the text ends'}")
-        found: Any = _TOKEN.match(self.text, self.end)
+        found = self._scan()
         self.next, self.start, self.end = found[1], found.start(1), found.end()
         if self.next == "/*":
             raise self.fail("this comment never ends")
@@ -53,8 +57,7 @@ class Tokens:
 
     def precedes(self, token: str) -> bool:
         """Whether this token comes after the next one."""
-        found: Any = _TOKEN.match(self.text, self.end)
-        return found[1] == token
+        return self._scan()[1] == token
 
     def expect(self, *tokens: str) -> None:
         for token in tokens:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from refcomp import ops
 from refcomp.frontend.layers import MISFITS, need, within_limits
-from refcomp.frontend.tflite.operators import READERS, Call, Value
+from refcomp.frontend.tflite.operators import READERS, Call, Options, Value
 from refcomp.ops import te
-from refcomp.spec.graph import Graph
+from refcomp.spec.graph import Graph, leaves
 from refcomp.spec.limits import MAX_CALLS, MAX_RANK
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import Error, InvalidProgram
@@ -37,11 +37,12 @@ _BUILTIN_CODE = 10
 class _NoOptions:
     """What LiteRT makes of an operator without its table of options: each one is 0."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, field: str) -> Callable[..., int]:
         return lambda: 0
 
 
-def _list(table: Any, field: str, most: int = MAX_CALLS) -> list[Any]:
+def _list(table: object, field: str, most: int = MAX_CALLS) -> list[Any]:
+    """A vector in a table: of numbers, or of tables."""
     count = getattr(table, f"{field}Length")()
     need(count <= most, f"a list of {field.lower()} has {count:,} entries, and the limit is {most:,}")
     return [getattr(table, field)(at) for at in range(count)]
@@ -67,7 +68,7 @@ class _Model:
         need(number in self.tensors, f"there is no tensor {number}")
         return _text(self.tensors[number].Name()) or f"tensor_{number}"
 
-    def number(self, wanted: Any) -> int:
+    def number(self, wanted: str | int) -> int:
         """The tensor with some name or number."""
         found = [n for n in self.tensors if wanted in (n, str(n), self.name(n))]
         if not found:
@@ -82,19 +83,16 @@ class _Model:
         shape, dtype = _list(table, "Shape", MAX_RANK), _DTYPES.get(table.Type(), "unknown").lower()
         need(not table.Sparsity() and not table.IsVariable(), f"{name} is sparse or variable, which is not supported")
         x, about = within_limits(te.placeholder(shape, dtype, name)), table.Quantization()
-        need(
-            not (about and about.DetailsType()),
-            f"{name} is quantised in blocks or a custom way, which is not supported",
-        )
+        custom = about and about.DetailsType()
+        need(not custom, f"{name} is quantised in blocks or a custom way, which is not supported")
         if not (about and about.ScaleLength() and x.dtype.is_int):
             return Value(x)
         scale, zero, axis = about.ScaleAsNumpy(), about.ZeroPointAsNumpy(), about.QuantizedDimension()
         fits = np.size(zero) in (1, scale.size) and np.all((x.dtype.lowest <= zero) & (zero <= x.dtype.highest))
         need(fits and np.all(np.isfinite(scale) & (scale >= 0)), f"{name} has an impossible scale or zero point")
         along = axis * (x.ndim > 1)  # a depthwise bias is often given its weights' axis
-        need(
-            scale.size == 1 or (scale.size,) == x.shape[along:][:1], f"{name} has not one scale for each of axis {axis}"
-        )
+        counted = scale.size == 1 or (scale.size,) == x.shape[along:][:1]
+        need(counted, f"{name} has not one scale for each of axis {axis}")
         return Value(x, scale.astype(np.float64).squeeze(), np.squeeze(zero), along % max(x.ndim, 1))
 
     def value(self, number: int) -> Value:
@@ -104,21 +102,21 @@ class _Model:
             x, place = value.tensor, self.tensors[number].Buffer()
             need(place < self.root.BuffersLength(), f"{x.name} is in the buffer {place}, which does not exist")
             buffer, size = self.root.Buffers(place), math.prod(x.shape) * x.dtype.bytes
-            start = buffer.Offset()
+            start = buffer.Offset()  # a file over 2 GiB keeps its data after the tables
             raw = buffer.DataAsNumpy() if buffer.DataLength() else self.data[start : start + buffer.Size()]
             need(len(raw) == size, f"{x.name} is no earlier result, and has {len(raw)} bytes of data for {x}")
             array = np.frombuffer(raw, x.dtype.numpy).reshape(x.shape)
             self.values[number] = value._replace(tensor=ops.constant(array))
         return self.values[number]
 
-    def kind(self, node: Any) -> str:
+    def kind(self, node: tflite.Operator) -> str:
         code = self.codes[node.OpcodeIndex()]
         at = code._tab.Offset(_BUILTIN_CODE)
         number = max(code.DeprecatedBuiltinCode(), at and struct.unpack_from("<i", self.data, code._tab.Pos + at)[0])
         name = _OPERATORS.get(number, f"number {number}")
         return f"the custom {_text(code.CustomCode())!r:.60}" if name == "CUSTOM" else name
 
-    def needed(self, outputs: Sequence[int]) -> list[tuple[int, Any]]:
+    def needed(self, outputs: Sequence[int]) -> list[tuple[int, tflite.Operator]]:
         """The operators that some tensors depend on, with their numbers."""
         wanted, nodes = set(outputs), []
         for place, node in reversed(list(enumerate(_list(self.graph, "Operators")))):
@@ -129,8 +127,8 @@ class _Model:
         need(not missing, f"these operators are not supported: {', '.join(missing)}")
         return nodes[::-1]
 
-    def apply(self, node: Any) -> None:
-        options: Any = _NoOptions()
+    def apply(self, node: tflite.Operator) -> None:
+        options: Options = _NoOptions()
         numbers = _list(node, "Outputs")
         if node.BuiltinOptionsType() and (table := node.BuiltinOptions()):
             options = getattr(tflite, _OPTIONS[node.BuiltinOptionsType()])()
@@ -138,7 +136,7 @@ class _Model:
         inputs = [self.value(number) for number in _list(node, "Inputs") if number != -1]
         outputs = list(map(self.declared, numbers))
         results = READERS[self.kind(node)](Call(outputs[0], options), *inputs)
-        for number, value, y in zip(numbers, outputs, results if type(results) is list else [results], strict=True):
+        for number, value, y in zip(numbers, outputs, leaves(results, Tensor), strict=True):
             need(self.describes(number, y), f"it gives {y}, but the file says {value.tensor}")
             self.values[number] = value._replace(tensor=within_limits(y))
 
@@ -151,7 +149,7 @@ class _Model:
 
 
 @np.errstate(all="ignore")
-def read(data: bytes, origin: str, outputs: Sequence[Any] | None) -> Graph:
+def read(data: bytes, origin: str, outputs: Sequence[str | int] | None) -> Graph:
     """The graph of a model, with the tensors that `outputs` names or numbers in place of its own outputs."""
     place = origin
     try:

@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from refcomp import ops
 from refcomp.frontend import layers
-from refcomp.frontend.layers import arranged, known, need
-from refcomp.ops.base import axis_of
-from refcomp.ops.linear import same_pads
+from refcomp.frontend.layers import Curve, Numbers, arranged, known, need
+from refcomp.graph.products import Product, Window
+from refcomp.ops.base import Operator, Shape, axis_of
+from refcomp.ops.linear import Pads, same_pads
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import InvalidProgram
 
 _ACTIVATIONS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
+"""The bounds of NONE, RELU, RELU_N1_TO_1 and RELU6, by their codes in the schema."""
+
+
+class Options(Protocol):
+    """An operator's table of options. It has a method for each field, named as in the schema."""
+
+    def __getattr__(self, field: str) -> Callable[..., int]: ...
 
 
 class Value(NamedTuple):
     """A tensor. If it is quantised it stands for `scale * (tensor - zero)`, where both may vary along `axis`."""
 
     tensor: Tensor
-    scale: Any = None
-    zero: Any = 0
+    scale: np.ndarray | None = None
+    zero: np.ndarray = np.array(0)
     axis: int = 0
 
     def whole(self) -> tuple[float, int]:
         """The one scale and zero point of an 8-bit tensor."""
-        fits = self.tensor.dtype.bits == 8 and self.scale is not None and self.scale.size == 1 and self.scale > 0
+        scale = self.scale.item() if self.scale is not None and self.scale.size == 1 else 0
+        fits = self.tensor.dtype.bits == 8 and scale > 0
         need(fits, f"{self.tensor} is not supported here: it must have 8 bits and one positive scale")
-        return float(self.scale), int(self.zero)
+        return scale, int(self.zero)
 
     def real(self) -> Tensor:
         """The tensor in float32."""
@@ -45,77 +55,78 @@ class Call(NamedTuple):
     """An operator's first result as the file declares it, and its table of options."""
 
     out: Value
-    options: Any
+    options: Options
 
-    def limits(self, activation: int | None = None) -> list[Any]:
+    def limits(self, activation: int | None = None) -> list[int | None]:
         """The bounds that an activation, by default the fused one, puts on the result."""
         activation = self.options.FusedActivationFunction() if activation is None else activation
         need(activation in _ACTIVATIONS, f"the fused activation {activation} is not supported")
         if self.out.scale is None:
             return list(_ACTIVATIONS[activation])
         scale, zero = self.out.whole()
-        steps = np.array(_ACTIVATIONS[activation], np.float32) / np.float32(scale)
-        return [
-            None if np.isnan(n) else zero + int(np.clip(n + np.copysign(0.5, n), -256, 256)) for n in steps.tolist()
-        ]
+        # LiteRT divides in float32, and rounds ties away from zero.
+        steps = [n if n is None else float(np.float32(n) / np.float32(scale)) for n in _ACTIVATIONS[activation]]
+        return [n if n is None else zero + int(np.clip(n + np.copysign(0.5, n), -256, 256)) for n in steps]
 
-    def finish(self, total: Tensor, scale: Any, zero: int = 0, activation: int | None = None, **named: Any) -> Tensor:
+    def finish(
+        self, total: Tensor, scale: Numbers, zero: int = 0, activation: int | None = None, rounding: str = "twice"
+    ) -> Tensor:
         """`scale * (total - zero)` on the result's scale, and activated."""
         (unit, start), dtype = self.out.whole(), self.out.tensor.dtype
-        return layers.requantized(total, scale / unit, zero, start, dtype, *self.limits(activation), **named)
+        return layers.requantized(total, scale / unit, zero, start, dtype, *self.limits(activation), rounding=rounding)
 
-    def window(self, x: Value, kernel: Any, dilations: Any = (1, 1)) -> tuple[Any, Any]:
+    def window(self, x: Value, kernel: Shape, dilations: Sequence[int] = (1, 1)) -> tuple[Sequence[int], Pads]:
         """Strides and pads."""
         strides = self.options.StrideH(), self.options.StrideW()
         valid = self.options.Padding()
-        return strides, [(0, 0)] * 2 if valid else same_pads(x.tensor.shape[1:-1], kernel, strides, dilations)
+        return strides, None if valid else same_pads(x.tensor.shape[1:-1], kernel, strides, dilations)
 
 
-def _layer(call: Call, multiply: Any, x: Value, weight: Value, order: Any, bias: Value | None, rounding: str) -> Tensor:
+def _layer(
+    call: Call, x: Value, weight: Value, order: Sequence[int], bias: Value | None, window: Window | None = None
+) -> Tensor:
+    """A convolution or a dense layer. `order` puts the output channels of its weights last."""
     if x.scale is None:
         need(x.tensor.dtype.is_float, f"{x.tensor} has no scale")
-        y = multiply(x.tensor, arranged(weight.real(), order))
+        y = Product(x.tensor, arranged(weight.real(), order), window).result()
         return ops.clip(y + bias.tensor if bias else y, *call.limits())
     scale, zero = x.whole()
-    need(weight.scale is not None, f"the weights {weight.tensor} have no scale")
+    if weight.scale is None:
+        raise InvalidProgram(f"the weights {weight.tensor} have no scale")
     need(weight.scale.size == 1 or weight.axis == order[-1], "the weights' scales must be by output channel")
-    total = layers.accumulated(multiply, x.tensor, arranged(weight.tensor, order), zero, weight.zero)
+    total = layers.accumulated(Product(x.tensor, arranged(weight.tensor, order), window), zero, weight.zero)
+    rounding = "twice" if window else "float"  # as LiteRT's reference kernels for each do
     return call.finish(total + bias.tensor if bias else total, scale * weight.scale, rounding=rounding)
 
 
-def _conv(order: Any, call: Call, x: Value, weight: Value, bias: Value | None = None) -> Tensor:
+def _conv(order: Sequence[int], call: Call, x: Value, weight: Value, bias: Value | None = None) -> Tensor:
     dilations = call.options.DilationHFactor(), call.options.DilationWFactor()
-    strides, pads = call.window(x, weight.tensor.shape[1:3], dilations)
-
-    def multiply(image: Tensor, kernel: Tensor, dtype: Any = None) -> Tensor:
-        padded = ops.pad(image, [(0, 0), *pads, (0, 0)], value=int(x.zero))
-        return ops.conv(padded, kernel, strides, None, dilations, image.shape[-1] // kernel.shape[-2], dtype)
-
-    return _layer(call, multiply, x, weight, order, bias, "twice")
+    groups = int(x.tensor.shape[-1] // weight.tensor.shape[order[-2]])
+    window = Window(*call.window(x, weight.tensor.shape[1:3], dilations), dilations, groups)
+    return _layer(call, x, weight, order, bias, window)
 
 
 def _dense(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Tensor:
     need(not call.options.WeightsFormat(), "shuffled weights are not supported")
     rows = x._replace(tensor=ops.reshape(x.tensor, (-1, weight.tensor.shape[-1])))
-    y = _layer(call, ops.matmul, rows, weight, (1, 0), bias, "float")
+    y = _layer(call, rows, weight, (1, 0), bias)
     return ops.reshape(y, (*x.tensor.shape[:-1], y.shape[-1])) if call.options.KeepNumDims() else y
 
 
-def _pool(floating: Any, integer: Any, call: Call, x: Value) -> Tensor:
+def _pool(floating: Operator, integer: Operator, call: Call, x: Value) -> Tensor:
     kernel = call.options.FilterHeight(), call.options.FilterWidth()
     y = (floating if x.scale is None else integer)(x.tensor, kernel, *call.window(x, kernel))
     return layers.clipped(y, *call.limits())
 
 
-def _binary(operator: Any, call: Call, x: Value, y: Value) -> Tensor:
+def _binary(operator: Operator, call: Call, x: Value, y: Value) -> Tensor:
     if x.scale is None:
         return ops.clip(operator(x.tensor, y.tensor), *call.limits())
     need(operator is not ops.divide, "it is supported only on floats")
     scales, zeros = zip(x.whole(), y.whole(), call.out.whole(), strict=True)
     if operator is not ops.multiply:
         return ops.quantized_add(x.tensor, y.tensor, scales, zeros, *call.limits(), operator is ops.subtract)
-    total = (x.tensor.astype("int32") - zeros[0]) * (y.tensor.astype("int32") - zeros[1])
-    return call.finish(total, scales[0] * scales[1])
+    return call.finish(layers.multiplied(x.tensor, zeros[0], y.tensor, zeros[1]), scales[0] * scales[1])
 
 
 def _relu(activation: int, call: Call, x: Value) -> Tensor:
@@ -133,14 +144,14 @@ def _leaky_relu(call: Call, x: Value) -> Tensor:
     return ops.where(x.tensor < zero, *sides)
 
 
-def _smooth(operator: Any, function: Any, call: Call, x: Value) -> Tensor:
+def _unary(operator: Callable[[Tensor], Tensor], curve: Curve | None, call: Call, x: Value) -> Tensor:
+    """An `operator` on floats, and a table of its `curve` on 8 bits."""
     if x.scale is None:
         return operator(x.tensor)
-    need(function, "it is supported only on floats")
+    if curve is None:
+        raise InvalidProgram("it is supported only on floats")
     unit, zero = call.out.whole()
-    return layers.tabulated(
-        lambda real: np.float32(function(real)) * (1 / np.float32(unit)), x.tensor, *x.whole(), zero
-    )
+    return layers.tabulated(lambda real: curve(real) * (1 / np.float32(unit)), x.tensor, *x.whole(), zero)
 
 
 def _softmax(call: Call, x: Value) -> Tensor:
@@ -158,7 +169,7 @@ def _quantize(call: Call, x: Value) -> Tensor:
     return call.finish(x.tensor, *x.whole(), 0)
 
 
-def _reduce(operator: Any, call: Call, x: Value, axes: Value) -> Tensor:
+def _reduce(operator: Operator, call: Call, x: Value, axes: Value) -> Tensor:
     gone = sorted({axis_of(axis, x.tensor.ndim) for axis in _numbers(axes)})
     keep = bool(call.options.KeepDims())
     if x.scale is None or operator in (ops.reduce_max, ops.reduce_min):
@@ -190,8 +201,7 @@ def _pad(call: Call, x: Value, widths: Value, value: Value | None = None) -> Ten
 
 
 def _slice(call: Call, x: Value, starts: Value, sizes: Value) -> Tensor:
-    pairs = zip(_numbers(starts), _numbers(sizes), strict=True)
-    return layers.sliced(x.tensor, [slice(start, None if size < 0 else start + size) for start, size in pairs])
+    return layers.sliced(x.tensor, [layers.span(*pair) for pair in zip(_numbers(starts), _numbers(sizes), strict=True)])
 
 
 def _strided_slice(call: Call, x: Value, *bounds: Value) -> Tensor:
@@ -199,6 +209,7 @@ def _strided_slice(call: Call, x: Value, *bounds: Value) -> Tensor:
     plain = not (masks.EllipsisMask() or masks.NewAxisMask() or masks.Offset())
     need(plain, "ellipses, new axes and ends that are offsets are not supported")
     for axis, (start, end, step) in enumerate(zip(*map(_numbers, bounds), strict=True)):
+        # Bit `axis` of a mask says that the begin or the end is left open, or that one index is taken.
         first = None if masks.BeginMask() >> axis & 1 else start
         whole = slice(first, None if masks.EndMask() >> axis & 1 else end, step)
         ranges.append(slice(first, (first or 0) + 1 or None) if masks.ShrinkAxisMask() >> axis & 1 else whole)
@@ -234,8 +245,8 @@ _FLOAT_ONLY |= {"RSQRT": lambda x: 1 / ops.sqrt(x), "SQUARE": lambda x: x * x, "
 _FLOAT_ONLY |= {"HARD_SWISH": lambda x: x * (ops.clip(x + 3, 0, 6) / 6)}
 _BINARY = {"ADD": ops.add, "SUB": ops.subtract, "MUL": ops.multiply, "DIV": ops.divide}
 _REDUCERS = {"MEAN": ops.reduce_mean, "SUM": ops.reduce_sum, "REDUCE_MAX": ops.reduce_max, "REDUCE_MIN": ops.reduce_min}
-READERS: dict[str, Callable[..., Any]] = {
-    **{name: partial(_smooth, operator, None) for name, operator in _FLOAT_ONLY.items()},
+READERS: dict[str, Callable[..., Tensor | list[Tensor]]] = {
+    **{name: partial(_unary, operator, None) for name, operator in _FLOAT_ONLY.items()},
     **{name: partial(_binary, operator) for name, operator in _BINARY.items()},
     **{name: partial(_reduce, operator) for name, operator in _REDUCERS.items()},
     **{name: partial(_relu, code) for code, name in enumerate(("RELU", "RELU_N1_TO_1", "RELU6"), 1)},
@@ -246,8 +257,8 @@ READERS: dict[str, Callable[..., Any]] = {
     "AVERAGE_POOL_2D": partial(_pool, ops.average_pool, ops.integer_pool),
     "MAX_POOL_2D": partial(_pool, ops.max_pool, ops.max_pool),
     "SOFTMAX": _softmax,
-    "LOGISTIC": partial(_smooth, ops.sigmoid, layers.sigmoid),
-    "TANH": partial(_smooth, ops.tanh, partial(np.tanh, dtype=float)),
+    "LOGISTIC": partial(_unary, ops.sigmoid, layers.sigmoid),
+    "TANH": partial(_unary, ops.tanh, layers.tanh),
     "LEAKY_RELU": _leaky_relu,
     "QUANTIZE": _quantize,
     "DEQUANTIZE": lambda call, x: x.real(),

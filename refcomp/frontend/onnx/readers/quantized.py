@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from refcomp import ops
 from refcomp.frontend.onnx.readers.networks import (
-    biased,
+    channels_first,
     channels_last,
     kernel_first,
     kernel_of,
@@ -14,7 +15,9 @@ from refcomp.frontend.onnx.readers.networks import (
     window_of,
 )
 from refcomp.frontend.onnx.scope import Scope
+from refcomp.graph.products import Product, Window
 from refcomp.ops.base import require, wide
+from refcomp.spec.dtypes import F32, I8, U8
 from refcomp.spec.tensor import Tensor
 
 
@@ -23,52 +26,48 @@ def _per_line(param: Tensor, x: Tensor, axis: int) -> Tensor:
     return param if param.ndim > 1 else per_element(param, x, axis)
 
 
-def _centred(x: Tensor, zero: Any, axis: int) -> Tensor:
-    """An 8-bit tensor less its zero point, kept narrow so that the instructions for small integers apply."""
-    require(
-        x.dtype.is_int and x.dtype.bits == 8, "dtype.4", f"a quantised operand must be int8 or uint8, not {x.dtype}"
-    )
+def _sums(product: Product, zero: Tensor | None, weight_zero: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x, weight, window = product
+    for dtype in (x.dtype, weight.dtype):
+        require(dtype in (I8, U8), "dtype.4", f"a quantised operand must be int8 or uint8, not {dtype}")
+    shift = ops.constant(0, weight.dtype) if weight_zero is None else _per_line(weight_zero, weight, -1)
     if zero is None or (zero.constant and not zero.constant.array.any()):
-        return x
-    return x.astype("int16") - _per_line(zero, x, axis).astype("int16")
+        return product.quantized(0, shift, bias)
+    return product.quantized(ops.reshape(zero, ()) if window else _per_line(zero, x, -2), shift, bias)
 
 
-def MatMulInteger(scope: Scope, a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
-    centred, b = _centred(a, a_zero, -2), _centred(b, b_zero, -1)
-    if centred is a or min(a.ndim, b.ndim) < 2:
-        return ops.matmul(centred, b, "int32")
-    columns = ops.reduce_sum(b.astype("int32"), -2, True)
-    return ops.matmul(a, b, "int32") - columns * _per_line(a_zero, a, -2).astype("int32")
+def MatMulInteger(
+    scope: Scope, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    if a.ndim == 1:
+        return ops.squeeze(MatMulInteger(scope, ops.expand_dims(a, 0), b, a_zero, b_zero), -min(b.ndim, 2))
+    if b.ndim == 1:
+        return ops.squeeze(MatMulInteger(scope, a, ops.expand_dims(b, 1), a_zero, b_zero), -1)
+    return _sums(Product(a, b), a_zero, b_zero)
 
 
-def _integer_conv(
+def ConvInteger(
+    scope: Scope,
     x: Tensor,
     w: Tensor,
-    x_zero: Any,
-    w_zero: Any,
-    bias: Any = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    bias: Tensor | None = None,
     group: int = 1,
-    kernel_shape: Any = None,
+    kernel_shape: Sequence[int] | None = None,
     **window: Any,
 ) -> Tensor:
-    """`x` stays as it is: its zero point fills the padding, and becomes part of the bias."""
-    strides, pads, dilations = window_of(x, kernel_of(w, kernel_shape), **window)
-    w, fill = _centred(w, w_zero, 0), 0
-    if _centred(x, x_zero, 1) is not x:
-        fill = ops.reshape(x_zero, ())
-        excess = ops.reduce_sum(w.astype("int32"), range(1, w.ndim)) * fill.astype("int32")
-        bias = -excess if bias is None else bias - excess
-    padded = ops.pad(channels_last(x), [(0, 0), *pads, (0, 0)], value=fill)
-    return biased(ops.conv(padded, kernel_first(w), strides, None, dilations, group, "int32"), bias, "int32")
-
-
-def ConvInteger(scope: Scope, x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **window: Any) -> Tensor:
-    return _integer_conv(x, w, x_zero, w_zero, **window)
+    """Only `QLinearConv` gives it a `bias`."""
+    fits = bias is None or bias.shape == w.shape[:1]
+    require(fits, "conv.3", f"the bias {bias} is not one number for each output channel")
+    steps = Window(*window_of(x, kernel_of(w, kernel_shape), **window), group)
+    product = Product(channels_last(x), kernel_first(w), steps)
+    return channels_first(_sums(product, x_zero, w_zero and ops.reshape(w_zero, [-1]), bias and bias.astype("int32")))
 
 
 def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    steps = total.astype("float32") * (wide(first) * wide(second) / wide(scale))
-    return ops.quantize(steps, ops.constant(1, "float32"), zero)
+    steps = total.astype(F32) * (wide(first) * wide(second) / wide(scale))
+    return ops.quantize(steps, ops.constant(1, F32), zero)
 
 
 def QLinearMatMul(scope: Scope, *inputs: Tensor) -> Tensor:
@@ -77,7 +76,7 @@ def QLinearMatMul(scope: Scope, *inputs: Tensor) -> Tensor:
     return _requantized(MatMulInteger(scope, a, b, a_zero, b_zero), a_scale, b_scale, scale, zero)
 
 
-def QLinearConv(scope: Scope, *inputs: Any, **window: Any) -> Tensor:
+def QLinearConv(scope: Scope, *inputs: Tensor, **window: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    total = _integer_conv(x, w, x_zero, w_zero, *bias, **window)
+    total = ConvInteger(scope, x, w, x_zero, w_zero, bias[0] if bias else None, **window)
     return _requantized(total, x_scale, per_element(w_scale, total, 1), scale, zero)
