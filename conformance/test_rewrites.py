@@ -1,5 +1,7 @@
 """Each algebraic rewrite applies where its cases say, keeps the value over the reals, and stays within its error."""
 
+from pathlib import Path
+
 import numpy as np
 
 import refcomp
@@ -22,6 +24,13 @@ def assert_close(kernel, graph, arrays, case):
 def test_every_rewrite_has_a_case_that_it_takes_and_one_that_it_leaves():
     found = {(case["rewrite"], case["applied"] > 0) for _, case in all_cases() if "rewrite" in case}
     assert found == {(name, taken) for name in REWRITES for taken in (False, True)}
+
+
+def test_every_rewrite_is_asked_for_and_has_its_row_in_the_guide():
+    found = map(find_target, ("llvm -mcpu=haswell", "cuda -arch=sm_90"))
+    assert {name for backend, target in found for name in backend.rewrites(target)} == set(REWRITES)
+    guide = (Path(__file__).parents[1] / "docs/guides/graphs.md").read_text("utf-8")
+    assert [name for name in REWRITES if f"\n| `{name}` |" not in guide] == []
 
 
 @cases("rewrite")

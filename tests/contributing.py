@@ -16,6 +16,7 @@ RECIPES = dict(
 BLOCK = re.compile(r"(?:`(\S+)`:\n\n)?^```(\w+) tests/contributing.py\n(.*?)^```\n", re.M | re.S)
 RESULTS = {
     "operator": ("soft_shrink", "operators.md", "cpu", "tests/spec/test_operators.py -k 'docs or each_check'"),
+    "rewrite": ("common_factor", None, None, None),
     "primitive": ("mirror", "primitives.md", "cpu", "tests/schedule -k 'reference_page or every_step'"),
     "instruction": (
         "add_16_saturating",
@@ -26,6 +27,16 @@ RESULTS = {
     "back end": ("reorder", None, "walk", None),
 }
 """What each recipe adds, the page that must gain it, a target that must pass it, and the other tests that watch it."""
+
+
+def patch(path, diff):
+    """Apply a diff without headers, whose hunks a blank line parts."""
+    text = path.read_text("utf-8")
+    for hunk in diff.split("\n\n"):
+        old, new = ("".join(f"{line[1:]}\n" for line in hunk.splitlines() if line[0] != other) for other in "+-")
+        assert text.count(old) == 1, f"{path.name} no longer has\n{old}"
+        text = text.replace(old, new)
+    path.write_text(text, "utf-8")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -48,11 +59,14 @@ def test_recipe(recipe, tmp_path):
         if language == "sh":
             text = text.replace("pip install ", f"pip install --target '{site}' ")
             run(text.replace("pytest conformance ", "pytest conformance --table table.md "))
+        elif language == "diff":
+            patch(clone / file, text)
         else:
             (path := clone / file).parent.mkdir(exist_ok=True)
             path.write_text(path.read_text("utf-8") + "\n\n" + text if path.exists() else text, "utf-8")
-    header, *rows = (re.split(r" *\| *", line) for line in (clone / "table.md").read_text().splitlines())
-    assert [row[header.index(target)] for row in rows if row[1:2] == [name]] == ["passed"]
+    if target:
+        header, *rows = (re.split(r" *\| *", line) for line in (clone / "table.md").read_text().splitlines())
+        assert [row[header.index(target)] for row in rows if row[1:2] == [name]] == ["passed"]
     run("ruff check && ruff format --check")
     if page:
         after, before = ((folder / "docs/reference" / page).read_text("utf-8") for folder in (clone, ROOT))
