@@ -76,11 +76,12 @@ def first_change(
     previous: tuple[Stage, Outcome] | None = None
     for position, stage in enumerate(stages):
         if previous and (stage.func, stage.runner) == (previous[0].func, previous[0].runner):
-            continue
+            continue  # a query, or a pass with nothing to do
         if previous and [p.shape for p in stage.func.params] != [p.shape for p in previous[0].func.params]:
             raise Error(f"no result changes before step {position}, {stage.title}, which changes the signature")
         outcome = _outcome(stage, arrays, sizes)
         if previous and (difference := _difference(stage.func, previous[1], outcome)):
+            # A step that may round is at fault too, if it moves a result beyond the error bounds.
             rounds = not (stage.exact or isinstance(outcome, Trap) or isinstance(previous[1], Trap))
             gross = rounds and beyond_rounding(previous[0].func, stage.func, arrays, sizes)
             if rounding or gross or not rounds:

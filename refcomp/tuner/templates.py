@@ -85,6 +85,7 @@ class Config:
             whole = isinstance(given, list | tuple) and all(isinstance(n, Integral) for n in given)
             if not whole or sum(n < 1 for n in given) > min(given.count(-1), 1):
                 raise Error(f"the split {name!r} takes positive factors and at most one -1, not {given}")
+            # A -1 makes the product negative, so this is the ceiling of length over the other factors.
             parts = [n if n > 0 else -(length // math.prod(given)) for n in given[1:]]
             splits.append(Split([-(-length // math.prod(parts)) if fixed else None, *parts]))  # type: ignore[list-item]
         kept = [split for split in splits if not filter or filter(split)]

@@ -41,10 +41,6 @@ def _value(operand: object) -> Value:
     return operand if isinstance(operand, int | float) else as_expr(operand)
 
 
-def _operate(name: str, operands: Sequence[object]) -> Typed:
-    return Typed(operate(name, *map(_value, operands)))
-
-
 def _divisible(operand: object, other: Scalar) -> object:
     if isinstance(operand, Scalar | int) and type_of(_value(operand)).is_signed and other.dtype.is_signed:
         raise InvalidProgram("`/` on integers is ambiguous; use `//` to round down, or te.div to truncate")
@@ -55,8 +51,8 @@ class Typed(Scalar):
     """A scalar of TVM's. An index whose `dtype` is int32 is still held in an int64, so that it stays affine."""
 
     @staticmethod
-    def dialect(name: str, operands: Sequence[object]) -> Scalar:
-        return _operate(name, operands)
+    def dialect(name: str, operands: Sequence[object]) -> Typed:
+        return Typed(operate(name, *map(_value, operands)))
 
     def __init__(self, value: Value) -> None:
         super().__init__(held(value))
@@ -91,13 +87,14 @@ def cast(dtype: DTypeLike, value: object) -> Expr:
     return convert(operand if dtype.is_float else held(operand), dtype)
 
 
-def _stored(value: object) -> Typed | Reduction:
-    """What a compute or a reduction is given, in the type that TVM would store."""
-    return value if isinstance(value, Reduction) else Typed(cast(type_of(_value(value)), value))
+def _stored(value: object) -> Expr:
+    """A value in the type that TVM would store. An int32 index, until now held in an int64, is narrowed here."""
+    return cast(type_of(_value(value)), value)
 
 
 def _each_stored(value: object) -> Typed | Reduction | Sequence[Typed | Reduction]:
-    return tuple(map(_stored, value)) if isinstance(value, tuple | list) else _stored(value)
+    """What a compute or a reduction is given, which may be a tuple."""
+    return mapped(value, Scalar | Expr | int | float | np.generic, lambda x: Typed(_stored(x)))
 
 
 def _index(expr: Expr, dtype: DType) -> Typed:
@@ -119,13 +116,14 @@ def _tensor_operator(name: str, swapped: bool = False) -> Callable[[Tensor, obje
     native = getattr(Tensor, f"__{'r' * swapped}{name}__")
 
     def method(self: Tensor, other: object) -> Tensor:
-        if DEFINING.get():
+        if DEFINING.get():  # within an operator's definition, refcomp's rules hold
             return native(self, other)
         return promoting(_ARITHMETIC[name])(*((other, self) if swapped else (self, other)))
 
     return method
 
 
+# By the name of Python's method. The order is that of the assignment in `TypedTensor`.
 _ARITHMETIC = {"add": ops.add, "sub": ops.subtract, "mul": ops.multiply, "truediv": ops.divide}
 _ARITHMETIC |= {"floordiv": ops.floor_divide, "mod": ops.fmod}
 _ARITHMETIC |= {"lt": ops.less, "le": ops.less_equal, "gt": ops.greater, "ge": ops.greater_equal}
@@ -138,6 +136,7 @@ class TypedTensor(Tensor):
 
     @property
     def shape(self) -> tuple[Dim, ...]:
+        # A constant extent stays a Python int, which counts as an int32, unless it has to be an int64.
         shape, typed = vars(self)["shape"], Scalar | int if _EMITTING.get() and self.extent_type is INDEX else Scalar
         return shape if DEFINING.get() else mapped(shape, typed, lambda n: _index(as_expr(n), self.extent_type))
 
@@ -226,7 +225,7 @@ def compute(shape: Sequence[Dim] | Dim, fcompute: Callable[..., object], *args: 
     """`te.compute`, whose indices have the types of their extents."""
     extents = tuple(shape) if isinstance(shape, Sequence) else (shape,)
 
-    @wraps(fcompute)
+    @wraps(fcompute)  # the loops are named after its parameters
     def element(*at: Scalar) -> Typed | Reduction | Sequence[Typed | Reduction]:
         return _each_stored(fcompute(*(_index(i.expr, _extent_type(n)) for i, n in zip(at, extents, strict=True))))
 
@@ -279,7 +278,7 @@ def comm_reducer(
 
 
 def _function(name: str) -> Callable[..., Typed]:
-    return lambda *operands: _operate(name, operands)
+    return lambda *operands: Typed.dialect(name, operands)
 
 
 def _typed(function: Callable[..., Scalar]) -> Callable[..., Typed]:
@@ -312,25 +311,18 @@ def _kind(name: str, make: Callable[..., Typed], test: Callable[[Expr], bool]) -
     export(f"tir.{name}")(_Kind(name, (), {"make": make, "test": test}))
 
 
-def _immediate(dtype: DTypeLike, value: object) -> Typed:
-    return const(value, dtype)
-
-
 # Each of refcomp's names is exported first, and those below then replace the ones that have TVM's rules.
 export_all("te tir", **{name: _typed(getattr(te, name)) for name in te.PUBLIC_NAMES})
 export_all("te tir", Tensor=Tensor, stages=te.stages, create_prim_func=te.create_prim_func, dot=te.dot)
 export_all("te tir", compute=compute, placeholder=placeholder, var=var, size_var=var, reduce_axis=reduce_axis)
-export_all("te tir", comm_reducer=comm_reducer)
-export_all(
-    "te tir", reinterpret=lambda dtype, value: Typed(bitcast(cast(type_of(_value(value)), value), as_dtype(dtype)))
-)
-export_all("te tir", sum=comm_reducer(_function("add"), lambda dtype: 0, "sum"))
+export_all("te tir", reinterpret=lambda dtype, value: Typed(bitcast(_stored(value), as_dtype(dtype))))
+export_all("te tir", comm_reducer=comm_reducer, sum=comm_reducer(_function("add"), lambda dtype: 0, "sum"))
 export_all("te tir", prod=comm_reducer(_function("mul"), lambda dtype: 1, "prod"))
 export_all("te tir", max=comm_reducer(_function("max"), te.min_value, "max"))
 export_all("te tir", min=comm_reducer(_function("min"), te.max_value, "min"))
 export_all("te", const=lambda value, dtype="int32": const(value, dtype))
 export_all("tir", const=const, Select=_function("select"), Cast=lambda dtype, value: Typed(cast(dtype, value)))
-_kind("IntImm", _immediate, lambda x: isinstance(x, Const) and not x.dtype.is_float)
-_kind("FloatImm", _immediate, lambda x: isinstance(x, Const) and x.dtype.is_float)
+_kind("IntImm", lambda dtype, value: const(value, dtype), lambda x: isinstance(x, Const) and not x.dtype.is_float)
+_kind("FloatImm", lambda dtype, value: const(value, dtype), lambda x: isinstance(x, Const) and x.dtype.is_float)
 _kind("Var", var, lambda x: isinstance(x, Var))
 _kind("SizeVar", var, lambda x: isinstance(x, Var) and x.is_size)

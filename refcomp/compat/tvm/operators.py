@@ -209,6 +209,7 @@ def _never_an_input(operator: Callable[..., object]) -> Callable[..., object]:
     return apply
 
 
+# Relay's Python functions are the reader's operators, but for these.
 _RELAY: Table = {name: _relay(name) for name in relay_operators} | {
     **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", _RELAY_CONV, _permuted_space) for n in "123"},
     **{f"nn.max_pool{n}d": _finite(_relay(f"nn.max_pool{n}d", "pool_size strides")) for n in "123"},
@@ -235,6 +236,7 @@ _SHARED = (
     f"{_BINARY} negative abs exp log sqrt rsqrt erf tanh sigmoid floor ceil sign where bitwise_not sum mean max min "
     "squeeze nn.relu nn.softmax nn.log_softmax nn.prelu"
 )
+# Relax and TOPI share these with Relay.
 _COMMON: Table = {name: _RELAY[name] for name in _SHARED.split()} | {"sin": ops.sin, "cos": ops.cos, "split": _split}
 _RELAX: Table = _COMMON | {
     **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", _RELAX_CONV, _permuted_space) for n in "123"},
@@ -244,6 +246,7 @@ _RELAX: Table = _COMMON | {
     **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=_broadcast_to, linear=_linear, round=ops.rint),
     **dict(argmax=partial(_arg_extreme, True), argmin=partial(_arg_extreme, False), call_tir=call_tir),
     **dict(square=lambda x: x * x, matmul=_matmul, clip=_clip),
+    # An extent of 0 copies the input's.
     "reshape": lambda x, shape: ops.reshape(x, [x.shape[at] if str(n) == "0" else n for at, n in enumerate(shape)]),
     "flatten": lambda x: ops.reshape(x, [-1]),
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
@@ -262,6 +265,7 @@ _RELAX: Table = _COMMON | {
         data, np.reshape(pad_width, (-1, 2)).tolist(), pad_mode, pad_value, "constant reflect replicate circular"
     ),
 }
+# Unlike Relay's and Relax's, TOPI's binary operators promote their operands.
 _TOPI: Table = _COMMON | {
     **{name: promoting(ops.OPERATORS[name]) for name in _BINARY.split()},
     **{name: _RELAY[name] for name in ("cast", "transpose", "concatenate")},

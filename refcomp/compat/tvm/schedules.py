@@ -59,7 +59,7 @@ class Schedule(schedule.Schedule):
 def adopted(sch: schedule.Schedule) -> schedule.Schedule:
     """A schedule that refcomp made, given TVM's `get`. It keeps what its own class does, such as the tuner's draws."""
     if not isinstance(sch, Schedule):
-        kind = type(sch)
+        kind = type(sch)  # the object itself changes, since its maker reads the steps from it
         sch.__class__ = Schedule if kind is schedule.Schedule else type(kind.__name__, (Schedule, kind), {})
     return sch
 

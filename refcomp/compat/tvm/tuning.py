@@ -71,8 +71,15 @@ def tune_graph(
     tuner.tune(tasks, trials=trials, work_dir=work_dir, strategy=strategy, seed=seed or 0)
     if isinstance(database := named.get("database"), Database) and Path(database.work_dir) != Path(work_dir):
         Records(database.work_dir).add(*records.read(WINNERS))
+    # Scripts often tune in a temporary folder and compile after it has gone, so the winners are copied.
     Records((copy := TemporaryDirectory(prefix="refcomp-")).name).add(*records.read(WINNERS))
     return Database(copy.name, copy)
+
+
+@export("meta_schedule.database.JSONDatabase")
+def json_database(path_workload: str = "", path_tuning_record: str = "", work_dir: str | None = None) -> Database:
+    """The records in the folder where TVM would keep its two files."""
+    return Database(work_dir or Path(path_workload).parent)
 
 
 @export("meta_schedule.tir_integration.compile_tir")
@@ -132,7 +139,7 @@ def template(task_name: str) -> Callable[[TeTemplate], TeTemplate]:
     def decorate(function: TeTemplate) -> TeTemplate:
         @wraps(function)
         def best(*args: object, **named: object) -> tuple[TeSchedule, Sequence[Tensor]]:
-            with Config():
+            with Config():  # each knob's first choice gives the tensors, and the steps if none are on record
                 s, tensors = function(*args, **named)
             if database := Database.current():
                 s.tuned = compile_tir(database, te.create_prim_func(tensors), None)
@@ -182,13 +189,13 @@ def _tuner(strategy: str, task: Task, *options: object, **named: object) -> Simp
     ) -> None:
         if not (logs := [log for log in callbacks if isinstance(log, Path)]) or any(map(callable, callbacks)):
             raise Error(f"the callbacks must include autotvm.callback.log_to_file, and none of your own; {SEE_GUIDE}")
-        _point(logs[0], folder := f"{logs[0]}.records")
+        _point_to(logs[0], folder := f"{logs[0]}.records")
         print(tuner.tune(task.task, trials=n_trial, work_dir=folder, strategy=strategy))
 
     return SimpleNamespace(tune=tune)
 
 
-def _point(log: str | Path, folder: str | Path) -> None:
+def _point_to(log: str | Path, folder: str | Path) -> None:
     """TVM's users keep a log file, and refcomp keeps a folder. So the log gets a line that points to the folder."""
     with open(log, "a", encoding="utf-8") as stream:
         print(_LOG + os.path.relpath(folder, Path(log).parent), file=stream)
@@ -205,17 +212,12 @@ def history(log: str | Path) -> Database:
 export("meta_schedule.tune_tir meta_schedule.tir_integration.tune_tir")(
     lambda mod, *args, **named: tune_graph(mod, None, *args, **named)
 )
-export("meta_schedule.database.JSONDatabase")(
-    lambda path_workload="", path_tuning_record="", work_dir=None: Database(work_dir or Path(path_workload).parent)
-)
 export("meta_schedule.space_generator.ScheduleFn")(lambda sch_fn: sch_fn)
 export_all("meta_schedule.testing.te_workload", matmul=for_tvm(_matmul), conv2d_nhwc=for_tvm(_conv2d_nhwc))
 export("tir.meta_schedule")(namespace("meta_schedule"))
 export_all("autotvm.tuner", RandomTuner=partial(_tuner, "random"), GridSearchTuner=partial(_tuner, "random"))
 export_all("autotvm.tuner", XGBTuner=partial(_tuner, "evolution"), GATuner=partial(_tuner, "evolution"))
-export_all(
-    "autotvm", **dict.fromkeys(("measure_option", "LocalBuilder", "LocalRunner"), lambda *options, **named: None)
-)
+export("autotvm.measure_option autotvm.LocalBuilder autotvm.LocalRunner")(lambda *options, **named: None)
 export_all("autotvm.callback", log_to_file=Path, progress_bar=lambda total, prefix="": None)
-export("autotvm.record.pick_best")(lambda in_file, out_file: _point(out_file, history(in_file).work_dir))
+export("autotvm.record.pick_best")(lambda in_file, out_file: _point_to(out_file, history(in_file).work_dir))
 export("autotvm.get_config")(lambda: Config.current() or Config())

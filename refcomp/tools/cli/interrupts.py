@@ -39,7 +39,7 @@ def ending_at_once() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         yield
         return
-    ours, theirs = socket.socketpair()
+    ours, theirs = socket.socketpair()  # Python's C handler writes each signal's number to `theirs` at once
     theirs.setblocking(False)
     (watcher := threading.Thread(target=_watch, args=(ours,), daemon=True)).start()
     wakeup, handler = signal.set_wakeup_fd(theirs.fileno()), signal.signal(signal.SIGINT, lambda *_: None)
@@ -63,6 +63,7 @@ def writing(*paths: str | Path) -> Iterator[list[BinaryIO]]:
             if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
                 streams.append(path.open("wb"))
                 continue
+            # The draft lies beside the file that a link leads to, so that the rename is atomic and keeps the link.
             place = Path(os.path.realpath(path))
             draft = place.with_name(f".refcomp-{os.urandom(6).hex()}{path.suffix}")
             with _NAMING:
