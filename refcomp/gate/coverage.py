@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from refcomp.gate.sites import Site, anonymous, outline, parts, sites
-from refcomp.interp.vectorized.expressions import Compute, Observer
+from refcomp.interp.vectorized.expressions import Compute, Extension
 from refcomp.interp.vectorized.machine import Machine
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory, update_of
@@ -162,7 +162,7 @@ class Boundaries:
             yield from ((arg, target) for arg in expr.args[expr.name in CHOICES :])
 
 
-class Watch(Observer):
+class Watch(Extension):
     """Notes which way some decisions go in a run: the sign of a comparison, or which step a value is on."""
 
     def __init__(self, watched: Iterable[Decision]) -> None:

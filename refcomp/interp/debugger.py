@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from math import prod
+from operator import and_, eq
 from typing import TypeVar, cast
 
 import numpy as np
@@ -13,14 +15,14 @@ import numpy as np
 from refcomp.interp.program import Program
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.accessors import Accessor
-from refcomp.interp.vectorized.expressions import Observer, Scope, Step
+from refcomp.interp.vectorized.expressions import Extension, Scope, Step
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.slots import Place
+from refcomp.interp.vectorized.memory import Place
 from refcomp.interp.vectorized.values import Lane, Value, pick
 from refcomp.spec import ir
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate
-from refcomp.spec.expr import Buffer, Load, Var, variables
+from refcomp.spec.expr import Buffer, Expr, Load, Var, variables
 from refcomp.spec.node import find
 from refcomp.spec.text import expressions
 from refcomp.spec.text.source import Misread, quoting, split, syntax
@@ -124,7 +126,7 @@ def _read(
         raise Misread("expected one expression")
 
 
-class _Watcher(Observer):
+class _Watcher(Extension):
     def __init__(self, func: ir.Func, buffer: Buffer, indices: tuple[int, ...]) -> None:
         self.buffer, self.indices = buffer, indices
         self.lets = {stmt.var for stmt in ir.statements_of(func, ir.Let)}
@@ -133,44 +135,33 @@ class _Watcher(Observer):
         self.stores: list[Write] = []
         self.loads: list[tuple[str, list[Value], Value, Value]] = []
 
-    def wrap(self, accessor: Accessor, scope: Scope) -> Accessor:
+    def instrument(self, accessor: Accessor, indices: Sequence[Expr], scope: Scope) -> None:
         stmt = scope.place.stmt
-        wanted = stmt.buffer == self.buffer if isinstance(stmt, ir.Store) else isinstance(stmt, ir.Call)
-        return cast(Accessor, _Watched(self, accessor, scope)) if wanted else accessor
+        if stmt.buffer == self.buffer if isinstance(stmt, ir.Store) else isinstance(stmt, ir.Call):
+            accessor.after = partial(self._seen, accessor, scope)
 
+    def _seen(self, accessor: Accessor, scope: Scope, machine: Machine, value: Value, writes: bool) -> None:
+        """A load or store of a statement that may write the watched element. Its loads come first."""
+        indices = [machine.value_of(index) for index in accessor.indices]
+        if writes:
+            hit = reduce(and_, map(eq, indices, self.indices), accessor.buffer == self.buffer)
+            for lane in _lanes(machine, hit):
+                self._record(scope, machine, pick(value, lane), lane)
+            self.loads = []
+        elif not scope.call:
+            self.loads.append((accessor.buffer.name, indices, value, machine.mask))
 
-@dataclass
-class _Watched:
-    """A load or store of a statement that may write the watched element."""
-
-    watcher: _Watcher
-    accessor: Accessor
-    scope: Scope
-
-    def load(self, machine: Machine) -> Value:
-        value, indices = self.accessor.load(machine), [machine.value_of(index) for index in self.accessor.indices]
-        if not self.scope.call:
-            self.watcher.loads.append((self.accessor.buffer.name, indices, value, machine.mask))
-        return value
-
-    def store(self, machine: Machine, value: Value) -> None:
-        self.accessor.store(machine, value)
-        watcher, place = self.watcher, self.scope.place
-        hit = self.accessor.buffer == watcher.buffer
-        for index, wanted in zip(self.accessor.indices, watcher.indices, strict=False):
-            hit = hit & (machine.value_of(index) == wanted)
-        for lane in _lanes(machine, hit):
-            if len(watcher.stores) == MAX_STORES:
-                raise Error(f"the element is stored to more than {MAX_STORES:,} times; try smaller sizes")
-            reads = {
-                element(name, [pick(index, lane) for index in indices]): pick(read, lane)
-                for name, indices, read, mask in watcher.loads
-                if mask is None or pick(mask, lane)
-            }
-            for var in sorted(watcher.lets & variables(place.stmt or ()), key=str):
-                reads[var.name] = pick(self.scope.compute(var)(machine), lane)
-            watcher.stores.append(Write(*_moment(machine, place, lane), pick(value, lane), reads, place.stmt))
-        watcher.loads = []
+    def _record(self, scope: Scope, machine: Machine, value: Scalar, lane: Lane) -> None:
+        if len(self.stores) == MAX_STORES:
+            raise Error(f"the element is stored to more than {MAX_STORES:,} times; try smaller sizes")
+        reads = {
+            element(name, [pick(index, lane) for index in indices]): pick(read, lane)
+            for name, indices, read, mask in self.loads
+            if mask is None or pick(mask, lane)
+        }
+        for var in sorted(self.lets & variables(scope.place.stmt or ()), key=str):
+            reads[var.name] = pick(scope.compute(var)(machine), lane)
+        self.stores.append(Write(*_moment(machine, scope.place, lane), value, reads, scope.place.stmt))
 
 
 def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], text: str) -> Watch:
@@ -192,8 +183,8 @@ def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int],
         trap = error
     # Iterations that each have a copy of the buffer have run side by side. So do a lowered func's threads, by right.
     loops = ir.statements_of(func, ir.For)
-    in_turn = [loop.var.name for loop in loops if not (func.lowered and loop.thread in ir.THREAD_AXES)]
-    around = [loop for loop in in_turn if all(loop in store.loops for store in watcher.stores)]
+    serial = [loop.var.name for loop in loops if not (func.lowered and loop.thread in ir.THREAD_AXES)]
+    around = [loop for loop in serial if all(loop in store.loops for store in watcher.stores)]
     return Watch(name, tuple(sorted(watcher.stores, key=lambda store: [store.loops[loop] for loop in around])), trap)
 
 
@@ -201,16 +192,17 @@ class _Stopped(Exception):
     """Carries a Stop out of the interpreter."""
 
 
-class _Stopper(Observer):
+class _Stopper(Extension):
     stops = True
 
     def __init__(self, block: str | None, when: str, hit: int) -> None:
         self.block, self.when, self.hit = block, when, hit
-        self.initialized_by = False
+        self.readable = False
+        """Whether the condition could be read at some place."""
         self.misread: InvalidProgram | None = None
 
     def start(self) -> None:
-        if self.misread and not self.initialized_by:
+        if self.misread and not self.readable:
             raise self.misread
         self.left = self.hit
 
@@ -224,10 +216,11 @@ class _Stopper(Observer):
         except InvalidProgram as error:  # its names may be in scope at another store
             self.misread = error
             return []
-        self.initialized_by, holds = True, scope._replace(peeks=True).compute(condition)
+        self.readable, holds = True, scope._replace(peeks=True).compute(condition)
 
         def run(machine: Machine) -> None:
             for lane in _lanes(machine, found := holds(machine)):
+                # Later iterations must not have begun, or the snapshot would show their stores.
                 machine.confirm(found, alone=True)
                 self.left -= 1
                 if not self.left:

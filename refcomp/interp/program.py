@@ -7,12 +7,11 @@ from math import prod
 
 import numpy as np
 
-from refcomp.interp.gpu.machine import GpuMachine
 from refcomp.interp.gpu.statements import Gpu
-from refcomp.interp.vectorized.expressions import Frame, Observer, Scope, Step
-from refcomp.interp.vectorized.memory import Memory
+from refcomp.interp.gpu.threads import GpuMachine
+from refcomp.interp.vectorized.expressions import Extension, Frame, Scope, Step
+from refcomp.interp.vectorized.memory import Affine, Memory, Place, Storage
 from refcomp.interp.vectorized.plan import Feedback, Misspeculation, Only, Plan
-from refcomp.interp.vectorized.slots import Affine, Place, Storage
 from refcomp.interp.vectorized.statements import with_buffers
 from refcomp.interp.vectorized.values import Floats, Value
 from refcomp.spec.affine import simplify
@@ -28,7 +27,7 @@ IEEE = Floats()
 class Program:
     """A func at fixed sizes, ready to run many times."""
 
-    def __init__(self, func: Func, sizes: Mapping[str, int], observer: Observer | None = None) -> None:
+    def __init__(self, func: Func, sizes: Mapping[str, int], observer: Extension | None = None) -> None:
         for var in func.sizes:
             if var.name not in sizes:
                 raise Error(f"{func.name} needs a value for its size {var.name}")
@@ -36,6 +35,7 @@ class Program:
                 raise Error(f"the size {var.name} is {sizes[var.name]}, outside its range {var.least} to {var.bound}")
         self.sizes = {var: int(sizes[var.name]) for var in func.sizes}
         known = {var: (size, size) for var, size in self.sizes.items()}
+        # An empty reduction's init is written out as a statement, but only where these sizes can make it empty.
         self.func = spelled_out(func, [case for case in empty_cases(func) if simplify(case.empty, known) != FALSE])
         self.feedback, self.observer = Feedback(), observer
         self.restrict({})
@@ -46,7 +46,7 @@ class Program:
         self._code: tuple[Frame, Scope, Step] | None = None
 
     def _compile(self) -> tuple[Frame, Scope, Step]:
-        frame = Frame(self.plan, Gpu(self.plan), self.observer)
+        frame = Frame(self.plan, [Gpu(self.func), *([self.observer] if self.observer else [])])
         shapes = {param: self.plan.shape(param) for param in self.func.params}
         buffers = {param: Storage(frame.slot(), 0, shape, shape, prod(shape)) for param, shape in shapes.items()}
         scope = Scope(frame, {var: Affine((), size) for var, size in self.sizes.items()}, Place(buffers))
@@ -68,8 +68,8 @@ class Program:
                 slots[storage.memory] = Memory(param, array.reshape(-1), storage)
             for constant, slot in frame.constants.items():
                 slots[slot] = settled(floats.lift(np.array(constant.value, constant.dtype.numpy)))
-            if self.observer:
-                self.observer.start()
+            for extension in frame.extensions:
+                extension.start()
             try:
                 with np.errstate(all="ignore"):
                     return code(GpuMachine(frame.plan, slots, floats, trip_limit))

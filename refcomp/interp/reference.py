@@ -113,12 +113,11 @@ def run(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -
     """Run a valid func in place, on one array for each parameter, or raise the `Trap` of its first fault."""
     if has_threads(func):
         raise Error(f"{func.name} is lowered to GPU threads, which the reference interpreter does not define")
-    values = {size: sizes[size.name] for size in func.sizes}
-    walker = Walker(spelled_out(func, empty_cases(func)), values)
+    walker = Walker(spelled_out(func, empty_cases(func)), sizes)
     buffers = {buffer: walker.allocate(buffer) for buffer in walker.func.scratch}
     for param, array in zip(func.params, arrays, strict=True):
         buffers[param] = View(Memory(param, array, np.ones(array.shape, bool)), (0,) * array.ndim)
-    walker.execute(walker.func.body, Scope({size: np.int64(value) for size, value in values.items()}, buffers))
+    walker.execute(walker.func.body, Scope({size: np.int64(sizes[size.name]) for size in func.sizes}, buffers))
 
 
 def has_threads(func: ir.Func) -> bool:
@@ -137,7 +136,7 @@ def has_threads(func: ir.Func) -> bool:
 class Walker:
     """One run of a func."""
 
-    def __init__(self, func: ir.Func, sizes: Mapping[Var, int]) -> None:
+    def __init__(self, func: ir.Func, sizes: Mapping[str, int]) -> None:
         self.func, self.sizes = func, sizes
         self.clashes: dict[tuple[Var, Buffer], str] = {}
         """For a concurrent loop and a buffer, the first element that two iterations shared, in words."""
@@ -220,7 +219,7 @@ class Walker:
     # Memory
 
     def allocate(self, buffer: Buffer) -> View:
-        shape = shape_at(buffer, {var.name: size for var, size in self.sizes.items()})
+        shape = shape_at(buffer, self.sizes)
         return View(Memory(buffer, np.zeros(shape, buffer.dtype.numpy), np.zeros(shape, bool)), (0,) * len(shape))
 
     def load(self, view: View, index: Index, scope: Scope) -> np.generic:

@@ -56,6 +56,7 @@ def mma(a: np.ndarray, b: np.ndarray, c: np.ndarray, arch: str = "sm_90", instru
     block, least = card.block, _least_exponent(a)
     if a.dtype == np.float32:
         block = 4 if instruction == "wmma" else card.block // 2
+        # tf32 keeps 10 bits of the fraction. The low 13 are dropped, not rounded.
         a, b = ((x.view(np.int32) & -(1 << 13)).view(np.float32) for x in (a, b))
     # With K in front, a term of the sum is a slice, and a block's terms broadcast against the total.
     a, b = (x.reshape((1,) * (len(shape) - x.ndim) + x.shape) for x in (a, b))
@@ -97,6 +98,8 @@ def _exponents(x: np.ndarray, least: int) -> np.ndarray:
 def _add_block(left: np.ndarray, right: np.ndarray, c: np.ndarray, least: int, kept: int) -> np.ndarray:
     """One block of products added to `c`. float64 holds every step exactly, and carries infinities and NaN along."""
     wide = c.astype(np.float64)
+    # The adder aligns every term to the largest exponent, keeps `kept` bits below it, and truncates the rest. A
+    # product's exponent is the sum of its factors', before any normalisation.
     floor = (4 if c.dtype == np.float16 else -108) - kept
     largest = (_exponents(left, least) + _exponents(right, least)).max(axis=0, initial=floor)
     scale = np.ldexp(1.0, kept - np.maximum(largest, _exponents(wide, _least_exponent(c))))
@@ -110,6 +113,7 @@ def _add_block(left: np.ndarray, right: np.ndarray, c: np.ndarray, least: int, k
     bits = rounded.view(f"i{c.itemsize}")
     if c.dtype == np.float32:
         bits -= (np.abs(rounded) > np.abs(total)) & (np.abs(total) < 2.0**128)  # toward zero
+    # A zero is always positive, and there is one NaN.
     bits[rounded == 0] = 0
     bits[np.isnan(total)] = np.iinfo(bits.dtype).max
     return rounded

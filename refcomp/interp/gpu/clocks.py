@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Memory, Site
-from refcomp.interp.vectorized.slots import Place
+from refcomp.interp.vectorized.memory import Memory, Place, Site
 from refcomp.interp.vectorized.values import Value, first_lane, pick
 from refcomp.spec.ir import WARP
 
@@ -95,6 +94,7 @@ class Clocks:
         places = np.asarray(new.site.active + new.offset) % memory.storage.stride
         new.span = low, high = int(places.min()), int(places.max())
         known = self.known[new.agents].min(axis=0).tolist()
+        # The threads of one store can collide with each other.
         if new.writes and type(new.who) is np.ndarray:
             self._compare(machine, memory, new, new, GENERIC)
         for old in self.events.get(memory, {}).values():
@@ -122,6 +122,7 @@ class Clocks:
         write.site.put(memory.owners, write.offset, write.who)
         found = np.asarray(other.site.take(memory.owners, other.offset))
         earlier, later = (other.who, found) if new.writes else (found, other.who)
+        # One thread's own accesses are in program order, but only within one proxy.
         ordered = (earlier == later) & (found != COLLECTIVE) & (row == GENERIC)
         if old is not new:
             before = self.known[:, row] >= old.time  # by warp and agent, then with a last place for COLLECTIVE

@@ -7,20 +7,77 @@ not to conflict, so no order could give another result.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
-from refcomp.interp.gpu.machine import GpuMachine
+from refcomp.interp.gpu.clocks import Clocks, Event
 from refcomp.interp.vectorized.loops import along
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.plan import Misspeculation
+from refcomp.interp.vectorized.memory import PENDING_WRITE, Memory, Place, Site
+from refcomp.interp.vectorized.plan import Misspeculation, Plan
 from refcomp.interp.vectorized.races import AccessLog, Level
-from refcomp.interp.vectorized.slots import Place
-from refcomp.interp.vectorized.values import Value, pick
+from refcomp.interp.vectorized.values import Floats, Mask, Value, pick
 from refcomp.spec.ir import For
 from refcomp.support.errors import Trap
+
+
+@dataclass(eq=False)
+class PendingAccess:
+    """An access by an asynchronous instruction, in the lanes that have not yet waited for its `group`."""
+
+    memory: Memory
+    site: Site
+    offset: int
+    writes: bool
+    place: Place
+    level: Level
+    event: Event | None
+    """Its event, if clocks order it."""
+    group: Value = 0
+    queue: str = ""
+    chosen: Sequence[int] = ()
+    """The threads that its lanes stand for, if not all."""
+
+    def mark(self, site: Site, sign: int) -> None:
+        """Count the access in to the memory's pending ones, or out."""
+        if self.memory.pending is None:
+            self.memory.pending = np.zeros(self.memory.data.size, np.int64)
+        np.add.at(self.memory.pending[self.offset :], site.active, sign * (PENDING_WRITE if self.writes else 1))
+
+
+class GpuMachine(Machine):
+    """A run in which all threads of a block are in lockstep."""
+
+    def __init__(self, plan: Plan, slots: list[Value], floats: Floats, trip_limit: int | None) -> None:
+        super().__init__(plan, slots, floats, trip_limit)
+        self.block_mask: Mask = None
+        """The mask when the block's threads started. Under any other, a barrier may be divergent."""
+        self.committed: dict[str, Value] = {}
+        """How many groups each thread has closed, by queue."""
+        self.in_flight: list[PendingAccess] = []
+        self.issuing: list[PendingAccess] | None = None
+        """While an asynchronous instruction's body runs, its accesses so far."""
+        self.clocks: Clocks | None = None
+
+    def barrier(self, count: int, place: Place) -> None:
+        """Check that all threads of a block have arrived and that none raced, and forget what they did."""
+        if (threads := thread_level(self)) is None:
+            return
+        if self.mask is not self.block_mask:
+            # A thread is absent if it is masked off while another of its own block is here.
+            here = self.mask & (threads.index >= 0)
+            absent = ~here & here.any(-threads.axes, keepdims=True)
+            if not absent.any():  # whole blocks are absent, whose logs this barrier must not clear
+                one_block_at_a_time(self)
+            self.mask = None
+            thread = pick(threads.index, lane := self.confirm(absent))
+            self.trap("barrier", f"divergent barrier: thread {thread} does not reach it", place, lane)
+        self.synchronize(self.logs[len(threads.chain) - 1])
+
+    def fence(self, kind: str, place: Place) -> None:
+        """Nothing: a launch that has a fence runs on `Warps`, and outside one there is no thread to order."""
 
 
 def run_threads(
@@ -31,12 +88,14 @@ def run_threads(
     specialized: bool,
 ) -> None:
     """Run the code of one thread for all threads of a block, on one lane axis. Clocks watch `specialized` warps."""
+    # Blocks of different sizes cannot share a lane axis.
     if any(type(extent) is np.ndarray for extent in extents):
         one_block_at_a_time(machine)
     if min(extents) < 1:
         return
     parent, count, key = machine.level, prod(extents), loops[0][0].var.name
     numbers = along(machine, range(count), parent.axes)
+    # threadIdx.x varies fastest, then y, then z, in whatever order the loops nest.
     for (loop, slot), extent in zip(loops, extents, strict=True):
         stride = prod(size for (other, _), size in zip(loops, extents, strict=True) if other.thread < loop.thread)
         machine.slots[slot] = numbers // stride % extent
@@ -64,21 +123,6 @@ def one_block_at_a_time(machine: Machine) -> None:
 def thread_level(machine: Machine) -> Level | None:
     """The threads that are running, if any are."""
     return next((level for level in machine.level.chain if level.threads), None)
-
-
-def barrier(machine: GpuMachine, place: Place) -> None:
-    """Check that all threads of a block have arrived and that none raced, and forget what they did."""
-    if (threads := thread_level(machine)) is None:
-        return
-    if machine.mask is not machine.block_mask:
-        here = machine.mask & (threads.index >= 0)
-        absent = ~here & here.any(-threads.axes, keepdims=True)
-        if not absent.any():  # whole blocks are absent, whose logs this barrier must not clear
-            one_block_at_a_time(machine)
-        machine.mask = None
-        lane = machine.confirm(absent)
-        machine.trap("barrier", f"divergent barrier: thread {pick(threads.index, lane)} does not reach it", place, lane)
-    machine.synchronize(machine.logs[len(threads.chain) - 1])
 
 
 def _by_thread(value: Value, threads: Level) -> bool:

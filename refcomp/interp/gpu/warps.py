@@ -15,12 +15,10 @@ from typing import NoReturn
 import numpy as np
 
 from refcomp.interp.gpu.clocks import COLLECTIVE, GENERIC, Clocks, Event, MBarrier
-from refcomp.interp.gpu.machine import GpuMachine
-from refcomp.interp.gpu.threads import one_block_at_a_time
+from refcomp.interp.gpu.threads import GpuMachine, one_block_at_a_time
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.expressions import Compute, Step
-from refcomp.interp.vectorized.memory import Memory, Site
-from refcomp.interp.vectorized.slots import Place
+from refcomp.interp.vectorized.memory import Memory, Place, Site
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP
@@ -45,7 +43,7 @@ class Warps(GpuMachine):
         index = machine.level.index[first : first + size]
         self.level = self.threads = replace(machine.level, index=index, size=len(index))
         self.warps = np.unique(index // WARP)
-        self.turn, self.done = threading.Semaphore(0), False
+        self.wakeup, self.done = threading.Semaphore(0), False
         self.awaits: tuple[Callable[[], bool], str] = (lambda: True), ""
         self.arriving: MBarrier | None = None
         self.unfenced: set[Memory] = set()
@@ -55,8 +53,8 @@ class Warps(GpuMachine):
         """Let the others run until `ready` holds."""
         if not ready():
             self.awaits = ready, what
-            self.block.turn.release()
-            self.turn.acquire()
+            self.block.wakeup.release()
+            self.wakeup.acquire()
             if self.block.error:
                 raise _Abandoned
 
@@ -95,12 +93,12 @@ class Warps(GpuMachine):
         warps = sorted(set((threads // WARP).tolist()))
         return Event(site, offset, writes, COLLECTIVE if collective else level.index, warps, async_proxy, place)
 
-    def barrier(self, threads: int, place: Place) -> None:
-        """Wait for the other warps of the block, or of a run of `threads`."""
-        block, size = self.block, threads // WARP or self.clocks.warps
+    def barrier(self, count: int, place: Place) -> None:
+        """Wait for the other warps of the block, or of a run of `count` threads."""
+        block, size = self.block, count // WARP or self.clocks.warps
         here = self.whole_warps(place)
         for start in np.unique(here // size) * size:
-            key = int(start), threads
+            key = int(start), count
             block.waiting[key] = gathered = block.waiting.get(key, set()) | {*here[here // size == start // size]}
             if len(gathered) == size:
                 del block.waiting[key]
@@ -151,11 +149,13 @@ class Warps(GpuMachine):
         body(self)
         self.arriving = outer
         on, warps, whole = self.active()
+        # An arrival is a release: what these warps have done comes before the end of the phase.
         np.maximum(found.gathered, self.clocks.release(warps, whole), out=found.gathered)
         found.arrived += int(on.sum())
         if found.arrived > found.count:
             self.fail("barrier", f"{found.arrived} threads arrive at {key}, which counts {found.count}", place)
         if found.arrived == found.count:
+            # A waiter that this phase does not come after could sleep through it, and then wait for ever.
             for warp, time in found.waiters.items():
                 if found.gathered[GENERIC, warp] < time:
                     self.fail("barrier", f"this ends a phase of {key} before warp {warp} has seen the last", place)
@@ -171,15 +171,16 @@ class Warps(GpuMachine):
         if known[warps, GENERIC, found.agent].min() < found.ends[found.phase % 2 == wanted]:
             self.fail("barrier", f"this may take an earlier phase of {key} for the one that it waits for", place)
         self.until(lambda: found.phase % 2 != wanted, f"for phase {found.phase} of {key} {place}")
+        # The wait is the matching acquire.
         known[warps] = np.maximum(known[warps], found.released)
         found.waiters |= dict.fromkeys(warps.tolist(), self.clocks.tick())
 
 
 class Scheduler:
-    """Gives the warps of one block their turns."""
+    """Runs the warps of one block as coroutines, always the first that can go on."""
 
     def __init__(self, machine: GpuMachine, size: int, slots: Sequence[int], barriers: int) -> None:
-        self.clocks, self.turn = Clocks(machine.level.size, barriers), threading.Semaphore(0)
+        self.clocks, self.wakeup = Clocks(machine.level.size, barriers), threading.Semaphore(0)
         self.error: BaseException | None = None
         self.waiting: dict[tuple[int, int], set[int]] = {}
         self.log, self.in_flight = machine.logs[-1], machine.in_flight
@@ -195,17 +196,17 @@ class Scheduler:
                 if (group := next((group for group in left if group.awaits[0]()), None)) is None:
                     waits = "".join(f"\n  thread {group.first} waits {group.awaits[1]}" for group in left)
                     raise Trap(f"deadlock: no thread can go on{waits}", "deadlock")
-                group.turn.release()
-                self.turn.acquire()
+                group.wakeup.release()
+                self.wakeup.acquire()
             if self.error:
                 raise self.error
         finally:
             self.error = self.error or _Abandoned()
             for group in self.groups:
-                group.turn.release()
+                group.wakeup.release()
 
     def _work(self, group: Warps, body: Step) -> None:
-        group.turn.acquire()
+        group.wakeup.acquire()
         try:
             if not self.error:
                 with np.errstate(all="ignore"):
@@ -216,4 +217,4 @@ class Scheduler:
         except BaseException as error:
             self.error = self.error or error
         group.done = True
-        self.turn.release()
+        self.wakeup.release()

@@ -10,9 +10,8 @@ import numpy as np
 
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.memory import Affine, Memory, Place, Site, Storage, Terms
 from refcomp.interp.vectorized.plan import Misspeculation
-from refcomp.interp.vectorized.slots import Affine, Place, Storage, Terms
 from refcomp.interp.vectorized.values import Value, pick
 from refcomp.spec.expr import Buffer
 
@@ -22,7 +21,10 @@ Prelude = list[tuple[int, Callable[[Machine], Value]]]
 
 @dataclass(eq=False)
 class Accessor:
-    """One load or store. It `reduces` if it is part of an accumulation or of its init. A debugger's `peeks`."""
+    """One load or store. It `reduces` if it is part of an accumulation or of its init.
+
+    One that `peeks` is a debugger's, and may read what is unwritten.
+    """
 
     buffer: Buffer
     storage: Storage
@@ -31,14 +33,17 @@ class Accessor:
     place: Place
     reduces: bool = False
     peeks: bool = False
-    check: Callable[[Machine, Memory, Site, int, bool], None] | None = None
-    """A further check of each access, which is given the site, its offset and whether it writes."""
+    before: Callable[[Machine, Memory, Site, int, bool], None] | None = None
+    """An extension's hook, which is given the site, its offset and whether it writes."""
+    after: Callable[[Machine, Value, bool], None] | None = None
+    """Another, which is given the value and whether it was written."""
 
     def __post_init__(self) -> None:
         storage = self.storage
         self.ranges = list(zip(self.indices, storage.shape, strict=True))
         self.address = Affine(((storage.copy, storage.stride),))
         for axis, index in enumerate(self.indices):
+            # Only a box of the buffer is held. That the index stays within it is a guess, and so is checked too.
             if storage.extents[axis] < storage.shape[axis]:
                 index = index.plus(storage.origins[axis], -1)
                 self.ranges.append((index, storage.extents[axis]))
@@ -51,6 +56,7 @@ class Accessor:
         slots = machine.slots
         for slot, compute in self.prelude:
             slots[slot] = compute(machine)
+        # Lane arrays are never changed in place, so their identities stand for their contents.
         key = (self.key, id(machine.mask), *[type(slots[at]) is np.ndarray and id(slots[at]) for at in self.inputs])
         found = machine.memo.get(key)
         site, offset, terms, limits = found[0] if found else self._split(machine, key)
@@ -81,6 +87,7 @@ class Accessor:
                 limits.append((uniform, low, high))
         address, terms = self.address.split(machine.slots)
         start = 0
+        # Move the least address into the offset, so that no active lane's is negative.
         if type(address) is np.ndarray and (start := int(Site(address, mask).active.min())):
             address = address - start
         result = Site(address, mask), self.address.offset + start, terms, limits
@@ -92,10 +99,10 @@ class Accessor:
         outside: Value = False
         for index, extent in zip(indices, self.storage.shape, strict=True):
             outside = outside | (index < 0) | (index >= extent)
-        if machine.anywhere(outside):
-            lane, shape = machine.confirm(outside), self.storage.shape
-            name = element(self.buffer.name, [pick(index, lane) for index in indices])
+        if (lane := machine.fault(outside)) is not None:
+            name, shape = element(self.buffer.name, [pick(index, lane) for index in indices]), self.storage.shape
             machine.trap("bounds", f"out-of-bounds {verb} of {name}, whose shape is {shape}", self.place, lane)
+        # In bounds, so it must have left the box that was guessed.
         if len(self.ranges) > len(indices):
             machine.plan.feedback.full_copies.add(self.buffer)
             raise Misspeculation
@@ -106,23 +113,26 @@ class Accessor:
         memory: Memory = machine.slots[self.storage.memory]
         if len(machine.logs) > memory.depth:
             machine.record(memory, (site, offset, writes), machine.level, self.place, self.reduces)
-        if self.check:
-            self.check(machine, memory, site, offset, writes)
+        if self.before:
+            self.before(machine, memory, site, offset, writes)
         return memory, site, offset
 
     def load(self, machine: Machine) -> Value:
         """The element in each active lane."""
         memory, site, offset = self._begin(machine, writes=False)
         if memory.written is not None and (site, offset) not in memory.initialized and not self.peeks:
-            if site.anywhere(unwritten := np.logical_not(site.take(memory.written, offset))):
-                lane = machine.confirm(unwritten)
+            if (lane := machine.fault(np.logical_not(site.take(memory.written, offset)))) is not None:
+                # The buffer was guessed to be private, and an earlier iteration may have written this.
                 if (placement := machine.plan.placements.get(self.buffer)) and placement.loop:
                     machine.plan.feedback.hoists[self.buffer] += 1
                     raise Misspeculation
                 name = memory.name(offset + pick(site.address, lane), lane)
                 machine.trap("unwritten", f"read of {name}, which has not been written", self.place, lane)
             _mark_initialized(memory, site, offset)
-        return site.take(memory.data, offset)
+        value = site.take(memory.data, offset)
+        if self.after:
+            self.after(machine, value, False)
+        return value
 
     def store(self, machine: Machine, value: Value) -> None:
         """Write the element in each active lane."""
@@ -135,6 +145,8 @@ class Accessor:
         if memory.written is not None and (site, offset) not in memory.initialized:
             site.put(memory.written, offset, True)
             _mark_initialized(memory, site, offset)
+        if self.after:
+            self.after(machine, value, True)
 
 
 def _varies(value: Value, axis: int) -> bool:

@@ -1,17 +1,17 @@
-"""Turns expressions into closures over a machine."""
+"""Closure compilation of expressions: each becomes a Python function of a machine, so the tree is walked once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from refcomp.interp.vectorized.accessors import Accessor, Prelude
 from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.memory import Affine, Place
 from refcomp.interp.vectorized.plan import Plan
-from refcomp.interp.vectorized.slots import Affine, Place
 from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply, evaluate, settled
@@ -24,17 +24,20 @@ Compute = Callable[[Machine], Value]
 Step = Callable[[Machine], None]
 
 
-class Observer:
-    """A watcher's part in a program as it is compiled. One that `stops` sees whole buffers, and hears of no race."""
+class Extension:
+    """Hooks into a program as it is compiled. GPU threads, the debugger and the gate's coverage each use some."""
 
     stops = False
+    """Whether it may stop the program. It then sees whole buffers, and hears of no race."""
 
     def start(self) -> None:
         """Forget what has run: the program starts, or starts again."""
 
-    def wrap(self, accessor: Accessor, scope: Scope) -> Accessor:
-        """What to use in place of a load or store."""
-        return accessor
+    def statement(self, stmt: Stmt, scope: Scope) -> Step | None:
+        """The closure for a statement, or None to leave it to the engine."""
+
+    def instrument(self, accessor: Accessor, indices: Sequence[Expr], scope: Scope) -> None:
+        """Give a load or store a hook to run `before` or `after` it."""
 
     def operands(self, op: Op, operands: list[Compute]) -> list[Compute]:
         """What to use in place of an operation's operands."""
@@ -45,23 +48,12 @@ class Observer:
         return []
 
 
-class Extension(Protocol):
-    """What `interp.gpu` adds to the engine, which does not import it."""
-
-    def statement(self, stmt: Stmt, scope: Scope) -> Step | None:
-        """The closure for a statement, or None to leave it to the engine."""
-
-    def guard(self, accessor: Accessor, indices: Sequence[Expr], scope: Scope) -> None:
-        """Give a load or store its further `check`, if it needs one."""
-
-
 @dataclass
 class Frame:
     """The slots of one compiled func. Slot 0 holds the trial, and `constants` says which slots hold float literals."""
 
     plan: Plan
-    extension: Extension
-    observer: Observer | None = None
+    extensions: Sequence[Extension]
     size: int = 1
     constants: dict[Const, int] = field(default_factory=dict)
 
@@ -85,6 +77,10 @@ class Scope(NamedTuple):
     def at(self, place: Place) -> Scope:
         """This scope at another place."""
         return self._replace(place=place)
+
+    def declaring(self, slots: Mapping[Var, int]) -> Scope:
+        """This scope with more variables, each the contents of a slot."""
+        return self._replace(values={**self.values, **{var: Affine(((slot, 1),)) for var, slot in slots.items()}})
 
     def binding(self, values: Mapping[Var, Expr], prelude: Prelude) -> Scope:
         """This scope with more variables, which have their values once `prelude` has run."""
@@ -115,22 +111,26 @@ class Scope(NamedTuple):
         sums = [self.sum(index, prelude) for index in indices]
         storage, reduces = self.place.buffers[buffer], buffer == self.accumulating
         accessor = Accessor(buffer, storage, sums, prelude, self.place, reduces, self.peeks)
-        self.frame.extension.guard(accessor, indices, self)
-        return self.frame.observer.wrap(accessor, self) if self.frame.observer else accessor
+        for extension in self.frame.extensions:
+            extension.instrument(accessor, indices, self)
+        return accessor
 
     def compute(self, expr: Expr) -> Compute:
         """A closure that gives the value of `expr`."""
         if isinstance(expr, Load):
             return self.accessor(expr.buffer, expr.indices).load
         if isinstance(expr, Const):
+            # A float literal gets a slot, since its value depends on the run's number system.
             if expr.dtype.is_float:
                 slot = self.frame.constants.get(expr) or self.frame.constants.setdefault(expr, self.frame.slot())
                 return lambda machine: machine.slots[slot]
             value = evaluate(expr, {})
             return lambda machine: value
         if isinstance(expr, Op) and not (expr.dtype is INDEX and _is_linear(expr)):
-            operands, observer = [self.compute(arg) for arg in expr.args], self.frame.observer
-            return _operation(expr, observer.operands(expr, operands) if observer else operands)
+            operands = [self.compute(arg) for arg in expr.args]
+            for extension in self.frame.extensions:
+                operands = extension.operands(expr, operands)
+            return _operation(expr, operands)
         prelude: Prelude = []
         total = self.sum(expr, prelude)
         if len(total.terms) == 1 and total.terms[0][1] == 1 and not total.offset:
@@ -157,8 +157,10 @@ def _is_linear(op: Op) -> bool:
 def _operation(op: Op, args: Sequence[Compute]) -> Compute:
     name, dtype = op.name, op.dtype
     dtypes = {dtype, *(arg.dtype for arg in op.args)}
+    # A branch that loads must run under a mask, or a lane that does not take it could trap there.
     if name == "if_then_else" and (reads_memory(op.args[1]) or reads_memory(op.args[2])):
         return either(*args)
+    # Index arithmetic repeats on every trip of an inner loop, so it goes through the memo.
     if dtypes <= {INDEX, BOOL} and name != "cast" and not reads_memory(op):
         return lambda machine: machine.index_op(name, dtype, [arg(machine) for arg in args])
     if name in CHOICES or not any(one.is_float for one in dtypes):

@@ -42,6 +42,7 @@ class Loop:
             machine.verify_all()
         values = range(most) if self.only is None else self.only[: bisect_left(self.only, most)]
         together = 1 if self.serial or len(values) < 2 else self._together(parent)
+        # A concurrent loop is logged even when it runs one iteration at a time, so that a race is still found.
         if together < 2 and not (self.concurrent and len(values) > 1):
             for slots[self.slot] in values:
                 if not ragged or machine.narrow(extent > slots[self.slot]):
@@ -66,12 +67,13 @@ class Loop:
 
     def _together(self, parent: Level) -> int:
         """How many iterations to run at once (strip mining), given the lanes that outer and inner loops take."""
-        lanes = (
-            prod(one.size for one in parent.chain if one.key not in self.invariant) if self.invariant else parent.lanes
-        )
+        lanes = parent.lanes
+        if self.invariant:  # nothing here has an axis for those loops, so their lanes cost nothing
+            lanes = prod(one.size for one in parent.chain if one.key not in self.invariant)
         return max(min(int(LANES / (lanes * self.cost.lanes)), HELD // (lanes * self.cost.held + 1)), 1)
 
     def _chunks(self, values: Sequence[int], together: int) -> Iterator[Sequence[int]]:
+        # Even out the chunks, so that the last is no sliver. Then split them where a trap has asked for it.
         together = -(-len(values) // max(round(len(values) / together), 1))
         edges = [0, *(bisect_left(values, cut) for cut in self.cuts), len(values)]
         for start, stop in pairwise(edges):

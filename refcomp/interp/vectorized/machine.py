@@ -9,14 +9,14 @@ from typing import NoReturn, TypeVar
 import numpy as np
 
 from refcomp.interp.traps import trap_at
-from refcomp.interp.vectorized.memory import Memory, Site
+from refcomp.interp.vectorized.memory import Affine, Memory, Place, Site
 from refcomp.interp.vectorized.plan import Misspeculation, Plan
-from refcomp.interp.vectorized.races import AccessLog, Level, find_conflict
-from refcomp.interp.vectorized.slots import Affine, Place
+from refcomp.interp.vectorized.races import AccessLog, Conflict, Level, find_conflict
 from refcomp.interp.vectorized.values import Floats, Lane, Mask, Value, first_lane, pick
 from refcomp.spec.affine import wrap
 from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType
+from refcomp.spec.expr import Buffer
 
 T = TypeVar("T")
 MEMO_ELEMENTS = 1 << 22
@@ -96,6 +96,7 @@ class Machine:
             kept = condition if holds else ~condition
             kept = kept if mask is None else kept & mask
             count = np.count_nonzero(kept)
+            # If every active lane stays, keep the very same mask: memo keys and barriers go by its identity.
             if count == (kept.size if mask is None else np.count_nonzero(mask) * (kept.size // mask.size)):
                 kept = mask
             elif not count:
@@ -106,9 +107,9 @@ class Machine:
         self.mask = kept
         return True
 
-    def anywhere(self, found: Value) -> bool:
-        """Whether `found` holds in some active lane."""
-        return Site(0, self.mask).anywhere(found)
+    def fault(self, failing: Value) -> Lane | None:
+        """The lane to trap in, if some active one is `failing`."""
+        return self.confirm(failing) if Site(0, self.mask).anywhere(failing) else None
 
     def record(self, memory: Memory, entry: tuple[Site, int, bool], level: Level, place: Place, reduces: bool) -> None:
         """Enter an access in the log of each loop whose lanes share `memory`."""
@@ -116,11 +117,9 @@ class Machine:
         for log, who in zip(self.logs[depth:], level.chain[depth:], strict=False):
             if buffer in log.written:
                 if reduces and log.everyone and buffer in log.reduced:
-                    log.terms.setdefault(memory, {})[(*entry, who)] = place
+                    log.terms[memory][(*entry, who)] = place
                     who = log.everyone
-                if (entries := log.entries.get(memory)) is None:
-                    entries = log.entries[memory] = {}
-                entries[(*entry, who)] = place
+                log.entries[memory][(*entry, who)] = place
 
     def verify(self, log: AccessLog) -> None:
         """Look for a dependence between lanes. In a serial loop it is a wrong guess, and in a concurrent one a race."""
@@ -134,25 +133,24 @@ class Machine:
                 continue
             if (conflict := find_conflict(memory, entries)) is None:
                 self.remember(key, None, None, 16 * len(entries))
-                continue
-            if memory in log.terms and not (conflict := find_conflict(memory, entries, log.contested(memory))):
-                continue
-            (level, clash, lane, place), feedback = conflict, self.plan.feedback
-            if not level.loops[0].concurrent or self.plan.stops:
-                feedback.serial.add(level.key)
-                raise Misspeculation
-            if log.specialized and level.threads and memory.buffer.scope == "global":
-                feedback.exchanged.add(memory.buffer)
-                raise Misspeculation
-            reduction = level.key, memory.buffer
-            if memory.buffer in self.plan.reducible[level.key] and reduction not in self.plan.reductions:
-                feedback.reductions.add(reduction)
-                raise Misspeculation
+            elif memory not in log.terms or (conflict := find_conflict(memory, entries, log.contested(memory))):
+                self._explain(log, memory.buffer, conflict)
+
+    def _explain(self, log: AccessLog, buffer: Buffer, conflict: Conflict) -> NoReturn:
+        """Blame a conflict on a guess and start again or, if no guess is left to blame, trap."""
+        level, feedback = conflict.level, self.plan.feedback
+        if not level.loops[0].concurrent or self.plan.stops:
+            feedback.serial.add(level.key)
+        elif log.specialized and level.threads and buffer.scope == "global":
+            feedback.exchanged.add(buffer)  # an mbarrier, which the log does not see, may order the two
+        elif buffer in self.plan.reducible[level.key] and (level.key, buffer) not in self.plan.reductions:
+            feedback.reductions.add((level.key, buffer))
+        else:
             for outer in self.logs[: self.logs.index(log)]:  # a wrong guess further out may be the cause
                 self.verify(outer)
-            around = level.chain[:-1]
-            iteration = [(one.key, pick(one.index, lane)) for one in around if not one.threads]
-            raise trap_at("race", clash, str(place), iteration)
+            iteration = [(one.key, pick(one.index, conflict.lane)) for one in level.chain[:-1] if not one.threads]
+            raise trap_at("race", conflict.words, str(conflict.place), iteration)
+        raise Misspeculation
 
     def synchronize(self, log: AccessLog) -> None:
         """Every thread has met at a barrier, so what they did is verified, and can race with nothing later."""
@@ -174,6 +172,7 @@ class Machine:
         self.verify_all()
         lane, feedback = first_lane(failing, self.mask), self.plan.feedback
         loops = [one for one in self.level.chain if one.size > 1 and not one.threads]
+        # A lane that is first in every chunk has no unfinished iteration before it. Otherwise, cut the chunk there.
         early = [one for one in loops if alone or pick(one.index, lane) != pick(one.index, ())]
         for level in early:
             cuts = feedback.cuts.setdefault(level.key, set())

@@ -8,25 +8,14 @@ from dataclasses import dataclass, field
 from math import log2, prod
 
 from refcomp.interp.reference import is_reduction
+from refcomp.spec import ir
 from refcomp.spec.access import Access, accesses, inner_vars
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import Interval, greatest
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
-from refcomp.spec.ir import (
-    GROUP_THREADS,
-    SYNCHRONISING,
-    THREAD_AXES,
-    Alloc,
-    Body,
-    Call,
-    For,
-    Func,
-    Wait,
-    inner,
-    statements_of,
-)
+from refcomp.spec.ir import THREAD_AXES, Alloc, Body, Call, For, Func, Stmt, Wait, inner, statements_of
 from refcomp.spec.windows import window
 
 LANES = 1 << 15
@@ -81,9 +70,11 @@ class Cost:
     """An estimate of what running some statements takes, if every loop that can runs as lanes."""
 
     work: int = 0
+    """How many stores they make, in how many `steps` of Python."""
     steps: int = 0
     log_lanes: float = 0.0
     held: int = 0
+    """How many elements of scratch they hold at once."""
     synchronises: bool = False
 
     @property
@@ -100,7 +91,7 @@ class Cost:
         self.synchronises |= other.synchronises
 
 
-def loop_key(loop: For, call: object) -> str:
+def loop_key(loop: For, call: Stmt | None) -> str:
     """A loop's name, which for a loop of an instruction's body includes the instruction's."""
     name = loop.var.name
     return call.instruction.name + name if loop.in_instruction and isinstance(call, Call) else name
@@ -119,6 +110,7 @@ class Plan:
         self.reducible: dict[str, set[Buffer]] = defaultdict(set)
         self.costs: dict[str, Cost] = {}
         self.waits = bool(statements_of(func, Wait))
+        self._named = {var.name: size for var, size in sizes.items()}
         self._depths = dict.fromkeys(func.scratch, 0)
         self._survey(func.body, 0)
         uses: dict[Buffer, list[Access]] = defaultdict(list)
@@ -138,7 +130,7 @@ class Plan:
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""
-        return shape_at(buffer, {var.name: size for var, size in self.sizes.items()})
+        return shape_at(buffer, self._named)
 
     def private_to(self, loop: For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""
@@ -209,15 +201,15 @@ class Plan:
                 once = self._cost(stmt.instruction.body.body, {}, stmt)
                 if stmt.instruction.tensor_core:
                     once = Cost(once.work, 1, log2(max(once.work / 4, 1)))
-                total.add(once, lanes=1 / GROUP_THREADS[stmt.instruction.issuer] if self.func.lowered else 1)
+                total.add(once, lanes=1 / ir.GROUP_THREADS[stmt.instruction.issuer] if self.func.lowered else 1)
             elif inner(stmt):
                 within = self._cost(inner(stmt), ranges, call)
                 if isinstance(stmt, Alloc) and not self.placements[stmt.buffer].loop:
                     within.held += prod(self.placements[stmt.buffer].extents)
-                within.synchronises |= isinstance(stmt, SYNCHRONISING)
+                within.synchronises |= isinstance(stmt, ir.SYNCHRONISING)
                 total.add(within)
             else:
-                total.add(Cost(synchronises=True) if isinstance(stmt, SYNCHRONISING) else Cost(1, 1))
+                total.add(Cost(synchronises=True) if isinstance(stmt, ir.SYNCHRONISING) else Cost(1, 1))
         return total
 
     def _add_loop(self, total: Cost, loop: For, ranges: Mapping[Var, Interval], call: Call | None) -> None:
@@ -225,12 +217,13 @@ class Plan:
         count = greatest(loop.extent, ranges)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
         once.held += sum(prod(self.placements[buffer].extents) for buffer in self.private_to(loop) if not call)
+        # A sum across threads keeps its serial order, and a barrier must be met once in each iteration.
         if any(key == name for name, _ in self.reductions) or once.synchronises:
             self.serial.add(key)
         count = len(self.only[key]) if key in self.only else count
         if self.func.lowered and loop.thread in THREAD_AXES:
             total.add(once, lanes=count)
-            total.synchronises = False
+            total.synchronises = False  # its barriers are among its own threads
         elif key in self.serial:
             total.add(once, serial=count)
         else:
@@ -238,8 +231,6 @@ class Plan:
 
     def invariant(self, key: str) -> Collection[str]:
         """The loops around the loop `key` along which nothing that it computes varies."""
-        sets = [
-            self.placements[buffer].invariant if buffer in self.placements else frozenset()
-            for buffer in self.written[key]
-        ]
-        return frozenset.intersection(*sets) if sets else ()
+        if not (written := self.written[key]) or written - self.placements.keys():
+            return ()
+        return frozenset.intersection(*(self.placements[buffer].invariant for buffer in written))

@@ -1,14 +1,15 @@
-"""Finds out whether lanes that ran together touched each other's elements."""
+"""Run-time dependence testing with a shadow array: whether lanes that ran together touched each other's elements."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from refcomp.interp.vectorized.memory import Memory, Site
-from refcomp.interp.vectorized.slots import Place
+from refcomp.interp.vectorized.memory import Memory, Place, Site
 from refcomp.interp.vectorized.values import Lane, Value, first_lane, pick
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP, For
@@ -53,10 +54,10 @@ class AccessLog:
     everyone: Level | None = None
     specialized: bool = False
     """Whether its threads also meet in ways that it does not see."""
-    entries: dict[Memory, dict[Entry, Place]] = field(default_factory=dict)
+    entries: dict[Memory, dict[Entry, Place]] = field(default_factory=lambda: defaultdict(dict))
     checked: dict[Memory, int] = field(default_factory=dict)
     """How many of a memory's entries are known not to conflict."""
-    terms: dict[Memory, dict[Entry, Place]] = field(default_factory=dict)
+    terms: dict[Memory, dict[Entry, Place]] = field(default_factory=lambda: defaultdict(dict))
     """The accumulations again, each under the iteration that made it."""
 
     def contested(self, memory: Memory) -> np.ndarray:
@@ -93,21 +94,29 @@ def _foreign(memory: Memory, entries: dict[Entry, Place]) -> Iterator[tuple[Entr
             yield entry, foreign, found, numbers[level]
 
 
-def find_conflict(
-    memory: Memory, entries: dict[Entry, Place], among: np.ndarray | None = None
-) -> tuple[Level, str, Lane, Place] | None:
-    """The level at which two lanes share a written element, the same in words, and the lane and place of one access."""
+class Conflict(NamedTuple):
+    """The loop in which two lanes share a written element, and the lane and place of one of their accesses."""
+
+    level: Level
+    words: str
+    lane: Lane
+    place: Place
+
+
+def find_conflict(memory: Memory, entries: dict[Entry, Place], among: np.ndarray | None = None) -> Conflict | None:
+    """Two lanes that share a written element, which is one of `among` if that is given."""
     for entry, foreign, owners, numbers in _foreign(memory, entries):
         site, offset, writes, level = entry
         if among is not None and not site.anywhere(foreign := foreign & site.take(among, offset)):
             continue
         lane = first_lane(foreign, site.mask)
         theirs, ours = pick(owners, lane), pick(numbers, lane)
+        # Strip digits from the innermost loop outwards. The last one that differs names the loop that carries it.
         for candidate in reversed(level.chain[memory.depth :]):
             (theirs, writer), (ours, other) = divmod(theirs, candidate.radix), divmod(ours, candidate.radix)
             if theirs == ours:
                 name = memory.name(offset + pick(site.address, lane), lane)
-                return candidate, _describe(candidate, name, writer, other, writes), lane, entries[entry]
+                return Conflict(candidate, _describe(candidate, name, writer, other, writes), lane, entries[entry])
     return None
 
 

@@ -7,28 +7,25 @@ from math import prod
 
 import numpy as np
 
+from refcomp.interp.traps import element
 from refcomp.interp.vectorized.accessors import Prelude
-from refcomp.interp.vectorized.calls import CallSite
 from refcomp.interp.vectorized.expressions import Scope, Step, after, either
 from refcomp.interp.vectorized.loops import LONG, Loop
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Memory
+from refcomp.interp.vectorized.memory import Memory, Storage
 from refcomp.interp.vectorized.plan import loop_key
-from refcomp.interp.vectorized.slots import Affine, Storage
-from refcomp.interp.vectorized.values import Value
-from refcomp.spec import ir
-from refcomp.spec.access import update_of
-from refcomp.spec.expr import Buffer, Expr, conjuncts
-from refcomp.spec.fragments import group_of
-from refcomp.spec.ir import Body, For
+from refcomp.interp.vectorized.values import Lane, Value, pick
+from refcomp.spec.access import inline_call, update_of
+from refcomp.spec.expr import Buffer, Expr, Var, conjuncts
+from refcomp.spec.fragments import alignments, group_of
+from refcomp.spec.ir import Alloc, Assert, Block, Body, Call, For, If, Let, Stmt, Store, Tile, While
 from refcomp.support.errors import InvalidProgram
 
 
 def compile_body(body: Body, scope: Scope) -> Step:
     """A closure that runs some statements in the active lanes."""
-    return sequence(
-        [_statement(stmt, scope if scope.call else scope.at(scope.place._replace(stmt=stmt))) for stmt in body]
-    )
+    # A trap in an instruction's body is reported at the call.
+    return sequence([_statement(x, scope if scope.call else scope.at(scope.place._replace(stmt=x))) for x in body])
 
 
 def sequence(steps: Sequence[Step]) -> Step:
@@ -41,47 +38,47 @@ def sequence(steps: Sequence[Step]) -> Step:
     return steps[0] if len(steps) == 1 else run
 
 
-def _statement(stmt: ir.Stmt, scope: Scope) -> Step:
-    if step := scope.frame.extension.statement(stmt, scope):
-        return step
+def _statement(stmt: Stmt, scope: Scope) -> Step:
+    for extension in scope.frame.extensions:
+        if step := extension.statement(stmt, scope):
+            return step
     match stmt:
-        case ir.Store():
+        case Store():
             if scope.frame.plan.reductions and (scope.in_init or update_of(stmt)):
                 scope = scope._replace(accumulating=stmt.buffer)
             value, store = scope.compute(stmt.value), scope.accessor(stmt.buffer, stmt.indices).store
             return sequence([lambda machine: store(machine, value(machine)), *probe(scope, entering=False)])
         case For():
             return _loop(stmt, scope)
-        case ir.Block():
+        case Block():
             return _block(stmt, scope if scope.call else scope.at(scope.place._replace(block=stmt.name)))
-        case ir.If(condition, yes, ()):
+        case If(condition, yes, ()):
             return _when(condition, scope, compile_body(yes, scope))
-        case ir.If(condition, yes, no):
+        case If(condition, yes, no):
             return either(scope.compute(condition), compile_body(yes, scope), compile_body(no, scope))
-        case ir.While():
+        case While():
             return _while(stmt, scope)
-        case ir.Assert():
+        case Assert():
             return _assert(stmt, scope)
-        case ir.Let(var, bound, body):
+        case Let(var, bound, body):
             prelude: Prelude = []
             return after(prelude, compile_body(body, scope.binding({var: bound}, prelude)))
-        case ir.Alloc(buffer, body):
+        case Alloc(buffer, body):
             return with_buffers([buffer], None, body, scope)
-        case ir.Call():
-            return sequence([CallSite(stmt, scope, compile_body).run, *probe(scope, entering=False)])
+        case Call():
+            return CallSite(stmt, scope).run
     raise InvalidProgram(f"{type(stmt).__name__} is not a statement")
 
 
 def probe(scope: Scope, entering: bool) -> list[Step]:
-    """What an observer wants to run here."""
-    return scope.frame.observer.probe(scope, entering) if scope.frame.observer and not scope.call else []
+    """What the extensions want to run here."""
+    return [] if scope.call else [step for each in scope.frame.extensions for step in each.probe(scope, entering)]
 
 
 def enter(loop: For, scope: Scope) -> Scope:
     """The scope within a loop, whose variable gets a slot."""
     slot = scope.frame.slot()
-    scope = scope.at(scope.place._replace(loops=(*scope.place.loops, (loop, slot))))
-    return scope._replace(values={**scope.values, loop.var: Affine(((slot, 1),))})
+    return scope.declaring({loop.var: slot}).at(scope.place._replace(loops=(*scope.place.loops, (loop, slot))))
 
 
 def _loop(loop: For, scope: Scope) -> Step:
@@ -90,7 +87,7 @@ def _loop(loop: For, scope: Scope) -> Step:
     return Loop(plan, loop, loop_key(loop, scope.call), within.place.loops[-1][1], scope.compute(loop.extent), body).run
 
 
-def _block(block: ir.Block, scope: Scope) -> Step:
+def _block(block: Block, scope: Scope) -> Step:
     prelude: Prelude = []
     within = scope.binding(block.bindings, prelude)
     steps = [compile_body(block.body, within)]
@@ -104,6 +101,7 @@ def _when(condition: Expr, scope: Scope, body: Step) -> Step:
 
     def run(machine: Machine) -> None:
         mask = machine.mask
+        # Every part is evaluated before any narrows the mask, since `and` does not short-circuit in the IR.
         if all(map(machine.narrow, [test(machine) for test in tests])):
             body(machine)
         machine.mask = mask
@@ -111,7 +109,7 @@ def _when(condition: Expr, scope: Scope, body: Step) -> Step:
     return run if tests else body
 
 
-def _while(loop: ir.While, scope: Scope) -> Step:
+def _while(loop: While, scope: Scope) -> Step:
     condition, body = scope.compute(loop.condition), compile_body(loop.body, scope)
 
     def run(machine: Machine) -> None:
@@ -128,12 +126,12 @@ def _while(loop: ir.While, scope: Scope) -> Step:
     return run
 
 
-def _assert(stmt: ir.Assert, scope: Scope) -> Step:
+def _assert(stmt: Assert, scope: Scope) -> Step:
     condition = scope.compute(stmt.condition)
 
     def run(machine: Machine) -> None:
-        if machine.anywhere(failed := np.logical_not(condition(machine))):
-            machine.trap("assert", f"assertion failed: {stmt.message}", scope.place, machine.confirm(failed))
+        if (lane := machine.fault(np.logical_not(condition(machine)))) is not None:
+            machine.trap("assert", f"assertion failed: {stmt.message}", scope.place, lane)
 
     return run
 
@@ -179,6 +177,42 @@ def _copies(machine: Machine, invariant: frozenset[str], group: int) -> tuple[Va
         if level.size > 1 and level.key in invariant and not level.threads:
             shared.append(-level.axes)
         elif level.size > 1:
+            # The threads of a warp or warpgroup share one copy of a fragment.
             own = np.arange(level.size).reshape(level.index.shape) // (group if level.threads else 1)
             number, copies = number + own * copies, copies * (int(own.max()) + 1)
     return machine.remember(key, (number, copies, tuple(shared)), None, np.size(number))
+
+
+class CallSite:
+    """One call of an instruction. Its tiles' indices are evaluated once, into slots, and its body uses those."""
+
+    def __init__(self, call: Call, scope: Scope) -> None:
+        self.call, self.scope, self.instruction, self.plan = call, scope, call.instruction, scope.frame.plan
+        self.starts = [[scope.frame.slot() for _ in tile.indices] for tile in call.tiles]
+        pairs = list(zip(call.tiles, self.starts, strict=True))
+        prelude = [(slot, scope.compute(tile.indices[at])) for tile, slots in pairs for at, slot in enumerate(slots)]
+        self.within = scope.declaring({Var(f"#{slot}"): slot for slot, _ in prelude})._replace(call=call)
+        tiles = (Tile(tile.buffer, tuple(Var(f"#{slot}") for slot in slots)) for tile, slots in pairs)
+        self.slotted = call.but(tiles=tuple(tiles))
+        self.body = compile_body(inline_call(self.slotted), self.within)
+        self.alignments = [
+            (at, what, self.within.compute(value), multiple)
+            for at, (tile, param, needs) in enumerate(self.slotted.operands)
+            if self.plan.func.lowered or tile.buffer in self.plan.func.params  # scratch has no addresses until then
+            for what, value, multiple in alignments(tile, param, needs)
+        ]
+        self.run = sequence([after(prelude, self.issue), *probe(scope, entering=False)])
+
+    def issue(self, machine: Machine) -> None:
+        self.check_alignment(machine)
+        self.body(machine)
+
+    def check_alignment(self, machine: Machine) -> None:
+        for at, what, value, multiple in self.alignments:
+            if (lane := machine.fault(value(machine) % multiple != 0)) is not None:
+                found = f"{self._tile(machine, at, lane)} is misaligned: it {what} {pick(value(machine), lane)}"
+                wanted = f"{self.instruction.name} needs a multiple of {multiple}"
+                machine.trap("alignment", f"{found}, but {wanted}", self.scope.place, lane)
+
+    def _tile(self, machine: Machine, at: int, lane: Lane) -> str:
+        return element(self.call.tiles[at].buffer.name, [pick(machine.slots[slot], lane) for slot in self.starts[at]])
