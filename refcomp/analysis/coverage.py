@@ -1,4 +1,4 @@
-"""Whether every element that is read was written first, and so whether a buffer is private to a loop."""
+"""Array dataflow: whether every element that is read was written first, and so whether a buffer can be privatised."""
 
 from __future__ import annotations
 
@@ -6,30 +6,33 @@ from collections.abc import Sequence
 
 from refcomp.analysis.order import ascending, primed, primed_loops, shared_loops
 from refcomp.analysis.radix import invert
-from refcomp.analysis.solver import Point, Region, prove, satisfy
+from refcomp.analysis.solver import Domain, Point, prove, satisfy
 from refcomp.spec.access import Access, ranges_of, uses
 from refcomp.spec.affine import simplifier
-from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_of, in_range, op, substitute, variables
+from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_equal, all_of, in_range, substitute, variables
 from refcomp.spec.ir import For, Func, allocated
 
 
-def _solvable(loops: Sequence[For], given: Sequence[Expr], region: Region, values: dict[Var, Expr]) -> bool:
-    """Whether `values` give a point of `region` at every point of `loops`."""
-    inside = [in_range(loop.var, loop.extent) for loop in region[0]]
-    return prove(substitute(all_of([*inside, *region[1]]), values), loops, given)
+def _solvable(outer: Domain, inner: Domain, values: dict[Var, Expr]) -> bool:
+    """Whether `values` give a point of `inner` at every point of `outer`.
+
+    "For all reads there is a write" is a question that isl can take very long over. With a guess at that write (a
+    Skolem function), it is only a test for emptiness.
+    """
+    inside = [in_range(loop.var, loop.extent) for loop in inner.loops]
+    return prove(substitute(all_of([*inside, *inner.conditions]), values), *outer)
 
 
 def missed(
-    targets: Sequence[Expr], domain: Region, indices: Sequence[Expr], source: Region, outer: Sequence[For] = ()
+    targets: Sequence[Expr], domain: Domain, indices: Sequence[Expr], source: Domain, outer: Sequence[For] = ()
 ) -> Point | None:
     """A point of `domain` whose `targets` are the `indices` of no point of `source`. Both stand within `outer`."""
-    own, renamed = primed_loops(source[0])
+    own, renamed = primed_loops(source.loops)
     moved = substitute(tuple(indices), renamed)
-    same = [op("eq", index, target) for index, target in zip(moved, targets, strict=True)]
-    region = own, [*substitute(tuple(source[1]), renamed), *same]
+    hits = Domain(own, [*substitute(tuple(source.conditions), renamed), all_equal(moved, targets)])
     guess = invert(moved, targets, [loop.var for loop in own], simplifier(ranges_of([*outer, *own])))
-    loops = [*outer, *domain[0]]
-    return None if _solvable(loops, domain[1], region, guess) else satisfy(loops, domain[1], unless=[region])
+    domain = Domain([*outer, *domain.loops], domain.conditions)
+    return None if _solvable(domain, hits, guess) else satisfy(*domain, unless=[hits])
 
 
 def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Point | None:
@@ -39,28 +42,28 @@ def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Po
     the buffer was allocated.
     """
     depth = max(depth, read.lifetime.depth)
-    loops, targets = list(read.loops), list(read.indices)
-    given = read.static_conditions
+    loops, targets, given = list(read.loops), list(read.indices), read.static_conditions
     for axis, size in enumerate(read.buffer.shape):
-        if not read.is_static(targets[axis]):
+        if not read.is_static(targets[axis]):  # an index that comes from data may be anything
             loops.append(For(Var(f".any{axis}"), size, ()))
             targets[axis] = loops[-1].var
         given += [targets[axis] >= 0, targets[axis] < size]
-    regions = []
+    sources = []
     for write in writes:
         shared = shared_loops(write, read)
+        # A write counts only if it surely happens: leaving one out can only make a read look unwritten.
         if write.lifetime != read.lifetime or len(shared) < depth or not write.is_certain:
             continue
         own, renamed = primed_loops(write.loops, [loop.var for loop in shared[:depth]])
-        same = [op("eq", substitute(index, renamed), at) for index, at in zip(write.indices, targets, strict=True)]
-        region = own, [*substitute(write.conditions, renamed), *same]
+        hits = [*substitute(write.conditions, renamed), all_equal(substitute(write.indices, renamed), targets)]
         if write.order < read.order:
             for guess in _guesses(write, shared, depth, targets):
-                if _solvable(loops, given, region, {primed(var): guess[var] for var in renamed}):
+                if _solvable(Domain(loops, given), Domain(own, hits), {primed(var): guess[var] for var in renamed}):
                     return None
         earlier = ascending([(renamed[loop.var], loop.var) for loop in shared[depth:]], write.order < read.order)
-        regions.append((own, [*region[1], earlier]))
-    return satisfy(loops, given, unless=regions)
+        sources.append(Domain(own, [*hits, earlier]))
+    # No one write covers the read, but several together may, as a tile and its border do.
+    return satisfy(loops, given, unless=sources)
 
 
 def _guesses(write: Access, shared: Sequence[For], depth: int, targets: Sequence[Expr]) -> list[dict[Var, Expr]]:

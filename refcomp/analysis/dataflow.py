@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 
 from refcomp.analysis.coverage import missed, unwritten_read
 from refcomp.analysis.definitions import Single
-from refcomp.analysis.dependence import Conflict, conflict
-from refcomp.analysis.faults import describe, out_of_bounds
+from refcomp.analysis.dependence import Conflict, conflict, pairs
+from refcomp.analysis.faults import describe, overrun
 from refcomp.analysis.order import runs_before, shared_loops
-from refcomp.analysis.solver import Point
+from refcomp.analysis.solver import Domain, Point
 from refcomp.spec.access import Access, uses
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import Func
@@ -36,6 +36,11 @@ def precedes(first: Access, second: Access, depth: int) -> Conflict | None:
     if len(shared := shared_loops(first, second)) < depth:
         return None
     return conflict(first, second, [loop.var for loop in shared[:depth]], runs_before(first, second))
+
+
+def any_precedes(firsts: Sequence[Access], seconds: Sequence[Access], depth: int) -> Conflict | None:
+    """A dependence from one of `firsts` to one of `seconds`."""
+    return next(filter(None, (precedes(first, second, depth) for first, second in pairs(firsts, seconds))), None)
 
 
 def unwritten(func: Func, reads: Iterable[Access], depth: int = 0) -> str | None:
@@ -63,10 +68,12 @@ def changed_input(sides: Sequence[Reads], depth: int, seen: frozenset[Buffer] = 
     """
     for buffer in dict.fromkeys(read.buffer for _, reads in sides for read in reads):
         own = [(func, [read for read in reads if read.buffer == buffer]) for func, reads in sides]
+        # Each write, as it stands in each side. It is harmless if it is before all the reads or after them all.
         for copies in zip(*(writes_to(func, buffer) for func, _ in own), strict=True):
             meetings = [(write, read) for write, (_, reads) in zip(copies, own, strict=True) for read in reads]
             if not (between := _between(meetings, depth)):
                 continue
+            # Otherwise it must only store again what was there, as a producer does that was computed at a loop.
             if buffer in seen or not all(_recomputed(func, buffer, reads, depth, seen) for func, reads in own):
                 return between
             break
@@ -101,13 +108,11 @@ def unmatched(access: Access, other: Access, depth: int) -> Point | None:
     """A run of `access` at an element that no run of `other` touches."""
     if not all(map(access.is_static, access.indices)) or not other.is_certain:
         return Point({}, certain=False)
-    domain = access.loops[depth:], access.static_conditions
-    return missed(access.indices, domain, other.indices, (other.loops[depth:], other.conditions), access.loops[:depth])
+    domain, source = (Domain(each.loops[depth:], each.static_conditions) for each in (access, other))
+    return missed(access.indices, domain, other.indices, source, access.loops[:depth])
 
 
 def faulty(func: Func, found: Sequence[Access]) -> str | None:
     """One of some accesses that may be out of bounds, or may read scratch that is unwritten."""
-    for access in found:
-        if point := out_of_bounds(access):
-            return f"{describe(access, point)}, which is out of bounds."
-    return unwritten(func, [access for access in found if not access.writes and access.buffer not in func.params])
+    reads = [access for access in found if not access.writes and access.buffer not in func.params]
+    return next(filter(None, map(overrun, found)), None) or unwritten(func, reads)

@@ -1,4 +1,4 @@
-"""Whether a block is a definition: one that gives each element a value that depends on the block's axes alone.
+"""Whether a block is pure: it gives each element a value that depends on the block's axes alone.
 
 Such a block may run anywhere, and any number of times, so long as its inputs are the same.
 """
@@ -11,9 +11,10 @@ from functools import cached_property
 
 from refcomp.analysis.coverage import missed
 from refcomp.analysis.dependence import conflict
+from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.order import apart, ascending, later, runs_before
-from refcomp.analysis.solver import Point, counterexample
-from refcomp.spec.access import Access, accesses, in_bounds, uses
+from refcomp.analysis.solver import Domain, Point
+from refcomp.spec.access import Access, accesses, uses
 from refcomp.spec.expr import ONE, TRUE, Buffer, Expr, Load, Var, all_of, all_zero, only_sizes, substitute, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store
 from refcomp.spec.node import find
@@ -81,7 +82,10 @@ class Single:
         return in_loops(self.write, [axis.var for axis in axes])
 
     def probe(self, axes: Sequence[Axis]) -> Access:
-        """A made-up write of the block, to an element that is named by the values of some axes."""
+        """A made-up write of the block, to an element that is named by the values of some axes.
+
+        It turns a question about axes into one about memory: two runs with equal axes are then a dependence.
+        """
         shape = tuple(axis.extent for axis in axes)
         return replace(self.write, buffer=Buffer("axes", shape, self.store.buffer.dtype), indices=self.values(axes))
 
@@ -130,17 +134,17 @@ class Single:
                 return f'Block "{block.name}" uses {var.name}, which is not one of its axes.'
         if not all(only_sizes(axis.extent) and write.is_static(axis.extent) for axis in block.axes):
             return f'The extent of an axis of block "{block.name}" depends on more than sizes.'
-        probe = self.probe(block.axes)
-        if point := counterexample(in_bounds(probe.buffer, probe.indices), write.loops, write.conditions):
+        if point := out_of_bounds(self.probe(block.axes)):
             return f'Block "{block.name}" runs at {self.at(point, block.axes)}, outside the extents of its axes.'
         return None
 
     @cached_property
     def impurity(self) -> str | None:
-        """Why the block is not a definition, or None if it is one."""
+        """Why the block is not pure, or None if it is."""
         return self._shared_result() or self.stray_axis or self._shared_element() or self._broken_reduction()
 
     def _shared_result(self) -> str | None:
+        """Whether an element's value could depend on anything else that happens to its buffer."""
         block, store = self.block, self.store
         name, target = f'Block "{block.name}"', store.buffer[store.indices]
         if block.init and [stmt.buffer[stmt.indices] for stmt in block.init if isinstance(stmt, Store)] != [target]:
@@ -159,6 +163,7 @@ class Single:
         return None
 
     def _shared_element(self) -> str | None:
+        """Two points of the spatial axes that write one element, so that the last to run would decide it."""
         axes = [axis for axis in self.spatial if axis.extent != ONE]
         if all(axis.var in self.store.indices for axis in axes):
             return None
@@ -167,6 +172,7 @@ class Single:
         return str(found) if found else None
 
     def _broken_reduction(self) -> str | None:
+        """Each element must get its init first, and then every term exactly once."""
         if not self.reduce:
             return None
         write, axes = self.write, self.spatial + self.reduce
@@ -176,8 +182,8 @@ class Single:
             return f"In {name}, the term at {twice} is added more than once."
         terms = [For(Var(f".{axis.var.name}"), axis.extent, ()) for axis in self.reduce]
         wanted = [*self.values(self.spatial), *(loop.var for loop in terms)]
-        domain = [*inner, *terms], write.conditions
-        if point := missed(wanted, domain, self.values(axes), (inner, write.conditions), outer):
+        domain = Domain([*inner, *terms], write.conditions)
+        if point := missed(wanted, domain, self.values(axes), Domain(inner, write.conditions), outer):
             return f"In {name}, the element at {self.at(point, self.spatial)} lacks some of its terms."
         restarts = all_zero(self.later(self.reduce))
         if not self.in_order and (early := self._two_runs(self.spatial, restarts)):

@@ -1,4 +1,4 @@
-"""Whether two accesses can touch the same element, and whether a loop's iterations are independent."""
+"""Dependence testing: whether two accesses can touch one element, and whether a loop's iterations are independent."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from refcomp.analysis.solver import Point, satisfy
 from refcomp.spec.access import Access, accesses, ranges_of, under, update_of
 from refcomp.spec.affine import simplifier
 from refcomp.spec.expr import FALSE, TRUE, Expr, Var, all_of, op, substitute
-from refcomp.spec.ir import THREAD_AXES, For, Func, Store
+from refcomp.spec.ir import THREAD_AXES, For, Func, written
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,15 @@ def conflict(first: Access, second: Access, equal: Collection[Var] = (), relatio
     if relation == FALSE:
         return None
     shared = {loop.var for loop in shared_loops(first, second)}
+    # Loops that must be at one iteration for the indices to meet get no second variable. Often that makes `relation`
+    # false outright: `A[4 * i + j]` with j < 4 meets itself only at the same i and j, so never with i < i'.
     same = agreeing(first, second, shared, shared.intersection(equal))
     own, renamed = primed_loops(second.loops, same)
     relation = substitute(relation, {primed(var): var for var in same})
     if simplifier(ranges_of([*first.loops, *own])).simplify(relation) == FALSE:
         return None
     conditions = [*first.static_conditions, *substitute(tuple(second.static_conditions), renamed)]
+    # An index that comes from data adds no equation, since it may equal anything.
     for one, other in zip(first.indices, second.indices, strict=True):
         if first.is_static(one) and second.is_static(other):
             conditions.append(op("eq", one, substitute(other, renamed)))
@@ -120,11 +123,14 @@ def outer_vars(access: Access, loop: For) -> list[Var]:
 
 def commute(first: Access, second: Access) -> bool:
     """Whether two accesses are parts of accumulations by one operation, which may happen in either order."""
-    updates = [
-        update_of(access.stmt) if isinstance(access.stmt, Store) and access.stmt.buffer == access.buffer else None
-        for access in (first, second)
-    ]
-    return updates[0] is not None and updates[1] is not None and updates[0].op == updates[1].op
+    one, other = (update_of(x.stmt) if x.buffer in written(x.stmt) else None for x in (first, second))
+    return one is not None and other is not None and one.op == other.op
+
+
+def rounds(access: Access) -> bool:
+    """Whether the order of the accumulation that an access belongs to can change its bits."""
+    update = update_of(access.stmt)
+    return update is not None and update.rounds
 
 
 def across_threads(first: Access, second: Access) -> bool:
@@ -144,6 +150,7 @@ def carried_dependence(
     def carried(first: Access, second: Access) -> Conflict | None:
         outer, later = outer_vars(first, loop), primed(loop.var)
         found = conflict(first, second, outer, loop.var < later)
+        # Iterations 0 and 1 make the clearest witness, if they are one.
         plainer = found and conflict(first, second, outer, all_of([loop.var < later, later < 2]))
         return plainer or found
 

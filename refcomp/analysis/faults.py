@@ -32,10 +32,17 @@ def describe(access: Access, point: Point) -> str:
     return f"At {place}, {who} {verb}s {point.element(access)}"
 
 
+def overrun(access: Access) -> str | None:
+    """A run of an access that may be out of bounds, in words."""
+    point = out_of_bounds(access)
+    return f"{describe(access, point)}, which is out of bounds." if point else None
+
+
 def check_func(func: Func) -> None:
     """Raise InvalidProgram if an access is out of bounds at any size, or a concurrent loop may have a race."""
     for access in accesses(func):
         point = out_of_bounds(access)
+        # A fault that needs certain sizes, or certain data, is left to be a trap when it happens.
         if point and point.certain and not sizes_in(point.values):
             shape = ", ".join(map(str, access.buffer.shape)) + ("," if len(access.indices) == 1 else "")
             raise InvalidProgram(f"out of bounds: {describe(access, point)}, but its shape is ({shape})")
@@ -45,6 +52,7 @@ def check_func(func: Func) -> None:
 def check_races(func: Func) -> None:
     """Raise InvalidProgram if a concurrent loop may have a race."""
     for loop in statements_of(func, For):
+        # In a lowered func, threads may share memory between barriers. The interpreter checks those.
         per_thread = func.lowered and loop.thread in THREAD_AXES
         if loop.concurrent and not per_thread and (found := race(func, loop)):
             raise InvalidProgram(

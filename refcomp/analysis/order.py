@@ -52,6 +52,7 @@ def ascending(pairs: Sequence[tuple[Expr, Expr]], tie: bool = False) -> Expr:
 
 def runs_before(first: Access, second: Access) -> Expr:
     """Whether a run of `first` comes, or may come, before a run of `second`."""
+    # The trips of a while loop have no variable, so either may come first.
     if first.in_while and second.in_while:
         return TRUE
     return ascending([(loop.var, primed(loop.var)) for loop in shared_loops(first, second)], first.order < second.order)

@@ -1,4 +1,8 @@
-"""Reads indices as mixed-radix numbers: which variables an element determines, and what their values are."""
+"""Reads indices as mixed-radix numbers: which variables an element determines, and what their values are.
+
+After splits, an index is a sum such as `32 * a + 4 * b + c` with b < 8 and c < 4, whose digits can be read off again.
+This is delinearisation. It settles most dependence tests without isl.
+"""
 
 from __future__ import annotations
 
@@ -44,11 +48,13 @@ def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Coll
         count = len(known) + len(joined)
         for terms, slack in numbers:
             digits = _by_weight(term for term in terms.items() if not is_known(term[0]))
+            # A digit must agree if one step of it is more than the lower digits and the slack can make up.
             for place, (atom, factor) in enumerate(digits):
                 low, high = rules.span(Linear(dict(digits[place + 1 :])))
                 if abs(factor) <= slack + high - low:
                     break
                 known.add(atom)
+        # A fuse leaves `x // c` and `x % c`. Once both agree, so does x, which is then a number with its own digits.
         for atom in known - joined:
             parts = quotient_or_remainder(atom, "floormod")
             if not parts or not rules.fits(whole := rules.linear(parts[0])):
@@ -82,6 +88,7 @@ def invert(
                 digits[atom] = factor
             else:
                 target = target - value * factor
+        # Count from the least value of the sum, and peel off the digits from the highest down.
         rest = target - rules.span(Linear(digits, form.offset))[0]
         for atom, factor in _by_weight(digits.items()):
             low, high = rules.interval(atom)
@@ -105,6 +112,7 @@ def invert(
         return True
 
     forms = [(rules.linear(index), target) for index, target in zip(indices, targets, strict=True)]
+    # Short sums first, since what they determine is then known in the longer ones.
     for form, target in sorted(forms, key=lambda pair: len(pair[0].terms)):
         solve(form, target)
     while any(join(atom, force) for force in (False, True) for atom in list(values) if atom not in joined):

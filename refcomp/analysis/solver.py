@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from refcomp.spec.access import Access, ranges_of
 from refcomp.spec.affine import Linear, Simplifier, forget_forms, quotient_or_remainder, simplifier
@@ -17,8 +18,12 @@ QUOTA = 400_000
 
 RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 
-Region = tuple[Sequence[For], Sequence[Expr]]
-"""The points of some loops at which some conditions hold."""
+
+class Domain(NamedTuple):
+    """The points of some loops at which some conditions hold."""
+
+    loops: Sequence[For]
+    conditions: Sequence[Expr]
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,11 @@ class Point:
 
 
 class _Encoder:
-    """Writes conditions in isl's syntax. What isl cannot express becomes a new variable, which loses exactness."""
+    """Writes conditions in isl's syntax.
+
+    What isl cannot express, such as `i * j` or a load, becomes a new variable that may take any value in its interval.
+    That only adds points, so "empty" is still a proof, but a point that is found is no longer `exact`.
+    """
 
     def __init__(self, rules: Simplifier) -> None:
         self.rules = rules
@@ -92,7 +101,7 @@ class _Encoder:
         assert condition.dtype is BOOL
         return f"({self.name(condition)} = 1)"
 
-    def region(self, loops: Sequence[For], conditions: Sequence[Expr]) -> str:
+    def domain(self, loops: Sequence[For], conditions: Sequence[Expr]) -> str:
         """Constant extents are left to the variables' ranges."""
         limits = [loop.var < loop.extent for loop in loops if not _surely_runs(loop)]
         return " and ".join(["0 = 0", *map(self.formula, [*limits, *conditions])])
@@ -103,9 +112,9 @@ def _surely_runs(loop: For) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _sample(count: int, inside: str, outside: tuple[str, ...]) -> tuple[int, ...] | str:
+def _sample(count: int, inside: str, outside: tuple[str, ...]) -> tuple[int, ...] | Literal["none", "unknown"]:
     """A point of `count` coordinates that meets `inside` and none of `outside`; else "none" or "unknown"."""
-    import islpy
+    import islpy  # slow to import, and most builds never get this far
 
     context = islpy.Context()
     context.set_max_operations(QUOTA)
@@ -122,10 +131,10 @@ def _sample(count: int, inside: str, outside: tuple[str, ...]) -> tuple[int, ...
         return "unknown"
 
 
-def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[Region] = ()) -> Point | None:
+def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[Domain] = ()) -> Point | None:
     """A point of `loops` where all `conditions` hold, or None if there is provably none.
 
-    With `unless`, the point must also leave each of those regions empty. Their loops are their own, and their
+    With `unless`, the point must also leave each of those domains empty. Their loops are their own, and their
     conditions may use both sets of variables. Equal loads count as equal values.
     """
     rules = simplifier(ranges_of(loops))
@@ -133,8 +142,8 @@ def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[R
     if FALSE in parts or any(loop.extent == ZERO for loop in loops):
         return None
     encoder = _Encoder(rules)
-    inside = encoder.region(loops, parts)
-    outside = [_exists(encoder, loops, region) for region in unless]
+    inside = encoder.domain(loops, parts)
+    outside = [_exists(encoder, loops, domain) for domain in unless]
     found = _sample(len(encoder.names), " and ".join([inside, *encoder.definitions]), tuple(filter(None, outside)))
     if isinstance(found, str):
         return None if found == "none" else Point({}, certain=False)
@@ -142,17 +151,20 @@ def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[R
     return Point(values, encoder.exact and all(outside))
 
 
-def _exists(outer: _Encoder, loops: Sequence[For], region: Region) -> str:
-    """The condition that `region` has a point, or nothing if isl cannot express that exactly."""
-    own = [loop.var for loop in region[0]]
-    encoder = _Encoder(simplifier(ranges_of([*loops, *region[0]])))
-    used = variables([*region[1], *(loop.extent for loop in region[0])])
+def _exists(outer: _Encoder, loops: Sequence[For], domain: Domain) -> str:
+    """The condition that `domain` has a point, or nothing if isl cannot express that exactly.
+
+    This set is subtracted, so it must not grow as the others may: that would remove real points.
+    """
+    own = [loop.var for loop in domain.loops]
+    encoder = _Encoder(simplifier(ranges_of([*loops, *domain.loops])))
+    used = variables([*domain.conditions, *(loop.extent for loop in domain.loops)])
     for var in sorted(used.difference(own), key=lambda var: var.name):
         encoder.names[var] = outer.name(var)
     encoder.names |= {var: f"y{place}" for place, var in enumerate(own)}
     known = len(encoder.names)
     limits = [f"0 <= {encoder.names[var]} <= {encoder.rules.ranges[var][1]}" for var in own]
-    text = " and ".join([encoder.region(*region), *limits])
+    text = " and ".join([encoder.domain(*domain), *limits])
     if len(encoder.names) > known:
         return ""
     return f"exists ({', '.join(encoder.names[var] for var in own)} : {text})" if own else text
@@ -170,6 +182,7 @@ def _counterexample(claim: Expr, spans: tuple[tuple[Var, Expr], ...], conditions
     rules = simplifier(ranges_of(loops))
     open_parts = conjuncts(rules.simplify(claim))
     given = [part for condition in conditions for part in conjuncts(rules.simplify(condition))] if open_parts else []
+    # One question for each part that the simplifier left open: a negated conjunction is much harder for isl.
     for part in open_parts:
         if part not in given and (point := satisfy(loops, [*given, op("not", part)])):
             return point
