@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from refcomp.support import display
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError, Trap
 from refcomp.support.locks import lazy_import
 
@@ -22,6 +23,7 @@ _NAMES = {
 }
 __all__ = ["CompilerBug", "Error", "InvalidProgram", "ScheduleError", "TargetError", "Trap"]
 __all__ += [*_MODULES, *_NAMES]
+display.HTML["Schedule"] = lambda schedule: __getattr__("debug").notebook(schedule)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from refcomp.analysis.coverage import missed, unwritten_read
-from refcomp.analysis.definitions import Single
+from refcomp.analysis.definitions import StoreBlock
 from refcomp.analysis.dependence import Conflict, conflict, pairs
 from refcomp.analysis.faults import describe, overrun
 from refcomp.analysis.order import runs_before, shared_loops
@@ -51,7 +51,7 @@ def unwritten(func: Func, reads: Iterable[Access], depth: int = 0) -> str | None
     return None
 
 
-def unfinished(producer: Single, reads: Iterable[Access]) -> str | None:
+def unfinished(producer: StoreBlock, reads: Iterable[Access]) -> str | None:
     """A read that stands inside the producer's reduction, and so sees partial results."""
     for read in reads:
         if len(shared_loops(producer.write, read)) > producer.depth:
@@ -94,7 +94,7 @@ def _between(meetings: Sequence[tuple[Access, Access]], depth: int) -> str | Non
 def _recomputed(func: Func, buffer: Buffer, reads: Sequence[Access], depth: int, seen: frozenset[Buffer]) -> bool:
     """Whether every write gives an element the same value, and `reads` see that value."""
     block = writes_to(func, buffer)[0].block
-    producer = block and Single.of(func, block)
+    producer = block and StoreBlock.of(func, block)
     return bool(
         producer
         and not producer.impurity

@@ -34,7 +34,7 @@ def in_loops(access: Access, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 @dataclass(frozen=True)
-class Single:
+class StoreBlock:
     """A block whose body is one store, as it stands in a func. `write` is that store's access."""
 
     func: Func
@@ -43,13 +43,14 @@ class Single:
     write: Access
 
     @staticmethod
-    def of(func: Func, block: Block) -> Single | None:
+    def of(func: Func, block: Block) -> StoreBlock | None:
         """The block of `func` that has the name of `block`, if its body is one store."""
         for access in accesses(func):
             found = access.block
             if access.writes and found and found.name == block.name and not access.in_init:
-                alone = len(found.body) == 1 and found.body[0] is access.stmt
-                return Single(func, found, access.stmt, access) if alone and isinstance(access.stmt, Store) else None
+                store = access.stmt
+                alone = len(found.body) == 1 and found.body[0] is store
+                return StoreBlock(func, found, store, access) if alone and isinstance(store, Store) else None
         return None
 
     @cached_property

@@ -12,7 +12,7 @@ from refcomp.analysis.solver import Point, satisfy
 from refcomp.spec.access import Access, accesses, ranges_of, under, update_of
 from refcomp.spec.affine import simplifier
 from refcomp.spec.expr import FALSE, TRUE, Expr, Var, all_of, op, substitute
-from refcomp.spec.ir import THREAD_AXES, For, Func, written
+from refcomp.spec.ir import THREAD_AXES, For, Func, Store
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,8 @@ def outer_vars(access: Access, loop: For) -> list[Var]:
 
 def commute(first: Access, second: Access) -> bool:
     """Whether two accesses are parts of accumulations by one operation, which may happen in either order."""
-    one, other = (update_of(x.stmt) if x.buffer in written(x.stmt) else None for x in (first, second))
+    stores = [x.stmt for x in (first, second) if isinstance(x.stmt, Store) and x.stmt.buffer == x.buffer]
+    one, other = map(update_of, stores) if len(stores) == 2 else (None, None)
     return one is not None and other is not None and one.op == other.op
 
 

@@ -1,106 +1,156 @@
-"""Reads a user's arguments to a step by the types of its parameters, and writes them back as a trace's text."""
+"""A user's call of a primitive: reads its arguments by their types, and writes it back for a trace or a refusal."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from random import Random
+from types import GenericAlias, NoneType, UnionType
+from typing import Union, get_args, get_origin
 
 import numpy as np
 
+from refcomp.analysis.dependence import Conflict
+from refcomp.schedule.handles import Handle, Handles, Sample
 from refcomp.schedule.index_map import IndexMap
-from refcomp.schedule.primitive import Refusal
-from refcomp.schedule.primitives.placement import Location
+from refcomp.schedule.primitive import Edit, Location, Place, Primitive, Refusal
 from refcomp.spec.affine import simplify
 from refcomp.spec.expr import Buffer, Const
 from refcomp.spec.instructions import lookup
-from refcomp.spec.ir import Block, For, Func, Instruction
+from refcomp.spec.ir import Block, Call, For, Func, Instruction, Stmt, Store, statements
 from refcomp.spec.scalar import Scalar
 from refcomp.support.errors import InvalidProgram
 
-PLACES = (For, Block, Func, Location)
-_WORDS = {For: "a loop", Block: "a block", Func: "the root", IndexMap: "a function", Instruction: "an instruction"}
+_WORDS: dict[object, str] = {For: "a loop", Block: "a block", Func: "the root", NoneType: "None", object: "those"}
+_WORDS |= {IndexMap: "a function", Instruction: "an instruction"}
 
 
-@dataclass(frozen=True, eq=False)
-class Handle:
-    """Stands for a loop or a block across steps, until one replaces it. `label` is its name in the trace."""
-
-    kind: type
-    label: str
-
-    def __repr__(self) -> str:
-        return self.label
-
-
-class Sample(int):
-    """A number that a sampling step drew. The trace names it by `label`."""
-
-    label: str
-
-
-class Unfit(Exception):
+class _Unfit(Exception):
     """An argument is not of its parameter's type."""
 
 
-Resolver = Callable[[Handle | str, tuple[type, ...]], Any]
-"""Finds what a handle or a name stands for, which must be of one of some kinds."""
+class Invocation:
+    """One call of a primitive on a func, with the arguments as the user gave them."""
+
+    def __init__(self, primitive: Primitive, func: Func, args: Sequence[object], named: Mapping[str, object]) -> None:
+        self.primitive, self.func, self.args, self.named = primitive, func, args, named
+        self.given: dict[str, object] = {}
+        self.values: dict[str, object] = {}
+        """What has been read from `given`, by parameter. A handle or a name is then its loop or block."""
+
+    def apply(self, handles: Handles, random: Random) -> Edit:
+        """Read the arguments, and make the edit."""
+        signature = self.primitive.signature
+        hidden = {"func": self.func, "random": random} if "random" in signature.parameters else {"func": self.func}
+        try:
+            bound = signature.bind(*hidden.values(), *self.args, **self.named)
+        except TypeError as error:
+            usage = f"Call {self.primitive.name}({', '.join(list(signature.parameters)[len(hidden) :])})."
+            raise Refusal(f"The call has the wrong arguments: {error}.", usage) from None
+        self.given = {name: value for name, value in bound.arguments.items() if name not in hidden}
+        self.values = {name: self._argument(name, handles) for name in self.given}
+        bound.arguments.update(self.values)
+        return self.primitive(*bound.args, **bound.kwargs)
+
+    def _argument(self, name: str, handles: Handles) -> object:
+        param, hint = self.primitive.signature.parameters[name], self.primitive.types[name]
+        hint = GenericAlias(tuple, (hint, ...)) if param.kind is param.VAR_POSITIONAL else hint
+        try:
+            return self._read(self.given[name], hint, handles)
+        except (_Unfit, RecursionError):
+            raise Refusal(f"{name} is {reprlib.repr(self.given[name])}.", f"Give {_wording(hint)}.") from None
+
+    def _read(self, value: object, hint: object, handles: Handles) -> object:
+        """`value` as the type `hint`."""
+        options = get_args(hint) if get_origin(hint) in (UnionType, Union) else (hint,)
+        if (kinds := [kind for kind in get_args(Place) if kind in options]) and isinstance(value, Handle | str):
+            if (place := handles.resolve(self.func, value, kinds)) is None:
+                raise _Unfit
+            return place
+        # Code written for TVM passes a loop's extent as a factor, and a buffer for its name.
+        value = simplify(value.expr, {}) if isinstance(value, Scalar) else value
+        value = value.name if isinstance(value, Buffer) else value.value if isinstance(value, Const) else value
+        for option in options:
+            kind, items = get_origin(option) or option, get_args(option)
+            if kind in (list, tuple) and isinstance(value, list | tuple):
+                hints = list(items) if kind is tuple and ... not in items else [items[0]] * len(value)
+                if len(hints) == len(value):
+                    hints = [hint if item is object else item for item in hints]  # a type that holds itself
+                    found = [self._read(*pair, handles) for pair in zip(value, hints, strict=True)]
+                    return found if kind is list else tuple(found)
+            elif kind in (object, NoneType, bool, str, Instruction) and isinstance(value, kind):
+                return value
+            elif kind is int and isinstance(value, Integral) and not isinstance(value, bool) and _fits(value, 63):
+                return int(value)
+            elif kind is float and isinstance(value, Real) and (not isinstance(value, int) or _fits(value, 1000)):
+                return int(value) if isinstance(value, Integral) else float(value)
+            elif kind is IndexMap and callable(value):
+                return IndexMap(value)
+            elif kind is Instruction and isinstance(value, str):
+                try:
+                    return lookup(value)
+                except InvalidProgram as error:
+                    raise Refusal(f"There is an {error}.", "Give the name of an instruction that exists.") from None
+        if bool in options and np.isscalar(value) and value in (0, 1):
+            return bool(value)
+        raise _Unfit
+
+    def written(self, label: Callable[[Place | Sample], str]) -> tuple[tuple[str, ...], dict[str, str]]:
+        """The arguments as Python text, by position and by name, the way that TVM's traces have them."""
+        args, named = list[str](), dict[str, str]()
+        for name, value in self.values.items():
+            param, text = self.primitive.signature.parameters[name], _text(self.given[name], value, label)
+            if param.kind is param.VAR_POSITIONAL:
+                args.append(text.strip("(,)"))
+            elif not named and param.default is param.empty and name != "factors":
+                args.append(text)
+            else:
+                named[name] = text
+        return tuple(args), named
+
+    def explain(self, refusal: Refusal) -> str:
+        """The message for a refusal: the step and its rule, the place, the witness and the remedy."""
+        flat = [x for value in self.values.values() for x in (value if isinstance(value, list | tuple) else [value])]
+        subjects = list(dict.fromkeys(each for each in flat if isinstance(each, For | Block)))[:3]
+        leaves: Sequence[Stmt] = [stmt for stmt in statements(subjects[:1]) if isinstance(stmt, Store | Call)][-1:]
+        if isinstance(refusal.witness, Conflict):
+            leaves = list(dict.fromkeys(access.stmt for access in (refusal.witness.first, refusal.witness.second)))
+        shown = ", ".join("..." if callable(x) else reprlib.repr(x) for x in (*self.args, *self.named.values()))
+        place = [f"    {_first_line(stmt)}" for stmt in subjects] + [f"        {_first_line(stmt)}" for stmt in leaves]
+        lines = [f"{self.primitive.name}({shown}) needs {refusal.wants} (rule {refusal.rule})"]
+        lines += [x if len(x) <= 120 else f"{x[:117]}..." for x in place or [f"    def {self.func.name}(...):"]]
+        return "\n".join([*lines, f"  {str(refusal.witness).splitlines()[0][:400]}", f"  {refusal.remedy}"])
 
 
-def read(value: Any, hint: Any, resolve: Resolver) -> Any:
-    """`value` as the type `hint`."""
-    options = get_args(hint) if get_origin(hint) in (UnionType, Union) else (hint,)
-    if (places := tuple(kind for kind in options if kind in PLACES)) and isinstance(value, Handle | str):
-        return resolve(value, places)
-    value = simplify(value.expr, {}) if isinstance(value, Scalar) else value
-    value = value.name if isinstance(value, Buffer) else value.value if isinstance(value, Const) else value
-    for option in options:
-        kind, items = get_origin(option) or option, get_args(option)
-        if kind in (list, tuple) and isinstance(value, list | tuple):
-            hints = list(items) if kind is tuple and ... not in items else [items[0]] * len(value)
-            if len(hints) == len(value):
-                hints = [hint if item is Any else item for item in hints]  # `Any` marks a type that holds itself
-                return kind(read(each, item, resolve) for each, item in zip(value, hints, strict=True))
-        elif kind is Any or (kind in (NoneType, bool, str, Instruction) and isinstance(value, kind)):
-            return value
-        elif kind is int and isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) < 2**63:
-            return int(value)
-        elif kind is float and isinstance(value, Real) and not (isinstance(value, int) and abs(value) >= 2**1000):
-            return int(value) if isinstance(value, Integral) else float(value)
-        elif kind is IndexMap and callable(value):
-            return IndexMap(value)
-        elif kind is Instruction and isinstance(value, str):
-            try:
-                return lookup(value)
-            except InvalidProgram as error:
-                raise Refusal(f"There is an {error}.", "Give the name of an instruction that exists.") from None
-    if bool in options and np.isscalar(value) and value in (0, 1):
-        return bool(value)
-    raise Unfit
+def _fits(value: Integral | int, bits: int) -> bool:
+    return int(value).bit_length() <= bits
 
 
-def wording(hint: Any) -> str:
+def _wording(hint: object) -> str:
     """A type, for a person to read."""
-    kind, items = get_origin(hint), get_args(hint)
+    kind, items = get_origin(hint), [_wording(item) for item in get_args(hint) if item not in (Location, ...)]
     if kind in (UnionType, Union):
-        return " or ".join(wording(item) for item in items if item is not Location)
-    if kind:
-        return f"a {kind.__name__} of {', '.join(wording(item) for item in items if item is not ...)}"
-    return _WORDS.get(hint) or ("None" if hint is NoneType else hint.__name__)
+        return " or ".join(items)
+    return f"a {kind.__name__} of {', '.join(items)}" if kind else _WORDS.get(hint) or getattr(hint, "__name__", "")
 
 
-def text(given: Any, value: Any, label: Callable[[Any], str]) -> str:
+def _text(given: object, value: object, label: Callable[[Place | Sample], str]) -> str:
     """An argument in Python's syntax, from what the user gave and what was read from it."""
     if isinstance(given, Sample):
         return label(given)
-    if isinstance(value, PLACES):
+    if isinstance(value, Place):
         return label(value)
-    if isinstance(value, list | tuple):
-        items = ", ".join(text(*pair, label) for pair in zip(given, value, strict=True))
+    if isinstance(value, list | tuple) and isinstance(given, list | tuple):
+        items = ", ".join(_text(*pair, label) for pair in zip(given, value, strict=True))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     return repr(value.name if isinstance(value, Instruction) else value)
+
+
+def _first_line(stmt: Stmt) -> str:
+    """A statement's heading. Its body is dropped first, since printing a large one is slow."""
+    bare = stmt.but(body=()) if isinstance(stmt, For) else Block(stmt.name, (), ()) if isinstance(stmt, Block) else stmt
+    return str(bare).splitlines()[0]

@@ -5,13 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
 
 from refcomp.schedule.primitive import Refusal
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import Const, Expr, Op, Var, const, substitute
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.node import walk
+from refcomp.spec.node import Node, walk
 from refcomp.support.errors import InvalidProgram
 
 _REMEDY = "Give a function that returns a tuple of its indices and integers, combined by +, -, *, // and %."
@@ -20,7 +19,7 @@ _REMEDY = "Give a function that returns a tuple of its indices and integers, com
 class IndexMap:
     """The function is called once, on variables, when a primitive says how many indices there are."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         self.inputs: tuple[Var, ...] = ()
         self.outputs: tuple[Expr, ...] = ()
@@ -47,7 +46,8 @@ class IndexMap:
             if not isinstance(output, Expr) or not all(map(self._allowed, walk(output))):
                 raise Refusal(f"The index map gives {output}.", _REMEDY)
 
-    def _allowed(self, node: Any) -> bool:
+    def _allowed(self, node: Node) -> bool:
+        """Whether a node is index arithmetic that the proofs can reason about."""
         if isinstance(node, Op) and node.name in ("floordiv", "floormod"):
             return isinstance(node.args[1], Const) and node.args[1].value > 0
         if isinstance(node, Op):

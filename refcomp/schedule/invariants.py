@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from refcomp.analysis.dependence import Conflict, race
 from refcomp.lowering import erase_blocks, place_allocations
@@ -35,9 +34,7 @@ def _nests(func: Func) -> dict[tuple[Stmt, frozenset[Buffer]], list[For]]:
     home = {id(stmt): at for at, nest in enumerate(func.body) for stmt in statements(nest)}
     uses = {(home[id(access.stmt)], access.buffer) for access in accesses(func)}
     users = Counter(buffer for _, buffer in uses)
-    shared = [
-        frozenset(buffer for at, buffer in uses if at == nest and users[buffer] > 1) for nest in range(len(loops))
-    ]
+    shared = [frozenset(x for at, x in uses if at == nest and users[x] > 1) for nest in range(len(loops))]
     return dict(zip(zip(func.body, shared, strict=True), loops, strict=True))
 
 
@@ -49,6 +46,7 @@ def independent_iterations(before: Func, after: Func) -> Conflict | None:
 
     Scratch that is private to an iteration does not count, and a loop bound to `threadIdx` may carry a reduction.
     """
+    # Any step can break a loop that was made concurrent earlier. But a nest that it left alone needs no new proof.
     nests = _nests(after)
     proved = _nests(before) if nests else {}
     races = (race(after, loop) for key, loops in nests.items() if key not in proved for loop in loops)
@@ -68,9 +66,9 @@ def whole_warps(before: Func, after: Func) -> str | None:
 @condition("aligned operands", "Copy the operand with cache_read or cache_write, and pad its rows with storage_align.")
 def aligned_operands(before: Func, after: Func) -> str | None:
     """Once scratch is shrunk, each instruction's operands have the alignment that it needs, and so do their rows."""
-    if not (uses := _operand_uses(after)) or uses == _operand_uses(before):
+    if not (uses := _operand_uses(after)) or uses == _operand_uses(before):  # placing allocations is slow
         return None
-    operands = {use[0] for use in uses}
+    operands = {buffer for buffer, _ in uses}
     sites = {id(access.stmt): access for access in accesses(place_allocations(erase_blocks(after), only=operands))}
     for site in sites.values():
         if isinstance(site.stmt, Call) and (reason := _misaligned(site.stmt, site.simplifier)):
@@ -78,15 +76,15 @@ def aligned_operands(before: Func, after: Func) -> str | None:
     return None
 
 
-def _operand_uses(func: Func) -> list[tuple[Any, ...]]:
+def _operand_uses(func: Func) -> list[tuple[Buffer, object]]:
     """All that decides where the operands which need an alignment end up: every access to their buffers."""
     operands = [operand for call in statements_of(func, Call) for operand in call.operands]
     buffers = {tile.buffer for tile, _, needs in operands if max(needs.align, needs.row_align) > 1}
-    found = []
+    found: list[tuple[Buffer, object]] = []
     for access in accesses(func) if buffers else ():
         if access.buffer in buffers and group_of(access.buffer) == 1:
             spans = [(loop.var, loop.extent) for loop in access.loops]
-            found.append((access.buffer, access.indices, access.conditions, isinstance(access.stmt, Call), spans))
+            found.append((access.buffer, (access.indices, access.conditions, isinstance(access.stmt, Call), spans)))
     return found
 
 

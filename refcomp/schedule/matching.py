@@ -28,6 +28,8 @@ def _differ(ours: Node, theirs: Node) -> Mismatch:
 
 
 class _Matcher:
+    """Unification: it walks both bodies together, binding the instruction's loops to ours and its buffers to tiles."""
+
     def __init__(self, outer: Sequence[For]) -> None:
         self.loops, self.depth = list(outer), len(outer)
         self.names: dict[Var, Expr] = {}
@@ -63,6 +65,7 @@ class _Matcher:
                 return None
         if not (isinstance(ours, Op) and isinstance(theirs, Op) and ours.name == theirs.name):
             raise _differ(ours, theirs)
+        # If the operands do not match in this order, undo their bindings and try the other.
         tiles = dict(self.tiles)
         try:
             self.operands(ours.args, theirs.args)
@@ -88,9 +91,8 @@ class _Matcher:
         moves = variables(origin) & {loop.var for loop in self.loops[self.depth :]} or any(map(reads_memory, origin))
         tile = Tile(ours.buffer, origin)
         if lead < 0 or moves or place.dtype is not wanted.dtype or self.tiles.setdefault(theirs.buffer, tile) != tile:
-            raise Mismatch(
-                f"{place} is not the {wanted.dtype} element {wanted} of one tile in the last axes of its buffer."
-            )
+            what = f"the {wanted.dtype} element {wanted}"
+            raise Mismatch(f"{place} is not {what} of one tile in the last axes of its buffer.")
 
 
 def _without_fma(node: Node) -> Node | None:
@@ -98,7 +100,7 @@ def _without_fma(node: Node) -> Node | None:
 
 
 def _unclipped(body: Body, outer: Sequence[For]) -> Body:
-    """A copy without its guard, if that only keeps it within the matrices of a global buffer."""
+    """A copy without its guard, if that only keeps it within the matrices of a global buffer, as TMA does itself."""
     match body:
         case (For() as loop,):
             return (loop.but(body=_unclipped(loop.body, [*outer, loop])),)
@@ -111,12 +113,13 @@ def _unclipped(body: Body, outer: Sequence[For]) -> Body:
         case _:
             return body
     inside = in_bounds(place.buffer.but(shape=place.buffer.shape[-2:]), place.indices[-2:])
+    # The guard must be that test exactly. A narrower one skips elements that the instruction would copy.
     exact = not reads_memory(guard) and prove(inside, outer, [guard]) and prove(guard, outer, [inside])
     return (store,) if exact and place.buffer.scope == "global" else body
 
 
 def _past_reach(tile: Tile, stored: bool, outer: Sequence[For]) -> str | None:
-    """Why the copy engine cannot take a tile of a global buffer."""
+    """Why TMA, the copy engine, cannot take a tile of a global buffer."""
     name, (*lead, rows, columns) = tile.buffer.name, tile.buffer.shape
     if max(greatest(count, {}) for count in (rows, columns, prod(lead, start=ONE))) >= 2**31:
         return f"The instruction counts to 2^31, and {name} may have more rows, columns or matrices."
@@ -151,6 +154,7 @@ def match_instruction(instruction: Instruction, body: Body, outer: Sequence[For]
             return Mismatch(fault)
         if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
             return Mismatch(f"{buffer.name} must be swizzled.")
+        # The hardware may read an operand later than its body says, so none may overlap the result.
         if param in instruction.body.outputs and sum(tile.buffer == buffer for tile in matcher.tiles.values()) > 1:
             return Mismatch(f"{buffer.name} would be both the result and another operand.")
     return tuple(matcher.tiles[param] for param in params)

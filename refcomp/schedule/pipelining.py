@@ -1,4 +1,7 @@
-"""Finds the part of a loop that may run ahead of the rest. Scheduling proves a pipeline with it, and lowering again."""
+"""Software pipelining: finds the copies into shared memory that may run some iterations ahead of the rest of a loop.
+
+Scheduling proves a pipeline with this, and lowering asks again before it builds one.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,10 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from refcomp.schedule.primitive import Refusal
+from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.expr import Buffer, variables
-from refcomp.spec.ir import (
-    Alloc,
-    Body,
-    For,
-    Stmt,
-    Wait,
-    allocated,
-    allocating,
-    path_to,
-    results,
-    statements,
-    statements_of,
-    written,
-)
+from refcomp.spec.ir import Alloc, Body, For, Stmt, Wait, results, statements_of
 
 STAGES, PRODUCER = "pipeline_stages", "pipeline_producer"
 """The loop annotations that ask for a pipeline, and for a warpgroup of its own to fetch."""
@@ -50,12 +41,12 @@ class Pipeline:
 
 
 def _refuse(loop: For, reason: str, remedy: str) -> NoReturn:
-    raise Refusal(
-        f"The loop {loop.var.name} cannot be a pipeline: {reason}.", remedy, "pipeline", "a fetch to run ahead"
-    )
+    witness = f"The loop {loop.var.name} cannot be a pipeline: {reason}."
+    raise Refusal(witness, remedy, "pipeline", "a fetch to run ahead")
 
 
 def _unwrap(body: Body, allocations: list[Buffer]) -> Body:
+    """A body without the allocations of its shared tiles, which are added to `allocations`."""
     flat: Body = ()
     for stmt in body:
         if isinstance(stmt, Alloc) and stmt.buffer.scope == "shared":
@@ -78,7 +69,7 @@ def as_pipeline(loop: For) -> Pipeline:
     changing = results(body)
 
     def fetches(stmt: Stmt) -> bool:
-        reads = {access.buffer for access in accesses(stmt) if not access.writes} - allocated(stmt)
+        reads = {access.buffer for access in accesses(stmt) if not access.writes} - ir.allocated(stmt)
         return bool(results(stmt)) and results(stmt) <= set(tiles) and reads.isdisjoint(changing)
 
     count = next((place for place, stmt in enumerate(body) if not fetches(stmt)), len(body))
@@ -89,7 +80,7 @@ def as_pipeline(loop: For) -> Pipeline:
     if again := sorted(buffer.name for buffer in results(fetch) & results(compute)):
         _refuse(loop, f"the tile {again[0]} is written again after its fetch", "Try cache_write for the second result.")
     filled = [buffer for buffer in tiles if buffer in results(fetch)]
-    compute = allocating((buffer for buffer in reversed(tiles) if buffer not in filled), compute)
+    compute = ir.allocating((buffer for buffer in reversed(tiles) if buffer not in filled), compute)
     return Pipeline(loop, stages, fetch, compute, filled)
 
 
@@ -99,17 +90,20 @@ def wants_producer(node: object) -> bool:
 
 
 def with_producer(loop: For, block: Body) -> tuple[Pipeline, list[For]]:
-    """A pipeline whose fetch can run apart from all else in a GPU block, and the block's loops around it."""
-    found, path = as_pipeline(loop), path_to(block, lambda stmt: stmt is loop)[:-1]
+    """A pipeline whose fetch can run apart from all else in a GPU block, and the block's loops around it.
+
+    This is warp specialisation. The producer runs its own copy of those loops, and meets the rest only at the tiles.
+    """
+    found, path = as_pipeline(loop), ir.path_to(block, lambda stmt: stmt is loop)[:-1]
     loops = [*(outer for outer in path if isinstance(outer, For)), loop]
     if any(not isinstance(outer, Alloc | For) or getattr(outer, "concurrent", False) for outer in path):
         _refuse(loop, "within its GPU block, more than serial loops stand around it", "Move it outside thread loops.")
     if variables(each.extent for each in loops) & {each.var for each in loops}:
         _refuse(loop, "its length changes from one run to the next", "Give each run a GPU block of its own.")
-    if sum(map(wants_producer, statements(block))) > 1:
+    if sum(map(wants_producer, ir.statements(block))) > 1:
         _refuse(loop, "its GPU block has a producer already", "Fetch both sets of tiles in one loop.")
     read = {access.buffer for access in accesses(found.fetch) if not access.writes}
-    if own := sorted(buffer.name for buffer in read & written(block)):
+    if own := sorted(buffer.name for buffer in read & ir.written(block)):
         _refuse(loop, f"the producer would read {own[0]}, which its GPU block writes", "Fetch from an input.")
     if any(each.thread not in ("", "threadIdx.x") for each in statements_of(found.fetch, For)):
         _refuse(loop, "the producer is one warpgroup", "Bind the fetch to threadIdx.x alone.")

@@ -5,13 +5,27 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
-from typing import Any, TypeVar, get_type_hints
+from typing import Generic, ParamSpec, TypeVar, get_type_hints
 
-from refcomp.spec.ir import Func
+from refcomp.spec.ir import Block, For, Func
 from refcomp.support.errors import ScheduleError
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Location(StrEnum):
+    """What `sample_compute_location` may choose besides a loop."""
+
+    ROOT = "root"
+    INLINE = "inline"
+
+
+Place = For | Block | Func | Location
+"""What a user can hold a handle to. The func stands for TVM's root block."""
+Made = Place | int | None
 
 
 class Refusal(ScheduleError):
@@ -23,22 +37,22 @@ class Refusal(ScheduleError):
 
 
 @dataclass
-class Condition:
+class Condition(Generic[P]):
     """Something that a step needs. `test` gives a witness against it, or None; its docstring says what it means."""
 
-    test: Callable[..., object]
+    test: Callable[P, object]
     name: str
     meaning: str
     wants: str
     remedy: str
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *args: P.args, **named: P.kwargs) -> None:
         """Refuse the step unless the condition holds."""
-        if witness := self.test(*args):
+        if witness := self.test(*args, **named):
             raise Refusal(witness, self.remedy, self.name, self.wants)
 
 
-def condition(wants: str, remedy: str) -> Callable[[Callable[..., object]], Condition]:
+def condition(wants: str, remedy: str) -> Callable[[Callable[P, object]], Condition[P]]:
     """Declare a condition. `wants` ends the sentence "this step needs ..."."""
     return lambda test: Condition(test, test.__name__, inspect.getdoc(test) or "", wants, remedy)
 
@@ -48,10 +62,10 @@ class Edit:
     """What a step did: the func after it, the loops, blocks or numbers that it returns, and blocks' new names."""
 
     func: Func
-    made: Any = None
+    made: Made | Sequence[Made] = None
     rounds: bool = False
     renamed: Mapping[str, str] = field(default_factory=dict)
-    decision: Any = None
+    decision: int | list[int | None] | None = None
     """What a sampling step chose, for its trace to give again."""
 
 
@@ -74,12 +88,12 @@ class Primitive:
         return inspect.signature(self.edit)
 
     @cached_property
-    def types(self) -> dict[str, Any]:
+    def types(self) -> dict[str, object]:
         """The type of each parameter, which says how a user's argument is read."""
         return get_type_hints(self.edit)
 
-    def __call__(self, func: Func, *args: Any, **named: Any) -> Edit:
-        result = self.edit(func, *args, **named)
+    def __call__(self, *args: object, **named: object) -> Edit:
+        result = self.edit(*args, **named)
         return result if isinstance(result, Edit) else Edit(result)
 
 
@@ -91,7 +105,10 @@ def primitive(
 
 
 def first_accepted(attempts: Iterable[Callable[[], T]]) -> T:
-    """The result of the first attempt that is not refused. If all are, the first refusal stands."""
+    """The result of the first attempt that is not refused. If all are, the first refusal stands.
+
+    A step that must build loops guesses them, the plainest first. Each guess is proved, so a wrong one does no harm.
+    """
     refusals = []
     for attempt in attempts:
         try:

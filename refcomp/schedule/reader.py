@@ -9,7 +9,7 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
-from typing import Any
+from typing import TypeVar
 
 from refcomp.schedule.trace import HEADER, VERSION, step_text
 from refcomp.spec.expr import Expr
@@ -17,7 +17,7 @@ from refcomp.spec.limits import MAX_CHARACTERS, MAX_STEPS
 from refcomp.spec.text.source import Misread, fail, quoting, split, syntax
 from refcomp.support.errors import ScheduleError
 
-_OPERATORS = {
+_OPERATORS: dict[type, Callable[..., object]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -25,10 +25,12 @@ _OPERATORS = {
     ast.Mod: operator.mod,
 }
 MAX_ITEMS = 10_000
-Methods = Mapping[str, Callable[..., Any]]
+Methods = Mapping[str, Callable[..., object]]
+Names = Mapping[str, object]
+Number = TypeVar("Number", bound=int | float | Expr)
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return 1 + sum(map(_size, value)) if isinstance(value, list | tuple) else 1
 
 
@@ -71,9 +73,11 @@ def run(text: str, methods: Methods) -> None:
 
 
 class _Reader:
+    """An interpreter for the little of Python that traces use. It calls nothing but `methods`."""
+
     def __init__(self, methods: Methods) -> None:
         self.methods = methods
-        self.names: dict[str, Any] = {}
+        self.names: dict[str, object] = {}
 
     def statement(self, stmt: ast.stmt) -> None:
         match stmt:
@@ -86,7 +90,7 @@ class _Reader:
             case _:
                 raise fail(stmt, "a trace holds only calls such as `a, b = sch.split(i, factors=[None, 4])`")
 
-    def assign(self, target: ast.expr, value: Any) -> None:
+    def assign(self, target: ast.expr, value: object) -> None:
         match target:
             case ast.Name(name):
                 self.names[name] = value
@@ -102,22 +106,23 @@ class _Reader:
             case _:
                 raise fail(target, "the result does not fit these names")
 
-    def values(self, nodes: list[ast.expr], names: Mapping[str, Any]) -> list[Any]:
-        found: list[Any] = []
+    def values(self, nodes: list[ast.expr], names: Names) -> list[object]:
+        found: list[object] = []
         size = 0
         for node in nodes:
             more = self.sequence(node.value, names) if isinstance(node, ast.Starred) else [self.value(node, names)]
+            # Nested items count too: `x = [x, x]` doubles the size with each line.
             if (size := size + _size(more)) > MAX_ITEMS:
                 raise fail(node, f"a list has more than {MAX_ITEMS:,} items")
             found += more
         return found
 
-    def sequence(self, node: ast.expr, names: Mapping[str, Any]) -> list[Any]:
+    def sequence(self, node: ast.expr, names: Names) -> list[object]:
         if not isinstance(value := self.value(node, names), list | tuple):
             raise fail(node, "this is not a list")
         return list(value)
 
-    def value(self, node: ast.expr, names: Mapping[str, Any]) -> Any:
+    def value(self, node: ast.expr, names: Names) -> object:
         match node:
             case ast.Constant(value) if value is None or isinstance(value, int | float | str):
                 return value
@@ -131,45 +136,45 @@ class _Reader:
                 ends = [self.number(end, names, int) if end else None for end in (low, high, step)]
                 return self.sequence(whole, names)[ends[0] : ends[1] : ends[2] or None]
             case ast.Subscript(whole, place):
-                items, at = self.sequence(whole, names), self.number(place, names, int)
-                if not -len(items) <= at < len(items):
-                    raise fail(node, f"there are only {len(items)} items")
-                return items[at]
+                found, at = self.sequence(whole, names), self.number(place, names, int)
+                if not -len(found) <= at < len(found):
+                    raise fail(node, f"there are only {len(found)} items")
+                return found[at]
             case ast.UnaryOp(ast.USub(), operand):
-                return -self.number(operand, names, int | float | Expr)
+                return -self.number(operand, names, int, float, Expr)
             case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-                return self.arithmetic(node, *(self.number(side, names, int | Expr) for side in (left, right)))
+                return self.arithmetic(node, *(self.number(side, names, int, Expr) for side in (left, right)))
             case ast.Lambda():
                 return self.function(node, names)
             case ast.Call(ast.Attribute(ast.Name("T"), "int32" | "int64" | "float32" | "float16"), [number], []):
-                return self.number(number, names, int | float)
+                return self.number(number, names, int, float)
             case ast.Call(ast.Name("float"), [ast.Constant("inf" | "-inf" | "nan" as word)], []):
                 return float(word)
-            case ast.Call(ast.Attribute(ast.Name(), name), args, keywords) if names is self.names:
+            case ast.Call(ast.Attribute(ast.Name(), name), args, keywords) if names is self.names:  # not in a lambda
                 if name not in self.methods or not all(keyword.arg for keyword in keywords):
                     raise fail(node, f"there is no step {name} that takes these arguments")
                 named = {str(keyword.arg): self.value(keyword.value, names) for keyword in keywords}
                 return self.methods[name](*self.values(args, names), **named)
         raise fail(node, f"a trace cannot hold {textwrap.shorten(ast.unparse(node), 60)}")
 
-    def number(self, node: ast.expr, names: Mapping[str, Any], kind: Any) -> Any:
-        if not isinstance(value := self.value(node, names), kind):
+    def number(self, node: ast.expr, names: Names, *kinds: type[Number]) -> Number:
+        if not isinstance(value := self.value(node, names), kinds):
             raise fail(node, "a number is needed here")
         return value
 
-    def arithmetic(self, node: ast.BinOp, left: Any, right: Any) -> Any:
+    def arithmetic(self, node: ast.BinOp, left: object, right: object) -> object:
         if any(isinstance(side, int) and abs(side) >= 2**63 for side in (left, right)):
             raise fail(node, "a number does not fit 64 bits")
         if isinstance(node.op, ast.FloorDiv | ast.Mod) and (right == 0 or isinstance(right, Expr)):
             raise fail(node, "a divisor must be a number other than 0")
         return _OPERATORS[type(node.op)](left, right)
 
-    def function(self, node: ast.Lambda, names: Mapping[str, Any]) -> Callable[..., Any]:
+    def function(self, node: ast.Lambda, names: Names) -> Callable[..., object]:
         params, rest = [arg.arg for arg in node.args.args], node.args.vararg
         if len(set(params)) < len(params):
             raise fail(node, "two parameters have one name")
 
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> object:
             if len(args) < len(params) or (len(args) > len(params) and not rest):
                 raise TypeError(f"it takes {len(params)}")
             bound = dict(zip(params, args, strict=False)) | ({rest.arg: args[len(params) :]} if rest else {})

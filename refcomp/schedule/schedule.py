@@ -8,43 +8,40 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Integral
 from random import Random
-from typing import Any
+from typing import Any, get_args
 
-import refcomp
 from refcomp.analysis import check_func
 from refcomp.analysis.faults import check_races
-from refcomp.schedule import arguments, reader
-from refcomp.schedule.arguments import Handle, Sample
-from refcomp.schedule.handles import Handles, key_of
+from refcomp.schedule import reader
+from refcomp.schedule.arguments import Invocation
+from refcomp.schedule.handles import Handle, Handles, Sample, key_of
 from refcomp.schedule.invariants import INVARIANTS
-from refcomp.schedule.primitive import Edit, Primitive, Refusal
+from refcomp.schedule.primitive import Edit, Location, Made, Place, Primitive, Refusal
 from refcomp.schedule.primitives import (
+    annotating,
     caches,
     inlining,
     layouts,
     loops,
-    notes,
     padding,
-    pipelines,
     placement,
     queries,
     reductions,
     reuse,
     tensors,
 )
-from refcomp.schedule.primitives.placement import Location
-from refcomp.schedule.refusals import explain
 from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func
 from refcomp.spec.limits import bounded
 from refcomp.spec.text import as_program
 from refcomp.spec.validity import validate
+from refcomp.support import display
 from refcomp.support.errors import InvalidProgram, ScheduleError
 from refcomp.support.locks import compiling, lazy_import
 from refcomp.support.signatures import check_arguments
 
-FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, pipelines, notes, queries)
+FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, annotating, queries)
 PRIMITIVES: Mapping[str, Primitive] = {
     found.name: found
     for family in FAMILIES
@@ -64,7 +61,7 @@ class Schedule:
     @check_arguments
     def __init__(
         self,
-        mod: Func | Mapping[str, Any],
+        mod: Func | Mapping[str, object],
         *,
         replay: bool = True,
         strict: bool = False,
@@ -76,7 +73,8 @@ class Schedule:
         self.replay, self.strict = replay, strict
         self.seed(seed)
         self._module = dict(mod) if isinstance(mod, Mapping) and mod else {"main": mod}
-        self._parked: dict[str, Trace] = {}
+        self._traces: dict[str, Trace] = {}
+        """Those of the funcs that were worked on before."""
         self._handles = Handles()
         funcs = [name for name, found in self._module.items() if isinstance(found, Func)] or list(self._module)
         self._open("main" if "main" in funcs else funcs[0])
@@ -87,15 +85,16 @@ class Schedule:
             what = "a lowered one" if isinstance(found, Func) else f"a {type(found).__name__}"
             raise ScheduleError(f"a Schedule takes a func, or a module of funcs, not {what}")
         validate(found := found if name == "main" else found.but(name=identifier(name)))
-        (check_func if self.replay else check_races)(found)  # lowering guards any access that is not proved in bounds
-        self._name, self.trace = name, self._parked.get(name, Trace(found))
+        # Default rules skip the proof of bounds, since lowering guards any access that is not proved in bounds.
+        (check_func if self.replay else check_races)(found)
+        self._name, self.trace = name, self._traces.get(name, Trace(found))
         self._handles.forget_places()
 
     @check_arguments
     def work_on(self, func_name: str) -> None:
-        """Turn to another func of the module. Each func has its own trace, and handles do not outlast the turn."""
+        """Turn to another func of the module. Each func has its own trace, and earlier handles end here."""
         if func_name in self._module and func_name != self._name:
-            self._parked[self._name], self._module[self._name] = self.trace, self.func
+            self._traces[self._name], self._module[self._name] = self.trace, self.func
             self._open(func_name)
         elif func_name not in (self._name, self.func.name):
             raise ScheduleError(f"work_on: the module has no {func_name!r}; it has {', '.join(self._module)}")
@@ -130,7 +129,7 @@ class Schedule:
         return str(self.func)
 
     def _repr_html_(self) -> str:
-        return refcomp.debug.notebook(self)  # a notebook calls this, so it cannot live in the layer that draws the page
+        return display.HTML["Schedule"](self)
 
     def show(self) -> None:
         """Print the program and the steps."""
@@ -155,11 +154,11 @@ class Schedule:
     def enter_postproc(self) -> None:
         """Nothing: TVM's traces mark with this where their search ends."""
 
-    def get(self, handle: Any) -> Any:
+    def get(self, handle: Handle | str | int | None) -> Any:
         """The loop, block or number that a handle stands for now."""
         try:
             if isinstance(handle, Handle | str):
-                return self._resolve(handle, arguments.PLACES)
+                return self._handles.resolve(self.func, handle, get_args(Place))
             return handle and int(handle)
         except (Refusal, TypeError, ValueError) as refusal:
             raise ScheduleError(f"get({handle!r}): {refusal}") from None
@@ -183,101 +182,56 @@ class Schedule:
             raise ScheduleError(str(error)) from None
         vars(self).update(vars(attempt))
 
-    def _resolve(self, given: Handle | str, kinds: tuple[type, ...]) -> Any:
-        return self._handles.resolve(self.func, given, kinds)
-
     @compiling()
     @bounded()
-    def _take(self, primitive: Primitive, /, *args: Any, **named: Any) -> Any:
-        before = self.func
-        values: dict[str, Any] = {}
+    def _take(self, primitive: Primitive, /, *args: object, **named: object) -> object:
+        """Every step goes through here: edit, prove, replay, and only then record."""
+        call = Invocation(primitive, before := self.func, args, named)
         try:
-            hidden = (before, self._random) if "random" in primitive.signature.parameters else (before,)
-            given, values = self._read(primitive, hidden, args, named)
-            bound = primitive.signature.bind_partial()
-            bound.arguments.update(values)
-            result = primitive(*bound.args, **bound.kwargs)
-            if result.func != before:
+            if (result := call.apply(self._handles, self._random)).func != before:
                 self._prove(before, result)
         except (Refusal, InvalidProgram) as error:
             refusal = error if isinstance(error, Refusal) else Refusal(f"The {error}.", "Give a value that fits.")
-            raise ScheduleError(explain(primitive, [*args, *named.values()], values, refusal), refusal.rule) from None
+            raise ScheduleError(call.explain(refusal), refusal.rule) from None
         if self.replay and result.func != before:
             with lazy_import():  # default rules do not pay for importing it
                 from refcomp.gate import replay
             replay(before, result.func, not result.rounds, f"{primitive.name}({', '.join(map(repr, args))})")
-        return self._record(primitive, given, values, result)
-
-    def _read(
-        self, primitive: Primitive, hidden: tuple[Any, ...], args: Any, named: Any
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The user's arguments by parameter, as given and as read."""
-        params = list(primitive.signature.parameters.values())
-        usage = f"Call {primitive.name}({', '.join(param.name for param in params[len(hidden) :])})."
-        try:
-            given = dict(primitive.signature.bind(*hidden, *args, **named).arguments)
-        except TypeError as error:
-            raise Refusal(f"The call has the wrong arguments: {error}.", usage) from None
-        values = {param.name: given.pop(param.name) for param in params[: len(hidden)]}
-        for name, value in given.items():
-            hint = primitive.types[name]
-            if primitive.signature.parameters[name].kind is params[0].VAR_POSITIONAL:
-                hint = tuple[hint, ...]  # type: ignore[valid-type]
-            try:
-                values[name] = arguments.read(value, hint, self._resolve)
-            except (arguments.Unfit, RecursionError):
-                raise Refusal(f"{name} is {reprlib.repr(value)}.", f"Give {arguments.wording(hint)}.") from None
-        return given, values
+        if primitive in (queries.get_sblock, queries.get_loop) and isinstance(result.made, Place):
+            return self._look_up(result.made)
+        texts, keywords = call.written(self._label)
+        if result.decision is not None:  # so that the trace gives the same program again
+            keywords["decision"] = repr(result.decision)
+        return self._record(primitive, texts, keywords, result)
 
     def _prove(self, before: Func, result: Edit) -> None:
         for invariant in INVARIANTS:
             invariant(before, result.func)
         if result.rounds and self.strict:
-            raise Refusal(
-                "This step changes how results are rounded.",
-                "Leave it out, or drop strict=True.",
-                "strict",
-                "to keep the bits",
-            )
+            remedy = "Leave it out, or drop strict=True."
+            raise Refusal("This step changes how results are rounded.", remedy, "strict", "to keep the bits")
 
-    def _record(self, primitive: Primitive, given: dict[str, Any], values: dict[str, Any], result: Edit) -> Any:
+    def _record(self, primitive: Primitive, args: tuple[str, ...], named: dict[str, str], result: Edit) -> object:
         """Add a step to the trace, and return handles for what it made."""
-        if primitive in (queries.get_sblock, queries.get_loop):
-            texts = {"name": repr(key_of(result.made)[1] or "root")}
-        else:
-            texts = {name: arguments.text(given[name], values[name], self._label) for name in given}
-        if result.decision is not None:
-            texts["decision"] = repr(result.decision)
         if result.func is not self.func:
             self._handles.follow(result)
-        if isinstance(result.made, list):
-            made = list(map(self._handles.handle, result.made))
-            labels = ", ".join(getattr(each, "label", "_") for each in made) + ("," if len(made) == 1 else "")
+        made: object
+        if isinstance(result.made, Made):
+            labels = getattr(made := self._handles.handle(result.made), "label", "")
         else:
-            made = self._handles.handle(result.made)
-            labels = getattr(made, "label", "")
-        args, named = _as_call(primitive, texts)
+            made = handles = list(map(self._handles.handle, result.made))
+            labels = ", ".join(getattr(each, "label", "_") for each in handles) + "," * (len(handles) == 1)
         step = Step(primitive.name, args, named, labels, result.func, not result.rounds, primitive.query)
         self.trace = Trace(self.trace.start, (*self.trace.steps, step))
         return made
 
-    def _label(self, found: Any) -> str:
+    def _look_up(self, place: Place) -> object:
+        """Record the step that finds a place by the name that it has now."""
+        query = queries.get_loop if isinstance(place, For) else queries.get_sblock
+        return self._record(query, (repr(key_of(place)[1] or "root"),), {}, Edit(self.func, place))
+
+    def _label(self, found: Place | Sample) -> str:
         """What the trace calls an argument. One that was given by name is looked up in a step of its own."""
         if not isinstance(found, Sample | Location) and found not in self._handles:
-            query = queries.get_loop if isinstance(found, For) else queries.get_sblock
-            self._record(query, {}, {}, Edit(self.func, found))
+            self._look_up(found)
         return self._handles.label(found)
-
-
-def _as_call(primitive: Primitive, texts: Mapping[str, str]) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Arguments by position and by name, the way that TVM's traces write them."""
-    args = []
-    named: dict[str, str] = {}
-    for name, param in primitive.signature.parameters.items():
-        if param.kind is param.VAR_POSITIONAL and name in texts:
-            args.append(texts[name].strip("(,)"))
-        elif name in texts and not named and param.default is param.empty and name != "factors":
-            args.append(texts[name])
-        elif name in texts:
-            named[name] = texts[name]
-    return tuple(args), named

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 from refcomp.spec.ir import Func
 from refcomp.spec.node import Printable
@@ -13,6 +13,12 @@ from refcomp.support.errors import ScheduleError
 
 VERSION = 1
 HEADER = "# refcomp trace "
+
+
+class Steps(Protocol):
+    """What a trace needs of a Schedule."""
+
+    def run(self, text: str) -> None: ...
 
 
 def step_text(name: str, args: Sequence[str], named: Mapping[str, str], results: str) -> str:
@@ -60,7 +66,7 @@ class Trace(Printable):
         steps = [{field: getattr(step, field) for field in fields} for step in self.steps]
         return json.dumps({"refcomp_trace": VERSION, "steps": steps})
 
-    def apply_to_schedule(self, sch: Any, remove_postproc: bool = False) -> None:
+    def apply_to_schedule(self, sch: Steps, remove_postproc: bool = False) -> None:
         """Take the same steps in another schedule."""
         if not hasattr(sch, "trace"):
             raise ScheduleError(f"a trace applies to a Schedule, not {type(sch).__name__}")

@@ -9,7 +9,8 @@ from itertools import islice
 from numbers import Integral
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.arguments import Invocation
+from refcomp.schedule.handles import Handle
 from refcomp.schedule.primitive import Primitive
 from refcomp.spec.backend import Choice, Decisions
 from refcomp.spec.expr import Const
@@ -108,8 +109,7 @@ class _Sampling(Schedule):
             misses, patience = 0, 4 if primitive.name == "sample_compute_location" else 32  # that one draws by proofs
             for seed in range(MOST_DRAWS):
                 self.seed(seed)
-                values = self._read(primitive, (self.func, self._random), args, named)[1]
-                decision = primitive(**values).decision
+                decision = Invocation(primitive, self.func, args, named).apply(self._handles, self._random).decision
                 misses = misses + 1 if str(decision) in drawn else 0
                 drawn.setdefault(str(decision), decision)
                 if misses > patience * len(drawn) ** 0.5:

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from refcomp import schedule
 from refcomp.compat.tvm.names import SEE_GUIDE, export, export_all, namespace
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.handles import Handle
 from refcomp.spec.ir import Block, For, Func, LoopKind
 from refcomp.support.errors import ScheduleError
 

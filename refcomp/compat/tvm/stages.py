@@ -11,7 +11,7 @@ from typing import NamedTuple
 from refcomp.compat.tvm.names import Incomplete, export
 from refcomp.ops import te
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.handles import Handle
 from refcomp.spec.ir import Block, written
 from refcomp.spec.node import find
 from refcomp.spec.scalar import IterVar

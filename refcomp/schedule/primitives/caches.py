@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from refcomp.analysis.dataflow import common_depth, precedes, unmatched, unwritten, writes_to
-from refcomp.analysis.definitions import Single, box_loops, in_loops
-from refcomp.analysis.dependence import Conflict, pairs
+from refcomp.analysis.dataflow import any_precedes, common_depth, unmatched, unwritten, writes_to
+from refcomp.analysis.definitions import StoreBlock, box_loops, in_loops
+from refcomp.analysis.dependence import Conflict
 from refcomp.analysis.faults import describe
 from refcomp.lowering import edit
 from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Edit, condition, first_accepted, primitive
-from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.inlining import check_copy
 from refcomp.schedule.primitives.layouts import mapped_shape
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named
@@ -52,7 +51,7 @@ class _Cache:
     def redirected(self, func: Func, blocks: Collection[str], writes: bool) -> Func:
         """`func` with some blocks using the cache: for their reads, or for their writes as well."""
 
-        def use(node: Any, kinds: Any) -> Node | None:
+        def use(kinds: tuple[type[Load | Tile | Store], ...], node: Node) -> Node | None:
             if isinstance(node, kinds) and node.buffer == self.buffer:
                 return node.but(buffer=self.cache, indices=self.inside if self.by_axes else node.indices)
             return None
@@ -60,9 +59,7 @@ class _Cache:
         for name in blocks:
             block = edit.block_named(func, name)
             reads = (Load,) if self.buffer in written(block) else (Load, Tile)  # a tile may be what writes it
-            func = edit.replace(
-                func, block, rewrite(block, partial(use, kinds=(Load, Tile, Store) if writes else reads))
-            )
+            func = edit.replace(func, block, rewrite(block, partial(use, (Load, Tile, Store) if writes else reads)))
         return func.but(scratch=(*func.scratch, self.cache))
 
 
@@ -88,8 +85,7 @@ def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -
     values = [(access, access.indices) for access in found]
     if cache.by_axes:
         values = [(found[-1], in_loops(found[-1], [axis.var for axis in cache.axes]))]
-    inner = [loop for access in found for loop in access.loops[depth:]]
-    yield regions.boxed(namer, regions.axis_window(cache.axes, values, inner))
+    yield regions.boxed(namer, regions.axis_window(cache.axes, values, inner_vars(found, depth)))
     if all(map(found[-1].is_static, values[-1][1])):
         yield regions.mirrored(namer, found[-1], depth, values[-1][1])
 
@@ -99,6 +95,7 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
     found = uses(func, cache.buffer)
     reads = [access for access in _within(found, blocks) if not access.writes]
     earlier = [access for access in _outside(found, blocks) if access.writes and access.order < reads[0].order]
+    # A write that shares loops with the reads keeps the copy within those, or the copy would be stale.
     least = max((common_depth([*reads, write]) for write in earlier), default=0)
 
     def attempt(depth: int, region: Region) -> Edit:
@@ -106,9 +103,10 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
         place = edit.places(func, around, [read.stmt for read in reads])[0]
         after = cache.redirected(func, blocks, writes=False)
         after = edit.insert(after, around, place, region.around(cache.copy(back=False), around))
-        copy = moves.pure(after, cache.copy(back=False))
+        copy = motion.pure(after, cache.copy(back=False))
+        # The copy is a pure block. If it could be inlined again, then every read gets the value that it got before.
         check_copy(copy)
-        moves.safe_accesses(after, copy.own)
+        motion.safe_accesses(after, copy.own)
         return Edit(after, copy.block)
 
     depths = range(least, common_depth(reads) + 1)
@@ -118,8 +116,7 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
 @condition("a buffer that nothing else touches meanwhile", "Cache the block before other blocks move into its loops.")
 def undisturbed_buffer(cached: Sequence[Access], others: Sequence[Access], depth: int) -> Conflict | None:
     """No other statement reads or writes an element between a write to the cache and the end of its use."""
-    writes = [access for access in cached if access.writes]
-    return next(filter(None, (precedes(write, other, depth) for write, other in pairs(writes, others))), None)
+    return any_precedes([access for access in cached if access.writes], others, depth)
 
 
 @condition("a cache that is written before it is read", "For a block that updates its buffer, use cache_inplace.")
@@ -129,7 +126,7 @@ def filled_cache(func: Func, cache: Buffer, depth: int) -> str | None:
 
 
 @condition("a copy of all that is written", "Use cache_write, which copies a box.")
-def full_copy(cached: Sequence[Access], copy: Single, depth: int) -> str | None:
+def full_copy(cached: Sequence[Access], copy: StoreBlock, depth: int) -> str | None:
     """Each element that is written to the cache is copied back."""
     for write in cached:
         if write.writes and (point := unmatched(write, copy.inputs[0], depth)):
@@ -147,6 +144,7 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
     around = writes[0].loops[:depth]
     place = edit.places(func, around, [write.stmt for write in writes])[-1] + 1
     last = edit.places(func, around, [access.stmt for access in cached])[-1]
+    # Between the first write to the cache and the copy back, the buffer itself is out of date.
     meanwhile = [access for access in others if edit.places(func, around, [access.stmt])[:1] <= [last]]
     too_early = [access for access in meanwhile if access.writes or edit.places(func, around, [access.stmt]) < [place]]
     undisturbed_buffer(cached, too_early, depth)
@@ -155,7 +153,8 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
         after = cache.redirected(func, [*blocks, *readers], writes=True)
         after = edit.insert(after, around, place, region.around(cache.copy(back=True), around))
         filled_cache(after, cache.cache, depth)
-        copy = moves.single(after, cache.copy(back=True))
+        copy = motion.store_block(after, cache.copy(back=True))
+        # A box holds all the writes by construction. Copied loops follow only one of them.
         if not boxed:
             full_copy(uses(after, cache.cache), copy, depth)
         return Edit(after, copy.block)
@@ -164,7 +163,7 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
     return first_accepted(partial(attempt, region, boxed=at == 0) for at, region in guesses)
 
 
-READ = (moves.pure_block, moves.unchanged_inputs, moves.safe_accesses)
+READ = (motion.pure_block, motion.unchanged_inputs, motion.safe_accesses)
 WRITE = (undisturbed_buffer, filled_cache, full_copy)
 
 
@@ -201,12 +200,13 @@ def cache_write(
     """
     buffer, namer = pick(block, write_buffer_index, writes=True), Namer(func)
     cache, readers = _plain_cache(namer, buffer, storage_scope), _names(consumer_blocks or [], buffer)
+    # If the block alone would read an unwritten cache, as a decomposed update does, the other writers come too.
     writers = [write.block.name for write in _outside(writes_to(func, buffer), [block.name]) if write.block]
     choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
     return first_accepted(partial(_write_through, func, namer, cache, names, readers) for names in choices)
 
 
-@primitive(needs=[moves.safe_accesses])
+@primitive(needs=[motion.safe_accesses])
 def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
     """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copies."""
     buffer, namer = pick(block, pick(block, read_buffer_index, writes=False).name, writes=True), Namer(func)
@@ -218,12 +218,12 @@ def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_sc
     after = cache.redirected(func, [block.name], writes=True)
     top = edit.path_to(after, top)[-1]
     after = edit.replace(after, top, (*fill, top, *back))
-    moves.safe_accesses(after, moves.single(after, copies[0]).own)
+    motion.safe_accesses(after, motion.store_block(after, copies[0]).own)
     return Edit(after, copies)
 
 
 @condition("one access to the buffer", "Use cache_read or cache_write, and transform_layout on the copy.")
-def one_access(found: Single, buffer: Buffer) -> str | None:
+def one_access(found: StoreBlock, buffer: Buffer) -> str | None:
     """The block touches the buffer at one place, which depends on the block's axes and not on data."""
     places = sorted({node.indices for node in _nodes(found.block, buffer)}, key=str)
     if len(places) > 1 or any(map(reads_memory, places[0])):
@@ -251,7 +251,7 @@ def _reindexed(
     func: Func, block: Block, buffer: Buffer, writes: bool, scope: str | None, index_map: IndexMap | None
 ) -> Edit:
     """Stage a buffer in a cache that is indexed by the block's own axes, or by a map of them."""
-    found, namer = moves.single(func, block), Namer(func)
+    found, namer = motion.store_block(func, block), Namer(func)
     one_access(found, buffer)
     outside = _nodes(block, buffer)[0].indices
     every = tuple(axis.var for axis in block.axes)
@@ -264,13 +264,13 @@ def _reindexed(
     cache = _Cache(namer.block(name), buffer, new, axes, outside, inside, by_axes=True)
     if not writes:
         return _read_through(func, namer, cache, [block.name])
-    moves.pure_block(found)
+    motion.pure_block(found)
     result = _write_through(func, namer, cache, [block.name], [])
-    moves.pure(result.func, block)
+    motion.pure(result.func, block)
     return result
 
 
-REINDEX = (moves.one_store, one_access, place_for_init)
+REINDEX = (motion.one_store, one_access, place_for_init)
 
 
 @primitive(needs=[*REINDEX, *READ, *WRITE[:2]])
@@ -287,7 +287,7 @@ def reindex_cache_read(
     return _reindexed(func, block, pick(block, read_buffer_index, writes=False), False, storage_scope, index_map)
 
 
-@primitive(needs=[*REINDEX, moves.pure_block, *WRITE[:2]])
+@primitive(needs=[*REINDEX, motion.pure_block, *WRITE[:2]])
 def reindex_cache_write(
     func: Func, block: Block, write_buffer_index: Which, storage_scope: str, index_map: IndexMap
 ) -> Edit:

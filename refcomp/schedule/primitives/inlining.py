@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from refcomp.analysis.dataflow import changed_input
-from refcomp.analysis.definitions import Single, box_loops
+from refcomp.analysis.definitions import StoreBlock, box_loops
 from refcomp.analysis.faults import describe
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
-from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives import motion, regions
 from refcomp.spec.access import Access, accesses, in_bounds, update_of
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Op, Var, all_equal, all_of, in_range, substitute
 from refcomp.spec.ir import Block, Call, Func, Store, loaded, written
-from refcomp.spec.node import Node, find, rewrite
+from refcomp.spec.node import Tree, find, rewrite
 
 
-def _axes_at(found: Single, indices: Sequence[Expr]) -> dict[Var, Expr]:
+def _replace_loads(tree: Tree, buffer: Buffer, value_at: Callable[[Sequence[Expr]], Expr]) -> Tree:
+    return rewrite(tree, lambda x: value_at(x.indices) if isinstance(x, Load) and x.buffer == buffer else None)
+
+
+def _axes_at(found: StoreBlock, indices: Sequence[Expr]) -> dict[Var, Expr]:
     """The values of the axes at which a block writes an element."""
     stored = found.store.indices
     plain = {axis.var: indices[stored.index(axis.var)] for axis in found.spatial if axis.var in stored}
@@ -27,7 +31,7 @@ def _axes_at(found: Single, indices: Sequence[Expr]) -> dict[Var, Expr]:
 
 
 @condition("a block that is one expression", "Try compute_at, which keeps the buffer but shrinks it.")
-def one_expression(found: Single) -> str | None:
+def one_expression(found: StoreBlock) -> str | None:
     """The block has no init, writes scratch that no instruction reads, and its axes follow from the element."""
     name, buffer = f'Block "{found.block.name}"', found.store.buffer
     if found.block.init:
@@ -44,8 +48,10 @@ def one_expression(found: Single) -> str | None:
 
 
 @condition("reads that are in bounds", "Keep the block, so that the fault is caught when the program runs.")
-def bounded_reads(found: Single) -> str | None:
+def bounded_reads(found: StoreBlock) -> str | None:
     """Each read of the buffer is in bounds, or else the expression makes the same fault in one of its own loads."""
+    # In `B[i] = A[i]` with equal shapes, a read of B[n] becomes one of A[n], which traps as well. Such an axis needs no
+    # proof.
     own = [access for access in accesses(found.store) if not access.writes and not access.conditions]
     limits = {pair for access in own for pair in zip(access.indices, access.buffer.shape, strict=True)}
     shape = found.store.buffer.shape
@@ -58,38 +64,33 @@ def bounded_reads(found: Single) -> str | None:
     return None
 
 
-def check_copy(found: Single) -> None:
+def check_copy(found: StoreBlock) -> None:
     """Refuse unless each read of a pure block's buffer gets the value that its expression has at that read."""
-    depth = moves.scope_depth(found)
-    moves.ready_values(found, found.readers, depth)
+    depth = motion.scope_depth(found)
+    motion.ready_values(found, found.readers, depth)
     loads = find(found.store.value, Load)
+    # The expression's loads as they would be at each reader. No write may come between those and the present ones.
     there: list[Access] = []
     for read in found.readers:
         axes = _axes_at(found, read.indices)
         there += [replace(read, buffer=load.buffer, indices=substitute(load.indices, axes)) for load in loads]
-    moves.unchanged_inputs([(found.func, found.inputs + there)], depth)
+    motion.unchanged_inputs([(found.func, found.inputs + there)], depth)
 
 
-@primitive(
-    needs=[moves.one_store, moves.pure_block, one_expression, bounded_reads, moves.ready_values, moves.unchanged_inputs]
-)
+@primitive(needs=[*motion.PURE, one_expression, bounded_reads, motion.ready_values, motion.unchanged_inputs])
 def compute_inline(func: Func, block: Block) -> Func:
     """Put a block's expression in the place of each read of its result, and drop the block."""
-    found = moves.pure(func, block)
+    found = motion.pure(func, block)
     one_expression(found)
     bounded_reads(found)
     check_copy(found)
-
-    def change(node: Node) -> Node | None:
-        if isinstance(node, Load) and node.buffer == found.store.buffer:
-            return substitute(found.store.value, _axes_at(found, node.indices))
-        return None
-
-    return edit.without_alloc(rewrite(edit.replace(func, block, ()), change), found.store.buffer)
+    buffer, value = found.store.buffer, found.store.value
+    after = _replace_loads(edit.replace(func, block, ()), buffer, lambda at: substitute(value, _axes_at(found, at)))
+    return edit.without_alloc(after, buffer)
 
 
 @condition("one producer", "Try reverse_compute_at, or compute_inline on the producers.")
-def one_producer(consumer: Single, producers: Sequence[Block]) -> str | None:
+def one_producer(consumer: StoreBlock, producers: Sequence[Block]) -> str | None:
     """The block has no init, and is the only reader of one earlier block's scratch, always at the same indices."""
     name = f'Block "{consumer.block.name}"'
     if consumer.block.init or len(producers) != 1:
@@ -103,7 +104,7 @@ def one_producer(consumer: Single, producers: Sequence[Block]) -> str | None:
     return None
 
 
-def _beside(consumer: Single, producer: Single) -> tuple[dict[Var, Expr], Expr]:
+def _beside(consumer: StoreBlock, producer: StoreBlock) -> tuple[dict[Var, Expr], Expr]:
     """The consumer's axes where it reads what the producer writes, and the guard on them, in the producer's axes."""
     load = next(load for load in find(consumer.store, Load) if load.buffer == producer.store.buffer)
     guess = regions.solved(consumer.block.axes, load.indices, producer.store.indices)
@@ -116,32 +117,29 @@ def _beside(consumer: Single, producer: Single) -> tuple[dict[Var, Expr], Expr]:
     return values, edit.open_parts([*own, same], loops)
 
 
-@primitive(needs=[*moves.MOVE, one_producer, one_expression])
+@primitive(needs=[*motion.MOVE, one_producer, one_expression])
 def reverse_compute_inline(func: Func, block: Block) -> Func:
     """Make a block's only producer compute the block's result in place of its own, and drop the block."""
-    consumer, producers = moves.pure(func, block), edit.producers(func, block)
+    consumer, producers = motion.pure(func, block), edit.producers(func, block)
     made = [each for each in producers if not written(each) & set(func.params)] or producers
     one_producer(consumer, made)
-    producer = moves.pure(func, made[0])
+    producer = motion.pure(func, made[0])
     one_expression(producer)
     host = producer.block
     values, guard = _beside(consumer, producer)
     guard = all_of([host.guard, substitute(guard, host.bindings)])
     axes = tuple(axis.but(value=substitute(values[axis.var], host.bindings)) for axis in block.axes)
+    # It is proved as two steps: the consumer moves to just after the producer, which is then inlined into it.
     moved = edit.replace(edit.replace(func, block, ()), host, (host, block.but(axes=axes, guard=guard)))
-    moves.check_move(consumer, moved, block)
-    check_copy(moves.single(moved, host))
-
-    def change(node: Node) -> Node | None:
-        return producer.store.value if isinstance(node, Load) and node.buffer == producer.store.buffer else None
-
-    merged = host.but(body=rewrite(substitute(block.body, values), change), guard=guard)
-    merged = edit.tidy(merged, edit.loops_around(func, host))
+    motion.check_move(consumer, moved, block)
+    check_copy(motion.store_block(moved, host))
+    body = _replace_loads(substitute(block.body, values), producer.store.buffer, lambda _: producer.store.value)
+    merged = edit.tidy(host.but(body=body, guard=guard), edit.loops_around(func, host))
     return edit.without_alloc(edit.replace(edit.replace(func, block, ()), host, merged), producer.store.buffer)
 
 
 @condition("an epilogue that adds to a sum", "Try reverse_compute_at, which runs any epilogue on the finished sum.")
-def added_term(reduction: Single, epilogue: Single) -> str | None:
+def added_term(reduction: StoreBlock, epilogue: StoreBlock) -> str | None:
     """The first block is a sum with an init, and the second copies that sum or adds something else to it."""
     update, others = update_of(reduction.store), _added(epilogue.store, reduction.store.buffer)
     if not reduction.block.init or update is None or update.op != "add":
@@ -158,13 +156,13 @@ def _added(store: Store, buffer: Buffer) -> list[Expr] | None:
     return terms[: own[0]] + terms[own[0] + 1 :] if own else None
 
 
-@primitive(needs=[*moves.MOVE, one_producer, added_term], exact=False)
+@primitive(needs=[*motion.MOVE, one_producer, added_term], exact=False)
 def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: Block) -> Edit:
     """Where an epilogue adds a term to a sum, start the sum from that term and write it to the epilogue's buffer."""
-    reduction, epilogue = moves.pure(func, reduction_block), moves.pure(func, epilogue_block)
+    reduction, epilogue = motion.pure(func, reduction_block), motion.pure(func, epilogue_block)
     added_term(reduction, epilogue)
     one_producer(epilogue, [reduction_block])
-    moves.ready_values(reduction, reduction.readers, 0)
+    motion.ready_values(reduction, reduction.readers, 0)
     values, guard = _beside(epilogue, reduction)
     partial, target = reduction.store.buffer, substitute(epilogue.store, values)
     (start,) = reduction_block.init
@@ -175,5 +173,5 @@ def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: 
     fused = reduction_block.but(init=(init,), guard=guard)
     fused = edit.redirect(fused, partial, target.buffer, lambda _: target.indices)
     after = edit.without_alloc(edit.replace(edit.replace(func, epilogue_block, ()), reduction_block, fused), partial)
-    moves.check_move(epilogue, after, fused, [access for access in epilogue.inputs if access.buffer != partial])
+    motion.check_move(epilogue, after, fused, [access for access in epilogue.inputs if access.buffer != partial])
     return Edit(after, rounds=partial.dtype.is_float and bool(added))

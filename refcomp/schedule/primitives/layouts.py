@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from refcomp.analysis.definitions import Single, box_loops
+from refcomp.analysis.definitions import StoreBlock, box_loops
 from refcomp.analysis.dependence import conflict
-from refcomp.analysis.faults import describe, out_of_bounds
+from refcomp.analysis.faults import overrun
 from refcomp.analysis.order import apart
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.lowering import edit
 from refcomp.schedule.index_map import IndexMap
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
-from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.loops import ordered_dependences, plain_loops, resorting_rounds
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named, scratch_only
 from refcomp.spec.access import Access, accesses, uses
@@ -46,6 +47,7 @@ from refcomp.spec.windows import sweep
 
 
 def _probe(indices: Sequence[Expr], loops: Sequence[For]) -> Access:
+    """A made-up store at some indices. A map is one-to-one if two runs of that never meet."""
     store = Store(Buffer("the new element ", (ONE,) * len(indices), INDEX), tuple(indices), ZERO)
     return accesses(store, loops)[0]
 
@@ -78,8 +80,8 @@ def plain_accesses(func: Func, buffer: Buffer) -> str | None:
     for access in uses(func, buffer):
         if isinstance(access.stmt, Call):
             return f"{access.stmt.instruction.name} uses a tile of {buffer.name}."
-        if point := out_of_bounds(access):
-            return f"{describe(access, point)}, which is out of bounds."
+        if fault := overrun(access):
+            return fault
     return None
 
 
@@ -127,6 +129,7 @@ def transform_layout(
     invertible_map(axes, index_map)
     places = regions.axes_over(namer, new.shape)
     image = tuple(axis.var for axis in places)
+    # The map is onto, so there is no place to pad.
     if prove(used := _undo(axes, index_map, image)[1], box_loops(places)):
         return after
     store = Store(new, image, const(pad_value, new.dtype))
@@ -136,7 +139,7 @@ def transform_layout(
 
 
 @condition("a loop for each axis", "Take this step before those that split, fuse or move the block's loops.")
-def plain_bindings(found: Single) -> str | None:
+def plain_bindings(found: StoreBlock) -> str | None:
     """Each axis is one of the block's own loops, whole, and the guard can be said of the axes."""
     block, loops = found.block, own_nest(found)
     extents: dict[Expr, Expr] = {loop.var: loop.extent for loop in loops}
@@ -148,7 +151,7 @@ def plain_bindings(found: Single) -> str | None:
     return found.stray_axis
 
 
-def own_nest(found: Single) -> list[For]:
+def own_nest(found: StoreBlock) -> list[For]:
     """The block's own loops, from the outermost that moves an axis."""
     loops, used = edit.own_loops(found.func, found.block), variables(found.block.axes)
     return loops[next((at for at, loop in enumerate(loops) if loop.var in used), len(loops)) :]
@@ -168,17 +171,18 @@ def separate_axes(block: Block, image: Sequence[Expr]) -> str | None:
 
 
 @primitive(
-    needs=[moves.one_store, plain_bindings, plain_loops, invertible_map, separate_axes, ordered_dependences],
+    needs=[motion.one_store, plain_bindings, plain_loops, invertible_map, separate_axes, ordered_dependences],
     exact=False,
 )
 def transform_block_layout(func: Func, block: Block, index_map: IndexMap) -> Edit:
     """Give a block new axes, `index_map` of the old ones, with a loop for each. It rounds as `reorder` does."""
-    found, namer = moves.single(func, block), Namer(func)
+    found, namer = motion.store_block(func, block), Namer(func)
     plain_bindings(found)
     plain_loops(loops := own_nest(found))
     invertible_map(block.axes, index_map)
     image = index_map([axis.var for axis in block.axes])
     separate_axes(block, image)
+    # The new loops visit the points in the order of their images, which is a reordering of the old nest.
     keys = substitute(image, block.bindings)
     if loops:
         ordered_dependences(func, loops, keys)
@@ -197,14 +201,8 @@ def transform_block_layout(func: Func, block: Block, index_map: IndexMap) -> Edi
 
 
 def _with_simple_indices(block: Block) -> Block:
-    box = box_loops(block.axes)
-
-    def change(node: Node) -> Node | None:
-        if isinstance(node, Load | Store):
-            return node.but(indices=tuple(edit.simplified(index, box) for index in node.indices))
-        return None
-
-    return rewrite(block, change)
+    simple = partial(edit.simplified, loops=box_loops(block.axes))
+    return rewrite(block, lambda x: x.but(indices=tuple(map(simple, x.indices))) if isinstance(x, Load | Store) else x)
 
 
 @primitive()
@@ -247,8 +245,7 @@ def set_scope(func: Func, block: Block, buffer_index: Which, storage_scope: str)
 @condition("a dtype that holds every value", "Give a wider integer dtype, and a signed one for a signed buffer.")
 def lossless_dtype(buffer: Buffer, dtype: DType) -> str | None:
     """Both dtypes are integers, and the new one holds every value of the old."""
-    old = buffer.dtype
-    if dtype.holds(old):
+    if dtype.holds(old := buffer.dtype):
         return None
     return f"{buffer.name} is {old}, and not every {old} is an integer that fits in {dtype}."
 
@@ -267,6 +264,8 @@ def widen(func: Func, block: Block, buffer_index: Which, dtype: str) -> Func:
         match node:
             case Load(buffer, indices) if buffer == old:
                 return cast(new[indices], old.dtype)
+            # A load that was narrowed back only to be cast again can skip the narrowing, so that an instruction
+            # matches.
             case Op("cast", (Op("cast", (Load(buffer) as load,), narrow),), wanted) if buffer == new:
                 return cast(load, wanted) if narrow is old.dtype else None
             case Store(buffer, indices, value) if buffer == old:

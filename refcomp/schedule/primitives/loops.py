@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, pairwise
-from typing import Any
 
+from refcomp.analysis import dependence
 from refcomp.analysis.dependence import Conflict, commute, conflict, first_conflict, outer_vars, pairs, shared_pairs
 from refcomp.analysis.order import ascending, later, primed
 from refcomp.analysis.solver import prove
@@ -14,14 +14,14 @@ from refcomp.lowering import edit
 from refcomp.schedule.invariants import independent_iterations, whole_warps
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.spec import ir
-from refcomp.spec.access import Access, accesses, ranges_of, update_of
+from refcomp.spec.access import Access, accesses, ranges_of
 from refcomp.spec.affine import Simplifier, greatest, simplify
 from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Func, LoopKind
 from refcomp.spec.limits import MAX_INDENT
 from refcomp.spec.names import Namer, unique_names
-from refcomp.spec.node import Node, rewrite
+from refcomp.spec.node import rewrite
 
 MAX_ITERATIONS = 2**62
 
@@ -65,9 +65,7 @@ def _positive(factors: Sequence[int | None]) -> list[int]:
     if len(factors) > MAX_INDENT:
         raise Refusal(f"There are {len(factors):,} factors.", f"Loops nest at most {MAX_INDENT} deep.")
     if not factors or len(factors) - len(known) > 1 or min(known, default=1) < 1 or math.prod(known) > MAX_ITERATIONS:
-        raise Refusal(
-            f"The factors are {list(factors)}.", "Give positive integers of modest size, and at most one None."
-        )
+        raise Refusal(f"The factors are {factors}.", "Give positive integers of modest size, and at most one None.")
     return known
 
 
@@ -87,6 +85,7 @@ def split(
     if None not in factors:
         fitting_factors(loop.extent <= product, loop, outer)
     elif factors[0] is not None:
+        # An inner extent multiplies a loop variable, so it must be a constant for the index to stay affine.
         fitting_factors(op("eq", rest, most := rules.interval(rest)[1]), loop, outer)
         rest = Const(max(most, 0))
     extents = [rest if factor is None else Const(factor) for factor in factors]
@@ -122,6 +121,7 @@ def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
     counts = [greatest(loop.extent, {}) for loop in loops[1:]]
     if greatest(loops[0].extent, ranges_of(outer)) * math.prod(counts) > MAX_ITERATIONS:
         raise Refusal("The fused loop could run more than 2^62 times.", "Give the sizes lower bounds.")
+    # The digits of a mixed-radix number: (i, j) of extents (m, 4) become (f // 4, f % 4).
     values = {loops[0].var: var // max(math.prod(counts), 1)}
     for at, loop in enumerate(loops[1:]):
         values[loop.var] = var // max(math.prod(counts[at + 1 :]), 1) % max(counts[at], 1)
@@ -137,16 +137,11 @@ def _distinct(loops: Sequence[For], least: int) -> None:
         raise Refusal(f"The loops given are {names}.", f"Give {least} or more loops, each once.")
 
 
-def rounds(access: Access) -> bool:
-    """Whether the order of the accumulation that an access belongs to can change its bits."""
-    update = update_of(access.stmt)
-    return update is not None and update.rounds
-
-
 def _reversal(
     func: Func, chain: Sequence[For], keys: Sequence[Expr], wanted: Callable[[Access, Access], bool]
 ) -> Conflict | None:
     """Two runs of `wanted` accesses at one element that change places if a nest's iterations are sorted by `keys`."""
+    # One run comes first in the old order, and last in the new.
     old = ascending([(loop.var, primed(loop.var)) for loop in chain])
     swapped = all_of([old, ascending([(later(key, chain), key) for key in keys])])
     candidates = (pair for pair in shared_pairs(func, chain[-1]) if wanted(*pair))
@@ -161,7 +156,7 @@ def ordered_dependences(func: Func, chain: Sequence[For], keys: Sequence[Expr]) 
 
 def resorting_rounds(func: Func, chain: Sequence[For], keys: Sequence[Expr]) -> bool:
     """Whether sorting a nest's iterations by `keys` changes the order of a floating-point sum or product."""
-    return bool(_reversal(func, chain, keys, lambda first, second: commute(first, second) and rounds(first)))
+    return bool(_reversal(func, chain, keys, lambda first, second: commute(first, second) and dependence.rounds(first)))
 
 
 @primitive(needs=[perfect_nest, rectangular_loops, ordered_dependences], exact=False)
@@ -207,17 +202,15 @@ def loop_partition(func: Func, loop: For, factors: list[int | None], preserve_un
     for at, extent in enumerate(extents):
         var = namer.var(f"{loop.var.name}{at}")
         names = {block.name: namer.block(f"{block.name}_{var.name}") for block in edit.blocks_in(loop)}
-        body = _with_block_names(substitute(loop.body, {loop.var: var + start}), names)
+        body = rename_blocks(substitute(loop.body, {loop.var: var + start}), names)
         parts.append(edit.tidy(For(var, extent, body), outer))
         start, renamed = start + extent, renamed or names
     return Edit(unique_names(edit.replace(func, loop, tuple(parts))), parts, renamed=renamed)
 
 
-def _with_block_names(body: Body, names: dict[str, str]) -> Body:
-    def change(node: Node) -> Node | None:
-        return node.but(name=names[node.name]) if isinstance(node, Block) else None
-
-    return rewrite(body, change)
+def rename_blocks(body: Body, names: Mapping[str, str]) -> Body:
+    """Some statements with their blocks renamed."""
+    return rewrite(body, lambda node: node.but(name=names[node.name]) if isinstance(node, Block) else None)
 
 
 @condition("loops of one shape", "Split or reorder the nests until they match down to the loops to merge.")
@@ -238,8 +231,8 @@ def ordered_statements(
     before: Sequence[Access], after: Sequence[Access], outer: Sequence[For], swapped: Expr
 ) -> Conflict | None:
     """No statement comes to run after one that it used to precede, if both touch one element and one writes it."""
-    found = (conflict(first, second, [loop.var for loop in outer], swapped) for first, second in pairs(before, after))
-    return next(filter(None, found), None)
+    same = [loop.var for loop in outer]
+    return first_conflict(pairs(before, after), lambda first, second: conflict(first, second, same, swapped))
 
 
 @primitive(needs=[plain_loops, matching_nests, ordered_statements])
@@ -247,8 +240,9 @@ def merge(func: Func, *loops: For) -> Edit:
     """Turn sibling loops of one extent into one loop, which stands where the last of them stood."""
     _distinct(loops, 2)
     siblings, paths = edit.side_by_side(func, loops)
-    chains: list[list[Any]] = [path if all(isinstance(stmt, For) for stmt in path) else [] for path in paths]
-    matching_nests(chains if len({id(chain[0]) for chain in chains if chain}) == len(chains) else [[]], siblings)
+    chains = [[stmt for stmt in path if isinstance(stmt, For)] for path in paths]
+    separate = chains == paths and len({id(chain[0]) for chain in chains}) == len(chains)
+    matching_nests(chains if separate else [[]], siblings)
     nests: dict[int, list[For]] = dict(sorted((siblings.index(chain[0]), chain) for chain in chains))
     plain_loops([loop for chain in nests.values() for loop in chain])
     copies, _ = Namer(func).copies(nests[min(nests)], "_m")
@@ -259,6 +253,7 @@ def merge(func: Func, *loops: For) -> Edit:
     }
     outer = edit.loops_around(func, siblings[min(nests)])
     found = {at: accesses(body, [*outer, *merged]) for at, body in bodies.items()}
+    # An earlier nest is interleaved with each later one, and moves down past every statement in between.
     for first, second in combinations(range(min(nests), max(nests) + 1), 2):
         if first in nests and second in nests:
             ordered_statements(found[first], found[second], outer, ascending([(primed(x.var), x.var) for x in merged]))
@@ -298,5 +293,6 @@ def bind(func: Func, loop: For, thread_axis: str) -> Edit:
     thread = "vthread.x" if thread_axis == "vthread" else thread_axis
     if thread not in ir.GPU_AXES:
         raise Refusal(f"There is no axis {thread_axis!r}.", "Use blockIdx, threadIdx or vthread, with .x, .y or .z.")
-    shares_a_sum = thread in ir.THREAD_AXES and resorting_rounds(func, [loop], [-loop.var])  # its order would matter
+    # Threads add their terms in an order of their own. That can round exactly if running the loop backwards could.
+    shares_a_sum = thread in ir.THREAD_AXES and resorting_rounds(func, [loop], [-loop.var])
     return Edit(_mark(func, loop, LoopKind.BOUND, thread), rounds=shares_a_sum)

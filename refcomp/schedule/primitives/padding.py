@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from refcomp.analysis.dataflow import faulty
-from refcomp.analysis.definitions import Single
+from refcomp.analysis.definitions import StoreBlock
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
-from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.layouts import own_nest, plain_bindings
 from refcomp.schedule.primitives.reductions import block_inside, copy_before
 from refcomp.spec.access import reads_memory, under, update_of
@@ -19,14 +19,14 @@ from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, find, rewrite
 
 
-def _operands(found: Single) -> list[Load]:
+def _operands(found: StoreBlock) -> list[Load]:
     """The elements that a block reads, in order, and last the one that it writes."""
     target = found.store.buffer[found.store.indices]
     return [*(load for load in dict.fromkeys(find(found.block, Load)) if load != target), target]
 
 
 @condition("an einsum", "Apply reindex to that buffer first.")
-def einsum_indices(found: Single, grown: Sequence[Axis]) -> str | None:
+def einsum_indices(found: StoreBlock, grown: Sequence[Axis]) -> str | None:
     """The block has no guard and no conditional load, and each index that uses a padded axis is that axis alone."""
     padded = {axis.var for axis in grown}
     for load in _operands(found):
@@ -48,18 +48,16 @@ def _vanishes(term: Expr, var: Var) -> bool:
             return _vanishes(value, var)
         case Op("mul", factors):
             # An unpadded floating-point factor could be infinite, and infinity times 0 is not 0.
-            finite = [
-                _vanishes(x, var) or not x.dtype.is_float or (isinstance(x, Const) and abs(x.value) < 1e300)
-                for x in factors
-            ]
-            return all(finite) and any(_vanishes(factor, var) for factor in factors)
+            others = [factor for factor in factors if not _vanishes(factor, var)]
+            finite = (not x.dtype.is_float or (isinstance(x, Const) and abs(x.value) < 1e300) for x in others)
+            return len(others) < len(factors) and all(finite)
         case Op("add" | "sub", terms):
             return all(_vanishes(each, var) for each in terms)
     return False
 
 
 @condition("padding that adds nothing", "Pad only the spatial axes, and split the reduce loop, which guards its tail.")
-def harmless_padding(found: Single, grown: Sequence[Axis]) -> str | None:
+def harmless_padding(found: StoreBlock, grown: Sequence[Axis]) -> str | None:
     """A padded axis indexes the result, or belongs to a sum whose term is 0 where its operands are."""
     update = update_of(found.store)
     for axis in grown:
@@ -70,7 +68,7 @@ def harmless_padding(found: Single, grown: Sequence[Axis]) -> str | None:
     return None
 
 
-@primitive(needs=[moves.one_store, moves.pure_block, plain_bindings, einsum_indices, harmless_padding], exact=False)
+@primitive(needs=[*motion.PURE, plain_bindings, einsum_indices, harmless_padding], exact=False)
 def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     """Round the extent of each of a block's axes up to a multiple, through zero-padded copies such as "A_pad".
 
@@ -78,7 +76,7 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     """
     if len(padding) != len(block.axes) or not all(1 <= factor < 2**31 for factor in padding):
         raise Refusal(f"The padding is {padding}.", f"Give a positive multiple for each of the {len(block.axes)} axes.")
-    found, namer = moves.pure(func, block), Namer(func)
+    found, namer = motion.pure(func, block), Namer(func)
     plain_bindings(found)
     factors = dict(zip(block.axes, padding, strict=True))
     grown = [axis for axis in block.axes if simplify(axis.extent % factors[axis], {}) != ZERO]
@@ -109,7 +107,7 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     result = result.but(scratch=(*func.scratch, *(load.buffer for load in staged.values())))
     runs = edit.open_parts([axis.extent > 0 for axis in block.axes], around)
     for copy in edit.blocks_in(before + after) if runs != TRUE else ():
-        if faulty(result, moves.single(result, copy).inputs):  # at sizes where the block does not run
+        if faulty(result, motion.store_block(result, copy).inputs):  # at sizes where the block does not run
             result = edit.replace(result, copy, edit.restrict((copy,), runs))
     return Edit(result, rounds=found.store.buffer.dtype.is_float and any(axis in found.reduce for axis in grown))
 
@@ -118,7 +116,7 @@ def _rounded_up(axis: Axis, factor: int) -> Axis:
     return axis.but(extent=simplify((axis.extent + (factor - 1)) // factor * factor, {}))
 
 
-def _padded_copy(found: Single, namer: Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
+def _padded_copy(found: StoreBlock, namer: Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
     """The element that stands in for an operand, and the block that copies it in, or for the result out."""
     own = {axis.var: axis for axis in found.block.axes}
     used = [var for var in dict.fromkeys(load.indices) if isinstance(var, Var) and var in own]
@@ -139,7 +137,7 @@ def _padded_copy(found: Single, namer: Namer, load: Load, padded: dict[Var, Axis
 
 
 @condition("a block that pads with a constant", "Write the block as T.if_then_else(inside, value, constant).")
-def padding_pattern(found: Single) -> str | None:
+def padding_pattern(found: StoreBlock) -> str | None:
     """The block stores `if_then_else(test, value, constant)`, with no init and a test of its axes alone."""
     match found.store.value:
         case Op("if_then_else", (test, _, Const())) if not reads_memory(test) and not found.block.init:
@@ -147,22 +145,22 @@ def padding_pattern(found: Single) -> str | None:
     return f"The block stores {found.store.value}."
 
 
-@primitive(needs=[moves.one_store, moves.pure_block, padding_pattern, block_inside, moves.ready_values])
+@primitive(needs=[*motion.PURE, padding_pattern, block_inside, motion.ready_values])
 def decompose_padding(func: Func, block: Block, loop: For) -> Edit:
     """Fill a padded block's result with its constant just before a loop, and guard the block to write only the rest.
 
     The block returned does the filling.
     """
-    found = moves.pure(func, block)
+    found = motion.pure(func, block)
     padding_pattern(found)
     block_inside(func, block, loop)
-    moves.ready_values(found, under(found.readers, loop), len(edit.loops_around(func, loop)))
+    # The fill writes early, so no reader within the loop may count on what an element held before.
+    motion.ready_values(found, under(found.readers, loop), len(edit.loops_around(func, loop)))
     assert isinstance(found.store.value, Op)
     test, value, constant = found.store.value.args
     name = Namer(func).block(f"{block.name}_pad_const")
-    fill = copy_before(
-        func, block, loop, block.but(name=name, body=(found.store.but(value=constant),), annotations=()), ""
-    )
+    filling = block.but(name=name, body=(found.store.but(value=constant),), annotations=())
+    fill = copy_before(func, block, loop, filling, "")
     guard = edit.open_parts([block.guard, substitute(test, block.bindings)], found.write.loops)
     rest = edit.replace(func.but(body=(loop,)), block, block.but(guard=guard, body=(found.store.but(value=value),)))
     return Edit(edit.replace(func, loop, fill + rest.body), edit.blocks_in(fill)[0])

@@ -4,29 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from enum import StrEnum
 from functools import partial
 
-from refcomp.analysis.definitions import Single, in_loops
+from refcomp.analysis.definitions import StoreBlock, in_loops
 from refcomp.lowering import edit
-from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
-from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitive import Edit, Location, Refusal, condition, first_accepted, primitive
+from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.inlining import compute_inline
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, accesses, reads_memory, under, uses
+from refcomp.spec.access import Access, accesses, inner_vars, reads_memory, under, uses
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.expr import ZERO, Expr, Load, Var, substitute, variables
+from refcomp.spec.expr import Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import BLOCK_AXES, Axis, Block, For, Func
 from refcomp.spec.names import Namer
 from refcomp.spec.node import find
-from refcomp.spec.windows import Window
-
-
-class Location(StrEnum):
-    """What `sample_compute_location` may choose besides a loop."""
-
-    ROOT = "root"
-    INLINE = "inline"
 
 
 @condition(
@@ -38,7 +29,7 @@ def partner_inside(partners: Sequence[Access], block: Block, loop: For) -> str |
     return None if partners else f'No partner of block "{block.name}" stands within {loop.var.name}.'
 
 
-def _moved(old: Single, loop: For, region: Region, index: int) -> Edit:
+def _moved(old: StoreBlock, loop: For, region: Region, index: int) -> Edit:
     """Run a pure block over a region, under a loop, after its producers there and before its consumers."""
     func = edit.replace(old.func, old.block, ())
     around = [*edit.loops_around(func, loop), loop]
@@ -53,14 +44,10 @@ def _moved(old: Single, loop: For, region: Region, index: int) -> Edit:
         raise Refusal(f"The index is {index}.", f"Give -1, -2, or a position from {first} to {last}.")
     block = old.block.but(guard=regions.guard_in_axes(old.block))
     after = edit.insert(func, around, place, region.around(block, around))
-    return Edit(after, rounds=moves.check_move(old, after, block))
+    return Edit(after, rounds=motion.check_move(old, after, block))
 
 
-def _inner_loops(found: Sequence[Access], depth: int) -> list[For]:
-    return [loop for access in found for loop in access.loops[depth:]]
-
-
-@primitive(needs=[*moves.MOVE, moves.ordered_terms, partner_inside], exact=False)
+@primitive(needs=[*motion.MOVE, motion.ordered_terms, partner_inside], exact=False)
 def compute_at(
     func: Func, block: Block, loop: For | Location, preserve_unit_loops: bool = False, index: int = -1
 ) -> Edit:
@@ -72,36 +59,32 @@ def compute_at(
     """
     if isinstance(loop, Location):
         return compute_inline(func, block) if loop is Location.INLINE else Edit(func)
-    old = moves.pure(func, block)
+    old = motion.pure(func, block)
     reads = under(old.readers, loop)
     partner_inside(reads, block, loop)
     around = [*edit.loops_around(func, loop), loop]
-    inner = _inner_loops(reads, len(around))
-    if old.store.buffer.scope == "shared":
-        inner += [outer for outer in around if outer.thread and outer.thread not in BLOCK_AXES]
+    inner = inner_vars(reads, len(around))
+    if old.store.buffer.scope == "shared":  # the threads fill one tile together, so their loops count as inner
+        inner |= {outer.var for outer in around if outer.thread and outer.thread not in BLOCK_AXES}
     wanted = [(read, regions.solved(block.axes, old.store.indices, read.indices)) for read in reads]
     axes = list(wanted[0][1])
     box = regions.axis_window(axes, [(read, list(values.values())) for read, values in wanted], inner)
-    return _moved(old, loop, regions.boxed(Namer(func), _filled(block, axes, box), preserve_unit_loops), index)
+    # An axis that no index uses, such as a reduce axis, keeps its whole extent.
+    sides = dict(zip([*block.axes, *axes], [*regions.whole(block.axes), *box], strict=True))
+    return _moved(old, loop, regions.boxed(Namer(func), tuple(sides.values()), preserve_unit_loops), index)
 
 
-def _filled(block: Block, axes: Sequence[Axis], box: Window) -> Window:
-    """A box of some axes, extended by the whole of the others."""
-    sides = dict(zip(axes, box, strict=True))
-    return tuple(sides.get(axis, (ZERO, axis.extent)) for axis in block.axes)
-
-
-@primitive(needs=[*moves.MOVE, moves.ordered_terms, partner_inside], exact=False)
+@primitive(needs=[*motion.MOVE, motion.ordered_terms, partner_inside], exact=False)
 def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops: bool = False, index: int = -1) -> Edit:
     """Compute, in each iteration of a producer's loop, the part of a block whose inputs have just become ready.
 
     The block gets a new loop for each axis or, where no box fits the producer's tile, copies of the producer's loops.
     Under a reduce loop it waits for the last iteration. `index` and rounding are as for `compute_at`.
     """
-    old = moves.pure(func, block)
-    inputs = {access.buffer for access in old.inputs}
-    writes = [access for access in under(accesses(func), loop) if access.writes and access.buffer in inputs]
-    partner_inside([access for access in under(accesses(func), loop) if access not in old.own], block, loop)
+    old = motion.pure(func, block)
+    inputs, inside = {access.buffer for access in old.inputs}, under(accesses(func), loop)
+    writes = [access for access in inside if access.writes and access.buffer in inputs]
+    partner_inside([access for access in inside if access not in old.own], block, loop)
     depth = len(edit.loops_around(func, loop)) + 1
     waits = [test for write in writes for test in _last_terms(write, depth)]
     found = _ready_regions(old, writes, depth, preserve_unit_loops)
@@ -117,9 +100,9 @@ def _last_terms(write: Access, depth: int) -> list[Expr]:
     return [loop.var >= loop.extent - 1 for loop in loops]
 
 
-def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units: bool) -> Iterator[Region]:
+def _ready_regions(old: StoreBlock, writes: Sequence[Access], depth: int, keep_units: bool) -> Iterator[Region]:
     """Guesses at the runs of a consumer that some writes make possible, the plainest first."""
-    block, inner = old.block, _inner_loops(writes, depth)
+    block, inner = old.block, inner_vars(writes, depth)
     loads = [load for load in find(block, Load) if not any(map(reads_memory, load.indices))]
     guesses = [
         (write, regions.solved(block.axes, _window_end(block, load), write.indices))
@@ -127,6 +110,7 @@ def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units
         for load in loads
         if load.buffer == write.buffer and all(map(write.is_static, write.indices))
     ]
+    # First a box. Where several inputs bound one axis, the block can go only as far as the slowest.
     sides = dict(zip(block.axes, regions.whole(block.axes), strict=True))
     seen: set[Axis] = set()
     for write, values in guesses:
@@ -136,6 +120,7 @@ def _ready_regions(old: Single, writes: Sequence[Access], depth: int, keep_units
                 sides[axis] = side
             seen.add(axis)
     yield regions.boxed(Namer(old.func), tuple(sides.values()), keep_units)
+    # Then the producer's own loops, for a tile that is no box, as after a fuse.
     for write, values in guesses[-1:]:
         namer = Namer(old.func)
         tile = regions.mirrored(namer, write, depth, list(values.values()))

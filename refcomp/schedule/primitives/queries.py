@@ -7,8 +7,8 @@ from contextlib import suppress
 from random import Random
 
 from refcomp.lowering import edit
-from refcomp.schedule.primitive import Edit, Refusal, primitive
-from refcomp.schedule.primitives.placement import Location, compute_at
+from refcomp.schedule.primitive import Edit, Location, Refusal, primitive
+from refcomp.schedule.primitives.placement import compute_at
 from refcomp.spec.expr import Const
 from refcomp.spec.ir import Block, For, Func, statements, written
 

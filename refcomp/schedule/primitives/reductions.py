@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
-from refcomp.analysis.dataflow import precedes
-from refcomp.analysis.definitions import Single
-from refcomp.analysis.dependence import Conflict, pairs
+from refcomp.analysis.dataflow import any_precedes
+from refcomp.analysis.definitions import StoreBlock
+from refcomp.analysis.dependence import Conflict, rounds
 from refcomp.analysis.solver import prove
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
-from refcomp.schedule.primitives import moves
-from refcomp.schedule.primitives.loops import rounds
-from refcomp.spec.access import accesses, ranges_of, reads_memory, under, update_of
+from refcomp.schedule.primitives import motion
+from refcomp.schedule.primitives.loops import rename_blocks
+from refcomp.spec.access import Update, accesses, ranges_of, reads_memory, under, update_of
 from refcomp.spec.empty_reductions import empty_cases, ends_terms
 from refcomp.spec.expr import (
     TRUE,
@@ -73,8 +72,7 @@ def early_init(func: Func, block: Block, loop: For) -> Conflict | None:
     inside, depth = under(accesses(func), loop), len(edit.loops_around(func, loop))
     own = {id(stmt) for stmt in statements(block.init)}
     init = [access for access in inside if id(access.stmt) in own and block in access.blocks]
-    rest = [access for access in inside if access not in init]
-    return next(filter(None, (precedes(first, second, depth) for first, second in pairs(rest, init))), None)
+    return any_precedes([access for access in inside if access not in init], init, depth)
 
 
 def _may_be_empty(func: Func, block: Block) -> frozenset[Var]:
@@ -88,19 +86,17 @@ def _without_limits(func: Func, block: Block, summed: Collection[Var]) -> Expr:
     return all_of(part for part in conjuncts(block.guard) if not ends_terms(part, summed, ranges))
 
 
-def _blocks_named(body: Body, name: str) -> Body:
-    return rewrite(body, lambda node: node.but(name=name) if isinstance(node, Block) else None)
-
-
 def _with_init_before(func: Func, block: Block, loop: For, init: Body, update: Body) -> Func:
     """Replace a loop by an init and an update. If a reduce loop around them may be empty, it gets the init too."""
     after = edit.replace(func, loop, init + update)
     outer = [each for each in edit.loops_around(func, loop) if each.var in _may_be_empty(func, block)]
+    # A stand-in block with the same init shows where the rule for empty reductions would have run it.
     axes = tuple(Axis(Var(f".{each.var.name}"), "reduce", each.extent, each.var) for each in outer)
     stand_in = Block("", axes, (), init=substitute(init, {each.var: ZERO for each in outer}))
     for case in empty_cases(edit.replace(func, loop, stand_in)):
         if case.block is stand_in:
-            ahead = _blocks_named(case.body, Namer(after).block(f"{block.name}_empty"))
+            name = Namer(after).block(f"{block.name}_empty")
+            ahead = rename_blocks(case.body, {each.name: name for each in edit.blocks_in(case.body)})
             after = edit.replace(after, case.before, (*ahead, edit.loop_named(after, case.before.var.name)))
     return unique_names(after)
 
@@ -129,14 +125,12 @@ def decompose_reduction(func: Func, block: Block, loop: For) -> Edit:
 
 
 @condition("an update that can be regrouped", "Write the update as x = x + term, or with *, min, max, &, | or ^.")
-def regroupable_update(found: Single) -> str | None:
+def regroupable_update(found: StoreBlock) -> str | None:
     """The block accumulates a term into one element, by an operation that is associative and commutative."""
-    if update_of(found.store) is None:
-        return f"In {found.store}, the order of the terms matters."
-    return None
+    return None if update_of(found.store) else f"In {found.store}, the order of the terms matters."
 
 
-def _reduce_loops(found: Single) -> list[For]:
+def _reduce_loops(found: StoreBlock) -> list[For]:
     summed = variables([axis.value for axis in found.block.reduce_axes])
     return [loop for loop in found.write.loops if loop.var in summed]
 
@@ -144,7 +138,7 @@ def _reduce_loops(found: Single) -> list[For]:
 @condition(
     "loops that are either spatial or reducing", "Apply rfactor before fusing the two kinds, and before compute_at."
 )
-def separate_loops(found: Single, loop: For) -> str | None:
+def separate_loops(found: StoreBlock, loop: For) -> str | None:
     """The loop, and every other that moves a reduce axis, holds only the block and moves none of its other axes.
 
     The init runs when they are all 0, and at no other time.
@@ -169,7 +163,7 @@ def separate_loops(found: Single, loop: For) -> str | None:
     return None
 
 
-@primitive(needs=[moves.one_store, regroupable_update, separate_loops, moves.pure_block], exact=False)
+@primitive(needs=[motion.one_store, regroupable_update, separate_loops, motion.pure_block], exact=False)
 def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     """Give each iteration of a reduce loop its own partial result, and combine those afterwards.
 
@@ -177,15 +171,19 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     operation's identity, and "C" combines them from the old init. It rounds for a floating-point sum or product.
     """
     block = next(iter(edit.children_of(loop)), Block("", (), ()))
-    found, namer = moves.single(func, block), Namer(func)
+    found, namer = motion.store_block(func, block), Namer(func)
     regroupable_update(found)
+    update = update_of(found.store)
+    assert update
     separate_loops(found, loop)
     store, rank = found.store, len(found.store.indices)
     if not -rank - 1 <= factor_axis <= rank:
         raise Refusal(f"factor_axis is {factor_axis}.", f"Give one from {-rank - 1} to {rank}.")
     start = block.init or (store.but(value=const(0, store.buffer.dtype)),)  # a bare accumulation must be as regular
     alone = Func(func.name, func.params, nest(found.write.loops, (block.but(init=start),)))
-    moves.pure(alone, block)
+    motion.pure(alone, block)
+    # for k0, k1: C += A[k0, k1]  becomes
+    # for k0, k1: C_rf[k1] += A[k0, k1];  for k1: C += C_rf[k1]
     at = factor_axis % (rank + 1)
     shape = (*store.buffer.shape[:at], loop.extent, *store.buffer.shape[at:])
     buffer = store.buffer.but(name=namer.name(f"{store.buffer.name}_rf"), shape=shape, layout=Layout())
@@ -196,10 +194,8 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     others = {each.var: ZERO for each in summed}
     guard = substitute(_without_limits(func, block, others), others)  # with no terms, the partials are the identity
     guard = edit.open_parts([guard], [each for each in found.write.loops if each.var not in others])
-    partials = _partials(found, namer, lane, partial).but(guard=guard)
+    partials = _partials(found, update, namer, lane, partial).but(guard=guard)
     copies, renamed = namer.copies(loops)
-    update = update_of(store)
-    assert update
     total = store.but(value=op(update.op, store.buffer[store.indices], partial))
     combine = block.but(axes=(lane.but(kind="reduce"), *block.other_axes), body=(total,), guard=guard)
     combine = combine.but(init=substitute(block.init, {axis.var: ZERO for axis in block.reduce_axes}))
@@ -208,17 +204,17 @@ def rfactor(func: Func, loop: For, factor_axis: int) -> Edit:
     return Edit(after.but(scratch=(*func.scratch, buffer)), partials, rounds=rounds(found.write))
 
 
-def _partials(found: Single, namer: Namer, lane: Axis, partial: Load) -> Block:
+def _partials(found: StoreBlock, update: Update, namer: Namer, lane: Axis, partial: Load) -> Block:
     """The block that computes partial results. Where the guard would skip a term, the term is the identity."""
-    block, store, update = found.block, found.store, update_of(found.store)
-    assert update
+    block, store = found.block, found.store
     loops = [loop for loop in _reduce_loops(found) if loop.var != lane.value]
     terms = [Axis(namer.axis(f"v{loop.var.name}"), "reduce", loop.extent, loop.var) for loop in loops]
-    names: dict[Any, Var] = {axis.value: axis.var for axis in (lane, *terms)}
+    names: dict[Var, Expr] = {axis.value: axis.var for axis in (lane, *terms) if isinstance(axis.value, Var)}
     test = all_of(part for part in conjuncts(block.guard) if not variables(part).isdisjoint(names))
     nothing = update.identity
     term = update.term if test == TRUE else op("if_then_else", test, update.term, nothing)
     value = op(update.op, partial, term) if terms else term
+    # Keep the update as it was written, so that an fma stays one.
     if terms and test == TRUE:
         value = edit.redirect(store.value, store.buffer, partial.buffer, lambda _: partial.indices)
     value = substitute(substitute(value, {axis.var: axis.value for axis in block.reduce_axes}), names)

@@ -1,4 +1,7 @@
-"""Builds the loops that run a block over just the part of its axes that an iteration needs."""
+"""Bounds inference: builds the loops that run a block over just the part of its axes that an iteration needs.
+
+Nothing here is trusted. The primitive that uses a region proves afterwards that it is right.
+"""
 
 from __future__ import annotations
 
@@ -95,14 +98,15 @@ def mirrored(namer: Namer, access: Access, depth: int, values: Sequence[Expr]) -
 
 def solved(axes: Sequence[Axis], indices: Sequence[Expr], targets: Sequence[Expr]) -> dict[Axis, Expr]:
     """A guess at the values of the axes in `indices` that make those equal `targets`."""
+    # The targets may use the same names for their own axes, so the unknowns get a dot.
     marked = {axis.var: axis.var.but(name=f".{axis.var.name}") for axis in axes if axis.var in variables(indices)}
     rules = Simplifier(ranges_of(For(marked[axis.var], axis.extent, ()) for axis in axes if axis.var in marked), True)
     guess = invert(substitute(tuple(indices), marked), targets, list(marked.values()), rules)
     return {axis: guess[marked[axis.var]] for axis in axes if axis.var in marked}
 
 
-def axis_window(axes: Sequence[Axis], found: Sequence[tuple[Access, Sequence[Expr]]], inner: Collection[For]) -> Window:
+def axis_window(axes: Sequence[Axis], found: Sequence[tuple[Access, Sequence[Expr]]], inner: Collection[Var]) -> Window:
     """The box of some axes that holds the values paired with each access, as the `inner` loops run."""
     space = Buffer("axes", tuple(axis.extent for axis in axes), INDEX)
     probes = [replace(access, buffer=space, indices=tuple(values)) for access, values in found]
-    return window(probes, {loop.var for loop in inner})
+    return window(probes, inner)

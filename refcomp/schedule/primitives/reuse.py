@@ -1,4 +1,4 @@
-"""Primitives that keep values which would otherwise be computed again."""
+"""Primitives that keep values which would otherwise be computed again: sliding windows, and tables of indices."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from refcomp.analysis.dataflow import common_depth
-from refcomp.analysis.definitions import Single
+from refcomp.analysis.definitions import StoreBlock
 from refcomp.analysis.dependence import conflict
 from refcomp.analysis.order import later, runs_before
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
-from refcomp.schedule.primitives import moves, regions
+from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.layouts import plain_accesses
 from refcomp.schedule.primitives.operands import Which, pick, scope_named, scratch_only
 from refcomp.spec.access import Access, inner_vars, reads_memory
@@ -24,7 +24,7 @@ from refcomp.spec.node import Node, find, map_children
 from refcomp.spec.windows import window
 
 
-def _overlaps(found: Single) -> list[tuple[int, int, Expr]]:
+def _overlaps(found: StoreBlock) -> list[tuple[int, int, Expr]]:
     """For each axis along which a shared loop slides a window: the loop's depth, the axis, and what is new."""
     write, depth = found.write, common_depth([found.write, *found.readers])
     rules, slides = write.simplifier, []
@@ -38,7 +38,7 @@ def _overlaps(found: Single) -> list[tuple[int, int, Expr]]:
 
 
 @condition("windows that overlap", "Use compute_at first, under a loop whose iterations read overlapping parts.")
-def sliding_window(found: Single) -> str | None:
+def sliding_window(found: StoreBlock) -> str | None:
     """A loop around the block and its readers moves the part that the block writes by less than its width."""
     if _overlaps(found):
         return None
@@ -46,9 +46,10 @@ def sliding_window(found: Single) -> str | None:
 
 
 @condition("a ring that is long enough", "Apply rolling_buffer before reordering the loops that slide the window.")
-def live_elements(found: Single, axis: int, length: int, depth: int) -> object:
+def live_elements(found: StoreBlock, axis: int, length: int, depth: int) -> object:
     """Nothing is written to an element's place in the ring before the last use of that element."""
     write = found.write
+    # Drop the folded axis, and look for a use of an element after the write of one a whole ring ahead of it.
     for use in (write, *found.readers):
         first, second = (replace(x, indices=(*x.indices[:axis], ZERO, *x.indices[axis + 1 :])) for x in (write, use))
         place = later(use.indices[axis], use.loops)
@@ -58,32 +59,26 @@ def live_elements(found: Single, axis: int, length: int, depth: int) -> object:
     return None
 
 
-@primitive(
-    needs=[
-        moves.one_store,
-        moves.pure_block,
-        scratch_only,
-        plain_accesses,
-        sliding_window,
-        moves.unchanged_inputs,
-        moves.ready_values,
-        live_elements,
-    ]
-)
+ROLL = (scratch_only, plain_accesses, sliding_window, motion.unchanged_inputs, motion.ready_values, live_elements)
+
+
+@primitive(needs=[*motion.PURE, *ROLL])
 def rolling_buffer(func: Func, block: Block, write_buffer_index: Which) -> Func:
     """Skip the elements that the last iteration computed, and fold the outermost sliding axis into a ring."""
-    buffer, old = pick(block, write_buffer_index, writes=True), moves.pure(func, block)
+    buffer, old = pick(block, write_buffer_index, writes=True), motion.pure(func, block)
     scratch_only(func, buffer)
     plain_accesses(func, buffer)
     sliding_window(old)
     slides = _overlaps(old)
     depth, axis, _ = slides[0]
+    # First the sliding window: the first iteration computes all of it, and later ones only what is new.
     guard = edit.open_parts([block.guard, *(test for _, _, test in slides)], old.write.loops)
     after = edit.replace(func, block, block.but(guard=guard))
-    new = moves.pure(after, block)
-    moves.ready_values(new, new.readers, depth)
-    moves.ready_values(old, old.readers, depth)
-    moves.unchanged_inputs([(func, old.inputs)], depth)
+    new = motion.pure(after, block)
+    motion.ready_values(new, new.readers, depth)
+    motion.ready_values(old, old.readers, depth)
+    motion.unchanged_inputs([(func, old.inputs)], depth)
+    # Then storage folding: one window is live at a time, so the index can be taken modulo its length.
     found: Sequence[Access] = [old.write, *old.readers]
     length = window(found, inner_vars(found, depth + 1))[axis][1]
     if not isinstance(length, Const):
@@ -94,18 +89,18 @@ def rolling_buffer(func: Func, block: Block, write_buffer_index: Which) -> Func:
 
 
 @condition("axes within their extents", "Declare each axis with the extent that it really has.")
-def honest_axes(found: Single) -> str | None:
+def honest_axes(found: StoreBlock) -> str | None:
     """The block's body depends on its axes alone, and they stay within their declared extents."""
     return found.stray_axis
 
 
-@primitive(needs=[moves.one_store, honest_axes])
+@primitive(needs=[motion.one_store, honest_axes])
 def cache_index(func: Func, block: Block, storage_scope: str, cse_thresh: int = 0) -> Edit:
     """Put in a table each index of a block's inputs that divides, if it occurs `cse_thresh` times or more.
 
     Returns the blocks that fill the tables, which come first in the func.
     """
-    found, namer, scope = moves.single(func, block), Namer(func), scope_named(storage_scope)
+    found, namer, scope = motion.store_block(func, block), Namer(func), scope_named(storage_scope)
     honest_axes(found)
     loads = [load for load in find(block.body, Load) if load.buffer != found.store.buffer]
     counts = Counter(index for load in loads for index in load.indices if variables(index) & block.bindings.keys())

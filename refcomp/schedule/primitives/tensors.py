@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from refcomp.analysis.solver import prove
 from refcomp.lowering import edit
@@ -33,6 +34,7 @@ def _outer_axes(
     axes, values = [], {}
     for axis in block.axes:
         form = rules.linear(axis.value)
+        # `16 * i0 + i1`, with i1 < 16 inside, gives an outer axis of i0. The old axis is then `16 * outer + i1`.
         within = Linear({atom: factor for atom, factor in form.terms.items() if variables(atom) & moving})
         start, tile = form.plus(within, -1), max(rules.span(within)[1] + 1, 1)
         scaled, rest = start.divide(tile)
@@ -59,6 +61,7 @@ def _blockized(func: Func, loop: For) -> tuple[Func, Block]:
     starts = [block.guard, *(op("eq", axis.value, 0) for axis in block.reduce_axes)]
     tile = block.but(axes=tuple(axis.but(value=values[axis.var]) for axis in block.axes))
     init: Body = ()
+    # If only the first tile can start a sum, the init becomes a nest of its own, which an instruction can match.
     if block.init and first and prove(all_of(first), around, starts):
         init, tile = _assuming([*guard, *first], hoisted_init(func, block, loop), outer), tile.but(init=())
     body = _assuming(guard, nest(inner, (tile,)), outer)
@@ -105,6 +108,7 @@ def blockize(func: Func, target: For | list[Block], preserve_unit_iters: bool = 
 def _call(func: Func, block: Block, instruction: Instruction) -> Body | Mismatch:
     """The statements that do a block's body by an instruction."""
     loops = tuple(edit.loops_around(func, block))
+    # The guards around the block are known to hold, which may settle the guards within it.
     facts, body = [block.guard], substitute(block.body, block.bindings)
     for outer in reversed(edit.path_to(func, block)[:-1]):
         if isinstance(outer, Block):
@@ -141,9 +145,9 @@ def tensorize(
     """Replace a loop, or a block's body, by an instruction that does the same. Only a tensor core's sum rounds."""
     if isinstance(block_or_loop, Block):
         return _tensorized(func, block_or_loop, tensor_intrin)
-    return first_accepted(
-        [
-            lambda: _tensorized(*_blockized(func, block_or_loop), tensor_intrin),
-            lambda: _tensorized(*_wrap(func, block_or_loop), tensor_intrin),  # for an instruction with an init
-        ]
-    )
+
+    def attempt(enclose: Callable[[Func, For], tuple[Func, Block]]) -> Edit:
+        return _tensorized(*enclose(func, block_or_loop), tensor_intrin)
+
+    # `_wrap` leaves the init within the loop, for an instruction that has one.
+    return first_accepted(partial(attempt, enclose) for enclose in (_blockized, _wrap))

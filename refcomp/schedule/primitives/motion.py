@@ -1,20 +1,24 @@
-"""The conditions under which a block may run somewhere else. Every primitive that moves or copies one asks them."""
+"""The legality of code motion. Every primitive that moves, inlines or copies a block asks these conditions.
+
+A pure block gives each element a value that depends on its inputs alone. So it may run anywhere, and any number of
+times, if those inputs are the same there, and each element is finished before it is read.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from refcomp.analysis import dataflow
-from refcomp.analysis.definitions import Single
+from refcomp.analysis.definitions import StoreBlock
+from refcomp.analysis.dependence import rounds
 from refcomp.analysis.faults import describe
 from refcomp.schedule.primitive import condition
-from refcomp.schedule.primitives.loops import rounds
 from refcomp.spec.access import Access, update_of
 from refcomp.spec.ir import Block, Func
 
 
 @condition("a pure block", "Take this step before those that decompose, partition or blockize, or cache_write first.")
-def pure_block(found: Single) -> str | None:
+def pure_block(found: StoreBlock) -> str | None:
     """The block alone writes its buffer, and gives each element a value that depends only on its axes and inputs.
 
     If it has an init, then that runs first, and each term is added once.
@@ -25,20 +29,20 @@ def pure_block(found: Single) -> str | None:
 @condition("a block of one store", "Take this step before blockize and tensorize, and give each store its own block.")
 def one_store(func: Func, block: Block) -> str | None:
     """The block's body is a single store."""
-    return None if Single.of(func, block) else f'The body of block "{block.name}" is not a single store.'
+    return None if StoreBlock.of(func, block) else f'The body of block "{block.name}" is not a single store.'
 
 
-def single(func: Func, block: Block) -> Single:
+def store_block(func: Func, block: Block) -> StoreBlock:
     """The block as it stands in `func`, which must be one store."""
     one_store(func, block)
-    found = Single.of(func, block)
+    found = StoreBlock.of(func, block)
     assert found
     return found
 
 
-def pure(func: Func, block: Block) -> Single:
+def pure(func: Func, block: Block) -> StoreBlock:
     """The block as it stands in `func`, which must be pure."""
-    pure_block(found := single(func, block))
+    pure_block(found := store_block(func, block))
     return found
 
 
@@ -49,13 +53,13 @@ def unchanged_inputs(sides: Sequence[dataflow.Reads], depth: int) -> str | None:
 
 
 @condition("values that are ready when read", "Choose an outer loop, or move the other readers under this one first.")
-def ready_values(producer: Single, reads: Sequence[Access], depth: int) -> str | None:
+def ready_values(producer: StoreBlock, reads: Sequence[Access], depth: int) -> str | None:
     """Every element that is read was written before, and its reduction has finished."""
     return dataflow.unfinished(producer, reads) or dataflow.unwritten(producer.func, reads, depth)
 
 
 @condition("the same results", "Choose a loop whose iterations together use every element, or cache_write first.")
-def same_results(old: Single, new: Single) -> str | None:
+def same_results(old: StoreBlock, new: StoreBlock) -> str | None:
     """A block that writes a parameter writes the same elements of it as before."""
     for first, second, change in ((new, old, "would no longer"), (old, new, "did not before")):
         if point := dataflow.unmatched(second.write, first.write, 0):
@@ -70,43 +74,46 @@ def safe_accesses(func: Func, found: Sequence[Access]) -> str | None:
 
 
 @condition("terms in the same order", "Move the block before reordering its reduce loops or its axes.")
-def ordered_terms(old: Single, new: Single) -> str | None:
+def ordered_terms(old: StoreBlock, new: StoreBlock) -> str | None:
     """The terms of a reduction keep their order, unless it is a sum, a product, a minimum, a maximum or the like."""
     if update_of(old.store) or not old.reduce or (old.in_order and new.in_order):
         return None
     return f"The new loops would change the order of the terms in {old.store}."
 
 
-MOVE = (one_store, pure_block, unchanged_inputs, ready_values, same_results, safe_accesses)
+PURE = (one_store, pure_block)
+MOVE = (*PURE, unchanged_inputs, ready_values, same_results, safe_accesses)
 
 
-def scope_depth(producer: Single, others: Sequence[Access] = ()) -> int:
+def scope_depth(producer: StoreBlock, others: Sequence[Access] = ()) -> int:
     """How many loops stand around the producer, its readers and `others`, with its buffer private to them."""
     if producer.store.buffer in producer.func.params:
         return 0
-    depth = dataflow.common_depth([producer.write, *producer.readers, *others])
-    depth = min(depth, producer.depth)
+    depth = min(dataflow.common_depth([producer.write, *producer.readers, *others]), producer.depth)
     while depth and dataflow.unwritten(producer.func, producer.readers, depth):
         depth -= 1
     return depth
 
 
-def check_move(old: Single, after: Func, block: Block, moved: Sequence[Access] | None = None) -> bool:
+def check_move(old: StoreBlock, after: Func, block: Block, moved: Sequence[Access] | None = None) -> bool:
     """Refuse unless `block` in `after` does the work of the pure block `old`. Returns whether that rounds.
 
     `moved` are the reads that go with it, if not all of them.
     """
     moved = old.inputs if moved is None else moved
     new = pure(after, block)
+    # Nothing passes between iterations of these outer loops, so each question is asked within one.
     depth = min(scope_depth(old, [new.write]), new.depth)
     is_output = old.store.buffer in after.params
     ready_values(new, new.readers, depth)
+    # The old place is proved too. A reader that saw a stale or unwritten value there would now see another.
     ready_values(old, old.readers, depth)
     if is_output:
         same_results(old, new)
     buffers = {access.buffer for access in moved}
     inputs = [access for access in new.inputs if access.buffer in buffers]
     unchanged_inputs([(old.func, moved), (after, inputs)], depth)
+    # The new loops may cover points that the old ones did not, such as a halo. Those must not fault.
     if not is_output and dataflow.unmatched(new.write, old.write, depth):
         safe_accesses(after, [*new.inputs, new.write])
     ordered_terms(old, new)
