@@ -51,7 +51,7 @@ class Statement:
 class Schedule(schedule.Schedule):
     """refcomp's schedule. Only `get` differs."""
 
-    def get(self, handle: Handle | str | int) -> object:
+    def get(self, handle: Handle | str | int | None) -> object:
         found = super().get(handle)
         return Statement(found) if isinstance(found, For | Block | Func) else found
 
