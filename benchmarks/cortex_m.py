@@ -142,7 +142,7 @@ def model(name: str, graph: Graph, target: str) -> bool:
     figure, kernel = measure(graph, target)
     ends = [(x, x in graph.outputs) for x in graph.inputs + graph.outputs]
     arrays = [Array(x.name, x.dtype, [n.value for n in x.shape], output) for x, output in ends]
-    built = export(kernel.current().executable, "model", arrays, {})
+    built = export(kernel.variant.executable, "model", arrays, {})
     arena, peak, flash = built.ram["arena"], peak_activations(graph), sum(built.flash.values())
     given = sum(size + 4 * channels for _, channels, size in products(graph))
     print(

@@ -18,10 +18,10 @@ import models
 import numpy as np
 
 from refcomp.frontend.onnx.model import Model
-from refcomp.frontend.onnx.segments import trace_segment
 from refcomp.graph.folding import split_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
+from refcomp.graph.specialize import History, Inputs
 from refcomp.onnx import InferenceSession
 from refcomp.tools.cli.bench import difference
 
@@ -77,7 +77,7 @@ def many_lengths(name: str, ours: InferenceSession, peer: Any) -> Iterator[float
 def save_kernels(source: bytes | str, feeds: dict[str, np.ndarray], folder: Path) -> None:
     """Write each distinct kernel as the default rules get it."""
     folder.mkdir(parents=True, exist_ok=True)
-    graph = fuse(carry_layouts(trace_segment(Model(source).entry, feeds, np.asarray, {}).graph))
+    graph = fuse(carry_layouts(Model(source).specialize(Inputs(feeds), History()).program))
     for node in split_constants(graph)[1].nodes:
         if not isinstance(node.callee, str):
             (folder / f"{node.callee.name}.tvmscript").write_text(f"{node.callee}\n", encoding="utf-8")

@@ -43,14 +43,14 @@ def speedup(shape: str, schedule: Any, options: argparse.Namespace) -> float:
         raise SystemExit(f"{shape} is wrong")
     if kernels[0].instructions:
         return kernels[0].instructions / kernels[1].instructions
-    backend, arrays = kernels[0].compiler.backend, []
+    backend, arrays = kernels[0].device.backend, []
     for array in (a, b, a @ b):
         arrays.append(backend.empty(array.shape, array.dtype))
         arrays[-1][...] = backend.adopt(array)
     ratios, end = [], time.perf_counter() + 1
     while len(ratios) < 20 or time.perf_counter() < end:
         step = 1 if len(ratios) % 2 else -1
-        default, ours = [sum(kernel.executable.step_seconds(arrays, {})) for kernel in kernels[::step]][::step]
+        default, ours = [sum(kernel.variant.executable.step_seconds(arrays, {})) for kernel in kernels[::step]][::step]
         ratios.append(default / ours)
     return median(ratios)
 

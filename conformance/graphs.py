@@ -32,5 +32,5 @@ def graph_of(case):
     placeholders = {name: placeholder for name, (_, placeholder) in inputs.items()}
     names = {name: getattr(ops, name) for name in ops.__all__} | {"te": te} | placeholders
     names |= {name: ops.constant(values) for name, values in constants.items()}
-    graph = Graph.of(placeholders, eval(case["value"], names))
+    graph = Graph.of(placeholders, eval(case["value"], names), aliases=case.get("aliases"))
     return graph, {name: values for name, (values, _) in inputs.items()}, constants

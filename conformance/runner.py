@@ -12,8 +12,6 @@ import refcomp
 from refcomp.driver.backends import find_target
 from refcomp.graph.folding import known_tensors
 from refcomp.spec.dtypes import as_dtype
-from refcomp.spec.expr import Expr, variables
-from refcomp.spec.graph import leaves
 from refcomp.spec.ir import Call, Func, statements
 
 KINDS = {
@@ -36,7 +34,8 @@ def subjects(program):
         return {("primitives", step.name) for step in program.trace.steps} | subjects(program.func)
     if isinstance(program, refcomp.Graph):
         known = known_tensors(program)
-        callees = [x.callee for x in program.nodes if x.results[0] not in known or variables(leaves(x.arguments, Expr))]
+        callees = [x.callee for x in program.nodes if x.results[0] not in known or x.sizes]
+        callees += [region for x in program.nodes for region in x.regions]
         return set().union(*({("operators", each)} if isinstance(each, str) else subjects(each) for each in callees))
     calls = statements(program) if isinstance(program, Func) else ()
     return {("instructions", stmt.instruction.name) for stmt in calls if isinstance(stmt, Call)}

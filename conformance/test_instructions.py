@@ -4,8 +4,8 @@ import pytest
 
 import refcomp
 from conformance.runner import assert_right, differences
-from refcomp.driver.compiler import Compiler
-from refcomp.driver.harness import Harness, operands
+from refcomp.driver.backends import find_target
+from refcomp.gate.harness import Harness, operands
 from refcomp.spec.instructions import INSTRUCTIONS
 
 
@@ -16,7 +16,7 @@ def test_instruction(instruction_name, machine):
         machine.skip(itself, "the interpreter is the reference")
     if instruction.feature and instruction.feature not in machine.target.features:
         machine.skip(itself, f"the target lacks {instruction.feature}")
-    func = Harness(instruction, Compiler.create(machine.spelling)).func()
+    func = Harness(instruction, *find_target(machine.spelling)).func()
     before = [operands(param, at) for at, param in enumerate(func.params)]
     got, want = [array.copy() for array in before], [array.copy() for array in before]
     machine.build(func)(*got)

@@ -13,7 +13,7 @@ from conformance.agreement import GUESSES, agreed, assert_same, guessing
 from conformance.random_programs import random_program
 from conformance.random_steps import steps
 from conformance.runner import Machine, cases
-from refcomp.driver.harness import operands
+from refcomp.gate.harness import operands
 from refcomp.interp import Program, backend, reference
 from refcomp.interp.vectorized import machine
 from refcomp.spec import ir

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
-from typing import Any
 
-from refcomp.driver.compiler import Compiler, building
-from refcomp.driver.kernel import Kernel
+from refcomp.driver.checked import variant_of
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.pipeline import lower_graph
+from refcomp.graph.specialize import Entry
+from refcomp.runtime.entries import FuncEntry, GraphEntry
+from refcomp.runtime.kernel import Kernel, building
+from refcomp.runtime.variant import Lowered, Variant
 from refcomp.spec.backend import Scheduled
+from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.text import Module, as_program
 from refcomp.support.errors import Error, ScheduleError
@@ -18,14 +24,14 @@ from refcomp.support.signatures import check_arguments
 @building()
 @check_arguments
 def build(
-    x: Any,
+    x: object,
     target: str = "cpu",
     threads: int | None = None,
     strict: bool = False,
     check: bool = False,
-    work_dir: Any = None,
+    work_dir: str | os.PathLike[str] | None = None,
     fast_math: bool = False,
-) -> Any:
+) -> Kernel:
     """Compile a func, a Schedule or a graph, and return it as a callable.
 
     `strict` allows only steps that keep the bits, and `fast_math` also those that mix unrelated values or narrow the
@@ -33,48 +39,61 @@ def build(
     folder that `tune` has written.
     """
     compiler = Compiler.create(target, threads, strict, check, work_dir, fast_math)
-    if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
-        with lazy_import():
-            from refcomp.driver.graphs import build_graph
-        return build_graph(x, compiler)
-    if isinstance(x, Func):
-        return compiler.until_built(partial(_lower_func, x), lambda lowered: Kernel(compiler, lowered, x))
-    return Kernel(compiler, _lower_func(x, compiler), x.func)
+    match x := as_program(x) if isinstance(x, Module) else x:
+        case Graph() | Entry():
+            return _build_graph(compiler, x)
+        case Func():
+            return compiler.until_built(lambda each: each.lower(x), partial(compile_func, compiler, written=x))
+    return compile_func(compiler, compiler.lower(func := _scheduled(x, compiler), scheduled=True), func)
 
 
 @building()
 @check_arguments
 def lower(
-    x: Any,
+    x: object,
     target: str = "cpu",
     strict: bool = False,
     check: bool = False,
-    work_dir: Any = None,
+    work_dir: str | os.PathLike[str] | None = None,
     fast_math: bool = False,
-) -> Any:
+) -> Func | Graph:
     """The program that `build` would generate code from. It takes the same arguments as `x`, and runs on "interp"."""
     compiler = Compiler.create(target, None, strict, check, work_dir, fast_math)
-    if _is_graph(x := as_program(x) if isinstance(x, Module) else x):
-        with lazy_import():
-            from refcomp.driver.graphs import lower_graph
-        return lower_graph(x, compiler)
-    return _lower_func(x, compiler).func
+    match x := as_program(x) if isinstance(x, Module) else x:
+        case Graph():
+            lowered = lower_graph(x, compiler).program
+            assert isinstance(lowered, Graph)
+            return lowered.like(*trace(lowered))
+        case Entry():
+            raise Error("this model's graph depends on its inputs; build it, call it, and read the kernel's `program`")
+        case Func():
+            return compiler.lower(x).func
+    return compiler.lower(_scheduled(x, compiler), scheduled=True).func
 
 
-def _is_graph(x: Any) -> bool:
-    if isinstance(x, Func):
-        return False
-    with lazy_import():
-        from refcomp.spec.graph import Program
-    return isinstance(x, Program)
+@building()
+def compile_func(compiler: Compiler, lowered: Scheduled, written: Func | None = None) -> Kernel:
+    """The kernel of a func that needs no more passes, and that was made from `written`."""
+    func = lowered.func
+    variant = variant_of(compiler, Lowered(func, {func.name: lowered.outcomes}, {func.name: written or func}))
+    rebuild = partial(compile_func, compiler, Scheduled(func, lowered.report), written)
+    return Kernel(FuncEntry(func), compiler, lambda _: variant, rebuild)
 
 
-def _lower_func(x: Any, compiler: Compiler) -> Scheduled:
-    if isinstance(x, Func):
-        return compiler.lower(x)
+def _build_graph(compiler: Compiler, x: Graph | Entry) -> Kernel:
+    def compile(graph: Func | Graph) -> Variant:
+        assert isinstance(graph, Graph)
+        return compiler.until_built(partial(lower_graph, graph), partial(variant_of, compiler))
+
+    entry = x if isinstance(x, Entry) else x.model if isinstance(x.model, Entry) else GraphEntry(x)
+    return Kernel(entry, compiler, compile, partial(_build_graph, compiler, x))
+
+
+def _scheduled(x: object, compiler: Compiler) -> Func:
+    """The func of a Schedule, which is the last thing that a user's program may be."""
     if isinstance(x, Module):
         raise Error(f"this module has several functions; pick one of {', '.join(x)}, as in module[{next(iter(x))!r}]")
-    with lazy_import():
+    with lazy_import():  # slow, and a user who has a Schedule has paid for it
         from refcomp.schedule import Schedule
     if not isinstance(x, Schedule):
         raise Error(
@@ -83,4 +102,4 @@ def _lower_func(x: Any, compiler: Compiler) -> Scheduled:
         )
     if compiler.strict and not x.exact:
         raise ScheduleError("strict=True allows only exact steps, and this schedule has one that rounds", "strict")
-    return compiler.lower(x.func, scheduled=True)
+    return x.func

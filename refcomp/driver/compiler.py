@@ -4,41 +4,37 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, partial
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from refcomp.driver.backends import find_target
+from refcomp.driver.records import Record
+from refcomp.driver.settings import Settings, thread_count
+from refcomp.driver.tuned import tuned, winners
+from refcomp.graph.checks import replay
 from refcomp.runtime import kernel_cache
+from refcomp.runtime.device import Device
+from refcomp.runtime.kernel import building
 from refcomp.spec.addresses import footprint
-from refcomp.spec.backend import Backend, Executable, Options, Outcome, Pass, Plan, Scheduled, Slot, Step, Target
+from refcomp.spec.backend import Outcome, Pass, Plan, Scheduled, Slot, Step
 from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements_of
-from refcomp.spec.limits import bounded
 from refcomp.spec.text import parse_module
 from refcomp.spec.validity import validate
 from refcomp.support import progress
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
-from refcomp.support.locks import compiling, lazy_import, seldom_collecting
-from refcomp.support.pages import require_memory
+from refcomp.support.locks import lazy_import
 
-if TYPE_CHECKING:
-    from refcomp.gate import Verdict
-
-MAX_THREADS = 1024
-_ANY_CARD = 1 << 40  # bytes
 _AS_IT_STANDS = ("compiled as it stands: already scheduled",)
 _SMALL_SCRATCH, _MOST_GROWTH = 64 << 20, 32
 """A rule may ask for this many bytes of scratch, or for this many times the memory of the func as written."""
 
 T = TypeVar("T")
-Lowered = TypeVar("Lowered")
+U = TypeVar("U")
 
 
 class Trials(Enum):
@@ -51,24 +47,11 @@ class Trials(Enum):
     NONE, LOWERING, CODE = range(3)
 
 
-@contextmanager
-def building() -> Iterator[None]:
-    """Around a build. It keeps no other thread out: a kernel that compiles on demand takes its own lock inside it."""
-    with compiling(), bounded(), seldom_collecting():
-        yield
-
-
 @dataclass(frozen=True)
-class Compiler:
-    """A target and the options of one build."""
+class Compiler(Settings):
+    """The settings of one build, with what it has learned of the tuner's records and of rules that fail late."""
 
-    backend: Backend
-    target: Target
-    threads: int | None = None
-    strict: bool = False
-    check: bool = False
-    fast_math: bool = False
-    winners: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    winners: Mapping[str, Record] = field(default_factory=dict, compare=False)
     """The tuning records that take the place of the default rules, by program."""
     trials: Trials = Trials.NONE
 
@@ -78,7 +61,7 @@ class Compiler:
         threads: int | None = None,
         strict: bool = False,
         check: bool = False,
-        work_dir: Any = None,
+        work_dir: str | os.PathLike[str] | None = None,
         fast_math: bool = False,
     ) -> Compiler:
         """A compiler for the arguments of `build`."""
@@ -87,11 +70,9 @@ class Compiler:
                 raise Error(f"{name} must be True or False, not {flag!r:.60}")
         if strict and fast_math:
             raise Error("strict=True keeps the bits and fast_math=True gives them up; choose one")
-        compiler = Compiler(*find_target(spelling), _thread_count(threads), bool(strict), bool(check), bool(fast_math))
+        compiler = Compiler(*find_target(spelling), thread_count(threads), bool(strict), bool(check), bool(fast_math))
         if work_dir is None:
             return compiler
-        with lazy_import():
-            from refcomp.driver.tuned import winners
         return replace(
             compiler, winners=winners(work_dir, compiler.backend.hardware(compiler.target, compiler.threads))
         )
@@ -105,8 +86,8 @@ class Compiler:
 
     def caches(self, funcs: Iterable[Func]) -> bool:
         """A check has to run, and the cache cannot tell when a user's instruction or back end has changed."""
-        compiles = type(self.backend).__module__.startswith("refcomp.jit")
-        return compiles and not self.check and not any(map(foreign, funcs))
+        own = type(self.backend).__module__.startswith("refcomp.") and not self.backend.interprets
+        return own and not self.check and not any(map(foreign, funcs))
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""
@@ -124,7 +105,7 @@ class Compiler:
     def lower_kernel(self, func: Func, written: Func | None = None) -> Func:
         """`lower` for a kernel of a graph, which the rules made from `written`. The cache keeps the graph whole."""
         validate(func)
-        if self.target.name == "interp":
+        if self.backend.interprets:
             return func
         list(self._vet(func))
         return self._run_passes(func, written or func)
@@ -137,7 +118,7 @@ class Compiler:
             return make(replace(self, trials=Trials.LOWERING))
         return make(self)
 
-    def until_built(self, lower: Callable[[Compiler], Lowered], generate: Callable[[Lowered], T]) -> T:
+    def until_built(self, lower: Callable[[Compiler], U], generate: Callable[[U], T]) -> T:
         """`generate(lower(self))`. A rule whose result the code generator refuses steps aside."""
         lowered = lower(self)
         with suppress(*self._late_faults):
@@ -153,7 +134,7 @@ class Compiler:
     @progress.doing("scheduling and lowering")
     def _cached(self, stage: str, func: Func, make: Callable[[], Scheduled]) -> Scheduled:
         validate(func)
-        if self.target.name == "interp":  # it traps where compiled targets prove
+        if self.backend.interprets:  # it traps where compiled targets prove
             return Scheduled(func, ("interpreted as it stands",))
         if not self.caches([func]):
             return make()
@@ -178,19 +159,16 @@ class Compiler:
         return self.until_lowered(make)
 
     def _prove_and_schedule(self, func: Func, constants: frozenset[str]) -> Scheduled:
-        with lazy_import():
+        with lazy_import():  # slow, and a warm cache needs no proof
             from refcomp.analysis import check_func
         check_func(func)
         return Scheduled(func, _AS_IT_STANDS) if is_scheduled(func) else self.rules(func, constants)
 
     def rules(self, func: Func, constants: frozenset[str]) -> Scheduled:
         """The tuner's winner for an unscheduled func, or else the default rules. It proves nothing about `func`."""
-        if self.winners:
-            with lazy_import():
-                from refcomp.driver.tuned import tuned
-            if found := tuned(self, func, constants):
-                return found
-        options = Options(self.strict, self.check, constants, fast_math=self.fast_math)
+        if self.winners and (found := tuned(self, self.winners, func, constants)):
+            return found
+        options = self.options(constants)
         if self.trials is Trials.NONE:
             return self.backend.schedule(func, self.target, options)
         trial = cache(partial(self._trial, func))
@@ -220,13 +198,13 @@ class Compiler:
 
     def _vet(self, func: Func) -> Iterator[str]:
         for instruction in foreign(func):
-            with lazy_import():
+            with lazy_import():  # it needs the gate, which is slow
                 from refcomp.driver.instructions import vet
-            yield vet(instruction, Compiler(self.backend, self.target))
+            yield vet(instruction, Device(self.backend, self.target))
 
     def passes(self, func: Func) -> list[Pass]:
         """The passes that lower `func`. One that is lowered may be written by hand, so it is still guarded."""
-        with lazy_import():
+        with lazy_import():  # slow, and a warm cache needs no pass
             from refcomp.lowering import guard_accesses
         passes = self.backend.passes(self.target)
         if func.lowered:
@@ -239,44 +217,10 @@ class Compiler:
         for step in self.passes(func):
             before, func = func, step.run(func)
             if self.check and func != before:
-                with lazy_import():
-                    from refcomp.gate import replay
-                replay(before, func, step.exact, f"the pass {step.name}")
+                replay(before, func, f"the pass {step.name}", step.exact)
         if untried:
             _require_modest_scratch(func, written)
         return func
-
-    @building()
-    @progress.doing("generating code")
-    def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
-        """Generate code for a plan of lowered funcs."""
-        return self.backend.compile(plan, constants, self.target, self.threads, kernel_cache.fetch)
-
-    def require_device(self) -> None:
-        """Raise a TargetError unless this machine can run the target's code."""
-        if reason := self.backend.unavailable(self.target):
-            raise TargetError(f"cannot run on {self.target.name}: {reason}")
-
-    def require_memory(self, what: str, size: int) -> None:
-        """Refuse what cannot fit. A card may have more memory than its host, and itself refuses what it lacks."""
-        if self.target.name != "cuda" or size > _ANY_CARD:
-            require_memory(what, size)
-
-    @compiling()
-    def match(
-        self, func: Func, before: Sequence[np.ndarray], after: Sequence[np.ndarray], sizes: Mapping[str, int]
-    ) -> tuple[Verdict, ...]:
-        """Raise a CompilerBug unless the interpreter, too, turns `before` into `after`. Returns the verdict, if any."""
-        if self.target.name == "interp":
-            return ()
-        with lazy_import():
-            from refcomp.gate import match
-        if not (verdict := match(func, before, after, sizes)):
-            raise CompilerBug(
-                f"{func.name} on {self.target.name} differs from the interpreter: {verdict}\n"
-                'To reproduce, give the same arguments to the kernel k and to refcomp.build(k.program, "interp").'
-            )
-        return (verdict,)
 
 
 def is_scheduled(func: Func) -> bool:
@@ -301,15 +245,3 @@ def _decode(entry: bytes | None) -> Scheduled | None:
         return None
     report = tuple(line if isinstance(line, str) else Outcome(**line) for line in fields["report"])
     return Scheduled(func, report) if isinstance(func, Func) else None
-
-
-def _thread_count(threads: object) -> int | None:
-    name = "threads"
-    if threads is None:
-        name = "REFCOMP_NUM_THREADS"
-        if not (setting := os.environ.get(name, "").strip()):
-            return None
-        threads = int(setting) if setting.isdecimal() and len(setting) < 9 else setting
-    if not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
-        raise Error(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return int(threads)

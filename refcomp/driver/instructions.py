@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from refcomp import gate, interp
 from refcomp.driver.backends import find_target
-from refcomp.driver.compiler import Compiler
-from refcomp.driver.harness import Harness, operands
-from refcomp.driver.kernel import Kernel
+from refcomp.gate.harness import Harness, operands
 from refcomp.gate.inputs import draw
 from refcomp.interp.traps import element
+from refcomp.runtime.device import Device
+from refcomp.runtime.variant import CallLog, Lowered, Variant
 from refcomp.spec import instructions, ir
 from refcomp.spec.addresses import shape_at
-from refcomp.spec.backend import Scheduled
 from refcomp.spec.validity import validate
 from refcomp.support.errors import CompilerBug, InvalidProgram, TargetError, Trap
 from refcomp.support.signatures import check_arguments
@@ -31,7 +29,7 @@ def register_instruction(
     *,
     llvm: str | None = None,
     cuda: str | None = None,
-    needs: Mapping[str, Mapping[str, Any]] | None = None,
+    needs: Mapping[str, Mapping[str, object]] | None = None,
     feature: str = "",
     issuer: str = "thread",
 ) -> ir.Instruction:
@@ -51,26 +49,26 @@ def register_instruction(
         raise InvalidProgram(f"the body of {name} traps: {trap}") from None
     for target in codes:
         with suppress(TargetError):  # the kernels that use it will be refused for the same reason
-            vet(record, Compiler(*find_target(target)))
+            vet(record, Device(*find_target(target)))
     instructions.REGISTERED[name] = record
     return record
 
 
 @lru_cache(maxsize=256)
-def vet(instruction: ir.Instruction, compiler: Compiler) -> str:
+def vet(instruction: ir.Instruction, device: Device) -> str:
     """Raise InvalidProgram if the code does not compile, or disagrees with the body. Otherwise say what was done."""
-    func = Harness(instruction, compiler).func()
+    func = Harness(instruction, device.backend, device.target).func()
     try:
-        kernel = Kernel(compiler, Scheduled(func))
+        variant = Variant(device, Lowered(func))
     except CompilerBug as error:
         raise InvalidProgram(f"the code of the instruction {instruction.name} does not compile: {error}") from None
-    if reason := compiler.backend.unavailable(compiler.target):
+    if reason := device.backend.unavailable(device.target):
         return f"instruction {instruction.name}: compiled, but not yet checked, since {reason}"
     before = [operands(param, at) for at, param in enumerate(func.params)]
-    kernel(*(after := [array.copy() for array in before]))
+    variant.run(after := [array.copy() for array in before], {}, CallLog())
     if (found := gate.match(func, before, after).witness) is None:
         return f"instruction {instruction.name}: gave the bits of its body on {len(before[0])} sets of operands"
-    lines = [f"the code of the instruction {instruction.name} disagrees with its body on {compiler.target.name}"]
+    lines = [f"the code of the instruction {instruction.name} disagrees with its body on {device.target.name}"]
     if not found.trap:
         name = element(found.buffer.rpartition("_")[0], found.index[1:])
         lines.append(f"  the code makes {name} {found.values[0]!s}, and the body {found.values[1]!s}, given")

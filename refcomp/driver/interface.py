@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refcomp.runtime.arguments import solve_sizes
+from refcomp.graph.sizes import solve_sizes
 from refcomp.spec.expr import Buffer, Var, variables
 from refcomp.spec.graph import Program
 from refcomp.spec.ir import Func

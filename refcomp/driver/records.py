@@ -10,7 +10,6 @@ import warnings
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from refcomp.support.errors import Error
 
@@ -42,7 +41,7 @@ class Record:
     """The digest of the scheduled func. A trace that no longer leads there is stale."""
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """A short name for values whose `repr` is the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
@@ -50,7 +49,7 @@ def digest(*parts: Any) -> str:
 class Records:
     """The records in one folder."""
 
-    def __init__(self, folder: Any) -> None:
+    def __init__(self, folder: object) -> None:
         if not isinstance(folder, str | os.PathLike) or "\0" in str(folder):
             raise Error(f"work_dir must be the path of a folder, not {folder!r:.60}")
         self.path = Path(folder, FILE).expanduser().absolute()

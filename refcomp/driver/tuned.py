@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
 
 from refcomp.driver.records import WINNERS, Record, Records, digest
-from refcomp.jit_cpu.target import CpuTarget
+from refcomp.driver.settings import Settings
 from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.ir import Func
 from refcomp.support.errors import ScheduleError
 from refcomp.support.locks import lazy_import
-
-if TYPE_CHECKING:
-    from refcomp.driver.compiler import Compiler
 
 
 def fingerprint(
@@ -24,7 +21,7 @@ def fingerprint(
     return digest(str(func.but(name="main")), sorted(constants), "fast_math" if fast_math else strict)
 
 
-def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
+def winners(work_dir: str | os.PathLike[str], hardware: str) -> dict[str, Record]:
     """The standing winner of each program on some hardware."""
     records = Records(work_dir)
     found = records.read(WINNERS) if os.path.exists(records.path) else []
@@ -35,51 +32,50 @@ def winners(work_dir: Any, hardware: str) -> dict[str, Record]:
     return {program: record for program, record in own.items() if record.status == "ok"}
 
 
-def restore(compiler: Compiler, func: Func, constants: frozenset[str], record: Record) -> Scheduled:
+def restore(settings: Settings, func: Func, constants: frozenset[str], record: Record) -> Scheduled:
     """The func after a record's steps, each proved again. A record without any gets the rules, with its decisions."""
-    with lazy_import():
+    with lazy_import():  # slow, and a warm cache needs no steps
         from refcomp.schedule import Schedule
     if record.trace:
-        sch = Schedule(func, strict=compiler.strict, replay=compiler.check)
+        sch = Schedule(func, strict=settings.strict, replay=settings.check)
         sch.run(record.trace)
         found = Scheduled(sch.func, trace=sch.trace)
     else:
-        options = Options(
-            compiler.strict, compiler.check, constants, Decisions(record.decisions), fast_math=compiler.fast_math
+        found = settings.backend.schedule(
+            func, settings.target, settings.options(constants, Decisions(record.decisions))
         )
-        found = compiler.backend.schedule(func, compiler.target, options)
     if fingerprint(found.func) != record.result:
         raise ScheduleError("its steps now give another program than the one that was measured", "stale")
     choices = "; ".join(f"{name} = {choice}" for name, choice in record.decisions.items())
     return Scheduled(found.func, (f"tuned: {choices or 'no knobs'}",), found.trace)
 
 
-def sums_otherwise(compiler: Compiler, func: Func, constants: frozenset[str], record: Record) -> bool:
+def sums_otherwise(settings: Settings, func: Func, constants: frozenset[str], record: Record) -> bool:
     """Whether a winner of other rules than today's may round its sums in another way than an untuned kernel does.
 
     Records serve one range of sizes, one processor and one thread count. So with such a winner, the bits that a CPU
     gives by default would depend on all three. A template's knobs have no rule's scope, and its steps are the user's.
     """
-    if compiler.strict or compiler.fast_math or not isinstance(compiler.target, CpuTarget):
+    if settings.strict or settings.fast_math or not settings.backend.invariant_sums:
         return False
     if not Decisions(record.decisions).are_for_rules:
         return False
     options = Options(constants=constants, decisions=Decisions(record.decisions))
-    today = compiler.backend.schedule(func, compiler.target, options)
+    today = settings.backend.schedule(func, settings.target, options)
     if fingerprint(today.func) == record.result:
         return False
-    winner = restore(compiler, func, constants, record)
+    winner = restore(settings, func, constants, record)
     ours, theirs = ([step.name for step in found.trace or () if not step.exact] for found in (today, winner))
     return ours != theirs or not {"contract"}.issuperset(ours)  # fusing a multiply-add leaves the order alone
 
 
-def tuned(compiler: Compiler, func: Func, constants: frozenset[str]) -> Scheduled | None:
-    """The winner among a compiler's records, unless there is none or it is stale."""
-    if record := compiler.winners.get(fingerprint(func, constants, compiler.strict, compiler.fast_math)):
+def tuned(settings: Settings, known: Mapping[str, Record], func: Func, constants: frozenset[str]) -> Scheduled | None:
+    """The winner among some records, unless there is none or it is stale."""
+    if record := known.get(fingerprint(func, constants, settings.strict, settings.fast_math)):
         try:
-            if sums_otherwise(compiler, func, constants, record):
+            if sums_otherwise(settings, func, constants, record):
                 raise ScheduleError("it orders a sum otherwise than the rules now do; tune it again", "stale")
-            return restore(compiler, func, constants, record)
+            return restore(settings, func, constants, record)
         except ScheduleError as error:
             warnings.warn(f"skipped a stale record of {func.name}: {str(error).splitlines()[0]}", stacklevel=2)
     return None

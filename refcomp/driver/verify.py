@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 from refcomp import gate
 from refcomp.analysis.faults import unwritten_scratch
+from refcomp.driver import compile_func
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.kernel import Kernel
 from refcomp.gate.inputs import has_while
 from refcomp.gate.sites import anonymous
 from refcomp.gate.subjects import Runner
@@ -16,7 +15,7 @@ from refcomp.spec.ir import Func
 from refcomp.support.errors import Error
 
 
-def verify(before: Any, after: Any) -> gate.Verdict:
+def verify(before: object, after: object) -> gate.Verdict:
     """Whether two funcs, graphs or Schedules are equal over the reals, integers wrapping.
 
     The verdict's `status` is "proved", "tested", "different" or "undecided". A trap in only one is a difference.
@@ -30,7 +29,7 @@ def on_host(func: Func) -> Runner | None:
         return None
     try:
         host = Compiler.create("cpu", strict=True)
-        kernel = Kernel(host, host.lower(anonymous(func)))  # the names that a graph gets are not identifiers
+        kernel = compile_func(host, host.lower(anonymous(func)))  # the names that a graph gets are not identifiers
     except Error:
         return None
     return lambda arrays, sizes: kernel(*arrays, **sizes)

@@ -34,11 +34,11 @@ def drop_constant_guards(graph: Graph) -> Graph:
             calls.setdefault(node.callee, []).append(node)
         elif node.inputs[0] in tables:
             tables[node.results[0]] = tables[node.inputs[0]]
-    changed: dict[object, Func] = {}
+    changed: dict[Func, Func] = {}
     for func, nodes in calls.items():
         if statements_of(func, Assert) and (ranges := _ranges(func, nodes, tables)):
             changed[func] = func.but(body=map_children(func.body, partial(_unguarded, loops=(), ranges=ranges)))
-    return graph.but(nodes=tuple(node.but(callee=changed.get(node.callee, node.callee)) for node in graph.nodes))
+    return graph.with_funcs(changed)
 
 
 def _ranges(func: Func, calls: Sequence[Apply], tables: Mapping[Buffer, np.ndarray]) -> Ranges:

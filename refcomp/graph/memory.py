@@ -1,79 +1,131 @@
-"""Gives every tensor of a graph of kernels and views a place: an argument, a constant, or a span of one arena."""
+"""Gives every tensor of a graph of kernels a place: an argument, a constant or a span of one arena."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refcomp import ops
+from refcomp.graph.aliases import owners
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges
-from refcomp.spec.backend import ARENA_ALIGNMENT, Plan, Slot, Step
+from refcomp.spec.backend import ARENA_ALIGNMENT, BindSize, Branch, Loop, Plan, Slot, Step, Steps
+from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer
-from refcomp.spec.graph import Apply, Graph
+from refcomp.spec.graph import BIND_SIZE, BRANCH, LOOP, Apply, Graph
 from refcomp.spec.ir import Func
-from refcomp.spec.scalar import as_shape
-from refcomp.spec.tensor import Tensor, make_func
+
+ARENA_LIMIT = 256 << 20
+"""A lone func's scratch buffer that may be larger than this many bytes is allocated at each call, as it then is."""
 
 
-def _owners(graph: Graph) -> Callable[[Buffer], Buffer]:
-    """Gives the tensor whose memory a tensor is: itself, unless it is a view."""
-    viewed: dict[Buffer, Buffer] = {}
-    for node in graph.nodes:
-        if not isinstance(node.callee, Func):
-            viewed[node.results[0]] = viewed.get(node.inputs[0], node.inputs[0])
-    return lambda buffer: viewed.get(buffer, buffer)
+@dataclass
+class _Interval:
+    """A tensor in the arena, and the first and the last call during which it is live."""
+
+    buffer: Buffer
+    first: int
+    last: int
 
 
-def own_outputs(graph: Graph) -> Graph:
-    """Copy each output whose memory is an input's, a constant's or another output's."""
-    owner, names = _owners(graph), graph.names()
-    free = {result for node in graph.nodes for result in node.results}
-    nodes, outputs = list(graph.nodes), list(graph.outputs)
-    for at, output in enumerate(graph.outputs):
-        if owner(output) not in free:
-            y = ops.copy(x := Tensor(as_shape(output.shape), output.dtype, "x"))
-            outputs[at] = output.but(name=names("copied"))
-            nodes.append(Apply(make_func(names("copy"), [x, y], [y.stage], "xy"), (output,), (outputs[at],)))
-        free.discard(owner(output))
-    return graph.but(nodes=tuple(nodes), outputs=tuple(outputs))
-
-
-def _pack(sizes: Mapping[Any, int], lives: Mapping[Any, range]) -> dict[Any, int]:
-    """Where each tensor starts. From the largest down, each takes the lowest span that is free in all its steps."""
-    keys = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    first, end = np.array([(lives[key].start, lives[key].stop) for key in keys]).reshape(-1, 2).T
-    low, high = np.zeros((2, len(keys)), np.int64 if sum(sizes.values()) < 2**63 else object)
-    for at, key in enumerate(keys):
-        (others,) = np.nonzero((first[:at] < end[at]) & (end[:at] > first[at]))
+def _pack(sizes: Sequence[int], intervals: Sequence[_Interval]) -> list[int]:
+    """Where each tensor starts. Greedy by size: from the largest down, each takes the lowest span that is free."""
+    order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    first, last = np.array([(intervals[at].first, intervals[at].last) for at in order]).reshape(-1, 2).T
+    low, high = np.zeros((2, len(order)), np.int64 if sum(sizes) < 2**63 else object)
+    for at, size in enumerate(map(sizes.__getitem__, order)):
+        (others,) = np.nonzero((first[:at] <= last[at]) & (last[:at] >= first[at]))
         others = others[np.argsort(low[others], kind="stable")]
         starts = np.concatenate([[0], np.maximum.accumulate(high[others])])
-        low[at] = starts[np.argmax(np.append(starts[:-1] + sizes[key] <= low[others], True))]
-        high[at] = low[at] + sizes[key]
-    return dict(zip(keys, map(int, low), strict=True))
+        low[at] = starts[np.argmax(np.append(starts[:-1] + size <= low[others], True))]
+        high[at] = low[at] + size
+    return low[np.argsort(order)].tolist()
+
+
+class _Planner:
+    """Walks a graph and its regions in the order of the text. Until packing, an arena slot is an interval's number."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.intervals: list[_Interval] = []
+        self.constants: dict[Data, Slot] = {}
+
+    def new(self, buffer: Buffer) -> Slot:
+        self.intervals.append(_Interval(buffer, self.now, self.now))
+        return Slot("arena", len(self.intervals) - 1)
+
+    def node(self, node: Apply, inputs: list[Slot], results: list[Slot]) -> Steps:
+        if isinstance(node.callee, Func):
+            return (Step(node.callee, (*inputs, *results, *map(self.new, node.callee.scratch))),)
+        if node.callee == BRANCH:
+            return (Branch(inputs[0], *(self.graph(side, inputs[1:], results) for side in node.regions)),)
+        if node.callee == LOOP:  # its results are its states, in place
+            return (Loop(inputs[0], self.graph(node.regions[0], inputs, results)),)
+        return (BindSize(inputs[0], node.arguments[1]),) if node.callee == BIND_SIZE else ()
+
+    def graph(self, graph: Graph, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> Steps:
+        owner = owners(graph)
+        slots = dict(zip(map(owner, graph.inputs + graph.outputs), [*inputs, *outputs], strict=True))
+        for buffer, data in graph.constants:
+            slots[buffer] = self.constants.setdefault(data, Slot("constant", len(self.constants)))
+        steps: list[Step | Branch | Loop | BindSize] = []
+        for node in graph.nodes:
+            self.now += 1
+            slots |= {y: self.new(y) for y in map(owner, node.results) if y not in slots}
+            given, made = ([slots[owner(x)] for x in side] for side in (node.inputs, node.results))
+            steps += self.node(node, given, made)
+            # `now` has passed the node's regions, so what a loop reads stays live through all of its body.
+            for slot in given + made:
+                if slot.space == "arena":
+                    self.intervals[slot.at].last = self.now
+        return tuple(steps)
+
+
+def relocated(steps: Steps, move: Callable[[Slot], Slot]) -> Steps:
+    """Steps with each of their slots moved."""
+
+    def change(step: Step | Branch | Loop | BindSize) -> Step | Branch | Loop | BindSize:
+        match step:
+            case Step(func, slots):
+                return Step(func, tuple(map(move, slots)))
+            case Branch(slot, then, otherwise):
+                return Branch(move(slot), relocated(then, move), relocated(otherwise, move))
+            case Loop(slot, body):
+                return Loop(move(slot), relocated(body, move))
+        return replace(step, slot=move(step.slot))
+
+    return tuple(map(change, steps))
+
+
+def output_places(graph: Graph) -> list[int]:
+    """Where each output is among a plan's arguments: at the input that it replaces, or else after the inputs."""
+    targets, later = graph.in_place, iter(range(len(graph.inputs), len(graph.inputs + graph.outputs)))
+    return [targets[at] if at in targets else next(later) for at in range(len(graph.outputs))]
 
 
 def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) -> tuple[Plan, list[np.ndarray]]:
-    """The plan of a graph whose outputs own their memory, and its constants. Its arguments are inputs, then outputs."""
-    owner = _owners(graph)
-    slots: dict[Any, Slot] = {
-        owner(buffer): Slot("argument", at) for at, buffer in enumerate(graph.inputs + graph.outputs)
-    }
-    slots |= {buffer: Slot("constant", at) for at, (buffer, _) in enumerate(graph.constants)}
-    kernels = [(node, node.callee) for node in graph.nodes if isinstance(node.callee, Func)]
-    last_use = {owner(buffer): at for at, (node, _) in enumerate(kernels) for buffer in node.inputs}
-    lives: dict[Any, tuple[Buffer, range]] = {}
-    for at, (node, func) in enumerate(kernels):
-        lives.update((y, (y, range(at, last_use.get(y, at) + 1))) for y in node.results if y not in slots)
-        lives.update(((at, buffer), (buffer, range(at, at + 1))) for buffer in func.scratch)
-    sizes = {key: -(-footprint(buffer, ranges) // alignment) * alignment for key, (buffer, _) in lives.items()}
-    starts = _pack(sizes, {key: during for key, (_, during) in lives.items()})
-    slots |= {key: Slot("arena", start) for key, start in starts.items()}
-    steps = []
-    for at, (node, func) in enumerate(kernels):
-        keys = [*map(owner, node.inputs + node.results), *((at, buffer) for buffer in func.scratch)]
-        steps.append(Step(func, tuple(slots[key] for key in keys)))
-    peak = max((start + sizes[key] for key, start in starts.items()), default=0)
-    return Plan(tuple(steps), peak), [np.asarray(data.array) for _, data in graph.constants]
+    """The plan of a graph that has been through `place_copies`, and its constants."""
+    planner = _Planner()
+    ends = ([Slot("argument", at) for at in side] for side in (range(len(graph.inputs)), output_places(graph)))
+    steps = planner.graph(graph, *ends)
+    sizes = [-(-footprint(each.buffer, ranges) // alignment) * alignment for each in planner.intervals]
+    starts = _pack(sizes, planner.intervals)
+    steps = relocated(steps, lambda slot: Slot("arena", starts[slot.at]) if slot.space == "arena" else slot)
+    peak = max(map(sum, zip(starts, sizes, strict=True)), default=0)
+    return Plan(steps, peak), [np.asarray(data.array) for data in planner.constants]
+
+
+def plan_func(func: Func) -> tuple[Plan, list[Buffer]]:
+    """The one-step plan of a func, and the large scratch buffers that it takes as further arguments."""
+    slots = [Slot("argument", at) for at in range(len(func.params))]
+    large: list[Buffer] = []
+    used = 0
+    for buffer in func.scratch:
+        if (size := footprint(buffer)) > ARENA_LIMIT:
+            slots.append(Slot("argument", len(func.params) + len(large)))
+            large.append(buffer)
+        else:
+            slots.append(Slot("arena", used))
+            used += -(-size // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+    return Plan((Step(func, tuple(slots)),), used), large

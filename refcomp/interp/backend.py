@@ -10,12 +10,12 @@ import numpy as np
 
 from refcomp.interp.program import run
 from refcomp.spec.addresses import shape_at
-from refcomp.spec.backend import Backend, Cache, Pass, Plan, Target
+from refcomp.spec.backend import Backend, Cache, Executable, Pass, Plan, Target
 from refcomp.support.fenv import default_floats
 
 
 @dataclass(frozen=True)
-class Interpreted:
+class Interpreted(Executable):
     """A plan whose steps are interpreted in turn. Scratch buffers are the interpreter's own, whatever their slots."""
 
     plan: Plan
@@ -24,12 +24,12 @@ class Interpreted:
     @property
     def source(self) -> str:
         """The text of the funcs."""
-        return "\n\n".join(map(str, dict.fromkeys(step.func for step in self.plan.steps)))
+        return "\n\n".join(map(str, dict.fromkeys(step.func for step in self.plan.calls)))
 
     @default_floats()
     def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         arena = np.zeros(self.plan.arena_bytes, np.uint8)
-        for step in self.plan.steps:
+        for step in self.plan.calls:
             arrays = []
             for param, slot in zip(step.func.params, step.slots, strict=False):
                 shape = shape_at(param, sizes)
@@ -44,6 +44,8 @@ class Interpreted:
 
 class InterpBackend(Backend):
     """It runs a func at any stage as it stands, so it has no rules and no passes."""
+
+    interprets = True
 
     def target(self, spelling: str) -> Target | None:
         return Target("interp") if spelling == "interp" else None

@@ -26,6 +26,8 @@ def _cpu(target: Target) -> CpuTarget:
 class CpuBackend(Backend):
     """Compiles through LLVM, and runs in this process. LLVM and the scheduler are imported when first needed."""
 
+    control_flow = invariant_sums = True
+
     def target(self, spelling: str) -> Target | None:
         return parse_target(spelling)
 
@@ -58,7 +60,7 @@ class CpuBackend(Backend):
         with lazy_import():
             from refcomp.jit_cpu.runtime.emulator import EmulatedExecutable
             from refcomp.jit_cpu.runtime.executable import CpuExecutable
-        for func in {step.func for step in plan.steps}:
+        for func in {step.func for step in plan.calls}:
             if any(stmt.kind is LoopKind.BOUND for stmt in statements_of(func, For)):
                 raise TargetError(
                     f"{func.name} was lowered for a GPU; build it for cuda or interp, or build its source"

@@ -108,8 +108,13 @@ def _wrapper(compiled: Compiled, name: str, arrays: int, sizes: Mapping[str, int
         Frame.ARENA: "ptr @arena",
         Frame.CONSTANTS: "ptr @constants",
         Frame.CLOCK: "ptr null",
+        Frame.FUEL: f"i64 {2**63 - 1}",  # C has no Ctrl-C to wait for
+        Frame.RESUME: "i64 0",
     }
-    rest = [*(f"ptr %a{at}" for at in range(compiled.arguments)), *(f"i64 {sizes[n]}" for n in compiled.size_names)]
+    rest = [
+        *(f"ptr %a{at}" for at in range(compiled.arguments)),
+        *(f"i64 {sizes.get(n, 0)}" for n in compiled.size_names),
+    ]
     fields.update(enumerate(rest, Frame.ARGUMENTS))
     lines = [
         compiled.source.replace(f"define i32 @{ENTRY}", f"define internal i32 @{ENTRY}").replace(ENTRY, "plan"),

@@ -25,6 +25,8 @@ def _gpu(machine: Target) -> Gpu:
 class CudaBackend(Backend):
     """NVIDIA GPUs. Building needs NVRTC; running needs CuPy and a card. A warm cache needs no scheduler."""
 
+    gpu_threads = True
+
     def target(self, spelling: str) -> Target | None:
         return parse(spelling)
 

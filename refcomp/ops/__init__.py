@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 from refcomp.ops.base import Operator
+from refcomp.ops.control import cond, data_size, scan, while_loop
 from refcomp.ops.movement import split
 from refcomp.spec.data import constant
 
@@ -18,6 +19,7 @@ FAMILIES = (
     "ordering",
     "quantized",
     "packed",
+    "control",
 )
 OPERATORS = MappingProxyType(
     {
@@ -27,7 +29,7 @@ OPERATORS = MappingProxyType(
         if isinstance(value, Operator)
     }
 )
-__all__ = ["constant", "split"]
+__all__ = ["cond", "constant", "data_size", "scan", "split", "while_loop"]
 __all__ += OPERATORS
 
 

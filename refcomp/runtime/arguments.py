@@ -1,32 +1,28 @@
-"""Turns what a caller passes into checked arrays and the values of size parameters."""
+"""Turns what a caller passes into checked arrays."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
-from numbers import Integral
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from refcomp.runtime import dlpack
-from refcomp.spec.addresses import extent_at
-from refcomp.spec.affine import linear
-from refcomp.spec.backend import Backend
+from refcomp.spec.backend import Array, Backend
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import Buffer, Var, const, variables
+from refcomp.spec.expr import const
 from refcomp.support.errors import Error
 from refcomp.support.fenv import default_floats
 
-Shape = Sequence[int]
 
-
-def _library(array: Any) -> Any:
+def _library(array: Array) -> ModuleType:
     """The module, such as NumPy or CuPy, that an array comes from."""
     return sys.modules[type(array).__module__.partition(".")[0]]
 
 
-def view(name: str, value: Any, dtype: DType, backend: Backend, output: bool = False) -> Any:
+def view(name: str, value: object, dtype: DType, output: bool, backend: Backend) -> Array:
     """The argument `name` as a NumPy array or one of the back end's, over the same memory."""
     array = value if type(value) is np.ndarray else _as_array(name, value, dtype, backend, output)
     if array.dtype != dtype.numpy:
@@ -34,7 +30,7 @@ def view(name: str, value: Any, dtype: DType, backend: Backend, output: bool = F
     return array
 
 
-def _as_array(name: str, value: Any, dtype: DType, backend: Backend, output: bool) -> Any:
+def _as_array(name: str, value: object, dtype: DType, backend: Backend, output: bool) -> Array:
     try:
         if type(value) in (bool, int, float):
             with default_floats():
@@ -51,7 +47,7 @@ def _as_array(name: str, value: Any, dtype: DType, backend: Backend, output: boo
     return array
 
 
-def _foreign(value: Any, backend: Backend, output: bool) -> Any:
+def _foreign(value: object, backend: Backend, output: bool) -> Array:
     if not hasattr(value, "__dlpack__") or not hasattr(value, "__dlpack_device__"):
         raise Error(f"expected a NumPy array or one with DLPack, got {type(value).__name__}")
     if (device := value.__dlpack_device__()[0]) in dlpack.HOST_DEVICES:
@@ -73,7 +69,7 @@ def overlap(a: Any, b: Any) -> bool:
     return _library(a).may_share_memory(a, b) and bool(_library(a).shares_memory(a, b))  # the second one waits
 
 
-def folds(array: Any) -> bool:
+def folds(array: Array) -> bool:
     """Whether its strides may put two elements in one place, as a broadcast does."""
     span = array.itemsize
     for step, length in sorted((abs(step), n) for step, n in zip(array.strides, array.shape, strict=True) if n > 1):
@@ -83,7 +79,7 @@ def folds(array: Any) -> bool:
     return False
 
 
-def adopt(backend: Backend, name: str, array: Any) -> Any:
+def adopt(backend: Backend, name: str, array: Array) -> Array:
     """The argument `name` as an array that executables take. A view may stand for more than memory holds."""
     try:
         return backend.adopt(array)
@@ -91,49 +87,9 @@ def adopt(backend: Backend, name: str, array: Any) -> Any:
         raise Error(f"cannot copy {name}: {array.dtype} of shape {array.shape} does not fit in memory") from None
 
 
-def allocate(backend: Backend, name: str, shape: Sequence[int], dtype: DType) -> Any:
+def allocate(backend: Backend, name: str, shape: Sequence[int], dtype: DType) -> Array:
     """A new array for the buffer `name`."""
     try:
         return backend.empty(shape, dtype.numpy)
     except (MemoryError, ValueError, OverflowError):
         raise Error(f"cannot allocate {name}: {dtype} of shape {tuple(shape)} does not fit in memory") from None
-
-
-def solve_sizes(
-    buffers: Sequence[Buffer], shapes: Sequence[Shape], sizes: Sequence[Var], given: Mapping[str, Any] | None = None
-) -> dict[str, int]:
-    """The values of `sizes` at which `buffers` have these shapes. `given` holds those that the caller named."""
-    values = dict(given or {})
-    for name, value in values.items():
-        if not isinstance(value, Integral) or abs(int(value)) >> 63:
-            raise Error(f"the size {name} must be a 64-bit integer, not {value!r:.40}")
-        values[name] = int(value)
-
-    def mismatch(buffer: Buffer, shape: Sequence[int]) -> Error:
-        wanted = ", ".join(map(str, buffer.shape)) + "," * (len(buffer.shape) == 1)
-        known = sorted(var.name for var in variables(buffer.shape) if var.name in values)
-        where = " with " * bool(known) + ", ".join(f"{name} = {values[name]}" for name in known)
-        return Error(f"{buffer.name} must have shape ({wanted}){where}, but it has {tuple(shape)}")
-
-    extents = []
-    for buffer, shape in zip(buffers, shapes, strict=True):
-        if len(shape) != len(buffer.shape):
-            raise mismatch(buffer, shape)
-        extents += [(extent, length, buffer, shape) for extent, length in zip(buffer.shape, shape, strict=True)]
-    for _ in sizes:  # each round solves at least one, if any can be
-        for extent, length, buffer, shape in extents:
-            form = linear(extent, {var: (values[var.name],) * 2 for var in variables(extent) if var.name in values})
-            match list(form.terms.items()):
-                case [(Var(name), factor)]:
-                    if (length - form.offset) % factor:
-                        raise mismatch(buffer, shape)
-                    values[name] = (length - form.offset) // factor
-    for var in sizes:
-        if var.name not in values:
-            raise Error(f"the arguments' shapes do not decide the size {var.name}; pass {var.name}=...")
-        if var.bound is not None and not var.least <= values[var.name] <= var.bound:
-            raise Error(f"the size {var.name} is {values[var.name]}, outside its range of {var.least} to {var.bound}")
-    for extent, length, buffer, shape in extents:
-        if extent_at(extent, values) != length:
-            raise mismatch(buffer, shape)
-    return values

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from refcomp.spec.expr import Var
 from refcomp.spec.ir import Func
 
 ARENA_ALIGNMENT = 256
 Choice = TypeVar("Choice")
+Array = np.ndarray
+"""NumPy's array, or a back end's own with the same interface."""
+Sizes = Mapping[str, int]
+"""The values of size parameters, by name."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,11 @@ class Target:
 
     name: str
     features: frozenset[str] = frozenset()
+
+    @property
+    def arena_alignment(self) -> int:
+        """In bytes, of each tensor in a plan's arena."""
+        return ARENA_ALIGNMENT
 
 
 @dataclass
@@ -154,39 +165,110 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Steps that run in order as one native call. Steps share size parameters by name. A func is a one-step plan."""
+class Branch:
+    """Runs `then` if the bool in a slot is true, and else `otherwise`."""
 
-    steps: tuple[Step, ...]
+    slot: Slot
+    then: Steps
+    otherwise: Steps
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` for as long as the bool in a slot is true."""
+
+    slot: Slot
+    body: Steps
+
+
+@dataclass(frozen=True)
+class BindSize:
+    """Gives a size parameter the int64 in a slot. Memory is planned for its bound, so a value out of range traps."""
+
+    slot: Slot
+    size: Var
+
+
+Steps = tuple[Step | Branch | Loop | BindSize, ...]
+
+
+def flattened(steps: Steps) -> Iterator[Step | Branch | Loop | BindSize]:
+    """Some steps and all those within them, parents first."""
+    for step in steps:
+        yield step
+        if isinstance(step, Branch | Loop):
+            yield from flattened(step.body if isinstance(step, Loop) else step.then + step.otherwise)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps that run in order as one native call. Steps share size parameters by name. A func is a one-step plan.
+
+    Only a back end that has `control_flow` is given anything but a `Step`.
+    """
+
+    steps: Steps
     arena_bytes: int = 0
+
+    @cached_property
+    def calls(self) -> tuple[Step, ...]:
+        """Every call of a func, in the order of the text."""
+        return tuple(step for step in flattened(self.steps) if isinstance(step, Step))
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The positions of the arguments that it writes."""
+        pairs = (
+            (x, slot, step.func) for step in self.calls for x, slot in zip(step.func.params, step.slots, strict=False)
+        )
+        return sorted({slot.at for x, slot, func in pairs if slot.space == "argument" and x in func.outputs})
 
 
 @dataclass(frozen=True)
 class Operand:
     """An array of a call that is to be repeated: a caller's, or else one that `make` gives. A caller's come first.
 
-    An executable may have `shortcut(operands, sizes)`, which gives None or a function of a tuple of the caller's
-    arrays. That returns the operands that have a `result`, in that order. Or it changes nothing and returns None, as it
-    must for anything but such NumPy arrays, contiguous, with results that can be written and share no memory.
+    One that has a `result` is written, and has that position among what the call returns.
     """
 
     place: int
     """Its position among the plan's arguments, or -1."""
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     result: int | None = None
-    make: Callable[[], Any] | None = None
+    make: Callable[[], Array] | None = None
 
 
-class Executable(Protocol):
+FastCall = Callable[[tuple[object, ...]], tuple[Array, ...] | None]
+"""Repeats a call on other arrays and returns its results. It changes nothing and returns None unless they are NumPy
+arrays like the operands, contiguous, with results that can be written and share no memory."""
+
+
+class Executable(ABC):
     """A compiled plan. Several threads may call it at once."""
 
+    instructions: int | None = None
+    """In an emulator, how many instructions the last call executed."""
+
     @property
+    @abstractmethod
     def source(self) -> str:
         """The generated code."""
 
-    def __call__(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
-        """Run on arrays from the back end's `adopt` or `empty`, whose shapes and dtypes the caller has checked."""
+    @abstractmethod
+    def __call__(self, arguments: Sequence[Array], sizes: Sizes) -> Sizes | None:
+        """Run on arrays from the back end's `adopt` or `empty`, whose shapes and dtypes the caller has checked.
+
+        It returns the values of the sizes that the plan binds, if there are any.
+        """
+
+    def step_seconds(self, arguments: Sequence[Array], sizes: Sizes) -> list[float] | None:
+        """Run, and say how long each of the plan's `calls` took in all; or None if there is no clock."""
+        return None
+
+    def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
+        """A way to repeat a call that checks the arrays in native code, if there is one."""
+        return None
 
 
 Cache = Callable[[str, Callable[[], bytes]], bytes]
@@ -195,6 +277,15 @@ Cache = Callable[[str, Callable[[], bytes]], bytes]
 
 class Backend(ABC):
     """A kind of machine. The defaults suit one that is always there, works on NumPy arrays and has no rules."""
+
+    interprets = False
+    """Whether it runs any valid func as it stands, and traps where the others need a proof."""
+    control_flow = False
+    """Whether its plans may branch, loop and bind sizes. If not, the host does that between straight-line plans."""
+    gpu_threads = False
+    """Whether its lowered funcs are grids of thread blocks, over memory of their own."""
+    invariant_sums = False
+    """Whether it promises that, by default, a sum's bits do not depend on the shapes or the threads."""
 
     @abstractmethod
     def target(self, spelling: str) -> Target | None:
@@ -234,22 +325,22 @@ class Backend(ABC):
         """What would run the code here. Timings are compared only where this text is the same."""
         return target.name
 
-    def calling(self, values: Iterable[Any]) -> AbstractContextManager[Any]:
+    def calling(self, values: Iterable[object]) -> AbstractContextManager[object]:
         """What a call on these arguments runs within, such as their stream."""
         return nullcontext()
 
-    def adopt(self, array: Any) -> Any:
+    def adopt(self, array: Array) -> Array:
         """`array` as a contiguous array that executables take: the same memory where that is possible, else a copy."""
         return np.asarray(array, order="C")
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> Array:
         """A new array that executables take."""
         return np.empty(shape, dtype)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: Array) -> np.ndarray:
         """The contents of an array from `adopt` or `empty`."""
         return array
 
-    def result(self, array: Any, values: Iterable[Any]) -> Any:
+    def result(self, array: Array, values: Iterable[object]) -> object:
         """What the caller gets for a result that stays on the device. It is asked within `calling(values)`."""
         return array

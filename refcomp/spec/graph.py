@@ -1,23 +1,35 @@
-"""Graphs: calls of operators and funcs over tensors. `Graph.of` freezes tensors into one, and `trace` thaws it."""
+"""The graph IR: calls of operators and funcs, in static single assignment form.
+
+A graph is immutable. It is built and rewritten as tensors that remember their calls: `freeze` turns those into a graph,
+and `trace` turns a graph back into them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from refcomp.spec.data import Data, constant
-from refcomp.spec.expr import Buffer, Expr, Var, substitute, variables
+from refcomp.spec.expr import Buffer, Expr, Var, sizes_in, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
-from refcomp.spec.ir import Func
+from refcomp.spec.ir import Func, allocated
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
-from refcomp.spec.scalar import Scalar, as_dim, as_shape
-from refcomp.spec.tensor import OPERATORS, Origin, Stage, Tensor, in_order, make_func
+from refcomp.spec.scalar import Dim, Scalar, as_dim, as_shape
+from refcomp.spec.tensor import OPERATORS, DataSize, Origin, Stage, Tensor, in_order, make_func
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 from refcomp.support.signatures import check_arguments
+
+T = TypeVar("T")
+Callee = TypeVar("Callee", Func, "Graph")
+Tensors = Tensor | Sequence[Tensor] | Mapping[str, object]
+BRANCH, LOOP, BIND_SIZE = CONTROL = ("branch", "loop", "bind_size")
+"""The operators of `ops.control`. They have no loops of their own, and the plan carries them out."""
+ALIASES = "aliases"
+"""A func's annotation `(result, argument, ...)`: in a graph, that result starts with the contents of that argument."""
 
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -27,9 +39,9 @@ def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     return type(value)(mapped(part, kind, change) for part in value) if type(value) in (tuple, list) else value
 
 
-def leaves(value: Any, kind: Any) -> list[Any]:
+def leaves(value: object, kind: type[T]) -> list[T]:
     """Everything of one kind in nested tuples and lists."""
-    found: list[Any] = []
+    found: list[T] = []
     mapped(value, kind, found.append)
     return found
 
@@ -50,6 +62,40 @@ class Apply(Node):
         """The tensors among the arguments."""
         return tuple(leaves(self.arguments, Buffer))
 
+    @property
+    def sizes(self) -> list[Var]:
+        """The size parameters that it uses, apart from those in its tensors' shapes."""
+        return _sizes_used(self.callee, self.arguments)
+
+    @property
+    def regions(self) -> list[Graph]:
+        """The graphs among the arguments. Each is closed: it reads only its own inputs and constants."""
+        return [argument for argument in self.arguments if isinstance(argument, Graph)]
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """For each result that starts with an input's contents, the position of that input.
+
+        This says nothing about storage. The memory plan lets the two share it once nothing reads the old value later.
+        """
+        if not isinstance(func := self.callee, Func):
+            return {at: at for at in range(len(self.results))} if func == LOOP else {}
+        places = {param.name: at for at, param in enumerate(func.params)}
+        return {places[y] - len(self.arguments): places[x] for y, x in aliases_of(func).items()}
+
+
+def aliases_of(func: Func) -> dict[str, str]:
+    """The name of the argument that each aliased result starts as."""
+    names = func.annotation(ALIASES, ())
+    return dict(zip(names[::2], names[1::2], strict=False)) if isinstance(names, tuple) else {}
+
+
+def _sizes_used(callee: object, arguments: Sequence[object]) -> list[Var]:
+    if isinstance(callee, Func):
+        return list(callee.sizes)
+    used = list(variables([*leaves(arguments, Expr), *(x.expr for x in leaves(arguments, Scalar))]))
+    return used + [size for region in leaves(arguments, Graph) for size in region.sizes]
+
 
 class Program(Standalone):
     """What `build` takes besides a func: a graph, or a model that gives a graph once its inputs are known."""
@@ -62,6 +108,7 @@ class Program(Standalone):
 class Graph(Node, Program):
     """Calls in order, each defining its results once. Callers know the inputs and outputs by any names they like.
 
+    Each of `aliases` names an output and an input: a call stores that output in the caller's array for that input.
     A graph read from a `model` may cover fewer sizes than the model does, so `build` compiles the model instead.
     """
 
@@ -72,6 +119,7 @@ class Graph(Node, Program):
     outputs: tuple[Buffer, ...]
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
+    aliases: tuple[tuple[str, str], ...] = ()
     model: Program | None = None
 
     def _key(self) -> tuple[Any, ...]:
@@ -81,30 +129,80 @@ class Graph(Node, Program):
 
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
-        """The size parameters, by name."""
-        used = [extent for buffer in self.inputs for extent in buffer.shape]
+        """The size parameters that must have values before it runs, by name."""
+        free, bound = set(variables([extent for buffer in self.inputs for extent in buffer.shape])), set()
         for node in self.nodes:
-            used += node.callee.sizes if isinstance(node.callee, Func) else leaves(node.arguments, Expr)
-        return tuple(sorted(variables(used), key=lambda var: var.name))
+            if node.callee == BIND_SIZE:
+                bound.add(node.arguments[1])
+            free.update(size for size in node.sizes if size not in bound)
+        return tuple(sorted(free, key=lambda var: var.name))
+
+    @property
+    def data_sizes(self) -> list[Var]:
+        """The size parameters that get their values as it runs, here or in a region."""
+        return [node.arguments[1] for node in self.walk() if node.callee == BIND_SIZE]
+
+    @property
+    def in_place(self) -> dict[int, int]:
+        """`aliases` by position."""
+        return {self.output_names.index(y): self.input_names.index(x) for y, x in self.aliases}
+
+    def walk(self) -> Iterator[Apply]:
+        """Every call, and after each those in its regions."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+    @property
+    def funcs(self) -> list[Func]:
+        """The distinct funcs that it or a region calls."""
+        return list(dict.fromkeys(node.callee for node in self.walk() if isinstance(node.callee, Func)))
+
+    def with_funcs(self, changes: Mapping[Func, Func]) -> Graph:
+        """The graph with some funcs replaced in its own calls."""
+        changed = (
+            x.but(callee=changes.get(x.callee, x.callee)) if isinstance(x.callee, Func) else x for x in self.nodes
+        )
+        return self.but(nodes=tuple(changed)) if changes else self
+
+    def validated(self) -> Graph:
+        """The graph itself, unless its sizes or aliases break a rule."""
+        names = [size.name for size in (*self.sizes, *self.data_sizes)]
+        if len(set(names)) < len(names):
+            raise InvalidProgram(f"each size needs a name of its own, and one value before its first use: {names}")
+        inputs, outputs = (dict(zip(*side, strict=True)) for side in self._sides())
+        for y, x in self.aliases:
+            if y not in outputs or x not in inputs or outputs[y] != inputs[x].but(name=outputs[y].name):
+                raise InvalidProgram(f"an alias needs an output and an input of one type, and {y!r} and {x!r} are not")
+        if any(len(set(side)) < len(side) for side in zip(*self.aliases, strict=True)):
+            raise InvalidProgram(f"an input or an output is in two aliases: {self.aliases}")
+        return self
+
+    def _sides(self) -> list[tuple[tuple[str, ...], tuple[Buffer, ...]]]:
+        return [(self.input_names, self.inputs), (self.output_names, self.outputs)]
 
     @staticmethod
     @check_arguments
     @default_floats()
-    def of(inputs: Any, outputs: Any, name: str = "main") -> Graph:
-        """The graph that computes `outputs` from `inputs`. Each is a tensor, a list of them, or a dict by name."""
+    def of(inputs: Tensors, outputs: Tensors, name: str = "main", aliases: Mapping[str, str] | None = None) -> Graph:
+        """The graph that computes `outputs` from `inputs`. Each is a tensor, a list of them, or a dict by name.
+
+        `aliases` gives, for the name of an output, the input that it is to replace in place.
+        """
         (input_names, sources), (output_names, results) = _named(inputs, "inputs"), _named(outputs, "outputs")
         if len(set(input_names)) < len(sources) or len(set(sources)) < len(sources) or any(x.constant for x in sources):
             raise InvalidProgram(f"a graph's inputs must be distinct placeholders with distinct names: {input_names}")
         graph = freeze(name, sources, results, input_names, output_names)
         given = variables([extent for buffer in graph.inputs for extent in buffer.shape])
-        if not results or len({var.name for var in graph.sizes}) < len(graph.sizes) or not given >= set(graph.sizes):
+        if not results or not given >= set(graph.sizes):
             raise InvalidProgram(
                 "a graph needs an output, and each size needs a name of its own and an input that has it"
             )
-        return graph
+        return graph.but(aliases=tuple(dict(aliases or {}).items())).validated()
 
     @check_arguments
-    def bind(self, arrays: Mapping[str, Any]) -> Graph:
+    def bind(self, arrays: Mapping[str, object]) -> Graph:
         """The graph with some inputs, by name, made constants."""
         inputs, constants = dict(zip(self.input_names, self.inputs, strict=True)), list(self.constants)
         for name, array in arrays.items():
@@ -114,23 +212,24 @@ class Graph(Node, Program):
                 raise InvalidProgram(f"there is no input {name!r} of {given}; the inputs are {known}")
             constants.append((buffer, given.constant))
         bound = self.but(inputs=tuple(inputs.values()), input_names=tuple(inputs), constants=tuple(constants))
-        return bound.like(*trace(bound))
+        return bound.like(*trace(bound)).validated()
 
     def names(self) -> Names:
         """A source of names that no tensor or func of this graph has."""
-        items: list[Any] = [*self.inputs, *self.outputs, *self.sizes, *(buffer for buffer, _ in self.constants)]
-        items += [item for node in self.nodes for item in (node.callee, *node.inputs, *node.results)]
-        return Names(item.name for item in items if not isinstance(item, str))
+        buffers = [*self.inputs, *self.outputs, *(buffer for buffer, _ in self.constants)]
+        buffers += [buffer for node in self.nodes for buffer in (*node.inputs, *node.results)]
+        return Names(item.name for items in (buffers, self.sizes, self.data_sizes, self.funcs) for item in items)
 
     def like(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
         """A graph with this one's names, over other tensors."""
-        return freeze(self.name, inputs, outputs, self.input_names, self.output_names)
+        return freeze(self.name, inputs, outputs, self.input_names, self.output_names).but(aliases=self.aliases)
 
 
-def _named(tensors: Any, side: str) -> tuple[list[str], list[Tensor]]:
-    listed = list(tensors.values()) if isinstance(tensors, Mapping) else tensors
-    listed = list(listed) if isinstance(listed, list | tuple) else [listed]
-    if strays := [type(tensor).__name__ for tensor in listed if not isinstance(tensor, Tensor)]:
+def _named(tensors: Tensors, side: str) -> tuple[list[str], list[Tensor]]:
+    given = list(tensors.values()) if isinstance(tensors, Mapping) else tensors
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    listed = [item for item in items if isinstance(item, Tensor)]
+    if strays := [type(tensor).__name__ for tensor in items if not isinstance(tensor, Tensor)]:
         raise InvalidProgram(f"a graph's {side} must be tensors, not {strays[0]}")
     if isinstance(tensors, Mapping):
         return list(map(str, tensors)), listed
@@ -139,6 +238,22 @@ def _named(tensors: Any, side: str) -> tuple[list[str], list[Tensor]]:
 
 
 Rule = Callable[[Any, tuple[Any, ...]], Any]
+
+
+def _sizes_of(step: Stage | Origin) -> tuple[Var, ...]:
+    used = step.body if isinstance(step, Stage) else _sizes_used(step.callee, step.arguments)
+    return sizes_in([*used, *(extent for y in step.outputs for extent in y.buffer.shape)])
+
+
+def needs(step: Stage | Origin) -> list[Tensor]:
+    """The tensors that a call reads, and the sources of the sizes from the data that it uses."""
+    sources = (size.source for size in _sizes_of(step) if isinstance(size, DataSize))
+    return [*step.inputs, *(source for source in sources if source not in step.outputs)]
+
+
+def outermost(tensor: Tensor) -> Stage | Origin | None:
+    """The call that gave a tensor to its user: an operator's or a func's, or else a `te.compute`."""
+    return tensor.origins[-1] if tensor.origins else tensor.stage
 
 
 def freeze(
@@ -151,19 +266,22 @@ def freeze(
 ) -> Graph:
     """The calls that `outputs` need, each once: the outermost operators, or with `expand` a func for each stage."""
 
-    def maker(tensor: Tensor) -> Any:
+    def maker(tensor: Tensor) -> Stage | Origin | None:
         if tensor in given or (tensor.constant and expand):
             return None
-        if expand:
-            return tensor.stage or next(iter(tensor.origins), None)
-        return tensor.origins[-1] if tensor.origins else tensor.stage
+        return (tensor.stage or next(iter(tensor.origins), None)) if expand else outermost(tensor)
 
     def declare(tensor: Tensor) -> Buffer:
         return Buffer(fresh(tensor.name), tensor.buffer.shape, tensor.dtype)
 
-    def value(item: Tensor | Scalar) -> Any:
-        if isinstance(item, Scalar):
-            return item.expr
+    def named(item: Callee) -> Callee:
+        name = callees.get(item) or callees.setdefault(item, callee_names(item.name))
+        return item if name == item.name else item.but(name=name)
+
+    def value(item: Tensor | Scalar | Graph) -> Buffer | Expr | Func | Graph:
+        return item.expr if isinstance(item, Scalar) else named(item) if isinstance(item, Graph) else buffer(item)
+
+    def buffer(item: Tensor) -> Buffer:
         if item not in buffers:
             if item.constant is None:
                 raise InvalidProgram(f"the placeholder {item.name} is read, but is not among the graph's inputs")
@@ -171,25 +289,26 @@ def freeze(
         return buffers[item]
 
     given = set(inputs)
-    fresh = Names(var.name for var in variables([extent for tensor in inputs for extent in tensor.buffer.shape]))
+    steps = in_order(outputs, maker, needs)
+    sizes = [*(extent for x in inputs for extent in x.buffer.shape), *(x for step in steps for x in _sizes_of(step))]
+    fresh = Names(var.name for var in variables(sizes))
     buffers = {tensor: declare(tensor) for tensor in inputs}
     constants: dict[Data, Buffer] = {}
-    funcs: dict[Func, Func] = {}
-    func_names = Names(())
+    callees: dict[Func | Graph, str] = {}
+    callee_names = Names(())
     nodes: dict[Apply, Apply] = {}
-    for step in in_order(outputs, maker):
+    for step in steps:
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         else:
             callee = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], expand(step) if expand else [step])
             arguments = step.inputs
-        if isinstance(callee, Func):
-            callee = funcs.get(callee) or funcs.setdefault(callee, callee.but(name=func_names(callee.name)))
-        key = Apply(callee if isinstance(callee, Func) else callee.name, mapped(arguments, Tensor | Scalar, value), ())
+        callee = named(callee) if isinstance(callee, Func) else callee.name
+        key = Apply(callee, mapped(arguments, Tensor | Scalar | Graph, value), ())  # equal calls become one
         node = nodes.get(key) or nodes.setdefault(key, key.but(results=tuple(map(declare, step.outputs))))
         buffers.update(zip(step.outputs, node.results, strict=True))
-    results = tuple(map(value, outputs))
-    return Graph(
+    results = tuple(map(buffer, outputs))
+    graph = Graph(
         identifier(name),
         tuple(buffers[tensor] for tensor in inputs),
         tuple((buffer, data) for data, buffer in constants.items()),
@@ -198,6 +317,8 @@ def freeze(
         tuple(input_names),
         tuple(output_names),
     )
+    own = [node.arguments[1] for node in graph.nodes if node.callee == BIND_SIZE]
+    return resized(graph, {size: Var(size.name, size.dtype, size.bound, size.least) for size in own})
 
 
 def call(callee: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -205,45 +326,62 @@ def call(callee: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
     if not isinstance(callee, Func):
         return tuple(leaves(callee(*arguments), Tensor))
     given, rest = callee.params[: len(arguments)], callee.params[len(arguments) :]
-    wanted = [Tensor(as_shape(param.shape), param.dtype, param.name) for param in given]
+    wanted = [Tensor.like(param) for param in given]
     if list(map(repr, arguments)) != list(map(repr, wanted)) or not rest or set(given) & set(callee.outputs):
         raise InvalidProgram(f"{callee.name} must only read {wanted} and have results, but is given {list(arguments)}")
-    results = tuple(Tensor(as_shape(param.shape), param.dtype, callee.name) for param in rest)
+    sources = {param.name: param for param in given}
+    for y, x in aliases_of(callee).items():
+        if x not in sources or sources.pop(x).but(name=y) not in rest:
+            raise InvalidProgram(f"{callee.name} aliases {y!r} to {x!r}, which are not a result and its like argument")
+    results = tuple(Tensor.like(param, callee.name) for param in rest)
     origin = Origin(callee, tuple(arguments), tuple(arguments), results)
     for result in results:
         result.origins.append(origin)
     return results
 
 
-def resized(func: Func, sizes: Mapping[Var, Expr]) -> Func:
-    """A func with some size parameters replaced."""
-    names = {buffer: buffer.but(shape=substitute(buffer.shape, sizes)) for buffer in (*func.params, *func.scratch)}
-    params, scratch = (tuple(names[buffer] for buffer in buffers) for buffers in (func.params, func.scratch))
-    return func.but(params=params, scratch=scratch, body=rebind(substitute(func.body, sizes), names))
+def resized(item: T, sizes: Mapping[Var, Expr]) -> T:
+    """A func, a graph or a part of one, with some size parameters replaced."""
+
+    def change(part: Node) -> Node:
+        match part:
+            case Expr():
+                return substitute(part, sizes)
+            case Buffer():
+                return part.but(shape=substitute(part.shape, sizes))
+            case Func() if not sizes.keys().isdisjoint(part.sizes):
+                buffers = {buffer: change(buffer) for buffer in (*part.params, *part.scratch, *allocated(part))}
+                body = rebind(substitute(part.body, sizes), buffers)
+                return part.but(params=resized(part.params, sizes), scratch=resized(part.scratch, sizes), body=body)
+            case Apply() | Graph():
+                return type(part)(*resized(part._fields(), sizes))
+        return part
+
+    return mapped(item, Node, change) if sizes else item
 
 
 def trace(
-    graph: Graph, rule: Rule = call, sizes: Mapping[Var, Expr] | None = None
+    graph: Graph, rule: Rule = call, sizes: Mapping[Var, Expr] | None = None, inputs: Sequence[Tensor] | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A graph's inputs and outputs as tensors. `rule` stands in for `call`, and `sizes` replaces size parameters."""
+    """A graph's inputs and outputs as tensors: new placeholders, or the given `inputs`.
 
-    def thaw(item: Buffer | Expr) -> Any:
-        return tensors[item] if isinstance(item, Buffer) else as_dim(substitute(item, sizes or {}))
+    `rule` stands in for `call`, which is how a pass rewrites the graph, and `sizes` replaces size parameters.
+    """
 
-    leaf_data = [*((buffer, None) for buffer in graph.inputs), *graph.constants]
-    tensors = {
-        b: Tensor(as_shape(substitute(b.shape, sizes or {})), b.dtype, b.name, constant=data) for b, data in leaf_data
-    }
+    def thaw(item: Buffer | Expr | Graph) -> Tensor | Dim | Graph:
+        if isinstance(item, Buffer):
+            return tensors[item]
+        return as_dim(substitute(item, values)) if isinstance(item, Expr) else resized(item, values)
+
+    values = dict(sizes or {})
+    inputs = inputs or [Tensor.like(resized(x, values)) for x in graph.inputs]
+    tensors = dict(zip(graph.inputs, inputs, strict=True))
+    tensors |= {x: Tensor(as_shape(x.shape), x.dtype, x.name, constant=data) for x, data in graph.constants}
     for node in graph.nodes:
-        callee: Any = OPERATORS[node.callee] if isinstance(node.callee, str) else node.callee
-        callee = resized(callee, sizes) if sizes and isinstance(callee, Func) else callee
-        tensors.update(zip(node.results, rule(callee, mapped(node.arguments, Buffer | Expr, thaw)), strict=True))
-    return [tensors[buffer] for buffer in graph.inputs], [tensors[buffer] for buffer in graph.outputs]
-
-
-def size_range(size: int) -> tuple[int, int]:
-    """The sizes that share compiled code with this one: 0, 1, then up to 32, 128, 512 and so on."""
-    low, high = (size, size) if size < 2 else (2, 32)
-    while size > high:
-        low, high = high + 1, high * 4
-    return low, high
+        if node.callee == BIND_SIZE:
+            size = node.arguments[1]
+            values[size] = DataSize(size.name, size.dtype, size.bound, size.least)
+        callee = OPERATORS[node.callee] if isinstance(node.callee, str) else resized(node.callee, values)
+        results = rule(callee, mapped(node.arguments, Buffer | Expr | Graph, thaw))
+        tensors.update(zip(node.results, results, strict=True))
+    return list(inputs), [tensors[buffer] for buffer in graph.outputs]

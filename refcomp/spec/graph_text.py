@@ -11,7 +11,7 @@ import numpy as np
 from refcomp.spec.data import Data, constant, data_named
 from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
-from refcomp.spec.graph import Apply, Graph, call, freeze
+from refcomp.spec.graph import ALIASES, BIND_SIZE, Apply, Graph, call, freeze, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import text_of
 from refcomp.spec.scalar import Scalar, as_dim
@@ -26,11 +26,11 @@ from refcomp.support.fenv import default_floats
 INLINE_ELEMENTS = 256
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(_value, value))}]"
-    if isinstance(value, Buffer | Expr):
-        return value.name if isinstance(value, Buffer) else printer.expression(value)
+    if isinstance(value, Buffer | Graph | Expr):
+        return printer.expression(value) if isinstance(value, Expr) else value.name
     return f"T.{value}" if isinstance(value, DType) else printer.literal(value)
 
 
@@ -40,7 +40,7 @@ def _typed(buffer: Buffer) -> str:
 
 
 def _constant(buffer: Buffer, data: Data) -> str:
-    contents: Any = data.digest
+    contents: object = data.digest
     if data.array is not None and data.array.size <= INLINE_ELEMENTS:
         values = data.array.ravel().tolist()
         if not any(map(math.isnan, values)):  # the text would lose a NaN's bits
@@ -61,11 +61,15 @@ def _call(node: Apply) -> str:
 
 
 def lines(graph: Graph) -> list[str]:
-    """A graph, with the funcs that it calls defined inside it."""
-    body = [f'R.func_attr({{"inputs": {_value(graph.input_names)}, "outputs": {_value(graph.output_names)}}})']
-    body += map(printer.size_line, graph.sizes)
-    for func in dict.fromkeys(node.callee for node in graph.nodes if isinstance(node.callee, Func)):
-        body += ["", *printer.function(func), ""]
+    """A graph, with the funcs and the regions of its calls defined inside it."""
+    labels = {"inputs": graph.input_names, "outputs": graph.output_names}
+    written = [f'"{key}": {_value(names)}' for key, names in labels.items()]
+    written += [f'"{ALIASES}": {_value(sum(graph.aliases, ()))}'] * bool(graph.aliases)
+    bound = [node.arguments[1] for node in graph.nodes if node.callee == BIND_SIZE]
+    body = [f"R.func_attr({{{', '.join(written)}}})", *map(printer.size_line, (*graph.sizes, *bound))]
+    for callee in dict.fromkeys(item for node in graph.nodes for item in (node.callee, *node.regions)):
+        if not isinstance(callee, str):
+            body += ["", *(printer.function(callee) if isinstance(callee, Func) else lines(callee)), ""]
     body += [_constant(*pair) for pair in graph.constants]
     body += [*map(_call, graph.nodes), f"return {_value(graph.outputs)}"]
     return ["@R.function", f"def {graph.name}({', '.join(map(_typed, graph.inputs))}):", *printer.indent(body)]
@@ -85,12 +89,16 @@ class _Reader:
         self.tensors: dict[str, Tensor] = {}
         self.named: set[Tensor] = set()
         self.funcs: dict[str, Func] = {}
+        self.regions: dict[str, Graph] = {}
+        self.size_sources: list[Tensor] = []
         self.labels: dict[str, Any] = {}
 
     def value(self, node: ast.expr) -> Any:
         match node:
             case ast.Name(name) if name in self.tensors:
                 return self.tensors[name]
+            case ast.Name(name) if name in self.regions:
+                return self.regions[name]
             case ast.List(items) | ast.Tuple(items):
                 return tuple(map(self.value, items))
             case ast.Attribute():
@@ -120,11 +128,15 @@ class _Reader:
         if not name.startswith("R.") or name[2:] not in OPERATORS:
             raise fail(node, f"there is no operator or func `{name}`")
         found = OPERATORS[name[2:]](*values, **{str(word.arg): self.value(word.value) for word in node.keywords})
+        self.size_sources += [found] * (name[2:] == BIND_SIZE)
         return found if isinstance(found, tuple) else (found,)
 
     def statement(self, node: ast.stmt) -> None:
         wanted = None
         match node:
+            case ast.FunctionDef(name) if any(dotted(mark) == "R.function" for mark in node.decorator_list):
+                self.regions[name] = read(node)
+                return
             case ast.FunctionDef(name):
                 self.funcs[name] = read_func(node)
                 return
@@ -136,7 +148,9 @@ class _Reader:
             case ast.Assign([target], ast.Call() as value):
                 names = [dotted(part) for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
             case _:
-                raise fail(node, "a graph holds only sizes, funcs, constants and calls, and ends with `return`")
+                raise fail(
+                    node, "a graph holds only sizes, funcs, regions, constants and calls, and ends with `return`"
+                )
         results = self.results(value, wanted)
         if len(results) != len(names) or (wanted is not None and repr(wanted) != repr(results[0])):
             raise fail(node, f"this call gives {list(results)}")
@@ -175,7 +189,12 @@ def read(definition: ast.FunctionDef) -> Graph:
         names = [list(map(str, reader.labels.get(side, [t.name for t in sides[side]]))) for side in sides]
         if list(map(len, names)) != [len(inputs), len(outputs)]:
             raise fail(definition, "R.func_attr must give one name for each input and each output")
-        return freeze(definition.name, inputs, outputs, names[0], names[1])
+        # Sizes in a text do not lead to the calls that bind them, so those count as outputs until `trace` links them.
+        graph = freeze(definition.name, inputs, [*reader.size_sources, *outputs], names[0], names[1])
+        pairs = list(map(str, reader.labels.get(ALIASES, ())))
+        aliases = tuple(zip(pairs[::2], pairs[1::2], strict=True))
+        graph = graph.but(outputs=graph.outputs[len(reader.size_sources) :], aliases=aliases).validated()
+        return graph.like(*trace(graph)) if reader.size_sources else graph
     except Misread:
         raise
     except (InvalidProgram, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import count
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes_in
@@ -14,7 +16,7 @@ from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.names import rebind, unique_names
 from refcomp.spec.node import Node, find
-from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr
+from refcomp.spec.scalar import Dim, IterVar, Local, Scalar, as_dim, as_expr, as_shape
 from refcomp.support.errors import InvalidProgram
 
 OPERATORS: dict[str, Any] = {}
@@ -25,6 +27,12 @@ class Handle(Buffer):
     """A tensor's buffer. It equals only itself, and leads back to the tensor."""
 
     tensor: Tensor
+
+
+class DataSize(Var):
+    """A size parameter whose value is in a tensor. It equals only itself, and leads back to that `source`."""
+
+    source: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,8 @@ class Tensor:
     origins: list[Origin] = field(default_factory=list)
     in_lanes: bool = False
     """Whether it is a plain sum, whose terms a graph adds in the blocked order of `ops.summation`."""
+    serial: int = field(default_factory=count().__next__)
+    """Rises with each new tensor, so a region can tell those that it made from those that it captures."""
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
     struct_info = ty = property(lambda self: self)  # where Relax keeps the shape and the dtype
@@ -90,8 +100,14 @@ class Tensor:
         if any(type(extent) is int and extent < 0 for extent in self.shape):
             raise InvalidProgram(f"{self.name} has a negative extent in its shape {self.shape}")
         self.ndim = len(self.shape)
+        self.varies = self.constant is None  # until a stage says that it reads constants alone
         self.buffer = Handle(self.name, tuple(map(as_expr, self.shape)), self.dtype)
         self.buffer.__dict__["tensor"] = self
+
+    @staticmethod
+    def like(buffer: Buffer, name: str | None = None) -> Tensor:
+        """A new tensor with a buffer's shape and dtype."""
+        return Tensor(as_shape(buffer.shape), buffer.dtype, name or buffer.name)
 
     def __getitem__(self, indices: Any) -> Scalar:
         indices = indices if isinstance(indices, tuple | list) else (indices,)
@@ -132,21 +148,29 @@ def define(outputs: Sequence[Tensor], body: Sequence[Node], build: Callable[[], 
     inputs = tuple(tensor for tensor in read if tensor not in outputs)
     vars(stage).update(inputs=inputs, outputs=tuple(outputs), **{"build": build} if build else {"body": body})
     for tensor in outputs:
-        tensor.stage = stage
+        tensor.stage, tensor.varies = stage, any(x.varies for x in inputs)
 
 
-def in_order(outputs: Iterable[Tensor], maker: Callable[[Tensor], Any]) -> list[Any]:
+Producer = TypeVar("Producer", bound=Stage | Origin)
+
+
+def in_order(
+    outputs: Iterable[Tensor],
+    maker: Callable[[Tensor], Producer | None],
+    needs: Callable[[Producer], Sequence[Tensor]] = attrgetter("inputs"),
+) -> list[Producer]:
     """The stages or origins that `outputs` need, producers first. `maker` gives a tensor's, or None for a leaf."""
-    order: list[Any] = []
+    order: list[Producer] = []
     seen = set()
     pending = [(maker(tensor), False) for tensor in reversed(list(outputs))]
     while pending:
         step, ready = pending.pop()
-        if ready:
+        if step is not None and ready:
             order.append(step)
         elif step is not None and step not in seen:
             seen.add(step)
-            pending += [(step, True), *((maker(tensor), False) for tensor in reversed(step.inputs))]
+            pending.append((step, True))
+            pending += [(maker(tensor), False) for tensor in reversed(needs(step))]
     return order
 
 

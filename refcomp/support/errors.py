@@ -29,6 +29,11 @@ class Trap(Error):
         """The error for an assertion, or the guard of an access, that failed in a compiled func."""
         return Trap(f"{func}: {message}", "bounds" if "out of bounds" in message else "assert")
 
+    @staticmethod
+    def size(name: str, value: int, least: int, bound: int | None) -> "Trap":
+        """The error for a size from the data that is out of its range."""
+        return Trap(f"the size {name} is {value}, outside its range of {least} to {bound}", "size")
+
 
 class TargetError(Error):
     """A target is unknown or absent, or lacks an instruction, dtype or resource that the program needs."""

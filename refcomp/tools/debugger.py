@@ -8,11 +8,10 @@ from html import escape
 import numpy as np
 from rich.text import Text
 
-from refcomp.driver import build
+from refcomp.driver import build, compile_func
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.kernel import Kernel
+from refcomp.graph.sizes import solve_sizes
 from refcomp.interp import debugger
-from refcomp.runtime.arguments import solve_sizes
 from refcomp.schedule import Schedule
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
@@ -142,7 +141,7 @@ def bisect(
 
     def compiled(func: Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
         unshadowed = {name: size for name, size in sizes.items() if all(name != param.name for param in func.params)}
-        Kernel(compiler, Scheduled(func))(*arrays, **unshadowed)
+        compile_func(compiler, Scheduled(func))(*arrays, **unshadowed)
 
     if compiler.backend.unavailable(compiler.target) is None:
         stages.append(Stage(f"the code generated for {target}", stages[-1].func, runner=compiled))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from statistics import median
-from typing import Any
 
+from refcomp.driver import compile_func
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.graphs import Runner
-from refcomp.driver.kernel import Kernel
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.ops import te
 from refcomp.runtime.arguments import allocate
+from refcomp.runtime.kernel import Kernel
+from refcomp.runtime.variant import Call
 from refcomp.spec.access import accesses, update_of
 from refcomp.spec.addresses import footprint, shape_at
 from refcomp.spec.affine import Ranges, interval
@@ -58,34 +57,34 @@ def _bytes(func: Func, source: Func, sizes: Ranges) -> int:
     return sum(footprint(param, sizes) for param in func.params if param.name not in tables)
 
 
-def _step_timer(compiler: Compiler, executable: Any, arrays: Sequence[Any], sizes: Any) -> Callable[[], list[float]]:
-    """Runs a plan, and gives each step's seconds."""
-    if not hasattr(executable, "step_seconds"):
-        raise TargetError(f"{compiler.target.name} has no clock; `refcomp run` counts an Arm core's instructions")
-    return partial(executable.step_seconds, arrays, sizes)
+def _step_seconds(call: Call) -> list[float]:
+    """Make a native call again, and give each step's seconds."""
+    if (seconds := call.executable.step_seconds(call.arrays, call.sizes)) is None:
+        name = call.variant.device.target.name
+        raise TargetError(f"{name} has no clock; `refcomp run` counts an Arm core's instructions")
+    return seconds
 
 
 class Profile:
-    """The native calls that a kernel makes for some inputs. Each `sample` runs them again."""
+    """The native calls that a kernel makes for some inputs. Each `sample` runs them again.
 
-    def __init__(self, kernel: Kernel | Runner, inputs: Mapping[str, object]) -> None:
-        self._timers: list[Callable[[], list[float]]] = []
+    A kernel within a loop is one call, whose time is that of all its trips.
+    """
+
+    def __init__(self, kernel: Kernel, inputs: Mapping[str, object]) -> None:
+        self._calls: list[Call] = []
         self._steps: list[tuple[Func, Func, Report, Mapping[str, int]]] = []
         self._samples: list[list[float]] = []
-        if isinstance(kernel, Kernel):
-            arrays, sizes = kernel.arguments(**inputs)
-            self._timers.append(_step_timer(kernel.compiler, kernel.executable, kernel.padded(arrays, sizes), sizes))
-            self._steps.append((kernel.program, kernel.original, kernel.outcomes, sizes))
-            return
-        calls: list[Any] = []
-        kernel.run(inputs, calls)
-        for variant, executable, arrays, sizes in calls:
-            self._timers.append(_step_timer(variant.compiler, executable, arrays, sizes))
-            funcs = [node.callee for node in variant.graph.nodes if isinstance(node.callee, Func)]
-            self._steps += [(func, variant.sources.get(func.name, func), variant.outcomes, sizes) for func in funcs]
+        kernel.run(kernel.bind(**inputs), self._calls)
+        for call in self._calls:
+            _step_seconds(call)  # which refuses a target without a clock
+            program, lowered = call.variant.program, call.variant.lowered
+            callees = [program] if isinstance(program, Func) else [node.callee for node in program.walk()]
+            funcs = [func for func in callees if isinstance(func, Func)]
+            self._steps += [(func, lowered.sources.get(func.name, func), lowered.report, call.sizes) for func in funcs]
 
     def sample(self) -> None:
-        self._samples.append([seconds for timer in self._timers for seconds in timer()])
+        self._samples.append([seconds for call in self._calls for seconds in _step_seconds(call)])
 
     def rows(self) -> list[Row]:
         """Each kernel's median time in the samples so far, the slowest first."""
@@ -149,8 +148,8 @@ def measure_peak(compiler: Compiler) -> Peak:
         arrays = [allocate(compiler.backend, x.name, shape_at(x, {}), x.dtype) for x in func.params]
         for array in arrays:
             array.fill(1)
-        timer = _step_timer(compiler, Kernel(compiler, compiler.lower(func)).executable, arrays, {})
-        return min(sum(timer()) for _ in range(3))
+        variant = compile_func(compiler, compiler.lower(func)).variant
+        return min(sum(_step_seconds(Call(variant, variant.executable, arrays, {}))) for _ in range(3))
 
     x, k = te.placeholder((STREAM_BYTES >> 16, 1 << 14), name="X"), te.reduce_axis((0, 1 << 14), "k")
     stream = te.create_prim_func([x, te.compute(x.shape[:1], lambda i: te.sum(x[i, k], k), "Y")])

@@ -123,5 +123,6 @@ def recorded(
         func, constants, strict, fast_math = x.func, x.constants, x.strict, x.fast_math
     if not isinstance(func, Func):
         raise Error(f"expected a func or a task, got {type(x).__name__}; a model's winners are for build")
-    found = tuned(Compiler.create(target, threads, strict, work_dir=work_dir, fast_math=fast_math), func, constants)
+    compiler = Compiler.create(target, threads, strict, work_dir=work_dir, fast_math=fast_math)
+    found = tuned(compiler, compiler.winners, func, constants)
     return as_schedule(found, strict) if found else None

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def _hardware(target: str, threads: int | None, version: str) -> str:
     compiler = Compiler.create(target, threads)
-    compiler.require_device()
+    compiler.require_present()
     if version != __version__:
         raise TargetError(f"it has refcomp {__version__}, not {version}")
     return compiler.backend.hardware(compiler.target, compiler.threads)

@@ -13,13 +13,18 @@ from typing import Any
 import numpy as np
 
 from refcomp.analysis import check_func
+from refcomp.driver import build
 from refcomp.driver.compiler import Compiler, is_scheduled
-from refcomp.driver.graphs import around
 from refcomp.driver.interface import Interface
-from refcomp.driver.passes import fused
+from refcomp.driver.kernels import fixed_params
+from refcomp.driver.pipeline import blocks, fused
 from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, sums_otherwise
 from refcomp.graph.folding import known_tensors
+from refcomp.graph.sizes import around
+from refcomp.graph.specialize import Continuation, History, Inputs
+from refcomp.runtime.arguments import view
+from refcomp.runtime.variant import Call
 from refcomp.schedule import Schedule
 from refcomp.spec.backend import Decisions, Options, Scheduled
 from refcomp.spec.graph import Graph, Program
@@ -29,7 +34,6 @@ from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.fenv import default_floats
-from refcomp.support.locks import lazy_import
 from refcomp.support.signatures import check_arguments
 from refcomp.tuner.templates import Template, apply_template
 
@@ -127,15 +131,19 @@ def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iter
     source = getattr(x, "model", None) or x
     if isinstance(source, Graph):
         sizes = _sizes(source, sizes, inputs)
-        yield around(source, [sizes[var.name] for var in source.sizes]), sizes
+        yield around(source, sizes), sizes
         return
-    with lazy_import():
-        from refcomp.driver.models import graphs_run
     if not source.plain and set(source.input_names) - set(inputs):
         raise Error("this model does not declare the shapes of its inputs; pass inputs= for all of them")
-    yield from graphs_run(
-        source, {**source.example(1, _sizes(source, sizes, inputs)), **inputs} if source.plain else inputs
-    )
+    values = {**source.example(1, _sizes(source, sizes, inputs)), **inputs} if source.plain else inputs
+    feeds = Inputs(source.accept(values, partial(view, backend=Compiler.create("cpu").backend)))
+    if not isinstance((first := source.specialize(feeds, History())).results, Continuation):
+        yield first.program, first.guard.sizes(feeds)
+        return
+    kernel, calls = build(source), list[Call]()  # what follows a graph break depends on the data, so it runs here
+    kernel.run(values, calls)
+    graphs = {variant: graph for graph, variant in kernel.variants.items() if isinstance(graph, Graph)}
+    yield from ((graphs[call.variant], call.sizes) for call in calls)
 
 
 @check_arguments
@@ -172,16 +180,17 @@ def tasks(
         raise Error(f"expected a func{', a graph or a model' if template is None else ' for the template'}, got {got}")
     found: dict[str, Task] = {}  # equal kernels share a task, so a layer that repeats is tuned once
     calls: Counter[str] = Counter()
-    for graph, at in _graphs(x, sizes, inputs):
-        graph = fused(graph.but(model=None), compiler)[0]
+    for block, at in [(part, at) for whole, at in _graphs(x, sizes, inputs) for part in blocks(whole, compiler)]:
+        graph = fused(block, compiler)[0]
         known = known_tensors(graph)
         arrays = {buffer: data.array for buffer, data in graph.constants if data.array is not None}
         weights = sum(array.nbytes for array in arrays.values())
         for node in graph.nodes:
             if isinstance(func := node.callee, Func) and node.results[0] not in known and not is_scheduled(func):
-                fixed = {p.name: arg for p, arg in zip(func.params, node.arguments, strict=False) if arg in known}
+                names = fixed_params(node, func, known)
+                fixed = {p.name: x for p, x in zip(func.params, node.inputs, strict=False) if p.name in names}
                 real = {name: arrays[w] for name, w in fixed.items() if w in arrays and arrays[w].nbytes <= REAL_BYTES}
-                own = {var.name: at[var.name] for var in func.sizes}
+                own = {var.name: at.get(var.name, min(DEFAULT_SIZE, var.bound or 0)) for var in func.sizes}
                 task = new_task(
                     func.name, func, sizes=own, constants=frozenset(fixed), inputs=real, weight_bytes=weights
                 )

@@ -15,13 +15,14 @@ from statistics import median
 import numpy as np
 
 from refcomp import gate
+from refcomp.driver import compile_func
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.kernel import Kernel, overwrites
 from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, restore
 from refcomp.driver.verify import on_host
 from refcomp.gate.differences import different_bits, furthest_apart
 from refcomp.gate.inputs import Limits, draw, limit_ladder
+from refcomp.graph.aliases import overwrites
 from refcomp.graph.folding import hoist
 from refcomp.spec import instructions
 from refcomp.spec.addresses import shape_at
@@ -67,9 +68,10 @@ class Candidate:
             host = Compiler.create("cpu", strict=True)
             packed = [param for param in pack.params if param.name not in given]
             values |= {x.name: np.zeros(shape_at(x, {}), x.dtype.numpy) for x in packed}
-            Kernel(host, host.lower(pack, scheduled=True))(*(values[param.name] for param in pack.params))
+            compile_func(host, host.lower(pack, scheduled=True))(*(values[param.name] for param in pack.params))
             self.weights |= {param.name for param in packed}
-        self.kernel = Kernel(compiler, compiler.lower(func, scheduled=True))
+        lowered = compiler.lower(func, scheduled=True)
+        self.lowered, self.kernel = lowered.func, compile_func(compiler, lowered)
         self.names = [param.name for param in func.params]
         self.sizes = {var.name: task.sizes[var.name] for var in func.sizes}
         outputs = {x.name: overwrites(task.func, at) for at, x in enumerate(task.func.params) if x in task.func.outputs}
@@ -89,8 +91,8 @@ class Candidate:
         """The parameters after a call on fresh memory, with poison in each output whose contents cannot matter."""
         for at in self.poisoned:
             self.before[at] = _poison(self.before[at].shape, self.before[at].dtype, second)
-        self.arrays = self.kernel.padded([*self._fresh(range(len(self.before))).values()], self.sizes)
-        self.kernel.executable(self.arrays, self.sizes)
+        self.arrays = self.kernel.variant.arguments([*self._fresh(range(len(self.before))).values()], self.sizes)
+        self.kernel.variant.executable(self.arrays, self.sizes)
         return [np.array(self.backend.to_numpy(array)) for array in self.arrays[: len(self.names)]]
 
     def match(self, baseline: Callable[[], Arrays]) -> None:
@@ -101,7 +103,7 @@ class Candidate:
             apart = {at: furthest_apart(self.after[at], other[self.names[at]]) for at in self.outputs if other}
             return {at: places[0] for at, places in apart.items() if places}
 
-        if not (verdict := gate.match(self.kernel.program, self.before, self.after, self.sizes, suspects)):
+        if not (verdict := gate.match(self.lowered, self.before, self.after, self.sizes, suspects)):
             raise CompilerBug(f"it differs from the interpreter {verdict.witness}")
 
     def repeat(self) -> None:
@@ -112,7 +114,7 @@ class Candidate:
 
     def cost(self) -> float:
         """The seconds or instructions of one call. Weights come from rotating copies, as cold as a model's."""
-        executable = self.kernel.executable
+        executable = self.kernel.variant.executable
         if self.kernel.instructions is not None:
             return self.kernel.instructions
         if self._copies is None:
@@ -121,8 +123,8 @@ class Candidate:
             self._copies = cycle([self._fresh(cold) for _ in range(min(count, 64))] or [{}])
         fresh = self._fresh([at for at in self.outputs if at not in self.poisoned]) | next(self._copies)
         arrays = [fresh.get(at, array) for at, array in enumerate(self.arrays)]
-        if hasattr(executable, "step_seconds"):
-            return sum(executable.step_seconds(arrays, self.sizes))
+        if (seconds := executable.step_seconds(arrays, self.sizes)) is not None:
+            return sum(seconds)
         start = time.perf_counter()
         executable(arrays, self.sizes)
         self.backend.to_numpy(self.backend.empty((1,), np.dtype(np.uint8)))  # a device's copy waits for its kernels
@@ -176,7 +178,7 @@ class Trial:
             self._baseline, host = (key, {}), Compiler.create("cpu", strict=True)
             with suppress(Error):
                 arrays = {name: array.copy() for name, array in given.items()}
-                Kernel(host, host.lower(task.func))(*arrays.values(), **task.sizes)
+                compile_func(host, host.lower(task.func))(*arrays.values(), **task.sizes)
                 self._baseline = key, arrays
         return self._baseline[1]
 

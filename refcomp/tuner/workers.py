@@ -118,7 +118,7 @@ class Local:
     """Workers on this machine. They compile and match side by side, and then each takes its timings alone."""
 
     def __init__(self, compiler: Compiler, count: int, timeout: float) -> None:
-        compiler.require_device()
+        compiler.require_present()
         self.hardware, self.timeout = compiler.backend.hardware(compiler.target, compiler.threads), timeout
         self.workers = [Worker() for _ in range(count or min(usable_cores(), MOST_WORKERS))]
         self._threads = ThreadPoolExecutor(len(self.workers))

@@ -166,4 +166,4 @@ def test_onnxruntimes_own_options_are_read_as_far_as_they_show():
     by_entry.add_session_config_entry("session.disable_quant_qdq", "1")
     for theirs in (by_field, by_entry):
         with pytest.warns(match="do not show"):
-            assert session(theirs).kernel.compiler.strict
+            assert session(theirs).kernel.device.strict

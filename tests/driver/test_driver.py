@@ -10,9 +10,9 @@ import pytest
 
 import refcomp
 from refcomp import CompilerBug, Error, TargetError, te
+from refcomp.driver import compile_func
 from refcomp.driver.backends import load_backend
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.kernel import Kernel
 from refcomp.spec.backend import Pass
 from refcomp.spec.expr import Op
 from refcomp.spec.node import rewrite
@@ -239,8 +239,8 @@ def test_check_catches_a_wrong_pass(monkeypatch):
 def test_check_catches_wrong_code():
     compiler = Compiler.create("cpu", check=True)
     lowered = compiler.lower(refcomp.parse(TWO))
-    kernel = Kernel(compiler, replace(lowered, func=subtract_instead(lowered.func)))
-    kernel.program = lowered.func
+    kernel = compile_func(compiler, replace(lowered, func=subtract_instead(lowered.func)))
+    kernel.variant.program = lowered.func
     with pytest.raises(CompilerBug, match=r"(?s)differs from the interpreter.*High"):
         kernel(count(2, np.int32))
 

@@ -6,7 +6,7 @@ import pytest
 import refcomp
 from refcomp import Graph, ops, te
 from refcomp.driver.compiler import Compiler
-from refcomp.driver.passes import fused
+from refcomp.driver.pipeline import fused
 from refcomp.jit_cpu import rules as cpu_rules
 from refcomp.jit_cpu.backend import CpuBackend
 from refcomp.jit_cuda import rules as cuda_rules

@@ -104,7 +104,7 @@ def test_scan_follows_axes_and_directions(session, length):
 
 
 def test_a_body_that_does_not_fit_is_refused(session):
-    with pytest.raises(InvalidProgram, match=r"loop\.1"):
+    with pytest.raises(InvalidProgram, match=r"onnx_loop\.1"):
         run(session(COLLATZ.replace("first, start)", "first, start, start)")), start=6, limit=9)
     with pytest.raises(InvalidProgram, match="one shape on every trip"):
         run(session(COLLATZ.replace("Identity(n)", "Range(one, n, one)")), start=6, limit=3)

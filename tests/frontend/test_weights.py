@@ -83,5 +83,5 @@ def test_a_cached_trace_serves_only_the_same_model(tmp_path, monkeypatch, name):
         (y,) = chain(path, weight, constant).run(None, {"x": np.ones(size, np.float32)})
         assert y.tolist() == [weight + 40 * constant] * size
     if name == "inside":
-        monkeypatch.delattr("refcomp.driver.models.trace_segment")
+        monkeypatch.delattr("refcomp.frontend.onnx.segments.Segment.specialize")
         assert chain(path, 2, 1).run(None, {"x": np.float32([0, 1, 2])})[0].tolist() == [40, 42, 44]

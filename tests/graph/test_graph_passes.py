@@ -12,12 +12,13 @@ import pytest
 
 import refcomp
 from refcomp import CompilerBug, Graph, Trap, ops, te
-from refcomp.driver import passes, plans
+from refcomp.driver import pipeline
 from refcomp.graph import expansions, fusion, layout
 from refcomp.graph.checks import replay_once
 from refcomp.graph.folding import hoist
 from refcomp.graph.memory import plan_memory
 from refcomp.jit_cpu.backend import CpuBackend
+from refcomp.runtime import variant
 from refcomp.spec.backend import Slot
 from refcomp.spec.expr import Op
 from refcomp.spec.node import rewrite
@@ -238,8 +239,8 @@ FAULTS = {
         "_inlined",
         lambda real: lambda members: [replace(s, body=swap_operands(s.body)) for s in real(members)],
     ),
-    "folding changed": (passes, "with_constants", lambda real: lambda g, ys, xs: real(g, ys, [x + 1 for x in xs])),
-    "memory plan": (plans, "plan_memory", lambda real: crowd_the_arena),
+    "folding changed": (pipeline, "with_constants", lambda real: lambda g, ys, xs: real(g, ys, [x + 1 for x in xs])),
+    "memory plan": (variant, "plan_memory", lambda real: crowd_the_arena),
 }
 
 

@@ -102,7 +102,7 @@ def test_a_qdq_convolution_runs_on_integers(target, instruction, layer):
     graph, image, want = quantized_layer(*layer)
     kernel = refcomp.build(graph, target)
     assert instruction in kernel.report and kernel.source
-    runnable = refcomp.build(kernel.program, "interp") if BACKEND.unavailable(kernel.compiler.target) else kernel
+    runnable = refcomp.build(kernel.program, "interp") if BACKEND.unavailable(kernel.device.target) else kernel
     assert (runnable(image) == want).all() and len(np.unique(want)) > 5
 
 

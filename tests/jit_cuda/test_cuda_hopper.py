@@ -10,8 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import refcomp
 from refcomp import ops, te
 from refcomp.driver.backends import find_target
-from refcomp.driver.compiler import Compiler
-from refcomp.driver.harness import Harness
+from refcomp.gate.harness import Harness
 from refcomp.jit_cuda.codegen.emit import emit
 from refcomp.jit_cuda.target import why_absent
 from refcomp.lowering.edit import redirect
@@ -178,7 +177,7 @@ def test_older_cards_get_wmma(arch):
 @pytest.mark.parametrize("name", [name for name, record in INSTRUCTIONS.items() if record.feature == "sm_90a"][::4])
 def test_hoppers_instructions_compile(name):
     """The conformance suite takes them all, given `--target "cuda -arch=sm_90a"` or such a card."""
-    assert name in str(refcomp.build(Harness(INSTRUCTIONS[name], Compiler.create(HOPPER)).func(), HOPPER).program)
+    assert name in str(refcomp.build(Harness(INSTRUCTIONS[name], *find_target(HOPPER)).func(), HOPPER).program)
 
 
 def test_a_schedule_by_hand_for_ldmatrix_and_mma_sync():
@@ -295,7 +294,7 @@ def test_the_copy_engine_stores_no_tile_that_starts_before_its_buffer():
     sch.swizzle("S", 0)
     with pytest.raises(refcomp.ScheduleError, match="cannot start before the first row or column of C"):
         sch.tensorize(sch.get_loops("C")[0], "tma_store_float32")
-    program = Harness(INSTRUCTIONS["tma_store_float32"], Compiler.create(HOPPER)).func()
+    program = Harness(INSTRUCTIONS["tma_store_float32"], *find_target(HOPPER)).func()
     (call,) = (stmt for stmt in statements(program) if isinstance(stmt, Call))
     trial, row, column = call.tiles[1].indices
     moved = call.but(tiles=(call.tiles[0], call.tiles[1].but(indices=(trial, row - 8, column))))
@@ -305,7 +304,7 @@ def test_the_copy_engine_stores_no_tile_that_starts_before_its_buffer():
 
 
 def test_a_shuffle_of_rows_takes_a_whole_fragment():
-    program = Harness(INSTRUCTIONS["shuffle_rows_1_float32"], Compiler.create(HOPPER)).func()
+    program = Harness(INSTRUCTIONS["shuffle_rows_1_float32"], *find_target(HOPPER)).func()
     (call,) = (stmt for stmt in statements(program) if isinstance(stmt, Call))
     narrow = call.tiles[0].buffer
     program = rewrite(program, lambda node: () if isinstance(node, Store) else None)

@@ -3,8 +3,8 @@
 import pytest
 
 import refcomp
-from refcomp.driver.compiler import Compiler
-from refcomp.driver.harness import Harness
+from refcomp.driver.backends import find_target
+from refcomp.gate.harness import Harness
 from refcomp.jit_cuda.codegen import nvrtc
 from refcomp.jit_cuda.codegen.emit import emit
 from refcomp.jit_cuda.codegen.scalars import PRELUDE
@@ -23,7 +23,7 @@ def test_a_launch_has_32764_bytes_of_parameters():
 
 
 def test_1024_threads_have_64_registers_each():
-    program = Harness(INSTRUCTIONS["wgmma_64x128x16_f16_kk"], Compiler.create("cuda")).func()
+    program = Harness(INSTRUCTIONS["wgmma_64x128x16_f16_kk"], *find_target("cuda")).func()
     crowded = refcomp.parse(str(program).replace("thread_binding(128", "thread_binding(1024"))
     with pytest.raises(refcomp.TargetError, match="leaves each thread 64 registers, but an instruction needs"):
         nvrtc.compile_source(PRELUDE + emit(crowded, gpu(90)).source, "sm_90a")

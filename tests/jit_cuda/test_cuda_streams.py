@@ -112,7 +112,7 @@ def test_a_graph_keeps_its_kernel_alive_and_no_longer(torch):
     x, graph = torch.zeros(64, 64, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = kernel(x)
-    alive = weakref.ref(kernel.current().executable)
+    alive = weakref.ref(kernel.variant.executable)
     del kernel
     gc.collect()
     (other := with_weights(2)[0])(x)

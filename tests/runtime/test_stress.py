@@ -147,7 +147,7 @@ def test_a_fork_waits_for_the_builds_under_way(tmp_path, monkeypatch):
 def fork_while_locks_are_held():
     import llvmlite.binding as llvm
 
-    from refcomp.driver.compiler import building
+    from refcomp.runtime.kernel import building
     from refcomp.spec.ir import Func
 
     def hold(lock, held):

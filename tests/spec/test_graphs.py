@@ -5,7 +5,8 @@ import pytest
 
 import refcomp
 from refcomp import Error, Graph, InvalidProgram, ops, te
-from refcomp.driver import passes, plans
+from refcomp.driver import pipeline
+from refcomp.runtime import variant
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4) - 5
 
@@ -111,7 +112,7 @@ def test_a_size_parameter_compiles_once_for_each_range():
 
 
 def test_a_range_too_large_for_one_arena_is_planned_in_parts(monkeypatch):
-    monkeypatch.setattr(plans, "ROOMY_ARENA", 0)
+    monkeypatch.setattr(variant, "ROOMY_ARENA", 0)
     x = te.placeholder((te.var("n"), 3), name="x")
     kernel = refcomp.build(Graph.of(x, (x @ ops.transpose(x)) @ x), "interp")
     for rows in (33, 40, 41, 128):
@@ -145,7 +146,7 @@ def test_a_text_without_its_weights_says_so():
 def test_a_second_build_comes_from_the_cache_and_other_weights_do_not(monkeypatch):
     refcomp.build(layer(5), "cpu")
     other = refcomp.build(layer(5, W * 3), "cpu")
-    monkeypatch.setattr(passes, "fuse", None)
+    monkeypatch.setattr(pipeline, "fuse", None)
     np.testing.assert_array_equal(refcomp.build(layer(5), "cpu")(data(5)), np.maximum(data(5) @ W + 1, 0))
     np.testing.assert_array_equal(other(data(5)), np.maximum(data(5) @ W * 3 + 1, 0))
 

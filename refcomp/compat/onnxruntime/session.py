@@ -22,9 +22,9 @@ from refcomp.compat.onnxruntime.options import (
 )
 from refcomp.driver import build
 from refcomp.driver.backends import find_target
-from refcomp.driver.models import BETWEEN_CALLS
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import Port
+from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import Error, TargetError
 from refcomp.support.signatures import check_arguments
 
@@ -153,11 +153,11 @@ class InferenceSession:
 
         check_run_options(options)
         stop_if_asked()
-        outer = BETWEEN_CALLS.set(stop_if_asked)
+        outer = CHECKPOINT.set(stop_if_asked)
         try:
             return self.kernel.run(feeds)
         finally:
-            BETWEEN_CALLS.reset(outer)
+            CHECKPOINT.reset(outer)
 
     def get_inputs(self) -> list[Port]:
         """The name, type and shape of each input."""

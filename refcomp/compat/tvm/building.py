@@ -21,7 +21,7 @@ from refcomp.compat.tvm.arrays import Device, NDArray, Values, array, device
 from refcomp.compat.tvm.modules import Mod, Params, bind_params, get_pipeline, members
 from refcomp.compat.tvm.names import SEE_GUIDE, Incomplete, accept_only, export
 from refcomp.compat.tvm.stages import TeSchedule
-from refcomp.driver.kernel import Kernel
+from refcomp.runtime.kernel import Kernel
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text import Module
 from refcomp.support.errors import Error, TargetError
@@ -207,7 +207,7 @@ class GraphModule(Incomplete):
         if key in self._bound:
             raise Error(f"{key!r} is a constant, since it was among the params that the module was built with")
         if key is not None:
-            named[self.kernel.input_names[key] if key in range(len(self.kernel.input_names)) else str(key)] = value
+            named[dict[object, str](enumerate(self.kernel.input_names)).get(key, str(key))] = value
         self._copy_in(named)
 
     def _copy_in(self, values: Mapping[str, Values]) -> None:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from refcomp.frontend.onnx.model import Model
-from refcomp.frontend.onnx.segments import whole_graph
-from refcomp.spec.graph import Program
+from refcomp.spec.graph import Graph, Program
 
 
-def read(source: Any) -> Program:
+def read(source: object) -> Program:
     """The graph of a model, or the model itself if its graph depends on the values or sizes of its inputs."""
     model = Model(source)
-    graph = whole_graph(model.entry, model.example(2)) if model.plain else None
-    if graph is None:
+    whole = model.entry.whole(model.example()) if model.plain else None
+    if whole is None or not isinstance(graph := whole.program, Graph):
         return model
-    return graph.but(model=model) if graph.sizes else graph
+    return graph.but(model=model) if graph.sizes or whole.speculates else graph

@@ -1,33 +1,75 @@
-"""Readers of the operators that hold graphs. Most are traced in place; the host runs a loop's body for each trip."""
+"""Readers of the operators that hold graphs. Each becomes a region where shapes allow, and otherwise a graph break."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 
-import numpy as np
 from onnx import GraphProto
 
-from refcomp.frontend.onnx.protos import Port, initializers, names_read
-from refcomp.frontend.onnx.scope import Scope
-from refcomp.frontend.onnx.segments import Segment
+from refcomp import ops
+from refcomp.frontend.onnx.protos import Port, initializers, names_read, nested_nodes
+from refcomp.frontend.onnx.scope import OWN, GraphBreak, Scope, Step, Trips, Value, is_fixed
 from refcomp.ops.base import axis_of, require
+from refcomp.ops.control import record, regions, scalar
+from refcomp.ops.movement import moveaxis
+from refcomp.spec.addresses import footprint
+from refcomp.spec.affine import greatest
 from refcomp.spec.data import constant
+from refcomp.spec.expr import DEFAULT_BOUND, variables
+from refcomp.spec.scalar import Dim, Undecided, as_expr, product
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import Error, InvalidProgram
 
-Step = Callable[[dict[str, Any]], list[Any]]
-"""Runs a body on inputs by name."""
+LARGE_BRANCHES = 100  # nodes
+FIRST_ROOM = 1 << 20
+"""A loop that may stop at any trip starts with this many bytes for its scan outputs, and gets more if it runs out."""
+_GOING, _COUNT, _LIMIT, _NEXT_GOING, _NEXT_COUNT = (OWN + name for name in ("going", "count", "limit", "more", "next"))
 
 
-def If(scope: Scope, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> tuple[Any, ...]:
-    return scope.inline(then_branch if scope.known(condition, pin_sources=False).item() else else_branch)
+@contextmanager
+def _if_shapes_allow() -> Iterator[None]:
+    """Around an attempt at a region. It swallows whatever shows that the host must make the decision instead.
+
+    That includes any error, since code that the data never reaches need not be valid for these shapes.
+    """
+    start = constant(0).serial
+    try:
+        yield
+    except Undecided:
+        raise
+    except GraphBreak as stop:
+        # What was computed before the region can be read before it. Anything within it may not be computed at all.
+        if stop.inputs or (isinstance(stop.needs, Tensor) and stop.needs.serial < start):
+            raise
+    except Error:
+        pass
 
 
-def SequenceMap(scope: Scope, *inputs: Any, body: GraphProto) -> tuple[Any, ...]:
-    columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
+def _tensors(values: Sequence[Value]) -> list[Tensor]:
+    if not all(isinstance(value, Tensor) for value in values):
+        raise InvalidProgram("a sequence or an optional is given where a tensor is needed")
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def If(scope: Scope, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> tuple[Value, ...]:
+    sides, key = {"then": then_branch, "else": else_branch}, scope.key()
+    # An input that chooses between two whole models, as in a merged decoder, is better off with a graph for each.
+    large = len(list(nested_nodes([*then_branch.node, *else_branch.node]))) > LARGE_BRANCHES
+    if condition.varies and key not in scope.tracer.env and not (large and condition in scope.tracer.inputs):
+        with _if_shapes_allow():
+            return ops.cond(condition, *(partial(scope.inline, *side) for side in sides.items()))
+    taken = "then" if scope.known(condition, specialize=False, key=key).item() else "else"
+    return scope.inline(taken, sides[taken])
+
+
+def SequenceMap(scope: Scope, *inputs: Value, body: GraphProto) -> tuple[Value, ...]:
+    length = len(inputs[0]) if isinstance(inputs[0], list) else 0
+    columns = [each if isinstance(each, list) else [each] * length for each in inputs]
     require(len(set(map(len, columns))) == 1, "sequence_map.1", "the sequences differ in length")
-    rows = [scope.inline(body, row) for row in zip(*columns, strict=True)]
+    rows = [scope.inline(at, body, row) for at, row in enumerate(zip(*columns, strict=True))]
     return tuple([row[place] for row in rows] for place in range(len(body.output)))
 
 
@@ -37,100 +79,195 @@ def _ports(body: GraphProto, count: int) -> list[Port]:
     return [Port.of(info) for info in body.input if info.name not in stored]
 
 
-def _repeat(scope: Scope, body: GraphProto, needs: Any, drive: Callable[..., Any], fixed: dict[str, Any]) -> Any:
-    """What `drive` gives, when the host calls it with a Step and the values of `needs`."""
-    outputs, fixed = [info.name for info in body.output], fixed | initializers(body, scope.context.path)
-    outer = sorted(names_read(body.node).union(outputs).difference(fixed, (info.name for info in body.input)))
-    captured = {name: scope.env[name] for name in outer if name in scope.env}
-    fixed |= {name: value for name, value in captured.items() if scope.tracer.is_fixed(value)}
-    captured = {name: value for name, value in captured.items() if name not in fixed}
-    segment = Segment(scope.context, list(body.node), outputs, fixed, inner=True)
-
-    def resume(values: Any, run: Callable[..., list[Any]]) -> tuple[Any, ...]:
-        around = dict(zip(captured, values[0], strict=True))
-        return tuple(drive(lambda feeds: run(segment, around | feeds), *values[1]))
-
-    return scope.on_host([list(captured.values()), needs], resume)
+def _single(value: Value) -> Tensor:
+    one = isinstance(value, Tensor) and product(value.shape) == 1
+    require(one, "onnx_loop.2", f"a trip count or condition must be one number, not {value}")
+    return ops.reshape(value, ())
 
 
-def _stacked(rows: Sequence[Sequence[Any]], ports: Sequence[Port], probe: Callable[[], Any]) -> list[np.ndarray]:
-    """Each trip's scan outputs, joined. With no trips they have their declared types, or else those of a `probe`."""
-    if not rows and all(port.dtype and port.shape is not None for port in ports):
-        shapes = [[n if type(n) is int else 0 for n in port.shape or ()] for port in ports]
-        return [np.empty((0, *shape), p.dtype and p.dtype.numpy) for shape, p in zip(shapes, ports, strict=True)]
-    columns = list(zip(*(rows or [probe()]), strict=True))
-    for port, column in zip(ports, columns, strict=True):
-        alike = all(isinstance(part, np.ndarray) and part.shape == column[0].shape for part in column)
-        require(alike, "loop.2", f"the scan output {port.name} must be a tensor with one shape on every trip")
-    return [np.stack(column)[: len(rows)] for column in columns]
+@dataclass(frozen=True)
+class _Loop:
+    """What Loop and Scan come to. While `going` holds and fewer than `limit` trips are made, the body runs.
+
+    `enter` gives the body's other inputs their values, from the count and the `operands`. Its outputs are its
+    `condition` if it has one, the next `states`, and then rows.
+    """
+
+    scope: Scope
+    label: str
+    body: GraphProto
+    states: Mapping[str, Value]
+    operands: Mapping[str, Value]
+    enter: Callable[[Scope], None]
+    limit: Tensor | None
+    going: Tensor
+    condition: str | None = None
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return [info.name for info in self.body.output][self.condition is not None :]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """One trip. A host loop keeps these, so they refer to tensors by name alone."""
+        return [self.enter, *self.body.node, partial(_leave, self.condition)]
+
+    @cached_property
+    def given(self) -> dict[str, Value]:
+        return {**initializers(self.body, self.scope.context.path), **self.operands, _LIMIT: self.limit}
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return self.going if self.limit is None else self.going & (self.limit > 0)
+
+    def results(self) -> tuple[Value, ...]:
+        """The last states, and then each kind of row stacked."""
+        tracer, key = self.scope.tracer, self.scope.key(self.label)
+        if isinstance(answer := tracer.env.get(key), list):
+            states, stacks = answer[2 : 2 + len(self.states)], answer[2 + len(self.states) :]
+            return (*states, *(self._no_rows() if any(stack is None for stack in stacks) else stacks))
+        if key not in tracer.declined:
+            with _if_shapes_allow():
+                return self._as_region(key)
+        outer = sorted(names_read(self.body.node).union(self.outputs, [self.condition or ""]) & self.scope.env.keys())
+        inputs = {info.name for info in self.body.input}
+        values = {**{name: self.scope.env[name] for name in outer if name not in inputs}, **self.given}
+        fixed = {name: value for name, value in values.items() if is_fixed(value)}
+        feeds = {_GOING: self.starts, _COUNT: scalar(0), **self.states}
+        trips = Trips(
+            self.steps,
+            [_NEXT_GOING, _NEXT_COUNT, *self.outputs],
+            fixed,
+            feeds | {name: value for name, value in values.items() if name not in fixed},
+            len(feeds),
+            self.scope.context,
+        )
+        raise GraphBreak(key, trips)
+
+    def _trip(self, count: Tensor, states: Sequence[Value]) -> Scope:
+        scope = self.scope.within(
+            self.label, {**self.given, _COUNT: count, **dict(zip(self.states, states, strict=True))}
+        )
+        scope.run_all(self.steps, ())
+        return scope
+
+    def _no_rows(self) -> list[Tensor]:
+        """The scan outputs of no trips. They have their declared types, or else those that a first trip would give."""
+        ports = list(map(Port.of, self.body.output))[(self.condition is not None) + len(self.states) :]
+        if all(port.dtype and port.shape is not None for port in ports):
+            return [ops.full([0, *(n if type(n) is int else 0 for n in x.shape or ())], 0, x.dtype) for x in ports]
+        rows = map(self._trip(scalar(0), list(self.states.values())).lookup, self.outputs[len(self.states) :])
+        return [ops.full([0, *row.shape], 0, row.dtype) for row in _tensors(list(rows))]
+
+    def _as_region(self, key: str) -> tuple[Value, ...]:
+        start, stops_early = [self.starts, *_tensors(list(self.states.values()))], [self.going]
+
+        def step(count: Tensor, _: Tensor, *old: Tensor) -> list[Tensor]:
+            scope = self._trip(count, old)
+            new = _tensors([scope.lookup(name) for name in (_NEXT_GOING, *self.outputs)])
+            stops_early.extend([_single(scope.lookup(self.condition))] if self.condition else [])
+            if any(x.shape != y.shape for x, y in zip(old, new[1:], strict=False)):
+                raise InvalidProgram("a state changes its shape")
+            return new
+
+        (region,), captures = regions({"step": step}, [scalar(0), *start])
+        repeat, carried = partial(record, region, captures, start), 1 + len(start)
+        if len(region.outputs) == len(start):
+            return repeat(0, lambda _, going, *states: going)[2:]
+        values, limit = self.scope.tracer.values, self._known_limit()
+        if limit is not None and all(is_fixed(x) and values[x] for x in stops_early):
+            return repeat(limit, lambda _, going, *states: going)[2:]
+        # The count of rows is known only afterwards. Memory is planned for a guess, and a loop that fills it traps.
+        row_bytes = sum(map(footprint, region.outputs[len(start) :]))
+        bound = min(max(FIRST_ROOM // max(row_bytes, 1), 4) * self.scope.tracer.headroom, DEFAULT_BOUND)
+        bound = bound if limit is None else max(min(bound, greatest(as_expr(limit), {})), 1)
+        most = scalar(bound) if self.limit is None else ops.clip(self.limit, 0, bound)
+        results = repeat(
+            self._guess(key, most, bound) if most.varies else bound, lambda at, going, *_: going & (at < bound)
+        )
+        count = scalar(self._guess(key, results[0] + results[1].astype("int64"), bound))
+        rows = ops.arange(self.scope.extent(ops.minimum(results[0], count), bound))
+        return (*results[2:carried], *(ops.gather(table, rows) for table in results[carried:]))
+
+    def _known_limit(self) -> Dim | None:
+        if self.limit is None or self.limit.varies:
+            return None
+        limit = self.scope.number(self.limit)
+        return limit if limit >= 0 else 0
+
+    def _guess(self, key: str, count: Tensor, bound: int) -> Dim:
+        size = self.scope.tracer.data_size(key, count, bound)
+        self.scope.tracer.guesses.update(variables(size.expr))
+        return size
 
 
-def Loop(scope: Scope, limit: Any = None, going: Any = None, *initial: Any, body: GraphProto) -> tuple[Any, ...]:
+def _leave(condition: str | None, scope: Scope) -> None:
+    """End a trip: count it, and work out whether another follows."""
+    scope.env[_NEXT_COUNT] = count = _single(scope.env[_COUNT]) + 1
+    going = _single(scope.lookup(condition)).astype("bool") if condition else constant(True)
+    scope.env[_NEXT_GOING] = going if scope.env[_LIMIT] is None else going & (count < scope.env[_LIMIT])
+
+
+def _count_as(counter: Port, scope: Scope) -> None:
+    scope.env[counter.name] = ops.reshape(scope.env[_COUNT], [1] if counter.shape else [])
+
+
+def Loop(
+    scope: Scope, limit: Value = None, going: Value = None, *initial: Value, body: GraphProto
+) -> tuple[Value, ...]:
     carried, ports = len(initial), _ports(body, len(initial) + 2)
     fits = len(ports) == carried + 2 and len(body.output) > carried
-    require(fits, "loop.1", f"the body must take a count, a condition and {carried} values, and give the last two")
-    (counter, condition, *state), scans = ports, list(map(Port.of, body.output[carried + 1 :]))
-
-    def drive(step: Step, limit: Any, going: Any, *values: Any) -> list[Any]:
-        def trip(number: int) -> list[Any]:
-            feeds = {port.name: value for port, value in zip(state, values, strict=True)}
-            return step(feeds | {counter.name: np.full((1,) if counter.shape else (), number, np.int64)})
-
-        rows = []
-        for number in count() if limit is None else range(_single(limit)):
-            if going is not None and not _single(going):
-                break
-            going, *results = trip(number)
-            values = tuple(results[:carried])
-            rows.append(results[carried:])
-        return [*values, *_stacked(rows, scans, lambda: trip(0)[carried + 1 :])]
-
-    holds = {condition.name: constant([True] if condition.shape else True)}
-    return _repeat(scope, body, [limit, going, *initial], drive, holds)
+    require(fits, "onnx_loop.1", f"the body must take a count, a condition and {carried} values, and give the last two")
+    counter, condition, *states = ports
+    return _Loop(
+        scope,
+        "loop",
+        body,
+        states=dict(zip((port.name for port in states), initial, strict=True)),
+        operands={condition.name: constant([True] if condition.shape else True)},
+        enter=partial(_count_as, counter),
+        limit=None if limit is None else _single(limit).astype("int64"),
+        going=constant(True) if going is None else _single(going).astype("bool"),
+        condition=body.output[0].name,
+    ).results()
 
 
-def _single(value: Any) -> int:
-    require(np.size(value) == 1, "loop.3", f"a trip count or condition must be one number, not {np.size(value)}")
-    return int(np.asarray(value).item())
+def _slice_as(names: Sequence[str], scope: Scope) -> None:
+    scope.env.update({name: ops.gather(scope.env[OWN + "all " + name], scope.env[_COUNT]) for name in names})
 
 
-def Scan(scope: Scope, *inputs: Any, body: GraphProto, num_scan_inputs: int, **layout: Any) -> tuple[Any, ...]:
+def Scan(
+    scope: Scope, *inputs: Tensor, body: GraphProto, num_scan_inputs: int, **layout: Sequence[int]
+) -> tuple[Value, ...]:
     batched = scope.opset < 9  # then the first input has the length of each sequence in a batch
     carried, names = len(inputs) - batched - num_scan_inputs, [x.name for x in _ports(body, len(inputs) - batched)]
     fits = num_scan_inputs > 0 and 0 <= carried <= len(body.output) and len(names) == carried + num_scan_inputs
     require(fits, "scan.1", f"the body must take {carried} values and {num_scan_inputs} slices, and give those values")
-    scans = list(map(Port.of, body.output[carried:]))
 
-    def each(arrays: Sequence[np.ndarray], side: str) -> Any:
-        axes = layout.get(f"scan_{side}_axes") or [0] * len(arrays)
+    def ways(tensors: Sequence[Tensor], side: str) -> list[tuple[Tensor, int, bool]]:
+        """Each tensor, the axis that is scanned, and whether that goes backward."""
+        axes = layout.get(f"scan_{side}_axes") or [0] * len(tensors)
         backward = layout.get("directions" if batched and side == "input" else f"scan_{side}_directions")
-        backward = backward or [0] * len(arrays)
-        require(len(axes) == len(backward) == len(arrays), "scan.2", f"each scan {side} needs one axis and direction")
-        return [(x, axis_of(axis, x.ndim), -1 if b else 1) for x, axis, b in zip(arrays, axes, backward, strict=True)]
+        backward = backward or [0] * len(tensors)
+        require(len(axes) == len(backward) == len(tensors), "scan.2", f"each scan {side} needs one axis and direction")
+        return [(x, axis_of(axis, x.ndim), bool(b)) for x, axis, b in zip(tensors, axes, backward, strict=True)]
 
-    def drive(step: Step, *values: Any) -> list[Any]:
-        state, rows = values[:carried], []
-        sources = [np.moveaxis(x, axis, 0)[::way] for x, axis, way in each(values[carried:], "input")]
-        require(len(set(map(len, sources))) == 1, "scan.3", "the scan inputs differ in length")
+    def scan(label: str, values: Sequence[Tensor]) -> list[Tensor]:
+        xs = [moveaxis(ops.flip(x, axis) if back else x, axis, 0) for x, axis, back in ways(values[carried:], "input")]
+        require(all(x.shape[0] == xs[0].shape[0] for x in xs), "scan.3", "the scan inputs differ in length")
+        states = dict(zip(names[:carried], values, strict=False))
+        operands = {OWN + "all " + name: x for name, x in zip(names[carried:], xs, strict=True)}
+        enter, length = partial(_slice_as, names[carried:]), scalar(xs[0].shape[0])
+        results = _tensors(_Loop(scope, label, body, states, operands, enter, length, constant(True)).results())
+        stacks = ways(results[carried:], "output")
+        return [*results[:carried], *(moveaxis(ops.flip(y, 0) if back else y, 0, axis) for y, axis, back in stacks)]
 
-        def trip(slices: Sequence[Any]) -> list[Any]:
-            return step(dict(zip(names, (*state, *slices), strict=True)))
-
-        for at in range(len(sources[0])):
-            results = trip([x[at, ...] for x in sources])
-            state = tuple(results[:carried])
-            rows.append(results[carried:])
-        joined = _stacked(rows, scans, lambda: trip([np.zeros(x.shape[1:], x.dtype) for x in sources])[carried:])
-        return [*state, *(np.moveaxis(y[::way], 0, axis) for y, axis, way in each(joined, "output"))]
-
-    def drive_batch(step: Step, *values: Any) -> list[Any]:
-        rows = [drive(step, *(x[at, ...] for x in values)) for at in range(len(values[-1]))]
-        return list(map(np.stack, zip(*rows, strict=True)))
-
-    if batched:
-        require(inputs[0] is None, "scan.4", "sequence_lens, which only opset 8 has, is not supported")
-        require(all(0 < x.shape[0] == inputs[-1].shape[0] for x in inputs[1:]), "scan.5", "the batch sizes differ")
-    return _repeat(scope, body, list(inputs[batched:]), drive_batch if batched else drive, {})
+    if not batched:
+        return tuple(scan("scan", inputs))
+    require(inputs[0] is None, "scan.4", "sequence_lens, which only opset 8 has, is not supported")
+    require(all(0 < x.shape[0] == inputs[-1].shape[0] for x in inputs[1:]), "scan.5", "the batch sizes differ")
+    rows = [scan(f"scan {at}", [ops.gather(x, scalar(at)) for x in inputs[1:]]) for at in range(inputs[-1].shape[0])]
+    return tuple(ops.concat([ops.expand_dims(y, 0) for y in column], 0) for column in zip(*rows, strict=True))
 
 
-READERS: dict[str, Callable[..., Any]] = {"If": If, "Loop": Loop, "Scan": Scan, "SequenceMap": SequenceMap}
+READERS: dict[str, Callable[..., object]] = {"If": If, "Loop": Loop, "Scan": Scan, "SequenceMap": SequenceMap}

@@ -17,17 +17,22 @@ from refcomp.frontend.onnx.context import Context, opsets_of
 from refcomp.frontend.onnx.narrow import formats_of
 from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
-from refcomp.frontend.onnx.segments import Segment, whole_graph
-from refcomp.spec.data import constant
+from refcomp.frontend.onnx.segments import Segment
+from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Nested, Specialization, View
+from refcomp.spec.addresses import extent_at
+from refcomp.spec.backend import Array
+from refcomp.spec.data import Data, constant
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Var
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var, variables
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.limits import MAX_CALLS, bounded
 from refcomp.support.errors import Error, InvalidProgram
 from refcomp.support.fenv import default_floats
 
+_WORTH_CACHING = 32  # nodes
 
-class Model(Program):
+
+class Model(Program, Entry):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     @bounded()
@@ -84,6 +89,7 @@ class Model(Program):
         self.coded = {name: formats[name].numpy for name in (*self.ports, *self.output_names) if name in formats}
         self.plain = not self.coded and all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
+        self.eager = self.plain and not variables([extent for x in self.inputs for extent in x.shape])
         self.entry = Segment(context, nodes, self.output_names, weights, labels)
 
     def __str__(self) -> str:
@@ -92,13 +98,15 @@ class Model(Program):
         except UnicodeDecodeError:
             raise InvalidProgram("the model cannot be printed: some text in it is not UTF-8") from None
 
-    @property
-    def digest(self) -> str | None:
-        """What identifies the nodes and weights; or None if a node holds a tensor that is stored in another file."""
-        if protos.reads_files(self.proto):
+    def identity(self) -> tuple[str, list[Data]] | None:
+        if len(self.entry.steps) < _WORTH_CACHING or protos.reads_files(self.proto):  # which a digest would not cover
             return None
-        weights = [(name, weight.constant.digest) for name, weight in self.weights.items()]
-        return hashlib.sha256(f"{onnx.__version__} {weights}".encode() + self.proto.SerializeToString()).hexdigest()
+        weights = {name: weight.constant for name, weight in self.weights.items()}
+        text = f"{onnx.__version__} {[(name, data.digest) for name, data in weights.items()]}"
+        return hashlib.sha256(text.encode() + self.proto.SerializeToString()).hexdigest(), list(weights.values())
+
+    def specialize(self, inputs: Inputs, history: History) -> Specialization:
+        return self.entry.specialize(inputs, history)
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
@@ -112,33 +120,33 @@ class Model(Program):
 
     def at(self, sizes: Mapping[str, int]) -> Graph | None:
         """The one graph of the model at these sizes, or None if a branch or a shape needs data."""
-        return whole_graph(replace(self.entry, labels={}), self.example(1, sizes)) if self.plain else None
+        whole = self.plain and replace(self.entry, labels={}).whole(self.example(1, sizes))
+        return whole.program if whole and isinstance(whole.program, Graph) and not whole.speculates else None
 
-    def example(self, size: int, sizes: Mapping[str, int] = MappingProxyType({})) -> dict[str, np.ndarray]:
+    def example(self, size: int = 2, sizes: Mapping[str, int] = MappingProxyType({})) -> dict[str, np.ndarray]:
         """Inputs of zeros that take no memory, with `size` for each dimension that is neither fixed nor in `sizes`."""
 
-        def length(extent: Any) -> int:
-            return extent.value if isinstance(extent, Const) else sizes.get(extent.name, size)
+        def length(extent: Expr) -> int:
+            return extent_at(extent, {var.name: sizes.get(var.name, size) for var in variables(extent)})
 
         try:
             return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), [*map(length, x.shape)]) for x in self.inputs}
         except ValueError:
             raise InvalidProgram("an input's shape is too large for memory") from None
 
-    def accept(self, values: Mapping[str, Any], view: Callable[[str, Any, Any], Any]) -> dict[str, Any]:
-        """A caller's inputs as arrays, checked against their declared types. `view` checks one array's dtype."""
-
-        def array(port: Port, value: Any) -> Any:
+    def accept(self, values: Mapping[str, object], view: View) -> Feeds:
+        def array(port: Port, value: object) -> Array:
             if isinstance(value, list | tuple):
                 try:
-                    value = np.array(value, self.coded.get(port.name, port.dtype and port.dtype.numpy))
+                    with default_floats():
+                        value = np.array(value, self.coded.get(port.name, port.dtype and port.dtype.numpy))
                 except (ValueError, TypeError, OverflowError) as error:
                     raise Error(f"cannot take the input {port.name}: {error}") from None
             if port.name in self.coded:
                 if not isinstance(value, np.ndarray | np.generic) or value.dtype != self.coded[port.name]:
                     raise Error(f"{port.name} must be a NumPy array of ml_dtypes.{self.coded[port.name]}")
                 value = value.view(np.uint8)
-            found = view(port.name, value, port.dtype)
+            found = view(port.name, value, port.dtype or DType.F32, False)
             if port.shape is not None and port.type.startswith("tensor"):
                 pairs = zip(port.shape, found.shape, strict=False)
                 if len(port.shape) != found.ndim or any(type(n) is int and n != size for n, size in pairs):
@@ -148,12 +156,15 @@ class Model(Program):
 
         if unknown := [str(name) for name in values if name not in self.ports]:
             raise Error(f"the model has no input {', '.join(unknown)}; its inputs are {', '.join(self.input_names)}")
-        feeds: dict[str, Any] = {}
+        feeds: dict[str, Nested[Array]] = {}
         for name, port in self.ports.items():
             if (value := values.get(name)) is not None:
-                if "seq(" in port.type and not isinstance(value, list | tuple):
+                if "seq(" not in port.type:
+                    feeds[name] = array(port, value)
+                elif isinstance(value, list | tuple):
+                    feeds[name] = [array(port, part) for part in value]
+                else:
                     raise Error(f"{name} is a sequence, so it must be a list of arrays, not {type(value).__name__}")
-                feeds[name] = [array(port, part) for part in value] if "seq(" in port.type else array(port, value)
             elif port.type.startswith("optional"):
                 feeds[name] = None
             elif name in self.input_names:

@@ -4,67 +4,87 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from refcomp import ops
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
-from refcomp.frontend.onnx.values import Values
+from refcomp.graph.specialize import FEW_INTEGERS, Nested, flat
+from refcomp.graph.values import Values
 from refcomp.ops.base import wide
+from refcomp.spec.affine import greatest
 from refcomp.spec.dtypes import F16, F32
-from refcomp.spec.expr import variables
+from refcomp.spec.expr import DEFAULT_BOUND, Var, sizes_in, variables
 from refcomp.spec.graph import leaves, mapped
+from refcomp.spec.identifiers import Names
 from refcomp.spec.limits import MAX_NODES
-from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim
+from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim, as_expr
 from refcomp.spec.tensor import Tensor, in_order
 from refcomp.support.errors import InvalidProgram
 
-PINNED_ELEMENTS = 16
+OWN = "\0 "
+"""What starts a name that a reader keeps among the model's own. Such a value is always live."""
+Value: TypeAlias = "Nested[Tensor]"
+Step = NodeProto | Callable[["Scope"], None]
+"""A node, or something that a reader does to a scope between nodes."""
 
 
-class Pin(Exception):
-    """Tracing needs the values of these inputs, so the graph must be specialised to them."""
+@dataclass(frozen=True)
+class Trips:
+    """A loop for the host to drive. `steps` make one trip from `feeds`, of which the first `carried` are its states."""
 
-    def __init__(self, inputs: Iterable[Any]) -> None:
-        self.inputs = list(inputs)
+    steps: Sequence[Step]
+    outputs: Sequence[str]
+    fixed: Mapping[str, Value]
+    feeds: Mapping[str, Value]
+    carried: int
+    context: Context
 
 
-class Pause(Exception):
-    """The segment ends here. The host gives the values of `needs` to `resume`, and its result is called `name`."""
+class GraphBreak(Exception):
+    """Reading cannot go on without what only a run can give: a tensor's elements, or the results of a host loop.
 
-    def __init__(self, name: str, needs: Any, resume: Callable[..., Any]) -> None:
-        self.name, self.needs, self.resume = name, needs, resume
+    If those follow from a few small `inputs`, the graph is specialised to their values. Otherwise it ends here, and
+    the rest of the model is read later, with the answer as one more input, called `key`.
+    """
+
+    def __init__(self, key: str, needs: Tensor | Trips, inputs: Sequence[Tensor] = ()) -> None:
+        self.key, self.needs, self.inputs = key, needs, inputs
 
 
 class Tracer:
-    """One attempt at a segment. The host's answers to the current node's questions are in `env`, numbered in order."""
+    """The state of one attempt to read some nodes. Its `env` also has the answers to earlier graph breaks.
 
-    def __init__(self, env: MutableMapping[str, Any]) -> None:
-        self.env, self.values = env, Values()
-        self.prefix, self.asked = "", 0
-        self._sources: dict[Tensor, frozenset[Tensor]] = {}
+    `data_sizes` gives the question that each size from the data stands for. A question in `declined` had such a size
+    in an earlier attempt, which some operator could not work with, so now it breaks the graph instead.
+    """
+
+    def __init__(
+        self, env: MutableMapping[str, Value], inputs: Set[Tensor], names: Names, declined: Set[str], headroom: int
+    ) -> None:
+        self.env, self.inputs, self.names, self.declined, self.headroom = env, inputs, names, declined, headroom
+        self.values, self.data_sizes, self.guesses = Values(), dict[Var, str](), set[Var]()
         self._ended: set[Tensor] = set()
 
-    def sources(self, tensor: Tensor) -> frozenset[Tensor]:
-        """The inputs whose values a tensor depends on."""
-        for stage in in_order([tensor], lambda x: None if x in self._sources else x.stage):
-            self._sources.update(dict.fromkeys(stage.outputs, frozenset().union(*map(self.sources, stage.inputs))))
-        return self._sources.get(tensor, frozenset(() if tensor.constant else (tensor,)))
+    def data_size(self, key: str, count: Tensor, bound: int) -> Scalar:
+        size = ops.data_size(count, bound, self.names("count"))
+        self.data_sizes.update(dict.fromkeys(variables(size.expr), key))
+        return size
 
-    def is_fixed(self, value: Any) -> bool:
-        """Whether a value is the same for every input that this graph covers."""
-        tensors = leaves(value, Tensor)
-        if any(map(self.sources, tensors)):
-            return False
-        return all(var.bound is None for stage in in_order(tensors, lambda x: x.stage) for var in variables(stage.body))
+    def sources(self, tensor: Tensor) -> list[Tensor]:
+        """The inputs, and the results of control flow, on whose values a tensor depends."""
+        stages = in_order([tensor], lambda x: x.stage if x.varies else None)
+        read = dict.fromkeys([tensor, *(x for stage in stages for x in stage.inputs)])
+        return [x for x in read if x.varies and not x.stage]
 
-    def end_node(self, results: Any, casts: bool) -> None:
+    def end_node(self, results: object, casts: bool) -> None:
         """Unless a node `casts`, mark its conversions to float16 as ones that the model did not ask for."""
         new = in_order(leaves(results, Tensor), lambda x: x.origins[-1] if x.origins and x not in self._ended else None)
         for origin in new:
@@ -72,28 +92,36 @@ class Tracer:
             if origin.callee is ops.astype and (y := origin.outputs[0]).dtype is F16 and not casts:
                 y.origins[-1] = replace(origin, arguments=(*origin.arguments[:2], True))
 
-    def question(self) -> str:
-        self.asked += 1
-        return f"{self.prefix}{self.asked}"
+
+def is_fixed(value: Value) -> bool:
+    """Whether a value is the same for every input that a graph covers."""
+    tensors = flat([value])
+    if any(x.varies for x in tensors):
+        return False
+    return not any(sizes_in(stage.body) for stage in in_order(tensors, lambda x: x.stage))
 
 
-def _narrowed(
-    y: Tensor | None, port: OpSchema.FormalParameter, schema: OpSchema, inputs: Sequence[Tensor | None]
-) -> Tensor | None:
+def _narrowed(y: Value, port: OpSchema.FormalParameter, schema: OpSchema, inputs: Sequence[Value]) -> Value:
     """A result in the dtype of the input that shares its type variable, or else of the first floating-point input."""
-    given = [(formal, x) for formal, x in zip(schema.inputs, inputs, strict=False) if x is not None]
+    given = [(formal, x) for formal, x in zip(schema.inputs, inputs, strict=False) if isinstance(x, Tensor)]
     alike = [x for formal, x in given if formal.type_str == port.type_str] or [x for _, x in given if x.dtype.is_float]
-    return y.astype(alike[0].dtype) if y is not None and y.dtype is F32 and alike else y
+    return y.astype(alike[0].dtype) if isinstance(y, Tensor) and y.dtype is F32 and alike else y
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The values that names have in one graph or function. A reader gets the scope, with the `node` it is reading."""
+    """The values that names have in one graph or function. A reader gets the scope, with the `node` it is reading.
+
+    `path` says where that node is. With the count of the questions it has asked, that names a question in the same
+    way in every attempt.
+    """
 
     context: Context
     tracer: Tracer
-    env: MutableMapping[str, Any]
-    node: Any = None
+    env: MutableMapping[str, Value]
+    path: str = ""
+    node: NodeProto = field(default_factory=NodeProto)
+    asked: Iterator[int] = field(default_factory=count)
 
     @property
     def opset(self) -> int:
@@ -103,18 +131,21 @@ class Scope:
         """Whether the node has an output at this place."""
         return any(self.node.output[place : place + 1])
 
-    def known(self, tensor: Tensor, pin_sources: bool = True) -> np.ndarray:
-        """A tensor's elements. If they depend on data, tracing stops, and starts again when the host has them.
+    def key(self, label: object = None) -> str:
+        """The name of one of the node's questions: by default, the next."""
+        return f"{self.path}?{next(self.asked) if label is None else label}"
 
-        With `pin_sources`, a few integers that they come from are fixed instead, which saves a segment.
+    def known(self, tensor: Tensor, specialize: bool = True, key: str | None = None) -> np.ndarray:
+        """A tensor's elements. If they depend on data, this raises a GraphBreak.
+
+        With `specialize`, the graph may be made for the values of a few integers that they come from instead.
         """
-        name = self.tracer.question()
-        tensor = self.tracer.env.get(name, tensor)
-        if sources := self.tracer.sources(tensor):
-            small = all(not x.dtype.is_float and x.ndim < 2 and x.shape <= (PINNED_ELEMENTS,) for x in sources)
-            if tensor in sources or (small and pin_sources):
-                raise Pin(sources)
-            raise Pause(name, tensor, lambda array, run: array)
+        answer = self.tracer.env.get(key := key or self.key())
+        if (tensor := answer if isinstance(answer, Tensor) else tensor).varies:
+            sources = self.tracer.sources(tensor)
+            few = all(not x.dtype.is_float and x.ndim < 2 and x.shape <= (FEW_INTEGERS,) for x in sources)
+            given = self.tracer.inputs >= set(sources) and (tensor in sources or (few and specialize))
+            raise GraphBreak(key, tensor, sources if given else ())
         return self.tracer.values[tensor]
 
     def numbers(self, value: Any) -> Any:
@@ -138,31 +169,42 @@ class Scope:
         (element,) = self.numbers(value)
         return element
 
-    def extent(self, count: Tensor) -> Dim:
-        """A number that is worked out from the data. It becomes a size parameter once it is seen to change."""
-        return as_dim(self.known(count, pin_sources=False).item())
+    def extent(self, count: Tensor, most: Dim | None = None) -> Dim:
+        """A number that is worked out from the data. One that is at `most` so much needs no graph break."""
+        key, bound = self.key(), DEFAULT_BOUND + 1 if most is None else greatest(as_expr(most), {})
+        if (
+            count.varies
+            and 0 < bound <= DEFAULT_BOUND
+            and key not in self.tracer.declined
+            and key not in self.tracer.env
+        ):
+            return self.tracer.data_size(key, count, bound)
+        return as_dim(self.known(count, specialize=False, key=key).item())
 
-    def on_host(self, needs: Any, resume: Callable[..., Any]) -> Any:
-        """The tensors that the host gives, by calling `resume` with the values of `needs` and a segment runner."""
-        name = self.tracer.question()
-        if name not in self.tracer.env:
-            raise Pause(name, needs, resume)
-        return self.tracer.env[name]
-
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> Value:
         if name and name not in self.env:
             raise InvalidProgram(f"{name!r} is read before anything defines it")
         return self.env[name] if name else None
 
-    def inline(self, graph: GraphProto, inputs: Sequence[Any] = ()) -> tuple[Any, ...]:
-        """The outputs of a graph within this one."""
-        given = dict(zip((info.name for info in graph.input), inputs, strict=False))
-        scope = replace(self, env=ChainMap(initializers(graph, self.context.path) | given, self.env))
-        for node in graph.node:
-            scope.run(node)
-        return tuple(scope.lookup(output.name) for output in graph.output)
+    def within(self, label: object, values: Mapping[str, Value]) -> Scope:
+        """A scope inside this node, in which some names have other values."""
+        return Scope(self.context, self.tracer, ChainMap(dict(values), self.env), f"{self.path}/{label}")
 
-    def _call(self, function: FunctionProto, inputs: list[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
+    def run_all(self, steps: Iterable[Step], outputs: Iterable[str]) -> tuple[Value, ...]:
+        """The values of some names after some steps."""
+        for at, step in enumerate(steps):
+            self.run(step, f"{self.path}/{at}")
+        return tuple(map(self.lookup, outputs))
+
+    def inline(self, label: object, graph: GraphProto, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
+        """The outputs of a graph within this node."""
+        given = dict(zip((info.name for info in graph.input), inputs, strict=False))
+        scope = self.within(label, {**initializers(graph, self.context.path), **given})
+        return scope.run_all(graph.node, (output.name for output in graph.output))
+
+    def _call(
+        self, function: FunctionProto, inputs: list[Value], attributes: dict[str, AttributeProto]
+    ) -> tuple[Value, ...]:
         attributes = {default.name: default for default in function.attribute_proto} | attributes
         env = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         if graphs := [attribute for attribute in attributes.values() if attribute.HasField("g")]:
@@ -173,12 +215,10 @@ class Scope:
             }:
                 raise InvalidProgram(f"a graph that reads {min(both)!r} is not supported, as the function has one too")
             env |= captured
-        scope = Scope(self.context.within(function, attributes), self.tracer, env)
-        for node in function.node:
-            scope.run(node)
+        Scope(self.context.within(function, attributes), self.tracer, env, self.path).run_all(function.node, ())
         return tuple(map(env.get, function.output))
 
-    def _results(self, node: NodeProto) -> Any:
+    def _results(self, node: NodeProto) -> Value | tuple[Value, ...]:
         context, inputs = self.context, [self.lookup(name) for name in node.input]
         attributes = attributes_of(node)
         named = {a.name: context.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in attributes}
@@ -187,7 +227,7 @@ class Scope:
             return self._call(function, inputs, given)
         if reader := context.readers.get(name_of(node)):
             values = {name: read_attribute(attribute, context.path) for name, attribute in given.items()}
-            return reader(replace(self, node=node), *inputs, **values)
+            return reader(self, *inputs, **values)
         schema = context.schema(node)
         if schema is None or not (schema.has_function or schema.has_context_dependent_function):
             raise InvalidProgram("this operator is not supported")
@@ -197,10 +237,13 @@ class Scope:
         results = self._call(context.body(node, widened, given), widened, defaults | given)
         return tuple(_narrowed(y, port, schema, inputs) for y, port in zip(results, schema.outputs, strict=False))
 
-    def run(self, node: NodeProto) -> None:
+    def run(self, node: Step, path: str) -> None:
         """Define a node's outputs."""
+        if callable(node):
+            node(replace(self, path=path))
+            return
         try:
-            results = self._results(node)
+            results = Scope(self.context, self.tracer, self.env, path, node)._results(node)
             results = results if isinstance(results, tuple) else (results,)
             self.tracer.end_node(results, casts=node.op_type in ("Cast", "CastLike"))
             self.env.update((name, results[place]) for place, name in enumerate(node.output) if name)

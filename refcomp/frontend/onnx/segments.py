@@ -1,206 +1,213 @@
-"""Traces ONNX nodes into a graph for inputs like those at hand. It ends where a shape or a branch needs data."""
+"""Reads ONNX nodes into a graph for inputs like those at hand, up to the first graph break. Nothing runs here."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
 from refcomp import ops
 from refcomp.frontend.onnx.context import Context
 from refcomp.frontend.onnx.protos import names_read
-from refcomp.frontend.onnx.scope import PINNED_ELEMENTS, Pause, Pin, Scope, Tracer
-from refcomp.frontend.onnx.sizes import Sizes
+from refcomp.frontend.onnx.scope import OWN, GraphBreak, Scope, Step, Tracer, Trips, Value, is_fixed
+from refcomp.graph.sizes import Extents, size_range
+from refcomp.graph.specialize import (
+    FEW_INTEGERS,
+    Continuation,
+    Feeds,
+    Generic,
+    History,
+    HostLoop,
+    Inputs,
+    Places,
+    Specialization,
+    TracedGuard,
+    each,
+)
+from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import simplify
+from refcomp.spec.backend import Array
 from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F16, F32, INDEX, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
-from refcomp.spec.graph import Graph, freeze, mapped, size_range
+from refcomp.spec.graph import Graph, freeze, needs, outermost
+from refcomp.spec.identifiers import Names
 from refcomp.spec.scalar import Undecided, as_dim, as_shape
 from refcomp.spec.tensor import Tensor, in_order
 from refcomp.support.errors import InvalidProgram
 
-Feeds = Mapping[str, Any]
-"""Values by name: an array, a list of values for an ONNX sequence, or None for an empty optional."""
+MOST_ROOM = 64 << 20
+"""Memory is planned for the bound of a size from the data. If that makes a tensor larger than this, the graph breaks
+there instead, and the rest is planned for the size that the data gives."""
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
-    """The nodes that remain. `fixed` has the values that need no input, and `labels` names the dimensions of feeds.
+class Segment(Generic):
+    """The steps that remain. `fixed` has the values that need no input, and `labels` names the dimensions of feeds.
 
     The results of an `inner` segment, such as a loop's body, never reach a user, so they may be its feeds themselves.
     The feeds in `halves` are float16 values that come as float32, so that a CPU need not round them between segments.
     """
 
     context: Context
-    nodes: Sequence[NodeProto]
+    steps: Sequence[Step]
     outputs: Sequence[str]
-    fixed: Mapping[str, Any]
+    fixed: Mapping[str, Value]
     labels: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     inner: bool = False
     halves: Sequence[str] = ()
 
+    def specialize(self, inputs: Inputs, history: History) -> Specialization:
+        search = _Search(self, inputs, Extents(size_range, history.seen), history.headroom)
+        while True:
+            try:
+                if found := search.attempt():
+                    return found
+            except InvalidProgram:
+                if not variables(search.extents.extents.values()):
+                    raise
+                # What is left to fail then fails with plain numbers, which make the better message.
+                search.extents = Extents(lambda size: (size, size), history.seen)
 
-@dataclass(frozen=True, eq=False)
-class Traced:
-    """A graph for feeds of one `outline`, in which some arrays have the bytes of `pins`.
-
-    `extents` has, end to end, the shapes of all the arrays and then the elements of those that are `counted`.
-    An integer is a place among the feeds' arrays followed by the graph's outputs, and the graph `reads` some. With no
-    `pause`, the results are the segment's outputs; with one, they are what it needs, and `rest` goes on from `live`.
-    """
-
-    outline: Any
-    extents: Buffer
-    counted: Sequence[int]
-    pins: Mapping[int, bytes]
-    graph: Graph
-    reads: Sequence[int]
-    results: Any
-    live: Mapping[str, Any]
-    pause: Pause | None
-    rest: Segment | None
-
-    @property
-    def by_shapes(self) -> bool:
-        """Whether it is the whole segment, and no value of the feeds went into it."""
-        return not (self.pause or self.pins or self.counted)
-
-
-def each(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A value with `change` applied to each of its arrays."""
-    if type(value) in (list, tuple):
-        return type(value)(each(part, change) for part in value)
-    return None if value is None else change(value)
+    def whole(self, example: Feeds) -> Specialization | None:
+        """The one graph for any values, and for a wide range of every named dimension, if there is one."""
+        search = _Search(self, Inputs(example), extents := Extents(lambda size: (1, DEFAULT_BOUND), {}), 1)
+        while not search.values and all(variables(simplify(extent, {})) for extent in extents.extents.values()):
+            try:
+                found = search.attempt()
+            except InvalidProgram:
+                if not extents.extents:
+                    raise
+                return None  # the example's sizes may be at fault
+            if found:
+                return found if isinstance(found.results, list) and all(type(y) is int for y in found.results) else None
+        return None
 
 
-def arrays_of(feeds: Feeds) -> list[Any]:
-    """Every array of some feeds, in order."""
-    found: list[Any] = []
-    each(list(feeds.values()), found.append)
-    return found
+@dataclass
+class _Search:
+    """Attempts to read a segment. Each that fails narrows the sizes, fixes inputs' `values`, or declines a size."""
+
+    segment: Segment
+    inputs: Inputs
+    extents: Extents
+    headroom: int
+    values: dict[int, np.ndarray] = field(default_factory=dict)
+    declined: set[str] = field(default_factory=set)
+
+    def attempt(self) -> Specialization | None:
+        reading = _Reading(self)
+        sizes = reading.tracer.data_sizes
+        try:
+            found = reading.run()
+        except Undecided as undecided:
+            if from_data := variables(undecided.question) & sizes.keys():
+                self.declined.update(map(sizes.__getitem__, from_data))
+            else:
+                self.extents.settle(undecided.question)
+            return None
+        except GraphBreak as stop:
+            places = map(reading.places.__getitem__, stop.inputs)
+            self.values.update((at, self.inputs.host(self.inputs.arrays[at]).copy()) for at in places)
+            return None
+        assert isinstance(found.program, Graph)
+        large = (y for node in found.program.walk() for y in node.results if sizes and footprint(y) > MOST_ROOM)
+        names = {var.name for y in large for var in variables(y.shape)}
+        wasteful = {key for var, key in sizes.items() if var.name in names and var not in reading.tracer.guesses}
+        self.declined |= wasteful
+        return None if wasteful else found
 
 
-def outline(feeds: Feeds) -> Any:
-    """The names, structure, dtypes and ranks of some feeds."""
-    return [(name, each(value, lambda array: (array.dtype, array.ndim))) for name, value in feeds.items()]
+class _Reading:
+    """One attempt. `places` has the position of each feed's tensor, and `outputs` what the graph must give."""
 
-
-class _Inputs:
-    """Makes a tensor for each array of some feeds. The integers of a small pinned one are followed like a shape."""
-
-    def __init__(self, segment: Segment, sizes: Sizes, pins: Mapping[int, np.ndarray]) -> None:
-        self.labels, self.sizes, self.pins = segment.labels, sizes, pins
+    def __init__(self, search: _Search) -> None:
+        self.search, self.segment = search, search.segment
         self.places: dict[Tensor, int] = {}
         self.counted: dict[int, tuple[Expr, ...]] = {}
-        self.parts: Counter[str] = Counter()
+        self.outputs: list[Tensor] = []
+        self._parts: Counter[str] = Counter()
+        feeds = {name: each(value, partial(self._declare, name)) for name, value in search.inputs.feeds.items()}
+        env: dict[str, Value] = {**self.segment.fixed, **feeds}
+        env |= {name: ops.astype(env[name], F16, storage=True) for name in self.segment.halves}
+        self.tracer = Tracer(env, self.places.keys(), Names(search.extents.actual), search.declined, search.headroom)
 
-    def declare(self, name: str, array: Any) -> Tensor:
-        at, key, dtype = len(self.places), f"{name}{self.parts[name] or ''}", as_dtype(array.dtype)
-        self.parts[name] += 1
-        if at not in self.pins:
-            tensor = Tensor(as_shape(self.sizes.follow(key, array.shape, self.labels.get(name, ()))), dtype, name)
-        elif array.dtype.kind == "i" and array.size <= PINNED_ELEMENTS:
-            self.counted[at] = numbers = self.sizes.follow(f"{key}_value", self.pins[at].ravel().tolist())
+    def _declare(self, name: str, array: Array) -> Tensor:
+        """A feed's tensor. The integers of a small one whose values matter are followed like a shape."""
+        at, key, dtype = len(self.places), f"{name}{self._parts[name] or ''}", as_dtype(array.dtype)
+        follow, values = self.search.extents.follow, self.search.values.get(at)
+        self._parts[name] += 1
+        if values is None:
+            tensor = Tensor(as_shape(follow(key, array.shape, self.segment.labels.get(name, ()))), dtype, name)
+        elif array.dtype.kind == "i" and array.size <= FEW_INTEGERS:
+            self.counted[at] = numbers = follow(f"{key}_value", values.ravel().tolist())
             symbolic = variables(numbers) and ops.reshape(ops.extents(list(map(as_dim, numbers))), array.shape)
-            tensor = symbolic.astype(dtype) if symbolic else constant(self.pins[at])
+            tensor = symbolic.astype(dtype) if symbolic else constant(values)
         else:
-            tensor = constant(self.pins[at])
+            tensor = constant(values)
         self.places[tensor] = at
         return tensor
 
-    def extents(self) -> Buffer:
-        shapes = [*(x.buffer.shape for x in self.places), *self.counted.values()]
-        return Buffer("extents", tuple(extent for shape in shapes for extent in shape), INDEX)
+    def _place(self, value: Value, shares: bool = True) -> Places:
+        """Where a value will be after the graph has run. If it `shares`, that may be a feed or a constant."""
 
+        def place(tensor: Tensor) -> int | np.ndarray:
+            if shares and (tensor.constant or tensor in self.places):
+                return tensor.constant.array if tensor.constant else self.places[tensor]
+            self.outputs.append(tensor)
+            return len(self.places) + len(self.outputs) - 1
 
-def _attempt(segment: Segment, feeds: Feeds, sizes: Sizes, pins: Mapping[int, np.ndarray]) -> Traced:
-    given = _Inputs(segment, sizes, pins)
-    places = given.places
-    env = {**segment.fixed, **{name: each(value, partial(given.declare, name)) for name, value in feeds.items()}}
-    env |= {name: ops.astype(env[name], F16, storage=True) for name in segment.halves}
-    tracer, pause, nodes = Tracer(env), None, segment.nodes
-    scope = Scope(segment.context, tracer, env)
-    try:
-        for done, node in enumerate(nodes):
-            tracer.prefix, tracer.asked = f"\0{len(nodes) - done} ", 0
-            scope.run(node)
-    except Pin as pin:
-        raise Pin(map(places.__getitem__, pin.inputs)) from None
-    except Pause as found:
-        pause = found.with_traceback(None)
-    outputs: list[Tensor] = []
-    shares = pause is not None or segment.inner
+        return each(value, place)
 
-    def place(tensor: Tensor) -> Any:
-        if shares and (tensor.constant or tensor in places):
-            return tensor.constant.array if tensor.constant else places[tensor]
-        outputs.append(tensor)
-        return len(places) + len(outputs) - 1
+    def run(self) -> Specialization:
+        segment = self.segment
+        scope = Scope(segment.context, self.tracer, self.tracer.env)
+        for done, step in enumerate(segment.steps):
+            path = f"\0{len(segment.steps) - done}."  # counted from the end, so it is the same in the rest
+            try:
+                scope.run(step, path)
+            except GraphBreak as stop:
+                if stop.inputs:
+                    raise
+                return self._finish(self._continuation(replace(segment, steps=segment.steps[done:]), path, stop))
+        return self._finish([self._place(scope.lookup(name), segment.inner) for name in segment.outputs])
 
-    results = mapped(pause.needs if pause else list(map(scope.lookup, segment.outputs)), Tensor, place)
-    rest, live = _remainder(replace(segment, nodes=nodes[done:]), tracer) if pause else (None, {})
-    live = {name: mapped(value, Tensor, place) for name, value in live.items()}
-    # A call takes its operands even if no element of them matters, as in a product over an empty axis.
-    calls = in_order(outputs, lambda x: x.origins[-1] if x.origins else x.stage)
-    read = {*outputs, *(x for call in calls for x in call.inputs)} if shares else places
-    inputs = [x for x in places if places[x] not in pins and (x in read or variables(x.buffer.shape))]
-    plain = not pause and all(type(result) is int for result in results) and len(results) == len(outputs)
-    names = [x.name for x in inputs], segment.outputs if plain else [y.name for y in outputs]
-    held = {at: array.tobytes() for at, array in pins.items() if at not in given.counted}
-    graph, reads = freeze("main", inputs, outputs, *names), [places[x] for x in inputs]
-    return Traced(outline(feeds), given.extents(), list(given.counted), held, graph, reads, results, live, pause, rest)
+    def _continuation(self, rest: Segment, path: str, stop: GraphBreak) -> Continuation:
+        """The rest reads the node that broke again from its start, and finds the answer under the break's key."""
+        needed = names_read([step for step in rest.steps if not callable(step)]) | set(rest.outputs)
+        kept = {name: x for name, x in self.tracer.env.items() if name in needed or name.startswith((path, OWN))}
+        fixed = {name: value for name, value in kept.items() if is_fixed(value)}
+        live = {name: value for name, value in kept.items() if name not in fixed}
+        tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
+        labels = {name: [None if type(n) is int else str(n) for n in x.shape] for name, x in tensors.items()}
+        halves = {name: x.astype(F32) for name, x in tensors.items() if x.dtype is F16 and x.stage}
+        answer = {stop.key: stop.needs} if isinstance(stop.needs, Tensor) else {}
+        places = {name: self._place(value) for name, value in {**live, **halves, **answer}.items()}
+        loop = self._host_loop(stop.needs, stop.key) if isinstance(stop.needs, Trips) else None
+        return Continuation(replace(rest, fixed=fixed, labels=labels, halves=list(halves)), places, loop)
 
+    def _host_loop(self, trips: Trips, key: str) -> HostLoop:
+        body = Segment(trips.context, trips.steps, trips.outputs, trips.fixed, inner=True)
+        feeds = {name: self._place(value) for name, value in trips.feeds.items()}
+        return HostLoop(body, feeds, trips.carried, len(trips.outputs) - trips.carried, key)
 
-def _remainder(rest: Segment, tracer: Tracer) -> tuple[Segment, dict[str, Any]]:
-    """The segment that goes on after a pause, and the values that it must be fed."""
-    needed = names_read(rest.nodes) | set(rest.outputs)
-    kept = {name: value for name, value in tracer.env.items() if name in needed or name.startswith(tracer.prefix)}
-    fixed = {name: value for name, value in kept.items() if tracer.is_fixed(value)}
-    live = {name: value for name, value in kept.items() if name not in fixed}
-    shapes = {name: value.shape for name, value in live.items() if isinstance(value, Tensor)}
-    labels = {name: [None if type(n) is int else str(n) for n in shape] for name, shape in shapes.items()}
-    halves = [name for name in shapes if live[name].dtype is F16 and live[name].stage]
-    live |= {name: live[name].astype(F32) for name in halves}
-    return replace(rest, fixed=fixed, labels=labels, halves=halves), live
-
-
-def trace_segment(segment: Segment, feeds: Feeds, host: Callable[[Any], np.ndarray], seen: dict[Any, Any]) -> Traced:
-    """The graph of as many nodes as can be traced before some have run. `seen` keeps sizes from call to call."""
-    sizes, arrays = Sizes(size_range, seen), arrays_of(feeds)
-    pins: dict[int, np.ndarray] = {}
-    while True:
-        try:
-            return _attempt(segment, feeds, sizes, pins)
-        except Undecided as undecided:
-            sizes.settle(undecided.question)
-        except Pin as pin:
-            pins.update((place, host(arrays[place]).copy()) for place in pin.inputs)
-        except InvalidProgram:
-            if not variables(sizes.extents.values()):
-                raise
-            sizes = Sizes(lambda size: (size, size), seen)  # what is left to fail then fails with plain numbers
-
-
-def whole_graph(segment: Segment, example: Feeds) -> Graph | None:
-    """The one graph of a segment for a wide range of every named dimension, if it has one."""
-    sizes = Sizes(lambda size: (1, DEFAULT_BOUND), {})
-    while all(variables(simplify(extent, {})) for extent in sizes.extents.values()):
-        try:
-            traced = _attempt(segment, example, sizes, {})
-        except Undecided as undecided:
-            sizes.settle(undecided.question)
-        except Pin:
-            break
-        except InvalidProgram:
-            if not sizes.extents:
-                raise
-            break  # the example's sizes may be at fault
-        else:
-            return traced.graph if not traced.pause and all(type(y) is int for y in traced.results) else None
-    return None
+    def _finish(self, results: list[Places] | Continuation) -> Specialization:
+        places, outputs, values = self.places, self.outputs, self.search.values
+        # A call takes its operands even if no element of them matters, as in a product over an empty axis.
+        read = {*outputs, *(x for call in in_order(outputs, outermost, needs) for x in call.inputs)}
+        shares = isinstance(results, Continuation) or self.segment.inner
+        inputs = [
+            x for x, at in places.items() if at not in values and (x in read or not shares or variables(x.buffer.shape))
+        ]
+        plain = not shares and results == [*range(len(places), len(places) + len(outputs))]
+        names = [x.name for x in inputs], self.segment.outputs if plain else [y.name for y in outputs]
+        shapes = [*(x.buffer.shape for x in places), *self.counted.values()]
+        extents = Buffer("extents", tuple(extent for shape in shapes for extent in shape), INDEX)
+        exact = {at: array.tobytes() for at, array in values.items() if at not in self.counted}
+        guard = TracedGuard(extents, self.search.inputs.outline, list(self.counted), exact)
+        graph = freeze("main", inputs, outputs, *names)
+        guessed = {var.name for var in self.tracer.guesses} & {var.name for var in graph.data_sizes}
+        return Specialization(guard, graph, [places[x] for x in inputs], results, bool(guessed))

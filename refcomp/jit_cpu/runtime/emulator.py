@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import io
 import struct
-from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.frame import ENTRY, Frame
 from refcomp.jit_cpu.runtime.executable import Compiled
 from refcomp.jit_cpu.target import Isa, host, unavailable
+from refcomp.spec.backend import Sizes
 from refcomp.support.errors import CompilerBug, TargetError
 from refcomp.support.pages import aligned_empty
 
@@ -22,6 +23,7 @@ _CODE = 1 << 16
 """Where the code starts. Nothing is mapped below it."""
 _PAGE = 1 << 12
 _STACK_BYTES = 1 << 20
+_FUEL = 1 << 22
 
 # unicorn's own counts miss the instructions of an IT block, so this decodes each basic block as it is entered.
 # `state` has the count, the host's address for the guest's 0, and the least halfword that starts a 4-byte instruction.
@@ -108,15 +110,13 @@ def _link(image: bytes) -> tuple[bytes, int]:
 class EmulatedExecutable(Compiled):
     """Each call copies its arrays into a new machine. `instructions` is how many the last one executed."""
 
-    instructions: int | None = None
-
     @cached_property
     def _linked(self) -> tuple[bytes, int]:
         if obstacle := unavailable(self.target):
             raise TargetError(obstacle)
         return _link(self.image)
 
-    def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> None:
+    def __call__(self, arguments: Sequence[np.ndarray], sizes: Sizes) -> Sizes | None:
         (code, entry), workspace = self._linked, self.workspace_bytes(sizes)
         arrays = [*self.constants, *arguments[: self.arguments]]
         words = len(self.constants) + Frame.ARGUMENTS + self.arguments + len(self.size_names)
@@ -131,16 +131,22 @@ class EmulatedExecutable(Compiled):
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
         count = len(self.constants)
-        fields = [*places[:count], 0, 0, 1, arena + self.arena_bytes, workspace, arena, table, 0, *places[count:]]
+        fields: dict[int, int] = {
+            Frame.THREADS: 1,
+            Frame.WORKSPACE: arena + self.arena_bytes,
+            Frame.WORKSPACE_STRIDE: workspace,
+            Frame.ARENA: arena,
+            Frame.CONSTANTS: table,
+            Frame.FUEL: _FUEL,
+        }
         frame = memory[table : table + 8 * words].view(np.int64)
-        frame[:] = [*fields, *(sizes[name] for name in self.size_names)]
-        failed = self._emulate(memory, entry, stack=table, frame=table + 8 * count)
-        for step in self.plan.steps:
-            for param, slot in zip(step.func.params + step.func.scratch, step.slots, strict=True):
-                if slot.space == "argument" and param in step.func.outputs:
-                    arguments[slot.at].reshape(-1).view(np.uint8)[:] = views[count + slot.at].reshape(-1).view(np.uint8)
-        if failed:
-            raise self.trap(failed, int(frame[count + Frame.STATUS]))
+        frame[:] = [*places[:count], *self.frame(fields, places[count:], sizes)]
+        self.instructions = 0
+        try:
+            return self.complete(partial(self._emulate, memory, entry, table, table + 8 * count), frame[count:])
+        finally:
+            for at in self.plan.written:
+                arguments[at].reshape(-1).view(np.uint8)[:] = views[count + at].reshape(-1).view(np.uint8)
 
     def _emulate(self, memory: np.ndarray, entry: int, stack: int, frame: int) -> int:
         """Call the function at `entry`, and return its result."""
@@ -168,5 +174,5 @@ class EmulatedExecutable(Compiled):
             machine.emu_start(entry, stop)
         except unicorn.UcError as error:
             raise CompilerBug(f"the code for {self.target.name} failed in the emulator: {error}") from None
-        self.instructions = state[0]
-        return machine.reg_read(first) & 0xFFFFFFFF
+        self.instructions = (self.instructions or 0) + state[0]
+        return ctypes.c_int32(machine.reg_read(first)).value

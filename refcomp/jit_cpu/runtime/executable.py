@@ -5,51 +5,67 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.entry import emit
-from refcomp.jit_cpu.codegen.frame import ENTRY, Frame, frame_layout, messages
+from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout, messages
 from refcomp.jit_cpu.codegen.workspace import workspace
+from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin
 from refcomp.jit_cpu.runtime.pool import pool
-from refcomp.jit_cpu.runtime.shortcut import address, builtin
 from refcomp.jit_cpu.target import CpuTarget, unavailable
 from refcomp.spec.affine import interval
-from refcomp.spec.backend import ARENA_ALIGNMENT, Cache, Operand, Plan
+from refcomp.spec.backend import (
+    ARENA_ALIGNMENT,
+    BindSize,
+    Branch,
+    Cache,
+    Executable,
+    FastCall,
+    Loop,
+    Operand,
+    Plan,
+    Sizes,
+    Step,
+    Steps,
+    flattened,
+)
 from refcomp.spec.expr import variables
-from refcomp.spec.ir import For, LoopKind, statements
+from refcomp.spec.ir import For, Func, LoopKind, statements
+from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import TargetError, Trap
 from refcomp.support.fenv import default_floats
 from refcomp.support.pages import aligned_empty, in_memory
 
-_MOST_OPERANDS = 1024  # a shortcut keeps its frame on the stack
+_MOST_OPERANDS = 1024  # a fast call keeps its frame on the stack
+_FUEL = 1 << 28  # tens of milliseconds of small kernels, or under a second of matmuls
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
     return array if array.flags.c_contiguous and array.ctypes.data % 64 == 0 else in_memory(array)
 
 
-class Compiled:
+class Compiled(Executable):
     """A plan as an object file, and what a caller must know to fill its frame."""
 
     def __init__(
         self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
     ) -> None:
-        funcs = {func: at for at, func in enumerate(dict.fromkeys(step.func for step in plan.steps))}
+        funcs = {func: at for at, func in enumerate(dict.fromkeys(step.func for step in plan.calls))}
         loops = (stmt for func in funcs for stmt in statements(func) if isinstance(stmt, For))
         self.threads = threads if any(loop.kind is LoopKind.PARALLEL for loop in loops) else 1
         self.plan, self.target, self.constants = plan, target, [_aligned(constant) for constant in constants]
         self.arguments, self.size_names = frame_layout(plan)
         self.arena_bytes = plan.arena_bytes + -plan.arena_bytes % target.arena_alignment
+        self._steps = list(flattened(plan.steps))
+        self._binds = any(isinstance(step, BindSize) for step in self._steps)
         self._workspaces = {workspace(func, target)[1] for func in funcs}
         self._size_vars = variables(self._workspaces)
         self._workspace_at = lru_cache(maxsize=64)(self._measure_workspace)
-        steps = [(funcs[step.func], step.slots) for step in plan.steps]
-        key = repr((native.VERSION, target, self.threads > 1, list(funcs), steps))
+        key = repr((native.VERSION, target, self.threads > 1, list(funcs), _outline(plan.steps, funcs)))
         self.image = cache(hashlib.sha256(key.encode()).hexdigest(), lambda: native.compile_object(self.source, target))
 
     @cached_property
@@ -58,18 +74,47 @@ class Compiled:
         """The LLVM IR, before LLVM's own passes."""
         return emit(self.plan, self.target, self.threads > 1)
 
-    def _measure_workspace(self, *sizes: int) -> int:
-        ranges = {var: (size, size) for var, size in zip(self._size_vars, sizes, strict=True)}
+    def _measure_workspace(self, *sizes: int | None) -> int:
+        ranges = {var: (size, size) for var, size in zip(self._size_vars, sizes, strict=True) if size is not None}
         return max((int(interval(total, ranges)[1]) for total in self._workspaces), default=0)
 
-    def workspace_bytes(self, sizes: Mapping[str, int]) -> int:
-        """The memory that each thread needs after the arena."""
-        return self._workspace_at(*[sizes[var.name] for var in self._size_vars])
+    def workspace_bytes(self, sizes: Sizes) -> int:
+        """The memory that each thread needs after the arena. A size that the plan binds counts at its bound."""
+        return self._workspace_at(*[sizes.get(var.name) for var in self._size_vars])
 
-    def trap(self, step: int, status: int) -> Trap:
-        """The error for what a call returned and left in its frame."""
-        func = self.plan.steps[step - 1].func
-        return Trap.asserted(func.name, messages(func)[status - 1])
+    def frame(self, fields: Mapping[int, int], addresses: Sequence[int], sizes: Sizes) -> list[int]:
+        """The words of a call's frame. Any field that is left out is 0."""
+        head = [fields.get(at, 0) for at in range(Frame.ARGUMENTS)]
+        return [*head, *addresses, *(sizes.get(name, 0) for name in self.size_names)]
+
+    def complete(self, enter: Callable[[], int], frame: np.ndarray | ctypes.Array[ctypes.c_int64]) -> Sizes | None:
+        """Enter the code until it ends. Raises its trap, or returns the sizes that it bound."""
+        while (status := enter()) == SUSPENDED:
+            CHECKPOINT.get()()  # and Python has run its signal handlers, such as Ctrl-C's
+        if not status and not self._binds:
+            return None
+        sizes = dict(zip(self.size_names, map(int, frame[Frame.ARGUMENTS + self.arguments :]), strict=True))
+        match self._steps[status - 1] if status else None:
+            case Step(func):
+                raise Trap.asserted(func.name, messages(func)[frame[Frame.STATUS] - 1])
+            case BindSize(_, size):
+                raise Trap.size(size.name, sizes[size.name], size.least, size.bound)
+        return sizes
+
+
+def _outline(steps: Steps, numbers: Mapping[Func, int]) -> list[object]:
+    """What a cache key needs of some steps, with a number in place of each func."""
+
+    def part(step: Step | Branch | Loop | BindSize) -> object:
+        match step:
+            case Step(func, slots):
+                return numbers[func], slots
+            case Branch(slot) | Loop(slot):
+                sides = [step.body] if isinstance(step, Loop) else [step.then, step.otherwise]
+                return slot, [_outline(side, numbers) for side in sides]
+        return step
+
+    return list(map(part, steps))
 
 
 class CpuExecutable(Compiled):
@@ -91,36 +136,39 @@ class CpuExecutable(Compiled):
             self.entry = self._library.symbols[ENTRY]
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
 
-    def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: Mapping[str, int]) -> list[int]:
-        """A call's frame."""
-        head = [0, self._pool, self.threads, start + self.arena_bytes, self.workspace_bytes(sizes), start]
-        return [
-            *head,
-            ctypes.addressof(self._constant_table),
-            clock,
-            *addresses,
-            *map(sizes.__getitem__, self.size_names),
-        ]
+    def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: Sizes) -> list[int]:
+        fields: dict[int, int] = {
+            Frame.POOL: self._pool,
+            Frame.THREADS: self.threads,
+            Frame.WORKSPACE: start + self.arena_bytes,
+            Frame.WORKSPACE_STRIDE: self.workspace_bytes(sizes),
+            Frame.ARENA: start,
+            Frame.CONSTANTS: ctypes.addressof(self._constant_table),
+            Frame.CLOCK: clock,
+            Frame.FUEL: _FUEL,
+        }
+        return self.frame(fields, addresses, sizes)
 
-    def _memory_bytes(self, sizes: Mapping[str, int]) -> int:
+    def _memory_bytes(self, sizes: Sizes) -> int:
         return self.arena_bytes + self.workspace_bytes(sizes) * self.threads
 
-    def shortcut(self, operands: Sequence[Operand], sizes: Mapping[str, int]) -> Any:
-        """A builtin that repeats a call: see `spec.backend.Operand`."""
+    def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
+        # The builtin treats a trap as a miss, and the call is then made again in Python. That must find the arrays
+        # as they were, and must not repeat a long loop.
         updates = any(operand.make is None and operand.result is not None for operand in operands)
-        if len(operands) > _MOST_OPERANDS or (updates and any(messages(step.func) for step in self.plan.steps)):
-            return None  # the call that reports a trap would find its outputs changed
-        frame = self._words(0, 0, [0] * self.arguments, sizes)
-        return builtin(self, frame, self._memory_bytes(sizes), operands, self._cache)
+        traps = self._binds or any(messages(step.func) for step in self.plan.calls)
+        if len(operands) > _MOST_OPERANDS or (updates and traps) or any(isinstance(x, Loop) for x in self._steps):
+            return None
+        call = NativeCall(self.entry, self.arguments, self.arena_bytes, self._memory_bytes(sizes), self.spare, self)
+        return builtin(call, self._words(0, 0, [0] * self.arguments, sizes), operands, self._cache)
 
-    def step_seconds(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int]) -> list[float]:
-        """Run once, and return how long each step took."""
-        table = np.zeros((len(self.plan.steps) + 2, 2), np.int64)
-        table[0] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0, time.CLOCK_MONOTONIC
+    def step_seconds(self, arguments: Sequence[np.ndarray], sizes: Sizes) -> list[float]:
+        table = np.zeros(3 + len(self.plan.calls), np.int64)
+        table[:2] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0, time.CLOCK_MONOTONIC
         self(arguments, sizes, table.ctypes.data)
-        return (np.diff(table[1:], axis=0) @ (1.0, 1e-9)).tolist()
+        return (table[3:] / 1e9).tolist()
 
-    def __call__(self, arguments: Sequence[np.ndarray], sizes: Mapping[str, int], clock: int = 0) -> None:
+    def __call__(self, arguments: Sequence[np.ndarray], sizes: Sizes, clock: int = 0) -> Sizes | None:
         if self._obstacle:
             raise TargetError(self._obstacle)
         needed = self._memory_bytes(sizes)
@@ -132,8 +180,8 @@ class CpuExecutable(Compiled):
             memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
         addresses = list(map(address, arguments[: self.arguments]))
         frame = self._frame_type(*self._words(address(memory), clock, addresses, sizes))
-        with default_floats():  # the pool's threads start within a call, and so inherit these modes for good
-            failed = self._run(frame)
-        self.spare.append(memory)
-        if failed:
-            raise self.trap(failed, frame[Frame.STATUS])
+        try:
+            with default_floats():  # the pool's threads start within a call, and so inherit these modes for good
+                return self.complete(partial(self._run, frame), frame)
+        finally:
+            self.spare.append(memory)

@@ -19,7 +19,7 @@ from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.runtime import capture
 from refcomp.jit_cuda.runtime.tensor_maps import encode
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
-from refcomp.spec.backend import Cache, Plan, Step
+from refcomp.spec.backend import Cache, Executable, Plan
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import Error, TargetError, Trap
 
@@ -60,14 +60,14 @@ class _Loaded:
             loading.wait_event(event)
 
 
-class CudaExecutable:
+class CudaExecutable(Executable):
     """A compiled plan. A call queues its launches on CuPy's current stream, and waits only if a kernel may trap."""
 
     def __init__(self, plan: Plan, constants: Sequence[np.ndarray], target: Gpu, cache: Cache) -> None:
         self._plan, self._constants, self._cache = plan, constants, cache
-        modules = {func: emit(func, target) for func in dict.fromkeys(step.func for step in plan.steps)}
-        self._modules = [modules[step.func] for step in plan.steps]
-        self._outputs = sorted({place for step in plan.steps for place in _outputs(step)})
+        modules = {func: emit(func, target) for func in dict.fromkeys(step.func for step in plan.calls)}
+        self._modules = [modules[step.func] for step in plan.calls]
+        self._outputs = plan.written
         self._traps = any(module.asserts for module in self._modules)
         self._cubins = {target.arch: self._compile(target.arch)}
         self._loaded: dict[int, _Loaded] = {}
@@ -163,7 +163,7 @@ class CudaExecutable:
             raise trap
 
     def _first_trap(self, status: Any) -> Trap | None:
-        for word, step, module in zip(status.get(), self._plan.steps, self._modules, strict=True):
+        for word, step, module in zip(status.get(), self._plan.calls, self._modules, strict=True):
             if word:
                 return Trap.asserted(step.func.name, module.asserts[word - 1].message)
         return None
@@ -190,7 +190,7 @@ class CudaExecutable:
         loaded = self._on_device(cp)
         homes = {"argument": addresses, "constant": [constant.data.ptr for constant in loaded.constants]}
         found: list[list[Launch]] = [[] for _ in self._modules]
-        for place, (step, module) in enumerate(zip(self._plan.steps, self._modules, strict=True)):
+        for place, (step, module) in enumerate(zip(self._plan.calls, self._modules, strict=True)):
             pointers = [arena + slot.at if slot.space == "arena" else homes[slot.space][slot.at] for slot in step.slots]
             for kernel in module.kernels:
                 values = [*(pointers[at] for at in kernel.buffers), *(sizes[var.name] for var in kernel.sizes)]
@@ -252,9 +252,3 @@ def upload(array: np.ndarray) -> Any:
         return cupy().asarray(np.asarray(array, order="C"))
     except MemoryError:
         raise TargetError(f"{array.dtype} of shape {array.shape} does not fit in the GPU's memory") from None
-
-
-def _outputs(step: Step) -> list[int]:
-    """The plan's arguments that a step writes."""
-    slots = zip(step.func.params, step.slots, strict=False)
-    return [slot.at for param, slot in slots if slot.space == "argument" and param in step.func.outputs]

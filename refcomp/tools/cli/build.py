@@ -46,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _compile(program: Any, options: argparse.Namespace) -> tuple[Compiled, list[Array], dict[str, int]]:
     """The program's one executable, its arguments, and the values of its sizes."""
     from refcomp.jit_cpu.export import Array  # LLVM is slow to import
+    from refcomp.jit_cpu.runtime.executable import Compiled
 
     program = getattr(program, "model", None) or program
     wanted = Interface.of(program).sizes
@@ -54,19 +55,27 @@ def _compile(program: Any, options: argparse.Namespace) -> tuple[Compiled, list[
         if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
             raise Error(f"exported code has fixed shapes; give --size {var.name}=N, from {var.least} to {var.bound}")
     if isinstance(program, Func):
-        ends = [(param.name, param, param in program.outputs) for param in program.params]
+        names = [param.name for param in program.params]
     else:
         if isinstance(program, Graph):
             program = program.like(*trace(program, sizes={var: Const(sizes[var.name]) for var in wanted}))
         elif not (program := program.at(sizes)):
-            raise Error("this model has control flow or shapes that depend on its inputs, so it is not one C function")
-        names, buffers = program.input_names + program.output_names, program.inputs + program.outputs
-        ends = [(name, x, at >= len(program.inputs)) for at, (name, x) in enumerate(zip(names, buffers, strict=True))]
-    kernel = refcomp.build(with_trace(program, options), threads=1, **keywords(options, "work_dir"))
-    executable = (kernel if isinstance(program, Func) else kernel.current()).executable
-    if executable.arguments > len(ends):
+            raise Error("this model has shapes that depend on the values of its inputs, so it is not one C function")
+        # An output that replaces an input is no argument of its own: the function updates that input.
+        names = [*program.input_names, *(name for name in program.output_names if name not in dict(program.aliases))]
+    variant = refcomp.build(with_trace(program, options), threads=1, **keywords(options, "work_dir")).variant
+    if variant.from_data:
+        raise TargetError(f"the shape of an output of {program.name} depends on the data, so it has no fixed size")
+    executable = variant.executable
+    assert isinstance(executable, Compiled)
+    if executable.arguments > len(names):
         raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
-    return executable, [Array(name, x.dtype, shape_at(x, sizes), out) for name, x, out in ends], sizes
+    ends = enumerate(zip(names, variant.params, strict=True))
+    return (
+        executable,
+        [Array(name, x.dtype, shape_at(x, sizes), at in variant.results) for at, (name, x) in ends],
+        sizes,
+    )
 
 
 def _with_quantization(arrays: list[Array], file: Path) -> list[Array]:

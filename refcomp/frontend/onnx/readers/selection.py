@@ -75,7 +75,7 @@ def TopK(scope: Scope, x: Tensor, k: Any, axis: int = -1, largest: int = 1, sort
 
 
 def _count(scope: Scope, mask: Tensor) -> Dim:
-    return scope.extent(ops.reduce_sum(mask.astype("bool").astype("int64")))
+    return scope.extent(ops.reduce_sum(mask.astype("bool").astype("int64")), product(mask.shape))
 
 
 def _coordinates(scope: Scope, mask: Tensor) -> list[Tensor]:
@@ -115,8 +115,10 @@ def NonMaxSuppression(
         boxes = ops.concat([centres - sizes / 2, centres + sizes / 2], -1)
     allowed = ops.equal(scores, scores) if least_score is None else scores > least_score
     largest = ops.maximum(ops.reduce_max(ops.reduce_sum(allowed.astype("int64"), -1)), 0)
-    candidates = ops.true_positions(allowed, scope.extent(largest))
-    count = scope.extent(ops.clip(largest, None, 0 if most is None else ops.maximum(ops.reshape(most, ()), 0)))
+    candidates = ops.true_positions(allowed, scope.extent(largest, scores.shape[-1]))
+    count = scope.extent(
+        ops.clip(largest, None, 0 if most is None else ops.maximum(ops.reshape(most, ()), 0)), scores.shape[-1]
+    )
     overlap = ops.constant(0, boxes.dtype) if overlap is None else overlap
     chosen = ops.suppress_overlaps(boxes, scores, candidates, count, overlap)
     places = _coordinates(scope, chosen >= 0)

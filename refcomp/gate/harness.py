@@ -6,12 +6,12 @@ from math import prod
 
 import numpy as np
 
-from refcomp.driver.compiler import Compiler
 from refcomp.gate.inputs import KINDS, draw, specials
 from refcomp.spec import instructions, ir
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import interval
+from refcomp.spec.backend import Backend, Target
 from refcomp.spec.dtypes import U64
 from refcomp.spec.expr import ZERO, Buffer, Const, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, held, registers
@@ -45,9 +45,9 @@ class Harness:
     read a wmma fragment, so those are chained before and after.
     """
 
-    def __init__(self, instruction: ir.Instruction, compiler: Compiler) -> None:
-        self.subject, self.arch = instruction, getattr(compiler.target, "arch", "")
-        self.on_gpu = compiler.target.name == "cuda"
+    def __init__(self, instruction: ir.Instruction, backend: Backend, target: Target) -> None:
+        self.subject, self.arch = instruction, getattr(target, "arch", "")
+        self.on_gpu = backend.gpu_threads
         least = len(KINDS) + 2 if instruction.feature == "sm_90a" else 32  # these operands are large
         self.trials = Const(max(ELEMENTS // sum(prod(shape_at(param, {})) for param in instruction.body.params), least))
         self.params: list[Buffer] = []

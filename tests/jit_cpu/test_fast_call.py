@@ -12,9 +12,7 @@ import pytest
 
 import refcomp
 from refcomp import ops, te
-from refcomp.driver.graphs import GraphKernel
-from refcomp.driver.kernel import Kernel
-from refcomp.driver.models import ModelKernel
+from refcomp.runtime.kernel import Kernel
 
 ROWS = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -46,7 +44,7 @@ def test_a_repeated_call_takes_no_checks_in_python(monkeypatch, rows):
     for args in ((x, 2 * x), (x, 2 * x, out)):
         warm(mirror(), x, x, *[np.empty_like(x) for _ in args[2:]])
         with monkeypatch.context() as patch:
-            patch.delattr(Kernel, "_read")
+            patch.delattr(Kernel, "_call")
             first, second = mirror()(*args), mirror()(*args)
         assert np.array_equal(first, want) and np.array_equal(second, want)
         assert (first is out and second is out) if args[2:] else not np.shares_memory(first, second)
@@ -104,8 +102,7 @@ def test_graphs_and_sessions_repeat_calls_too(monkeypatch):
     for wrong, reason in (({"at": np.array([4])}, "out of bounds"), ({"idle": ROWS.T}, "idle"), ({"z": ROWS}, "z")):
         with pytest.raises(refcomp.Error, match=reason):
             model.run(None, feeds | wrong)
-    for kind in (GraphKernel, ModelKernel):
-        monkeypatch.delattr(kind, "_checked")
+    monkeypatch.delattr(Kernel, "_call")
     assert [y.tolist() for y in graph(x=2 * ROWS)] == [(-2 * ROWS).tolist(), (2 * ROWS.sum(1)).tolist()]
     assert np.array_equal(model.run(None, feeds | {"at": np.array([3])})[0], ROWS[3:])
 

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.frame import Frame
 from refcomp.jit_cpu.codegen.modes import run_in_default_modes
 from refcomp.jit_cpu.target import host
-from refcomp.spec.backend import Cache, Operand
+from refcomp.spec.backend import Cache, FastCall, Operand
 
 _CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _API = {
@@ -281,7 +281,7 @@ def address(array: np.ndarray) -> int:
 
 
 @cache
-def _binder(store: Cache) -> Callable[[Any], Any] | None:
+def _binder(store: Cache) -> Callable[[object], FastCall] | None:
     """Gives the builtin whose `self` is a tuple that starts with a table. Its code is never freed."""
     if not _layout_holds():
         return None
@@ -291,16 +291,27 @@ def _binder(store: Cache) -> Callable[[Any], Any] | None:
     return lambda kept: new(method, kept, None)
 
 
-def builtin(executable: Any, frame: Sequence[int], memory: int, operands: Sequence[Operand], store: Cache) -> Any:
-    """What `Executable.shortcut` returns, for a frame that lacks only its addresses. It keeps `executable` alive."""
+class NativeCall(NamedTuple):
+    """A plan's entry, and the bytes of memory that it borrows from `spare`. `owner` keeps its code alive."""
+
+    entry: int
+    arguments: int
+    arena_bytes: int
+    memory_bytes: int
+    spare: list[np.ndarray]
+    owner: object
+
+
+def builtin(call: NativeCall, frame: Sequence[int], operands: Sequence[Operand], store: Cache) -> FastCall | None:
+    """What `Executable.fast_call` returns, for a frame that lacks only its addresses."""
     if (bind := _binder(store)) is None:
         return None
     extents = [extent for operand in operands for extent in operand.shape]
     numbers = np.array([*frame, 0, *extents], np.int64)  # the extra word takes the operands that the plan leaves alone
-    start, pop, rows, results = numbers.ctypes.data, executable.spare.pop, list[int](), 0
+    start, pop, rows, results = numbers.ctypes.data, call.spare.pop, list[int](), 0
     shape = start + 8 * (len(frame) + 1)
     for operand in operands:
-        used = 0 <= operand.place < executable.arguments
+        used = 0 <= operand.place < call.arguments
         rows += [id(operand.make), id(operand.dtype), _CONTIGUOUS | _WRITEABLE * (operand.result is not None)]
         rows += [len(operand.shape), shape, math.prod(operand.shape) * operand.dtype.itemsize]
         rows += [
@@ -309,5 +320,5 @@ def builtin(executable: Any, frame: Sequence[int], memory: int, operands: Sequen
         ]
         shape, results = shape + 8 * len(operand.shape), results + (operand.result is not None)
     head = [id(np.ndarray), id(None), sum(operand.make is None for operand in operands), len(operands), results]
-    head += [executable.entry, len(frame) + 1, start, executable.arena_bytes, memory, id(executable.spare), id(pop)]
-    return bind((np.array(head + rows, np.int64), numbers, pop, operands, executable))
+    head += [call.entry, len(frame) + 1, start, call.arena_bytes, call.memory_bytes, id(call.spare), id(pop)]
+    return bind((np.array(head + rows, np.int64), numbers, pop, operands, call))

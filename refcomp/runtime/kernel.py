@@ -1,0 +1,290 @@
+"""The one callable that `build` returns, for a func, a graph or a model.
+
+A call binds its arguments, finds a specialisation whose guard accepts them or makes one, and runs its variant. After a
+graph break it does the same with the rest of the program.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
+
+from refcomp.graph.specialize import (
+    Continuation,
+    Entry,
+    Feeds,
+    Generic,
+    History,
+    HostLoop,
+    Inputs,
+    Nested,
+    Places,
+    Specialization,
+    each,
+)
+from refcomp.runtime.arguments import view
+from refcomp.runtime.device import Device
+from refcomp.runtime.fast_path import FastPath
+from refcomp.runtime.memo import memoized
+from refcomp.runtime.variant import Call, CallLog, Variant
+from refcomp.spec.backend import Array, Sizes, report_text
+from refcomp.spec.graph import Graph, trace
+from refcomp.spec.ir import Func
+from refcomp.spec.limits import bounded
+from refcomp.support.cancellation import CHECKPOINT
+from refcomp.support.errors import Error, InvalidProgram, Trap
+from refcomp.support.locks import compiling, seldom_collecting
+
+if TYPE_CHECKING:
+    from refcomp.gate import Verdict
+
+MAX_VARIANTS = 64
+"""How many specialisations each part of a program keeps. The oldest goes first."""
+_MORE_ROOM = 16
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Around a build. It keeps no other thread out: a kernel that compiles on demand takes its own lock inside it."""
+    with compiling(), bounded(), seldom_collecting():
+        yield
+
+
+class _NeedsValues(Error):
+    def __init__(self) -> None:
+        super().__init__("this model's graph depends on the values of its inputs, so call it first")
+
+
+def _no_values(array: Array) -> np.ndarray:
+    raise _NeedsValues
+
+
+class _Case(NamedTuple):
+    """A specialisation with its code, of which there is none if it has nothing to compute."""
+
+    specialization: Specialization
+    variant: Variant | None
+
+
+@dataclass
+class _Dispatch:
+    """The cases of one generic program, newest first."""
+
+    cases: deque[_Case] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
+    history: History = field(default_factory=History)
+
+    def find(self, inputs: Inputs) -> tuple[_Case, Sizes] | None:
+        for case in tuple(self.cases):
+            if (sizes := case.specialization.guard.sizes(inputs)) is not None:
+                return case, sizes
+        return None
+
+
+class Kernel:
+    """Call it with the program's arguments, by position or name. It returns the outputs: an array, or a tuple of them.
+
+    A func's outputs may be passed too, and start as zeros if they are left out. `program`, `source`, `report` and
+    `instructions` are those of the variant that ran last, and `compiled` counts the variants.
+    """
+
+    source = property(lambda self: self.variant.executable.source)
+    report = property(lambda self: report_text(self.variant.lowered.report))
+    instructions = property(lambda self: self.variant.executable.instructions)
+
+    def __init__(
+        self, entry: Entry, device: Device, compile: Callable[[Func | Graph], Variant], rebuild: Callable[[], Kernel]
+    ) -> None:
+        """`rebuild` makes the same kernel again, and is what a pickle holds."""
+        self.device, self.input_names, self.output_names = device, entry.input_names, entry.output_names
+        self.compiled = 0
+        self.verdicts: tuple[Verdict, ...] = ()
+        """With `check`, how the last call was matched."""
+        self._entry, self._compile, self._rebuild = entry, compile, rebuild
+        self._dispatch: WeakKeyDictionary[Generic, _Dispatch] = WeakKeyDictionary()
+        self.variants: WeakValueDictionary[Func | Graph, Variant] = WeakValueDictionary()
+        self._last: Variant | None = None
+        self._fast, self._view = FastPath(), partial(view, backend=device.backend)
+        self._require_present = cache(device.require_present)
+        self._adding = threading.RLock()
+        if entry.eager:
+            with suppress(_NeedsValues):
+                _ = self.variant
+
+    def __reduce__(self) -> tuple[Callable[[], Kernel], tuple[()]]:
+        return self._rebuild, ()
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._entry.signature} for {self.device.target.name}>"
+
+    @property
+    def variant(self) -> Variant:
+        """The variant that ran last, or before any call one for small sizes."""
+        if self._last is None:
+            inputs = Inputs(self._entry.example(), _no_values)
+            with building(), self._adding:
+                self._last = self._last or self._specialize(self._entry, inputs).variant
+        if self._last is None:
+            raise _NeedsValues
+        return self._last
+
+    @property
+    def program(self) -> Func | Graph:
+        """The lowered func, or the graph of lowered kernels in the order and with the names that its text gives."""
+        program = self.variant.program
+        return program if isinstance(program, Func) else program.like(*trace(program))
+
+    def __call__(self, /, *args: object, **named: object) -> Any:
+        results: tuple[object, ...] | None = None if named else self._fast.call(args)
+        if results is None:
+            values = self._entry.bind(args, named)
+            results = tuple(self.run(values) if named else self._call(values, CallLog(), positional=True))
+        return results[0] if len(results) == 1 else results or None
+
+    def run(self, values: Mapping[str, object], calls: list[Call] | None = None) -> list[Any]:
+        """The outputs for arguments by name. Each native call is added to `calls`."""
+        plain = calls is None and len(values) == len(self.input_names)
+        if plain and (results := self._fast.call(tuple(map(values.get, self.input_names)))) is not None:
+            return list(results)
+        return self._call(values, CallLog(calls), plain and all(name in values for name in self.input_names))
+
+    def bind(self, /, *args: object, **named: object) -> dict[str, object]:
+        """A call's arguments as `run` takes them."""
+        return self._entry.bind(args, named)
+
+    def arguments(self, /, *args: object, **named: object) -> tuple[list[Array], Sizes]:
+        """Copies of the arrays that a call of a func would run on, and its sizes."""
+        inputs = Inputs(self._entry.accept(self.bind(*args, **named), self._view))
+        (specialization, _), sizes = self._select(self._entry, inputs)
+        given = [None if at is None else inputs.arrays[at] for at in specialization.reads]
+        pairs = zip(self.variant.arguments(given, sizes), given, strict=False)
+        return [np.zeros_like(array) if passed is None else array.copy() for array, passed in pairs], sizes
+
+    def _call(self, values: Mapping[str, object], log: CallLog, positional: bool) -> list[object]:
+        """The slow path. A `positional` call has the arguments that the fast path would get, and no others."""
+        self._require_present()
+        backend, coded = self.device.backend, self._entry.coded
+        with backend.calling(values.values()):
+            inputs = Inputs(self._entry.accept(values, self._view), self._host)
+            results = self._evaluate(self._entry, inputs, log, values if positional and not coded else None)
+            self.verdicts = tuple(log.verdicts)
+            on_host = all(type(array) is np.ndarray for array in inputs.arrays)
+            own = {id(array): values.get(name) for name, array in inputs.feeds.items()}
+
+            def for_caller(name: str, array: Array) -> object:
+                if name in coded:
+                    return self._host(array).view(coded[name])
+                if id(array) in own:  # it was written in place
+                    return own[id(array)]
+                if on_host or type(array) is np.ndarray:
+                    return self._host(array)
+                return backend.result(array, values.values())
+
+            return [each(y, partial(for_caller, name)) for name, y in zip(self.output_names, results, strict=True)]
+
+    def _host(self, array: Array) -> np.ndarray:
+        return array if type(array) is np.ndarray else self.device.backend.to_numpy(array)
+
+    def _select(self, generic: Generic, inputs: Inputs) -> tuple[_Case, Sizes]:
+        if (dispatch := self._dispatch.get(generic)) and (found := dispatch.find(inputs)):
+            return found
+        with building(), self._adding:
+            if (dispatch := self._dispatch.get(generic)) and (found := dispatch.find(inputs)):
+                return found  # another thread has made it meanwhile
+            sizes = (case := self._specialize(generic, inputs)).specialization.guard.sizes(inputs)
+            assert sizes is not None, "a guard accepts the inputs that it was made for"
+            return case, sizes
+
+    def _specialize(self, generic: Generic, inputs: Inputs) -> _Case:
+        dispatch = self._dispatch.setdefault(generic, _Dispatch())
+
+        def make() -> tuple[Specialization, History]:
+            return generic.specialize(inputs, dispatch.history), dispatch.history
+
+        if generic is self._entry and dispatch.history == History() and (identity := self._entry.identity()):
+            key = f"trace {identity[0]} {inputs.outline} {[array.shape for array in inputs.arrays]}"
+            made, dispatch.history = memoized(key, identity[1], make, lambda pair: pair[0].by_shapes)
+        else:
+            made = make()[0]
+        program = made.program
+        if not (variant := self.variants.get(program)) and (isinstance(program, Func) or program.outputs):
+            variant = self.variants[program] = self._compile(program)
+            self.compiled += 1
+        dispatch.cases.appendleft(case := _Case(made, variant))
+        return case
+
+    def _evaluate(
+        self, generic: Generic, inputs: Inputs, log: CallLog, passed: Mapping[str, object] | None = None
+    ) -> list[Nested[Array]]:
+        """The results of a generic program. With the caller's `passed` arguments, the fast path learns the call."""
+        while True:
+            CHECKPOINT.get()()
+            case, sizes = self._select(generic, inputs)
+            (made, variant), outputs = case, list[Array]()
+            try:
+                if variant:
+                    self._last = variant
+                    outputs = variant.run([None if at is None else inputs.arrays[at] for at in made.reads], sizes, log)
+            except Trap as trap:
+                if trap.kind != "size" or not made.speculates:
+                    raise
+                self._outgrow(generic, case)
+                continue
+            if passed is not None:
+                self._record(case, inputs, sizes, passed, outputs)
+            resolve = partial(_resolve, [*inputs.arrays, *outputs])
+            if not isinstance(following := made.results, Continuation):
+                return list(map(resolve, following))
+            feeds = {name: resolve(places) for name, places in following.live.items()}
+            if loop := following.loop:
+                feeds[loop.result] = self._loop(loop, {name: resolve(x) for name, x in loop.feeds.items()}, log)
+            generic, inputs, passed = following.rest, Inputs(feeds, self._host), None
+
+    def _outgrow(self, generic: Generic, case: _Case) -> None:
+        """Drop a case whose guess was too small. Its program changed no input, so it can simply run again."""
+        with building(), self._adding, suppress(ValueError):  # another thread has dropped it
+            self._dispatch[generic].cases.remove(case)
+            self._dispatch[generic].history.headroom *= _MORE_ROOM
+
+    def _record(
+        self, case: _Case, inputs: Inputs, sizes: Sizes, passed: Mapping[str, object], outputs: Sequence[Array]
+    ) -> None:
+        (made, variant), count = case, len(inputs.feeds)
+        direct = (
+            made.by_shapes and len(inputs.arrays) == count and made.results == [*range(count, count + len(outputs))]
+        )
+        if variant and direct:
+            places = {at: place for place, at in enumerate(made.reads)}
+            given = [(places.get(at, -1), passed.get(name)) for at, name in enumerate(inputs.feeds)]
+            self._fast.record(variant, sizes, given, outputs)
+        else:
+            self._fast.clear()
+
+    def _loop(self, loop: HostLoop, feeds: Feeds, log: CallLog) -> Nested[Array]:
+        states = list(feeds)[: loop.carried]
+        rows: list[Sequence[Nested[Array]]] = []
+        while each(feeds[states[0]], lambda going: self._host(going).item()):
+            results = self._evaluate(loop.body, Inputs(feeds, self._host), log)
+            feeds = {**feeds, **dict(zip(states, results, strict=False))}
+            rows.append(results[loop.carried :])
+        stacks = [self._stacked([row[at] for row in rows]) for at in range(loop.rows)]
+        return [*(feeds[name] for name in states), *stacks]
+
+    def _stacked(self, rows: Sequence[Nested[Array]]) -> Array | None:
+        arrays = [self._host(row) for row in rows if row is not None and not isinstance(row, list)]
+        if len(arrays) < len(rows) or len({(row.shape, row.dtype) for row in arrays}) > 1:
+            raise InvalidProgram("a loop's scan output must be a tensor with one shape on every trip")
+        return np.stack(arrays) if arrays else None
+
+
+def _resolve(arrays: Sequence[Array], places: Places) -> Nested[Array]:
+    if isinstance(places, list):
+        return [_resolve(arrays, part) for part in places]
+    return arrays[places] if isinstance(places, int) else places
