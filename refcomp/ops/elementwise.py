@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from refcomp.ops import te
 from refcomp.ops.base import Operator, broadcast, elementwise, floats, pointwise, require, spread, wide
 from refcomp.spec.arithmetic import SIGNATURES
-from refcomp.spec.dtypes import BOOL, F64, as_dtype
+from refcomp.spec.dtypes import BOOL, F64, DTypeLike, as_dtype
 from refcomp.spec.scalar import Reduction, Scalar, scalar_op
 from refcomp.spec.tensor import Tensor
+
+Operand = Tensor | Scalar | float
+"""A tensor, or a number that takes the dtype of the tensors that it meets."""
 
 
 def _lifted(name: str, scalar: str = "") -> Operator:
@@ -24,7 +26,7 @@ def _lifted(name: str, scalar: str = "") -> Operator:
     def unary(x: Tensor) -> Tensor:
         return elementwise(name, element, x)
 
-    def binary(x: Any, y: Any) -> Tensor:
+    def binary(x: Operand, y: Operand) -> Tensor:
         return elementwise(name, element, x, y)
 
     define = unary if SIGNATURES[scalar].arity == 1 else binary
@@ -54,7 +56,7 @@ def copy(x: Tensor) -> Tensor:
 
 
 @pointwise
-def astype(x: Tensor, dtype: Any, storage: bool = False) -> Tensor:
+def astype(x: Tensor, dtype: DTypeLike, storage: bool = False) -> Tensor:
     """Conversion to another dtype. Floats round to nearest, and truncate and saturate on the way to integers.
 
     With `storage` it only ends a model's node, so a CPU may hand the float32 on in place of a float16.
@@ -63,7 +65,7 @@ def astype(x: Tensor, dtype: Any, storage: bool = False) -> Tensor:
 
 
 @pointwise
-def bitcast(x: Tensor, dtype: Any) -> Tensor:
+def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """The same bits, read as another dtype."""
     require(x.dtype.bits == as_dtype(dtype).bits, "bitcast.1", f"{x.dtype} and {dtype} differ in width")
     if BOOL in (x.dtype, as_dtype(dtype)):
@@ -72,7 +74,7 @@ def bitcast(x: Tensor, dtype: Any) -> Tensor:
 
 
 @pointwise
-def where(condition: Tensor, x: Any, y: Any) -> Tensor:
+def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
     """`x` where the condition holds, and `y` elsewhere."""
     dtypes = {side.dtype for side in (x, y) if isinstance(side, Tensor)}
     require(condition.dtype is BOOL and len(dtypes) == 1, "where.1", "it needs a bool tensor and values of one dtype")
@@ -80,12 +82,13 @@ def where(condition: Tensor, x: Any, y: Any) -> Tensor:
 
 
 @pointwise
-def remainder(x: Any, y: Any) -> Tensor:
+def remainder(x: Operand, y: Operand) -> Tensor:
     """The exact remainder with the sign of the divisor."""
 
     def element(a: Scalar, b: Scalar) -> Scalar:
         if not a.dtype.is_float:
             return a % b
+        # fmod is exact, where `a - floor(a / b) * b` is not. It has the sign of `a`, so it may be one `b` short.
         rest, zero = te.fmod(a, b), te.const(0, a.dtype)
         return te.select(rest == 0, te.select(b < 0, -zero, zero), te.select((rest < 0) != (b < 0), rest + b, rest))
 
@@ -93,16 +96,17 @@ def remainder(x: Any, y: Any) -> Tensor:
 
 
 @pointwise
-def power(x: Tensor, y: Any) -> Tensor:
+def power(x: Tensor, y: Operand) -> Tensor:
     """`x` to the power `y`, in the dtype of `x`. A constant square or cube is a product."""
-    data: Any = isinstance(y, Tensor) and y.ndim <= x.ndim and y.constant and y.constant.array
-    if (degree := data.item() if getattr(data, "size", 0) == 1 else y) in (2, 3):
+    data = y.constant.array if isinstance(y, Tensor) and y.constant and y.ndim <= x.ndim else None
+    if (degree := data.item() if data is not None and data.size == 1 else y) in (2, 3):
         return x * x if degree == 2 else (wide(x) * wide(x) * wide(x)).astype(x.dtype)
     if not isinstance(y, Tensor) or (x.dtype.is_float and x.dtype is y.dtype):
         return elementwise("power", te.power, x if x.dtype.is_float else x.astype(F64), y).astype(x.dtype)
     if x.dtype.is_float or y.dtype.is_float:
         return power(x.astype(F64), y.astype(F64)).astype(x.dtype)
 
+    # Integers are exact, by binary exponentiation from the top bit. A negative power is 0 unless the base is 1 or -1.
     shape = broadcast([x.shape, y.shape])
     step = te.reduce_axis((0, y.dtype.bits), "bit")
 
@@ -122,7 +126,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 @pointwise
-def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """`x` raised to `low` and then lowered to `high`. NaN stays."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
@@ -153,9 +157,8 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function at `x`, or its "tanh" approximation."""
     require(approximate in ("none", "tanh"), "gelu.1", f"there is no approximation {approximate!r}")
     y = floats(x, "gelu")
-    odd = (
-        erf(y * math.sqrt(0.5)) if approximate == "none" else tanh((y + y * y * y * 0.044715) * math.sqrt(2 / math.pi))
-    )
+    exact = approximate == "none"
+    odd = erf(y * math.sqrt(0.5)) if exact else tanh((y + y * y * y * 0.044715) * math.sqrt(2 / math.pi))
     return (y * 0.5 * (odd + 1)).astype(x.dtype)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 from refcomp.ops import te
 from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
@@ -33,32 +33,33 @@ def _assign(target: Tensor, source: Tensor, *prefix: Scalar) -> Body:
 
 
 def repeat(name: str, count: Dim, states: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
-    """The states after `count` calls of `step(turn, *states)`, as one loop.
+    """The states after `count` calls of `step(counter, *states)`, as one loop.
 
-    `step` returns new tensors: the next states, and then any to record. Those come back too, stacked by turn.
+    `step` returns new tensors: the next states, and then any to record. Those come back too, stacked by step.
     """
-    turn, carried = Local("turn"), [Tensor(state.shape, state.dtype, name) for state in states]
-    results = step(Scalar(turn), *carried)
+    counter, carried = Local("step"), [Tensor(state.shape, state.dtype, name) for state in states]
+    results = step(Scalar(counter), *carried)
     changing = dict.fromkeys(carried)
     body: Body = ()
+    # Loop-invariant code motion: a stage that reads neither the counter nor a state stays outside, as an input.
     for stage in in_order(results, lambda tensor: tensor.stage):
-        if turn in variables(stage.body) or any(tensor in changing for tensor in stage.inputs):
+        if counter in variables(stage.body) or any(tensor in changing for tensor in stage.inputs):
             changing.update(dict.fromkeys(stage.outputs))
             body += stage.body
     records = [Tensor((count, *result.shape), result.dtype, name) for result in results[len(states) :]]
     for record, result in zip(records, results[len(states) :], strict=True):
-        body += _assign(record, result, Scalar(turn))
+        body += _assign(record, result, Scalar(counter))
     start: Body = ()
     for state, first, following in zip(carried, states, results, strict=False):
         start += _assign(state, first)
         body += _assign(state, following)
-    define([*changing, *records], (*start, For(turn, as_expr(count), body)))
+    define([*changing, *records], (*start, For(counter, as_expr(count), body)))
     return [*carried, *records]
 
 
-def row(x: Tensor, turn: Scalar) -> Tensor:
-    """`x[turn]`, within a step of `repeat`."""
-    return te.compute(x.shape[1:], lambda *at: x[(turn, *at)], "row")
+def row(x: Tensor, counter: Scalar) -> Tensor:
+    """`x[counter]`, within a step of `repeat`."""
+    return te.compute(x.shape[1:], lambda *at: x[(counter, *at)], "row")
 
 
 def _let(value: Scalar, body: Callable[[Scalar], Body]) -> Body:
@@ -85,6 +86,17 @@ def _add_compensated(total: Scalar, lost: Scalar, term: Scalar, keep: Callable[[
     return _let(term, lambda term: _let(total + term, lambda rough: with_sum(term, rough)))
 
 
+def _keep(totals: Tensor, here: Shape, lost: Tensor, line: Shape, total: Scalar, rest: Scalar) -> Body:
+    return store_at(lost, line, rest) + store_at(totals, here, total)
+
+
+def _sequential(result: Tensor, lost: Tensor | None, start: Body, shape: Shape, step: Callable[..., Body]) -> Tensor:
+    """Defines `result` as `start`, and then a `step` at each index in order. `lost` holds its compensation, from 0."""
+    start += _assign(lost, full(lost.shape, 0, lost.dtype)) if lost else ()
+    define([result, lost] if lost else [result], start + _each(result.name, shape, step, "opaque"))
+    return result
+
+
 @operator
 def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Running totals along an axis, by "add", "mul" or "logaddexp". An `exclusive` one leaves out the element itself.
@@ -101,10 +113,7 @@ def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = Fal
         here = put(at, axis, x.shape[axis] - 1 - at[axis]) if reverse else at
         before, line = put(at, axis, here[axis] + (1 if reverse else -1)), put(at, axis)
         total, term = totals[before], y[before if exclusive else here]
-
-        def keep(value: Scalar, rest: Scalar) -> Body:
-            return store_at(lost, line, rest) + store_at(totals, here, value)
-
+        keep = partial(_keep, totals, here, lost, line)
         if not compensated:
             later = store_at(totals, here, scalar_op(combine, total, term))
         elif combine == "add":
@@ -115,24 +124,7 @@ def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = Fal
             later = _add_compensated(larger, rest, te.log1p(te.exp(-abs(gap))), keep)
         return (If((at[axis] > 0).expr, later, store_at(totals, here, _NEUTRAL[combine] if exclusive else y[here])),)
 
-    start = _assign(lost, full(lost.shape, 0, y.dtype)) if compensated else ()
-    define([totals, lost] if compensated else [totals], start + _each("accumulate", y.shape, step, "opaque"))
-    return totals.astype(x.dtype)
-
-
-def _scatter_sum(x: Tensor, updates: Tensor, place: Callable[..., Sequence[Scalar]]) -> Tensor:
-    """`_scatter` that adds floats, with compensation: any number of updates may fall on one element."""
-    result, lost = Tensor(x.shape, x.dtype, "scatter"), Tensor(x.shape, x.dtype, "lost")
-
-    def step(*at: Scalar) -> Body:
-        def keep(value: Scalar, rest: Scalar) -> Body:
-            return store_at(lost, place(*at), rest) + store_at(result, place(*at), value)
-
-        return _add_compensated(result[place(*at)], lost[place(*at)], updates[at], keep)
-
-    start = _assign(result, x) + _assign(lost, full(x.shape, 0, x.dtype))
-    define([result, lost], start + _each("scatter", updates.shape, step, "opaque"))
-    return result
+    return _sequential(totals, lost if compensated else None, (), y.shape, step).astype(x.dtype)
 
 
 def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequence[Scalar]]) -> Tensor:
@@ -146,18 +138,19 @@ def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequ
         return (total / count if x.dtype.is_float else total // count).astype(x.dtype)
     if combine in ("add", "mul") and x.dtype in HALVES:
         return _scatter(wide(x), wide(updates), combine, place).astype(x.dtype)
-    if combine == "add" and x.dtype.is_float:
-        return _scatter_sum(x, updates, place)
-    result, update = Tensor(x.shape, x.dtype, "scatter"), Local("update", x.dtype)
+    result, lost = Tensor(x.shape, x.dtype, "scatter"), Tensor(x.shape, x.dtype, "lost")
+    compensated = combine == "add" and x.dtype.is_float  # any number of updates may fall on one element
     if not (x.dtype.is_int or x.dtype.is_float):
         combine = {"add": "or", "mul": "and"}.get(combine, combine)
 
     def step(*at: Scalar) -> Body:
-        value = update if combine == "none" else scalar_op(combine, result[place(*at)], update)
-        return (Let(update, updates[at].expr, store_at(result, place(*at), value)),)
+        here, update = place(*at), Local("update", x.dtype)
+        if compensated:
+            return _add_compensated(result[here], lost[here], updates[at], partial(_keep, result, here, lost, here))
+        value = update if combine == "none" else scalar_op(combine, result[here], update)
+        return (Let(update, updates[at].expr, store_at(result, here, value)),)
 
-    define([result], _assign(result, x) + _each("scatter", updates.shape, step, "opaque"))
-    return result
+    return _sequential(result, lost if compensated else None, _assign(result, x), updates.shape, step)
 
 
 @operator
@@ -189,6 +182,7 @@ def determinant(x: Tensor) -> Tensor:
     y = floats(x, "determinant")
 
     def eliminate(k: Scalar, total: Tensor, a: Tensor) -> list[Tensor]:
+        """Clears column `k`. Rows above `k` are never read again, so they need not be spared."""
         sizes = te.compute(a.shape[:-1], lambda *at: te.select(at[-1] < k, -1, abs(a[(*at, k)])), "sizes")
         best = arg_extreme(sizes, -1)
 
@@ -222,13 +216,17 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "scaledtanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
     "hardsigmoid": lambda x, alpha, beta: clip(x * alpha + beta, 0, 1),
 }
+Activation = tuple[str, *tuple[float, ...]]
+"""A name in `ACTIVATIONS`, and its parameters."""
 _GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4, "lstm_coupled": 4}
 
 
 class _Cell:
     """One step of a recurrent network. Its methods take the input's share of each gate, and give the next states."""
 
-    def __init__(self, kind: str, weights: Sequence[Tensor], activations: Sequence[Sequence[Any]], limit: Any) -> None:
+    def __init__(
+        self, kind: str, weights: Sequence[Tensor], activations: Sequence[Activation], limit: float | None
+    ) -> None:
         self.kind, self.activations, self.limit = kind, activations, limit
         self.r, self.bias, *self.peepholes = weights
 
@@ -255,14 +253,14 @@ class _Cell:
         return [(1 - update) * self.activate(1, given[2] + memory) + update * h]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        *gates, candidate = self.gates(x + self.recurrence(h))
+        *gates, candidate = self.gates(x + self.recurrence(h))  # in ONNX's order: input, output, forget
 
-        def opening(gate: int, cell: Tensor) -> Tensor:
+        def gate_of(gate: int, cell: Tensor) -> Tensor:
             return self.activate(0, gates[gate] + self.peepholes[gate] * cell if self.peepholes else gates[gate])
 
-        entering = opening(0, c)
-        c = (opening(2, c) if self.kind == "lstm" else 1 - entering) * c + entering * self.activate(1, candidate)
-        return [opening(1, c) * self.activate(2, c, clipped=False), c]
+        admitted = gate_of(0, c)
+        c = (gate_of(2, c) if self.kind == "lstm" else 1 - admitted) * c + admitted * self.activate(1, candidate)
+        return [gate_of(1, c) * self.activate(2, c, clipped=False), c]
 
 
 @operator
@@ -271,7 +269,7 @@ def recurrent(
     x: Tensor,
     weights: Sequence[Tensor],
     states: Sequence[Tensor],
-    activations: Sequence[Sequence[Any]],
+    activations: Sequence[Activation],
     lengths: Tensor | None = None,
     limit: float | None = None,
     reverse: bool = False,
@@ -289,12 +287,13 @@ def recurrent(
     fits = fits and all(state.shape == (x.shape[1], hidden) for state in states)
     require(fits, "recurrent.2", f"the weights {list(weights)} and states {list(states)} do not fit an {kind} over {x}")
     advance = getattr(_Cell(kind, rest, activations, limit), kind.partition("_")[0])
+    # The input's share of the gates is one product for all time steps, outside the loop.
     given, last = matmul(wide(x), transpose(w)) + w_bias, x.shape[0] - 1
     times = expand_dims(arange(x.shape[0]), (1, 2))
     running = None if lengths is None else times < expand_dims(lengths.astype("int64"), 1)
 
-    def step(turn: Scalar, *old: Tensor) -> list[Tensor]:
-        time = last - turn if reverse else turn
+    def step(counter: Scalar, *old: Tensor) -> list[Tensor]:
+        time = last - counter if reverse else counter
         new = advance(row(given, time), *old)
         if running is None:
             return [*new, new[0]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from refcomp.ops.base import (
     spread,
     unflatten,
 )
-from refcomp.spec.dtypes import INDEX, as_dtype
+from refcomp.spec.dtypes import INDEX, DTypeLike, as_dtype
 from refcomp.spec.formulas import largest, smallest
 from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
 from refcomp.spec.tensor import Tensor
@@ -36,13 +35,13 @@ def _same(first: Shape, second: Shape) -> bool:
 
 
 @operator
-def full(shape: Shape, value: Any, dtype: Any = "float32") -> Tensor:
+def full(shape: Shape, value: Scalar | float, dtype: DTypeLike = "float32") -> Tensor:
     """One number everywhere."""
     return te.compute(shape, lambda *_: te.const(value, dtype).astype(dtype), "full")
 
 
 @operator
-def arange(count: Dim, start: Any = 0, step: Any = 1, dtype: Any = "int64") -> Tensor:
+def arange(count: Dim, start: Scalar | float = 0, step: Scalar | float = 1, dtype: DTypeLike = "int64") -> Tensor:
     """`count` numbers from `start`, `step` apart."""
     exact = "float64" if as_dtype(dtype).is_float else "int64"
     return te.compute((count,), lambda i: (i.astype(exact) * step + start).astype(dtype), "arange")
@@ -72,18 +71,13 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     require(fits, "reshape.1", f"{x} cannot take the shape {tuple(shape)}")
     if _same(shape, x.shape):
         return x
-    old, new = ([axis for axis, n in enumerate(extents) if not is_one(n)] for extents in (x.shape, shape))
+    # Axes of extent 1 are left out, so that adding or dropping them needs no division.
+    before, after = ([n for n in extents if not is_one(n)] for extents in (x.shape, shape))
 
     def element(*at: Scalar) -> Scalar:
-        place, before, after = (
-            [at[axis] for axis in new],
-            [x.shape[axis] for axis in old],
-            [shape[axis] for axis in new],
-        )
-        found = dict(
-            zip(old, place if _same(before, after) else unflatten(flat_index(place, after), before), strict=True)
-        )
-        return x[[found.get(axis, 0) for axis in range(x.ndim)]]
+        place = [index for index, n in zip(at, shape, strict=True) if not is_one(n)]
+        found = iter(place if _same(before, after) else unflatten(flat_index(place, after), before))
+        return x[[0 if is_one(n) else next(found) for n in x.shape]]
 
     return te.compute(shape, element, "reshape")
 
@@ -165,10 +159,8 @@ def split(x: Tensor, axis: int, counts: Sequence[Dim]) -> list[Tensor]:
 @operator
 def flip(x: Tensor, axes: Axes = None) -> Tensor:
     """The elements in reverse order along some axes."""
-    turned = axes_of(axes, x.ndim)
-    return te.compute(
-        x.shape, lambda *at: x[[x.shape[n] - 1 - i if n in turned else i for n, i in enumerate(at)]], "flip"
-    )
+    ends = {axis: x.shape[axis] - 1 for axis in axes_of(axes, x.ndim)}
+    return te.compute(x.shape, lambda *at: x[[ends[n] - i if n in ends else i for n, i in enumerate(at)]], "flip")
 
 
 @operator
@@ -182,6 +174,7 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     parts = [part for part in parts if not surely(part.shape[axis] == 0)] or [first]
 
     def element(at: Sequence[Scalar], start: Dim, some: Sequence[Tensor]) -> Scalar:
+        """A binary search for the part, so that the expression nests only as deep as the logarithm of their number."""
         if len(some) == 1:
             return some[0][put(at, axis, at[axis] - start)]
         left, right = some[: len(some) // 2], some[len(some) // 2 :]
@@ -192,8 +185,19 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else te.compute(shape, lambda *at: element(at, 0, parts), "concat")
 
 
+def repeated(index: Scalar, n: Dim, mode: str) -> Scalar:
+    """Which element NumPy's "wrap", "reflect", "symmetric" or "edge" padding has at an index that may be outside."""
+    if mode == "wrap":
+        return index % n
+    if mode == "reflect":  # a triangle wave of period 2n - 2. For n = 3 it is 0 1 2 1 0 1 2
+        index = n - 1 - abs(index % largest(2 * n - 2, 1) - (n - 1))
+    elif mode == "symmetric":  # 0 1 2 2 1 0 0 1
+        index = te.min(index % (2 * n), (-1 - index) % (2 * n))
+    return clamped(index, n)  # which also lets the bounds of the others be proved
+
+
 @operator
-def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", value: Any = 0) -> Tensor:
+def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", value: Tensor | float = 0) -> Tensor:
     """Elements added before and after each axis: a `value`, or by "edge", "reflect" or "wrap". Negative widths crop."""
     require(len(widths) == x.ndim, "pad.1", f"{x} needs {x.ndim} pairs of widths, not {len(widths)}")
     require(mode in ("constant", "edge", "reflect", "wrap"), "pad.2", f"there is no mode {mode!r}")
@@ -214,9 +218,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
             i, n = at[axis] - before, x.shape[axis]
             ends = (before, at[axis] >= before), (after, at[axis] < n + before)
             inside += [test for width, test in ends if not surely(width == 0)]
-            if mode == "reflect":
-                i = te.const(0, INDEX) if is_one(n) else n - 1 - abs(i % (2 * n - 2) - (n - 1))
-            place[axis] = i % n if mode == "wrap" else i if mode == "constant" else clamped(i, n)
+            place[axis] = i if mode == "constant" else repeated(i, n, mode)
         return te.if_then_else(te.all(*inside), x[place], fill) if mode == "constant" else x[place]
 
     return te.compute(shape, element, "pad") if grown else x

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from refcomp.ops import te
 from refcomp.ops.base import Shape, axis_of, clamped, floats, operator, put, require
@@ -12,7 +11,7 @@ from refcomp.ops.elementwise import minimum, where
 from refcomp.ops.loops import accumulate, repeat, row, scatter_elements
 from refcomp.ops.movement import arange, flip, gather, gather_elements, moveaxis, pad, reshape, transpose
 from refcomp.ops.reductions import reduce_max, reduce_min
-from refcomp.spec.affine import interval
+from refcomp.spec.affine import greatest
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ZERO, Expr
 from refcomp.spec.scalar import Dim, Reduction, Scalar, as_expr, product, surely
@@ -20,7 +19,7 @@ from refcomp.spec.tensor import Tensor
 
 
 def _most(extent: Dim) -> int:
-    return interval(as_expr(extent), {})[1]
+    return greatest(as_expr(extent), {})
 
 
 def _bisect(limit: Dim, holds: Callable[[Scalar], Scalar]) -> Reduction:
@@ -29,6 +28,7 @@ def _bisect(limit: Dim, holds: Callable[[Scalar], Scalar]) -> Reduction:
     bit = te.reduce_axis((0, bits), "bit")
 
     def update(found: Expr) -> Expr:
+        # A binary search without branches: it tries each bit of the count, from the highest.
         trial = clamped(Scalar(found) + (1 << (bits - 1 - bit)) - 1, limit) + 1
         return te.select(holds(trial), trial, found).expr
 
@@ -46,7 +46,11 @@ def _paired(rows: Shape, count: Dim, width: int, end: Dim, item: Callable[..., S
 
 
 def _merge(keys: Tensor, runs: Tensor, length: int, descending: bool) -> Callable[..., Scalar]:
-    """The first `length` items of each pair of sorted runs, merged. The items are indices into `keys`."""
+    """The first `length` items of each pair of sorted runs, merged. The items are indices into `keys`.
+
+    This is merge path (Odeh and others, 2012). A binary search finds how many of the first `k` items come from the
+    first run, for each `k` on its own, so that no item waits for the one before.
+    """
     width = runs.shape[-1] - 1
 
     def item(at: tuple[Scalar, ...], side: int, place: Scalar) -> Scalar:
@@ -78,14 +82,14 @@ def argsort(x: Tensor, axis: int = -1, count: Dim | None = None, descending: boo
     require(count >= 0 and count <= n, "argsort.1", f"axis {axis} of {x} does not have {count} elements")
     last = x.dtype.lowest if descending else math.nan if x.dtype.is_float else x.dtype.highest
     keys = pad(keys, [(0, 0)] * len(rows) + [(0, 1)], value=last)  # index n ends each run, and sorts after the rest
+    # A bottom-up merge sort. Only the first `count` of a run can matter, so no run grows longer than that.
     runs, width, item = n, 1, lambda *at: at[-2]
     while not surely(runs <= 1):
         pairs = _paired(rows, runs, width, n, item)
         runs, width = pairs.shape[-3], min(2 * width, max(_most(count), 1))
         item = _merge(keys, pairs, width, descending)
-    return moveaxis(
-        te.compute((*rows, count), lambda *at: item(*at[:-1], te.const(0, INDEX), at[-1]), "argsort"), -1, axis
-    )
+    order = te.compute((*rows, count), lambda *at: item(*at[:-1], te.const(0, INDEX), at[-1]), "argsort")
+    return moveaxis(order, -1, axis)
 
 
 @operator
@@ -93,7 +97,7 @@ def true_positions(mask: Tensor, count: Dim) -> Tensor:
     """Along the last axis, the first `count` indices at which `mask` is not zero. Any more are that axis's extent."""
     totals, n = accumulate(mask.astype("bool").astype("int64"), -1), mask.shape[-1]
 
-    def element(*at: Scalar) -> Reduction:
+    def element(*at: Scalar) -> Reduction:  # the true element number k is where the prefix sum passes k
         return _bisect(n, lambda past: totals[(*at[:-1], past - 1)] <= at[-1])
 
     return te.compute((*mask.shape[:-1], count), element, "positions")
@@ -104,10 +108,10 @@ def sorted_kinds(x: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
     """The indices that sort the slices along an axis, and whether each in that order differs from the one before."""
     n = x.shape[axis_of(axis, x.ndim)]
     rows = reshape(moveaxis(x, axis, 0), (n, product(put(x.shape, axis % x.ndim))))
-    columns = flip(transpose(rows), 0)
+    columns = flip(transpose(rows), 0)  # stable sorts from the last column to the first give lexicographic order
 
-    def by_column(turn: Scalar, order: Tensor) -> list[Tensor]:
-        return [gather(order, argsort(gather(row(columns, turn), order)))]
+    def by_column(column: Scalar, order: Tensor) -> list[Tensor]:
+        return [gather(order, argsort(gather(row(columns, column), order)))]
 
     if surely(rows.shape[1] == 1):
         order = argsort(reshape(rows, [n]))
@@ -115,7 +119,7 @@ def sorted_kinds(x: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         (order,) = repeat("sort", rows.shape[1], [arange(n)], by_column)
     ordered, column = gather(rows, order), te.reduce_axis((0, rows.shape[1]), "column")
 
-    def is_new(i: Scalar) -> Any:
+    def is_new(i: Scalar) -> Reduction:
         this, last = ordered[i, column], ordered[te.max(i - 1, 0), column]
         return te.max((this != last) & ~(te.isnan(this) & te.isnan(last)), column, init=i == 0)
 
@@ -134,9 +138,9 @@ def unique(x: Tensor, count: Dim, axis: int = 0, ascending: bool = True) -> tupl
     kinds = scatter_elements(order, order, accumulate(is_new.astype("int64"), 0) - 1)
     sizes = te.compute((count,), lambda i: starts[i + 1] - starts[i], "sizes")
     if not ascending:
-        turn = argsort(firsts)
-        firsts, sizes = gather(firsts, turn), gather(sizes, turn)
-        kinds = gather(scatter_elements(turn, turn, arange(count)), kinds)
+        by_first = argsort(firsts)
+        firsts, sizes = gather(firsts, by_first), gather(sizes, by_first)
+        kinds = gather(scatter_elements(by_first, by_first, arange(count)), kinds)
     return gather(x, firsts, axis), firsts, kinds, sizes
 
 
@@ -156,7 +160,8 @@ def suppress_overlaps(corners: Tensor, scores: Tensor, candidates: Tensor, count
         ends = [(boxes[batch, box, axis], boxes[batch, box, axis + 2]) for axis in (0, 1)]
         return [(te.min(*pair), te.max(*pair)) for pair in ends]
 
-    def choose(turn: Scalar, left: Tensor) -> list[Tensor]:
+    def choose(_: Scalar, left: Tensor) -> list[Tensor]:
+        """One step of greedy non-maximum suppression: the boxes that are still left, and the one that it chose."""
         top = reduce_max(where(left, scores, scores.dtype.lowest), 2, True)
         best = reduce_min(where(left & (scores >= top), candidates, n), 2)
 

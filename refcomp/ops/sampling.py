@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from refcomp.ops import te
-from refcomp.ops.base import as_float, axis_of, clamped, floats, is_one, operator, put, reduce_axes, require
+from refcomp.ops.base import as_float, axis_of, clamped, floats, operator, put, reduce_axes, require
 from refcomp.ops.elementwise import ceil, clip, maximum, minimum, where
-from refcomp.ops.movement import arange, expand_dims, full, reshape, split, squeeze
+from refcomp.ops.movement import arange, expand_dims, full, repeated, reshape, split, squeeze
 from refcomp.ops.reductions import reduce_sum
 from refcomp.spec.dtypes import F64, INDEX, DType
-from refcomp.spec.scalar import Condition, Dim, Scalar
+from refcomp.spec.scalar import Condition, Dim, Reduction, Scalar
 from refcomp.spec.tensor import Tensor
 
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -24,7 +24,7 @@ def _precise(coordinates: Tensor, y: Tensor) -> Tensor:
     return coordinates if coordinates.dtype is F64 else coordinates.astype(y.dtype)
 
 
-def _weighed(weight: Scalar, value: Scalar, few: Condition = True) -> tuple[Scalar, Scalar]:
+def _tap_factors(weight: Scalar, value: Scalar, few: Condition = True) -> tuple[Scalar, Scalar]:
     """The factors of a tap. One without weight adds nothing, even if its element is an infinity or NaN."""
     value = te.select(weight == 0, 0, value)
     return (weight, value) if few else (weight.astype(F64), value.astype(F64))
@@ -74,23 +74,16 @@ def interpolate(
     places, weights = _taps(_precise(coordinates, y), y.dtype, mode, cubic, stretch)
     if exclude_outside:
         weights = where((places >= 0) & (places < n), weights, 0)
-    if exclude_outside or stretch > 1:
+    if exclude_outside or stretch > 1:  # the weights no longer add up to 1
         total = reduce_sum(weights, -1, True)
         weights = where((total < 0) | (total > 0), weights / total, 0)
     tap = te.reduce_axis((0, places.shape[-1]), "tap")
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
         value = y[put(at, axis, clamped(places[at[axis], tap], n))]
-        return te.dot(*_weighed(weights[at[axis], tap], value, places.shape[-1] <= _FEW_TAPS), tap)
+        return te.dot(*_tap_factors(weights[at[axis], tap], value, places.shape[-1] <= _FEW_TAPS), tap)
 
     return te.compute(put(x.shape, axis, *coordinates.shape), element, "interpolate").astype(x.dtype)
-
-
-def _folded(place: Scalar, n: Dim, padding: str) -> Scalar:
-    """The element that stands at an index which may be outside."""
-    if padding == "reflect" and not is_one(n):
-        return n - 1 - abs(place % te.max(2 * n - 2, 1) - (n - 1))
-    return te.min(place % (2 * n), (-1 - place) % (2 * n)) if padding == "symmetric" else place
 
 
 @operator
@@ -107,25 +100,25 @@ def sample(x: Tensor, coordinates: Tensor, mode: str = "linear", padding: str = 
     parts = [squeeze(part, -1) for part in split(_precise(coordinates, y), -1, [1] * len(space))]
     if padding in ("zeros", "edge"):  # these give the same from here to infinity, which has no fraction
         parts = [clip(part, -2, n + 1) for part, n in zip(parts, space, strict=True)]
+    # The filter is separable: a tap's weight is the product of one from each axis's table.
     tables = [_taps(part, y.dtype, mode) for part in parts]
     taps = reduce_axes((places.shape[-1] for places, _ in tables), "tap")
 
-    def element(*at: Scalar) -> Any:
-        place, weights = zip(
-            *([t[(*at[:-1], tap)] for t in pair] for pair, tap in zip(tables, taps, strict=True)), strict=True
-        )
-        axes = list(zip(place, space, strict=True))
-        value = y[(at[0], *(clamped(_folded(i, n, padding), n) for i, n in axes), at[-1])]
+    def element(*at: Scalar) -> Reduction:
+        axes = [(places[(*at[:-1], tap)], n) for (places, _), tap, n in zip(tables, taps, space, strict=True)]
+        weights = [table[(*at[:-1], tap)] for (_, table), tap in zip(tables, taps, strict=True)]
+        value = y[(at[0], *(repeated(i, n, padding) for i, n in axes), at[-1])]
         if padding == "zeros":
             value = te.if_then_else(te.all(*((i >= 0) & (i < n) for i, n in axes)), value, 0)
-        return te.dot(*_weighed(math.prod(weights[1:], start=weights[0]), value), taps)
+        return te.dot(*_tap_factors(math.prod(weights[1:], start=weights[0]), value), taps)
 
     return te.compute((*coordinates.shape[:-1], x.shape[-1]), element, "sample").astype(x.dtype)
 
 
-def _bins(side: tuple[Any, ...], samples: Dim, fixed: bool, mode: str, dtype: DType) -> list[Tensor]:
+def _bins(
+    starts: Tensor, lengths: Tensor, bins: int, n: Dim, samples: Dim, fixed: bool, mode: str, dtype: DType
+) -> list[Tensor]:
     """The taps (region, bin, sample, 2) along one axis of `roi_align`. Samples that a region lacks repeat its last."""
-    starts, lengths, bins, n = side
     start, size = reshape(starts, (-1, 1, 1)), reshape(lengths, (-1, 1, 1)) / bins
     count = full(size.shape, samples, size.dtype) if fixed else ceil(size)
     number, corner = arange(samples, dtype=size.dtype), expand_dims(arange(bins, dtype=size.dtype), 1) * size + start
@@ -138,7 +131,14 @@ def _bins(side: tuple[Any, ...], samples: Dim, fixed: bool, mode: str, dtype: DT
 
 @operator
 def roi_align(
-    x: Tensor, images: Tensor, starts: Tensor, lengths: Tensor, bins: Any, samples: Dim, fixed: bool, mode: str = "avg"
+    x: Tensor,
+    images: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    bins: Sequence[int],
+    samples: Dim,
+    fixed: bool,
+    mode: str = "avg",
 ) -> Tensor:
     """Regions of `x` (batch, height, width, channels), each cut into `bins` that take the "avg" or "max" of samples.
 
@@ -148,15 +148,16 @@ def roi_align(
     fits = x.ndim == 4 and images.ndim == 1 and starts.shape == lengths.shape == (*images.shape, 2)
     require(fits and mode in ("avg", "max"), "roi_align.1", f"the regions {starts} or the mode {mode!r} do not fit {x}")
     y = floats(x, "roi_align")
-    sides = zip(*(split(_precise(part, y), 1, [1, 1]) for part in (starts, lengths)), bins, x.shape[1:3], strict=True)
-    (rows, down), (columns, across) = (_bins(side, samples, fixed, mode, y.dtype) for side in sides)
+    corners, sizes = (split(_precise(part, y), 1, [1, 1]) for part in (starts, lengths))
+    sides = zip(corners, sizes, bins, x.shape[1:3], strict=True)
+    (rows, down), (columns, across) = (_bins(*side, samples, fixed, mode, y.dtype) for side in sides)
     inner = reduce_axes((samples, 2, samples, 2))
     few = mode == "max" or (fixed and 4 * samples * samples <= _FEW_TAPS)
 
-    def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Any:
+    def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Reduction:
         first, second = (region, i, *inner[:2]), (region, j, *inner[2:])
         value = y[images[region], clamped(rows[first], x.shape[1]), clamped(columns[second], x.shape[2]), channel]
-        weight, value = _weighed(down[first] * across[second], value, few)
+        weight, value = _tap_factors(down[first] * across[second], value, few)
         return (te.sum if mode == "avg" else te.max)(weight * value, inner)
 
     return te.compute((*images.shape, *bins, x.shape[-1]), element, "roi_align").astype(x.dtype)
@@ -173,17 +174,18 @@ def fourier(x: Tensor, axis: int, length: Dim, inverse: bool = False, onesided: 
     require(fits, "fourier.1", f"{x} does not hold real or complex signals of length {length} along axis {axis}")
     y, half, real = floats(x, "fourier").astype(F64), length // 2 + 1, inverse and onesided
 
-    def rotation(turn: Scalar, source: Scalar, target: Scalar) -> Scalar:
-        angle = turn.astype(F64) * (2 * math.pi if inverse else -2 * math.pi) / length
-        return te.select(source == target, te.cos(angle), te.sin(angle) * (target - source)) / (
-            length if inverse else 1
-        )
+    def twiddle(power: Scalar, source: Scalar, target: Scalar) -> Scalar:
+        """A power of the root of unity, as the real matrix [[cos, sin], [-sin, cos]] that multiplies by it."""
+        angle = power.astype(F64) * (2 * math.pi if inverse else -2 * math.pi) / length
+        entry = te.select(source == target, te.cos(angle), te.sin(angle) * (target - source))
+        return entry / (length if inverse else 1)
 
-    rotations = te.compute((length, 2, 2), rotation, "rotations")
+    rotations = te.compute((length, 2, 2), twiddle, "rotations")
     j, part = reduce_axes((te.min(x.shape[axis], half if real else length), x.shape[-1]))
 
-    def element(*at: Scalar) -> Any:
+    def element(*at: Scalar) -> Reduction:
         value = y[(*put(at[:-1], axis, j), part)]
+        # In half a spectrum, each term but the constant and the Nyquist one stands for its conjugate too.
         value = te.select((j == 0) | (2 * j == length), value, value * 2) if real else value
         return te.dot(value, rotations[j * at[axis] % length, part, at[-1]], [j, part])
 

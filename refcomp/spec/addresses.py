@@ -51,7 +51,7 @@ def address(buffer: Buffer, indices: Sequence[Expr], swizzled: bool = True) -> E
         buffer, indices = in_panels(buffer), (*indices[:-2], indices[-1] // width, indices[-2], indices[-1] % width)
     offset = sum((place * stride for place, stride in zip(indices, strides(buffer), strict=True)), start=ZERO)
     if buffer.layout.swizzle and swizzled:
-        bits, low, high = buffer.layout.swizzle
+        bits, low, high = buffer.layout.swizzle  # bits of the row flip bits of the column, to avoid bank conflicts
         return op("xor", offset, offset // (1 << high) % (1 << bits) * (1 << low))
     return offset
 
@@ -67,5 +67,5 @@ def footprint(buffer: Buffer, ranges: Ranges | None = None) -> int:
         count *= greatest(buffer.shape[axis], ranges or {})
     if buffer.layout.swizzle:
         bits, low, _ = buffer.layout.swizzle
-        count += -count % (1 << low + bits)
+        count += -count % (1 << low + bits)  # the swizzle may move an element anywhere within a span this long
     return count * buffer.dtype.bytes

@@ -128,6 +128,7 @@ class Simplifier:
             case Op("floordiv" | "floormod" | "div" | "mod" as name, (left, right)):
                 top, bottom = self.linear(left), self.linear(right)
                 usable = not bottom.terms and 0 < bottom.offset < LIMIT and self.fits(top)
+                # Truncating division agrees with flooring division where the dividend is not negative.
                 if usable and (name.startswith("floor") or self.span(top)[0] >= 0):
                     return (self.floordiv if name.endswith("div") else self.floormod)(top, bottom.offset)
             case Op("min" | "max" as name, (left, right)):
@@ -142,7 +143,7 @@ class Simplifier:
                 low, high = self.interval(value)
                 if narrow.lowest <= low and high <= narrow.highest:
                     return self.linear(value)
-        atom = map_children(expr, self.simplify)
+        atom = map_children(expr, self.simplify)  # no rule applies, so it is opaque, unless it is a constant
         if variables(atom) or find(atom, Load):
             return Linear({atom: 1})
         return Linear({}, int(evaluate(atom, {})))
@@ -162,13 +163,15 @@ class Simplifier:
         least, most = self.span(rest)
         if least // divisor == most // divisor:
             return whole.plus(least // divisor)
-        for base, high, _ in self._digits(rest, divisor):
+        for base, high, _ in self._digits(rest, divisor):  # (4 * i + j) // 8 is i // 2, if 0 <= j < 4
             return whole.plus(self.floordiv(high, divisor // base))
         for atom, factor in rest.terms.items():
+            # (x // a + y) // b is (x + a * y) // (a * b)
             if factor == 1 and (inner := quotient_or_remainder(atom, "floordiv")):
                 top = self.linear(inner[0]).plus(rest.plus(Linear({atom: -1})), inner[1])
                 if self.fits(top) and inner[1] * divisor < LIMIT:
                     return whole.plus(self.floordiv(top, inner[1] * divisor))
+            # x % (b * m) // b is x // b % m
             inner = quotient_or_remainder(atom, "floormod")
             if inner and rest == Linear({atom: 1}) and inner[1] % divisor == 0 and self.fits(self.linear(inner[0])):
                 return whole.plus(self.floormod(self.floordiv(self.linear(inner[0]), divisor), inner[1] // divisor))
@@ -180,9 +183,10 @@ class Simplifier:
         least, most = self.span(rest)
         if least // divisor == most // divisor:
             return rest.plus(least // divisor, -divisor)
-        for base, high, low in self._digits(rest, divisor):
+        for base, high, low in self._digits(rest, divisor):  # (4 * i + j) % 8 is i % 2 * 4 + j, if 0 <= j < 4
             return low.plus(self.floormod(high, divisor // base), base)
         for atom, factor in rest.terms.items():
+            # (x % 8 + y) % 4 is (x + y) % 4
             if (inner := quotient_or_remainder(atom, "floormod")) and inner[1] * factor % divisor == 0:
                 top = rest.plus(Linear({atom: -factor})).plus(self.linear(inner[0]), factor)
                 if self.fits(top) and self.fits(self.linear(inner[0])):
@@ -216,7 +220,7 @@ class Simplifier:
         for atom, factor in form.terms.items():
             parts = atom.args if isinstance(atom, Op) and atom.name == "mul" else ()
             found = gcd(found, factor * prod(self.alignment(self.linear(part)) for part in parts))
-        return found & -found
+        return found & -found  # its lowest set bit: wrapping at 2^64 keeps only that factor
 
     def span(self, form: Linear) -> Interval:
         """The least and greatest value of a form over the integers."""
@@ -286,6 +290,7 @@ class Simplifier:
         if (found := self._intervals.get(atom)) is None:
             whole = int(atom.dtype.lowest), int(atom.dtype.highest)
             found = self._estimate(atom) or whole
+            # An estimate that leaves the dtype means that the value may wrap, and so be anything.
             found = self._intervals[atom] = found if whole[0] <= found[0] and found[1] <= whole[1] else whole
         return found
 
@@ -352,7 +357,7 @@ class Simplifier:
             return Op(name, (sides[0].expr(), sides[1].expr()), BOOL)
         if high < 0 or low >= 0:
             return TRUE if high < 0 else FALSE
-        for _, digit, _ in self._digits(gap, 0):
+        for _, digit, _ in self._digits(gap, 0):  # 4 * i + j < 8 is i < 2, if 0 <= j < 4
             return self._compare("lt", digit, Linear({}))
         if not above:
             sides = Linear({}, gap.offset), Linear(below)

@@ -212,7 +212,7 @@ def scalar_op(name: str, *operands: object) -> Scalar:
     literals = (plain(value) if name in CHOICES else as_expr(value) for value in values)
     dtype = reduce(_wider, typed or [literal.dtype for literal in literals])
     args = [cast(as_expr(value, dtype), dtype) for value in values]
-    if dtype.is_int and name in ("add", "sub", "mul"):
+    if dtype.is_int and name in ("add", "sub", "mul"):  # drop `+ 0` and `* 1`; for a float, -0 + 0 is not -0
         neutral = const(int(name == "mul"), dtype)
         if args[1] == neutral or (args[0] == neutral and name != "sub"):
             return Scalar(args[0] if args[1] == neutral else args[1])
@@ -305,5 +305,6 @@ def product(extents: Iterable[Dim], over: Iterable[Dim] = ()) -> Dim:
     if not over and all(type(n) is int for n in extents):
         return math.prod(extents)
     (scale, above), (divisor, below) = _factorised(extents), _factorised(over)
+    # Factors cancel before the division, so that (batch * 12 * n) / (batch * 4) is 3 * n even if batch may be 0.
     common = math.gcd(scale, divisor) or 1
     return as_dim(_multiplied(above - below, scale // common) // _multiplied(below - above, divisor // common))

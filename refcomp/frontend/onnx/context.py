@@ -9,11 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
+from onnx.defs import OpSchema
 
 from refcomp.frontend.onnx.protos import nested_nodes
 from refcomp.ops.packed import Format
+from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
+
+Value = Tensor | list[Tensor] | None
+"""What a name stands for: a tensor, a sequence, or an optional that is empty."""
+Reader = Callable[..., Value | tuple[Value, ...]]
+Ints = Sequence[int]
+Listed = Tensor | Ints | None
+"""An input of integers, which older opsets have as an attribute."""
+FunctionKey = tuple[str, str, str]
+"""A function's domain, name and overload."""
 
 MAX_NESTING = 40
 OLDEST_OPSET = 7
@@ -27,15 +38,15 @@ class Context:
     The values that `formats` names are of a storage format, and their tensors hold its codes.
     """
 
-    readers: Mapping[str, Callable[..., Any]]
+    readers: Mapping[str, Reader]
     opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], FunctionProto]
+    functions: Mapping[FunctionKey, FunctionProto]
     path: Path | None
     formats: Mapping[str, Format] = field(default_factory=dict)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
 
-    def within(self, function: FunctionProto, attributes: Mapping[str, Any]) -> Context:
+    def within(self, function: FunctionProto, attributes: Mapping[str, AttributeProto]) -> Context:
         """The context of a function's body."""
         if self.depth > MAX_NESTING:
             raise InvalidProgram(f"functions call each other more than {MAX_NESTING} deep")
@@ -43,7 +54,7 @@ class Context:
         return replace(self, opsets=opsets, formats={}, attributes=attributes, depth=self.depth + 1)
 
     def schema(self, node: NodeProto) -> Any:
-        """ONNX's definition of a node's operator, or None."""
+        """ONNX's definition of a node's operator, or None. onnx's stub of `OpSchema` lacks its functions."""
         domain = domain_of(node)
         return _schema(node.op_type, self.opsets[domain], domain) if domain in self.opsets else None
 
@@ -53,18 +64,18 @@ class Context:
             if (schema := self.schema(node)) and (reason := _misfit(node, schema, self.opsets[schema.domain])):
                 raise InvalidProgram(f"{title(node)}: {reason}")
 
-    def body(self, node: NodeProto, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> FunctionProto:
+    def body(self, node: NodeProto, inputs: Sequence[Value], attributes: Mapping[str, AttributeProto]) -> FunctionProto:
         """The function that ONNX defines a node by, given its inputs and what its attributes refer to."""
         resolved = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
         for name, attribute in attributes.items():
             resolved.attribute.append(attribute)
             resolved.attribute[-1].name = name
-        body = _body(self.schema(node), self.opsets[domain_of(node)], resolved, inputs)
-        if not body.node:
+        body = (schema := self.schema(node)) and _body(schema, self.opsets[schema.domain], resolved, inputs)
+        if not body or not body.node:
             raise InvalidProgram("ONNX defines no body for these inputs and attributes")
         return body
 
-    def calls(self, nodes: Iterable[NodeProto], counts: dict[Any, int]) -> int:
+    def calls(self, nodes: Iterable[NodeProto], counts: dict[FunctionKey, int]) -> int:
         """How many nodes these come to once the model's functions are inlined. `counts` has those of the functions."""
         total = 0
         for node in nested_nodes(nodes):
@@ -90,7 +101,7 @@ class Context:
         return found
 
 
-def domain_of(node: Any) -> str:
+def domain_of(node: NodeProto | OperatorSetIdProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain
 
 
@@ -108,7 +119,7 @@ def attributes_of(node: NodeProto) -> list[AttributeProto]:
     return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
 
 
-def opsets_of(owner: Any) -> dict[str, int]:
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     """The version of each domain that a model or function imports."""
     return {domain_of(entry): entry.version for entry in owner.opset_import}
 
@@ -118,7 +129,7 @@ def _schema(name: str, opset: int, domain: str) -> Any:
     return onnx.defs.get_schema(name, opset, domain) if onnx.defs.has(name, opset, domain) else None
 
 
-def _misfit(node: NodeProto, schema: Any, opset: int) -> str | None:
+def _misfit(node: NodeProto, schema: OpSchema, opset: int) -> str | None:
     given, allowed = {attribute.name for attribute in attributes_of(node)}, schema.attributes
     if unknown := sorted(given - allowed.keys()):
         return f"it has no attribute {', '.join(unknown)} in opset {opset}"
@@ -129,7 +140,7 @@ def _misfit(node: NodeProto, schema: Any, opset: int) -> str | None:
     return f"it cannot give {len(node.output)} outputs" if len(node.output) > schema.max_output else None
 
 
-def _type(value: Any) -> onnx.TypeProto:
+def _type(value: Value) -> onnx.TypeProto:
     if isinstance(value, list):
         return onnx.helper.make_sequence_type_proto(_type(value[0] if value else None))
     if value is None:
@@ -138,7 +149,8 @@ def _type(value: Any) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
 
 
-def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Any]) -> FunctionProto:
+def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Value]) -> FunctionProto:
+    """A schema's function, in the newest version that an opset has. Some are made for the types of the inputs."""
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((version for version in versions if version <= opset), default=min(versions))
     if not schema.has_context_dependent_function:

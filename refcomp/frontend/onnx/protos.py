@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -40,6 +40,7 @@ DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): d
 _NUMPY_NAMES = {code: onnx.helper.tensor_dtype_to_np_dtype(code).name for code in onnx.helper.get_all_tensor_dtypes()}
 STORAGE = {code: FORMATS[name] for code, name in _NUMPY_NAMES.items() if name in FORMATS}
 """The storage formats by their numbers in ONNX. An older onnx package lacks some."""
+_T = TypeVar("_T")
 Stored = TensorProto | SparseTensorProto
 
 
@@ -116,7 +117,7 @@ def _contents(path: Path) -> memoryview:
             return memoryview(file.read())
 
 
-def read_model(source: Any) -> tuple[ModelProto, Path | None, Mapping[int, memoryview]]:
+def read_model(source: object) -> tuple[ModelProto, Path | None, Mapping[int, memoryview]]:
     """The model in a path, in bytes or in a proto; its path, beside which its external data may be; and the raw data
     that was taken out of its initializers."""
     raw: Mapping[int, memoryview] = {}
@@ -146,7 +147,7 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None, Mapping[int, memor
     graph, nodes = model.graph, list(_all_nodes(model))
     names = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
     names += [item.domain for item in (*nodes, *model.opset_import)] + [node.op_type for node in nodes]
-    if bytes in map(type, names):
+    if bytes in map(type, names):  # as protobuf gives a string that it cannot decode
         raise InvalidProgram(f"{what} is truncated, corrupt or not ONNX: a name in it is not UTF-8")
     return model, path.absolute() if path else None, raw
 
@@ -154,16 +155,15 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None, Mapping[int, memor
 def without_weights(model: ModelProto) -> ModelProto:
     """A copy of a model that lacks its initializers, but for the types and shapes of those in a storage format."""
 
-    def fields(message: Any) -> dict[str, Any]:
-        kept = [(f.name, value) for f, value in message.ListFields() if f.name not in ("graph", "initializer")]
-        return {name: _text(value) for name, value in kept}
+    def fields(message: ModelProto | GraphProto) -> dict[str, Any]:
+        return {f.name: _text(value) for f, value in message.ListFields() if f.name not in ("graph", "initializer")}
 
     packed = [p for p in model.graph.initializer if p.data_type in STORAGE]
     types = [TensorProto(name=p.name, data_type=p.data_type, dims=p.dims) for p in packed]
     return ModelProto(graph=GraphProto(initializer=types, **fields(model.graph)), **fields(model))
 
 
-def _text(value: Any) -> Any:
+def _text(value: _T | bytes) -> _T | str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
@@ -266,10 +266,10 @@ def initializers(
     return {**stored, **{p.name: _unpacked(p, stored[p.name]) for p in graph.initializer}}
 
 
-def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
+def read_attribute(attribute: AttributeProto, path: Path | None) -> object:
     """An attribute as a number, text, a constant, a graph, or a tuple of those."""
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         if isinstance(value, Stored):
             return _unpacked(value, read_tensor(value, path))
         if isinstance(value, list):
@@ -279,7 +279,7 @@ def read_attribute(attribute: AttributeProto, path: Path | None) -> Any:
     return convert(onnx.helper.get_attribute_value(attribute))
 
 
-def nested_nodes(nodes: Any) -> Iterator[NodeProto]:
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """Some nodes, and those of the graphs within them."""
     for node in nodes:
         yield node
@@ -298,14 +298,14 @@ def reads_files(model: ModelProto) -> bool:
     return any(b"location" in attribute.SerializeToString() for attribute in attributes)  # the key of a file's name
 
 
-def names_read(nodes: Any) -> set[str]:
+def names_read(nodes: Iterable[NodeProto]) -> set[str]:
     """The names that some nodes, or the graphs within them, may read."""
     inner = list(nested_nodes(nodes))
     returned = {output.name for node in inner for attribute in node.attribute for output in attribute.g.output}
     return {name for node in inner for name in node.input} | returned
 
 
-def in_running_order(nodes: Any) -> list[NodeProto]:
+def in_running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Nodes with each after those that it reads. ONNX asks for that order, but tools that edit models break it."""
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     if twice := [name for at, node in enumerate(nodes) for name in node.output if name and makers[name] != at]:

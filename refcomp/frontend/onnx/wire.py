@@ -29,6 +29,7 @@ def _fields(data: memoryview, seen: Iterator[int]) -> Iterator[tuple[int, memory
     end = 0
     while end < len(data):
         tag, start = _varint(data, first := end)
+        # The low three bits are the wire type: 0 is a varint, 2 has a length, and 1 and 5 are of 64 and 32 bits.
         if tag & 7 == 0:
             end = _varint(data, start)[1]
         else:
@@ -48,6 +49,7 @@ def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
     seen, tensors = count(), count()
 
     def strip(data: memoryview, depth: int, place: int) -> bytes:
+        """A message that lies `depth` steps along the path, encoded again. `place` numbers its initializer."""
         parts: list[bytes | memoryview] = []
         for tag, contents, whole in _fields(data, seen):
             wanted = tag == _PATH[depth] << 3 | 2

@@ -1,15 +1,17 @@
 """How each ONNX operator is said in refcomp's operators. One that is not here is read through its function body.
 
 A reader takes the scope, the node's inputs and its attributes. A parameter serves as both where an attribute became
-an input in a later opset. A reader returns one value, or a tuple of them; a list is an ONNX sequence.
+an input in a later opset. It has its operator's name, and returns one value or a tuple of them.
 """
 
+from inspect import getmembers, isfunction
 from types import MappingProxyType
 
 from refcomp.frontend.onnx.readers import (
     arithmetic,
     attention,
     conversions,
+    direct,
     losses,
     networks,
     quantized,
@@ -19,12 +21,7 @@ from refcomp.frontend.onnx.readers import (
     signals,
 )
 
-_MODULES = arithmetic, attention, conversions, losses, networks, quantized, selection, sequences, shapes, signals
+_ALL = arithmetic, attention, conversions, direct, losses, networks, quantized, selection, sequences, shapes, signals
 READERS = MappingProxyType(
-    {
-        name: reader
-        for module in _MODULES
-        for name, reader in vars(module).items()
-        if name[0].isupper() and getattr(reader, "__module__", None) == module.__name__
-    }
+    {name: f for module in _ALL for name, f in getmembers(module, isfunction) if name[0].isupper()}
 )

@@ -5,41 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import ml_dtypes
 
 from refcomp import ops
+from refcomp.frontend.onnx.context import Listed, Reader
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.ops.base import as_float, axis_of, floats, require, wide
+from refcomp.ops.base import Axes, as_float, axis_of, floats, require, wide
 from refcomp.spec.dtypes import F16
 from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Tensor
 
-Reader = Callable[..., Any]
 
-
-def _direct(*names: str) -> list[Reader]:
-    """Readers for operators that take the node's inputs as they are."""
-
-    def reader(operator: Reader) -> Reader:
-        return lambda scope, *inputs: operator(*inputs)
-
-    return [reader(ops.OPERATORS[name]) for name in names]
-
-
-Add, Sub, Mul, Div, Pow, Neg, Abs = _direct("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
-Equal, Less, LessOrEqual, Greater, GreaterOrEqual = _direct("equal", "less", "less_equal", "greater", "greater_equal")
-And, Or, Xor, Not = _direct("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
-BitwiseAnd, BitwiseOr, BitwiseXor, BitwiseNot = And, Or, Xor, Not
-Floor, Ceil, Round, Sign, Sqrt, Erf = _direct("floor", "ceil", "rint", "sign", "sqrt", "erf")
-Exp, Expm1, Log, Log1p, Sigmoid, Softplus = _direct("exp", "expm1", "log", "log1p", "sigmoid", "softplus")
-Sin, Cos, Tan, Asin, Acos, Atan = _direct("sin", "cos", "tan", "asin", "acos", "atan")
-Sinh, Cosh, Tanh, Asinh, Acosh, Atanh = _direct("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-Relu, Where, MatMul, Det = _direct("relu", "where", "matmul", "determinant")
-
-
-def _variadic(operator: Reader) -> Reader:
+def _variadic(operator: Callable[[Tensor, Tensor], Tensor]) -> Reader:
     return lambda scope, *inputs: reduce(operator, inputs)
 
 
@@ -47,6 +25,7 @@ Max, Min = map(_variadic, (ops.maximum, ops.minimum))
 
 
 def Sum(scope: Scope, *inputs: Tensor) -> Tensor:
+    # A sum of two rounds once as it is, so only a longer one needs to be widened.
     return reduce(ops.add, map(wide, inputs) if inputs[2:] else inputs).astype(inputs[0].dtype)
 
 
@@ -75,10 +54,10 @@ def IsNaN(scope: Scope, x: Tensor) -> Tensor:
 
 def IsInf(scope: Scope, x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     ends = [float(end) for end, wanted in (("-inf", detect_negative), ("inf", detect_positive)) if wanted]
-    return reduce(ops.bitwise_or, [ops.equal(x, end) for end in ends or [float("nan")]])
+    return reduce(ops.bitwise_or, [ops.equal(x, end) for end in ends or [math.nan]])  # nothing equals NaN
 
 
-def Clip(scope: Scope, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def Clip(scope: Scope, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     # A float16 may be kept as a larger float32, which an end that was left out must not clip, as in onnxruntime.
     largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_float and x.dtype is not F16 else None
     low, high = (ops.reshape(end, ()) if isinstance(end, Tensor) and end.ndim else end for end in (min, max))
@@ -93,10 +72,6 @@ def Shrink(scope: Scope, x: Tensor, bias: float = 0, lambd: float = 0.5) -> Tens
 def PRelu(scope: Scope, x: Tensor, slope: Tensor) -> Tensor:
     by_channel = scope.opset < 7 and slope.ndim == 1
     return ops.leaky_relu(x, ops.expand_dims(slope, range(1, x.ndim - 1)) if by_channel else slope)
-
-
-def LeakyRelu(scope: Scope, x: Tensor, alpha: float = 0.01) -> Tensor:
-    return ops.leaky_relu(x, alpha)
 
 
 def _exponential_unit(x: Tensor, alpha: float, gain: float = 1, width: float = 1) -> Tensor:
@@ -119,12 +94,10 @@ def Celu(scope: Scope, x: Tensor, alpha: float = 1) -> Tensor:
     return _exponential_unit(x, alpha, width=alpha)
 
 
-def Gelu(scope: Scope, x: Tensor, approximate: str = "none") -> Tensor:
-    return ops.gelu(x, approximate)
-
-
-def _reduction(operator: Reader) -> Reader:
-    def reader(scope: Scope, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+def _reduction(operator: Callable[[Tensor, Axes, bool], Tensor]) -> Reader:
+    def reader(
+        scope: Scope, x: Tensor, axes: Listed = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
         return operator(x, scope.ints(axes) or (() if noop_with_empty_axes else None), bool(keepdims))
 
     return reader
@@ -149,7 +122,7 @@ def _extreme(largest: bool) -> Reader:
 ArgMax, ArgMin = _extreme(True), _extreme(False)
 
 
-def _along(operator: Reader) -> Reader:
+def _along(operator: Callable[[Tensor, int | range], Tensor]) -> Reader:
     """Before opset 13, these work on all the axes from `axis` on."""
 
     def reader(scope: Scope, x: Tensor, axis: int | None = None) -> Tensor:
@@ -160,7 +133,7 @@ def _along(operator: Reader) -> Reader:
     return reader
 
 
-def _hardmax(x: Tensor, axes: Any) -> Tensor:
+def _hardmax(x: Tensor, axes: int | range) -> Tensor:
     if surely(product(x.shape) == 0):
         return x
     if isinstance(axes, int):
@@ -183,7 +156,7 @@ def Gemm(
     scope: Scope,
     a: Tensor,
     b: Tensor,
-    c: Any = None,
+    c: Tensor | None = None,
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
@@ -192,6 +165,6 @@ def Gemm(
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else as_float(x) * factor
 
-    left, right = (ops.moveaxis(x, -1, -2) if turned and x.ndim > 1 else x for x, turned in ((a, transA), (b, transB)))
+    left, right = (ops.moveaxis(x, -1, -2) if trans and x.ndim > 1 else x for x, trans in ((a, transA), (b, transB)))
     y = scaled(ops.matmul(left, right, wide(a).dtype), alpha)
     return (y if c is None or beta == 0 else y + scaled(wide(c), beta).astype(y.dtype)).astype(a.dtype)

@@ -21,8 +21,8 @@ def _by_heads(x: Tensor, heads: int) -> Tensor:
     return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, as_dim(x.shape[2] // heads))), _HEADS_AND_TOKENS)
 
 
-def _shared(x: Tensor, heads: Dim) -> Tensor:
-    """Each head of keys or values, once for each head of queries in its group."""
+def _repeated_heads(x: Tensor, heads: Dim) -> Tensor:
+    """Grouped-query attention: each head of keys or values, once for each head of queries in its group."""
     batch, own, *rest = x.shape
     if own == heads:
         return x
@@ -31,11 +31,11 @@ def _shared(x: Tensor, heads: Dim) -> Tensor:
 
 def _scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     """The scaled products, in f32 or f64."""
-    turned, dtype = ops.transpose(k, (0, 1, 3, 2)), wide(q).dtype
+    transposed, dtype = ops.transpose(k, (0, 1, 3, 2)), wide(q).dtype
     factor = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else scale
     if q.dtype in HALVES or abs(factor) > 1:  # a 16-bit query times the factor would be rounded again
-        return ops.matmul(q, turned, dtype) * factor
-    return ops.matmul(q * factor, turned)
+        return ops.matmul(q, transposed, dtype) * factor
+    return ops.matmul(q * factor, transposed)
 
 
 def _bias(seen: Tensor, dtype: DType) -> Tensor:
@@ -53,7 +53,7 @@ def _given_bias(scope: Scope, mask: Tensor, keys: Dim, dtype: DType) -> Tensor:
 def _visible(queries: Dim, keys: Dim, past: Dim, lengths: Tensor | None, left: int, right: int) -> list[Tensor]:
     """The conditions on which a query sees a key, by their places. A negative `left` or `right` sets no limit."""
     key, query, conditions = ops.arange(keys), ops.expand_dims(ops.arange(queries, past), 1), []
-    if lengths is not None:
+    if lengths is not None:  # the queries are the last of each sample's valid keys
         ends = ops.expand_dims(lengths, (1, 2, 3))
         query, conditions = query + (ends - queries), [key < ends]
     return conditions + [query - key <= left] * (left >= 0) + [key - query <= right] * (right >= 0)
@@ -91,7 +91,7 @@ def Attention(
     if past_k is not None:
         k, v = ops.concat([past_k, k], 2), ops.concat([past_v, v], 2)
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    scores = _scores(q, _shared(k, heads), scale)
+    scores = _scores(q, _repeated_heads(k, heads), scale)
     capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
     visible = _visible(queries, keys, past, lengths, left_window_size, 0 if is_causal else right_window_size)
     biases = [_bias(reduce(ops.bitwise_and, visible), scores.dtype)] if visible else []
@@ -99,9 +99,10 @@ def Attention(
     bias = reduce(ops.add, biases) if biases else None
     masked = capped if bias is None else capped + bias
     weights = ops.softmax(masked.astype("float64") if dtype_of(softmax_precision).bits > 32 else masked)
+    # The softmax of a row with no visible key is NaN, and ONNX wants zeros. A causal mask alone leaves no such row.
     if bias is not None and bias.ndim and (mask is not None or lengths is not None or left_window_size >= 0):
         weights = ops.where(ops.equal(ops.reduce_max(bias, -1, True), -math.inf), 0, weights)
     # The weights stay wide: over more than 2^14 keys, most would be subnormal in f16.
-    y = ops.matmul(weights, _shared(v, heads).astype(weights.dtype)).astype(q.dtype)
+    y = ops.matmul(weights, _repeated_heads(v, heads).astype(weights.dtype)).astype(q.dtype)
     y = ops.reshape(ops.transpose(y, _HEADS_AND_TOKENS), (batch, queries, heads * y.shape[-1])) if packed else y
     return y, k, v, (scores, capped, masked, weights)[qk_matmul_output_mode].astype(q.dtype)

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Required, TypedDict, Unpack
 
 import numpy as np
 
 from refcomp import ops
+from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.ops.base import axis_of, floats, put, require, wide
+from refcomp.ops.base import Operator, Shape, axis_of, floats, put, require, wide
 from refcomp.ops.linear import same_pads
-from refcomp.spec.dtypes import BOOL, F16
+from refcomp.spec.dtypes import BOOL, F16, DTypeLike
 from refcomp.spec.formulas import largest
 from refcomp.spec.scalar import Dim, as_dim, product
 from refcomp.spec.tensor import Tensor
+
+
+class Window(TypedDict, total=False):
+    """The attributes that place a sliding window."""
+
+    auto_pad: str
+    pads: Ints
+    strides: Ints
+    dilations: Ints
+
+
+class _Pool(Window, total=False):
+    kernel_shape: Required[Ints]
+    ceil_mode: int
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -32,12 +47,13 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
 
 
 def kernel_first(weight: Tensor) -> Tensor:
+    """Weights (outputs, channels, *kernel) as (*kernel, channels, outputs)."""
     return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
 
 
 def window_of(
-    x: Tensor, kernel: Any, auto_pad: str = "NOTSET", pads: Any = None, strides: Any = None, dilations: Any = None
-) -> tuple[Any, Any, Any]:
+    x: Tensor, kernel: Shape, auto_pad: str = "NOTSET", pads: Ints = (), strides: Ints = (), dilations: Ints = ()
+) -> tuple[Ints, Sequence[tuple[Dim, Dim]], Ints]:
     """The strides, pairs of pads and dilations that a node's attributes mean."""
     rank = len(kernel)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
@@ -46,32 +62,36 @@ def window_of(
     stated = list(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad == "NOTSET":
         return strides, stated, dilations
-    found = [(0, 0)] * rank if auto_pad == "VALID" else same_pads(x.shape[2:], kernel, strides, dilations)
+    found: list[tuple[Dim, Dim]] = (
+        [(0, 0)] * rank if auto_pad == "VALID" else same_pads(x.shape[2:], kernel, strides, dilations)
+    )
     found = [(after, before) for before, after in found] if auto_pad == "SAME_LOWER" else found
     require(not any(pads) or stated == found, "window.6", f"the pads {list(pads)} are not those of {auto_pad}")
     return strides, found, dilations
 
 
-def kernel_of(weight: Tensor, stated: Any) -> tuple[Dim, ...]:
+def kernel_of(weight: Tensor, stated: Ints | None) -> tuple[Dim, ...]:
     """The weights' spatial shape, which a node may state too."""
     kernel = tuple(weight.shape[2:])
-    require(
-        not stated or tuple(stated) == kernel, "conv.2", f"kernel_shape {stated} is not that of the weights {weight}"
-    )
+    require(tuple(stated or kernel) == kernel, "conv.2", f"kernel_shape {stated} is not that of the weights {weight}")
     return kernel
 
 
-def biased(y: Tensor, bias: Any, dtype: Any) -> Tensor:
-    require(
-        bias is None or bias.shape == y.shape[-1:],
-        "conv.3",
-        f"the bias {bias} is not one number for each output channel",
-    )
+def biased(y: Tensor, bias: Tensor | None, dtype: DTypeLike) -> Tensor:
+    """A convolution's result as ONNX has it. The bias is added before the sums are rounded to `dtype`."""
+    fits = bias is None or bias.shape == y.shape[-1:]
+    require(fits, "conv.3", f"the bias {bias} is not one number for each output channel")
     return channels_first((y if bias is None else y + bias.astype(y.dtype)).astype(dtype))
 
 
 def Conv(
-    scope: Scope, x: Tensor, weight: Tensor, bias: Any = None, group: int = 1, kernel_shape: Any = None, **window: Any
+    scope: Scope,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    **window: Unpack[Window],
 ) -> Tensor:
     require(x.dtype is weight.dtype, "dtype.4", f"conv cannot multiply {x.dtype} by {weight.dtype}")
     steps = window_of(x, kernel_of(weight, kernel_shape), **window)
@@ -82,18 +102,19 @@ def ConvTranspose(
     scope: Scope,
     x: Tensor,
     weight: Tensor,
-    bias: Any = None,
+    bias: Tensor | None = None,
     group: int = 1,
-    kernel_shape: Any = None,
-    output_padding: Any = None,
-    output_shape: Any = None,
-    auto_pad: str = "NOTSET",
-    **window: Any,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    **window: Unpack[Window],
 ) -> Tensor:
     space, kernel = x.shape[2:], kernel_of(weight, kernel_shape)
-    same, extra = auto_pad in ("SAME_UPPER", "SAME_LOWER"), output_padding or [0] * len(kernel)
-    strides, pads, dilations = window_of(x, kernel, "VALID" if same else auto_pad, **window)
-    if output_shape or same:
+    auto_pad, extra = window.get("auto_pad"), output_padding or [0] * len(kernel)
+    if same := auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        window["auto_pad"] = "VALID"
+    strides, pads, dilations = window_of(x, kernel, **window)
+    if output_shape or same:  # the pads crop what is not wanted. If too little is there, the end is filled
         wanted = output_shape[-len(space) :] if output_shape else [n * s for n, s in zip(space, strides, strict=True)]
         axes = zip(space, kernel, strides, dilations, extra, wanted, strict=True)
         totals = [s * (n - 1) + more + (size - 1) * d + 1 - out for n, size, s, d, more, out in axes]
@@ -104,40 +125,42 @@ def ConvTranspose(
     return biased(y, bias, x.dtype)
 
 
-def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Any) -> Tensor:
+def Col2Im(scope: Scope, x: Tensor, image: Tensor, block: Tensor, **window: Unpack[Window]) -> Tensor:
     space, kernel = scope.numbers(image), scope.ints(block)
     strides, pads, dilations = window_of(x, kernel, **window)
     axes = zip(space, kernel, strides, pads, dilations, strict=True)
     places = [(n + sum(ends) - (size - 1) * dilation - 1) // stride + 1 for n, size, stride, ends, dilation in axes]
     channels = x.shape[1] // product(kernel)
+    # The inverse of im2col: each column is one window's elements, and windows that overlap are added.
     patches = ops.transpose(ops.reshape(x, (x.shape[0], channels, product(kernel), x.shape[2])), (0, 3, 2, 1))
     patches = ops.reshape(patches, (x.shape[0], *places, *kernel, channels))
     patches = patches.astype("int32") if x.dtype is BOOL else patches
     return channels_first(ops.overlap_add(patches, space, strides, pads, dilations).astype(x.dtype))
 
 
-def _pool(operator: Any, x: Tensor, *more: Any, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> Tensor:
+def _pool(
+    operator: Operator, x: Tensor, *more: float, kernel_shape: Ints, ceil_mode: int = 0, **window: Unpack[Window]
+) -> Tensor:
     steps = window_of(x, kernel_shape, **window)
     return channels_first(operator(channels_last(x), kernel_shape, *steps, bool(ceil_mode), *more))
 
 
-def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Any) -> Tensor:
+def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Unpack[_Pool]) -> Tensor:
     return _pool(ops.average_pool, x, bool(count_include_pad), **window)
 
 
-def LpPool(scope: Scope, x: Tensor, p: float = 2, **window: Any) -> Tensor:
+def LpPool(scope: Scope, x: Tensor, p: float = 2, **window: Unpack[_Pool]) -> Tensor:
     return _pool(ops.norm_pool, x, p, **window)
 
 
-def MaxPool(scope: Scope, x: Tensor, storage_order: int = 0, **window: Any) -> Any:
+def MaxPool(scope: Scope, x: Tensor, storage_order: int = 0, **window: Unpack[_Pool]) -> tuple[Tensor, ...]:
     y, space = _pool(ops.max_pool, x, **window), x.shape[2:]
     if not scope.wants(1):
-        return y
+        return (y,)
     places = _pool(ops.max_pool_indices, x, **window)
-    if storage_order:
-        places = ops.gather(
-            ops.reshape(ops.transpose(ops.reshape(ops.arange(product(space)), space[::-1])), [-1]), places
-        )
+    if storage_order:  # look up each element's column-major position by its row-major one
+        positions = ops.transpose(ops.reshape(ops.arange(product(space)), space[::-1]))
+        places = ops.gather(ops.reshape(positions, [-1]), places)
     planes = ops.reshape(ops.arange(product(x.shape[:2])), (*x.shape[:2], *[1] * len(space)))
     return y, places + planes * product(space)
 
@@ -154,7 +177,7 @@ def GlobalLpPool(scope: Scope, x: Tensor, p: float = 2) -> Tensor:
     return ops.norm(x, range(2, x.ndim), True, p)
 
 
-def LRN(scope: Scope, x: Tensor, **attributes: Any) -> Tensor:
+def LRN(scope: Scope, x: Tensor, **attributes: float) -> Tensor:
     return channels_first(ops.local_response_norm(channels_last(x), **attributes))
 
 
@@ -183,11 +206,10 @@ def BatchNormalization(
     momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     scale, bias, *stored = (_along(param, min(1, x.ndim - 1), x) for param in params)
-    require(
-        scope.opset >= 7 and (training_mode or not scope.wants(1)), "batch_norm.1", "this old form is not supported"
-    )
+    is_modern = scope.opset >= 7 and (training_mode or not scope.wants(1))
+    require(is_modern, "batch_norm.1", "this old form is not supported")
     if not training_mode:
         return ops.normalize(x, *stored, scale, bias, epsilon)
     current = ops.moments(x, put(range(x.ndim), 1))
@@ -226,8 +248,14 @@ def RMSNormalization(
 
 
 def LayerNormalization(
-    scope: Scope, x: Tensor, scale: Tensor, bias: Any = None, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Any:
+    scope: Scope,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, ...]:
     axes, stash = range(axis_of(axis, x.ndim), x.ndim), dtype_of(stash_type)
     precise = _stashed(x, stash_type)
     mean, variance = ops.moments(precise, axes)
@@ -235,7 +263,14 @@ def LayerNormalization(
     return y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)
 
 
-def Dropout(scope: Scope, x: Tensor, ratio: Any = None, training: Any = None, seed: int = 0, is_test: int = 0) -> Any:
+def Dropout(
+    scope: Scope,
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training: Tensor | int | None = None,
+    seed: int = 0,
+    is_test: int = 0,
+) -> tuple[Tensor, Tensor]:
     training = int(not is_test) if scope.opset < 7 else training
     drops = training is not None and scope.number(training) and (ratio is None or scope.number(ratio) > 0)
     require(not drops, "dropout.1", "random numbers are not supported, so neither is training mode")

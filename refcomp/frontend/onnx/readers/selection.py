@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from refcomp import ops
+from refcomp.frontend.onnx.context import Ints, Listed, Reader
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axis_of, put, unflatten
 from refcomp.spec.scalar import Dim, product
@@ -20,31 +19,22 @@ def _flat(x: Tensor) -> Tensor:
     return ops.reshape(x, [product(x.shape)])
 
 
-def CumSum(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return ops.accumulate(x, int(scope.number(axis)), "add", bool(exclusive), bool(reverse))
+def _cumulative(combine: str) -> Reader:
+    def reader(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        return ops.accumulate(x, int(scope.number(axis)), combine, bool(exclusive), bool(reverse))
+
+    return reader
 
 
-def CumProd(scope: Scope, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return ops.accumulate(x, int(scope.number(axis)), "mul", bool(exclusive), bool(reverse))
+CumSum, CumProd = map(_cumulative, ("add", "mul"))
 
 
 def LogCumSumExp(scope: Scope, x: Tensor, axis: int = 0) -> Tensor:
     return ops.accumulate(x, axis, "logaddexp")
 
 
-def ScatterElements(scope: Scope, *inputs: Tensor, axis: int = 0, reduction: str = "none") -> Tensor:
-    return ops.scatter_elements(*inputs, axis, reduction)
-
-
-Scatter = ScatterElements
-
-
-def ScatterND(scope: Scope, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    return ops.scatter_nd(x, indices, updates, reduction)
-
-
 def TensorScatter(
-    scope: Scope, cache: Tensor, update: Tensor, starts: Any = None, axis: int = -2, mode: str = "linear"
+    scope: Scope, cache: Tensor, update: Tensor, starts: Tensor | None = None, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
     axis = axis_of(axis, cache.ndim)
     places = _counting(update.shape[axis], axis, cache.ndim)
@@ -54,13 +44,20 @@ def TensorScatter(
 
 
 def MaxUnpool(
-    scope: Scope, x: Tensor, indices: Tensor, shape: Any = None, *, kernel_shape: Any, pads: Any = (), strides: Any = ()
+    scope: Scope,
+    x: Tensor,
+    indices: Tensor,
+    shape: Listed = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
 ) -> Tensor:
     rank = len(kernel_shape)
     axes = zip(x.shape[2:], kernel_shape, strides or [1] * rank, range(rank), strict=True)
     space = [(n - 1) * stride + size - sum(pads[axis::rank]) for n, size, stride, axis in axes]
-    shape = scope.numbers(shape) or [*x.shape[:2], *space]
-    return ops.reshape(ops.scatter_elements(ops.full([product(shape)], 0, x.dtype), _flat(indices), _flat(x)), shape)
+    whole = scope.numbers(shape) or [*x.shape[:2], *space]
+    return ops.reshape(ops.scatter_elements(ops.full([product(whole)], 0, x.dtype), _flat(indices), _flat(x)), whole)
 
 
 def ReverseSequence(scope: Scope, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
@@ -69,7 +66,9 @@ def ReverseSequence(scope: Scope, x: Tensor, lengths: Tensor, batch_axis: int = 
     return ops.gather_elements(x, ops.expand(ops.where(times < ends, ends - 1 - times, times), x.shape), time_axis)
 
 
-def TopK(scope: Scope, x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+def TopK(
+    scope: Scope, x: Tensor, k: Tensor | int, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
     indices = ops.argsort(x, axis, scope.number(k), bool(largest))
     return ops.gather_elements(x, indices, axis), indices
 
@@ -96,7 +95,7 @@ def Compress(scope: Scope, x: Tensor, condition: Tensor, axis: int | None = None
     return ops.gather(_flat(x) if axis is None else x, chosen, axis or 0)
 
 
-def Unique(scope: Scope, x: Tensor, axis: int | None = None, sorted: int = 1) -> Any:
+def Unique(scope: Scope, x: Tensor, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x = _flat(x) if axis is None else x
     return ops.unique(x, _count(scope, ops.sorted_kinds(x, axis or 0)[1]), axis or 0, bool(sorted))
 
@@ -105,9 +104,9 @@ def NonMaxSuppression(
     scope: Scope,
     boxes: Tensor,
     scores: Tensor,
-    most: Any = None,
-    overlap: Any = None,
-    least_score: Any = None,
+    most: Tensor | None = None,
+    overlap: Tensor | None = None,
+    least_score: Tensor | None = None,
     center_point_box: int = 0,
 ) -> Tensor:
     if center_point_box:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from refcomp import ops
+from refcomp.frontend.onnx.context import Value
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axis_of
 from refcomp.spec.limits import MAX_CALLS
@@ -12,7 +11,7 @@ from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram, Trap
 
 
-def _position(scope: Scope, items: list[Tensor], position: Any, spare: int = 0) -> int:
+def _position(scope: Scope, items: list[Tensor], position: Tensor | None, spare: int = 0) -> int:
     """A place in a sequence, by default the last. With `spare`, that is one past its end."""
     at = len(items) - 1 + spare if position is None else int(scope.number(position))
     if not -len(items) <= at < len(items) + spare:
@@ -36,17 +35,19 @@ def SequenceAt(scope: Scope, items: list[Tensor], position: Tensor) -> Tensor:
     return items[_position(scope, items, position)]
 
 
-def SequenceInsert(scope: Scope, items: list[Tensor], item: Tensor, position: Any = None) -> list[Tensor]:
+def SequenceInsert(scope: Scope, items: list[Tensor], item: Tensor, position: Tensor | None = None) -> list[Tensor]:
     at = _position(scope, items, position, 1)
     return [*items[:at], item, *items[at:]]
 
 
-def SequenceErase(scope: Scope, items: list[Tensor], position: Any = None) -> list[Tensor]:
+def SequenceErase(scope: Scope, items: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
     at = _position(scope, items, position)
     return items[:at] + items[at + 1 :]
 
 
-def SplitToSequence(scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
+def SplitToSequence(
+    scope: Scope, x: Tensor, sizes: Tensor | None = None, axis: int = 0, keepdims: int = 1
+) -> list[Tensor]:
     if sizes is not None and sizes.ndim:
         return list(ops.split(x, axis, scope.numbers(sizes)))
     length, each = int(x.shape[axis_of(axis, x.ndim)]), 1 if sizes is None else int(scope.number(sizes))
@@ -60,15 +61,15 @@ def ConcatFromSequence(scope: Scope, items: list[Tensor], *, axis: int, new_axis
     return ops.concat([ops.expand_dims(item, axis) if new_axis else item for item in items], axis)
 
 
-def Optional(scope: Scope, value: Any = None, type: Any = None) -> Any:
+def Optional(scope: Scope, value: Value = None, type: object = None) -> Value:
     return value
 
 
-def OptionalHasElement(scope: Scope, value: Any = None) -> Tensor:
+def OptionalHasElement(scope: Scope, value: Value = None) -> Tensor:
     return ops.constant(value is not None)
 
 
-def OptionalGetElement(scope: Scope, value: Any) -> Any:
+def OptionalGetElement(scope: Scope, value: Value) -> Value:
     if value is None:
         raise Trap("OptionalGetElement: the optional is empty")
     return value

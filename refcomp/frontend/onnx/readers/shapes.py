@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from refcomp import ops
+from refcomp.frontend.onnx.context import Ints, Listed, Value
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axes_of, axis_of, put, require
@@ -16,25 +17,26 @@ from refcomp.spec.scalar import Dim, product, surely
 from refcomp.spec.tensor import Tensor
 
 
-def Identity(scope: Scope, x: Any) -> Any:
+def Identity(scope: Scope, x: Value) -> Value:
     return x
 
 
-def Constant(scope: Scope, **attributes: Any) -> Tensor:
+def Constant(scope: Scope, **attributes: object) -> Tensor:
     ((name, value),) = attributes.items()
     require("string" not in name, "constant.1", "the ONNX element type STRING is not supported")
     return value if isinstance(value, Tensor) else ops.constant(value, "int64" if "int" in name else "float32")
 
 
-def ConstantOfShape(scope: Scope, shape: Tensor, value: Any = None) -> Tensor:
+def ConstantOfShape(scope: Scope, shape: Tensor, value: Tensor | None = None) -> Tensor:
     fill = ops.constant(0, "float32") if value is None else ops.reshape(value, ())
     return ops.expand(fill, scope.numbers(shape))
 
 
 def Range(scope: Scope, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     first, step = map(scope.number, (start, delta))
-    require(step, "step.1", "the step of a range or slice must not be 0")
-    if start.dtype.is_float:  # the limit is often a size that was cast, so it stays a tensor until it is a count
+    if (
+        start.dtype.is_float and step
+    ):  # the limit is often a size that was cast, so it stays a tensor until it is a count
         count = scope.number(ops.ceil((limit.astype(F64) - first) / step).astype(INDEX))
         return ops.arange(largest(count, 0), first, step, start.dtype)
     distance = scope.number(limit) - first
@@ -47,7 +49,7 @@ def _steps(distance: Dim, step: int) -> Dim:
     return largest(ceil_div(distance, abs(step)), 0)
 
 
-def _vector(shape: Any) -> Tensor:
+def _vector(shape: Sequence[Dim]) -> Tensor:
     return ops.constant(shape, "int64") if all(type(extent) is int for extent in shape) else ops.extents(shape)
 
 
@@ -59,7 +61,7 @@ def Size(scope: Scope, x: Tensor) -> Tensor:
     return ops.reshape(_vector([product(x.shape)]), ())
 
 
-def Reshape(scope: Scope, x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
+def Reshape(scope: Scope, x: Tensor, shape: Tensor | Ints, allowzero: int = 0) -> Tensor:
     extents = scope.numbers(shape)
     # An extent that is the input's own means the same if it is 0, so there is no need to ask.
     own = {axis for axis, pair in enumerate(zip(extents, x.shape, strict=False)) if surely(pair[0] == pair[1])}
@@ -79,16 +81,12 @@ def Flatten(scope: Scope, x: Tensor, axis: int = 1) -> Tensor:
     return ops.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-def Squeeze(scope: Scope, x: Tensor, axes: Any = None) -> Tensor:
+def Squeeze(scope: Scope, x: Tensor, axes: Listed = None) -> Tensor:
     return ops.squeeze(x, scope.ints(axes) or None)
 
 
-def Unsqueeze(scope: Scope, x: Tensor, axes: Any) -> Tensor:
+def Unsqueeze(scope: Scope, x: Tensor, axes: Tensor | Ints) -> Tensor:
     return ops.expand_dims(x, scope.ints(axes))
-
-
-def Transpose(scope: Scope, x: Tensor, perm: Any = None) -> Tensor:
-    return ops.transpose(x, range(x.ndim)[::-1] if perm is None else perm)
 
 
 def Expand(scope: Scope, x: Tensor, shape: Tensor) -> Tensor:
@@ -104,8 +102,9 @@ def Concat(scope: Scope, *inputs: Tensor, axis: int = 1) -> Tensor:
 
 
 def Split(
-    scope: Scope, x: Tensor, sizes: Any = None, axis: int = 0, num_outputs: int = 0, split: Any = None
+    scope: Scope, x: Tensor, sizes: Listed = None, axis: int = 0, num_outputs: int = 0, split: Listed = None
 ) -> tuple[Tensor, ...]:
+    # Without sizes, the parts are equal but for the last ones, which are short or empty.
     parts, length = len(scope.node.output), x.shape[axis_of(axis, x.ndim)]
     cuts = (smallest(ceil_div(length, parts) * part, length) for part in range(parts + 1))
     counts = scope.numbers(split or sizes) or [end - start for start, end in pairwise(cuts)]
@@ -113,10 +112,12 @@ def Split(
     return tuple(ops.split(x, axis, counts))
 
 
-def Slice(scope: Scope, x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
-    starts, ends = scope.numbers(starts), scope.numbers(ends)
-    axes = axes_of(scope.ints(axes) or range(len(starts)), x.ndim)
-    for axis, start, end, step in zip(axes, starts, ends, scope.ints(steps) or [1] * len(starts), strict=True):
+def Slice(
+    scope: Scope, x: Tensor, starts: Tensor | Ints, ends: Tensor | Ints, axes: Listed = None, steps: Listed = None
+) -> Tensor:
+    ranges = list(zip(scope.numbers(starts), scope.numbers(ends), strict=True))
+    chosen = axes_of(scope.ints(axes) or range(len(ranges)), x.ndim)
+    for axis, (start, end), step in zip(chosen, ranges, scope.ints(steps) or [1] * len(ranges), strict=True):
         n = x.shape[axis]
         start, end = _from_front(start, n), _from_front(end, n)
         first = largest(start, 0)
@@ -133,13 +134,20 @@ def _from_front(at: Dim, extent: Dim) -> Dim:
     return at if at >= 0 else at + extent
 
 
-def Pad(scope: Scope, x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Tensor:
-    pads, chosen = scope.numbers(pads), axes_of(scope.ints(axes), x.ndim)
-    widths = dict(zip(chosen, zip(pads[: len(chosen)], pads[len(chosen) :], strict=True), strict=True))
+def Pad(
+    scope: Scope,
+    x: Tensor,
+    pads: Tensor | Ints,
+    value: Tensor | float | None = None,
+    axes: Listed = None,
+    mode: str = "constant",
+) -> Tensor:
+    ends, chosen = scope.numbers(pads), axes_of(scope.ints(axes), x.ndim)
+    widths = dict(zip(chosen, zip(ends[: len(chosen)], ends[len(chosen) :], strict=True), strict=True))
     return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], mode, 0 if value is None else value)
 
 
-def CenterCropPad(scope: Scope, x: Tensor, shape: Tensor, axes: Any = None) -> Tensor:
+def CenterCropPad(scope: Scope, x: Tensor, shape: Tensor, axes: Ints | None = None) -> Tensor:
     wanted = dict(zip(axes_of(axes, x.ndim), scope.numbers(shape), strict=True))
     widths = []
     for axis, n in enumerate(x.shape):
@@ -151,7 +159,7 @@ def CenterCropPad(scope: Scope, x: Tensor, shape: Tensor, axes: Any = None) -> T
     return ops.pad(x, widths)
 
 
-def Trilu(scope: Scope, x: Tensor, k: Any = 0, upper: int = 1) -> Tensor:
+def Trilu(scope: Scope, x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
     return ops.triangle(x, scope.number(0 if k is None else k), bool(upper))
 
 
@@ -168,18 +176,6 @@ def OneHot(scope: Scope, indices: Tensor, depth: Tensor, values: Tensor, axis: i
     return ops.where(hot, ops.take_range(values, 0, 1, 1), ops.take_range(values, 0, 0, 1))
 
 
-def Gather(scope: Scope, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return ops.gather(x, indices, axis)
-
-
-def GatherElements(scope: Scope, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return ops.gather_elements(x, indices, axis)
-
-
-def GatherND(scope: Scope, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    return ops.gather_nd(x, indices, batch_dims)
-
-
 def DepthToSpace(scope: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
     parts, order = {"DCR": ((b, b, c // b**2), (3, 4, 1, 5, 2)), "CRD": ((c // b**2, b, b), (1, 4, 2, 5, 3))}[mode]
@@ -189,6 +185,5 @@ def DepthToSpace(scope: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 def SpaceToDepth(scope: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
-    return ops.reshape(
-        ops.transpose(ops.reshape(x, (n, c, h // b, b, w // b, b)), order), (n, c * b * b, h // b, w // b)
-    )
+    blocks = ops.reshape(x, (n, c, h // b, b, w // b, b))
+    return ops.reshape(ops.transpose(blocks, order), (n, c * b * b, h // b, w // b))

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
 from itertools import count
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 
 from refcomp import ops
+from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.protos import dtype_of
-from refcomp.frontend.onnx.readers.networks import channels_first, channels_last, kernel_of, window_of
+from refcomp.frontend.onnx.readers.networks import Window, channels_first, channels_last, kernel_of, window_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.dtypes import F32, F64, INDEX
@@ -31,10 +32,6 @@ _SHORT_AXIS = 1024
 """Up to this extent, f32 holds a position to a ten-thousandth of a pixel."""
 _FAR = 16
 """A grid's coordinate at which every tap is outside the image, whose edges are at -1 and 1."""
-
-
-def _padded(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    return inputs + (None,) * (count - len(inputs))
 
 
 def _scaled(extent: Dim, scale: float) -> Dim:
@@ -75,9 +72,11 @@ def _sources(transform: str, n: Dim, size: Dim, scale: Fraction | None, region: 
     return (at if transform == "asymmetric" else at + 0.5) * old / new
 
 
-def _targets(extents: list[Dim], scales: Any, sizes: Any, policy: str) -> list[tuple[Dim, Fraction | None]]:
+def _targets(
+    extents: list[Dim], scales: Sequence[float], sizes: Shape, policy: str
+) -> list[tuple[Dim, Fraction | None]]:
     """Each axis's new size, and its scale if that is not the ratio of the sizes."""
-    fits = bool(scales) != bool(sizes) and len(scales or sizes) == len(extents) and all(s > 0 for s in scales or ())
+    fits = bool(scales) != bool(sizes) and len(scales or sizes) == len(extents) and all(s > 0 for s in scales)
     require(fits, "resize.2", f"it needs either a positive scale or a size for each of {len(extents)} axes")
     if scales:
         return [(_scaled(n, scale), Fraction(scale)) for n, scale in zip(extents, scales, strict=True)]
@@ -91,11 +90,13 @@ def _targets(extents: list[Dim], scales: Any, sizes: Any, policy: str) -> list[t
 def Resize(
     scope: Scope,
     x: Tensor,
-    *inputs: Any,
+    roi: Tensor | None = None,
+    scales: Tensor | Sequence[float] | None = None,
+    sizes: Tensor | None = None,
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor",
-    axes: Any = None,
+    axes: Ints | None = None,
     keep_aspect_ratio_policy: str = "stretch",
     antialias: int = 0,
     cubic_coeff_a: float = -0.75,
@@ -103,18 +104,18 @@ def Resize(
     extrapolation_value: float = 0,
 ) -> Tensor:
     old, chosen = scope.opset < 11, axes_of(axes, x.ndim)
-    roi, scales, sizes = _padded((None, *inputs) if old else inputs, 3)
+    factors = scope.numbers(roi if old and roi is not None else scales) or []  # opset 10 has its scales second
     transform, extents = "asymmetric" if old else coordinate_transformation_mode, [x.shape[axis] for axis in chosen]
     crops = transform == "tf_crop_and_resize"
-    ends = ops.split(roi.astype(F64), 0, [1] * 2 * len(chosen)) if crops else ()
+    ends = ops.split(ops.astype(roi, F64), 0, [1] * 2 * len(chosen)) if crops else ()
     y, inside = x if mode == "nearest" else as_float(x), []
-    scales = scope.numbers(scales)
-    targets = _targets(extents, scales, scope.numbers(sizes), keep_aspect_ratio_policy)
+    targets = _targets(extents, factors, scope.numbers(sizes) or [], keep_aspect_ratio_policy)
+    # The filters are separable, so each axis is resized on its own.
     for place, (axis, n, (size, scale)) in enumerate(zip(chosen, extents, targets, strict=True)):
         if not crops and (scale == 1 or (scale is None and surely(size == n))):
             continue
         # Element 3 at a scale of 0.6 is at 5, and the scale's rounding must not move it to before that.
-        ratio = _meant(scale) if scale and scales and mode == "nearest" else scale
+        ratio = _meant(scale) if scale and factors and mode == "nearest" else scale
         sources = _sources(transform, n, size, ratio, ends[place :: len(chosen)])
         if mode == "nearest":
             rounding = ("ceil" if scale and scale < 1 else "floor") if old else nearest_mode
@@ -129,8 +130,8 @@ def Resize(
     return (ops.rint(y) if y.dtype.is_float and not x.dtype.is_float else y).astype(x.dtype)
 
 
-def Upsample(scope: Scope, x: Tensor, scales: Any, mode: str = "nearest") -> Tensor:
-    return Resize(scope, x, scales, mode=mode.replace("bilinear", "linear"))
+def Upsample(scope: Scope, x: Tensor, scales: Tensor | Sequence[float], mode: str = "nearest") -> Tensor:
+    return Resize(scope, x, scales=scales, mode=mode.replace("bilinear", "linear"))
 
 
 def _positions(x: Tensor, space: Shape) -> Tensor:
@@ -149,9 +150,8 @@ def AffineGrid(scope: Scope, theta: Tensor, size: Tensor, align_corners: int = 0
     for axis, (n, column) in enumerate(zip(space, reversed(columns), strict=True)):
         span = ops.maximum(ops.full((), n - 1, "int64"), 1) if align_corners else ops.full((), n, "int64")
         steps = ops.arange(n, 0 if align_corners else 1, 2) - span
-        y = y + ops.reshape(column, each) * ops.reshape(
-            steps.astype(y.dtype) / span.astype(y.dtype), put([1] * (rank + 1), axis, n)
-        )
+        places = steps.astype(y.dtype) / span.astype(y.dtype)  # from -1 to 1, each with one rounding
+        y = y + ops.reshape(column, each) * ops.reshape(places, put([1] * (rank + 1), axis, n))
     return y.astype(theta.dtype)
 
 
@@ -195,15 +195,16 @@ def DeformConv(
     x: Tensor,
     weight: Tensor,
     offsets: Tensor,
-    bias: Any = None,
-    mask: Any = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
     group: int = 1,
     offset_group: int = 1,
-    kernel_shape: Any = None,
-    **window: Any,
+    kernel_shape: Ints = (),
+    **window: Unpack[Window],
 ) -> Tensor:
     (batch, channels, *space), kernel, shape = x.shape, kernel_of(weight, kernel_shape), offsets.shape[2:]
     rank, images, taps, points = len(kernel), batch * offset_group, product(kernel), product(shape)
+    # As in im2col, the input under each tap of each window becomes a matrix. Here each tap is moved by its offset.
     grid = []
     for axis, (stride, (before, _), dilation) in enumerate(zip(*window_of(x, kernel, **window), strict=True)):
         within = ops.reshape(ops.arange(kernel[axis], 0, dilation), put([1] * 2 * rank, axis, -1))
@@ -219,14 +220,23 @@ def DeformConv(
     return (y if bias is None else y + ops.expand_dims(wide(bias), range(1, rank + 1))).astype(x.dtype)
 
 
-def DFT(scope: Scope, x: Tensor, length: Any = None, axis: Any = None, inverse: int = 0, onesided: int = 0) -> Tensor:
+def DFT(
+    scope: Scope,
+    x: Tensor,
+    length: Tensor | None = None,
+    axis: Tensor | int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
     require(onesided or not inverse, "dft.1", "the inverse of a two-sided spectrum is not supported")
-    axis = (-2 if scope.opset >= 20 else 1) if axis is None else int(scope.number(axis))
-    natural = 2 * (x.shape[axis] - 1) if inverse else x.shape[axis]
-    return ops.fourier(x, axis, natural if length is None else scope.number(length), bool(inverse), bool(onesided))
+    along = (-2 if scope.opset >= 20 else 1) if axis is None else int(scope.number(axis))
+    natural = 2 * (x.shape[along] - 1) if inverse else x.shape[along]
+    return ops.fourier(x, along, natural if length is None else scope.number(length), bool(inverse), bool(onesided))
 
 
-def STFT(scope: Scope, x: Tensor, step: Tensor, window: Any = None, length: Any = None, onesided: int = 1) -> Tensor:
+def STFT(
+    scope: Scope, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, onesided: int = 1
+) -> Tensor:
     x = ops.expand_dims(x, -1) if x.ndim == 2 else x
     size = scope.number(length) if length is not None else x.shape[1] if window is None else window.shape[0]
     hop = int(scope.number(step))
@@ -264,24 +274,31 @@ _PARAMETERS |= {"affine": [1.0, 0.0], "scaledtanh": [1.0, 1.0]}
 """The default alpha and beta of the activations that take any."""
 
 
-def _recurrent(
-    kind: str,
-    usual: list[str],
-    inputs: tuple[Any, ...],
-    direction: str = "forward",
-    layout: int = 0,
-    hidden_size: int = 0,
-    clip: float | None = None,
-    activations: Any = None,
-    activation_alpha: Any = (),
-    activation_beta: Any = (),
-) -> tuple[Tensor, ...]:
-    x, w, r, bias, lengths, h, c, peepholes = _padded(inputs, 8)
-    x, h, c = (ops.moveaxis(part, 0, 1) if layout and part is not None else part for part in (x, h, c))
-    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    require(r.shape[-1] == (hidden_size or r.shape[-1]), "recurrent.3", f"hidden_size is not that of the weights {r}")
-    given = iter(activation_alpha), iter(activation_beta)
-    names = [name.lower() for name in activations or usual * len(ways)]
+class _Recurrence(TypedDict, total=False):
+    """The attributes that the recurrent operators share."""
+
+    direction: str
+    layout: int
+    hidden_size: int
+    clip: float
+    activations: Sequence[str]
+    activation_alpha: Sequence[float]
+    activation_beta: Sequence[float]
+
+
+def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: _Recurrence) -> tuple[Tensor, ...]:
+    """One `ops.recurrent` for each direction. `usual` has the cell's default activations."""
+    x, w, r, *optional = inputs
+    bias, lengths, h, c, peepholes = map(dict(enumerate(optional)).get, range(5))
+    if batch_first := form.get("layout"):
+        x, h, c = ops.moveaxis(x, 0, 1), h and ops.moveaxis(h, 0, 1), c and ops.moveaxis(c, 0, 1)
+    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[form.get("direction", "forward")]
+    require(
+        form.get("hidden_size", 0) in (0, r.shape[-1]), "recurrent.3", f"hidden_size is not that of the weights {r}"
+    )
+    # Only an activation that has an alpha or a beta takes the next one from the node's lists.
+    given = iter(form.get("activation_alpha", ())), iter(form.get("activation_beta", ()))
+    names = [name.lower() for name in form.get("activations") or usual * len(ways)]
     functions = [(name, *map(next, given, _PARAMETERS.get(name, ()))) for name in names]
     bias = ops.full((len(ways), 2 * w.shape[1]), 0, x.dtype) if bias is None else bias
     zeros = ops.full((len(ways), x.shape[1], r.shape[2]), 0, x.dtype)
@@ -291,20 +308,19 @@ def _recurrent(
     results = []
     for way, reverse in enumerate(ways):
         own = ([ops.squeeze(ops.take_range(part, 0, way, 1), 0) for part in parts] for parts in (weights, states))
-        results.append(
-            ops.recurrent(kind, x, *own, functions[way * len(usual) :][: len(usual)], lengths, clip, reverse)
-        )
+        activations = functions[way * len(usual) :][: len(usual)]
+        results.append(ops.recurrent(kind, x, *own, activations, lengths, form.get("clip"), reverse))
     stacked = (ops.concat([ops.expand_dims(y, -3) for y in parts], -3) for parts in zip(*results, strict=True))
-    return tuple(ops.moveaxis(y, -2, 0) if layout else y for y in stacked)
+    return tuple(ops.moveaxis(y, -2, 0) if batch_first else y for y in stacked)
 
 
-def RNN(scope: Scope, *inputs: Any, **attributes: Any) -> Any:
-    return _recurrent("rnn", ["tanh"], inputs, **attributes)
+def RNN(scope: Scope, *inputs: Tensor, **form: Unpack[_Recurrence]) -> tuple[Tensor, ...]:
+    return _recurrent("rnn", ["tanh"], inputs, form)
 
 
-def GRU(scope: Scope, *inputs: Any, linear_before_reset: int = 0, **attributes: Any) -> Any:
-    return _recurrent("gru_reset_after" if linear_before_reset else "gru", ["sigmoid", "tanh"], inputs, **attributes)
+def GRU(scope: Scope, *inputs: Tensor, linear_before_reset: int = 0, **form: Unpack[_Recurrence]) -> tuple[Tensor, ...]:
+    return _recurrent("gru_reset_after" if linear_before_reset else "gru", ["sigmoid", "tanh"], inputs, form)
 
 
-def LSTM(scope: Scope, *inputs: Any, input_forget: int = 0, **attributes: Any) -> Any:
-    return _recurrent("lstm_coupled" if input_forget else "lstm", ["sigmoid", "tanh", "tanh"], inputs, **attributes)
+def LSTM(scope: Scope, *inputs: Tensor, input_forget: int = 0, **form: Unpack[_Recurrence]) -> tuple[Tensor, ...]:
+    return _recurrent("lstm_coupled" if input_forget else "lstm", ["sigmoid", "tanh", "tanh"], inputs, form)
