@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
 from refcomp.spec.backend import Backend, Cache, Chains, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
 from refcomp.support.locks import lazy_import
+
+if TYPE_CHECKING:
+    from cupy import ndarray as DeviceArray
 
 
 def _gpu(machine: Target) -> Gpu:
@@ -30,7 +33,7 @@ class CudaBackend(Backend):
     def target(self, spelling: str) -> Target | None:
         return parse(spelling)
 
-    def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
+    def rewrites(self, target: Target) -> dict[str, dict[str, object]]:
         return {"batch_norm": {}} | ({"attention": {}} if "sm_90a" in _gpu(target).features else {})
 
     def chains(self, target: Target) -> Chains:
@@ -62,25 +65,25 @@ class CudaBackend(Backend):
         options = " -tf32" * (gpu := _gpu(target)).tf32 + " -no-wgmma" * (gpu.sm == 90 and "sm_90a" not in gpu.features)
         return f"{card['name'].decode()}, {card['multiProcessorCount']} multiprocessors{options}"
 
-    def calling(self, values: Iterable[Any]) -> AbstractContextManager[Any]:
+    def calling(self, values: Iterable[object]) -> AbstractContextManager[None]:
         return callers_stream(values)
 
-    def adopt(self, array: Any) -> Any:
+    def adopt(self, array: np.ndarray | DeviceArray) -> DeviceArray:
         if isinstance(array, np.ndarray):
             return upload(array)
         return array if array.flags.c_contiguous else array.copy(order="C")
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> DeviceArray:
         return cupy().empty(tuple(shape), dtype)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: DeviceArray) -> np.ndarray:
         refuse_under_capture(
             "copy a value to the host",
             "a call with check=True, or of a model whose shapes or branches depend on its data, cannot be captured",
         )
         return array.get()
 
-    def result(self, array: Any, values: Iterable[Any]) -> Any:
+    def result(self, array: DeviceArray, values: Iterable[object]) -> object:
         return for_caller(array, values)
 
 

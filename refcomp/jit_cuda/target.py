@@ -7,7 +7,7 @@ import re
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from types import ModuleType
 
 from refcomp.spec.backend import Target
 from refcomp.support.errors import TargetError
@@ -79,11 +79,11 @@ def parse(spelling: str) -> Gpu | None:
 
 
 @cache
-def cupy() -> Any:
+def cupy() -> ModuleType:
     """The CuPy module, with a card to run on."""
     if reason := why_absent():
         raise TargetError(reason)
-    import cupy
+    import cupy  # optional
 
     return cupy
 
@@ -102,7 +102,7 @@ def present() -> int:
 def why_absent() -> str | None:
     """Why kernels cannot run here, or None if they can."""
     try:
-        import cupy
+        import cupy  # optional
     except ImportError:
         return lacking("running on a GPU", "cuda")
     try:

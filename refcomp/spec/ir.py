@@ -95,7 +95,8 @@ class For(Stmt, Annotatable):
     @property
     def lanes(self) -> int:
         """The width of the one machine vector that lowering has made of this loop, or else 1."""
-        return self.annotation(LANES, 1) if self.kind is LoopKind.VECTOR else 1
+        lanes = self.annotation(LANES)
+        return lanes if self.kind is LoopKind.VECTOR and isinstance(lanes, int) else 1
 
     @property
     def in_instruction(self) -> bool:

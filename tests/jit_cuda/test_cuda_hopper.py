@@ -11,7 +11,7 @@ import refcomp
 from refcomp import ops, te
 from refcomp.driver.backends import find_target
 from refcomp.gate.harness import Harness
-from refcomp.jit_cuda.codegen.emit import emit
+from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.target import why_absent
 from refcomp.lowering.edit import redirect
 from refcomp.spec.backend import Decisions, Options

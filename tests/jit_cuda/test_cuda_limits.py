@@ -6,7 +6,7 @@ import refcomp
 from refcomp.driver.backends import find_target
 from refcomp.gate.harness import Harness
 from refcomp.jit_cuda.codegen import nvrtc
-from refcomp.jit_cuda.codegen.emit import emit
+from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.target import gpu
 from refcomp.spec.instructions import INSTRUCTIONS

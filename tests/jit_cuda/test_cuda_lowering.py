@@ -28,6 +28,8 @@ def homes(kernel):
     return {b.name: (b.scope, *(n.value for n in b.shape)) for b in (*found, *kernel.program.scratch)}
 
 
+STAGED = {"A_wide": ("local", 4), "S_wide": ("local", 4)}
+"""The registers that a wide copy from A to S passes through."""
 SIBLINGS = """
     S = T.sblock_alloc_buffer((3, 40), "float32", scope="local")
     for b in T.thread_binding(3, thread="blockIdx.x"):
@@ -152,7 +154,7 @@ FETCHED = "A[k, fy * 16 + fx * 4 + v]"
 def test_a_cooperative_fetch_is_made_once_and_may_run_ahead(stages):
     kernel, a = build(buffers((5, 32), (2, 4)), TILED.format(stages=stages, fetched=FETCHED)), whole_numbers((5, 32))
     np.testing.assert_array_equal(run(kernel, a), a.sum(0)[:23:-1].reshape(2, 4))
-    assert homes(kernel) == {"S": ("shared", *[stages] * (stages > 1), 1, 32)}
+    assert homes(kernel) == {"S": ("shared", *[stages] * (stages > 1), 1, 32)} | (STAGED if stages == 1 else {})
     assert (count(kernel.program, Barrier), count(kernel.program, Call)) == ((1, 2) if stages > 1 else (2, 0))
 
 
@@ -160,7 +162,7 @@ def test_a_fetch_that_differs_by_thread_gets_a_tile_for_each():
     body = TILED.format(stages=1, fetched=f'{FETCHED} + T.Cast("float32", y)')
     kernel, a = build(buffers((5, 32), (2, 4)), body), whole_numbers((5, 32))
     np.testing.assert_array_equal(run(kernel, a), a.sum(0)[:23:-1].reshape(2, 4) + np.array([[0], [5]]))
-    assert homes(kernel) == {"S": ("shared", 2, 1, 32)}
+    assert homes(kernel) == {"S": ("shared", 2, 1, 32)} | STAGED
 
 
 @pytest.mark.parametrize(
@@ -289,3 +291,20 @@ def test_an_instructions_shared_operand_cannot_span_launches():
     """
     with pytest.raises(refcomp.TargetError, match="needs S in shared, but more than one block or launch uses it"):
         refcomp.lower(func(buffers((4,), (4,)), body), "cuda")
+
+
+@pytest.mark.parametrize("claim", ["", ', annotations={"lanes": 4}'])
+@pytest.mark.parametrize(("start", "widths"), [(4, [4]), (2, [2, 4]), (1, [4])])
+def test_only_aligned_accesses_are_wide_whatever_a_lowered_func_claims(start, widths, claim):
+    text = f"""
+@T.prim_func(lowered=True)
+def main({buffers((16,), (8,))}):
+    for t in T.thread_binding(2, thread="threadIdx.x"):
+        for i in T.vectorized(4{claim}):
+            B[4 * t + i] = A[4 * t + i + {start}]
+"""
+    kernel, a = refcomp.build(refcomp.parse(text), "cuda", check=True), whole_numbers((16,))
+    np.testing.assert_array_equal(run(kernel, a), a[start : start + 8])
+    assert sorted({x.lanes for x in statements(kernel.program) if isinstance(x, For)} - {1}) == widths
+    assert (">*)&A_[" in kernel.source) == (start % 2 == 0)
+    assert refcomp.lower(kernel.program, "cuda") == kernel.program

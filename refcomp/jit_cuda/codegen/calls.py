@@ -28,7 +28,7 @@ _FIRST_BARRIER = {128: 1, 256: 9, 384: 13, 512: 15}
 
 
 class TensorMap(NamedTuple):
-    """What the copy engine must know of a global buffer, as a stack of matrices, to move a `box` of it."""
+    """What TMA must know of a global buffer, as a stack of matrices, to move a `box` of it."""
 
     buffer: Buffer
     box: tuple[int, ...]
@@ -45,15 +45,19 @@ def wmma_tiles(buffer: Buffer) -> Buffer:
 
 
 class Calls:
-    """Prints those of one launch, whose threads are numbered by `thread`. It gathers the tensor maps that they use."""
+    """Prints those of one launch, given its `threadIdx` loops. It gathers the tensor maps that they use."""
 
-    def __init__(self, scalars: Scalars, target: Gpu, launch: ir.Stmt, thread: Expr, threads: int) -> None:
-        self.c, self.target, self.thread, self.threads = scalars, target, thread, threads
+    def __init__(self, scalars: Scalars, target: Gpu, launch: ir.Stmt, loops: Sequence[ir.For]) -> None:
+        self.c, self.target, self.threads = scalars, target, prod(_count(loop.extent) for loop in loops)
+        steps = (x.var * prod(_count(y.extent) for y in loops if y.thread < x.thread) for x in loops)
+        self.thread = thread = sum(steps, start=ZERO)
+        """A thread's place in its block."""
         self.maps: dict[TensorMap, str] = {}
-        lanes = [x.extent for x in ir.statements_of(launch, ir.For) if x.thread == "threadIdx.x"]
+        lanes = [x.extent for x in loops if x.thread == "threadIdx.x"]
         self.whole_warpgroups = lanes == [Const(128)] and any(x.scope == "wgmma" for x in ir.allocated(launch))
         self.arrivals: list[str] = []
         """The mbarriers of the arrivals around the statement at hand."""
+        # A thread reaches only its own registers, so each plain access to a fragment must be proved to stay in those.
         for x in accesses(launch) if any(buffer.scope in HOLDERS for buffer in ir.written(launch)) else ():
             if x.buffer.scope in HOLDERS and not isinstance(x.stmt, ir.Call):
                 with lazy_import():  # which a warm build of other kernels then need not import
@@ -88,7 +92,7 @@ class Calls:
                 self._require("sm_90a" * (queue != "copy"), f"the {queue} queue")
                 if isinstance(stmt, ir.Commit):
                     return [_asm(_QUEUES[queue].format("commit"))]
-                done = queue == "wgmma" and not stmt.pending
+                done = queue == "wgmma" and not stmt.pending  # only then may the sums be read
                 sums = [own for own in fragments if own.dtype.bytes == 4]
                 pins += [f"settle<{footprint(own) // 4}>({self.c.name(own)});" for own in sums]
                 return [
@@ -126,7 +130,7 @@ class Calls:
             fields[f"{name}_stride"] = c.index(stored[-2] if len(stored) > 1 else ONE)[0]
             if tile.buffer.layout.panel:
                 fields[f"{name}_panel"] = c.index(c.rules.simplify(stored[-3] * tile.buffer.dtype.bytes))[0]
-            if anywhere:
+            if anywhere:  # `$A_at(i, j)` is the address of any element of the tile, whatever its layout
                 steps = [Var(f"{name}_{axis}") for axis in range(len(param.shape))]
                 head = ", ".join(c.declare(x, (0, _count(n) - 1)) for x, n in zip(steps, param.shape, strict=True))
                 moved = [at + x for at, x in zip(tile.indices[::-1], steps[::-1], strict=False)][::-1]
@@ -153,7 +157,7 @@ class Calls:
                 raise TargetError(f"{instruction} needs a multiple of {multiple}, provably, where {found}")
 
     def _check_reach(self, tile: ir.Tile, needs: ir.Needs, record: ir.Instruction, stored: bool) -> None:
-        """The copy engine takes its coordinates, and wmma its stride, in 32 bits."""
+        """TMA takes its coordinates, and wmma its stride, in 32 bits."""
         buffer, interval = tile.buffer, self.c.rules.interval
         if needs.clipped:
             if max(interval(n)[1] for n in (*buffer.shape[-2:], prod(buffer.shape[:-2], start=ONE))) > I32.highest:
@@ -181,8 +185,3 @@ class Calls:
 def _count(extent: Expr) -> int:
     assert isinstance(extent, Const)
     return int(extent.value)
-
-
-def thread_number(loops: Sequence[ir.For]) -> Expr:
-    """A thread's place in its block, given the loops that are bound to `threadIdx`."""
-    return sum((x.var * prod(_count(y.extent) for y in loops if y.thread < x.thread) for x in loops), start=ZERO)

@@ -29,7 +29,6 @@ class Scalars:
     def __init__(self) -> None:
         self.rules = Simplifier({})
         self.functions: dict[str, str] = {}
-        self.preloaded: dict[Load, str] = {}
         self._names: dict[Var | Buffer, str] = {}
 
     def name(self, item: Var | Buffer) -> str:
@@ -60,6 +59,7 @@ class Scalars:
 
     def index(self, expr: Expr) -> tuple[str, DType]:
         """An int64 expression, and the type it is computed in: int32 where it and all its parts provably fit."""
+        # Signed overflow is undefined in C, so its own operators are used only where intervals rule that out.
         match expr:
             case Const(value) if abs(value) <= I32.highest:
                 return f"({value})" if value < 0 else str(value), I32
@@ -79,6 +79,7 @@ class Scalars:
         return [code if own is held else f"(int64){code}" for code, own in parts], held
 
     def _held(self, var: Var) -> DType:
+        """The C type of a variable. A loop's runs to one past its range."""
         return I32 if var.dtype is INDEX and self._fits(var + 1, 31) and self._fits(var, 31) else var.dtype
 
     def _least(self, expr: Expr) -> float:
@@ -95,7 +96,7 @@ class Scalars:
             case Var():
                 return self.name(expr)
             case Load(buffer, indices):
-                return self.preloaded.get(expr) or self.element(buffer, indices)
+                return self.element(buffer, indices)
             case Op(name, (a, b)) if name in _COMPARE and a.dtype is INDEX:
                 return f"({self.index(a)[0]} {_COMPARE[name]} {self.index(b)[0]})"
         assert isinstance(expr, Op)
@@ -104,7 +105,7 @@ class Scalars:
             return "({} ? {} : {})".format(*args)
         if expr.name == "bitcast":
             return f"bitcast<{expr.dtype}>({args[0]})"
-        if source in HALVES:
+        if source in HALVES:  # they are held as their bits, computed in float32, and rounded again
             args, source = [f"from_{source}({arg})" for arg in args], F32
         if expr.name == "cast":
             return _cast(args[0], source, expr.dtype)
@@ -154,6 +155,7 @@ def _cast(code: str, source: DType, dtype: DType) -> str:
     if dtype is BOOL:
         return f"({code} != 0)"
     if dtype in HALVES:
+        # Rounding to nearest twice can be wrong, so a wider source goes to float32 by rounding to odd.
         exact = source is F32 or source.bits <= 16
         return f"to_{dtype}({code})" if exact else f"to_{dtype}(to_odd(({source if source.bits == 64 else I64}){code}))"
     if source.is_float and dtype.is_int:

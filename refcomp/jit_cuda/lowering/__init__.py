@@ -5,16 +5,17 @@ from __future__ import annotations
 from functools import partial
 
 from refcomp.jit_cuda.lowering.launches import form_launches
-from refcomp.jit_cuda.lowering.reductions import park_reductions, reduce_across_threads
+from refcomp.jit_cuda.lowering.reductions import defer_thread_reductions, reduce_across_threads
+from refcomp.jit_cuda.lowering.wide_accesses import widen_accesses
 from refcomp.jit_cuda.target import Gpu
 from refcomp.lowering import erase_blocks, guard_accesses, place_allocations, simplify_func, unswitch_vectors
 from refcomp.spec.backend import Pass
 
 
 def passes(target: Gpu) -> tuple[Pass, ...]:
-    """The passes, in order. Only the last changes what a bound loop means."""
+    """The passes, in order. Only `form_launches` changes what a bound loop means."""
     return (
-        Pass("park_reductions", park_reductions),
+        Pass("defer_thread_reductions", defer_thread_reductions),
         Pass("erase_blocks", erase_blocks),
         Pass("place_allocations", place_allocations),
         Pass("guard_accesses", guard_accesses),
@@ -22,4 +23,5 @@ def passes(target: Gpu) -> tuple[Pass, ...]:
         Pass("simplify", simplify_func),
         Pass("unswitch_vectors", unswitch_vectors),
         Pass("form_launches", partial(form_launches, target=target)),
+        Pass("widen_accesses", widen_accesses, on_lowered=True),
     )

@@ -1,4 +1,4 @@
-"""Puts a barrier wherever two threads of a block could otherwise touch one element, one of them writing."""
+"""Barrier insertion: one goes wherever two threads of a block could touch one element, one of them writing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from refcomp.analysis.order import primed
-from refcomp.jit_cuda.lowering.common import clash, writes_by
+from refcomp.jit_cuda.lowering.common import may_conflict, writes_by
 from refcomp.spec.access import Access, accesses, ranges_of
 from refcomp.spec.affine import interval
 from refcomp.spec.expr import TRUE, Buffer, Expr, Var
@@ -32,14 +32,14 @@ _BARRIER = _Span((Barrier(),), synced=True)
 
 
 def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var], shared: Collection[Buffer]) -> Body:
-    """`code`, from a Spreader, with barriers. It runs within the bound loops of `header`; threads share `shared`."""
+    """Mapped `code`, with barriers. It runs within the bound loops of `header`, and its `threads` share `shared`."""
 
-    def hazard(before: Sequence[Access], after: Sequence[Access], loops: Sequence[For], turn: Expr = TRUE) -> bool:
+    def hazard(before: Sequence[Access], after: Sequence[Access], loops: Sequence[For], order: Expr = TRUE) -> bool:
         same = [loop.var for loop in loops if loop.var not in threads]
         for access in before:
             # Any lane may make the accesses of a warp's instruction, so it is never the same thread as another.
             lanes = [other for other in after if group_calls(access.stmt) or group_calls(other.stmt)]
-            if clash([access], lanes, same, None, turn) or clash([access], after, same, threads, turn):
+            if may_conflict([access], lanes, same, None, order) or may_conflict([access], after, same, threads, order):
                 return True
         return False
 
@@ -61,6 +61,7 @@ def insert_barriers(code: Body, header: Sequence[For], threads: Collection[Var],
             return _Span((stmt,), found, tuple(access for access in found if not writes_by(access, "copy")))
         span, least = sequence(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops), 1
         if isinstance(stmt, For):
+            # The end of one iteration meets the start of a later one; and a loop that may be empty orders nothing.
             least, most = interval(stmt.extent, ranges_of(loops))
             if most > 1 and hazard(span.tail, span.head, loops, stmt.var < primed(stmt.var)):
                 span = span.then(_BARRIER)

@@ -1,8 +1,8 @@
-"""Small questions and edits that the GPU passes share."""
+"""What the GPU passes share: dependence tests between threads, and buffers with a replica for each stage or thread."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from refcomp.analysis.dependence import conflict, pairs
@@ -14,7 +14,7 @@ from refcomp.spec.ir import Call, For, LoopKind
 from refcomp.spec.node import Tree
 
 
-def clash(
+def may_conflict(
     first: Iterable[Access],
     second: Sequence[Access],
     same: Collection[Var],
@@ -27,9 +27,9 @@ def clash(
 
 
 def carries(loop: For, outer: Sequence[For], buffers: Collection[Buffer]) -> bool:
-    """Whether different iterations of `loop` may clash in one of `buffers`."""
+    """Whether different iterations of `loop` may conflict in one of `buffers`: a loop-carried dependence."""
     found = [access for access in accesses(loop, outer) if access.buffer in buffers]
-    return clash([access for access in found if access.writes], found, [each.var for each in outer], [loop.var])
+    return may_conflict([access for access in found if access.writes], found, [each.var for each in outer], [loop.var])
 
 
 def writes_by(access: Access, queue: str) -> bool:
@@ -42,12 +42,14 @@ def serial(loop: For) -> For:
     return loop.but(kind=LoopKind.SERIAL, thread="")
 
 
-def with_copies(buffer: Buffer, counts: Sequence[Expr]) -> Buffer:
+def replicated(buffer: Buffer, counts: Sequence[Expr]) -> Buffer:
     """`buffer` with new leading axes."""
     aligns = tuple((axis + len(counts), factor, offset) for axis, factor, offset in buffer.layout.aligns)
     return buffer.but(shape=(*counts, *buffer.shape), layout=replace(buffer.layout, aligns=aligns))
 
 
-def pick_copy(tree: Tree, old: Buffer, new: Buffer, which: Sequence[Expr]) -> Tree:
-    """Send every access to `old` to one of the copies in `new`."""
-    return redirect(tree, old, new, lambda indices: (*which, *indices))
+def to_replica(tree: Tree, buffers: Mapping[Buffer, Buffer], *which: Expr) -> Tree:
+    """Send every access to a key of `buffers` to one replica in its value."""
+    for old, new in buffers.items():
+        tree = redirect(tree, old, new, lambda indices: (*which, *indices))
+    return tree

@@ -1,11 +1,11 @@
-"""Software pipelines: a loop fetches its shared tiles some iterations ahead, into a ring of stages."""
+"""Software pipelining: a loop fetches its shared tiles some iterations ahead, into a ring of stages."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
 from refcomp.jit_cuda.codegen.vectors import run_length
-from refcomp.jit_cuda.lowering.common import pick_copy, with_copies
+from refcomp.jit_cuda.lowering.common import replicated, to_replica
 from refcomp.schedule.pipelining import PRODUCER, STAGES, Pipeline, as_pipeline
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Simplifier
@@ -30,21 +30,23 @@ def expand_pipelines(body: Body) -> tuple[Body, set[str]]:
 
 
 def _expand(pipeline: Pipeline) -> Body:
-    loop, stages, tiles = pipeline.loop, pipeline.stages, pipeline.tiles
-    rings = [with_copies(buffer, [Const(stages)]) for buffer in tiles]
+    """With 3 stages, and a commit after each fetch, even one that is skipped, so that the groups can be counted:
+
+    fetch(0); fetch(1)
+    for k in range(n): wait(pending=1); fetch(k + 2); compute(k)
+    """
+    loop, stages = pipeline.loop, pipeline.stages
+    rings = {tile: replicated(tile, [Const(stages)]) for tile in pipeline.tiles}
 
     def at(step: Expr, body: Body) -> Body:
-        body = substitute(body, {loop.var: step})
-        for buffer, ring in zip(tiles, rings, strict=True):
-            body = pick_copy(body, buffer, ring, [step % stages])
-        return body
+        return to_replica(substitute(body, {loop.var: step}), rings, step % stages)
 
     def ahead(step: Expr) -> Body:
         return If(step < loop.extent, at(step, pipeline.fetch)), Commit()
 
     prologue = For(loop.var, Const(stages - 1), ahead(loop.var), LoopKind.UNROLLED)
     steady = Wait(stages - 2), *ahead(loop.var + (stages - 1)), *at(loop.var, pipeline.compute)
-    return allocating(reversed(rings), (prologue, loop.but(body=steady).with_annotations({STAGES: None})))
+    return allocating(reversed(rings.values()), (prologue, loop.but(body=steady).with_annotations({STAGES: None})))
 
 
 def copy_asynchronously(code: Body, loops: Sequence[For], tiles: Collection[str]) -> Body:
@@ -54,9 +56,8 @@ def copy_asynchronously(code: Body, loops: Sequence[For], tiles: Collection[str]
         match stmt:
             case Store(buffer, indices, Load(source, place)) if _is_fetch(stmt, tiles) and buffer.dtype.bytes >= 4:
                 return Call(INSTRUCTIONS[cp_async.name(buffer.dtype, 1)], (Tile(source, place), Tile(buffer, indices)))
-            case For(_, _, (store,), LoopKind.VECTOR) if _is_fetch(store, tiles):
-                if call := _vector_copy(stmt, around):
-                    return call
+            case For(_, _, (x,), LoopKind.VECTOR) if _is_fetch(x, tiles) and (call := _vector_copy(stmt, around)):
+                return call
         return map_inner(stmt, visit, around)
 
     return map_inner(code, visit, tuple(loops)) if tiles else code

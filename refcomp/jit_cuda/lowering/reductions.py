@@ -5,41 +5,25 @@ from __future__ import annotations
 from functools import partial
 
 from refcomp.analysis import prove
-from refcomp.jit_cuda.lowering.common import carries, clash, serial
+from refcomp.jit_cuda.lowering.common import carries, may_conflict, serial
 from refcomp.lowering.edit import redirect
+from refcomp.spec import ir
 from refcomp.spec.access import Access, accesses, ranges_of, update_of
 from refcomp.spec.affine import greatest
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, all_zero, only_sizes, op, substitute, variables
-from refcomp.spec.identifiers import fresh
 from refcomp.spec.instructions import INSTRUCTIONS, shuffle
-from refcomp.spec.ir import (
-    THREAD_AXES,
-    WARP,
-    Alloc,
-    Body,
-    Call,
-    For,
-    Func,
-    If,
-    LoopKind,
-    Loops,
-    Stmt,
-    Store,
-    Tile,
-    allocated,
-    allocating,
-    map_inner,
-    nest,
-    results,
-)
-from refcomp.spec.names import names, unique_names
+from refcomp.spec.ir import THREAD_AXES, WARP, Alloc, Body, Call, For, Func, If, LoopKind, Loops, Stmt, Store, Tile
+from refcomp.spec.names import Namer, unique_names
 from refcomp.spec.node import Node, rewrite
 
 _ASKS_FOR = "reduce_across"
 
 
-def park_reductions(func: Func) -> Func:
-    """Make a `threadIdx` loop over a reduce axis serial, and note its axis: only in a block may an init stand there."""
+def defer_thread_reductions(func: Func) -> Func:
+    """Make a `threadIdx` loop over a reduce axis serial for now, and annotate it with its axis.
+
+    Once its block is erased, the init and the updates within a bound loop would be a race.
+    """
     found = accesses(func)
 
     def updates(init: Access) -> list[Access]:
@@ -51,34 +35,35 @@ def park_reductions(func: Func) -> Func:
         for depth, loop in enumerate(init.loops if init.in_init and init.writes else ())
         if loop.thread in THREAD_AXES
         and loop.var in variables(init.conditions)
-        and clash(updates(init), updates(init), [outer.var for outer in init.loops[:depth]], [loop.var])
+        and may_conflict(updates(init), updates(init), [outer.var for outer in init.loops[:depth]], [loop.var])
     }
 
-    def park(node: Node) -> Node | None:
+    def defer(node: Node) -> Node | None:
         if isinstance(node, For) and node.thread in THREAD_AXES and node.var in summed:
             return serial(node).but(annotations=((_ASKS_FOR, node.thread),))
         return None
 
-    return rewrite(func, park)
+    return rewrite(func, defer)
 
 
 def reduce_across_threads(func: Func) -> Func:
     """Rewrite each `threadIdx` loop that accumulates into one element. One that is left alone will run serially."""
-    taken = names(func)
+    namer = Namer(func)
 
     def visit(node: Stmt, outer: Loops, uniform: bool) -> Stmt:
         if isinstance(node, For) and (threads := _thread_loop(node)):
             found = accesses(node, outer)
             for access in found:
                 if access.writes and (guard := _guard(access, threads, found, len(outer))) is not None:
-                    return visit(_as_tree(node, threads, access, len(outer), guard, taken, uniform), outer, uniform)
+                    return visit(_as_tree(node, threads, access, len(outer), guard, namer, uniform), outer, uniform)
         if isinstance(node, For) and (axis := node.annotation(_ASKS_FOR)):
             node = node.but(annotations=())
-            node = node if carries(node, outer, results(node)) else node.but(kind=LoopKind.BOUND, thread=axis)
+            node = node if carries(node, outer, ir.results(node)) else node.but(kind=LoopKind.BOUND, thread=axis)
+        # A shuffle needs every lane of its warp, so nothing around it may let some lanes go another way.
         uniform &= isinstance(node, Alloc) or (isinstance(node, For) and _for_whole_warps(node))
-        return map_inner(node, partial(visit, uniform=uniform), outer)
+        return ir.map_inner(node, partial(visit, uniform=uniform), outer)
 
-    return unique_names(map_inner(func, partial(visit, uniform=True)))
+    return unique_names(ir.map_inner(func, partial(visit, uniform=True)))
 
 
 def _for_whole_warps(loop: For) -> bool:
@@ -104,13 +89,12 @@ def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr
     """If `write` accumulates across `threads` and can move to partial results: where it has any term. Else None."""
     spatial, summed = _split_loops(write, depth)
     over = {loop.var for loop in summed}
-    if not update_of(write.stmt) or threads.var not in over or write.buffer in allocated(write.loops[depth]):
+    if not update_of(write.stmt) or threads.var not in over or write.buffer in ir.allocated(write.loops[depth]):
         return None
-    if write.in_while or not write.is_certain:
+    if write.in_while or not write.is_certain or variables(loop.extent for loop in (*spatial, threads)) & over:
         return None
-    if not variables(loop.extent for loop in (*spatial, threads)).isdisjoint(over):
-        return None
-    if clash([write], [write], [loop.var for loop in write.loops[:depth]], [loop.var for loop in spatial]):
+    # Two values of the spatial loops must not pick one element, as each gets partial results of its own.
+    if may_conflict([write], [write], [loop.var for loop in write.loops[:depth]], [loop.var for loop in spatial]):
         return None
     for other in found:
         if other.buffer == write.buffer and other.stmt is not write.stmt:
@@ -121,12 +105,13 @@ def _guard(write: Access, threads: For, found: list[Access], depth: int) -> Expr
                 return None
     if sum(access.writes and access.stmt is write.stmt for access in found) > 1:
         return None
+    # An element with no term must stay untouched. The first term stands for all, if it runs whenever any does.
     runs = all_of([*(loop.extent > 0 for loop in summed), *write.conditions])
     guard = substitute(runs, dict.fromkeys(over, ZERO))
     return guard if prove(guard, write.loops, write.conditions) else None
 
 
-def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, taken: set[str], uniform: bool) -> Stmt:
+def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, namer: Namer, uniform: bool) -> Stmt:
     """Each thread sums in its `own` register. One warp, if its control flow is `uniform`, combines them by shuffles."""
     update = update_of(write.stmt)
     assert update is not None
@@ -135,15 +120,13 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
     shape = [max(greatest(loop.extent, ranges), 1) for loop in (*spatial, threads)]
     axis = threads.thread or threads.annotation(_ASKS_FOR)
     shuffles = uniform and shape == [WARP] and axis == "threadIdx.x" and dtype in shuffle.DTYPES
-    labels = [fresh(f"{write.buffer.name}_{suffix}", taken) for suffix in ("own", "part")]
+    labels = [namer.name(f"{write.buffer.name}_{suffix}") for suffix in ("own", "part")]
     own, part = (Buffer(x, tuple(map(Const, shape)), dtype, "lanes" if shuffles else "local") for x in labels)
-    taken.update(labels)
 
     def each(count: int, target: Buffer, value: Expr) -> Body:
-        return nest([*spatial, threads.but(extent=Const(count))], (Store(target, (*picks, lane), value),))
+        return ir.nest([*spatial, threads.but(extent=Const(count))], (Store(target, (*picks, lane), value),))
 
-    sums = own.but(name=fresh(f"{own.name}_sum", taken), scope="local") if shuffles else own
-    taken.add(sums.name)
+    sums = own.but(name=namer.name(f"{own.name}_sum"), scope="local") if shuffles else own
     moved = redirect(write.stmt, write.buffer, sums, lambda _: (*picks, lane))
     result, left = own if shuffles else part, shape[-1]
     body = (
@@ -151,6 +134,7 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
         rewrite(region, lambda node: moved if node is write.stmt else None),
         *each(left, result, sums[*picks, lane]),
     )
+    # Each round combines lane i with lane i + half: by a shuffle, or else in memory, with barriers inserted later.
     while left > 1:
         half = (left + 1) // 2
         if shuffles:
@@ -160,5 +144,5 @@ def _as_tree(region: For, threads: For, write: Access, depth: int, guard: Expr, 
             body += each(left - half, part, op(update.op, part[*picks, lane], part[*picks, lane + half]))
         left = half
     total = Store(write.buffer, write.indices, op(update.op, write.buffer[write.indices], result[*picks, 0]))
-    body = (*body, *nest(spatial, (If(guard, (total,)),)))
-    return allocating(reversed(dict.fromkeys((sums, own, part))), body)[0]
+    body = (*body, *ir.nest(spatial, (If(guard, (total,)),)))
+    return ir.allocating(reversed(dict.fromkeys((sums, own, part))), body)[0]

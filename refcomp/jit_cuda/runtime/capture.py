@@ -7,13 +7,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refcomp.jit_cuda.codegen import nvrtc
 from refcomp.jit_cuda.target import cupy, driver, gpu, present
 from refcomp.support.errors import Error, TargetError
+
+if TYPE_CHECKING:
+    from cupy import ndarray as DeviceArray
+    from cupy.cuda import Function, Stream
 
 _RELAXED, _NO_DESTRUCTOR_SYNC, _MOVE = 2, 1, 1  # the driver's numbers
 _SEMAPHORE_BYTES = 64  # more than a sem_t takes
@@ -30,7 +34,7 @@ extern "C" __global__ void poison(unsigned char* result, long long bytes, const 
 }"""
 
 
-def is_capturing(stream: Any) -> bool:
+def is_capturing(stream: Stream) -> bool:
     """The default stream is never captured, and to ask it while another is would be an error."""
     return bool(stream.ptr) and stream.is_capturing()
 
@@ -58,13 +62,13 @@ def relaxed_mode() -> Iterator[None]:
 
 
 @cache
-def _poison(device: int) -> Any:
+def _poison(device: int) -> Function:
     module = cupy().cuda.Module()
     module.load(nvrtc.compile_source(_POISON, gpu(present()).arch).cubin)
     return module.get_function("poison")
 
 
-def poison_on_trap(result: Any, status: Any, kept: Any) -> None:
+def poison_on_trap(result: DeviceArray, status: DeviceArray, kept: DeviceArray) -> None:
     """Queue a launch that sets every bit of a result if any word of `status` is set, and copies that word to `kept`.
 
     A replay cannot raise, and the stores that it skipped would show the last replay's values. Now floats read NaN.

@@ -9,12 +9,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refcomp.jit_cuda.codegen import nvrtc
-from refcomp.jit_cuda.codegen.emit import emit
+from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.runtime import capture
 from refcomp.jit_cuda.runtime.tensor_maps import encode
@@ -23,6 +24,10 @@ from refcomp.spec.backend import Cache, Executable, Plan
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import Error, TargetError, Trap
 
+if TYPE_CHECKING:
+    from cupy import ndarray as DeviceArray
+    from cupy.cuda import Event, Function, Graph, Stream
+
 _MAX_DYNAMIC_SHARED, _SHARED_CARVEOUT = 8, 9  # the driver's numbers for these attributes of a kernel
 _LARGE_TILES = 48 << 10
 """Past this, only two blocks get shared memory at once. The rest stays L1, which their copies go through."""
@@ -30,31 +35,31 @@ _KEPT = 16
 """How many sets of addresses and sizes keep their launches."""
 _REPEATS = 8
 """How often a step runs when it is timed."""
-_UPLOADED: dict[tuple[int, int], Any] = {}
+_UPLOADED: dict[tuple[int, int], DeviceArray] = {}
 
 Launch = Callable[[], None]
 
 
 @dataclass
 class _Loaded:
-    """A plan on one device. Once it is `captured`, the replays of the caller's graphs note their traps in `replays`.
+    """A plan on one device. Once it is `captured`, the replays of the caller's graphs record their traps in `replays`.
 
     `last_use` has an event for each stream that has run it.
     """
 
-    functions: dict[tuple[str, str], Any]
+    functions: dict[tuple[str, str], Function]
     """By source and name."""
-    constants: list[Any]
-    replays: Any
+    constants: list[DeviceArray]
+    replays: DeviceArray
     captured: bool = False
-    last_use: dict[int, Any] = field(default_factory=dict)
+    last_use: dict[int, Event] = field(default_factory=dict)
 
-    def used(self, cp: Any, stream: Any) -> None:
+    def used(self, cp: ModuleType, stream: Stream) -> None:
         if stream.ptr not in self.last_use:
             self.last_use[stream.ptr] = cp.cuda.Event(disable_timing=True)
         self.last_use[stream.ptr].record(stream)
 
-    def retire(self, loading: Any) -> None:
+    def retire(self, loading: Stream) -> None:
         """The pool will give the constants' memory to the next upload, which must wait for calls that are queued."""
         for event in self.last_use.values():
             loading.wait_event(event)
@@ -88,7 +93,7 @@ class CudaExecutable(Executable):
         with ThreadPoolExecutor(usable_cores()) as pool:
             return dict(zip(sources, pool.map(cubin, sources), strict=True))
 
-    def _on_device(self, cp: Any) -> _Loaded:
+    def _on_device(self, cp: ModuleType) -> _Loaded:
         if (device := cp.cuda.runtime.getDevice()) not in self._loaded:
             # What is loaded outlives the call, so it must not come from the pool of a capture.
             with _loading_stream(device) as stream, cp.cuda.using_allocator(cp.get_default_memory_pool().malloc):
@@ -98,9 +103,9 @@ class CudaExecutable(Executable):
             weakref.finalize(self, loaded.retire, stream).atexit = False
         return self._loaded[device]
 
-    def _load(self, cp: Any) -> _Loaded:
+    def _load(self, cp: ModuleType) -> _Loaded:
         card, functions = gpu(present()), {}
-        if card.arch not in self._cubins:
+        if card.arch not in self._cubins:  # it was built where there was no card, or another
             self._cubins[card.arch] = self._compile(card.arch)
         for module in {module.source: module for module in self._modules if module.kernels}.values():
             loaded = cp.cuda.Module()
@@ -114,14 +119,14 @@ class CudaExecutable(Executable):
         constants = [_constant(cp, constant) for constant in self._constants]
         return _Loaded(functions, constants, cp.zeros(len(self._modules), np.int32))
 
-    def __call__(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
+    def __call__(self, arguments: Sequence[DeviceArray], sizes: Mapping[str, int]) -> None:
         cp = cupy()
         try:
             self._run(cp, arguments, sizes)
         except (MemoryError, cp.cuda.driver.CUDADriverError, cp.cuda.runtime.CUDARuntimeError) as error:
             raise TargetError(f"the GPU could not run the kernel: {error}") from None
 
-    def _run(self, cp: Any, arguments: Sequence[Any], sizes: Mapping[str, int]) -> None:
+    def _run(self, cp: ModuleType, arguments: Sequence[DeviceArray], sizes: Mapping[str, int]) -> None:
         device = cp.cuda.runtime.getDevice()
         if elsewhere := [array.device.id for array in arguments if array.device.id != device]:
             raise Error(f"an argument is on GPU {elsewhere[0]}, but the current one is GPU {device}")
@@ -139,6 +144,7 @@ class CudaExecutable(Executable):
                 for place in self._outputs if self._traps else ():
                     capture.poison_on_trap(aligned[place], status, loaded.replays)
             else:
+                # A least-recently-used cache: the dict keeps its keys in the order of their last call.
                 key = device, arena.ptr, word, *addresses, *sizes.items()
                 launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena.ptr, word, sizes))
                 self._calls[key] = launches
@@ -153,7 +159,7 @@ class CudaExecutable(Executable):
         if status is not None and not captured:
             self._report(status, loaded)
 
-    def _report(self, status: Any, loaded: _Loaded) -> None:
+    def _report(self, status: DeviceArray, loaded: _Loaded) -> None:
         """Wait for a call, and raise its trap. A replay of a captured call has nobody to tell, so this tells for it."""
         if loaded.captured and (earlier := self._first_trap(loaded.replays)):
             loaded.replays.fill(0)
@@ -162,13 +168,13 @@ class CudaExecutable(Executable):
         if trap := self._first_trap(status):
             raise trap
 
-    def _first_trap(self, status: Any) -> Trap | None:
+    def _first_trap(self, status: DeviceArray) -> Trap | None:
         for word, step, module in zip(status.get(), self._plan.calls, self._modules, strict=True):
             if word:
                 return Trap.asserted(step.func.name, module.asserts[word - 1].message)
         return None
 
-    def step_seconds(self, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[float]:
+    def step_seconds(self, arguments: Sequence[DeviceArray], sizes: Mapping[str, int]) -> list[float]:
         """Run the plan, repeating each step in a CUDA graph of its own, and give the time that each took."""
         cp, times = cupy(), []
         arena, status = cp.cuda.alloc(self._plan.arena_bytes), cp.zeros(len(self._modules), np.int32)
@@ -184,7 +190,7 @@ class CudaExecutable(Executable):
         return times
 
     def _steps(
-        self, cp: Any, addresses: Sequence[int], arena: int, status: int, sizes: Mapping[str, int]
+        self, cp: ModuleType, addresses: Sequence[int], arena: int, status: int, sizes: Mapping[str, int]
     ) -> list[list[Launch]]:
         """The launches of each step, on the current device."""
         loaded = self._on_device(cp)
@@ -207,9 +213,9 @@ class _Launches:
 
     def __init__(self, steps: Iterable[Iterable[Launch]]) -> None:
         self._launches, self._seen = [launch for step in steps for launch in step], False
-        self._graph: Any = None
+        self._graph: Graph | None = None
 
-    def queue(self, cp: Any) -> None:
+    def queue(self, cp: ModuleType) -> None:
         if self._seen and len(self._launches) > 2:
             self._graph = self._graph or _graph(cp, self._launches)
             self._graph.launch()
@@ -219,7 +225,7 @@ class _Launches:
         self._seen = True
 
 
-def _graph(cp: Any, launches: Iterable[Launch]) -> Any:
+def _graph(cp: ModuleType, launches: Iterable[Launch]) -> Graph:
     with cp.cuda.Stream(non_blocking=True) as recorder:
         recorder.begin_capture()
         try:
@@ -231,12 +237,12 @@ def _graph(cp: Any, launches: Iterable[Launch]) -> Any:
 
 
 @cache
-def _loading_stream(device: int) -> Any:
+def _loading_stream(device: int) -> Stream:
     """The stream that uploads constants. The caller's may be captured, or busy for long."""
     return cupy().cuda.Stream(non_blocking=True)
 
 
-def _constant(cp: Any, array: np.ndarray) -> Any:
+def _constant(cp: ModuleType, array: np.ndarray) -> DeviceArray:
     """A constant on the current device. The variants of a model hold the same arrays, and so share one copy."""
     key = cp.cuda.runtime.getDevice(), id(array)
     if (found := _UPLOADED.get(key)) is None:
@@ -245,7 +251,7 @@ def _constant(cp: Any, array: np.ndarray) -> Any:
     return found
 
 
-def upload(array: np.ndarray) -> Any:
+def upload(array: np.ndarray) -> DeviceArray:
     """A contiguous copy on the GPU."""
     capture.refuse_under_capture("copy an argument from the host", "pass an array that is on the GPU")
     try:

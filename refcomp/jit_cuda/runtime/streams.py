@@ -10,13 +10,17 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refcomp.jit_cuda.runtime import capture
 from refcomp.jit_cuda.target import cupy
 from refcomp.support.errors import Error
+
+if TYPE_CHECKING:
+    from cupy import ndarray as DeviceArray
+    from cupy.cuda import MemoryPointer
 
 
 def _arrays(values: Iterable[object]) -> list[object]:
@@ -63,17 +67,17 @@ def callers_stream(values: Iterable[object]) -> Iterator[None]:
         else:
             capture.release()
             if on_torch and other != stream and any(isinstance(array, cp.ndarray) for array in arrays):
-                stream.wait_event(other.record())
+                stream.wait_event(other.record())  # CuPy's arrays are made, and will be used, on the other stream
                 stack.callback(lambda: other.wait_event(stream.record()))
         yield
 
 
-def _held(allocate: Callable[[int], Any], size: int) -> Any:
+def _held(allocate: Callable[[int], MemoryPointer], size: int) -> MemoryPointer:
     capture.hold(memory := allocate(size))
     return memory
 
 
-def _from_torch(size: int) -> Any:
+def _from_torch(size: int) -> MemoryPointer:
     cp, torch = cupy(), sys.modules["torch"]
     try:
         owner = torch.empty(size, dtype=torch.uint8, device="cuda")
@@ -82,7 +86,7 @@ def _from_torch(size: int) -> Any:
     return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(owner.data_ptr(), size, owner, owner.device.index), 0)
 
 
-def for_caller(array: Any, values: Iterable[object]) -> Any:
+def for_caller(array: DeviceArray, values: Iterable[object]) -> object:
     """A result as a torch tensor, if an argument is one. A CuPy array would be read on CuPy's stream, too early."""
     if not _has_tensors(_arrays(values)):
         return array

@@ -1,4 +1,4 @@
-"""The copy engine's descriptions of buffers, which the driver encodes."""
+"""Tensor maps: the descriptions of buffers that TMA, the copy engine, needs, and that the driver encodes."""
 
 from __future__ import annotations
 

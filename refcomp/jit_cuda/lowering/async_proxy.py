@@ -1,0 +1,68 @@
+"""Fences, commits and waits for wgmma and TMA stores.
+
+Both read shared memory through PTX's async proxy. They run beside the threads, and see the threads' writes only after a
+proxy fence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from refcomp.jit_cuda.lowering.common import may_conflict, writes_by
+from refcomp.spec import ir
+from refcomp.spec.access import accesses
+from refcomp.spec.expr import Buffer
+from refcomp.spec.ir import Alloc, Barrier, Body, Call, Commit, Fence, For, Stmt, Wait
+from refcomp.support.errors import TargetError
+
+
+def read_asynchronously(code: Stmt | Body, queue: str = "") -> set[Buffer]:
+    """The shared buffers that the async proxy reads, or that the instructions of one `queue` do."""
+    calls = [call for call in ir.statements_of(code, Call) if queue in ("", call.instruction.queue)]
+    return {tile.buffer for call in calls for tile, _, needs in call.operands if needs.swizzled}
+
+
+def order_async_proxy(code: Body, header: Sequence[For]) -> Body:
+    """Threads' code, not yet with its barriers, in which each such instruction has completed before it matters."""
+    read, stored = read_asynchronously(code), read_asynchronously(code, "store")
+    if not read:
+        return code
+
+    def sequence(body: Body) -> Body:
+        return tuple(new for stmt in body for new in single(stmt))
+
+    def single(stmt: Stmt) -> Body:
+        parts = ir.statements(stmt)
+        kinds = {part.instruction if isinstance(part, Call) else None for part in parts if not ir.inner(part)}
+        queues = {kind.queue if kind else "" for kind in kinds}
+        # A nest is ordered as one, from outside, unless it is or holds a pipeline.
+        whole = not any(isinstance(part, Wait) or (isinstance(part, For) and part.annotations) for part in parts)
+        if isinstance(stmt, Wait):  # what cp.async has written
+            return stmt, Fence("proxy")
+        if whole and queues == {"wgmma"} and len(kinds) == 1:
+            return Fence("wgmma"), stmt, Commit("wgmma"), Wait(0, "wgmma")
+        if whole and queues == {"store"}:
+            return stmt, Commit("store")
+        if (whole or not isinstance(stmt, For | Alloc)) and queues.isdisjoint(("wgmma", "store")):
+            # Plain code: wait until TMA has read a tile before overwriting it, and publish what is written.
+            free: Body = (Wait(0, "store"), Barrier()) if ir.written(stmt) & stored else ()
+            shown: Body = (Fence("proxy"),) if ir.written(stmt) & read else ()
+            return *free, stmt, *shown
+        if not isinstance(stmt, For | Alloc):
+            raise TargetError("a store by the copy engine needs its own nest, beside the threads that fill its tile")
+        return (stmt.but(body=sequence(stmt.body)),)
+
+    if not stored:
+        return sequence(code)
+    _check_stored_once(code, header)
+    return *sequence(code), Wait(0, "store")
+
+
+def _check_stored_once(code: Body, header: Sequence[For]) -> None:
+    """The waits only say that TMA has read its source, and not that its write to global memory can be seen."""
+    found, same = accesses(code, header), [loop.var for loop in header]
+    for sent in (access for access in found if writes_by(access, "store")):
+        others = [access for access in found if access.buffer == sent.buffer and access is not sent]
+        if others or may_conflict([sent], [sent], same, [loop.var for loop in sent.loops[len(header) :]]):
+            name = sent.buffer.name
+            raise TargetError(f"the copy engine stores {name}, so its block cannot use those elements again")
