@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import refcomp.ops  # noqa: F401  # the operators that a graph's text calls
@@ -17,7 +16,7 @@ from refcomp.spec.text import Module, as_program, parse_module
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.locks import compiling, lazy_import
 
-Outputs = Sequence[str | int] | str | int | None
+Outputs = list[str | int] | tuple[str | int, ...] | str | int | None
 """Tensors of a Relay or TFLite model, by name or number, to give in place of its own results."""
 
 MAX_TFLITE_BYTES = 2**31

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -74,7 +75,7 @@ def _evaluate(expr: Expr, arrays: dict[Tensor, Any]) -> Expr:
             return as_expr(array.item(place), expr.dtype)
         case Op(name, (condition, yes, no)) if name in CHOICES:
             return _evaluate(yes if Scalar(_evaluate(condition, arrays)) else no, arrays)
-    folded: Any = map_children(expr, lambda arg: _evaluate(arg, arrays))
+    folded: Any = map_children(expr, partial(_evaluate, arrays=arrays))
     if all(isinstance(arg, Const) for arg in folded.args):
         args = [np.array(arg.value, arg.dtype.numpy) for arg in folded.args]
         return const(apply(folded.name, args, expr.dtype).item(), expr.dtype)

@@ -99,7 +99,7 @@ class _Guard:
         return _protect(tests, result)
 
     def body(self, body: Body, loops: Loops, facts: tuple[Expr, ...]) -> Body:
-        return map_children(body, lambda stmt: self.stmt(stmt, loops, facts))
+        return map_children(body, partial(self.stmt, loops=loops, facts=facts))
 
     def lasting(self, condition: Expr) -> tuple[Expr, ...]:
         """The parts of a condition that no store can make false."""

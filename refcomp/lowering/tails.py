@@ -92,7 +92,9 @@ def _versions(body: Body, loops: Loops, left: int, done: frozenset[Expr] = froze
         around = (*loops[:-1], loops[-1].but(extent=high))
         code = body
         if decide:
-            code = rewrite(code, lambda part: decide(limits[part][0]) if part in limits else None)
+            code = rewrite(
+                code, lambda part: decide(limits[part][0]) if isinstance(part, Expr) and part in limits else None
+            )
         if high == Const(low + 1):
             code = substitute(code, {loops[-1].var: Const(low)})
         if decide:

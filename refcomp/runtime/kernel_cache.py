@@ -60,7 +60,7 @@ def load(key: str) -> bytes | None:
     except OSError:
         return None
     with suppress(OSError):
-        os.utime(path)
+        os.utime(path)  # which `_trim` goes by, since many file systems keep no time of access
     return data if header == _header(path, data) else None
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeGuard
 
 from refcomp.schedule.primitive import Refusal
 from refcomp.spec import ir
@@ -84,7 +84,7 @@ def as_pipeline(loop: For) -> Pipeline:
     return Pipeline(loop, stages, fetch, compute, filled)
 
 
-def wants_producer(node: object) -> bool:
+def wants_producer(node: object) -> TypeGuard[For]:
     """Whether a statement is a loop that asks for a producer."""
     return isinstance(node, For) and bool(node.annotation(PRODUCER))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from refcomp.spec.expr import (
     variables,
 )
 from refcomp.spec.ir import Alloc, Arrive, Assert, Block, Body, Call, For, Func, If, Let, Loops, Stmt, Store, While
-from refcomp.spec.node import Node, children, rewrite, walk
+from refcomp.spec.node import Node, derived, rewrite, walk
 
 
 class Lifetime(NamedTuple):
@@ -121,11 +121,13 @@ def inline_call(call: Call) -> Body:
             return node.but(name=f".{node.name}")
         if isinstance(node, Load | Store) and node.buffer in tiles:
             tile = tiles[node.buffer]
+            # A tile lies in its buffer's last axes, so the leading indices stay as they are.
             lead = len(tile.indices) - len(node.indices)
             moved = (origin + place for origin, place in zip(tile.indices[lead:], node.indices, strict=True))
             new = node.but(buffer=tile.buffer, indices=(*tile.indices[:lead], *moved))
             if node.buffer not in clipped:
                 return new
+            # Outside its buffer, a clipped tile reads as zero and is not written.
             matrix = tile.buffer.but(shape=tile.buffer.shape[lead:])
             inside = in_bounds(matrix, new.indices[lead:])
             if isinstance(new, Store):
@@ -140,6 +142,8 @@ def inline_call(call: Call) -> Body:
 
 @dataclass(frozen=True)
 class _Scope:
+    """What an `Access` will say of its surroundings. `values` gives each name in terms of loops and sizes."""
+
     values: Mapping[Var, Expr]
     loops: Loops = ()
     conditions: tuple[Expr, ...] = ()
@@ -159,6 +163,7 @@ class _Scope:
 
     def binding(self, values: Mapping[Var, Expr]) -> _Scope:
         values = {var: substitute(value, self.values) for var, value in values.items()}
+        # A load is not substituted, since its element may change between the definition and a use.
         static = {var: value for var, value in values.items() if not reads_memory(value)}
         return replace(self, values={**self.values, **static}, data=self.data | (values.keys() - static.keys()))
 
@@ -176,14 +181,14 @@ class _Collector:
     def expr(self, expr: Expr, stmt: Stmt, at: _Scope) -> None:
         if not reads_memory(expr):
             return
-        if isinstance(expr, Op) and expr.name == "if_then_else":
+        if isinstance(expr, Op) and expr.name == "if_then_else":  # unlike `select`, it reads only one side
             condition, yes, no = expr.args
             self.expr(condition, stmt, at)
             self.expr(yes, stmt, at.given(condition))
             self.expr(no, stmt, at.given(op("not", condition)))
             return
-        for child in children(expr):
-            self.expr(child, stmt, at)  # type: ignore[arg-type]
+        for child in expr.args if isinstance(expr, Op) else expr.indices if isinstance(expr, Load) else ():
+            self.expr(child, stmt, at)
         if isinstance(expr, Load):
             self.record(expr, stmt, at)
 
@@ -243,15 +248,17 @@ class _Collector:
 
 def accesses(tree: Func | Stmt | Iterable[Stmt], loops: Sequence[For] = ()) -> list[Access]:
     """Every access in a tree that stands within `loops`, in program order. An instruction's are those of its body."""
-    cached = isinstance(tree, Func) and not loops
-    if cached and "_accesses" in tree.__dict__:
-        return list(tree.__dict__["_accesses"])
+    return list(_accesses_of_func(tree)) if isinstance(tree, Func) and not loops else _collect(tree, loops)
+
+
+def _collect(tree: Func | Stmt | Iterable[Stmt], loops: Sequence[For] = ()) -> list[Access]:
     body = tree.body if isinstance(tree, Func) else (tree,) if isinstance(tree, Stmt) else tuple(tree)
     collector = _Collector(empty_cases(tree if isinstance(tree, Func) else body))
     collector.body(body, _Scope({}, tuple(loops)))
-    if cached:
-        tree.__dict__["_accesses"] = tuple(collector.found)
     return collector.found
+
+
+_accesses_of_func: Callable[[Func], list[Access]] = derived(_collect)
 
 
 def uses(func: Func, buffer: Buffer) -> list[Access]:
@@ -281,6 +288,7 @@ class Update:
         """The term that changes nothing."""
         dtype = self.term.dtype
         ones = -1 if dtype.is_signed else dtype.highest
+        # -0.0, because 0.0 + -0.0 would lose a sign.
         values = {"add": -0.0, "mul": 1, "min": dtype.highest, "max": dtype.lowest, "and": ones, "or": 0, "xor": 0}
         return const(values[self.op], dtype)
 

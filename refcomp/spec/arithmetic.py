@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,52 +15,40 @@ from refcomp.spec.dtypes import BOOL, F32, F64, DType
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
 from refcomp.spec.rounding import NUMPY_HALVES, Array, bits_of, convert, nearest_double, to_odd, two_sum
 
-
-@dataclass(frozen=True)
-class Signature:
-    """How many operands an operation takes, and the types they may share. A choice's first operand is a bool."""
-
-    arity: int
-    dtypes: frozenset[DType]
-
-
+Function = Callable[..., Array]
 ANY = frozenset(DType)
 INTS = frozenset(dtype for dtype in DType if dtype.is_int)
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
-SIGNATURES: dict[str, Signature] = {
-    name: Signature(arity, dtypes)
-    for names, arity, dtypes in (
-        (("add", "sub", "mul", "div", "mod", "floordiv", "floormod"), 2, INTS | FLOATS),
-        (("neg", "abs"), 1, INTS | FLOATS),
-        (("min", "max", *COMPARISONS), 2, ANY),
-        (("and", "or", "xor"), 2, INTS | {BOOL}),
-        (("not",), 1, INTS | {BOOL}),
-        (("shl", "shr"), 2, INTS),
-        (CHOICES, 3, ANY),
-        (("cast",), 1, ANY),
-        (("bitcast",), 1, INTS | FLOATS),
-        (("fma",), 3, FLOATS),
-        (("sqrt", "floor", "ceil", "trunc", "round"), 1, FLOATS),
-        ([name for name in elementary.NAMES if name != "pow"], 1, FLOATS),
-        (("pow",), 2, FLOATS),
-    )
-    for name in names
-}
+NUMBERS, BITS = INTS | FLOATS, INTS | {BOOL}
+_PIECE = 8192
+"""An elementary function takes so many elements at a time, so that its temporaries stay in the cache."""
 
 
-@np.errstate(all="ignore")
-def apply(name: str, args: Sequence[Array], dtype: DType) -> Array:
+@dataclass(frozen=True)
+class Signature:
+    """How many operands an operation takes, the types that they may share, and what it computes.
+
+    A choice's first operand is a bool. On floats it is `on_floats`, if that is given.
+    """
+
+    arity: int
+    dtypes: frozenset[DType]
+    compute: Function
+    on_floats: Function | None = None
+
+
+def _apply(name: str, args: Sequence[Array], dtype: DType) -> Array:
     """The operation `name` on arrays that broadcast together. The result, of `dtype`, may be a view of an operand."""
-    if name == "cast":
-        return np.asarray(convert(args[0], dtype))
-    if name == "bitcast":
-        return np.asarray(args[0]).view(dtype.numpy)
-    if name in CHOICES:
-        return np.where(*args)
-    if args[0].dtype in NUMPY_HALVES:
-        wide = _FLOAT[name](*[arg.astype(np.float32) for arg in args])
+    entry = SIGNATURES[name]
+    if name in ("cast", "bitcast"):
+        return np.asarray(entry.compute(args[0], dtype))
+    if args[0].dtype in NUMPY_HALVES:  # computed in float32, and then rounded
+        wide = (entry.on_floats or entry.compute)(*[arg.astype(np.float32) for arg in args])
         return np.asarray(wide).astype(dtype.numpy, copy=False)
-    return np.asarray((_FLOAT if args[0].dtype.kind == "f" else _INTEGER)[name](*args))
+    return np.asarray((entry.on_floats if entry.on_floats and args[0].dtype.kind == "f" else entry.compute)(*args))
+
+
+apply = np.errstate(all="ignore")(_apply)
 
 
 def settled(array: Array) -> Any:
@@ -83,7 +71,7 @@ def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
 def _fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype == np.float64:
         return _fma_double(a, b, c)
-    product = a.astype(np.float64) * b.astype(np.float64)
+    product = a.astype(np.float64) * b.astype(np.float64)  # exact: 48 bits
     total = np.asarray(product + c)
     # Rounding twice differs from rounding once only if the first lands halfway between two floats. Among normal
     # numbers the low 29 bits show that, and among subnormal ones the second rounding underflows.
@@ -112,6 +100,7 @@ def _fma_double(a: Array, b: Array, c: Array) -> Array:
     exact = high + to_odd(*two_sum(low, residue))
     finite = np.isfinite(a) & np.isfinite(b)
     ordinary = finite & np.isfinite(c) & (a != 0) & (b != 0)
+    # With a zero or an infinity nothing rounds, but a finite product that overflows must not cancel an infinite c.
     result = np.where(ordinary, exact, np.where(finite & ~np.isfinite(c), c, product + c))
     for at in np.flatnonzero(ordinary & ~(np.isfinite(exact) & (np.abs(product) > 2.0**-900))):
         result.flat[at] = nearest_double(Fraction(a.flat[at]) * Fraction(b.flat[at]) + Fraction(c.flat[at]))
@@ -119,12 +108,15 @@ def _fma_double(a: Array, b: Array, c: Array) -> Array:
 
 
 def _split(x: Array) -> tuple[Array, Array]:
+    """Veltkamp's splitting: two halves of 26 bits, whose products are exact."""
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high
 
 
-def _extremum(pick: np.ufunc, merge_signs: np.ufunc) -> Callable[[Array, Array], Array]:
+def _extremum(pick: np.ufunc, merge_signs: np.ufunc) -> Function:
+    """IEEE 754's minimum or maximum. NumPy takes either of two zeros, so a tie merges the bits: -0.0 is the lower."""
+
     def run(a: Array, b: Array) -> Array:
         result, ties = pick(a, b), a == b
         return np.where(ties, merge_signs(bits_of(a), bits_of(b)).view(a.dtype), result) if ties.any() else result
@@ -132,88 +124,59 @@ def _extremum(pick: np.ufunc, merge_signs: np.ufunc) -> Callable[[Array, Array],
     return run
 
 
-def _or_dividend(remainder: np.ufunc) -> Callable[[Array, Array], Array]:
+def _or_dividend(remainder: np.ufunc) -> Function:
+    """x % 0 is x, so that x == x // y * y + x % y holds for every y."""
     return lambda a, b: remainder(a, b) if b.all() else np.where(b == 0, a, remainder(a, b))
 
 
 @cache
-def _program(name: str, dtype: DType) -> tuple[list[Any], list[tuple[int, str, list[int], DType]], int]:
-    """An elementary function as registers that hold its constants, operations on them, and the result's register."""
-    definition = elementary.definition(name, dtype)
-    places: dict[Expr, int] = {param: at for at, param in enumerate(definition.params)}
-    registers: list[Any] = [None] * len(places)
-    operations = []
-
-    def place(expr: Expr) -> int:
-        if expr not in places:
-            operands = [place(arg) for arg in expr.args] if isinstance(expr, Op) else []
-            places[expr] = len(registers)
-            registers.append(np.array(expr.value, expr.dtype.numpy) if isinstance(expr, Const) else None)
-            if isinstance(expr, Op):
-                operations.append((places[expr], expr.name, operands, expr.dtype))
-        return places[expr]
-
-    for var, value in definition.steps:
-        places[var] = place(value)
-    return registers, operations, place(definition.result)
+def _literal(constant: Const) -> Array:
+    return np.array(constant.value, constant.dtype.numpy)
 
 
-def _elementary(name: str) -> Callable[..., Array]:
-    def run(*args: Array) -> Array:
-        constants, operations, last = _program(name, F32 if args[0].dtype == np.float32 else F64)
-        shape = np.broadcast_shapes(*(arg.shape for arg in args))
-        flat = [np.broadcast_to(arg, shape).reshape(-1) for arg in args]
-        result = np.empty(flat[0].size, args[0].dtype)
-        for start in range(0, result.size, 8192):  # in pieces, so that the temporaries stay in the cache
-            registers = [arg[start : start + 8192] for arg in flat] + constants[len(args) :]
-            for target, operation, operands, dtype in operations:
-                registers[target] = apply(operation, [registers[at] for at in operands], dtype)
-            result[start : start + 8192] = registers[last]
-        return result.reshape(shape)
+def _elementary(name: str, *args: Array) -> Array:
+    """Runs the straight-line code that `elementary` defines, which is also what the back ends compile."""
+    definition = elementary.definition(name, F32 if args[0].dtype == np.float32 else F64)
+    shape = np.broadcast_shapes(*(arg.shape for arg in args))
+    flat = [np.broadcast_to(arg, shape).reshape(-1) for arg in args]
+    result = np.empty(flat[0].size, args[0].dtype)
+    for start in range(0, result.size, _PIECE):
+        values: dict[Expr, Array] = {x: arg[start:][:_PIECE] for x, arg in zip(definition.params, flat, strict=True)}
+        for var, step in definition.steps:
+            operands = [_literal(arg) if type(arg) is Const else values[arg] for arg in step.args]
+            values[var] = _apply(step.name, operands, step.dtype)
+        result[start:][:_PIECE] = values[definition.result]
+    return result.reshape(shape)
 
-    return run
 
-
-_SHARED: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "abs": np.absolute,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
+_RELATIONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+_ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint}
 # NumPy gives 0 for x // 0, wraps MIN // -1, and reads a shift count as unsigned, all as refcomp does.
-_INTEGER: dict[str, Callable[..., Array]] = _SHARED | {
-    "div": lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
-    "mod": _or_dividend(np.fmod),
-    "floordiv": np.floor_divide,
-    "floormod": _or_dividend(np.remainder),
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-}
-_FLOAT: dict[str, Callable[..., Array]] = _SHARED | {
-    "div": np.divide,
-    "mod": np.fmod,
-    "floordiv": lambda a, b: np.floor(a / b),
-    "floormod": lambda a, b: a - np.floor(a / b) * b,
-    "min": _extremum(np.minimum, np.bitwise_or),
-    "max": _extremum(np.maximum, np.bitwise_and),
-    "fma": _fma,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "trunc": np.trunc,
-    "round": np.rint,
-    **{name: _elementary(name) for name in elementary.NAMES},
+SIGNATURES: dict[str, Signature] = {
+    "add": Signature(2, NUMBERS, np.add),
+    "sub": Signature(2, NUMBERS, np.subtract),
+    "mul": Signature(2, NUMBERS, np.multiply),
+    "div": Signature(2, NUMBERS, lambda a, b: np.floor_divide(a - np.fmod(a, b), b), np.divide),
+    "mod": Signature(2, NUMBERS, _or_dividend(np.fmod), np.fmod),
+    "floordiv": Signature(2, NUMBERS, np.floor_divide, lambda a, b: np.floor(a / b)),
+    "floormod": Signature(2, NUMBERS, _or_dividend(np.remainder), lambda a, b: a - np.floor(a / b) * b),
+    "neg": Signature(1, NUMBERS, np.negative),
+    "abs": Signature(1, NUMBERS, np.absolute),
+    "min": Signature(2, ANY, np.minimum, _extremum(np.minimum, np.bitwise_or)),
+    "max": Signature(2, ANY, np.maximum, _extremum(np.maximum, np.bitwise_and)),
+    **{name: Signature(2, ANY, relation) for name, relation in zip(COMPARISONS, _RELATIONS, strict=True)},
+    "and": Signature(2, BITS, np.bitwise_and),
+    "or": Signature(2, BITS, np.bitwise_or),
+    "xor": Signature(2, BITS, np.bitwise_xor),
+    "not": Signature(1, BITS, np.invert),
+    "shl": Signature(2, INTS, np.left_shift),
+    "shr": Signature(2, INTS, np.right_shift),
+    **dict.fromkeys(CHOICES, Signature(3, ANY, np.where)),
+    "cast": Signature(1, ANY, convert),
+    "bitcast": Signature(1, NUMBERS, lambda x, dtype: np.asarray(x).view(dtype.numpy)),
+    "fma": Signature(3, FLOATS, _fma),
+    "sqrt": Signature(1, FLOATS, np.sqrt),
+    **{name: Signature(1, FLOATS, rounding) for name, rounding in _ROUNDINGS.items()},
+    **{name: Signature(1, FLOATS, partial(_elementary, name)) for name in elementary.NAMES if name != "pow"},
+    "pow": Signature(2, FLOATS, partial(_elementary, "pow")),
 }

@@ -1,6 +1,8 @@
 """The elementary functions, each defined once in basic operations, so that every target gives the same bits.
 
 Each function below builds the expression for its operand's type. None branches or reads a table, so all vectorise.
+The method is the usual one (Muller, Elementary Functions): reduce the argument to a short interval, evaluate a
+polynomial that `polynomials` derives for it, and undo the reduction.
 """
 
 from __future__ import annotations
@@ -8,21 +10,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, localcontext
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from math import inf, nan
 
 from refcomp.spec.dtypes import F32, F64, I32, I64, U32, U64, DType
-from refcomp.spec.expr import Const, Expr, Op, Operand, Var, bitcast, cast, const, op
+from refcomp.spec.expr import Const, Expr, Op, Var, bitcast, cast, const, op
 from refcomp.spec.polynomials import PRECISE, fit, pi, series
 
 Pair = tuple[Expr, Expr]
-"""A number held as a float and a much smaller correction."""
+"""A double-word number: a float, and a much smaller correction."""
 
 _FRACTION = {F32: 23, F64: 52}
 _BIAS = {F32: 127, F64: 1023}
 _INT = {F32: I32, F64: I64}
 _LN2 = Decimal(2).ln(PRECISE)
+_fma, _select, _abs, _equal = partial(op, "fma"), partial(op, "select"), partial(op, "abs"), partial(op, "eq")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Definition:
     """Straight-line code: each step names one operation on constants, parameters and earlier steps."""
 
     params: tuple[Var, ...]
-    steps: tuple[tuple[Var, Expr], ...]
+    steps: tuple[tuple[Var, Op], ...]
     result: Expr
 
 
@@ -38,28 +41,19 @@ class Definition:
 def definition(name: str, dtype: DType) -> Definition:
     """The function `name` for float32 or float64."""
     params = tuple(Var(letter, dtype) for letter in ("xy" if name == "pow" else "x"))
-    steps: dict[Expr, Var] = {}
-    seen: dict[Expr, Expr] = {}
+    steps: list[tuple[Var, Op]] = []
 
+    @cache
     def flatten(expr: Expr) -> Expr:
         if not isinstance(expr, Op):
             return expr
-        if expr not in seen:
-            step = expr.but(args=tuple(map(flatten, expr.args)))
-            seen[expr] = steps.setdefault(step, Var(f"t{len(steps)}", expr.dtype))
-        return seen[expr]
+        step = expr.but(args=tuple(map(flatten, expr.args)))
+        steps.append((var := Var(f"t{len(steps)}", expr.dtype), step))
+        return var
 
     with localcontext(PRECISE):
         result = flatten(_FUNCTIONS[name](*params))
-    return Definition(params, tuple((var, step) for step, var in steps.items()), result)
-
-
-def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
-    return op("fma", a, b, c)
-
-
-def _select(condition: Expr, yes: Operand, no: Operand) -> Expr:
-    return op("select", condition, yes, no)
+    return Definition(params, tuple(steps), result)
 
 
 def _bits(x: Expr) -> Expr:
@@ -101,18 +95,20 @@ def _odd(x: Expr, ratio: Callable[[int], tuple[int, int]], limit: float, *degree
 
 
 def _sum(a: Expr, b: Expr, correction: Expr) -> Pair:
-    """a + b + correction, where a is 0 or no smaller than b."""
+    """Fast2Sum: a + b + correction, where a is 0 or no smaller than b."""
     total = a + b
     return total, ((a - total) + b) + correction
 
 
 def _product(a: Pair, b: Pair) -> Pair:
+    """An fma recovers exactly what rounding the high parts' product lost."""
     high = a[0] * b[0]
     return high, _fma(a[0], b[1], _fma(a[1], b[0], _fma(a[0], b[0], -high)))
 
 
 def _nearest(x: Expr, factor: float, offset: int) -> Pair:
     """The whole number n nearest to x * factor, and an integer whose low bits hold n + offset."""
+    # Floats this large are whole numbers, so the addition rounds to one, and leaves it in the low bits of the fraction.
     magic = 1.5 * 2 ** _FRACTION[x.dtype] + offset
     shifted = _fma(x, factor, magic)
     return shifted - magic, _bits(shifted)
@@ -133,11 +129,11 @@ def _exp_range(x: Expr, unit: float = float(_LN2)) -> Expr:
     return _clamp(x, -2 * _BIAS[x.dtype] * unit, (_BIAS[x.dtype] + 3) * unit)
 
 
-def _exp_reduce(x: Expr, offset: int) -> tuple[Expr, Expr, Expr, Expr]:
-    """x as n ln 2 + r: the bits of n + offset, r's exact main part, and two factors whose product corrects it."""
+def _exp_reduce(x: Expr, offset: int) -> tuple[Expr, Expr, Callable[[Expr], Expr]]:
+    """Cody and Waite's x = n ln 2 + r: the bits of n + offset, r's exact main part, and what adds the rest of r."""
     n, biased = _nearest(x, float(1 / _LN2), offset)
     high, low = _pieces(-_LN2, x.dtype)
-    return biased, _fma(n, high, x), n, low
+    return biased, _fma(n, high, x), partial(_fma, n, low)
 
 
 def _exp_tail(r: Expr, *degrees: int) -> Expr:
@@ -150,8 +146,9 @@ def _exp_small(r: Expr) -> Expr:
 
 
 def _exp(x: Expr, doublings: int = 0) -> Expr:
-    biased, r, n, low = _exp_reduce(_exp_range(x), 2 * _BIAS[x.dtype] + doublings)
-    return _scale(_exp_small(_fma(n, low, r)), biased)
+    """e^x * 2^doublings, which is finite wherever that product is."""
+    biased, r, corrected = _exp_reduce(_exp_range(x), 2 * _BIAS[x.dtype] + doublings)
+    return _scale(_exp_small(corrected(r)), biased)
 
 
 def _exp2(x: Expr) -> Expr:
@@ -161,35 +158,35 @@ def _exp2(x: Expr) -> Expr:
 
 
 def _expm1_moderate(x: Expr) -> Expr:
-    biased, r, n, low = _exp_reduce(x, _BIAS[x.dtype])
-    r, scale = _fma(n, low, r), _power_of_two(biased, x.dtype)
+    """e^x - 1 = 2^n (e^r - 1) + (2^n - 1), which does not cancel near 0."""
+    biased, r, corrected = _exp_reduce(x, _BIAS[x.dtype])
+    r, scale = corrected(r), _power_of_two(biased, x.dtype)
     return _fma(scale, _fma(r * r, _exp_tail(r, 4, 10), r), scale - 1)
 
 
 def _expm1(x: Expr) -> Expr:
-    return _select(op("eq", x, 0), x, _select(x > 40, _exp(x), _expm1_moderate(_clamp(x, -40, 40))))
+    return _select(_equal(x, 0), x, _select(x > 40, _exp(x), _expm1_moderate(_clamp(x, -40, 40))))
 
 
 def _tanh(x: Expr) -> Expr:
-    grown = _expm1_moderate(_clamp(op("abs", x), None, 20) * 2)
+    grown = _expm1_moderate(_clamp(_abs(x), None, 20) * 2)
     return _times_sign(grown / (grown + 2), x)
 
 
 def _sigmoid(x: Expr) -> Expr:
-    small = _exp(-op("abs", x))
+    small = _exp(-_abs(x))  # it cannot overflow, and keeps the lower tail's precision
     return _select(x < 0, small, 1) / (small + 1)
 
 
 def _sinh(x: Expr) -> Expr:
-    size = op("abs", x)
+    size = _abs(x)
     half = _exp(size, -1)
-    return _times_sign(
-        _select(size < 1, _odd(size, lambda k: (1, 2 * k * (2 * k + 1)), 1, 3, 6), half - 0.25 / half), x
-    )
+    near = _odd(size, lambda k: (1, 2 * k * (2 * k + 1)), 1, 3, 6)  # where the difference below would cancel
+    return _times_sign(_select(size < 1, near, half - 0.25 / half), x)
 
 
 def _cosh(x: Expr) -> Expr:
-    half = _exp(op("abs", x), -1)
+    half = _exp(_abs(x), -1)
     return half + 0.25 / half
 
 
@@ -201,11 +198,11 @@ def _erf(x: Expr) -> Expr:
 
     radius = 1.5 if x.dtype is F32 else 2.5  # erf rounds to 1 from 1 + 2 * radius on
     centre = Decimal.from_float(1 + radius)
-    size = op("abs", x)
+    size = _abs(x)
     near = _fma(size, _polynomial(size * size, lambda z: over_x(z) - 1, 0, 1, 6, 12), size)
     shifted = _clamp(size, None, 1 + 2 * radius) - float(centre)
     terms = fit(lambda t: 1 - (centre + t) * over_x((centre + t) ** 2), -radius, radius, 13 if x.dtype is F32 else 36)
-    even, odd = (_horner(shifted * shifted, terms[first::2]) for first in (0, 1))  # two short chains overlap
+    even, odd = (_horner(shifted * shifted, terms[first::2]) for first in (0, 1))  # Estrin: two short chains overlap
     rest = _fma(odd, shifted, even)
     return _times_sign(_select(size < 1, near, 1 - rest), x)
 
@@ -214,6 +211,7 @@ def _log_reduce(x: Expr) -> tuple[Expr, Expr, Expr]:
     """A positive x as 2^e (1 + f), with 1 + f within a factor of root 2 of 1: e, f and s = f / (2 + f)."""
     fraction, subnormal = _FRACTION[x.dtype], x < 2.0 ** (1 - _BIAS[x.dtype])
     bits = _bits(_select(subnormal, x * 2.0**fraction, x))
+    # Subtracting the bits of root 1/2 makes the exponent field step up at root 2, not at 2.
     root_half = (_BIAS[x.dtype] - 1 << fraction) + int((Decimal(2).sqrt() - 1) * 2**fraction)
     exponent = op("shr", bits - root_half, fraction)
     f = bitcast(bits - op("shl", exponent, fraction), x.dtype) - 1
@@ -230,7 +228,7 @@ def _log_tail(square: Expr, first: int, *degrees: int) -> Expr:
 
 
 def _log_edges(x: Expr, ordinary: Expr) -> Expr:
-    return _select(x > 0, _select(x < inf, ordinary, inf), _select(op("eq", x, 0), const(-inf, x.dtype), nan))
+    return _select(x > 0, _select(x < inf, ordinary, inf), _select(_equal(x, 0), const(-inf, x.dtype), nan))
 
 
 def _log(x: Expr, correction: Expr | None = None) -> Expr:
@@ -242,8 +240,9 @@ def _log(x: Expr, correction: Expr | None = None) -> Expr:
 
 
 def _log1p(x: Expr) -> Expr:
+    # log(1 + x) = log(whole) + (what rounding 1 + x lost) / whole, to first order.
     whole = x + 1
-    return _select(op("eq", whole, 1), x, _log(whole, (x - (whole - 1)) / whole))
+    return _select(_equal(whole, 1), x, _log(whole, (x - (whole - 1)) / whole))
 
 
 def _log_pair(x: Expr) -> Pair:
@@ -268,19 +267,20 @@ def _log_base(x: Expr, base: int) -> Expr:
 
 def _pow(x: Expr, y: Expr) -> Expr:
     """C's pow. It is precise enough before the last rounding that a result which a float can hold is exact."""
-    size, one = op("abs", x), const(1, x.dtype)
+    size, one = _abs(x), const(1, x.dtype)
     log, log_low = _log_pair(size)
     power, power_low = _product((_log_edges(size, log), log_low), (y, const(0, x.dtype)))
-    biased, r, n, low = _exp_reduce(_exp_range(power), 2 * _BIAS[x.dtype])
-    r_low = _fma(n, low, _select(op("eq", _exp_range(power), power), power_low, 0))
+    biased, r, corrected = _exp_reduce(_exp_range(power), 2 * _BIAS[x.dtype])
+    r_low = corrected(_select(_equal(_exp_range(power), power), power_low, 0))
     rounded = r + r_low
     main, correction = _sum(one, r, _fma(rounded * rounded, _exp_tail(rounded, 5, 10), r_low))
     result = _scale(main + correction, biased)
-    whole = op("eq", op("floor", y), y)
+    # C's special cases: an odd power keeps the sign, a fractional one of a negative number is NaN, and some are 1.
+    whole = _equal(op("floor", y), y)
     result = _select(op("and", whole, op("ne", op("floor", y * 0.5) * 2, y)), _times_sign(result, x), result)
-    result = _select(op("or", whole, op("or", x >= 0, op("eq", x, -inf))), result, nan)
-    unit = op("or", op("eq", x, 1), op("and", op("eq", x, -1), op("eq", op("abs", y), inf)))
-    return _select(op("or", unit, op("eq", y, 0)), 1, result)
+    result = _select(op("or", whole, op("or", x >= 0, _equal(x, -inf))), result, nan)
+    unit = op("or", _equal(x, 1), op("and", _equal(x, -1), _equal(_abs(y), inf)))
+    return _select(op("or", unit, _equal(y, 0)), 1, result)
 
 
 def _inverse_hyperbolic(size: Expr, excess: Expr) -> Expr:
@@ -290,7 +290,7 @@ def _inverse_hyperbolic(size: Expr, excess: Expr) -> Expr:
 
 
 def _asinh(x: Expr) -> Expr:
-    size = op("abs", x)
+    size = _abs(x)
     return _times_sign(_inverse_hyperbolic(size, _fma(size, size / (op("sqrt", _fma(x, x, 1)) + 1), size)), x)
 
 
@@ -300,19 +300,21 @@ def _acosh(x: Expr) -> Expr:
 
 
 def _atanh(x: Expr) -> Expr:
-    size = op("abs", x)
+    size = _abs(x)
     ratio = size / (1 - size)  # the difference is exact from a half on; below that, its error is scaled down
     return _times_sign(_log1p(_select(size < 0.5, _fma(size, ratio, size), ratio) * 2) * 0.5, x)
 
 
 def _turns(size: Expr) -> Expr:
-    """A float32 of at least a half, as a fraction of a turn in 64 bits. Integers serve cores without float64 too.
+    """Payne and Hanek's reduction: a float32 of at least a half, as a fraction of a turn in 64 bits.
 
-    Only 96 bits of 1 / 2 pi matter: those before them give whole turns, and those after them too little.
+    Only 96 bits of 1 / 2 pi matter: those before them give whole turns, and those after them too little. Integers
+    serve cores without float64 too.
     """
     bits = bitcast(size, U32)
     place = op("shr", bits, 23) - 126
     table = [const(int(2 ** (8 + 32 * at) / (2 * pi())) % 2**32, U32) for at in range(8)]
+    # The exponent says where those 96 bits start. Selects pick the words, in place of a read from memory.
     words: list[Expr] = [*table[:4]]
     for at in range(1, 5):
         words = [_select(place >= 32 * at, later, word) for later, word in zip(table[at:], words, strict=False)]
@@ -336,6 +338,7 @@ def _quadrant(size: Expr) -> tuple[Expr, Expr, Expr]:
         r = _select(size < 0.75, size, _select(size < inf, r, nan))
         bits = _select(size < 0.75, 0, cast(op("shr", turns, 62), I32))
     else:
+        # Cody and Waite's reduction, with pi / 2 in three parts. Beyond its reach the result is NaN.
         r = _select(size < 2.0**45, size, nan)
         n, bits = _nearest(r, float(2 / pi()), 0)
         for part in _pieces(-pi() / 2, F64, 3):
@@ -348,16 +351,16 @@ def _has_bit(bits: Expr, bit: int) -> Expr:
     return op("ne", op("and", bits, bit), 0)
 
 
-def _wave(x: Expr, quarters: int) -> Expr:
+def _shifted_sine(x: Expr, quarters: int) -> Expr:
     """The sine of |x| plus some quarter turns."""
-    n, sine, cosine = _quadrant(op("abs", x))
+    n, sine, cosine = _quadrant(_abs(x))
     n = n + quarters if quarters else n
     value = _select(_has_bit(n, 1), cosine, sine)
     return _select(_has_bit(n, 2), -value, value)
 
 
 def _tan(x: Expr) -> Expr:
-    n, sine, cosine = _quadrant(op("abs", x))
+    n, sine, cosine = _quadrant(_abs(x))
     odd = _has_bit(n, 1)
     return _times_sign(_select(odd, -cosine, sine) / _select(odd, sine, cosine), x)
 
@@ -369,8 +372,9 @@ def _angle_less(quarters: int, angle: Expr) -> Expr:
 
 def _arc(x: Expr) -> Pair:
     """Whether |x| is over a half; and acos |x| if so, or else asin |x|."""
-    size = op("abs", x)
+    size = _abs(x)
     far = size > 0.5
+    # Near 1 the series is slow, so use acos x = 2 asin sqrt((1 - x) / 2).
     reduced = _select(far, op("sqrt", _fma(size, -0.5, 0.5)), size)
     angle = _odd(reduced, lambda k: ((2 * k - 1) ** 2, 2 * k * (2 * k + 1)), 0.5, 5, 12)
     return far, _select(far, angle * 2, angle)
@@ -390,7 +394,7 @@ def _atan(x: Expr) -> Expr:
     def tail(z: Decimal) -> Decimal:  # Euler's series, which converges at 1 too
         return (series(z / (1 + z), lambda k: (2 * k, 2 * k + 1)) / (1 + z) - 1) / z
 
-    size = op("abs", x)
+    size = _abs(x)
     t = _select(size > 1, 1 / size, size)
     angle = _fma(t * (t * t), _polynomial(t * t, tail, 0, 1, 8, 20), t)
     return _times_sign(_select(size > 1, _angle_less(1, angle), angle), x)
@@ -408,8 +412,8 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": _sigmoid,
     "erf": _erf,
     "rsqrt": lambda x: 1 / op("sqrt", x),
-    "sin": lambda x: _times_sign(_wave(x, 0), x),
-    "cos": lambda x: _wave(x, 1),
+    "sin": lambda x: _times_sign(_shifted_sine(x, 0), x),
+    "cos": lambda x: _shifted_sine(x, 1),
     "tan": _tan,
     "asin": _asin,
     "acos": _acos,

@@ -12,47 +12,17 @@ interpreter, the access analysis and lowering all take it from here. For `n` tha
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from refcomp.spec import expr, ir
 from refcomp.spec.affine import Ranges, greatest, interval, simplify
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import (
-    DEFAULT_BOUND,
-    FALSE,
-    ZERO,
-    Expr,
-    Load,
-    Op,
-    Var,
-    all_of,
-    any_of,
-    conjuncts,
-    op,
-    substitute,
-    variables,
-)
+from refcomp.spec.expr import FALSE, ZERO, Expr, Load, Op, Var, conjuncts, op, substitute, variables
 from refcomp.spec.identifiers import Names
-from refcomp.spec.ir import (
-    Block,
-    Body,
-    For,
-    Func,
-    If,
-    Let,
-    Loops,
-    Stmt,
-    While,
-    allocated,
-    guarded,
-    inner,
-    loaded,
-    map_inner,
-    nest,
-    written,
-)
+from refcomp.spec.ir import Block, Body, For, Func, If, Let, Loops, Stmt, While, guarded, map_inner, nest
 from refcomp.spec.names import names, unique_names
-from refcomp.spec.node import find
+from refcomp.spec.node import derived, find
 
 Path = tuple[Stmt, ...]
 
@@ -93,15 +63,16 @@ def ends_terms(condition: Expr, summed: Collection[Var], ranges: Ranges) -> bool
             if not variables(condition).isdisjoint(summed) and not find(condition, Load):
                 growth = low - high - substitute(low - high, dict.fromkeys(summed, ZERO))
                 # The loops' own extents are left out: in a loop that runs once, a lower limit would pass too.
-                return interval(growth, {**ranges, **dict.fromkeys(summed, (0, DEFAULT_BOUND))})[0] >= 0
+                return interval(growth, {**ranges, **dict.fromkeys(summed, (0, expr.DEFAULT_BOUND))})[0] >= 0
     return False
 
 
-def _reductions(body: Iterable[Stmt], above: Path = ()) -> Iterator[Path]:
+def _reductions(body: Iterable[Stmt], above: Path = ()) -> Iterator[tuple[Path, Block]]:
+    """Each block that has an init, and the statements that lead down to it, inclusive."""
     for stmt in body:
         if isinstance(stmt, Block) and stmt.init and stmt.reduce_axes:
-            yield *above, stmt
-        yield from _reductions(inner(stmt), (*above, stmt))
+            yield (*above, stmt), stmt
+        yield from _reductions(ir.inner(stmt), (*above, stmt))
 
 
 def _bound(path: Path) -> tuple[dict[Var, Expr], list[For], list[Expr]]:
@@ -126,6 +97,7 @@ def _bound(path: Path) -> tuple[dict[Var, Expr], list[For], list[Expr]]:
 def _case(path: Path, block: Block, tree: Func | Body) -> EmptyCase | None:
     values, loops, _ = _bound(path)
     places = [values[axis.var] for axis in block.reduce_axes]
+    # A loop that also picks the element, as after fusing a spatial loop with a reduce one, does not only add terms.
     picking = variables([values[axis.var] for axis in block.other_axes]) | variables(block.init)
     summed = variables(places) & {loop.var for loop in loops} - picking
     if not summed or find([simplify(place, {}) for place in places], Load):
@@ -136,15 +108,17 @@ def _case(path: Path, block: Block, tree: Func | Body) -> EmptyCase | None:
     before = next(stmt for stmt in path if isinstance(stmt, For) and stmt.var in summed)
     path = path[[stmt is before for stmt in path].index(True) :]
     values, loops, conditions = _bound(path)
+    # There is no term if a summed loop has no iterations, or a limit on those loops fails at their first.
     first: dict[Var, Expr] = dict.fromkeys(summed, ZERO)
     limits = [part for part in conditions if ends_terms(part, summed, ranges)]
     tests = [loop.extent <= 0 for loop in loops if loop.var in summed] + [op("not", part) for part in limits]
-    if (empty := any_of(dict.fromkeys(simplify(substitute(test, first), ranges) for test in tests))) == FALSE:
+    if (empty := expr.any_of(dict.fromkeys(simplify(substitute(test, first), ranges) for test in tests))) == FALSE:
         return None
     # A condition on a term's data says nothing when there is no term.
     rest = [part for part in conditions if part not in limits and variables(find(part, Load)).isdisjoint(summed)]
-    guard = simplify(substitute(all_of([*rest, substitute(block.starts, values)]), first), ranges)
-    local = (allocated(before) - allocated(block.init)) & (loaded(block.init) | written(block.init))
+    guard = simplify(substitute(expr.all_of([*rest, substitute(block.starts, values)]), first), ranges)
+    # An init that uses a buffer allocated within the loop, or that stands in a `while`, has no meaning before it.
+    local = (ir.allocated(before) - ir.allocated(block.init)) & (ir.loaded(block.init) | ir.written(block.init))
     if guard == FALSE or local or any(isinstance(stmt, While) for stmt in path):
         return None
     fresh = Names(names(tree) if isinstance(tree, Func) else {var.name for var in variables(tree)})
@@ -163,12 +137,15 @@ def _case(path: Path, block: Block, tree: Func | Body) -> EmptyCase | None:
 
 def empty_cases(tree: Func | Body) -> Sequence[EmptyCase]:
     """The case of each reduction in a tree that may have no terms, in program order."""
-    state = vars(tree) if isinstance(tree, Func) else {}
-    if "_empty_cases" not in state:
-        paths = _reductions(tree.body if isinstance(tree, Func) else tree)
-        found = (_case(path, block, tree) for path in paths if isinstance(block := path[-1], Block))
-        state["_empty_cases"] = tuple(filter(None, found))
-    return state["_empty_cases"]
+    return _cases_of_func(tree) if isinstance(tree, Func) else _cases(tree)
+
+
+def _cases(tree: Func | Body) -> Sequence[EmptyCase]:
+    reductions = _reductions(tree.body if isinstance(tree, Func) else tree)
+    return tuple(filter(None, (_case(path, block, tree) for path, block in reductions)))
+
+
+_cases_of_func: Callable[[Func], Sequence[EmptyCase]] = derived(_cases)
 
 
 def spelled_out(func: Func, cases: Sequence[EmptyCase]) -> Func:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 from refcomp.spec.dtypes import BOOL, INDEX, DType
 from refcomp.spec.node import Node, Tree, Unique, children, known, map_children, text_of
@@ -73,9 +73,10 @@ class Const(Expr):
     """A literal, which `dtype` holds exactly. Build one with `const`. It also stands for its value in Python."""
 
     value: Any
+    """A bool, an int or a float, as `dtype` says."""
     dtype: DType = INDEX
 
-    def __new__(cls, value: Any, dtype: DType = INDEX) -> Any:
+    def __new__(cls, value: object, dtype: DType = INDEX) -> Self:
         # A float goes by its bits, which tell -0.0 from 0.0, and a subnormal from 0.0 in a thread that flushes them.
         by_bits = type(value) is float and value == value
         key = cls, value if type(value) is int else struct.pack("d", value) if by_bits else repr(value), dtype
@@ -106,9 +107,10 @@ class Var(Expr):
     bound: int | None = None
     least: int = 0
 
-    def __new__(cls, name: str, dtype: DType = INDEX, bound: int | None = None, least: int = 0) -> Any:
+    def __new__(cls, name: str, dtype: DType = INDEX, bound: int | None = None, least: int = 0) -> Self:
+        # An instance of a subclass equals only itself, whatever its name.
         key = (cls, name, dtype, bound, least) if cls is Var else None
-        node = key and known(key)
+        node = known(key) if key else None
         return cls._make(key, {"name": name, "dtype": dtype, "bound": bound, "least": least}) if node is None else node
 
     @property
@@ -126,7 +128,7 @@ class Op(Expr):
     dtype: DType
     children = ("args",)
 
-    def __new__(cls, name: str, args: tuple[Expr, ...], dtype: DType) -> Any:
+    def __new__(cls, name: str, args: tuple[Expr, ...], dtype: DType) -> Self:
         key = (name, dtype, id(args[0]), id(args[1])) if len(args) == 2 else (name, dtype, *map(id, args))
         return cls._make(key, {"name": name, "args": args, "dtype": dtype}) if (node := known(key)) is None else node
 
@@ -161,10 +163,12 @@ class Buffer(Unique):
     scope: str = "global"
     layout: Layout = Layout()
 
-    def __new__(cls, name: str, shape: Any, dtype: DType, scope: str = "global", layout: Layout = layout) -> Any:
+    def __new__(
+        cls, name: str, shape: tuple[Expr, ...], dtype: DType, scope: str = "global", layout: Layout = layout
+    ) -> Self:
         key = (cls, name, dtype, scope, layout, *map(id, shape)) if cls is Buffer else None
         fields = {"name": name, "shape": shape, "dtype": dtype, "scope": scope, "layout": layout}
-        return (key and known(key)) or cls._make(key, fields)
+        return (known(key) if key else None) or cls._make(key, fields)
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
         return Load(self, tuple(map(index, indices if isinstance(indices, tuple) else (indices,))))
@@ -178,16 +182,17 @@ class Load(Expr):
     indices: tuple[Expr, ...]
     children = ("indices",)
 
-    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Any:
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Self:
         node = known(key := (id(buffer), *map(id, indices)))
         return cls._make(key, {"buffer": buffer, "indices": indices, "dtype": buffer.dtype}) if node is None else node
 
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
-ZERO, ONE = Const(0), Const(1)
+ZERO: Expr = Const(0)
+ONE: Expr = Const(1)
 
 
-def const(value: Any, dtype: DType = INDEX) -> Const:
+def const(value: float, dtype: DType = INDEX) -> Const:
     """A literal. A float is rounded to `dtype`; an integer must fit it."""
     if dtype is INDEX and type(value) is int and value.bit_length() < 64:
         return Const(value)
@@ -293,7 +298,8 @@ def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
     """Replace uses of variables, all at once. Definitions are left alone."""
     if not values:
         return tree
-    wanted, done = frozenset(values), dict[Any, Any](values)
+    # Equal operations are one object, so a tree is really a DAG. `done` keeps the time linear in its distinct nodes.
+    wanted, done = frozenset(values), dict[Node, Node](values.items())
 
     def visit(node: Any) -> Any:
         if not node.children:

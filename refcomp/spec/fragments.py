@@ -26,6 +26,7 @@ def holder(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """The thread of its group that holds an element. In a matrix, each warp has 16 rows, and a thread two of them."""
     if buffer.scope == "lanes":
         return indices[-1] % 32
+    # PTX's layout for mma and wgmma: rows r and r + 8 go to the lanes 4r to 4r + 3, a run of columns each.
     row, column = indices[-2:]
     return row % (HOLDERS[buffer.scope] // 2) // 16 * 32 + row % 8 * 4 + column // _run(buffer) % 4
 

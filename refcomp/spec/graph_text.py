@@ -104,7 +104,7 @@ class _Reader:
             case ast.Attribute():
                 return self.scope.dtype(node)
         found = self.scope.anything(node)
-        if found is None or isinstance(found, int | float | str | Const):
+        if found is None or isinstance(found, int | float | str | tuple | Const):
             return found.value if isinstance(found, Const) else found
         return as_dim(Scalar(held(found)))
 
@@ -163,7 +163,7 @@ class _Reader:
         match node:
             case ast.Assign([ast.Name(name)], value) if dotted(value) == "T.int64":
                 limits = {key: self.scope.constant(v, int) for key, v in arguments(value, "", "bound least").items()}
-                self.scope.scalars[name] = Var(name, **{"bound": DEFAULT_BOUND, **limits})
+                self.scope.scalars[name] = Var(name, bound=DEFAULT_BOUND).but(**limits)
                 return True
         return False
 

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_zero, sizes_in
 from refcomp.spec.identifiers import identifier
-from refcomp.spec.node import Node, Standalone, Tree, map_children, text_of, walk
+from refcomp.spec.node import Node, Replacement, Standalone, Tree, derived, map_children, text_of, walk
 from refcomp.support.signatures import check_arguments
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -26,8 +26,9 @@ LANES = "lanes"
 """The annotation behind `For.lanes`. Like any other, it has no effect on what the loop means."""
 AXIS_KINDS = ("spatial", "reduce", "scan", "opaque")
 
-Annotations = tuple[tuple[str, Any], ...]
-"""Annotations, sorted by key. A value is a bool, int, float, str or a tuple of those."""
+Annotation = int | float | str | tuple["Annotation", ...]
+Annotations = tuple[tuple[str, Annotation], ...]
+"""Hints for rules and back ends, sorted by key."""
 
 
 class LoopKind(StrEnum):
@@ -45,14 +46,14 @@ class Annotatable(Node):
 
     annotations: Annotations
 
-    def annotation(self, key: str, default: Any = None) -> Any:
-        """The value of one annotation."""
+    def annotation(self, key: str, default: object = None) -> Any:
+        """The value of one annotation. A user may have given it any type."""
         return dict(self.annotations).get(key, default)
 
-    def with_annotations(self, changes: Mapping[str, Any]) -> Self:
+    def with_annotations(self, changes: Mapping[str, object]) -> Self:
         """A copy with some annotations set. None removes one."""
         merged = {**dict(self.annotations), **changes}
-        return self.but(annotations=tuple(sorted(note for note in merged.items() if note[1] is not None)))
+        return self.but(annotations=tuple(sorted(pair for pair in merged.items() if pair[1] is not None)))
 
 
 class Stmt(Node):
@@ -249,7 +250,7 @@ class Signal(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Arm(Signal):
-    """Start phase 0. A phase ends once `count` threads have arrived, and their copies have landed."""
+    """mbarrier.init: start phase 0. A phase ends once `count` threads have arrived, and their copies have landed."""
 
     count: int
     children = ("barrier",)
@@ -303,10 +304,10 @@ class Func(Annotatable, Standalone):
     __str__ = text_of
 
     @check_arguments
-    def with_attr(self, key: str, value: Any) -> Func:
+    def with_attr(self, key: str, value: object) -> Func:
         """The func with an annotation. TVM's "global_symbol" is its name."""
         if key == "global_symbol":
-            return self.but(name=identifier(value))
+            return self.but(name=identifier(str(value)))
         return self.with_annotations({key: value})
 
     @cached_property
@@ -372,13 +373,18 @@ def inner(node: Node) -> Body:
 def statements(tree: Node | Iterable[Stmt]) -> list[Stmt]:
     """Every statement of a tree, parents first and in program order. It skips expressions, so it is quick."""
     if isinstance(tree, Func):
-        return list(tree.__dict__.get("_statements") or tree.__dict__.setdefault("_statements", statements(tree.body)))
+        return list(_statements_of_func(tree))
     found: list[Stmt] = []
     pending = list((tree,) if isinstance(tree, Stmt) else inner(tree) if isinstance(tree, Node) else tree)[::-1]
     while pending:
         found.append(pending.pop())
         pending += inner(found[-1])[::-1]
     return found
+
+
+@derived
+def _statements_of_func(func: Func) -> list[Stmt]:
+    return statements(func.body)
 
 
 def statements_of(tree: Node | Iterable[Stmt], kind: type[S]) -> list[S]:
@@ -396,12 +402,12 @@ def path_to(tree: Node | Body, wanted: Callable[[Stmt], bool]) -> list[Stmt]:
     return []
 
 
-def map_inner(tree: Tree, change: Callable[[Stmt, Loops], Any], around: Loops = ()) -> Tree:
+def map_inner(tree: Tree, change: Callable[[Stmt, Loops], Replacement], around: Loops = ()) -> Tree:
     """Apply `change` to the statements directly within a tree that stands in the loops `around`.
 
     It is given the loops around each, and returns a statement, or a tuple to splice in.
     """
-    loops: Any = (*around, tree) if isinstance(tree, For) else around
+    loops: Loops = (*around, tree) if isinstance(tree, For) else around
     return map_children(tree, lambda child: change(child, loops) if isinstance(child, Stmt) else child)
 
 

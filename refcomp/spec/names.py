@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 from refcomp.spec.expr import Expr, Var, substitute
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Alloc, Block, Body, For, Func, Let, Loops, Stmt, inner, map_inner, statements, statements_of
 from refcomp.spec.node import Node, map_children, rewrite
 
+Renamed = TypeVar("Renamed", bound=Node)
 _LONGEST = 200
 """A new name is cut to this, since each split and fuse would double it."""
 
@@ -27,15 +28,17 @@ def names(func: Func) -> set[str]:
     return found
 
 
-def rebind(body: Body, names: Mapping[Any, Any]) -> Body:
+def rebind(body: Body, names: Mapping[Renamed, Renamed]) -> Body:
     """Replace buffers and variables wherever they are used or defined."""
+
+    new = dict[Node, Node](names.items())
 
     def change(node: Node) -> Node | None:
         if isinstance(node, Var):
-            return names.get(node)
+            return new.get(node)
         for name in ("buffer", "var"):
-            if name in node.__dict__ and node.__dict__[name] in names:
-                return node.but(**{name: names[node.__dict__[name]]})
+            if (old := node.__dict__.get(name)) in new:
+                return node.but(**{name: new[old]})
         return None
 
     return rewrite(body, change)

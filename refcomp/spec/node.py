@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import singledispatch
+from functools import singledispatch, update_wrapper
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
@@ -12,16 +12,17 @@ from refcomp.support.errors import InvalidProgram
 from refcomp.support.locks import across_forks
 
 N = TypeVar("N", bound="Node")
+T = TypeVar("T")
 Tree = TypeVar("Tree", bound="Node | tuple[Node, ...]")
 
 
 class Printable:
     """TVM's names for `str` and `print`. Their options, which only style the text, are ignored."""
 
-    def script(self, **style: Any) -> str:
+    def script(self, **style: object) -> str:
         return str(self)
 
-    def show(self, *theme: Any, **style: Any) -> None:
+    def show(self, *theme: object, **style: object) -> None:
         print(self)
 
 
@@ -51,21 +52,23 @@ class Node(Printable):
     children: ClassVar[tuple[str, ...]] = ()
     __match_args__: ClassVar[tuple[str, ...]] = ()
     _hash: int | None = None
-    _known_key: tuple[Any, ...]
+    _known_key: tuple[object, ...]
 
-    def _fields(self) -> tuple[Any, ...]:
+    def _fields(self) -> tuple[object, ...]:
         state = self.__dict__
         return tuple([state[name] for name in self.__match_args__])
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[object, ...]:
+        """What equality goes by."""
         return self._fields()
 
     def __hash__(self) -> int:
+        # Remembered, so that hashing a new parent costs only its own fields. The class is frozen, but its dict is not.
         if self._hash is None:
             state = self.__dict__
             state["_known_key"] = self._key()
             state["_hash"] = hash(self._known_key)
-        return self._hash  # type: ignore[return-value]
+        return self._hash or 0
 
     def __eq__(self, other: object) -> bool:
         if self is other:
@@ -74,10 +77,10 @@ class Node(Printable):
             return False
         return (self._hash or hash(self)) == (other._hash or hash(other)) and self._known_key == other._known_key
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), self._fields()  # the cached hash holds for this process only
 
-    def but(self, **changes: Any) -> Self:
+    def but(self, **changes: object) -> Self:
         """A copy with some fields changed."""
         state = self.__dict__
         fields = [changes.pop(name) if name in changes else state[name] for name in self.__match_args__]
@@ -85,7 +88,7 @@ class Node(Printable):
 
 
 class Unique(Node):
-    """A node of which equal ones are one object. Comparing is then free, and what is derived from it is derived once.
+    """A hash-consed node: equal ones are one object. So comparing is free, and what is derived from it is derived once.
 
     A subclass has neither `init` nor `repr`. Its `__new__` returns the node that is `known` by a key, or makes it.
     """
@@ -102,35 +105,51 @@ class Unique(Node):
         return state["_repr"]
 
     @classmethod
-    def _make(cls, key: tuple[Any, ...] | None, fields: dict[str, Any]) -> Any:
+    def _make(cls, key: tuple[object, ...] | None, fields: dict[str, object]) -> Self:
         """The node for `key`, or without one a node that equals only itself."""
         node = object.__new__(cls)
         node.__dict__.update(fields)
         if key is None:
             return node
         with _MAKING:
-            if (rival := known(key)) is not None:
+            if (rival := known(key)) is not None:  # another thread made it since the caller looked
                 return rival
             _ALIVE[key] = ref(node)
-            if len(_ALIVE) > _ROOM[0]:
+            if len(_ALIVE) > _ROOM[0]:  # sweeping when the table has doubled takes constant time a node
                 for dead in [each for each, link in _ALIVE.copy().items() if link() is None]:
                     del _ALIVE[dead]
                 _ROOM[0] = 2 * len(_ALIVE) + _SLACK
         return node
 
 
-def known(key: tuple[Any, ...]) -> Any:
+def known(key: tuple[object, ...]) -> Any:
     """The node that has a key, or None."""
     link = _ALIVE.get(key)
     return None if link is None else link()
 
 
-_ALIVE: dict[tuple[Any, ...], ref[Any]] = {}
+_ALIVE: dict[tuple[object, ...], ref[Node]] = {}
 """A key names other nodes by `id`, or the table would keep alive each cycle that runs through one. The dead are swept
 out together, which is cheaper than a callback for each."""
 _SLACK = 1 << 15
 _ROOM = [_SLACK]
 _MAKING = across_forks(threading.RLock())
+
+
+Replacement = Node | tuple[Node, ...]
+"""What takes a node's place. Where that stood in a tuple, a tuple is spliced in."""
+
+
+def derived(compute: Callable[[N], T]) -> Callable[[N], T]:
+    """Keep a function's result in the node that it is given, where it lasts as long as the node."""
+    key = f"_derived_{compute.__name__}"
+
+    def get(node: N) -> T:
+        if key not in (state := node.__dict__):
+            state[key] = compute(node)
+        return state[key]
+
+    return update_wrapper(get, compute)
 
 
 def children(node: Node) -> list[Node]:
@@ -160,21 +179,22 @@ def find(tree: Node | Iterable[Node], kind: type[N]) -> list[N]:
     return [node for node in walk(tree) if isinstance(node, kind)]
 
 
-def _map_all(nodes: tuple[Node, ...], change: Callable[[Any], Any]) -> tuple[Node, ...]:
+def _map_all(nodes: tuple[Node, ...], change: Callable[[Any], Replacement]) -> tuple[Node, ...]:
     result: list[Node] = []
     same = True
     for node in nodes:
         new = change(node)
         same = same and new is node
-        if type(new) is tuple:
+        if isinstance(new, tuple):
             result += new
         else:
             result.append(new)
+    # What has not changed stays the same object, and so keeps all that has been derived from it.
     return nodes if same else tuple(result)
 
 
-def map_children(tree: Tree, change: Callable[[Any], Any]) -> Tree:
-    """Apply `change` to each child. Within a tuple it may return a tuple, which is spliced in."""
+def map_children(tree: Tree, change: Callable[[N], Replacement]) -> Tree:
+    """Apply `change` to each child, all of which the caller knows to be of the class `N`."""
     if isinstance(tree, tuple):
         return _map_all(tree, change)  # type: ignore[return-value]
     changes = {}
@@ -186,8 +206,8 @@ def map_children(tree: Tree, change: Callable[[Any], Any]) -> Tree:
     return tree.but(**changes) if changes else tree
 
 
-def rewrite(tree: Tree, change: Callable[[Any], Any]) -> Tree:
-    """Apply `change` to every node, children first. It returns the new node, a tuple to splice in, or None to keep."""
+def rewrite(tree: Tree, change: Callable[[Node], Replacement | None]) -> Tree:
+    """Apply `change` to every node, children first. It returns None to keep the node."""
 
     def visit(node: Node) -> Any:
         if node.children:

@@ -30,6 +30,7 @@ def fit(function: Callable[[Decimal], Decimal], low: float, high: float, degree:
     # The points are rounded coarsely so that the host's cosine cannot affect them.
     cosines = [round(math.cos(math.pi * (k + 0.5) / (degree + 1)) * 2**16) / 2**16 for k in range(degree + 1)]
     points = [Decimal.from_float((low + high + (high - low) * cosine) / 2) for cosine in cosines]
+    # Newton's divided differences, and then his form of the polynomial multiplied out by Horner's rule.
     differences = [function(point) for point in points]
     for order in range(1, degree + 1):
         for k in range(degree, order - 1, -1):

@@ -3,30 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from refcomp.spec import ir
+from refcomp.spec import expr, ir
+from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, INDEX, U64
-from refcomp.spec.expr import (
-    CHOICES,
-    COMPARISONS,
-    SCOPES,
-    ZERO,
-    Buffer,
-    Const,
-    Expr,
-    Layout,
-    Load,
-    Op,
-    Var,
-    only_sizes,
-    variables,
-)
+from refcomp.spec.expr import Buffer, Const, Expr, Layout, Load, Op, Var, only_sizes, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
-from refcomp.spec.node import find
+from refcomp.spec.node import derived
 from refcomp.spec.rounding import round_float
 from refcomp.support.errors import InvalidProgram
 
@@ -39,20 +25,19 @@ class Broken(InvalidProgram):
         self.rule, self.reason, self.stmt = rule, f"{reason} (rule {rule})", stmt
         super().__init__(self.reason + place)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return InvalidProgram, self.args
 
 
+@derived
 def validate(func: ir.Func) -> None:
     """Raise `InvalidProgram` unless `func` obeys every rule. A func is checked only once."""
-    if "_valid" not in func.__dict__:
-        if reason := excess(func):
-            raise Broken("limit.1", reason)
-        _Checker(func).check()
-        func.__dict__["_valid"] = True
+    if reason := excess(func):  # first, since the checker recurses
+        raise Broken("limit.1", reason)
+    _Checker(func).check()
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, int | float | str)
 
 
@@ -80,18 +65,23 @@ def launch_form(stmt: ir.Stmt) -> list[ir.Stmt]:
 
 
 class _Checker:
+    """One walk over a func, with what is in scope at the current statement."""
+
     def __init__(self, func: ir.Func) -> None:
         self.func = func
         self.stmt: ir.Stmt | None = None
         self.sizes: dict[str, Var] = {}
         self.live: dict[str, Var] = {}
-        self.data: set[str] = set()
+        self.data: set[Var] = set()
+        """The live variables whose values come from memory."""
         self.visible: dict[str, Buffer] = {}
         self.declared: dict[str, Buffer] = {}
+        """Every buffer so far. One may be allocated twice, but two may not share a name."""
         self.loops: set[str] = set()
         self.blocks: set[str] = set()
         self.literals: set[Const] = set()
         self.opening: list[ir.Stmt] = []
+        """The `launch_form` of the current top-level statement."""
 
     def broken(self, rule: str, reason: str) -> Broken:
         return Broken(rule, reason, self.stmt)
@@ -131,7 +121,7 @@ class _Checker:
         if name in self.visible or self.declared.setdefault(name, buffer) != buffer:
             raise self.broken("name.6", f"two buffers are called {name}")
         self.visible[name] = buffer
-        if find(buffer.shape, Load) or not only_sizes(buffer.shape):
+        if any(map(reads_memory, buffer.shape)) or not only_sizes(buffer.shape):
             raise self.broken("buffer.2", f"the shape of {name} may use only constants and size parameters")
         for extent in buffer.shape:
             self.index(extent)
@@ -140,8 +130,10 @@ class _Checker:
             raise self.broken("buffer.2", f"{name} has a negative extent")
         if rank > MAX_RANK or math.prod(filter(None, constants)) * buffer.dtype.bytes > MAX_BYTES:
             raise self.broken("buffer.2", f"{name} has more than {MAX_RANK} axes or 2^62 bytes")
-        if buffer.scope not in SCOPES:
-            raise self.broken("buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {', '.join(SCOPES)}")
+        if buffer.scope not in expr.SCOPES:
+            raise self.broken(
+                "buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {', '.join(expr.SCOPES)}"
+            )
         self.layout(buffer)
 
     def layout(self, buffer: Buffer) -> None:
@@ -198,16 +190,16 @@ class _Checker:
         if signature is None or len(node.args) != signature.arity:
             raise self.broken("type.2", f"there is no operation {name} with {len(node.args)} operands")
         types = [arg.dtype for arg in node.args]
-        dtype, first = types[-1], int(name in CHOICES)
+        dtype, first = types[-1], int(name in expr.CHOICES)
         if name in ("cast", "bitcast"):
             fits = node.dtype in signature.dtypes and (name == "cast" or node.dtype.bits == dtype.bits)
         else:
-            fits = node.dtype is (BOOL if name in COMPARISONS else dtype)
+            fits = node.dtype is (BOOL if name in expr.COMPARISONS else dtype)
         if not fits or dtype not in signature.dtypes or types != [BOOL] * first + [dtype] * (len(types) - first):
             raise self.broken("type.2", f"{name} does not take {', '.join(map(str, types))} to {node.dtype}")
 
     def reads_data(self, value: Expr) -> bool:
-        return not self.data.isdisjoint(var.name for var in variables(value)) or bool(find(value, Load))
+        return reads_memory(value) or not self.data.isdisjoint(variables(value))
 
     def define(self, var: Var, data: bool) -> None:
         self.name(var.name)
@@ -215,13 +207,14 @@ class _Checker:
             raise self.broken("name.3", f"{var.name} is already defined here, or is a size parameter")
         self.live[var.name] = var
         if data:
-            self.data.add(var.name)
+            self.data.add(var)
 
     def forget(self, var: Var) -> None:
         del self.live[var.name]
-        self.data.discard(var.name)
+        self.data.discard(var)
 
     def body(self, body: ir.Body, indent: int) -> None:
+        # `indent` counts levels as the printer does, so that every valid func's text can be read back.
         for place, stmt in enumerate(body, 1):
             self.statement(stmt, indent + (place < len(body) and isinstance(stmt, ir.Let | ir.Alloc)))
 
@@ -270,7 +263,7 @@ class _Checker:
                 raise self.broken("thread.4", "an mbarrier counts from 1 to 2^20 - 1 arrivals")
             case ir.Signal(barrier):
                 self.access(barrier.buffer, barrier.indices)
-                self.index(parity := stmt.parity if isinstance(stmt, ir.Await) else ZERO)
+                self.index(parity := stmt.parity if isinstance(stmt, ir.Await) else expr.ZERO)
                 if any(map(self.reads_data, (*barrier.indices, parity))):
                     raise self.broken("thread.4", "which mbarrier is used, and its parity, cannot depend on data")
                 self.body(ir.inner(stmt), indent + 1)
@@ -320,7 +313,7 @@ class _Checker:
                 raise self.broken("block.1", f"{axis.kind!r} is not a kind of axis")
             self.index(axis.extent)
             self.index(axis.value)
-        for axis in block.axes:
+        for axis in block.axes:  # all are bound at once, so no axis's value sees another
             self.define(axis.var, self.reads_data(axis.value))
             self.index(axis.var)
         self.body(block.init, indent + 2)
@@ -333,12 +326,10 @@ class _Checker:
         if len(call.tiles) != len(params):
             raise self.broken("call.1", f"{name} takes {len(params)} operands, not {len(call.tiles)}")
         for tile, param, needs in call.operands:
-            buffer, operand = tile.buffer, f"operand {param.name} of {name}"
+            buffer, rank, operand = tile.buffer, len(param.shape), f"operand {param.name} of {name}"
             self.access(buffer, tile.indices)
-            if buffer.dtype is not param.dtype or len(buffer.shape) < len(param.shape):
-                raise self.broken(
-                    "call.1", f"{operand} needs a {param.dtype} buffer of rank {len(param.shape)} or more"
-                )
+            if buffer.dtype is not param.dtype or len(buffer.shape) < rank:
+                raise self.broken("call.1", f"{operand} needs a {param.dtype} buffer of rank {rank} or more")
             if buffer.scope not in needs.scopes:
                 scopes = " or ".join(needs.scopes)
                 raise self.broken("call.2", f"{operand} must be in {scopes}, but {buffer.name} is in {buffer.scope}")

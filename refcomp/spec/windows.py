@@ -1,4 +1,4 @@
-"""The box of a buffer that some accesses touch as inner loops run."""
+"""Bounds inference: the box of a buffer that some accesses touch as inner loops run."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ def sweep(access: Access, expr: Expr, inner: Collection[Var]) -> tuple[Linear, L
         elif loop and only_sizes(loop.extent):
             reach = rules.linear(loop.extent).plus(-1)
         elif (parts := quotient_or_remainder(atom, "floordiv")) and (top := sweep(access, parts[0], inner)):
+            # (origin + t) // d - origin // d <= (origin % d + t) // d, and origin % d is at most `furthest`:
+            # for (8 * i + t) // 4 with t <= 7, that is 0, so the width is 1.
             step = gcd(parts[1], *top[0].terms.values())
             furthest = parts[1] - step + top[0].offset % step
             start, reach = rules.floordiv(top[0], parts[1]), rules.floordiv(top[1].plus(furthest), parts[1])
@@ -51,6 +53,7 @@ def window(found: Sequence[Access], inner: Collection[Var]) -> Window:
         swept = [sweep(access, access.indices[axis], inner) for access in found]
         whole = rules.linear(size)
         hull = _hull(rules, [pair for pair in swept if pair]) if all(swept) else None
+        # The whole axis will do where the hull is unknown, or is no smaller.
         if hull is None or rules.span(hull[1].plus(whole, -1))[0] >= 0 or rules.span(hull[1])[1] > rules.span(whole)[1]:
             hull = Linear({}), whole
         box.append((hull[0].expr(), hull[1].expr()))

@@ -1,1 +1,1 @@
-"""What any program needs: errors, progress, locks, pages of memory, and what the operating system allows."""
+"""What any program needs: errors, checks of arguments, progress, locks, memory, and what the system allows."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 def install_command(extra: str) -> str:
     """It names the extra's own packages, since a registry would know nothing, or something else, by refcomp's name."""
-    from importlib import metadata
+    from importlib import metadata  # slow to import
 
     try:
         listed = [line.partition(";") for line in metadata.requires("refcomp") or ()]

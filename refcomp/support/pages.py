@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 Copier = Callable[[np.ndarray], np.ndarray]
 
 
-class _Shelf(mmap.mmap):
+class _FileView(mmap.mmap):
     """A view of a file, whose pages can be dropped at any time and come back when they are read."""
 
 
@@ -67,7 +66,7 @@ def in_memory(array: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def shelf(sizes: Sequence[int]) -> Iterator[Copier]:
+def spilling(sizes: Sequence[int]) -> Iterator[Copier]:
     """Gives what copies contiguous arrays of these sizes into a file without a name, or failing that into memory.
 
     Most weights are read once, to be packed, and again only if another range of sizes is compiled. The file is the
@@ -80,6 +79,7 @@ def shelf(sizes: Sequence[int]) -> Iterator[Copier]:
         start, used = used, used + array.nbytes + -array.nbytes % _LINE
         with suppress(OSError):
             flat = array.reshape(-1).view(np.uint8).data
+            # A write reports a full disk, where a store through the mapping would be a SIGBUS.
             if view and used <= total and len(flat) >= mmap.PAGESIZE and os.pwrite(number, flat, start) == len(flat):
                 return np.ndarray(array.shape, array.dtype, view, start)
         return in_memory(array)
@@ -87,11 +87,10 @@ def shelf(sizes: Sequence[int]) -> Iterator[Copier]:
     with ExitStack() as files:
         if total >= WORTH_A_FILE and hasattr(mmap, "MADV_DONTNEED"):
             with suppress(OSError, OverflowError, ValueError):
-                number = files.enter_context(
-                    tempfile.TemporaryFile(dir=os.environ.get("TMPDIR") or "/var/tmp")
-                ).fileno()
+                folder = os.environ.get("TMPDIR") or "/var/tmp"
+                number = files.enter_context(tempfile.TemporaryFile(dir=folder)).fileno()
                 os.ftruncate(number, total)
-                view = _Shelf(number, total, access=mmap.ACCESS_READ)
+                view = _FileView(number, total, access=mmap.ACCESS_READ)
         yield copy
 
 
@@ -112,16 +111,17 @@ def _address(memory: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # several times quicker than an array's `ctypes.data`
 
 
-def release(idle: Iterable[Any], unwanted: Iterable[np.ndarray]) -> None:
-    """Give memory back: that of `idle` arrays from a `shelf`, which stay valid, and of `unwanted` ones from `zeros`."""
-    shelves: dict[int, Any] = {id(x.base): x.base for x in idle if isinstance(x.base, _Shelf)}
+def release(idle: Iterable[np.ndarray | None], unwanted: Iterable[np.ndarray]) -> None:
+    """Give memory back: that of `idle` arrays from `spilling`, which stay valid, and of `unwanted` `zeros`."""
+    views = {base for x in idle if isinstance(base := getattr(x, "base", None), _FileView)}
     with suppress(OSError):
-        for pages in shelves.values():
+        for pages in views:
             pages.madvise(mmap.MADV_DONTNEED)
         for array in unwanted:
             if isinstance(array.base, _Block):
                 start = array.ctypes.data - _address(array.base)
+                # Only whole pages: those at the ends are shared with its neighbours.
                 low, high = start + -start % mmap.PAGESIZE, (start + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
                 array.base.madvise(mmap.MADV_DONTNEED, low, max(high - low, 0))
-    if shelves and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if views and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)  # glibc keeps what reading the model has freed

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 DELAY_SECONDS = 1.0
@@ -22,24 +22,19 @@ class _Line:
         self._start, self._ended = time.monotonic(), threading.Event()
         self._painter = threading.Thread(target=self._paint, name="refcomp progress", daemon=True)
 
-    def _text(self) -> Any:
-        from rich.text import Text
-
-        minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
-        words = " ".join(" > ".join(dict.fromkeys(self.tasks[:])).split())
-        return Text(f"{minutes}:{seconds:02} {words}", no_wrap=True, overflow="ellipsis")
-
     def _paint(self) -> None:
         if self._ended.wait(DELAY_SECONDS):
             return
-        from rich.console import Console
-        from rich.live import Live
+        from rich import console, live, text  # slow to import, and most work ends sooner
 
-        console = Console(stderr=True, force_terminal=True)
-        with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-            console.show_cursor()  # or a process that is killed would leave the terminal without one
+        terminal = console.Console(stderr=True, force_terminal=True)
+        with live.Live(console=terminal, auto_refresh=False, transient=True, redirect_stdout=False) as display:
+            terminal.show_cursor()  # or a process that is killed would leave the terminal without one
             while not self._ended.is_set():
-                live.update(self._text(), refresh=True)
+                minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
+                words = " ".join(" > ".join(dict.fromkeys(self.tasks[:])).split())
+                line = text.Text(f"{minutes}:{seconds:02} {words}", no_wrap=True, overflow="ellipsis")
+                display.update(line, refresh=True)
                 self._ended.wait(0.25)
 
     def show(self) -> None:

@@ -303,7 +303,7 @@ class _Kind(type):
 
     def __instancecheck__(cls, value: object) -> bool:
         if isinstance(value, int) or (hasattr(value, "value") and isinstance(value, Typed)):
-            value = literal(getattr(value, "value", value), getattr(value, "dtype", INDEX))
+            value = literal(value, INDEX) if isinstance(value, int) else literal(value.value, value.dtype)
         return isinstance(value, Scalar | Expr) and cls.test(as_expr(value))
 
 

@@ -34,7 +34,7 @@ from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text.source import split
 from refcomp.support.errors import InvalidProgram
-from refcomp.support.pages import Copier, in_memory, shelf
+from refcomp.support.pages import Copier, in_memory, spilling
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 _NUMPY_NAMES = {code: onnx.helper.tensor_dtype_to_np_dtype(code).name for code in onnx.helper.get_all_tensor_dtypes()}
@@ -247,7 +247,7 @@ def external_files(path: Path) -> set[Path]:
 def weights_of(graph: GraphProto, path: Path | None, raw: Mapping[int, memoryview]) -> dict[str, Tensor]:
     """A graph's initializers by name, as the constants that they are stored as."""
     protos = [(p.name, p) for p in graph.initializer] + [(p.values.name, p) for p in graph.sparse_initializer]
-    with shelf([math.prod(shape) * dtype.bytes for dtype, shape in map(_layout, graph.initializer)]) as copy:
+    with spilling([math.prod(shape) * dtype.bytes for dtype, shape in map(_layout, graph.initializer)]) as copy:
         return {name: read_tensor(proto, path, copy, raw.get(at)) for at, (name, proto) in enumerate(protos)}
 
 

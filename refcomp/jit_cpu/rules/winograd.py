@@ -70,7 +70,7 @@ def _second_pass(func: Func, first: Stage) -> Stage | None:
     if not second or first.reduce or second.reduce or (len(first.loops), len(second.loops)) not in ((5, 6), (6, 4)):
         return None
     row = first.loops[0]
-    picks = row.var in first.computes_with - variables(first.loads) and row.extent in map(Const, (2, 4, 6))
+    picks = row.var in first.computes_with - variables(first.loads) and row.extent in (Const(2), Const(4), Const(6))
     return second if picks and count(*first.loops) else None
 
 

@@ -21,19 +21,9 @@ from pkgutil import iter_modules
 from types import MappingProxyType
 from typing import Any
 
+from refcomp.spec import ir
 from refcomp.spec.expr import SCOPES, Const
-from refcomp.spec.ir import (
-    GROUP_THREADS,
-    Alloc,
-    Call,
-    Commit,
-    Func,
-    Instruction,
-    Needs,
-    Wait,
-    statements,
-    statements_of,
-)
+from refcomp.spec.ir import Func, Instruction, Needs
 from refcomp.support.errors import InvalidProgram
 
 _MODULES = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)]
@@ -57,7 +47,7 @@ def lookup(name: str) -> Instruction:
 
 def foreign(func: Func) -> list[Instruction]:
     """The instructions that a func calls and that are not built in."""
-    called = dict.fromkeys(stmt.instruction for stmt in statements_of(func, Call))
+    called = dict.fromkeys(stmt.instruction for stmt in ir.statements_of(func, ir.Call))
     return [record for record in called if INSTRUCTIONS.get(record.name) != record]
 
 
@@ -72,15 +62,14 @@ def described(
 
     require(name.isidentifier() and name.isascii(), "a name is made of letters, digits and underscores")
     require(name.removesuffix("_dyn") not in INSTRUCTIONS, "a built-in one has that name")
-    require(issuer in list(GROUP_THREADS), f"its issuer must be one of {', '.join(GROUP_THREADS)}")
+    require(issuer in list(ir.GROUP_THREADS), f"its issuer must be one of {', '.join(ir.GROUP_THREADS)}")
     require(body.outputs, "its body writes no parameter")
     extents = [extent for param in body.params for extent in param.shape]
     fixed = not body.sizes and all(isinstance(extent, Const) and extent.value for extent in extents)
     require(fixed, "its operands must have constant shapes, and not be empty")
-    rich = body.lowered or any(
-        isinstance(x, Alloc | Call | Commit | Wait) or getattr(x, "thread", "") for x in statements(body)
-    )
-    require(not rich and not body.scratch, "its body cannot allocate, call instructions or use threads")
+    barred = ir.Alloc, ir.Call, ir.Commit, ir.Wait
+    rich = any(isinstance(stmt, barred) or getattr(stmt, "thread", "") for stmt in ir.statements(body))
+    require(not (rich or body.lowered or body.scratch), "its body cannot allocate, call instructions or use threads")
     wanted = {param.name: Needs() if param.scope == "global" else Needs((param.scope,)) for param in body.params}
     form = 'needs must be like {"A": {"scopes": ("shared",), "align": 16, "row_align": 16}}, for its parameters'
     require(isinstance(needs, Mapping) and needs.keys() <= wanted.keys(), form)

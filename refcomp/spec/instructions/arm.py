@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from refcomp.spec.dtypes import F32, I8, I16, I32, DType
-from refcomp.spec.expr import Buffer, Const, Expr, Var, cast, op
-from refcomp.spec.ir import For, Func, Instruction, Needs, Store
+from refcomp.spec.expr import Expr, op
+from refcomp.spec.instructions.parts import j, k, multiply_add, operand, over_all
+from refcomp.spec.ir import Instruction, Needs, Store
 
 
 class Dot(NamedTuple):
@@ -36,6 +37,7 @@ def _unpack(name: str) -> str:
         %{name}.odd = call i32 @llvm.arm.sxtb16(i32 %{name}.turned)"""
 
 
+# SMLAD adds the two products of the 16-bit halves of two words to a third.
 _SMLAD = """
     %a = bitcast <2 x i16> %A to i32
     %b = bitcast <2 x i16> %B to i32
@@ -68,11 +70,9 @@ FMLA = Dot("dot_4x1_fmla", F32, F32, 4, 1, "neon", _FMLA)
 
 def records() -> Iterator[Instruction]:
     """SMLAD alone, and after SXTB16 on one operand or on both; and NEON's SDOT and FMLA, by element."""
-    j, k = Var("j"), Var("k")
     for dot in (SMLAD, SMLAD_2X2, SMLAD_1X4, SDOT, FMLA):
-        a, b = Buffer("A", (Const(dot.depth),), dot.left), Buffer("B", (Const(dot.lanes * dot.depth),), dot.right)
-        c = Buffer("C", (Const(dot.lanes),), F32 if dot.left.is_float else I32)
-        left, right = cast(a[k], c.dtype), cast(b[dot.place(j, k)], c.dtype)
-        update = Store(c, (j,), op("fma", left, right, c[j]) if c.dtype.is_float else c[j] + left * right)
-        body = Func(dot.name, (a, b, c), (For(j, Const(dot.lanes), (For(k, Const(dot.depth), (update,)),)),))
-        yield Instruction(dot.name, body, (Needs(),) * 3, (("llvm", dot.template),), dot.feature)
+        a = operand("A", (dot.depth,), dot.left)[k]
+        b = operand("B", (dot.lanes * dot.depth,), dot.right)[dot.place(j, k)]
+        c = operand("C", (dot.lanes,), F32 if dot.left.is_float else I32)
+        update = Store(c, (j,), op("fma", a, b, c[j])) if c.dtype.is_float else multiply_add(c[j], a, b)
+        yield Instruction(dot.name, over_all(dot.name, update), (Needs(),) * 3, (("llvm", dot.template),), dot.feature)

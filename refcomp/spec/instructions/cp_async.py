@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, DType
-from refcomp.spec.expr import Buffer, Const, Var
-from refcomp.spec.ir import For, Func, Instruction, Needs, Store
+from refcomp.spec.instructions.parts import assign, i, operand, over_all
+from refcomp.spec.ir import Instruction, Needs
 
 WIDTHS = (4, 8, 16)
 
@@ -24,10 +24,9 @@ def records() -> Iterator[Instruction]:
 
 
 def _copy(dtype: DType, width: int, cached: bool = True) -> Instruction:
-    count, i = width // dtype.bytes, Var("i")
-    source, target = Buffer("A", (Const(count),), dtype), Buffer("C", (Const(count),), dtype, "shared")
-    copy = For(i, Const(count), (Store(target, (i,), source[i]),))
-    body = Func(name(dtype, count, cached), (source, target), (copy,))
+    count = width // dtype.bytes
+    source, target = operand("A", (count,), dtype), operand("C", (count,), dtype, "shared")
+    body = over_all(name(dtype, count, cached), assign(target[i], source[i]))
     template = (
         f'asm volatile("cp.async.{"ca" if cached else "cg"}.shared.global [%0], [%1], {width};"'
         ' :: "r"(shared_address($C)), "l"($A) : "memory");'

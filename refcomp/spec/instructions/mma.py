@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType
-from refcomp.spec.expr import Buffer, Const, Var, cast
-from refcomp.spec.instructions.wmma import operands
-from refcomp.spec.ir import For, Func, Instruction, Needs, Store, nest
+from refcomp.spec.instructions.parts import assign, i, j, k, multiply_add, operand, over_all, registers, vector
+from refcomp.spec.ir import Func, Instruction, Needs
 
 SPELLING = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8"}
 HEIGHT, WIDTHS, DEPTH_BYTES = 64, (64, 128, 256), 32
 """A wgmma's rows, its choice of columns, and the bytes that it takes of each row along the sum."""
-_I, _J, _K = Var("i"), Var("j"), Var("k")
 
 
 def wgmma_name(width: int, dtype: DType, orders: str) -> str:
@@ -35,23 +33,19 @@ def records() -> Iterator[Instruction]:
 
 
 def _product(name: str, dtype: DType, shape: tuple[int, int], orders: str, scopes: tuple[str, str, str]) -> Func:
-    extents = {_I: Const(shape[0]), _J: Const(shape[1]), _K: Const(DEPTH_BYTES // dtype.bytes)}
-    places = (_K, _I) if orders[0] == "m" else (_I, _K), (_K, _J) if orders[1] == "n" else (_J, _K), (_I, _J)
-    total = F32 if dtype.is_float else I32
-    a, b, c = params = tuple(
-        Buffer(label, tuple(extents[var] for var in place), kind, scope)
-        for label, place, kind, scope in zip("ABC", places, (dtype, dtype, total), scopes, strict=True)
-    )
-    update = Store(c, (_I, _J), c[_I, _J] + cast(a[places[0]], total) * cast(b[places[1]], total))
-    return Func(name, params, nest([For(var, extent, ()) for var, extent in extents.items()], (update,)))
+    extents = {i: shape[0], j: shape[1], k: DEPTH_BYTES // dtype.bytes}
+    places = (k, i) if orders[0] == "m" else (i, k), (k, j) if orders[1] == "n" else (j, k), (i, j)
+    sides = zip("ABC", places, (dtype, dtype, F32 if dtype.is_float else I32), scopes, strict=True)
+    a, b, c = (operand(label, (extents[x], extents[y]), kind, scope)[x, y] for label, (x, y), kind, scope in sides)
+    return over_all(name, multiply_add(c, a, b))
 
 
 def _sums(dtype: DType, places: range) -> str:
-    return ", ".join(f'"+{"f" if dtype.is_float else "r"}"($C[{place}])' for place in places)
+    return registers("+f" if dtype.is_float else "+r", "$C", places)
 
 
 def _words(param: str, places: range, constraint: str = "r") -> str:
-    return ", ".join(f'"{constraint}"(((uint32*)${param})[{place}])' for place in places)
+    return registers(constraint, f"((uint32*)${param})", places)
 
 
 def _types(dtype: DType) -> str:
@@ -63,10 +57,11 @@ def _wgmma(width: int, dtype: DType, orders: str) -> Instruction:
     body = _product(name, dtype, (HEIGHT, width), orders, ("wgmma" if in_registers else "shared", "shared", "wgmma"))
     first = _words("A", range(4)) if in_registers else '"l"(matrix_descriptor($A, 0))'
     flags = ["1"] * (3 if dtype.is_float else 1)  # add to C; then the signs of A and B
+    # Only 16-bit operands in shared memory have a flag that says they are transposed.
     flags += [str(int(order != "k")) for order in orders if order != "r" and dtype.bytes == 2]
     template = (
         f'asm volatile("wgmma.mma_async.sync.aligned.m{HEIGHT}n{width}k{DEPTH_BYTES // dtype.bytes}.{_types(dtype)}'
-        f" {operands(0, count)}, {operands(count + 1, 4) if in_registers else f'%{count + 1}'}, %{count},"
+        f" {vector(0, count)}, {vector(count + 1, 4) if in_registers else f'%{count + 1}'}, %{count},"
         f' {", ".join(flags)};" : {_sums(dtype, range(count))} : "l"(matrix_descriptor($B, ${{B_panel}})), {first});'
     )
     needs = [
@@ -82,7 +77,7 @@ def _mma(dtype: DType) -> Instruction:
     name = f"mma_16x16x{depth}_{SPELLING[dtype]}_kk"
     template = " ".join(
         f'asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{_types(dtype)}.{_types(dtype)[:3]}'
-        f' {operands(0, 4)}, {operands(4, 4)}, {operands(8, 2)}, {operands(0, 4)};"'
+        f' {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(0, 4)};"'
         f" : {_sums(dtype, range(4 * half, 4 * half + 4))} : {_words('A', range(4))},"
         f" {_words('B', range(half, 4, 2))});"
         for half in (0, 1)
@@ -94,14 +89,12 @@ def _mma(dtype: DType) -> Instruction:
 def _ldmatrix(dtype: DType, transposed: bool) -> Instruction:
     """Four blocks of 8 rows and 16 bytes. Each lane gives the address of one such row."""
     name, half = f"ldmatrix_{SPELLING[dtype]}" + "_trans" * transposed, 16 // dtype.bytes
-    shape = Const(16), Const(2 * half)
-    memory, fragment = Buffer("A", shape, dtype, "shared"), Buffer("C", shape, dtype, "mma")
-    copy = Store(fragment, (_I, _J), memory[(_J, _I) if transposed else (_I, _J)])
+    memory, fragment = operand("A", (16, 2 * half), dtype, "shared"), operand("C", (16, 2 * half), dtype, "mma")
+    body = over_all(name, assign(fragment[i, j], memory[j, i] if transposed else memory[i, j]))
     row = "lane() / 16 * 8 + lane() % 8, lane() & 8" if transposed else f"lane() % 16, lane() / 16 * {half}"
     template = (
-        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {operands(0, 4)}, [%4];"'
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {vector(0, 4)}, [%4];"'
         f' : {_words("C", range(4), "=r")} : "r"(shared_address(${{A_at}}({row}))) : "memory");'
     )
-    body = Func(name, (memory, fragment), (For(_I, shape[0], (For(_J, shape[1], (copy,)),)),))
     needs = Needs(("shared",), 16, 16), Needs(("mma",))
     return Instruction(name, body, needs, (("cuda", template),), "sm_80", "warp")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import F32, I32, DType
-from refcomp.spec.expr import Buffer, Const, Var
-from refcomp.spec.ir import For, Func, Instruction, Needs, Store, nest
+from refcomp.spec.instructions.parts import assign, i, j, operand, over_all
+from refcomp.spec.ir import Instruction, Needs
 
 DTYPES = (F32, I32)
 
@@ -19,10 +19,9 @@ def records() -> Iterator[Instruction]:
 
 
 def _shuffle(name: str, dtype: DType, bit: int, shape: tuple[int, ...], scope: str, issuer: str) -> Instruction:
-    loops = [For(Var(label), Const(extent), ()) for label, extent in zip("ij", shape, strict=False)]
-    source, target = (Buffer(label, tuple(map(Const, shape)), dtype, scope) for label in "AC")
-    *row, own = (loop.var for loop in loops)
-    partner = own + bit - own // bit % 2 * (2 * bit)
-    body = Func(name, (source, target), nest(loops, (Store(target, (*row, own), source[*row, partner]),)))
+    source, target = operand("A", shape, dtype, scope), operand("C", shape, dtype, scope)
+    *row, own = (i, j)[: len(shape)]
+    partner = own + bit - own // bit % 2 * (2 * bit)  # own ^ bit, in arithmetic that proofs can follow
+    body = over_all(name, assign(target[*row, own], source[*row, partner]))
     template = " ".join(f"$C[{at}] = __shfl_xor_sync(~0u, $A[{at}], {bit});" for at in range(len(shape)))
     return Instruction(name, body, (Needs((scope,)),) * 2, (("cuda", template),), "sm_80", issuer)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType
-from refcomp.spec.expr import Buffer, Const, Var
-from refcomp.spec.ir import For, Func, Instruction, Needs, Store
+from refcomp.spec.instructions.parts import assign, i, j, operand, over_all
+from refcomp.spec.ir import Instruction, Needs
 
 ROWS, ROW_BYTES = 64, 128
 DTYPES = (F16, BF16, I8, F32, I32)
 
+# `expect_tx` tells the mbarrier how many more bytes must land before its phase can end.
 _LOAD = (
     f'asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%1], {ROWS * ROW_BYTES};'
     ' cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5}], [%1];"'
@@ -30,9 +31,9 @@ def records() -> Iterator[Instruction]:
 
 
 def _copy(name: str, dtype: DType, scopes: tuple[str, str], template: str, queue: str) -> Instruction:
-    shape, i, j = (Const(ROWS), Const(ROW_BYTES // dtype.bytes)), Var("i"), Var("j")
-    source, target = (Buffer(label, shape, dtype, scope) for label, scope in zip("AC", scopes, strict=True))
-    body = For(i, shape[0], (For(j, shape[1], (Store(target, (i, j), source[i, j]),)),))
+    shape = ROWS, ROW_BYTES // dtype.bytes
+    source, target = operand("A", shape, dtype, scopes[0]), operand("C", shape, dtype, scopes[1])
+    body = over_all(name, assign(target[i, j], source[i, j]))
     sides = {"global": Needs(("global",), 16, 16, clipped=True), "shared": Needs(("shared",), ROW_BYTES, swizzled=True)}
     needs = tuple(sides[scope] for scope in scopes)
-    return Instruction(name, Func(name, (source, target), (body,)), needs, (("cuda", template),), "sm_90a", queue=queue)
+    return Instruction(name, body, needs, (("cuda", template),), "sm_90a", queue=queue)

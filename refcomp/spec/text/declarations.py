@@ -5,18 +5,18 @@ from __future__ import annotations
 import ast
 import math
 import operator
+from contextlib import suppress
 from functools import reduce
 from itertools import zip_longest
-from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import F32, INDEX
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, const
 from refcomp.spec.identifiers import identifier
-from refcomp.spec.limits import MAX_RANK, excess
-from refcomp.spec.text.expressions import Named, Scope, Value, View, convert, type_of
-from refcomp.spec.text.source import Misread, api, arguments, fail, syntax
+from refcomp.spec.limits import MAX_RANK
+from refcomp.spec.text.expressions import Meaning, Named, Scope, Value, View, convert, type_of
+from refcomp.spec.text.source import Misread, api, arguments, fail, limited, syntax
 
 ALLOCATIONS = {
     **dict.fromkeys(("alloc_buffer", "block_alloc_buffer", "decl_buffer"), "global"),
@@ -69,10 +69,10 @@ def read_extents(node: ast.expr, scope: Scope) -> tuple[Value, ...]:
     extents = found if isinstance(found, tuple) else (found,)
     if len(extents) > MAX_RANK:
         raise fail(node, f"a buffer has at most {MAX_RANK} axes")
-    extents = tuple(scope.value(quoted_extent(node, n)) if isinstance(n, str) else n for n in extents)
-    if not all(isinstance(extent, Value) and type_of(extent).is_int for extent in extents):
+    read = [scope.value(quoted_extent(node, n)) if isinstance(n, str) else n for n in extents]
+    if len(integers := [n for n in read if isinstance(n, Value) and type_of(n).is_int]) < len(read):
         raise fail(node, "a shape is a tuple of integers")
-    return tuple(Named(extent) if type(extent) is int else extent for extent in extents)
+    return tuple(Named(n) if type(n) is int else n for n in integers)
 
 
 def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
@@ -80,10 +80,10 @@ def read_shape(node: ast.expr, scope: Scope) -> tuple[Expr, ...]:
     return tuple(convert(extent, INDEX) for extent in read_extents(node, scope))
 
 
-def _plain_value(value: Any) -> Any:
+def _plain_value(value: Meaning) -> ir.Annotation | None:
     if isinstance(value, tuple):
-        items = tuple(map(_plain_value, value))
-        return None if None in items else items
+        parts = tuple([part for part in map(_plain_value, value) if part is not None])
+        return parts if len(parts) == len(value) else None
     value = value.value if isinstance(value, Const) else value
     if isinstance(value, float) and math.isnan(value):
         return math.nan  # one object, so that annotations that hold it are equal
@@ -97,10 +97,8 @@ def read_annotations(node: ast.expr, scope: Scope) -> ir.Annotations:
     annotations = {}
     for key, item in zip(filter(None, node.keys), node.values, strict=True):
         name = scope.constant(key, str)
-        try:
+        with suppress(Misread):
             annotations[name] = _plain_value(scope.anything(item))
-        except Misread:
-            continue
     return tuple(sorted((name, value) for name, value in annotations.items() if value is not None))
 
 
@@ -119,8 +117,7 @@ def read_buffer(name: str, given: dict[str, ast.expr], scope: Scope, memory: str
     if not isinstance(aligns, ast.Tuple | ast.List):
         raise fail(aligns, "expected a list of (axis, factor, offset)")
     swizzle = _triple(given["swizzle"], scope) if "swizzle" in given else None
-    panel = scope.constant(given["panel"], int) if "panel" in given else 0
-    memory = scope.constant(given["scope"], str) if "scope" in given else memory
+    panel, memory = scope.option(given, "panel", 0), scope.option(given, "scope", memory)
     return Buffer(
         identifier(name),
         read_shape(given["shape"], scope),
@@ -145,13 +142,6 @@ def check_compact(shape: tuple[Expr, ...], given: dict[str, ast.expr], scope: Sc
             raise fail(given["strides"], "this buffer must be row-major and compact; declare its padded shape")
 
 
-def _bounded(node: ast.expr, indices: list[Expr]) -> tuple[Expr, ...]:
-    for index in indices:
-        if reason := excess(index):
-            raise fail(node, reason)
-    return tuple(indices)
-
-
 def region_view(call: ast.expr, scope: Scope) -> View:
     """`T.match_buffer(A[i, j : j + 4], (4,))`: a window whose axes are the last of the buffer's."""
     given = buffer_arguments(call, "source")
@@ -163,6 +153,7 @@ def region_view(call: ast.expr, scope: Scope) -> View:
         raise fail(call, "a matched buffer cannot have more axes than its source")
     if "dtype" in given and scope.dtype(given["dtype"]) is not base.buffer.dtype:
         raise fail(given["dtype"], f"the source is {base.buffer.dtype}")
+    # The source's axes that the window lacks have extent 1, and a source with no subscripts is taken whole.
     origin, wanted = [], (ONE,) * (len(base.shape) - len(shape)) + shape
     for part, whole, extent in zip_longest(parts, base.shape, wanted):
         part = part or ast.Slice()
@@ -170,26 +161,24 @@ def region_view(call: ast.expr, scope: Scope) -> View:
         start, stop = (convert(scope.integer(bound), INDEX) if bound else None for bound in bounds)
         origin.append(ZERO if start is None else start)
         length = minus(whole if stop is None else stop, origin[-1]) if isinstance(part, ast.Slice) else ONE
-        if getattr(part, "step", None) or (
-            isinstance(length, Const) and isinstance(extent, Const) and length != extent
-        ):
+        differs = isinstance(length, Const) and isinstance(extent, Const) and length != extent
+        if differs or getattr(part, "step", None):
             raise fail(source, "the region does not have the matched buffer's shape")
 
     def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
         padded = (ZERO,) * (len(origin) - len(indices)) + indices
-        return base.place(_bounded(call, list(map(plus, origin, padded))))
+        return base.place(tuple(limited(call, index) for index in map(plus, origin, padded)))
 
     return View(base.buffer, shape, place, base.depth + 1, read_extents(given["shape"], scope))
 
 
 def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
     """`A.view(24)` or `T.decl_buffer((24,), data=A.data)`, if `call` is one: the same elements in another shape."""
+    given = buffer_arguments(call) if api(call) in ("Buffer", "decl_buffer") else {}
     if isinstance(call.func, ast.Attribute) and call.func.attr == "view" and not call.keywords:
         base = scope.view(call.func.value)
         shape = read_shape(ast.copy_location(ast.Tuple(call.args), call), scope)
-    elif api(call) in ("Buffer", "decl_buffer") and isinstance(
-        data := (given := buffer_arguments(call)).get("data"), ast.Attribute
-    ):
+    elif isinstance(data := given.get("data"), ast.Attribute):
         base, shape = scope.view(data.value), read_shape(given["shape"], scope)
         check_compact(shape, given, scope, bound=False)
         if (scope.dtype(given["dtype"]) if "dtype" in given else F32) is not base.buffer.dtype:
@@ -200,6 +189,7 @@ def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
         raise fail(call, "only a whole buffer with at least one axis can be reshaped")
 
     def place(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        # Flatten by the view's shape, and unflatten by the buffer's.
         flat = indices[0] if indices else ZERO
         for index, extent in zip(indices[1:], shape[1:], strict=True):
             flat = flat * extent + index
@@ -207,6 +197,6 @@ def reshaped_view(call: ast.Call, scope: Scope) -> View | None:
         for extent in base.shape[:0:-1]:
             digits.append(flat % extent)
             flat //= extent
-        return _bounded(call, [flat, *digits[::-1]])
+        return tuple(limited(call, index) for index in (flat, *digits[::-1]))
 
     return base if shape == base.shape else View(base.buffer, shape, place, 1)

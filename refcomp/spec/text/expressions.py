@@ -4,45 +4,25 @@ from __future__ import annotations
 
 import ast
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import TypeAlias, TypeVar
+
+from ml_dtypes import finfo
 
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BF16, BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
 from refcomp.spec.identifiers import fresh, identifier
-from refcomp.spec.limits import excess
-from refcomp.spec.text.source import api, arguments, dotted, fail, placing
-from refcomp.spec.text.spelling import CALLS
+from refcomp.spec.text.source import api, argument, arguments, dotted, fail, limited, placing
+from refcomp.spec.text.spelling import SPELLINGS
 from refcomp.support.errors import InvalidProgram
 
 DTYPES = {dtype.value: dtype for dtype in DType}
-_OPERATIONS = {name: name for name in SIGNATURES} | {call: name for name in CALLS for call in CALLS[name]}
-_OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("add", operator.add),
-    ast.Sub: ("sub", operator.sub),
-    ast.Mult: ("mul", operator.mul),
-    ast.Div: ("div", operator.truediv),
-    ast.FloorDiv: ("floordiv", operator.floordiv),
-    ast.Mod: ("floormod", operator.mod),
-    ast.Pow: ("pow", lambda base, power: base**power if abs(power) <= 128 else math.pow(base, power)),
-    ast.LShift: ("shl", lambda value, count: value << min(count, 256)),
-    ast.RShift: ("shr", operator.rshift),
-    ast.BitAnd: ("and", operator.and_),
-    ast.BitOr: ("or", operator.or_),
-    ast.BitXor: ("xor", operator.xor),
-    ast.Eq: ("eq", operator.eq),
-    ast.NotEq: ("ne", operator.ne),
-    ast.Lt: ("lt", operator.lt),
-    ast.LtE: ("le", operator.le),
-    ast.Gt: ("gt", operator.gt),
-    ast.GtE: ("ge", operator.ge),
-    ast.USub: ("neg", operator.neg),
-    ast.Invert: ("not", operator.invert),
-}
+_OPERATIONS = {name: name for name in SIGNATURES} | {call: name for name, x in SPELLINGS.items() for call in x.calls}
+_OPERATORS = {x.operator: (name, x.fold) for name, x in SPELLINGS.items() if x.fold}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,6 +38,8 @@ class Named(int):
 
 Value = Expr | Narrow | int | float
 """A Python number is a literal that has no type yet."""
+Meaning: TypeAlias = "Value | str | tuple[Meaning, ...] | None"
+"""Whatever a name or an expression may stand for."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +54,7 @@ class View:
     """The shape as it was declared, which has TVM's types."""
 
 
-def named(value: Any) -> Any:
+def named(value: Meaning) -> Meaning:
     """What a name stands for after an assignment within a func, where TVM gives a number a type."""
     return const(value, F32) if type(value) is float else Named(value) if type(value) is int else value
 
@@ -109,6 +91,7 @@ def convert(value: Value, dtype: DType) -> Expr:
 
 
 def _promoted(left: DType, right: DType) -> DType:
+    """A float before an integer before a bool, then the wider, then the unsigned; and float16 before bfloat16."""
     return max(left, right, key=lambda x: (x.is_float, x is not BOOL, x.bits, not x.is_signed, x is not BF16))
 
 
@@ -124,6 +107,7 @@ def operate(name: str, *values: Value) -> Value:
         dtype = type_of(typed[0]) if isinstance(typed[0], Expr) else dtype
     if dtype.is_int and name in ("floor", "ceil", "trunc", "round"):
         return values[0]
+    # What TVM computes in int32 from indices and literals alone stays int64 here, so that proofs can follow it.
     narrow = all(map(is_narrow, operands))
     if dtype not in signature.dtypes:
         raise InvalidProgram(f"{name} is not defined on {dtype}; cast the operands")
@@ -137,13 +121,14 @@ def truth(value: Value) -> Expr:
     return convert(value, BOOL) if type_of(value) is BOOL else held(operate("ne", value, 0))
 
 
-def _ceildiv(left: Any, right: Any) -> Value:
+def _ceildiv(left: Value, right: Value) -> Value:
     if isinstance(left, int) and isinstance(right, int) and right > 0:
         return -(-left // right)
     return operate("floordiv", operate("sub", operate("add", left, right), 1), right)
 
 
-_DERIVED: dict[str, tuple[int, Callable[..., Value]]] = {
+_FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
+    **{call: (SIGNATURES[name].arity, partial(operate, name)) for call, name in _OPERATIONS.items()},
     "likely": (1, lambda x: x),
     "meta_var": (1, lambda x: x),
     "isnan": (1, lambda x: operate("ne", x, x)),
@@ -151,6 +136,7 @@ _DERIVED: dict[str, tuple[int, Callable[..., Value]]] = {
     "isfinite": (1, lambda x: operate("lt", operate("abs", x), math.inf)),
     "ceildiv": (2, _ceildiv),
 }
+"""The `T.` functions of scalars: how many each takes, and what it makes of them."""
 
 
 def _extreme(name: str, dtype: DType) -> Const:
@@ -159,12 +145,11 @@ def _extreme(name: str, dtype: DType) -> Const:
         return const(math.inf, dtype)
     if not dtype.is_float:
         return const(dtype.lowest if name == "min_value" else dtype.highest, dtype)
-    from ml_dtypes import finfo
-
     return const(float(finfo(dtype.numpy).max) * (-1 if name == "min_value" else 1), dtype)
 
 
-def _small(items: tuple[Any, ...]) -> tuple[Any, ...]:
+def _small(items: tuple[Meaning, ...]) -> tuple[Meaning, ...]:
+    """Names let a few lines double a tuple again and again."""
     pending = [(items, 1)]
     for part, depth in pending:
         pending += [(item, depth + 1) for item in part if isinstance(item, tuple)]
@@ -173,7 +158,7 @@ def _small(items: tuple[Any, ...]) -> tuple[Any, ...]:
     return items
 
 
-def _fold(compute: Callable[..., Any], *numbers: Any) -> Value:
+def _fold(compute: Callable[..., float], *numbers: Value) -> Value:
     try:
         result = compute(*numbers)
     except (ArithmeticError, TypeError, ValueError) as error:
@@ -187,7 +172,7 @@ def _fold(compute: Callable[..., Any], *numbers: Any) -> Value:
 class Scope:
     """What names mean at one place. Scalars and buffers have separate names, as a subscript tells them apart."""
 
-    scalars: dict[str, Any] = field(default_factory=dict)
+    scalars: dict[str, Meaning] = field(default_factory=dict)
     buffers: dict[str, View] = field(default_factory=dict)
     cells: dict[str, Buffer] = field(default_factory=dict)
     """The scalars that can be assigned, each held in a 0-d buffer."""
@@ -208,12 +193,12 @@ class Scope:
         self.cells.pop(name, None)
         return var
 
-    def anything(self, node: ast.expr) -> Any:
+    def anything(self, node: ast.expr) -> Meaning:
         """A value, a string, None or a tuple of those."""
         with placing(node):
             found = self._read(node)
-        if isinstance(found, Expr | Narrow) and (reason := excess(held(found))):
-            raise fail(node, reason)
+        if isinstance(found, Expr | Narrow):
+            limited(node, held(found))
         if isinstance(found, int) and found.bit_length() > 128:
             raise fail(node, "this integer is too large for any dtype")
         return found
@@ -225,13 +210,17 @@ class Scope:
             raise fail(node, "expected a scalar")
         return found
 
-    def constant(self, node: ast.expr, kind: type[Any]) -> Any:
+    def constant(self, node: ast.expr, kind: type[T]) -> T:
         """A string, integer or bool that is known now."""
         found = self.anything(node)
         found = found.value if isinstance(found, Const) else int(found) if isinstance(found, Named) else found
         if type(found) is not kind:
             raise fail(node, f"expected a constant of type {kind.__name__}")
         return found
+
+    def option(self, given: Mapping[str, ast.expr], name: str, default: T) -> T:
+        """A constant among a call's arguments, or a default of the same type."""
+        return self.constant(given[name], type(default)) if name in given else default
 
     def dtype(self, node: ast.expr) -> DType:
         """A type, written `"int32"` or `T.int32`."""
@@ -268,7 +257,7 @@ class Scope:
         view, parts = self.subscripts(node)
         return Load(view.buffer, view.place(tuple([convert(self.integer(part), INDEX) for part in parts])))
 
-    def _read(self, node: ast.expr) -> Any:
+    def _read(self, node: ast.expr) -> Meaning:
         match node:
             case ast.Constant(int() | float() | str() | None as value):
                 return value
@@ -285,10 +274,10 @@ class Scope:
             case ast.Subscript(ast.Name(name)) if name in self.buffers or name not in self.scalars:
                 return self.element(node)
             case ast.Subscript(base, at):
-                items, place = self.anything(base), self.constant(at, int)
-                if not isinstance(items, tuple) or not -len(items) <= place < len(items):
+                known, place = self.anything(base), self.constant(at, int)
+                if not isinstance(known, tuple) or not -len(known) <= place < len(known):
                     raise fail(node, "only a buffer, or a tuple that has this item, can be indexed")
-                return items[place]
+                return known[place]
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.value(operand)
             case ast.UnaryOp(ast.Not(), operand):
@@ -300,6 +289,7 @@ class Scope:
                 return self._operator(symbol, self.value(left), self.value(right))
             case ast.BoolOp(symbol, items):
                 name, values = "and" if isinstance(symbol, ast.And) else "or", list(map(self.value, items))
+                # On Python's own numbers they pick an operand, as in `n or 1`.
                 if all(isinstance(x, int | float) for x in values) and not all(isinstance(x, bool) for x in values):
                     return reduce(lambda left, right: (left and right) if name == "and" else (left or right), values)
                 return reduce(lambda left, right: op(name, left, right), map(truth, values))
@@ -332,13 +322,14 @@ class Scope:
     def _call(self, node: ast.Call) -> Value:
         name = dotted(node) if dotted(node) in ("min", "max", "abs") else api(node)
         if name in DTYPES:
-            return self._literal(arguments(node, "value")["value"], DTYPES[name])
+            return self._literal(argument(node, "value"), DTYPES[name])
         if name in ("IntImm", "FloatImm", "const"):
             given = arguments(node, "value dtype" if name == "const" else "dtype value")
             return self._literal(given["value"], self.dtype(given["dtype"]))
         if name in ("min_value", "max_value", "infinity"):
-            return _extreme(name, self.dtype(arguments(node, "dtype")["dtype"]))
+            return _extreme(name, self.dtype(argument(node, "dtype")))
         if _OPERATIONS.get(name) in ("cast", "bitcast"):
+            # TVM has `T.cast(value, dtype)`, `T.Cast(dtype, value)` and both orders of `T.reinterpret`.
             value_first = name == "cast" or (name == "reinterpret" and len(node.args) == 1)
             given = arguments(node, "value dtype" if value_first else "dtype value")
             value, dtype = self.value(given["value"]), self.dtype(given["dtype"])
@@ -346,18 +337,16 @@ class Scope:
                 return const(value, dtype) if type(value) is float and dtype.is_float else cast(held(value), dtype)
             return bitcast(convert(value, I32) if is_narrow(value) and dtype.bits == 32 else held(value), dtype)
         if isinstance(node.func, ast.Attribute) and node.func.attr == "astype":
-            return cast(held(self.value(node.func.value)), self.dtype(arguments(node, "dtype")["dtype"]))
-        if name not in _OPERATIONS and name not in _DERIVED:
+            return cast(held(self.value(node.func.value)), self.dtype(argument(node, "dtype")))
+        if name not in _FUNCTIONS:
             raise fail(node, f"refcomp has no function `{dotted(node) or '...'}`")
-        arity = _DERIVED[name][0] if name in _DERIVED else SIGNATURES[_OPERATIONS[name]].arity
-        operands = "abc"[:arity]
-        given = arguments(node, " ".join(operands), ignored="dtype")
-        values = [self.value(given[operand]) for operand in operands]
-        return _DERIVED[name][1](*values) if name in _DERIVED else operate(_OPERATIONS[name], *values)
+        arity, build = _FUNCTIONS[name]
+        given = arguments(node, " ".join("abc"[:arity]), ignored="dtype")
+        return build(*[self.value(given[operand]) for operand in "abc"[:arity]])
 
     def _literal(self, node: ast.expr, dtype: DType) -> Expr:
         value = self.anything(node)
-        if dtype.is_float and value in ("inf", "-inf", "nan", "-nan"):
+        if dtype.is_float and isinstance(value, str) and value in ("inf", "-inf", "nan", "-nan"):
             return const(float(value), dtype)
         if not isinstance(value, Value):
             raise fail(node, f"expected a {dtype}")

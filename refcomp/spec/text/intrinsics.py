@@ -12,6 +12,7 @@ from refcomp.spec.instructions import lookup
 from refcomp.spec.instructions.wmma import SIDE, SPELLING
 from refcomp.spec.text.expressions import Scope, convert
 from refcomp.spec.text.source import api, arguments, fail
+from refcomp.spec.text.spelling import SYNCHRONISATION
 
 # Arguments are matched as text, since TVM spells out the same address arithmetic each time. V is a matched buffer.
 _STRIDE = r"(?:(?P=V)\.strides\[0\]|[A-Za-z_]\w*)"
@@ -29,6 +30,7 @@ FORMS = {
 
 def read_call(call: ast.Call, scope: Scope, orders: dict[Buffer, str]) -> ir.Call:
     """One of FORMS. `orders` remembers whether each fragment was loaded by "row" or by "col"."""
+    # `T.int64(16)` and `16` are the same here. The limit on length bounds the time that backtracking can take.
     text = re.sub(r"T\.int(?:32|64)\((\d+)\)", r"\1", ", ".join(map(ast.unparse, call.args)))
     found = re.fullmatch(FORMS[api(call)], text) if len(text) < 2000 else None
     names = found.groupdict() if found else {}
@@ -38,28 +40,15 @@ def read_call(call: ast.Call, scope: Scope, orders: dict[Buffer, str]) -> ir.Cal
         raise fail(call, "refcomp reads this only as TVM's 16x16x16 wmma intrinsics write it")
     first, last = tiles[0].buffer, tiles[-1].buffer
     types = [SPELLING.get(tile.buffer.dtype, "") for tile in tiles]
-    if "order" in names:
+    if "order" in names:  # a load
         if orders.setdefault(last, names["order"]) != names["order"]:
             raise fail(call, f"{last.name} is loaded both by rows and by columns")
         name = f"load_16x16x16_{types[0]}_{last.scope[-1]}{'_trans' * (names['order'] == 'col')}_{first.scope}"
-    elif "B" in names:
+    elif "B" in names:  # a product, which TVM does not tell how B was loaded
         name = f"sync_16x16x16_{''.join(types)}{'_trans' * (orders.get(tiles[1].buffer) == 'col')}"
     else:
         name = f"store_16x16x16_{types[0]}_{last.scope}" if "A" in names else f"fill_16x16x16_{types[0]}"
     return ir.Call(lookup(f"wmma_{name}"), tiles)
-
-
-SYNCHRONISATION = {
-    "tvm_storage_sync": (ir.Barrier, "", ""),
-    "group_sync": (ir.Barrier, "threads", ""),
-    "ptx_commit_group": (ir.Commit, "", "queue"),
-    "ptx_wait_group": (ir.Wait, "pending", "queue"),
-    "fence": (ir.Fence, "kind", ""),
-    "mbarrier_init": (ir.Arm, "barrier count", ""),
-    "mbarrier_arrive": (ir.Arrive, "barrier", ""),
-    "mbarrier_wait": (ir.Await, "barrier parity", ""),
-}
-"""Each call's statement, with the fields that it must be given and those that it may."""
 
 
 def read_synchronisation(call: ast.Call, scope: Scope) -> ir.Stmt:

@@ -10,11 +10,10 @@ from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op
 from refcomp.spec.identifiers import identifier
-from refcomp.spec.limits import excess
 from refcomp.spec.names import unique_names
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text.expressions import Narrow, Scope, named
-from refcomp.spec.text.source import Misread, api, arguments, dotted, fail, placing
+from refcomp.spec.text.source import Misread, api, arguments, dotted, fail, limited, placing
 from refcomp.spec.text.statements import Header, Reader
 from refcomp.spec.validity import Broken, validate
 
@@ -61,16 +60,14 @@ def _declare_size(name: str, call: ast.expr, scope: Scope) -> bool:
     if dotted(call) in ("TypeVar", "typing.TypeVar"):
         _size(name, scope, narrow=False)
         return True
-    if not isinstance(call, ast.Call) or not (
-        api(call) == "var" or (api(call) in ("int32", "int64") and not call.args)
-    ):
+    declares = api(call) == "var" or (api(call) in ("int32", "int64") and not getattr(call, "args", ()))
+    if not declares or not isinstance(call, ast.Call):
         return False
     given = arguments(call, "", "dtype", "bound least is_size_var")
     dtype = scope.dtype(given.get("dtype", call.func))
     if not dtype.is_int:
         raise fail(call, "a size is an integer")
-    limits = {key: scope.constant(given[key], int) for key in ("bound", "least") if key in given}
-    _size(name, scope, dtype is not INDEX, **limits)
+    _size(name, scope, dtype is not INDEX, scope.option(given, "bound", DEFAULT_BOUND), scope.option(given, "least", 0))
     return True
 
 
@@ -96,6 +93,7 @@ class _Signature:
         self._declare_sizes()
 
     def _takes(self, node: ast.stmt) -> bool:
+        """Read a statement now if a shape may need it: a parameter's match, a named constant, or a size."""
         match node:
             case ast.Assign([ast.Name(name)], ast.Call(args=[ast.Name(handle), *_]) as call) if (
                 api(call) == "match_buffer" and api(self.types.get(handle, call)) == "handle"
@@ -174,8 +172,7 @@ def _is_lowered(definition: ast.FunctionDef, scope: Scope) -> bool:
     marks = definition.decorator_list
     if len(marks) != 1 or api(marks[0]) != "prim_func":
         raise fail(definition, f"`{definition.name}` must be under @T.prim_func, and no other decorator")
-    given = {keyword.arg: keyword.value for keyword in getattr(marks[0], "keywords", [])}
-    return "lowered" in given and scope.constant(given["lowered"], bool)
+    return scope.option({word.arg: word.value for word in getattr(marks[0], "keywords", [])}, "lowered", False)
 
 
 def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Func:
@@ -187,12 +184,11 @@ def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Fun
         params = tuple(map(signature.parameter, signature.types))
     body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
     read = ir.Func(identifier(definition.name), params, body, tuple(root.scratch), lowered, root.annotations)
-    if reason := excess(read):
-        raise fail(definition, reason)
-    func = unique_names(read)
+    func = unique_names(limited(definition, read))
     try:
         validate(func)
     except Broken as error:
+        # Renaming copied the statements but kept their order, which leads back to the text.
         pairs = zip(ir.statements(func), ir.statements(read), strict=True)
         culprit = next((id(before) for after, before in pairs if after is error.stmt), 0)
         raise fail(reader.origins.get(culprit, (None, definition))[1], error.reason) from None

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
-from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.dtypes import BOOL, I32, INDEX
 from refcomp.spec.expr import CHOICES, DEFAULT_BOUND, TRUE, Buffer, Const, Expr, Load, Op, Var, variables
 from refcomp.spec.node import text_of
-from refcomp.spec.text.spelling import AND, ATOM, CALLS, COMPARE, HEADER, INFIX, NOT, OR, REMAP, SIGN, VERSION
+from refcomp.spec.text import spelling
+from refcomp.spec.text.spelling import AND, ATOM, COMPARE, NOT, OR, REMAP, SIGN, SPELLINGS
 from refcomp.support.fenv import default_floats
 
 Extents = Mapping[Var, Expr]
 """The extent of each enclosing loop."""
+_SYNCHRONISATION = {kind: (call, *fields) for call, (kind, *fields) in spelling.SYNCHRONISATION.items()}
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     """A string, a number or a tuple of those, as the text form writes it."""
     if isinstance(value, str):
         return '"' + "".join('\\"' if char == '"' else repr(char)[1:-1] for char in value) + '"'
@@ -38,6 +39,7 @@ def _typed(constant: Const) -> str:
     if dtype.is_float and not math.isfinite(value):
         return f'T.{dtype}("{value}")'
     if dtype.is_float and not (abs(value) < 1e9 and value == int(value)):
+        # The fewest digits that give the same value of its type: 0.1, not 0.10000000149011612.
         short = float(str(dtype.numpy.type(value)))
         value = short if float(dtype.numpy.type(short)) == value else value
     return f"T.{dtype}({value})"
@@ -52,26 +54,28 @@ def _operands(args: tuple[Expr, ...], levels: Iterable[int]) -> list[str]:
 
 
 def _beside(value: Expr, text: str) -> str:
+    """The text of a value whose type shows in what stands beside it. A bare literal reads as an int32."""
     return str(value.value) if isinstance(value, Const) and value.dtype is I32 else text
 
 
 def _operation(node: Op) -> tuple[str, int]:
+    """The text of an operation, and how tightly it binds."""
     name, args = node.name, node.args
-    called = f"T.{CALLS.get(name, (name,))[0]}"
+    spelled = SPELLINGS.get(name) or spelling.Spelling((name,))
+    called, symbol, level = spelled.calls[0], spelled.symbol, spelled.level
     if name in ("cast", "bitcast"):
-        operand = _operands(args, [OR])[0]
-        return f'{called}("{node.dtype}", {operand})', ATOM
+        return f'T.{called}("{node.dtype}", {_operands(args, [OR])[0]})', ATOM
     if name == "neg":
         return "-" + _operands(args, [ATOM])[0], SIGN
     if name == "not" and node.dtype is BOOL:
         return "not " + expression(args[0], NOT), NOT
-    if name in INFIX:
-        symbol, level = INFIX[name]
-        if node.dtype is BOOL if level <= AND else name != "div" or node.dtype.is_float:
-            return f" {symbol} ".join(_operands(args, [level + (level == COMPARE), level + 1])), level
+    # Python's `and` and `or` are for bools alone, and `/` for floats.
+    if symbol and (node.dtype is BOOL if level <= AND else name != "div" or node.dtype.is_float):
+        # Operators group to the left, but `a < b < c` would be a chain.
+        return f" {symbol} ".join(_operands(args, [level + (level == COMPARE), level + 1])), level
     first = 1 if name in CHOICES else 0
     texts = [*map(expression, args[:first]), *_operands(args[first:], [OR] * len(args))]
-    return f"{called}({', '.join(texts)})", ATOM
+    return f"T.{called}({', '.join(texts)})", ATOM
 
 
 def expression(node: Expr, level: int = OR) -> str:
@@ -105,16 +109,8 @@ def element(buffer: Buffer, indices: tuple[Expr, ...]) -> str:
 def _buffer_type(buffer: Buffer, quoted: bool = False) -> str:
     extents = [literal(expression(n)) if quoted and variables(n) else expression(n) for n in buffer.shape]
     shape = ", ".join(extents) + "," * (len(extents) == 1)
-    text = f'({shape}), "{buffer.dtype}"'
-    if buffer.scope != "global":
-        text += f", scope={literal(buffer.scope)}"
-    if buffer.layout.aligns:
-        text += f", aligns={literal(buffer.layout.aligns)}"
-    if buffer.layout.swizzle:
-        text += f", swizzle={literal(buffer.layout.swizzle)}"
-    if buffer.layout.panel:
-        text += f", panel={buffer.layout.panel}"
-    return text
+    options = {"scope": buffer.scope != "global" and buffer.scope, **vars(buffer.layout)}
+    return ", ".join([f'({shape}), "{buffer.dtype}"', *(f"{key}={literal(x)}" for key, x in options.items() if x)])
 
 
 def parameter(buffer: Buffer) -> str:
@@ -140,6 +136,7 @@ def _plain(stmt: ir.Stmt) -> bool:
 
 
 def _loop(loop: ir.For, extents: Extents) -> list[str]:
+    # Plain loops directly within one another share a `T.grid`, unless an extent uses a variable of that grid.
     grid = [loop]
     while _plain(loop) and len(grid[-1].body) == 1 and isinstance(below := grid[-1].body[0], ir.For) and _plain(below):
         if not variables(below.extent).isdisjoint(outer.var for outer in grid):
@@ -208,25 +205,26 @@ def _statement(stmt: ir.Stmt, extents: Extents, last: bool) -> list[str]:
             return [f"{buffer.name} = T.alloc_buffer({_buffer_type(buffer)})", *suite(body, extents)]
         case ir.Alloc(buffer, body):
             return [f"with T.alloc_buffer({_buffer_type(buffer)}) as {buffer.name}:", *indent(suite(body, extents))]
-        case ir.Barrier(threads):
-            return [f"T.group_sync({threads})" if threads else 'T.tvm_storage_sync("shared")']
-        case ir.Commit(queue):
-            return [f"T.ptx_commit_group({literal(queue) * (queue != 'copy')})"]
-        case ir.Wait(pending, queue):
-            return [f"T.ptx_wait_group({pending}{f', {literal(queue)}' * (queue != 'copy')})"]
-        case ir.Fence(kind):
-            return [f"T.fence({literal(kind)})"]
-        case ir.Arm(ir.Tile(buffer, indices), count):
-            return [f"T.mbarrier_init({element(buffer, indices)}, {count})"]
-        case ir.Arrive(ir.Tile(buffer, indices), body):
-            call = f"T.mbarrier_arrive({element(buffer, indices)})"
-            return [f"with {call}:", *indent(suite(body, extents))] if body else [call]
-        case ir.Await(ir.Tile(buffer, indices), parity):
-            return [f"T.mbarrier_wait({element(buffer, indices)}, {_index(parity)})"]
+        case ir.Barrier(0):
+            return ['T.tvm_storage_sync("shared")']
+        case ir.Arrive(_, body) if body:
+            return [f"with {_synchronisation(stmt)}:", *indent(suite(body, extents))]
         case ir.Call(instruction, tiles):
             arguments = [literal(instruction.name), *(element(tile.buffer, tile.indices) for tile in tiles)]
             return [f"T.call_instruction({', '.join(arguments)})"]
-    raise TypeError(f"{type(stmt).__name__} is not a statement")
+    return [_synchronisation(stmt)]
+
+
+def _synchronisation(stmt: ir.Stmt) -> str:
+    def text(value: object) -> str:
+        if isinstance(value, ir.Tile):
+            return element(value.buffer, value.indices)
+        return _index(value) if isinstance(value, Expr) else literal(value)
+
+    call, required, optional = _SYNCHRONISATION[type(stmt)]
+    changed = optional and getattr(stmt, optional) != getattr(type(stmt), optional)
+    fields = f"{required} {optional}" if changed else required
+    return f"T.{call}({', '.join(text(getattr(stmt, name)) for name in fields.split())})"
 
 
 def size_line(size: Var) -> str:
@@ -252,7 +250,7 @@ def function(func: ir.Func) -> list[str]:
 
 def program(lines: Iterable[str]) -> str:
     """A whole text, under the line that gives its version."""
-    return "\n".join([f"{HEADER}{VERSION}", *lines])
+    return "\n".join([f"{spelling.HEADER}{spelling.VERSION}", *lines])
 
 
 def module(programs: Iterable[str]) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES
+from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES, excess
+from refcomp.spec.node import N
 from refcomp.spec.text.spelling import HEADER, VERSION
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.locks import across_forks
@@ -36,6 +37,13 @@ class Misread(InvalidProgram):
 def fail(node: ast.AST, reason: str) -> Misread:
     """The error to raise for a fault at `node`."""
     return Misread(reason, getattr(node, "lineno", 1), getattr(node, "col_offset", 0))
+
+
+def limited(node: ast.AST, tree: N) -> N:
+    """What `node` was read as, unless that is past a limit. Checking each part as it is made bounds all recursion."""
+    if reason := excess(tree):
+        raise fail(node, reason)
+    return tree
 
 
 @contextmanager
@@ -65,6 +73,7 @@ def quoting(lines: list[str], origin: str = "") -> Iterator[None]:
 
 def split(text: str) -> list[str]:
     """The lines of a text, whatever its line ends, and without a terminal's colours."""
+    # The cut leaves a text that is past the limit still past it, even if it is all CR LF.
     text = text[: 2 * MAX_CHARACTERS + 4].removeprefix("\ufeff").removesuffix("\x1a")
     if len(text) <= MAX_CHARACTERS:
         text = re.sub(r"\x1b\[[\d;]*m", "", text)  # the colours of TVM's show()
@@ -88,10 +97,12 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
     rests = [line.lstrip(_BLANKS) for line in lines]
     rests = [_PASTED_SPACE.sub(lambda found: found[1] or " ", rest) if "\xa0" in rest else rest for rest in rests]
     widths = [len(line[: len(line) - len(rest)].expandtabs(tab)) for line, rest in zip(lines, rests, strict=True)]
+    # What stands before the first definition, such as imports and its decorator, may have any margin.
     first = next((place for place, rest in enumerate(rests) if rest.startswith(("def ", "class "))), 0)
     widths = [max(width - widths[first], 0) * (place > first) for place, width in enumerate(widths)]
     clean = ["" if rest.startswith("```") else " " * width + rest for width, rest in zip(widths, rests, strict=True)]
 
+    # `def f[n](...)` loses its brackets here, keeping its columns, and gets `n = TypeVar` as a first statement below.
     generics = {number: found for number, line in enumerate(clean, 1) if (found := _GENERIC.match(line))}
     for number, found in generics.items():
         clean[number - 1] = found[1].ljust(found.end()) + found.string[found.end() :]
@@ -113,17 +124,18 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
         raise Misread(_TOO_DEEP, line, column(line, 0)) from None
     except ValueError as error:
         raise Misread(str(error)) from None
-    pending: list[tuple[Any, int]] = [(tree, 0)]
+    # Not recursive, since this is what finds out whether the tree is too deep for recursion.
+    pending: list[tuple[ast.AST, int]] = [(tree, 0)]
     while pending:
         node, depth = pending.pop()
-        if hasattr(node, "lineno"):
+        if hasattr(node, "lineno") and hasattr(node, "col_offset"):
             node.col_offset = column(node.lineno, node.col_offset)
             if depth > _SYNTAX_DEPTH:
                 raise fail(node, _TOO_DEEP)
         if isinstance(node, ast.FunctionDef) and node.lineno in generics:
             for name in re.findall(r"(\w+)(?:\s*:\s*\w+)?", generics[node.lineno][2]):
-                place: Any = {"lineno": node.lineno, "end_lineno": node.lineno, "col_offset": 0}
-                node.body.insert(0, ast.Assign([ast.Name(name, **place)], ast.Name("TypeVar", **place), **place))
+                size = ast.Assign([ast.Name(name)], ast.Name("TypeVar"), lineno=node.lineno, end_lineno=node.lineno)
+                node.body.insert(0, ast.fix_missing_locations(size))
         pending += [(child, depth + (type(child) is not ast.Tuple)) for child in ast.iter_child_nodes(node)]
     return tree
 
@@ -189,3 +201,13 @@ def arguments(call: ast.expr, required: str, optional: str = "", ignored: str = 
         if name not in given:
             raise fail(call, f"{dotted(call)} needs its `{name}`")
     return given
+
+
+def argument(call: ast.expr, name: str) -> ast.expr:
+    """The only argument of a call."""
+    return arguments(call, name)[name]
+
+
+def items(node: ast.expr) -> list[ast.expr]:
+    """The items of a tuple or a list, or else the expression alone."""
+    return node.elts if isinstance(node, ast.Tuple | ast.List) else [node]

@@ -7,35 +7,21 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import Any
 
 from refcomp.spec import ir
+from refcomp.spec.access import reads_memory
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.empty_reductions import empty_cases
-from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute
+from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Load, Var, const, op, substitute, variables
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.instructions import lookup
-from refcomp.spec.limits import MAX_DEPTH, excess
-from refcomp.spec.node import walk
+from refcomp.spec.limits import MAX_DEPTH
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text import intrinsics
 from refcomp.spec.text.declarations import ALLOCATIONS, minus, plus
-from refcomp.spec.text.expressions import (
-    DTYPES,
-    Narrow,
-    Scope,
-    Value,
-    View,
-    convert,
-    held,
-    is_narrow,
-    named,
-    truth,
-    type_of,
-)
-from refcomp.spec.text.source import api, arguments, dotted, fail, placing
-from refcomp.spec.text.spelling import REMAP
-from refcomp.support.errors import InvalidProgram
+from refcomp.spec.text.expressions import Narrow, Scope, Value, View, convert, held, is_narrow, named, truth, type_of
+from refcomp.spec.text.source import api, argument, arguments, dotted, fail, items, limited, placing
+from refcomp.spec.text.spelling import REMAP, SYNCHRONISATION
 
 Opener = Callable[[ir.Body], ir.Body]
 """Wraps a definition around the statements that can see it."""
@@ -56,20 +42,16 @@ class Header:
     annotations: ir.Annotations = ()
     scratch: list[Buffer] = field(default_factory=list)
 
-    def outside(self, value: Expr) -> Expr:
+    def outside(self, value: Expr, node: ast.expr) -> Expr:
         """`value` without the axes so far, since a block binds all of its axes at once."""
-        value = substitute(value, {axis.var: axis.value for axis in self.axes})
-        if reason := excess(value):
-            raise InvalidProgram(reason)
-        return value
+        return limited(node, substitute(value, {axis.var: axis.value for axis in self.axes}))
 
 
 def targets(node: ast.expr, count: int) -> list[str]:
     """The `count` names that a statement defines."""
-    items = node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
-    if len(items) != count or not all(isinstance(item, ast.Name) for item in items):
+    if len(names := items(node)) != count or not all(isinstance(name, ast.Name) for name in names):
         raise fail(node, f"expected {count} name{'s' * (count != 1)}")
-    return [dotted(item) for item in items]
+    return list(map(dotted, names))
 
 
 def _check_attribute(call: ast.Call) -> None:
@@ -88,11 +70,14 @@ class Reader:
 
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.origins: dict[int, tuple[ir.Stmt, ast.AST]] = {}
+        """The text of each statement, by its `id`, for placing a broken rule. The entry keeps that `id` taken."""
         self.buffers: dict[str, Buffer] = {}
         self.data: set[Var] = set()
+        """The variables whose values come from memory."""
         self.orders: dict[Buffer, str] = {}
         self.threads: dict[str, str] = {}
         self.assigned: dict[str, list[int]] = {}
+        """The lines on which each name is assigned."""
         for node in ast.walk(definition):
             match node:
                 case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name)):
@@ -107,6 +92,7 @@ class Reader:
         if visible or self.buffers.get(buffer.name, buffer) != buffer:
             buffer = buffer.but(name=fresh(buffer.name, self.buffers))
         self.buffers[buffer.name] = buffer
+        # No text can spell the first key, so the buffer counts as visible even once another takes `name`.
         scope.buffers[f"#{buffer.name}"] = scope.buffers[name] = View(buffer, buffer.shape, written=written)
         return buffer
 
@@ -119,6 +105,8 @@ class Reader:
     def suite(self, nodes: list[ast.stmt], scope: Scope, header: Header | None = None) -> ir.Body:
         """Statements. A definition among them lasts until their end."""
         scope = scope.nested()
+        # The text is flat and the IR nests: `a; x = v; b` is (a, Let(x, v, (b,))). So each definition starts a group,
+        # and the groups are wrapped from the last to the first.
         groups: list[tuple[ast.stmt, Opener | None, list[ir.Stmt]]] = [(ast.Pass(), None, [])]
         for node in nodes:
             with placing(node):
@@ -137,9 +125,7 @@ class Reader:
 
     def _placed(self, body: ir.Body, node: ast.stmt) -> ir.Body:
         for stmt in body:
-            self.origins[id(stmt)] = stmt, node
-            if reason := excess(stmt):
-                raise fail(node, reason)
+            self.origins[id(stmt)] = limited(node, stmt), node
         return body
 
     def _statement(self, node: ast.stmt, scope: Scope, header: Header | None, end: int) -> ir.Body | Opener:
@@ -151,9 +137,8 @@ class Reader:
             case ast.Assign([target], value) if isinstance(target, ast.Subscript) or dotted(target) in scope.cells:
                 return self._store(target, scope.value(value), scope)
             case ast.AugAssign(target, symbol, value):
-                return self._store(
-                    target, scope.value(ast.copy_location(ast.BinOp(target, symbol, value), node)), scope
-                )
+                updated = ast.copy_location(ast.BinOp(target, symbol, value), node)
+                return self._store(target, scope.value(updated), scope)
             case ast.Assign([target], value) if api(value).startswith("axis."):
                 return self._axes(target, value, scope, self._block_only(node, header))
             case ast.Assign([target]) | ast.AnnAssign(target):
@@ -161,10 +146,7 @@ class Reader:
             case ast.For(target, ast.Call() as call, body, []):
                 inner = scope.nested()
                 openers = self._loops(target, call, scope, inner)
-                result = self.suite(body, inner)
-                for opener in reversed(openers):
-                    result = opener(result)
-                return result
+                return reduce(lambda within, opener: opener(within), reversed(openers), self.suite(body, inner))
             case ast.If(test, body, orelse):
                 if isinstance(condition := scope.value(test), bool):
                     return self.suite(body if condition else orelse, scope)
@@ -172,6 +154,7 @@ class Reader:
             case ast.While(test, body, []):
                 return (ir.While(truth(scope.value(test)), self.suite(body, scope)),)
             case ast.Assert(test, message):
+                # TVM prints a message as ("RuntimeError", ["some", "parts"]).
                 parts = [part.value for part in ast.walk(message or ast.Pass()) if isinstance(part, ast.Constant)]
                 texts = [part for part in parts[isinstance(message, ast.Tuple) :] if isinstance(part, str)]
                 return (ir.Assert(truth(scope.value(test)), "".join(texts) if message else "assertion failed"),)
@@ -198,17 +181,17 @@ class Reader:
             case name if name in _IGNORED:
                 pass
             case "func_attr" | "block_attr" if header:
-                annotations = declare.read_annotations(arguments(call, "notes")["notes"], scope)
+                annotations = declare.read_annotations(argument(call, "notes"), scope)
                 header.annotations = tuple(sorted(dict(header.annotations + annotations).items()))
             case "where":
                 block = self._block_only(call, header)
-                block.guards.append(block.outside(truth(scope.value(arguments(call, "guard")["guard"]))))
+                block.guards.append(block.outside(truth(scope.value(argument(call, "guard"))), call))
             case "evaluate":
-                value = arguments(call, "value")["value"]
-                if isinstance(value, ast.Call) and api(value) not in DTYPES:
+                value = argument(call, "value")
+                if isinstance(value, ast.Call) and api(value) not in list(DType):
                     return self._command(value, scope, None)
                 scope.value(value)
-            case name if name in intrinsics.SYNCHRONISATION:
+            case name if name in SYNCHRONISATION:
                 return (intrinsics.read_synchronisation(call, scope),)
             case "call_instruction" if call.args and not call.keywords:
                 instruction = lookup(scope.constant(call.args[0], str))
@@ -222,34 +205,40 @@ class Reader:
                 raise fail(call, f"`{dotted(call) or '...'}` is not a statement that refcomp can read here")
         return ()
 
-    def _assign(self, node: Any, target: ast.expr, scope: Scope, header: Header | None, end: int) -> ir.Body | Opener:
-        annotation, value = getattr(node, "annotation", None), node.value
-        (name,) = targets(target, 1)
-        if isinstance(value, ast.Call):
-            if view := declare.reshaped_view(value, scope):
-                scope.buffers[name] = view
-                return ()
-            match api(value):
-                case "match_buffer":
-                    scope.buffers[name] = declare.region_view(value, scope)
-                    return ()
-                case allocator if allocator in ALLOCATIONS:
-                    buffer = self._allocate(name, value, scope)
-                    if header is None or not header.root:
-                        return lambda body: (ir.Alloc(buffer, body),)
-                    header.scratch.append(buffer)
-                    return ()
-                case "launch_thread":
-                    return self._launch(name, value, scope)
-                case "env_thread":
-                    self.threads[name] = scope.constant(arguments(value, "thread")["thread"], str)
-                    return ()
-                case "int32" | "int64" if not value.args:  # a thread, or a stride or offset of a matched buffer
-                    scope.scalars[name] = scope.variable(name)
-                    return ()
+    def _declaration(self, name: str, call: ast.Call, scope: Scope, header: Header | None) -> ir.Body | Opener | None:
+        """`name = call`, if that declares a view, a buffer or a thread."""
+        if view := declare.reshaped_view(call, scope):
+            scope.buffers[name] = view
+            return ()
+        match api(call):
+            case "match_buffer":
+                scope.buffers[name] = declare.region_view(call, scope)
+            case allocator if allocator in ALLOCATIONS:
+                buffer = self._allocate(name, call, scope)
+                if header is None or not header.root:
+                    return lambda body: (ir.Alloc(buffer, body),)
+                header.scratch.append(buffer)
+            case "launch_thread":
+                return self._launch(name, call, scope)
+            case "env_thread":
+                self.threads[name] = scope.constant(argument(call, "thread"), str)
+            case "int32" | "int64" if not call.args:  # a thread, or a stride or offset of a matched buffer
+                scope.scalars[name] = scope.variable(name)
+            case _:
+                return None
+        return ()
+
+    def _assign(
+        self, node: ast.Assign | ast.AnnAssign, target: ast.expr, scope: Scope, header: Header | None, end: int
+    ) -> ir.Body | Opener:
+        """A definition of a name, in a suite that lasts until the line `end`."""
+        (name,), annotation, value = targets(target, 1), getattr(node, "annotation", None), node.value
+        if isinstance(value, ast.Call) and (declared := self._declaration(name, value, scope, header)) is not None:
+            return declared
         if isinstance(annotation, ast.Subscript) and value and api(annotation.value) == "let":
             return self._let(name, scope.value(value), scope.dtype(annotation.slice), scope)
         dtype = scope.dtype(annotation) if annotation and api(annotation) != "let" else None
+        # The IR's variables never change, so a name that is assigned again within its suite lives in a 0-d buffer.
         lines = self.assigned.get(name, [])
         later = bisect_right(lines, target.lineno)
         if value is None or (later < len(lines) and lines[later] <= end and name not in scope.scalars):
@@ -261,15 +250,14 @@ class Reader:
             raise fail(target, f"`{name}` is already defined, and cannot change")
         found = scope.anything(value)
         if annotation is None and (api(value) == "meta_var" or not isinstance(found, Expr | Narrow)):
-            scope.scalars[name] = found if api(value) == "meta_var" else named(found)
+            scope.scalars[name] = found if api(value) == "meta_var" else named(found)  # substituted at each use
             return ()
         return self._let(name, scope.value(value), dtype, scope)
 
     def _allocate(self, name: str, call: ast.Call, scope: Scope) -> Buffer:
         given = declare.buffer_arguments(call)
-        return self.declare(
-            name, declare.read_buffer(name, given, scope, ALLOCATIONS[api(call)]), scope, given["shape"]
-        )
+        buffer = declare.read_buffer(name, given, scope, ALLOCATIONS[api(call)])
+        return self.declare(name, buffer, scope, given["shape"])
 
     def _let(self, name: str, value: Value, dtype: DType | None, scope: Scope) -> Opener:
         narrow = is_narrow(value) and dtype in (None, type_of(value))
@@ -281,7 +269,7 @@ class Reader:
         return lambda body: (ir.Let(var, expr, body),)
 
     def _reads_data(self, value: Expr) -> bool:
-        return any(isinstance(node, Load) or (isinstance(node, Var) and node in self.data) for node in walk(value))
+        return reads_memory(value) or not self.data.isdisjoint(variables(value))
 
     def _with(
         self, call: ast.Call, target: ast.expr | None, body: list[ast.stmt], scope: Scope, header: Header | None
@@ -289,8 +277,7 @@ class Reader:
         name = targets(target, 1)[0] if target else None
         match api(call):
             case "block":
-                given, block = arguments(call, "", "name no_realize"), Header()
-                title = scope.constant(given["name"], str) if "name" in given else ""
+                title, block = scope.option(arguments(call, "", "name no_realize"), "name", ""), Header()
                 inside = self.suite(body, scope, block)
                 guard = reduce(partial(op, "and"), block.guards or [TRUE])
                 return (ir.Block(title, tuple(block.axes), inside, guard, block.init, block.annotations),)
@@ -305,10 +292,9 @@ class Reader:
             case "launch_thread":
                 opener = self._launch(name, call, scope)
             case "LetStmt" if name:
-                opener = self._let(name, scope.value(arguments(call, "value")["value"]), None, scope)
+                opener = self._let(name, scope.value(argument(call, "value")), None, scope)
             case allocator if allocator in ALLOCATIONS and name:
-                buffer = self._allocate(name, call, scope)
-                return (ir.Alloc(buffer, self.suite(body, scope)),)
+                opener = partial(ir.allocating, [self._allocate(name, call, scope)])
             case _:
                 raise fail(call, f"refcomp cannot read `with {dotted(call) or '...'}`")
         return opener(self.suite(body, scope))
@@ -318,7 +304,7 @@ class Reader:
         found: list[tuple[str, Value, Value, ast.expr]] = []
         if spelling == "remap":
             given = arguments(call, "kinds loops", "dtype")
-            kinds, loops = scope.constant(given["kinds"], str), getattr(given["loops"], "elts", [given["loops"]])
+            kinds, loops = scope.constant(given["kinds"], str), items(given["loops"])
             if len(kinds) != len(loops) or not set(kinds) <= set(REMAP.values()):
                 raise fail(call, "T.axis.remap takes one letter, S or R, for each loop")
             for letter, loop in zip(kinds, loops, strict=True):
@@ -337,7 +323,7 @@ class Reader:
             raise fail(call, f"the kinds of axis are {', '.join(ir.AXIS_KINDS)}")
         values = [scope.integer(binding) for *_, binding in found]
         for name, (kind, low, high, _), value in zip(targets(target, len(found)), found, values, strict=True):
-            start, stop, at = (block.outside(convert(part, INDEX)) for part in (low, high, value))
+            start, stop, at = (block.outside(convert(part, INDEX), target) for part in (low, high, value))
             axis = ir.Axis(scope.variable(name), kind, minus(stop, start), minus(at, start))
             scope.scalars[name] = _widened(plus(axis.var, start), is_narrow(value if spelling == "remap" else high))
             block.axes.append(axis)
@@ -358,13 +344,14 @@ class Reader:
             raise fail(call, "a loop runs over range, T.grid or T." + ", T.".join(ir.LoopKind))
         kind, thread = _LOOPS[spelling], ""
         if kind is ir.LoopKind.BOUND:
+            # Both `T.thread_binding(n, "threadIdx.x")` and `T.thread_binding(0, n, "threadIdx.x")` are TVM's.
             short = len(call.args) == 2 and not any(keyword.arg == "thread" for keyword in call.keywords)
             given = arguments(call, "start", "thread" if short else "stop thread", "annotations")
             thread = outer.constant(given.get("thread", call), str)
         else:
             given = arguments(call, "start", "stop step", "annotations")
         ends = [outer.integer(given[name]) for name in ("start", "stop") if name in given]
-        step = outer.constant(given["step"], int) if "step" in given else 1
+        step = outer.option(given, "step", 1)
         if step == 0:
             raise fail(given["step"], "a loop's step cannot be 0")
         annotations = declare.read_annotations(given["annotations"], outer) if "annotations" in given else ()
@@ -385,7 +372,7 @@ class Reader:
         name = name or declared or "thread"
         return self._loop(name, 0, scope.integer(given["extent"]), 1, scope, kind=kind, thread=thread)
 
-    def _loop(self, name: str, low: Value, high: Value, step: int, scope: Scope, **fields: Any) -> Opener:
+    def _loop(self, name: str, low: Value, high: Value, step: int, scope: Scope, **fields: object) -> Opener:
         """A loop moved to start at 0 with a step of 1. One whose length depends on data becomes a `While`.
 
         A `While` has no rule for an empty reduction, so that case is written out before it.
@@ -403,15 +390,16 @@ class Reader:
             scope.scalars[name] = _widened(plus(var if step == 1 else var * step, start), narrow)
             scope.ranges[name] = start, stop
             fields |= {"thread": "vthread.x"} if fields.get("thread") == "vthread" else {}
-            return lambda body: (ir.For(var, extent, body, **fields),)
+            return lambda body: (ir.For(var, extent, body).but(**fields),)
+        # let i_stop = stop; i_next = start; while i_next < i_stop: let i = i_next; i_next = i + step; body
         limit = scope.variable(f"{name}_stop")
         counter = self.declare(f"#{name}", Buffer(f"{var.name}_next", (), INDEX, "local"), scope)
         scope.scalars[name], scope.ranges[name] = _widened(var, narrow), (start, stop)
         self.data.add(var)
 
         def opener(body: ir.Body) -> ir.Body:
-            turn = ir.Let(var, counter[()], (ir.Store(counter, (), var + step), *body))
-            loop = ir.While(counter[()] < limit if step > 0 else counter[()] > limit, (turn,))
+            iteration = ir.Let(var, counter[()], (ir.Store(counter, (), var + step), *body))
+            loop = ir.While(counter[()] < limit if step > 0 else counter[()] > limit, (iteration,))
             counted = ir.For(var, extent, substitute(body, {var: var * step + start}))
             ahead = [stmt for case in empty_cases((counted,)) if case.before is counted for stmt in case.body]
             return (ir.Let(limit, stop, (*ahead, ir.Alloc(counter, (ir.Store(counter, (), start), loop)))),)
