@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import refcomp
 from refcomp import InvalidProgram
 from refcomp.onnx import InferenceSession
 
@@ -127,3 +128,60 @@ def test_a_count_from_the_data_becomes_a_size_parameter(session):
     for count in range(61):
         assert run(made, x=(np.arange(60) < count).astype(np.int64)) == [[list(range(0, 2 * count, 2))]]
     assert made.kernel.compiled <= 5
+
+
+def native_calls(made, **feeds):
+    made.kernel.run({name: np.asarray(value) for name, value in feeds.items()}, calls := [])
+    return len(calls)
+
+
+def test_a_loop_with_a_branch_and_a_scan_are_each_one_native_call(session):
+    assert native_calls(made := session(COLLATZ), start=27, limit=2**63 - 1) == 1
+    assert native_calls(made, start=6, limit=3) == 1 and made.kernel.compiled == 1
+    assert native_calls(session(SCAN), start=[1, 2], x=np.arange(40).reshape(2, 20)) == 1
+    assert native_calls(session("f (int64[60] x) => (y) { y = NonZero(x) }"), x=np.arange(60)) == 1
+
+
+def test_loading_runs_nothing_and_gives_one_graph(tmp_path):
+    endless = "y = Loop<body = g (int64 i, bool c, float p) => (bool c, q) { q = Add(p, p) }>(, , one)"
+    text = (
+        f'<ir_version: 8, opset_import: ["" : 18]> f (float x) => (z) <float one = {{1}}> {{ {endless} z = Add(x, y) }}'
+    )
+    (file := tmp_path / "endless.onnxtxt").write_text(text)
+    assert "R.loop(" in str(graph := refcomp.load(file)) and refcomp.parse(str(graph)) == graph
+
+
+def test_a_loop_that_outgrows_its_scan_outputs_gets_more_room(session, monkeypatch):
+    monkeypatch.setattr("refcomp.frontend.onnx.control.FIRST_ROOM", 32)
+    made = session(COLLATZ)
+    for start, steps in ((16, 4), (32, 5), (27, 111), (6, 8), (97, 118)):
+        last, path = run(made, start=start, limit=1000)
+        assert (last, len(path), path[0], path[-1]) == (1, steps, start, 2)
+    assert made.kernel.compiled == 3
+
+
+def test_a_branch_that_is_not_valid_for_these_shapes_is_an_error_only_if_it_is_taken(session):
+    made = session("""f (int64[3] x, int64[2] w) => (y) <int64 zero = {0}> {
+      least = ReduceMin<keepdims = 0>(x)
+      positive = Greater(least, zero)
+      y = If<then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Add(x, w) }>(positive)
+    }""")
+    assert run(made, x=[1, 2, 3], w=[1, 1]) == [[-1, -2, -3]]
+    with pytest.raises(InvalidProgram, match="broadcast"):
+        run(made, x=[0, 2, 3], w=[1, 1])
+
+
+def test_a_size_from_the_data_within_a_loop_and_a_sequence_as_a_state(session):
+    made = session("""f (int64[6] x, int64 trips) => (total, all) <int64 zero = {0}> {
+      none = SequenceEmpty<dtype = 7>()
+      total = Loop<body = g (int64 i, bool c, int64 sum) => (bool c, next) {
+        above = Greater(x, i) places = NonZero(above) part = ReduceSum<keepdims = 0>(places) next = Add(sum, part)
+      }>(trips, , zero)
+      parts = Loop<body = h (int64 i, bool c, seq(int64[?]) old) => (bool c, new) {
+        above = Greater(x, i) kept = Compress(x, above) new = SequenceInsert(old, kept)
+      }>(trips, , none)
+      all = ConcatFromSequence<axis = 0>(parts)
+    }""")
+    x = np.array([3, 0, 2, 1, 0, 3])
+    want = [sum(np.flatnonzero(x > i).sum() for i in range(3)), np.concatenate([x[x > i] for i in range(3)]).tolist()]
+    assert run(made, x=x, trips=3) == want
