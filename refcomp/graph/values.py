@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from refcomp import interp
-from refcomp.schedule.library.patterns import as_stage, volume
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, substitute, variables
 from refcomp.spec.formulas import without_floats
+from refcomp.spec.nests import Nest, volume
 from refcomp.spec.node import map_children
 from refcomp.spec.scalar import Scalar, Undecided, as_expr
 from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
@@ -42,7 +42,7 @@ class Values:
             require_memory(f"{y.name}, which a shape depends on,", prod(map(int, y.shape)) * y.dtype.bytes)
         results = [np.zeros([int(extent) for extent in y.shape], y.dtype.numpy) for y in stage.outputs]
         inputs = [self[x] for x in stage.inputs]
-        nest = as_stage(stage.body[0]) if len(stage.body) == 1 else None
+        nest = Nest.of(stage.body[0]) if len(stage.body) == 1 else None
         if nest is None or volume(nest.loops) > MAX_SYMBOLIC:
             sizes: list[Expr] = [var for var in variables(stage.body) if var.is_size]
             sizes += [n.expr for array in inputs if array.dtype == object for n in array.flat if isinstance(n, Scalar)]

@@ -2,46 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
-from refcomp.jit_cpu.rules.channels import channelwise
-from refcomp.jit_cpu.rules.integers import integer_dots
-from refcomp.jit_cpu.rules.maps import elementwise
-from refcomp.jit_cpu.rules.rows import rows
-from refcomp.jit_cpu.rules.sums import settle_sums
-from refcomp.jit_cpu.rules.tiles import contraction, window
-from refcomp.jit_cpu.rules.transposes import transposed_tiles
-from refcomp.jit_cpu.rules.winograd import winograd
+from refcomp.jit_cpu.rules import arm_dots, maps, rows, sums, tiles, transposes, windows, winograd, x86_dots
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule import Schedule
-from refcomp.schedule.library.patterns import stages, volume
-from refcomp.schedule.library.rules import Rule, apply_rules
-from refcomp.schedule.trace import Trace
-from refcomp.spec.backend import Options, Scheduled
+from refcomp.schedule.library import Options, Rule, RuleRunner, stages, volume
+from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
-from refcomp.support.locks import lazy_import
 
-RULES = (winograd, channelwise, integer_dots, transposed_tiles, contraction, rows, window, elementwise)
+RULES: tuple[Rule[CpuTarget], ...] = (
+    arm_dots.dot_product,
+    windows.scalar_window,
+    winograd.winograd,
+    windows.channelwise,
+    x86_dots.integer_dots,
+    transposes.transposed_tiles,
+    tiles.contraction,
+    rows.rows,
+    tiles.window,
+    maps.elementwise,
+)
+"""From the most special to the most general."""
+NEEDS: dict[Rule[CpuTarget], Callable[[CpuTarget], bool]] = {
+    arm_dots.dot_product: lambda target: any(dot.feature in target.features for dot in arm_dots.SHAPES),
+    x86_dots.integer_dots: lambda target: any(dot.feature in target.features for dot in x86_dots.DOTS),
+    windows.scalar_window: lambda target: not target.has_vectors,
+}
+"""The rules that only some targets are offered."""
 TINY = 128
 """With no more iterations than this, a call takes longer than the loops do, and scalar ones compile soonest."""
 
 
-def _rules(target: CpuTarget) -> Sequence[Rule[CpuTarget]]:
-    if target.has_vectors and "neon" not in target.features:
-        return RULES
-    with lazy_import():
-        from refcomp.jit_cpu.rules import arm
-    return *arm.RULES, *RULES
-
-
 def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     """Offer each stage to the rules in turn. Only with `fast_math` may a rule choose the order of a sum."""
-    sch = Schedule(func, strict=options.strict, replay=options.check)
+    runner = RuleRunner(func, options)
     if not (options.strict or options.fast_math):
-        settle_sums(sch, target)
-        options = replace(options, strict=True)
-    if all(volume(stage.loops) <= TINY for stage in stages(func)):
-        return Scheduled(sch.func, ("serial loops, as written",), sch.trace)
-    done = apply_rules(sch.func, _rules(target), target, options)
-    return replace(done, trace=Trace(func, sch.trace.steps + done.trace.steps))
+        sums.fix_order(runner.sch, target)
+        runner.forbid_rounding()
+    if any(volume(stage.loops) > TINY for stage in stages(func)):
+        runner.offer([rule for rule in RULES if rule not in NEEDS or NEEDS[rule](target)], target)
+    return runner.result()

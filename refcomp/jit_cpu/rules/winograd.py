@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from refcomp.jit_cpu.rules.costs import count, lanes
-from refcomp.jit_cpu.rules.moves import use_threads
+from refcomp.jit_cpu.rules.costs import lanes, trips
+from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule import Schedule
-from refcomp.schedule.library.patterns import Stage, as_stage, producer, readers
-from refcomp.schedule.library.rules import require
+from refcomp.schedule.library import Handle, Options, Schedule, Stage, require
+from refcomp.schedule.library.patterns import consumer, producer
 from refcomp.spec.affine import interval
-from refcomp.spec.backend import Options
 from refcomp.spec.expr import Const, variables
 from refcomp.spec.ir import Func
 from refcomp.spec.tensor import Tensor
@@ -39,6 +36,8 @@ def tile_for(target: CpuTarget, y: Tensor, channels: int, fast_math: bool) -> in
     lanes = target.lanes([y.dtype])
 
     def cycles(tile: int) -> float:
+        # F(m x m, 3 x 3) (Lavin and Gray, 2016) takes (m + 2)^2 matmuls over the tiles. With m = 1 that is the 9
+        # of the direct sum, which has no transforms.
         tiles = max(batch, 1) * math.ceil(height / tile) * math.ceil(width / tile)
         ins, outs = math.ceil(channels / lanes), math.ceil(outputs / lanes)
         arithmetic, fetching = tiles * channels * outs / 2, channels * outputs * y.dtype.bytes / COLD_BYTES
@@ -51,7 +50,7 @@ def tile_for(target: CpuTarget, y: Tensor, channels: int, fast_math: bool) -> in
     return best if best > 1 else None
 
 
-def _one_pass(sch: Schedule, loops: Sequence[Any], width: int) -> None:
+def _one_pass(sch: Schedule, loops: Sequence[Handle], width: int) -> None:
     """Vectors along the last of some loops. The first picks a row of the matrix, and is written out within them."""
     first, *others, channels = loops
     vectors, lane = sch.split(channels, [None, width])
@@ -65,31 +64,30 @@ def _second_pass(func: Func, first: Stage) -> Stage | None:
 
     Pixels become tiles through nests of 5 and 6 loops, and tiles become pixels through 6 and 4.
     """
-    nests = readers(func, first.store.buffer) if producer(func, first.store.buffer) else []
-    second = as_stage(nests[0]) if len(nests) == 1 else None
-    if not second or first.reduce or second.reduce or (len(first.loops), len(second.loops)) not in ((5, 6), (6, 4)):
+    second = consumer(func, first.store.buffer) if producer(func, first.store.buffer) else None
+    if not second or (len(first.loops), len(second.loops)) not in ((5, 6), (6, 4)):
         return None
     row = first.loops[0]
-    picks = row.var in first.computes_with - variables(first.loads) and row.extent in (Const(2), Const(4), Const(6))
-    return second if picks and count(*first.loops) else None
+    picks = row.var in first.value_vars - variables(first.loads) and row.extent in (Const(2), Const(4), Const(6))
+    return second if picks and trips(*first.loops) else None
 
 
 def winograd(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """Both passes of a transform, for one tile and a block of channels at a time, so that they meet in L1."""
     second = require(_second_pass(sch.func, stage), "it is no transform")
-    first, channels, inward = sch.get_block(stage.name), count(stage.loops[-1]), len(second.loops) > len(stage.loops)
+    first, channels, inward = sch.get_block(stage.name), trips(stage.loops[-1]), len(second.loops) > len(stage.loops)
     *loops, c = sch.get_loops(second.name)
     width = min(lanes(stage, target), channels)
     parts = math.ceil(channels / options.knob("channels", (128, 64, 256, 512)))
     blocks, c = sch.split(c, [None, math.ceil(channels / parts / width) * width])
-    if inward:
+    if inward:  # a and b are the place within a tile, which the input's transform has as its first loops
         a, b, *outer = loops
-    else:
-        (down, a), (across, b) = (sch.split(loop, [None, count(stage.loops[0])]) for loop in loops[1:])
+    else:  # the output's transform runs over pixels
+        (down, a), (across, b) = (sch.split(loop, [None, trips(stage.loops[0])]) for loop in loops[1:])
         outer = [loops[0], down, across]
     sch.reorder(*outer, blocks, a, b, c)
     sch.compute_at(first, blocks, preserve_unit_loops=True)
     _one_pass(sch, sch.get_loops(first)[len(outer) + 1 :], width)
     _one_pass(sch, [b, c], width)
-    use_threads(sch, [*outer, blocks], count(*stage.loops))
+    use_threads(sch, [*outer, blocks], trips(*stage.loops))
     return "a tile at a time"

@@ -1,44 +1,35 @@
-"""The moves that the GPU rules share: handing loops to blocks and to threads."""
+"""Binds loops to blocks and to threads, in the ways that the GPU rules share."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from math import gcd
 
-from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
-from refcomp.schedule.library.patterns import Stage, producer, readers, stage_named
-from refcomp.spec.expr import Const, Expr
+from refcomp.jit_cuda.codegen.vectors import WIDEST
+from refcomp.schedule.library import Cursor, Handle, Schedule, Stage, steps
+from refcomp.spec.dtypes import DType
+from refcomp.spec.expr import substitute, variables
 from refcomp.spec.ir import BLOCK_AXES
-from refcomp.support.errors import ScheduleError
-
-T = TypeVar("T")
 
 
-def runs(items: Sequence[T], extents: Sequence[Expr]) -> list[list[T]]:
-    """Adjacent loops in groups that can be fused: only a group's first may have an extent that is not a constant."""
-    found: list[list[T]] = []
-    for item, extent in zip(items, extents, strict=True):
-        if found and isinstance(extent, Const):
-            found[-1].append(item)
-        else:
-            found.append([item])
-    return found
-
-
-def fuse_runs(sch: Schedule, loops: Sequence[Handle]) -> list[Handle]:
-    """Fuse a nest into as few loops as its extents allow."""
-    return [sch.fuse(*run) if run[1:] else run[0] for run in runs(loops, [sch.get(loop).extent for loop in loops])]
+def access_width(dtype: DType, extent: int = 0) -> int:
+    """The most elements that one load or store takes, such that they divide `extent`."""
+    return gcd(WIDEST // dtype.bytes, extent)
 
 
 def terms_last(sch: Schedule, stage: Stage) -> tuple[list[Handle], list[Handle]]:
     """Put a stage's reduce loops within its spatial ones. Returns the spatial loops, and the reduce loops."""
-    named = dict(zip(stage.loops, sch.get_loops(sch.get_block(stage.name)), strict=True))
-    spatial, reduce = ([named[loop] for loop in loops] for loops in (stage.spatial, stage.reduce))
+    spatial, reduce = map(Cursor(sch, sch.get_block(stage.name)).handles, (stage.spatial, stage.reduce))
     if reduce:
         sch.reorder(*spatial, *reduce)
     return spatial, reduce
+
+
+def tile_loops(sch: Schedule, copy: Handle) -> list[Handle]:
+    """The two innermost loops of a copy: first the one over the rows that it writes, then the one along them."""
+    loops, block = sch.get_loops(copy)[-2:], sch.get(copy)
+    last = substitute(block.body[0].indices[-1], block.bindings)
+    return loops if sch.get(loops[1]).var in variables(last) else loops[::-1]
 
 
 def bind_blocks(sch: Schedule, loops: Sequence[Handle]) -> None:
@@ -47,25 +38,15 @@ def bind_blocks(sch: Schedule, loops: Sequence[Handle]) -> None:
         sch.bind(loop, axis)
 
 
-def share_out(sch: Schedule, loops: Sequence[Handle], threads: Mapping[str, int], width: int = 1) -> list[Handle]:
-    """Deal a nest's iterations to `threads` in turn, `width` at a time. Returns the loops, outermost first."""
-    *outer, last = fuse_runs(sch, loops)
+def bind_threads(sch: Schedule, loops: Sequence[Handle], threads: Mapping[str, int], width: int = 1) -> list[Handle]:
+    """Give neighbouring iterations to neighbouring threads, `width` to each, so that their accesses coalesce.
+
+    Returns the loops, outermost first: those left over, one for each axis of `threads`, and any vector loop.
+    """
+    *outer, last = steps.collapse(sch, loops)
     parts = sch.split(last, [None, *threads.values(), *[width] * (width > 1)])
     for loop, axis in zip(parts[1:], threads, strict=False):
         sch.bind(loop, axis)
     if width > 1:
         sch.vectorize(parts[-1])
     return [*outer, *parts]
-
-
-def inline_copies(sch: Schedule, name: str) -> None:
-    """Inline the stages before a stage that only pad or rearrange one of its operands."""
-    tried: set[str] = set()
-    while stage := stage_named(sch.func, name):
-        sources = [producer(sch.func, x.buffer) for x in stage.loads if len(readers(sch.func, x.buffer)) == 1]
-        copy = next((x for x in sources if x and not x.reduce and len(x.loads) == 1 and x.name not in tried), None)
-        if copy is None:
-            return
-        tried.add(copy.name)
-        with suppress(ScheduleError):
-            sch.compute_inline(sch.get_block(copy.name))

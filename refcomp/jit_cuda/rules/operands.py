@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from refcomp.jit_cuda.rules.hopper import for_wgmma
-from refcomp.jit_cuda.rules.matmul import matrices
+from refcomp.jit_cuda.rules.tiles import worth_tiling
 from refcomp.jit_cuda.target import Gpu
-from refcomp.schedule.library.patterns import Stage, as_stage, stages
+from refcomp.schedule.library import Options, Stage, stages
 from refcomp.schedule.primitives.regions import axes_over, everywhere
-from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import F32
 from refcomp.spec.expr import Expr, Layout, Load, const, op, substitute
 from refcomp.spec.ir import Block, Body, Func, Stmt, Store
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, map_children, rewrite
 from refcomp.support.errors import ScheduleError
+from refcomp.support.locks import lazy_import
 
 _DROPPED_BITS = 13
 """How many bits of a float32's fraction tf32 lacks."""
@@ -28,15 +28,20 @@ def stage_operands(func: Func, gpu: Gpu, options: Options) -> Func:
 
     The tile rules fetch each factor through a buffer of its own, and then inline a plain copy again.
     """
+    staged = func
     for stage in stages(func):
         with suppress(ScheduleError):
-            found = matrices(stage)
+            found = worth_tiling(stage)
             if _takes_tf32(stage, gpu, options):
                 for load in (found.left, found.right):
-                    func = _through_copy(func, stage, load, "tf32", to_tf32)
+                    staged = _through_copy(staged, stage, load, "tf32", to_tf32)
             elif found.left.buffer == found.right.buffer:
-                func = _through_copy(func, stage, found.right, "again", lambda value: value)
-    return func
+                staged = _through_copy(staged, stage, found.right, "again", lambda value: value)
+    if options.check and staged != func:
+        with lazy_import():  # slow to import, and only a check needs it
+            from refcomp.gate import replay
+        replay(func, staged, not gpu.tf32, "staging the operands")
+    return staged
 
 
 def _takes_tf32(stage: Stage, gpu: Gpu, options: Options) -> bool:
@@ -79,7 +84,7 @@ def _through_copy(func: Func, stage: Stage, load: Load, suffix: str, change: Cal
         return node.but(buffer=copy) if same else None
 
     def place_copy(nest: Stmt) -> Body:
-        found = as_stage(nest)
+        found = Stage.of(nest)
         return (*filling, rewrite(nest, redirect)) if found and found.name == stage.name else (nest,)
 
     return func.but(body=map_children(func.body, place_copy), scratch=(*func.scratch, copy))

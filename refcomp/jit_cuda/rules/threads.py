@@ -6,16 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from refcomp.analysis.dependence import carried_dependence
-from refcomp.jit_cuda.codegen.vectors import WIDEST
-from refcomp.jit_cuda.rules.loops import bind_blocks, fuse_runs, inline_copies, share_out, terms_last
+from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
-from refcomp.schedule import Schedule
-from refcomp.schedule.library.patterns import Stage, epilogue, most, volume
-from refcomp.schedule.library.rules import require
+from refcomp.schedule.library import Options, Schedule, Stage, most, require, steps, volume
+from refcomp.schedule.library.patterns import epilogue
 from refcomp.spec.access import update_of
-from refcomp.spec.backend import Options
 from refcomp.spec.dtypes import HALVES
-from refcomp.spec.ir import WARP, Body, For, Stmt
+from refcomp.spec.ir import WARP, Body, For, Func, Stmt, statements_of
 from refcomp.support.errors import ScheduleError
 
 BLOCK = 256
@@ -40,38 +37,51 @@ def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     require(stage.reduce, "not a reduction")
     require(volume(stage.loops) and volume(stage.spatial) > 1, "it has nothing to share out")
     block, after = sch.get_block(stage.name), epilogue(sch.func, stage)
-    inline_copies(sch, stage.name)
+    steps.inline_copies(sch, stage.name)
     last = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     terms = volume(stage.reduce)
-    helpers = min(terms // SHARE, max(BUSY // volume(stage.spatial), terms // CHAIN), 2 * WARP)
+    # Threads share a sum to fill the card, or to keep its chains short. Their number is a power of two, from 4 up.
+    per_sum = min(terms // SHARE, max(BUSY // volume(stage.spatial), terms // CHAIN), 2 * WARP)
     regroups = update_of(stage.store) and not options.strict and not sums_in_halves(stage)
-    helpers = 1 << helpers.bit_length() - 1 if helpers > 3 and regroups else 1
-    threads = min(volume(stage.spatial), max(2 * BLOCK // helpers, 16)) if helpers > 1 else _threads(stage.spatial)
-    threads = options.knob("threads", [threads, *(n for n in SIZES if n * helpers <= MAX_THREADS)])
-    *grid, thread = share_out(sch, sch.get_loops(last), {"threadIdx.x": threads})
+    per_sum = 1 << per_sum.bit_length() - 1 if per_sum > 3 and regroups else 1
+    threads = min(volume(stage.spatial), max(2 * BLOCK // per_sum, 16)) if per_sum > 1 else _threads(stage.spatial)
+    threads = options.knob("threads", [threads, *(n for n in SIZES if n * per_sum <= MAX_THREADS)])
+    *grid, thread = bind_threads(sch, sch.get_loops(last), {"threadIdx.x": threads})
     sch.compute_at(block, thread)
-    if helpers > 1:
-        along = fuse_runs(sch, sch.get_loops(block)[-len(stage.reduce) :])[-1]
-        sch.bind(sch.split(along, [None, helpers])[1], "threadIdx.y")
+    if per_sum > 1:
+        along = steps.collapse(sch, sch.get_loops(block)[-len(stage.reduce) :])[-1]
+        sch.bind(sch.split(along, [None, per_sum])[1], "threadIdx.y")
     bind_blocks(sch, grid)
-    return f"{threads} sums a block" + f", {helpers} threads each" * (helpers > 1)
+    return f"{threads} sums a block" + f", {per_sum} threads each" * (per_sum > 1)
 
 
 def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """A thread computes one element, or a few neighbours where there are very many."""
     require(volume(stage.spatial) > 1, "it has nothing to share out")
     spatial, _ = terms_last(sch, stage)
-    width = WIDEST // max([stage.store.buffer.dtype.bytes, *(load.dtype.bytes for load in stage.loads)])
+    width = min(access_width(access.buffer.dtype) for access in stage.accesses)
     if stage.reduce or volume(stage.loops) < BUSY * width or most(stage.loops[-1]) % width:
         width = 1
     threads = options.knob("threads", [_threads(stage.spatial), *SIZES])
-    loops = share_out(sch, spatial, {"threadIdx.x": threads}, width)
+    loops = bind_threads(sch, spatial, {"threadIdx.x": threads}, width)
     bind_blocks(sch, loops[: -2 if width > 1 else -1])
     return f"{threads} threads a block" + f", {width} elements each" * (width > 1)
 
 
-def independent_loops(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:
-    """Give threads the outermost loops of any nest that carry no dependence, and blocks too if it is a launch `alone`.
+def serial_nests(func: Func) -> list[Stmt]:
+    """The top-level nests that are no stages and have no threads yet, such as sorts and scans."""
+    return [x for x in func.body if not Stage.of(x) and not any(loop.concurrent for loop in statements_of(x, For))]
+
+
+def independent_loops(sch: Schedule) -> str:
+    """Give threads to whatever is independent in the `serial_nests`."""
+    names = [name for nest in serial_nests(sch.func) for name in _bind_independent(sch, nest, True)]
+    require(names, "it found none, so one thread runs the serial loops")
+    return f"{', '.join(names)} on threads"
+
+
+def _bind_independent(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:
+    """Give threads the outermost loops of a nest that carry no dependence, and blocks too if it is a launch `alone`.
 
     It yields the first loop's name in each such part.
     """
@@ -82,14 +92,17 @@ def independent_loops(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:
     if volume(loops) > 1:
         with suppress(ScheduleError):
             handles = [sch.get_loop(loop.var.name) for loop in loops]
-            *grid, _ = share_out(sch, handles, {"threadIdx.x": _threads(loops) if alone else min(volume(loops), BLOCK)})
+            *grid, _ = bind_threads(
+                sch, handles, {"threadIdx.x": _threads(loops) if alone else min(volume(loops), BLOCK)}
+            )
             bind_blocks(sch, grid * alone)
             yield loops[0].var.name
-    elif isinstance(nest, For):
+    elif isinstance(nest, For):  # only a block's threads can meet at a barrier between this loop's iterations
         for part in nest.body:
-            yield from independent_loops(sch, part, alone and len(nest.body) == 1 and most(nest) == 1)
+            yield from _bind_independent(sch, part, alone and len(nest.body) == 1 and most(nest) == 1)
 
 
 def _threads(loops: Sequence[For]) -> int:
+    """The size of a block. Small ones spread a few outputs over more multiprocessors."""
     outputs = volume(loops)
     return min(outputs, BLOCK if outputs >= BUSY else 2 * WARP)

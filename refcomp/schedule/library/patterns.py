@@ -1,25 +1,24 @@
-"""Recognises the shapes of computation that default rules are written for."""
+"""Stages, the loop nests that rules are offered: how their accesses move, and how they feed one another."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import cached_property
 
 from refcomp.spec.access import ranges_of, update_of
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, Simplifier
-from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Op, Var, variables
-from refcomp.spec.ir import Block, For, Func, Stmt, Store, loaded, written
+from refcomp.spec.expr import TRUE, Buffer, Const, Load, Var, variables
+from refcomp.spec.ir import For, Func, Stmt, Store, loaded, written
 from refcomp.spec.nests import Nest, most
-from refcomp.spec.nests import volume as volume
-from refcomp.spec.node import find, rewrite
+from refcomp.spec.node import rewrite
 
 
 class Stage(Nest):
-    """A top-level nest that no step has touched. Its `loops` are in the order of `Schedule.get_loops`."""
+    """A perfect nest around a block that is one store. Its `loops` are in the order of `Schedule.get_loops`."""
 
     @cached_property
-    def computes_with(self) -> frozenset[Var]:
+    def value_vars(self) -> frozenset[Var]:
         """The variables that the stored value uses other than in an index, as a pad's condition does."""
         return variables(rewrite(self.store.value, lambda node: TRUE if isinstance(node, Load) else None))
 
@@ -41,25 +40,44 @@ class Stage(Nest):
     def stride(self, access: Load | Store, loop: For) -> int | None:
         """How many elements one of its accesses moves in one iteration of `loop`, or None if that is not a constant."""
         form = self._addresses[access]
-        tangled = any(loop.var in variables(term) and term != loop.var for term in form.terms)
-        return None if tangled else form.terms.get(loop.var, 0)
+        nonlinear = any(loop.var in variables(term) and term != loop.var for term in form.terms)
+        return None if nonlinear else form.terms.get(loop.var, 0)
 
-    def movers(self, access: Load | Store) -> frozenset[Var]:
+    def address_vars(self, access: Load | Store) -> frozenset[Var]:
         """The variables that move one of its accesses. In `A[j // 8]`, a `j` that stays below 8 does not."""
         return variables(self._addresses[access].terms)
 
 
-as_stage = Stage.of
+def is_fixed(*loops: For) -> bool:
+    """Whether the extents of some loops are constants, and so depend on no size parameter."""
+    return all(isinstance(loop.extent, Const) for loop in loops)
+
+
+def indexed_by(access: Load | Store, loops: Iterable[For]) -> list[For]:
+    """Those of some loops whose variables are in an access's indices."""
+    used = variables(access.indices)
+    return [loop for loop in loops if loop.var in used]
+
+
+def axis_of(access: Load | Store, loop: For) -> int:
+    """The last axis of an access that a loop moves."""
+    return max(axis for axis, index in enumerate(access.indices) if loop.var in variables(index))
 
 
 def stages(func: Func) -> list[Stage]:
-    """The stages of a func, in order."""
-    return [stage for stage in map(as_stage, func.body) if stage]
+    """The top-level nests of a func that are stages, in order. One that a rule has scheduled is a stage no more."""
+    return [stage for stage in map(Stage.of, func.body) if stage]
 
 
 def stage_named(func: Func, name: str) -> Stage | None:
-    """The stage whose block is called `name`, if that block is still one."""
+    """A stage as it is after some steps, if it is still one. Its block's name is all that the steps leave alone."""
     return next((stage for stage in stages(func) if stage.name == name), None)
+
+
+def nests_from(func: Func, stage: Stage) -> tuple[Stmt, ...]:
+    """A stage's nest, and the top-level nests after it."""
+    at = next(at for at, nest in enumerate(map(Stage.of, func.body)) if nest and nest.name == stage.name)
+    return func.body[at:]
 
 
 def readers(func: Func, buffer: Buffer) -> list[Stmt]:
@@ -68,98 +86,34 @@ def readers(func: Func, buffer: Buffer) -> list[Stmt]:
 
 
 def producer(func: Func, buffer: Buffer) -> Stage | None:
-    """The stage that writes a scratch buffer, if nothing else does."""
+    """The elementwise stage, such as a pad, that alone writes a scratch buffer."""
     writers = [nest for nest in func.body if buffer in written(nest)]
-    return as_stage(writers[0]) if len(writers) == 1 and buffer in func.scratch else None
+    stage = Stage.of(writers[0]) if len(writers) == 1 and buffer in func.scratch else None
+    return stage if stage and not stage.reduce else None
+
+
+def consumer(func: Func, buffer: Buffer) -> Stage | None:
+    """The elementwise stage that alone reads a scratch buffer."""
+    nests = readers(func, buffer)
+    stage = Stage.of(nests[0]) if len(nests) == 1 and buffer in func.scratch else None
+    return stage if stage and not stage.reduce else None
+
+
+def private_producer(func: Func, buffer: Buffer) -> Stage | None:
+    """The `producer` of a buffer that has one reader, into which it can therefore be inlined."""
+    return producer(func, buffer) if len(readers(func, buffer)) == 1 else None
 
 
 def epilogue(func: Func, stage: Stage) -> Stage | None:
-    """The elementwise stage that alone reads a stage's scratch result: each element once, axes in any order."""
-    buffer = stage.store.buffer
-    nests = readers(func, buffer)
-    after = as_stage(nests[0]) if len(nests) == 1 and buffer in func.scratch else None
-    if after is None or after.reduce:
+    """The `consumer` of a stage's result, if it reads each element once. Its axes may be in any order."""
+    if (after := consumer(func, stage.store.buffer)) is None:
         return None
-    loads = [load for load in after.loads if load.buffer == buffer]
+    loads = [load for load in after.loads if load.buffer == stage.store.buffer]
     loops = after.indexing(loads[0]) if len(loads) == 1 else None
     return after if loops is not None and all(loop in loops or most(loop) == 1 for loop in after.loops) else None
 
 
-@dataclass(frozen=True)
-class Contraction:
-    """A sum of `left * right`, where each factor is one load, perhaps cast: a matmul, a batched one or a convolution.
-
-    `rows` move only `left`, `columns` only `right`, and `batch` both or neither. Loops that run once are left out.
-    The factor that the output's last axis moves is `right`.
-    """
-
-    stage: Stage
-    left: Load
-    right: Load
-    batch: tuple[For, ...]
-    rows: tuple[For, ...]
-    columns: tuple[For, ...]
-
-    def swapped(self) -> Contraction:
-        """The same contraction, with the roles of its factors exchanged."""
-        return Contraction(self.stage, self.right, self.left, self.batch, self.columns, self.rows)
-
-
-def contraction(stage: Stage) -> Contraction | None:
-    """`stage` as a contraction, if it is one."""
-    update = update_of(stage.store)
-    term = _uncast(update.term) if update and update.op == "add" and stage.reduce else None
-    if not isinstance(term, Op) or term.name != "mul":
-        return None
-    left, right = map(_uncast, term.args)
-    if not isinstance(left, Load) or not isinstance(right, Load) or not {left, right} <= {*stage.loads}:
-        return None
-    loops = [loop for loop in stage.spatial if most(loop) != 1]
-
-    def only(moved: Load, still: Load) -> tuple[For, ...]:
-        movers = stage.movers(moved) - stage.movers(still)
-        return tuple(loop for loop in loops if loop.var in movers)
-
-    rows, columns = only(left, right), only(right, left)
-    found = Contraction(stage, left, right, tuple(loop for loop in loops if loop not in rows + columns), rows, columns)
-    last = next((index for index in reversed(stage.store.indices) if variables(index) & {x.var for x in loops}), TRUE)
-    return found.swapped() if any(loop.var in variables(last) for loop in rows) else found
-
-
-def _uncast(expr: Expr) -> Expr:
-    return _uncast(expr.args[0]) if isinstance(expr, Op) and expr.name == "cast" else expr
-
-
-def row_group(func: Func, first: Stage) -> tuple[list[Stage], int]:
-    """Adjacent stages from `first` on that work row by row, as in softmax; and how many leading loops number the rows.
-
-    Each reads the results of the earlier ones only within its own row, and only the last has a result that outlives
-    the group.
-    """
-    depth = next((at for at, loop in enumerate(first.loops) if loop in first.reduce), len(first.loops) - 1)
-    following = func.body[next(at for at, nest in enumerate(func.body) if first.block in find(nest, Block)) :]
-    group: list[Stage] = []
-    best = [first], max(depth, 0)
-    for stage in map(as_stage, following):
-        if stage is None:
-            break
-        made = {each.store.buffer for each in group}
-        shared: list[Load | Store] = [stage.store, *(load for load in stage.loads if load.buffer in made)]
-        depth = min(_leading(stage, access, first.loops[:depth]) for access in shared)
-        if depth == 0 or (group and len(shared) == 1):
-            break
-        group.append(stage)
-        nests = following[: len(group)]
-        if all(buffer in func.scratch and all(nest in nests for nest in readers(func, buffer)) for buffer in made):
-            best = list(group), depth
-    return best
-
-
-def _leading(stage: Stage, access: Load | Store, rows: tuple[For, ...]) -> int:
-    """How many of an access's first indices are the stage's first loops, with the extents of `rows`."""
-    count = 0
-    for loop, row, index in zip(stage.loops, rows, access.indices, strict=False):
-        if loop in stage.reduce or loop.extent != row.extent or (index != loop.var and most(loop) != 1):
-            break
-        count += 1
-    return count
+def ready_epilogue(func: Func, stage: Stage) -> Stage | None:
+    """The `epilogue`, if it can run as soon as the stage has. That of `(x @ a) * (x @ b)` must wait for `x @ b`."""
+    after = epilogue(func, stage)
+    return None if after and written(nests_from(func, stage)[1:]) & loaded(after.loads) else after

@@ -1,25 +1,28 @@
-"""Applies a back end's default rules. A rule schedules a stage with the public primitives, or says why not."""
+"""Tries a back end's default rules. A rule schedules a stage with the public primitives, or says why not."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
-from refcomp.schedule.library.patterns import Contraction, Stage, epilogue, producer, readers, stage_named, stages
+from refcomp.schedule.library.patterns import Stage, consumer, epilogue, producer, stage_named, stages
 from refcomp.spec.backend import Options, Outcome, Scheduled, Target
-from refcomp.spec.dtypes import I32
-from refcomp.spec.expr import Buffer, Load, Op
-from refcomp.spec.ir import Func, loaded, written
+from refcomp.spec.expr import Load, Op
+from refcomp.spec.ir import Func
 from refcomp.spec.node import find
 from refcomp.support.errors import ScheduleError
 
 T = TypeVar("T", bound=Target)
 Found = TypeVar("Found")
 Rule = Callable[[Schedule, Stage, T, Options], str]
-"""Schedules a stage, with any neighbours that it wants, and says what it did. The function's name is the rule's."""
+"""Schedules a stage, with any neighbours that it wants, and says what it did.
+
+The function's name is the rule's. Tuning records store it, as part of each knob's name.
+"""
 
 AS_WRITTEN = "serial loops, as written"
 INLINE_LIMIT = 64
@@ -33,63 +36,65 @@ def require(found: Found | None, reason: str) -> Found:
     return found
 
 
-def declined(refusal: ScheduleError, stage: str, rule: str) -> Outcome:
-    """What a report says of a rule that stepped aside."""
-    return Outcome(str(refusal).splitlines()[0], stage, rule, declined=True)
+class RuleRunner:
+    """A func's schedule so far, and the outcome of each rule that was tried on it."""
+
+    def __init__(self, func: Func, options: Options) -> None:
+        self.sch, self.options = Schedule(func, strict=options.strict, replay=options.check), options
+        self._outcomes: dict[str, list[Outcome]] = {}
+
+    def forbid_rounding(self) -> None:
+        """From now on, rules may take exact steps alone."""
+        self.sch.strict, self.options = True, replace(self.options, strict=True)
+
+    def attempt(self, stage: str, rule: str, apply: Callable[[Schedule], str]) -> bool:
+        """Keep the steps of `apply`, unless it declines or its result is known not to build. Says which."""
+        sch, outcomes = self.sch.copy(), self._outcomes.setdefault(stage, [])
+        try:
+            detail = apply(sch)
+            self.options.trial(sch.func)
+        except ScheduleError as refusal:
+            outcomes.append(Outcome(str(refusal).splitlines()[0], stage, rule, declined=True))
+            return False
+        self.sch = sch
+        outcomes.append(Outcome(detail, stage, rule))
+        return True
+
+    def offer(self, rules: Sequence[Rule[T]], target: T) -> None:
+        """Offer each stage to the first rule, then those left to the second, and so on.
+
+        Stages that a rule adds, such as a copy, are offered to the later rules. What none takes stays as written.
+        """
+
+        def apply(rule: Rule[T], stage: Stage, sch: Schedule) -> str:
+            return rule(sch, stage, target, self.options.for_rule(stage.name, rule.__name__))
+
+        _inline_elementwise(self.sch)
+        taken, declined = set[str](), set[str]()
+        for rule in rules:
+            for name in [stage.name for stage in stages(self.sch.func)]:
+                if name not in taken and (stage := stage_named(self.sch.func, name)):
+                    took = self.attempt(name, rule.__name__.replace("_", " "), partial(apply, rule, stage))
+                    (taken if took else declined).add(name)
+        left = {stage.name for stage in stages(self.sch.func)} - taken
+        for name in declined - taken - left:  # another stage's rule took it in, as it does an epilogue
+            del self._outcomes[name]
+        for name in sorted(left):
+            self._outcomes.setdefault(name, []).append(Outcome(AS_WRITTEN, name))
+
+    def result(self) -> Scheduled:
+        report = tuple(outcome for outcomes in self._outcomes.values() for outcome in outcomes)
+        return Scheduled(self.sch.func, report or (Outcome(AS_WRITTEN),), self.sch.trace)
 
 
-def require_int32_sum(found: Contraction) -> None:
-    """Decline unless a contraction is what a dot-product instruction computes."""
-    products = {node.dtype for node in find(found.stage.store.value, Op) if find(node, Load)}
-    require(products == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
-
-
-def result_of(sch: Schedule, block: Handle) -> Buffer:
-    """The one buffer that a block writes."""
-    (buffer,) = written(sch.get(block))
-    return buffer
-
-
-def apply_rules(func: Func, rules: Sequence[Rule[T]], target: T, options: Options) -> Scheduled:
-    """Offer each stage to the first rule, then those left to the second, and so on. What none takes stays as written.
-
-    Stages that a rule adds, such as a copy, are offered to the later rules.
-    """
-    sch = Schedule(func, strict=options.strict, replay=options.check)
-    inline_elementwise(sch)
-    taken: set[str] = set()
-    lines: dict[str, list[Outcome]] = {}
-    for rule in rules:
-        for name in [stage.name for stage in stages(sch.func)]:
-            if name in taken or (stage := stage_named(sch.func, name)) is None:
-                continue
-            attempt = sch.copy()
-            title = rule.__name__.replace("_", " ")
-            try:
-                outcome = Outcome(rule(attempt, stage, target, options.for_rule(name, rule.__name__)), name, title)
-                options.trial(attempt.func)
-            except ScheduleError as refusal:
-                outcome = declined(refusal, name, title)
-            else:
-                sch = attempt
-                taken.add(name)
-            lines.setdefault(name, []).append(outcome)
-    left = {stage.name for stage in stages(sch.func)} - taken
-    report = [line for name in lines if name in taken | left for line in lines[name]]
-    report += [Outcome(AS_WRITTEN, name) for name in sorted(left)]
-    return Scheduled(sch.func, tuple(report or [Outcome(AS_WRITTEN)]), sch.trace)
-
-
-def inline_elementwise(sch: Schedule) -> None:
+def _inline_elementwise(sch: Schedule) -> None:
     """Merge each chain of elementwise stages into one, where no element is then computed twice."""
     for name in [stage.name for stage in stages(sch.func)]:
         stage = stage_named(sch.func, name)
-        if stage is None or stage.reduce or producer(sch.func, stage.store.buffer) is None:
+        if stage is None or producer(sch.func, stage.store.buffer) is None:
             continue
-        after = epilogue(sch.func, stage)
-        is_view = isinstance(stage.store.value, Load) and len(readers(sch.func, stage.store.buffer)) == 1
-        if after is None and is_view:
-            after = next((each for each in stages(sch.func) if stage.store.buffer in loaded(each.loads)), None)
-        if after and not after.reduce and len(find((stage.store, after.store), Op)) <= INLINE_LIMIT:
+        is_view = isinstance(stage.store.value, Load)  # it computes nothing, so a broadcast may read it many times
+        after = consumer(sch.func, stage.store.buffer) if is_view else epilogue(sch.func, stage)
+        if after and len(find((stage.store, after.store), Op)) <= INLINE_LIMIT:
             with suppress(ScheduleError):
                 sch.compute_inline(sch.get_block(name))

@@ -1,0 +1,102 @@
+"""Recognises a contraction, in any layout, and says which of its loops are a matmul's batch, rows and columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from refcomp.schedule.library.patterns import Stage, is_fixed
+from refcomp.spec.access import update_of
+from refcomp.spec.dtypes import I32, DType
+from refcomp.spec.expr import ONE, TRUE, Expr, Load, Op, variables
+from refcomp.spec.ir import For
+from refcomp.spec.nests import most
+from refcomp.spec.node import find
+
+ROW, COLUMN, TERM = -3, -2, -1
+"""The places of a matmul's M, N and K among its axes, which start with those of its batch."""
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of `left * right`, where each factor is one load, perhaps cast: a matmul, a batched one or a convolution.
+
+    `rows` move only `left`, `columns` only `right`, and `batch` both or neither. Loops that run once are left out.
+    In `Y[n, y, x, o] += X[n, y + r, x + s, c] * W[r, s, c, o]`, the rows are n, y and x, and the columns are o.
+    """
+
+    stage: Stage
+    left: Load
+    right: Load
+    batch: tuple[For, ...]
+    rows: tuple[For, ...]
+    columns: tuple[For, ...]
+
+    def swapped(self) -> Contraction:
+        """The same contraction, with the roles of its factors exchanged."""
+        return Contraction(self.stage, self.right, self.left, self.batch, self.columns, self.rows)
+
+    @cached_property
+    def axes(self) -> list[list[For]]:
+        """The loops that fuse into each axis of `C[..., i, j] += A[..., i, k] * B[..., k, j]`.
+
+        Rows or columns that cannot join the last ones become part of the batch. The terms must all be fusable.
+        """
+        (*more_rows, rows), (*more_columns, columns) = fusable(self.rows) or [[]], fusable(self.columns) or [[]]
+        return [*fusable(self.batch), *more_rows, *more_columns, rows, columns, *self.terms]
+
+    @cached_property
+    def terms(self) -> list[list[For]]:
+        """The reduce loops, in fusable groups."""
+        return fusable([loop for loop in self.stage.reduce if loop.extent != ONE])
+
+    def is_contiguous(self, load: Load, axis: int) -> bool:
+        """Whether an operand's neighbours along one of the `axes` are neighbours in memory."""
+        return self.stage.stride(load, self.axes[axis][-1]) == 1
+
+    @property
+    def is_int32_dot(self) -> bool:
+        """Whether it multiplies and adds two different arrays in int32, as integer dot-product instructions do."""
+        dtypes = {node.dtype for node in find(self.stage.store.value, Op) if find(node, Load)}
+        return dtypes == {I32} and self.left.buffer != self.right.buffer
+
+    def fits(self, left: DType, right: DType) -> bool:
+        """Whether an instruction's operands, of these dtypes, hold every value of the factors."""
+        return left.holds(self.left.dtype) and right.holds(self.right.dtype)
+
+
+def contraction(stage: Stage) -> Contraction | None:
+    """`stage` as a contraction, if it is one. The factor that the output's last axis moves is `right`."""
+    update = update_of(stage.store)
+    term = _uncast(update.term) if update and update.op == "add" and stage.reduce else None
+    if not isinstance(term, Op) or term.name != "mul":
+        return None
+    left, right = map(_uncast, term.args)
+    if not isinstance(left, Load) or not isinstance(right, Load) or not {left, right} <= {*stage.loads}:
+        return None
+    loops = [loop for loop in stage.spatial if most(loop) != 1]
+
+    def only(moved: Load, still: Load) -> tuple[For, ...]:
+        own = stage.address_vars(moved) - stage.address_vars(still)
+        return tuple(loop for loop in loops if loop.var in own)
+
+    rows, columns = only(left, right), only(right, left)
+    found = Contraction(stage, left, right, tuple(loop for loop in loops if loop not in rows + columns), rows, columns)
+    last = next((index for index in reversed(stage.store.indices) if variables(index) & {x.var for x in loops}), TRUE)
+    return found.swapped() if any(loop.var in variables(last) for loop in rows) else found
+
+
+def fusable(loops: Sequence[For]) -> list[list[For]]:
+    """Adjacent loops in groups that can be fused. Only a group's first may vary, since the others become divisors."""
+    groups: list[list[For]] = []
+    for loop in loops:
+        if groups and is_fixed(loop):
+            groups[-1].append(loop)
+        else:
+            groups.append([loop])
+    return groups
+
+
+def _uncast(expr: Expr) -> Expr:
+    return _uncast(expr.args[0]) if isinstance(expr, Op) and expr.name == "cast" else expr
