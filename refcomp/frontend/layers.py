@@ -14,7 +14,7 @@ from refcomp.graph.products import Product
 from refcomp.spec.dtypes import F32, I32, DTypeLike
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.scalar import Dim
-from refcomp.spec.tensor import Origin, Tensor
+from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 
 MAX_ELEMENTS = 2**31 - 1
@@ -67,13 +67,12 @@ def accumulated(product: Product, zero: int, weight_zero: Numbers) -> Tensor:
 def unbiased(x: Tensor) -> tuple[Tensor, Numbers]:
     """An int32 tensor without the constants that were added along its last axis, and their sum."""
     total: Numbers = 0
-    while True:
-        match producer(x):
-            case Origin(ops.add, [Tensor() as source, Tensor(ndim=0 | 1) as bias]) if x.dtype is I32:
-                if bias.constant and source.shape == x.shape:
-                    x, total = source, total + known(bias)
-                    continue
-        return x, total
+    while x.dtype is I32 and (call := producer(x)) and call.callee is ops.add and len(call.inputs) == 2:
+        source, bias = call.inputs
+        if not (bias.constant and bias.ndim <= 1 and source.shape == x.shape):
+            break
+        x, total = source, total + known(bias)
+    return x, total
 
 
 def requantized(

@@ -44,7 +44,7 @@ class _Kernel:
     members: list[_Member] = field(default_factory=list)
     has_anchor: bool = False
     closed: bool = False
-    """Whether it has a reduction or a second block already, and so takes no reduction under its epilogue."""
+    """Whether it has a reduction or a second block already, and so is not the epilogue of one more reduction."""
 
 
 class _Member(StagePattern):

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from refcomp import ops
 from refcomp.ops.base import Operator, axes_of, is_one
+from refcomp.spec.dtypes import DType
+from refcomp.spec.scalar import Scalar
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
-Operand = Tensor | float
+Operand = Tensor | Scalar | float
 """An argument of an elementwise operator."""
 
 
@@ -41,12 +43,22 @@ def by_channel(x: Operand) -> bool:
     return not isinstance(x, Tensor) or all(map(is_one, x.shape[:-1]))
 
 
+def as_tensor(x: Operand, dtype: DType) -> Tensor:
+    """An operand as a tensor. A number, which may be a formula of sizes, takes `dtype`."""
+    return x if isinstance(x, Tensor) else ops.full((), x, dtype) if isinstance(x, Scalar) else ops.constant(x, dtype)
+
+
 class Scaling(NamedTuple):
     """`x` times one number, or over it if it `divides`."""
 
     x: Tensor
-    factor: Operand
+    number: Tensor
     divides: bool
+
+    def factor(self, dtype: DType) -> Tensor:
+        """The scalar that multiplies `x`."""
+        number = ops.reshape(self.number, ()).astype(dtype)
+        return 1 / number if self.divides else number
 
 
 class Site:
@@ -82,10 +94,7 @@ class Site:
     def scalings(self, y: Tensor, alone: bool) -> Iterator[Scaling]:
         """Each way to read `y` as a tensor of its rank and one number."""
         match self.producer(y, alone):
-            case Origin(ops.multiply, [a, b]):
-                readings = [Scaling(a, b, False), Scaling(b, a, False)]
-            case Origin(ops.divide, [a, b]):
-                readings = [Scaling(a, b, True)]
-            case _:
-                readings = []
-        return (way for way in readings if isinstance(way.x, Tensor) and way.x.ndim == y.ndim and is_scalar(way.factor))
+            case Origin(ops.multiply | ops.divide as operator, [a, b]):
+                for x, number in [(a, b)] if operator is ops.divide else [(a, b), (b, a)]:
+                    if isinstance(x, Tensor) and x.ndim == y.ndim and is_scalar(number):
+                        yield Scaling(x, as_tensor(number, y.dtype), operator is ops.divide)

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from refcomp.ops import te
 from refcomp.ops.base import Shape, spread, store_at, wide
@@ -72,28 +71,20 @@ class _Operand:
         return [at < extent for at, extent, step in sides if not surely(extent % step == 0)]
 
 
-@dataclass
 class _Tiling:
     """Writes the func. In its methods, `top` and `left` are the first query and the first key of the blocks at hand,
     and `first` is the row of the query block at which a strip starts.
     """
 
-    query: _Operand
-    key: _Operand
-    value: _Operand
-    result: _Operand
-    mask: Tensor | None
-    reach: Dim | None
-    guard: str
-    rows: int
-    columns: int
-    scratch: list[Tensor] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, operands: Sequence[_Operand], mask: Tensor | None, reach: Dim | None, tile: Sequence[int]
+    ) -> None:
+        (self.query, self.key, self.value, self.result), (self.rows, self.columns, _) = operands, tile
+        self.scale, self.mask, self.reach = Tensor((), F32, "scale"), mask, reach
         self.strip, self.dtype = math.gcd(self.rows, STRIP), self.query.tensor.dtype
-        self.scale = Tensor((), F32, "scale")
         self.loops = [For(Local(f"batch{axis}"), as_expr(n), ()) for axis, n in enumerate(self.result.batch)]
         self.batch = [Scalar(loop.var) for loop in self.loops]
+        self.scratch: list[Tensor] = []
         self.queries = self.tile("queries", self.rows, self.query.width, self.dtype)
         self.peak, self.total = (self.tile(name, self.rows, PARTS) for name in ("peak", "total"))
         self.sums = self.tile("sums", self.rows, self.value.width)
@@ -114,7 +105,7 @@ class _Tiling:
         found, tests = operand.tensor[operand.place(self.batch, token)], operand.inside(rows, token)
         return te.if_then_else(te.all(*tests), found, 0) if tests else found
 
-    def func(self) -> Func:
+    def func(self, guard: str) -> Func:
         blocks = (self.query.tokens + self.rows - 1) // self.rows
 
         def query_block(number: Scalar) -> Body:
@@ -124,7 +115,7 @@ class _Tiling:
                 steps = te.min(steps, (top + self.rows - 1 + self.reach) // self.columns + 1)
             start = self.strips(lambda first: self.start(top, first))
             middle = _loop("key_block", steps, lambda step: self.key_block(top, step * self.columns))
-            return start + middle + self.strips(lambda first: self.finish(top, first))
+            return start + middle + self.strips(lambda first: self.finish(top, first, guard))
 
         body = nest(self.loops, _loop("query_block", blocks, query_block))
         params = self.query.tensor, self.key.tensor, self.value.tensor, self.scale, self.mask, self.result.tensor
@@ -203,11 +194,11 @@ class _Tiling:
             + self.update("sums", self.sums, first, te.fma(wide(weights[i, k]), wide(values[k, j]), sums), self.columns)
         )
 
-    def finish(self, top: Scalar, first: Scalar) -> Body:
+    def finish(self, top: Scalar, first: Scalar, guard: str) -> Body:
         result, token, total = self.result, top + first + i, self.total[first + i, _PART]
         value = self.sums[first + i, j] * (1 / total)
-        if self.guard or not surely(self.key.tokens > 0):  # the total is 0 if no key is seen, and NaN if a score is
-            value = te.select({"masked": total != 0, "nan": total > 0}.get(self.guard, self.key.tokens > 0), value, 0)
+        if guard or not surely(self.key.tokens > 0):  # the total is 0 if no key is seen, and NaN if a score is
+            value = te.select({"masked": total != 0, "nan": total > 0}.get(guard, self.key.tokens > 0), value, 0)
         store = store_at(result.tensor, result.place(self.batch, token), value.astype(self.dtype))
         if tests := result.inside(self.rows, token):
             store = (If(te.all(*tests).expr, store),)
@@ -227,10 +218,8 @@ def flash_attention(
     tile: Sequence[int],
 ) -> Tensor:
     """The result `y` of `attention`, as the call of one func."""
-    (rows, columns, step), given = tile, (query, key, value)
-    q, k, v, result = map(_Operand, ("Q", "K", "V", "result"), (*given, y), packed, [step] * 4)
-    added = mask and Tensor(mask.shape, mask.dtype, "mask")
-    arguments = [reshape(x, operand.tensor.shape) for x, operand in zip(given, (q, k, v), strict=True)]
-    arguments += filter(None, (attention_scale(query, scale), mask))
-    (tiled,) = call(_Tiling(q, k, v, result, added, reach, guard, rows, columns).func(), arguments)
+    operands = list(map(_Operand, ("Q", "K", "V", "result"), (query, key, value, y), packed, [tile[2]] * 4))
+    func = _Tiling(operands, mask and Tensor(mask.shape, mask.dtype, "mask"), reach, tile).func(guard)
+    arguments = [reshape(x, operand.tensor.shape) for x, operand in zip((query, key, value), operands, strict=False)]
+    (tiled,) = call(func, [*arguments, *filter(None, (attention_scale(query, scale), mask))])
     return reshape(tiled, y.shape)

@@ -9,7 +9,7 @@ from functools import reduce
 
 from refcomp import ops
 from refcomp.graph.expansions.flash_attention import STRIP
-from refcomp.graph.matching import Operand, Site, untransposed
+from refcomp.graph.matching import Operand, Site, as_tensor, untransposed
 from refcomp.graph.rewrites.masks import causal_reach, uniform_value
 from refcomp.ops.base import Axes, axes_of, is_one
 from refcomp.spec.dtypes import F16, F32, HALVES
@@ -30,18 +30,6 @@ class _Scores:
     masks: tuple[Tensor, ...] = ()
 
 
-def _tensor(x: Operand, like: Tensor) -> Tensor:
-    return x if isinstance(x, Tensor) else ops.constant(x, like.dtype)
-
-
-def _scaled(y: Tensor, site: Site, alone: bool) -> tuple[Tensor, Tensor] | None:
-    """`y` as a tensor times one float32 number."""
-    for x, factor, divides in site.scalings(y, alone):
-        number = ops.reshape(_tensor(factor, y), ()).astype(F32)
-        return x, 1 / number if divides else number
-    return None
-
-
 def _uncast(y: Tensor, site: Site) -> Tensor:
     while (x := site.before(y, ops.astype, alone=True)) is not y and {x.dtype, y.dtype} <= {*HALVES, F32}:
         y = x
@@ -60,14 +48,15 @@ def _scores(y: Operand, site: Site) -> _Scores | None:
             for x, other in ((first, second), (second, first)):
                 if not (found := _scores(x, site)) or x.buffer.shape != y.buffer.shape:
                     continue
-                mask = _tensor(other, y)
+                mask = as_tensor(other, y.dtype)
                 if condition and uniform_value(mask, site) != -math.inf:
                     continue
                 if condition:  # `where(seen, x, -inf)` is `x + where(seen, 0, -inf)`
                     mask = ops.where(*condition, *((0, mask) if x is first else (mask, 0)))
                 return replace(found, masks=(*found.masks, mask))
-    if (scaled := _scaled(y, site, True)) and (found := _scores(scaled[0], site)) and not found.masks:
-        return replace(found, factors=(*found.factors, scaled[1]))
+    for scaling in site.scalings(y, alone=True):
+        if (found := _scores(scaling.x, site)) and not found.masks:
+            return replace(found, factors=(*found.factors, scaling.factor(F32)))
     return None
 
 
@@ -84,7 +73,7 @@ def _is_last(axes: Axes, x: Tensor) -> bool:
 def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
     """Weights without the `where` that zeroes empty rows; the guard that does the same; and the mask that it tests."""
     match site.producer(y, alone=True):
-        case Origin(ops.where, [test, fill, Tensor() as weights]) if uniform_value(_tensor(fill, y), site) == 0:
+        case Origin(ops.where, [test, fill, Tensor() as weights]) if uniform_value(as_tensor(fill, y.dtype), site) == 0:
             readers = len(site.readers[weights])
         case _:
             return y, "", None
@@ -94,7 +83,7 @@ def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
         case Origin(ops.equal, [peak, lowest]) if readers == 1:
             match site.producer(peak):  # ONNX's `where(max(mask) == -inf, 0, weights)`
                 case Origin(ops.reduce_max, [mask, axes, keepdims]) if keepdims and _is_last(axes, mask):
-                    if uniform_value(_tensor(lowest, peak), site) == -math.inf:
+                    if uniform_value(as_tensor(lowest, peak.dtype), site) == -math.inf:
                         return weights, "masked", mask
     return y, "", None
 
@@ -109,9 +98,9 @@ def _operand(x: Tensor, order: tuple[int, ...], site: Site, factors: list[Tensor
     source, before = untransposed(x)
     if source is not x:
         return _operand(source, tuple(before[axis] for axis in order), site, factors)
-    if factors is not None and (scaled := _scaled(x, site, False)):
-        factors.append(scaled[1])
-        return _operand(scaled[0], order, site, factors)
+    if factors is not None and (scaling := next(site.scalings(x, alone=False), None)):
+        factors.append(scaling.factor(F32))
+        return _operand(scaling.x, order, site, factors)
     stored = [order[axis] for axis in _packed(x.ndim)]
     moved = [axis for axis in stored if not is_one(x.shape[axis])]
     # A tile of a packed head is read in place, so it must not reach into the next head.
@@ -122,6 +111,7 @@ def _operand(x: Tensor, order: tuple[int, ...], site: Site, factors: list[Tensor
 
 def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     """`softmax(q @ k * scale + mask) @ v`, with its factors anywhere, and the transposes of heads around it."""
+    # From the result back: a swap of heads and tokens, a cast from float32, the second matmul, a guard, the softmax.
     rank, (by_heads, order) = y.ndim, untransposed(y)
     packed = rank > 2 and order == _packed(rank)
     total = site.before(result := by_heads if packed else y, ops.astype, alone=packed)
@@ -139,7 +129,7 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
     fits = alike and all(type(n := x.shape[-1]) is int and n in FEATURES for x in (found.query, values))
     if not fits or (tested and found.masks != (tested,)):
         return None
-    masks, reach = [], None
+    masks, reach = [], None  # a mask of zeros is dropped, and the first causal one becomes the `reach`
     for mask in (mask for mask in found.masks if uniform_value(mask, site) != 0):
         if reach is not None or (reach := causal_reach(mask, site, weights.shape)) is None:
             masks.append(mask)

@@ -13,13 +13,9 @@ from refcomp.spec.tensor import Origin, Tensor
 
 def _scaled(y: Tensor, site: Site, alone: bool = True) -> tuple[Tensor, list[Tensor], bool]:
     """`y` as a tensor times one constant or none, and whether the graph divides there."""
-    for x, factor, divides in site.scalings(y, alone):
-        constant = (
-            factor if isinstance(factor, Tensor) else isinstance(factor, int | float) and ops.constant(factor, y.dtype)
-        )
-        if constant and site.known(constant) and x.dtype is constant.dtype is y.dtype:
-            constant = ops.reshape(constant, ())
-            return x, [1 / constant if divides else constant], divides
+    for scaling in site.scalings(y, alone):
+        if site.known(scaling.number):
+            return scaling.x, [scaling.factor(y.dtype)], scaling.divides
     return y, [], False
 
 
