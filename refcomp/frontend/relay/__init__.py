@@ -165,7 +165,7 @@ class _Reader:
         x.name = name[1:]
         return x
 
-    def function(self, outputs: Sequence[str | int] | None) -> Graph:
+    def function(self, outputs: Sequence[object] | None) -> Graph:
         tokens = self.tokens
         if tokens.skip("#"):
             tokens.expect("[", "version", "=", '"0.0.5"', "]")
@@ -199,7 +199,7 @@ def _typed(value: Value, declared: Value | None) -> Value:
 
 
 @np.errstate(all="ignore")
-def read(text: str, origin: str, outputs: Sequence[str | int] | None) -> Graph:
+def read(text: str, origin: str, outputs: Sequence[object] | None) -> Graph:
     """The graph of a Relay function, with the tensors that `outputs` names in place of its result."""
     text = re.sub(r"\x1b\[[\d;]*m|\x1a\Z", "", text)  # a terminal's colours, and DOS's end of file
     text = text.replace("\r\n", "\n").replace("\r", "\n")

@@ -68,7 +68,7 @@ class _Model:
         need(number in self.tensors, f"there is no tensor {number}")
         return _text(self.tensors[number].Name()) or f"tensor_{number}"
 
-    def number(self, wanted: str | int) -> int:
+    def number(self, wanted: object) -> int:
         """The tensor with some name or number."""
         found = [n for n in self.tensors if wanted in (n, str(n), self.name(n))]
         if not found:
@@ -149,7 +149,7 @@ class _Model:
 
 
 @np.errstate(all="ignore")
-def read(data: bytes, origin: str, outputs: Sequence[str | int] | None) -> Graph:
+def read(data: bytes, origin: str, outputs: Sequence[object] | None) -> Graph:
     """The graph of a model, with the tensors that `outputs` names or numbers in place of its own outputs."""
     place = origin
     try:
