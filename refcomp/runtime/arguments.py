@@ -32,7 +32,7 @@ def view(name: str, value: object, dtype: DType, output: bool, backend: Backend)
 
 def _as_array(name: str, value: object, dtype: DType, backend: Backend, output: bool) -> Array:
     try:
-        if type(value) in (bool, int, float):
+        if isinstance(value, int | float) and type(value) in (bool, int, float):
             with default_floats():
                 array = np.array(const(value, dtype).value, dtype.numpy)
         elif isinstance(value, np.generic):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from refcomp.spec.expr import Expr, Var, substitute
 from refcomp.spec.identifiers import fresh, identifier
 from refcomp.spec.ir import Alloc, Block, Body, For, Func, Let, Loops, Stmt, inner, map_inner, statements, statements_of
-from refcomp.spec.node import Node, map_children, rewrite
+from refcomp.spec.node import N, Node, map_children, rewrite
 
-Renamed = TypeVar("Renamed", bound=Node)
 _LONGEST = 200
 """A new name is cut to this, since each split and fuse would double it."""
 
@@ -28,7 +26,7 @@ def names(func: Func) -> set[str]:
     return found
 
 
-def rebind(body: Body, names: Mapping[Renamed, Renamed]) -> Body:
+def rebind(body: Body, names: Mapping[N, Node]) -> Body:
     """Replace buffers and variables wherever they are used or defined."""
 
     new = dict[Node, Node](names.items())

@@ -54,7 +54,7 @@ class Node(Printable):
     _hash: int | None = None
     _known_key: tuple[object, ...]
 
-    def _fields(self) -> tuple[object, ...]:
+    def _fields(self) -> tuple[Any, ...]:
         state = self.__dict__
         return tuple([state[name] for name in self.__match_args__])
 

@@ -80,6 +80,6 @@ def _staged(loop: For, store: Store, count: int, rules: Simplifier, namer: Namer
 
     loads = {load: stage(load, stores=False) for load in dict.fromkeys(_unconditional_loads(store.value))}
     result, write = stage(store.buffer[store.indices], stores=True)
-    value = rewrite(store.value, lambda node: loads[node][0] if node in loads else None)
+    value = rewrite(store.value, lambda node: loads[node][0] if isinstance(node, Load) and node in loads else None)
     reads = (copy for _, copies in loads.values() for copy in copies)
     return allocating(registers, (*reads, loop.but(body=(Store(result.buffer, result.indices, value),)), *write))

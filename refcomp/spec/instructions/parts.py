@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Const, Load, Var, cast
-from refcomp.spec.ir import For, Func, Store, nest
+from refcomp.spec.ir import Body, For, Func, Store
 from refcomp.spec.node import find
 
 i, j, k = Var("i"), Var("j"), Var("k")
@@ -26,14 +26,16 @@ def multiply_add(total: Load, left: Load, right: Load) -> Store:
 
 
 def over_all(name: str, store: Store) -> Func:
-    """The func that runs a store in index notation: each variable loops over an axis that it indexes.
+    """The func that runs a store in index notation: each of i, j and k loops over an axis that it indexes.
 
-    Parameters and loops are in the order of their names, so `C[i, j] += A[i, k] * B[k, j]` is a matmul of (A, B, C).
+    Parameters are in the order of their names, so `C[i, j] += A[i, k] * B[k, j]` is a matmul of (A, B, C).
     """
-    loads = [store.buffer[store.indices], *find(store.value, Load)]
-    extents = {var: n for x in loads for var, n in zip(x.indices, x.buffer.shape, strict=True) if isinstance(var, Var)}
-    loops = [For(var, extents[var], ()) for var in sorted(extents, key=lambda var: var.name)]
-    return Func(name, tuple(sorted({x.buffer for x in loads}, key=lambda x: x.name)), nest(loops, (store,)))
+    accesses: list[Store | Load] = [store, *find(store.value, Load)]
+    extents = {var: n for x in accesses for var, n in zip(x.indices, x.buffer.shape, strict=True)}
+    body: Body = (store,)
+    for var in (k, j, i):
+        body = (For(var, extents[var], body),) if var in extents else body
+    return Func(name, tuple(sorted({x.buffer for x in accesses}, key=lambda x: x.name)), body)
 
 
 def vector(first: int, count: int) -> str:
