@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from math import lcm
 from numbers import Integral
 
 from refcomp.spec.addresses import extent_at
-from refcomp.spec.affine import Linear, linear, simplify
+from refcomp.spec.affine import Linear, linear, quotient_or_remainder, simplify
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Op, Var, substitute, variables
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.node import find
 from refcomp.spec.scalar import decide
 from refcomp.support.errors import Error, InvalidProgram
 
@@ -119,6 +121,23 @@ class Extents:
         var = max(sizes, key=lambda var: (abs(gap.terms[var]) == 1, self.actual[var.name], var.name))
         return {var: Linear({var: 1}).plus(gap, -gap.terms[var]).expr()} if abs(gap.terms[var]) == 1 else None
 
+    def _by_remainder(self, question: Expr) -> dict[Var, Expr] | None:
+        """Each size as a multiple plus its remainder at hand, if that settles an equation such as `n // 4 * 4 == n`."""
+        periods: dict[Var, int] = {}
+        for node in find(question, Op):
+            if found := quotient_or_remainder(node, "floordiv") or quotient_or_remainder(node, "floormod"):
+                periods |= {var: lcm(periods.get(var, 1), found[1]) for var in variables(found[0])}
+        changes, ranges = {}, {}
+        for var, period in periods.items():
+            whole, rest = divmod(self.actual[var.name], period)
+            name = fresh(f"{var.name}_by_{period}", self.actual)
+            quotient = Var(name, INDEX, ((var.bound or 0) - rest) // period, -((rest - var.least) // period))
+            changes[var], self.actual[name] = quotient * period + rest, whole
+            # At least two quotients must agree: `n // 4 == 5` is better served by a narrower range.
+            ranges[quotient] = 0, max(quotient.bound or 0, 1)
+        is_equation = isinstance(question, Op) and question.name in ("eq", "ne")
+        return changes if is_equation and isinstance(decide(substitute(question, changes), ranges), Const) else None
+
     def _narrowed(self, question: Expr) -> dict[Var, Expr]:
         """The widest ranges found, around the sizes at hand, in which the question has one answer."""
         sizes = sorted(variables(question), key=lambda var: var.name)
@@ -140,5 +159,5 @@ class Extents:
         """Restrict the sizes so that a question has the answer it has for those at hand."""
         if not variables(question):
             raise InvalidProgram(f"a shape depends on {question}, which cannot be worked out")
-        changes = self._solved(question) or self._narrowed(question)
+        changes = self._solved(question) or self._by_remainder(question) or self._narrowed(question)
         self.extents = {key: substitute(extent, changes) for key, extent in self.extents.items()}

@@ -96,6 +96,25 @@ def test_a_clamped_size_may_equal_another():
     assert compare(model, "interp", [{"x": n, "z": min(n, 10)} for n in range(2, 20)]).compiled == 2
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = SpaceToDepth<blocksize = 4>(x)",
+        f"{ints(s=[1, -1, 4, 2])} y = Reshape(x, s)",
+        """down = MaxPool<kernel_shape = [4, 4], strides = [4, 4]>(x)
+        s = Constant<value_floats = [1.0, 1.0, 4.0, 4.0]>()
+        up = Resize(down, , s) y = Concat<axis = 1>(x, up)""",
+    ],
+    ids=["blocks", "patches", "skip connection"],
+)
+def test_sizes_that_must_be_multiples_share_a_build(body):
+    sides = [(h, w) for h in range(8, 33, 4) for w in (8, 20, 32)]
+    kernel = compare(model_of(body, "float[1, 2, h, w] x"), "cpu", [{"x": (1, 2, *side)} for side in sides])
+    assert kernel.compiled == 1
+    with pytest.raises(refcomp.InvalidProgram):
+        kernel(np.zeros((1, 2, 9, 9), "float32"))
+
+
 def test_a_slice_that_turns_out_empty_has_no_largest_element():
     session = InferenceSession(model_of(f"{ints(s=[5], e=[END])} t = Slice(x, s, e) y = ArgMax(t)", "float[n] x"))
     assert session.run(None, {"x": np.arange(9, dtype="float32")})[0] == 3

@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
 from onnx.defs import OpSchema
 
 from refcomp.frontend.onnx.protos import nested_nodes
+from refcomp.graph.specialize import Nested
 from refcomp.ops.packed import Format
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 
-Value = Tensor | list[Tensor] | None
+Value: TypeAlias = "Nested[Tensor]"
 """What a name stands for: a tensor, a sequence, or an optional that is empty."""
-Reader = Callable[..., Value | tuple[Value, ...]]
+Reader = Callable[..., "Value | tuple[Value, ...]"]
 Ints = Sequence[int]
 Listed = Tensor | Ints | None
 """An input of integers, which older opsets have as an attribute."""

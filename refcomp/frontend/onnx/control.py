@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from onnx import GraphProto
 
 from refcomp import ops
+from refcomp.frontend.onnx.context import Reader
 from refcomp.frontend.onnx.protos import Port, initializers, names_read, nested_nodes
 from refcomp.frontend.onnx.scope import OWN, GraphBreak, Scope, Step, Trips, Value, is_fixed
 from refcomp.ops.base import axis_of, require
@@ -270,4 +271,4 @@ def Scan(
     return tuple(ops.concat([ops.expand_dims(y, 0) for y in column], 0) for column in zip(*rows, strict=True))
 
 
-READERS: dict[str, Callable[..., object]] = {"If": If, "Loop": Loop, "Scan": Scan, "SequenceMap": SequenceMap}
+READERS: dict[str, Reader] = {"If": If, "Loop": Loop, "Scan": Scan, "SequenceMap": SequenceMap}

@@ -7,16 +7,16 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from refcomp import ops
-from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, attributes_of, domain_of, name_of, title
+from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, Value, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
-from refcomp.graph.specialize import FEW_INTEGERS, Nested, flat
+from refcomp.graph.specialize import FEW_INTEGERS, flat
 from refcomp.graph.values import Values
 from refcomp.ops.base import wide
 from refcomp.spec.affine import greatest
@@ -31,7 +31,6 @@ from refcomp.support.errors import InvalidProgram
 
 OWN = "\0 "
 """What starts a name that a reader keeps among the model's own. Such a value is always live."""
-Value: TypeAlias = "Nested[Tensor]"
 Step = NodeProto | Callable[["Scope"], None]
 """A node, or something that a reader does to a scope between nodes."""
 
