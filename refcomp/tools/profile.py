@@ -106,15 +106,11 @@ class Profile:
 def _fma_chains(target: Target) -> Func:
     """Independent chains of multiply-adds, as many as stay in registers, so that latency does not limit them."""
     if isinstance(target, CpuTarget):
-        blocks, threads, rows, lanes = 64, 1, target.registers - 4, target.vector_bytes // 4
-        outer, inner, across = "T.parallel(64)", "range(1)", "T.vectorized"
+        blocks, threads, rows, lanes, across = 64, 1, target.registers - 4, target.vector_bytes // 4, "T.vectorized"
+        outer, inner = "T.parallel(64)", "range(1)"
     else:
-        blocks, threads, rows, lanes = 2048, 256, 8, 1
-        outer, inner, across = (
-            'T.thread_binding(2048, "blockIdx.x")',
-            'T.thread_binding(256, "threadIdx.x")',
-            "T.unroll",
-        )
+        blocks, threads, rows, lanes, across = 2048, 256, 8, 1, "T.unroll"
+        outer, inner = 'T.thread_binding(2048, "blockIdx.x")', 'T.thread_binding(256, "threadIdx.x")'
     lines = [
         "@T.prim_func",
         f'def chains(X: T.Buffer(({blocks * threads}, {rows}, {lanes}), "float32")):',

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from refcomp.graph.specialize import Continuation, History, Inputs
 from refcomp.runtime.arguments import view
 from refcomp.runtime.variant import Call
 from refcomp.schedule import Schedule
-from refcomp.spec.backend import Decisions, Options, Scheduled
+from refcomp.spec.backend import Decisions, Options, Scheduled, Sizes
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Func
@@ -34,6 +33,7 @@ from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.fenv import default_floats
+from refcomp.support.locks import lazy_import
 from refcomp.support.signatures import check_arguments
 from refcomp.tuner.templates import Template, apply_template
 
@@ -126,19 +126,23 @@ def _sizes(x: Func | Program, sizes: Mapping[str, int], inputs: Mapping[str, np.
     return interface.solve(inputs, {**guessed, **sizes})
 
 
-def _graphs(x: Any, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> Iterator[tuple[Graph, Mapping[str, int]]]:
+def _graphs(x: Program, sizes: Sizes, inputs: Mapping[str, np.ndarray]) -> Iterator[tuple[Graph, Sizes]]:
     """The graph of each native call that a model makes on these inputs, as `build` sees it, and its sizes."""
     source = getattr(x, "model", None) or x
     if isinstance(source, Graph):
         sizes = _sizes(source, sizes, inputs)
         yield around(source, sizes), sizes
         return
+    with lazy_import():  # the onnx package is slow to import
+        from refcomp.frontend.onnx.model import Model
+    assert isinstance(source, Model)
     if not source.plain and set(source.input_names) - set(inputs):
         raise Error("this model does not declare the shapes of its inputs; pass inputs= for all of them")
     values = {**source.example(1, _sizes(source, sizes, inputs)), **inputs} if source.plain else inputs
     feeds = Inputs(source.accept(values, partial(view, backend=Compiler.create("cpu").backend)))
     if not isinstance((first := source.specialize(feeds, History())).results, Continuation):
-        yield first.program, first.guard.sizes(feeds)
+        assert isinstance(first.program, Graph)
+        yield first.program, first.guard.sizes(feeds) or {}
         return
     kernel, calls = build(source), list[Call]()  # what follows a graph break depends on the data, so it runs here
     kernel.run(values, calls)

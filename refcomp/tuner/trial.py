@@ -29,6 +29,7 @@ from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Decisions
 from refcomp.spec.ir import Func, Instruction
 from refcomp.support.errors import CompilerBug, Error, Trap
+from refcomp.support.timing import interleaved
 from refcomp.tuner.task import Task
 
 TRIAL_SECONDS, FINAL_SECONDS = 0.08, 0.6
@@ -64,7 +65,7 @@ class Candidate:
         self.backend, self.task, self.given = compiler.backend, task, given
         pack, func = hoist(scheduled, task.constants) or (None, scheduled)
         values, self.weights = dict(given), set(task.constants)
-        if pack:
+        if pack:  # its results take the place of the weights that it read
             host = Compiler.create("cpu", strict=True)
             packed = [param for param in pack.params if param.name not in given]
             values |= {x.name: np.zeros(shape_at(x, {}), x.dtype.numpy) for x in packed}
@@ -121,6 +122,7 @@ class Candidate:
             cold = [at for at, name in enumerate(self.names) if name in self.weights]
             count = min(self.task.weight_bytes, COLD_BYTES) // max(sum(self.before[at].nbytes for at in cold), 1)
             self._copies = cycle([self._fresh(cold) for _ in range(min(count, 64))] or [{}])
+        # An output that the kernel also reads starts from its first contents on each call.
         fresh = self._fresh([at for at in self.outputs if at not in self.poisoned]) | next(self._copies)
         arrays = [fresh.get(at, array) for at, array in enumerate(self.arrays)]
         if (seconds := executable.step_seconds(arrays, self.sizes)) is not None:
@@ -132,15 +134,12 @@ class Candidate:
 
 
 def _sample(candidates: Sequence[Candidate], seconds: float, least: int) -> list[tuple[float, ...]]:
-    """Each candidate's costs, from taking turns. The order changes, so that none always follows another."""
-    rounds, start = list[list[float]](), time.perf_counter()
-    most = 40 * least if candidates[0].kernel.instructions is None else 1
-    while len(rounds) < most and time.perf_counter() - start < seconds * (15 if len(rounds) < least else 1):
-        step = 1 if len(rounds) % 2 else -1
-        rounds.append([candidate.cost() for candidate in candidates[::step]][::step])
+    """Each candidate's costs, in turns with the others. Its bits are checked again after all those calls."""
+    most = 40 * least if candidates[0].kernel.instructions is None else 1  # an emulator's count never varies
+    costs = interleaved([candidate.cost for candidate in candidates], seconds, least, most, limit=15 * seconds)
     for candidate in candidates:
         candidate.repeat()
-    return list(zip(*rounds, strict=True))
+    return costs
 
 
 class Trial:

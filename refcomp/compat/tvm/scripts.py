@@ -1,4 +1,8 @@
-"""Relax's script: `@R.function` in Python source, over Relax's operators. The function is read and never run."""
+"""Relax's script: `@R.function` in Python source. The function is read and never run.
+
+This is TVM's language, with nested calls, Python's names and Relax's operators. `spec.graph_text` reads the one that
+refcomp prints, which has the same decorator but one call of `refcomp.ops` a line.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import time
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -21,6 +20,7 @@ from refcomp.support import progress
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import Error
 from refcomp.support.tables import duration, table
+from refcomp.support.timing import interleaved
 from refcomp.tools.cli import common
 from refcomp.tools.cli.inputs import add_workload, read_workload
 
@@ -70,15 +70,15 @@ def warm_seconds(call: Callable[[], object]) -> float:
     return timeit.timeit(call, setup=call, number=1)
 
 
-def _take_turns(calls: Sequence[Callable[[], object]], profile: Profile, seconds: float) -> list[float]:
-    """Each call's median time, over at least three rounds. They alternate, so a change of load meets them alike."""
-    rounds, end = list[list[float]](), time.perf_counter() + seconds
-    while len(rounds) < 3 or (time.perf_counter() < end and len(rounds) < 1000):
-        progress.rename(f"timing, round {len(rounds) + 1}")
-        ours = warm_seconds(calls[0])
+def _median_seconds(calls: Sequence[Callable[[], object]], profile: Profile, seconds: float) -> list[float]:
+    """The time of our call, and of the peer's if there is one."""
+
+    def ours() -> float:
+        whole = warm_seconds(calls[0])
         profile.sample()  # while our caches are still warm
-        rounds.append([ours, *map(warm_seconds, calls[1:])])
-    return list(map(median, zip(*rounds, strict=True)))
+        return whole
+
+    return [*map(median, interleaved([ours, *(partial(warm_seconds, call) for call in calls[1:])], seconds, 3, 1000))]
 
 
 def _print_kernels(rows: Sequence[Row], peak: Peak, seconds: float) -> None:
@@ -113,7 +113,8 @@ def main(options: argparse.Namespace) -> int:
         results, profile = [call() for call in calls], Profile(kernel, inputs)
         progress.rename("measuring the peaks")
         peak = measure_peak(compiler)
-        ours, *theirs = _take_turns(calls, profile, options.seconds)
+        progress.rename("timing")
+        ours, *theirs = _median_seconds(calls, profile, options.seconds)
     peer = None
     if theirs:
         apart = difference(*results)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import re
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import refcomp
 from refcomp.driver.backends import find_target
@@ -14,7 +15,7 @@ from refcomp.driver.interface import Interface
 from refcomp.frontend import MAX_TFLITE_BYTES
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.expr import Const
-from refcomp.spec.graph import Graph, trace
+from refcomp.spec.graph import Graph, Program, trace
 from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import Error, TargetError
@@ -43,39 +44,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--flash", type=_byte_count, metavar="BYTES", help="refuse a model that needs more")
 
 
-def _compile(program: Any, options: argparse.Namespace) -> tuple[Compiled, list[Array], dict[str, int]]:
-    """The program's one executable, its arguments, and the values of its sizes."""
-    from refcomp.jit_cpu.export import Array  # LLVM is slow to import
-    from refcomp.jit_cpu.runtime.executable import Compiled
+def _at_sizes(program: Program, sizes: Mapping[str, int]) -> Graph:
+    """The one graph of fixed shapes that a graph or a model has at some sizes."""
+    source = getattr(program, "model", None) or program
+    if isinstance(source, Graph):
+        return source.like(*trace(source, sizes={var: Const(sizes[var.name]) for var in source.sizes}))
+    from refcomp.frontend.onnx.model import Model  # the onnx package is slow to import
 
-    program = getattr(program, "model", None) or program
-    wanted = Interface.of(program).sizes
-    sizes = read_sizes(options, wanted)
-    for var in wanted:
-        if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
-            raise Error(f"exported code has fixed shapes; give --size {var.name}=N, from {var.least} to {var.bound}")
+    if not isinstance(source, Model) or not (graph := source.at(sizes)):
+        raise Error("this model has shapes that depend on the values of its inputs, so it is not one C function")
+    return graph
+
+
+def _compile(
+    program: Func | Program, sizes: Mapping[str, int], options: argparse.Namespace
+) -> tuple[Compiled, list[Array]]:
+    """The program's one executable, and its arguments."""
+    from refcomp.jit_cpu.export import Array  # LLVM is slow to import
+
     if isinstance(program, Func):
         names = [param.name for param in program.params]
     else:
-        if isinstance(program, Graph):
-            program = program.like(*trace(program, sizes={var: Const(sizes[var.name]) for var in wanted}))
-        elif not (program := program.at(sizes)):
-            raise Error("this model has shapes that depend on the values of its inputs, so it is not one C function")
+        program = _at_sizes(program, sizes)
         # An output that replaces an input is no argument of its own: the function updates that input.
         names = [*program.input_names, *(name for name in program.output_names if name not in dict(program.aliases))]
     variant = refcomp.build(with_trace(program, options), threads=1, **keywords(options, "work_dir")).variant
     if variant.from_data:
         raise TargetError(f"the shape of an output of {program.name} depends on the data, so it has no fixed size")
-    executable = variant.executable
-    assert isinstance(executable, Compiled)
-    if executable.arguments > len(names):
+    if variant.executable.arguments > len(names):
         raise TargetError(f"the working memory of {program.name} may be too large for a static arena")
-    ends = enumerate(zip(names, variant.params, strict=True))
-    return (
-        executable,
-        [Array(name, x.dtype, shape_at(x, sizes), at in variant.results) for at, (name, x) in ends],
-        sizes,
-    )
+    params = enumerate(zip(names, variant.params, strict=True))
+    arrays = [Array(name, x.dtype, shape_at(x, sizes), at in variant.results) for at, (name, x) in params]
+    return variant.executable, arrays
 
 
 def _with_quantization(arrays: list[Array], file: Path) -> list[Array]:
@@ -108,8 +108,13 @@ def main(options: argparse.Namespace) -> int:
         raise TargetError(f"cannot export for {options.target}; the targets are cpu, aarch64, cortex-m4 and cortex-m7")
     name = c_name(options.name or Path(options.program).stem)
     name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
+    program = read_program(options.program, options.function, options.tensor)
+    sizes = read_sizes(options, wanted := Interface.of(program).sizes)
+    for var in wanted:
+        if not var.least <= sizes.get(var.name, -1) <= (var.bound or 0):
+            raise Error(f"exported code has fixed shapes; give --size {var.name}=N, from {var.least} to {var.bound}")
     with progress.doing("exporting"):
-        executable, arrays, sizes = _compile(read_program(options.program, options.function, options.tensor), options)
+        executable, arrays = _compile(program, sizes, options)
         result = export(executable, name, _with_quantization(arrays, Path(options.program)), sizes)
     lines = []
     for label, parts, limit in (("flash", result.flash, options.flash), ("RAM", result.ram, options.ram)):
