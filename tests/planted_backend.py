@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from refcomp.interp.backend import InterpBackend, Interpreted
-from refcomp.spec.backend import Scheduled, Target
+from refcomp.spec.backend import Executable, Scheduled, Target
 from refcomp.spec.expr import Op
 from refcomp.spec.node import rewrite
 
@@ -24,7 +24,7 @@ def install(folder):
     Path(folder, "planted_backend.py").write_text(Path(__file__).read_text())
 
 
-class Planted:
+class Planted(Executable):
     source = ""
 
     def __init__(self, plan):
@@ -51,6 +51,8 @@ class Planted:
 
 
 class PlantedBackend(InterpBackend):
+    interprets = False  # so that it gets rules and records, as a compiling back end does
+
     def target(self, spelling):
         return Target(spelling) if spelling.split()[:1] == ["planted"] else None
 

@@ -112,7 +112,7 @@ def test_an_edited_example_is_kept(tmp_path, capsys):
     ("text", "options", "complaint"),
     [
         ("g (float[n] x) => (float[n] y) { y = Relu(x) }", [], "--size n=N"),
-        ("g (float[4] x) => (int64[1, m] y) { y = NonZero(x) }", [], "not one C function"),
+        ("g (float[4] x) => (int64[1, m] y) { y = NonZero(x) }", [], "it has no fixed size"),
         ("g (float[4] x) => (float[4] y) { y = Relu(x) }", ["-t", "interp"], "cannot export for interp"),
         ("g (float[70000, 70000] x) => (y) { y = Relu(x) }", ["-t", "cortex-m7"], "cannot address"),
         ("g (double[4] x) => (double[4] y) { y = Mul(x, x) }", ["-t", "cortex-m4"], "float64"),
