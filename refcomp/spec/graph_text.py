@@ -11,7 +11,7 @@ import numpy as np
 from refcomp.spec.data import Data, constant, data_named
 from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
-from refcomp.spec.graph import ALIASES, BIND_SIZE, Apply, Graph, call, freeze, trace
+from refcomp.spec.graph import ALIASES, BIND_SIZE, CONTROL, Apply, Graph, call, freeze, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import text_of
 from refcomp.spec.scalar import Scalar, as_dim
@@ -20,6 +20,7 @@ from refcomp.spec.text import printer
 from refcomp.spec.text.expressions import Scope, held
 from refcomp.spec.text.module import read_func
 from refcomp.spec.text.source import Misread, arguments, dotted, fail, plain
+from refcomp.spec.text.spelling import VERSIONS
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 
@@ -78,7 +79,8 @@ def lines(graph: Graph) -> list[str]:
 @text_of.register
 @default_floats()
 def _text(graph: Graph) -> str:
-    return printer.program(lines(graph))
+    newer = graph.aliases or any(node.callee in CONTROL or node.aliases for node in graph.nodes)
+    return printer.program(lines(graph), VERSIONS[bool(newer)])
 
 
 class _Reader:

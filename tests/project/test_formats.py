@@ -36,6 +36,13 @@ def test_text(name):
     assert np.array_equal(refcomp.build(program[member] if member else program, "interp")(A, B), A @ B)
 
 
+@pytest.mark.parametrize("name", ["graph_2", "lowered_2"])
+def test_text_with_regions_and_aliases(name):
+    table, x = np.int64([9, 9, 9]), np.int64([3, -1, 2])
+    new, counts = refcomp.build(refcomp.load(f"{name}.tvmscript"), "interp")(table, x)
+    assert new is table and table.tolist() == [3, 4, 6] and counts.tolist() == [0, 1, 2, 3, 4, 5]
+
+
 def test_text_that_calls_attention():
     q, k, v = np.random.default_rng(0).standard_normal((3, 11, 2, 8)).astype(np.float16)
     mask = np.float32([[0]] * 4 + [[-np.inf]] + [[0]] * 6)
@@ -106,7 +113,13 @@ def test_every_format_has_a_sample_of_the_version_that_is_written_now(capsys):
     schedule = refcomp.Schedule(refcomp.load("func_1.tvmscript"))
     cli.main(["build", "func_1.tvmscript", "--size", "n=1", "-t", "cortex-m7", "-o", "out", "--json"])
     autotvm.record.pick_best("autotvm_1.log", "new.log")
-    written = [schedule.func, schedule.trace, schedule.trace.to_json(), capsys.readouterr().out]
+    written = [
+        schedule.func,
+        refcomp.load("graph_2.tvmscript"),
+        schedule.trace,
+        schedule.trace.to_json(),
+        capsys.readouterr().out,
+    ]
     written += [f"version = {records.VERSION}", Path("new.log").read_text(), Path("out/func_1.h").read_text()]
     rows = re.findall(r"^\|[^|]+\| `([^`]+)`[^|]*\| `([^`]+)`", section("Stored formats"), re.M)
     for (mark, sample), now in zip(rows, written, strict=True):

@@ -268,7 +268,7 @@ def test_files_as_people_save_them(save, tmp_path):
     ("text", "message"),
     [
         ("", "line 1, column 1: there is no function"),
-        (MATMUL.replace("text 1", "text 2"), "line 1, column 1: this is version 2"),
+        (MATMUL.replace("text 1", "text 3"), "line 1, column 1: this is version 3"),
         (program("Y[0] = (1"), "line 3, column 12: '(' was never closed"),
         (program("Y[0] = X[é] + é"), "line 3, column 14: `é` is not defined"),
         (program("é = 1; Y[0] = Z[0]"), "line 3, column 19: `Z` is not a buffer"),

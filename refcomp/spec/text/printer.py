@@ -248,15 +248,17 @@ def function(func: ir.Func) -> list[str]:
     return [decorator, f"def {func.name}({', '.join(params)}):", *indent(lines)]
 
 
-def program(lines: Iterable[str]) -> str:
+def program(lines: Iterable[str], version: str = spelling.VERSIONS[0]) -> str:
     """A whole text, under the line that gives its version."""
-    return "\n".join([f"{spelling.HEADER}{spelling.VERSION}", *lines])
+    return "\n".join([f"{spelling.HEADER}{version}", *lines])
 
 
 def module(programs: Iterable[str]) -> str:
     """The texts of some programs, as the members of one class."""
-    members = [line for text in programs for line in ("", *text.split("\n")[1:])]
-    return program(["@I.ir_module", "class Module:", *indent(members[1:])])
+    texts = [text.split("\n") for text in programs]
+    members = [line for lines in texts for line in ("", *lines[1:])]
+    version = max((lines[0].removeprefix(spelling.HEADER) for lines in texts), default=spelling.VERSIONS[0])
+    return program(["@I.ir_module", "class Module:", *indent(members[1:])], version)
 
 
 @text_of.register

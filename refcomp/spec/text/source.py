@@ -12,7 +12,7 @@ from typing import Any
 
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_LINES, excess
 from refcomp.spec.node import N
-from refcomp.spec.text.spelling import HEADER, VERSION
+from refcomp.spec.text.spelling import HEADER, VERSIONS
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.locks import across_forks
 
@@ -88,8 +88,8 @@ def _check_lines(lines: list[str]) -> None:
             raise Misread(f"the text has more than {MAX_CHARACTERS:,} characters or {MAX_LINES:,} lines", number)
         if bad := re.search("[\0\ud800-\udfff]", line):
             raise Misread(f"this is not text: it holds {bad[0]!r}", number, len(line[: bad.start()].encode()))
-        if (header := re.match(rf"\s*{HEADER}(\d+)", line)) and header[1] != str(VERSION):
-            raise Misread(f"this is version {header[1]} of the text form, but this refcomp reads {VERSION}", number)
+        if (header := re.match(rf"\s*{HEADER}(\d+)", line)) and header[1] not in VERSIONS:
+            raise Misread(f"this is version {header[1]} of the text form, but the newest is {VERSIONS[-1]}", number)
 
 
 def _parse(lines: list[str], tab: int) -> ast.Module:

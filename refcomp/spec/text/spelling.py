@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from refcomp.spec import ir
 
-VERSION = 1
+VERSIONS = ("1", "2")
+"""The second adds regions and aliases to graphs. A text gets the first that can say it, so older releases read it."""
 HEADER = "# refcomp text "
 
 OR, AND, NOT, COMPARE, SUM, PRODUCT, SIGN, ATOM = range(8)
