@@ -5,7 +5,6 @@ from refcomp.spec.dtypes import F16, F32, I8, I32, INDEX
 from refcomp.spec.expr import TRUE, ZERO, Const, Load, Op, Var, cast, const, op, substitute
 from refcomp.spec.ir import (
     Alloc,
-    Arm,
     Arrive,
     Assert,
     Await,
@@ -15,6 +14,7 @@ from refcomp.spec.ir import (
     Commit,
     For,
     If,
+    InitBarrier,
     Let,
     LoopKind,
     Store,
@@ -157,7 +157,7 @@ fault("a commit is lost", Commit, always, nothing)
 fault("a wait for a phase is lost", Await, always, nothing)
 fault("a wait is for the other phase", Await, always, lambda x: x.but(parity=1 - x.parity))
 fault("an arrival is lost", Arrive, always, lambda x: x.body)
-fault("a phase ends an arrival early", Arm, lambda x: x.count > 1, lambda x: x.but(count=x.count - 1))
+fault("a phase ends an arrival early", InitBarrier, lambda x: x.count > 1, lambda x: x.but(count=x.count - 1))
 fault("an instruction is lost", Call, always, nothing)
 fault("a tile starts one element late", Call, always, lambda x: x.but(tiles=(late(x.tiles[0]), *x.tiles[1:])))
 fault("shared memory is private", Alloc, lambda x: x.buffer.scope == "shared", private)

@@ -85,7 +85,7 @@ class Harness:
             return call + (ir.Commit(instruction.queue), ir.Wait(0, instruction.queue)) * bool(instruction.queue)
         self.allocations.append(Buffer("landed", (), U64, "shared"))
         landed = ir.Tile(self.allocations[-1], ())
-        return ir.Arm(landed, 1), *call[:-1], ir.Arrive(landed, call[-1:]), ir.Await(landed, ZERO)
+        return ir.InitBarrier(landed, 1), *call[:-1], ir.Arrive(landed, call[-1:]), ir.Await(landed, ZERO)
 
     def _partner(self, fragment: Buffer, reading: bool) -> ir.Instruction:
         """An instruction that only reads, or only writes, a fragment like this, and transposes as the subject does."""

@@ -25,7 +25,7 @@ from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import Buffer, Expr, Load, Var, variables
 from refcomp.spec.node import find
 from refcomp.spec.text import expressions
-from refcomp.spec.text.source import Misread, quoting, split, syntax
+from refcomp.spec.text.source import ParseError, quoting, split, syntax
 from refcomp.support.errors import Error, InvalidProgram, Trap
 
 MAX_STORES = 100_000
@@ -123,7 +123,7 @@ def _read(
         match syntax(lines).body:
             case [ast.Expr(node)]:
                 return how(scope, node)
-        raise Misread("expected one expression")
+        raise ParseError("expected one expression")
 
 
 class _Watcher(Extension):

@@ -14,7 +14,7 @@ from typing import TypeVar
 from refcomp.schedule.trace import HEADER, VERSION, step_text
 from refcomp.spec.expr import Expr
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_STEPS
-from refcomp.spec.text.source import Misread, fail, quoting, split, syntax
+from refcomp.spec.text.source import ParseError, fail, quoting, split, syntax
 from refcomp.support.errors import ScheduleError
 
 _OPERATORS: dict[type, Callable[..., object]] = {
@@ -40,11 +40,11 @@ def _from_json(text: str) -> str:
         lines = [f"{HEADER}{trace['refcomp_trace']}"]
         lines += [step_text(x["name"], x["args"], x["named"], x["results"]) for x in trace["steps"]]
     except json.JSONDecodeError as error:
-        raise Misread(f"this is not JSON: {error.msg}", error.lineno, error.colno - 1) from None
+        raise ParseError(f"this is not JSON: {error.msg}", error.lineno, error.colno - 1) from None
     except KeyError as error:
-        raise Misread(f"this JSON is not a refcomp trace: it lacks the key {error}") from None
+        raise ParseError(f"this JSON is not a refcomp trace: it lacks the key {error}") from None
     except (TypeError, AttributeError, RecursionError, ValueError) as error:
-        raise Misread(f"this JSON is not a refcomp trace: {error!r}") from None
+        raise ParseError(f"this JSON is not a refcomp trace: {error!r}") from None
     return "\n".join(lines)
 
 
@@ -56,7 +56,7 @@ def run(text: str, methods: Methods) -> None:
             lines[:] = split(_from_json("\n".join(lines)))
         for number, line in enumerate(lines, 1):
             if (header := re.match(rf"\s*{HEADER}(\S+)", line)) and header[1] != str(VERSION):
-                raise Misread(f"this is version {header[1]} of traces, but this refcomp reads {VERSION}", number)
+                raise ParseError(f"this is version {header[1]} of traces, but this refcomp reads {VERSION}", number)
         body = syntax(lines).body
         body = body[0].body if len(body) == 1 and isinstance(body[0], ast.FunctionDef) else body
         if len(body) > MAX_STEPS:

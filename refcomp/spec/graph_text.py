@@ -19,7 +19,7 @@ from refcomp.spec.tensor import OPERATORS, Tensor
 from refcomp.spec.text import printer
 from refcomp.spec.text.expressions import Scope, held
 from refcomp.spec.text.module import read_func
-from refcomp.spec.text.source import Misread, arguments, dotted, fail, plain
+from refcomp.spec.text.source import ParseError, arguments, dotted, fail, plain
 from refcomp.spec.text.spelling import VERSIONS
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
@@ -197,7 +197,7 @@ def read(definition: ast.FunctionDef) -> Graph:
         aliases = tuple(zip(pairs[::2], pairs[1::2], strict=True))
         graph = graph.but(outputs=graph.outputs[len(reader.size_sources) :], aliases=aliases).validated()
         return graph.like(*trace(graph)) if reader.size_sources else graph
-    except Misread:
+    except ParseError:
         raise
     except (InvalidProgram, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise fail(place, str(error)) from None

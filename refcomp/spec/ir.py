@@ -249,7 +249,7 @@ class Signal(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Arm(Signal):
+class InitBarrier(Signal):
     """mbarrier.init: start phase 0. A phase ends once `count` threads have arrived, and their copies have landed."""
 
     count: int

@@ -17,7 +17,7 @@ from refcomp.spec.rounding import round_float
 from refcomp.support.errors import InvalidProgram
 
 
-class Broken(InvalidProgram):
+class RuleViolation(InvalidProgram):
     """A func breaks `rule`, within `stmt` if that is not None."""
 
     def __init__(self, rule: str, reason: str, stmt: ir.Stmt | None = None) -> None:
@@ -33,7 +33,7 @@ class Broken(InvalidProgram):
 def validate(func: ir.Func) -> None:
     """Raise `InvalidProgram` unless `func` obeys every rule. A func is checked only once."""
     if reason := excess(func):  # first, since the checker recurses
-        raise Broken("limit.1", reason)
+        raise RuleViolation("limit.1", reason)
     _Checker(func).check()
 
 
@@ -83,8 +83,8 @@ class _Checker:
         self.opening: list[ir.Stmt] = []
         """The `launch_form` of the current top-level statement."""
 
-    def broken(self, rule: str, reason: str) -> Broken:
-        return Broken(rule, reason, self.stmt)
+    def broken(self, rule: str, reason: str) -> RuleViolation:
+        return RuleViolation(rule, reason, self.stmt)
 
     def check(self) -> None:
         func = self.func
@@ -259,7 +259,7 @@ class _Checker:
                 raise self.broken("thread.4", "a barrier is for a block, a warp, or one to four warpgroups")
             case ir.Signal(ir.Tile(buffer)) if buffer.scope != "shared" or buffer.dtype is not U64 or not threaded:
                 raise self.broken("thread.4", "an mbarrier is an element of a shared uint64 buffer, used by threads")
-            case ir.Arm(_, count) if not 0 < count < 1 << 20:
+            case ir.InitBarrier(_, count) if not 0 < count < 1 << 20:
                 raise self.broken("thread.4", "an mbarrier counts from 1 to 2^20 - 1 arrivals")
             case ir.Signal(barrier):
                 self.access(barrier.buffer, barrier.indices)

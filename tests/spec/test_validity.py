@@ -10,7 +10,7 @@ from refcomp.spec.dtypes import BOOL, F16, F32, I8, I32
 from refcomp.spec.expr import ONE, TRUE, ZERO, Buffer, Const, Layout, Load, Op, Var, cast
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.limits import MAX_DEPTH, MAX_INDENT
-from refcomp.spec.validity import Broken, validate
+from refcomp.spec.validity import RuleViolation, validate
 
 FOUR = Const(4)
 A, N = Buffer("A", (FOUR,), F32), Buffer("N", (FOUR,), I32)
@@ -141,7 +141,7 @@ BREAKS = {
 @pytest.mark.parametrize("rule", BREAKS)
 def test_rule(rule):
     for broken in BREAKS[rule]:
-        with pytest.raises(Broken) as caught:
+        with pytest.raises(RuleViolation) as caught:
             validate(broken)
         assert caught.value.rule == rule
         assert len(str(caught.value).splitlines()) <= 2

@@ -21,7 +21,7 @@ from refcomp.compat.tvm.operators import RELAX, const
 from refcomp.ops import te
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
-from refcomp.spec.text.source import Misread, dotted, fail, quoting, syntax
+from refcomp.spec.text.source import ParseError, dotted, fail, quoting, syntax
 from refcomp.support.errors import InvalidProgram
 
 _CALLS: dict[str, Callable[..., object]] = {f"R.{name}": found for name, found in RELAX.items()}
@@ -89,7 +89,7 @@ def _graph(definition: ast.FunctionDef, names: dict[str, object], module: str) -
                     return function(inputs, read(value), definition.name)
                 case _:
                     break
-    except Misread:
+    except ParseError:
         raise
     except (InvalidProgram, LookupError, TypeError, ValueError) as error:
         raise fail(node, str(error)) from None

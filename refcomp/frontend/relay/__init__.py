@@ -17,7 +17,7 @@ from refcomp.ops import te
 from refcomp.spec.graph import Graph, leaves, mapped
 from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.tensor import Tensor
-from refcomp.spec.text.source import Misread, quoting
+from refcomp.spec.text.source import ParseError, quoting
 from refcomp.support.errors import InvalidProgram
 
 T = TypeVar("T")
@@ -208,7 +208,7 @@ def read(text: str, origin: str, outputs: Sequence[object] | None) -> Graph:
         _check_operators(Tokens(text))
         try:
             return reader.function(outputs)
-        except Misread:
+        except ParseError:
             raise
         except (InvalidProgram, *MISFITS) as error:
             raise reader.tokens.fail(str(error)) from None

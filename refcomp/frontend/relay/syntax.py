@@ -17,7 +17,7 @@ from refcomp.frontend.layers import MISFITS, need
 from refcomp.spec.dtypes import as_dtype
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_RANK
 from refcomp.spec.tensor import Tensor
-from refcomp.spec.text.source import Misread
+from refcomp.spec.text.source import ParseError
 from refcomp.support.errors import InvalidProgram
 
 T = TypeVar("T")
@@ -40,10 +40,10 @@ class Tokens:
     def _scan(self) -> re.Match[str]:
         return next(_TOKEN.finditer(self.text, self.end))  # it matches anywhere, even at the end
 
-    def fail(self, reason: str, at: int | None = None) -> Misread:
+    def fail(self, reason: str, at: int | None = None) -> ParseError:
         """The error to raise for a fault at an offset, or at the next token."""
         before = self.text[: self.start if at is None else at]
-        return Misread(reason, before.count("\n") + 1, len(before.rpartition("\n")[2].encode(errors="replace")))
+        return ParseError(reason, before.count("\n") + 1, len(before.rpartition("\n")[2].encode(errors="replace")))
 
     def take(self, pattern: str = ".*", what: str = "") -> str:
         """The next token, which must match a pattern."""

@@ -69,7 +69,7 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Callable[[Warps], None] | None:
 
 def _mbarrier(stmt: ir.Signal, scope: Scope) -> Callable[[Warps], None]:
     buffer, indices = stmt.barrier.buffer, [scope.compute(index) for index in stmt.barrier.indices]
-    if isinstance(stmt, ir.Arm):
+    if isinstance(stmt, ir.InitBarrier):
         return lambda warps: warps.init_mbarrier(buffer, indices, stmt.count, scope.place)
     if isinstance(stmt, ir.Await):
         parity = scope.compute(stmt.parity)
@@ -92,7 +92,7 @@ def _threads(loop: For, scope: Scope) -> Callable[[GpuMachine], None]:
     specialized = any(isinstance(x, ir.Signal | ir.Fence) or (isinstance(x, ir.Barrier) and x.threads) for x in found)
     specialized |= any(each.queue not in ("", "copy") for each in instructions)
     size = max([ir.WARP, *(ir.GROUP_THREADS[each.issuer] for each in instructions)])
-    barriers = sum(prod(scope.frame.plan.shape(x.barrier.buffer)) for x in found if isinstance(x, ir.Arm))
+    barriers = sum(prod(scope.frame.plan.shape(x.barrier.buffer)) for x in found if isinstance(x, ir.InitBarrier))
 
     def as_coroutines(machine: GpuMachine) -> None:
         Scheduler(machine, size, [slot for _, slot in loops], barriers).run(code)

@@ -102,7 +102,7 @@ class Calls:
             case ir.Fence(kind):
                 self._require("sm_90a", f"the {kind} fence")
                 return [*pins * (kind == "wgmma"), _asm(_FENCES[kind])]
-            case ir.Arm(barrier, count):
+            case ir.InitBarrier(barrier, count):
                 return [f"mbarrier_init({self.mbarrier(barrier)}, {count});"]
             case ir.Await(barrier, parity):
                 return [f"mbarrier_wait({self.mbarrier(barrier)}, {self.c.index(parity)[0]} & 1);"]

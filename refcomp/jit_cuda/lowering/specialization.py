@@ -69,7 +69,7 @@ class WarpSpecialization:
         code = rewrite(code, lambda node: self._consume(node) if wants_producer(node) else None)
         stage = For(Var(f"{self.full.name}_stage"), self.full.shape[0], ())
         counts = {self.full: 1 if self.only_tma else WARPGROUP, self.empty: groups * WARPGROUP // WARP}
-        arm = ir.nest([stage], tuple(ir.Arm(Tile(each, (stage.var,)), count) for each, count in counts.items()))
+        arm = ir.nest([stage], tuple(ir.InitBarrier(Tile(each, (stage.var,)), count) for each, count in counts.items()))
         return If(self.lane + self.group < 1, arm), Barrier(), If(self.group < groups, code, self._produce())
 
     def _consume(self, loop: For) -> Body:

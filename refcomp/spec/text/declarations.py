@@ -16,7 +16,7 @@ from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, const
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.text.expressions import Meaning, Named, Scope, Value, View, convert, type_of
-from refcomp.spec.text.source import Misread, api, arguments, fail, limited, syntax
+from refcomp.spec.text.source import ParseError, api, arguments, fail, limited, syntax
 
 ALLOCATIONS = {
     **dict.fromkeys(("alloc_buffer", "block_alloc_buffer", "decl_buffer"), "global"),
@@ -54,7 +54,7 @@ def quoted_extent(node: ast.AST, text: str) -> ast.expr:
     """The expression in a string such as "n + 1", placed where the string is."""
     try:
         body = syntax([text.strip()]).body if text.isprintable() else []
-    except Misread:
+    except ParseError:
         body = []
     if len(body) != 1 or not isinstance(body[0], ast.Expr):
         raise fail(node, "a quoted extent must be an expression of sizes")
@@ -97,7 +97,7 @@ def read_annotations(node: ast.expr, scope: Scope) -> ir.Annotations:
     annotations = {}
     for key, item in zip(filter(None, node.keys), node.values, strict=True):
         name = scope.constant(key, str)
-        with suppress(Misread):
+        with suppress(ParseError):
             annotations[name] = _plain_value(scope.anything(item))
     return tuple(sorted((name, value) for name, value in annotations.items() if value is not None))
 

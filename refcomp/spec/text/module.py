@@ -13,9 +13,9 @@ from refcomp.spec.identifiers import identifier
 from refcomp.spec.names import unique_names
 from refcomp.spec.text import declarations as declare
 from refcomp.spec.text.expressions import Narrow, Scope, named
-from refcomp.spec.text.source import Misread, api, arguments, dotted, fail, limited, placing
+from refcomp.spec.text.source import ParseError, api, arguments, dotted, fail, limited, placing
 from refcomp.spec.text.statements import Header, Reader
-from refcomp.spec.validity import Broken, validate
+from refcomp.spec.validity import RuleViolation, validate
 
 G = TypeVar("G")
 GraphReader = Callable[[ast.FunctionDef], G]
@@ -45,7 +45,7 @@ def read_module(nodes: list[ast.stmt], read_graph: GraphReader[G] | None = None)
             case _:
                 raise fail(node, "expected a function under @T.prim_func, or a class under @I.ir_module")
     if not programs:
-        raise Misread("there is no function under @T.prim_func in this text")
+        raise ParseError("there is no function under @T.prim_func in this text")
     return programs
 
 
@@ -187,7 +187,7 @@ def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Fun
     func = unique_names(limited(definition, read))
     try:
         validate(func)
-    except Broken as error:
+    except RuleViolation as error:
         # Renaming copied the statements but kept their order, which leads back to the text.
         pairs = zip(ir.statements(func), ir.statements(read), strict=True)
         culprit = next((id(before) for after, before in pairs if after is error.stmt), 0)

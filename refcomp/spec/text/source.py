@@ -26,7 +26,7 @@ _GENERIC = re.compile(r"( *def \w+)\[([\w ,:]*)\]")  # how TVM declares sizes un
 _TOO_DEEP = f"statements and expressions nest more than {MAX_DEPTH} deep"
 
 
-class Misread(InvalidProgram):
+class ParseError(InvalidProgram):
     """A fault at a known place. `column` counts from 0, in UTF-8 bytes as `ast` does."""
 
     def __init__(self, reason: str, line: int = 1, column: int = 0) -> None:
@@ -34,9 +34,9 @@ class Misread(InvalidProgram):
         self.reason, self.line, self.column = reason, line, column
 
 
-def fail(node: ast.AST, reason: str) -> Misread:
+def fail(node: ast.AST, reason: str) -> ParseError:
     """The error to raise for a fault at `node`."""
-    return Misread(reason, getattr(node, "lineno", 1), getattr(node, "col_offset", 0))
+    return ParseError(reason, getattr(node, "lineno", 1), getattr(node, "col_offset", 0))
 
 
 def limited(node: ast.AST, tree: N) -> N:
@@ -52,7 +52,7 @@ def placing(node: ast.AST) -> Iterator[None]:
     try:
         yield
     except InvalidProgram as error:
-        raise error if isinstance(error, Misread) else fail(node, str(error)) from None
+        raise error if isinstance(error, ParseError) else fail(node, str(error)) from None
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def quoting(lines: list[str], origin: str = "") -> Iterator[None]:
     """Add the faulty line, and a caret, to an error raised within."""
     try:
         yield
-    except Misread as error:
+    except ParseError as error:
         line = lines[min(error.line, len(lines)) - 1]
         column = len(line.encode(errors="replace")[: error.column].decode(errors="ignore"))
         start = max(column - 60, min(column, len(line) - len(line.lstrip())))
@@ -85,11 +85,11 @@ def _check_lines(lines: list[str]) -> None:
     for number, line in enumerate(lines, 1):
         seen += len(line) + 1
         if seen > MAX_CHARACTERS or number > MAX_LINES:
-            raise Misread(f"the text has more than {MAX_CHARACTERS:,} characters or {MAX_LINES:,} lines", number)
+            raise ParseError(f"the text has more than {MAX_CHARACTERS:,} characters or {MAX_LINES:,} lines", number)
         if bad := re.search("[\0\ud800-\udfff]", line):
-            raise Misread(f"this is not text: it holds {bad[0]!r}", number, len(line[: bad.start()].encode()))
+            raise ParseError(f"this is not text: it holds {bad[0]!r}", number, len(line[: bad.start()].encode()))
         if (header := re.match(rf"\s*{HEADER}(\d+)", line)) and header[1] not in VERSIONS:
-            raise Misread(f"this is version {header[1]} of the text form, but the newest is {VERSIONS[-1]}", number)
+            raise ParseError(f"this is version {header[1]} of the text form, but the newest is {VERSIONS[-1]}", number)
 
 
 def _parse(lines: list[str], tab: int) -> ast.Module:
@@ -118,12 +118,12 @@ def _parse(lines: list[str], tab: int) -> ast.Module:
     except SyntaxError as error:
         line = min(max(error.lineno or 1, 1), len(lines))
         offset = len(clean[line - 1][: max((error.offset or 1) - 1, 0)].encode())
-        raise Misread(error.msg, line, column(line, offset)) from None
+        raise ParseError(error.msg, line, column(line, offset)) from None
     except (RecursionError, MemoryError):  # Python's own parser overflowed, and does not say where
         line = 1 + max(range(len(lines)), key=lambda place: len(rests[place]))
-        raise Misread(_TOO_DEEP, line, column(line, 0)) from None
+        raise ParseError(_TOO_DEEP, line, column(line, 0)) from None
     except ValueError as error:
-        raise Misread(str(error)) from None
+        raise ParseError(str(error)) from None
     # Not recursive, since this is what finds out whether the tree is too deep for recursion.
     pending: list[tuple[ast.AST, int]] = [(tree, 0)]
     while pending:
@@ -152,12 +152,12 @@ def syntax(lines: list[str]) -> ast.Module:
     for tab in (4, 8) if tabbed else (4,):
         try:
             trees.append(_parse(lines, tab))
-        except Misread as error:
+        except ParseError as error:
             errors.append(error)
     if not trees:
         raise errors[0]
     if len(trees) > 1 and _outline(trees[0]) != _outline(trees[1]):
-        raise Misread("the nesting depends on how wide a tab is; indent with only tabs or only spaces", tabbed)
+        raise ParseError("the nesting depends on how wide a tab is; indent with only tabs or only spaces", tabbed)
     return trees[0]
 
 

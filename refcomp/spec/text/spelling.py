@@ -67,7 +67,7 @@ SYNCHRONISATION: dict[str, tuple[type[ir.Stmt], str, str]] = {
     "ptx_commit_group": (ir.Commit, "", "queue"),
     "ptx_wait_group": (ir.Wait, "pending", "queue"),
     "fence": (ir.Fence, "kind", ""),
-    "mbarrier_init": (ir.Arm, "barrier count", ""),
+    "mbarrier_init": (ir.InitBarrier, "barrier count", ""),
     "mbarrier_arrive": (ir.Arrive, "barrier", ""),
     "mbarrier_wait": (ir.Await, "barrier parity", ""),
 }
