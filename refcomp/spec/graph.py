@@ -6,7 +6,7 @@ and `trace` turns a graph back into them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -256,6 +256,40 @@ def outermost(tensor: Tensor) -> Stage | Origin | None:
     return tensor.origins[-1] if tensor.origins else tensor.stage
 
 
+class _Freezer:
+    """Gives tensors, funcs and regions their names in one graph. Equal constants become one, and so do equal calls."""
+
+    def __init__(self, inputs: Sequence[Tensor], sizes: Iterable[Var]) -> None:
+        self.fresh, self.fresh_callee = Names(var.name for var in sizes), Names(())
+        self.buffers = {tensor: self.declare(tensor) for tensor in inputs}
+        self.constants: dict[Data, Buffer] = {}
+        self.callees: dict[Func | Graph, str] = {}
+        self.nodes: dict[Apply, Apply] = {}
+
+    def declare(self, tensor: Tensor) -> Buffer:
+        return Buffer(self.fresh(tensor.name), tensor.buffer.shape, tensor.dtype)
+
+    def named(self, item: Callee) -> Callee:
+        name = self.callees.get(item) or self.callees.setdefault(item, self.fresh_callee(item.name))
+        return item if name == item.name else item.but(name=name)
+
+    def value(self, item: Tensor | Scalar | Graph) -> Buffer | Expr | Graph:
+        return item.expr if isinstance(item, Scalar) else self.named(item) if isinstance(item, Graph) else self[item]
+
+    def __getitem__(self, tensor: Tensor) -> Buffer:
+        if tensor not in self.buffers:
+            if (data := tensor.constant) is None:
+                raise InvalidProgram(f"the placeholder {tensor.name} is read, but is not among the graph's inputs")
+            self.buffers[tensor] = self.constants.get(data) or self.constants.setdefault(data, self.declare(tensor))
+        return self.buffers[tensor]
+
+    def add(self, callee: str | Func, arguments: Sequence[object], outputs: Sequence[Tensor]) -> None:
+        callee = callee if isinstance(callee, str) else self.named(callee)
+        key = Apply(callee, mapped(arguments, Tensor | Scalar | Graph, self.value), ())
+        node = self.nodes.get(key) or self.nodes.setdefault(key, key.but(results=tuple(map(self.declare, outputs))))
+        self.buffers.update(zip(outputs, node.results, strict=True))
+
+
 def freeze(
     name: str,
     inputs: Sequence[Tensor],
@@ -271,53 +305,20 @@ def freeze(
             return None
         return (tensor.stage or next(iter(tensor.origins), None)) if expand else outermost(tensor)
 
-    def declare(tensor: Tensor) -> Buffer:
-        return Buffer(fresh(tensor.name), tensor.buffer.shape, tensor.dtype)
-
-    def named(item: Callee) -> Callee:
-        name = callees.get(item) or callees.setdefault(item, callee_names(item.name))
-        return item if name == item.name else item.but(name=name)
-
-    def value(item: Tensor | Scalar | Graph) -> Buffer | Expr | Func | Graph:
-        return item.expr if isinstance(item, Scalar) else named(item) if isinstance(item, Graph) else buffer(item)
-
-    def buffer(item: Tensor) -> Buffer:
-        if item not in buffers:
-            if item.constant is None:
-                raise InvalidProgram(f"the placeholder {item.name} is read, but is not among the graph's inputs")
-            buffers[item] = constants.get(item.constant) or constants.setdefault(item.constant, declare(item))
-        return buffers[item]
-
     given = set(inputs)
     steps = in_order(outputs, maker, needs)
     sizes = [*(extent for x in inputs for extent in x.buffer.shape), *(x for step in steps for x in _sizes_of(step))]
-    fresh = Names(var.name for var in variables(sizes))
-    buffers = {tensor: declare(tensor) for tensor in inputs}
-    constants: dict[Data, Buffer] = {}
-    callees: dict[Func | Graph, str] = {}
-    callee_names = Names(())
-    nodes: dict[Apply, Apply] = {}
+    frozen = _Freezer(inputs, variables(sizes))
     for step in steps:
         if isinstance(step, Origin):
-            callee, arguments = step.callee, step.arguments
+            frozen.add(step.callee if isinstance(step.callee, Func) else step.callee.name, step.arguments, step.outputs)
         else:
-            callee = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], expand(step) if expand else [step])
-            arguments = step.inputs
-        callee = named(callee) if isinstance(callee, Func) else callee.name
-        key = Apply(callee, mapped(arguments, Tensor | Scalar | Graph, value), ())  # equal calls become one
-        node = nodes.get(key) or nodes.setdefault(key, key.but(results=tuple(map(declare, step.outputs))))
-        buffers.update(zip(step.outputs, node.results, strict=True))
-    results = tuple(map(buffer, outputs))
-    graph = Graph(
-        identifier(name),
-        tuple(buffers[tensor] for tensor in inputs),
-        tuple((buffer, data) for data, buffer in constants.items()),
-        tuple(nodes.values()),
-        results,
-        tuple(input_names),
-        tuple(output_names),
-    )
-    own = [node.arguments[1] for node in graph.nodes if node.callee == BIND_SIZE]
+            func = make_func(step.outputs[0].name, [*step.inputs, *step.outputs], expand(step) if expand else [step])
+            frozen.add(func, step.inputs, step.outputs)
+    sources, results = (tuple(frozen[tensor] for tensor in side) for side in (inputs, outputs))
+    constants, nodes = tuple((x, data) for data, x in frozen.constants.items()), tuple(frozen.nodes.values())
+    graph = Graph(identifier(name), sources, constants, nodes, results, tuple(input_names), tuple(output_names))
+    own = [node.arguments[1] for node in nodes if node.callee == BIND_SIZE]  # in a graph they are plain variables
     return resized(graph, {size: Var(size.name, size.dtype, size.bound, size.least) for size in own})
 
 
