@@ -70,6 +70,11 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_modules_that_the_architecture_names_exist():
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert len(paths) > 30 and [path for path in paths if not (ROOT / "refcomp" / path).exists()] == []
+
+
 def test_the_template_on_the_cpu_page_is_the_real_one():
     (shown,) = (block.text for block in blocks.blocks(ROOT / "docs/internals/cpu.md") if block.language == "llvm")
     assert shown.split() == dict(instructions.lookup("dot_4x2_sse2").emit)["llvm"].split()
@@ -77,7 +82,7 @@ def test_the_template_on_the_cpu_page_is_the_real_one():
 
 def test_the_index_lists_every_page():
     index = (ROOT / "docs/index.md").read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"/{page.name})" not in index] == ["index.md"]
+    assert [page.name for page in PAGES[1:] if not re.search(rf"[/(]{page.name}\)", index)] == ["index.md"]
 
 
 def section(title):
@@ -108,7 +113,7 @@ def test_the_settings_are_those_listed():
 
 def test_every_option_is_in_the_manual(capsys):
     manual = (ROOT / "docs/reference/cli.md").read_text("utf-8")
-    for command in cli._COMMANDS:
+    for command in cli.COMMANDS:
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
         options = set(re.findall(r"--\w+", capsys.readouterr().out)) - {"--help"}

@@ -124,5 +124,5 @@ def test_every_format_has_a_sample_of_the_version_that_is_written_now(capsys):
     rows = re.findall(r"^\|[^|]+\| `([^`]+)`[^|]*\| `([^`]+)`", section("Stored formats"), re.M)
     for (mark, sample), now in zip(rows, written, strict=True):
         assert mark in str(now) and Path(sample).exists() and re.findall(r"\d+", mark) == re.findall(r"\d+", sample)
-    assert {sample["command"].split()[0] for sample in COMMANDS} == set(cli._COMMANDS) - {"show"}
+    assert {sample["command"].split()[0] for sample in COMMANDS} == set(cli.COMMANDS) - {"show"}
     assert f"`{kernel_cache.MAGIC.decode().strip()}`" in section("Stored formats")

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from refcomp import CompilerBug, Error, Trap, __version__
 from refcomp.tools.cli.interrupts import ending_at_once
 
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (run, show, verify, tune, build, bench, doctor)}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. Ctrl-C ends the process."""
@@ -25,8 +27,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="refcomp", description="A tensor compiler that checks its own work.")
     parser.add_argument("--version", action="version", version=f"refcomp {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (run, show, verify, tune, build, bench, doctor):
-        own = commands.add_parser(command.__name__.split(".")[-1], help=command.__doc__, description=command.__doc__)
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.configure(own)
         own.set_defaults(main=command.main)
         if command is not show:
