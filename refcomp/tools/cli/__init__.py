@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from refcomp import CompilerBug, Error, Trap, __version__
 from refcomp.tools.cli.interrupts import ending_at_once
 
-COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (run, show, verify, tune, build, bench, doctor)}
+COMMANDS = ("run", "show", "verify", "tune", "build", "bench", "doctor")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="refcomp", description="A tensor compiler that checks its own work.")
     parser.add_argument("--version", action="version", version=f"refcomp {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
+    for name, command in zip(COMMANDS, (run, show, verify, tune, build, bench, doctor), strict=True):
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.configure(own)
         own.set_defaults(main=command.main)
