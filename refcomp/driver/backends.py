@@ -41,7 +41,7 @@ def find_target(spelling: str) -> tuple[Backend, Target]:
     """The first back end that knows `spelling`, and the target that it names."""
     if not isinstance(spelling, str):
         raise TargetError(f'a target is a name such as "cpu", not {type(spelling).__name__}')
-    broken = ""
+    broken, aliases = "", list[str]()
     for name in [spelling] if spelling in BUILT_IN else backend_names():
         try:
             backend = load_backend(name)
@@ -52,5 +52,6 @@ def find_target(spelling: str) -> tuple[Backend, Target]:
             continue
         if (target := backend.target(spelling)) is not None:
             return backend, target
-    known = ", ".join([*backend_names(), "aarch64", "cortex-m4", "cortex-m7"])
+        aliases += backend.aliases
+    known = ", ".join([*backend_names(), *aliases])
     raise TargetError(f"unknown target {spelling[:80]!r}; the targets are {known}{broken}")

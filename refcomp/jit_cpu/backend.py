@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from refcomp.jit_cpu.target import CpuTarget, describe, parse_target, unavailable
+from refcomp.jit_cpu.spellings import SHORTHANDS, parse_target
+from refcomp.jit_cpu.target import CpuTarget, describe, unavailable
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.dtypes import I8, U8
-from refcomp.spec.ir import For, Func, LoopKind, statements_of
+from refcomp.spec.ir import For, Func, statements_of
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import TargetError
 from refcomp.support.locks import lazy_import
@@ -27,15 +27,16 @@ class CpuBackend(Backend):
     """Compiles through LLVM, and runs in this process. LLVM and the scheduler are imported when first needed."""
 
     control_flow = invariant_sums = True
+    aliases = tuple(SHORTHANDS)
 
     def target(self, spelling: str) -> Target | None:
         return parse_target(spelling)
 
-    def rewrites(self, target: Target) -> dict[str, dict[str, Any]]:
+    def rewrites(self, target: Target) -> dict[str, dict[str, object]]:
         with lazy_import():
             from refcomp.jit_cpu.rules.winograd import tile_for
-        cpu, wanted = _cpu(target), dict[str, dict[str, Any]](batch_norm={}, factors={})
-        if cpu.features & {"avx512vnni", "avxvnni"}:
+        cpu, wanted = _cpu(target), dict[str, dict[str, object]](batch_norm={}, factors={})
+        if cpu.features & {"avx512vnni", "avxvnni"}:  # the types and the depth that each dot product takes
             wanted["qdq"] = {"activations": U8, "channels": 4}
         elif cpu.features & {"sse2", "dotprod", "dsp"}:
             wanted["qdq"] = {"channels": 2} if "sse2" in cpu.features else {"activations": I8}
@@ -60,11 +61,8 @@ class CpuBackend(Backend):
         with lazy_import():
             from refcomp.jit_cpu.runtime.emulator import EmulatedExecutable
             from refcomp.jit_cpu.runtime.executable import CpuExecutable
-        for func in {step.func for step in plan.calls}:
-            if any(stmt.kind is LoopKind.BOUND for stmt in statements_of(func, For)):
-                raise TargetError(
-                    f"{func.name} was lowered for a GPU; build it for cuda or interp, or build its source"
-                )
+        for name in {step.func.name for step in plan.calls if any(x.thread for x in statements_of(step.func, For))}:
+            raise TargetError(f"{name} was lowered for a GPU; build it for cuda or interp, or build its source")
         if _cpu(target).emulated:
             return EmulatedExecutable(plan, constants, _cpu(target), 1, cache)
         return CpuExecutable(plan, constants, _cpu(target), threads or usable_cores(), cache)
@@ -75,7 +73,7 @@ class CpuBackend(Backend):
     def hardware(self, target: Target, threads: int | None) -> str:
         return describe(_cpu(target), threads or usable_cores())
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         return aligned_empty(shape, np.dtype(dtype))
 
 

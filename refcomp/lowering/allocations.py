@@ -1,4 +1,4 @@
-"""Moves each scratch buffer into the innermost loop to which it is private, and shrinks it to what is used there."""
+"""Privatises scratch: moves each buffer into the innermost loop to which it is private, and shrinks it."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ def place_allocations(func: Func, only: Container[Buffer] | None = None) -> Func
 def _private_loops(found: Sequence[Access]) -> list[For]:
     """The loops around the deepest place at which the buffer can be allocated. No instruction's body is one."""
     loops = min((shared_loops(found[0], access) for access in found), key=len)
+    # A buffer is private to an iteration that writes each element before it reads it: no value flows in from another.
     while loops and (loops[-1].in_instruction or not written_first(found, len(loops))):
         loops.pop()
     return loops
@@ -56,7 +57,7 @@ def _allocate(buffer: Buffer, box: Window | None, home: For) -> Alloc:
     """An access that may be out of bounds must still be caught, so without a `box` the buffer keeps its shape."""
     if box is None:
         return Alloc(buffer, home.body)
-    small = buffer.but(shape=tuple(extent for _, extent in box))
+    small = buffer.but(shape=tuple(extent for _, extent in box))  # each index is then counted from the box's origin
     if small.scope == "local" and footprint(small) <= SMALL_BYTES:
         small = small.but(shape=tuple(Const(greatest(extent, {})) for extent in small.shape))
     origins = [origin for origin, _ in box]

@@ -18,7 +18,7 @@ def _erase(node: Node) -> Node | Body:
     body = guarded(node.starts, node.init) + node.body
     static: dict[Var, Expr] = {}
     for axis in reversed(node.axes):
-        if reads_memory(axis.value):
+        if reads_memory(axis.value):  # it must be read once, before the body can change it
             body = (Let(axis.var, axis.value, body),)
         else:
             static[axis.var] = axis.value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from refcomp.analysis.solver import prove
 from refcomp.spec import ir
@@ -11,24 +10,8 @@ from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.empty_reductions import ends_terms
 from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts, variables
-from refcomp.spec.ir import (
-    Alloc,
-    Block,
-    Body,
-    For,
-    Func,
-    If,
-    Loops,
-    Stmt,
-    Store,
-    Tile,
-    inner,
-    map_inner,
-    statements,
-    statements_of,
-    written,
-)
-from refcomp.spec.node import Node, Tree, rewrite
+from refcomp.spec.ir import Alloc, Block, Body, For, Func, If, Loops, Stmt, Store, Tile
+from refcomp.spec.node import N, Node, Tree, rewrite
 from refcomp.support.errors import ScheduleError
 
 
@@ -48,7 +31,7 @@ def _same(one: Stmt, other: Stmt) -> bool:
 
 def loop_named(func: Func, name: str) -> For:
     """The loop whose variable has this name."""
-    for loop in statements_of(func, For):
+    for loop in ir.statements_of(func, For):
         if loop.var.name == name:
             return loop
     raise ScheduleError(f"the loop {name} no longer exists; an earlier step replaced it, so call get_loops again")
@@ -56,7 +39,7 @@ def loop_named(func: Func, name: str) -> For:
 
 def blocks_in(tree: Node | Iterable[Stmt]) -> list[Block]:
     """The blocks of a tree, in program order."""
-    return statements_of(tree, Block)
+    return ir.statements_of(tree, Block)
 
 
 def block_named(func: Func, name: str) -> Block:
@@ -92,13 +75,15 @@ def _part_holding(parent: Node, child: Stmt) -> tuple[str, Body, int]:
 
 def replace(func: Func, old: Stmt, new: Stmt | Body, count: int = 1) -> Func:
     """Put `new` in the place of `count` statements from `old` on. A statement that this leaves empty goes too."""
-    path: list[Any] = [func, *path_to(func, old)]
-    new = new if isinstance(new, tuple) else (new,)
-    for parent, child in zip(path[-2::-1], path[::-1], strict=False):
-        part, body, at = _part_holding(parent, child)
-        changed = parent.but(**{part: body[:at] + new + body[at + count :]})
-        new, count = (changed,) if inner(changed) else (), 1
-    return changed
+
+    def within(parent: N, path: Sequence[Stmt]) -> N:
+        part, body, at = _part_holding(parent, path[0])
+        if len(path) == 1:
+            return parent.but(**{part: body[:at] + (new if isinstance(new, tuple) else (new,)) + body[at + count :]})
+        child = within(path[0], path[1:])
+        return parent.but(**{part: body[:at] + ((child,) if ir.inner(child) else ()) + body[at + 1 :]})
+
+    return within(func, path_to(func, old))
 
 
 def side_by_side(func: Func, targets: Sequence[Stmt]) -> tuple[Body, list[list[Stmt]]]:
@@ -121,9 +106,9 @@ def touched(block: Block, writes: bool) -> list[Buffer]:
     found = list(dict.fromkeys(access.buffer for access in accesses(block) if access.writes == writes))
     if writes:
         return found
-    own = written(block)
-    started = written(block.init) if block.reduce_axes else set()
-    leading = [buffer for buffer in found if buffer in own and any(map(update_of, statements(block)))]
+    own = ir.written(block)
+    started = ir.written(block.init) if block.reduce_axes else set()
+    leading = [buffer for buffer in found if buffer in own and any(map(update_of, ir.statements(block)))]
     return [buffer for buffer in dict.fromkeys(leading + found) if buffer not in started]
 
 
@@ -148,7 +133,7 @@ def consumers(func: Func, block: Block) -> list[Block]:
 
 def children_of(node: Node) -> list[Block]:
     """The outermost blocks within a func or statement."""
-    return [block for stmt in inner(node) for block in ([stmt] if isinstance(stmt, Block) else children_of(stmt))]
+    return [block for stmt in ir.inner(node) for block in ([stmt] if isinstance(stmt, Block) else children_of(stmt))]
 
 
 def without_alloc(func: Func, buffer: Buffer) -> Func:
@@ -171,9 +156,9 @@ def simplified(expr: Expr, loops: Sequence[For]) -> Expr:
 def tidy(tree: Tree, loops: Sequence[For]) -> Tree:
     """Simplify the guards and axes of the outermost blocks in a tree that stands within `loops`."""
 
-    def visit(node: Any, around: Loops) -> Any:
+    def visit(node: Tree, around: Loops) -> Tree:
         if not isinstance(node, Block):
-            return map_inner(node, visit, around)
+            return ir.map_inner(node, visit, around)
         rules = Simplifier(ranges_of(around), keep_units=True)
         axes = tuple(axis.but(value=rules.simplify(axis.value)) for axis in node.axes)
         # A limit on a reduction's terms must stay one, even if it is always false: the init still runs.
@@ -225,7 +210,7 @@ def places(func: Func, around: Sequence[For], wanted: Iterable[Stmt]) -> list[in
     """Which statements in the body that `insert` would change hold one of `wanted`."""
     body = (loop_named(func, around[-1].var.name) if around else func).body
     known = {id(stmt) for stmt in wanted}
-    return [at for at, stmt in enumerate(body) if any(id(each) in known for each in statements(stmt))]
+    return [at for at, stmt in enumerate(body) if any(id(each) in known for each in ir.statements(stmt))]
 
 
 def open_parts(conditions: Iterable[Expr], loops: Sequence[For]) -> Expr:

@@ -9,30 +9,11 @@ from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.solver import prove
 from refcomp.lowering.allocations import place_allocations
+from refcomp.spec import ir
 from refcomp.spec.access import accesses, in_bounds, reads_memory
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Op, Var, all_of, conjuncts, const, op
-from refcomp.spec.ir import (
-    Alloc,
-    Assert,
-    Barrier,
-    Body,
-    Call,
-    For,
-    Func,
-    If,
-    Loops,
-    Signal,
-    Stmt,
-    Store,
-    While,
-    inner,
-    loaded,
-    map_inner,
-    nest,
-    statements_of,
-    written,
-)
+from refcomp.spec.ir import Alloc, Assert, Barrier, Body, Call, For, Func, If, Loops, Signal, Stmt, Store, While
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, children, find, map_children
 
@@ -68,11 +49,11 @@ def _checks(node: Node, path: tuple[Expr, ...] = ()) -> Iterator[Check]:
 class _Guard:
     def __init__(self, func: Func) -> None:
         self.accesses = accesses(func)
-        self.written = written(func)
+        self.written = ir.written(func)
         self.name = Namer(func).name
         self.per_thread = func.lowered
         self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
-        self.doubtful |= {stmt.barrier.buffer for stmt in statements_of(func, Signal)}
+        self.doubtful |= {stmt.barrier.buffer for stmt in ir.statements_of(func, Signal)}
 
     def zero(self, buffer: Buffer) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""
@@ -81,7 +62,7 @@ class _Guard:
         if written_first([access for access in self.accesses if access.buffer == buffer]):
             return ()
         loops = [For(Var(self.name(f"{buffer.name}_zero")), size, ()) for size in buffer.shape]
-        return nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))
+        return ir.nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))
 
     def stmt(self, stmt: Stmt, loops: Loops, facts: tuple[Expr, ...]) -> Stmt | Body:
         result: Stmt
@@ -90,7 +71,7 @@ class _Guard:
             no = self.body(stmt.orelse, loops, facts + self.lasting(op("not", stmt.condition)))
             result = If(stmt.condition, yes, no)
         else:
-            result = map_inner(stmt, partial(self.stmt, facts=facts), loops)
+            result = ir.map_inner(stmt, partial(self.stmt, facts=facts), loops)
         if isinstance(result, Alloc):
             return result.but(body=self.zero(result.buffer) + result.body)
         tests = self.tests(stmt, loops, facts)
@@ -103,14 +84,14 @@ class _Guard:
 
     def lasting(self, condition: Expr) -> tuple[Expr, ...]:
         """The parts of a condition that no store can make false."""
-        return tuple(part for part in conjuncts(condition) if self.written.isdisjoint(loaded(part)))
+        return tuple(part for part in conjuncts(condition) if self.written.isdisjoint(ir.loaded(part)))
 
     def tests(self, stmt: Stmt, loops: Sequence[For], facts: tuple[Expr, ...]) -> list[tuple[Buffer, Expr]]:
         found: dict[tuple[Buffer, Expr], None] = {}
         for buffer, inside, path in _checks(stmt) if self.doubtful else ():
             if buffer in self.doubtful:
                 test = all_of(part for part in conjuncts(inside) if not prove(part, loops, facts + path))
-                if test != TRUE:
+                if test != TRUE:  # an access that an `if_then_else` skips cannot fail, nor may its index be read
                     for condition in reversed(path):
                         test = op("if_then_else", condition, test, TRUE)
                     found[buffer, test] = None
@@ -131,7 +112,7 @@ class _Guard:
         def stop(node: Node) -> Node | Body:
             if isinstance(node, Assert) and node.condition == FALSE:
                 return node, Store(sound, (), FALSE)
-            return map_children(node, stop) if inner(node) and not getattr(node, "concurrent", False) else node
+            return map_children(node, stop) if ir.inner(node) and not getattr(node, "concurrent", False) else node
 
         loop = While(all_of([sound[()], loop.condition]), map_children(loop.body, stop))
         return (Alloc(sound, (Store(sound, (), TRUE), loop)), *report)

@@ -39,6 +39,7 @@ class _Context:
     def condition(self, condition: Expr) -> Expr:
         """`condition` without the parts that must hold here. The solver is asked only where intervals fall short."""
         open_parts = []
+        # Intervals already know all there is about a variable that no fact and no extent mentions.
         related = variables([*self.facts, *(loop.extent for loop in self.loops)])
         for part in conjuncts(self.expr(condition)):
             worth_asking = not reads_memory(part) and not related.isdisjoint(variables(part))

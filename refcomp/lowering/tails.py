@@ -1,4 +1,11 @@
-"""Gives whole tiles code without guards, and a ragged tile constant sizes where it can have only one."""
+"""Loop versioning: whole tiles get code without guards, and a ragged tile constant sizes if it can have only one.
+
+for i in range(3):                      for i in range(3):
+    for j in vectorized(8):                 if i < 2:
+        if i * 8 + j < 20:          =>          for j in vectorized(8): ...
+            ...                             else:
+                                                for j in vectorized(4): ...
+"""
 
 from __future__ import annotations
 
@@ -102,12 +109,13 @@ def _versions(body: Body, loops: Loops, left: int, done: frozenset[Expr] = froze
         return _versions(code, around, left - 1, done | {origin})
 
     rules = simplifier(ranges_of(loops))
+    # The origin moves in multiples of `step`. Below `first_ragged` every test passes, and from `first_empty` on none.
     step = gcd(*rules.linear(origin).terms.values())
     first_ragged = -(max(high for _, (_, high) in limits.values()) // step) * step
     first_empty = -min(low for _, (low, _) in limits.values())
     whole = rules.simplify(origin < first_ragged)
     count = _count(whole, loops[-1])
-    if first_ragged + step < first_empty:
+    if first_ragged + step < first_empty:  # ragged tiles come in several sizes, so they keep their tests
         rest = version(None)
     else:
         rest = version(lambda _: FALSE) if rules.interval(origin)[1] >= max(first_empty, first_ragged) else ()

@@ -278,6 +278,8 @@ Cache = Callable[[str, Callable[[], bytes]], bytes]
 class Backend(ABC):
     """A kind of machine. The defaults suit one that is always there, works on NumPy arrays and has no rules."""
 
+    aliases: tuple[str, ...] = ()
+    """The targets that it knows by a name of their own, besides its own name. Messages list them."""
     interprets = False
     """Whether it runs any valid func as it stands, and traps where the others need a proof."""
     control_flow = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ _TYPES = {BOOL: "i1", F32: "float", F64: "double"}
 """Every other dtype is an integer to LLVM: float16 and bfloat16 are held as their bits."""
 
 
+@cache
 def type_of(dtype: DType, lanes: int = 1) -> str:
     """LLVM's name for a scalar, or for a vector of `lanes` of them."""
     element = _TYPES.get(dtype) or f"i{dtype.bits}"
@@ -48,10 +50,11 @@ class Value(NamedTuple):
 
 def literal(value: int | float, dtype: DType = INDEX) -> Value:
     """A scalar that `dtype` holds exactly."""
-    if dtype in (F32, F64):
+    if dtype in (F32, F64):  # LLVM spells a float as the bits of the equal double
         return Value("0x" + struct.pack(">d", value).hex(), dtype)
     if dtype.is_float:
         return Value(str(np.array(value).astype(dtype.numpy).view(np.int16)), dtype)
+    # The signed reading of the bits, so that equal constants have equal text.
     half = 1 << dtype.bits - 1
     return Value(str((int(value) + half) % (2 * half) - half), dtype)
 
@@ -63,7 +66,7 @@ def integers(values: Iterable[int], dtype: DType = INDEX) -> Value:
 
 
 class Builder:
-    """The body of one function. It makes up every name itself, and computes no pure value twice."""
+    """The body of one function. It makes up every name itself, and numbers pure values so as to compute none twice."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -92,6 +95,7 @@ class Builder:
         return self._available[instruction]
 
     def alloca(self, size: int, align: int = 8) -> str:
+        """Bytes on the stack. They are allocated in the entry block, or LLVM would not turn them into registers."""
         name = self.fresh()
         self.allocas.append(f"  {name} = alloca [{size} x i8], align {align}")
         return name
@@ -173,6 +177,7 @@ class Builder:
     @contextmanager
     def loop(self, start: Value, stop: Value, hint: int | None = None) -> Iterator[Value]:
         """Repeat for each value of `range(start, stop)`. A `hint` is the number of the loop's metadata."""
+        # The test is at the end, with one more before the loop: the rotated form that LLVM's loop passes work on.
         stem, before = self.fresh("for"), self.block
         self.do(f"br i1 {self.pure(f'icmp slt {start}, {stop.text}')}, label %{stem}, label %{stem}.end")
         with self.region(stem):

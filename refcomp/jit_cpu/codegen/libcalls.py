@@ -19,6 +19,7 @@ _DIVIDE = """arm_aapcscc {{ i64, i64 }} @{name}(i64 %a, i64 %b) nounwind noinlin
   %both = insertvalue {{ i64, i64 }} %first, i64 %rest, 1
   ret {{ i64, i64 }} %both
 }}"""
+# Normalise, fold the low word into a sticky bit, convert the high word, and scale: so it rounds only once.
 _TO_FLOAT = """arm_aapcscc float @{name}(i64 %x) nounwind {{
   %negative = icmp {sign}lt i64 %x, 0
   %negated = sub i64 0, %x
@@ -40,6 +41,7 @@ _TO_FLOAT = """arm_aapcscc float @{name}(i64 %x) nounwind {{
   %y = select i1 %negative, float %minus, float %plus
   ret float %y
 }}"""
+# Both words convert exactly, and the fma rounds once.
 _TO_DOUBLE = """arm_aapcscc double @{name}(i64 %x) nounwind {{
   %shifted = lshr i64 %x, 32
   %high = trunc i64 %shifted to i32
@@ -64,6 +66,7 @@ _TO_INTEGER = """arm_aapcscc i64 @{name}({real} %x) nounwind {{
   %y = select i1 %negative, i64 %minus, i64 %plus
   ret i64 %y
 }}"""
+# Adding 2^23 and taking it off again rounds to the nearest integer. The other modes then step back where that overshot.
 _ROUND = """float @{name}(float %x) nounwind {{
   %size = call float @llvm.fabs(float %x)
   %shifted = fadd float %size, 8388608.0

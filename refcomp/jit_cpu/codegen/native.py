@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import count
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -36,21 +35,21 @@ llvm.Target.from_triple(triple).create_target_machine(**options).emit_object(llv
 """
 
 
-def _machine_options(target: CpuTarget) -> dict[str, Any]:
+def _machine_options(target: CpuTarget) -> dict[str, str]:
     """The baseline CPU plus the features, because a model's name would bring in features of its own."""
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
-    if target.bare_metal:
+    if target.bare_metal:  # addresses from literal pools, and the scheduler that minds register pressure
         return {"cpu": target.cpu, "features": "+no-movt,+use-misched", "reloc": "static", "codemodel": "small"}
     return {"cpu": _BASELINES[target.isa], "features": features, "reloc": "pic", "codemodel": "small"}
 
 
-def _machine(target: CpuTarget) -> Any:
+def _machine(target: CpuTarget) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(**_machine_options(target))
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> llvm.ModuleRef:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()  # invalid IR would abort the process later on
     return module
@@ -65,6 +64,7 @@ def compile_object(text: str, target: CpuTarget, assembly: bool = False) -> byte
     except RuntimeError as error:
         raise CompilerBug(f"the CPU emitter wrote invalid LLVM IR: {str(error)[:600]}") from None
     module.data_layout = str(machine.target_data)
+    # Lowering has chosen the vectors and the unrolling. With that done, O1 gives code as fast as O3's.
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, tuning)
@@ -126,21 +126,20 @@ class Library:
         weakref.finalize(self, _unload, self.symbols, jit).atexit = False
 
 
-def _unload(symbols: Any, jit: Any) -> None:
+def _unload(symbols: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
     """It is given the JIT so that this outlives its libraries, in whatever order the collector takes things."""
     symbols.close()
 
 
-def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], store: Cache) -> Any:
+def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], store: Cache) -> llvm.ResourceTracker:
     """The addresses of what a module exports, which stays in this process for good."""
-    image = store(
-        f"{VERSION} {host().triple} {text}", lambda: compile_object(text, replace(host(), features=frozenset()))
-    )
+    plain = replace(host(), features=frozenset())  # a cache may be shared by machines with other features
+    image = store(f"{VERSION} {plain.triple} {text}", lambda: compile_object(text, plain))
     _RESIDENT.append(library := Library(image, exports, imports))
     return library.symbols
 
 
 @lru_cache(maxsize=1)
-def _jit(generation: int) -> Any:
+def _jit(generation: int) -> llvm.LLJIT:
     """JITLink gives an object one span of memory. The older linker may put its sections over 2 GB apart, and abort."""
     return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True, suppress_errors=True)

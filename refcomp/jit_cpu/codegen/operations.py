@@ -31,6 +31,7 @@ class Operations:
         """The operation `name`. Python numbers take the type of the last value; `to` is the type of a cast."""
         dtype = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
         args = [arg if isinstance(arg, Value) else literal(arg, dtype) for arg in operands]
+        # Folding here keeps an unrolled loop's indices literal, which is how an access to a register tile is known.
         if name in _FOLDS and dtype.is_int and args[0].known is not None and args[1].known is not None:
             return literal(_FOLDS[name](args[0].known, args[1].known), dtype)
         if name == "cast" and to is not None and to.is_int and dtype.is_signed and args[0].known is not None:
@@ -49,7 +50,7 @@ class Operations:
             return self._cast(args[0], to)
         if to is not None and name == "bitcast":
             return self._convert("bitcast", args[0], to)
-        if dtype in HALVES:
+        if dtype in HALVES:  # computed in float32, and rounded again
             result = self(name, *(self._cast(arg, F32) for arg in args))
             return result if name in COMPARISONS else self._cast(result, dtype)
         if name in COMPARISONS:
@@ -120,6 +121,7 @@ class Operations:
         return self("bitcast", self("or", self("and", *both), unordered), to=a.dtype)
 
     def _elementary(self, name: str, args: list[Value]) -> Value:
+        """A call of the function's own definition, which is written once for each type and then inlined."""
         _, dtype, lanes = args[0]
         if (name, dtype, lanes) not in self.module.helpers:
             definition = elementary.definition(name, dtype)
@@ -144,7 +146,7 @@ class Operations:
                 return self("sub", 0, a)
             case "not":
                 return self("xor", a, dtype.highest if dtype is BOOL else -1)
-            case "shl" | "shr":
+            case "shl" | "shr":  # to LLVM a count past the width is poison; to us it shifts every bit out
                 count = self._intrinsic("umin", [args[1], self.code.splat(literal(dtype.bits - 1, dtype), a.lanes)])
                 if name == "shr" and dtype.is_signed:
                     return self.binary("ashr", a, count)
@@ -160,6 +162,7 @@ class Operations:
             assert known is not None
             if known.bit_count() == 1:
                 return self.binary("ashr", a, literal(known.bit_length() - 1, a.dtype))
+            # For a < 0, floor(a / b) is ~(~a / b), and ~a is not negative.
             sign = self.binary("ashr", a, literal(a.dtype.bits - 1, a.dtype))
             return self("xor", self.binary("udiv", self("xor", a, sign), b), sign)
         if positive:
@@ -170,7 +173,7 @@ class Operations:
         if signed and name == "floordiv":
             rounded_up = self("and", self("ne", self("mul", quotient, b), a), self("lt", self("xor", a, b), 0))
             quotient = self("sub", quotient, self._cast(rounded_up, a.dtype))
-        return self("select", edge, self("mul", a, b), quotient)
+        return self("select", edge, self("mul", a, b), quotient)  # a * b is 0 for b = 0, and -a for b = -1
 
     def _cast(self, value: Value, dtype: DType) -> Value:
         source = value.dtype
@@ -205,7 +208,7 @@ class Operations:
         return self._intrinsic("arithmetic.fence", [converted]) if source.text.startswith("%") else converted
 
     def _round_to_odd(self, value: Value) -> Value:
-        """A float32 that rounds to a 16-bit float as `value` itself would."""
+        """A float32 that rounds to a 16-bit float as `value` itself would: truncated, with a sticky last bit."""
         if value.dtype is F32 or value.dtype.bits <= 16:
             return self._cast(value, F32)
         wide = Var("wide", value.dtype)  # where the cast back saturates, either answer rounds to that power of two
@@ -223,6 +226,8 @@ class Operations:
         x = Var("x", U16)
         bits = op("shl", cast(x, U32), 16)
         if value.dtype is F16:
+            # Rebias the exponent by 127 - 15, or twice that for infinity and NaN. A subnormal is given the least
+            # normal exponent, whose implicit 1 is then subtracted.
             size = op("shl", op("and", cast(x, U32), 0x7FFF), 13)
             tiny = bitcast(bitcast(size + (113 << 23), F32) - 2.0**-14, U32)
             normal = op("select", size >= 31 << 23, size + (224 << 23), size + (112 << 23))
@@ -238,6 +243,7 @@ class Operations:
             return Value(self.code.pure(f"bitcast {half} {native} to {bits_type}"), F16, value.lanes)
         x = Var("x", F32)
         size, dropped = bitcast(op("abs", x), I32), 13 if dtype is F16 else 16
+        # To nearest, ties to even: add just under half of the last place that is kept, and that place's own bit.
         result = op("shr", size + ((1 << dropped - 1) - 1) + op("and", op("shr", size, dropped), 1), dropped)
         if dtype is F16:
             tiny = bitcast(op("abs", x) + 0.5, I32) - (126 << 23)  # the sum's last place is float16's smallest

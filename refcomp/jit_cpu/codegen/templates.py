@@ -28,20 +28,14 @@ _WORDS_THAT_REACH_MEMORY = re.compile(r"(?<![%.\w])(ptr|asm|label|inttoptr|unrea
 
 def define(instruction: Instruction, module: Module, target: CpuTarget) -> tuple[str, list[int]]:
     """The name of a function from the operands to a struct of the results, and which operands those replace."""
-    func = instruction.body
+    name, func = instruction.name, instruction.body
     outputs = [at for at, param in enumerate(func.params) if param in func.outputs]
     if instruction not in module.helpers:
         if instruction.feature and instruction.feature not in target.features:
-            raise TargetError(
-                f"the instruction {instruction.name} needs {instruction.feature}, which {target.name} lacks"
-            )
-        operands = [
-            Value(f"%x{at}", param.dtype, math.prod(shape_at(param, {}))) for at, param in enumerate(func.params)
-        ]
+            raise TargetError(f"the instruction {name} needs {instruction.feature}, which {target.name} lacks")
+        operands = [Value(f"%x{at}", x.dtype, math.prod(shape_at(x, {}))) for at, x in enumerate(func.params)]
         if not all(0 < operand.lanes <= MOST_ELEMENTS for operand in operands):
-            raise TargetError(
-                f"each operand of {instruction.name} must have from 1 to {MOST_ELEMENTS} elements on a CPU"
-            )
+            raise TargetError(f"each operand of {name} must have from 1 to {MOST_ELEMENTS} elements on a CPU")
         code = Builder()
         code.lines += _lines(instruction)
         kinds, results = "{" + ", ".join(operands[at].type for at in outputs) + "}", "poison"
@@ -62,21 +56,18 @@ def _lines(instruction: Instruction) -> list[str]:
     names: dict[str, str] = {}
     for at, param in enumerate(instruction.body.params):
         names |= {f"%{param.name}": f"%x{at}", f"%{param.name}.out": f"%x{at}.out"}
-    lines = [" ".join(line.partition(";")[0].split()) for line in template.splitlines()]
-    for line in filter(None, lines):
+    lines = list(filter(None, (" ".join(line.partition(";")[0].split()) for line in template.splitlines())))
+    for line in lines:
         if not _LINE.fullmatch(line) or line.count("=") != 1 or _WORDS_THAT_REACH_MEMORY.search(line):
             raise InvalidProgram(
                 f"the llvm template of {instruction.name} has the line {line[:80]!r}. A line must be `%name = ...` "
                 "with arithmetic other than integer division, a conversion, a shuffle or a call of an @llvm intrinsic"
             )
-    return [
-        re.sub(r"%[\w.]+", lambda name: names.get(name[0], f'%"t.{name[0][1:]}"'), f"  {line}")
-        for line in lines
-        if line
-    ]
+    return [re.sub(r"%[\w.]+", lambda name: names.get(name[0], f'%"t.{name[0][1:]}"'), f"  {line}") for line in lines]
 
 
 def _try_alone(instruction: Instruction, function: str, target: CpuTarget) -> None:
+    """Compile the function by itself first, since a fault within a kernel's module could abort this process."""
     text = f'target triple = "{target.triple}"\n{function}\nattributes #0 = {{ nounwind }}\n'
     if problem := native.impurity(text):
         raise InvalidProgram(f"the llvm template of {instruction.name} is not valid: {problem}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.codegen.operations import Operations
@@ -61,6 +62,15 @@ class Place:
     stride: int = 0
     offsets: Value | None = None
     owned: bool = False
+
+
+class _Index(NamedTuple):
+    """In the lane `n`, the index `scalar + constant + stride * n + irregular[n]`."""
+
+    scalar: Value
+    constant: int
+    stride: int
+    irregular: Value | None
 
 
 class Values:
@@ -122,6 +132,7 @@ class Values:
         first, constant, stride, rest = self._split(self._form(a - b))
         if abs(stride) != 1 or rest is not None:
             return None
+        # `stride * lane < limit`, where a limit beyond the lanes can be clamped to them with the same result.
         limit = self.apply("sub", -constant, first)
         limit = self.apply("max", self.apply("min", limit, self.scope.lanes), -self.scope.lanes)
         steps = integers((stride * lane for lane in range(self.scope.lanes)), I32)
@@ -162,10 +173,9 @@ class Values:
     def interval(self, expr: Expr) -> tuple[int, int]:
         return simplifier(self.scope.ranges).interval(expr)
 
-    def _split(self, form: Linear) -> tuple[Value, int, int, Value | None]:
-        """An index as a scalar, a constant, a constant step from lane to lane, and any other part that varies."""
+    def _split(self, form: Linear) -> _Index:
         sums: dict[bool, Value] = {}
-        constant, stride = form.offset, 0
+        constant, stride, word, binary = form.offset, 0, self.target.word, self.apply.binary
         for term, factor in form.terms.items():
             if term == self.scope.lane:
                 stride = factor
@@ -173,11 +183,12 @@ class Values:
             if (value := self.value(term)).known is not None:
                 constant += value.known * factor
                 continue
-            value = self.apply("cast", value, to=self.target.word)  # an address is right modulo the word's size
-            value = value if factor == 1 else self.apply("mul", value, factor)
+            if value.dtype is not word:  # an address is right modulo the word's size
+                value = self.apply("cast", value, to=word)
+            value = value if factor == 1 else binary("mul", value, literal(factor, word))
             varies = value.lanes > 1
-            sums[varies] = self.apply("add", sums[varies], value) if varies in sums else value
-        return sums.get(False, literal(0)), constant, stride, sums.get(True)
+            sums[varies] = binary("add", sums[varies], value) if varies in sums else value
+        return _Index(sums.get(False, literal(0)), constant, stride, sums.get(True))
 
     def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Place:
         """Where an access lies. The constant part is added last, so that an unrolled body shares the rest."""
@@ -256,7 +267,7 @@ class Values:
         The tile is read as it was written, so it stays in registers, and the columns share all but the last shuffle.
         """
         code, lanes, start = self.code, self.scope.lanes, self.scope.pointers[buffer]
-        column = self._split(self._form(_address(buffer, indices)))[1]
+        column = self._split(self._form(_address(buffer, indices))).constant
 
         def fenced(value: Value) -> Value:  # or LLVM merges the steps, and moves one element at a time
             return value._replace(text=code.pure(f"call {value.type} @llvm.arithmetic.fence({value})"))

@@ -7,7 +7,6 @@ import io
 import struct
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -82,7 +81,8 @@ def _relocated(kind: int, word: int, to: int, at: int) -> int:
 
 def _link(image: bytes) -> tuple[bytes, int]:
     """An object file's code and data as they lie from `_CODE` on, and the address of its entry."""
-    from elftools.elf.elffile import ELFFile
+    from elftools.elf.elffile import ELFFile  # optional
+    from elftools.elf.sections import Symbol
 
     elf, code, starts = ELFFile(io.BytesIO(image)), bytearray(), {}
     for number, section in enumerate(elf.iter_sections()):
@@ -92,7 +92,7 @@ def _link(image: bytes) -> tuple[bytes, int]:
             code += section.data()
     symbols = list(elf.get_section_by_name(".symtab").iter_symbols())
 
-    def address(symbol: Any) -> int:
+    def address(symbol: Symbol) -> int:
         if symbol["st_shndx"] not in starts:
             raise CompilerBug(f"the code needs {symbol.name}, which it does not hold")
         return starts[symbol["st_shndx"]] + symbol["st_value"]
@@ -150,7 +150,7 @@ class EmulatedExecutable(Compiled):
 
     def _emulate(self, memory: np.ndarray, entry: int, stack: int, frame: int) -> int:
         """Call the function at `entry`, and return its result."""
-        import unicorn
+        import unicorn  # optional
         from unicorn import arm64_const as a64
         from unicorn import arm_const as a32
         from unicorn.unicorn_py3.unicorn import uclib

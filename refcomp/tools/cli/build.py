@@ -105,7 +105,8 @@ def main(options: argparse.Namespace) -> int:
     from refcomp.jit_cpu.target import CpuTarget
 
     if not isinstance(find_target(options.target)[1], CpuTarget):
-        raise TargetError(f"cannot export for {options.target}; the targets are cpu, aarch64, cortex-m4 and cortex-m7")
+        known = ", ".join(["cpu", *find_target("cpu")[0].aliases])
+        raise TargetError(f"cannot export for {options.target}; the targets are {known}")
     name = c_name(options.name or Path(options.program).stem)
     name = name if name[:1].isalpha() and name != "main" else f"model_{name}".rstrip("_")
     program = read_program(options.program, options.function, options.tensor)
