@@ -10,7 +10,7 @@ from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.empty_reductions import ends_terms
 from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts, variables
-from refcomp.spec.ir import Alloc, Block, Body, For, Func, If, Loops, Stmt, Store, Tile
+from refcomp.spec.ir import Alloc, Block, Body, For, Func, If, Stmt, Store, Tile
 from refcomp.spec.node import N, Node, Tree, rewrite
 from refcomp.support.errors import ScheduleError
 
@@ -155,20 +155,17 @@ def simplified(expr: Expr, loops: Sequence[For]) -> Expr:
 
 def tidy(tree: Tree, loops: Sequence[For]) -> Tree:
     """Simplify the guards and axes of the outermost blocks in a tree that stands within `loops`."""
-
-    def visit(node: Tree, around: Loops) -> Tree:
-        if not isinstance(node, Block):
-            return ir.map_inner(node, visit, around)
-        rules = Simplifier(ranges_of(around), keep_units=True)
-        axes = tuple(axis.but(value=rules.simplify(axis.value)) for axis in node.axes)
-        # A limit on a reduction's terms must stay one, even if it is always false: the init still runs.
-        summed = variables([axis.value for axis in node.reduce_axes]) if node.init else frozenset()
-        limits = [part for part in conjuncts(node.guard) if ends_terms(part, summed, ranges_of(around))]
-        kept = [part for part in limits if (new := rules.simplify(part)) != TRUE and variables(new).isdisjoint(summed)]
-        rest = rules.simplify(all_of(part for part in conjuncts(node.guard) if part not in kept))
-        return node.but(axes=axes, guard=all_of([rest, *kept]))
-
-    return visit(tree, tuple(loops))
+    if not isinstance(tree, Block):
+        return ir.map_inner(tree, lambda stmt, around: tidy(stmt, around), tuple(loops))
+    ranges = ranges_of(loops)
+    rules = Simplifier(ranges, keep_units=True)
+    axes = tuple(axis.but(value=rules.simplify(axis.value)) for axis in tree.axes)
+    # A limit on a reduction's terms must stay one, even if it is always false: the init still runs.
+    summed = variables([axis.value for axis in tree.reduce_axes]) if tree.init else frozenset()
+    limits = [part for part in conjuncts(tree.guard) if ends_terms(part, summed, ranges)]
+    kept = [part for part in limits if (new := rules.simplify(part)) != TRUE and variables(new).isdisjoint(summed)]
+    rest = rules.simplify(all_of(part for part in conjuncts(tree.guard) if part not in kept))
+    return tree.but(axes=axes, guard=all_of([rest, *kept]))
 
 
 def restrict(body: Body, condition: Expr) -> Body:

@@ -8,8 +8,8 @@ from string import Template
 from typing import NamedTuple
 
 from refcomp.jit_cuda.codegen.scalars import Scalars
-from refcomp.jit_cuda.codegen.vectors import WIDEST
 from refcomp.jit_cuda.target import Gpu
+from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import address, footprint, in_panels, strides

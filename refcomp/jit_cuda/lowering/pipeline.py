@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from refcomp.jit_cuda.codegen.vectors import run_length
 from refcomp.jit_cuda.lowering.common import replicated, to_replica
+from refcomp.jit_cuda.vectors import run_length
 from refcomp.schedule.pipelining import PRODUCER, STAGES, Pipeline, as_pipeline
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Simplifier

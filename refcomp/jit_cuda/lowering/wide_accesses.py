@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refcomp.jit_cuda.codegen.vectors import run_length
+from refcomp.jit_cuda.vectors import run_length
 from refcomp.spec.access import ranges_of
 from refcomp.spec.affine import Simplifier, simplifier
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, substitute

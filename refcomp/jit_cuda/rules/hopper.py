@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from itertools import product
 from math import ceil
 
-from refcomp.jit_cuda.codegen.vectors import run_length
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.threads import thread_per_sum
 from refcomp.jit_cuda.rules.tiles import ROUNDS, worth_tiling
 from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
+from refcomp.jit_cuda.vectors import run_length
 from refcomp.schedule.library import Cursor, Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
 from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
 from refcomp.schedule.library.patterns import is_fixed, stage_named

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import gcd
 
-from refcomp.jit_cuda.codegen.vectors import WIDEST
+from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule.library import Cursor, Handle, Schedule, Stage, steps
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import substitute, variables

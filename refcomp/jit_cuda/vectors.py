@@ -1,4 +1,4 @@
-"""Which accesses of a vector loop can be one wide access, and a pass that frees such loops of their conditions."""
+"""Which accesses of a vector loop can be one wide access. The rules and the lowering both ask."""
 
 from __future__ import annotations
 
@@ -20,5 +20,6 @@ def run_length(buffer: Buffer, indices: tuple[Expr, ...], var: Var, count: int, 
     rest = {atom: factor for atom, factor in form.terms.items() if atom != var}
     if form.terms.get(var) != 1 or var in variables(rest) or any(map(reads_memory, rest)):
         return 1
+    # A swizzle moves whole runs of this many elements. A 0 sets no limit in a gcd.
     unswizzled = 1 << min(swizzle[1:]) if swizzle else 0
     return gcd(WIDEST // buffer.dtype.bytes, count, unswizzled, rules.alignment(Linear(rest, form.offset)))
