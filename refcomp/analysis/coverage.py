@@ -70,6 +70,7 @@ def _guesses(write: Access, shared: Sequence[For], depth: int, targets: Sequence
     """Runs of `write` that may have written `targets`: in this iteration, or, as an init does, in the first one."""
     private = [loop.var for loop in write.loops[len(shared) :]]
     now = {loop.var: loop.var for loop in shared} | invert(write.indices, targets, private, write.simplifier)
+    # A loop that the write tests, but does not index by, is taken to be a reduce loop.
     tested = variables(write.conditions) - variables(write.indices)
     first = {loop.var: ZERO for loop in shared[depth:] if loop.var in tested}
     return [now | first, now] if first else [now]

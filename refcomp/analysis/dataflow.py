@@ -84,6 +84,7 @@ def _between(meetings: Sequence[tuple[Access, Access]], depth: int) -> str | Non
     """Whether some write precedes its read while another follows its own. The likelier "no" is asked first."""
     orders = [meetings, [pair[::-1] for pair in meetings]]
     found = []
+    # Both must be found, so one that is not ends the search.
     for ordered in sorted(orders, key=lambda ordered: ordered[0][0].order < ordered[0][1].order):
         found.append(next(filter(None, (precedes(first, second, depth) for first, second in ordered)), None))
         if found[-1] is None:

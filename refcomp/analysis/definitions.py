@@ -119,6 +119,7 @@ class StoreBlock:
         """Whether each element's terms come in the dictionary order of the reduce axes."""
         if [loop.var for loop in self.write.loops[self.depth :]] == list(self.values(self.reduce)):
             return True
+        # Look for two runs at one element of which the later has the earlier term.
         backwards = ascending(list(zip(self.later(self.reduce), self.values(self.reduce), strict=True)))
         return self._two_runs(self.spatial, backwards) is None
 
@@ -130,6 +131,7 @@ class StoreBlock:
         places = [*self.values(block.axes), *write.conditions]
         if write.in_while or not all(map(write.is_static, places)) or not only_sizes(places, besides=known):
             return f'Where block "{block.name}" runs depends on data.'
+        # A body that uses a loop's variable directly would change its meaning under other loops.
         for var in sorted(variables(block.init + block.body) - block.bindings.keys(), key=lambda var: var.name):
             if not var.is_size:
                 return f'Block "{block.name}" uses {var.name}, which is not one of its axes.'
@@ -157,6 +159,7 @@ class StoreBlock:
             if access.writes and access.block is not self.write.block:
                 other = f'block "{access.block.name}"' if access.block else "another statement"
                 return f"{store.buffer.name} is also written by {other}."
+        # Only a reduction may read its own buffer, and only the element that it accumulates.
         carried = [load for load in find(store, Load) if load != target or not block.init] + find(block.init, Load)
         for load in carried:
             if load.buffer == store.buffer:
@@ -166,6 +169,7 @@ class StoreBlock:
     def _shared_element(self) -> str | None:
         """Two points of the spatial axes that write one element, so that the last to run would decide it."""
         axes = [axis for axis in self.spatial if axis.extent != ONE]
+        # The usual case needs no proof: every axis is an index by itself.
         if all(axis.var in self.store.indices for axis in axes):
             return None
         probe = replace(self.write, indices=self.store.indices, loops=tuple(box_loops(self.spatial)), conditions=())
@@ -181,6 +185,7 @@ class StoreBlock:
         name = f'the reduction of block "{self.block.name}"'
         if twice := self._two_runs(axes, TRUE):
             return f"In {name}, the term at {twice} is added more than once."
+        # For each run, every point of the reduce axes must also be run at the same spatial point.
         terms = [For(Var(f".{axis.var.name}"), axis.extent, ()) for axis in self.reduce]
         wanted = [*self.values(self.spatial), *(loop.var for loop in terms)]
         domain = Domain([*inner, *terms], write.conditions)

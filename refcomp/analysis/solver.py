@@ -63,6 +63,7 @@ class _Encoder:
     def name(self, atom: Expr) -> str:
         if atom not in self.names:
             name = self.names[atom] = f"x{len(self.names)}"
+            # A select is piecewise affine, so it can be said exactly.
             if isinstance(atom, Op) and atom.name in CHOICES and atom.dtype is INDEX:
                 test, yes, no = self.formula(atom.args[0]), self.value(atom.args[1]), self.value(atom.args[2])
                 self.definitions.append(f"(({test} and {name} = {yes}) or (not ({test}) and {name} = {no}))")
@@ -74,6 +75,7 @@ class _Encoder:
 
     def value(self, expr: Expr) -> str:
         form = self.rules.linear(expr)
+        # isl's integers are unbounded and the IR's wrap, so a sum that may overflow is left uninterpreted.
         return self.form(form) if self.rules.fits(form) else self.name(expr)
 
     def form(self, form: Linear) -> str:

@@ -16,7 +16,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -30,6 +29,7 @@ from refcomp.gate.subjects import Arrays, Compile, Subject, whole
 from refcomp.gate.tester import Decided, Policy, Tester
 from refcomp.gate.verdict import Verdict, Witness
 from refcomp.interp.program import Program
+from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.limits import bounded
 from refcomp.spec.validity import validate
@@ -48,25 +48,28 @@ SHOWN_LINES = 40
 @progress.doing("verifying")
 @compiling()
 @bounded()
-def verify(before: Any, after: Any, compile: Compile | None = None) -> Verdict:
+def verify(before: object, after: object, compile: Compile | None = None) -> Verdict:
     """`refcomp.verify`, which passes in the compiler that large programs are run whole with."""
-    programs = [getattr(program, "func", program) for program in (before, after)]
-    for program in programs:
+    programs: list[Func | Graph] = []
+    for program in (getattr(each, "func", each) for each in (before, after)):
         if isinstance(program, Func):
             validate(program)
-    funcs, policy = _as_funcs(programs, replace(VERIFY, compile=compile))
-    return compare(*funcs, policy)
+        elif not isinstance(program, Graph):
+            raise Error(f"only a func, a Schedule or one graph can be compared, not {type(program).__name__}")
+        programs.append(program)
+    return _compare(programs, replace(VERIFY, compile=compile))
 
 
 @progress.doing("replaying a step")
-def replay(before: Any, after: Any, exact: bool, what: str, compile: Compile | None = None) -> Verdict:
+def replay(
+    before: Func | Graph, after: Func | Graph, exact: bool, what: str, compile: Compile | None = None
+) -> Verdict:
     """Check the step `what`, and raise a CompilerBug if it changed the bits or, unless `exact`, the value.
 
     It warns if the verdict is undecided, as when `before` traps on every input or is too large to interpret.
     With a way to `compile` both, large programs run whole to choose the sample.
     """
-    funcs, policy = _as_funcs([before, after], replace(REPLAY, exact=exact, compile=compile))
-    if (verdict := compare(*funcs, policy)).witness:
+    if (verdict := _compare([before, after], replace(REPLAY, exact=exact, compile=compile))).witness:
         changed = f"{what} changed the {'bits' if exact else 'meaning'} of {before.name}"
         raise CompilerBug(f"{changed}: {verdict.witness}\n{_reproducer(before, after)}")
     if not verdict:
@@ -143,26 +146,23 @@ def beyond_rounding(before: Func, after: Func, arguments: Arrays, sizes: Mapping
     return tester.subtle is not None
 
 
-def _as_funcs(programs: Sequence[Any], policy: Policy) -> tuple[tuple[Func, Func], Policy]:
+def _compare(programs: Sequence[Func | Graph], policy: Policy) -> Verdict:
     """A graph becomes a func of its inputs, outputs and constants. A func beside it gets the constants too."""
-    if graphs := [program for program in programs if not isinstance(program, Func)]:
-        with lazy_import():
+    funcs = [program for program in programs if isinstance(program, Func)]
+    if graphs := [program for program in programs if isinstance(program, Graph)]:
+        with lazy_import():  # it needs the operators, which are slow to import
             from refcomp.gate.graphs import as_funcs
-            from refcomp.spec.graph import Graph
-        for graph in graphs:
-            if not isinstance(graph, Graph):
-                raise Error(f"only a func, a Schedule or one graph can be compared, not {type(graph).__name__}")
-        funcs, constants = as_funcs(graphs)
-        extra, policy = tuple(funcs[0].params[at] for at in constants), replace(policy, constants=constants)
-        policy = replace(policy, folded=len({func.lowered for func in funcs}) > 1)
-        programs = [x.but(params=x.params + extra) if isinstance(x, Func) else funcs.pop(0) for x in programs]
-    card = {key: value for func in programs for key, value in func.annotations if key == "arch"}
-    if card:  # a func that names no GPU runs on the other's, since tensor cores round differently on each
-        programs = [func.with_annotations(card | dict(func.annotations)) for func in programs]
-    return (programs[0], programs[1]), policy
+        chains, constants = as_funcs(graphs)
+        policy = replace(policy, constants=constants, folded=len({func.lowered for func in chains}) > 1)
+        extra = tuple(chains[0].params[at] for at in constants)
+        funcs = [x.but(params=x.params + extra) if isinstance(x, Func) else chains.pop(0) for x in programs]
+    # A func that names no GPU runs on the other's, since tensor cores round differently on each.
+    if card := {key: value for func in funcs for key, value in func.annotations if key == "arch"}:
+        funcs = [func.with_annotations(card | dict(func.annotations)) for func in funcs]
+    return compare(funcs[0], funcs[1], policy)
 
 
-def _reproducer(before: Any, after: Any) -> str:
+def _reproducer(before: Func | Graph, after: Func | Graph) -> str:
     """What changed, and the files that show it again."""
     texts = str(before), str(after)
     old, new = (text.splitlines() for text in texts)

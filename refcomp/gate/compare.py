@@ -103,6 +103,7 @@ def _test(tester: Tester) -> Verdict:
     search.attempt(suspects[: search.runs])
     if suspects[search.runs :] and (doubted or coverage.new_signatures):
         tester.gaps.append("whole runs differ on more inputs than there is time to interpret")
+    # A proved step gets only a glance, and only if it added or removed a kind of decision.
     if tester.policy.trusts_first:
         if tester.subjects is tester.wholes and coverage.new_signatures:
             search.attempt(search.draws()[:4])
@@ -165,7 +166,7 @@ def _on_random_inputs(tester: Tester) -> list[Pair]:
         tester.vacuous = not tester.ran
         tester.give_up(f"{who} on every {'ordinary ' * bool(tester.ran)}input: {trap}")
     if tester.trapped:
-        tester.notes.append(f"{who} on {_listed(tester.trapped)} inputs")
+        tester.remarks.append(f"{who} on {_listed(tester.trapped)} inputs")
     return pairs
 
 
@@ -177,8 +178,10 @@ def _over_the_reals(tester: Tester, pairs: Sequence[Pair]) -> np.ndarray:
     doubtful = np.ones_like(pairs[0].differs) if any(residues.traps) else residues.differs
     tester.coverage.doubted |= bool(doubtful.any())
     for pair in pairs:
+        # Bounds are slow, so only draws whose bits differed get them, and the first if the field left a doubt.
         if pair.draw.kind != "special" and (pair.differs.any() or (pair is pairs[0] and doubtful.any())):
             tester.check_bounds(pair)
+    # With only sums, products and quotients, residues that differ prove that the values do.
     if residues.differs.any() and not residues.inconclusive:
         plainest = next((pair for pair in pairs if pair.differs.any()), pairs[0])
         tester.refute(f"the results differ over {GF}", residues, plainest)

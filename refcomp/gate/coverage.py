@@ -80,6 +80,7 @@ class Decision:
         if self.on_floats:
             most = float(ml_dtypes.finfo(self.op.args[0].dtype.numpy).max)
             return all(abs(arg.value) < most for arg in self.resolved.args if isinstance(arg, Const))
+        # An int8 is never below -128, so no search could take that test both ways.
         (low, high), (other_low, other_high) = (interval(arg, {}) for arg in self.resolved.args)
         possible = set(range(int(np.sign(float(low - other_high))), int(np.sign(float(high - other_low))) + 1))
         return all(side & possible for side in SIDES[self.op.name])
@@ -88,6 +89,7 @@ class Decision:
 def _decides(op: Op) -> bool:
     source = op.args[0].dtype
     if op.name == "cast":
+        # A cast to a float only rounds. One to a bool is a test, and one to an integer may truncate or wrap.
         return not op.dtype.is_float and source is not BOOL and (op.dtype is BOOL or not op.dtype.holds(source))
     return source is not BOOL and (op.name in (*ORDERING, *STEPPING) or (op.name == "div" and source.is_int))
 
@@ -117,11 +119,13 @@ class Boundaries:
         name, args = decision.op.name, decision.resolved.args
         targets: list[float] = [arg.value for arg in args if isinstance(arg, Const)]
         if name == "shr":
+            # `x >> n` first steps at 2^n. A narrowing cast steps at the ends of its dtype, and `round` at the halves.
             targets = [1 << min(max(int(shift), 0), 63) for shift in targets]
         elif name == "cast" and decision.op.dtype is not BOOL:
             targets = [1, -1, decision.op.dtype.highest, decision.op.dtype.lowest]
         elif len(args) == 1:
             targets = [0.5, 1.5, -0.5, 2.5] if name == "round" else [1, 0, -1]
+        # Breadth first, from each operand back through the arithmetic and the stores that feed it.
         pending = [(arg, target) for target in targets or [0] for arg in args]
         seen: dict[tuple[Expr, float], None] = {}
         for _ in range(MOST_DEPTH):  # a recurrence would go on for ever
@@ -163,7 +167,7 @@ class Boundaries:
 
 
 class Watch(Extension):
-    """Notes which way some decisions go in a run: the sign of a comparison, or which step a value is on."""
+    """Records which way some decisions go in a run: the sign of a comparison, or which step a value is on."""
 
     def __init__(self, watched: Iterable[Decision]) -> None:
         self.watched = {decision.op for decision in watched}
@@ -184,6 +188,7 @@ class Watch(Extension):
         def noting(at: int) -> Compute:
             def run(machine: Machine) -> Value:
                 values[at] = operands[at](machine)
+                # Operands are evaluated in order, so after the last one all are known.
                 if at == len(operands) - 1:
                     state = _state(op, [np.asarray(value) for value in values])
                     state = state if machine.mask is None else np.where(machine.mask, state, np.nan)
@@ -199,6 +204,7 @@ def _state(op: Op, args: Sequence[np.ndarray]) -> np.ndarray:
     if op.name in ORDERING:
         sign = np.subtract(args[0] > args[1], args[0] < args[1], dtype=np.float32)
         return np.where((sign != 0) | (args[0] == args[1]), sign, np.nan)
+    # A remainder jumps where its quotient does.
     name = {"mod": "div", "floormod": "floordiv"}.get(op.name, op.name)
     return apply(name, args, op.dtype).astype(np.float64)
 
@@ -282,13 +288,13 @@ class Coverage:
 
     # What the runs have reached
 
-    def note(self, side: int, states: States) -> None:
+    def record(self, side: int, states: States) -> None:
         """Enter a run of one func."""
         for op, state in states.items():
             if op.name in ORDERING and len(seen := self.signs[side, op]) < 3:
                 seen.update(sign for sign in (-1, 0, 1) if (state == sign).any())
 
-    def note_divergence(self, first: States, second: States) -> None:
+    def record_divergence(self, first: States, second: States) -> None:
         """Enter a run of both funcs on one draw, if their decisions correspond."""
         if len(self.decisions[0]) == len(self.decisions[1]):
             ops = [(x.op, y.op) for x, y in zip(*self.decisions, strict=True) if x.op in first and y.op in second]

@@ -114,6 +114,7 @@ def _repeated(flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def _pattern(count: int, dtype: DType, kind: str, limit: Limit, seed: int) -> np.ndarray:
     rng = np.random.default_rng([seed, *kind.encode()])
     if dtype is BOOL:
+        # Nearly all false, or nearly all true, so that `any` and `all` over a row can go either way.
         return rng.random(count) < {"rising": 0.02, "falling": 0.98}.get(kind, 0.5)
     if dtype.is_float and kind == FIELD:
         return rng.integers(-HALF, HALF + 1, count)

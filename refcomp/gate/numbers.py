@@ -94,6 +94,7 @@ class Field(Floats):
             return apply(name, [_sign(_residue(args[0] - args[1])), np.asarray(0)], BOOL)
         if name == "cast" and op.dtype is BOOL:
             return _sign(args[0]) != 0
+        # An uninterpreted function: equal operands give equal results, and nothing else is known of it.
         mixed = _hash(name, np.abs(args[0])) if name == "abs" else _hash(name, *args)
         return mixed if op.dtype.is_float else mixed.astype(op.dtype.numpy)
 
@@ -150,6 +151,7 @@ class Enclosure(Floats):
             return np.where(clear, np.where(exact == values[0], *errors), np.maximum(*errors))
         if name in ("add", "sub"):
             return self._of_sum(values[0], values[1] if name == "add" else -values[1], exact) + errors[0] + errors[1]
+        # (x + dx) * (y + dy) - x * y is x * dy + dx * (y + dy).
         if name in ("mul", "fma"):
             left, right = np.abs(values[0]), np.abs(values[1])
             spread = self._of_product(left, right) + left * errors[1] + errors[0] * (right + errors[1])
@@ -189,6 +191,7 @@ class Enclosure(Floats):
             bits = apply("bitcast", [values[0].astype(op.args[0].dtype.numpy)], op.dtype)
             return self.lift(bits) if op.dtype.is_float else bits
         if op.name == "cast" and op.dtype is not BOOL:
+            # The result is sure only if both ends of the interval give it.
             low, high = (apply("cast", [_moved(values[0], sign, errors[0])], op.dtype) for sign in (-1, 1))
             self.inconclusive |= bool((low != high).any())
         elif op.args[:1] != op.args[1:]:  # a test for NaN compares a value with itself, whatever its error

@@ -82,7 +82,7 @@ class Search:
             both = [self._states(side) for side in (0, 1)]
             if not draw.ordinary:  # those have been judged
                 self._judge(pair, promising=coverage.reached() > reached)
-            coverage.note_divergence(*both)
+            coverage.record_divergence(*both)
             for side, states in enumerate(both):
                 for op, state in states.items():
                     earlier, start = first.setdefault((side, op), (draw, state))
@@ -96,7 +96,7 @@ class Search:
 
     def _states(self, side: int) -> States:
         """Which way one func's decisions went in its last run, which now counts as covered."""
-        self.coverage.note(side, states := self._watches[side].states())
+        self.coverage.record(side, states := self._watches[side].states())
         return states
 
     def _bisect(self, side: int, op: Op, low: Draw, high: Draw, instance: int) -> None:
@@ -135,7 +135,7 @@ def screen(tester: Tester) -> tuple[Sample, list[Draw]]:
         if not tester.has_results(pair):
             continue
         tester.ran.append(draw.kind)
-        tester.notes.append(f"both ran whole{' as compiled code' * all(kernels)}")
+        tester.remarks.append(f"both ran whole{' as compiled code' * all(kernels)}")
         tester.same_bits &= not pair.differs.any()
         if pair.differs.any() and (tester.exact or draw.kind != "special"):
             suspects.append(pair.draw)

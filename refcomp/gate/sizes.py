@@ -66,6 +66,7 @@ def usual_sizes(sizes: Sequence[Var], params: Sequence[Buffer], more: Sequence[i
 def _steering(expr: Expr) -> Iterator[Expr]:
     """Indices at whose change of sign `expr` starts to act otherwise."""
     if isinstance(expr, Load):
+        # Where the index leaves its buffer, at either end.
         for index, extent in zip(expr.indices, expr.buffer.shape, strict=True):
             yield from (index - extent + 1, index)
     elif isinstance(expr, Op) and expr.name in (*COMPARISONS, "min", "max") and expr.args[0].dtype.is_float:
@@ -126,11 +127,13 @@ def critical_sizes(funcs: Sequence[Func], sizes: Sequence[Var]) -> tuple[list[Si
     is left out if both funcs have it, around the same arithmetic.
     """
     params, base = funcs[0].params, _near(sizes, range(5, 1 << 16, 2))
+    # A margin counts as shared only if the statement that it steers is the same in both.
     found = [{(x.anonymous, site.outline): x for site in sites(func) for x in _margins(site)} for func in funcs]
     unshared = {key for key, _ in found[0].keys() ^ found[1].keys()}
     chosen, missed = list[Sizes](), list[Sizes]()
     for key, margin in {key: margin for own in found for (key, _), margin in own.items()}.items():
         ways: dict[Hashable, list[Sizes]] = {}
+        # Grow each size alone, and then all together. The way with the fewest elements wins.
         for growing in dict.fromkeys([*((var,) for var in sizes), tuple(sizes)]):
             for state, choice in _thresholds(margin, base, growing, params).items():
                 ways.setdefault(state, []).append(choice)
@@ -157,6 +160,7 @@ def _solved(funcs: Sequence[Func], base: Sizes) -> Iterator[Sizes]:
         for site in sites(func):
             whole.append(_sized((x for x in parts(site.resolved) if x.dtype is BOOL), site.loops))
         found.append({condition.anonymous: condition for conditions in whole for condition in conditions})
+    # Keep the solver to sizes that can be run.
     small = [var <= int(MOST_AT_BOUND ** (1 / len(base))) // 2 for var in base]
     for own, other in (found, found[::-1]):
         for condition, loops in [condition for key, condition in own.items() if key not in other][:MOST_SOLVED]:

@@ -92,6 +92,7 @@ class Slice:
         # A private buffer has a copy for each outer iteration, so only writes in the kept ones can matter.
         placement = self.plan.placements.get(access.buffer)
         values = self._iterations(access, (placement.depth if placement else 0) if access.writes else None)
+        # The sets only grow, so equal counts mean that nothing has changed.
         state = [*map(len, values.values()), access.writes and np.count_nonzero(self.wanted[access.buffer])]
         if seen.get(access.order) == state:
             return False
@@ -136,6 +137,7 @@ class Slice:
 
     def _conditions(self, access: Access, values: Values) -> list[Expr]:
         """Narrow `values` by each condition alone. Returns those over the variables of the indices."""
+        # A loop whose extent depends on an outer one is taken at its longest, with a condition.
         ragged = [op("lt", loop.var, loop.extent) for loop in access.loops if variables(loop.extent) & values.keys()]
         conditions = [condition for condition in (*access.conditions, *ragged) if access.is_static(condition)]
         for condition in conditions:
@@ -185,6 +187,7 @@ def choose_sample(plan: Plan, budget: int, suspects: Mapping[int, int] | None = 
             places = [suspects[at], count - 1, 0] if suspects and at in suspects else [0, count - 1, anywhere]
             seeds[at] = np.array(places if count else [], np.intp)
     deepest = max((len(access.loops) for access in accesses(func)), default=0)
+    # Three elements, or two if even those take too much work. Then the shallowest cut that still fits.
     if (thinnest := Slice(plan, seeds)).work > budget:
         seeds = {at: places[:2] for at, places in seeds.items()}
         thinnest = Slice(plan, seeds)

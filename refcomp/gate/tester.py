@@ -62,7 +62,7 @@ class Tester:
         self.exact = policy.exact or not any(map(inputs.has_floats, self.funcs))
         self.kinds = inputs.KINDS + inputs.ORDERED_KINDS * any(map(inputs.picks_by_order, self.funcs))
         self.ladder = list(inputs.limit_ladder(self.funcs[0], shared[0].program.sizes))
-        self.notes: list[str] = []
+        self.remarks: list[str] = []
         self.gaps: list[str] = []
         """Reasons not to call the funcs equal, short of a witness."""
         self.ran: list[str] = []
@@ -139,7 +139,7 @@ class Tester:
             if finite_inputs:
                 self._unequal = self._unequal | pair.differs & pair.where(np.not_equal)  # -0.0 is 0.0 over the reals
                 if pair.where(lambda x, y: np.isfinite(x) != np.isfinite(y)).any():
-                    self.notes.append("on some finite inputs only one gives an infinity or NaN")
+                    self.remarks.append("on some finite inputs only one gives an infinity or NaN")
         if finite_inputs and not self.exact:
             self._defined = self._defined | pair.where(lambda x, _: x == x)
         return True
@@ -177,9 +177,9 @@ class Tester:
     # The verdict
 
     def verdict(self, status: Status, how: str, witness: Witness | None = None) -> Verdict:
-        """A verdict with the notes so far."""
+        """A verdict with the remarks so far."""
         sampled = self.subjects[0].extent
-        how = "; ".join([how, *dict.fromkeys(self.notes), *sampled])
+        how = "; ".join([how, *dict.fromkeys(self.remarks), *sampled])
         return Verdict(status, how, status == "tested" and self.same_bits, witness, bool(sampled))
 
     def give_up(self, how: str) -> NoReturn:

@@ -33,6 +33,7 @@ class IndexMap:
         try:
             params = inspect.signature(self.function).parameters.values()
             names = [param.name for param in params if param.kind is param.POSITIONAL_OR_KEYWORD]
+            # The trace prints the map with the user's own names, where there is one for each index.
             names = names if len(names) == rank else [f"i{at}" for at in range(rank)]
             self.inputs = tuple(map(Var, names))
             result = self.function(*self.inputs)

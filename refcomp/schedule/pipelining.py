@@ -72,6 +72,7 @@ def as_pipeline(loop: For) -> Pipeline:
         reads = {access.buffer for access in accesses(stmt) if not access.writes} - ir.allocated(stmt)
         return bool(results(stmt)) and results(stmt) <= set(tiles) and reads.isdisjoint(changing)
 
+    # The fetch is the longest prefix of statements that depend on nothing that an iteration computes.
     count = next((place for place, stmt in enumerate(body) if not fetches(stmt)), len(body))
     fetch, compute = body[:count], body[count:]
     if not fetch:

@@ -174,6 +174,7 @@ class Schedule:
         """Take the steps of a trace, or of its Python or JSON text. If one fails, none is taken."""
         if not isinstance(text, str | Trace):
             raise ScheduleError(f"run takes a trace or its text, not a {type(text).__name__}")
+        # The steps are taken in a copy, whose state becomes this one's only if all are accepted.
         attempt = self.copy()
         names = [*PRIMITIVES, *ALIASES, "enter_postproc"]
         try:

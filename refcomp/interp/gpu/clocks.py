@@ -93,6 +93,7 @@ class Clocks:
         """Trap unless every access that shares an element with `new`, one of them writing, comes before it."""
         places = np.asarray(new.site.active + new.offset) % memory.storage.stride
         new.span = low, high = int(places.min()), int(places.max())
+        # What all of the new access's agents have seen. Only an access that is not before that needs a closer look.
         known = self.known[new.agents].min(axis=0).tolist()
         # The threads of one store can collide with each other.
         if new.writes and type(new.who) is np.ndarray:

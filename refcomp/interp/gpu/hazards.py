@@ -64,6 +64,7 @@ class Hazards:
 
     def _order(self, warps: Warps, memory: Memory, site: Site, offset: int, writes: bool) -> Event | None:
         """Check an access of specialised warps against the earlier ones."""
+        # wgmma reads registers asynchronously, so a fence must order it after plain code's use of them.
         if self.wgmma and memory in warps.unfenced:
             warps.fail("async", f"{self.buffer.name} was used by plain code, with no wgmma fence since", self.place)
         if self.buffer.scope == "wgmma" and not self.wgmma:
@@ -106,6 +107,7 @@ def wait(machine: GpuMachine, pending: int, queue: str, place: Place) -> None:
     """Complete the older groups of each active thread. Their accesses happen now, as far as other threads can tell."""
     threads, remaining = thread_level(machine), []
     for access in machine.in_flight:
+        # `wait(n)` leaves the n newest committed groups under way.
         ready = np.asarray(access.group < machine.committed.get(queue, 0) - pending) & (access.queue == queue)
         ready = ready if machine.mask is None else ready & machine.mask
         if threads and access.chosen:

@@ -97,6 +97,7 @@ class Warps(GpuMachine):
         """Wait for the other warps of the block, or of a run of `count` threads."""
         block, size = self.block, count // WARP or self.clocks.warps
         here = self.whole_warps(place)
+        # A named barrier joins each aligned run of `size` warps by itself.
         for start in np.unique(here // size) * size:
             key = int(start), count
             block.waiting[key] = gathered = block.waiting.get(key, set()) | {*here[here // size == start // size]}
@@ -201,6 +202,7 @@ class Scheduler:
             if self.error:
                 raise self.error
         finally:
+            # Wake every coroutine that still waits, so that its Python thread unwinds and ends.
             self.error = self.error or _Abandoned()
             for group in self.groups:
                 group.wakeup.release()

@@ -132,6 +132,7 @@ class Site:
         address, mask = self._packed
         if type(value) is np.ndarray:
             shape = np.shape(address if mask is None else mask)
+            # The value varies along a lane axis that the address does not, so those lanes collide.
             if value.shape != shape and (whole := np.broadcast_shapes(shape, value.shape)) != shape:
                 return Site(np.broadcast_to(self.address, whole), self.mask).put(data, offset, value)
             if mask is not None:

@@ -184,6 +184,7 @@ class Plan:
             for loop in store.loops[depth:]:
                 key = loop_key(loop, store.stmt)
                 self.written[key].add(buffer)
+                # An index that comes from data may differ in each lane, so that loop is tried as lanes.
                 repeats = loop.var not in used and used.isdisjoint(store.data)
                 if repeats and (self.stops or not loop.concurrent):
                     self.serial.add(key)

@@ -59,6 +59,7 @@ def mapped_shape(indices: Sequence[Expr], loops: Sequence[For]) -> tuple[Expr, .
         reach = sweep(probe, index, {loop.var for loop in loops})
         if reach is None or probe.simplifier.span(reach[0])[0] < 0:
             raise Refusal(f"The index {index} can be negative or too large.", "Add an offset, or use smaller factors.")
+        # `i % 4` gets 4 places even where i < 3, so that a tile is always whole.
         remainder = quotient_or_remainder(index, "floormod")
         extent = Const(remainder[1]) if remainder else reach[0].plus(reach[1]).plus(1).expr()
         shape.append(ZERO if isinstance(extent, Const) and extent.value < 0 else extent)

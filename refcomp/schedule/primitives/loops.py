@@ -95,6 +95,7 @@ def split(
     for inner in loops[1:]:
         value = value * inner.extent + inner.var
     around = [*outer, *loops]
+    # The guard stays only if the factors may overshoot the extent.
     body = edit.restrict(substitute(loop.body, {loop.var: value}), edit.open_parts([value < loop.extent], around))
     return Edit(edit.replace(func, loop, ir.nest(loops, edit.tidy(body, around))), loops)
 
@@ -163,6 +164,7 @@ def resorting_rounds(func: Func, chain: Sequence[For], keys: Sequence[Expr]) -> 
 def reorder(func: Func, *ordered_loops: For) -> Edit:
     """Put some loops of a nest in this order. It rounds only if the terms of a floating-point sum change order."""
     _distinct(ordered_loops, 0)
+    # The loops that are named swap among their own places, and those between them stay.
     given = sorted(ordered_loops, key=lambda loop: len(edit.path_to(func, loop)))
     perfect_nest(func, given, False)
     if list(ordered_loops) == given:

@@ -105,6 +105,7 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     body = nest([loop.but(extent=extents[loop.var]) for loop in loops], (new,))
     result = edit.replace(func, top, before + body + after)
     result = result.but(scratch=(*func.scratch, *(load.buffer for load in staged.values())))
+    # Where an extent is 0 the block reads nothing, so its copies must not fault there either.
     runs = edit.open_parts([axis.extent > 0 for axis in block.axes], around)
     for copy in edit.blocks_in(before + after) if runs != TRUE else ():
         if faulty(result, motion.store_block(result, copy).inputs):  # at sizes where the block does not run

@@ -39,6 +39,7 @@ def _moved(old: StoreBlock, loop: For, region: Region, index: int) -> Edit:
     writers = [access.stmt for access in accesses(func) if access.writes and access.buffer in inputs]
     makers = edit.places(func, around, writers)
     first = max((at + 1 for at in makers if at < last), default=0)
+    # It may stand anywhere after the last producer, and before the first consumer.
     place = {-1: last, -2: first}.get(index, index)
     if not first <= place <= last:
         raise Refusal(f"The index is {index}.", f"Give -1, -2, or a position from {first} to {last}.")
@@ -66,6 +67,7 @@ def compute_at(
     inner = inner_vars(reads, len(around))
     if old.store.buffer.scope == "shared":  # the threads fill one tile together, so their loops count as inner
         inner |= {outer.var for outer in around if outer.thread and outer.thread not in BLOCK_AXES}
+    # For each read, the point of the axes that writes its element. The box holds all of those.
     wanted = [(read, regions.solved(block.axes, old.store.indices, read.indices)) for read in reads]
     axes = list(wanted[0][1])
     box = regions.axis_window(axes, [(read, list(values.values())) for read, values in wanted], inner)

@@ -101,6 +101,7 @@ def _tiles(random: Random, extent: int, count: int, last: int) -> list[int]:
     """`count` factors of `extent`. With more than one, the last is at most `last`."""
     tiles, primes = [1] * count, _primes(extent)
     for prime in random.sample(primes, len(primes)):
+        # Each prime goes to a random tile, but not to the last if that would pass its limit.
         tiles[random.randrange(count - (count > 1 and tiles[-1] * prime > last))] *= prime
     return tiles
 
@@ -132,6 +133,7 @@ def sample_perfect_tile(
 ) -> Edit:
     """`n` factors whose product is a loop's extent. A `max_innermost_factor` of -1 sets no limit on the last."""
     extent = _extent(loop, n) or 1
+    # The remainder turns -1 into a limit that nothing reaches.
     return _tiling(func, loop, n, decision, _tiles(random, extent, n, max_innermost_factor % 2**63))
 
 
@@ -158,6 +160,7 @@ def sample_compute_location(func: Func, random: Random, block: Block, decision: 
     places: list[For | Location] = [Location.INLINE, Location.ROOT]
     places += [loop for consumer in edit.consumers(func, block)[:1] for loop in edit.loops_around(func, consumer)]
     if decision is None:
+        # Try the places in a random order, and keep the first that can be proved.
         for decision in random.sample(range(-2, len(places) - 2), len(places)):
             with suppress(Refusal):
                 compute_at(func, block, places[decision + 2], preserve_unit_loops=True)

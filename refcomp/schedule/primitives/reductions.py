@@ -106,6 +106,7 @@ def hoisted_init(func: Func, block: Block, loop: For) -> Body:
     early_init(func, block, loop)
     first = all_zero(axis.value for axis in block.reduce_axes)
     body = substitute(block.init, {axis.var: ZERO for axis in block.reduce_axes})
+    # With no terms, the init must still run, so limits on the terms do not guard it.
     summed = _may_be_empty(func, block)
     guard = all_of([_without_limits(func, block, summed), first])
     init = Block(Namer(func).block(f"{block.name}_init"), block.other_axes, body, guard)
@@ -154,6 +155,7 @@ def separate_loops(found: StoreBlock, loop: For) -> str | None:
     for part in mixed:
         if not only_sizes(part, besides=summed) or not only_sizes(loop.extent):
             return f"{part} ties the reduction to another loop."
+    # The partial results start where the loops are all 0, so the old init must have run just there.
     start = {var: ZERO for var in summed}
     tests = [all_zero(values) for values in ([axis.value for axis in block.reduce_axes], summed)]
     first = substitute(all_of([tests[0], block.guard, *(each.extent > 0 for each in loops)]), start)
