@@ -5,7 +5,7 @@ a back end's rules in turn.
 """
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction, contraction
 from refcomp.schedule.library.patterns import Stage, is_fixed, stage_named, stages
 from refcomp.schedule.library.rules import Rule, RuleRunner, require

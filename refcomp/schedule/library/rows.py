@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.patterns import Stage, nests_from, readers
 from refcomp.spec.expr import Load
 from refcomp.spec.ir import For, Func, Store

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import ROW, Contraction
 from refcomp.schedule.library.patterns import Stage, axis_of, epilogue, ready_epilogue, stage_named
 from refcomp.schedule.library.rules import require

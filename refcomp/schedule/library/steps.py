@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from refcomp.schedule import Schedule
-from refcomp.schedule.arguments import Handle
+from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import fusable
 from refcomp.schedule.library.patterns import Stage, private_producer, stage_named
 from refcomp.spec.access import ranges_of
