@@ -24,6 +24,7 @@ RESULTS = {
         "cpu",
         "tests/project/test_conformance.py -k instruction_table",
     ),
+    "rule": ("short_sums", None, None, None),
     "back end": ("reorder", None, "walk", None),
 }
 """What each recipe adds, the page that must gain it, a target that must pass it, and the other tests that watch it."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from refcomp.driver.compiler import Compiler
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.entry import emit
+from refcomp.jit_cpu.rules import RULES
 from refcomp.jit_cpu.target import CpuTarget, host
 from refcomp.spec.backend import Plan, Slot, Step
 from refcomp.spec.ir import For, If, LoopKind, statements
@@ -327,3 +329,25 @@ def test_a_sum_that_may_be_empty_is_tiled_with_its_epilogue():
     a, b = random((33, 7), (37, 7))
     assert "contraction: tiles" in kernel.report
     assert_close(kernel(a, b), np.tanh(a.astype(np.float64) @ b.T))
+
+
+def test_columns_that_vary_in_whole_panels_need_no_padding():
+    func = program(einsum("ik,jk->ij")[0], (30, 12), (te.var("n", bound=3) * 192, 12))
+    kernel, (a, b) = refcomp.build(func), random((30, 12), (384, 12))
+    assert "contraction" in taken(kernel.report) and "x1_pad" not in str(kernel.program)
+    assert_close(kernel(a, b, n=2), a.astype(np.float64) @ b.T)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [(NARROW, "dot_4x"), ("cortex-m4", "smlad")])
+def test_two_integer_products_that_meet_in_one_epilogue_both_get_the_instruction(target, instruction):
+    shapes = (17, 6), (6, 5), (6, 5)
+    func = program(lambda x, g, u: ops.matmul(x, g, "int32") - ops.matmul(x, u, "int32"), *shapes, dtype="int8")
+    kernel, (x, gate, up) = refcomp.build(func, target), ((array * 30).astype("int8") for array in random(*shapes))
+    assert kernel.report.count(instruction) == 2
+    assert (kernel(x, gate, up) == x.astype(int) @ gate - x.astype(int) @ up).all()
+
+
+def test_every_rule_has_its_row_in_the_docs():
+    docs = Path(__file__).parents[2] / "docs"
+    text = "".join((docs / page).read_text("utf-8") for page in ("internals/cpu.md", "guides/arm.md"))
+    assert [rule.__name__ for rule in RULES if f"\n| {rule.__name__.replace('_', ' ')} |" not in text] == []

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from refcomp.jit_cpu.rules.costs import operations, trips
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule.library import COLUMN, ROW, TERM, Im2col, Options, Schedule, Stage, is_fixed, require, steps
-from refcomp.schedule.library.contractions import Contraction, contraction
+from refcomp.schedule.library import Im2col, Options, Schedule, Stage, is_fixed, require, steps
+from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction, integer_product
 from refcomp.schedule.library.patterns import private_producer, producer, ready_epilogue
 from refcomp.spec.expr import Load, substitute
 from refcomp.spec.instructions.arm import SDOT, SMLAD, SMLAD_1X4, SMLAD_2X2, Dot
@@ -91,9 +91,7 @@ def _in_place(found: Contraction, tile: Tile) -> bool:
 
 def _weights_right(stage: Stage, options: Options) -> Contraction:
     """The stage as a product whose right factor is the weights: a constant, or else the one without a window."""
-    found = require(contraction(stage), "it is not a sum of products")
-    require(not found.batch, "it is not a matrix product, or a convolution in one group")
-    require(found.is_int32_dot, "it is not an int32 sum over two arrays")
+    found = integer_product(stage)
     ranks = [(x.buffer.name in options.constants, stage.indexing(x) is not None) for x in (found.left, found.right)]
     found = found.swapped() if ranks[0] > ranks[1] else found
     fixed = is_fixed(*(loop for loop in stage.loops if loop not in found.rows[:1]))

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule.library import Options, Stage, contraction, is_fixed, most
+from refcomp.schedule.library import Options, Stage, is_fixed, most
+from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import indexed_by
 from refcomp.spec import elementary
 from refcomp.spec.dtypes import INDEX
@@ -150,7 +151,8 @@ def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, opt
             packings[load] = _packing(stage, load, down, target, options)
     packed = {load: cycles for load, cycles in packings.items() if cycles is not None}
     costs = {load: 1 if load in packed else access_cost(stage, load, across, target) for load in stage.loads}
-    work, finish = 1 if contraction(stage) else operations(stage) or 1, access_cost(stage, stage.store, across, target)
+    work = 1 if as_contraction(stage) else operations(stage) or 1
+    finish = access_cost(stage, stage.store, across, target)
     width, steps = lanes(stage, target), trips(*stage.reduce)
     held = sum(load not in tall for load in vectors) if down else 0  # operands that stay in registers down the rows
 

@@ -46,14 +46,12 @@ def _given_lanes(cursor: Cursor, written: Stage, rows: int) -> _Sweep:
     return _Sweep(vectorize_lanes(cursor, loops, rows), trips(*own))
 
 
-def _chosen_lanes(
-    sch: Schedule, block: Handle, written: Stage, rows: int, target: CpuTarget, options: Options
-) -> _Sweep:
+def _chosen_lanes(cursor: Cursor, rows: int, target: CpuTarget, options: Options) -> _Sweep:
     """Give a reduction the lanes of a few registers. Those are combined into one register, and then within it."""
+    sch, stage = cursor.sch, cursor.stage
     if target.has_fma:
-        steps.use_fma(sch, written)
-    cursor = Cursor(sch, block)
-    row, width = contiguous_tail(cursor.stage, cursor.stage.reduce), lanes(cursor.stage, target)
+        steps.use_fma(sch, stage)
+    row, width = contiguous_tail(stage, stage.reduce), lanes(stage, target)
     usual = 4 if trips(*row) >= 16 * width and rows == 1 else 1  # several chains hide the latency, as several rows do
     registers = options.knob("partials", [usual, *(n for n in (1, 2, 4, 8) if 2 * n * width <= trips(*row))])
     tree = [4] * (width > 4 and trips(*row) <= 64 * width)  # a short row would wait on the chain through its lanes
@@ -61,7 +59,7 @@ def _chosen_lanes(
     for count in dict.fromkeys([registers * width, width, *tree]):
         partial = Cursor(sch, make_lanes(sch, loop, count))
         sweeps.append(_Sweep(vectorize_lanes(partial, partial.stage.loops[-1:], rows), count))
-        loop = sch.get_loops(block)[-1]
+        loop = sch.get_loops(cursor.block)[-1]
     return sweeps[0]
 
 
@@ -123,7 +121,7 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
         elif combines_lanes(each, group.stages):
             sch.unroll(sch.get_loops(block)[-1])
         elif each.reduce:
-            sweeps[each] = _chosen_lanes(sch, block, each, together, target, options)
+            sweeps[each] = _chosen_lanes(Cursor(sch, block), together, target, options)
         elif (loops := vectorize_map(sch, block, target, group.depth)[0]) and interleaving(sch.get(loops[-1])) > 1:
             sweeps[each] = _Sweep(loops[-1], 1)
         elif loops and operations(each) <= 4 and trips(sch.get(loops[-1])) >= 16 * lanes(each, target):

@@ -11,8 +11,8 @@ from refcomp.jit_cpu.rules.costs import Tiling, lanes, tilings, trips
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget
-from refcomp.schedule import library
 from refcomp.schedule.library import Cursor, Direct, Handle, Options, Schedule, Stage, is_fixed, most, require, steps
+from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import axis_of, indexed_by
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval, quotient_or_remainder
@@ -37,7 +37,7 @@ TILES = 12
 
 def contraction(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """Matrix products and convolutions, in any layout."""
-    require(library.contraction(stage), "it is not a sum of products")
+    require(as_contraction(stage), "it is not a sum of products")
     require(not suits_rows(stage, target, options), "a dot product for each output is quicker")
     return window(sch, stage, target, options)
 
@@ -55,7 +55,7 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     for load in gemm.tiling.packed:
         gemm.pack(load)
     gemm.vector_kernel()
-    if target.has_caches and library.contraction(gemm.stage):
+    if target.has_caches and as_contraction(gemm.stage):
         gemm.unroll_and_prefetch()
     use_threads(sch, shareable, gemm.tiling.cycles)
     return outcome
@@ -106,8 +106,8 @@ class _BlockedGemm(Direct):
         with suppress(ScheduleError):  # an index of a window cannot be padded
             self.padding = self.pad(tiling.across, tiling.width)
             loads = dict(zip(before.loads, self.stage.loads, strict=True))
-            across, packed = self.stage.loops[before.loops.index(tiling.across)], tuple(map(loads.pop, tiling.packed))
-            self.tiling = replace(tiling, across=across, shared=packed[0], packed=packed)
+            across, packed = self.stage.loops[before.loops.index(tiling.across)], [loads[x] for x in tiling.packed]
+            self.tiling = replace(tiling, across=across, shared=loads[vectors[0]], packed=tuple(packed))
 
     def _block_sizes(self, tiling: Tiling, shared: Load, rows: int) -> tuple[int, int]:
         """How many panels fit in a block; and how many terms make a slab, or 0 if a block takes them all."""
@@ -116,9 +116,7 @@ class _BlockedGemm(Direct):
         fits, packed = panels * terms * line <= room, shared in tiling.packed
         if packed and self._is_constant(shared):
             # The weights pass through once. If all else stays in L2 meanwhile, a block need hold only one panel.
-            others = [load.buffer for load in stage.loads if load != shared] + [stage.store.buffer] * (
-                terms <= SHORT_SUM
-            )
+            others = [x.buffer for x in (stage.accesses if terms <= SHORT_SUM else stage.loads) if x != shared]
             batches = trips(*stage.spatial) // (rows * trips(tiling.across))
             room = 0 if sum(map(footprint, others)) // batches <= room else room if fits else room // 2
         elif not fits and is_fixed(*stage.reduce) and stage.stride(shared, tiling.across) == 1:
@@ -219,9 +217,8 @@ class _BlockedGemm(Direct):
             sch.unroll(loops.pop())
             terms = most(last)
         elif most(last) >= STREAMS:
-            sch.annotate(
-                loops[-1], UNROLL_BY, knob("unroll", [8 if is_short else 4 if updates <= 16 else 2, 1, 2, 4, 8])
-            )
+            usual = 8 if is_short else 4 if updates <= 16 else 2
+            sch.annotate(loops[-1], UNROLL_BY, knob("unroll", [usual, 1, 2, 4, 8]))
         if self.weights and not self.slabs and self.panel_width == tiling.width and knob("prefetch", [True, False]):
             # Each row of tiles fetches its share of the next block. Rows that vary are taken to be half as many.
             rows, line = list(map(sch.get, self.rows)), tiling.width * self.weights.dtype.bytes

@@ -12,7 +12,8 @@ from refcomp.jit_cpu.rules.costs import access_cost, aliases_in_l1, lanes, tilin
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule.library import Direct, Handle, Options, Schedule, Stage, contraction, require, steps
+from refcomp.schedule.library import Direct, Handle, Options, Schedule, Stage, require, steps
+from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import indexed_by
 from refcomp.spec.dtypes import F32
 from refcomp.spec.expr import Load, variables
@@ -32,7 +33,7 @@ def _copy(tiled: Direct, load: Load) -> Handle:
 
 def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """A few vectors by a matrix whose rows run along the sum, where a packed copy would not pay."""
-    require(contraction(stage) and stage.store.buffer.dtype is F32, "it is not a sum of float32 products")
+    require(as_contraction(stage) and stage.store.buffer.dtype is F32, "it is not a sum of float32 products")
     best = require(tilings(stage, target, options), "it has one output")[0]
     across, last, width = best.across, stage.reduce[-1], lanes(stage, target)
     # The operands that the best register tile would have to gather.

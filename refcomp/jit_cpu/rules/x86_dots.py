@@ -9,8 +9,8 @@ from refcomp.jit_cpu.annotations import PREFETCH
 from refcomp.jit_cpu.rules.costs import LATENCY, pieces, trips
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule.library import Contraction, Direct, Handle, Options, Schedule, Stage, is_fixed, require, steps
-from refcomp.schedule.library.contractions import contraction
+from refcomp.schedule.library import Direct, Handle, Options, Schedule, Stage, is_fixed, require, steps
+from refcomp.schedule.library.contractions import Contraction, integer_product
 from refcomp.schedule.library.patterns import axis_of, producer
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.dtypes import I32
@@ -27,9 +27,8 @@ TILES = 6
 
 def _channels_last(stage: Stage, options: Options) -> Contraction:
     """The stage as a product whose activations are contiguous along the terms, and whose result along the columns."""
-    found = require(contraction(stage), "it is not a sum of products")
-    require(len(found.columns) == 1 and not found.batch, "it is not a matrix product, or a convolution in one group")
-    require(found.is_int32_dot, "it is not an int32 sum over two arrays")
+    found = integer_product(stage)
+    require(len(found.columns) == 1, "its columns are not one loop")
     (column,), term, axes = found.columns, stage.reduce[-1], stage.indexing(found.right) or ()
     require(is_fixed(column, *stage.reduce) and trips(*stage.loops), "its weights have no fixed size")
     along = found.left.indices[-1] == term.var and stage.store.indices[-1] == column.var

@@ -68,7 +68,7 @@ def flash_attention(found: Attention, gpu: Gpu, options: Options, sch: Schedule)
     """A block takes a tile of queries, and its producer streams the keys and values past them."""
     require("sm_90a" in gpu.features, "the card has no wgmma")
     require(not options.strict, ROUNDS)
-    # Q and K run along their terms. The weights stay in registers, and V runs along its columns.
+    # wgmma's operand orders: Q and K run along their terms (k), the weights are in registers (r), V along columns (n).
     fetches, products = (found.queries, found.keys, found.values), {found.scores: "kk", found.sums: "rn"}
     handles = {block: sch.get_block(block.name) for block in (*fetches, *products, *found.others, found.result)}
     (queries,), (keys,), (values,) = map(written, fetches)

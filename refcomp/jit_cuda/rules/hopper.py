@@ -90,13 +90,14 @@ def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     return f"{tiling}, {_schedule(sch, found, tiling, gpu, options)}"
 
 
+def _layout(found: Contraction, load: Load, axis: int) -> tuple[int, int]:
+    """The axes of an operand's tile. wgmma takes the terms last ("K-major"), or for 16-bit types alone, either way."""
+    transposed = load.dtype.bytes == 2 and found.is_contiguous(load, axis) and not found.is_contiguous(load, TERM)
+    return (TERM, axis) if transposed else (axis, TERM)
+
+
 def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, options: Options) -> str:
-    # wgmma takes tiles that run along the terms ("K-major"). For 16-bit types alone, it also takes their transposes.
-    dtype, sides = found.left.dtype, ((found.left, ROW), (found.right, COLUMN))
-    k_major = [
-        dtype.bytes != 2 or found.is_contiguous(x, TERM) or not found.is_contiguous(x, axis) for x, axis in sides
-    ]
-    layouts = [(axis, TERM) if along else (TERM, axis) for axis, along in zip((ROW, COLUMN), k_major, strict=True)]
+    dtype, layouts = found.left.dtype, (_layout(found, found.left, ROW), _layout(found, found.right, COLUMN))
     gemm = Im2col(sch, found, layouts, [*tiling.shape, ROW_BYTES // dtype.bytes])
     gemm.inline_neighbours()
     fetches = [_fetch(gemm, copy, options) for copy in gemm.operands]
@@ -116,7 +117,7 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     sch.unroll(part)
     bind_fragment(sch, fragment)
     copy_tile(sch, out, "store")
-    wgmma = wgmma_name(tiling.width, dtype, "mk"[k_major[0]] + "nk"[k_major[1]])
+    wgmma = wgmma_name(tiling.width, dtype, "".join("mnk"[fast] for _, fast in layouts))
     starter, *fragment = gemm.instruction_kernel(wgmma, 3)
     bind_fragment(sch, fragment)
     engines = [copy_tile(sch, fetch, "load") for fetch in fetches]

@@ -92,9 +92,8 @@ def _bind_independent(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:
     if volume(loops) > 1:
         with suppress(ScheduleError):
             handles = [sch.get_loop(loop.var.name) for loop in loops]
-            *grid, _ = bind_threads(
-                sch, handles, {"threadIdx.x": _threads(loops) if alone else min(volume(loops), BLOCK)}
-            )
+            threads = _threads(loops) if alone else min(volume(loops), BLOCK)
+            *grid, _ = bind_threads(sch, handles, {"threadIdx.x": threads})
             bind_blocks(sch, grid * alone)
             yield loops[0].var.name
     elif isinstance(nest, For):  # only a block's threads can meet at a barrier between this loop's iterations

@@ -9,7 +9,7 @@ from math import ceil, prod
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
-from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction, contraction
+from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction, as_contraction
 from refcomp.schedule.pipelining import STAGES
 from refcomp.spec.instructions.wmma import PRODUCTS, SIDE, SPELLING
 from refcomp.spec.ir import WARP
@@ -49,7 +49,7 @@ THREAD_TILINGS = (
 
 def worth_tiling(stage: Stage) -> Contraction:
     """A stage as a contraction that is large enough for tiles, and has one axis of terms."""
-    found = require(contraction(stage), "not a sum of products")
+    found = require(as_contraction(stage), "not a sum of products")
     sides = [volume(loops) for loops in (found.rows, found.columns, stage.reduce)]
     require(min(sides) >= LEAST_SIDE and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
     require(len(found.terms) == 1, "its sums run over more than one size parameter")
@@ -113,10 +113,8 @@ def _choose(tilings: Sequence[Tiling], found: Contraction, options: Options) -> 
     rows, columns, outputs = volume(found.axes[ROW]), volume(found.axes[COLUMN]), volume(found.stage.spatial)
     fit = [*(x for x in tilings[:-1] if 2 * rows > x.shape[0] and 2 * columns > x.shape[1]), tilings[-1]]
     tiling = options.knob("tiling", [next((x for x in fit if outputs >= ENOUGH_BLOCKS * prod(x.shape)), fit[-1]), *fit])
-    workers = (
-        min(tiling.workers[0], ceil(rows / tiling.part[0])),
-        min(tiling.workers[1], ceil(columns / tiling.part[1])),
-    )
+    (down, across), (height, width) = tiling.workers, tiling.part
+    workers = min(down, ceil(rows / height)), min(across, ceil(columns / width))  # none is left with only padding
     return replace(tiling, workers=workers, stages=options.knob("stages", [tiling.stages, 2, 3, 4]))
 
 

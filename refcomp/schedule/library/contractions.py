@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from refcomp.schedule.library.patterns import Stage, is_fixed
+from refcomp.schedule.library.rules import require
 from refcomp.spec.access import update_of
 from refcomp.spec.dtypes import I32, DType
 from refcomp.spec.expr import ONE, TRUE, Expr, Load, Op, variables
@@ -55,18 +56,12 @@ class Contraction:
         """Whether an operand's neighbours along one of the `axes` are neighbours in memory."""
         return self.stage.stride(load, self.axes[axis][-1]) == 1
 
-    @property
-    def is_int32_dot(self) -> bool:
-        """Whether it multiplies and adds two different arrays in int32, as integer dot-product instructions do."""
-        dtypes = {node.dtype for node in find(self.stage.store.value, Op) if find(node, Load)}
-        return dtypes == {I32} and self.left.buffer != self.right.buffer
-
     def fits(self, left: DType, right: DType) -> bool:
         """Whether an instruction's operands, of these dtypes, hold every value of the factors."""
         return left.holds(self.left.dtype) and right.holds(self.right.dtype)
 
 
-def contraction(stage: Stage) -> Contraction | None:
+def as_contraction(stage: Stage) -> Contraction | None:
     """`stage` as a contraction, if it is one. The factor that the output's last axis moves is `right`."""
     update = update_of(stage.store)
     term = _uncast(update.term) if update and update.op == "add" and stage.reduce else None
@@ -85,6 +80,15 @@ def contraction(stage: Stage) -> Contraction | None:
     found = Contraction(stage, left, right, tuple(loop for loop in loops if loop not in rows + columns), rows, columns)
     last = next((index for index in reversed(stage.store.indices) if variables(index) & {x.var for x in loops}), TRUE)
     return found.swapped() if any(loop.var in variables(last) for loop in rows) else found
+
+
+def integer_product(stage: Stage) -> Contraction:
+    """`stage` as what integer dot-product instructions compute: one matmul of two arrays, in int32. Or it declines."""
+    found = require(as_contraction(stage), "it is not a sum of products")
+    require(not found.batch, "it is not a matrix product, or a convolution in one group")
+    dtypes = {node.dtype for node in find(stage.store.value, Op) if find(node, Load)}
+    require(dtypes == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
+    return found
 
 
 def fusable(loops: Sequence[For]) -> list[list[For]]:

@@ -71,8 +71,8 @@ class Skeleton(Cursor):
         """Micro-kernel: the tile's last loop is a vector. The others are unrolled, so each vector is a register."""
         sums, lane = Cursor(self.sch, self.block).stage, self.sch.get(self.tile[-1])
         if sums.stride(sums.store, lane) != 1:  # the accumulators' layout is free, and the result's is not
-            order = sorted(range(len(sums.store.indices)), key=axis_of(sums.store, lane).__eq__)
-            block_layout(self.sch, self.block, order, {})
+            last, rank = axis_of(sums.store, lane), len(sums.store.indices)
+            block_layout(self.sch, self.block, [*range(last), *range(last + 1, rank), last], {})
         unroll(self.sch, self.tile[:-1])
         self.sch.vectorize(self.tile[-1])
         hoist_init(self.sch, self.block, self.steps[0])
