@@ -37,8 +37,8 @@ def _checks(node: Node, path: tuple[Expr, ...] = ()) -> Iterator[Check]:
     elif isinstance(node, Signal):
         yield node.barrier.buffer, in_bounds(node.barrier.buffer, node.barrier.indices), path
     elif isinstance(node, Call):
-        for tile, param, needs in node.operands:
-            if needs.clipped:
+        for tile, param, needs in node.operands:  # a tile is in bounds if its first and last corners are
+            if needs.clipped:  # the hardware clips its last two axes
                 yield tile.buffer, in_bounds(tile.buffer.but(shape=tile.buffer.shape[:-2]), tile.indices[:-2]), path
                 continue
             reach = [0] * (len(tile.indices) - len(param.shape)) + [size - 1 for size in param.shape]
@@ -47,13 +47,15 @@ def _checks(node: Node, path: tuple[Expr, ...] = ()) -> Iterator[Check]:
 
 
 class _Guard:
+    """Walks a func with the `facts` that hold at each place, and tests what those do not prove."""
+
     def __init__(self, func: Func) -> None:
         self.accesses = accesses(func)
         self.written = ir.written(func)
         self.name = Namer(func).name
         self.per_thread = func.lowered
-        self.doubtful = {access.buffer for access in self.accesses if out_of_bounds(access)}
-        self.doubtful |= {stmt.barrier.buffer for stmt in ir.statements_of(func, Signal)}
+        self.unproved = {access.buffer for access in self.accesses if out_of_bounds(access)}
+        self.unproved |= {stmt.barrier.buffer for stmt in ir.statements_of(func, Signal)}
 
     def zero(self, buffer: Buffer) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""
@@ -67,8 +69,8 @@ class _Guard:
     def stmt(self, stmt: Stmt, loops: Loops, facts: tuple[Expr, ...]) -> Stmt | Body:
         result: Stmt
         if isinstance(stmt, If):
-            yes = self.body(stmt.body, loops, facts + self.lasting(stmt.condition))
-            no = self.body(stmt.orelse, loops, facts + self.lasting(op("not", stmt.condition)))
+            yes = self.body(stmt.body, loops, facts + self.invariant(stmt.condition))
+            no = self.body(stmt.orelse, loops, facts + self.invariant(op("not", stmt.condition)))
             result = If(stmt.condition, yes, no)
         else:
             result = ir.map_inner(stmt, partial(self.stmt, facts=facts), loops)
@@ -76,20 +78,20 @@ class _Guard:
             return result.but(body=self.zero(result.buffer) + result.body)
         tests = self.tests(stmt, loops, facts)
         if isinstance(result, While):
-            return self.repeat(result, tests, result != stmt)
+            return self.while_loop(result, tests, result != stmt)
         return _protect(tests, result)
 
     def body(self, body: Body, loops: Loops, facts: tuple[Expr, ...]) -> Body:
         return map_children(body, partial(self.stmt, loops=loops, facts=facts))
 
-    def lasting(self, condition: Expr) -> tuple[Expr, ...]:
+    def invariant(self, condition: Expr) -> tuple[Expr, ...]:
         """The parts of a condition that no store can make false."""
         return tuple(part for part in conjuncts(condition) if self.written.isdisjoint(ir.loaded(part)))
 
     def tests(self, stmt: Stmt, loops: Sequence[For], facts: tuple[Expr, ...]) -> list[tuple[Buffer, Expr]]:
         found: dict[tuple[Buffer, Expr], None] = {}
-        for buffer, inside, path in _checks(stmt) if self.doubtful else ():
-            if buffer in self.doubtful:
+        for buffer, inside, path in _checks(stmt) if self.unproved else ():
+            if buffer in self.unproved:
                 test = all_of(part for part in conjuncts(inside) if not prove(part, loops, facts + path))
                 if test != TRUE:  # an access that an `if_then_else` skips cannot fail, nor may its index be read
                     for condition in reversed(path):
@@ -97,7 +99,7 @@ class _Guard:
                     found[buffer, test] = None
         return list(found)
 
-    def repeat(self, loop: While, tests: list[tuple[Buffer, Expr]], skips: bool) -> Body:
+    def while_loop(self, loop: While, tests: list[tuple[Buffer, Expr]], skips: bool) -> Body:
         """A while loop stops at a condition that it cannot evaluate, and the fault is reported after it.
 
         It also stops once it `skips` a statement, which may be the one that would have ended it.
@@ -127,7 +129,7 @@ def _protect(tests: list[tuple[Buffer, Expr]], stmt: Stmt) -> Stmt:
 def guard_accesses(func: Func) -> Func:
     """Skip, and report, a statement whose access is out of bounds. The func must have no blocks."""
     guard = _Guard(func)
-    if guard.doubtful and not func.lowered:  # a store that may be skipped no longer shows its buffer to be private
+    if guard.unproved and not func.lowered:  # a store that may be skipped no longer shows its buffer to be private
         guard = _Guard(func := place_allocations(func))
     zeroing = tuple(stmt for buffer in func.scratch for stmt in guard.zero(buffer))
     return func.but(body=zeroing + guard.body(func.body, (), ()))

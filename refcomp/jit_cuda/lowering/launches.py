@@ -139,6 +139,7 @@ class _LaunchBuilder:
             self.threads[1] = self.threads[1].but(extent=Const(groups + 1))
         elif threads:
             code = insert_barriers(code, self.header, threads, ir.results(code))
+        # An axis of one thread needs no loop, but threadIdx.x stays: it marks the code as a thread's.
         unused = {loop.var: Const(0) for loop in self.threads[:-1] if loop.extent == ONE}
         body = ir.nest([loop for loop in self.threads if loop.var not in unused], substitute(code, unused))
         return ir.nest(self.grid, ir.allocating(self.shared, body))[0]
@@ -146,12 +147,13 @@ class _LaunchBuilder:
     def _place(self, buffer: Buffer, loops: Sequence[For]) -> None:
         """Keep a buffer in the narrowest memory that all its users reach, that its instructions take, and that fits."""
         owners, scopes = self.mapping.owners[buffer], _scopes(buffer, self.code)
-        by_threads = buffer.scope in HOLDERS and "threadIdx.x" not in owners and buffer in self.mapping.joint
+        # A fragment has nowhere else to go: it stays in the registers of its warp, or the launch is refused.
+        by_threads = buffer.scope in HOLDERS and "threadIdx.x" not in owners and buffer in self.mapping.cross_thread
         if by_threads or (buffer.scope not in ("global", "shared", "local") and "local" not in scopes):
             if not self._keep(buffer, buffer.scope, loops):
                 raise TargetError(f"{buffer.name} is a {buffer.scope} fragment, but more than one warp uses an element")
             return
-        wanted = buffer.scope == "local" or buffer not in self.mapping.joint
+        wanted = buffer.scope == "local" or buffer not in self.mapping.cross_thread
         if wanted and "local" in scopes and self._keep(buffer, "local", loops):
             return
         # Registers will not do. Shared memory needs a replica for each owning thread; global, for each block too.
@@ -173,7 +175,8 @@ class _LaunchBuilder:
         axes = [axis for axis in THREAD_AXES[0 if scope == "local" else 1 :] if axis not in self.mapping.owners[buffer]]
         others = [self.ids[axis] for axis in axes if self.mapping.extents[axis] > 1]
         found = [access for access in accesses(self.code, self.header) if access.buffer == buffer]
-        if found and others and buffer in self.mapping.joint:
+        # Threads that use disjoint parts of one buffer each get an array of just their own part.
+        if found and others and buffer in self.mapping.cross_thread:
             fixed = {loop.var for loop in loops} - ({self.ids[THREAD_AXES[0]]} if scope in HOLDERS else set())
             if may_conflict([access for access in found if access.writes], found, fixed - set(others), others):
                 return False

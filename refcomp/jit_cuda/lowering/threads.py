@@ -51,14 +51,14 @@ class ThreadMapping:
     """Maps one block's statements to threads.
 
     Afterwards `extents` is the block's shape, and `owners` gives the axes along which each allocation needs a copy
-    per thread. Allocations in `joint` are reached from more than one thread's statements.
+    per thread. Allocations in `cross_thread` are reached from more than one thread's statements.
     """
 
     def __init__(self, body: Body, grid: Sequence[For], ids: Mapping[str, Var]) -> None:
         self.ids = ids
         self.extents = dict.fromkeys(THREAD_AXES, 1)
         self.owners: dict[Buffer, dict[str, int]] = {}
-        self.joint: set[Buffer] = set()
+        self.cross_thread: set[Buffer] = set()
         self._stored = ir.written(body)
         self.code = self._body(body, _Place(tuple(grid)))
         if calls := ir.group_calls(body):  # they need whole warps, or warpgroups
@@ -72,7 +72,7 @@ class ThreadMapping:
         if isinstance(stmt, Commit | Wait):
             return (stmt, Barrier()) if isinstance(stmt, Wait) else (stmt,)
         stored = ir.written(stmt)
-        # What every iteration of a loop would do alike is done once, which frees its axis for a cooperative fetch.
+        # What is the same in every iteration of a loop is done once, which frees its axis for a cooperative fetch.
         bound = {
             axis: loop
             for axis, loop in at.bound.items()
@@ -87,20 +87,19 @@ class ThreadMapping:
             case For() if variables(stmt.extent).isdisjoint(self.ids.values()):
                 loop = stmt if stmt.kind is LoopKind.UNROLLED else _unbind(stmt) or serial(stmt)
                 return (loop.but(body=self._body(stmt.body, replace(at, loops=(*at.loops, stmt)))),)
-            case If(condition, yes, no) if self._fixed(condition):  # sink it to the leaves, so barriers stay outside
+            case If(condition, yes, no) if self._invariant(condition):
+                # The test sinks to the leaves, so that a barrier between them is outside it.
                 sides = (yes, condition), (no, op("not", condition))
-                return tuple(
-                    new for side, test in sides for new in self._body(side, replace(at, guards=(*at.guards, test)))
-                )
-            case Let(var, value, within) if self._fixed(value):
+                return sum((self._body(side, replace(at, guards=(*at.guards, test))) for side, test in sides), ())
+            case Let(var, value, within) if self._invariant(value):
                 return self._body(substitute(within, {var: value}), at)
             case Alloc(buffer, within):
                 self._own(buffer, at)
-                self.joint.add(buffer)
+                self.cross_thread.add(buffer)
                 return (stmt.but(body=self._body(within, at)),)
         return self._leaf(stmt, at)
 
-    def _fixed(self, expr: Expr) -> bool:
+    def _invariant(self, expr: Expr) -> bool:
         """Whether `expr` has the same value whenever in the launch it is evaluated."""
         return ir.loaded(expr).isdisjoint(self._stored)
 
@@ -141,7 +140,7 @@ class ThreadMapping:
                 not (write.in_while or write.data or ir.group_calls(write.stmt))
                 and variables((write.stmt, *write.conditions, *extents)).isdisjoint(varying)
                 and variables(extents).isdisjoint(threads)
-                and all(map(self._fixed, write.conditions))
+                and all(map(self._invariant, write.conditions))
                 and all(read.buffer in uniform or read.buffer not in stored for read in accesses(write.stmt))
             )
 
