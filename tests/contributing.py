@@ -16,6 +16,7 @@ RECIPES = dict(
 BLOCK = re.compile(r"(?:`(\S+)`:\n\n)?^```(\w+) tests/contributing.py\n(.*?)^```\n", re.M | re.S)
 RESULTS = {
     "operator": ("soft_shrink", "operators.md", "cpu", "tests/spec/test_operators.py -k 'docs or each_check'"),
+    "ONNX reader": ("ThresholdedRelu", "operators.md", None, "tests/spec/test_operators.py -k docs"),
     "rewrite": ("common_factor", None, None, None),
     "primitive": ("mirror", "primitives.md", "cpu", "tests/schedule -k 'reference_page or every_step'"),
     "instruction": (
@@ -71,5 +72,5 @@ def test_recipe(recipe, tmp_path):
     run("ruff check && ruff format --check")
     if page:
         after, before = ((folder / "docs/reference" / page).read_text("utf-8") for folder in (clone, ROOT))
-        assert name in after and name not in before
+        assert any(name in line for line in set(after.splitlines()) - set(before.splitlines()))
         run(f"pytest {watchers}")

@@ -138,7 +138,7 @@ def taken(report):
 def test_a_workload_takes_its_rule(name):
     rule, func, arrays, want = workload(name)
     kernel = refcomp.build(func, "cpu", check=name in ("dense layer", "narrow NCHW conv", "softmax"))
-    assert rule in taken(kernel.report) and LoopKind.VECTOR in kinds(kernel.program)
+    assert rule in taken(kernel.report) and LoopKind.VECTOR in kinds(kernel.program), kernel.report
     assert_close(kernel(*arrays), want)
 
 
