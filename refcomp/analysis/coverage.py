@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from refcomp.analysis.order import ascending, primed, primed_loops, shared_loops
 from refcomp.analysis.radix import invert
 from refcomp.analysis.solver import Domain, Point, prove, satisfy
-from refcomp.spec.access import Access, ranges_of, uses
-from refcomp.spec.affine import simplifier
+from refcomp.spec.access import Access, uses
+from refcomp.spec.affine import ranges_of, simplifier
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_equal, all_of, in_range, substitute, variables
 from refcomp.spec.ir import For, Func, allocated
 

@@ -9,8 +9,8 @@ from refcomp.analysis.coverage import is_private
 from refcomp.analysis.order import primed, primed_loops, shared_loops
 from refcomp.analysis.radix import agreeing
 from refcomp.analysis.solver import Point, satisfy
-from refcomp.spec.access import Access, accesses, ranges_of, under, update_of
-from refcomp.spec.affine import simplifier
+from refcomp.spec.access import Access, accesses, under, update_of
+from refcomp.spec.affine import ranges_of, simplifier
 from refcomp.spec.expr import FALSE, TRUE, Expr, Var, all_of, op, substitute
 from refcomp.spec.ir import THREAD_AXES, For, Func, Store
 

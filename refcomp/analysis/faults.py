@@ -55,9 +55,8 @@ def check_races(func: Func) -> None:
         # In a lowered func, threads may share memory between barriers. The interpreter checks those.
         per_thread = func.lowered and loop.thread in THREAD_AXES
         if loop.concurrent and not per_thread and (found := race(func, loop)):
-            raise InvalidProgram(
-                f"the {loop.thread or loop.kind} loop {loop.var.name} needs independent iterations\n  {found}"
-            )
+            kind = loop.thread or loop.kind
+            raise InvalidProgram(f"the {kind} loop {loop.var.name} needs independent iterations\n  {found}")
 
 
 def unwritten_scratch(func: Func) -> list[Buffer]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from refcomp.spec.access import Access, ranges_of
-from refcomp.spec.affine import Linear, Simplifier, forget_forms, quotient_or_remainder, simplifier
+from refcomp.spec.access import Access
+from refcomp.spec.affine import Linear, Simplifier, forget_forms, quotient_or_remainder, ranges_of, simplifier
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import CHOICES, FALSE, ZERO, Const, Expr, Op, Var, conjuncts, op, substitute, variables
 from refcomp.spec.ir import For

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import isfinite
 
-import ml_dtypes
 import numpy as np
 
 from refcomp.gate.sites import Site, anonymous, outline, parts, sites
@@ -78,7 +77,7 @@ class Decision:
         if self.op.name not in ORDERING or self.resolved.args[0] is self.resolved.args[1]:
             return False
         if self.on_floats:
-            most = float(ml_dtypes.finfo(self.op.args[0].dtype.numpy).max)
+            most = self.op.args[0].dtype.finite_range[1]
             return all(abs(arg.value) < most for arg in self.resolved.args if isinstance(arg, Const))
         # An int8 is never below -128, so no search could take that test both ways.
         (low, high), (other_low, other_high) = (interval(arg, {}) for arg in self.resolved.args)

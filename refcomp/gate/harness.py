@@ -136,13 +136,11 @@ class Harness:
 
     def func(self) -> ir.Func:
         """The func. On a GPU, a trial is a block."""
-        body = self.body
-        for shared in (False, True):
-            for buffer in self.allocations:
-                body = (ir.Alloc(buffer, body),) if (buffer.scope == "shared") == shared else body
-            if self.on_gpu and not shared:
-                threads = Const(ir.GROUP_THREADS[self.subject.issuer])
-                body = (ir.For(_THREAD, threads, body, ir.LoopKind.BOUND, "threadIdx.x"),)
+        body = ir.allocating((x for x in reversed(self.allocations) if x.scope != "shared"), self.body)
+        if self.on_gpu:
+            threads = Const(ir.GROUP_THREADS[self.subject.issuer])
+            body = (ir.For(_THREAD, threads, body, ir.LoopKind.BOUND, "threadIdx.x"),)
+        body = ir.allocating((x for x in reversed(self.allocations) if x.scope == "shared"), body)
         loop = ir.For(_TRIAL, self.trials, body)
         loop = loop.but(kind=ir.LoopKind.BOUND, thread="blockIdx.x") if self.on_gpu else loop
         annotations = (("arch", self.arch),) * self.on_gpu

@@ -169,8 +169,7 @@ def has_while(func: Func) -> bool:
 def _fitted(values: Sequence[float] | np.ndarray, dtype: DType) -> np.ndarray:
     """The finite values of a dtype that are nearest to some numbers."""
     if dtype.is_float:
-        most = float(ml_dtypes.finfo(dtype.numpy).max)
-        return np.clip(np.asarray(values, np.float64), -most, most).astype(dtype.numpy)
+        return np.clip(np.asarray(values, np.float64), *dtype.finite_range).astype(dtype.numpy)
     if isinstance(values, np.ndarray):
         most = np.nextafter(float(dtype.highest + 1), 0)
         return np.clip(np.rint(values), float(dtype.lowest), most).astype(dtype.numpy)

@@ -13,7 +13,7 @@ from refcomp.analysis.solver import satisfy
 from refcomp.gate.inputs import elements
 from refcomp.gate.sites import Site, parts, sites
 from refcomp.spec.access import accesses, reads_memory
-from refcomp.spec.affine import LIMIT, Interval, greatest, simplifier
+from refcomp.spec.affine import LIMIT, ranges_of, simplifier
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import COMPARISONS, Buffer, Const, Expr, Load, Op, Var, all_of, cast, substitute, variables
@@ -39,9 +39,7 @@ class Margin(NamedTuple):
 
     def signs(self, sizes: Mapping[Var, int]) -> tuple[int, int] | None:
         """The signs of its least and its greatest value, by interval arithmetic."""
-        ranges: dict[Var, Interval] = {var: (size, size) for var, size in sizes.items()}
-        for loop in self.loops:
-            ranges[loop.var] = 0, max(greatest(loop.extent, ranges) - 1, 0)
+        ranges = ranges_of(self.loops, {var: (size, size) for var, size in sizes.items()})
         if self.expr.dtype.is_float:  # it is taken to be monotonic
             ends = [float(evaluate(self.expr, {var: span[end] for var, span in ranges.items()})) for end in (0, 1)]
             return None if np.isnan(ends).any() else (int(np.sign(min(ends))), int(np.sign(max(ends))))

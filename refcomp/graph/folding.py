@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -71,15 +71,15 @@ def known_tensors(graph: Graph) -> set[Buffer]:
     return known
 
 
-def _part(graph: Graph, nodes: Sequence[Apply], outputs: tuple[Buffer, ...]) -> tuple[Graph, set[Buffer]]:
+def live_part(graph: Graph, nodes: Sequence[Apply], outputs: Sequence[Buffer]) -> tuple[Graph, Collection[Buffer]]:
     """The graph of those of `nodes` that `outputs` need, and every tensor that it reads."""
-    needed, kept = set(outputs), []
+    needed, kept = dict.fromkeys(outputs), []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.results):
-            needed.update(node.inputs)
+        if not needed.keys().isdisjoint(node.results):
+            needed.update(dict.fromkeys(node.inputs))
             kept.append(node)
     constants = tuple(pair for pair in graph.constants if pair[0] in needed)
-    return graph.but(constants=constants, nodes=tuple(kept[::-1]), outputs=outputs), needed
+    return graph.but(constants=constants, nodes=tuple(kept[::-1]), outputs=tuple(outputs)), needed
 
 
 def split_constants(graph: Graph) -> tuple[Graph, Graph]:
@@ -87,8 +87,8 @@ def split_constants(graph: Graph) -> tuple[Graph, Graph]:
     known = known_tensors(graph)
     folded = [y for node in graph.nodes if isinstance(node.callee, Func) for y in node.results if y in known]
     skipped = set(folded)
-    late, read = _part(graph, [node for node in graph.nodes if node.results[0] not in skipped], graph.outputs)
-    early = _part(graph, graph.nodes, tuple(y for y in folded if y in read))[0]
+    late, read = live_part(graph, [node for node in graph.nodes if node.results[0] not in skipped], graph.outputs)
+    early = live_part(graph, graph.nodes, tuple(y for y in folded if y in read))[0]
     names = tuple(y.name for y in early.outputs)
     return early.but(name="constants", inputs=(), input_names=(), output_names=names), late
 

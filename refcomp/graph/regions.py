@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
+from refcomp.graph.folding import live_part
 from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import CONTROL, Apply, Graph, mapped
@@ -18,16 +19,11 @@ def has_control_flow(graph: Graph) -> bool:
 
 def _block(graph: Graph, nodes: Sequence[Apply], outputs: Sequence[Buffer]) -> Graph:
     """The graph of those of `nodes` that `outputs` need. Whatever else they read is an input."""
-    needed, kept = dict.fromkeys(outputs), []
-    for node in reversed(nodes):
-        if not needed.keys().isdisjoint(node.results):
-            needed.update(dict.fromkeys(node.inputs))
-            kept.append(node)
-    constants = tuple(pair for pair in graph.constants if pair[0] in needed)
-    made = {y for node in kept for y in node.results} | dict(constants).keys()
+    part, needed = live_part(graph, nodes, outputs)
+    made = {y for node in part.nodes for y in node.results} | dict(part.constants).keys()
     inputs = tuple(x for x in needed if x not in made)
     input_names, output_names = (tuple(x.name for x in side) for side in (inputs, outputs))
-    return Graph(graph.name, inputs, constants, tuple(kept[::-1]), tuple(outputs), input_names, output_names)
+    return Graph(graph.name, inputs, part.constants, part.nodes, part.outputs, input_names, output_names)
 
 
 def _parts(graph: Graph) -> list[Graph | Apply]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,13 +77,9 @@ def transposed_operands(instruction: Instruction) -> list[bool]:
 
 
 def _result_shape(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[int, ...]:
-    try:
-        if min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2]:
-            return np.broadcast_shapes(
-                (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), c.shape
-            )
-    except ValueError:
-        pass
+    if min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2]:
+        with suppress(ValueError):
+            return np.broadcast_shapes((*a.shape[:-1], 1), (*b.shape[:-2], 1, b.shape[-1]), c.shape)
     raise Error(f"mma needs shapes (..., M, K), (..., K, N) and (..., M, N), not {a.shape}, {b.shape} and {c.shape}")
 
 

@@ -16,9 +16,8 @@ from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.lowering import host_passes, peel_tails, unswitch_loops
 from refcomp.spec import elementary, ir
-from refcomp.spec.access import ranges_of
 from refcomp.spec.addresses import address
-from refcomp.spec.affine import Simplifier, simplifier, simplify
+from refcomp.spec.affine import Simplifier, ranges_of, simplifier, simplify
 from refcomp.spec.backend import Pass
 from refcomp.spec.dtypes import F32, F64
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Load, Op, op, substitute, variables

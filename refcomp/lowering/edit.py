@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from refcomp.analysis.solver import prove
 from refcomp.spec import ir
-from refcomp.spec.access import accesses, ranges_of, reads_memory, update_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.access import accesses, reads_memory, update_of
+from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.empty_reductions import ends_terms
 from refcomp.spec.expr import TRUE, Buffer, Const, Expr, Load, all_of, conjuncts, variables
 from refcomp.spec.ir import Alloc, Block, Body, For, Func, If, Stmt, Store, Tile

@@ -10,7 +10,7 @@ from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.solver import prove
 from refcomp.lowering.allocations import place_allocations
 from refcomp.spec import ir
-from refcomp.spec.access import accesses, in_bounds, reads_memory
+from refcomp.spec.access import accesses, in_bounds, reads_memory, uses
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import FALSE, TRUE, Buffer, Expr, Load, Op, Var, all_of, conjuncts, const, op
 from refcomp.spec.ir import Alloc, Assert, Barrier, Body, Call, For, Func, If, Loops, Signal, Stmt, Store, While
@@ -50,18 +50,17 @@ class _Guard:
     """Walks a func with the `facts` that hold at each place, and tests what those do not prove."""
 
     def __init__(self, func: Func) -> None:
-        self.accesses = accesses(func)
+        self.func = func
         self.written = ir.written(func)
         self.name = Namer(func).name
-        self.per_thread = func.lowered
-        self.unproved = {access.buffer for access in self.accesses if out_of_bounds(access)}
+        self.unproved = {access.buffer for access in accesses(func) if out_of_bounds(access)}
         self.unproved |= {stmt.barrier.buffer for stmt in ir.statements_of(func, Signal)}
 
     def zero(self, buffer: Buffer) -> Body:
         """Statements that zero a buffer, unless it is written before it is read."""
-        if self.per_thread and buffer.scope not in ("local", "global"):
+        if self.func.lowered and buffer.scope not in ("local", "global"):
             return ()  # threads fill it for each other, which no proof here follows and no one thread can zero
-        if written_first([access for access in self.accesses if access.buffer == buffer]):
+        if written_first(uses(self.func, buffer)):
             return ()
         loops = [For(Var(self.name(f"{buffer.name}_zero")), size, ()) for size in buffer.shape]
         return ir.nest(loops, (Store(buffer, tuple(loop.var for loop in loops), const(0, buffer.dtype)),))

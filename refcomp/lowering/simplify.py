@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from refcomp.analysis.solver import prove
-from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import simplifier
+from refcomp.spec.access import reads_memory
+from refcomp.spec.affine import ranges_of, simplifier
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import (
     CHOICES,

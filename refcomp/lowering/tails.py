@@ -16,8 +16,8 @@ from math import gcd
 from typing import TypeGuard
 
 from refcomp.lowering.simplify import simplify_body
-from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import Interval, Linear, Simplifier, simplifier
+from refcomp.spec.access import reads_memory
+from refcomp.spec.affine import Interval, Linear, Simplifier, ranges_of, simplifier
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import (
     CHOICES,
@@ -54,9 +54,8 @@ def _is_limit(test: Expr) -> TypeGuard[Op]:
 def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:
     """The limits on indices that are tested within a node, each with the loops around it."""
     for child in children(node):
-        if not child.children:
-            continue
-        yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
+        if child.children:
+            yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
     if (isinstance(node, If) and not node.orelse) or (isinstance(node, Op) and node.name in CHOICES):
         limits = list(filter(_is_limit, conjuncts(node.condition if isinstance(node, If) else node.args[0])))
         from_below = any(isinstance(part.args[0], Const) for part in limits)  # the choice would stay in a whole tile

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import gcd
 
-from refcomp.spec.access import ranges_of, reads_memory
-from refcomp.spec.affine import Simplifier, simplifier
+from refcomp.spec.access import reads_memory
+from refcomp.spec.affine import Simplifier, ranges_of, simplifier
 from refcomp.spec.expr import TRUE, ZERO, Const, Expr, Op, all_of, cast, conjuncts, op, substitute, variables
 from refcomp.spec.ir import For, Func, If, LoopKind, Loops, Stmt, Store, map_inner
 from refcomp.spec.names import unique_names

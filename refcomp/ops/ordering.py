@@ -18,13 +18,9 @@ from refcomp.spec.scalar import Dim, Reduction, Scalar, as_expr, product, surely
 from refcomp.spec.tensor import Tensor
 
 
-def _most(extent: Dim) -> int:
-    return greatest(as_expr(extent), {})
-
-
 def _bisect(limit: Dim, holds: Callable[[Scalar], Scalar]) -> Reduction:
     """The largest count up to `limit` that `holds`, or 0. If one holds, so must all those below it."""
-    bits = _most(limit).bit_length()
+    bits = greatest(as_expr(limit), {}).bit_length()
     bit = te.reduce_axis((0, bits), "bit")
 
     def update(found: Expr) -> Expr:
@@ -86,7 +82,7 @@ def argsort(x: Tensor, axis: int = -1, count: Dim | None = None, descending: boo
     runs, width, item = n, 1, lambda *at: at[-2]
     while not surely(runs <= 1):
         pairs = _paired(rows, runs, width, n, item)
-        runs, width = pairs.shape[-3], min(2 * width, max(_most(count), 1))
+        runs, width = pairs.shape[-3], min(2 * width, max(greatest(as_expr(count), {}), 1))
         item = _merge(keys, pairs, width, descending)
     order = te.compute((*rows, count), lambda *at: item(*at[:-1], te.const(0, INDEX), at[-1]), "argsort")
     return moveaxis(order, -1, axis)

@@ -71,9 +71,8 @@ def reduce_min(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over some axes, divided by the count."""
     count = product(x.shape[axis] for axis in axes_of(axes, x.ndim))
-    y = (
-        x.astype("int64") if x.dtype.is_int and x.dtype.bits < 64 else wide(x)
-    )  # the sum may not fit where the mean does
+    # The sum may not fit where the mean does.
+    y = x.astype("int64") if x.dtype.is_int and x.dtype.bits < 64 else wide(x)
     return (reduce_sum(y, axes, keepdims) / count).astype(x.dtype)
 
 

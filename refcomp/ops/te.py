@@ -9,26 +9,13 @@ from functools import partial, reduce
 from types import FunctionType
 from typing import TypeVar, overload
 
-import ml_dtypes
-
 from refcomp.spec.dtypes import BOOL, DTypeLike, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, bitcast, cast, op
 from refcomp.spec.expr import const as literal
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Body, Func, Let, Store
 from refcomp.spec.limits import MAX_RANK
-from refcomp.spec.scalar import (
-    Dim,
-    Local,
-    ReduceAxis,
-    Reduction,
-    Scalar,
-    as_dim,
-    as_expr,
-    plain,
-    scalar_op,
-    surely,
-)
+from refcomp.spec.scalar import Dim, Local, ReduceAxis, Reduction, Scalar, as_dim, as_expr, plain, scalar_op, surely
 from refcomp.spec.tensor import Stage, Tensor, block_nest, define, in_order, make_func
 from refcomp.spec.validity import validate
 from refcomp.support.errors import InvalidProgram
@@ -267,18 +254,12 @@ def logaddexp(x: Scalar, y: Scalar) -> Scalar:
 
 def min_value(dtype: DTypeLike) -> Scalar:
     """The lowest finite value of a type."""
-    return const(_finite_range(dtype)[0], dtype)
+    return const(as_dtype(dtype).finite_range[0], dtype)
 
 
 def max_value(dtype: DTypeLike) -> Scalar:
     """The highest finite value of a type."""
-    return const(_finite_range(dtype)[1], dtype)
-
-
-def _finite_range(spelling: DTypeLike) -> tuple[float, float]:
-    dtype = as_dtype(spelling)
-    top = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float else dtype.highest
-    return -top if dtype.is_float else dtype.lowest, top
+    return const(as_dtype(dtype).finite_range[1], dtype)
 
 
 def reinterpret(dtype: DTypeLike, x: Scalar) -> Scalar:

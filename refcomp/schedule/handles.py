@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from refcomp.schedule.primitive import Edit, Location, Made, Place, Refusal
-from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.identifiers import claim, identifier
 from refcomp.spec.ir import Block, For, Func, statements
 
 Key = tuple[type, str]
@@ -104,7 +104,7 @@ class Handles:
             return None
         if isinstance(made, int):
             sample = Sample(made)
-            sample.label = self._new_label("v")
+            sample.label = claim("v", self._labels)
             self._samples[sample.label] = sample
             return sample
         return self._of(made)
@@ -112,7 +112,8 @@ class Handles:
     def _of(self, place: Place) -> Handle:
         kind, name = key = key_of(place)
         if key not in self._handles:
-            self._handles[key] = Handle(kind, self._new_label(f"b_{name}" if kind is Block else name or "root"))
+            wish = f"b_{name}" if kind is Block else name or "root"
+            self._handles[key] = Handle(kind, claim(identifier(wish), self._labels))
         return self._handles[key]
 
     def label(self, found: Place | Sample) -> str:
@@ -120,8 +121,3 @@ class Handles:
         if isinstance(found, Sample):
             return found.label if self._samples.get(found.label) is found else str(int(found))
         return self._of(found).label
-
-    def _new_label(self, wish: str) -> str:
-        label = fresh(identifier(wish), self._labels)
-        self._labels.add(label)
-        return label

@@ -9,8 +9,8 @@ from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.solver import prove
 from refcomp.lowering.blocks import without_blocks
 from refcomp.lowering.simplify import simplify_body
-from refcomp.spec.access import accesses, in_bounds, ranges_of, reads_memory
-from refcomp.spec.affine import Simplifier, greatest
+from refcomp.spec.access import accesses, in_bounds, reads_memory
+from refcomp.spec.affine import Simplifier, greatest, ranges_of
 from refcomp.spec.expr import ONE, ZERO, Buffer, Expr, Layout, Load, Op, Var, const, substitute, variables
 from refcomp.spec.ir import Body, For, If, Instruction, Store, Tile
 from refcomp.spec.node import Node, rewrite

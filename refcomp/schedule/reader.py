@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import json
-import operator
 import re
 import textwrap
 from collections.abc import Callable, Mapping
@@ -15,15 +14,10 @@ from refcomp.schedule.trace import HEADER, VERSION, step_text
 from refcomp.spec.expr import Expr
 from refcomp.spec.limits import MAX_CHARACTERS, MAX_STEPS
 from refcomp.spec.text.source import ParseError, fail, quoting, split, syntax
+from refcomp.spec.text.spelling import python_operators
 from refcomp.support.errors import ScheduleError
 
-_OPERATORS: dict[type, Callable[..., object]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-}
+_OPERATORS = python_operators("add", "sub", "mul", "floordiv", "floormod")
 MAX_ITEMS = 10_000
 Methods = Mapping[str, Callable[..., object]]
 Names = Mapping[str, object]

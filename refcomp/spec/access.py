@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
-from refcomp.spec.affine import Interval, Simplifier, greatest, simplifier
+from refcomp.spec.affine import Simplifier, ranges_of, simplifier
 from refcomp.spec.empty_reductions import EmptyCase, empty_cases
 from refcomp.spec.expr import (
     Buffer,
@@ -96,14 +96,6 @@ def reads_memory(expr: Expr) -> bool:
     if "_reads" not in state:
         state["_reads"] = isinstance(expr, Load) or (isinstance(expr, Op) and any(map(reads_memory, expr.args)))
     return state["_reads"]
-
-
-def ranges_of(loops: Iterable[For]) -> dict[Var, Interval]:
-    """The range of each loop's variable, given loops from the outermost in."""
-    ranges: dict[Var, Interval] = {}
-    for loop in loops:
-        ranges[loop.var] = 0, max(greatest(loop.extent, ranges) - 1, 0)
-    return ranges
 
 
 def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> Expr:

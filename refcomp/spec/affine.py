@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, prod
@@ -10,6 +10,7 @@ from math import gcd, prod
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import CHOICES, COMPARISONS, FALSE, TRUE, Buffer, Const, Expr, Load, Op, Var, all_of, variables
+from refcomp.spec.ir import For
 from refcomp.spec.node import find, map_children
 
 Interval = tuple[int, int]
@@ -433,3 +434,11 @@ def greatest(extent: Expr, ranges: Ranges) -> int:
 def simplify(expr: Expr, ranges: Ranges) -> Expr:
     """An expression with the same value wherever the variables are in their ranges."""
     return Simplifier(ranges).simplify(expr)
+
+
+def ranges_of(loops: Iterable[For], outer: Ranges | None = None) -> dict[Var, Interval]:
+    """The range of each loop's variable, given loops from the outermost in."""
+    ranges = dict(outer or {})
+    for loop in loops:
+        ranges[loop.var] = 0, max(greatest(loop.extent, ranges) - 1, 0)
+    return ranges

@@ -54,6 +54,12 @@ class DType(StrEnum):
             return np.inf
         return (1 << self.bits - self.is_signed) - 1 if self.is_int else 1
 
+    @property
+    def finite_range(self) -> tuple[float, float]:
+        """The least and the greatest value that is not an infinity."""
+        top = float(ml_dtypes.finfo(self.numpy).max) if self.is_float else self.highest
+        return -top if self.is_float else self.lowest, top
+
     def holds(self, other: DType) -> bool:
         """Whether both are integer types, and every value of `other` is one of this."""
         return self.is_int and other.is_int and self.lowest <= other.lowest and other.highest <= self.highest

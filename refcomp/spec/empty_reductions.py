@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 
 from refcomp.spec import expr, ir
-from refcomp.spec.affine import Ranges, greatest, interval, simplify
+from refcomp.spec.affine import Ranges, interval, ranges_of, simplify
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import FALSE, ZERO, Expr, Load, Op, Var, conjuncts, op, substitute, variables
 from refcomp.spec.identifiers import Names
@@ -102,9 +102,7 @@ def _case(path: Path, block: Block, tree: Func | Body) -> EmptyCase | None:
     summed = variables(places) & {loop.var for loop in loops} - picking
     if not summed or find([simplify(place, {}) for place in places], Load):
         return None
-    ranges: dict[Var, tuple[int, int]] = {}
-    for loop in loops:
-        ranges[loop.var] = 0, max(greatest(loop.extent, ranges) - 1, 0)
+    ranges = ranges_of(loops)
     before = next(stmt for stmt in path if isinstance(stmt, For) and stmt.var in summed)
     path = path[[stmt is before for stmt in path].index(True) :]
     values, loops, conditions = _bound(path)

@@ -26,6 +26,12 @@ def fresh(name: str, taken: Container[str]) -> str:
     return candidate
 
 
+def claim(name: str, taken: set[str]) -> str:
+    """A fresh name, which is then taken."""
+    taken.add(name := fresh(name, taken))
+    return name
+
+
 class Names:
     """Hands out distinct identifiers."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from refcomp.spec.expr import Expr, Var, substitute
-from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.identifiers import claim, fresh, identifier
 from refcomp.spec.ir import Alloc, Block, Body, For, Func, Let, Loops, Stmt, inner, map_inner, statements, statements_of
 from refcomp.spec.node import N, Node, map_children, rewrite
 
@@ -49,8 +49,7 @@ def unique_buffers(func: Func) -> Func:
     def visit(stmt: Stmt, around: Loops) -> Stmt:
         if isinstance(stmt, Alloc):
             if stmt.buffer in seen:
-                own = stmt.buffer.but(name=fresh(stmt.buffer.name, taken))
-                taken.add(own.name)
+                own = stmt.buffer.but(name=claim(stmt.buffer.name, taken))
                 stmt = Alloc(own, rebind(stmt.body, {stmt.buffer: own}))
             seen.add(stmt.buffer)
         return map_inner(stmt, visit)
@@ -68,8 +67,7 @@ def unique_names(func: Func) -> Func:
     def visit(node: Node) -> Node:
         if isinstance(node, For):
             if node.var.name in loops:
-                var = Var(fresh(node.var.name, taken))
-                taken.add(var.name)
+                var = Var(claim(node.var.name, taken))
                 node = node.but(var=var, body=substitute(node.body, {node.var: var}))
             loops.add(node.var.name)
         elif isinstance(node, Block):
@@ -93,8 +91,7 @@ class Namer:
 
     def name(self, wish: str) -> str:
         """A name for a buffer or variable."""
-        name = fresh(identifier(wish[:_LONGEST]), self.taken)
-        self.taken.add(name)
+        name = claim(identifier(wish[:_LONGEST]), self.taken)
         self.not_axes.add(name)
         return name
 
@@ -110,9 +107,7 @@ class Namer:
 
     def block(self, wish: str) -> str:
         """A name for a block."""
-        name = fresh(wish, self.blocks)
-        self.blocks.add(name)
-        return name
+        return claim(wish, self.blocks)
 
     def copies(self, loops: Sequence[For], suffix: str = "") -> tuple[list[For], dict[Var, Expr]]:
         """Loops like `loops` with new variables, and the renaming."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes_in
-from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.identifiers import claim, identifier
 from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.names import rebind, unique_names
@@ -189,16 +189,14 @@ def make_func(name: str, params: Sequence[Tensor], stages: Sequence[Stage], labe
     taken = {size.name for size in sizes_in([*extents, *(stmt for stage in stages for stmt in stage.body)])}
     buffers: dict[Any, Any] = {}
     for place, tensor in enumerate(tensors):
-        label = fresh(identifier(labels[place] if place < len(labels) else tensor.name), taken)
-        taken.add(label)
+        label = claim(identifier(labels[place] if place < len(labels) else tensor.name), taken)
         buffers[tensor.buffer] = Buffer(label, tensor.buffer.shape, tensor.dtype)
     body: Body = ()
     for stage in stages:
         names, local = dict(buffers), set(taken)
         for var in dict.fromkeys(node.__dict__.get("var") for node in find(stage.body, Node)):
             if isinstance(var, Local):
-                names[var] = Var(fresh(identifier(var.name), local), var.dtype)
-                local.add(names[var].name)
+                names[var] = Var(claim(identifier(var.name), local), var.dtype)
         body += rebind(stage.body, names)
     found = tuple(buffers.values())
     return unique_names(Func(identifier(name), found[: len(params)], body, found[len(params) :]))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
-import ml_dtypes
 import numpy as np
 
 from refcomp import ops
@@ -87,7 +86,7 @@ def _finite(extreme: Operator, largest: bool = True) -> Operator:
     def apply(*args: object, **named: object) -> Tensor:
         if not (y := extreme(*args, **named)).dtype.is_float:
             return y
-        limit = float(ml_dtypes.finfo(y.dtype.numpy).max)
+        limit = y.dtype.finite_range[1]
         return ops.maximum(y, -limit) if largest else ops.minimum(y, limit)
 
     return apply

@@ -7,7 +7,6 @@ refcomp prints, which has the same decorator but one call of `refcomp.ops` a lin
 from __future__ import annotations
 
 import ast
-import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -22,19 +21,13 @@ from refcomp.ops import te
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.text.source import ParseError, dotted, fail, quoting, syntax
+from refcomp.spec.text.spelling import python_operators
 from refcomp.support.errors import InvalidProgram
 
 _CALLS: dict[str, Callable[..., object]] = {f"R.{name}": found for name, found in RELAX.items()}
 _CALLS |= {"R.Tensor": tensor_type, "R.const": const, "R.shape": tuple, "R.call_dps_packed": RELAX["call_tir"]}
 _CALLS |= dict.fromkeys(("T.int64", "T.int32", "T.float32", "R.prim_value"), lambda number: number)
-_SIGNS = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "truediv",
-    ast.FloorDiv: "floordiv",
-    ast.USub: "neg",
-}
+_SIGNS = python_operators("add", "sub", "mul", "div", "floordiv", "neg")
 
 
 def _value(node: ast.expr, names: Mapping[str, object], module: str) -> object:
@@ -55,9 +48,9 @@ def _value(node: ast.expr, names: Mapping[str, object], module: str) -> object:
                 raise fail(node, "only a tuple can be indexed, and only by a number")
             return parts[at]
         case ast.BinOp(left, sign, right) if type(sign) in _SIGNS:
-            return getattr(operator, _SIGNS[type(sign)])(read(left), read(right))
+            return _SIGNS[type(sign)](read(left), read(right))
         case ast.UnaryOp(sign, operand) if type(sign) in _SIGNS:
-            return getattr(operator, _SIGNS[type(sign)])(read(operand))
+            return _SIGNS[type(sign)](read(operand))
         case ast.Call(args=args, keywords=words) if (name := dotted(node)) in _CALLS:
             values = list(map(read, args))
             if name.startswith("R.call_") and isinstance(values[0], str):  # a callee may be given by its name

@@ -202,9 +202,8 @@ def read_tensor(proto: Stored, path: Path | None, copy: Copier = in_memory, raw:
         elif raw is not None:
             array = np.frombuffer(raw, dtype.numpy).reshape(shape)
         elif stored.data_type in STORAGE:  # an element of int32_data holds one byte of it
-            array = np.frombuffer(stored.raw_data or np.array(stored.int32_data).astype(np.uint8), np.uint8).reshape(
-                shape
-            )
+            packed = stored.raw_data or np.array(stored.int32_data).astype(np.uint8)
+            array = np.frombuffer(packed, np.uint8).reshape(shape)
         else:
             array = numpy_helper.to_array(stored)
         if isinstance(proto, SparseTensorProto):

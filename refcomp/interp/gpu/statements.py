@@ -9,14 +9,7 @@ from typing import cast
 import numpy as np
 
 from refcomp.interp.gpu.hazards import Hazards, commit, start_pending, wait
-from refcomp.interp.gpu.threads import (
-    GpuMachine,
-    drop_idle,
-    keep_threads,
-    run_threads,
-    thread_level,
-    unlike_leader,
-)
+from refcomp.interp.gpu.threads import GpuMachine, drop_idle, keep_threads, run_threads, thread_level, unlike_leader
 from refcomp.interp.gpu.warps import Scheduler, Warps
 from refcomp.interp.reference import has_threads
 from refcomp.interp.tensor_core import mma, transposed_operands

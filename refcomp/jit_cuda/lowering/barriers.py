@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from refcomp.analysis.order import primed
 from refcomp.jit_cuda.lowering.common import may_conflict, writes_by
-from refcomp.spec.access import Access, accesses, ranges_of
-from refcomp.spec.affine import interval
+from refcomp.spec.access import Access, accesses
+from refcomp.spec.affine import interval, ranges_of
 from refcomp.spec.expr import TRUE, Buffer, Expr, Var
 from refcomp.spec.ir import Alloc, Barrier, Body, For, Loops, Stmt, Wait, group_calls, statements_of
 

@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 from refcomp.jit_cuda.lowering.common import replicated, to_replica
 from refcomp.jit_cuda.vectors import run_length
 from refcomp.schedule.pipelining import PRODUCER, STAGES, Pipeline, as_pipeline
-from refcomp.spec.access import ranges_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.expr import ZERO, Const, Expr, Load, substitute
 from refcomp.spec.instructions import INSTRUCTIONS, cp_async
 from refcomp.spec.ir import Body, Call, Commit, For, If, LoopKind, Loops, Stmt, Store, Tile, Wait, allocating, map_inner

@@ -8,8 +8,8 @@ from refcomp.analysis import prove
 from refcomp.jit_cuda.lowering.common import carries, may_conflict, serial
 from refcomp.lowering.edit import redirect
 from refcomp.spec import ir
-from refcomp.spec.access import Access, accesses, ranges_of, update_of
-from refcomp.spec.affine import greatest
+from refcomp.spec.access import Access, accesses, update_of
+from refcomp.spec.affine import greatest, ranges_of
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, all_of, all_zero, only_sizes, op, substitute, variables
 from refcomp.spec.instructions import INSTRUCTIONS, shuffle
 from refcomp.spec.ir import THREAD_AXES, WARP, Alloc, Body, Call, For, Func, If, LoopKind, Loops, Stmt, Store, Tile

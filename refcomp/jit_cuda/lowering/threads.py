@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from refcomp.jit_cuda.lowering.common import carries, serial
 from refcomp.spec import ir
-from refcomp.spec.access import Access, accesses, ranges_of, reads_memory, update_of
-from refcomp.spec.affine import greatest, interval
+from refcomp.spec.access import Access, accesses, reads_memory, update_of
+from refcomp.spec.affine import greatest, interval, ranges_of
 from refcomp.spec.expr import Buffer, Const, Expr, Var, all_of, op, substitute, variables
 from refcomp.spec.ir import THREAD_AXES, Alloc, Barrier, Body, Commit, For, If, Let, LoopKind, Loops, Stmt, Store, Wait
 from refcomp.spec.node import Node, rewrite

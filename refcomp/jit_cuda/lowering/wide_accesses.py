@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from refcomp.jit_cuda.vectors import run_length
-from refcomp.spec.access import ranges_of
-from refcomp.spec.affine import Simplifier, simplifier
+from refcomp.spec.affine import Simplifier, ranges_of, simplifier
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Op, substitute
 from refcomp.spec.ir import LANES, Body, For, Func, LoopKind, Loops, Stmt, Store, allocating, map_inner
 from refcomp.spec.names import Namer, unique_names

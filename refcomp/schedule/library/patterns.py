@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
-from refcomp.spec.access import ranges_of, update_of
+from refcomp.spec.access import update_of
 from refcomp.spec.addresses import address
-from refcomp.spec.affine import Linear, Simplifier
+from refcomp.spec.affine import Linear, Simplifier, ranges_of
 from refcomp.spec.expr import TRUE, Buffer, Const, Load, Var, variables
 from refcomp.spec.ir import For, Func, Stmt, Store, loaded, written
 from refcomp.spec.nests import Nest, most

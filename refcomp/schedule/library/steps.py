@@ -10,8 +10,7 @@ from refcomp.schedule import Schedule
 from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import fusable
 from refcomp.schedule.library.patterns import Stage, private_producer, stage_named
-from refcomp.spec.access import ranges_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.expr import Buffer, Expr, Op, substitute
 from refcomp.spec.ir import For, written
 from refcomp.spec.node import map_children

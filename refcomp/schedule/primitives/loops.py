@@ -14,8 +14,8 @@ from refcomp.lowering import edit
 from refcomp.schedule.invariants import independent_iterations, whole_warps
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.spec import ir
-from refcomp.spec.access import Access, accesses, ranges_of
-from refcomp.spec.affine import Simplifier, greatest, simplify
+from refcomp.spec.access import Access, accesses
+from refcomp.spec.affine import Simplifier, greatest, ranges_of, simplify
 from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
 from refcomp.spec.ir import Block, Body, For, Func, LoopKind

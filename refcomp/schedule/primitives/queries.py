@@ -61,9 +61,7 @@ def get_consumers(func: Func, block: Block) -> Edit:
 def get_output_blocks(func: Func, scope_block: Block | Func) -> Edit:
     """The blocks within a block that write a parameter, or a buffer that is read outside it."""
     inside = {block.name for block in edit.blocks_in(scope_block)}
-    outside = [
-        block for block in edit.blocks_in(func) if block.name not in inside and scope_block not in statements(block)
-    ]
+    outside = [x for x in edit.blocks_in(func) if x.name not in inside and scope_block not in statements(x)]
     kept = {*func.params, *(buffer for block in outside for buffer in edit.touched(block, writes=False))}
     return Edit(func, [block for block in edit.children_of(scope_block) if written(block) & kept])
 

@@ -12,7 +12,8 @@ from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import motion
 from refcomp.schedule.primitives.loops import rename_blocks
-from refcomp.spec.access import Update, accesses, ranges_of, reads_memory, under, update_of
+from refcomp.spec.access import Update, accesses, reads_memory, under, update_of
+from refcomp.spec.affine import ranges_of
 from refcomp.spec.empty_reductions import empty_cases, ends_terms
 from refcomp.spec.expr import (
     TRUE,

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from refcomp.analysis.radix import invert
 from refcomp.lowering import edit
-from refcomp.spec.access import Access, ranges_of
-from refcomp.spec.affine import Simplifier
+from refcomp.spec.access import Access
+from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import (
     ONE,

@@ -13,8 +13,7 @@ from refcomp.schedule.invariants import aligned_operands, whole_warps
 from refcomp.schedule.matching import Mismatch, match_instruction
 from refcomp.schedule.primitive import Edit, Refusal, condition, first_accepted, primitive
 from refcomp.schedule.primitives.reductions import block_inside, early_init, hoisted_init
-from refcomp.spec.access import ranges_of
-from refcomp.spec.affine import Linear, Simplifier
+from refcomp.spec.affine import Linear, Simplifier, ranges_of
 from refcomp.spec.expr import Const, Expr, Var, all_of, conjuncts, op, substitute, variables
 from refcomp.spec.ir import Axis, Block, Body, Call, Commit, For, Func, Instruction, Wait, nest
 from refcomp.spec.names import Namer

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import TypeAlias, TypeVar
 
-from ml_dtypes import finfo
-
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BF16, BOOL, F32, I32, INDEX, DType, as_dtype
 from refcomp.spec.expr import BITWISE, CHOICES, COMPARISONS, Buffer, Const, Expr, Load, Var, bitcast, cast, const, op
-from refcomp.spec.identifiers import fresh, identifier
+from refcomp.spec.identifiers import claim, identifier
 from refcomp.spec.text.source import api, argument, arguments, dotted, fail, limited, placing
 from refcomp.spec.text.spelling import SPELLINGS
 from refcomp.support.errors import InvalidProgram
@@ -139,15 +137,6 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Value]]] = {
 """The `T.` functions of scalars: how many each takes, and what it makes of them."""
 
 
-def _extreme(name: str, dtype: DType) -> Const:
-    """TVM's `min_value` and `max_value` are finite."""
-    if name == "infinity":
-        return const(math.inf, dtype)
-    if not dtype.is_float:
-        return const(dtype.lowest if name == "min_value" else dtype.highest, dtype)
-    return const(float(finfo(dtype.numpy).max) * (-1 if name == "min_value" else 1), dtype)
-
-
 def _small(items: tuple[Meaning, ...]) -> tuple[Meaning, ...]:
     """Names let a few lines double a tuple again and again."""
     pending = [(items, 1)]
@@ -187,8 +176,7 @@ class Scope:
 
     def variable(self, name: str, dtype: DType = INDEX) -> Var:
         """A new variable, renamed if it would shadow another."""
-        var = Var(fresh(identifier(name), self.live), dtype)
-        self.live.add(var.name)
+        var = Var(claim(identifier(name), self.live), dtype)
         self.ranges.pop(name, None)
         self.cells.pop(name, None)
         return var
@@ -327,7 +315,9 @@ class Scope:
             given = arguments(node, "value dtype" if name == "const" else "dtype value")
             return self._literal(given["value"], self.dtype(given["dtype"]))
         if name in ("min_value", "max_value", "infinity"):
-            return _extreme(name, self.dtype(argument(node, "dtype")))
+            dtype = self.dtype(argument(node, "dtype"))
+            least, most = dtype.finite_range
+            return const({"min_value": least, "max_value": most, "infinity": math.inf}[name], dtype)
         if _OPERATIONS.get(name) in ("cast", "bitcast"):
             # TVM has `T.cast(value, dtype)`, `T.Cast(dtype, value)` and both orders of `T.reinterpret`.
             value_first = name == "cast" or (name == "reinterpret" and len(node.args) == 1)

@@ -74,3 +74,8 @@ SYNCHRONISATION: dict[str, tuple[type[ir.Stmt], str, str]] = {
 """Each call's statement, with the fields that it must be given and the one that it may."""
 
 REMAP = {"spatial": "S", "reduce": "R"}
+
+
+def python_operators(*names: str) -> dict[object, Callable[..., object]]:
+    """What Python computes for these operations, by the class of the operator in its syntax tree."""
+    return {x.operator: x.fold for name, x in SPELLINGS.items() if name in names and x.fold}

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-import ml_dtypes
-
 from refcomp import ops
 from refcomp.frontend.onnx.context import Listed, Reader
 from refcomp.frontend.onnx.scope import Scope
@@ -59,7 +57,7 @@ def IsInf(scope: Scope, x: Tensor, detect_negative: int = 1, detect_positive: in
 
 def Clip(scope: Scope, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     # A float16 may be kept as a larger float32, which an end that was left out must not clip, as in onnxruntime.
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max) if x.dtype.is_float and x.dtype is not F16 else None
+    largest = x.dtype.finite_range[1] if x.dtype.is_float and x.dtype is not F16 else None
     low, high = (ops.reshape(end, ()) if isinstance(end, Tensor) and end.ndim else end for end in (min, max))
     return ops.clip(x, largest and -largest if low is None else low, largest if high is None else high)
 

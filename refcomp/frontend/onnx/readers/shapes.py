@@ -34,9 +34,8 @@ def ConstantOfShape(scope: Scope, shape: Tensor, value: Tensor | None = None) ->
 
 def Range(scope: Scope, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     first, step = map(scope.number, (start, delta))
-    if (
-        start.dtype.is_float and step
-    ):  # the limit is often a size that was cast, so it stays a tensor until it is a count
+    if start.dtype.is_float and step:
+        # The limit is often a size that was cast, so it stays a tensor until it is a count.
         count = scope.number(ops.ceil((limit.astype(F64) - first) / step).astype(INDEX))
         return ops.arange(largest(count, 0), first, step, start.dtype)
     distance = scope.number(limit) - first
