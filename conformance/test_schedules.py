@@ -11,7 +11,6 @@ from conformance import schedules, test_cases
 from conformance.random_programs import Program, random_program
 from conformance.random_steps import ARGUMENTS
 from conformance.runner import Machine
-from refcomp.lowering import host
 from refcomp.schedule.primitives import loops
 from refcomp.schedule.schedule import PRIMITIVES
 
@@ -68,7 +67,7 @@ def test_an_unsound_step_is_shrunk_to_a_case(monkeypatch):
 def test_a_wrong_result_fails_even_if_the_gate_misses_it(monkeypatch):
     monkeypatch.setattr("refcomp.gate.replay", lambda *_: None)
     assert not trial().fault
-    monkeypatch.setattr(host, "simplify_func", lambda func: func.but(body=()))
+    monkeypatch.setattr("refcomp.lowering.simplify_func", lambda func: func.but(body=()))
     assert "D is wrong" in trial().detail
 
 

@@ -1,6 +1,6 @@
 """All that another package's back end needs: the protocol, the nodes of a lowered func, and the shared passes."""
 
-from refcomp.lowering.host import host_passes
+from refcomp.lowering import host_passes
 from refcomp.spec.backend import (
     Backend,
     Cache,

@@ -68,7 +68,7 @@ class _Checked(Variant):
     ) -> None:
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
         with lazy_import():  # as above
-            from refcomp.gate.differences import different_bits
+            from refcomp.gate.verdict import different_bits
 
         def run(node: Apply, func: Func, arrays: list[np.ndarray], sizes: Sizes) -> None:
             own = {var.name: sizes[var.name] for var in func.sizes}

@@ -22,12 +22,11 @@ import numpy as np
 from refcomp.analysis.faults import unwritten_scratch
 from refcomp.gate.compare import compare
 from refcomp.gate.coverage import Coverage
-from refcomp.gate.differences import Outcome, Pair
 from refcomp.gate.inputs import Draw
 from refcomp.gate.slicing import choose_sample
 from refcomp.gate.subjects import Arrays, Compile, Subject, whole
 from refcomp.gate.tester import Decided, Policy, Tester
-from refcomp.gate.verdict import Verdict, Witness
+from refcomp.gate.verdict import Outcome, Pair, Verdict, Witness
 from refcomp.interp.program import Program
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func

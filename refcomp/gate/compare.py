@@ -16,7 +16,6 @@ import numpy as np
 
 from refcomp.gate import inputs
 from refcomp.gate.coverage import Coverage
-from refcomp.gate.differences import Pair
 from refcomp.gate.inputs import Draw
 from refcomp.gate.numbers import Field
 from refcomp.gate.search import Search, screen
@@ -24,7 +23,7 @@ from refcomp.gate.sites import anonymous
 from refcomp.gate.sizes import Sizes, critical_sizes, usual_sizes
 from refcomp.gate.slicing import choose_sample
 from refcomp.gate.tester import Decided, Policy, Tester, never_ends
-from refcomp.gate.verdict import Verdict
+from refcomp.gate.verdict import Pair, Verdict
 from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import Error

@@ -17,7 +17,7 @@ import numpy as np
 from refcomp.gate.sites import Site, anonymous, outline, parts, sites
 from refcomp.interp.vectorized.expressions import Compute, Extension
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.values import Value
+from refcomp.interp.vectorized.memory import Value
 from refcomp.spec.access import reads_memory, update_of
 from refcomp.spec.affine import interval
 from refcomp.spec.arithmetic import apply

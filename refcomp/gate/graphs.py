@@ -9,11 +9,11 @@ import numpy as np
 
 from refcomp.ops.summation import ordered
 from refcomp.spec.affine import greatest
-from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Var, op, substitute, variables
 from refcomp.spec.graph import BIND_SIZE, BRANCH, LOOP, Apply, Graph, freeze, mapped, trace
 from refcomp.spec.ir import Assert, Body, For, Func, If, Let, Store, While, allocated, nest
 from refcomp.spec.names import rebind, unique_names
+from refcomp.spec.tensor import Data
 from refcomp.support.errors import Error
 
 

@@ -9,11 +9,10 @@ from zlib import crc32
 
 import numpy as np
 
-from refcomp.interp.vectorized.values import Floats
+from refcomp.interp.vectorized.memory import Floats
 from refcomp.spec.arithmetic import apply
-from refcomp.spec.dtypes import BOOL, F64, I64, DType
+from refcomp.spec.dtypes import BOOL, F64, I64, DType, two_sum
 from refcomp.spec.expr import COMPARISONS, Op
-from refcomp.spec.rounding import two_sum
 
 PRIME = 2**31 - 1
 HALF = PRIME // 2

@@ -8,11 +8,11 @@ from math import prod
 import numpy as np
 
 from refcomp.gate.coverage import States, Watch, changed
-from refcomp.gate.differences import Element, Pair, furthest_apart
 from refcomp.gate.inputs import SCALED, Draw
 from refcomp.gate.slicing import Elements, Sample, Slice
 from refcomp.gate.subjects import Subject
 from refcomp.gate.tester import Tester
+from refcomp.gate.verdict import Element, Pair, furthest_apart
 from refcomp.interp.program import Program
 from refcomp.spec.expr import Op
 from refcomp.support import progress

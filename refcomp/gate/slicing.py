@@ -10,8 +10,8 @@ from operator import and_
 
 import numpy as np
 
+from refcomp.interp.vectorized.memory import Value
 from refcomp.interp.vectorized.plan import Plan
-from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import greatest
 from refcomp.spec.arithmetic import evaluate

@@ -9,11 +9,11 @@ from math import prod
 
 import numpy as np
 
-from refcomp.gate.differences import Outcome
 from refcomp.gate.inputs import Draw
 from refcomp.gate.slicing import Sample, Slice
+from refcomp.gate.verdict import Outcome
 from refcomp.interp.program import IEEE, Program
-from refcomp.interp.vectorized.values import Floats
+from refcomp.interp.vectorized.memory import Floats
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Trap
 from refcomp.support.locks import cache_per_thread

@@ -13,13 +13,12 @@ import numpy as np
 
 from refcomp.gate import inputs
 from refcomp.gate.coverage import Coverage
-from refcomp.gate.differences import Pair
 from refcomp.gate.inputs import Draw, Generator
 from refcomp.gate.numbers import Enclosure, SharpEnclosure, tight
 from refcomp.gate.slicing import Sample
 from refcomp.gate.subjects import Compile, Subject, sliced, whole
-from refcomp.gate.verdict import Status, Verdict, Witness
-from refcomp.interp.vectorized.values import Floats
+from refcomp.gate.verdict import Pair, Status, Verdict, Witness
+from refcomp.interp.vectorized.memory import Floats
 from refcomp.support.errors import Trap
 
 

@@ -10,12 +10,11 @@ from refcomp import interp, ops
 from refcomp.graph.checks import replay_change
 from refcomp.graph.matching import untransposed
 from refcomp.spec.addresses import footprint
-from refcomp.spec.data import Data
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Layout, sizes_in, variables
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Call, Func, Stmt, loaded, results, statements_of, written
-from refcomp.spec.tensor import Tensor, in_order, make_func
+from refcomp.spec.tensor import Data, Tensor, in_order, make_func
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20

@@ -11,10 +11,10 @@ from refcomp.graph.aliases import owners
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import Ranges
 from refcomp.spec.backend import ARENA_ALIGNMENT, BindSize, Branch, Loop, Plan, Slot, Step, Steps
-from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import BIND_SIZE, BRANCH, LOOP, Apply, Graph
 from refcomp.spec.ir import Func
+from refcomp.spec.tensor import Data
 
 ARENA_LIMIT = 256 << 20
 """A lone func's scratch buffer that may be larger than this many bytes is allocated at each call, as it then is."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from refcomp.graph.folding import live_part
-from refcomp.spec.data import Data
 from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import CONTROL, Apply, Graph, mapped
 from refcomp.spec.identifiers import Names
+from refcomp.spec.tensor import Data
 
 
 def has_control_flow(graph: Graph) -> bool:

@@ -9,6 +9,7 @@ from numbers import Integral
 
 from refcomp.spec.addresses import extent_at
 from refcomp.spec.affine import Linear, linear, quotient_or_remainder, simplify
+from refcomp.spec.backend import Sizes
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Op, Var, substitute, variables
 from refcomp.spec.graph import Graph, trace
@@ -19,10 +20,7 @@ from refcomp.support.errors import Error, InvalidProgram
 
 
 def solve_sizes(
-    buffers: Sequence[Buffer],
-    shapes: Sequence[Sequence[int]],
-    sizes: Sequence[Var],
-    given: Mapping[str, int] | None = None,
+    buffers: Sequence[Buffer], shapes: Sequence[Sequence[int]], sizes: Sequence[Var], given: Sizes | None = None
 ) -> dict[str, int]:
     """The values of `sizes` at which `buffers` have these shapes. `given` holds those that the caller named."""
     values = dict(given or {})

@@ -17,11 +17,11 @@ import numpy as np
 
 from refcomp.graph.sizes import solve_sizes
 from refcomp.spec.backend import Array, Sizes
-from refcomp.spec.data import Data
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, variables
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
+from refcomp.spec.tensor import Data
 from refcomp.support.errors import Error
 
 T = TypeVar("T")

@@ -13,10 +13,9 @@ from refcomp import interp
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, substitute, variables
-from refcomp.spec.formulas import without_floats
 from refcomp.spec.nests import Nest, volume
 from refcomp.spec.node import map_children
-from refcomp.spec.scalar import Scalar, Undecided, as_expr
+from refcomp.spec.scalar import Scalar, Undecided, as_expr, without_floats
 from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
 from refcomp.support.errors import Trap
 from refcomp.support.pages import require_memory

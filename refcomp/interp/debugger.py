@@ -17,8 +17,7 @@ from refcomp.interp.traps import element
 from refcomp.interp.vectorized.accessors import Accessor
 from refcomp.interp.vectorized.expressions import Extension, Scope, Step
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Place
-from refcomp.interp.vectorized.values import Lane, Value, pick
+from refcomp.interp.vectorized.memory import Lane, Place, Value, pick
 from refcomp.spec import ir
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate

@@ -10,10 +10,9 @@ import numpy as np
 from refcomp.interp.gpu.statements import Gpu
 from refcomp.interp.gpu.threads import GpuMachine
 from refcomp.interp.vectorized.expressions import Extension, Frame, Scope, Step
-from refcomp.interp.vectorized.memory import Affine, Memory, Place, Storage
+from refcomp.interp.vectorized.memory import Affine, Floats, Memory, Place, Storage, Value
 from refcomp.interp.vectorized.plan import Feedback, Misspeculation, Only, Plan
 from refcomp.interp.vectorized.statements import with_buffers
-from refcomp.interp.vectorized.values import Floats, Value
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import settled
 from refcomp.spec.empty_reductions import empty_cases, spelled_out

@@ -9,12 +9,11 @@ from refcomp.analysis.coverage import written_first
 from refcomp.analysis.faults import out_of_bounds
 from refcomp.analysis.order import shared_loops
 from refcomp.lowering.edit import loop_named, redirect, replace, without_alloc
-from refcomp.spec.access import Access, accesses, inner_vars
+from refcomp.spec.access import Access, Window, accesses, inner_vars, window
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import greatest
 from refcomp.spec.expr import Buffer, Const
 from refcomp.spec.ir import Alloc, For, Func, allocated, statements_of
-from refcomp.spec.windows import Window, window
 
 SMALL_BYTES = 64 << 10
 """A local buffer that cannot outgrow this takes its greatest shape: a tile needs constant strides to be registers."""

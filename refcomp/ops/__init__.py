@@ -7,7 +7,7 @@ from typing import Any
 from refcomp.ops.base import Operator
 from refcomp.ops.control import cond, data_size, scan, while_loop
 from refcomp.ops.movement import split
-from refcomp.spec.data import constant
+from refcomp.spec.tensor import constant
 
 FAMILIES = (
     "elementwise",

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from refcomp.ops import te
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, F64, HALVES
 from refcomp.spec.graph import leaves
 from refcomp.spec.ir import Body, Store
 from refcomp.spec.scalar import Dim, ReduceAxis, Scalar, as_dim, as_expr, defining, surely
-from refcomp.spec.tensor import OPERATORS, Origin, Tensor
+from refcomp.spec.tensor import OPERATORS, Origin, Tensor, constant
 from refcomp.support.errors import InvalidProgram
 
 Shape = Sequence[Dim]

@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from refcomp.ops.base import operator, require
 from refcomp.ops.loops import scatter_nd
 from refcomp.ops.movement import extents, full, gather, reshape
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import Buffer, Var, variables
 from refcomp.spec.graph import Graph, freeze, needs, outermost, trace
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.scalar import Dim, Scalar, as_shape
-from refcomp.spec.tensor import DataSize, Tensor, in_order
+from refcomp.spec.tensor import DataSize, Tensor, constant, in_order
 from refcomp.support.errors import InvalidProgram
 
 Body = Callable[..., object]

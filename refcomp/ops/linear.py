@@ -25,11 +25,9 @@ from refcomp.ops.base import (
 from refcomp.ops.elementwise import absolute, equal, power, where
 from refcomp.ops.movement import arange, expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.ops.reductions import p_norm, reduce_max, softmax
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, HALVES, DType, DTypeLike
-from refcomp.spec.formulas import ceil_div, largest, smallest
-from refcomp.spec.scalar import Dim, Reduction, Scalar, as_dim, product, surely
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.scalar import Dim, Reduction, Scalar, as_dim, ceil_div, largest, product, smallest, surely
+from refcomp.spec.tensor import Tensor, constant
 
 Steps = Sequence[int] | None
 Pads = Sequence[Sequence[Dim]] | None

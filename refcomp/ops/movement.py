@@ -24,8 +24,7 @@ from refcomp.ops.base import (
     unflatten,
 )
 from refcomp.spec.dtypes import INDEX, DTypeLike, as_dtype
-from refcomp.spec.formulas import largest, smallest
-from refcomp.spec.scalar import Dim, Scalar, as_dim, product, surely
+from refcomp.spec.scalar import Dim, Scalar, as_dim, largest, product, smallest, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 

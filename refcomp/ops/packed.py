@@ -24,8 +24,7 @@ from refcomp.ops.base import (
 )
 from refcomp.ops.movement import pad, reshape
 from refcomp.spec.dtypes import F32, F64, I8, I32, I64, U8
-from refcomp.spec.formulas import ceil_div
-from refcomp.spec.scalar import Dim, Scalar, product
+from refcomp.spec.scalar import Dim, Scalar, ceil_div, product
 from refcomp.spec.tensor import Tensor
 
 

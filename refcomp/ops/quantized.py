@@ -13,11 +13,10 @@ from refcomp.ops.base import Axes, Shape, axes_of, elementwise, floats, operator
 from refcomp.ops.elementwise import where
 from refcomp.ops.linear import Pads, SlidingWindow, Steps
 from refcomp.ops.reductions import reduce_max, reduce_sum
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import I8, I32, I64, U8, DType, DTypeLike, as_dtype
 from refcomp.spec.expr import Expr
 from refcomp.spec.scalar import Reduction, Scalar, product
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Tensor, constant
 
 _Fixed = TypeVar("_Fixed", np.ndarray, Scalar)
 PerChannel = float | Sequence[float]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from refcomp.runtime import kernel_cache
-from refcomp.spec.data import Data
+from refcomp.spec.tensor import Data
 
 T = TypeVar("T")
 

@@ -11,9 +11,20 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import elementary
-from refcomp.spec.dtypes import BOOL, F32, F64, DType
+from refcomp.spec.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    NUMPY_HALVES,
+    Array,
+    DType,
+    bits_of,
+    convert,
+    nearest_double,
+    to_odd,
+    two_sum,
+)
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
-from refcomp.spec.rounding import NUMPY_HALVES, Array, bits_of, convert, nearest_double, to_odd, two_sum
 
 Function = Callable[..., Array]
 ANY = frozenset(DType)

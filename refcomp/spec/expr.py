@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
 
-from refcomp.spec.dtypes import BOOL, INDEX, DType
+from refcomp.spec.dtypes import BOOL, INDEX, DType, round_float
 from refcomp.spec.node import Node, Tree, Unique, children, known, map_children, text_of
-from refcomp.spec.rounding import round_float
 from refcomp.support.errors import InvalidProgram
 
 ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max")

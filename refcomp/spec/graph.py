@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from refcomp.spec.data import Data, constant
 from refcomp.spec.expr import Buffer, Expr, Var, sizes_in, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func, allocated
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Dim, Scalar, as_dim, as_shape
-from refcomp.spec.tensor import OPERATORS, DataSize, Origin, Stage, Tensor, in_order, make_func
+from refcomp.spec.tensor import OPERATORS, Data, DataSize, Origin, Stage, Tensor, constant, in_order, make_func
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 from refcomp.support.signatures import check_arguments

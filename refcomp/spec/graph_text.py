@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from refcomp.spec.data import Data, constant, data_named
 from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
 from refcomp.spec.graph import ALIASES, BIND_SIZE, CONTROL, Apply, Graph, call, freeze, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import text_of
 from refcomp.spec.scalar import Scalar, as_dim
-from refcomp.spec.tensor import OPERATORS, Tensor
+from refcomp.spec.tensor import OPERATORS, Data, Tensor, constant, data_named
 from refcomp.spec.text import printer
 from refcomp.spec.text.expressions import Scope, held
 from refcomp.spec.text.module import read_func

@@ -7,13 +7,12 @@ import math
 from refcomp.spec import expr, ir
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import SIGNATURES
-from refcomp.spec.dtypes import BOOL, INDEX, U64
+from refcomp.spec.dtypes import BOOL, INDEX, U64, round_float
 from refcomp.spec.expr import Buffer, Const, Expr, Layout, Load, Op, Var, only_sizes, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
 from refcomp.spec.node import derived
-from refcomp.spec.rounding import round_float
 from refcomp.support.errors import InvalidProgram
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refcomp.gate import beyond_rounding
-from refcomp.gate.differences import different_bits
+from refcomp.gate.verdict import different_bits
 from refcomp.interp import run
 from refcomp.interp.traps import element
 from refcomp.spec.ir import Func

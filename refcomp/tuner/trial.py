@@ -20,8 +20,8 @@ from refcomp.driver.compiler import Compiler
 from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, restore
 from refcomp.driver.verify import on_host
-from refcomp.gate.differences import different_bits, furthest_apart
 from refcomp.gate.inputs import Limits, draw, limit_ladder
+from refcomp.gate.verdict import different_bits, furthest_apart
 from refcomp.graph.aliases import overwrites
 from refcomp.graph.folding import hoist
 from refcomp.spec import instructions

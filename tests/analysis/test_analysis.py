@@ -9,11 +9,10 @@ import pytest
 from refcomp.analysis.coverage import unwritten_read
 from refcomp.analysis.dependence import carried_dependence
 from refcomp.analysis.faults import out_of_bounds
-from refcomp.spec.access import accesses
+from refcomp.spec.access import accesses, window
 from refcomp.spec.dtypes import I32
 from refcomp.spec.expr import TRUE, Buffer, Const, Var, const, op
 from refcomp.spec.ir import For, Func, If, Store
-from refcomp.spec.windows import window
 
 I, J, K = Var("i"), Var("j"), Var("k")  # noqa: E741
 X, OUT = Buffer("X", (Const(9), Const(4)), I32), Buffer("Out", (), I32)

@@ -6,13 +6,12 @@ import random
 
 import pytest
 
-from refcomp.spec.access import accesses
+from refcomp.spec.access import accesses, window
 from refcomp.spec.addresses import address, footprint
 from refcomp.spec.affine import Simplifier, interval, simplify
 from refcomp.spec.dtypes import F32, I64
 from refcomp.spec.expr import Buffer, Const, Layout, Var, const, op
 from refcomp.spec.ir import For, Store
-from refcomp.spec.windows import window
 
 I, J, K = Var("i"), Var("j"), Var("k")  # noqa: E741
 PYTHON = {"floormod": operator.mod, "min": min, "max": max, "and": operator.and_, "not": operator.not_}

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from refcomp.spec.arithmetic import apply
-from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType
-from refcomp.spec.rounding import round_float
+from refcomp.spec.dtypes import BF16, BOOL, F16, F32, F64, DType, round_float
 
 pytestmark = pytest.mark.filterwarnings("error")
 INTS = [dtype for dtype in DType if dtype.is_int]

@@ -10,10 +10,10 @@ import numpy as np
 
 import refcomp
 from refcomp import ops, te
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import BOOL, F32, I32
 from refcomp.spec.expr import Buffer, Const, Var
 from refcomp.spec.scalar import Local
+from refcomp.spec.tensor import constant
 
 
 def element(n):

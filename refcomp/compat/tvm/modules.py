@@ -1,4 +1,4 @@
-"""`IRModule`, calls between its members, and the passes over it.
+"""`IRModule`, calls between its members, the passes over it, and structural equality, which passes over names.
 
 A module is a dict of refcomp's programs. As `refcomp.parse` does, one program alone may stand for its module.
 """
@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields, is_dataclass
 from functools import partial, reduce
 
 from refcomp.compat.tvm.arrays import Values, to_host
 from refcomp.compat.tvm.names import SEE_GUIDE, accept_only, export, export_all
-from refcomp.spec.expr import Var
+from refcomp.spec.expr import Buffer, Var
 from refcomp.spec.graph import Graph, Program, call, leaves, resized, trace
-from refcomp.spec.ir import Func
+from refcomp.spec.ir import Block, Func
+from refcomp.spec.node import Node
+from refcomp.spec.scalar import Scalar
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text import Module, as_program
 from refcomp.support.errors import Error, InvalidProgram
@@ -116,3 +119,39 @@ def pass_context(
 export_all("relax.transform relay.transform tir.transform", **dict.fromkeys(_DONE_BY_BUILD.split(), _identity_pass))
 export_all("transform ir.transform", Sequential=lambda passes: partial(reduce, lambda mod, step: step(mod), passes))
 export("relax.transform.BindParams")(lambda func_name, params: partial(bind_params, params=params, func_name=func_name))
+
+
+_LABELS = {Var: ["name"], Buffer: ["name"], Block: ["name"], Func: ["name"]}
+_LABELS[Graph] = ["name", "input_names", "output_names", "model"]
+
+
+def _canonical(value: object, numbers: dict[Node, int]) -> object:
+    """A tree in which each variable and buffer has a number, in the order of their definitions, for its name."""
+    if isinstance(value, tuple):
+        return tuple(_canonical(part, numbers) for part in value)
+    if not (isinstance(value, Node) and is_dataclass(value)):
+        return repr(value) if isinstance(value, float) else value  # so that -0.0 is not 0.0, and NaN is NaN
+    if isinstance(binder := vars(value).get("var"), Var):  # two loops may reuse a name
+        numbers[binder] = max(numbers.values(), default=0) + 1
+    number = numbers.setdefault(value, max(numbers.values(), default=0) + 1) if type(value) in (Var, Buffer) else None
+    kept = [field.name for field in fields(value) if field.name not in _LABELS.get(type(value), ())]
+    return type(value), number, *(_canonical(getattr(value, name), numbers) for name in kept)
+
+
+def _key(value: Mod | Scalar, map_free_vars: bool) -> object:
+    if isinstance(value, Scalar):  # all of an expression's variables are free
+        return _canonical(value.expr, {}) if map_free_vars else value.expr, value.dtype
+    return {name: _canonical(x, {}) if isinstance(x, Func | Graph) else x for name, x in members(value).items()}
+
+
+@export("ir.structural_equal")
+def structural_equal(lhs: Mod | Scalar, rhs: Mod | Scalar, map_free_vars: bool = False) -> bool:
+    """Whether two programs differ only in the names within them."""
+    return _key(lhs, map_free_vars) == _key(rhs, map_free_vars)
+
+
+@export("ir.assert_structural_equal")
+def assert_structural_equal(lhs: Mod | Scalar, rhs: Mod | Scalar, map_free_vars: bool = False) -> None:
+    """Raise a ValueError unless two programs are structurally equal."""
+    if not structural_equal(lhs, rhs, map_free_vars):
+        raise ValueError(f"the programs differ:\n{lhs}\n\n{rhs}")

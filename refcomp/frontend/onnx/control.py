@@ -18,10 +18,9 @@ from refcomp.ops.control import record, regions, scalar
 from refcomp.ops.movement import moveaxis
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import greatest
-from refcomp.spec.data import constant
 from refcomp.spec.expr import DEFAULT_BOUND, variables
 from refcomp.spec.scalar import Dim, Undecided, as_expr, product
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Tensor, constant
 from refcomp.support.errors import Error, InvalidProgram
 
 LARGE_BRANCHES = 100  # nodes

@@ -21,11 +21,11 @@ from refcomp.frontend.onnx.segments import Segment
 from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Nested, Specialization, View
 from refcomp.spec.addresses import extent_at
 from refcomp.spec.backend import Array
-from refcomp.spec.data import Data, constant
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var, variables
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.limits import MAX_CALLS, bounded
+from refcomp.spec.tensor import Data, constant
 from refcomp.support.errors import Error, InvalidProgram
 from refcomp.support.fenv import default_floats
 

@@ -28,10 +28,9 @@ from refcomp.frontend.files import read_text
 from refcomp.frontend.onnx.wire import split_weights
 from refcomp.ops.movement import reshape
 from refcomp.ops.packed import FORMATS, unpack
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import U8, DType
 from refcomp.spec.limits import MAX_CHARACTERS
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Tensor, constant
 from refcomp.spec.text.source import split
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.pages import Copier, in_memory, spilling

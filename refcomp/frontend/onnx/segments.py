@@ -30,13 +30,12 @@ from refcomp.graph.specialize import (
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import simplify
 from refcomp.spec.backend import Array
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F16, F32, INDEX, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, variables
 from refcomp.spec.graph import Graph, freeze, needs, outermost
 from refcomp.spec.identifiers import Names
 from refcomp.spec.scalar import Undecided, as_dim, as_shape
-from refcomp.spec.tensor import Tensor, in_order
+from refcomp.spec.tensor import Tensor, constant, in_order
 from refcomp.support.errors import InvalidProgram
 
 MOST_ROOM = 64 << 20

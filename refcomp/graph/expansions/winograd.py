@@ -17,11 +17,10 @@ from refcomp.ops import te
 from refcomp.ops.base import Shape, clamped, store_at
 from refcomp.ops.linear import Pads, matmul
 from refcomp.ops.movement import reshape
-from refcomp.spec.data import constant
 from refcomp.spec.dtypes import F32, I32
 from refcomp.spec.ir import Body, For, If, nest
 from refcomp.spec.scalar import Dim, Local, Scalar, as_dim, as_expr, product
-from refcomp.spec.tensor import Tensor, define
+from refcomp.spec.tensor import Tensor, constant, define
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """For each size of tile, where its polynomials are evaluated, besides infinity. Every matrix entry is then exact, and

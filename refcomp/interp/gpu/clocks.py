@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Memory, Place, Site
-from refcomp.interp.vectorized.values import Value, first_lane, pick
+from refcomp.interp.vectorized.memory import Memory, Place, Site, Value, first_lane, pick
 from refcomp.spec.ir import WARP
 
 GENERIC, ASYNC = 0, 1

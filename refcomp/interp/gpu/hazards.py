@@ -18,8 +18,7 @@ from refcomp.interp.traps import element
 from refcomp.interp.vectorized.accessors import Accessor
 from refcomp.interp.vectorized.expressions import Scope
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import PENDING_WRITE, Memory, Place, Site
-from refcomp.interp.vectorized.values import Value, pick
+from refcomp.interp.vectorized.memory import PENDING_WRITE, Memory, Place, Site, Value, pick
 from refcomp.spec.expr import Expr
 from refcomp.spec.fragments import HOLDERS, group_of, holder
 from refcomp.spec.ir import Instruction

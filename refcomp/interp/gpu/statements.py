@@ -17,8 +17,8 @@ from refcomp.interp.vectorized.accessors import Accessor
 from refcomp.interp.vectorized.expressions import Compute, Extension, Scope, Step
 from refcomp.interp.vectorized.loops import along
 from refcomp.interp.vectorized.machine import Machine
+from refcomp.interp.vectorized.memory import Value
 from refcomp.interp.vectorized.statements import CallSite, compile_body, enter
-from refcomp.interp.vectorized.values import Value
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.expr import ZERO, Expr, Var, op, substitute, variables

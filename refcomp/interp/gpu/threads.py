@@ -15,10 +15,9 @@ import numpy as np
 from refcomp.interp.gpu.clocks import Clocks, Event
 from refcomp.interp.vectorized.loops import along
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import PENDING_WRITE, Memory, Place, Site
+from refcomp.interp.vectorized.memory import PENDING_WRITE, Floats, Mask, Memory, Place, Site, Value, pick
 from refcomp.interp.vectorized.plan import Misspeculation, Plan
 from refcomp.interp.vectorized.races import AccessLog, Level
-from refcomp.interp.vectorized.values import Floats, Mask, Value, pick
 from refcomp.spec.ir import For
 from refcomp.support.errors import Trap
 

@@ -18,8 +18,7 @@ from refcomp.interp.gpu.clocks import COLLECTIVE, GENERIC, Clocks, Event, MBarri
 from refcomp.interp.gpu.threads import GpuMachine, one_block_at_a_time
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.expressions import Compute, Step
-from refcomp.interp.vectorized.memory import Memory, Place, Site
-from refcomp.interp.vectorized.values import Value
+from refcomp.interp.vectorized.memory import Memory, Place, Site, Value
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP
 from refcomp.support.errors import Trap

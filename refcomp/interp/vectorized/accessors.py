@@ -10,9 +10,8 @@ import numpy as np
 
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Affine, Memory, Place, Site, Storage, Terms
+from refcomp.interp.vectorized.memory import Affine, Memory, Place, Site, Storage, Terms, Value, pick
 from refcomp.interp.vectorized.plan import Misspeculation
-from refcomp.interp.vectorized.values import Value, pick
 from refcomp.spec.expr import Buffer
 
 Prelude = list[tuple[int, Callable[[Machine], Value]]]

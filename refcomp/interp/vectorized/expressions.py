@@ -10,9 +10,8 @@ import numpy as np
 
 from refcomp.interp.vectorized.accessors import Accessor, Prelude
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Affine, Place
+from refcomp.interp.vectorized.memory import Affine, Place, Value
 from refcomp.interp.vectorized.plan import Plan
-from refcomp.interp.vectorized.values import Value
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply, evaluate, settled
 from refcomp.spec.dtypes import BOOL, INDEX

@@ -9,10 +9,9 @@ from typing import NoReturn, TypeVar
 import numpy as np
 
 from refcomp.interp.traps import trap_at
-from refcomp.interp.vectorized.memory import Affine, Memory, Place, Site
+from refcomp.interp.vectorized.memory import Affine, Floats, Lane, Mask, Memory, Place, Site, Value, first_lane, pick
 from refcomp.interp.vectorized.plan import Misspeculation, Plan
 from refcomp.interp.vectorized.races import AccessLog, Conflict, Level, find_conflict
-from refcomp.interp.vectorized.values import Floats, Lane, Mask, Value, first_lane, pick
 from refcomp.spec.affine import wrap
 from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType

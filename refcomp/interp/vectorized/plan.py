@@ -9,14 +9,13 @@ from math import log2, prod
 
 from refcomp.interp.reference import is_reduction
 from refcomp.spec import ir
-from refcomp.spec.access import Access, accesses, inner_vars
+from refcomp.spec.access import Access, accesses, inner_vars, window
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import Interval, greatest
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.ir import THREAD_AXES, Alloc, Body, Call, For, Func, Stmt, Wait, inner, statements_of
-from refcomp.spec.windows import window
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refcomp.interp.vectorized.memory import Memory, Place, Site
-from refcomp.interp.vectorized.values import Lane, Value, first_lane, pick
+from refcomp.interp.vectorized.memory import Lane, Memory, Place, Site, Value, first_lane, pick
 from refcomp.spec.expr import Buffer
 from refcomp.spec.ir import WARP, For
 

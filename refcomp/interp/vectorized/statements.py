@@ -12,9 +12,8 @@ from refcomp.interp.vectorized.accessors import Prelude
 from refcomp.interp.vectorized.expressions import Scope, Step, after, either
 from refcomp.interp.vectorized.loops import LONG, Loop
 from refcomp.interp.vectorized.machine import Machine
-from refcomp.interp.vectorized.memory import Memory, Storage
+from refcomp.interp.vectorized.memory import Lane, Memory, Storage, Value, pick
 from refcomp.interp.vectorized.plan import loop_key
-from refcomp.interp.vectorized.values import Lane, Value, pick
 from refcomp.spec.access import inline_call, update_of
 from refcomp.spec.expr import Buffer, Expr, Var, conjuncts
 from refcomp.spec.fragments import alignments, group_of

@@ -17,13 +17,12 @@ from refcomp.lowering import simplify_func
 from refcomp.lowering.edit import redirect, unallocated
 from refcomp.schedule.pipelining import wants_producer
 from refcomp.spec import ir
-from refcomp.spec.access import accesses
+from refcomp.spec.access import accesses, window
 from refcomp.spec.addresses import footprint
 from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, only_sizes, op, substitute, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.ir import BLOCK_AXES, THREAD_AXES, Alloc, Body, Call, For, Func, If, Let, LoopKind, Loops, Stmt
 from refcomp.spec.names import Namer, unique_buffers, unique_names
-from refcomp.spec.windows import window
 from refcomp.support.errors import TargetError
 
 _LOCAL_BYTES = 1 << 13

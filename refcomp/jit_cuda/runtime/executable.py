@@ -1,7 +1,8 @@
-"""A plan as cubins, and its launches through CuPy."""
+"""A plan as cubins, and its launches through CuPy, with the tensor maps that describe buffers to TMA."""
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import warnings
 import weakref
@@ -9,20 +10,47 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
+from math import prod
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refcomp.jit_cuda.codegen import nvrtc
+from refcomp.jit_cuda.codegen.calls import TensorMap
 from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.runtime import capture
-from refcomp.jit_cuda.runtime.tensor_maps import encode
-from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, gpu, present
+from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, driver, gpu, present
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Cache, Executable, Plan
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import Error, TargetError, Trap
+
+_BYTES, _ALIGNMENT = 128, 64
+_UNSIGNED = {1: 0, 2: 1, 4: 2}
+"""The driver's numbers for the unsigned types. A copy needs to know only the size."""
+_SWIZZLE_128, _FETCH_128 = 3, 2
+
+
+def encode(described: TensorMap, pointer: int, sizes: Mapping[str, int]) -> np.ndarray:
+    """A tensor map as a kernel's argument."""
+    buffer, size = described.buffer, described.buffer.dtype.bytes
+    *lead, rows, columns = shape_at(buffer, sizes)
+    room = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
+    found = room[-room.ctypes.data % _ALIGNMENT :][:_BYTES]
+    if not rows * columns * prod(lead):  # the driver describes no empty buffer, and tensorize lets no tile of one move
+        return found.view([("bytes", np.uint8, _BYTES)])
+    wide, narrow = ctypes.c_uint64 * 3, ctypes.c_uint32 * 3
+    layout = wide(columns, rows, prod(lead)), wide(columns * size, rows * columns * size)
+    box = narrow(*described.box[::-1], 1), narrow(1, 1, 1)
+    address, start = ctypes.c_void_p(found.ctypes.data), ctypes.c_void_p(pointer)
+    if driver().cuTensorMapEncodeTiled(
+        address, _UNSIGNED[size], 3, start, *layout, *box, 0, _SWIZZLE_128, _FETCH_128, 0
+    ):
+        raise TargetError(f"the copy engine cannot describe {buffer.name}, of shape {(*lead, rows, columns)}")
+    return found.view([("bytes", np.uint8, _BYTES)])
+
 
 if TYPE_CHECKING:
     from cupy import ndarray as DeviceArray

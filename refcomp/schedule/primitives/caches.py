@@ -6,12 +6,20 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from refcomp.analysis.dataflow import any_precedes, common_depth, unmatched, unwritten, writes_to
-from refcomp.analysis.definitions import StoreBlock, box_loops, in_loops
+from refcomp.analysis.dataflow import (
+    StoreBlock,
+    any_precedes,
+    box_loops,
+    common_depth,
+    in_loops,
+    unmatched,
+    unwritten,
+    writes_to,
+)
 from refcomp.analysis.dependence import Conflict
 from refcomp.analysis.faults import describe
 from refcomp.lowering import edit
-from refcomp.schedule.index_map import IndexMap
+from refcomp.schedule.arguments import IndexMap
 from refcomp.schedule.primitive import Edit, condition, first_accepted, primitive
 from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.inlining import check_copy
@@ -19,13 +27,12 @@ from refcomp.schedule.primitives.layouts import mapped_shape
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named
 from refcomp.schedule.primitives.placement import compute_at, reverse_compute_at
 from refcomp.schedule.primitives.regions import Region
-from refcomp.spec.access import Access, inner_vars, reads_memory, uses
+from refcomp.spec.access import Access, inner_vars, reads_memory, uses, window
 from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
 from refcomp.spec.ir import Axis, Block, For, Func, Store, Tile, loaded, written
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite, walk
-from refcomp.spec.windows import window
 
 Indices = tuple[Expr, ...]
 

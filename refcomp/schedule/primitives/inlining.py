@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from refcomp.analysis.dataflow import changed_input
-from refcomp.analysis.definitions import StoreBlock, box_loops
+from refcomp.analysis.dataflow import StoreBlock, box_loops, changed_input
 from refcomp.analysis.faults import describe
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.lowering import edit

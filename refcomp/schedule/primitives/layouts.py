@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from refcomp.analysis.definitions import StoreBlock, box_loops
+from refcomp.analysis.dataflow import StoreBlock, box_loops
 from refcomp.analysis.dependence import conflict
 from refcomp.analysis.faults import overrun
 from refcomp.analysis.order import apart
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.lowering import edit
-from refcomp.schedule.index_map import IndexMap
+from refcomp.schedule.arguments import IndexMap
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.loops import ordered_dependences, plain_loops, resorting_rounds
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named, scratch_only
-from refcomp.spec.access import Access, accesses, uses
+from refcomp.spec.access import Access, accesses, sweep, uses
 from refcomp.spec.affine import quotient_or_remainder
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.expr import (
@@ -43,7 +43,6 @@ from refcomp.spec.expr import (
 from refcomp.spec.ir import Axis, Block, Call, For, Func, Store
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite
-from refcomp.spec.windows import sweep
 
 
 def _probe(indices: Sequence[Expr], loops: Sequence[For]) -> Access:

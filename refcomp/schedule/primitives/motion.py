@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from refcomp.analysis import dataflow
-from refcomp.analysis.definitions import StoreBlock
+from refcomp.analysis.dataflow import StoreBlock
 from refcomp.analysis.dependence import rounds
 from refcomp.analysis.faults import describe
 from refcomp.schedule.primitive import condition

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from refcomp.analysis.dataflow import faulty
-from refcomp.analysis.definitions import StoreBlock
+from refcomp.analysis.dataflow import StoreBlock, faulty
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
 from refcomp.schedule.primitives import motion, regions

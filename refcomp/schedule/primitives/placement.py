@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from refcomp.analysis.definitions import StoreBlock, in_loops
+from refcomp.analysis.dataflow import StoreBlock, in_loops
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Location, Refusal, condition, first_accepted, primitive
 from refcomp.schedule.primitives import motion, regions

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from refcomp.analysis.dataflow import any_precedes
-from refcomp.analysis.definitions import StoreBlock
+from refcomp.analysis.dataflow import StoreBlock, any_precedes
 from refcomp.analysis.dependence import Conflict, rounds
 from refcomp.analysis.solver import prove
 from refcomp.lowering import edit

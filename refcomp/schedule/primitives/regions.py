@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from refcomp.analysis.radix import invert
 from refcomp.lowering import edit
-from refcomp.spec.access import Access
+from refcomp.spec.access import Access, Window, window
 from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import (
@@ -29,7 +29,6 @@ from refcomp.spec.expr import (
 )
 from refcomp.spec.ir import Axis, Block, Body, For, nest
 from refcomp.spec.names import Namer
-from refcomp.spec.windows import Window, window
 
 
 @dataclass(frozen=True)

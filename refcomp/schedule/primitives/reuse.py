@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refcomp.analysis.dataflow import common_depth
-from refcomp.analysis.definitions import StoreBlock
+from refcomp.analysis.dataflow import StoreBlock, common_depth
 from refcomp.analysis.dependence import conflict
 from refcomp.analysis.order import later, runs_before
 from refcomp.lowering import edit
@@ -15,13 +14,12 @@ from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.layouts import plain_accesses
 from refcomp.schedule.primitives.operands import Which, pick, scope_named, scratch_only
-from refcomp.spec.access import Access, inner_vars, reads_memory
+from refcomp.spec.access import Access, inner_vars, reads_memory, window
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Load, Op, all_of, any_of, variables
 from refcomp.spec.ir import Block, Body, Func, Store
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, find, map_children
-from refcomp.spec.windows import window
 
 
 def _overlaps(found: StoreBlock) -> list[tuple[int, int, Expr]]:

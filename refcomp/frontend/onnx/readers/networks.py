@@ -14,8 +14,7 @@ from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import Operator, Shape, axis_of, floats, put, require, wide
 from refcomp.ops.linear import same_pads
 from refcomp.spec.dtypes import BOOL, F16, DTypeLike
-from refcomp.spec.formulas import largest
-from refcomp.spec.scalar import Dim, as_dim, product
+from refcomp.spec.scalar import Dim, as_dim, largest, product
 from refcomp.spec.tensor import Tensor
 
 

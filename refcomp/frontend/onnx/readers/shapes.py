@@ -11,9 +11,8 @@ from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axes_of, axis_of, put, require
 from refcomp.spec.dtypes import F64, INDEX
-from refcomp.spec.formulas import ceil_div, largest, smallest
 from refcomp.spec.limits import MAX_BYTES
-from refcomp.spec.scalar import Dim, product, surely
+from refcomp.spec.scalar import Dim, ceil_div, largest, product, smallest, surely
 from refcomp.spec.tensor import Tensor
 
 

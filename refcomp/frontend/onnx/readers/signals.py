@@ -18,8 +18,7 @@ from refcomp.frontend.onnx.readers.networks import Window, channels_first, chann
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.dtypes import F32, F64, INDEX
-from refcomp.spec.formulas import without_floats
-from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, product, surely
+from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, product, surely, without_floats
 from refcomp.spec.tensor import Tensor
 
 _ROUNDINGS = {
