@@ -85,6 +85,14 @@ def test_arrays_are_copies(target):
         x.copyfrom([1, 2])
 
 
+def test_operands_may_have_their_names():
+    x = relax.Var("x", R.Tensor((3,), "float32"))
+    missing = te.compute((3,), lambda i: te.isnan(x=x[i]))
+    below = relax.op.less(x2=relax.const(2.0), x1=x)
+    got = refcomp.build(refcomp.Graph.of(x, [missing, below]), "interp")(np.float32([1, np.nan, 3]))
+    assert [each.tolist() for each in got] == [[False, True, False], [True, False, False]]
+
+
 def test_scalars_and_types():
     x = relax.Var("x", R.Tensor((3,), "float32"))
     y = te.compute(x.struct_info.shape, lambda i: tir.Cast("int8", x[i] * tir.FloatImm("float32", 1.5)))

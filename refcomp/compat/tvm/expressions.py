@@ -7,6 +7,7 @@ which the scalars and tensors made here carry with them: `spec.text.expressions.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import wraps
@@ -284,7 +285,9 @@ def _function(name: str) -> Callable[..., Typed]:
 def _typed(function: Callable[..., Scalar]) -> Callable[..., Typed]:
     """One of `refcomp.te`'s functions that has no rule for types of its own. Numbers alone become TVM's constants."""
 
-    def call(*args: object) -> Typed:
+    def call(*args: object, **named: object) -> Typed:
+        if named:
+            args = inspect.signature(function).bind(*args, **named).args
         bare = all(isinstance(arg, int | float | np.number) for arg in args)
         result = function(*(map(const, args) if bare else args))
         return result if isinstance(result, Typed) else Typed(result.expr)

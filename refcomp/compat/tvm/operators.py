@@ -208,6 +208,12 @@ def _never_an_input(operator: Callable[..., object]) -> Callable[..., object]:
     return apply
 
 
+def _comparison(name: str) -> Operator:
+    """One of Relax's comparisons. They promote as TOPI's do, but their operands have other names."""
+    compare = promoting(ops.OPERATORS[name])
+    return lambda x1, x2: compare(x1, x2)
+
+
 # Relay's Python functions are the reader's operators, but for these.
 _RELAY: Table = {name: _relay(name) for name in relay_operators} | {
     **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", _RELAY_CONV, _permuted_space) for n in "123"},
@@ -240,7 +246,7 @@ _COMMON: Table = {name: _RELAY[name] for name in _SHARED.split()} | {"sin": ops.
 _RELAX: Table = _COMMON | {
     **{f"nn.conv{n}d": _relay(f"nn.conv{n}d", _RELAX_CONV, _permuted_space) for n in "123"},
     **{f"nn.max_pool{n}d": _finite(_relay(f"nn.max_pool{n}d", _POOL)) for n in "123"},
-    **{name: promoting(ops.OPERATORS[name]) for name in _COMPARISONS.split()},
+    **{name: _comparison(name) for name in _COMPARISONS.split()},
     "nn.avg_pool2d": _relay("nn.avg_pool2d", _POOL, _only_padding, _of_integers),
     **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=_broadcast_to, linear=_linear, round=ops.rint),
     **dict(argmax=partial(_arg_extreme, True), argmin=partial(_arg_extreme, False), call_tir=call_tir),
