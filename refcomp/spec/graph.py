@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from refcomp.spec.expr import Buffer, Expr, Var, sizes_in, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
-from refcomp.spec.ir import Func, allocated
+from refcomp.spec.ir import Func, allocated, loaded
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, text_of
 from refcomp.spec.scalar import Dim, Scalar, as_dim, as_shape
@@ -86,7 +86,9 @@ class Apply(Node):
 def aliases_of(func: Func) -> dict[str, str]:
     """The name of the argument that each aliased result starts as."""
     names = func.annotation(ALIASES, ())
-    return dict(zip(names[::2], names[1::2], strict=False)) if isinstance(names, tuple) else {}
+    if not isinstance(names, tuple) or len(names) % 2:
+        raise InvalidProgram(f"the aliases of {func.name} must be pairs of a result and an argument, not {names!r}")
+    return dict(zip(names[::2], names[1::2], strict=True))
 
 
 def _sizes_used(callee: object, arguments: Sequence[object]) -> list[Var]:
@@ -333,6 +335,8 @@ def call(callee: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
     for y, x in aliases_of(callee).items():
         if x not in sources or sources.pop(x).but(name=y) not in rest:
             raise InvalidProgram(f"{callee.name} aliases {y!r} to {x!r}, which are not a result and its like argument")
+        if any(buffer.name == x for buffer in loaded(callee.body)):  # in place, it would see its own stores
+            raise InvalidProgram(f"{callee.name} aliases {y!r} to {x!r}, so it must read {y!r} and not {x!r}")
     results = tuple(Tensor.like(param, callee.name) for param in rest)
     origin = Origin(callee, tuple(arguments), tuple(arguments), results)
     for result in results:

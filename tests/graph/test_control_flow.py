@@ -194,3 +194,22 @@ def test_ctrl_c_stops_an_endless_loop():
             assert process.communicate(timeout=60)[0].endswith("stopped 0\n")
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(
+    ("aliases", "source", "reason"), [('"y", "a"', "a", "must read 'y' and not 'a'"), ('"y"', "y", "must be pairs")]
+)
+def test_a_func_whose_alias_could_change_its_result_is_refused(aliases, source, reason):
+    with pytest.raises(Error, match=reason):
+        refcomp.parse(f"""
+@R.function
+def main(x: R.Tensor((4,), "float32")):
+    @T.prim_func
+    def reverse(a: T.Buffer((4,), "float32"), y: T.Buffer((4,), "float32")):
+        T.func_attr({{"aliases": [{aliases}]}})
+        for i in range(4):
+            y[i] = {source}[3 - i]
+
+    r = reverse(x)
+    return [r]
+""")
