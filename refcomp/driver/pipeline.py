@@ -29,7 +29,7 @@ from refcomp.spec.graph import Graph
 from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import Body, Func
 from refcomp.support import pages, progress
-from refcomp.support.errors import InvalidProgram
+from refcomp.support.errors import InvalidProgram, Trap
 from refcomp.support.pages import require_memory
 
 SMALL_GRAPH = 1 << 18
@@ -54,8 +54,16 @@ def lower_graph(graph: Graph, compiler: Compiler) -> Lowered:
 
     def lower_block(block: Graph) -> Graph:
         _require_buildable(block, compiler)
-        made = _cached(block, compiler)
-        folded = _folded(made.early, made.late, compiler)
+        try:
+            made = _cached(block, compiler)
+            folded = _folded(made.early, made.late, compiler)
+        except Trap:
+            if not has_control_flow(graph):
+                raise
+            made = _translate(
+                block, compiler, fold=False
+            )  # the block may never run, so its trap must wait until it does
+            folded = made.late
         block = _replayed(folded, drop_constant_guards(folded), "dropping guards", compiler)
         names = {name: fresh(name) for name in dict.fromkeys([*made.report, *(func.name for func in block.funcs)])}
         rewrites.update(made.rewrites)
@@ -68,10 +76,10 @@ def lower_graph(graph: Graph, compiler: Compiler) -> Lowered:
     return Lowered(lowered, {**applied, **report}, sources)
 
 
-def _translate(graph: Graph, compiler: Compiler) -> _Translation:
+def _translate(graph: Graph, compiler: Compiler, fold: bool = True) -> _Translation:
     graph, by_hand, rewrites = fused(graph, compiler)
     graph, kernels = schedule_kernels(graph, compiler, by_hand)
-    early, late = split_constants(graph)
+    early, late = split_constants(graph) if fold else (Graph("constants", (), (), (), (), (), ()), graph)
     early = _with_copies(lower_kernels(early, host := _host(early, compiler)), host)
     if compiler.check and _is_small(graph):
         _replayed(graph, _folded(early, late, compiler), "folding", compiler)

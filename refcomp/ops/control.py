@@ -30,12 +30,16 @@ def _is_scalar(x: Tensor, dtype: object) -> bool:
     return x.dtype is dtype and not x.shape
 
 
+def _require_known_shapes(region: Graph) -> None:
+    known = variables([extent for y in region.outputs for extent in y.shape]) <= set(region.sizes)
+    require(known and region.outputs, "region.2", "a region needs results, of shapes that are known before it runs")
+
+
 def _results(region: Graph, given: Sequence[Tensor], name: str) -> tuple[Tensor, ...]:
     """New tensors of the types that a region gives."""
     fits = isinstance(region, Graph) and not region.aliases and _types(region.inputs) == _types(given)
     require(fits, "region.1", f"a region must be a graph, without aliases, whose inputs are like {list(given)}")
-    known = variables([extent for y in region.outputs for extent in y.shape]) <= set(region.sizes)
-    require(known and region.outputs, "region.2", "a region needs results, of shapes that are known before it runs")
+    _require_known_shapes(region)
     return tuple(Tensor.like(y, name) for y in region.outputs)
 
 
@@ -152,6 +156,7 @@ def record(
         pairs = zip(old[len(states) :], new[len(states) :], strict=True)
         return [count + 1, *new[: len(states)], *(scatter_nd(table, reshape(count, [1]), row) for table, row in pairs)]
 
+    _require_known_shapes(step)
     tables = [full((room, *as_shape(y.shape)), 0, y.dtype) for y in step.outputs[len(states) :]]
     return while_loop(lambda *all: condition(*all[: 1 + len(states)]), trip, [scalar(0), *states, *tables])
 
