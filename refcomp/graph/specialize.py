@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import Protocol, TypeAlias, TypeVar
@@ -113,18 +114,26 @@ class TracedGuard:
         return _sizes_at(self.extents, tuple(numbers)) if same and len(numbers) == len(self.extents.shape) else None
 
 
+class Rows(Enum):
+    """What becomes of the rows that a loop's trips give."""
+
+    STACKED = auto()  # one tensor, or None if there was no trip
+    LISTED = auto()  # a sequence
+    EITHER = auto()  # `[[stack]]` if they have one shape, so that their number is a size; and otherwise a sequence
+
+
 @dataclass(frozen=True, eq=False)
 class HostLoop:
     """A loop that no region can hold, as when a state grows. Its first `carried` feeds are its states.
 
     While the first state is true, `body` gives the next ones, and then rows. The feed called `result` gets the last
-    states, and each kind of row stacked, or None if there was no trip.
+    states, and each kind of row as `rows` asks.
     """
 
     body: Generic
     feeds: Mapping[str, Places]
     carried: int
-    rows: int
+    rows: Sequence[Rows]
     result: str
 
 

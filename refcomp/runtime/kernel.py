@@ -27,6 +27,7 @@ from refcomp.graph.specialize import (
     Inputs,
     Nested,
     Places,
+    Rows,
     Specialization,
     each,
 )
@@ -274,12 +275,17 @@ class Kernel:
             results = self._evaluate(loop.body, Inputs(feeds, self._host), log)
             feeds = {**feeds, **dict(zip(states, results, strict=False))}
             rows.append(results[loop.carried :])
-        stacks = [self._stacked([row[at] for row in rows]) for at in range(loop.rows)]
+        stacks = [self._collected([row[at] for row in rows], kind) for at, kind in enumerate(loop.rows)]
         return [*(feeds[name] for name in states), *stacks]
 
-    def _stacked(self, rows: Sequence[Nested[Array]]) -> Array | None:
+    def _collected(self, rows: list[Nested[Array]], kind: Rows) -> Nested[Array]:
+        if kind is Rows.LISTED:
+            return rows
         arrays = [self._host(row) for row in rows if row is not None and not isinstance(row, list)]
-        if len(arrays) < len(rows) or len({(row.shape, row.dtype) for row in arrays}) > 1:
+        alike = len(arrays) == len(rows) and len({(row.shape, row.dtype) for row in arrays}) < 2
+        if kind is Rows.EITHER:
+            return [[np.stack(arrays)]] if alike and arrays else rows
+        if not alike:
             raise InvalidProgram("a loop's scan output must be a tensor with one shape on every trip")
         return np.stack(arrays) if arrays else None
 

@@ -185,3 +185,68 @@ def test_a_size_from_the_data_within_a_loop_and_a_sequence_as_a_state(session):
     x = np.array([3, 0, 2, 1, 0, 3])
     want = [sum(np.flatnonzero(x > i).sum() for i in range(3)), np.concatenate([x[x > i] for i in range(3)]).tolist()]
     assert run(made, x=x, trips=3) == want
+
+
+def test_a_condition_survives_a_break_later_in_the_body(session):
+    made = session("""f (int64[1] x, int64 trips) => (y) <int64 two = {2}> {
+      y = Loop<body = outer (int64 i, bool c, int64[?] v) => (bool going, w) {
+        going = Less(i, two)
+        w = Loop<body = inner (int64 j, bool d, int64[?] u) => (bool d, longer) {
+          longer = Concat<axis = 0>(u, x)
+        }>(i, "", v)
+      }>(trips, "", x)
+    }""")
+    assert run(made, x=[7], trips=9) == [[7] * (1 + 0 + 1 + 2)]
+
+
+def test_constant_work_that_traps_does_so_only_when_its_branch_runs(session):
+    made = session("""f (int64 x, bool c) => (y) <int64[2] table = {1, 2}, int64 far = {3}> {
+      y = If<then_branch = a () => (p) { t = Gather(table, far) p = Add(t, x) },
+        else_branch = b () => (q) { q = Neg(x) }>(c)
+    }""")
+    assert run(made, x=4, c=False) == [-4]
+    with pytest.raises(refcomp.Trap):
+        run(made, x=4, c=True)
+
+
+APPENDS = """f (int64[1, 2] x, int64 trips) => (last, y) {
+  start = %s
+  items, last = Loop<body = g (int64 i, bool c, seq(int64) before, int64[?, 2] v) => (bool c, after, w) {
+    w = %s
+    after = SequenceInsert(before, w)
+  }>(trips, "", start, x)
+  y = %s
+}"""
+
+
+@pytest.mark.parametrize(("axis", "new_axis", "first"), [(0, 1, False), (-1, 1, True), (0, 0, True), (-1, 0, False)])
+def test_a_list_that_is_appended_to_and_joined_is_one_native_call(session, axis, new_axis, first):
+    start = "SequenceConstruct(x)" if first else "SequenceEmpty<dtype = 7>()"
+    made = session(APPENDS % (start, "Add(v, x)", f"ConcatFromSequence<axis = {axis}, new_axis = {new_axis}>(items)"))
+    x = np.array([[1, 10]])
+    for trips in (1, 2, 40):
+        last, y = made.kernel.run({"x": x, "trips": np.array(trips)}, calls := [])
+        items = [x * k for k in range(2 - first, trips + 2)]
+        assert y.tolist() == (np.stack if new_axis else np.concatenate)(items, axis).tolist()
+        assert last.tolist() == items[-1].tolist() and len(calls) == 1
+    assert made.kernel.compiled == 1
+
+
+@pytest.mark.parametrize("use", ["ConcatFromSequence<axis = 0>(items)", "Identity(items)"])
+def test_appended_items_may_differ_in_shape(session, use):
+    made, x = session(APPENDS % ("SequenceConstruct(x)", "Concat<axis = 0>(v, x)", use)), np.array([[1, 10]])
+    for trips in (0, 1, 3):
+        y = made.run(["y"], {"x": x, "trips": np.array(trips)})[0]
+        items = [[[1, 10]] * (k + 1) for k in range(trips + 1)]
+        assert [part.tolist() for part in y] == (items if "Identity" in use else [row for z in items for row in z])
+
+
+def test_a_scan_output_may_have_a_size_from_the_data(session):
+    made = session("""f (int64[3] x, int64 trips) => (y) <int64 zero = {0}> {
+      y = Loop<body = g (int64 i, bool c) => (bool c, row) {
+        keep = Greater(x, zero)
+        some = Compress(x, keep)
+        row = Add(some, i)
+      }>(trips, "")
+    }""")
+    assert run(made, x=[1, -1, 5], trips=2) == [[[1, 5], [2, 6]]]

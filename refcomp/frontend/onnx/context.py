@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -36,7 +36,8 @@ OLDEST_OPSET = 7
 class Context:
     """`attributes` are those of the function call that the nodes are within.
 
-    The values that `formats` names are of a storage format, and their tensors hold its codes.
+    The values that `formats` names are of a storage format, and their tensors hold its codes. Nothing but
+    ConcatFromSequence reads the sequences that are `concatenated`, so in those `[stack]` may stand for its rows.
     """
 
     readers: Mapping[str, Reader]
@@ -46,13 +47,18 @@ class Context:
     formats: Mapping[str, Format] = field(default_factory=dict)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
+    concatenated: Set[str] = frozenset()
 
     def within(self, function: FunctionProto, attributes: Mapping[str, AttributeProto]) -> Context:
         """The context of a function's body."""
         if self.depth > MAX_NESTING:
             raise InvalidProgram(f"functions call each other more than {MAX_NESTING} deep")
         opsets = {**self.opsets, **opsets_of(function)}
-        return replace(self, opsets=opsets, formats={}, attributes=attributes, depth=self.depth + 1)
+        graphs = NodeProto(attribute=[attribute for attribute in attributes.values() if attribute.HasField("g")])
+        joined = only_concatenated([*function.node, graphs], function.output)
+        return replace(
+            self, opsets=opsets, formats={}, attributes=attributes, depth=self.depth + 1, concatenated=joined
+        )
 
     def schema(self, node: NodeProto) -> Any:
         """ONNX's definition of a node's operator, or None. onnx's stub of `OpSchema` lacks its functions."""
@@ -118,6 +124,15 @@ def title(node: NodeProto) -> str:
 def attributes_of(node: NodeProto) -> list[AttributeProto]:
     """A node's attributes, but for those that a tool keeps there for itself."""
     return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
+
+
+def only_concatenated(nodes: Iterable[NodeProto], outputs: Iterable[str]) -> set[str]:
+    """The names that ConcatFromSequence reads, and that no other node reads and no graph returns."""
+    joined, others = set[str](), set(outputs)
+    for node in nested_nodes(nodes):
+        (joined if name_of(node) == "ConcatFromSequence" else others).update(node.input)
+        others.update(info.name for attribute in node.attribute for info in attribute.g.output)
+    return joined - others
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:

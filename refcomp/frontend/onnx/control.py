@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from onnx import GraphProto
+from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from refcomp import ops
-from refcomp.frontend.onnx.context import Reader
+from refcomp.frontend.onnx.context import Reader, name_of
 from refcomp.frontend.onnx.protos import Port, initializers, names_read, nested_nodes
 from refcomp.frontend.onnx.scope import OWN, GraphBreak, Scope, Step, Trips, Value, is_fixed
+from refcomp.graph.specialize import Rows
 from refcomp.ops.base import axis_of, require
 from refcomp.ops.control import record, regions, scalar
 from refcomp.ops.movement import moveaxis
@@ -27,6 +28,7 @@ LARGE_BRANCHES = 100  # nodes
 FIRST_ROOM = 1 << 20
 """A loop that may stop at any trip starts with this many bytes for its scan outputs, and gets more if it runs out."""
 _GOING, _COUNT, _LIMIT, _NEXT_GOING, _NEXT_COUNT = (OWN + name for name in ("going", "count", "limit", "more", "next"))
+_CONDITION = OWN + "condition"
 
 
 @contextmanager
@@ -90,7 +92,7 @@ class _Loop:
     """What Loop and Scan come to. While `going` holds and fewer than `limit` trips are made, the body runs.
 
     `enter` gives the body's other inputs their values, from the count and the `operands`. Its outputs are its
-    `condition` if it has one, the next `states`, and then rows.
+    `condition` if it has one, the next `states`, and then rows. The last of those are `appended` to sequences.
     """
 
     scope: Scope
@@ -102,6 +104,7 @@ class _Loop:
     limit: Tensor | None
     going: Tensor
     condition: str | None = None
+    appended: Sequence[Rows] = ()
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -110,7 +113,14 @@ class _Loop:
     @cached_property
     def steps(self) -> list[Step]:
         """One trip. A host loop keeps these, so they refer to tensors by name alone."""
-        return [self.enter, *self.body.node, partial(_leave, self.condition)]
+        # Only what a node reads stays live across a graph break, so a node hands the condition to `_leave`.
+        hand = [NodeProto(op_type="Identity", input=[self.condition], output=[_CONDITION])] if self.condition else []
+        return [self.enter, *self.body.node, *hand, partial(_leave, bool(hand))]
+
+    @cached_property
+    def scanned(self) -> slice:
+        """Where the scan outputs are among the `outputs`."""
+        return slice(len(self.states), len(self.outputs) - len(self.appended))
 
     @cached_property
     def given(self) -> dict[str, Value]:
@@ -121,14 +131,18 @@ class _Loop:
         return self.going if self.limit is None else self.going & (self.limit > 0)
 
     def results(self) -> tuple[Value, ...]:
-        """The last states, and then each kind of row stacked."""
+        """The last states, and then each kind of row: stacked, or as a sequence if it is appended."""
         tracer, key = self.scope.tracer, self.scope.key(self.label)
         if isinstance(answer := tracer.env.get(key), list):
-            states, stacks = answer[2 : 2 + len(self.states)], answer[2 + len(self.states) :]
-            return (*states, *(self._no_rows() if any(stack is None for stack in stacks) else stacks))
-        if key not in tracer.declined:
+            results = answer[2:]
+            if any(stack is None for stack in results[self.scanned]):
+                results[self.scanned] = self._no_rows()
+            return tuple(results)
+        if key not in tracer.declined and Rows.LISTED not in self.appended:
             with _if_shapes_allow():
-                return self._as_region(key)
+                made, end = self._as_region(key), self.scanned.stop
+                sequences: list[Value] = [[[stack]] for stack in made[end:]]
+                return (*made[:end], *sequences)
         outer = sorted(names_read(self.body.node).union(self.outputs, [self.condition or ""]) & self.scope.env.keys())
         inputs = {info.name for info in self.body.input}
         values = {**{name: self.scope.env[name] for name in outer if name not in inputs}, **self.given}
@@ -139,7 +153,7 @@ class _Loop:
             [_NEXT_GOING, _NEXT_COUNT, *self.outputs],
             fixed,
             feeds | {name: value for name, value in values.items() if name not in fixed},
-            len(feeds),
+            [Rows.STACKED] * len(self.outputs[self.scanned]) + [*self.appended],
             self.scope.context,
         )
         raise GraphBreak(key, trips)
@@ -153,10 +167,10 @@ class _Loop:
 
     def _no_rows(self) -> list[Tensor]:
         """The scan outputs of no trips. They have their declared types, or else those that a first trip would give."""
-        ports = list(map(Port.of, self.body.output))[(self.condition is not None) + len(self.states) :]
+        ports = list(map(Port.of, self.body.output))[self.condition is not None :][self.scanned]
         if all(port.dtype and port.shape is not None for port in ports):
             return [ops.full([0, *(n if type(n) is int else 0 for n in x.shape or ())], 0, x.dtype) for x in ports]
-        rows = map(self._trip(scalar(0), list(self.states.values())).lookup, self.outputs[len(self.states) :])
+        rows = map(self._trip(scalar(0), list(self.states.values())).lookup, self.outputs[self.scanned])
         return [ops.full([0, *row.shape], 0, row.dtype) for row in _tensors(list(rows))]
 
     def _as_region(self, key: str) -> tuple[Value, ...]:
@@ -201,15 +215,36 @@ class _Loop:
         return size
 
 
-def _leave(condition: str | None, scope: Scope) -> None:
+def _leave(conditional: bool, scope: Scope) -> None:
     """End a trip: count it, and work out whether another follows."""
     scope.env[_NEXT_COUNT] = count = _single(scope.env[_COUNT]) + 1
-    going = _single(scope.lookup(condition)).astype("bool") if condition else constant(True)
+    going = _single(scope.env[_CONDITION]).astype("bool") if conditional else constant(True)
     scope.env[_NEXT_GOING] = going if scope.env[_LIMIT] is None else going & (count < scope.env[_LIMIT])
 
 
 def _count_as(counter: Port, scope: Scope) -> None:
     scope.env[counter.name] = ops.reshape(scope.env[_COUNT], [1] if counter.shape else [])
+
+
+def _append_to(body: GraphProto, old: str, new: str) -> NodeProto | None:
+    """The node that makes a sequence `new` by appending to `old`, if the body has no other use for either."""
+    returned = [info.name for info in body.output if info.name in (old, new)]
+    match [node for node in body.node if names_read([node]) & {old, new}]:
+        case [node] if name_of(node) == "SequenceInsert" and returned == [new] == list(node.output):
+            return node if node.input[0] == old and not any(node.input[2:]) else None
+    return None
+
+
+def _with_rows(body: GraphProto, appends: Mapping[int, NodeProto]) -> GraphProto:
+    """A body that gives the items which it appended to the states at some places as its last outputs instead."""
+    kept = [info for at, info in enumerate(body.output, -1) if at not in appends]
+    return GraphProto(
+        node=[node for node in body.node if node not in appends.values()],
+        input=body.input,
+        output=[*kept, *(ValueInfoProto(name=node.input[1]) for node in appends.values())],
+        initializer=body.initializer,
+        sparse_initializer=body.sparse_initializer,
+    )
 
 
 def Loop(
@@ -219,17 +254,27 @@ def Loop(
     fits = len(ports) == carried + 2 and len(body.output) > carried
     require(fits, "onnx_loop.1", f"the body must take a count, a condition and {carried} values, and give the last two")
     counter, condition, *states = ports
-    return _Loop(
+    # A sequence that is only appended to, as a Python list is exported, is no state: its items are rows.
+    lists = {at: x for at, x in enumerate(initial) if isinstance(x, list)}
+    appends = {at: node for at in lists if (node := _append_to(body, states[at].name, body.output[1 + at].name))}
+    joined = {at for at, name in enumerate(scope.node.output) if name in scope.context.concatenated}
+    made = _Loop(
         scope,
         "loop",
-        body,
-        states=dict(zip((port.name for port in states), initial, strict=True)),
+        _with_rows(body, appends) if appends else body,
+        states={port.name: initial[at] for at, port in enumerate(states) if at not in appends},
         operands={condition.name: constant([True] if condition.shape else True)},
         enter=partial(_count_as, counter),
         limit=None if limit is None else _single(limit).astype("int64"),
         going=constant(True) if going is None else _single(going).astype("bool"),
         condition=body.output[0].name,
+        appended=[Rows.EITHER if at in joined else Rows.LISTED for at in appends],
     ).results()
+    results = list(made[: len(made) - len(appends)])
+    for at, items in zip(appends, made[len(results) :], strict=True):
+        assert isinstance(items, list)
+        results.insert(at, [*lists[at], *items])
+    return tuple(results)
 
 
 def _slice_as(names: Sequence[str], scope: Scope) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from refcomp.frontend.onnx import control, protos
-from refcomp.frontend.onnx.context import Context, opsets_of
+from refcomp.frontend.onnx.context import Context, only_concatenated, opsets_of
 from refcomp.frontend.onnx.narrow import formats_of
 from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS
@@ -75,7 +75,8 @@ class Model(Program, Entry):
         for function in functions.values():
             context.within(function, {}).check(function.node)
         nodes = protos.in_running_order(graph.node)
-        context = replace(context, formats=(formats := formats_of(graph, nodes)))
+        formats, joined = formats_of(graph, nodes), only_concatenated(nodes, (info.name for info in graph.output))
+        context = replace(context, formats=formats, concatenated=joined)
         self.weights = protos.weights_of(proto.graph, path, raw) if weights is None else weights
         weights = protos.initializers(graph, path, self.weights)
         self.ports = {info.name: Port.of(info) for info in graph.input}

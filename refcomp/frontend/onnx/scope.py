@@ -16,7 +16,7 @@ from onnx.defs import OpSchema
 from refcomp import ops
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, Value, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
-from refcomp.graph.specialize import FEW_INTEGERS, flat
+from refcomp.graph.specialize import FEW_INTEGERS, Rows, flat
 from refcomp.graph.values import Values
 from refcomp.ops.base import wide
 from refcomp.spec.affine import greatest
@@ -37,13 +37,13 @@ Step = NodeProto | Callable[["Scope"], None]
 
 @dataclass(frozen=True)
 class Trips:
-    """A loop for the host to drive. `steps` make one trip from `feeds`, of which the first `carried` are its states."""
+    """A loop for the host to drive. `steps` make one trip from `feeds`. Its outputs are states, and then `rows`."""
 
     steps: Sequence[Step]
     outputs: Sequence[str]
     fixed: Mapping[str, Value]
     feeds: Mapping[str, Value]
-    carried: int
+    rows: Sequence[Rows]
     context: Context
 
 

@@ -191,7 +191,7 @@ class _Reading:
     def _host_loop(self, trips: Trips, key: str) -> HostLoop:
         body = Segment(trips.context, trips.steps, trips.outputs, trips.fixed, inner=True)
         feeds = {name: self._place(value) for name, value in trips.feeds.items()}
-        return HostLoop(body, feeds, trips.carried, len(trips.outputs) - trips.carried, key)
+        return HostLoop(body, feeds, len(trips.outputs) - len(trips.rows), trips.rows, key)
 
     def _finish(self, results: list[Places] | Continuation) -> Specialization:
         places, outputs, values = self.places, self.outputs, self.search.values

@@ -6,6 +6,7 @@ from refcomp import ops
 from refcomp.frontend.onnx.context import Value
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axis_of
+from refcomp.ops.movement import moveaxis
 from refcomp.spec.limits import MAX_CALLS
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram, Trap
@@ -57,8 +58,15 @@ def SplitToSequence(
     return [part if keepdims or sizes is not None else ops.squeeze(part, axis) for part in parts]
 
 
-def ConcatFromSequence(scope: Scope, items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
-    return ops.concat([ops.expand_dims(item, axis) if new_axis else item for item in items], axis)
+def ConcatFromSequence(scope: Scope, items: list[Tensor | list[Tensor]], *, axis: int, new_axis: int = 0) -> Tensor:
+    def part(item: Tensor | list[Tensor]) -> Tensor:
+        if isinstance(item, Tensor):
+            return ops.expand_dims(item, axis) if new_axis else item
+        (stack,) = item  # the items that a loop appended, as the rows of one tensor
+        y = moveaxis(stack, 0, at := axis_of(axis, stack.ndim - (not new_axis)))
+        return y if new_axis else ops.reshape(y, [*y.shape[:at], y.shape[at] * y.shape[at + 1], *y.shape[at + 2 :]])
+
+    return ops.concat(list(map(part, items)), axis)
 
 
 def Optional(scope: Scope, value: Value = None, type: object = None) -> Value:
