@@ -12,7 +12,7 @@ import pytest
 import refcomp
 from refcomp.spec import instructions
 from refcomp.tools import cli
-from tests import blocks
+from tests import blocks, contributing
 from tests.blocks import BLOCK
 
 ROOT = Path(__file__).parents[2]
@@ -73,6 +73,15 @@ def test_links(page):
 def test_the_modules_that_the_architecture_names_exist():
     paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
     assert len(paths) > 30 and [path for path in paths if not (ROOT / "refcomp" / path).exists()] == []
+
+
+def test_the_recipes_diffs_still_apply(tmp_path):
+    """Following a recipe is too slow for the default run, and a diff is what an unrelated change outdates."""
+    found = contributing.BLOCK.findall("".join(contributing.RECIPES.values()))
+    diffs = [(file, text) for file, language, text in found if language == "diff"]
+    assert diffs
+    for file, text in diffs:
+        contributing.patch(Path(shutil.copy(ROOT / file, tmp_path)), text)
 
 
 def test_the_template_on_the_cpu_page_is_the_real_one():
