@@ -13,7 +13,7 @@ from refcomp.spec.addresses import shape_at
 from refcomp.spec.affine import interval
 from refcomp.spec.backend import Backend, Target
 from refcomp.spec.dtypes import U64
-from refcomp.spec.expr import ZERO, Buffer, Const, Layout, Var, op
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, held, registers
 from refcomp.spec.names import unique_names
 from refcomp.support.errors import InvalidProgram
@@ -36,6 +36,12 @@ def operands(param: Buffer, seed: int) -> np.ndarray:
 
 def _reads(instruction: ir.Instruction, param: Buffer) -> bool:
     return any(access.buffer == param and not access.writes for access in accesses(instruction.body))
+
+
+def _move(source: Buffer, target: Buffer, place: tuple[Expr, ...]) -> ir.Store:
+    """Copies one element. A global buffer has a first axis for the trials."""
+    read, written = ((_TRIAL,) * (x.scope == "global") + place for x in (source, target))
+    return ir.Store(target, written, source[read])
 
 
 class Harness:
@@ -97,9 +103,8 @@ class Harness:
             and (_reads(other, param), param in other.body.outputs) == (reading, not reading)
         ]
         if not candidates:
-            raise InvalidProgram(
-                f"{self.subject.name} cannot be checked: nothing moves a fragment like {fragment.name}"
-            )
+            name = self.subject.name
+            raise InvalidProgram(f"{name} cannot be checked: nothing moves a fragment like {fragment.name}")
         return max(candidates, key=lambda other: ("trans" in other.name) == ("trans" in self.subject.name))
 
     def _buffer(self, param: Buffer, scope: str, needs: ir.Needs) -> Buffer:
@@ -117,22 +122,16 @@ class Harness:
         if fragment := next((side for side in (source, target) if side.scope in HOLDERS), None):
             return self._by_holders(source, target, fragment)
         loops = [ir.For(Var(f"i{axis}"), extent, ()) for axis, extent in enumerate(shape)]
-        read, written = (
-            (_TRIAL,) * (x.scope == "global") + tuple(loop.var for loop in loops) for x in (source, target)
-        )
-        body = ir.nest(loops, (ir.Store(target, written, source[read]),))
+        body = ir.nest(loops, (_move(source, target, tuple(loop.var for loop in loops)),))
         return (ir.Barrier(), ir.If(op("eq", _THREAD, 0), body), ir.Barrier()) if self.on_gpu else body
 
     def _by_holders(self, source: Buffer, target: Buffer, fragment: Buffer) -> ir.Body:
         """A copy in which each thread moves the elements of a fragment that it holds."""
         own = registers(fragment, fragment.shape)[0]
-        loops = [
-            ir.For(Var(f"i{axis}"), Const(interval(n, {})[1]), (), ir.LoopKind.UNROLLED)
-            for axis, n in enumerate(own.shape)
-        ]
+        extents = (Const(interval(n, {})[1]) for n in own.shape)
+        loops = [ir.For(Var(f"i{axis}"), n, (), ir.LoopKind.UNROLLED) for axis, n in enumerate(extents)]
         place = held(fragment, _THREAD, [loop.var for loop in loops])
-        read, written = ((_TRIAL,) * (x.scope == "global") + place for x in (source, target))
-        return ir.nest(loops, (ir.Store(target, written, source[read]),))
+        return ir.nest(loops, (_move(source, target, place),))
 
     def func(self) -> ir.Func:
         """The func. On a GPU, a trial is a block."""

@@ -155,8 +155,7 @@ def _solved(funcs: Sequence[Func], base: Sizes) -> Iterator[Sizes]:
     found: list[dict[Hashable, Margin]] = []
     for func in funcs:
         whole = [_sized([all_of(x.static_conditions)], x.loops) for x in accesses(func) if x.writes]
-        for site in sites(func):
-            whole.append(_sized((x for x in parts(site.resolved) if x.dtype is BOOL), site.loops))
+        whole += [_sized([x for x in parts(site.resolved) if x.dtype is BOOL], site.loops) for site in sites(func)]
         found.append({condition.anonymous: condition for conditions in whole for condition in conditions})
     # Keep the solver to sizes that can be run.
     small = [var <= int(MOST_AT_BOUND ** (1 / len(base))) // 2 for var in base]

@@ -35,9 +35,7 @@ class Slice:
 
     def __init__(self, plan: Plan, wanted: Elements, depth: int | None = None) -> None:
         self.plan, self.found = plan, accesses(plan.func)
-        self.wanted = {
-            access.buffer: np.zeros(plan.shape(access.buffer), bool) for access in self.found if access.writes
-        }
+        self.wanted = {x.buffer: np.zeros(plan.shape(x.buffer), bool) for x in self.found if x.writes}
         for at, places in wanted.items():
             if plan.func.params[at] in self.wanted:
                 self.wanted[plan.func.params[at]].reshape(-1)[places] = True

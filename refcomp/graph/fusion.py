@@ -191,9 +191,8 @@ def _inlined(members: Sequence[_Member]) -> list[Stage]:
             return rewrite(gone[node.buffer].element(node.indices), inline)
         return None
 
-    return [
-        replace(member.stage, body=rewrite(member.stage.body, inline)) for member in members if member in member.hosts
-    ]
+    kept = (member.stage for member in members if member in member.hosts)
+    return [replace(stage, body=rewrite(stage.body, inline)) for stage in kept]
 
 
 def _func(kernel: _Kernel, check: bool, chains: Chains | None) -> tuple[Func, tuple[Tensor, ...]]:

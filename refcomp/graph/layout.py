@@ -8,7 +8,7 @@ from typing import Any
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
-from refcomp.graph.matching import is_scalar
+from refcomp.graph.matching import at_rank, is_scalar
 from refcomp.ops.base import Operator, Shape, axes_of, axis_of, is_one
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
@@ -68,7 +68,7 @@ class _Carrier:
         def unmoved(x: Tensor) -> Tensor:
             if is_scalar(x) and x.ndim < rank:
                 return x
-            return self.arrange(ops.reshape(x, (1,) * (rank - x.ndim) + x.shape), back)
+            return self.arrange(at_rank(x, rank), back)
 
         match callee, arguments:
             case _ if callee.pointwise:

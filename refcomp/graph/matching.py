@@ -43,6 +43,11 @@ def by_channel(x: Operand) -> bool:
     return not isinstance(x, Tensor) or all(map(is_one, x.shape[:-1]))
 
 
+def at_rank(x: Tensor, rank: int) -> Tensor:
+    """`x` with the leading axes of extent 1 that broadcasting would give it."""
+    return ops.reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+
 def as_tensor(x: Operand, dtype: DType) -> Tensor:
     """An operand as a tensor. A number, which may be a formula of sizes, takes `dtype`."""
     return x if isinstance(x, Tensor) else ops.full((), x, dtype) if isinstance(x, Scalar) else ops.constant(x, dtype)

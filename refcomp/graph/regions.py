@@ -86,6 +86,5 @@ def map_blocks(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
         elif part.outputs:
             joiner.inline(part, change(part) if part.nodes else part)
     constants = tuple((x, data) for data, x in joiner.constants.items())
-    return graph.but(
-        constants=constants, nodes=tuple(joiner.nodes), outputs=tuple(map(joiner.values.get, graph.outputs))
-    )
+    outputs = tuple(map(joiner.values.get, graph.outputs))
+    return graph.but(constants=constants, nodes=tuple(joiner.nodes), outputs=outputs)

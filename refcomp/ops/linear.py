@@ -192,9 +192,8 @@ class SlidingWindow:
         self.strides, self.pads, self.dilations = _steps(kernel, x.ndim - 2, strides, pads, dilations)
         self.shape: list[Dim] = []
         self.overhang: list[tuple[Dim, Dim]] = []
-        for n, size, stride, dilation, (before, after) in zip(
-            x.shape[1:-1], kernel, self.strides, self.dilations, self.pads, strict=True
-        ):
+        axes = zip(x.shape[1:-1], kernel, self.strides, self.dilations, self.pads, strict=True)
+        for n, size, stride, dilation, (before, after) in axes:
             room = n + before + after - (size - 1) * dilation - 1
             count = as_dim((room + (stride - 1 if ceil else 0)) // stride + 1)
             require(count >= 0, "window.3", f"the kernel {tuple(kernel)} is larger than the padded {x}")

@@ -68,14 +68,8 @@ def _multiply_shift(
         total = value * times + start + (more.term(value, amount) if more else 0)
         return ((total >> 32).astype(I32) if high_word else total) >> right
 
-    columns = (
-        (early, I32),
-        (factor, I32),
-        (offset, I64),
-        (more.amount if more else 0, I32),
-        (shift - 32 * high_word, I8),
-    )
-    y = _by_channel(element, x, *columns)
+    amount, right = more.amount if more else 0, shift - 32 * high_word
+    y = _by_channel(element, x, (early, I32), (factor, I32), (offset, I64), (amount, I32), (right, I8))
     return y if inside == zero else y + zero
 
 

@@ -210,9 +210,8 @@ class Simplifier:
             for high, joined in options:
                 present = all(form.terms.get(part) == scale * base * factor for part, scale in high.terms.items())
                 if present and high.terms and atom not in joined.terms:
-                    return self._rejoin(
-                        form.plus(Linear({atom: -factor})).plus(high, -base * factor).plus(joined, factor)
-                    )
+                    rest = form.plus(Linear({atom: -factor})).plus(high, -base * factor)
+                    return self._rejoin(rest.plus(joined, factor))
         return form
 
     def alignment(self, form: Linear) -> int:

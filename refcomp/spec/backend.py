@@ -218,10 +218,8 @@ class Plan:
     @cached_property
     def written(self) -> list[int]:
         """The positions of the arguments that it writes."""
-        pairs = (
-            (x, slot, step.func) for step in self.calls for x, slot in zip(step.func.params, step.slots, strict=False)
-        )
-        return sorted({slot.at for x, slot, func in pairs if slot.space == "argument" and x in func.outputs})
+        slots = (step.slots[step.func.params.index(y)] for step in self.calls for y in step.func.outputs)
+        return sorted({slot.at for slot in slots if slot.space == "argument"})
 
 
 @dataclass(frozen=True)

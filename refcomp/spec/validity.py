@@ -130,9 +130,8 @@ class _Checker:
         if rank > MAX_RANK or math.prod(filter(None, constants)) * buffer.dtype.bytes > MAX_BYTES:
             raise self.broken("buffer.2", f"{name} has more than {MAX_RANK} axes or 2^62 bytes")
         if buffer.scope not in expr.SCOPES:
-            raise self.broken(
-                "buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {', '.join(expr.SCOPES)}"
-            )
+            known = ", ".join(expr.SCOPES)
+            raise self.broken("buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {known}")
         self.layout(buffer)
 
     def layout(self, buffer: Buffer) -> None:

@@ -102,13 +102,11 @@ class Session:
 
     def search(self) -> None:
         """Give each next trial to the task with the most time for each trial that it has had."""
-        while (left := self.budget - len(self.trials)) > 0 and (
-            live := [x for x in self.states if x.misses < PATIENCE]
-        ):
+        while len(self.trials) < self.budget and (live := [x for x in self.states if x.misses < PATIENCE]):
             time = {x: x.task.calls * (x.ranked() or [x.default])[0].cost or 1e-9 for x in live}
             # Each worker's trial goes where it could save the most, if returns diminish with a task's trials.
             shares: Counter[State] = Counter()
-            for _ in range(min(left, max(len(self.pool.workers), 1))):
+            for _ in range(min(self.budget - len(self.trials), max(len(self.pool.workers), 1))):
                 shares[max(live, key=lambda x: time[x] / (len(x.search.trials) + shares[x]))] += 1
             batch = []
             for state, count in shares.items():

@@ -111,9 +111,8 @@ def _pad(data: Tensor, widths: Sequence[Ints], mode: str, value: Tensor | float,
         raise InvalidProgram(f"pad: the mode is one of {modes}, not {mode!r}")
     if mode != "constant" and any(width < 0 for pair in widths for width in pair):
         raise InvalidProgram("pad: only constant padding takes a negative width")
-    if mode == "reflect" and not all(
-        surely(w < n) or not w for w, n in zip(map(max, widths), data.shape, strict=False)
-    ):
+    widest = zip(map(max, widths), data.shape, strict=False)
+    if mode == "reflect" and not all(surely(width < n) or not width for width, n in widest):
         raise InvalidProgram(f"pad: a reflection must be narrower than its axis of {data}")
     return ops.pad(data, widths, {"replicate": "edge", "circular": "wrap"}.get(mode, mode), value)
 

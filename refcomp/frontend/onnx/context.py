@@ -172,6 +172,5 @@ def _body(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Value]) -> 
     if not schema.has_context_dependent_function:
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))
     types = [_type(value).SerializeToString() for value in inputs]
-    return FunctionProto.FromString(
-        schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
-    )
+    body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    return FunctionProto.FromString(body)

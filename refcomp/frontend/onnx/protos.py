@@ -88,10 +88,8 @@ class Port:
         if wrapper not in (None, "tensor_type"):
             raise InvalidProgram(f"{info.name} is of the ONNX kind {wrapper}, which is not supported")
         tensor = kind.tensor_type
-        shape = [
-            n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
-            for n in tensor.shape.dim
-        ]
+        dims = tensor.shape.dim
+        shape = [n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None for n in dims]
         codes = tensor.elem_type in STORAGE and spelling == "{}"
         dtype = U8 if codes else dtype_of(tensor.elem_type) if tensor.elem_type else None
         spelling = spelling.format(f"tensor({TensorProto.DataType.Name(tensor.elem_type).lower()})")

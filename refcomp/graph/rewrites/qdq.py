@@ -9,7 +9,7 @@ import numpy as np
 
 from refcomp import ops
 from refcomp.graph.folding import constant_value, is_normal
-from refcomp.graph.matching import Site, by_channel, is_scalar, producer
+from refcomp.graph.matching import Site, at_rank, by_channel, is_scalar, producer
 from refcomp.graph.products import Product
 from refcomp.ops.base import Shape
 from refcomp.ops.linear import Pads, Steps
@@ -47,12 +47,8 @@ def _quantized(y: Tensor) -> _Quantized | None:
             return _Quantized(x, scale, zero, zeros) if y.dtype is F32 and zeros is not None and zeros.size else None
         case Origin(ops.transpose | ops.moveaxis | ops.reshape as move, [x, *how]) if found := _quantized(x):
             if found.per_tensor or move is not ops.reshape:
-                scale, zero = (
-                    ops.reshape(z, ())
-                    if is_scalar(z)
-                    else move(ops.reshape(z, (1,) * (x.ndim - z.ndim) + z.shape), *how)
-                    for z in (found.scale, found.zero)
-                )
+                pair = found.scale, found.zero
+                scale, zero = (ops.reshape(z, ()) if is_scalar(z) else move(at_rank(z, x.ndim), *how) for z in pair)
                 return _Quantized(move(found.steps, *how), scale, zero, found.zeros)
     return None
 

@@ -95,10 +95,8 @@ class Calls:
                 done = queue == "wgmma" and not stmt.pending  # only then may the sums be read
                 sums = [own for own in fragments if own.dtype.bytes == 4]
                 pins += [f"settle<{footprint(own) // 4}>({self.c.name(own)});" for own in sums]
-                return [
-                    _asm(f"{_QUEUES[queue].format('wait')}{'.read' * (queue == 'store')} {stmt.pending}"),
-                    *pins * done,
-                ]
+                wait = f"{_QUEUES[queue].format('wait')}{'.read' * (queue == 'store')} {stmt.pending}"
+                return [_asm(wait), *pins * done]
             case ir.Fence(kind):
                 self._require("sm_90a", f"the {kind} fence")
                 return [*pins * (kind == "wgmma"), _asm(_FENCES[kind])]

@@ -120,10 +120,8 @@ def _padded_copy(found: StoreBlock, namer: Namer, load: Load, padded: dict[Var, 
     """The element that stands in for an operand, and the block that copies it in, or for the result out."""
     own = {axis.var: axis for axis in found.block.axes}
     used = [var for var in dict.fromkeys(load.indices) if isinstance(var, Var) and var in own]
-    shape = tuple(
-        padded[at].extent if isinstance(at, Var) and at in own else size
-        for at, size in zip(load.indices, load.buffer.shape, strict=True)
-    )
+    sides = zip(load.indices, load.buffer.shape, strict=True)
+    shape = tuple(padded[at].extent if isinstance(at, Var) and at in own else size for at, size in sides)
     buffer = load.buffer.but(name=namer.name(f"{load.buffer.name}_pad"), shape=shape, layout=Layout())
     is_result = load.buffer == found.store.buffer
     axes = regions.axes_over(namer, [(own if is_result else padded)[var].extent for var in used])

@@ -90,9 +90,8 @@ def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops:
     depth = len(edit.loops_around(func, loop)) + 1
     waits = [test for write in writes for test in _last_terms(write, depth)]
     found = _ready_regions(old, writes, depth, preserve_unit_loops)
-    return first_accepted(
-        partial(_moved, old, loop, replace(region, conditions=[*region.conditions, *waits]), index) for region in found
-    )
+    waiting = (replace(region, conditions=[*region.conditions, *waits]) for region in found)
+    return first_accepted(partial(_moved, old, loop, region, index) for region in waiting)
 
 
 def _last_terms(write: Access, depth: int) -> list[Expr]:

@@ -56,9 +56,8 @@ def main(options: argparse.Namespace) -> int:
         figures = {"matched": matched, "sampled": sampled, "seconds": seconds, "instructions": kernel.instructions}
         common.print_json(outputs=summary, drawn=work.drawn, sizes=work.sizes, **figures)
         return 0
-    print(
-        table(("output", "dtype", "shape", "min", "max", "first values"), ([*map(_cell, x.values())] for x in summary))
-    )
+    rows = ([*map(_cell, x.values())] for x in summary)
+    print(table(("output", "dtype", "shape", "min", "max", "first values"), rows))
     print(f"Built and ran on {options.target} in {seconds:.2f} s.")
     if kernel.instructions:
         print(f"The last native call took {kernel.instructions:,} instructions, which are not cycles.")

@@ -61,9 +61,7 @@ def window_of(
     stated = list(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad == "NOTSET":
         return strides, stated, dilations
-    found: list[tuple[Dim, Dim]] = (
-        [(0, 0)] * rank if auto_pad == "VALID" else same_pads(x.shape[2:], kernel, strides, dilations)
-    )
+    found = same_pads(x.shape[2:], kernel, strides, dilations) if auto_pad != "VALID" else [(0, 0)] * rank
     found = [(after, before) for before, after in found] if auto_pad == "SAME_LOWER" else found
     require(not any(pads) or stated == found, "window.6", f"the pads {list(pads)} are not those of {auto_pad}")
     return strides, found, dilations

@@ -115,9 +115,8 @@ def NonMaxSuppression(
     allowed = ops.equal(scores, scores) if least_score is None else scores > least_score
     largest = ops.maximum(ops.reduce_max(ops.reduce_sum(allowed.astype("int64"), -1)), 0)
     candidates = ops.true_positions(allowed, scope.extent(largest, scores.shape[-1]))
-    count = scope.extent(
-        ops.clip(largest, None, 0 if most is None else ops.maximum(ops.reshape(most, ()), 0)), scores.shape[-1]
-    )
+    limit = 0 if most is None else ops.maximum(ops.reshape(most, ()), 0)
+    count = scope.extent(ops.clip(largest, None, limit), scores.shape[-1])
     overlap = ops.constant(0, boxes.dtype) if overlap is None else overlap
     chosen = ops.suppress_overlaps(boxes, scores, candidates, count, overlap)
     places = _coordinates(scope, chosen >= 0)

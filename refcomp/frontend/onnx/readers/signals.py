@@ -292,9 +292,8 @@ def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: _Rec
     if batch_first := form.get("layout"):
         x, h, c = ops.moveaxis(x, 0, 1), h and ops.moveaxis(h, 0, 1), c and ops.moveaxis(c, 0, 1)
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[form.get("direction", "forward")]
-    require(
-        form.get("hidden_size", 0) in (0, r.shape[-1]), "recurrent.3", f"hidden_size is not that of the weights {r}"
-    )
+    fits = form.get("hidden_size", 0) in (0, r.shape[-1])
+    require(fits, "recurrent.3", f"hidden_size is not that of the weights {r}")
     # Only an activation that has an alpha or a beta takes the next one from the node's lists.
     given = iter(form.get("activation_alpha", ())), iter(form.get("activation_beta", ()))
     names = [name.lower() for name in form.get("activations") or usual * len(ways)]
