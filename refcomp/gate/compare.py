@@ -14,9 +14,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from refcomp.gate import inputs
 from refcomp.gate.coverage import Coverage
-from refcomp.gate.inputs import Draw
+from refcomp.gate.inputs import FIELD, KINDS, ORDERED_KINDS, Draw, elements, has_while
 from refcomp.gate.numbers import Field
 from refcomp.gate.search import Search, screen
 from refcomp.gate.sites import anonymous
@@ -121,7 +120,7 @@ def _test(tester: Tester) -> Verdict:
 def _sample(tester: Tester) -> list[Draw]:
     """Slice large funcs to a sample of their outputs. Returns the directed draws on which whole runs differed."""
     policy, plans = tester.policy, [subject.program.plan for subject in tester.wholes]
-    if any(inputs.elements([*plan.func.params, *plan.placements], plan.sizes) > policy.ceiling // 4 for plan in plans):
+    if any(elements([*plan.func.params, *plan.placements], plan.sizes) > policy.ceiling // 4 for plan in plans):
         tester.give_up("the buffers are too large to interpret")
     if tester.work <= policy.budget:
         return []
@@ -148,7 +147,7 @@ def _sample(tester: Tester) -> list[Draw]:
 def _on_random_inputs(tester: Tester) -> list[Pair]:
     """The runs that had results, of one on each ordinary kind of input."""
     pairs, trusts_first = list[Pair](), tester.policy.trusts_first
-    if not inputs.has_while(tester.funcs[0]):
+    if not has_while(tester.funcs[0]):
         for subject in tester.subjects:
             subject.prefetch([tester.generator().random(kind) for kind in tester.kinds])
     for kind in progress.counted("comparing on input", tester.kinds):
@@ -172,7 +171,7 @@ def _on_random_inputs(tester: Tester) -> list[Pair]:
 def _over_the_reals(tester: Tester, pairs: Sequence[Pair]) -> np.ndarray:
     """Compare in the finite field and by error bounds. Returns the elements that the field does not vouch for."""
     progress.rename("comparing over the reals")
-    residues = tester.run(tester.generator(pairs[0].draw.limits).random(inputs.FIELD), Field)
+    residues = tester.run(tester.generator(pairs[0].draw.limits).random(FIELD), Field)
     # Residues take other branches than floats, so they may trap where no real input does.
     doubtful = np.ones_like(pairs[0].differs) if any(residues.traps) else residues.differs
     tester.coverage.doubted |= bool(doubtful.any())
@@ -207,7 +206,7 @@ def _same_bits(tester: Tester) -> str:
 
 
 def _kinds(kinds: Sequence[str]) -> str:
-    ordinary = [kind for kind in kinds if kind in inputs.KINDS + inputs.ORDERED_KINDS]
+    ordinary = [kind for kind in kinds if kind in KINDS + ORDERED_KINDS]
     return _listed(ordinary + ["directed"] * (len(ordinary) < len(kinds)))
 
 

@@ -11,9 +11,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from refcomp.gate import inputs
 from refcomp.gate.coverage import Coverage
-from refcomp.gate.inputs import Draw, Generator
+from refcomp.gate.inputs import KINDS, ORDERED_KINDS, Draw, Generator, Limits, has_floats, limit_ladder, picks_by_order
 from refcomp.gate.numbers import Enclosure, SharpEnclosure, tight
 from refcomp.gate.slicing import Sample
 from refcomp.gate.subjects import Compile, Subject, sliced, whole
@@ -58,9 +57,9 @@ class Tester:
         self.wholes = self.subjects = [Subject(one.program) for one in shared] if policy.constants else shared
         outputs = {at for func in self.funcs for at, param in enumerate(func.params) if param in func.outputs}
         self.outputs = dict.fromkeys(sorted(outputs), slice(None))
-        self.exact = policy.exact or not any(map(inputs.has_floats, self.funcs))
-        self.kinds = inputs.KINDS + inputs.ORDERED_KINDS * any(map(inputs.picks_by_order, self.funcs))
-        self.ladder = list(inputs.limit_ladder(self.funcs[0], shared[0].program.sizes))
+        self.exact = policy.exact or not any(map(has_floats, self.funcs))
+        self.kinds = KINDS + ORDERED_KINDS * any(map(picks_by_order, self.funcs))
+        self.ladder = list(limit_ladder(self.funcs[0], shared[0].program.sizes))
         self.remarks: list[str] = []
         self.gaps: list[str] = []
         """Reasons not to call the funcs equal, short of a witness."""
@@ -81,7 +80,7 @@ class Tester:
         """About how long a run of the slower func takes, in stores."""
         return max(subject.work for subject in self.subjects)
 
-    def generator(self, limits: inputs.Limits | None = None) -> Generator:
+    def generator(self, limits: Limits | None = None) -> Generator:
         """The source of inputs. By default its integers have the widest range that is still worth trying."""
         return Generator(self.funcs[0], self.wholes[0].shapes, self.policy.constants, limits or self.ladder[0])
 

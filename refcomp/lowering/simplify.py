@@ -6,21 +6,7 @@ from refcomp.analysis.solver import prove
 from refcomp.spec.access import reads_memory
 from refcomp.spec.affine import ranges_of, simplifier
 from refcomp.spec.dtypes import BOOL
-from refcomp.spec.expr import (
-    CHOICES,
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Const,
-    Expr,
-    Op,
-    all_of,
-    conjuncts,
-    op,
-    substitute,
-    variables,
-)
+from refcomp.spec.expr import CHOICES, FALSE, TRUE, ZERO, Const, Expr, Op, all_of, conjuncts, op, substitute, variables
 from refcomp.spec.ir import Alloc, Assert, Body, For, Func, If, LoopKind, Loops, Stmt
 from refcomp.spec.node import Node, map_children
 
@@ -75,7 +61,7 @@ class _Context:
         extent = self.expr(loop.extent)
         if self.rules.interval(extent)[1] <= 0:
             return ()
-        if extent == ONE and loop.kind is not LoopKind.BOUND and not loop.annotations:
+        if extent == Const(1) and loop.kind is not LoopKind.BOUND and not loop.annotations:
             return self.body(substitute(loop.body, {loop.var: ZERO}))
         loop = loop.but(extent=extent)
         body = _Context((*self.loops, loop), self.facts).body(loop.body)

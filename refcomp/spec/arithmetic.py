@@ -11,26 +11,14 @@ from typing import Any
 import numpy as np
 
 from refcomp.spec import elementary
-from refcomp.spec.dtypes import (
-    BOOL,
-    F32,
-    F64,
-    NUMPY_HALVES,
-    Array,
-    DType,
-    bits_of,
-    convert,
-    nearest_double,
-    to_odd,
-    two_sum,
-)
+from refcomp.spec.dtypes import F32, F64, NUMPY_HALVES, Array, DType, bits_of, convert, nearest_double, to_odd, two_sum
 from refcomp.spec.expr import CHOICES, COMPARISONS, Const, Expr, Op, Var
 
 Function = Callable[..., Array]
 ANY = frozenset(DType)
 INTS = frozenset(dtype for dtype in DType if dtype.is_int)
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
-NUMBERS, BITS = INTS | FLOATS, INTS | {BOOL}
+NUMBERS, BITS = INTS | FLOATS, INTS | {DType.BOOL}
 _PIECE = 8192
 """An elementary function takes so many elements at a time, so that its temporaries stay in the cache."""
 

@@ -20,25 +20,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from refcomp.spec.access import reads_memory
 from refcomp.spec.affine import Ranges, Simplifier, linear, simplify
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, DTypeLike, as_dtype
-from refcomp.spec.expr import (
-    CHOICES,
-    FALSE,
-    TRUE,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Var,
-    cast,
-    const,
-    index,
-    only_sizes,
-    op,
-    variables,
-)
+from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, Var, cast, const, index, only_sizes, op, variables
 from refcomp.spec.limits import excess
 from refcomp.spec.node import find
 from refcomp.support.errors import InvalidProgram
@@ -153,7 +139,7 @@ class Scalar:
         return str(self.expr)
 
     def _settled(self, expr: Expr) -> int:
-        if find(expr, Load) or not only_sizes(expr):
+        if reads_memory(expr) or not only_sizes(expr):
             raise InvalidProgram(
                 f"{self} has no value until the program runs; "
                 "write te.if_then_else, te.all, te.any, te.min or te.max for Python's if, and, or, min or max"

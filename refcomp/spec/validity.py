@@ -8,7 +8,6 @@ from refcomp.spec import expr, ir
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, INDEX, U64, round_float
-from refcomp.spec.expr import Buffer, Const, Expr, Layout, Load, Op, Var, only_sizes, variables
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.limits import MAX_BYTES, MAX_INDENT, MAX_RANK, excess
@@ -40,7 +39,7 @@ def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, int | float | str)
 
 
-def _holds(constant: Const) -> bool:
+def _holds(constant: expr.Const) -> bool:
     value, dtype = constant.value, constant.dtype
     if dtype.is_float:
         return type(value) is float and (math.isnan(value) or round_float(value, dtype) == value)
@@ -69,16 +68,16 @@ class _Checker:
     def __init__(self, func: ir.Func) -> None:
         self.func = func
         self.stmt: ir.Stmt | None = None
-        self.sizes: dict[str, Var] = {}
-        self.live: dict[str, Var] = {}
-        self.data: set[Var] = set()
+        self.sizes: dict[str, expr.Var] = {}
+        self.live: dict[str, expr.Var] = {}
+        self.data: set[expr.Var] = set()
         """The live variables whose values come from memory."""
-        self.visible: dict[str, Buffer] = {}
-        self.declared: dict[str, Buffer] = {}
+        self.visible: dict[str, expr.Buffer] = {}
+        self.declared: dict[str, expr.Buffer] = {}
         """Every buffer so far. One may be allocated twice, but two may not share a name."""
         self.loops: set[str] = set()
         self.blocks: set[str] = set()
-        self.literals: set[Const] = set()
+        self.literals: set[expr.Const] = set()
         self.opening: list[ir.Stmt] = []
         """The `launch_form` of the current top-level statement."""
 
@@ -99,7 +98,7 @@ class _Checker:
         for buffer in (*func.params, *func.scratch):
             self.declare(buffer)
         for buffer in func.params:
-            if buffer.layout != Layout():
+            if buffer.layout != expr.Layout():
                 raise self.broken("buffer.4", f"the parameter {buffer.name} cannot have a layout")
         for stmt in func.body:
             self.opening = launch_form(stmt) if func.lowered else []
@@ -114,17 +113,17 @@ class _Checker:
         if not all(isinstance(key, str) for key in keys) or keys != sorted(set(keys)) or not _is_plain(annotations):
             raise self.broken("note.1", "annotations must be plain values, sorted by key")
 
-    def declare(self, buffer: Buffer) -> None:
+    def declare(self, buffer: expr.Buffer) -> None:
         name, rank = buffer.name, len(buffer.shape)
         self.name(name)
         if name in self.visible or self.declared.setdefault(name, buffer) != buffer:
             raise self.broken("name.6", f"two buffers are called {name}")
         self.visible[name] = buffer
-        if any(map(reads_memory, buffer.shape)) or not only_sizes(buffer.shape):
+        if any(map(reads_memory, buffer.shape)) or not expr.only_sizes(buffer.shape):
             raise self.broken("buffer.2", f"the shape of {name} may use only constants and size parameters")
         for extent in buffer.shape:
             self.index(extent)
-        constants = [extent.value for extent in buffer.shape if isinstance(extent, Const)]
+        constants = [extent.value for extent in buffer.shape if isinstance(extent, expr.Const)]
         if min(constants, default=0) < 0:
             raise self.broken("buffer.2", f"{name} has a negative extent")
         if rank > MAX_RANK or math.prod(filter(None, constants)) * buffer.dtype.bytes > MAX_BYTES:
@@ -134,7 +133,7 @@ class _Checker:
             raise self.broken("buffer.3", f"{name} has the scope {buffer.scope!r}; the scopes are {known}")
         self.layout(buffer)
 
-    def layout(self, buffer: Buffer) -> None:
+    def layout(self, buffer: expr.Buffer) -> None:
         name, rank = buffer.name, len(buffer.shape)
         aligns, (bits, low, high) = buffer.layout.aligns, buffer.layout.swizzle or (1, 0, 1)
         if not all(0 <= axis < rank and 0 <= offset < factor < 2**31 for axis, factor, offset in aligns):
@@ -145,10 +144,10 @@ class _Checker:
             raise self.broken("buffer.4", f"the swizzle of {name} must take its bits from above those it changes")
         if buffer.layout.panel and (aligns or rank < 2 or not 0 < buffer.layout.panel < 2**31):
             raise self.broken("buffer.4", f"the panels of {name} need a width, two axes, and no alignments")
-        if buffer.scope in HOLDERS and (rank < (1 if buffer.scope == "lanes" else 2) or buffer.layout != Layout()):
+        if buffer.scope in HOLDERS and (rank < (1 if buffer.scope == "lanes" else 2) or buffer.layout != expr.Layout()):
             raise self.broken("buffer.4", f"the {buffer.scope} fragment {name} has too few axes, or a layout")
 
-    def access(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
+    def access(self, buffer: expr.Buffer, indices: tuple[expr.Expr, ...]) -> None:
         if self.visible.get(buffer.name) is not buffer:
             raise self.broken("name.5", f"the buffer {buffer.name} is not declared here with this type")
         if len(indices) != len(buffer.shape):
@@ -156,34 +155,34 @@ class _Checker:
         for index in indices:
             self.index(index)
 
-    def index(self, value: Expr) -> None:
+    def index(self, value: expr.Expr) -> None:
         self.expression(value)
         if value.dtype is not INDEX:
             raise self.broken("type.3", f"an index or extent must be int64, but {value} is {value.dtype}")
 
-    def condition(self, value: Expr) -> None:
+    def condition(self, value: expr.Expr) -> None:
         self.expression(value)
         if value.dtype is not BOOL:
             raise self.broken("type.4", f"a condition must be bool, but {value} is {value.dtype}")
 
-    def expression(self, node: Expr) -> None:
-        if isinstance(node, Var):
+    def expression(self, node: expr.Expr) -> None:
+        if isinstance(node, expr.Var):
             if self.live.get(node.name) is not node:
                 raise self.broken("name.2", f"the {node.dtype} variable {node.name} is not defined here")
-        elif isinstance(node, Op):
+        elif isinstance(node, expr.Op):
             for arg in node.args:
                 self.expression(arg)
             if "_typed" not in node.__dict__:  # the same anywhere
                 self.operation(node)
                 node.__dict__["_typed"] = True
-        elif isinstance(node, Load):
+        elif isinstance(node, expr.Load):
             self.access(node.buffer, node.indices)
-        elif isinstance(node, Const) and node not in self.literals:
+        elif isinstance(node, expr.Const) and node not in self.literals:
             if not _holds(node):
                 raise self.broken("type.1", f"{node.value!r} is not exactly a value of {node.dtype}")
             self.literals.add(node)
 
-    def operation(self, node: Op) -> None:
+    def operation(self, node: expr.Op) -> None:
         name, signature = node.name, SIGNATURES.get(node.name)
         if signature is None or len(node.args) != signature.arity:
             raise self.broken("type.2", f"there is no operation {name} with {len(node.args)} operands")
@@ -196,10 +195,10 @@ class _Checker:
         if not fits or dtype not in signature.dtypes or types != [BOOL] * first + [dtype] * (len(types) - first):
             raise self.broken("type.2", f"{name} does not take {', '.join(map(str, types))} to {node.dtype}")
 
-    def reads_data(self, value: Expr) -> bool:
-        return reads_memory(value) or not self.data.isdisjoint(variables(value))
+    def reads_data(self, value: expr.Expr) -> bool:
+        return reads_memory(value) or not self.data.isdisjoint(expr.variables(value))
 
-    def define(self, var: Var, data: bool) -> None:
+    def define(self, var: expr.Var, data: bool) -> None:
         self.name(var.name)
         if var.name in self.live or var.is_size or var.least:
             raise self.broken("name.3", f"{var.name} is already defined here, or is a size parameter")
@@ -207,7 +206,7 @@ class _Checker:
         if data:
             self.data.add(var)
 
-    def forget(self, var: Var) -> None:
+    def forget(self, var: expr.Var) -> None:
         del self.live[var.name]
         self.data.discard(var)
 
@@ -272,7 +271,7 @@ class _Checker:
             case ir.Fence(kind) if kind not in ir.FENCES:
                 raise self.broken("call.3", f"the fences are {', '.join(ir.FENCES)}")
 
-    def holds(self, holder: Buffer | Var, value: Expr) -> None:
+    def holds(self, holder: expr.Buffer | expr.Var, value: expr.Expr) -> None:
         self.expression(value)
         if value.dtype is not holder.dtype:
             raise self.broken("type.5", f"{holder.name} is {holder.dtype}, but the value is {value.dtype}")
@@ -331,7 +330,7 @@ class _Checker:
             if buffer.scope not in needs.scopes:
                 scopes = " or ".join(needs.scopes)
                 raise self.broken("call.2", f"{operand} must be in {scopes}, but {buffer.name} is in {buffer.scope}")
-            if needs.swizzled and buffer.layout != Layout.swizzled(buffer.dtype):
+            if needs.swizzled and buffer.layout != expr.Layout.swizzled(buffer.dtype):
                 raise self.broken("call.2", f"{operand} must be swizzled, but {buffer.name} is not")
-            if needs.clipped and buffer.layout != Layout():
+            if needs.clipped and buffer.layout != expr.Layout():
                 raise self.broken("call.2", f"{operand} must be stored plainly, but {buffer.name} has a layout")

@@ -13,16 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx
-from onnx import (
-    AttributeProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    SparseTensorProto,
-    TensorProto,
-    external_data_helper,
-    numpy_helper,
-)
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, external_data_helper, numpy_helper
 
 from refcomp.frontend.files import read_text
 from refcomp.frontend.onnx.wire import split_weights
@@ -262,7 +253,7 @@ def initializers(
     return {**stored, **{p.name: _unpacked(p, stored[p.name]) for p in graph.initializer}}
 
 
-def read_attribute(attribute: AttributeProto, path: Path | None) -> object:
+def read_attribute(attribute: onnx.AttributeProto, path: Path | None) -> object:
     """An attribute as a number, text, a constant, a graph, or a tuple of those."""
 
     def convert(value: object) -> object:

@@ -22,13 +22,12 @@ from refcomp.interp.vectorized.statements import CallSite, compile_body, enter
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.expr import ZERO, Expr, Var, op, substitute, variables
-from refcomp.spec.ir import GROUP_THREADS, THREAD_AXES, Body, Call, For, Func
 
 
 class Gpu(Extension):
     """Gives the engine GPU threads. What it compiles must run on a `GpuMachine`."""
 
-    def __init__(self, func: Func) -> None:
+    def __init__(self, func: ir.Func) -> None:
         self.has_hazards = bool(ir.statements_of(func, ir.Wait)) or has_threads(func)
 
     def statement(self, stmt: ir.Stmt, scope: Scope) -> Step | None:
@@ -43,7 +42,7 @@ def _statement(stmt: ir.Stmt, scope: Scope) -> Callable[[Warps], None] | None:
     """A launch with an mbarrier, a fence or a barrier for part of its block always runs on `Warps`."""
     place = scope.place
     match stmt:
-        case For() if scope.frame.plan.func.lowered and stmt.thread in THREAD_AXES:
+        case ir.For() if scope.frame.plan.func.lowered and stmt.thread in ir.THREAD_AXES:
             return _threads(stmt, scope)
         case ir.Call(instruction) if instruction.issuer != "thread" or instruction.queue or instruction.tensor_core:
             return GpuCallSite(stmt, scope).run
@@ -71,11 +70,11 @@ def _mbarrier(stmt: ir.Signal, scope: Scope) -> Callable[[Warps], None]:
     return lambda warps: warps.arrive(buffer, indices, body, scope.place)
 
 
-def _threads(loop: For, scope: Scope) -> Callable[[GpuMachine], None]:
+def _threads(loop: ir.For, scope: Scope) -> Callable[[GpuMachine], None]:
     """A nest of threadIdx loops becomes one lane axis."""
-    body: Body = (loop,)
+    body: ir.Body = (loop,)
     extents = []
-    while len(body) == 1 and isinstance(body[0], For) and body[0].thread in THREAD_AXES:
+    while len(body) == 1 and isinstance(body[0], ir.For) and body[0].thread in ir.THREAD_AXES:
         extents.append(scope.compute(body[0].extent))
         scope, body = enter(body[0], scope), body[0].body
     loops, code = scope.place.loops[-len(extents) :], compile_body(body, scope)
@@ -97,9 +96,9 @@ def _threads(loop: For, scope: Scope) -> Callable[[GpuMachine], None]:
 class GpuCallSite(CallSite):
     """A call of an instruction that a warp issues together, that is asynchronous, or that uses a tensor core."""
 
-    def __init__(self, call: Call, scope: Scope) -> None:
+    def __init__(self, call: ir.Call, scope: Scope) -> None:
         super().__init__(call, scope)
-        self.issuers, queue, plan = GROUP_THREADS[self.instruction.issuer], self.instruction.queue, self.plan
+        self.issuers, queue, plan = ir.GROUP_THREADS[self.instruction.issuer], self.instruction.queue, self.plan
         self.multiply = self._tensor_core(self.within) if self.instruction.tensor_core else None
         self.comparisons = [] if plan.func.lowered or self.issuers == 1 else list(self._against_lane_zero())
         self.asynchronous = queue and (plan.func.lowered or (plan.waits and queue == "copy"))

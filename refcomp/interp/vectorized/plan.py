@@ -15,7 +15,6 @@ from refcomp.spec.affine import Interval, greatest
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
-from refcomp.spec.ir import THREAD_AXES, Alloc, Body, Call, For, Func, Stmt, Wait, inner, statements_of
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""
@@ -90,16 +89,16 @@ class Cost:
         self.synchronises |= other.synchronises
 
 
-def loop_key(loop: For, call: Stmt | None) -> str:
+def loop_key(loop: ir.For, call: ir.Stmt | None) -> str:
     """A loop's name, which for a loop of an instruction's body includes the instruction's."""
     name = loop.var.name
-    return call.instruction.name + name if loop.in_instruction and isinstance(call, Call) else name
+    return call.instruction.name + name if loop.in_instruction and isinstance(call, ir.Call) else name
 
 
 class Plan:
     """The guesses for one func at given sizes. With `stops`, they suit a debugger that stops the program."""
 
-    def __init__(self, func: Func, sizes: Mapping[Var, int], feedback: Feedback, only: Only, stops: bool) -> None:
+    def __init__(self, func: ir.Func, sizes: Mapping[Var, int], feedback: Feedback, only: Only, stops: bool) -> None:
         self.func, self.sizes, self.feedback, self.only, self.stops = func, sizes, feedback, only, stops
         self.placements: dict[Buffer, Placement] = {}
         self.serial = set(feedback.serial)
@@ -108,7 +107,7 @@ class Plan:
         """For each loop, the buffers that it writes and that its iterations share."""
         self.reducible: dict[str, set[Buffer]] = defaultdict(set)
         self.costs: dict[str, Cost] = {}
-        self.waits = bool(statements_of(func, Wait))
+        self.waits = bool(ir.statements_of(func, ir.Wait))
         self._named = {var.name: size for var, size in sizes.items()}
         self._depths = dict.fromkeys(func.scratch, 0)
         self._survey(func.body, 0)
@@ -131,15 +130,15 @@ class Plan:
         """A buffer's extents at these sizes."""
         return shape_at(buffer, self._named)
 
-    def private_to(self, loop: For) -> list[Buffer]:
+    def private_to(self, loop: ir.For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""
         return [buffer for buffer, placement in self.placements.items() if placement.loop == loop.var.name]
 
-    def _survey(self, body: Body, depth: int) -> None:
+    def _survey(self, body: ir.Body, depth: int) -> None:
         for stmt in body:
-            if isinstance(stmt, Alloc):
+            if isinstance(stmt, ir.Alloc):
                 self._depths[stmt.buffer] = min(depth, self._depths.get(stmt.buffer, depth))  # it may have several
-            self._survey(inner(stmt), depth + isinstance(stmt, For))
+            self._survey(ir.inner(stmt), depth + isinstance(stmt, ir.For))
 
     def _place(self, buffer: Buffer, found: list[Access], by_stmt: Mapping[int, list[Access]]) -> Placement:
         declared = depth = self._depths[buffer]
@@ -156,7 +155,7 @@ class Plan:
             if not around or loop.in_instruction or (self.func.lowered and loop.concurrent):
                 break
             depth += 1
-        if self.waits and any(isinstance(access.stmt, Call) and access.stmt.instruction.queue for access in found):
+        if self.waits and any(isinstance(access.stmt, ir.Call) and access.stmt.instruction.queue for access in found):
             # A copy may still be under way in the next iteration of a serial loop, where a fresh buffer would hide it.
             while depth > declared and not loops[depth - 1].concurrent:
                 depth -= 1
@@ -187,24 +186,24 @@ class Plan:
                 repeats = loop.var not in used and used.isdisjoint(store.data)
                 if repeats and (self.stops or not loop.concurrent):
                     self.serial.add(key)
-                if loop.thread in THREAD_AXES and not self.func.lowered and is_reduction(stores, loop):
+                if loop.thread in ir.THREAD_AXES and not self.func.lowered and is_reduction(stores, loop):
                     self.reducible[key].add(buffer)
                     if repeats:
                         self.reductions.add((key, buffer))
 
-    def _cost(self, body: Body, ranges: Mapping[Var, Interval], call: Call | None) -> Cost:
+    def _cost(self, body: ir.Body, ranges: Mapping[Var, Interval], call: ir.Call | None) -> Cost:
         total = Cost()
         for stmt in body:
-            if isinstance(stmt, For):
+            if isinstance(stmt, ir.For):
                 self._add_loop(total, stmt, ranges, call)
-            elif isinstance(stmt, Call):
+            elif isinstance(stmt, ir.Call):
                 once = self._cost(stmt.instruction.body.body, {}, stmt)
                 if stmt.instruction.tensor_core:
                     once = Cost(once.work, 1, log2(max(once.work / 4, 1)))
                 total.add(once, lanes=1 / ir.GROUP_THREADS[stmt.instruction.issuer] if self.func.lowered else 1)
-            elif inner(stmt):
-                within = self._cost(inner(stmt), ranges, call)
-                if isinstance(stmt, Alloc) and not self.placements[stmt.buffer].loop:
+            elif ir.inner(stmt):
+                within = self._cost(ir.inner(stmt), ranges, call)
+                if isinstance(stmt, ir.Alloc) and not self.placements[stmt.buffer].loop:
                     within.held += prod(self.placements[stmt.buffer].extents)
                 within.synchronises |= isinstance(stmt, ir.SYNCHRONISING)
                 total.add(within)
@@ -212,7 +211,7 @@ class Plan:
                 total.add(Cost(synchronises=True) if isinstance(stmt, ir.SYNCHRONISING) else Cost(1, 1))
         return total
 
-    def _add_loop(self, total: Cost, loop: For, ranges: Mapping[Var, Interval], call: Call | None) -> None:
+    def _add_loop(self, total: Cost, loop: ir.For, ranges: Mapping[Var, Interval], call: ir.Call | None) -> None:
         key = f"{call.instruction.name}.{loop.var.name}" if call else loop.var.name
         count = greatest(loop.extent, ranges)
         once = self.costs[key] = self._cost(loop.body, {**ranges, loop.var: (0, max(count - 1, 0))}, call)
@@ -221,7 +220,7 @@ class Plan:
         if any(key == name for name, _ in self.reductions) or once.synchronises:
             self.serial.add(key)
         count = len(self.only[key]) if key in self.only else count
-        if self.func.lowered and loop.thread in THREAD_AXES:
+        if self.func.lowered and loop.thread in ir.THREAD_AXES:
             total.add(once, lanes=count)
             total.synchronises = False  # its barriers are among its own threads
         elif key in self.serial:

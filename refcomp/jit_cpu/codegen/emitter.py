@@ -19,7 +19,6 @@ from refcomp.spec import ir
 from refcomp.spec.addresses import footprint, shape_at, strides
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, substitute, variables
-from refcomp.spec.ir import Alloc, Body, Call, For, Func, LoopKind, Stmt, Store, Tile, statements_of
 from refcomp.spec.node import find, walk
 from refcomp.support.errors import CompilerBug
 
@@ -38,7 +37,7 @@ class Kernel(NamedTuple):
     """The allocations that are not on the stack, each with its byte offset in a thread's workspace."""
 
 
-def define_kernel(module: Module, func: Func, target: CpuTarget, threaded: bool, arguments: Iterable[int]) -> Kernel:
+def define_kernel(module: Module, func: ir.Func, target: CpuTarget, threaded: bool, arguments: Iterable[int]) -> Kernel:
     """Add a lowered func to a module, once. `arguments` are the positions of the buffers that the caller allocates."""
     offsets = workspace(func, target).offsets
     buffers = [*func.params, *func.scratch, *offsets]
@@ -83,21 +82,21 @@ class _Function(Values):
         self._allocas: dict[tuple[int, int], str] = {}
         self._cursors: dict[Buffer, tuple[str, str]] = {}
 
-    def run(self, body: Body) -> None:
+    def run(self, body: ir.Body) -> None:
         for stmt in body:
             self._statement(stmt, body)
 
-    def _statement(self, stmt: Stmt, siblings: Body) -> None:
+    def _statement(self, stmt: ir.Stmt, siblings: ir.Body) -> None:
         code, scope = self.code, self.scope
         match stmt:
-            case Store(_, _, Load() as source) if scope.lanes > 1 and not self.target.has_vectors:
+            case ir.Store(_, _, Load() as source) if scope.lanes > 1 and not self.target.has_vectors:
                 # LLVM would take a vector apart into its bytes
                 to, given = (self.place(each.buffer, each.indices).pointer for each in (stmt, source))
                 size = scope.lanes * source.dtype.bytes
                 code.do(f"call void @llvm.memcpy.inline(ptr {to}, ptr {given}, i32 {size}, i1 false)")
-            case Store(buffer, indices, expr):
+            case ir.Store(buffer, indices, expr):
                 self.store(buffer, indices, self.value(expr))
-            case For():
+            case ir.For():
                 self._loop(stmt, siblings)
             case ir.If(condition, body, orelse):
                 self._if(self.value(condition), body, orelse)
@@ -107,7 +106,7 @@ class _Function(Values):
                     scope = replace(scope, lets={**scope.lets, var: substitute(expr, scope.lets)})
                 with self.within(scope.binding(var, value)):
                     self.run(body)
-            case Alloc():
+            case ir.Alloc():
                 self._alloc(stmt)
             case ir.While(condition, body):
                 stem = code.fresh("while")
@@ -122,26 +121,26 @@ class _Function(Values):
                 failed = code.any(self.apply("and", self.apply("not", self.value(condition)), scope.mask or True))
                 record = f"cmpxchg ptr %frame, i32 0, i32 {self.messages.index(message) + 1} monotonic monotonic"
                 code.branch(failed, lambda: code.do(f"{code.fresh()} = {record}"))
-            case Call():
+            case ir.Call():
                 self._call(stmt)
             case ir.Barrier() | ir.Commit() | ir.Wait() | ir.Fence():
                 pass  # one thread runs each iteration, and its instructions complete at once
             case _:
                 raise CompilerBug(f"a {type(stmt).__name__} was left in a func that was lowered for a CPU")
 
-    def _if(self, condition: Value, body: Body, orelse: Body) -> None:
+    def _if(self, condition: Value, body: ir.Body, orelse: ir.Body) -> None:
         """A branch; or if the lanes may disagree, both sides under masks (if-conversion)."""
         if condition.lanes == 1:
             self.code.branch(condition, lambda: self.run(body), lambda: self.run(orelse))
             return
         for side, holds in ((body, condition), (orelse, self.apply("not", condition) if orelse else condition)):
             with self.within(self.masked(holds)):
-                if self.scope.mask and statements_of(side, For):  # too costly to run for no lane at all
+                if self.scope.mask and ir.statements_of(side, ir.For):  # too costly to run for no lane at all
                     self._if(self.code.any(self.scope.mask), side, ())
                 else:
                     self.run(side)
 
-    def _alloc(self, alloc: Alloc) -> None:
+    def _alloc(self, alloc: ir.Alloc) -> None:
         scope, buffer = self.scope, alloc.buffer
         if scope.lanes > 1:
             scope = replace(scope, per_lane=scope.per_lane | {buffer})
@@ -156,7 +155,7 @@ class _Function(Values):
         with self.within(scope):
             self.run(alloc.body)
 
-    def _loop(self, loop: For, siblings: Body) -> None:
+    def _loop(self, loop: ir.For, siblings: ir.Body) -> None:
         if (most := self.interval(loop.extent)[1]) <= 0:
             return
         # A lane's variable never has a range of one value, or an address would be simplified and lose its stride.
@@ -164,9 +163,9 @@ class _Function(Values):
         with self.within(replace(self.scope, ranges={**self.scope.ranges, loop.var: (0, last)})):
             if loop.lanes > 1:
                 self._vector(loop)
-            elif loop.kind is LoopKind.PARALLEL and self.threaded and most > 1:
+            elif loop.kind is ir.LoopKind.PARALLEL and self.threaded and most > 1:
                 self._parallel_loop(loop)
-            elif loop.kind is LoopKind.UNROLLED and isinstance(loop.extent, Const):
+            elif loop.kind is ir.LoopKind.UNROLLED and isinstance(loop.extent, Const):
                 streams = self._streams(loop, siblings)
                 for number in range(loop.extent.value):
                     self._prefetch(streams, 1)
@@ -174,12 +173,12 @@ class _Function(Values):
             else:
                 self._serial_loop(loop, self._streams(loop, siblings))
 
-    def _iteration(self, loop: For, value: Value) -> None:
+    def _iteration(self, loop: ir.For, value: Value) -> None:
         with self.within(self.scope.binding(loop.var, value)):
             self.run(loop.body)
 
-    def _serial_loop(self, loop: For, streams: list[tuple[str, int]]) -> None:
-        crowded = not self.target.has_vectors and statements_of(loop, Call)  # hoisted loads would only be spilled
+    def _serial_loop(self, loop: ir.For, streams: list[tuple[str, int]]) -> None:
+        crowded = not self.target.has_vectors and ir.statements_of(loop, ir.Call)  # hoisted loads would only be spilled
         copies = int(loop.annotation(UNROLL_BY) or 1)
         start, stop = self.in_words(ZERO, ZERO, loop.extent)
         with self.code.loop(start, stop, _NO_HOISTING if crowded else copies if copies > 1 else None) as at:
@@ -188,7 +187,7 @@ class _Function(Values):
                 self.code.branch(first, lambda: self._prefetch(streams, copies))
             self._iteration(loop, self.apply("cast", at, to=INDEX))
 
-    def _vector(self, loop: For) -> None:
+    def _vector(self, loop: ir.For) -> None:
         """The body once, for all lanes. Those past the loop's extent are masked off."""
         scope, extent = replace(self.scope, lane=loop.var, lanes=loop.lanes), self.value(loop.extent)
 
@@ -204,17 +203,17 @@ class _Function(Values):
         elif count > 0:
             body(replace(scope, mask=integers((lane < count for lane in range(loop.lanes)), BOOL), live=count))
 
-    def _streams(self, loop: For, siblings: Body) -> list[tuple[str, int]]:
+    def _streams(self, loop: ir.For, siblings: ir.Body) -> list[tuple[str, int]]:
         """For each buffer that a loop prefetches, its cursor and its step. A senseless annotation is ignored."""
         match loop.annotation(PREFETCH):
             case (*names, int(step), int(block)) if 0 < step <= _LONGEST_PREFETCH and 0 < block < 1 << 30:
-                near = (node for node in walk((loop, *siblings)) if isinstance(node, Load | Store | Tile))
+                near = (node for node in walk((loop, *siblings)) if isinstance(node, Load | ir.Store | ir.Tile))
                 uses = [use for use in near if use.buffer.name in names and use.buffer in self.scope.pointers]
                 first = {use.buffer: use for use in reversed(uses) if not find(use.indices, Load)}
                 return [(self._cursor(use, block), step) for use in first.values() if self.scope.lanes == 1]
         return []
 
-    def _cursor(self, use: Load | Store | Tile, block: int) -> str:
+    def _cursor(self, use: Load | ir.Store | ir.Tile, block: int) -> str:
         """The stack slot that holds a buffer's next address to prefetch.
 
         It keeps running through the next block while the loop is entered again and again within this one. A second
@@ -240,10 +239,10 @@ class _Function(Values):
                 self.code.do(f"call void @llvm.prefetch(ptr {line}, i32 0, i32 2, i32 1) {_NO_ALIASING}")
             self.code.do(f"store {self.apply('add', address, step * iterations)}, ptr {cursor}")
 
-    def _parallel_loop(self, loop: For) -> None:
+    def _parallel_loop(self, loop: ir.For) -> None:
         """Outline the loop, and hand the pool a task that calls it with what a table on this function's stack holds."""
         code, scope, extent = self.code, self.scope, self.value(loop.extent)
-        used = {node.buffer for node in walk(loop.body) if isinstance(node, Load | Store | Tile | Alloc)}
+        used = {node.buffer for node in walk(loop.body) if isinstance(node, Load | ir.Store | ir.Tile | ir.Alloc)}
         buffers, private = [buffer for buffer in scope.pointers if buffer in used], ir.allocated(loop)
         scalars = [var for var in scope.values if var.is_size or var in variables(loop.body)]
         body = _Function(self.module, self.target, buffers, scalars, self.messages, threaded=False)
@@ -267,7 +266,7 @@ class _Function(Values):
         pool, threads = code.word(Frame.POOL, "ptr"), code.word(Frame.THREADS)
         code.do(f"call void @refcomp_parallel(ptr {pool}, ptr {name}, ptr {table}, {extent}, i64 {threads})")
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: ir.Call) -> None:
         """Read each tile into one vector, run the instruction's template on those, and write back its results."""
         function, outputs = templates.define(call.instruction, self.module, self.target)
         tiles = [self._rows(tile, param) for tile, param, _ in call.operands]
@@ -285,7 +284,7 @@ class _Function(Values):
                     picks = range(number * scope.lanes, (number + 1) * scope.lanes)
                     self.store(row.buffer, row.indices, self.code.shuffle(result, picks) if len(rows) > 1 else result)
 
-    def _rows(self, tile: Tile, param: Buffer) -> tuple[Scope, list[Load]]:
+    def _rows(self, tile: ir.Tile, param: Buffer) -> tuple[Scope, list[Load]]:
         """A tile's rows, as accesses within a vector that has a lane for each element of a row."""
         *outer, width = shape_at(param, {}) or (1,)
         if len(outer) == 1 and not tile.buffer.layout.swizzle and strides(tile.buffer)[-2:-1] == (Const(width),):

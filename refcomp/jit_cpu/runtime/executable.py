@@ -17,22 +17,8 @@ from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin
 from refcomp.jit_cpu.runtime.pool import pool
 from refcomp.jit_cpu.target import CpuTarget, unavailable
+from refcomp.spec import backend
 from refcomp.spec.affine import interval
-from refcomp.spec.backend import (
-    ARENA_ALIGNMENT,
-    BindSize,
-    Branch,
-    Cache,
-    Executable,
-    FastCall,
-    Loop,
-    Operand,
-    Plan,
-    Sizes,
-    Step,
-    Steps,
-    flattened,
-)
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import For, Func, LoopKind, statements
 from refcomp.support.cancellation import CHECKPOINT
@@ -48,11 +34,11 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return array if array.flags.c_contiguous and array.ctypes.data % 64 == 0 else in_memory(array)
 
 
-class Compiled(Executable):
+class Compiled(backend.Executable):
     """A plan as an object file, and what a caller must know to fill its frame."""
 
     def __init__(
-        self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
+        self, plan: backend.Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: backend.Cache
     ) -> None:
         funcs = {func: at for at, func in enumerate(dict.fromkeys(step.func for step in plan.calls))}
         loops = (stmt for func in funcs for stmt in statements(func) if isinstance(stmt, For))
@@ -60,8 +46,8 @@ class Compiled(Executable):
         self.plan, self.target, self.constants = plan, target, [_aligned(constant) for constant in constants]
         self.arguments, self.size_names = frame_layout(plan)
         self.arena_bytes = plan.arena_bytes + -plan.arena_bytes % target.arena_alignment
-        self._steps = list(flattened(plan.steps))
-        self._binds = any(isinstance(step, BindSize) for step in self._steps)
+        self._steps = list(backend.flattened(plan.steps))
+        self._binds = any(isinstance(step, backend.BindSize) for step in self._steps)
         self._workspaces = {workspace(func, target)[1] for func in funcs}
         self._size_vars = variables(self._workspaces)
         self._workspace_at = lru_cache(maxsize=64)(self._measure_workspace)
@@ -78,16 +64,18 @@ class Compiled(Executable):
         ranges = {var: (size, size) for var, size in zip(self._size_vars, sizes, strict=True) if size is not None}
         return max((int(interval(total, ranges)[1]) for total in self._workspaces), default=0)
 
-    def workspace_bytes(self, sizes: Sizes) -> int:
+    def workspace_bytes(self, sizes: backend.Sizes) -> int:
         """The memory that each thread needs after the arena. A size that the plan binds counts at its bound."""
         return self._workspace_at(*[sizes.get(var.name) for var in self._size_vars])
 
-    def frame(self, fields: Mapping[int, int], addresses: Sequence[int], sizes: Sizes) -> list[int]:
+    def frame(self, fields: Mapping[int, int], addresses: Sequence[int], sizes: backend.Sizes) -> list[int]:
         """The words of a call's frame. Any field that is left out is 0."""
         head = [fields.get(at, 0) for at in range(Frame.ARGUMENTS)]
         return [*head, *addresses, *(sizes.get(name, 0) for name in self.size_names)]
 
-    def complete(self, enter: Callable[[], int], frame: np.ndarray | ctypes.Array[ctypes.c_int64]) -> Sizes | None:
+    def complete(
+        self, enter: Callable[[], int], frame: np.ndarray | ctypes.Array[ctypes.c_int64]
+    ) -> backend.Sizes | None:
         """Enter the code until it ends. Raises its trap, or returns the sizes that it bound."""
         while (status := enter()) == SUSPENDED:
             CHECKPOINT.get()()  # and Python has run its signal handlers, such as Ctrl-C's
@@ -95,22 +83,22 @@ class Compiled(Executable):
             return None
         sizes = dict(zip(self.size_names, map(int, frame[Frame.ARGUMENTS + self.arguments :]), strict=True))
         match self._steps[status - 1] if status else None:
-            case Step(func):
+            case backend.Step(func):
                 raise Trap.asserted(func.name, messages(func)[frame[Frame.STATUS] - 1])
-            case BindSize(_, size):
+            case backend.BindSize(_, size):
                 raise Trap.size(size.name, sizes[size.name], size.least, size.bound)
         return sizes
 
 
-def _outline(steps: Steps, numbers: Mapping[Func, int]) -> list[object]:
+def _outline(steps: backend.Steps, numbers: Mapping[Func, int]) -> list[object]:
     """What a cache key needs of some steps, with a number in place of each func."""
 
-    def part(step: Step | Branch | Loop | BindSize) -> object:
+    def part(step: backend.Step | backend.Branch | backend.Loop | backend.BindSize) -> object:
         match step:
-            case Step(func, slots):
+            case backend.Step(func, slots):
                 return numbers[func], slots
-            case Branch(slot) | Loop(slot):
-                sides = [step.body] if isinstance(step, Loop) else [step.then, step.otherwise]
+            case backend.Branch(slot) | backend.Loop(slot):
+                sides = [step.body] if isinstance(step, backend.Loop) else [step.then, step.otherwise]
                 return slot, [_outline(side, numbers) for side in sides]
         return step
 
@@ -121,7 +109,7 @@ class CpuExecutable(Compiled):
     """Runs a plan as one native call, without the GIL. Calls that overlap each take memory of their own."""
 
     def __init__(
-        self, plan: Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: Cache
+        self, plan: backend.Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: backend.Cache
     ) -> None:
         super().__init__(plan, constants, target, threads, cache)
         self._frame_type = ctypes.c_int64 * (Frame.ARGUMENTS + self.arguments + len(self.size_names))
@@ -136,7 +124,7 @@ class CpuExecutable(Compiled):
             self.entry = self._library.symbols[ENTRY]
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
 
-    def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: Sizes) -> list[int]:
+    def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: backend.Sizes) -> list[int]:
         fields: dict[int, int] = {
             Frame.POOL: self._pool,
             Frame.THREADS: self.threads,
@@ -149,26 +137,30 @@ class CpuExecutable(Compiled):
         }
         return self.frame(fields, addresses, sizes)
 
-    def _memory_bytes(self, sizes: Sizes) -> int:
+    def _memory_bytes(self, sizes: backend.Sizes) -> int:
         return self.arena_bytes + self.workspace_bytes(sizes) * self.threads
 
-    def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
+    def fast_call(self, operands: Sequence[backend.Operand], sizes: backend.Sizes) -> backend.FastCall | None:
         # The builtin treats a trap as a miss, and the call is then made again in Python. That must find the arrays
         # as they were, and must not repeat a long loop.
         updates = any(operand.make is None and operand.result is not None for operand in operands)
         traps = self._binds or any(messages(step.func) for step in self.plan.calls)
-        if len(operands) > _MOST_OPERANDS or (updates and traps) or any(isinstance(x, Loop) for x in self._steps):
+        if (
+            len(operands) > _MOST_OPERANDS
+            or (updates and traps)
+            or any(isinstance(x, backend.Loop) for x in self._steps)
+        ):
             return None
         call = NativeCall(self.entry, self.arguments, self.arena_bytes, self._memory_bytes(sizes), self.spare, self)
         return builtin(call, self._words(0, 0, [0] * self.arguments, sizes), operands, self._cache)
 
-    def step_seconds(self, arguments: Sequence[np.ndarray], sizes: Sizes) -> list[float]:
+    def step_seconds(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes) -> list[float]:
         table = np.zeros(3 + len(self.plan.calls), np.int64)
         table[:2] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0, time.CLOCK_MONOTONIC
         self(arguments, sizes, table.ctypes.data)
         return (table[3:] / 1e9).tolist()
 
-    def __call__(self, arguments: Sequence[np.ndarray], sizes: Sizes, clock: int = 0) -> Sizes | None:
+    def __call__(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes, clock: int = 0) -> backend.Sizes | None:
         if self._obstacle:
             raise TargetError(self._obstacle)
         needed = self._memory_bytes(sizes)
@@ -177,7 +169,7 @@ class CpuExecutable(Compiled):
         except IndexError:
             memory = None
         if memory is None or memory.size < needed:
-            memory = aligned_empty((needed,), np.dtype(np.uint8), ARENA_ALIGNMENT)
+            memory = aligned_empty((needed,), np.dtype(np.uint8), backend.ARENA_ALIGNMENT)
         addresses = list(map(address, arguments[: self.arguments]))
         frame = self._frame_type(*self._words(address(memory), clock, addresses, sizes))
         try:

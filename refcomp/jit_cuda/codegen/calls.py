@@ -17,7 +17,6 @@ from refcomp.spec.dtypes import I32
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, alignments, holder
 from refcomp.spec.instructions.wmma import SIDE
-from refcomp.spec.ir import WARP
 from refcomp.support.errors import InvalidProgram, TargetError
 from refcomp.support.locks import lazy_import
 
@@ -81,7 +80,7 @@ class Calls:
         match stmt:
             case ir.Barrier(0):
                 return ["__syncthreads();"]
-            case ir.Barrier(size) if size == WARP:
+            case ir.Barrier(size) if size == ir.WARP:
                 return ["__syncwarp();"]
             case ir.Barrier(size):
                 if (last := _FIRST_BARRIER[size] + self.threads // size - 1) > 15:

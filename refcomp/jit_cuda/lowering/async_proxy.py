@@ -12,53 +12,52 @@ from refcomp.jit_cuda.lowering.common import may_conflict, writes_by
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.expr import Buffer
-from refcomp.spec.ir import Alloc, Barrier, Body, Call, Commit, Fence, For, Stmt, Wait
 from refcomp.support.errors import TargetError
 
 
-def read_asynchronously(code: Stmt | Body, queue: str = "") -> set[Buffer]:
+def read_asynchronously(code: ir.Stmt | ir.Body, queue: str = "") -> set[Buffer]:
     """The shared buffers that the async proxy reads, or that the instructions of one `queue` do."""
-    calls = [call for call in ir.statements_of(code, Call) if queue in ("", call.instruction.queue)]
+    calls = [call for call in ir.statements_of(code, ir.Call) if queue in ("", call.instruction.queue)]
     return {tile.buffer for call in calls for tile, _, needs in call.operands if needs.swizzled}
 
 
-def order_async_proxy(code: Body, header: Sequence[For]) -> Body:
+def order_async_proxy(code: ir.Body, header: Sequence[ir.For]) -> ir.Body:
     """Threads' code, not yet with its barriers, in which each such instruction has completed before it matters."""
     read, stored = read_asynchronously(code), read_asynchronously(code, "store")
     if not read:
         return code
 
-    def sequence(body: Body) -> Body:
+    def sequence(body: ir.Body) -> ir.Body:
         return tuple(new for stmt in body for new in single(stmt))
 
-    def single(stmt: Stmt) -> Body:
+    def single(stmt: ir.Stmt) -> ir.Body:
         parts = ir.statements(stmt)
-        kinds = {part.instruction if isinstance(part, Call) else None for part in parts if not ir.inner(part)}
+        kinds = {part.instruction if isinstance(part, ir.Call) else None for part in parts if not ir.inner(part)}
         queues = {kind.queue if kind else "" for kind in kinds}
         # A nest is ordered as one, from outside, unless it is or holds a pipeline.
-        whole = not any(isinstance(part, Wait) or (isinstance(part, For) and part.annotations) for part in parts)
-        if isinstance(stmt, Wait):  # what cp.async has written
-            return stmt, Fence("proxy")
+        whole = not any(isinstance(part, ir.Wait) or (isinstance(part, ir.For) and part.annotations) for part in parts)
+        if isinstance(stmt, ir.Wait):  # what cp.async has written
+            return stmt, ir.Fence("proxy")
         if whole and queues == {"wgmma"} and len(kinds) == 1:
-            return Fence("wgmma"), stmt, Commit("wgmma"), Wait(0, "wgmma")
+            return ir.Fence("wgmma"), stmt, ir.Commit("wgmma"), ir.Wait(0, "wgmma")
         if whole and queues == {"store"}:
-            return stmt, Commit("store")
-        if (whole or not isinstance(stmt, For | Alloc)) and queues.isdisjoint(("wgmma", "store")):
+            return stmt, ir.Commit("store")
+        if (whole or not isinstance(stmt, ir.For | ir.Alloc)) and queues.isdisjoint(("wgmma", "store")):
             # Plain code: wait until TMA has read a tile before overwriting it, and publish what is written.
-            free: Body = (Wait(0, "store"), Barrier()) if ir.written(stmt) & stored else ()
-            shown: Body = (Fence("proxy"),) if ir.written(stmt) & read else ()
+            free: ir.Body = (ir.Wait(0, "store"), ir.Barrier()) if ir.written(stmt) & stored else ()
+            shown: ir.Body = (ir.Fence("proxy"),) if ir.written(stmt) & read else ()
             return *free, stmt, *shown
-        if not isinstance(stmt, For | Alloc):
+        if not isinstance(stmt, ir.For | ir.Alloc):
             raise TargetError("a store by the copy engine needs its own nest, beside the threads that fill its tile")
         return (stmt.but(body=sequence(stmt.body)),)
 
     if not stored:
         return sequence(code)
     _check_stored_once(code, header)
-    return *sequence(code), Wait(0, "store")
+    return *sequence(code), ir.Wait(0, "store")
 
 
-def _check_stored_once(code: Body, header: Sequence[For]) -> None:
+def _check_stored_once(code: ir.Body, header: Sequence[ir.For]) -> None:
     """The waits only say that TMA has read its source, and not that its write to global memory can be seen."""
     found, same = accesses(code, header), [loop.var for loop in header]
     for sent in (access for access in found if writes_by(access, "store")):

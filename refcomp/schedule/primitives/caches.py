@@ -6,16 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from refcomp.analysis.dataflow import (
-    StoreBlock,
-    any_precedes,
-    box_loops,
-    common_depth,
-    in_loops,
-    unmatched,
-    unwritten,
-    writes_to,
-)
+from refcomp.analysis import dataflow
 from refcomp.analysis.dependence import Conflict
 from refcomp.analysis.faults import describe
 from refcomp.lowering import edit
@@ -26,7 +17,6 @@ from refcomp.schedule.primitives.inlining import check_copy
 from refcomp.schedule.primitives.layouts import mapped_shape
 from refcomp.schedule.primitives.operands import Operand, Which, operand, pick, scope_named
 from refcomp.schedule.primitives.placement import compute_at, reverse_compute_at
-from refcomp.schedule.primitives.regions import Region
 from refcomp.spec.access import Access, inner_vars, reads_memory, uses, window
 from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import Buffer, Expr, Layout, Load, variables
@@ -87,11 +77,11 @@ def _outside(found: Sequence[Access], blocks: Collection[str]) -> list[Access]:
     return [access for access in found if all(block.name not in blocks for block in access.blocks)]
 
 
-def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[Region]:
+def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -> Iterator[regions.Region]:
     """The parts of the copy's axes that may serve some accesses within `depth` loops: a box, then the loops of one."""
     values = [(access, access.indices) for access in found]
     if cache.by_axes:
-        values = [(found[-1], in_loops(found[-1], [axis.var for axis in cache.axes]))]
+        values = [(found[-1], dataflow.in_loops(found[-1], [axis.var for axis in cache.axes]))]
     yield regions.boxed(namer, regions.axis_window(cache.axes, values, inner_vars(found, depth)))
     if all(map(found[-1].is_static, values[-1][1])):
         yield regions.mirrored(namer, found[-1], depth, values[-1][1])
@@ -103,9 +93,9 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
     reads = [access for access in _within(found, blocks) if not access.writes]
     earlier = [access for access in _outside(found, blocks) if access.writes and access.order < reads[0].order]
     # A write that shares loops with the reads keeps the copy within those, or the copy would be stale.
-    least = max((common_depth([*reads, write]) for write in earlier), default=0)
+    least = max((dataflow.common_depth([*reads, write]) for write in earlier), default=0)
 
-    def attempt(depth: int, region: Region) -> Edit:
+    def attempt(depth: int, region: regions.Region) -> Edit:
         around = reads[0].loops[:depth]
         place = edit.places(func, around, [read.stmt for read in reads])[0]
         after = cache.redirected(func, blocks, writes=False)
@@ -116,27 +106,27 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
         motion.safe_accesses(after, copy.own)
         return Edit(after, copy.block)
 
-    depths = range(least, common_depth(reads) + 1)
+    depths = range(least, dataflow.common_depth(reads) + 1)
     return first_accepted(partial(attempt, depth, x) for depth in depths for x in _regions(namer, cache, reads, depth))
 
 
 @condition("a buffer that nothing else touches meanwhile", "Cache the block before other blocks move into its loops.")
 def undisturbed_buffer(cached: Sequence[Access], others: Sequence[Access], depth: int) -> Conflict | None:
     """No other statement reads or writes an element between a write to the cache and the end of its use."""
-    return any_precedes([access for access in cached if access.writes], others, depth)
+    return dataflow.any_precedes([access for access in cached if access.writes], others, depth)
 
 
 @condition("a cache that is written before it is read", "For a block that updates its buffer, use cache_inplace.")
 def filled_cache(func: Func, cache: Buffer, depth: int) -> str | None:
     """Each element that is read from the cache, or copied back, was written to it first."""
-    return unwritten(func, [access for access in uses(func, cache) if not access.writes], depth)
+    return dataflow.unwritten(func, [access for access in uses(func, cache) if not access.writes], depth)
 
 
 @condition("a copy of all that is written", "Use cache_write, which copies a box.")
-def full_copy(cached: Sequence[Access], copy: StoreBlock, depth: int) -> str | None:
+def full_copy(cached: Sequence[Access], copy: dataflow.StoreBlock, depth: int) -> str | None:
     """Each element that is written to the cache is copied back."""
     for write in cached:
-        if write.writes and (point := unmatched(write, copy.inputs[0], depth)):
+        if write.writes and (point := dataflow.unmatched(write, copy.inputs[0], depth)):
             return f"{describe(write, point)}, which would not be copied."
     return None
 
@@ -147,7 +137,7 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
     cached = _within(found, [*blocks, *readers])
     writes, others = [access for access in cached if access.writes], _outside(found, [*blocks, *readers])
     later = [access for access in _outside(found, blocks) if access.order > writes[-1].order]
-    depth = max((common_depth([*cached, access]) for access in later), default=0)
+    depth = max((dataflow.common_depth([*cached, access]) for access in later), default=0)
     around = writes[0].loops[:depth]
     place = edit.places(func, around, [write.stmt for write in writes])[-1] + 1
     last = edit.places(func, around, [access.stmt for access in cached])[-1]
@@ -156,7 +146,7 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
     too_early = [access for access in meanwhile if access.writes or edit.places(func, around, [access.stmt]) < [place]]
     undisturbed_buffer(cached, too_early, depth)
 
-    def attempt(region: Region, boxed: bool) -> Edit:
+    def attempt(region: regions.Region, boxed: bool) -> Edit:
         after = cache.redirected(func, [*blocks, *readers], writes=True)
         after = edit.insert(after, around, place, region.around(cache.copy(back=True), around))
         filled_cache(after, cache.cache, depth)
@@ -208,7 +198,7 @@ def cache_write(
     buffer, namer = pick(block, write_buffer_index, writes=True), Namer(func)
     cache, readers = _plain_cache(namer, buffer, storage_scope), _names(consumer_blocks or [], buffer)
     # If the block alone would read an unwritten cache, as a decomposed update does, the other writers come too.
-    writers = [write.block.name for write in _outside(writes_to(func, buffer), [block.name]) if write.block]
+    writers = [write.block.name for write in _outside(dataflow.writes_to(func, buffer), [block.name]) if write.block]
     choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
     return first_accepted(partial(_write_through, func, namer, cache, names, readers) for names in choices)
 
@@ -230,7 +220,7 @@ def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_sc
 
 
 @condition("one access to the buffer", "Use cache_read or cache_write, and transform_layout on the copy.")
-def one_access(found: StoreBlock, buffer: Buffer) -> str | None:
+def one_access(found: dataflow.StoreBlock, buffer: Buffer) -> str | None:
     """The block touches the buffer at one place, which depends on the block's axes and not on data."""
     places = sorted({node.indices for node in _nodes(found.block, buffer)}, key=str)
     if len(places) > 1 or any(map(reads_memory, places[0])):
@@ -266,7 +256,7 @@ def _reindexed(
     place_for_init(func, block, buffer, inside)
     axes = tuple(axis.but(kind="spatial") for axis in block.axes if axis.var in variables([*outside, *inside]))
     name = f"{buffer.name}_{scope or 'reindex'}"
-    shape = mapped_shape(inside, box_loops(axes))
+    shape = mapped_shape(inside, dataflow.box_loops(axes))
     new = Buffer(namer.name(name), shape, buffer.dtype, scope_named(scope or buffer.scope))
     cache = _Cache(namer.block(name), buffer, new, axes, outside, inside, by_axes=True)
     if not writes:

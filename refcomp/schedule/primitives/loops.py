@@ -13,12 +13,11 @@ from refcomp.analysis.solver import prove
 from refcomp.lowering import edit
 from refcomp.schedule.invariants import independent_iterations, whole_warps
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
-from refcomp.spec import ir
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import Simplifier, greatest, ranges_of, simplify
 from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
-from refcomp.spec.ir import Block, Body, For, Func, LoopKind
+from refcomp.spec.ir import GPU_AXES, THREAD_AXES, Block, Body, For, Func, LoopKind, nest
 from refcomp.spec.limits import MAX_INDENT
 from refcomp.spec.names import Namer, unique_names
 from refcomp.spec.node import rewrite
@@ -97,7 +96,7 @@ def split(
     around = [*outer, *loops]
     # The guard stays only if the factors may overshoot the extent.
     body = edit.restrict(substitute(loop.body, {loop.var: value}), edit.open_parts([value < loop.extent], around))
-    return Edit(edit.replace(func, loop, ir.nest(loops, edit.tidy(body, around))), loops)
+    return Edit(edit.replace(func, loop, nest(loops, edit.tidy(body, around))), loops)
 
 
 @condition("loops that run when a reduction is empty", "Take decompose_reduction first, or fuse the two kinds apart.")
@@ -175,7 +174,7 @@ def reorder(func: Func, *ordered_loops: For) -> Edit:
     rectangular_loops(order, False)
     keys = [loop.var for loop in order]
     ordered_dependences(func, chain, keys)
-    after = edit.replace(func, chain[0], ir.nest(order, chain[-1].body))
+    after = edit.replace(func, chain[0], nest(order, chain[-1].body))
     return Edit(after, rounds=resorting_rounds(func, chain, keys))
 
 
@@ -262,7 +261,7 @@ def merge(func: Func, *loops: For) -> Edit:
         elif first in nests:
             ordered_statements(found[first], accesses(siblings[second], outer), outer, TRUE)
     for at in nests:
-        body = ir.nest(merged, sum(bodies.values(), ())) if at == max(nests) else ()
+        body = nest(merged, sum(bodies.values(), ())) if at == max(nests) else ()
         func = edit.replace(func, siblings[at], body)
     return Edit(func, merged[-1])
 
@@ -293,8 +292,8 @@ def unroll(func: Func, loop: For) -> Func:
 def bind(func: Func, loop: For, thread_axis: str) -> Edit:
     """Run a loop's iterations as GPU blocks or threads. It rounds only if threads then share a floating-point sum."""
     thread = "vthread.x" if thread_axis == "vthread" else thread_axis
-    if thread not in ir.GPU_AXES:
+    if thread not in GPU_AXES:
         raise Refusal(f"There is no axis {thread_axis!r}.", "Use blockIdx, threadIdx or vthread, with .x, .y or .z.")
     # Threads add their terms in an order of their own. That can round exactly if running the loop backwards could.
-    shares_a_sum = thread in ir.THREAD_AXES and resorting_rounds(func, [loop], [-loop.var])
+    shares_a_sum = thread in THREAD_AXES and resorting_rounds(func, [loop], [-loop.var])
     return Edit(_mark(func, loop, LoopKind.BOUND, thread), rounds=shares_a_sum)

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from refcomp.analysis import dataflow
-from refcomp.analysis.dataflow import StoreBlock
 from refcomp.analysis.dependence import rounds
 from refcomp.analysis.faults import describe
 from refcomp.schedule.primitive import condition
@@ -18,7 +17,7 @@ from refcomp.spec.ir import Block, Func
 
 
 @condition("a pure block", "Take this step before those that decompose, partition or blockize, or cache_write first.")
-def pure_block(found: StoreBlock) -> str | None:
+def pure_block(found: dataflow.StoreBlock) -> str | None:
     """The block alone writes its buffer, and gives each element a value that depends only on its axes and inputs.
 
     If it has an init, then that runs first, and each term is added once.
@@ -29,18 +28,18 @@ def pure_block(found: StoreBlock) -> str | None:
 @condition("a block of one store", "Take this step before blockize and tensorize, and give each store its own block.")
 def one_store(func: Func, block: Block) -> str | None:
     """The block's body is a single store."""
-    return None if StoreBlock.of(func, block) else f'The body of block "{block.name}" is not a single store.'
+    return None if dataflow.StoreBlock.of(func, block) else f'The body of block "{block.name}" is not a single store.'
 
 
-def store_block(func: Func, block: Block) -> StoreBlock:
+def store_block(func: Func, block: Block) -> dataflow.StoreBlock:
     """The block as it stands in `func`, which must be one store."""
     one_store(func, block)
-    found = StoreBlock.of(func, block)
+    found = dataflow.StoreBlock.of(func, block)
     assert found
     return found
 
 
-def pure(func: Func, block: Block) -> StoreBlock:
+def pure(func: Func, block: Block) -> dataflow.StoreBlock:
     """The block as it stands in `func`, which must be pure."""
     pure_block(found := store_block(func, block))
     return found
@@ -53,13 +52,13 @@ def unchanged_inputs(sides: Sequence[dataflow.Reads], depth: int) -> str | None:
 
 
 @condition("values that are ready when read", "Choose an outer loop, or move the other readers under this one first.")
-def ready_values(producer: StoreBlock, reads: Sequence[Access], depth: int) -> str | None:
+def ready_values(producer: dataflow.StoreBlock, reads: Sequence[Access], depth: int) -> str | None:
     """Every element that is read was written before, and its reduction has finished."""
     return dataflow.unfinished(producer, reads) or dataflow.unwritten(producer.func, reads, depth)
 
 
 @condition("the same results", "Choose a loop whose iterations together use every element, or cache_write first.")
-def same_results(old: StoreBlock, new: StoreBlock) -> str | None:
+def same_results(old: dataflow.StoreBlock, new: dataflow.StoreBlock) -> str | None:
     """A block that writes a parameter writes the same elements of it as before."""
     for first, second, change in ((new, old, "would no longer"), (old, new, "did not before")):
         if point := dataflow.unmatched(second.write, first.write, 0):
@@ -74,7 +73,7 @@ def safe_accesses(func: Func, found: Sequence[Access]) -> str | None:
 
 
 @condition("terms in the same order", "Move the block before reordering its reduce loops or its axes.")
-def ordered_terms(old: StoreBlock, new: StoreBlock) -> str | None:
+def ordered_terms(old: dataflow.StoreBlock, new: dataflow.StoreBlock) -> str | None:
     """The terms of a reduction keep their order, unless it is a sum, a product, a minimum, a maximum or the like."""
     if update_of(old.store) or not old.reduce or (old.in_order and new.in_order):
         return None
@@ -85,7 +84,7 @@ PURE = (one_store, pure_block)
 MOVE = (*PURE, unchanged_inputs, ready_values, same_results, safe_accesses)
 
 
-def scope_depth(producer: StoreBlock, others: Sequence[Access] = ()) -> int:
+def scope_depth(producer: dataflow.StoreBlock, others: Sequence[Access] = ()) -> int:
     """How many loops stand around the producer, its readers and `others`, with its buffer private to them."""
     if producer.store.buffer in producer.func.params:
         return 0
@@ -95,7 +94,7 @@ def scope_depth(producer: StoreBlock, others: Sequence[Access] = ()) -> int:
     return depth
 
 
-def check_move(old: StoreBlock, after: Func, block: Block, moved: Sequence[Access] | None = None) -> bool:
+def check_move(old: dataflow.StoreBlock, after: Func, block: Block, moved: Sequence[Access] | None = None) -> bool:
     """Refuse unless `block` in `after` does the work of the pure block `old`. Returns whether that rounds.
 
     `moved` are the reads that go with it, if not all of them.

@@ -11,7 +11,6 @@ from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Location, Refusal, condition, first_accepted, primitive
 from refcomp.schedule.primitives import motion, regions
 from refcomp.schedule.primitives.inlining import compute_inline
-from refcomp.schedule.primitives.regions import Region
 from refcomp.spec.access import Access, accesses, inner_vars, reads_memory, under, uses
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import Expr, Load, Var, substitute, variables
@@ -29,7 +28,7 @@ def partner_inside(partners: Sequence[Access], block: Block, loop: For) -> str |
     return None if partners else f'No partner of block "{block.name}" stands within {loop.var.name}.'
 
 
-def _moved(old: StoreBlock, loop: For, region: Region, index: int) -> Edit:
+def _moved(old: StoreBlock, loop: For, region: regions.Region, index: int) -> Edit:
     """Run a pure block over a region, under a loop, after its producers there and before its consumers."""
     func = edit.replace(old.func, old.block, ())
     around = [*edit.loops_around(func, loop), loop]
@@ -101,7 +100,7 @@ def _last_terms(write: Access, depth: int) -> list[Expr]:
     return [loop.var >= loop.extent - 1 for loop in loops]
 
 
-def _ready_regions(old: StoreBlock, writes: Sequence[Access], depth: int, keep_units: bool) -> Iterator[Region]:
+def _ready_regions(old: StoreBlock, writes: Sequence[Access], depth: int, keep_units: bool) -> Iterator[regions.Region]:
     """Guesses at the runs of a consumer that some writes make possible, the plainest first."""
     block, inner = old.block, inner_vars(writes, depth)
     loads = [load for load in find(block, Load) if not any(map(reads_memory, load.indices))]
@@ -128,7 +127,7 @@ def _ready_regions(old: StoreBlock, writes: Sequence[Access], depth: int, keep_u
         others = [axis for axis in block.axes if axis not in values]
         rest = regions.boxed(namer, regions.whole(others), keep_units)
         placed = dict(zip([*values, *others], [*tile.values, *rest.values], strict=True))
-        yield Region([*tile.loops, *rest.loops], [placed[axis] for axis in block.axes], tile.conditions)
+        yield regions.Region([*tile.loops, *rest.loops], [placed[axis] for axis in block.axes], tile.conditions)
 
 
 def _window_end(block: Block, load: Load) -> list[Expr]:

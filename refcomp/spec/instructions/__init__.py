@@ -23,19 +23,18 @@ from typing import Any
 
 from refcomp.spec import ir
 from refcomp.spec.expr import SCOPES, Const
-from refcomp.spec.ir import Func, Instruction, Needs
 from refcomp.support.errors import InvalidProgram
 
 _MODULES = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)]
 FAMILIES = [module for module in _MODULES if hasattr(module, "records")]
-INSTRUCTIONS: Mapping[str, Instruction] = MappingProxyType(
+INSTRUCTIONS: Mapping[str, ir.Instruction] = MappingProxyType(
     {record.name: record for family in FAMILIES for record in family.records()}
 )
-REGISTERED: dict[str, Instruction] = {}
+REGISTERED: dict[str, ir.Instruction] = {}
 """A user's own. They have to be global, since the text form calls an instruction by its name."""
 
 
-def lookup(name: str) -> Instruction:
+def lookup(name: str) -> ir.Instruction:
     """The instruction called `name`. TVM's `_shared_dyn` names stand for the `_shared` ones."""
     found = REGISTERED.get(name) or INSTRUCTIONS.get(name.removesuffix("_dyn"))
     if found is None:
@@ -45,15 +44,15 @@ def lookup(name: str) -> Instruction:
     return found
 
 
-def foreign(func: Func) -> list[Instruction]:
+def foreign(func: ir.Func) -> list[ir.Instruction]:
     """The instructions that a func calls and that are not built in."""
     called = dict.fromkeys(stmt.instruction for stmt in ir.statements_of(func, ir.Call))
     return [record for record in called if INSTRUCTIONS.get(record.name) != record]
 
 
 def described(
-    name: str, body: Func, emit: tuple[tuple[str, str], ...], needs: Mapping[str, Any], feature: str, issuer: str
-) -> Instruction:
+    name: str, body: ir.Func, emit: tuple[tuple[str, str], ...], needs: Mapping[str, Any], feature: str, issuer: str
+) -> ir.Instruction:
     """A user's record. An operand may be in any memory, unless its parameter's scope or `needs` says otherwise."""
 
     def require(holds: object, reason: str) -> None:
@@ -70,7 +69,7 @@ def described(
     barred = ir.Alloc, ir.Call, ir.Commit, ir.Wait
     rich = any(isinstance(stmt, barred) or getattr(stmt, "thread", "") for stmt in ir.statements(body))
     require(not (rich or body.lowered or body.scratch), "its body cannot allocate, call instructions or use threads")
-    wanted = {param.name: Needs() if param.scope == "global" else Needs((param.scope,)) for param in body.params}
+    wanted = {param.name: ir.Needs() if param.scope == "global" else ir.Needs((param.scope,)) for param in body.params}
     form = 'needs must be like {"A": {"scopes": ("shared",), "align": 16, "row_align": 16}}, for its parameters'
     require(isinstance(needs, Mapping) and needs.keys() <= wanted.keys(), form)
     fields = "scopes", "align", "row_align"
@@ -79,5 +78,5 @@ def described(
         scopes, *aligns = (given.get(field, getattr(wanted[key], field)) for field in fields)
         require(isinstance(scopes, tuple | list) and scopes and all(scope in SCOPES for scope in scopes), form)
         require(all(align in (1, 2, 4, 8, 16, 32) for align in aligns), "an alignment is a power of two up to 32")
-        wanted[key] = Needs(tuple(scopes), int(aligns[0]), int(aligns[1]))
-    return Instruction(name, body, tuple(wanted.values()), emit, feature, issuer)
+        wanted[key] = ir.Needs(tuple(scopes), int(aligns[0]), int(aligns[1]))
+    return ir.Instruction(name, body, tuple(wanted.values()), emit, feature, issuer)

@@ -11,7 +11,6 @@ from refcomp.spec.dtypes import BOOL, I32, INDEX
 from refcomp.spec.expr import CHOICES, DEFAULT_BOUND, TRUE, Buffer, Const, Expr, Load, Op, Var, variables
 from refcomp.spec.node import text_of
 from refcomp.spec.text import spelling
-from refcomp.spec.text.spelling import AND, ATOM, COMPARE, NOT, OR, REMAP, SIGN, SPELLINGS
 from refcomp.support.fenv import default_floats
 
 Extents = Mapping[Var, Expr]
@@ -61,24 +60,24 @@ def _beside(value: Expr, text: str) -> str:
 def _operation(node: Op) -> tuple[str, int]:
     """The text of an operation, and how tightly it binds."""
     name, args = node.name, node.args
-    spelled = SPELLINGS.get(name) or spelling.Spelling((name,))
+    spelled = spelling.SPELLINGS.get(name) or spelling.Spelling((name,))
     called, symbol, level = spelled.calls[0], spelled.symbol, spelled.level
     if name in ("cast", "bitcast"):
-        return f'T.{called}("{node.dtype}", {_operands(args, [OR])[0]})', ATOM
+        return f'T.{called}("{node.dtype}", {_operands(args, [spelling.OR])[0]})', spelling.ATOM
     if name == "neg":
-        return "-" + _operands(args, [ATOM])[0], SIGN
+        return "-" + _operands(args, [spelling.ATOM])[0], spelling.SIGN
     if name == "not" and node.dtype is BOOL:
-        return "not " + expression(args[0], NOT), NOT
+        return "not " + expression(args[0], spelling.NOT), spelling.NOT
     # Python's `and` and `or` are for bools alone, and `/` for floats.
-    if symbol and (node.dtype is BOOL if level <= AND else name != "div" or node.dtype.is_float):
+    if symbol and (node.dtype is BOOL if level <= spelling.AND else name != "div" or node.dtype.is_float):
         # Operators group to the left, but `a < b < c` would be a chain.
-        return f" {symbol} ".join(_operands(args, [level + (level == COMPARE), level + 1])), level
+        return f" {symbol} ".join(_operands(args, [level + (level == spelling.COMPARE), level + 1])), level
     first = 1 if name in CHOICES else 0
-    texts = [*map(expression, args[:first]), *_operands(args[first:], [OR] * len(args))]
-    return f"T.{called}({', '.join(texts)})", ATOM
+    texts = [*map(expression, args[:first]), *_operands(args[first:], [spelling.OR] * len(args))]
+    return f"T.{called}({', '.join(texts)})", spelling.ATOM
 
 
-def expression(node: Expr, level: int = OR) -> str:
+def expression(node: Expr, level: int = spelling.OR) -> str:
     """An expression, in parentheses if it binds more loosely than `level`."""
     match node:
         case Var():
@@ -159,13 +158,13 @@ def axis_line(axis: ir.Axis) -> str:
 
 def _axes(axes: tuple[ir.Axis, ...], extents: Extents) -> Iterator[str]:
     def whole_loop(axis: ir.Axis) -> bool:
-        return axis.kind in REMAP and isinstance(axis.value, Var) and extents.get(axis.value) == axis.extent
+        return axis.kind in spelling.REMAP and isinstance(axis.value, Var) and extents.get(axis.value) == axis.extent
 
     for remapped, group in groupby(axes, whole_loop):
         run = list(group)
         if remapped and len(run) > 1:
             names = ", ".join(axis.var.name for axis in run)
-            kinds = "".join(REMAP[axis.kind] for axis in run)
+            kinds = "".join(spelling.REMAP[axis.kind] for axis in run)
             yield f'{names} = T.axis.remap("{kinds}", [{", ".join(expression(axis.value) for axis in run)}])'
         else:
             yield from map(axis_line, run)

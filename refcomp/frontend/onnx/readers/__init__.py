@@ -10,7 +10,6 @@ from types import MappingProxyType
 from refcomp.frontend.onnx.readers import (
     arithmetic,
     attention,
-    losses,
     networks,
     quantized,
     selection,
@@ -19,7 +18,7 @@ from refcomp.frontend.onnx.readers import (
     signals,
 )
 
-_ALL = arithmetic, attention, losses, networks, quantized, selection, sequences, shapes, signals
+_ALL = arithmetic, attention, networks, quantized, selection, sequences, shapes, signals
 READERS = MappingProxyType(
     {name: f for module in _ALL for name, f in getmembers(module, isfunction) if name[0].isupper()}
 )

@@ -7,14 +7,7 @@ from typing import Any
 
 from refcomp import ops
 from refcomp.frontend.onnx.protos import STORAGE, dtype_of
-from refcomp.frontend.onnx.readers.networks import (
-    channels_first,
-    channels_last,
-    kernel_first,
-    kernel_of,
-    per_element,
-    window_of,
-)
+from refcomp.frontend.onnx.readers import networks
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.graph.products import Product, Window
 from refcomp.ops.base import as_float, require, wide
@@ -68,7 +61,7 @@ def QuantizeLinear(
         fits = zero.dtype is stated and scope.context.formats.get(scope.node.input[2]) == STORAGE.get(output_dtype)
         require(fits, "quantize.2", f"output_dtype is not that of the zero point {zero}")
     scale = scale.astype(dtype_of(precision)) if precision else as_float(scale)
-    scale, zero = (per_element(param, x, axis, block_size) for param in (scale, zero))
+    scale, zero = (networks.per_element(param, x, axis, block_size) for param in (scale, zero))
     if format is None:
         return ops.quantize(x, scale, zero)
     zero = ops.decode(zero, format.name)
@@ -92,13 +85,13 @@ def DequantizeLinear(
     if block_size:  # a scale for each element would be far larger than packed weights
         y = ops.dequantize_blocks(x, wide(scale), zero, axis, block_size)
     else:
-        y = ops.dequantize(x, *(per_element(param, x, axis) for param in (wide(scale), zero)))
+        y = ops.dequantize(x, *(networks.per_element(param, x, axis) for param in (wide(scale), zero)))
     return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
 def _per_line(param: Tensor, x: Tensor, axis: int) -> Tensor:
     """`per_element`, but a batch of matrices may have its parameters in that shape already."""
-    return param if param.ndim > 1 else per_element(param, x, axis)
+    return param if param.ndim > 1 else networks.per_element(param, x, axis)
 
 
 def _sums(product: Product, zero: Tensor | None, weight_zero: Tensor | None, bias: Tensor | None = None) -> Tensor:
@@ -135,9 +128,11 @@ def ConvInteger(
     """Only `QLinearConv` gives it a `bias`."""
     fits = bias is None or bias.shape == w.shape[:1]
     require(fits, "conv.3", f"the bias {bias} is not one number for each output channel")
-    steps = Window(*window_of(x, kernel_of(w, kernel_shape), **window), group)
-    product = Product(channels_last(x), kernel_first(w), steps)
-    return channels_first(_sums(product, x_zero, w_zero and ops.reshape(w_zero, [-1]), bias and bias.astype("int32")))
+    steps = Window(*networks.window_of(x, networks.kernel_of(w, kernel_shape), **window), group)
+    product = Product(networks.channels_last(x), networks.kernel_first(w), steps)
+    return networks.channels_first(
+        _sums(product, x_zero, w_zero and ops.reshape(w_zero, [-1]), bias and bias.astype("int32"))
+    )
 
 
 def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -154,4 +149,4 @@ def QLinearMatMul(scope: Scope, *inputs: Tensor) -> Tensor:
 def QLinearConv(scope: Scope, *inputs: Tensor, **window: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     total = ConvInteger(scope, x, w, x_zero, w_zero, bias[0] if bias else None, **window)
-    return _requantized(total, x_scale, per_element(w_scale, total, 1), scale, zero)
+    return _requantized(total, x_scale, networks.per_element(w_scale, total, 1), scale, zero)
