@@ -1,7 +1,5 @@
 """Reads a user's file, up to a limit, and turns its bytes into text."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from refcomp.spec.limits import MAX_CHARACTERS

@@ -1,7 +1,5 @@
 """The numbered rules that every func obeys, at every stage. docs/reference/semantics.md lists them."""
 
-from __future__ import annotations
-
 import math
 
 from refcomp.spec import expr, ir

@@ -1,7 +1,5 @@
 """Lets a caller end a long call of compiled code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 

@@ -1,7 +1,5 @@
 """How the tuner and the command line print figures."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """What tuning found: the winners, a table and a plot."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

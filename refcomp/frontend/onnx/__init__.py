@@ -1,7 +1,5 @@
 """The ONNX reader."""
 
-from __future__ import annotations
-
 from refcomp.frontend.onnx.model import Model
 from refcomp.spec.graph import Graph, Program
 

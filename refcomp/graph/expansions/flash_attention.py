@@ -10,8 +10,6 @@
 The tiles are shaped for Hopper's wgmma, whose accumulator spreads each row over four threads, two columns at a time.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Turns statements into closures over a machine."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 

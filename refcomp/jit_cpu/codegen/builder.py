@@ -1,7 +1,5 @@
 """Writes LLVM IR as text: values, control flow and functions."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Chooses the loop that threads share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from refcomp.jit_cpu.rules.costs import trips

@@ -1,7 +1,5 @@
 """Instruction calls and synchronisation as CUDA C."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from string import Template

@@ -1,7 +1,5 @@
 """CUDA C to machine code, through NVRTC. It needs no GPU."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import re

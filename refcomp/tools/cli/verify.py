@@ -1,7 +1,5 @@
 """Say whether two programs compute the same thing."""
 
-from __future__ import annotations
-
 import argparse
 
 import refcomp
