@@ -93,6 +93,9 @@ def true_positions(mask: Tensor, count: Dim) -> Tensor:
     """Along the last axis, the first `count` indices at which `mask` is not zero. Any more are that axis's extent."""
     totals, n = accumulate(mask.astype("bool").astype("int64"), -1), mask.shape[-1]
 
+    if not surely(n > 0):  # the search reads at least one total
+        totals = pad(totals, [(0, 0)] * (mask.ndim - 1) + [(0, 1)], value=INDEX.highest)
+
     def element(*at: Scalar) -> Reduction:  # the true element number k is where the prefix sum passes k
         return _bisect(n, lambda past: totals[(*at[:-1], past - 1)] <= at[-1])
 
