@@ -250,3 +250,27 @@ def test_a_scan_output_may_have_a_size_from_the_data(session):
       }>(trips, "")
     }""")
     assert run(made, x=[1, -1, 5], trips=2) == [[[1, 5], [2, 6]]]
+
+
+def test_unique_takes_a_selection_that_turns_out_empty(session):
+    made = session("""f (int64[2] x) => (y) <int64 zero = {0}> {
+      keep = Greater(x, zero)
+      some = Compress(x, keep)
+      y = Unique(some)
+    }""")
+    assert [run(made, x=x)[0] for x in ([-1, -2], [4, 4], [4, 3])] == [[], [4], [3, 4]]
+
+
+def test_a_body_that_reads_a_growing_sequence_does_not_compile_for_each_length(session):
+    made = session("""f (int64[n] x, int64 trips) => (y) <int64 end = {-1}> {
+      start = SequenceConstruct(x)
+      items = Loop<body = g (int64 i, bool c, seq(int64) before) => (bool c, after) {
+        last = SequenceAt(before, end)
+        item = Add(last, x)
+        after = SequenceInsert(before, item)
+      }>(trips, "", start)
+      y = SequenceAt(items, end)
+    }""")
+    for n in (2, 3):
+        assert run(made, x=np.arange(n), trips=20) == [[21 * i for i in range(n)]]
+    assert made.kernel.compiled < 10

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -128,7 +127,6 @@ class _Reading:
         self.places: dict[Tensor, int] = {}
         self.counted: dict[int, tuple[Expr, ...]] = {}
         self.outputs: list[Tensor] = []
-        self._parts: Counter[str] = Counter()
         feeds = {name: each(value, partial(self._declare, name)) for name, value in search.inputs.feeds.items()}
         env: dict[str, Value] = {**self.segment.fixed, **feeds}
         env |= {name: ops.astype(env[name], F16, storage=True) for name in self.segment.halves}
@@ -136,13 +134,13 @@ class _Reading:
 
     def _declare(self, name: str, array: Array) -> Tensor:
         """A feed's tensor. The integers of a small one whose values matter are followed like a shape."""
-        at, key, dtype = len(self.places), f"{name}{self._parts[name] or ''}", as_dtype(array.dtype)
+        # The tensors of a sequence share its sizes, so a body that reads the last gives one graph at every length.
+        at, dtype = len(self.places), as_dtype(array.dtype)
         follow, values = self.search.extents.follow, self.search.values.get(at)
-        self._parts[name] += 1
         if values is None:
-            tensor = Tensor(as_shape(follow(key, array.shape, self.segment.labels.get(name, ()))), dtype, name)
+            tensor = Tensor(as_shape(follow(name, array.shape, self.segment.labels.get(name, ()))), dtype, name)
         elif array.dtype.kind == "i" and array.size <= FEW_INTEGERS:
-            self.counted[at] = numbers = follow(f"{key}_value", values.ravel().tolist())
+            self.counted[at] = numbers = follow(f"{name}_value", values.ravel().tolist())
             symbolic = variables(numbers) and ops.reshape(ops.extents(list(map(as_dim, numbers))), array.shape)
             tensor = symbolic.astype(dtype) if symbolic else constant(values)
         else:
@@ -198,9 +196,9 @@ class _Reading:
         # A call takes its operands even if no element of them matters, as in a product over an empty axis.
         read = {*outputs, *(x for call in in_order(outputs, outermost, needs) for x in call.inputs)}
         shares = isinstance(results, Continuation) or self.segment.inner
-        inputs = [
-            x for x, at in places.items() if at not in values and (x in read or not shares or variables(x.buffer.shape))
-        ]
+        givers = {var: x for x in places for var in variables(x.buffer.shape)}  # one input for each size is enough
+        read.update(givers.values())
+        inputs = [x for x, at in places.items() if at not in values and (x in read or not shares)]
         plain = not shares and results == [*range(len(places), len(places) + len(outputs))]
         names = [x.name for x in inputs], self.segment.outputs if plain else [y.name for y in outputs]
         shapes = [*(x.buffer.shape for x in places), *self.counted.values()]
