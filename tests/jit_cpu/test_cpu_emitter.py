@@ -232,7 +232,8 @@ def test_a_register_tile_does_not_touch_the_stack():
     update = over_tile(put(tile, (i, j), tile[i, j] + a[i, k] * b[k, j]))
     body = over_tile(put(tile, (i, j), const(0, F32))), loop(k, n, update), over_tile(put(c, (i, j), tile[i, j]))
     source = source_of([a, b, c], Alloc(tile, body))
-    kernel = native.compile_object(source, host(), assembly=True).decode().partition("refcomp_run")[0]
+    assembly = native.compile_object(source, host(), assembly=True).decode()
+    (kernel,) = re.findall(r"kernel\.\d+:(.*?)func_end", assembly, re.DOTALL)
     assert "alloca" in source and "mul" in kernel and "(%rsp" not in kernel and "[sp" not in kernel
     assert "fmadd" not in kernel and "fmla" not in kernel
 
