@@ -1,5 +1,7 @@
 """Array dataflow: whether every element that is read was written first, and so whether a buffer can be privatised."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from refcomp.analysis.order import ascending, primed, primed_loops, shared_loops

@@ -1,5 +1,7 @@
 """Finds the faults that can be proved before a func runs."""
 
+from __future__ import annotations
+
 from refcomp.analysis.coverage import written_first
 from refcomp.analysis.dependence import race
 from refcomp.analysis.solver import Point, counterexample

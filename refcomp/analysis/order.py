@@ -1,5 +1,7 @@
 """Conditions that relate two runs of statements. The second run's loop variables are primed."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Sequence
 
 from refcomp.spec.access import Access

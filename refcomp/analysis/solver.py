@@ -1,5 +1,7 @@
 """Decides whether conditions on loop variables can hold, by the normal form first and then by isl."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,5 +1,7 @@
 """Finds the back end that a target's name belongs to."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from importlib import import_module
 

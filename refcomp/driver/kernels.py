@@ -1,5 +1,7 @@
 """Gives each distinct kernel of a fused graph its rules and its lowering passes."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import partial

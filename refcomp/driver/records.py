@@ -1,5 +1,7 @@
 """Tuning records: a SQLite table that only grows, so that several tuners can share it and a kill loses no row."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os

@@ -1,5 +1,7 @@
 """What a user chooses for a build: the device, the level of arithmetic, and whether it is checked."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
 from numbers import Integral

@@ -1,5 +1,7 @@
 """Finds the tuner's winner for a func, and takes its steps again."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Mapping

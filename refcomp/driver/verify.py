@@ -1,5 +1,7 @@
 """`verify`: the gate, given the CPU back end to run large programs whole with."""
 
+from __future__ import annotations
+
 from functools import cache
 
 from refcomp import gate

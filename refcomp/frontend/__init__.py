@@ -1,5 +1,7 @@
 """Readers: programs from text and from files. Each format's reader is imported when a program first needs it."""
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Reads a user's file, up to a limit, and turns its bytes into text."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 from refcomp.spec.limits import MAX_CHARACTERS

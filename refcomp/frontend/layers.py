@@ -1,5 +1,7 @@
 """What the TFLite and Relay readers share. It keeps weights constant and gathers each layer's biases into one."""
 
+from __future__ import annotations
+
 import math
 import struct
 from collections.abc import Callable, Sequence

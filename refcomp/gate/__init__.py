@@ -6,6 +6,8 @@
 - `slicing` cuts a program that is too large to interpret down to a sample of its outputs.
 """
 
+from __future__ import annotations
+
 import difflib
 import tempfile
 import warnings

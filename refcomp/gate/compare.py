@@ -7,6 +7,8 @@
 A func that is too large to interpret is first sliced to a sample of its outputs.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 

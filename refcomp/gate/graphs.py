@@ -1,5 +1,7 @@
 """Turns a pair of graphs into a pair of funcs, so that they can be compared like any others."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from itertools import count
 

@@ -1,5 +1,7 @@
 """Programs and operands with which an instruction's emitted code is held against its body."""
 
+from __future__ import annotations
+
 from math import prod
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Two number systems that stand in for floats, to tell a difference in rounding from a difference in meaning."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import reduce
 from itertools import product

@@ -1,5 +1,7 @@
 """Directed search for an input on which two funcs differ, and for the elements of large funcs that show it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from math import prod
 

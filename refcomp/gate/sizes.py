@@ -1,5 +1,7 @@
 """The sizes to compare programs at: a few small ones, and the critical ones at which index arithmetic changes."""
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, pairwise, repeat

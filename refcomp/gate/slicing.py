@@ -1,5 +1,7 @@
 """Backward slicing: which iterations some output elements depend on, so that a large func can run in part."""
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce

@@ -1,5 +1,7 @@
 """One side of a comparison: a func at fixed sizes, run whole or sliced, and interpreted or compiled."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache

@@ -3,6 +3,8 @@
 This is the test oracle. `compare` and `search` choose the inputs.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn

@@ -1,5 +1,7 @@
 """What a comparison found: where the results of two runs differ, the witness that shows it, and the verdict."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property

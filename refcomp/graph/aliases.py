@@ -4,6 +4,8 @@ Graphs have value semantics, so an alias never changes a result. `in_place` only
 argument. `place_copies` then proves, by liveness, that the two may share storage, or else copies the argument first.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Container, Mapping
 from functools import cache, partial
 

@@ -1,5 +1,7 @@
 """Holds the changes that graph passes make against the gate."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import lru_cache
 

@@ -1,5 +1,7 @@
 """Constant folding: of one tensor, of whole calls, and of the loop nests within a kernel that pack its weights."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence, Set
 
 import numpy as np

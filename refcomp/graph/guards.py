@@ -4,6 +4,8 @@ A kernel is lowered before its constants are known, so it guards every index tha
 and on a GPU the caller must wait for the kernel to learn whether one failed.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 

@@ -1,5 +1,7 @@
 """Layout propagation: keeps channels last between convolutions and pools, by sinking transposes until they cancel."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any

@@ -4,6 +4,8 @@ match site.producer(y):
     case Origin(ops.conv, [x, weight, strides, *_]): ...
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """Cuts a graph at its control flow into basic blocks, so that the other passes see only straight-line graphs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 

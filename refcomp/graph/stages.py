@@ -1,5 +1,7 @@
 """How a stage of an operator reads its inputs. These facts, and no name or flag, are what fusion decides on."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property

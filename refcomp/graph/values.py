@@ -1,5 +1,7 @@
 """Works out, while a model is read, the small tensors that decide shapes. Their elements may be symbolic sizes."""
 
+from __future__ import annotations
+
 from functools import partial
 from itertools import product
 from math import prod

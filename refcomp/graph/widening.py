@@ -4,6 +4,8 @@ A CPU computes on halves in float32 anyway, and a model that was exported from m
 spelled-out layer norm squares values that float16 cannot hold the square of.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 

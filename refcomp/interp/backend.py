@@ -1,5 +1,7 @@
 """The interpreter as a back end."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod

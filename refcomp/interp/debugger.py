@@ -1,5 +1,7 @@
 """Looks inside a running program: every store to one element, or the buffers at one moment."""
 
+from __future__ import annotations
+
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """The definition of what a graph of kernels means: values in, values out, with no memory plan and nothing in place."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import numpy as np

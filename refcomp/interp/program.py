@@ -1,5 +1,7 @@
 """Runs a func on the vectorized engine with its GPU extension, starting again whenever a guess proves wrong."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from math import prod
 

@@ -1,5 +1,7 @@
 """How a trap names an element and a place, so that the reference and the engine say it alike."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 
 from refcomp.spec.ir import Stmt

@@ -1,5 +1,7 @@
 """The CPU back end, behind the protocol of `spec.backend`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 

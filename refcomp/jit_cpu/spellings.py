@@ -3,6 +3,8 @@
 A new core is a row of a table here. Everything else follows from its triple and its features.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

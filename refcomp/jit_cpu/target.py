@@ -1,5 +1,7 @@
 """What the rules and the emitter know about a CPU, and how that is read from this machine."""
 
+from __future__ import annotations
+
 import re
 import zlib
 from collections.abc import Iterable

@@ -1,5 +1,7 @@
 """GPU targets: their spellings, their limits, and the card that is present."""
 
+from __future__ import annotations
+
 import ctypes
 import re
 import warnings

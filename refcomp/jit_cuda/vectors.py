@@ -1,5 +1,7 @@
 """Which accesses of a vector loop can be one wide access. The rules and the lowering both ask."""
 
+from __future__ import annotations
+
 from math import gcd
 
 from refcomp.spec.access import reads_memory

@@ -1,5 +1,7 @@
 """Privatises scratch: moves each buffer into the innermost loop to which it is private, and shrinks it."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Sequence
 from operator import sub
 

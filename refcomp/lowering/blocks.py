@@ -1,5 +1,7 @@
 """Replaces blocks by plain statements."""
 
+from __future__ import annotations
+
 from refcomp.spec.access import reads_memory
 from refcomp.spec.empty_reductions import empty_cases, spelled_out
 from refcomp.spec.expr import Expr, Var, substitute

@@ -1,5 +1,7 @@
 """Loop unswitching: a test that all iterations of a loop agree on is made once, outside the loop."""
 
+from __future__ import annotations
+
 from math import gcd
 
 from refcomp.spec.access import reads_memory

@@ -1,5 +1,7 @@
 """Turns what a caller passes into checked arrays."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 from types import ModuleType

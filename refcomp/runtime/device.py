@@ -1,5 +1,7 @@
 """A back end with a target: it turns plans into executables, and says what the machine cannot do."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

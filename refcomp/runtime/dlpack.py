@@ -4,6 +4,8 @@ NumPy's own reader will not do: it knows no bfloat16, and lets nothing from befo
 CuPy's ignores the flags.
 """
 
+from __future__ import annotations
+
 import ctypes
 from typing import Any
 

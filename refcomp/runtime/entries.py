@@ -1,5 +1,7 @@
 """How a func and a graph take their arguments. A model brings its own `Entry`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache

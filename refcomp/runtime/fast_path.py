@@ -1,5 +1,7 @@
 """An inline cache of one entry: a call that is like the one before skips Python, and native code checks its arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 

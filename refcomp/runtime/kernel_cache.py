@@ -4,6 +4,8 @@ An entry is MAGIC, then the SHA-256 of its file name and its data, then the data
 forgery. Entries are pickles and machine code, so none is read from a place that another user could write.
 """
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re

@@ -1,5 +1,7 @@
 """A user's call of a primitive: reads its arguments by their types, and writes it back for a trace or a refusal."""
 
+from __future__ import annotations
+
 import inspect
 import math
 import reprlib

@@ -1,5 +1,7 @@
 """The conditions that the program must meet after every step."""
 
+from __future__ import annotations
+
 from collections import Counter
 
 from refcomp.analysis.dependence import Conflict, race

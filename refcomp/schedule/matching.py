@@ -1,5 +1,7 @@
 """Matches statements against an instruction's body, and finds the tiles that its parameters stand for."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from math import prod
 

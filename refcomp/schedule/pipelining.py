@@ -3,6 +3,8 @@
 Scheduling proves a pipeline with this, and lowering asks again before it builds one.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass
 from typing import NoReturn, TypeGuard

@@ -1,5 +1,7 @@
 """Takes the steps of a trace's text. It is read as data, and never run as Python."""
 
+from __future__ import annotations
+
 import ast
 import json
 import re

@@ -1,5 +1,7 @@
 """The record of a schedule's steps, as Python and as JSON."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """A buffer's shape at given sizes, where its layout puts each element, and how much memory that takes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 
 from refcomp.spec.affine import Ranges, Simplifier, greatest

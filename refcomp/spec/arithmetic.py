@@ -1,5 +1,7 @@
 """What every scalar operation means, on NumPy arrays. Each is defined for all operands, and none warns."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction

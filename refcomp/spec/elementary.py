@@ -5,6 +5,8 @@ The method is the usual one (Muller, Elementary Functions): reduce the argument 
 polynomial that `polynomials` derives for it, and undo the reduction.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, localcontext

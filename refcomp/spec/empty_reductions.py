@@ -10,6 +10,8 @@ interpreter, the access analysis and lowering all take it from here. For `n` tha
                                                       P[i] = P[i] * A[i, k]
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

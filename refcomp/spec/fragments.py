@@ -1,5 +1,7 @@
 """Where instructions' operands lie: which thread holds which element of a fragment, and where a tile may start."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from refcomp.spec.addresses import address, strides

@@ -1,5 +1,7 @@
 """The text form of a graph: one line for each call. Large constants appear by digest."""
 
+from __future__ import annotations
+
 import ast
 import math
 from typing import Any

@@ -1,5 +1,7 @@
 """Turns any text into a name that a program can use, and that is not taken."""
 
+from __future__ import annotations
+
 import keyword
 import re
 import unicodedata

@@ -1,5 +1,7 @@
 """How large and how deep a program may be, so that it fits in memory and recursive passes fit Python's stack."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,5 +1,7 @@
 """Perfect loop nests around one store: the form that `te.compute` makes, and that fusion and the rules read."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """The base of every IR node: equality by structure, and the one generic traversal."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import singledispatch, update_wrapper

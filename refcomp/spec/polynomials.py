@@ -1,5 +1,7 @@
 """Derives the constants and polynomials of the elementary functions, in decimal arithmetic that every host shares."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from decimal import Context, Decimal

@@ -1,5 +1,7 @@
 """The numbered rules that every func obeys, at every stage. docs/reference/semantics.md lists them."""
 
+from __future__ import annotations
+
 import math
 
 from refcomp.spec import expr, ir

@@ -1,5 +1,7 @@
 """Lets a caller end a long call of compiled code."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextvars import ContextVar
 

@@ -1,5 +1,7 @@
 """How many cores this process can keep busy: those that it may run on, within its cgroups' CPU quotas."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """Says how to add a missing extra, with a command that works wherever refcomp itself came from."""
 
+from __future__ import annotations
+
 import re
 import shlex
 import sys

@@ -1,5 +1,7 @@
 """The floating-point environment of C's fenv.h: a thread's rounding mode, and whether it flushes subnormals to zero."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 from collections.abc import Iterator

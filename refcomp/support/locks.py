@@ -4,6 +4,8 @@ What threads share is immutable, or a memo that any of them would fill with the 
 beside it. Here is the state that belongs to Python itself: imports, the cycle collector and `fork`.
 """
 
+from __future__ import annotations
+
 import concurrent.futures.thread  # noqa: F401  # its fork hook and logging's must run after ours, so they register first
 import gc
 import os

@@ -1,5 +1,7 @@
 """Memory for arrays. A model's own weights are spilled to a file, and those packed for its kernels share huge pages."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 import mmap

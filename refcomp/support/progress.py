@@ -1,5 +1,7 @@
 """One line on a terminal that says what long work is doing. It appears after a second, and goes when the work ends."""
 
+from __future__ import annotations
+
 import sys
 import threading
 import time

@@ -1,5 +1,7 @@
 """How the tuner and the command line print figures."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Iterable, Sequence
 

@@ -1,5 +1,7 @@
 """Interleaved timing, for comparisons on a machine whose speed drifts."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Sequence
 

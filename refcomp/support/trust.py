@@ -1,5 +1,7 @@
 """Whether only this user and root can change a file or folder, as OpenSSH asks of its own under StrictModes."""
 
+from __future__ import annotations
+
 import grp
 import os
 import pwd

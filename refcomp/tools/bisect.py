@@ -1,5 +1,7 @@
 """Finds the first schedule step or lowering pass at which a result changes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 

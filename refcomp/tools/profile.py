@@ -1,5 +1,7 @@
 """Times each kernel of a call where it runs, and measures what the machine can do at best."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """What tuning found: the winners, a table and a plot."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Proposes candidates: at random, or by evolution among the best so far, ranked by a learned model of their cost."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,5 +1,7 @@
 """One run of the tuner: the defaults, then trials where the time is, then the finals."""
 
+from __future__ import annotations
+
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

@@ -1,5 +1,7 @@
 """Worker processes. A trial that crashes, hangs or goes wrong costs its process, and the next one gets a new one."""
 
+from __future__ import annotations
+
 import os
 import queue
 import signal

@@ -1,5 +1,7 @@
 """onnxruntime's options. Each is honoured, refused, or named in a warning, unless it only tunes onnxruntime itself."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping

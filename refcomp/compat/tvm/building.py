@@ -1,5 +1,7 @@
 """Targets, `build`, and the runtime modules and executors that it returns."""
 
+from __future__ import annotations
+
 import copy
 import json
 import platform

@@ -1,5 +1,7 @@
 """TVM's tree of modules, which the other files here fill, and the error for a name that is not in it."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterable
 from importlib.abc import Loader

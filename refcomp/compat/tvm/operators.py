@@ -4,6 +4,8 @@ Most are the Relay reader's, which calls `refcomp.ops`. What is here is where TV
 the names and order of arguments, the defaults, and the corners in which TVM has another answer or none.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise

@@ -1,5 +1,7 @@
 """`tir.Schedule`, whose loops and blocks answer a schedule function's questions as TVM's do."""
 
+from __future__ import annotations
+
 from enum import IntEnum
 
 from refcomp import schedule

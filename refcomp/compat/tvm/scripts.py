@@ -4,6 +4,8 @@ This is TVM's language, with nested calls, Python's names and Relax's operators.
 refcomp prints, which has the same decorator but one call of `refcomp.ops` a line.
 """
 
+from __future__ import annotations
+
 import ast
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -1,5 +1,7 @@
 """The ONNX reader."""
 
+from __future__ import annotations
+
 from refcomp.frontend.onnx.model import Model
 from refcomp.spec.graph import Graph, Program
 

@@ -1,5 +1,7 @@
 """Takes the large tensors out of a serialised model, so that protobuf does not copy them, nor Python copy its copy."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import count
 

@@ -1,5 +1,7 @@
 """The Relay reader: it calls refcomp's operators as it meets Relay's in the text."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Sequence
 from functools import partial

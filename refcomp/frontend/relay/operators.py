@@ -1,5 +1,7 @@
 """Each of Relay's operators in terms of refcomp's. A reader takes the operator's arguments and attributes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """Relay's text form as tokens, and the constants in its metadata."""
 
+from __future__ import annotations
+
 import base64
 import json
 import math

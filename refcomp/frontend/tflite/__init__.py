@@ -1,5 +1,7 @@
 """The TFLite reader: from a file's tables to a graph."""
 
+from __future__ import annotations
+
 import math
 import struct
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
 """Each of TFLite's operators in terms of refcomp's. A reader takes a `Call` and then the operator's inputs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol

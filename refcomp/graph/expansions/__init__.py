@@ -4,6 +4,8 @@ An expansion takes the result of the definition and the operator's arguments, an
 reals. Every target gets it, the interpreter too, so that a graph has the same bits and needs as little memory on all.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 
 from refcomp import ops

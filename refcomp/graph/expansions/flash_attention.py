@@ -10,6 +10,8 @@
 The tiles are shaped for Hopper's wgmma, whose accumulator spreads each row over four threads, two columns at a time.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 

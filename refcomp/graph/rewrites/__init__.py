@@ -4,6 +4,8 @@ A module's `rewrite(y, site, **options)` looks at how the tensor `y` is computed
 operators from any that come before `y`, or None. The options are those of the back end that asked for it.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial

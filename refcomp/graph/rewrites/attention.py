@@ -1,5 +1,7 @@
 """Finds a softmax between two matmuls, however it is spelled, and makes it one `attention` for FlashAttention."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,5 +1,7 @@
 """Folds a batch norm with fixed statistics into the weights and bias of the convolution or matmul before it."""
 
+from __future__ import annotations
+
 from refcomp import ops
 from refcomp.graph.matching import Operand, Site, by_channel
 from refcomp.graph.products import Product

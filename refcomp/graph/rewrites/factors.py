@@ -1,5 +1,7 @@
 """Gathers the constant factors around a matmul into one multiplication, as in attention; and spares GELU a division."""
 
+from __future__ import annotations
+
 import math
 
 from refcomp import ops

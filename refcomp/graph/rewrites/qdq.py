@@ -1,5 +1,7 @@
 """Computes on the integers of a quantised network, where its graph says to dequantise them first."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

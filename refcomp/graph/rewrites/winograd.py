@@ -1,5 +1,7 @@
 """Chooses the 3x3 convolutions that take Winograd's minimal filtering, and their tiles."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

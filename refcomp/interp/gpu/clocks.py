@@ -4,6 +4,8 @@ An agent is a warp, or an mbarrier, which stands for the copies that complete at
 time up to which its accesses come before what the clock's holder does next.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -4,6 +4,8 @@ For cp.async, TMA and wgmma, touching an operand between issue and wait is a tra
 once, when it is issued: no valid program can tell.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 

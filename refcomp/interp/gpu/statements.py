@@ -1,5 +1,7 @@
 """Turns the statements that only a GPU has into closures, with its warp-wide and asynchronous instructions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import cast

@@ -4,6 +4,8 @@ Lockstep is one legal order among many. It stands for all of them because the ac
 not to conflict, so no order could give another result.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod

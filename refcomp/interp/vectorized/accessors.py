@@ -1,5 +1,7 @@
 """Loads and stores, with their checks."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from math import prod

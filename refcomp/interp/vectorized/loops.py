@@ -1,5 +1,7 @@
 """Runs loops, as lanes where the plan says so."""
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise

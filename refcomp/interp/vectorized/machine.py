@@ -1,5 +1,7 @@
 """The state of a running program: its variables, its lanes, and the logs of their accesses."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn, TypeVar

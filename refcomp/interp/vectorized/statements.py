@@ -1,5 +1,7 @@
 """Turns statements into closures over a machine."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from math import prod
 

@@ -1,5 +1,7 @@
 """Writes LLVM IR as text: values, control flow and functions."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,5 +1,7 @@
 """Prints a lowered func as an LLVM function, loop for loop. No name from the program appears in it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple

@@ -4,6 +4,8 @@ The entry is a coroutine. Native code cannot notice Ctrl-C, so a loop that has r
 Python handles its signals, and the next call jumps back to the head of that loop.
 """
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 

@@ -1,5 +1,7 @@
 """The calling convention of a compiled plan: one entry function, which takes a frame of 8-byte words."""
 
+from __future__ import annotations
+
 from enum import IntEnum
 
 from refcomp.spec.backend import BindSize, Plan, Step, flattened

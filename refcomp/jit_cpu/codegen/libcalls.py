@@ -1,5 +1,7 @@
 """The routines that LLVM calls where an Arm core has no instruction, so that an object file needs no library."""
 
+from __future__ import annotations
+
 import re
 
 from refcomp.jit_cpu.target import CpuTarget

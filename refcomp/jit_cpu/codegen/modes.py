@@ -1,5 +1,7 @@
 """`fenv.default_floats` in LLVM IR, for a call that skips Python. The modes are MXCSR on x86, FPCR on AArch64."""
 
+from __future__ import annotations
+
 from refcomp.jit_cpu.target import CpuTarget, Isa
 
 # MXCSR's low six bits are the flags that operations raise. Of its modes, the default sets only the exceptions' masks.

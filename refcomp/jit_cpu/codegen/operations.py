@@ -1,5 +1,7 @@
 """Every scalar operation in LLVM IR, at any number of lanes, with the bits that `spec.arithmetic` defines."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

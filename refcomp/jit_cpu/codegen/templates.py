@@ -4,6 +4,8 @@ A template is straight-line LLVM IR over values, one instruction to a line. It f
 vector of its elements in row-major order, and leaves a parameter `C` that it writes in `%C.out`. It sees no memory.
 """
 
+from __future__ import annotations
+
 import math
 import re
 

@@ -1,5 +1,7 @@
 """Where a kernel's allocations live: small ones on the stack, and the others in a workspace that each thread has."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget

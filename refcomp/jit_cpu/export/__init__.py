@@ -1,5 +1,7 @@
 """Turns a compiled plan into an object file, a C header and an example, which need no Python, heap or threads."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Mapping, Sequence

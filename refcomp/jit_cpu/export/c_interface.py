@@ -1,5 +1,7 @@
 """The C side of an export: its header, and an example program that calls it."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Sequence

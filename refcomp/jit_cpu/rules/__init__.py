@@ -1,5 +1,7 @@
 """The default rules for a CPU."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from refcomp.jit_cpu.rules import arm_dots, maps, rows, sums, tiles, transposes, windows, winograd, x86_dots

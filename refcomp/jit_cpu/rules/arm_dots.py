@@ -4,6 +4,8 @@ It is a partial im2col, as in CMSIS-NN (Lai, Suda and Chandra, 2018). The weight
 windows of a few output pixels are gathered into a small buffer, from which all their channels are then computed.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Rough cycle counts for a core that loads two vectors and does two operations a cycle; and the tile they favour."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

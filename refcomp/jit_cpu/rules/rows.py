@@ -1,5 +1,7 @@
 """The rule for reductions along contiguous rows, and the stages around them: softmax, layer norm, matrix by vector."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY

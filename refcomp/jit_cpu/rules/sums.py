@@ -5,6 +5,8 @@ extents or the vector width, and the rules then take exact steps alone: whicheve
 same. An operator's sum has its lanes from its definition. With `fast_math`, the rows rule picks the lanes itself.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 

@@ -1,5 +1,7 @@
 """Chooses the loop that threads share."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from refcomp.jit_cpu.rules.costs import trips

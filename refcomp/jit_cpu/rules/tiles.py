@@ -1,5 +1,7 @@
 """The rules that keep a tile of a reduction's outputs in vector registers, with packed operands and cache blocking."""
 
+from __future__ import annotations
+
 import math
 from contextlib import suppress
 from dataclasses import replace

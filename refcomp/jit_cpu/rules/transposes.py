@@ -4,6 +4,8 @@ Lanes along a row would regroup its sum, and a row's bits would then differ from
 matrix product. So each lane takes a row of its own, as in a register tile, but the rows are still read in vectors.
 """
 
+from __future__ import annotations
+
 from itertools import compress
 
 from refcomp.jit_cpu.rules.costs import access_cost, aliases_in_l1, lanes, tilings, trips

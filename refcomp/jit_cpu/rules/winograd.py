@@ -1,5 +1,7 @@
 """Which convolutions gain from Winograd's algorithm, and the rule for its transforms."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """Runs Arm machine code in unicorn, and counts its instructions."""
 
+from __future__ import annotations
+
 import ctypes
 import io
 import struct

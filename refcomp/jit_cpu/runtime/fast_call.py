@@ -1,5 +1,7 @@
 """Repeats a call without Python: a builtin, written in LLVM IR, that checks arrays against a table and runs a plan."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 import sys

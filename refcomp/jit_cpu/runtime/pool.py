@@ -1,5 +1,7 @@
 """The threads that run parallel loops: one pool for the process, whose code is in pool.ll."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 from functools import partial

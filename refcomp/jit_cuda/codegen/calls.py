@@ -1,5 +1,7 @@
 """Instruction calls and synchronisation as CUDA C."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from math import prod
 from string import Template

@@ -1,5 +1,7 @@
 """A lowered func as CUDA C: one kernel for each top-level statement."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """CUDA C to machine code, through NVRTC. It needs no GPU."""
 
+from __future__ import annotations
+
 import ctypes
 import importlib.util
 import re

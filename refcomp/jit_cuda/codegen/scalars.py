@@ -1,5 +1,7 @@
 """Scalar expressions as CUDA C, with the bits that `spec.arithmetic` defines."""
 
+from __future__ import annotations
+
 import math
 import re
 from pathlib import Path

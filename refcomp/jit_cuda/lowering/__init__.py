@@ -1,5 +1,7 @@
 """The passes that turn any valid scheduled func into launches of per-thread code."""
 
+from __future__ import annotations
+
 from functools import partial
 
 from refcomp.jit_cuda.lowering.launches import form_launches

@@ -4,6 +4,8 @@ Both read shared memory through PTX's async proxy. They run beside the threads, 
 proxy fence.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from refcomp.jit_cuda.lowering.common import may_conflict, writes_by

@@ -1,5 +1,7 @@
 """What the GPU passes share: dependence tests between threads, and buffers with a replica for each stage or thread."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 

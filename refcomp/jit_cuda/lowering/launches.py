@@ -1,5 +1,7 @@
 """Cuts a func into launches, and gives each its grid, its threads and a home for every buffer."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from operator import sub
 

@@ -5,6 +5,8 @@ Each stage of the ring has two mbarriers. For iteration n, with s = n % stages a
     consumer: wait(full[s], this lap); compute from stage s; arrive(empty[s])
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import reduce
 

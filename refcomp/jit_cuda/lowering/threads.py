@@ -4,6 +4,8 @@ Each statement ends up under guards that name the threads which run it. The loop
 for all threads, so a barrier may go between any two. A thread loop for which that cannot be arranged runs serially.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

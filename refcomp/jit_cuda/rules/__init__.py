@@ -1,5 +1,7 @@
 """The default rules, fastest first. What none of them takes runs on one thread, which fits every func."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from functools import partial
 

@@ -3,6 +3,8 @@
 Each warpgroup keeps the scores and sums of 64 queries in its registers.
 """
 
+from __future__ import annotations
+
 from contextlib import suppress
 from dataclasses import dataclass
 

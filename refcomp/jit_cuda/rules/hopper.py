@@ -3,6 +3,8 @@
 A producer warpgroup fills a ring of swizzled tiles in shared memory, and consumer warpgroups multiply them with wgmma.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """Binds loops to blocks and to threads, in the ways that the GPU rules share."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from math import gcd
 

@@ -1,5 +1,7 @@
 """The rule for reductions and normalisations: the threads of a block share a row, and keep it in their registers."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil, gcd

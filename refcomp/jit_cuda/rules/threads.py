@@ -1,5 +1,7 @@
 """Rules that need no tiles: a thread for each output."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 

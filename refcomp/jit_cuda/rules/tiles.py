@@ -1,5 +1,7 @@
 """Rules for contractions on any card: an implicit GEMM, whose operands all threads fetch into shared memory."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod

@@ -1,5 +1,7 @@
 """Stages, the loop nests that rules are offered: how their accesses move, and how they feed one another."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import cached_property
 

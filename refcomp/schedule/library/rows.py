@@ -1,5 +1,7 @@
 """Recognises stages that work row by row, as softmax and layer norm do, and fuses them into one loop over the rows."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -4,6 +4,8 @@ A pure block gives each element a value that depends on its inputs alone. So it 
 times, if those inputs are the same there, and each element is finished before it is read.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from refcomp.analysis import dataflow

@@ -1,5 +1,7 @@
 """How a step names one of a block's buffers, and a memory scope."""
 
+from __future__ import annotations
+
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Refusal, condition
 from refcomp.spec.expr import SCOPES, Buffer

@@ -3,6 +3,8 @@
 Nothing here is trusted. The primitive that uses a region proves afterwards that it is right.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 

@@ -12,6 +12,8 @@ A "cuda" template is CUDA C statements in `string.Template` syntax. For each par
 An "llvm" template is straight-line LLVM IR that finds `P` in the vector `%P`, and leaves its new value in `%P.out`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib import import_module

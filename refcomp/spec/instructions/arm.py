@@ -1,5 +1,7 @@
 """Arm's multiply-adds: each lane `j` of `C` gains the dot product of `A` with its share of `B`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
 

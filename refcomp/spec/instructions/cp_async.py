@@ -1,5 +1,7 @@
 """cp.async: a thread starts a copy of 4, 8 or 16 bytes from global to shared memory, which a `Wait` completes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, DType

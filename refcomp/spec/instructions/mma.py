@@ -4,6 +4,8 @@ A name ends in how A and then B are given: `k` for rows that run along the sum, 
 and `r` for registers.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType

@@ -1,5 +1,7 @@
 """What the records of several families are made of: operands, bodies, and pieces of inline PTX."""
 
+from __future__ import annotations
+
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Const, Load, Var, cast
 from refcomp.spec.ir import Body, For, Func, Store

@@ -1,5 +1,7 @@
 """Shuffles: each thread of a warp takes a value from the thread whose number differs from its own in one bit."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import F32, I32, DType

@@ -1,5 +1,7 @@
 """Hopper's copy engine (TMA): one thread moves 64 rows of 128 bytes between global and swizzled shared memory."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType

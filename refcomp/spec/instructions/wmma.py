@@ -1,5 +1,7 @@
 """wmma: a warp fills, loads, multiplies and stores 16x16 fragments on the tensor cores. The names are TVM's."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType

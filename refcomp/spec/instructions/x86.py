@@ -1,5 +1,7 @@
 """x86 integer dot products: each lane of `C` gains the dot product of `A` with one row of `B`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from refcomp.spec.dtypes import I8, I16, I32, U8, DType

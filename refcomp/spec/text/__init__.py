@@ -1,5 +1,7 @@
 """The text form, TVMScript: what TVM prints loads, and what refcomp prints loads back equal."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import TypeVar
 

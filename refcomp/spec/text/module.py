@@ -1,5 +1,7 @@
 """Reads TVMScript's modules and the signatures of their funcs."""
 
+from __future__ import annotations
+
 import ast
 from collections.abc import Callable
 from typing import TypeVar

@@ -1,5 +1,7 @@
 """Prints the loop IR as TVMScript."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby

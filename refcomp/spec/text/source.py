@@ -1,5 +1,7 @@
 """Turns text into a Python syntax tree of bounded size, without running it, and places errors in that text."""
 
+from __future__ import annotations
+
 import ast
 import re
 import threading

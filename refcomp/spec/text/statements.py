@@ -1,5 +1,7 @@
 """Reads TVMScript statements, with the wmma calls that TVM's `tensorize` leaves, and synchronisation."""
 
+from __future__ import annotations
+
 import ast
 import re
 from bisect import bisect_right

@@ -1,5 +1,7 @@
 """The `refcomp` command. It exits with 0 if all is well, 1 if a check failed, 2 on bad input, and 3 if undecided."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import sys

@@ -1,5 +1,7 @@
 """Say what is installed, and try a small checked kernel on each target."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import platform

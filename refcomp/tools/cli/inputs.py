@@ -1,5 +1,7 @@
 """A program's inputs, from files or drawn at random."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import re

@@ -1,5 +1,7 @@
 """Ctrl-C ends a command at once, even within native code, and leaves no file half written."""
 
+from __future__ import annotations
+
 import os
 import signal
 import socket

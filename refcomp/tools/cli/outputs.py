@@ -1,5 +1,7 @@
 """The files that a command writes, which are never those that it reads."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import zipfile

@@ -1,5 +1,7 @@
 """Compile a program, run it once, and summarise its outputs."""
 
+from __future__ import annotations
+
 import argparse
 import time
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Print a program at one stage of its compilation, or show every step."""
 
+from __future__ import annotations
+
 import argparse
 import sys
 from contextlib import nullcontext

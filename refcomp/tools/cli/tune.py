@@ -1,5 +1,7 @@
 """Search for faster schedules, and keep the winners in a folder that --work-dir then gives to other commands."""
 
+from __future__ import annotations
+
 import argparse
 from importlib.util import find_spec
 

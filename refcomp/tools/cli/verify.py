@@ -1,5 +1,7 @@
 """Say whether two programs compute the same thing."""
 
+from __future__ import annotations
+
 import argparse
 
 import refcomp

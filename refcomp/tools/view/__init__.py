@@ -1,5 +1,7 @@
 """Shows a func's steps: as coloured diffs in a terminal, or as one self-contained page."""
 
+from __future__ import annotations
+
 import html
 import json
 from collections.abc import Iterator, Mapping, Sequence

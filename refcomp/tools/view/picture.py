@@ -1,5 +1,7 @@
 """Works out which iterations and threads touch each element in a corner of each buffer, without running anything."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """The reader of `Attention`. ONNX's function body would hold the scores of 16-bit inputs in 16 bits."""
 
+from __future__ import annotations
+
 import math
 from functools import reduce
 

@@ -3,6 +3,8 @@
 The losses have readers since ONNX's function bodies would refuse a batch with no samples.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Required, TypedDict, Unpack
 

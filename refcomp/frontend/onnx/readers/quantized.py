@@ -1,5 +1,7 @@
 """Readers of the operators that change a type, to and from the storage formats too, or multiply quantised integers."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Readers of the operators that scatter, sort and select. Some have results whose size depends on the data."""
 
+from __future__ import annotations
+
 from refcomp import ops
 from refcomp.frontend.onnx.context import Ints, Listed, Reader
 from refcomp.frontend.onnx.scope import Scope

@@ -1,5 +1,7 @@
 """Readers of the operators that make, rearrange and pick elements."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import pairwise
 

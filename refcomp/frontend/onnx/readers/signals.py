@@ -1,5 +1,7 @@
 """Readers of the operators that resample images, and of those that run along a signal."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from fractions import Fraction
