@@ -26,6 +26,8 @@ def variant_of(settings: Settings, lowered: Lowered) -> Variant:
 
 
 class _Checked(Variant):
+    repeatable = False  # the fast path would skip the check
+
     def execute(self, call: Call, log: CallLog) -> Sizes | None:
         to_numpy, program = self.device.backend.to_numpy, self.program
         given = call.arrays[: len(program.params if isinstance(program, Func) else program.inputs)]
