@@ -9,7 +9,7 @@ from refcomp.spec.access import update_of
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, Simplifier, ranges_of
 from refcomp.spec.expr import TRUE, Buffer, Const, Load, Var, variables
-from refcomp.spec.ir import For, Func, Stmt, Store, loaded, written
+from refcomp.spec.ir import Block, For, Func, Stmt, Store, loaded, statements_of, written
 from refcomp.spec.nests import Nest, most
 from refcomp.spec.node import rewrite
 
@@ -76,7 +76,7 @@ def stage_named(func: Func, name: str) -> Stage | None:
 
 def nests_from(func: Func, stage: Stage) -> tuple[Stmt, ...]:
     """A stage's nest, and the top-level nests after it."""
-    at = next(at for at, nest in enumerate(map(Stage.of, func.body)) if nest and nest.name == stage.name)
+    at = next(at for at, nest in enumerate(func.body) if stage.name in {x.name for x in statements_of(nest, Block)})
     return func.body[at:]
 
 
