@@ -62,13 +62,13 @@ def _stages(x: Func | Schedule, target: str | None, strict: bool, fast_math: boo
     func, trace = _func(x), getattr(x, "trace", None)
     compiler = Compiler.create(target or "interp", strict=strict, fast_math=fast_math)
     yield Stage("as written", func if trace is None else trace.start)
-    if trace is None and compiler.target.name != "interp":
+    if trace is None and not compiler.backend.interprets:
         scheduled = compiler.apply_rules(func)
         if (trace := scheduled.trace) is None and scheduled.func != func:
             yield Stage("default rules", scheduled.func, strict)
         func = scheduled.func
     yield from (Stage(str(step), step.func, step.exact) for step in trace or ())
-    for each in compiler.passes(func) if compiler.target.name != "interp" else ():
+    for each in () if compiler.backend.interprets else compiler.passes(func):
         yield Stage(f"pass {each.name}", func := each.run(func), each.exact)
 
 

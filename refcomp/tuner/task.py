@@ -190,11 +190,14 @@ def tasks(
         arrays = {buffer: data.array for buffer, data in graph.constants if data.array is not None}
         weights = sum(array.nbytes for array in arrays.values())
         for node in graph.nodes:
-            if isinstance(func := node.callee, Func) and node.results[0] not in known and not is_scheduled(func):
+            if not isinstance(func := node.callee, Func) or node.results[0] in known or is_scheduled(func):
+                continue
+            # A size that data decides has no value before the model runs, so its kernels keep the default rules.
+            if all(var.name in at for var in func.sizes):
                 names = fixed_params(node, func, known)
                 fixed = {p.name: x for p, x in zip(func.params, node.inputs, strict=False) if p.name in names}
                 real = {name: arrays[w] for name, w in fixed.items() if w in arrays and arrays[w].nbytes <= REAL_BYTES}
-                own = {var.name: at.get(var.name, min(DEFAULT_SIZE, var.bound or 0)) for var in func.sizes}
+                own = {var.name: at[var.name] for var in func.sizes}
                 task = new_task(
                     func.name, func, sizes=own, constants=frozenset(fixed), inputs=real, weight_bytes=weights
                 )

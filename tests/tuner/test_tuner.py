@@ -217,3 +217,11 @@ def test_the_command(tmp_path, capsys):
     assert task["best"] <= task["default"] and set(task["trials"]) == {"ok"}
     assert cli.main(["show", *common, "--stage", "report"]) == 0 and "tuned: " in capsys.readouterr().out
     assert cli.main(["tune", common[0]]) == 2 and "--work-dir" in capsys.readouterr().err
+
+
+def test_a_kernel_whose_size_data_decides_is_no_task(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    g (float[6, 8] x, bool[6] keep) => (float[?, 8] y) { a = Exp(x) b = Compress<axis = 0>(a, keep) y = Softmax(b) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    found = refcomp.tuner.tasks(refcomp.load(tmp_path / "m.onnx"), "aarch64")
+    assert found and not any("softmax" in task.name or task.func.sizes for task in found)

@@ -124,7 +124,7 @@ def add(self, *records, add=Records.add):
 Records.add = add
 text, folder, seed = sys.argv[1:]
 with in_process():
-    refcomp.tune(refcomp.parse(text), "planted only many", 9999, folder, strategy="random", seed=seed)
+    refcomp.tune(refcomp.parse(text), "planted only many", 9999, folder, strategy="random", seed=int(seed))
 """
 
 
