@@ -49,13 +49,15 @@ def matmul(left: Sequence[int], right: Sequence[int], turned: str) -> Func:
     return te.create_prim_func([a, b, te.compute((*left[:-2], rows, columns), element, "C")])
 
 
-def best_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def best_seconds(
+    runs: Sequence[Callable[[], object]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """The least time of a call of each. They take turns, with as many calls in a turn as fill a few milliseconds."""
     best = [np.inf] * len(runs)
     for _ in range(rounds):
         for at, run in enumerate(runs):
-            calls, start = 0, time.perf_counter()
-            while (spent := time.perf_counter() - start) < 0.004 or not calls:
+            calls, start = 0, clock()
+            while (spent := clock() - start) < 0.004 or not calls:
                 run()
                 calls += 1
             best[at] = min(best[at], spent / calls)
