@@ -47,17 +47,9 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     require(stage.reduce, "it is not a reduction")
     require(trips(*stage.spatial) > 1, "it has one output")
     _split_groups(Cursor(sch, sch.get_block(stage.name)))
-    gemm = _BlockedGemm(sch, stage, target, options)
+    gemm = BlockedGemm(sch, stage, target, options)
     outcome = gemm.describe(gemm.tiling)
-    gemm.pad_last_panel()
-    shareable = gemm.block_for_caches()
-    gemm.vectorize_epilogue(gemm.tiling.across)
-    for load in gemm.tiling.packed:
-        gemm.pack(load)
-    gemm.vector_kernel()
-    if target.has_caches and as_contraction(gemm.stage):
-        gemm.unroll_and_prefetch()
-    use_threads(sch, shareable, gemm.tiling.cycles)
+    use_threads(sch, gemm.build(), gemm.tiling.cycles)
     return outcome
 
 
@@ -69,7 +61,7 @@ def _split_groups(cursor: Cursor) -> None:
             cursor.split(loop, divisors[loop.var])
 
 
-class _BlockedGemm(Direct):
+class BlockedGemm(Direct):
     """The skeleton with Goto's cache blocking. From the outside in: batch, blocks, slabs, rows, panels, terms, tile.
 
     A panel is the part of the shared operand that one column of tiles reads. A block is as many panels as stay in L2
@@ -83,8 +75,24 @@ class _BlockedGemm(Direct):
         self.padding: Handle | None = None
         self.weights: Buffer | None = None
         """The shared operand's panels, if they are packed at build time."""
-        best, *others = tilings(self.stage, target, options)[:TILES]
+        best, *others = self.tilings()[:TILES]
         self.tiling = options.knob("tile", [self._narrowed(best), best, *others])
+
+    def tilings(self) -> list[Tiling]:
+        """The register tiles to choose from, quickest first."""
+        return tilings(self.stage, self.target, self.options)
+
+    def build(self) -> list[Handle]:
+        """Take every step but the choice of a parallel loop. Returns the loops that threads may share."""
+        self.pad_last_panel()
+        shareable = self.block_for_caches()
+        self.vectorize_epilogue(self.tiling.across)
+        for load in self.tiling.packed:
+            self.pack(load)
+        self.vector_kernel()
+        if self.target.has_caches and as_contraction(self.stage):
+            self.unroll_and_prefetch()
+        return shareable
 
     def _is_constant(self, load: Load) -> bool:
         return load.buffer.name in self.options.constants
