@@ -9,7 +9,7 @@ import pytest
 
 import refcomp
 from refcomp.support import progress
-from refcomp.tools.cli.interrupts import writing
+from refcomp.support.drafts import writing
 from tests.terminal_support import assert_stops_cleanly
 
 MATMUL = Path(__file__).parents[2] / "examples/matmul.tvmscript"
@@ -38,7 +38,8 @@ def test_a_file_that_is_being_written(tmp_path):
     (tmp_path / "old").write_text("whole")
     code = """if True:
         import os, signal, time
-        from refcomp.tools.cli.interrupts import ending_at_once, writing
+        from refcomp.support.drafts import writing
+        from refcomp.tools.cli.interrupts import ending_at_once
         with ending_at_once(), writing("old", "new") as streams:
             for stream in streams:
                 stream.write(bytes(1 << 20))

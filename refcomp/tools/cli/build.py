@@ -18,9 +18,9 @@ from refcomp.spec.expr import Const
 from refcomp.spec.graph import Graph, Program, trace
 from refcomp.spec.ir import Func
 from refcomp.support import progress
+from refcomp.support.drafts import writing
 from refcomp.support.errors import Error, TargetError
 from refcomp.tools.cli.common import add_program, keywords, print_json, read_program, read_sizes, with_trace
-from refcomp.tools.cli.interrupts import writing
 from refcomp.tools.cli.outputs import require_apart
 
 if TYPE_CHECKING:

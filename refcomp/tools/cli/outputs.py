@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from refcomp.driver.records import Records
+from refcomp.support.drafts import writing
 from refcomp.support.errors import Error
 from refcomp.tools.cli.inputs import name_and_path
-from refcomp.tools.cli.interrupts import writing
 
 
 def _sources(options: argparse.Namespace) -> Iterator[str | Path]:

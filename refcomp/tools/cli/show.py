@@ -12,9 +12,9 @@ from refcomp.driver.compiler import Compiler
 from refcomp.spec.graph import Program
 from refcomp.spec.ir import Func
 from refcomp.support import progress
+from refcomp.support.drafts import writing
 from refcomp.support.errors import Error
 from refcomp.tools.cli.common import add_program, keywords, read_program, read_sizes, with_steps, with_trace
-from refcomp.tools.cli.interrupts import writing
 from refcomp.tools.cli.outputs import require_place
 
 

@@ -6,11 +6,11 @@ import argparse
 from importlib.util import find_spec
 
 import refcomp
+from refcomp.support.drafts import writing
 from refcomp.support.errors import Error
 from refcomp.support.extras import lacking
 from refcomp.tools.cli import common
 from refcomp.tools.cli.inputs import add_workload, read_workload
-from refcomp.tools.cli.interrupts import writing
 from refcomp.tools.cli.outputs import require_place
 
 
