@@ -37,9 +37,19 @@ class Model(Program, Entry):
 
     @bounded()
     @default_floats()
-    def __init__(self, source: Any, folder: str = "", edit: Callable[[onnx.GraphProto], None] | None = None) -> None:
-        """`folder` has the external data of a model without a path. `edit` may change the types in a copy of it."""
+    def __init__(
+        self,
+        source: Any,
+        folder: str = "",
+        edit: Callable[[onnx.GraphProto], None] | None = None,
+        supply: Callable[[onnx.GraphProto], Mapping[int, memoryview]] = lambda graph: {},
+    ) -> None:
+        """`folder` has the external data of a model without a path. `edit` may change the types in a copy of it.
+
+        `supply` gives raw data for some initializers, by their positions, in place of what the model stores.
+        """
         proto, path, raw = protos.read_model(source)
+        raw = {**raw, **supply(proto.graph)}
         self._open(proto, path or (Path(folder, "model.onnx").absolute() if folder else None), raw, edit=edit)
 
     def __getstate__(self) -> tuple[Any, ...]:

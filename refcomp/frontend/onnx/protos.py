@@ -185,10 +185,10 @@ def read_tensor(proto: Stored, path: Path | None, copy: Copier = in_memory, raw:
     stored = proto.values if isinstance(proto, SparseTensorProto) else proto
     dtype, shape = _layout(stored)
     try:
-        if external_data_helper.uses_external_data(stored):
-            array = np.empty(shape, dtype.numpy) if 0 in shape else _external(stored, path)
-        elif raw is not None:
+        if raw is not None:
             array = np.frombuffer(raw, dtype.numpy).reshape(shape)
+        elif external_data_helper.uses_external_data(stored):
+            array = np.empty(shape, dtype.numpy) if 0 in shape else _external(stored, path)
         elif stored.data_type in STORAGE:  # an element of int32_data holds one byte of it
             packed = stored.raw_data or np.array(stored.int32_data).astype(np.uint8)
             array = np.frombuffer(packed, np.uint8).reshape(shape)
@@ -216,19 +216,22 @@ def read_tensor_file(path: Path) -> tuple[str, np.ndarray]:
     raise InvalidProgram(f"{path} is truncated, corrupt or not one ONNX tensor: {reason}")
 
 
-def external_files(path: Path) -> set[Path]:
-    """The files in which a model's tensors are stored, wherever in the model those are."""
+def tensors_in(message: Any) -> Iterator[TensorProto]:
+    """The tensors of a model or of a part of one, wherever in it they are."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from tensors_in(part)
 
-    def within(message: Any) -> Iterator[Path]:
-        if isinstance(message, TensorProto):
-            yield from (path.parent / _text(x.value) for x in message.external_data if x.key == "location")
-            return
-        for field, value in message.ListFields():
-            if field.message_type:
-                for part in [value] if hasattr(value, "ListFields") else value:
-                    yield from within(part)
 
-    return set(within(read_model(path)[0]))
+def external_files(source: object, folder: Path | None = None) -> set[Path]:
+    """The files in which a model's tensors are stored. They are beside it, or without a path in `folder`."""
+    model, path, _ = read_model(source)
+    names = (x.value for tensor in tensors_in(model) for x in tensor.external_data if x.key == "location")
+    return {(path.parent if path else folder or Path()) / _text(name) for name in names}
 
 
 def weights_of(graph: GraphProto, path: Path | None, raw: Mapping[int, memoryview]) -> dict[str, Tensor]:
