@@ -93,6 +93,27 @@ def on_host(value: Any) -> np.ndarray:
     return np.asarray(_Borrowed(capsule, interface)).view(dtype)
 
 
+def exported(array: np.ndarray, **options: Any) -> object:
+    """A capsule for a NumPy array. NumPy exports no bfloat16, so that goes as uint16 and is then relabelled."""
+    if array.dtype != BF16.numpy:
+        return array.__dlpack__(**options)
+    _opened(capsule := array.view(np.uint16).__dlpack__(**options))[0].code = _CODES[BF16]
+    return capsule
+
+
+class Capsule:
+    """Gives a bare capsule the two methods of a producer."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule, self._device = capsule, tuple(_opened(capsule)[0].device)
+
+    def __dlpack__(self, **options: object) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, ...]:
+        return self._device
+
+
 class Output:
     """Stands between a producer and another reader, and passes on only memory that may be written."""
 

@@ -7,11 +7,12 @@ graph break it does the same with the rest of the program.
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -35,7 +36,7 @@ from refcomp.runtime.arguments import view
 from refcomp.runtime.device import Device
 from refcomp.runtime.fast_path import FastPath
 from refcomp.runtime.memo import memoized
-from refcomp.runtime.variant import Call, CallLog, Variant
+from refcomp.runtime.variant import Call, CallLog, Timing, Variant
 from refcomp.spec.backend import Array, Sizes, report_text
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 MAX_VARIANTS = 64
 """How many specialisations each part of a program keeps. The oldest goes first."""
 _MORE_ROOM = 16
+_NOWHERE: Mapping[str, Array] = MappingProxyType({})
 
 
 @contextmanager
@@ -113,6 +115,8 @@ class Kernel:
         self.variants: WeakValueDictionary[Func | Graph, Variant] = WeakValueDictionary()
         self._last: Variant | None = None
         self._fast, self._view = FastPath(), partial(view, backend=device.backend)
+        self._fast_into = defaultdict[tuple[str, ...], FastPath](FastPath, {(): self._fast})
+        """By the names of the outputs whose arrays the caller gives."""
         self._require_present = cache(device.require_present)
         self._adding = threading.RLock()
         if entry.eager:
@@ -149,12 +153,24 @@ class Kernel:
             results = tuple(self.run(values) if named else self._call(values, CallLog(), positional=True))
         return results[0] if len(results) == 1 else results or None
 
-    def run(self, values: Mapping[str, object], calls: list[Call] | None = None) -> list[Any]:
-        """The outputs for arguments by name. Each native call is added to `calls`."""
-        plain = calls is None and len(values) == len(self.input_names)
-        if plain and (results := self._fast.call(tuple(map(values.get, self.input_names)))) is not None:
+    def run(
+        self,
+        values: Mapping[str, object],
+        calls: list[Call] | None = None,
+        timings: list[Timing] | None = None,
+        into: Mapping[str, Array] = _NOWHERE,
+    ) -> list[Any]:
+        """The outputs for arguments by name. Each native call is added to `calls`, and with its clock to `timings`.
+
+        `into` offers arrays for a graph's outputs, and they may overlap the inputs. One that the native call can write
+        is itself the result. One that it cannot, as when the data decides the shape, is left as it is.
+        """
+        plain = calls is None and timings is None and len(values) == len(self.input_names)
+        fast = self._fast_into[tuple(into)] if into else self._fast
+        if plain and (results := fast.call((*map(values.get, self.input_names), *into.values()))) is not None:
             return list(results)
-        return self._call(values, CallLog(calls), plain and all(name in values for name in self.input_names))
+        positional = plain and all(name in values for name in self.input_names)
+        return self._call(values, CallLog(calls, timings=timings), positional, into)
 
     def bind(self, /, *args: object, **named: object) -> dict[str, object]:
         """A call's arguments as `run` takes them."""
@@ -168,16 +184,19 @@ class Kernel:
         pairs = zip(self.variant.arguments(given, sizes), given, strict=False)
         return [np.zeros_like(array) if passed is None else array.copy() for array, passed in pairs], sizes
 
-    def _call(self, values: Mapping[str, object], log: CallLog, positional: bool) -> list[object]:
+    def _call(
+        self, values: Mapping[str, object], log: CallLog, positional: bool, into: Mapping[str, Array] = _NOWHERE
+    ) -> list[object]:
         """The slow path. A `positional` call has the arguments that the fast path would get, and no others."""
         self._require_present()
         backend, coded = self.device.backend, self._entry.coded
         with backend.calling(values.values()):
             inputs = Inputs(self._entry.accept(values, self._view), self._host)
-            results = self._evaluate(self._entry, inputs, log, values if positional and not coded else None)
+            results = self._evaluate(self._entry, inputs, log, values if positional and not coded else None, into)
             self.verdicts = tuple(log.verdicts)
             on_host = all(type(array) is np.ndarray for array in inputs.arrays)
             own = {id(array): values.get(name) for name, array in inputs.feeds.items()}
+            own |= {id(array): array for array in into.values()}
 
             def for_caller(name: str, array: Array) -> object:
                 if name in coded:
@@ -222,24 +241,32 @@ class Kernel:
         return case
 
     def _evaluate(
-        self, generic: Generic, inputs: Inputs, log: CallLog, passed: Mapping[str, object] | None = None
+        self,
+        generic: Generic,
+        inputs: Inputs,
+        log: CallLog,
+        passed: Mapping[str, object] | None = None,
+        into: Mapping[str, Array] = _NOWHERE,
     ) -> list[Nested[Array]]:
         """The results of a generic program. With the caller's `passed` arguments, the fast path learns the call."""
         while True:
             CHECKPOINT.get()()
             case, sizes = self._select(generic, inputs)
             (made, variant), outputs = case, list[Array]()
+            homes = self._homes(case, len(inputs.arrays), sizes, into) if into else {}
             try:
                 if variant:
                     self._last = variant
-                    outputs = variant.run([None if at is None else inputs.arrays[at] for at in made.reads], sizes, log)
+                    given = [None if at is None else inputs.arrays[at] for at in made.reads]
+                    given += map(homes.get, range(len(given), max(homes, default=-1) + 1))
+                    outputs = variant.run(given, sizes, log)
             except Trap as trap:
                 if trap.kind != "size" or not made.speculates:
                     raise
                 self._outgrow(generic, case)
                 continue
-            if passed is not None:
-                self._record(case, inputs, sizes, passed, outputs)
+            if passed is not None and len(homes) == len(into):
+                self._record(self._fast_into[tuple(into)], case, inputs, sizes, passed, outputs, homes)
             resolve = partial(_resolve, [*inputs.arrays, *outputs])
             if not isinstance(following := made.results, Continuation):
                 return list(map(resolve, following))
@@ -248,6 +275,16 @@ class Kernel:
                 feeds[loop.result] = self._loop(loop, {name: resolve(x) for name, x in loop.feeds.items()}, log)
             generic, inputs, passed = following.rest, Inputs(feeds, self._host), None
 
+    def _homes(self, case: _Case, feeds: int, sizes: Sizes, into: Mapping[str, Array]) -> dict[int, Array]:
+        """Those of the offered arrays that a case can write, by their positions among its variant's `params`."""
+        made, variant = case
+        # A speculation may have to run again, on inputs that these arrays overlap.
+        if variant is None or made.speculates or isinstance(made.results, Continuation):
+            return {}
+        found = dict(zip(self.output_names, made.results, strict=True))
+        places = {name: variant.results[at - feeds] for name in into if type(at := found[name]) is int and at >= feeds}
+        return {at: into[name] for name, at in places.items() if variant.takes(at, into[name], sizes)}
+
     def _outgrow(self, generic: Generic, case: _Case) -> None:
         """Drop a case whose guess was too small. Its program changed no input, so it can simply run again."""
         with building(), self._adding, suppress(ValueError):  # another thread has dropped it
@@ -255,7 +292,14 @@ class Kernel:
             self._dispatch[generic].history.headroom *= _MORE_ROOM
 
     def _record(
-        self, case: _Case, inputs: Inputs, sizes: Sizes, passed: Mapping[str, object], outputs: Sequence[Array]
+        self,
+        fast: FastPath,
+        case: _Case,
+        inputs: Inputs,
+        sizes: Sizes,
+        passed: Mapping[str, object],
+        outputs: Sequence[Array],
+        homes: Mapping[int, Array],
     ) -> None:
         (made, variant), count = case, len(inputs.feeds)
         direct = (
@@ -264,9 +308,9 @@ class Kernel:
         if variant and direct:
             places = {at: place for place, at in enumerate(made.reads)}
             given = [(places.get(at, -1), passed.get(name)) for at, name in enumerate(inputs.feeds)]
-            self._fast.record(variant, sizes, given, outputs)
+            fast.record(variant, sizes, [*given, *homes.items()], outputs)
         else:
-            self._fast.clear()
+            fast.clear()
 
     def _loop(self, loop: HostLoop, feeds: Feeds, log: CallLog) -> Nested[Array]:
         states = list(feeds)[: loop.carried]

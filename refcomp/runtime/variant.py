@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -49,12 +50,22 @@ class Call(NamedTuple):
     sizes: Sizes
 
 
+class Timing(NamedTuple):
+    """When a native call began, by `time.perf_counter`, and how long each call of a func took within it."""
+
+    program: Func | Graph
+    sizes: Sizes
+    start: float
+    seconds: Sequence[float]
+
+
 @dataclass
 class CallLog:
-    """What a kernel's call did: how a check matched each kernel and, if a list is given, every native call."""
+    """What a kernel's call did: how a check matched each kernel and, where a list is given, every native call."""
 
     calls: list[Call] | None = None
     verdicts: list[Verdict] = field(default_factory=list)
+    timings: list[Timing] | None = None
 
 
 def _rounded_up(size: int) -> int:
@@ -124,6 +135,11 @@ class Variant:
         self.device.require_memory(f"a call of {self.program.name}", total)
         return shapes
 
+    def takes(self, at: int, array: Array, sizes: Sizes) -> bool:
+        """Whether a graph's result, which would otherwise be a new array, can be written into this one."""
+        new = isinstance(self.program, Graph) and at >= len(self.program.inputs) and at not in self.from_data
+        return new and (array.dtype, array.shape) == (self.params[at].dtype.numpy, self._shape(at, sizes))
+
     def needs_zeros(self, at: int, array: Array) -> bool:
         """Whether a new array must start as zeros: a func's output that it may read, or write only in part."""
         if not isinstance(func := self.program, Func) or at >= len(func.params):
@@ -158,7 +174,11 @@ class Variant:
 
     def execute(self, call: Call, log: CallLog) -> Sizes | None:
         """Make the native call. A checked build also holds it to the interpreter here."""
-        return call.executable(call.arrays, call.sizes)
+        if log.timings is None:
+            return call.executable(call.arrays, call.sizes)
+        start, (bound, seconds) = time.perf_counter(), call.executable.timed(call.arrays, call.sizes)
+        log.timings.append(Timing(self.program, {**call.sizes, **(bound or {})}, start, seconds or ()))
+        return bound
 
     def run(self, given: Sequence[Array | None], sizes: Sizes, log: CallLog) -> list[Array]:
         """The results: the given array where there is one, and otherwise a new one of the back end's."""

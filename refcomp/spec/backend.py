@@ -264,6 +264,11 @@ class Executable(ABC):
         """Run, and say how long each of the plan's `calls` took in all; or None if there is no clock."""
         return None
 
+    def timed(self, arguments: Sequence[Array], sizes: Sizes) -> tuple[Sizes | None, list[float] | None]:
+        """A call's result, and its `step_seconds`. Those may repeat a step, so by default they are taken on copies."""
+        seconds = self.step_seconds([array.copy() for array in arguments], sizes)
+        return self(arguments, sizes), seconds
+
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
         """A way to repeat a call that checks the arrays in native code, if there is one."""
         return None

@@ -155,10 +155,12 @@ class CpuExecutable(Compiled):
         return builtin(call, self._words(0, 0, [0] * self.arguments, sizes), operands, self._cache)
 
     def step_seconds(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes) -> list[float]:
+        return self.timed(arguments, sizes)[1]
+
+    def timed(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes) -> tuple[backend.Sizes | None, list[float]]:
         table = np.zeros(3 + len(self.plan.calls), np.int64)
         table[:2] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0, time.CLOCK_MONOTONIC
-        self(arguments, sizes, table.ctypes.data)
-        return (table[3:] / 1e9).tolist()
+        return self(arguments, sizes, table.ctypes.data), (table[3:] / 1e9).tolist()
 
     def __call__(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes, clock: int = 0) -> backend.Sizes | None:
         if self._obstacle:
