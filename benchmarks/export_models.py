@@ -19,7 +19,23 @@ REPOSITORIES = {
     "bert": ("google-bert/bert-base-uncased", transformers.AutoModel),
     "vit": ("google/vit-base-patch16-224", transformers.AutoModelForImageClassification),
     "gpt2": ("openai-community/gpt2", transformers.AutoModelForCausalLM),
+    "distilbert": ("distilbert/distilbert-base-uncased", transformers.AutoModel),
+    "dinov2": ("facebook/dinov2-small", transformers.AutoModel),
+    "t5_encoder": ("google-t5/t5-small", transformers.T5EncoderModel),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", transformers.AutoModelForCTC),
+    "whisper_encoder": ("openai/whisper-tiny", transformers.AutoModel),
 }
+LAYERS = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
+"""These have seeded weights, two layers and both directions."""
+
+
+def pretrained(name: str) -> torch.nn.Module:
+    if name in LAYERS:
+        torch.manual_seed(0)
+        return LAYERS[name](128, 256, num_layers=2, bidirectional=True, batch_first=True)
+    repository, kind = REPOSITORIES[name]
+    model = kind.from_pretrained(repository)
+    return model.encoder if name == "whisper_encoder" else model
 
 
 class Flat(torch.nn.Module):
@@ -27,8 +43,7 @@ class Flat(torch.nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        repository, kind = REPOSITORIES[name]
-        self.name, self.model = name, kind.from_pretrained(repository)
+        self.name, self.model = name, pretrained(name)
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         if self.name != "gpt2":
@@ -43,11 +58,17 @@ class Flat(torch.nn.Module):
 
 def ports(name: str) -> tuple[dict[str, tuple[Any, dict[int, str]]], list[str]]:
     """An example and the symbolic axes of each input, and the outputs' names."""
-    if name == "vit":
-        return {"image": (torch.ones(2, 3, 224, 224), {0: "batch"})}, ["logits"]
+    if name in ("vit", "dinov2"):
+        return {"image": (torch.ones(2, 3, 224, 224), {0: "batch"})}, ["logits" if name == "vit" else "features"]
+    if name in LAYERS:
+        return {"steps": (torch.ones(1, 5, 128), {0: "batch", 1: "time"})}, ["hidden"]
+    if name == "wav2vec2":
+        return {"audio": (torch.ones(2, 4000), {0: "batch", 1: "samples"})}, ["logits"]
+    if name == "whisper_encoder":
+        return {"mel": (torch.ones(2, 80, 3000), {0: "batch"})}, ["last_hidden_state"]
     ids = torch.ones(2, 5, dtype=torch.int64)
-    if name == "bert":
-        names = ("input_ids", "attention_mask", "token_type_ids")
+    if name != "gpt2":
+        names = ("input_ids", "attention_mask", "token_type_ids")[: 3 if name == "bert" else 2]
         return {port: (ids.clone(), {0: "batch", 1: "tokens"}) for port in names}, ["last_hidden_state"]
     mask = torch.ones(2, 8, dtype=torch.int64)
     inputs = {"input_ids": (ids, {0: "batch", 1: "tokens"}), "attention_mask": (mask, {0: "batch", 1: "total"})}
@@ -57,6 +78,7 @@ def ports(name: str) -> tuple[dict[str, tuple[Any, dict[int, str]]], list[str]]:
 
 def export(name: str, path: Path, torchscript: bool) -> None:
     inputs, outputs = ports(name)
+    torchscript |= name in LAYERS  # the newer exporter fixes their length
     examples, axes = zip(*inputs.values(), strict=True)
     options = {"dynamic_axes": dict(zip(inputs, axes, strict=True))} if torchscript else {"dynamic_shapes": (axes,)}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +88,7 @@ def export(name: str, path: Path, torchscript: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="+", choices=REPOSITORIES)
+    parser.add_argument("names", nargs="+", choices=[*REPOSITORIES, *LAYERS])
     parser.add_argument("--torchscript", action="store_true", help="use the older exporter")
     arguments = parser.parse_args()
     for chosen in arguments.names:
