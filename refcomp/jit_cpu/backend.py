@@ -45,6 +45,9 @@ class CpuBackend(Backend):
     def keeps_float32(self, target: Target) -> bool:
         return True
 
+    def loops_layers(self, target: Target) -> bool:
+        return _cpu(target).has_vectors  # without them the one kernel is as quick, and smaller
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         with lazy_import():
             from refcomp.jit_cpu.rules import schedule

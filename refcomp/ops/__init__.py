@@ -16,6 +16,7 @@ FAMILIES = (
     "linear",
     "sampling",
     "loops",
+    "recurrence",
     "ordering",
     "quantized",
     "packed",

@@ -1,4 +1,4 @@
-"""Operators in which each step needs the one before: running totals, scatters, elimination and recurrent networks."""
+"""Operators in which each step needs the one before: running totals, scatters and elimination."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from functools import partial
 
 from refcomp.ops import te
 from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
-from refcomp.ops.elementwise import absolute, clip, expm1, leaky_relu, relu, sigmoid, softplus, tanh, where
-from refcomp.ops.linear import matmul
-from refcomp.ops.movement import arange, expand_dims, flip, full, split, transpose, wrapped
+from refcomp.ops.movement import full, wrapped
 from refcomp.ops.reductions import arg_extreme
 from refcomp.spec.dtypes import HALVES
 from refcomp.spec.expr import variables
@@ -201,104 +199,3 @@ def determinant(x: Tensor) -> Tensor:
         return [total * signed, te.compute(a.shape, reduced, "reduced")]
 
     return repeat("determinant", x.shape[-1], [full(x.shape[:-2], 1, y.dtype), y], eliminate)[0].astype(x.dtype)
-
-
-ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "relu": relu,
-    "tanh": tanh,
-    "sigmoid": sigmoid,
-    "softplus": softplus,
-    "softsign": lambda x: x / (absolute(x) + 1),
-    "leakyrelu": leaky_relu,
-    "thresholdedrelu": lambda x, alpha: where(x > alpha, x, 0),
-    "elu": lambda x, alpha: where(x < 0, expm1(x) * alpha, x),
-    "affine": lambda x, alpha, beta: x * alpha + beta,
-    "scaledtanh": lambda x, alpha, beta: tanh(x * beta) * alpha,
-    "hardsigmoid": lambda x, alpha, beta: clip(x * alpha + beta, 0, 1),
-}
-Activation = tuple[str, *tuple[float, ...]]
-"""A name in `ACTIVATIONS`, and its parameters."""
-_GATES = {"rnn": 1, "gru": 3, "gru_reset_after": 3, "lstm": 4, "lstm_coupled": 4}
-
-
-class _Cell:
-    """One step of a recurrent network. Its methods take the input's share of each gate, and give the next states."""
-
-    def __init__(
-        self, kind: str, weights: Sequence[Tensor], activations: Sequence[Activation], limit: float | None
-    ) -> None:
-        self.kind, self.activations, self.limit = kind, activations, limit
-        self.r, self.bias, *self.peepholes = weights
-
-    def activate(self, which: int, x: Tensor, clipped: bool = True) -> Tensor:
-        name, *parameters = self.activations[which]
-        return ACTIVATIONS[name](clip(x, -self.limit, self.limit) if clipped and self.limit else x, *parameters)
-
-    def gates(self, x: Tensor) -> list[Tensor]:
-        return split(x, -1, [self.r.shape[-1]] * _GATES[self.kind])
-
-    def recurrence(self, h: Tensor) -> Tensor:
-        return matmul(h, transpose(self.r)) + self.bias
-
-    def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        return [self.activate(0, x + self.recurrence(h))]
-
-    def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        given, kept = self.gates(x), self.gates(self.recurrence(h))
-        update, reset = (self.activate(0, given[gate] + kept[gate]) for gate in (0, 1))
-        if self.kind == "gru":
-            memory = matmul(reset * h, self.gates(transpose(self.r))[2]) + self.gates(self.bias)[2]
-        else:
-            memory = reset * kept[2]
-        return [(1 - update) * self.activate(1, given[2] + memory) + update * h]
-
-    def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        *gates, candidate = self.gates(x + self.recurrence(h))  # in ONNX's order: input, output, forget
-
-        def gate_of(gate: int, cell: Tensor) -> Tensor:
-            return self.activate(0, gates[gate] + self.peepholes[gate] * cell if self.peepholes else gates[gate])
-
-        admitted = gate_of(0, c)
-        c = (gate_of(2, c) if self.kind == "lstm" else 1 - admitted) * c + admitted * self.activate(1, candidate)
-        return [gate_of(1, c) * self.activate(2, c, clipped=False), c]
-
-
-@operator
-def recurrent(
-    kind: str,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    states: Sequence[Tensor],
-    activations: Sequence[Activation],
-    lengths: Tensor | None = None,
-    limit: float | None = None,
-    reverse: bool = False,
-) -> tuple[Tensor, ...]:
-    """An "rnn", "gru", "gru_reset_after", "lstm" or "lstm_coupled" over `x` (time, batch, features), as in ONNX.
-
-    `weights` are W, its bias, R, its bias, and any three peepholes. Each activation is a name and its parameters, and
-    `limit` clips its operand. The results are the hidden state at each time, 0 past `lengths`, and the last states.
-    """
-    known = kind in _GATES and all(name in ACTIVATIONS for name, *_ in activations)
-    require(known, "recurrent.1", f"the cell {kind!r} with the activations {activations} is not supported")
-    w, w_bias, *rest = (floats(weight, "recurrent") for weight in weights)
-    hidden = rest[0].shape[-1]
-    fits = x.ndim == 3 and rest[0].shape == (_GATES[kind] * hidden, hidden)
-    fits = fits and all(state.shape == (x.shape[1], hidden) for state in states)
-    require(fits, "recurrent.2", f"the weights {list(weights)} and states {list(states)} do not fit an {kind} over {x}")
-    advance = getattr(_Cell(kind, rest, activations, limit), kind.partition("_")[0])
-    # The input's share of the gates is one product for all time steps, outside the loop.
-    given, last = matmul(wide(x), transpose(w)) + w_bias, x.shape[0] - 1
-    times = expand_dims(arange(x.shape[0]), (1, 2))
-    running = None if lengths is None else times < expand_dims(lengths.astype("int64"), 1)
-
-    def step(counter: Scalar, *old: Tensor) -> list[Tensor]:
-        time = last - counter if reverse else counter
-        new = advance(row(given, time), *old)
-        if running is None:
-            return [*new, new[0]]
-        live = row(running, time)
-        return [*(where(live, a, b) for a, b in zip(new, old, strict=True)), where(live, new[0], 0)]
-
-    *finals, history = repeat(kind, x.shape[0], list(map(wide, states)), step)
-    return tuple(y.astype(x.dtype) for y in (flip(history, 0) if reverse else history, *finals))

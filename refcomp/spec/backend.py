@@ -314,6 +314,10 @@ class Backend(ABC):
         """Whether a float16 graph should keep float32 between its operators, unless the build is strict."""
         return False
 
+    def loops_layers(self, target: Target) -> bool:
+        """Whether a recurrent layer should be a loop of kernels, and not one kernel that loops."""
+        return False
+
     def chains(self, target: Target) -> Chains | None:
         """The sums of operators that the rules would rather get as one chain, unless the build is strict."""
         return None

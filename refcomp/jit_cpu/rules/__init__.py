@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from refcomp.jit_cpu.rules import arm_dots, maps, rows, sums, tiles, transposes, windows, winograd, x86_dots
+from refcomp.jit_cpu.rules.costs import operations
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.schedule.library import Options, Rule, RuleRunner, stages, volume
+from refcomp.schedule.library import Options, Rule, RuleRunner, Stage, stages, volume
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
@@ -33,12 +34,18 @@ TINY = 128
 """With no more iterations than this, a call takes longer than the loops do, and scalar ones compile soonest."""
 
 
+def _is_tiny(stage: Stage, target: CpuTarget) -> bool:
+    """Vectors repay a long expression, such as a recurrent cell's gates, after fewer iterations."""
+    weight = max(operations(stage) // 4, 1) if target.has_vectors else 1
+    return volume(stage.loops) * weight <= TINY
+
+
 def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     """Offer each stage to the rules in turn. Only with `fast_math` may a rule choose the order of a sum."""
     runner = RuleRunner(func, options)
     if not (options.strict or options.fast_math):
         sums.fix_order(runner.sch, target)
         runner.forbid_rounding()
-    if any(volume(stage.loops) > TINY for stage in stages(func)):
+    if not all(_is_tiny(stage, target) for stage in stages(func)):
         runner.offer([rule for rule in RULES if rule not in NEEDS or NEEDS[rule](target)], target)
     return runner.result()
