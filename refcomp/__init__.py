@@ -5,7 +5,6 @@ from typing import Any
 
 from refcomp.support import display
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError, Trap
-from refcomp.support.locks import lazy_import
 
 __version__ = "0.1.0"
 
@@ -29,7 +28,7 @@ display.HTML["Schedule"] = lambda schedule: __getattr__("debug").notebook(schedu
 def __getattr__(name: str) -> Any:
     if name not in _MODULES and name not in _NAMES:
         raise AttributeError(f"module 'refcomp' has no attribute {name!r}")
-    with lazy_import():
+    with import_module("refcomp.support.locks").lazy_import():
         found = import_module(f"refcomp.{name}") if name in _MODULES else getattr(import_module(_NAMES[name]), name)
     globals()[name] = found
     return found

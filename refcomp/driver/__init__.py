@@ -61,7 +61,8 @@ def lower(
     compiler = Compiler.create(target, None, strict, check, work_dir, fast_math)
     match x := as_program(x) if isinstance(x, Module) else x:
         case Graph():
-            lowered = lower_graph(x, compiler).program
+            with compiler.with_workers(x.funcs):
+                lowered = lower_graph(x, compiler).program
             assert isinstance(lowered, Graph)
             return lowered.like(*trace(lowered))
         case Entry():
@@ -83,7 +84,8 @@ def compile_func(compiler: Compiler, lowered: Scheduled, written: Func | None = 
 def _build_graph(compiler: Compiler, x: Graph | Entry) -> Kernel:
     def compile(graph: Func | Graph) -> Variant:
         assert isinstance(graph, Graph)
-        return compiler.until_built(partial(lower_graph, graph), partial(variant_of, compiler))
+        with compiler.with_workers(graph.funcs):
+            return compiler.until_built(partial(lower_graph, graph), partial(variant_of, compiler))
 
     entry = x if isinstance(x, Entry) else x.model if isinstance(x.model, Entry) else GraphEntry(x)
     return Kernel(entry, compiler, compile, partial(_build_graph, compiler, x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, partial
@@ -25,7 +25,7 @@ from refcomp.spec.instructions import foreign
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.spec.text import parse_module
 from refcomp.spec.validity import validate
-from refcomp.support import progress
+from refcomp.support import progress, workers
 from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleError, TargetError
 from refcomp.support.locks import lazy_import
 
@@ -88,6 +88,18 @@ class Compiler(Settings):
         """A check has to run, and the cache cannot tell when a user's instruction or back end has changed."""
         own = type(self.backend).__module__.startswith("refcomp.") and not self.backend.interprets
         return own and not self.check and not any(map(foreign, funcs))
+
+    def with_workers(self, funcs: Iterable[Func]) -> AbstractContextManager[None]:
+        """Around a graph's build. Another process may make what the cache may hold, unless a record's steps apply,
+        since those can name an instruction that only this one has."""
+        shared = self.caches(funcs) and not self.winners
+        return workers.allowed(partial(self._prepare_worker, kernel_cache.source_digest()) if shared else None)
+
+    def _prepare_worker(self, source: bytes) -> None:
+        if source != kernel_cache.source_digest():
+            raise Error("refcomp has changed on disk since the build's process imported it")
+        self.rules(Func("nothing", (), ()), frozenset())  # for its imports
+        self.backend.passes(self.target)
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from refcomp.driver.checked import variant_of
+from refcomp.driver import packing
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.kernels import lower_kernels, schedule_kernels
 from refcomp.graph.aliases import in_place, place_copies, zeroed
 from refcomp.graph.checks import replay
 from refcomp.graph.expansions import expanded
-from refcomp.graph.folding import known_tensors, split_constants, with_constants
+from refcomp.graph.folding import known_tensors, split_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.guards import drop_constant_guards
 from refcomp.graph.layout import carry_layouts
@@ -23,18 +23,19 @@ from refcomp.graph.rewrites import apply_rewrites
 from refcomp.graph.widening import widen_halves
 from refcomp.runtime.kernel import building
 from refcomp.runtime.memo import memoized
-from refcomp.runtime.variant import CallLog, Lowered
-from refcomp.spec.addresses import footprint, shape_at
+from refcomp.runtime.variant import Lowered
+from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Outcome, Report
 from refcomp.spec.graph import Graph
 from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import Body, Func
-from refcomp.support import pages, progress
+from refcomp.support import progress, workers
 from refcomp.support.errors import InvalidProgram, Trap
-from refcomp.support.pages import require_memory
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
+_SECONDS_A_CALL = 0.03
+"""About how long the kernels take to build, for each call that is unlike the others."""
 
 
 class _Translation(NamedTuple):
@@ -78,6 +79,8 @@ def lower_graph(graph: Graph, compiler: Compiler) -> Lowered:
 
 
 def _translate(graph: Graph, compiler: Compiler, fold: bool = True) -> _Translation:
+    # Workers start while the graph's passes run.
+    workers.expect(_SECONDS_A_CALL * len({(node.callee, node.results[0].shape) for node in graph.nodes}))
     graph, by_hand, rewrites = fused(graph, compiler)
     graph, kernels = schedule_kernels(graph, compiler, by_hand)
     early, late = split_constants(graph) if fold else (Graph("constants", (), (), (), (), (), ()), graph)
@@ -166,15 +169,5 @@ def _host(early: Graph, compiler: Compiler) -> Compiler:
     return Compiler.create(name, compiler.threads, strict=True, check=compiler.check)
 
 
-@progress.doing("packing the weights")
 def _folded(early: Graph, late: Graph, compiler: Compiler) -> Graph:
-    # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
-    require_memory("packing the constants", sum(map(footprint, early.outputs)))
-    arrays = pages.zeros([(shape_at(y, {}), y.dtype.numpy) for y in early.outputs])
-    if arrays:
-        variant_of(_host(early, compiler), Lowered(early)).run(arrays, {}, CallLog())
-    buffers = [y.but(name=name) for y, name in zip(early.outputs, early.output_names, strict=True)]
-    graph = with_constants(late, buffers, arrays)
-    kept = {id(data.array) for _, data in graph.constants}
-    pages.release((data.array for _, data in early.constants), (array for array in arrays if id(array) not in kept))
-    return graph
+    return packing.fold(early, late, _host(early, compiler), compiler.caches(early.funcs))

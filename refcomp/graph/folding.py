@@ -14,7 +14,7 @@ from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Layout, sizes_in, variables
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Call, Func, Stmt, loaded, results, statements_of, written
-from refcomp.spec.tensor import Data, Tensor, in_order, make_func
+from refcomp.spec.tensor import Tensor, in_order, make_func
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20
@@ -82,7 +82,7 @@ def live_part(graph: Graph, nodes: Sequence[Apply], outputs: Sequence[Buffer]) -
 
 
 def split_constants(graph: Graph) -> tuple[Graph, Graph]:
-    """A graph of kernels and views as two: one with no inputs, and the rest, which `with_constants` completes."""
+    """A graph of kernels and views as two: one with no inputs, and the rest, which takes its outputs as constants."""
     known = known_tensors(graph)
     folded = [y for node in graph.nodes if isinstance(node.callee, Func) for y in node.results if y in known]
     skipped = set(folded)
@@ -90,11 +90,6 @@ def split_constants(graph: Graph) -> tuple[Graph, Graph]:
     early = live_part(graph, graph.nodes, tuple(y for y in folded if y in read))[0]
     names = tuple(y.name for y in early.outputs)
     return early.but(name="constants", inputs=(), input_names=(), output_names=names), late
-
-
-def with_constants(late: Graph, buffers: Sequence[Buffer], arrays: Sequence[np.ndarray]) -> Graph:
-    """A graph with more constants. It keeps the arrays, so nothing else may write them."""
-    return late.but(constants=(*late.constants, *zip(buffers, map(Data.of, arrays), strict=True)))
 
 
 def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, Func] | None:

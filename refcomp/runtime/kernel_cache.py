@@ -12,9 +12,10 @@ import re
 import stat
 import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from io import FileIO
 from pathlib import Path
 
 from platformdirs import user_cache_dir
@@ -47,42 +48,53 @@ def _is_trusted(folder: Path) -> bool:
     return not reason
 
 
+@contextmanager
+def opened(path: Path) -> Iterator[FileIO]:
+    """A file of the cache, which then counts as just used. It raises an OSError unless it can be trusted."""
+    if not _is_trusted(path.parent):
+        raise PermissionError(path)
+    with open(path, "rb", buffering=0, opener=_open_in_place) as file:
+        if not (stat.S_ISREG((status := os.fstat(file.fileno())).st_mode) and is_protected(status)):
+            raise PermissionError(path)
+        with suppress(OSError):
+            os.utime(file.fileno())  # which `trim` goes by, since many file systems keep no time of access
+        yield file
+
+
+def write(path: Path, parts: Iterable[bytes | memoryview], mode: int = 0o600) -> None:
+    """Put a file in the cache, or raise an OSError. Another process sees all of it or none."""
+    for folder in reversed(path.parents):
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, exist_ok=True)  # `parents=True` would leave their modes to the umask
+    if not _is_trusted(path.parent):
+        raise PermissionError(path)
+    descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.writelines(parts)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
 def load(key: str) -> bytes | None:
     """The bytes stored under `key`, or None if there are none, or they are damaged or cannot be trusted."""
-    path = _path(key)
     try:
-        if not _is_trusted(path.parent):
-            return None
-        with open(path, "rb", buffering=0, opener=_open_in_place) as file:
-            if not (stat.S_ISREG((status := os.fstat(file.fileno())).st_mode) and is_protected(status)):
-                return None
+        with opened(path := path_of(key, directory())) as file:
             header, data = file.read(len(MAGIC) + 32), file.readall()
     except OSError:
         return None
-    with suppress(OSError):
-        os.utime(path)  # which `_trim` goes by, since many file systems keep no time of access
     return data if header == _header(path, data) else None
 
 
 def save(key: str, data: bytes) -> None:
-    """Store `data` under `key`, if the disk allows. Another process sees all of it or none."""
-    path = _path(key)
+    """Store `data` under `key`, if the disk allows."""
     with suppress(OSError):
-        for folder in reversed(path.parents):
-            if not folder.is_dir():
-                folder.mkdir(mode=0o700, exist_ok=True)  # `parents=True` would leave their modes to the umask
-        if not _is_trusted(path.parent):
-            return
-        descriptor, partial = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines([_header(path, data), data])
-            os.replace(partial, path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        write(path := path_of(key, directory()), [_header(path, data), data])
         # Trimming reads the whole directory, so only large entries and one small one in 256 pay for it.
         if len(data) > CAPACITY >> 8 or path.name.startswith("00"):
-            _trim(path.parent)
+            trim(path.parent, CAPACITY)
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
@@ -99,8 +111,9 @@ def _open_in_place(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
-def _path(key: str) -> Path:
-    return directory() / hashlib.sha256(_source_digest() + key.encode(errors="surrogatepass")).hexdigest()
+def path_of(key: str, folder: Path) -> Path:
+    """The file of a folder that is for `key`."""
+    return folder / hashlib.sha256(source_digest() + key.encode(errors="surrogatepass")).hexdigest()
 
 
 def _header(path: Path, data: bytes) -> bytes:
@@ -110,7 +123,7 @@ def _header(path: Path, data: bytes) -> bytes:
 
 
 @cache
-def _source_digest() -> bytes:
+def source_digest() -> bytes:
     """A digest of refcomp's own source as it was read, so that no other version's entries are ever used."""
     digest = hashlib.sha256(str(ROUNDING_AT_IMPORT).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -118,10 +131,13 @@ def _source_digest() -> bytes:
     return digest.digest()
 
 
-def _trim(folder: Path) -> None:
-    entries = [(entry.stat(), entry) for entry in folder.iterdir() if _OURS.fullmatch(entry.name)]
-    kept = 0
-    for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+def trim(folder: Path, capacity: int) -> None:
+    """Delete the files that were used longest ago, until the rest fit in so many bytes."""
+    entries, kept = [], 0
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):  # another process has just renamed or deleted it
+            entries += [(entry.stat(), entry.path)] if _OURS.fullmatch(entry.name) else []
+    for status, path in sorted(entries, key=lambda pair: -pair[0].st_mtime):
         kept += status.st_size
-        if kept > CAPACITY:
-            entry.unlink(missing_ok=True)
+        if kept > capacity:
+            Path(path).unlink(missing_ok=True)

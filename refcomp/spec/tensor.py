@@ -221,13 +221,18 @@ class Data(Node):
     @staticmethod
     def of(array: np.ndarray, copy: Copier | None = None) -> Data:
         """The data equal to a contiguous array. Without a way to `copy` the array, it makes that read-only."""
+        array = (
+            copy(array) if copy else array
+        )  # first, so that the digest is the copy's even if a file changes meanwhile
         digest = hashlib.sha256(f"{as_dtype(array.dtype)}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
-        if (data := _LIVE.get(key := digest.hexdigest()[:32])) is None:
-            array = copy(array) if copy else array
-            array.flags.writeable = False
-            data = _LIVE.setdefault(key, Data(key, array))  # another thread may have made it meanwhile
-        return data
+        return Data.shared(digest.hexdigest()[:32], array)
+
+    @staticmethod
+    def shared(digest: str, array: np.ndarray) -> Data:
+        """The one data that has this digest, which is known to be the array's."""
+        array.flags.writeable = False
+        return _LIVE.setdefault(digest, Data(digest, array))
 
 
 _LIVE: WeakValueDictionary[str, Data] = WeakValueDictionary()

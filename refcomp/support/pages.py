@@ -8,9 +8,11 @@ import mmap
 import os
 import resource
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +24,11 @@ HUGE_PAGE = 2 << 20
 _LINE = 64
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 Copier = Callable[[np.ndarray], np.ndarray]
+Kind = tuple[tuple[int, ...], np.dtype[np.generic]]
+"""An array's shape and dtype."""
 
 
-class _FileView(mmap.mmap):
+class FileView(mmap.mmap):
     """A view of a file, whose pages can be dropped at any time and come back when they are read."""
 
 
@@ -33,7 +37,7 @@ class _Block(mmap.mmap):
 
 
 @cache
-def _memory_bytes() -> int:
+def memory_bytes() -> int:
     """The least of what the machine has, what its container may use, and what this process may map."""
     found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
     for path in _CONTAINER_LIMITS:
@@ -44,7 +48,7 @@ def _memory_bytes() -> int:
 
 def require_memory(what: str, size: int) -> None:
     """Refuse at once what would otherwise end with the process killed."""
-    if size > _memory_bytes():
+    if size > memory_bytes():
         raise Error(f"{what} needs {size / 2**30:,.1f} GiB, which does not fit in memory")
 
 
@@ -65,6 +69,17 @@ def in_memory(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def page_out(array: np.ndarray) -> None:
+    """Give back the memory of a contiguous array, if it lies in a `FileView`. It stays valid."""
+    view: object = array
+    while isinstance(view, np.ndarray | memoryview):
+        view = view.base if isinstance(view, np.ndarray) else view.obj
+    if isinstance(view, FileView) and array.nbytes:
+        start = array.ctypes.data - np.frombuffer(view, np.uint8).ctypes.data
+        with suppress(OSError):
+            view.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)
+
+
 @contextmanager
 def spilling(sizes: Sequence[int]) -> Iterator[Copier]:
     """Gives what copies contiguous arrays of these sizes into a file without a name, or failing that into memory.
@@ -72,15 +87,17 @@ def spilling(sizes: Sequence[int]) -> Iterator[Copier]:
     Most weights are read once, to be packed, and again only if another range of sizes is compiled. The file is the
     process's own, so the model's may change meanwhile. /tmp is passed over because it is often memory itself.
     """
-    total, used, view = sum(size + _LINE for size in sizes), 0, None
+    total, used, view, lock = sum(size + _LINE for size in sizes), 0, None, threading.Lock()
 
     def copy(array: np.ndarray) -> np.ndarray:
         nonlocal used
-        start, used = used, used + array.nbytes + -array.nbytes % _LINE
+        with lock:
+            start, end = used, (used := used + array.nbytes + -array.nbytes % _LINE)
         with suppress(OSError):
             flat = array.reshape(-1).view(np.uint8).data
             # A write reports a full disk, where a store through the mapping would be a SIGBUS.
-            if view and used <= total and len(flat) >= mmap.PAGESIZE and os.pwrite(number, flat, start) == len(flat):
+            if view and end <= total and len(flat) >= mmap.PAGESIZE and os.pwrite(number, flat, start) == len(flat):
+                page_out(array)
                 return np.ndarray(array.shape, array.dtype, view, start)
         return in_memory(array)
 
@@ -90,21 +107,40 @@ def spilling(sizes: Sequence[int]) -> Iterator[Copier]:
                 folder = os.environ.get("TMPDIR") or "/var/tmp"
                 number = files.enter_context(tempfile.TemporaryFile(dir=folder)).fileno()
                 os.ftruncate(number, total)
-                view = _FileView(number, total, access=mmap.ACCESS_READ)
+                view = FileView(number, total, access=mmap.ACCESS_READ)
         yield copy
 
 
-def zeros(kinds: Sequence[tuple[tuple[int, ...], np.dtype[np.generic]]]) -> list[np.ndarray]:
-    """Arrays of these shapes and dtypes, end to end on huge pages: kernels stream them, and prefetch across them."""
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
-    starts = np.cumsum([0, *(size + -size % _LINE for size in sizes)]).tolist()
-    if starts[-1] < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+def starts(kinds: Sequence[Kind]) -> list[int]:
+    """Where each of some arrays starts if they lie end to end, and last where another would."""
+    sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
+    return list(accumulate((size + -size % _LINE for size in sizes), initial=0))
+
+
+def _on_huge_pages(memory: mmap.mmap, first: int, kinds: Sequence[Kind]) -> list[np.ndarray]:
+    with suppress(AttributeError, OSError):  # the system may have none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return [np.ndarray(*kind, memory, first + start) for kind, start in zip(kinds, starts(kinds), strict=False)]
+
+
+def zeros(kinds: Sequence[Kind]) -> list[np.ndarray]:
+    """New arrays, end to end on huge pages: kernels stream them, and prefetch across them."""
+    if (size := starts(kinds)[-1]) < HUGE_PAGE:
         return [in_memory(np.zeros(*kind)) for kind in kinds]
-    block = _Block(-1, starts[-1] + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # the system may have none
-        block.madvise(mmap.MADV_HUGEPAGE)
-    first = -_address(block) % HUGE_PAGE
-    return [np.ndarray(*kind, block, first + start) for kind, start in zip(kinds, starts, strict=False)]
+    block = _Block(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    return _on_huge_pages(block, -_address(block) % HUGE_PAGE, kinds)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> memoryview:
+    """The bytes of all the arrays that `zeros` put on huge pages. A file gets huge pages if they are written as one."""
+    block = arrays[0].base
+    assert isinstance(block, _Block)
+    return memoryview(block)[-_address(block) % HUGE_PAGE :][: len(block) - 2 * HUGE_PAGE]
+
+
+def mapped(descriptor: int, kinds: Sequence[Kind]) -> list[np.ndarray]:
+    """The arrays in a file that holds what `joined` gave. They cannot be written."""
+    return _on_huge_pages(mmap.mmap(descriptor, starts(kinds)[-1], access=mmap.ACCESS_READ), 0, kinds)
 
 
 def _address(memory: mmap.mmap | memoryview) -> int:
@@ -113,7 +149,7 @@ def _address(memory: mmap.mmap | memoryview) -> int:
 
 def release(idle: Iterable[np.ndarray | None], unwanted: Iterable[np.ndarray]) -> None:
     """Give memory back: that of `idle` arrays from `spilling`, which stay valid, and of `unwanted` `zeros`."""
-    views = {base for x in idle if isinstance(base := getattr(x, "base", None), _FileView)}
+    views = {base for x in idle if isinstance(base := getattr(x, "base", None), FileView)}
     with suppress(OSError):
         for pages in views:
             pages.madvise(mmap.MADV_DONTNEED)

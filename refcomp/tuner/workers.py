@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
-from subprocess import DEVNULL
 from typing import NamedTuple
 
 from refcomp.driver.compiler import Compiler
 from refcomp.driver.records import Record
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import CompilerBug, Error
+from refcomp.support.workers import spawn
 from refcomp.tuner.trial import Job, Trial
 
 START_SECONDS = 120
@@ -69,12 +69,8 @@ class Worker:
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-c", f"from refcomp.tuner.workers import serve; serve({theirs.fileno()})"]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with theirs:  # in a session of its own, so that Ctrl-C reaches only the tuner
-            self._process = subprocess.Popen(
-                command, stdin=DEVNULL, stdout=DEVNULL, env=env, pass_fds=[theirs.fileno()], start_new_session=True
-            )
+        with theirs:
+            self._process = spawn(__name__, theirs.fileno(), map(os.path.abspath, sys.path))
         if isinstance(self._answer(START_SECONDS), Failure):
             raise Error(f"a worker process could not start with {sys.executable}")
 

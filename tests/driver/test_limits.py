@@ -226,7 +226,7 @@ def test_a_containers_memory_counts(tmp_path, monkeypatch):
     (tmp_path / "old").write_text("1073741824\n")
     (tmp_path / "new").write_text("max\n")
     monkeypatch.setattr(pages, "_CONTAINER_LIMITS", [tmp_path / name for name in ("new", "old", "absent")])
-    monkeypatch.setattr(pages, "_memory_bytes", pages._memory_bytes.__wrapped__)
+    monkeypatch.setattr(pages, "memory_bytes", pages.memory_bytes.__wrapped__)
     with pytest.raises(refcomp.Error, match=r"needs 2\.0 GiB, which does not fit in memory"):
         call(as_func, (1,), lambda x: ops.expand(x, (2**29,)), "interp")
 

@@ -12,7 +12,7 @@ import pytest
 
 import refcomp
 from refcomp import CompilerBug, Graph, Trap, ops, te
-from refcomp.driver import pipeline
+from refcomp.driver import packing
 from refcomp.graph import expansions, fusion, layout
 from refcomp.graph.checks import replay_once
 from refcomp.graph.folding import hoist
@@ -22,6 +22,7 @@ from refcomp.runtime import variant
 from refcomp.spec.backend import Slot
 from refcomp.spec.expr import Op
 from refcomp.spec.node import rewrite
+from refcomp.spec.tensor import Data
 from refcomp.tools.cli import main
 
 SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
@@ -239,7 +240,7 @@ FAULTS = {
         "_inlined",
         lambda real: lambda members: [replace(s, body=swap_operands(s.body)) for s in real(members)],
     ),
-    "folding changed": (pipeline, "with_constants", lambda real: lambda g, ys, xs: real(g, ys, [x + 1 for x in xs])),
+    "folding changed": (packing, "_made", lambda real: lambda *args: [Data.of(x.array + 1) for x in real(*args)]),
     "memory plan": (variant, "plan_memory", lambda real: crowd_the_arena),
 }
 

@@ -44,7 +44,7 @@ def test_an_entry_serves_only_its_key_and_this_source(folder, monkeypatch):
     (second,) = set(folder.iterdir()) - {first}
     second.write_bytes(first.read_bytes())
     assert kernel_cache.load("b") is None
-    monkeypatch.setattr(kernel_cache, "_source_digest", lambda: b"edited")
+    monkeypatch.setattr(kernel_cache, "source_digest", lambda: b"edited")
     assert kernel_cache.load("a") is None
 
 

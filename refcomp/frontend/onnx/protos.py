@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -23,13 +24,15 @@ from refcomp.spec.dtypes import U8, DType
 from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.spec.tensor import Tensor, constant
 from refcomp.spec.text.source import split
+from refcomp.support.cores import usable_cores
 from refcomp.support.errors import InvalidProgram
-from refcomp.support.pages import Copier, in_memory, spilling
+from refcomp.support.pages import WORTH_A_FILE, Copier, FileView, in_memory, page_out, spilling
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 _NUMPY_NAMES = {code: onnx.helper.tensor_dtype_to_np_dtype(code).name for code in onnx.helper.get_all_tensor_dtypes()}
 STORAGE = {code: FORMATS[name] for code, name in _NUMPY_NAMES.items() if name in FORMATS}
 """The storage formats by their numbers in ONNX. An older onnx package lacks some."""
+_MOST_READERS = 4
 _T = TypeVar("_T")
 Stored = TensorProto | SparseTensorProto
 
@@ -100,7 +103,7 @@ def _contents(path: Path) -> memoryview:
     """A file's bytes, without a copy unless it is empty or a pipe."""
     with path.open("rb") as file:
         try:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(FileView(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError):
             return memoryview(file.read())
 
@@ -237,8 +240,16 @@ def external_files(source: object, folder: Path | None = None) -> set[Path]:
 def weights_of(graph: GraphProto, path: Path | None, raw: Mapping[int, memoryview]) -> dict[str, Tensor]:
     """A graph's initializers by name, as the constants that they are stored as."""
     protos = [(p.name, p) for p in graph.initializer] + [(p.values.name, p) for p in graph.sparse_initializer]
-    with spilling([math.prod(shape) * dtype.bytes for dtype, shape in map(_layout, graph.initializer)]) as copy:
-        return {name: read_tensor(proto, path, copy, raw.get(at)) for at, (name, proto) in enumerate(protos)}
+    sizes = [math.prod(shape) * dtype.bytes for dtype, shape in map(_layout, graph.initializer)]
+
+    def read(at: int) -> tuple[str, Tensor]:
+        tensor = read_tensor(protos[at][1], path, copy, raw.get(at))
+        page_out(tensor.constant.array)
+        return protos[at][0], tensor
+
+    # Copying and hashing are most of a warm start, and neither holds the interpreter's lock.
+    with spilling(sizes) as copy, ThreadPoolExecutor(min(usable_cores(), _MOST_READERS)) as threads:
+        return dict((threads.map if sum(sizes) >= WORTH_A_FILE else map)(read, range(len(protos))))
 
 
 def _unpacked(proto: Stored, data: Tensor) -> Tensor:

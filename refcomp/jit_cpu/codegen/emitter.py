@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,17 +27,11 @@ _LONGEST_PREFETCH = 1 << 12
 _NO_ALIASING = "memory(inaccessiblemem: readwrite)"  # or LLVM keeps storing a loop's accumulators
 
 
-class Kernel(NamedTuple):
-    """A func as a function of the module. It takes the frame, then the addresses of the func's parameters, of its
-    scratch buffers and of each buffer in `workspace`, and last its sizes."""
+def define_kernel(module: Module, func: ir.Func, target: CpuTarget, threaded: bool, arguments: Iterable[int]) -> str:
+    """Add a lowered func to a module, once, and return its name. `arguments` are the positions of the caller's buffers.
 
-    name: str
-    workspace: dict[Buffer, Expr]
-    """The allocations that are not on the stack, each with its byte offset in a thread's workspace."""
-
-
-def define_kernel(module: Module, func: ir.Func, target: CpuTarget, threaded: bool, arguments: Iterable[int]) -> Kernel:
-    """Add a lowered func to a module, once. `arguments` are the positions of the buffers that the caller allocates."""
+    It takes the frame, the addresses of the func's parameters, scratch buffers and `workspace`, and last its sizes.
+    """
     offsets = workspace(func, target).offsets
     buffers = [*func.params, *func.scratch, *offsets]
     # The arena and the constants are aligned, which lets a 32-bit core load two words at once (LDRD).
@@ -49,7 +42,7 @@ def define_kernel(module: Module, func: ir.Func, target: CpuTarget, threaded: bo
             kernel.params[at + 1] = kernel.params[at + 1].replace("noalias", "noalias align 8")
         kernel.run(func.body)
         module.helpers[func, aligned] = module.define("kernel", kernel.params, kernel.code, inline=False)
-    return Kernel(module.helpers[func, aligned], offsets)
+    return module.helpers[func, aligned]
 
 
 def module_text(module: Module, target: CpuTarget, entry: str) -> str:

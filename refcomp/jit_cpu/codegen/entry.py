@@ -6,17 +6,21 @@ Python handles its signals, and the next call jumps back to the head of that loo
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from itertools import count
 
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, literal
 from refcomp.jit_cpu.codegen.emitter import define_kernel, module_text
 from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout, messages
 from refcomp.jit_cpu.codegen.operations import Operations
+from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import BindSize, Branch, Loop, Plan, Slot, Step, Steps, flattened
 from refcomp.spec.dtypes import BOOL
+from refcomp.spec.ir import Func
 
 _CALL_COST = 64  # in bytes of fuel
 
@@ -42,7 +46,9 @@ def _define_tick(module: Module) -> str:
 class _Entry:
     """Writes a plan's steps. A step is known by its position among the flattened ones, counted from 1."""
 
-    def __init__(self, plan: Plan, target: CpuTarget, threaded: bool) -> None:
+    def __init__(self, plan: Plan, target: CpuTarget, threaded: bool, symbols: Mapping[Func, str]) -> None:
+        self.symbols, self.declarations = symbols, dict[str, str]()
+        self.offsets = cache(lambda func: workspace(func, target).offsets)
         self.module, self.code, self.target, self.threaded = Module(), Builder(), target, threaded
         self.apply = Operations(self.code, self.module, target)
         arguments, names = frame_layout(plan)
@@ -87,12 +93,14 @@ class _Entry:
     def call(self, step: Step, position: int) -> None:
         code, func = self.code, step.func
         given = (at for at, slot in enumerate(step.slots) if slot.space == "argument")
-        kernel = define_kernel(self.module, func, self.target, self.threaded, given)
+        name = self.symbols.get(func) or define_kernel(self.module, func, self.target, self.threaded, given)
         pointers = list(map(self.pointer, step.slots))
         sizes = {var: self.sizes.get(var.name) or Value(code.word(self.size_words[var.name])) for var in func.sizes}
-        pointers += [code.offset(self.workspace, self.apply.evaluate(at, sizes)) for at in kernel.workspace.values()]
+        pointers += [code.offset(self.workspace, self.apply.evaluate(at, sizes)) for at in self.offsets(func).values()]
         args = ["ptr %frame", *(f"ptr {pointer}" for pointer in pointers), *map(str, sizes.values())]
-        code.do(f"call void {kernel.name}({', '.join(args)})")
+        if func in self.symbols:
+            self.declarations[name] = f"declare void {name}({', '.join(arg.split()[0] for arg in args)})\n"
+        code.do(f"call void {name}({', '.join(args)})")
         if messages(func):
             self.return_if(code.pure(f"icmp ne i32 {code.word(Frame.STATUS, 'i32')}, 0"), position)
         self.tick(next(self.clock_places))
@@ -145,10 +153,10 @@ class _Entry:
                     self.code.label(f"{stem}.no")
 
 
-def emit(plan: Plan, target: CpuTarget, threaded: bool) -> str:
-    """The module for a plan. Without `threaded` it needs no thread pool."""
-    entry = _Entry(plan, target, threaded)
+def emit(plan: Plan, target: CpuTarget, threaded: bool, symbols: Mapping[Func, str] | None = None) -> str:
+    """The module for a plan. Without `threaded` it needs no thread pool. Kernels with `symbols` are only declared."""
+    entry = _Entry(plan, target, threaded, symbols or {})
     entry.run(plan.steps)
     body = "\n".join(entry.code.lines)
     text = f"define i32 @{ENTRY}(ptr %frame) noinline optnone #0 {{\nstart:\n{body}\n  ret i32 0\n}}\n"
-    return module_text(entry.module, target, text)
+    return module_text(entry.module, target, "".join([*entry.declarations.values(), text]))

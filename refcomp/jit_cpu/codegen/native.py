@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import count
@@ -21,6 +22,7 @@ from refcomp.support.locks import across_forks, compiling
 
 VERSION = llvm.llvm_version_info
 _BASELINES = {Isa.X86: "x86-64", Isa.AARCH64: "generic"}
+_BUNDLE = b"objects\n"
 _LOADS_A_JIT = 64
 """A JIT keeps about 9 KB for each library that it has ever loaded, so after this many a new one takes over."""
 _LOADS = count()
@@ -28,6 +30,7 @@ _RESIDENT: list[Library] = []
 _LLVM = across_forks(llvm.ffi.lib._lock)
 """llvmlite holds this through each call into LLVM, while other threads run Python. A finalizer may take it anywhere."""
 _TRIAL = """
+import io
 import json, sys, llvmlite.binding as llvm
 text, triple, options = json.load(sys.stdin)
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
@@ -41,6 +44,11 @@ def _machine_options(target: CpuTarget) -> dict[str, str]:
     if target.bare_metal:  # addresses from literal pools, and the scheduler that minds register pressure
         return {"cpu": target.cpu, "features": "+no-movt,+use-misched", "reloc": "static", "codemodel": "small"}
     return {"cpu": _BASELINES[target.isa], "features": features, "reloc": "pic", "codemodel": "small"}
+
+
+def fingerprint(target: CpuTarget) -> str:
+    """All but the module that decides what `compile_object` gives."""
+    return f"{VERSION} {target.triple} {_machine_options(target)}"
 
 
 def _machine(target: CpuTarget) -> llvm.TargetMachine:
@@ -108,12 +116,28 @@ def fatal_error(text: str, target: CpuTarget) -> str | None:
     return (trial.stderr.strip() or "it crashed").splitlines()[0][:200] if trial.returncode else None
 
 
+def bundle(objects: Iterable[bytes]) -> bytes:
+    """Object files that are to be loaded together, as one image."""
+    return b"".join([_BUNDLE, *(len(each).to_bytes(8) + each for each in objects)])
+
+
+def _objects(image: bytes) -> Iterator[bytes]:
+    if not image.startswith(_BUNDLE):
+        yield image
+        return
+    rest = io.BytesIO(image.removeprefix(_BUNDLE))
+    while size := int.from_bytes(rest.read(8)):
+        yield rest.read(size)
+
+
 class Library:
-    """An object file, loaded for as long as this is alive. It may call the C library."""
+    """An object file or a bundle, loaded for as long as this is alive. It may call the C library."""
 
     @compiling()
     def __init__(self, image: bytes, exports: tuple[str, ...], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for each in _objects(image):
+            builder.add_object_img(each)
         for name in exports:
             builder.export_symbol(name)
         for name, address in imports.items():
@@ -134,7 +158,7 @@ def _unload(symbols: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
 def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], store: Cache) -> llvm.ResourceTracker:
     """The addresses of what a module exports, which stays in this process for good."""
     plain = replace(host(), features=frozenset())  # a cache may be shared by machines with other features
-    image = store(f"{VERSION} {plain.triple} {text}", lambda: compile_object(text, plain))
+    image = store(f"{fingerprint(plain)} {text}", lambda: compile_object(text, plain))
     _RESIDENT.append(library := Library(image, exports, imports))
     return library.symbols
 

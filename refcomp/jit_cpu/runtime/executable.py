@@ -13,6 +13,7 @@ import numpy as np
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.entry import emit
 from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout, messages
+from refcomp.jit_cpu.codegen.objects import compile_plan
 from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin
 from refcomp.jit_cpu.runtime.pool import pool
@@ -52,12 +53,14 @@ class Compiled(backend.Executable):
         self._size_vars = variables(self._workspaces)
         self._workspace_at = lru_cache(maxsize=64)(self._measure_workspace)
         key = repr((native.VERSION, target, self.threads > 1, list(funcs), _outline(plan.steps, funcs)))
-        self.image = cache(hashlib.sha256(key.encode()).hexdigest(), lambda: native.compile_object(self.source, target))
+        make = partial(compile_plan, plan, target, self.threads > 1, cache)
+        self.image = cache(hashlib.sha256(key.encode()).hexdigest(), make)
+        """All the plan's machine code, as `native.Library` loads it."""
 
     @cached_property
     @default_floats()
     def source(self) -> str:
-        """The LLVM IR, before LLVM's own passes."""
+        """The LLVM IR, as one module and before LLVM's own passes."""
         return emit(self.plan, self.target, self.threads > 1)
 
     def _measure_workspace(self, *sizes: int | None) -> int:
