@@ -77,10 +77,63 @@ def test_a_free_dimension_is_fixed_in_a_copy_of_the_model(kind, key):
 
 
 def test_an_entry_names_the_folder_of_external_data(tmp_path):
-    (proto := model(DENSE)).graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(W, "w"))
-    onnx.save(proto, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    path = with_external_data(tmp_path)
     made = session(options({"session.model_external_initializers_file_folder_path": tmp_path}), path.read_bytes())
     assert np.array_equal(made.run(["y"], {"x": X})[0], X @ W)
+
+
+def with_external_data(folder):
+    (proto := model(DENSE)).graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(W, "w"))
+    onnx.save(proto, path := folder / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    return path
+
+
+def test_options_supply_weights_from_memory(tmp_path):
+    data, by_value, by_file = with_external_data(tmp_path).read_bytes(), options(), options()
+    by_value.add_external_initializers(["w"], [ort.OrtValue.ortvalue_from_numpy(2 * W)])
+    by_file.add_external_initializers_from_files_in_memory(["./w.bin"], [(3 * W).tobytes()], [W.nbytes])
+    for chosen, source, factor in ((by_value, data, 2), (by_value, None, 2), (by_file, data, 3)):
+        made = pickle.loads(pickle.dumps(session(chosen, source)))
+        assert np.array_equal(made.run(["y"], {"x": X})[0], factor * X @ W)
+    by_value.add_initializer("w", ort.OrtValue.ortvalue_from_numpy(W.T))
+    with pytest.raises(Error, match=r"w is tensor\(float\) of shape \[3, 2\], not"):
+        session(by_value)
+    by_file.add_external_initializers_from_files_in_memory(["w.bin"], [W.tobytes()], [W.nbytes - 4])
+    with pytest.raises(Error, match="truncated"):
+        session(by_file, data)
+
+
+@pytest.mark.parametrize("beside", ["", "weights.bin"])
+def test_the_optimized_model_stands_alone_and_onnxruntime_reads_it(tmp_path, beside):
+    (tmp_path / "old").mkdir()
+    prefix = "session.optimized_model_external_initializers_"
+    chosen = options({f"{prefix}file_name": beside, f"{prefix}min_size_in_bytes": 8})
+    chosen.optimized_model_filepath = str(saved := tmp_path / "saved.onnx")
+    chosen.add_free_dimension_override_by_name("batch", 2)
+    session(chosen, source := with_external_data(tmp_path / "old"))
+    (source.parent / "w.bin").unlink()
+    assert {path.name for path in tmp_path.iterdir()} == {"old", "saved.onnx", beside or "old"}
+    for made in (session(source=saved), pytest.importorskip("onnxruntime").InferenceSession(saved)):
+        assert made.get_inputs()[0].shape == [2, 3] and np.array_equal(made.run(["y"], {"x": X})[0], X @ W)
+
+
+@pytest.mark.parametrize(("file", "beside"), [("w.bin", ""), ("new.onnx", "w.bin"), ("new.onnx", "m.onnx")])
+def test_the_optimized_model_replaces_no_part_of_its_source(tmp_path, file, beside):
+    chosen = options({"session.optimized_model_external_initializers_file_name": beside})
+    chosen.optimized_model_filepath, source = tmp_path / file, with_external_data(tmp_path)
+    with pytest.raises(Error, match="which the model is read from"):
+        session(chosen, source)
+    assert np.array_equal(session(source=source).run(["y"], {"x": X})[0], X @ W)
+
+
+def test_options_choose_providers_and_cancel_a_load():
+    (chosen := options()).add_provider("CoreMLExecutionProvider", {})
+    with pytest.warns(match="CoreMLExecutionProvider is skipped"):
+        session(chosen, target=None)
+    assert chosen.has_providers() and not options().has_providers()
+    chosen.set_load_cancellation_flag(True)
+    with pytest.raises(Error, match="cancelled"):
+        session(chosen)
 
 
 def test_terminate_ends_a_call_at_its_start_or_between_trips():
@@ -97,8 +150,6 @@ def test_terminate_ends_a_call_at_its_start_or_between_trips():
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (lambda: session(options(enable_profiling=True)), "enable_profiling"),
-        (lambda: session(options(optimized_model_filepath="m.onnx")), "optimized_model_filepath"),
         (lambda: session(options(intra_op_threads=1)), "intra_op_threads"),
         (lambda: session(options({"session.set_denormal_as_zero": "1"})), "set_denormal_as_zero"),
         (lambda: session(providers=[("CPUExecutionProvider", {"use_tf32": 1})], target=None), "use_tf32"),
@@ -121,7 +172,10 @@ def test_a_config_within_the_model_is_not_dropped_in_silence(monkeypatch):
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda: options().add_initializer("w", W), "add_initializer"),
+        (lambda: options().add_initializer("w", W), "must be an OrtValue"),
+        (lambda: options().register_custom_ops_library("ops.so"), "register_custom_ops_library"),
+        (lambda: session(options(optimized_model_filepath=3)), "must be a path"),
+        (lambda: session(options(enable_profiling=True, profile_file_prefix="no/such/p")), "a folder that exists"),
         (lambda: options().add_free_dimension_override_by_name("batch", -1), "whole number"),
         (lambda: session(options(graph_optimization_level="none")), "must be a GraphOptimizationLevel"),
         (lambda: session(disabled_optimizers="ConvBNFusion"), "a list of names"),
@@ -153,6 +207,7 @@ def test_the_fields_are_onnxruntimes_and_those_that_only_tune_it_pass_in_silence
     for kind in ("SessionOptions", "RunOptions"):
         ours, theirs = getattr(ort, kind)(), getattr(onnxruntime, kind)()
         fields = {name: x for name in dir(theirs) if name[0] != "_" and not callable(x := getattr(theirs, name))}
+        assert not [name for name in dir(theirs) if name[0] != "_" and not hasattr(ours, name)]
         assert {name: getattr(ours, name) for name in fields} == {n: getattr(x, "value", x) for n, x in fields.items()}
     with warnings.catch_warnings(action="error"):
         chosen = options({"session.intra_op.allow_spinning": "0"}, enable_mem_pattern=False, log_severity_level=3)

@@ -11,8 +11,10 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from refcomp.compat.onnxruntime.environment import why_unavailable
 from refcomp.compat.onnxruntime.options import target_with
-from refcomp.compat.onnxruntime.session import InferenceSession, Output, why_unavailable
+from refcomp.compat.onnxruntime.session import InferenceSession
+from refcomp.compat.onnxruntime.values import Output
 from refcomp.spec.dtypes import as_dtype
 from refcomp.support.errors import Error
 from refcomp.support.signatures import check_arguments

@@ -4,56 +4,69 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
-from types import SimpleNamespace
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import onnx
 
+from refcomp.compat.onnxruntime.binding import IOBinding
+from refcomp.compat.onnxruntime.environment import TARGETS, why_unavailable, without_effect
+from refcomp.compat.onnxruntime.model_file import save_model
 from refcomp.compat.onnxruntime.options import (
     DATA_FOLDER,
     NO_CPU,
+    NO_WAIT,
     SessionOptions,
     against_rewrites,
     check_run_options,
     checked_options,
     target_with,
 )
+from refcomp.compat.onnxruntime.profiling import Trace
+from refcomp.compat.onnxruntime.values import HOST, OrtDevice, OrtValue, Output, require_value
 from refcomp.driver import build
 from refcomp.driver.backends import find_target
 from refcomp.frontend.onnx.model import Model
-from refcomp.frontend.onnx.protos import Port
+from refcomp.frontend.onnx.protos import Port, external_files
+from refcomp.jit_cuda.target import cupy
+from refcomp.runtime.variant import Timing
 from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import Error, TargetError
 from refcomp.support.signatures import check_arguments
 
 Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
 ProviderOptions = Sequence[Mapping[str, object]] | None
-Output = np.ndarray | list[np.ndarray] | None
-"""A tensor, a sequence, or an optional that is empty."""
-
-_TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu"}
 
 
-def set_default_logger_severity(level: int) -> None:
-    """Accepted, and without effect: refcomp writes no log."""
+@dataclass
+class ModelMetadata:
+    """What a model says about itself."""
+
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
-def why_unavailable(target: str) -> str | None:
-    """Why a target cannot run on this machine, or None if it can."""
-    backend, found = find_target(target)
-    return backend.unavailable(found)
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """The threads of `run_async`. A forked child has none of its parent's."""
+    return ThreadPoolExecutor(thread_name_prefix="refcomp-run_async")
 
 
-def get_available_providers() -> list[str]:
-    """The providers that can run on this machine."""
-    return [provider for provider, target in _TARGETS.items() if not why_unavailable(target)]
-
-
-def get_device() -> str:
-    """The name "GPU" if one can be used, and otherwise "CPU"."""
-    return "CPU" if why_unavailable("cuda") else "GPU"
+def _stop_if_asked(options: object) -> None:
+    if getattr(options, "terminate", False):
+        raise Error("the call was ended, since its RunOptions have terminate set")
 
 
 def _target_of(providers: Providers, provider_options: ProviderOptions) -> str:
@@ -68,7 +81,7 @@ def _target_of(providers: Providers, provider_options: ProviderOptions) -> str:
         name, own = item if isinstance(item, tuple) and len(item) == 2 else (item, {})
         if not isinstance(options, Mapping) or not isinstance(own, Mapping):
             raise Error("provider_options must be a list with a dict for each provider")
-        target = _TARGETS.get(str(name), "")
+        target = TARGETS.get(str(name), "")
         if not (reason := why_unavailable(target) if target else "refcomp has no such provider"):
             return target_with(target, {**options, **own})
         warnings.warn(f"{name} is skipped: {reason}", stacklevel=4)
@@ -110,21 +123,40 @@ class InferenceSession:
         options = checked_options(self._options)
         if (as_written := against_rewrites(options, disabled_optimizers)) and fast_math:
             raise Error(f"{as_written} forbids rewrites that fast_math=True asks for; choose one")
-        self._model = Model(path_or_bytes, options.entries.get(DATA_FOLDER, ""), options.fix_dimensions)
+        self._trace = Trace(os.fspath(options.profile_file_prefix)) if options.enable_profiling else None
+        # Optimum reads this name, to find the files beside the model.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        folder = options.entries.get(DATA_FOLDER, "")
+        with self._span("model_loading_uri" if self._model_path else "model_loading_array"):
+            self._model = Model(path_or_bytes, folder, options.fix_dimensions, options.supplied)
         metadata = self.get_modelmeta().custom_metadata_map
         if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and "ort_config" in metadata:
             warnings.warn("refcomp does not support ORT_LOAD_CONFIG_FROM_MODEL; give SessionOptions", stacklevel=3)
         threads = options.intra_op_num_threads or None if threads is None else threads
         self._settings = threads, bool(as_written) or strict, check, work_dir, fast_math
         self._needs_gpu = options.entries.get(NO_CPU) == "1"
-        self._build(_target_of(providers, provider_options) if target is None else target)
+        providers = options.added_providers() if providers is None else providers
+        options.stop_if_cancelled()
+        with self._span("session_initialization"):
+            self._build(_target_of(providers, provider_options) if target is None else target)
+        options.stop_if_cancelled()
+        if options.optimized_model_filepath:
+            save_model(self._model, options, partial(external_files, path_or_bytes, Path(folder)))
+        if self._trace:
+            weakref.finalize(self, self._trace.end)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_trace": None}  # a copy would write the same file
+
+    def _span(self, name: str, provider: str = "") -> AbstractContextManager[list[Timing] | None]:
+        return self._trace.span(name, provider) if self._trace else nullcontext()
 
     def _build(self, target: str) -> None:
         if reason := why_unavailable(target):
             raise TargetError(f"cannot run on {target}: {reason}")
         if not (on_gpu := find_target(target)[1].name == "cuda") and self._needs_gpu:
             raise TargetError(f"the model would run on {target}, which {NO_CPU} forbids")
-        self.kernel, self._on_gpu = build(self._model, target, *self._settings), on_gpu
+        self.kernel, self.device = build(self._model, target, *self._settings), OrtDevice(on_gpu)
 
     @check_arguments
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
@@ -135,29 +167,111 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, object], run_options: object = None
     ) -> list[Output]:
         """The outputs that are named, or all of them. Several threads may call this at once."""
+        outputs = self._call(self._wanted(output_names, input_feed), input_feed, options=run_options)
+        if self.device.on_gpu and any(isinstance(x, OrtValue) for x in input_feed.values()):
+            return [OrtValue(y).on(HOST) for y in outputs]
+        return outputs
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: object = None,
+    ) -> list[OrtValue]:
+        """As `run`, from OrtValues to OrtValues. Those that it gives are on the host, as in onnxruntime."""
+        wanted = self._wanted(output_names, input_dict_ort_values)
+        feeds = {name: require_value(f"the input {name}", x) for name, x in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.run(wanted, feeds, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        """A new, empty binding for this session."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        """Compute the bound outputs. It waits for the GPU, unless an entry of `run_options` says not to."""
+        if not isinstance(iobinding, IOBinding) or iobinding.session is not self:
+            raise Error("run_with_iobinding takes an IOBinding from this session's io_binding()")
+        iobinding.fill(partial(self._call, options=run_options))
+        if self.device.on_gpu and getattr(run_options, "entries", {}).get(NO_WAIT) != "1":
+            cupy().cuda.get_current_stream().synchronize()
+
+    @check_arguments
+    def run_async(
+        self,
+        output_names: object,
+        input_feed: Mapping[str, object],
+        callback: Callable[[list[Output], object, str], object],
+        user_data: object,
+        run_options: object = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(outputs, user_data, error)`. Success is the error ""."""
+        wanted, feeds = self._wanted(output_names, input_feed), dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(wanted, feeds, run_options), ""
+            except Exception as error:  # only the callback can be told
+                outputs, message = [], str(error) or type(error).__name__
+            callback(outputs, user_data, message)
+
+        _workers(os.getpid()).submit(work).add_done_callback(Future.result)  # which logs what the callback raised
+
+    def _wanted(self, output_names: object, feeds: object) -> tuple[str, ...]:
+        """The names that a call asks for, or none for all."""
         names = self._model.output_names
+        if output_names is None and type(feeds) is dict:
+            return ()
         if isinstance(output_names, str | Mapping) or not isinstance(output_names, Collection | None):
             raise Error("run takes a list of output names or None, and then a dict of inputs")
         wanted = () if output_names is None else tuple(output_names)
         if unknown := [str(name) for name in wanted if not isinstance(name, str) or name not in names]:
             raise Error(f"the model has no output {', '.join(unknown)}; its outputs are {', '.join(names)}")
-        if not isinstance(input_feed, Mapping):
-            raise Error(f"the inputs must be a dict from names to arrays, not {type(input_feed).__name__}")
-        outputs = self.kernel.run(input_feed) if run_options is None else self._run_with(run_options, input_feed)
-        return [outputs[names.index(name)] for name in wanted] if wanted else outputs
+        if not isinstance(feeds, Mapping):
+            raise Error(f"the inputs must be a dict from names to arrays, not {type(feeds).__name__}")
+        return wanted
 
-    def _run_with(self, options: object, feeds: Mapping[str, object]) -> list[Output]:
-        def stop_if_asked() -> None:
-            if getattr(options, "terminate", False):
-                raise Error("the call was ended, since its RunOptions have terminate set")
+    def _unwrapped(self, value: object) -> object:
+        if isinstance(value, OrtValue):
+            return value.contents if self.device.on_gpu else value.on(HOST)
+        return value
 
-        check_run_options(options)
-        stop_if_asked()
-        outer = CHECKPOINT.set(stop_if_asked)
-        try:
-            return self.kernel.run(feeds)
-        finally:
-            CHECKPOINT.reset(outer)
+    def _call(
+        self,
+        wanted: Sequence[str],
+        feeds: Mapping[str, object],
+        into: Mapping[str, np.ndarray] = MappingProxyType({}),
+        options: object = None,
+    ) -> list[Output]:
+        if OrtValue in map(type, feeds.values()):
+            feeds = {name: self._unwrapped(value) for name, value in feeds.items()}
+        if options is None and self._trace is None:
+            outputs = self.kernel.run(feeds, into=into)
+        else:
+            with ExitStack() as stack:
+                if options is not None:
+                    check_run_options(options)
+                    _stop_if_asked(options)
+                    stack.callback(CHECKPOINT.reset, CHECKPOINT.set(partial(_stop_if_asked, options)))
+                timings = stack.enter_context(self._span("model_run", self.get_providers()[0]))
+                outputs = self.kernel.run(feeds, timings=timings, into=into)
+        return [outputs[self._model.output_names.index(name)] for name in wanted] if wanted else outputs
+
+    def end_profiling(self) -> str:
+        """Write the profile and give the name of its file, or "" if the session is not profiling."""
+        return self._trace.end() if self._trace else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        """When profiling began, by `time.time_ns`, or 0."""
+        return self._trace.start_ns if self._trace else 0
+
+    create_ortvalue_from_shape_and_type = OrtValue.ortvalue_from_shape_and_type
+    # No call is tried again on another provider, and refcomp keeps its own CUDA graphs and tuning records.
+    disable_fallback = enable_fallback = release_captured_graph = without_effect
+    set_ep_dynamic_options = set_tuning_results = without_effect
+
+    def get_tuning_results(self) -> list[object]:
+        """None: see `refcomp.tune`."""
+        return []
 
     def get_inputs(self) -> list[Port]:
         """The name, type and shape of each input."""
@@ -173,23 +287,20 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The provider in use, and the CPU's."""
-        return [name for name, target in _TARGETS.items() if self._on_gpu or target == "cpu"]
+        return [name for name, target in TARGETS.items() if self.device.on_gpu or target == "cpu"]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """An empty dict for each provider."""
-        return {provider: {} for provider in self.get_providers()}
-
-    def disable_fallback(self) -> None:
-        """Accepted, and without effect: a call that fails is never tried again on another provider."""
+        """A dict for each provider. The GPU's has its `device_id`."""
+        return {name: {"device_id": "0"} if TARGETS[name] == "cuda" else {} for name in self.get_providers()}
 
     def get_session_options(self) -> object:
         """The options that the session was given."""
         return self._options
 
-    def get_modelmeta(self) -> SimpleNamespace:
+    def get_modelmeta(self) -> ModelMetadata:
         """What the model says about itself."""
         proto = self._model.proto
-        return SimpleNamespace(
+        return ModelMetadata(
             producer_name=proto.producer_name,
             graph_name=proto.graph.name,
             graph_description=proto.graph.doc_string,

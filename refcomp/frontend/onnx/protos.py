@@ -166,6 +166,12 @@ def _layout(proto: TensorProto) -> tuple[DType, tuple[int, ...]]:
     return dtype_of(proto.data_type), tuple(proto.dims)
 
 
+def stored_bytes(proto: TensorProto) -> int:
+    """The size of a tensor's raw data."""
+    dtype, shape = _layout(proto)
+    return math.prod(shape) * dtype.bytes
+
+
 def _external(proto: TensorProto, path: Path | None) -> np.ndarray:
     info = external_data_helper.ExternalDataInfo(proto)
     if path is None:
@@ -240,7 +246,7 @@ def external_files(source: object, folder: Path | None = None) -> set[Path]:
 def weights_of(graph: GraphProto, path: Path | None, raw: Mapping[int, memoryview]) -> dict[str, Tensor]:
     """A graph's initializers by name, as the constants that they are stored as."""
     protos = [(p.name, p) for p in graph.initializer] + [(p.values.name, p) for p in graph.sparse_initializer]
-    sizes = [math.prod(shape) * dtype.bytes for dtype, shape in map(_layout, graph.initializer)]
+    sizes = list(map(stored_bytes, graph.initializer))
 
     def read(at: int) -> tuple[str, Tensor]:
         tensor = read_tensor(protos[at][1], path, copy, raw.get(at))

@@ -1,0 +1,138 @@
+"""onnxruntime's `IOBinding`: a session's inputs, and the memory that its outputs are written to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refcomp.compat.onnxruntime.values import HOST, OrtDevice, OrtValue, Output, require_value
+from refcomp.frontend.onnx.protos import Port
+from refcomp.jit_cuda.target import cupy
+from refcomp.support.errors import Error
+
+
+class _Session(Protocol):
+    device: OrtDevice
+
+    def get_inputs(self) -> list[Port]: ...
+    def get_outputs(self) -> list[Port]: ...
+    def get_overridable_initializers(self) -> list[Port]: ...
+
+
+Call = Callable[[Sequence[str], Mapping[str, object], Mapping[str, np.ndarray]], Sequence[Output]]
+"""Gives the named outputs for some feeds, in the offered arrays where it can."""
+
+
+@dataclass
+class _Place:
+    """Where an output goes. Memory that is not `fixed` by the caller is replaced when the output's shape changes."""
+
+    device: OrtDevice
+    value: OrtValue
+    fixed: bool
+
+    def store(self, name: str, result: Output) -> None:
+        if result is self.value.contents:
+            return
+        made = OrtValue(result)
+        if made.is_tensor() and self.value.is_tensor() and _described(made) == _described(self.value):
+            self.value.update_inplace(made)
+        elif self.fixed:
+            raise Error(f"the output {name} is {_described(made)}, but it is bound to {_described(self.value)}")
+        else:
+            self.value = OrtValue(made.on(self.device))
+
+
+def _described(value: OrtValue) -> str:
+    return f"{value.tensor.dtype} of shape {value.tensor.shape}" if value.is_tensor() else "no tensor"
+
+
+def _known(name: str, side: str, names: Sequence[str]) -> str:
+    if not isinstance(name, str) or name not in names:
+        raise Error(f"the model has no {side} {name}; its {side}s are {', '.join(names)}")
+    return name
+
+
+class IOBinding:
+    """Bindings last until they are replaced or cleared. An output may share memory with inputs."""
+
+    def __init__(self, session: _Session) -> None:
+        self.session = session
+        self._input_names = [port.name for port in (*session.get_inputs(), *session.get_overridable_initializers())]
+        self._output_names = [port.name for port in session.get_outputs()]
+        self._inputs: dict[str, object] = {}
+        self._outputs: dict[str, _Place] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
+        """Bind what `run` would take. A call reads an array as it then is."""
+        self._inputs[_known(name, "input", self._input_names)] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, require_value("an input", ortvalue))
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: DTypeLike | int,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        device = OrtDevice.make(device_type, device_id)
+        self.bind_cpu_input(name, OrtValue.at_address(device, element_type, shape, buffer_ptr))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: DTypeLike | int | None = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Bind to the memory at `buffer_ptr`, or without one to memory that the next call allocates on the device."""
+        device = OrtDevice.make(device_type, device_id)
+        if buffer_ptr is None:
+            self._outputs[_known(name, "output", self._output_names)] = _Place(device, OrtValue(None), False)
+        elif element_type is None or shape is None:
+            raise Error("an output that is bound to a buffer_ptr needs its element_type and shape")
+        else:
+            self.bind_ortvalue_output(name, OrtValue.at_address(device, element_type, shape, buffer_ptr))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        device = OrtDevice(require_value("an output", ortvalue).device_name() == "cuda")
+        self._outputs[_known(name, "output", self._output_names)] = _Place(device, ortvalue, True)
+
+    def fill(self, call: Call) -> None:
+        """Make a call on the bound inputs, and leave each output where it is bound."""
+        if not (outputs := self._outputs):
+            raise Error("no output is bound; call bind_output first")
+        here = self.session.device
+        into = {name: y.value.tensor for name, y in outputs.items() if y.value.is_tensor() and y.device == here}
+        for (name, output), result in zip(outputs.items(), call(list(outputs), self._inputs, into), strict=True):
+            output.store(name, result)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """The outputs, in the order in which they were first bound."""
+        return [output.value for output in self._outputs.values()]
+
+    def copy_outputs_to_cpu(self) -> list[Output]:
+        return [OrtValue(value.on(HOST)).mapped(np.copy) for value in self.get_outputs()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+
+    def synchronize_inputs(self) -> None:
+        """Wait for all that any library has queued on the GPU."""
+        if self.session.device.on_gpu:
+            cupy().cuda.Device().synchronize()
+
+    synchronize_outputs = synchronize_inputs
