@@ -101,8 +101,13 @@ def split(
 
 @condition("loops that run when a reduction is empty", "Take decompose_reduction first, or fuse the two kinds apart.")
 def kept_empty_cases(before: Func, after: Func, loops: Sequence[For]) -> str | None:
-    """A reduce loop that may have no terms is not fused with one that picks the element: the init must still run."""
+    """A reduce loop that may have no terms is not fused with one that picks the element: the init must still run.
+
+    Nor may a spatial loop that can be empty vanish into a reduce loop: the init would run for no element.
+    """
     kept = {case.block.name: case.empty for case in empty_cases(after)}
+    for name in kept.keys() - {case.block.name for case in empty_cases(before)}:
+        return f'Block "{name}" has no elements where {kept[name]}.'
     for case in empty_cases(before):
         if len({loop.var in case.summed for loop in loops}) > 1 and kept.get(case.block.name) != case.empty:
             return f'Block "{case.block.name}" has no terms where {case.empty}.'
