@@ -35,7 +35,7 @@ class CpuBackend(Backend):
     def rewrites(self, target: Target) -> dict[str, dict[str, object]]:
         with lazy_import():
             from refcomp.jit_cpu.rules.winograd import tile_for
-        cpu, wanted = _cpu(target), dict[str, dict[str, object]](batch_norm={}, factors={})
+        cpu, wanted = _cpu(target), dict[str, dict[str, object]](batch_norm={}, factors={}, phases={})
         if cpu.features & {"avx512vnni", "avxvnni"}:  # the types and the depth that each dot product takes
             wanted["qdq"] = {"activations": U8, "channels": 4}
         elif cpu.features & {"sse2", "dotprod", "dsp"}:

@@ -240,6 +240,11 @@ class SlidingWindow:
         return product(self.kernel) if counted is ones else self.total("count", counted)
 
 
+def _channel(output: Scalar, each: Dim, depth: Dim, within: Scalar) -> Scalar:
+    """An input channel of an output's group, where a group has `each` outputs and `depth` inputs."""
+    return (output if is_one(each) else output // each) * depth + within
+
+
 @operator
 def conv(
     x: Tensor,
@@ -260,8 +265,7 @@ def conv(
     offsets, c = reduce_axes(kernel, "r"), te.reduce_axis((0, depth), "c")
 
     def element(*at: Scalar) -> Reduction:
-        each = outputs // groups
-        channel = c if groups == 1 else (at[-1] if is_one(each) else at[-1] // each) * depth + c
+        channel = c if groups == 1 else _channel(at[-1], outputs // groups, depth, c)
         value = padded[(at[0], *window.place(at, offsets), channel)]
         return te.dot(widen(value), widen(weight[(*offsets, c, at[-1])]), [*offsets, c])
 
@@ -297,17 +301,37 @@ def overlap_add(
     rank, y = len(space), wide(patches)
     fits = y.ndim == 2 * rank + 2 and (y.dtype.is_int or y.dtype.is_float)
     require(fits, "overlap_add.1", f"{patches} is not numbers with {rank} axes of places and of a kernel")
-    places, offsets = y.shape[1 : rank + 1], reduce_axes(y.shape[rank + 1 : -1], "r")
-    strides, pads, dilations = _steps(y.shape[rank + 1 : -1], rank, strides, pads, dilations)
+    places, kernel = y.shape[1 : rank + 1], y.shape[rank + 1 : -1]
+    strides, pads, dilations = _steps(kernel, rank, strides, pads, dilations)
+    # Each pixel gathers from the windows that cover it. Without dilation, those are at every `stride`th offset.
+    leaps = [stride if dilation == 1 else 1 for stride, dilation in zip(strides, dilations, strict=True)]
+    taps = reduce_axes(map(ceil_div, kernel, leaps), "r")
+
+    def window(axis: int, pixel: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """Along one axis: the place of a tap's window, the pixel's offset in that, and whether there is such a one."""
+        stride, n, size, i = strides[axis], places[axis], kernel[axis], pixel + pads[axis][0]
+        if dilations[axis] == 1:
+            place, offset = i // stride - taps[axis], i % stride + taps[axis] * stride
+            hits = offset < size
+        else:
+            start, offset = i - taps[axis] * dilations[axis], taps[axis] + 0
+            place, hits = start // stride, start % stride == 0
+        return clamped(place, n), te.min(offset, size - 1), hits & (place >= 0) & (place < n)
 
     def element(*at: Scalar) -> Reduction:
-        # Each pixel gathers from the windows that cover it: those that would start at a multiple of the stride.
-        starts = [i + before - r * d for i, (before, _), r, d in zip(at[1:-1], pads, offsets, dilations, strict=True)]
-        axes = list(zip(starts, strides, places, strict=True))
-        value = y[(at[0], *(clamped(start // stride, n) for start, stride, n in axes), *offsets, at[-1])]
-        return te.sum(value, offsets, te.all(*((i >= 0) & (i < n * step) & (i % step == 0) for i, step, n in axes)))
+        found = [window(axis, pixel) for axis, pixel in enumerate(at[1:-1])]
+        value = y[(at[0], *(place for place, _, _ in found), *(offset for _, offset, _ in found), at[-1])]
+        return te.sum(value, taps, te.all(*(hits for _, _, hits in found)))
 
     return te.compute((y.shape[0], *space, y.shape[-1]), element, "overlap_add").astype(patches.dtype)
+
+
+def transposed_filters(weight: Tensor, groups: int) -> Tensor:
+    """The weights of `conv_transpose` with the axes of `conv`'s: (*kernel, channels / groups, outputs)."""
+    *kernel, each, channels = weight.shape
+    depth, rank = channels // groups, len(kernel)
+    grouped = transpose(reshape(weight, (*kernel, each, groups, depth)), (*range(rank), rank + 2, rank + 1, rank))
+    return reshape(grouped, (*kernel, depth, groups * each))
 
 
 @operator
@@ -326,15 +350,20 @@ def conv_transpose(
     fits = groups > 0 and x.shape[-1] == channels and channels % groups == 0 and x.dtype is weight.dtype
     require(fits, "conv_transpose.1", f"{x} and {weight} do not have one dtype and {groups} groups of channels")
     # col2im: a 1x1 convolution turns each pixel into a patch, and the patches are added where they overlap.
-    size, depth = product(kernel), channels // groups
-    matrix = transpose(reshape(weight, (size * each, groups, depth)))
-    matrix = reshape(matrix, (*[1] * len(kernel), depth, groups * size * each))
-    patches = conv(x, matrix, groups=groups, dtype=wide(x.astype(dtype or x.dtype)).dtype)
-    if groups > 1:
-        patches = moveaxis(reshape(patches, (*x.shape[:-1], groups, size, each)), -3, -2)
+    filters, total = transposed_filters(weight, groups), wide(x.astype(dtype or x.dtype)).dtype
+    if groups == 1:
+        matrix = reshape(moveaxis(filters, -2, 0), (*[1] * len(kernel), channels, product(kernel) * each))
+        patches = reshape(conv(x, matrix, dtype=total), (*x.shape[:-1], *kernel, each))
+    else:  # as a convolution, its outputs would lie group by group, and the patches would need a transpose
+        widen, c, cut = _factors("conv", x, weight, total), te.reduce_axis((0, filters.shape[-2]), "c"), x.ndim - 1
+
+        def element(*at: Scalar) -> Reduction:
+            value = x[(*at[:cut], _channel(at[-1], each, filters.shape[-2], c))]
+            return te.dot(widen(value), widen(filters[(*at[cut:-1], c, at[-1])]), c)
+
+        patches = te.compute((*x.shape[:-1], *kernel, groups * each), element, "patches")
     axes = zip(x.shape[1:-1], kernel, strides, dilations, pads, strict=True)
     space = [(n - 1) * stride + (width - 1) * dilation + 1 - sum(ends) for n, width, stride, dilation, ends in axes]
-    patches = reshape(patches, (*x.shape[:-1], *kernel, groups * each))
     return overlap_add(patches, space, strides, pads, dilations).astype(dtype or x.dtype)
 
 

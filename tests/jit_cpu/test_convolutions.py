@@ -123,3 +123,39 @@ def test_channels_stay_last_through_slices_and_resizes():
     after, (image,) = carry_layouts(graph), random(x.shape)
     assert "transpose" not in [node.callee for node in after.nodes]
     assert refcomp.build(after, "interp")(image).tobytes() == refcomp.build(graph, "interp")(image).tobytes()
+
+
+@pytest.mark.parametrize(("depth", "each", "taps"), [(24, 20, 9), (48, 16, 112)])
+def test_each_group_gets_panels_of_its_own(depth, each, taps):
+    signal, weight = random((1, taps + 20, 3 * depth), (taps, depth, 3 * each))
+    x = te.placeholder((1, te.var("length", bound=256) + taps, 3 * depth), "float32", "x")
+    kernel = refcomp.build(Graph.of(x, ops.conv(x, weight, groups=3)), "cpu")
+    seen = np.lib.stride_tricks.sliding_window_view(signal[0].astype(np.float64), taps, 0).reshape(-1, 3, depth, taps)
+    want = np.einsum("tgcr,rcgo->tgo", seen, weight.reshape(taps, depth, 3, each)).reshape(1, -1, 3 * each)
+    assert_close(kernel(signal), want)
+    assert "x1 packed" in kernel.report and taken(kernel.report) <= {"contraction", "window"}
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation", "groups", "ends"),
+    [(8, 4, 1, 1, (2, 2)), (5, 3, 1, 2, (4, -2)), (2, 5, 1, 6, (0, 1)), (3, 2, 2, 1, (1, 0))],
+)
+def test_a_transposed_convolution_serves_every_length(size, stride, dilation, groups, ends):
+    signal, weight = random((1, 23, 6), (size, 9, 6))
+    x = te.placeholder((1, te.var("length", bound=32) + 2, 6), "float32", "x")
+    kernel = refcomp.build(Graph.of(x, ops.conv_transpose(x, weight, [stride], [ends], [dilation], groups)), "cpu")
+    for n in (23, 4):
+        span = (n - 1) * stride + (size - 1) * dilation + 1
+        whole = np.zeros((span + 2, groups, 9))
+        for at, tap in np.ndindex(n, size):
+            terms = (signal[0, at].astype(np.float64) * weight[tap]).reshape(9, groups, -1)
+            whole[at * stride + tap * dilation] += terms.sum(-1).T
+        assert_close(kernel(signal[:, :n]), whole[ends[0] : span - ends[1]].reshape(1, -1, groups * 9))
+    assert kernel.compiled == 1 and ("rewrite phases" in kernel.report) == (size == 8)
+
+
+@pytest.mark.parametrize("shape", [(9, 31, 37), (1, 17, 1024)])
+def test_a_large_transpose_goes_in_strips_of_tiles(shape):
+    (image,) = random(shape)
+    x = te.placeholder(shape, "float32", "x")
+    assert np.array_equal(refcomp.build(Graph.of(x, ops.moveaxis(x, -1, 0)), "cpu")(image), np.moveaxis(image, -1, 0))

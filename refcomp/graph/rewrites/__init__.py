@@ -13,7 +13,7 @@ from functools import partial
 from refcomp import ops
 from refcomp.graph.checks import replay, subgraphs
 from refcomp.graph.matching import Site, producer
-from refcomp.graph.rewrites import attention, batch_norm, factors, qdq, winograd
+from refcomp.graph.rewrites import attention, batch_norm, factors, phases, qdq, winograd
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
@@ -22,6 +22,7 @@ REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
     "batch_norm": batch_norm.rewrite,
     "attention": attention.rewrite,
     "factors": factors.rewrite,
+    "phases": phases.rewrite,
     "winograd": winograd.rewrite,
 }
 """The closed list, in the order in which they are tried."""

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from refcomp.jit_cpu.target import CpuTarget
+from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget
 from refcomp.schedule.library import Options, Stage, is_fixed, most
 from refcomp.schedule.library.contractions import as_contraction
-from refcomp.schedule.library.patterns import indexed_by
+from refcomp.schedule.library.patterns import axis_of, indexed_by
 from refcomp.spec import elementary
+from refcomp.spec.affine import quotient_or_remainder, simplify
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import Load, Op, variables
+from refcomp.spec.expr import Const, Load, Op, variables
 from refcomp.spec.ir import For, Store
 from refcomp.spec.node import find
 
@@ -58,6 +59,21 @@ def operations(stage: Stage | None) -> int:
 def aliases_in_l1(stage: Stage, load: Load, loop: For) -> bool:
     """Whether the elements that a load reads along a loop all fall in one set of L1."""
     return (stage.stride(load, loop) or 1) * load.dtype.bytes % PAGE == 0
+
+
+def groups(stage: Stage) -> dict[For, int]:
+    """The output loops that an index divides evenly, as a grouped convolution's channels, and each one's divisor."""
+    divisors = dict(filter(None, (quotient_or_remainder(node, "floordiv") for node in find(stage.loads, Op))))
+    divided = {loop: divisors[loop.var] for loop in stage.spatial if loop.var in divisors and is_fixed(loop)}
+    return {loop: each for loop, each in divided.items() if most(loop) % each == 0}
+
+
+def in_groups(stage: Stage, load: Load, loop: For) -> bool:
+    """Whether a loop shares a whole axis of a load with the loop over groups, as in `W[c, group * each + loop]`."""
+    axis, others = axis_of(load, loop), [other for other in stage.spatial if other.var != loop.var]
+    index, extent = simplify(load.indices[axis], {}), load.buffer.shape[axis]
+    whole = (other for other in others if is_fixed(loop, other) and extent == Const(most(other) * most(loop)))
+    return any(index == simplify(other.var * most(loop) + loop.var, {}) for other in whole)
 
 
 def contiguous_tail(stage: Stage, loops: Sequence[For]) -> list[For]:
@@ -121,7 +137,9 @@ def tilings(stage: Stage, target: CpuTarget, options: Options) -> list[Tiling]:
 def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Options) -> float | None:
     """The cycles in each call of packing an operand along a loop, or None where that is impossible or would not pay."""
     places = [index for index in load.indices if loop.var in variables(index)]
-    if not target.has_caches or places != [loop.var] or len(variables(load)) > len(load.indices):
+    grouped = len(places) == 1 and in_groups(stage, load, loop)
+    plain = (grouped or places == [loop.var]) and len(variables(load)) <= len(load.indices) + grouped
+    if not target.has_caches or not plain:
         return None  # a window, as in X[i + r], has no panels
     elements, scattered = trips(*indexed_by(load, stage.loops)), stage.stride(load, loop) != 1
     ragged = not is_fixed(loop)  # only a padded copy lets such a tile stay in registers
@@ -131,6 +149,12 @@ def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Op
         return 0
     cycles = elements / lanes(stage, target) * (access_cost(stage, load, loop, target) / 2 + 1)
     return cycles if trips(*stage.loops) > elements * (4 if scattered or ragged else 16) else None  # enough reuse
+
+
+def _takes_a_line_each(stage: Stage, load: Load, down: For | None) -> bool:
+    """Whether no two rows or terms of a tile find their elements in one cache line, as with channels first."""
+    strides = [stage.stride(load, loop) for loop in (down, *stage.reduce) if loop and most(loop) > 1]
+    return all(stride and abs(stride) * load.dtype.bytes >= CACHE_LINE for stride in strides)
 
 
 def _cover(loop: For | None, total: int, size: int) -> list[tuple[float, int]]:
@@ -151,6 +175,9 @@ def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, opt
             packings[load] = _packing(stage, load, down, target, options)
     packed = {load: cycles for load, cycles in packings.items() if cycles is not None}
     costs = {load: 1 if load in packed else access_cost(stage, load, across, target) for load in stage.loads}
+    for load in tall if target.has_caches else ():
+        if load not in packed and load not in vectors and _takes_a_line_each(stage, load, down):
+            costs[load] *= 3
     work = 1 if as_contraction(stage) else operations(stage) or 1
     finish = access_cost(stage, stage.store, across, target)
     width, steps = lanes(stage, target), trips(*stage.reduce)

@@ -7,18 +7,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY
-from refcomp.jit_cpu.rules.costs import Tiling, lanes, tilings, trips
+from refcomp.jit_cpu.rules.costs import Tiling, groups, in_groups, lanes, tilings, trips
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget
+from refcomp.ops.base import put
 from refcomp.schedule.library import Cursor, Direct, Handle, Options, Schedule, Stage, is_fixed, most, require, steps
 from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import axis_of, indexed_by
 from refcomp.spec.addresses import footprint
-from refcomp.spec.affine import interval, quotient_or_remainder
-from refcomp.spec.expr import Buffer, Load, Op, variables
+from refcomp.spec.affine import interval
+from refcomp.spec.expr import Buffer, Load, variables
 from refcomp.spec.ir import For
-from refcomp.spec.node import find
 from refcomp.support.errors import ScheduleError
 
 RUN = 2048
@@ -55,10 +55,8 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
 
 def _split_groups(cursor: Cursor) -> None:
     """Split a loop that an index divides, as a grouped convolution's channels, so that each access is linear."""
-    divisors = dict(filter(None, (quotient_or_remainder(node, "floordiv") for node in find(cursor.stage.loads, Op))))
-    for loop in cursor.stage.spatial:
-        if loop.var in divisors and is_fixed(loop) and most(loop) % divisors[loop.var] == 0:
-            cursor.split(loop, divisors[loop.var])
+    for loop, each in groups(cursor.stage).items():
+        cursor.split(loop, each)
 
 
 class BlockedGemm(Direct):
@@ -193,7 +191,15 @@ class BlockedGemm(Direct):
         axis, block = axis_of(load, along), sch.cache_read(self.block, load.buffer.name, "global", [self.block])
         if is_shared and self.padding:
             sch.compute_inline(self.padding)
-        home = self.packing_loops if is_shared and len(reads) == 1 and not is_constant else []
+        indices, grouped = list(load.indices), in_groups(self.stage, load, along)
+        if grouped:  # each group gets an axis, and so panels, of its own
+            each = most(along)
+            sch.transform_layout(block, ("write", 0), lambda *at: put(at, axis, at[axis] // each, at[axis] % each))
+            copy = Cursor(sch, block)
+            copy.split(next(x for x in copy.stage.loops if x.var in variables(copy.stage.store.indices[axis])), each)
+            indices[axis : axis + 1] = indices[axis], along.var
+            axis += 1
+        home = self.packing_loops if is_shared and len(reads) == 1 and not (is_constant or grouped) else []
         if home:
             sch.compute_at(block, home[-1])
         copy = Cursor(sch, block)
@@ -205,7 +211,7 @@ class BlockedGemm(Direct):
             sch.reorder(*loops)
         # The panels lie in the order of use: the batch's axes, the panel, the terms' axes, the place in the panel.
         batch = {loop.var for loop in self.batch}
-        ranks = [1 if at == axis else 0 if variables(index) & batch else 2 for at, index in enumerate(load.indices)]
+        ranks = [1 if at == axis else 0 if variables(index) & batch else 2 for at, index in enumerate(indices)]
         steps.block_layout(sch, block, sorted(range(len(ranks)), key=ranks.__getitem__), {axis: width})
         sch.vectorize(loops[-1])
         if not home and not is_constant:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from itertools import compress
 
-from refcomp.jit_cpu.rules.costs import access_cost, aliases_in_l1, lanes, tilings, trips
+from refcomp.jit_cpu.rules.costs import access_cost, aliases_in_l1, groups, lanes, tilings, trips
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CpuTarget
@@ -34,6 +34,7 @@ def _copy(tiled: Direct, load: Load) -> Handle:
 def transposed_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """A few vectors by a matrix whose rows run along the sum, where a packed copy would not pay."""
     require(as_contraction(stage) and stage.store.buffer.dtype is F32, "it is not a sum of float32 products")
+    require(not groups(stage), "it is in groups")
     best = require(tilings(stage, target, options), "it has one output")[0]
     across, last, width = best.across, stage.reduce[-1], lanes(stage, target)
     # The operands that the best register tile would have to gather.
