@@ -9,6 +9,7 @@ import onnx
 from refcomp import ops
 from refcomp.frontend.onnx import control, readers
 from refcomp.frontend.onnx.context import Context
+from refcomp.frontend.onnx.readers import microsoft
 
 PAGE = Path(__file__).parent / "reference" / "operators.md"
 MARK = "<!-- The rest is written by `python -m docs.operator_tables`. -->\n"
@@ -47,7 +48,7 @@ def _wording(message):
 def checks():
     """The message of each numbered check, with its values left out."""
     found = {}
-    for path in sorted(path for package in (ops, readers) for path in Path(package.__file__).parent.glob("*.py")):
+    for path in sorted(path for package in (ops, readers) for path in Path(package.__file__).parent.rglob("*.py")):
         for call in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "require":
                 found[call.args[1].value] = _wording(call.args[2])
@@ -74,6 +75,10 @@ def page():
     sections = ["## Operators\n", *map(_family, ops.FAMILIES)]
     sections += ["## Checks\n", _table(["check", "message"], [[f"`{rule}`", text] for rule, text in checks().items()])]
     sections += [f"## ONNX's standard operators, up to opset {NEWEST_OPSET}\n", _onnx()]
+    names = [name.rpartition(".") for name in sorted(microsoft.READERS)]
+    domains = {"`com.microsoft`": "com.microsoft", "the default": ""}
+    rows = [[title, ", ".join(name for own, _, name in names if own == domain)] for title, domain in domains.items()]
+    sections += ["## onnxruntime's operators\n", _table(["domain", "operators"], rows)]
     return "\n".join([PAGE.read_text("utf-8").partition(MARK)[0] + MARK, *sections])
 
 

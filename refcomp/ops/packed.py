@@ -156,15 +156,17 @@ def pack(x: Tensor, format: str, saturate: bool = True, rounding: str = "up") ->
 
 
 @operator
-def unpack(data: Tensor, format: str, shape: Shape) -> Tensor:
-    """The values in the bytes that `pack` gives."""
-    stored = _format(format)
-    fits = data.dtype is U8 and data.shape == (stored.bytes_for(shape),)
+def unpack(data: Tensor, format: str, shape: Shape, axis: int | None = None) -> Tensor:
+    """The values in the bytes that `pack` gives. With an `axis`, each line along it was packed by itself."""
+    stored, axis = _format(format), axis if axis is None else axis_of(axis, len(shape))
+    lengths = (stored.bytes_for(shape),) if axis is None else put(shape, axis, stored.bytes_for([shape[axis]]))
+    fits = data.dtype is U8 and data.shape == lengths
     require(fits, "packed.4", f"{data} is not the bytes of {format} in the shape {shape}")
 
     def element(*at: Scalar) -> Scalar:
-        place, each = te.const(flat_index(at, shape)), 8 // stored.bits
-        return _value_of(data[place // each] >> (place % each * stored.bits).astype(U8), stored)
+        place, each = te.const(flat_index(at, shape)) if axis is None else at[axis], 8 // stored.bits
+        byte = data[place // each] if axis is None else data[put(at, axis, place // each)]
+        return _value_of(byte >> (place % each * stored.bits).astype(U8), stored)
 
     return te.compute(shape, element, "unpack")
 
@@ -176,7 +178,7 @@ def dequantize_blocks(x: Tensor, scale: Tensor, zero: Tensor, axis: int, size: i
     fits = size > 0 and scale.shape == put(x.shape, axis, ceil_div(x.shape[axis], size))
     fits = fits and zero.shape in ((), scale.shape)
     require(fits, "packed.5", f"{scale} and {zero} are not one number for each block of {size} in {x}")
-    exact = I32 if x.dtype.is_int else factor.dtype
+    exact = I32 if x.dtype.is_int and zero.dtype.is_int else factor.dtype
 
     def element(*at: Scalar) -> Scalar:
         block = put(at, axis, at[axis] // size)

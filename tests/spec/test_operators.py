@@ -16,7 +16,7 @@ RNG = np.random.default_rng(0)
 def node(text, inputs="float[1,2,3,3] x", opset=22):
     """Runs one ONNX node on zeros."""
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : {opset}]> g ({inputs}) => (float y) {{ {text} }}'
+        f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]> g ({inputs}) => (float y) {{ {text} }}'
     )
     session = InferenceSession(model, target="interp")
     session.run(None, {port.name: np.zeros(port.shape, "float32") for port in session.get_inputs()})
@@ -25,6 +25,9 @@ def node(text, inputs="float[1,2,3,3] x", opset=22):
 X = te.placeholder((3, 4))
 SCALES = "s = Constant<value = float[4] {1, 1, 2, 2}>()"
 BREAKS = {
+    "activation.1": lambda: node('y = com.microsoft.FusedConv<activation = "Sin">(x, x)'),
+    "blocks.1": lambda: node("y = com.microsoft.MatMulNBits<K = 4, N = 4, block_size = 16>(x, x, x)"),
+    "mask.1": lambda: node("y = com.microsoft.MultiHeadAttention<num_heads = 1>(x, x, x, , x)"),
     "AffineGrid.1": lambda: node("size = Shape(x) y = AffineGrid(x, size)"),
     "Attention.1": lambda: node("y = Attention(x, x, x)", "float[1,2,4] x", 23),
     "Attention.2": lambda: node("y = Attention(x, x, x, , x)", opset=23),

@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorS
 from onnx.defs import OpSchema
 
 from refcomp.frontend.onnx.protos import nested_nodes
+from refcomp.frontend.onnx.signatures import misfit
 from refcomp.graph.specialize import Nested
 from refcomp.ops.packed import Format
 from refcomp.spec.tensor import Tensor
@@ -38,6 +39,7 @@ class Context:
 
     The values that `formats` names are of a storage format, and their tensors hold its codes. Nothing but
     ConcatFromSequence reads the sequences that are `concatenated`, so in those `[stack]` may stand for its rows.
+    `vendor` has the readers of operators that ONNX does not define.
     """
 
     readers: Mapping[str, Reader]
@@ -48,6 +50,7 @@ class Context:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
     concatenated: Set[str] = frozenset()
+    vendor: Mapping[str, Reader] = field(default_factory=dict)
 
     def within(self, function: FunctionProto, attributes: Mapping[str, AttributeProto]) -> Context:
         """The context of a function's body."""
@@ -65,10 +68,19 @@ class Context:
         domain = domain_of(node)
         return _schema(node.op_type, self.opsets[domain], domain) if domain in self.opsets else None
 
+    def reader(self, node: NodeProto) -> Reader | None:
+        """What reads a node, if its function body does not."""
+        return (self.readers if self.schema(node) else self.vendor).get(name_of(node))
+
     def check(self, nodes: Iterable[NodeProto]) -> None:
         """Refuse a node, among these or within them, that breaks its operator's schema."""
         for node in nested_nodes(nodes):
-            if (schema := self.schema(node)) and (reason := _misfit(node, schema, self.opsets[schema.domain])):
+            reason = None
+            if schema := self.schema(node):
+                reason = _misfit(node, schema, self.opsets[schema.domain])
+            elif (node.domain, node.op_type, node.overload) not in self.functions and (reader := self.reader(node)):
+                reason = misfit(reader, node.input, {attribute.name for attribute in attributes_of(node)})
+            if reason:
                 raise InvalidProgram(f"{title(node)}: {reason}")
 
     def body(self, node: NodeProto, inputs: Sequence[Value], attributes: Mapping[str, AttributeProto]) -> FunctionProto:
@@ -101,7 +113,7 @@ class Context:
                 found |= self.within(function, {}).missing(function.node)
             elif name_of(node) == "Bernoulli":  # its body, which needs the inputs' types, draws random numbers
                 found.add(name_of(node))
-            elif schema is None or not (name_of(node) in self.readers or schema.has_context_dependent_function):
+            elif not (self.reader(node) or (schema and schema.has_context_dependent_function)):
                 body = schema and schema.has_function and _body(schema, self.opsets[schema.domain], node, [])
                 if not body or self.within(body, {}).missing(body.node):
                     found.add(name_of(node))

@@ -16,7 +16,7 @@ from refcomp.frontend.onnx import control, protos
 from refcomp.frontend.onnx.context import Context, only_concatenated, opsets_of
 from refcomp.frontend.onnx.narrow import formats_of
 from refcomp.frontend.onnx.protos import Port
-from refcomp.frontend.onnx.readers import READERS
+from refcomp.frontend.onnx.readers import READERS, microsoft
 from refcomp.frontend.onnx.segments import Segment
 from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Nested, Specialization, View
 from refcomp.spec.addresses import extent_at
@@ -30,6 +30,11 @@ from refcomp.support.errors import Error, InvalidProgram
 from refcomp.support.fenv import default_floats
 
 _WORTH_CACHING = 32  # nodes
+_MACHINE_DOMAINS = "com.microsoft.nchwc.", "com.ms.internal.nhwc."
+_MACHINE_REMEDY = (
+    ". onnxruntime saved this file in the layout of one machine. Load the original model, or save it again with "
+    "graph_optimization_level = ORT_ENABLE_EXTENDED"
+)
 
 
 class Model(Program, Entry):
@@ -72,7 +77,7 @@ class Model(Program, Entry):
         if edit:
             edit(graph)
         functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
-        context = Context({**READERS, **control.READERS}, opsets, functions, path)
+        context = Context({**READERS, **control.READERS}, opsets, functions, path, vendor=microsoft.READERS)
         if opsets.get("", 0) > onnx.defs.onnx_opset_version():
             raise InvalidProgram(f"the model is of opset {opsets['']}, which is newer than the installed onnx package")
         if context.calls(graph.node, {}) > MAX_CALLS:
@@ -80,7 +85,8 @@ class Model(Program, Entry):
         lacks = {"operators": context.missing(graph.node), "element types": protos.missing_types(proto)}
         parts = [f"{kind} that are not supported: {', '.join(sorted(some))}" for kind, some in lacks.items() if some]
         if parts:
-            raise InvalidProgram(f"the model needs {'; and '.join(parts)}")
+            bound = any(name.startswith(_MACHINE_DOMAINS) for name in lacks["operators"])
+            raise InvalidProgram(f"the model needs {'; and '.join(parts)}{_MACHINE_REMEDY if bound else ''}")
         context.check(graph.node)
         for function in functions.values():
             context.within(function, {}).check(function.node)

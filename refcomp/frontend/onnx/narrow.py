@@ -15,9 +15,10 @@ from refcomp.ops.packed import Format
 from refcomp.support.errors import InvalidProgram
 
 _MOVERS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Pad"}
-_TYPED_BY = dict.fromkeys(_MOVERS, 0) | {"CastLike": 1, "QuantizeLinear": 2}
+_TYPED_BY = dict.fromkeys(_MOVERS, 0) | {"CastLike": 1, "QuantizeLinear": 2, "com.microsoft.QuantizeLinear": 2}
 """The input whose type an operator's output has, unless an attribute gives it."""
 _AWARE = {*_TYPED_BY, "Constant", "ConstantOfShape", "Shape", "Size", "Cast", "DequantizeLinear"}
+_AWARE |= {"com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"}
 
 
 def _graphs_in(node: NodeProto) -> list[GraphProto]:

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from onnx.defs import OpSchema
 
 from refcomp import ops
@@ -31,6 +31,7 @@ from refcomp.support.errors import InvalidProgram
 
 OWN = "\0 "
 """What starts a name that a reader keeps among the model's own. Such a value is always live."""
+_STANDARD_OPSET = 23
 Step = NodeProto | Callable[["Scope"], None]
 """A node, or something that a reader does to a scope between nodes."""
 
@@ -90,6 +91,12 @@ class Tracer:
             self._ended.update(origin.outputs)
             if origin.callee is ops.astype and (y := origin.outputs[0]).dtype is F16 and not casts:
                 y.origins[-1] = replace(origin, arguments=(*origin.arguments[:2], True))
+
+
+def refuse(**options: object) -> None:
+    """Refuse a node that uses any of these inputs or attributes."""
+    if used := [name for name, value in options.items() if value]:
+        raise InvalidProgram(f"its {', '.join(used)} is not supported")
 
 
 def is_fixed(value: Value) -> bool:
@@ -201,6 +208,15 @@ class Scope:
         scope = self.within(label, {**initializers(graph, self.context.path), **given})
         return scope.run_all(graph.node, (output.name for output in graph.output))
 
+    def standard(self, name: str, *inputs: Value, outputs: int = 1, **attributes: object) -> tuple[Tensor, ...]:
+        """The outputs of one of ONNX's own operators, which a fused one is made of."""
+        env = {f"x{at}": x for at, x in enumerate(inputs)}
+        node = helper.make_node(name, list(env), [f"y{at}" for at in range(outputs)])
+        node.attribute.extend(helper.make_attribute(*item) for item in attributes.items() if item[1] != ())
+        context = replace(self.context, opsets={"": _STANDARD_OPSET}, functions={}, formats={})
+        results = Scope(context, self.tracer, env, self.key(), node)._results(node)
+        return tuple(leaves(results, Tensor))[:outputs]
+
     def _call(
         self, function: FunctionProto, inputs: list[Value], attributes: dict[str, AttributeProto]
     ) -> tuple[Value, ...]:
@@ -224,7 +240,7 @@ class Scope:
         given = {name: attribute for name, attribute in named.items() if attribute is not None}
         if function := context.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, inputs, given)
-        if reader := context.readers.get(name_of(node)):
+        if reader := context.reader(node):
             values = {name: read_attribute(attribute, context.path) for name, attribute in given.items()}
             return reader(self, *inputs, **values)
         schema = context.schema(node)
@@ -244,6 +260,8 @@ class Scope:
         try:
             results = Scope(self.context, self.tracer, self.env, path, node)._results(node)
             results = results if isinstance(results, tuple) else (results,)
+            if beyond := [name for name in node.output[len(results) :] if name]:
+                raise InvalidProgram(f"its output {beyond[0]!r} is not supported")
             self.tracer.end_node(results, casts=node.op_type in ("Cast", "CastLike"))
             self.env.update((name, results[place]) for place, name in enumerate(node.output) if name)
         except Undecided:

@@ -16,12 +16,18 @@ from refcomp.spec.tensor import Tensor
 _HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
-def _by_heads(x: Tensor, heads: int) -> Tensor:
+def by_heads(x: Tensor, heads: int) -> Tensor:
     """(batch, tokens, heads * size) as (batch, heads, tokens, size)."""
     return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, as_dim(x.shape[2] // heads))), _HEADS_AND_TOKENS)
 
 
-def _repeated_heads(x: Tensor, heads: Dim) -> Tensor:
+def by_tokens(x: Tensor) -> Tensor:
+    """The inverse of `by_heads`."""
+    batch, heads, tokens, size = x.shape
+    return ops.reshape(ops.transpose(x, _HEADS_AND_TOKENS), (batch, tokens, heads * size))
+
+
+def repeated_heads(x: Tensor, heads: Dim) -> Tensor:
     """Grouped-query attention: each head of keys or values, once for each head of queries in its group."""
     batch, own, *rest = x.shape
     if own == heads:
@@ -29,7 +35,7 @@ def _repeated_heads(x: Tensor, heads: Dim) -> Tensor:
     return ops.reshape(ops.expand(ops.expand_dims(x, 2), (batch, own, heads // own, *rest)), (batch, heads, *rest))
 
 
-def _scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     """The scaled products, in f32 or f64."""
     transposed, dtype = ops.transpose(k, (0, 1, 3, 2)), wide(q).dtype
     factor = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else scale
@@ -38,13 +44,14 @@ def _scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     return ops.matmul(q * factor, transposed)
 
 
-def _bias(seen: Tensor, dtype: DType) -> Tensor:
+def hiding(seen: Tensor, dtype: DType) -> Tensor:
+    """What to add to scores so that only some are seen."""
     return ops.where(seen, ops.constant(0, dtype), -math.inf)
 
 
 def _given_bias(scope: Scope, mask: Tensor, keys: Dim, dtype: DType) -> Tensor:
     """The node's mask as numbers to add. One that is too short hides the last keys."""
-    bias = _bias(mask, dtype) if mask.dtype is BOOL else mask.astype(dtype)
+    bias = hiding(mask, dtype) if mask.dtype is BOOL else mask.astype(dtype)
     if not bias.ndim or (scope.opset < 24 and is_one(bias.shape[-1])) or bias.shape[-1] >= keys:
         return bias
     return ops.pad(bias, [*[(0, 0)] * (bias.ndim - 1), (0, as_dim(keys - bias.shape[-1]))], value=-math.inf)
@@ -87,14 +94,14 @@ def Attention(
     fits = min(left_window_size, right_window_size) >= -1 and qk_matmul_output_mode in range(4)
     require(fits, "Attention.3", "a window's size must be -1 or more, and qk_matmul_output_mode from 0 to 3")
     if packed:
-        q, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
+        q, k, v = by_heads(q, q_num_heads), by_heads(k, kv_num_heads), by_heads(v, kv_num_heads)
     if past_k is not None:
         k, v = ops.concat([past_k, k], 2), ops.concat([past_v, v], 2)
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    scores = _scores(q, _repeated_heads(k, heads), scale)
+    (_, heads, queries, _), keys = q.shape, k.shape[2]
+    scores = scaled_scores(q, repeated_heads(k, heads), scale)
     capped = ops.tanh(scores / softcap) * softcap if softcap > 0 else scores
     visible = _visible(queries, keys, past, lengths, left_window_size, 0 if is_causal else right_window_size)
-    biases = [_bias(reduce(ops.bitwise_and, visible), scores.dtype)] if visible else []
+    biases = [hiding(reduce(ops.bitwise_and, visible), scores.dtype)] if visible else []
     biases += [] if mask is None else [_given_bias(scope, mask, keys, scores.dtype)]
     bias = reduce(ops.add, biases) if biases else None
     masked = capped if bias is None else capped + bias
@@ -103,6 +110,6 @@ def Attention(
     if bias is not None and bias.ndim and (mask is not None or lengths is not None or left_window_size >= 0):
         weights = ops.where(ops.equal(ops.reduce_max(bias, -1, True), -math.inf), 0, weights)
     # The weights stay wide: over more than 2^14 keys, most would be subnormal in f16.
-    y = ops.matmul(weights, _repeated_heads(v, heads).astype(weights.dtype)).astype(q.dtype)
-    y = ops.reshape(ops.transpose(y, _HEADS_AND_TOKENS), (batch, queries, heads * y.shape[-1])) if packed else y
+    y = ops.matmul(weights, repeated_heads(v, heads).astype(weights.dtype)).astype(q.dtype)
+    y = by_tokens(y) if packed else y
     return y, k, v, (scores, capped, masked, weights)[qk_matmul_output_mode].astype(q.dtype)

@@ -1,0 +1,205 @@
+"""Readers of the operators whose weights are quantised in blocks. The weights stay packed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Required, TypedDict, Unpack
+
+from refcomp import ops
+from refcomp.frontend.onnx.readers.microsoft.fused import SwiGLU, plus
+from refcomp.frontend.onnx.scope import Scope, refuse
+from refcomp.ops.base import axis_of, is_one, put, require, wide
+from refcomp.ops.packed import Format
+from refcomp.spec.dtypes import F32, I64, U8
+from refcomp.spec.scalar import Dim, ceil_div, product
+from refcomp.spec.tensor import Origin, Tensor
+
+_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_NF4 = [
+    *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+]
+_BNB_VALUES = [*_FP4, *(-value for value in _FP4)], _NF4
+"""What the 16 codes of bitsandbytes stand for, by `quant_type`. NF4's are quantiles of the normal distribution."""
+
+
+def _codes(data: Tensor, bits: int, axis: int, count: Dim) -> Tensor:
+    """The first `count` of the unsigned integers that are packed along an axis."""
+    refuse(bits=bits not in (2, 4, 8))
+    data = ops.take_range(data, axis, 0, ceil_div(count, 8 // bits))
+    return data if bits == 8 else ops.unpack(data, f"uint{bits}", put(data.shape, axis, count), axis)
+
+
+def MatMulNBits(
+    scope: Scope,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """`accuracy_level` is a permission to round `a`, of which no use is made."""
+    refuse(weight_prepacked=weight_prepacked)
+    if 0 in b.shape:  # a projection that is left out, as an adapter may be
+        return plus(ops.full((*a.shape[:-1], N), 0, a.dtype), bias).astype(a.dtype)
+    blocks = ceil_div(K, block_size)
+    fits = b.dtype is U8 and product(b.shape) * 8 == N * blocks * block_size * bits
+    require(fits, "blocks.1", f"{b} is not {N} by {K} weights of {bits} bits, in blocks of {block_size}")
+
+    def by_columns(x: Tensor) -> Tensor:
+        """The build transposes the bytes once, so that a vector of columns is then read with one load."""
+        return ops.transpose(ops.reshape(x, (N, -1)))
+
+    codes, steps = _codes(by_columns(b), bits, 0, K), by_columns(wide(scales))
+    if zeros is None:
+        zeros = ops.constant(1 << bits - 1, U8)
+    else:
+        zeros = _codes(by_columns(zeros), bits, 0, blocks) if zeros.dtype is U8 else by_columns(zeros)
+    if groups is None:
+        weights = ops.dequantize_blocks(codes, steps, zeros, 0, block_size)
+    else:  # GPTQ's reordered rows each name their block
+        rows = ops.take_range(groups, 0, 0, K)
+        steps, zeros = (ops.gather(x, rows) if x.ndim else x for x in (steps, zeros))
+        weights = ops.dequantize_blocks(codes, steps, zeros, 0, 1)
+    return plus(ops.matmul(wide(a), weights), bias).astype(a.dtype)
+
+
+class _Blocks(TypedDict, total=False):
+    K: Required[int]
+    block_size: Required[int]
+    bits: int
+    accuracy_level: int
+
+
+def _projections(
+    scope: Scope, a: Tensor, inputs: Sequence[Tensor], widths: Sequence[int], epsilon: float, form: _Blocks
+) -> list[Tensor]:
+    """Products of the RMS norm of `a` plus a residual, and then that sum.
+
+    The `inputs` are the residual and the norm's scale, and then the weights, scales and bias of each product.
+    """
+    skip, gamma, *rest = inputs
+    total = plus(a, skip)
+    x = total if gamma is None else scope.standard("RMSNormalization", total, wide(gamma), epsilon=epsilon)[0]
+    parts = zip(zip_longest(rest[::3], rest[1::3], rest[2::3]), widths, strict=True)
+    products = [MatMulNBits(scope, x, b, scales, bias=bias, N=N, **form) for (b, scales, bias), N in parts]
+    return [y.astype(a.dtype) for y in (*products, total)]
+
+
+def MatMulNBitsQkv(
+    scope: Scope, a: Tensor, *inputs: Tensor, Nq: int, Nkv: int, epsilon: float = 1e-6, **form: Unpack[_Blocks]
+) -> tuple[Tensor, ...]:
+    return tuple(_projections(scope, a, inputs, (Nq, Nkv, Nkv), epsilon, form))
+
+
+def MatMulNBitsMlp(
+    scope: Scope, a: Tensor, *inputs: Tensor, N: int, activation: str, epsilon: float = 1e-5, **form: Unpack[_Blocks]
+) -> tuple[Tensor, Tensor]:
+    refuse(activation=activation != "silu")
+    gate, up, total = _projections(scope, a, inputs, (N, N), epsilon, form)
+    return SwiGLU(scope, gate, up), total
+
+
+def MatMulNBitsQLoRA(
+    scope: Scope,
+    a: Tensor,
+    *inputs: Tensor,
+    N: int,
+    lora_bits: int = 8,
+    lora_block_size: int = 32,
+    **form: Unpack[_Blocks],
+) -> Tensor:
+    b, scales, down, down_scales, up, up_scales = inputs
+    y, rank = (
+        MatMulNBits(scope, a, b, scales, N=N, **form),
+        int(product(down_scales.shape, [ceil_div(form["K"], lora_block_size)])),
+    )
+    if not product(up.shape):
+        return y
+    adapter = partial(MatMulNBits, scope, bits=lora_bits, block_size=lora_block_size)
+    return y + adapter(adapter(a, down, down_scales, K=form["K"], N=rank), up, up_scales, K=rank, N=N)
+
+
+def MatMulBnb4(
+    scope: Scope,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    """`training_mode` only keeps onnxruntime from holding on to the dequantised weights."""
+    refuse(quant_type=quant_type not in (0, 1))
+    swapped = ops.reshape(ops.left_shift(b, 4) | ops.right_shift(b, 4), [-1])  # the first code is the high nibble
+    values = ops.gather(ops.constant(_BNB_VALUES[quant_type], F32), ops.unpack(swapped, "uint4", [N * K]))
+    weights = ops.dequantize_blocks(values, ops.reshape(wide(scales), [-1]), ops.constant(0, F32), 0, block_size)
+    weights = ops.reshape(weights, (N, K))
+    return ops.matmul(wide(a), ops.transpose(weights) if transB else weights).astype(a.dtype)
+
+
+def _gathered(codes: Tensor, format: Format, indices: Tensor, axis: int) -> Tensor:
+    """The values of some slices. If each is whole bytes of a stored tensor, only those are unpacked."""
+    rest = codes.shape[axis + 1 :]
+    match codes.origins:
+        case [*_, Origin(ops.unpack, [data, _, _, None])] if product(rest) * format.bits % 8 == 0:
+            rows = ops.gather(ops.reshape(data, (*codes.shape[: axis + 1], format.bytes_for(rest))), indices, axis)
+            flat = ops.reshape(rows, [product(rows.shape)])
+            return ops.unpack(flat, format.name, (*rows.shape[:-1], *rest))
+    return ops.decode(ops.gather(codes, indices, axis), format.name)
+
+
+def GatherBlockQuantized(
+    scope: Scope,
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    format = scope.context.formats.get(scope.node.input[0])
+    axis, along = axis_of(gather_axis, data.ndim), axis_of(quantize_axis, data.ndim)
+    refuse(gather_axis=not format and bits < 8 and axis in (along, data.ndim - 1))
+    count, indices = data.shape[axis], indices.astype(I64)
+    inside = (indices >= -count) & (indices < count)  # any other index gives zeros
+    indices = ops.where(inside, ops.where(indices < 0, indices + count, indices), 0)
+    size = block_size or int(data.shape[along])
+    blocks = indices // size if axis == along else indices
+
+    def picked(x: Tensor, at: Tensor, last: Dim) -> Tensor:
+        """Slices of the data or of its zero points. Bytes are packed along the last axis, which has `last` codes."""
+        if format:
+            return _gathered(x, format, at, axis)
+        rows = ops.gather(x, at, axis)
+        return rows if bits == 8 else _codes(rows, bits, rows.ndim - 1, last)
+
+    values = picked(data, indices, data.shape[-1] * 8 // bits)
+    steps = ops.gather(wide(scales), blocks * 0 if is_one(scales.shape[axis]) else blocks, axis)
+    usual = ops.constant(0 if format else 1 << bits - 1, values.dtype)
+    zero = usual if zeros is None else picked(zeros, blocks, scales.shape[-1])
+    if axis == along:
+        y = ops.dequantize(values, steps, zero)
+    else:
+        along += indices.ndim - 1 if along > axis else 0
+        steps = ops.expand(steps, put(values.shape, along, steps.shape[along]))
+        y = ops.dequantize_blocks(values, steps, zero, along, size)
+    return ops.where(ops.reshape(inside, (*inside.shape, *[1] * (data.ndim - axis - 1))), y, 0).astype(scales.dtype)
