@@ -4,7 +4,8 @@ A stage joins the kernel that alone reads it, either inlined or as a block of it
 
 - an elementwise block;
 - an anchor, such as a matmul, with padding before it and an elementwise epilogue after it;
-- several blocks that work row by row, as softmax does.
+- several blocks that work row by row, as softmax does;
+- attention whose scores are large: two anchors, and the kernels that work row by row between them.
 
 Reshapes stay between kernels, as views. How a kernel's blocks are interleaved is for the target's rules to say.
 """
@@ -20,8 +21,11 @@ from refcomp import ops
 from refcomp.graph.checks import replay_change
 from refcomp.graph.expansions import expand
 from refcomp.graph.folding import UNPACKS, unpacks, worth_folding
+from refcomp.graph.rematerialize import rematerialize
 from refcomp.graph.stages import StagePattern
 from refcomp.ops.summation import ordered
+from refcomp.spec.addresses import footprint
+from refcomp.spec.affine import greatest
 from refcomp.spec.backend import Chains
 from refcomp.spec.expr import Load, sizes_in
 from refcomp.spec.graph import Graph, call, mapped, trace
@@ -32,6 +36,8 @@ from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 MAX_STAGES = 40
 MAX_COPIES = 8
 """How many times inlining may repeat one stage's expression."""
+FEW_QUERIES = 64
+"""With no more rows than this, attention's scores are no larger than its keys."""
 
 _Place = Enum("_Place", ["BLOCK", "INLINE", "APART"])
 """Where a stage goes: into its readers' kernel as a block, into their expressions, or into a kernel of its own."""
@@ -182,6 +188,46 @@ def _partition(members: Sequence[_Member]) -> None:
         _join(member)
 
 
+def _attention(first: _Member, largest: int) -> list[_Kernel]:
+    """The kernels from a product's to that of the product which sums along its rows, if only they read its result."""
+    end = first.kernel.members[0]
+    rows = end.result.buffer.shape[:-1]
+    if not (first.multiplies_inputs() and rows) or footprint(end.result.buffer) <= largest:
+        return []
+    if greatest(rows[-1], {}) <= FEW_QUERIES or first.result.buffer.shape != end.result.buffer.shape:
+        return []
+    taken, last, pending = {end.kernel: end}, set[_Kernel](), [end]
+    while pending:
+        if (source := pending.pop()).escapes or source.result.buffer.shape[: len(rows)] != rows:
+            return []
+        for reader in source.readers:
+            if reader.is_anchor and not (reader.multiplies_inputs() and reader.sums_rows(source.result)):
+                return []
+            if reader.kernel.has_anchor:
+                last.add(reader.kernel)
+            elif reader.kernel not in taken:
+                pending.append(reader.kernel.members[0])
+            taken[reader.kernel] = reader.kernel.members[0]
+    order = sorted(taken, key=lambda kernel: taken[kernel].position)
+    return order if last == {order[-1]} and len(order) > 2 else []
+
+
+def _kernels(outputs: Sequence[Tensor], largest_scores: int | None) -> tuple[dict[Tensor, _Member], set[Tensor]]:
+    """Every stage in its kernel; and what is added to the scores of attention that is one kernel, such as a mask."""
+    members, masks = _members(in_order(outputs, _step), outputs), set[Tensor]()
+    _partition(list(members.values()))
+    whole = set[_Kernel]()
+    for first in members.values():
+        parts = _attention(first, largest_scores) if largest_scores else []
+        if parts and whole.isdisjoint(parts):
+            whole.add(kernel := _Kernel([member for part in reversed(parts) for member in part.members], True))
+            for member in kernel.members:
+                member.kernel = kernel
+            read = {x for member in kernel.members if not member.is_anchor for x in member.stage.inputs}
+            masks |= read - {member.result for member in kernel.members}
+    return members, masks
+
+
 def _inlined(members: Sequence[_Member]) -> list[Stage]:
     """The stages that stay blocks, with the expressions of the others wherever their results were read."""
     gone: dict[Node, _Member] = {member.result.buffer: member for member in members if member not in member.hosts}
@@ -220,17 +266,18 @@ def _step(tensor: Tensor) -> Origin | Stage | None:
     return first if first and (first.callee is ops.reshape or isinstance(first.callee, Func)) else tensor.stage
 
 
-def fuse(graph: Graph, check: bool = False, chains: Chains | None = None) -> Graph:
+def fuse(graph: Graph, check: bool = False, chains: Chains | None = None, largest_scores: int | None = None) -> Graph:
     """The graph as calls of kernels and views. Work on constants alone stays apart from the rest, to be folded.
 
-    Sums get the order of their definition, but for those that a back end asks to have as `chains`.
+    Sums get the order of their definition, but for those that a back end asks to have as `chains`. Attention is
+    one kernel if its scores would take more bytes than `largest_scores`.
     """
     inputs, outputs = trace(graph, partial(expand, check=check))
-    steps = in_order(outputs, _step)
-    members = _members(steps, outputs)
-    _partition(list(members.values()))
+    members, masks = _kernels(outputs, largest_scores)
+    if largest_scores and rematerialize(masks, members.values(), largest_scores, check):
+        members, _ = _kernels(outputs, largest_scores)
     fused: dict[Tensor, Tensor] = {}
-    for step in steps:
+    for step in in_order(outputs, _step):
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         elif (member := members[step.outputs[0]]) is member.kernel.members[0]:

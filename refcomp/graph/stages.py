@@ -89,6 +89,17 @@ class StagePattern:
         lead = max((axis + 1 for axis, n in enumerate(self.result.shape) if not is_one(n)), default=1)
         return len(shape) == whole.ndim > lead and shape[:lead] == whole.buffer.shape[:lead]
 
+    def multiplies_inputs(self) -> bool:
+        """Whether it is a matrix product of floats, and neither factor is a weight."""
+        factors = [x for x in self.stage.inputs if x.varies and self.permutes(x)]
+        return self.reduces and self.result.dtype.is_float and len(factors) == len(self.stage.inputs) == 2
+
+    def sums_rows(self, x: Tensor) -> bool:
+        """Whether it sums along the last axis of `x`, and its result has the same rows."""
+        along = [loop.var for loop in self.nest.reduce] if self.nest else []
+        same_rows = x.buffer.shape[:-1] == self.result.buffer.shape[:-1]
+        return same_rows and all([load.indices[-1]] == along for load in self.loads[x])
+
     @cached_property
     def is_stencil(self) -> bool:
         """Whether it is a sum of products that is written out, over several elements of one tensor."""

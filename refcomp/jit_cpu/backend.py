@@ -36,6 +36,7 @@ class CpuBackend(Backend):
         with lazy_import():
             from refcomp.jit_cpu.rules.winograd import tile_for
         cpu, wanted = _cpu(target), dict[str, dict[str, object]](batch_norm={}, factors={}, phases={})
+        wanted["scores"] = {}
         if cpu.features & {"avx512vnni", "avxvnni"}:  # the types and the depth that each dot product takes
             wanted["qdq"] = {"activations": U8, "channels": 4}
         elif cpu.features & {"sse2", "dotprod", "dsp"}:
@@ -47,6 +48,9 @@ class CpuBackend(Backend):
 
     def loops_layers(self, target: Target) -> bool:
         return _cpu(target).has_vectors  # without them the one kernel is as quick, and smaller
+
+    def largest_scores(self, target: Target) -> int | None:
+        return 2 * cpu.l2_bytes if (cpu := _cpu(target)).has_caches else None
 
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         with lazy_import():

@@ -318,6 +318,10 @@ class Backend(ABC):
         """Whether a recurrent layer should be a loop of kernels, and not one kernel that loops."""
         return False
 
+    def largest_scores(self, target: Target) -> int | None:
+        """The most bytes of attention's scores to store, or None for any. Past that, its stages are one kernel."""
+        return None
+
     def chains(self, target: Target) -> Chains | None:
         """The sums of operators that the rules would rather get as one chain, unless the build is strict."""
         return None

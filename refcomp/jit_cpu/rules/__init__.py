@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from refcomp.jit_cpu.rules import arm_dots, maps, rows, sums, tiles, transposes, windows, winograd, x86_dots
+from refcomp.jit_cpu.rules import arm_dots, attention, maps, rows, sums, tiles, transposes, windows, winograd, x86_dots
 from refcomp.jit_cpu.rules.costs import operations
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Options, Rule, RuleRunner, Stage, stages, volume
@@ -17,6 +17,7 @@ RULES: tuple[Rule[CpuTarget], ...] = (
     winograd.winograd,
     windows.channelwise,
     x86_dots.integer_dots,
+    attention.attention,
     transposes.transposed_tiles,
     tiles.contraction,
     rows.rows,
@@ -27,6 +28,7 @@ RULES: tuple[Rule[CpuTarget], ...] = (
 NEEDS: dict[Rule[CpuTarget], Callable[[CpuTarget], bool]] = {
     arm_dots.dot_product: lambda target: any(dot.feature in target.features for dot in arm_dots.SHAPES),
     x86_dots.integer_dots: lambda target: any(dot.feature in target.features for dot in x86_dots.DOTS),
+    attention.attention: lambda target: target.has_caches,
     windows.scalar_window: lambda target: not target.has_vectors,
 }
 """The rules that only some targets are offered."""

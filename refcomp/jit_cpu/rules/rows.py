@@ -107,11 +107,20 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
     require(all(suited), "a register tile suits it better")
     while group.depth > 1 and most(stage.loops[group.depth - 1]) == 1:
         group = RowGroup(group.stages, group.depth - 1)
+    together = _rows_together(group, target, options)
+    outer = schedule_rows(sch, group, together, target, options)
+    work = sum(trips(*each.loops) * (operations(each) + 1) / 2 / lanes(each, target) for each in group.stages)
+    use_threads(sch, outer, work)
+    return f"{group}, {f'{together} rows' if together > 1 else 'a row'} at a time"
+
+
+def schedule_rows(sch: Schedule, group: RowGroup, together: int, target: CpuTarget, options: Options) -> list[Handle]:
+    """Take some rows `together` through a group's stages, in vectors. Returns the loops over those sets of rows."""
     blocks = [sch.get_block(each.name) for each in group.stages]
     if group.stages[-1].reduce and group.depth:  # so that its partial results, too, stay within the loops over rows
         blocks.append(sch.cache_write(blocks[-1], 0, "local"))
     outer = sch.get_loops(blocks[-1])[: group.depth]
-    if (together := _rows_together(group, target, options)) > 1:
+    if together > 1:
         outer[-1] = sch.split(outer[-1], [None, together])[0]
     fuse_rows(sch, blocks, outer)
     sweeps = {}
@@ -128,6 +137,4 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
             sch.annotate(loops[-1], UNROLL_BY, 4)
     if len(sweeps) > 1 and group.depth:  # the sweep with the most arithmetic has the most time to spare
         _prefetch(sch, sweeps[max(reversed(sweeps), key=operations)], together, group, target, options)
-    work = sum(trips(*each.loops) * (operations(each) + 1) / 2 / lanes(each, target) for each in group.stages)
-    use_threads(sch, outer, work)
-    return f"{group}, {f'{together} rows' if together > 1 else 'a row'} at a time"
+    return outer
