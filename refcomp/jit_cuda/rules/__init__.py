@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from refcomp.jit_cuda.rules.attention import flash_attention, tiled_attention
+from refcomp.jit_cuda.rules.depthwise import depthwise
 from refcomp.jit_cuda.rules.hopper import warpgroups
 from refcomp.jit_cuda.rules.operands import stage_operands
 from refcomp.jit_cuda.rules.rows import block_per_row
@@ -16,7 +17,7 @@ from refcomp.schedule.library import Options, RuleRunner
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
-RULES = (warpgroups, tensor_cores, register_tiles, block_per_row, thread_per_sum, thread_per_output)
+RULES = (warpgroups, tensor_cores, register_tiles, depthwise, block_per_row, thread_per_sum, thread_per_output)
 
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:

@@ -18,6 +18,7 @@ ENOUGH_BLOCKS = 120
 """About one block for each multiprocessor."""
 LEAST_SIDE, LEAST_WORK = 4, 1 << 15
 """Below these, a thread for each output is about as fast, and quicker to build."""
+LARGE_MATRIX = 1 << 18
 ROUNDS = "a tensor core rounds in its own way, which strict forbids"
 
 
@@ -50,8 +51,10 @@ THREAD_TILINGS = (
 def worth_tiling(stage: Stage) -> Contraction:
     """A stage as a contraction that is large enough for tiles, and has one axis of terms."""
     found = require(as_contraction(stage), "not a sum of products")
-    sides = [volume(loops) for loops in (found.rows, found.columns, stage.reduce)]
-    require(min(sides) >= LEAST_SIDE and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
+    thin, *sides = sorted(volume(loops) for loops in (found.rows, found.columns, stage.reduce))
+    # Two or three rows by a large matrix are bound by reading that once, which a tile does, though it is mostly padding.
+    wide = thin >= LEAST_SIDE or (thin > 1 and volume(stage.reduce) > thin and prod(sides) >= LARGE_MATRIX)
+    require(wide and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
     require(len(found.terms) == 1, "its sums run over more than one size parameter")
     return found
 
