@@ -254,3 +254,25 @@ def test_a_long_mean_is_accurate(shape, axis):
     x = te.placeholder(shape, name="X")
     kernel = refcomp.build(refcomp.Graph.of(x, ops.reduce_mean(x, axis)), "cuda")
     np.testing.assert_allclose(kernel(np.full(shape, 0.7, "float32")), 0.7, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "stride", "pad"),
+    [((2, 16, 16, 16), (3, 3), 1, 1), ((1, 21, 37, 46), (2, 5), 2, 2), ((1, 1, 700, 13), (1, 4), 1, 0)],
+    ids=str,
+)
+def test_a_depthwise_convolution_keeps_pixels_in_registers(shape, window, stride, pad):
+    x, w = (np.round(noise(size, "float32") * 2) for size in (shape, (*window, 1, shape[-1])))
+    image = te.placeholder(shape, name="x")
+    graph = refcomp.Graph.of(image, ops.relu(ops.conv(image, w, (stride, stride), [(pad, pad)] * 2, groups=shape[-1])))
+    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, window, (1, 2))[:, ::stride, ::stride]
+    want = np.maximum(np.einsum("nyxcrs,rsc->nyxc", windows, w[:, :, 0]), 0)
+    np.testing.assert_array_equal(run(build(graph, "depthwise"), x), want)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_few_rows_by_a_large_matrix_use_tensor_cores(rows):
+    a, b = (np.round(noise(shape, "float16", seed)) for seed, shape in enumerate([(rows, 1024), (1024, 1024)]))
+    kernel = build(matmul(rows, 1024, 1024, "float16", "float32"), "tensor cores")
+    np.testing.assert_array_equal(run(kernel, a, b), np.float32(a) @ np.float32(b))

@@ -11,6 +11,7 @@ from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
 from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction, as_contraction
 from refcomp.schedule.pipelining import STAGES
+from refcomp.spec.dtypes import HALVES
 from refcomp.spec.instructions.wmma import PRODUCTS, SIDE, SPELLING
 from refcomp.spec.ir import WARP
 
@@ -18,7 +19,7 @@ ENOUGH_BLOCKS = 120
 """About one block for each multiprocessor."""
 LEAST_SIDE, LEAST_WORK = 4, 1 << 15
 """Below these, a thread for each output is about as fast, and quicker to build."""
-LARGE_MATRIX = 1 << 18
+LARGE_MATRIX, FEW_MATRICES = 1 << 20, 32
 ROUNDS = "a tensor core rounds in its own way, which strict forbids"
 
 
@@ -48,13 +49,19 @@ THREAD_TILINGS = (
 )
 
 
-def worth_tiling(stage: Stage) -> Contraction:
+def worth_tiling(stage: Stage, tensor_cores: bool = True) -> Contraction:
     """A stage as a contraction that is large enough for tiles, and has one axis of terms."""
     found = require(as_contraction(stage), "not a sum of products")
-    thin, *sides = sorted(volume(loops) for loops in (found.rows, found.columns, stage.reduce))
-    # Two or three rows by a large matrix are bound by reading that once, which a tile does, though it is mostly padding.
-    wide = thin >= LEAST_SIDE or (thin > 1 and volume(stage.reduce) > thin and prod(sides) >= LARGE_MATRIX)
-    require(wide and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
+    rows, *sides = (volume(loops) for loops in (found.rows, found.columns, stage.reduce))
+    # A few rows by a large matrix are bound by reading the matrix. A tensor core's pipeline does that at the memory's
+    # limit, and has time to spare for a tile that is nearly all padding.
+    matrices = volume(found.batch)  # a few, as when a sum is split in parts
+    large = matrices <= FEW_MATRICES and matrices * prod(sides) >= LARGE_MATRIX
+    streams = tensor_cores and found.right.dtype in HALVES and large
+    if streams and not found.rows:
+        found = replace(found, rows=tuple(loop for loop in stage.spatial if most(loop) == 1)[-1:])
+    thick = min(sides) >= LEAST_SIDE and (rows >= LEAST_SIDE or (streams and found.rows))
+    require(thick and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
     require(len(found.terms) == 1, "its sums run over more than one size parameter")
     return found
 
@@ -97,7 +104,7 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
 
 def register_tiles(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each thread sums its part of a tile in registers, in the order written."""
-    found = worth_tiling(stage)
+    found = worth_tiling(stage, tensor_cores=False)
     tiling = _choose(THREAD_TILINGS, found, options)
     tiling = replace(tiling, depth=tiling.depth * 4 // max(found.left.dtype.bytes, found.right.dtype.bytes, 4))
     gemm = _SharedTiles(sch, found, tiling, "local", 1)  # padded terms would turn a sum of -0.0 into 0.0
