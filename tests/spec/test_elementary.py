@@ -2,6 +2,7 @@
 
 import math
 import os
+from itertools import product
 
 import mpmath
 import numpy as np
@@ -15,7 +16,7 @@ SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 LIMITS = {
     name: limit
     for limit, names in {
-        1: "exp log log2 log10 log1p pow",
+        1: "exp falloff log log2 log10 log1p pow",
         2: "exp2 expm1 erf rsqrt sin cos acos atan sinh cosh asinh atanh",
         3: "sigmoid tanh asin acosh",
         4: "tan",
@@ -23,11 +24,13 @@ LIMITS = {
     for name in names.split()
 }
 LIBM = {name: getattr(np, name, None) for name in NAMES} | {
+    "falloff": lambda x: np.exp(-np.abs(x)),
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 EXACT = {name: getattr(mpmath, name, None) for name in NAMES} | {
+    "falloff": lambda x: mpmath.exp(-abs(x)),
     "exp2": lambda x: mpmath.power(2, x),
     "log2": lambda x: mpmath.log(x, 2),
     "pow": mpmath.power,
@@ -72,10 +75,15 @@ def worst_error(name, dtype):
     return np.abs(error / np.spacing(np.abs(want).astype(np.float32))).max()
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "dtype"), [x for x in product(NAMES, (F32, F64)) if x != ("falloff", F32)], ids=str)
 def test_error_is_within_the_documented_limit(name, dtype):
     assert worst_error(name, dtype) <= LIMITS[name]
+
+
+def test_falloff_has_thirteen_bits_in_float32():
+    (x,) = operands("falloff", F32, SCALE * 10000)
+    want = LIBM["falloff"](x.astype(np.float64))
+    np.testing.assert_allclose(apply("falloff", [x], F32), want, rtol=2.0**-13, atol=2.0**-126)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)

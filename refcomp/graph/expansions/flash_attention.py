@@ -175,7 +175,7 @@ class _Tiling:
         peak, total, sums = (state[first + i, j] for state in (self.peak, self.total, self.sums))
         decay, terms = self.tile("decay", self.strip, PARTS), self.columns // PARTS
         weights = self.tile("weights", self.strip, self.columns, self.dtype)
-        weight = te.exp(scores[i, j] - self.peak[first + i, _PART])
+        weight = te.falloff(scores[i, j] - self.peak[first + i, _PART])
         if self.dtype is BF16:
             # The weights add up to as much as the number of keys. bfloat16 values fill float32's range, so their sums
             # stay finite only if the weights are scaled down by that much. The total is too, so the scale cancels.
