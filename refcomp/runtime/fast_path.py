@@ -1,4 +1,4 @@
-"""An inline cache of one entry: a call that is like the one before skips Python, and native code checks its arrays."""
+"""An inline cache of one entry: a call that is like the one before skips the binding and the guards."""
 
 from __future__ import annotations
 
@@ -35,13 +35,14 @@ class FastPath:
         self.call, self._last = _miss, ()
 
     def record(
-        self, variant: Variant, sizes: Sizes, given: Sequence[tuple[int, object]], results: Sequence[Array]
+        self, variant: Variant, sizes: Sizes, given: Sequence[tuple[int, Array | None]], results: Sequence[Array]
     ) -> None:
-        """Record a call that has run. Each argument comes with its position among the variant's `params`, or -1.
+        """Record a call that has run. Each argument comes with its position among the variant's `params`, or -1,
+        and is None if the caller passed something else than an array.
 
         Shapes that change at every call would waste the set-up, so all but the first must come twice in a row.
         """
-        arrays = [(place, x) for place, x in given if type(x) is np.ndarray]
+        arrays = [(place, x) for place, x in given if x is not None]
         if len(arrays) < len(given) or not variant.repeatable:
             self.clear()
             return
@@ -57,5 +58,5 @@ class FastPath:
             make: Callable[..., Array] = np.zeros if zeroed else np.empty
             if y.nbytes >= _WORTH_ALIGNING:
                 make = partial(_zeros, backend) if zeroed else backend.empty
-            operands.append(Operand(place, y.shape, y.dtype, at, partial(make, y.shape, y.dtype)))
+            operands.append(Operand(place, y.shape, y.dtype, at, partial(make, y.shape, y.dtype), zeroed))
         self.call, self._tried = variant.executable.fast_call(operands, sizes) or _miss, True

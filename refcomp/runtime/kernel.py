@@ -307,7 +307,10 @@ class Kernel:
         )
         if variant and direct:
             places = {at: place for place, at in enumerate(made.reads)}
-            given = [(places.get(at, -1), passed.get(name)) for at, name in enumerate(inputs.feeds)]
+            given = [
+                (places.get(at, -1), x if _is_view(x, passed.get(name)) else None)
+                for at, (name, x) in enumerate(zip(inputs.feeds, inputs.arrays, strict=True))
+            ]
             fast.record(variant, sizes, [*given, *homes.items()], outputs)
         else:
             fast.clear()
@@ -332,6 +335,11 @@ class Kernel:
         if not alike:
             raise InvalidProgram("a loop's scan output must be a tensor with one shape on every trip")
         return np.stack(arrays) if arrays else None
+
+
+def _is_view(array: Array, passed: object) -> bool:
+    """Whether an argument was taken as it stood: a NumPy array itself, or an array in a device's memory."""
+    return array is passed or (passed is not None and type(array) is not np.ndarray)
 
 
 def _resolve(arrays: Sequence[Array], places: Places) -> Nested[Array]:

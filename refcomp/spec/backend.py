@@ -235,10 +235,12 @@ class Operand:
     dtype: np.dtype
     result: int | None = None
     make: Callable[[], Array] | None = None
+    zeroed: bool = False
+    """Whether what `make` gives must start as zeros."""
 
 
 FastCall = Callable[[tuple[object, ...]], tuple[Array, ...] | None]
-"""Repeats a call on other arrays and returns its results. It changes nothing and returns None unless they are NumPy
+"""Repeats a call on other arrays and returns its results. It changes nothing and returns None unless they are
 arrays like the operands, contiguous, with results that can be written and share no memory."""
 
 
@@ -270,7 +272,7 @@ class Executable(ABC):
         return self(arguments, sizes), seconds
 
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
-        """A way to repeat a call that checks the arrays in native code, if there is one."""
+        """A way to repeat a call that checks the arrays at little cost, if there is one."""
         return None
 
 

@@ -171,3 +171,35 @@ def test_what_cannot_be_captured_is_refused_and_spoils_nothing(torch):
         total = add(x, x)
     x.fill_(4), graph.replay()
     assert (total == 8).all()
+
+
+@needs_gpu
+def test_a_repeated_call_takes_tensors_of_every_kind_as_the_first_does(torch, double):
+    whole = torch.arange(2 * 4096 + 1, device="cuda", dtype=torch.float32)
+    plain = whole[:4096]
+    for x in (whole[1:4097], whole[:-1:2], plain[:1].expand(4096), plain.cpu(), whole[4096:-1]):
+        kept = [double(plain) for _ in range(3)]
+        assert torch.equal(torch.as_tensor(double(x)).cpu(), 2 * x.cpu())
+        assert all(torch.equal(y, 2 * plain) for y in kept)
+    for x in (plain[:-4], plain.int(), plain.clone().requires_grad_()):
+        double(plain), double(plain)
+        with pytest.raises(refcomp.Error):
+            double(x)
+
+
+@needs_gpu
+def test_a_repeated_call_whose_output_overlaps_its_input(torch):
+    flip = refcomp.build(te.create_prim_func([X, te.compute(X.shape, lambda i: X[4095 - i])]), "cuda")
+    whole, y = torch.arange(8192, device="cuda", dtype=torch.float32), torch.empty(4096, device="cuda")
+    assert all(flip(whole[:4096], y) is y for _ in range(3))
+    want = whole[:4096].flip(0)
+    assert torch.equal(y, want) and torch.equal(flip(whole[:4096], whole[64:4160]), want)
+
+
+@needs_gpu
+def test_repeated_calls_with_weights_on_several_streams(torch):
+    kernel, reference = with_weights(3)
+    for seed, stream in enumerate([torch.cuda.Stream(), torch.cuda.Stream()] * 4):
+        with torch.cuda.stream(stream):
+            y = kernel(torch.from_numpy(x := whole_numbers((64, 64), seed=seed)).cuda())
+            np.testing.assert_array_equal(y.cpu().numpy(), reference(x))

@@ -105,6 +105,8 @@ def hold(item: object) -> None:
 
 def release() -> None:
     """Let go of what was held for graphs that are gone."""
+    if not _HELD:
+        return
     with _LOCK:
         gone = [_HELD.pop(number) for number, (posted, _) in list(_HELD.items()) if not _libc().sem_trywait(posted)]
     for semaphore, _ in gone:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import warnings
 import weakref
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from math import prod
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -21,9 +22,10 @@ from refcomp.jit_cuda.codegen.calls import TensorMap
 from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.runtime import capture
+from refcomp.jit_cuda.runtime.fast_call import TorchCall
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, cupy, driver, gpu, present
 from refcomp.spec.addresses import shape_at
-from refcomp.spec.backend import Cache, Executable, Plan
+from refcomp.spec.backend import Cache, Executable, FastCall, Operand, Plan
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import Error, TargetError, Trap
 
@@ -151,8 +153,44 @@ class CudaExecutable(Executable):
         cp = cupy()
         try:
             self._run(cp, arguments, sizes)
-        except (MemoryError, cp.cuda.driver.CUDADriverError, cp.cuda.runtime.CUDARuntimeError) as error:
+        except _failures() as error:
             raise TargetError(f"the GPU could not run the kernel: {error}") from None
+
+    def fast_call(self, operands: Sequence[Operand], sizes: Mapping[str, int]) -> FastCall | None:
+        """There is one for torch's tensors, unless a kernel may trap: then the wait outweighs the rest of the call."""
+        torch, cp = sys.modules.get("torch"), cupy()
+        if self._traps or not torch or not all(hasattr(torch, x.dtype.name) for x in operands):
+            return None
+        device = cp.cuda.runtime.getDevice()
+
+        def queue(stream: Stream, addresses: Sequence[int], arena: int) -> None:
+            try:
+                with stream, self._lock:
+                    self._queue(cp, device, stream, addresses, arena, 0, sizes)
+            except _failures() as error:
+                raise TargetError(f"the GPU could not run the kernel: {error}") from None
+
+        return cast(FastCall, TorchCall(operands, self._plan.arena_bytes, queue))
+
+    def _queue(
+        self,
+        cp: ModuleType,
+        device: int,
+        stream: Stream,
+        addresses: Sequence[int],
+        arena: int,
+        status: int,
+        sizes: Mapping[str, int],
+    ) -> None:
+        """Queue the launches, from a least-recently-used cache: the dict keeps its keys in the order of their calls."""
+        key = device, arena, status, *addresses, *sizes.items()
+        launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena, status, sizes))
+        self._calls[key] = launches
+        if len(self._calls) > _KEPT:
+            del self._calls[next(iter(self._calls))]
+        launches.queue(cp)
+        if self._constants:
+            self._loaded[device].used(cp, stream)
 
     def _run(self, cp: ModuleType, arguments: Sequence[DeviceArray], sizes: Mapping[str, int]) -> None:
         device = cp.cuda.runtime.getDevice()
@@ -172,15 +210,7 @@ class CudaExecutable(Executable):
                 for place in self._outputs if self._traps else ():
                     capture.poison_on_trap(aligned[place], status, loaded.replays)
             else:
-                # A least-recently-used cache: the dict keeps its keys in the order of their last call.
-                key = device, arena.ptr, word, *addresses, *sizes.items()
-                launches = self._calls.pop(key, None) or _Launches(self._steps(cp, addresses, arena.ptr, word, sizes))
-                self._calls[key] = launches
-                if len(self._calls) > _KEPT:
-                    del self._calls[next(iter(self._calls))]
-                launches.queue(cp)
-                if loaded.constants:
-                    loaded.used(cp, stream)
+                self._queue(cp, device, stream, addresses, arena.ptr, word, sizes)
         for place in self._outputs:
             if aligned[place] is not (array := arguments[place]):
                 array.data.copy_from_device_async(aligned[place].data, array.nbytes)
@@ -251,6 +281,10 @@ class _Launches:
             for launch in self._launches:
                 launch()
         self._seen = True
+
+
+def _failures() -> tuple[type[Exception], ...]:
+    return MemoryError, cupy().cuda.driver.CUDADriverError, cupy().cuda.runtime.CUDARuntimeError
 
 
 def _graph(cp: ModuleType, launches: Iterable[Launch]) -> Graph:

@@ -1,0 +1,72 @@
+"""Repeats a call on torch tensors from their addresses alone, with no DLPack capsules and no CuPy arrays."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import TYPE_CHECKING
+
+from refcomp.jit_cuda.runtime import capture
+from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, cupy
+from refcomp.spec.backend import Operand
+
+if TYPE_CHECKING:
+    from cupy.cuda import Stream
+    from torch import Tensor
+
+Queue = Callable[["Stream", Sequence[int], int], None]
+"""Queues a plan on a stream, given the addresses of its arguments and of its arena."""
+
+
+class TorchCall:
+    """A `FastCall` for the GPU that is current when it is made. Anything unusual is left to the slow path."""
+
+    def __init__(self, operands: Sequence[Operand], arena_bytes: int, queue: Queue) -> None:
+        self._torch, self._cupy = (torch := sys.modules["torch"]), cupy()
+        self._arena_bytes, self._queue = arena_bytes, queue
+        self._device = torch.device("cuda", self._cupy.cuda.runtime.getDevice())
+        kinds = [(x.shape, getattr(torch, x.dtype.name)) for x in operands]
+        count = sum(x.make is None for x in operands)
+        self._given = kinds[:count]
+        self._new = [(torch.zeros if x.zeroed else torch.empty, *kinds[at]) for at, x in enumerate(operands) if x.make]
+        self._bytes = [prod(x.shape) * x.dtype.itemsize for x in operands]
+        self._places = [at for _, at in sorted((x.place, at) for at, x in enumerate(operands) if x.place >= 0)]
+        self._results = [
+            at for _, at in sorted((x.result, at) for at, x in enumerate(operands) if x.result is not None)
+        ]
+        self._apart = [(at, other) for at in self._results if at < count for other in range(count) if other != at]
+        self._stream = lru_cache(maxsize=8)(self._cupy.cuda.Stream.from_external)  # torch's streams compare by value
+
+    def _fits(self, tensors: Sequence[Tensor]) -> bool:
+        torch, device = self._torch, self._device
+        for x, (shape, dtype) in zip(tensors, self._given, strict=True):
+            if type(x) is not torch.Tensor or x.layout is not torch.strided or x.is_nested or x.device != device:
+                return False
+            if x.shape != shape or x.dtype is not dtype or not x.is_contiguous() or x.requires_grad or x.is_neg():
+                return False
+            if x.data_ptr() % ARGUMENT_ALIGNMENT:
+                return False
+        return not any(self._overlap(tensors, *pair) for pair in self._apart)
+
+    def _overlap(self, tensors: Sequence[Tensor], a: int, b: int) -> bool:
+        return -self._bytes[a] < tensors[a].data_ptr() - tensors[b].data_ptr() < self._bytes[b]
+
+    def __call__(self, given: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        torch, device, cuda = self._torch, self._device, self._cupy.cuda
+        if not given or len(given) != len(self._given) or not self._fits(given):
+            return None
+        if cuda.runtime.getDevice() != device.index:
+            return None
+        stream = self._stream(torch.cuda.current_stream(device.index))
+        if capture.is_capturing(stream) or capture.is_capturing(cuda.get_current_stream()):
+            return None
+        capture.release()
+        try:
+            tensors = [*given, *(make(shape, dtype=dtype, device=device) for make, shape, dtype in self._new)]
+            arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=device) if self._arena_bytes else None
+        except torch.cuda.OutOfMemoryError:
+            return None
+        self._queue(stream, [tensors[at].data_ptr() for at in self._places], 0 if arena is None else arena.data_ptr())
+        return tuple(tensors[at] for at in self._results)
