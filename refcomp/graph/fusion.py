@@ -69,12 +69,17 @@ class _Member(StagePattern):
         self.kernel = _Kernel()
         self.hosts, self.copies = {self}, 1  # the blocks that hold its expression, and how many times in all
 
+    def writes_planes(self) -> bool:
+        """Whether it is an anchor whose epilogue moves the channels from the last axis."""
+        end = self.epilogue_end
+        return bool(self.is_anchor and end and end.is_transpose() and not end.transposes_rows())
+
     def reads_all(self, x: Tensor) -> bool:
         """Whether its kernel comes to read every element of `x` through it."""
         return self.permutes(x) and (self in self.hosts or any(y.reads_all(self.result) for y in self.readers))
 
 
-def _epilogue(anchor: _Member) -> list[_Member]:
+def _epilogue(anchor: _Member, planes: bool) -> list[_Member]:
     """An anchor, and the most elementwise stages after it such that only the last has other readers."""
     taken, pending = [anchor], set(anchor.readers)
     cuts = [1]  # the lengths at which `taken` has one result
@@ -83,7 +88,8 @@ def _epilogue(anchor: _Member) -> list[_Member]:
         if member.epilogue_end:  # that epilogue can take in the rest, so store the narrowest tensor
             return taken[: min(reversed(cuts), key=lambda cut: taken[cut - 1].result.dtype.bytes)]
         in_place = all(member.reads_in_place(each.result) for each in taken if each.result in member.loads)
-        if member.constant != anchor.constant or not (in_place or member.transposes_rows()):
+        moves = member.transposes_rows() or (planes and member.is_transpose() and anchor.slides_over_planes())
+        if member.constant != anchor.constant or not (in_place or moves):
             break
         taken.append(member)
         if not pending:
@@ -125,7 +131,8 @@ def _place_elementwise(member: _Member, hosts: set[_Member]) -> _Place:
     if any(host.is_anchor for host in hosts):
         if not others and reader.is_anchor and member.is_padding():  # the rules may read the border in place
             return _Place.BLOCK
-        return _Place.INLINE if not others and member.is_transpose() and reader.permutes(result) else _Place.APART
+        in_place = reader.permutes(result) or reader.writes_planes()
+        return _Place.INLINE if not others and member.is_transpose() and in_place else _Place.APART
     if len(hosts) > 1:  # as softmax's exponentials are, which a row then keeps between its blocks
         same_rows = result.buffer.shape == reader.kernel.members[0].result.buffer.shape
         return _Place.BLOCK if same_rows and not reader.kernel.has_anchor else _Place.APART
@@ -178,11 +185,11 @@ def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict
     return members
 
 
-def _partition(members: Sequence[_Member]) -> None:
+def _partition(members: Sequence[_Member], planes: bool) -> None:
     """Put each stage in a kernel, from the last back. Anchors first claim their epilogues."""
     anchors = [member for member in reversed(members) if member.is_anchor]
     for anchor in sorted(anchors, key=lambda member: member.reduces):  # a stencil has time to spare for a residual
-        for member in (chain := _epilogue(anchor)):
+        for member in (chain := _epilogue(anchor, planes)):
             member.epilogue_end = chain[-1]
     for member in reversed(members):
         _join(member)
@@ -212,10 +219,12 @@ def _attention(first: _Member, largest: int) -> list[_Kernel]:
     return order if last == {order[-1]} and len(order) > 2 else []
 
 
-def _kernels(outputs: Sequence[Tensor], largest_scores: int | None) -> tuple[dict[Tensor, _Member], set[Tensor]]:
+def _kernels(
+    outputs: Sequence[Tensor], largest_scores: int | None, planes: bool
+) -> tuple[dict[Tensor, _Member], set[Tensor]]:
     """Every stage in its kernel; and what is added to the scores of attention that is one kernel, such as a mask."""
     members, masks = _members(in_order(outputs, _step), outputs), set[Tensor]()
-    _partition(list(members.values()))
+    _partition(list(members.values()), planes)
     whole = set[_Kernel]()
     for first in members.values():
         parts = _attention(first, largest_scores) if largest_scores else []
@@ -266,16 +275,23 @@ def _step(tensor: Tensor) -> Origin | Stage | None:
     return first if first and (first.callee is ops.reshape or isinstance(first.callee, Func)) else tensor.stage
 
 
-def fuse(graph: Graph, check: bool = False, chains: Chains | None = None, largest_scores: int | None = None) -> Graph:
+def fuse(
+    graph: Graph,
+    check: bool = False,
+    chains: Chains | None = None,
+    largest_scores: int | None = None,
+    planes: bool = False,
+) -> Graph:
     """The graph as calls of kernels and views. Work on constants alone stays apart from the rest, to be folded.
 
     Sums get the order of their definition, but for those that a back end asks to have as `chains`. Attention is
-    one kernel if its scores would take more bytes than `largest_scores`.
+    one kernel if its scores would take more bytes than `largest_scores`. With `planes`, so is a short convolution
+    between two transposes, which can then keep its channels first.
     """
     inputs, outputs = trace(graph, partial(expand, check=check))
-    members, masks = _kernels(outputs, largest_scores)
+    members, masks = _kernels(outputs, largest_scores, planes)
     if largest_scores and rematerialize(masks, members.values(), largest_scores, check):
-        members, _ = _kernels(outputs, largest_scores)
+        members, _ = _kernels(outputs, largest_scores, planes)
     fused: dict[Tensor, Tensor] = {}
     for step in in_order(outputs, _step):
         if isinstance(step, Origin):

@@ -13,6 +13,9 @@ from refcomp.spec.node import find
 from refcomp.spec.scalar import Scalar, surely
 from refcomp.spec.tensor import Stage, Tensor
 
+FEW_TERMS = 64
+"""A sum of no more terms than this takes about as long as transposing its operand and its result."""
+
 
 class StagePattern:
     """A stage and its access pattern.
@@ -81,6 +84,20 @@ class StagePattern:
                 if fills and len(source) == len(shape) and source != shape:
                     axes = zip(load.indices, self.nest.loops, source, strict=True)
                     return all(x.var in variables(at) and surely(Scalar(x.extent) >= n) for at, x, n in axes)
+        return False
+
+    def slides_over_planes(self) -> bool:
+        """Whether it is a convolution of few terms, over an image that had its channels first or has only one."""
+        if not self.nest or len(self.stage.inputs) != 2 or not 1 < volume(self.nest.reduce) <= FEW_TERMS:
+            return False
+        pixels, taps = ({x.var for x in loops if x.extent != ONE} for loops in (self.nest.spatial, self.nest.reduce))
+        for image, loads in self.loads.items():
+            if any(variables(at) & pixels and variables(at) & taps for load in loads for at in load.indices[:-1]):
+                source = image.stage and StagePattern(image.stage)
+                if source and source.is_padding():
+                    source = (padded := source.stage.inputs[0].stage) and StagePattern(padded)
+                moved = source and source.is_transpose() and not source.transposes_rows()
+                return image.dtype.is_float and bool(moved or is_one(image.shape[-1]))
         return False
 
     def is_row_of(self, whole: Tensor) -> bool:

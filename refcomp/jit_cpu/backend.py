@@ -52,6 +52,9 @@ class CpuBackend(Backend):
     def largest_scores(self, target: Target) -> int | None:
         return 2 * cpu.l2_bytes if (cpu := _cpu(target)).has_caches else None
 
+    def convolves_planes(self, target: Target) -> bool:
+        return _cpu(target).has_vectors
+
     def schedule(self, func: Func, target: Target, options: Options) -> Scheduled:
         with lazy_import():
             from refcomp.jit_cpu.rules import schedule

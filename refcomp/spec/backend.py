@@ -324,6 +324,10 @@ class Backend(ABC):
         """The most bytes of attention's scores to store, or None for any. Past that, its stages are one kernel."""
         return None
 
+    def convolves_planes(self, target: Target) -> bool:
+        """Whether a short convolution between two transposes should be one kernel, with its channels first."""
+        return False
+
     def chains(self, target: Target) -> Chains | None:
         """The sums of operators that the rules would rather get as one chain, unless the build is strict."""
         return None

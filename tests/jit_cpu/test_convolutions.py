@@ -159,3 +159,20 @@ def test_a_large_transpose_goes_in_strips_of_tiles(shape):
     (image,) = random(shape)
     x = te.placeholder(shape, "float32", "x")
     assert np.array_equal(refcomp.build(Graph.of(x, ops.moveaxis(x, -1, 0)), "cpu")(image), np.moveaxis(image, -1, 0))
+
+
+@pytest.mark.parametrize(
+    ("depth", "each", "groups", "stride", "pad"), [(1, 1, 10, 1, 0), (2, 3, 2, 2, 1), (1, 9, 1, 1, 1)]
+)
+def test_a_short_convolution_keeps_its_channels_first(depth, each, groups, stride, pad):
+    image, weight = random((2, depth * groups, 6, 37), (3, 3, depth, each * groups))
+    x = te.placeholder((*image.shape[:3], te.var("width", bound=64) + 3), "float32", "x")
+    y = ops.conv(ops.moveaxis(x, 1, 3), weight, [stride] * 2, [(pad, pad)] * 2, groups=groups)
+    graph = Graph.of(x, ops.moveaxis(ops.relu(y), 3, 1))
+    kernel, padded = refcomp.build(graph, "cpu"), np.pad(image, [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+    seen = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::stride, ::stride]
+    seen = seen.reshape(2, groups, depth, *seen.shape[2:]).astype(np.float64)
+    want = np.einsum("ngcyxrs,rscgo->ngoyx", seen, weight.reshape(3, 3, depth, groups, each))
+    assert_close(kernel(image), np.maximum(want, 0).reshape(2, -1, *want.shape[3:]))
+    assert "planes" in taken(kernel.report) and len(kernel.program.funcs) == 1
+    assert kernel(image).tobytes() == refcomp.build(graph, "interp")(image).tobytes()

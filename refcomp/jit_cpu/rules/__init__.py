@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from refcomp.jit_cpu.rules import arm_dots, attention, maps, rows, sums, tiles, transposes, windows, winograd, x86_dots
+from refcomp.jit_cpu.rules import (
+    arm_dots,
+    attention,
+    maps,
+    planes,
+    rows,
+    sums,
+    tiles,
+    transposes,
+    windows,
+    winograd,
+    x86_dots,
+)
 from refcomp.jit_cpu.rules.costs import operations
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Options, Rule, RuleRunner, Stage, stages, volume
@@ -15,6 +27,7 @@ RULES: tuple[Rule[CpuTarget], ...] = (
     arm_dots.dot_product,
     windows.scalar_window,
     winograd.winograd,
+    planes.planes,
     windows.channelwise,
     x86_dots.integer_dots,
     attention.attention,
@@ -29,6 +42,7 @@ NEEDS: dict[Rule[CpuTarget], Callable[[CpuTarget], bool]] = {
     arm_dots.dot_product: lambda target: any(dot.feature in target.features for dot in arm_dots.SHAPES),
     x86_dots.integer_dots: lambda target: any(dot.feature in target.features for dot in x86_dots.DOTS),
     attention.attention: lambda target: target.has_caches,
+    planes.planes: lambda target: target.has_vectors,
     windows.scalar_window: lambda target: not target.has_vectors,
 }
 """The rules that only some targets are offered."""
