@@ -35,6 +35,10 @@ Places: TypeAlias = "Nested[int | np.ndarray]"
 View = Callable[[str, object, DType, bool], Array]
 """Takes a caller's argument as an array, given its name, its dtype and whether the call writes it."""
 
+RANDOM_STATE = "\0 random_state"
+"""The feed of a model that draws random numbers, which the kernel fills in: a uint64 for the nodes that have a seed,
+and one for the others. Its shape is (1, 2), since a graph may be specialised to the values of a vector."""
+
 FEW_INTEGERS = 16
 """The elements of an input this small may be followed as size parameters."""
 

@@ -27,6 +27,7 @@ from refcomp.compat.onnxruntime.options import (
 from refcomp.compat.onnxruntime.session import InferenceSession, ModelMetadata
 from refcomp.compat.onnxruntime.values import OrtDevice, OrtValue, copy_tensors
 from refcomp.frontend.onnx.protos import Port as NodeArg
+from refcomp.runtime.random_state import set_seed
 
 __version__ = environment.VERSION
 OrtArenaCfg = OrtMemoryInfo = environment.AllocatorSetting
@@ -42,7 +43,7 @@ __all__ += ["get_build_info", "get_device", "get_version_string", "has_collectiv
 __all__ += ["OrtAllocatorType", "OrtArenaCfg", "OrtMemType", "OrtMemoryInfo", "create_and_register_allocator"]
 __all__ += ["create_and_register_allocator_v2", "disable_telemetry_events", "enable_telemetry_events", "preload_dlls"]
 __all__ += ["set_default_logger_callback", "set_default_logger_severity", "set_default_logger_verbosity"]
-__all__ += ["set_global_thread_pool_sizes"]
+__all__ += ["set_global_thread_pool_sizes", "set_seed"]
 
 # With this module in onnxruntime's place, clients such as Optimum still import `onnxruntime.quantization` and
 # `onnxruntime.transformers`. Those are plain Python that edits models, so an installed onnxruntime's are used.

@@ -20,6 +20,7 @@ FAMILIES = (
     "ordering",
     "quantized",
     "packed",
+    "random",
     "control",
 )
 OPERATORS = MappingProxyType(

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 
 from refcomp.graph.specialize import (
+    RANDOM_STATE,
     Continuation,
     Entry,
     Feeds,
@@ -36,6 +37,7 @@ from refcomp.runtime.arguments import view
 from refcomp.runtime.device import Device
 from refcomp.runtime.fast_path import FastPath
 from refcomp.runtime.memo import memoized
+from refcomp.runtime.random_state import RandomStates
 from refcomp.runtime.variant import Call, CallLog, Timing, Variant
 from refcomp.spec.backend import Array, Sizes, report_text
 from refcomp.spec.graph import Graph, trace
@@ -118,6 +120,7 @@ class Kernel:
         self._fast_into = defaultdict[tuple[str, ...], FastPath](FastPath, {(): self._fast})
         """By the names of the outputs whose arrays the caller gives."""
         self._require_present = cache(device.require_present)
+        self._states = RandomStates()
         self._adding = threading.RLock()
         if entry.eager:
             with suppress(_NeedsValues):
@@ -191,7 +194,10 @@ class Kernel:
         self._require_present()
         backend, coded = self.device.backend, self._entry.coded
         with backend.calling(values.values()):
-            inputs = Inputs(self._entry.accept(values, self._view), self._host)
+            feeds = self._entry.accept(values, self._view)
+            if RANDOM_STATE in feeds:  # no caller passes it, so no such call takes the fast path
+                feeds = {**feeds, RANDOM_STATE: self._states.take()}
+            inputs = Inputs(feeds, self._host)
             results = self._evaluate(self._entry, inputs, log, values if positional and not coded else None, into)
             self.verdicts = tuple(log.verdicts)
             on_host = all(type(array) is np.ndarray for array in inputs.arrays)

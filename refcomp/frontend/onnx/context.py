@@ -111,8 +111,6 @@ class Context:
             function, schema = self.functions.get((node.domain, node.op_type, node.overload)), self.schema(node)
             if function:
                 found |= self.within(function, {}).missing(function.node)
-            elif name_of(node) == "Bernoulli":  # its body, which needs the inputs' types, draws random numbers
-                found.add(name_of(node))
             elif not (self.reader(node) or (schema and schema.has_context_dependent_function)):
                 body = schema and schema.has_function and _body(schema, self.opsets[schema.domain], node, [])
                 if not body or self.within(body, {}).missing(body.node):

@@ -13,7 +13,8 @@ from refcomp import ops
 from refcomp.frontend.onnx.context import Reader, name_of
 from refcomp.frontend.onnx.protos import Port, initializers, names_read, nested_nodes
 from refcomp.frontend.onnx.scope import OWN, GraphBreak, Scope, Step, Trips, Value, is_fixed
-from refcomp.graph.specialize import Rows
+from refcomp.frontend.onnx.streams import of_trip
+from refcomp.graph.specialize import RANDOM_STATE, Rows
 from refcomp.ops.base import axis_of, require
 from refcomp.ops.control import record, regions, scalar
 from refcomp.ops.movement import moveaxis
@@ -28,7 +29,7 @@ LARGE_BRANCHES = 100  # nodes
 FIRST_ROOM = 1 << 20
 """A loop that may stop at any trip starts with this many bytes for its scan outputs, and gets more if it runs out."""
 _GOING, _COUNT, _LIMIT, _NEXT_GOING, _NEXT_COUNT = (OWN + name for name in ("going", "count", "limit", "more", "next"))
-_CONDITION = OWN + "condition"
+_CONDITION, _OUTER_STATE = OWN + "condition", OWN + "outer random state"
 
 
 @contextmanager
@@ -71,7 +72,10 @@ def SequenceMap(scope: Scope, *inputs: Value, body: GraphProto) -> tuple[Value, 
     length = len(inputs[0]) if isinstance(inputs[0], list) else 0
     columns = [each if isinstance(each, list) else [each] * length for each in inputs]
     require(len(set(map(len, columns))) == 1, "sequence_map.1", "the sequences differ in length")
-    rows = [scope.inline(at, body, row) for at, row in enumerate(zip(*columns, strict=True))]
+    rows, state = [], scope.env.get(RANDOM_STATE)
+    for at, row in enumerate(zip(*columns, strict=True)):
+        own = {RANDOM_STATE: of_trip(state, scope.path, scalar(at))} if isinstance(state, Tensor) else {}
+        rows.append(scope.within(at, own).inline("body", body, row))
     return tuple([row[place] for row in rows] for place in range(len(body.output)))
 
 
@@ -115,7 +119,8 @@ class _Loop:
         """One trip. A host loop keeps these, so they refer to tensors by name alone."""
         # Only what a node reads stays live across a graph break, so a node hands the condition to `_leave`.
         hand = [NodeProto(op_type="Identity", input=[self.condition], output=[_CONDITION])] if self.condition else []
-        return [self.enter, *self.body.node, *hand, partial(_leave, bool(hand))]
+        split = partial(_split_state, f"{self.scope.path}/{self.label}")
+        return [self.enter, split, *self.body.node, *hand, partial(_leave, bool(hand))]
 
     @cached_property
     def scanned(self) -> slice:
@@ -124,7 +129,8 @@ class _Loop:
 
     @cached_property
     def given(self) -> dict[str, Value]:
-        return {**initializers(self.body, self.scope.context.path), **self.operands, _LIMIT: self.limit}
+        own = {_LIMIT: self.limit, _OUTER_STATE: self.scope.env.get(RANDOM_STATE)}
+        return {**initializers(self.body, self.scope.context.path), **self.operands, **own}
 
     @cached_property
     def starts(self) -> Tensor:
@@ -213,6 +219,12 @@ class _Loop:
         size = self.scope.tracer.data_size(key, count, bound)
         self.scope.tracer.guesses.update(variables(size.expr))
         return size
+
+
+def _split_state(path: str, scope: Scope) -> None:
+    """Start a trip with a random state of its own, if the model has one."""
+    if isinstance(outer := scope.env[_OUTER_STATE], Tensor):
+        scope.env[RANDOM_STATE] = of_trip(outer, path, _single(scope.env[_COUNT]))
 
 
 def _leave(conditional: bool, scope: Scope) -> None:

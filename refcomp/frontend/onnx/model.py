@@ -18,7 +18,8 @@ from refcomp.frontend.onnx.narrow import formats_of
 from refcomp.frontend.onnx.protos import Port
 from refcomp.frontend.onnx.readers import READERS, microsoft
 from refcomp.frontend.onnx.segments import Segment
-from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Nested, Specialization, View
+from refcomp.frontend.onnx.streams import draws
+from refcomp.graph.specialize import RANDOM_STATE, Entry, Feeds, History, Inputs, Nested, Specialization, View
 from refcomp.spec.addresses import extent_at
 from refcomp.spec.backend import Array
 from refcomp.spec.dtypes import DType
@@ -107,6 +108,10 @@ class Model(Program, Entry):
         self.plain = not self.coded and all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
         self.eager = self.plain and not variables([extent for x in self.inputs for extent in x.shape])
+        constants = {name: x for name, x in weights.items() if name not in self.ports}
+        drawing = draws([*nodes, *(node for f in functions.values() for node in f.node)], opsets.get("", 0), constants)
+        self.random_state = {RANDOM_STATE: np.zeros((1, 2), np.uint64)} if drawing else {}
+        labels |= {name: [None, None] for name in self.random_state}
         self.entry = Segment(context, nodes, self.output_names, weights, labels)
 
     def __str__(self) -> str:
@@ -147,9 +152,10 @@ class Model(Program, Entry):
             return extent_at(extent, {var.name: sizes.get(var.name, size) for var in variables(extent)})
 
         try:
-            return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), [*map(length, x.shape)]) for x in self.inputs}
+            zeros = {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), [*map(length, x.shape)]) for x in self.inputs}
         except ValueError:
             raise InvalidProgram("an input's shape is too large for memory") from None
+        return zeros | self.random_state
 
     def accept(self, values: Mapping[str, object], view: View) -> Feeds:
         def array(port: Port, value: object) -> Array:
@@ -171,7 +177,7 @@ class Model(Program, Entry):
                     raise Error(f"{port.name} must have shape ({wanted}), but it has {found.shape}")
             return found
 
-        if unknown := [str(name) for name in values if name not in self.ports]:
+        if unknown := [str(name) for name in values if name not in self.ports and name not in self.random_state]:
             raise Error(f"the model has no input {', '.join(unknown)}; its inputs are {', '.join(self.input_names)}")
         feeds: dict[str, Nested[Array]] = {}
         for name, port in self.ports.items():
@@ -186,4 +192,4 @@ class Model(Program, Entry):
                 feeds[name] = None
             elif name in self.input_names:
                 raise Error(f"the input {name} is missing; the model's inputs are {', '.join(self.input_names)}")
-        return feeds
+        return feeds | self.random_state

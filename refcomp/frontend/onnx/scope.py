@@ -16,7 +16,7 @@ from onnx.defs import OpSchema
 from refcomp import ops
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, Value, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
-from refcomp.graph.specialize import FEW_INTEGERS, Rows, flat
+from refcomp.graph.specialize import FEW_INTEGERS, RANDOM_STATE, Rows, flat
 from refcomp.graph.values import Values
 from refcomp.ops.base import wide
 from refcomp.spec.affine import greatest
@@ -214,7 +214,7 @@ class Scope:
         node = helper.make_node(name, list(env), [f"y{at}" for at in range(outputs)])
         node.attribute.extend(helper.make_attribute(*item) for item in attributes.items() if item[1] != ())
         context = replace(self.context, opsets={"": _STANDARD_OPSET}, functions={}, formats={})
-        results = Scope(context, self.tracer, env, self.key(), node)._results(node)
+        results = Scope(context, self.tracer, ChainMap(env, self.env), self.key(), node)._results(node)
         return tuple(leaves(results, Tensor))[:outputs]
 
     def _call(
@@ -222,6 +222,7 @@ class Scope:
     ) -> tuple[Value, ...]:
         attributes = {default.name: default for default in function.attribute_proto} | attributes
         env = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        env[RANDOM_STATE] = self.env.get(RANDOM_STATE)
         if graphs := [attribute for attribute in attributes.values() if attribute.HasField("g")]:
             captured = {name: self.env[name] for name in names_read([NodeProto(attribute=graphs)]) if name in self.env}
             if both := captured.keys() & {

@@ -12,13 +12,14 @@ from refcomp.frontend.onnx.readers import (
     attention,
     networks,
     quantized,
+    random,
     selection,
     sequences,
     shapes,
     signals,
 )
 
-_ALL = arithmetic, attention, networks, quantized, selection, sequences, shapes, signals
+_ALL = arithmetic, attention, networks, quantized, random, selection, sequences, shapes, signals
 READERS = MappingProxyType(
     {name: f for module in _ALL for name, f in getmembers(module, isfunction) if name[0].isupper()}
 )

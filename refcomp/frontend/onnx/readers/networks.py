@@ -263,20 +263,6 @@ def LayerNormalization(
     return y, mean.astype(stash), (1 / ops.sqrt(variance + epsilon)).astype(stash)
 
 
-def Dropout(
-    scope: Scope,
-    x: Tensor,
-    ratio: Tensor | float | None = None,
-    training: Tensor | int | None = None,
-    seed: int = 0,
-    is_test: int = 0,
-) -> tuple[Tensor, Tensor]:
-    training = int(not is_test) if scope.opset < 7 else training
-    drops = training is not None and scope.number(training) and (ratio is None or scope.number(ratio) > 0)
-    require(not drops, "dropout.1", "random numbers are not supported, so neither is training mode")
-    return x, ops.full(x.shape, 1, "bool" if scope.opset >= 10 else x.dtype)
-
-
 def per_element(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point that is per tensor, per axis or per block, shaped to broadcast with `x`."""
     if block_size:
