@@ -54,8 +54,11 @@ class _Encoder:
     That only adds points, so "empty" is still a proof, but a point that is found is no longer `exact`.
     """
 
-    def __init__(self, rules: Simplifier) -> None:
+    def __init__(self, rules: Simplifier, groups: Iterable[Sequence[Var]] = ()) -> None:
+        """Each of `groups` is a sum of sizes that becomes one variable, in the place of its first."""
         self.rules = rules
+        self.groups: dict[Expr, Sequence[Var]] = {var: group for group in groups for var in group}
+        self.forms: list[Linear] = []
         self.names: dict[Expr, str] = {}
         self.definitions: list[str] = []
         self.exact = True
@@ -68,7 +71,7 @@ class _Encoder:
                 test, yes, no = self.formula(atom.args[0]), self.value(atom.args[1]), self.value(atom.args[2])
                 self.definitions.append(f"(({test} and {name} = {yes}) or (not ({test}) and {name} = {no}))")
             else:
-                low, high = self.rules.interval(atom)
+                low, high = map(sum, zip(*map(self.rules.interval, self.groups.get(atom, [atom])), strict=True))
                 self.definitions.append(f"{low} <= {name} <= {high}")
                 self.exact &= isinstance(atom, Var) and (atom in self.rules.ranges or atom.bound is not None)
         return self.names[atom]
@@ -79,7 +82,32 @@ class _Encoder:
         return self.form(form) if self.rules.fits(form) else self.name(expr)
 
     def form(self, form: Linear) -> str:
-        return " + ".join([*(f"{factor}*{self.atom(atom)}" for atom, factor in form.terms.items()), str(form.offset)])
+        self.forms.append(form)
+        terms = ((atom, factor) for atom, factor in form.terms.items() if self.groups.get(atom, [atom])[0] is atom)
+        return " + ".join([*(f"{factor}*{self.atom(atom)}" for atom, factor in terms), str(form.offset)])
+
+    def inseparable(self) -> list[list[Var]]:
+        """The sizes that have had the same coefficient in every form so far. Only their sum matters."""
+        columns: dict[Var, list[tuple[int, int]]] = {}
+        for row, form in enumerate(self.forms):
+            for atom, factor in form.terms.items():
+                if isinstance(atom, Var) and atom.is_size:
+                    columns.setdefault(atom, []).append((row, factor))
+        groups: dict[tuple[tuple[int, int], ...], list[Var]] = {}
+        for var, column in columns.items():
+            groups.setdefault(tuple(column), []).append(var)
+        return [group for group in groups.values() if len(group) > 1]
+
+    def values(self, point: Sequence[int]) -> dict[Var, int]:
+        """The variables' values at a point of isl's. A group's sum is shared out among its sizes, within their ranges."""
+        found = {atom: value for atom, value in zip(self.names, point, strict=True) if isinstance(atom, Var)}
+        for first in [var for var in found if var in self.groups]:
+            spans = {var: self.rules.interval(var) for var in self.groups[first]}
+            spare = found[first] - sum(low for low, _ in spans.values())
+            for var, (low, high) in spans.items():
+                found[var] = min(low + spare, high)
+                spare -= found[var] - low
+        return found
 
     def atom(self, atom: Expr) -> str:
         if parts := quotient_or_remainder(atom, "floordiv"):
@@ -145,12 +173,14 @@ def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[D
         return None
     encoder = _Encoder(rules)
     inside = encoder.domain(loops, parts)
+    # isl's time is at least cubic in the variables, and a concatenation of n tensors compares sums of n sizes.
+    if not unless and (groups := encoder.inseparable()):
+        inside = (encoder := _Encoder(rules, groups)).domain(loops, parts)
     outside = [_exists(encoder, loops, domain) for domain in unless]
     found = _sample(len(encoder.names), " and ".join([inside, *encoder.definitions]), tuple(filter(None, outside)))
     if isinstance(found, str):
         return None if found == "none" else Point({}, certain=False)
-    values = {atom: value for atom, value in zip(encoder.names, found, strict=True) if isinstance(atom, Var)}
-    return Point(values, encoder.exact and all(outside))
+    return Point(encoder.values(found), encoder.exact and all(outside))
 
 
 def _exists(outer: _Encoder, loops: Sequence[For], domain: Domain) -> str:

@@ -30,6 +30,7 @@ def _limit(weights: np.ndarray | None) -> float | None:
     """
     if weights is None or not weights.size:
         return None
+    weights = np.ascontiguousarray(weights)  # or NumPy's inner loops would run over the nine taps
     sizes, present = np.abs(weights), weights != 0
     taps, mass = sizes.max(2), sizes.sum((0, 1, 2), np.float64)
     masks = (present.any((0, 1)) != present.all((0, 1))).any() or (taps < FAINTEST_TAP * taps.max((0, 1))).any()
