@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 from refcomp.spec.access import Access
 from refcomp.spec.expr import FALSE, TRUE, Expr, Var, all_of, any_of, op, substitute
 from refcomp.spec.ir import For
-from refcomp.spec.node import Tree
+from refcomp.spec.node import Tree, derived
 
 
+@derived
 def primed(var: Var) -> Var:
     """The second run's copy of a variable."""
     return var.but(name=f"{var.name}'")

@@ -99,7 +99,7 @@ class _Encoder:
         return [group for group in groups.values() if len(group) > 1]
 
     def values(self, point: Sequence[int]) -> dict[Var, int]:
-        """The variables' values at a point of isl's. A group's sum is shared out among its sizes, within their ranges."""
+        """The variables' values at a point of isl's. A group's sum is shared out within its sizes' ranges."""
         found = {atom: value for atom, value in zip(self.names, point, strict=True) if isinstance(atom, Var)}
         for first in [var for var in found if var in self.groups]:
             spans = {var: self.rules.interval(var) for var in self.groups[first]}

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def memoized(key: str, weights: Iterable[Data], make: Callable[[], T], keeps: Callable[[T], bool] = bool) -> T:
-    """What `make` gives, from the cache. That holds no `weights`: to pack them again is as quick as to read them."""
+    """What `make` gives, from the cache. That names the `weights` by their digests, and holds none of them."""
     by_digest = {data.digest: data for data in weights}
 
     class Writer(pickle.Pickler):
@@ -28,6 +28,6 @@ def memoized(key: str, weights: Iterable[Data], make: Callable[[], T], keeps: Ca
     if entry := kernel_cache.load(key):
         return Reader(io.BytesIO(entry)).load()
     if keeps(made := make()):
-        Writer(stream := io.BytesIO()).dump(made)
+        (Writer if by_digest else pickle.Pickler)(stream := io.BytesIO()).dump(made)
         kernel_cache.save(key, stream.getvalue())
     return made

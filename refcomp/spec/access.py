@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from math import gcd
+from types import MappingProxyType
 from typing import NamedTuple
 
 from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder, ranges_of, simplifier
 from refcomp.spec.empty_reductions import EmptyCase, empty_cases
 from refcomp.spec.expr import (
+    TRUE,
     Buffer,
     Const,
     Expr,
@@ -134,8 +136,7 @@ def inline_call(call: Call) -> Body:
     return rewrite(call.instruction.body.body, change)
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(NamedTuple):
     """What an `Access` will say of its surroundings. `values` gives each name in terms of loops and sizes."""
 
     values: Mapping[Var, Expr]
@@ -145,21 +146,23 @@ class _Scope:
     in_init: bool = False
     in_while: bool = False
     data: frozenset[Var] = frozenset()
-    lifetimes: Mapping[Buffer, Lifetime] = field(default_factory=dict)
+    lifetimes: Mapping[Buffer, Lifetime] = MappingProxyType({})
     call: Call | None = None
 
     def given(self, condition: Expr) -> _Scope:
-        return replace(self, conditions=(*self.conditions, *conjuncts(substitute(condition, self.values))))
+        if condition is TRUE:
+            return self
+        return self._replace(conditions=(*self.conditions, *conjuncts(substitute(condition, self.values))))
 
     def within(self, loop: For) -> _Scope:
         extent = substitute(loop.extent, self.values)
-        return replace(self, loops=(*self.loops, loop if extent is loop.extent else loop.but(extent=extent)))
+        return self._replace(loops=(*self.loops, loop if extent is loop.extent else loop.but(extent=extent)))
 
     def binding(self, values: Mapping[Var, Expr]) -> _Scope:
         values = {var: substitute(value, self.values) for var, value in values.items()}
         # A load is not substituted, since its element may change between the definition and a use.
         static = {var: value for var, value in values.items() if not reads_memory(value)}
-        return replace(self, values={**self.values, **static}, data=self.data | (values.keys() - static.keys()))
+        return self._replace(values={**self.values, **static}, data=self.data | (values.keys() - static.keys()))
 
 
 class _Collector:
@@ -205,8 +208,8 @@ class _Collector:
                     self.body(yes, at.given(condition))
                     self.body(no, at.given(op("not", condition)))
                 case While(condition, repeated):
-                    self.expr(condition, stmt, replace(at, in_while=True))
-                    self.body(repeated, replace(at.given(condition), in_while=True))
+                    self.expr(condition, stmt, at._replace(in_while=True))
+                    self.body(repeated, at.given(condition)._replace(in_while=True))
                 case Assert(condition):
                     self.expr(condition, stmt, at)
                 case Let(var, value, within):
@@ -214,16 +217,16 @@ class _Collector:
                     self.body(within, at.binding({var: value}))
                 case Alloc(buffer, within):
                     lifetime = Lifetime(len(at.loops), len(self.found))
-                    self.body(within, replace(at, lifetimes={**at.lifetimes, buffer: lifetime}))
+                    self.body(within, at._replace(lifetimes={**at.lifetimes, buffer: lifetime}))
                 case Arrive(_, within):
                     self.body(within, at)
                 case Call():
                     for place in (place for tile in stmt.tiles for place in tile.indices):
                         self.expr(place, stmt, at)
-                    self.body(inline_call(stmt), replace(at, call=stmt))
+                    self.body(inline_call(stmt), at._replace(call=stmt))
 
     def block(self, block: Block, at: _Scope) -> None:
-        at = replace(at, blocks=(*at.blocks, block))
+        at = at._replace(blocks=(*at.blocks, block))
         self.expr(block.guard, block, at)
         at = at.given(block.guard)
         for axis in block.axes:
@@ -231,11 +234,11 @@ class _Collector:
         at = at.binding(block.bindings)
         if block.init:
             first = at.given(block.starts)
-            self.body(block.init, replace(first, in_init=True))
+            self.body(block.init, first._replace(in_init=True))
         self.body(block.body, at)
 
     def empty_case(self, case: EmptyCase, at: _Scope) -> None:
-        at = reduce(_Scope.within, case.loops, replace(at, blocks=at.blocks + case.blocks, in_init=True))
+        at = reduce(_Scope.within, case.loops, at._replace(blocks=at.blocks + case.blocks, in_init=True))
         self.expr(case.guard, case.block, at := at.given(case.empty))
         self.body(case.block.init, at.given(case.guard).binding(case.values))
 

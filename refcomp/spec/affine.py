@@ -196,8 +196,10 @@ class Simplifier:
 
     def _rejoin(self, form: Linear) -> Linear:
         """Undo a fuse: `x // c * c + x % c` is `x`, and `x // c % m * c + x % c` is `x % (c * m)`."""
+        if len(form.terms) < 2 or Op not in map(type, form.terms):
+            return form
         for atom, factor in form.terms.items():
-            if len(form.terms) < 2 or not (found := quotient_or_remainder(atom, "floormod")):
+            if not (found := quotient_or_remainder(atom, "floormod")):
                 continue
             whole, base = self.linear(found[0]), found[1]
             if not self.fits(whole):

@@ -6,7 +6,7 @@ import operator
 import struct
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Self
 
 from refcomp.spec.dtypes import BOOL, INDEX, DType, round_float
@@ -131,6 +131,9 @@ class Op(Expr):
         key = (name, dtype, id(args[0]), id(args[1])) if len(args) == 2 else (name, dtype, *map(id, args))
         return cls._make(key, {"name": name, "args": args, "dtype": dtype}) if (node := known(key)) is None else node
 
+    def _with_children(self, changes: dict[str, Any]) -> Self:
+        return type(self)(self.name, changes["args"], self.dtype)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -184,6 +187,9 @@ class Load(Expr):
     def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Self:
         node = known(key := (id(buffer), *map(id, indices)))
         return cls._make(key, {"buffer": buffer, "indices": indices, "dtype": buffer.dtype}) if node is None else node
+
+    def _with_children(self, changes: dict[str, Any]) -> Self:
+        return type(self)(self.buffer, changes["indices"])
 
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
@@ -276,11 +282,30 @@ def conjuncts(condition: Expr) -> list[Expr]:
 def variables(tree: Node | Iterable[Node]) -> frozenset[Var]:
     """The variables that occur in a tree. Those that occur only in a buffer's shape do not count."""
     if not isinstance(tree, Node):
-        return frozenset().union(*map(variables, tree))
-    state = tree.__dict__
-    if (found := state.get("_variables")) is None:
-        found = state["_variables"] = frozenset((tree,)) if isinstance(tree, Var) else variables(children(tree))
+        return _joined(tree)
+    return _variables_of(tree) if (found := tree._variables) is None else found
+
+
+_NO_VARIABLES: frozenset[Var] = frozenset()
+
+
+def _variables_of(node: Node) -> frozenset[Var]:
+    below = node.args if type(node) is Op else children(node)
+    found = node.__dict__["_variables"] = frozenset((node,)) if isinstance(node, Var) else _joined(below)
     return found
+
+
+def _joined(trees: Iterable[Node]) -> frozenset[Var]:
+    """Most nodes have just the variables of one child, and share its set."""
+    found, rest = _NO_VARIABLES, []
+    for tree in trees:
+        if (more := getattr(tree, "_variables", None)) is None:
+            more = variables(tree)
+        if found <= more:
+            found = more
+        elif not more <= found:
+            rest.append(more)
+    return found.union(*rest) if rest else found
 
 
 def sizes_in(tree: Node | Iterable[Node]) -> tuple[Var, ...]:
@@ -298,17 +323,20 @@ def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
     if not values:
         return tree
     # Equal operations are one object, so a tree is really a DAG. `done` keeps the time linear in its distinct nodes.
-    wanted, done = frozenset(values), dict[Node, Node](values.items())
-
-    def visit(node: Any) -> Any:
-        if not node.children:
-            return done.get(node, node) if isinstance(node, Var) else node
-        if variables(node).isdisjoint(wanted):
-            return node
-        if type(node) is not Op:
-            return map_children(node, visit)
-        if node not in done:
-            done[node] = Op(node.name, tuple(map(visit, node.args)), node.dtype)
-        return done[node]
-
+    visit = partial(_substituted, frozenset(values), dict[Node, Node](values.items()))
     return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)
+
+
+def _substituted(wanted: frozenset[Var], done: dict[Node, Node], node: Any) -> Any:
+    if not node.children:
+        return done.get(node, node) if isinstance(node, Var) else node
+    if (node._variables or variables(node)).isdisjoint(wanted):
+        return node
+    if type(node) is not Op:
+        return map_children(node, partial(_substituted, wanted, done))
+    if (new := done.get(node)) is None:
+        args = []
+        for arg in node.args:
+            args.append(_substituted(wanted, done, arg))
+        new = done[node] = Op(node.name, tuple(args), node.dtype)
+    return new

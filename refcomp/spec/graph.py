@@ -35,13 +35,19 @@ def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to everything of one kind, through nested tuples and lists."""
     if isinstance(value, kind):
         return change(value)
-    return type(value)(mapped(part, kind, change) for part in value) if type(value) in (tuple, list) else value
+    return type(value)([mapped(part, kind, change) for part in value]) if type(value) in (tuple, list) else value
 
 
 def leaves(value: object, kind: type[T]) -> list[T]:
     """Everything of one kind in nested tuples and lists."""
+    if not isinstance(value, tuple | list) or type(value) not in (tuple, list):
+        return [value] if isinstance(value, kind) else []
     found: list[T] = []
-    mapped(value, kind, found.append)
+    for part in value:
+        if isinstance(part, kind):
+            found.append(part)
+        elif type(part) in (tuple, list):
+            found += leaves(part, kind)
     return found
 
 

@@ -34,8 +34,11 @@ def measure(root: Node) -> tuple[int, int]:
             if missing:
                 pending += missing
                 continue
-            sizes = [child.__dict__["_measure"] for child in below]
-            state["_measure"] = 1 + sum(size for size, _ in sizes), 1 + max((depth for _, depth in sizes), default=0)
+            size = depth = 0
+            for child in below:
+                count, deep = child.__dict__["_measure"]
+                size, depth = size + count, deep if deep > depth else depth
+            state["_measure"] = size + 1, depth + 1
         pending.pop()
     return root.__dict__["_measure"]
 

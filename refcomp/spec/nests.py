@@ -11,7 +11,7 @@ from typing import Self
 from refcomp.spec.affine import greatest, simplify
 from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, substitute, variables
 from refcomp.spec.ir import Block, For, LoopKind, Stmt, Store
-from refcomp.spec.node import find
+from refcomp.spec.node import derived, find
 
 
 def most(loop: For) -> int:
@@ -22,6 +22,13 @@ def most(loop: For) -> int:
 def volume(loops: Iterable[For]) -> int:
     """The most iterations that some loops have together."""
     return math.prod(map(most, loops))
+
+
+@derived
+def _in_loop_variables(block: Block) -> Store:
+    (store,) = block.body
+    assert isinstance(store, Store)
+    return substitute(store, block.bindings)
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,11 @@ class Nest:
             loops.append(stmt)
             stmt = stmt.body[0]
         match stmt:
-            case Block(body=(Store() as store,)) if stmt.guard == TRUE:
+            case Block(body=(Store(),)) if stmt.guard == TRUE:
                 bound = [axis.value for axis in stmt.axes if not isinstance(axis.value, Const)]
                 own = {loop.var for loop in loops}
                 if len(bound) == len(own) and set(bound) == own and not own & variables([x.extent for x in loops]):
-                    return cls(stmt, tuple(loops), substitute(store, stmt.bindings))
+                    return cls(stmt, tuple(loops), _in_loop_variables(stmt))
         return None
 
     @property

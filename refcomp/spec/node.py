@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import singledispatch, update_wrapper
+from functools import partial, singledispatch, update_wrapper
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
@@ -53,6 +53,7 @@ class Node(Printable):
     __match_args__: ClassVar[tuple[str, ...]] = ()
     _hash: int | None = None
     _known_key: tuple[object, ...]
+    _variables: frozenset[Any] | None = None
 
     def _fields(self) -> tuple[Any, ...]:
         state = self.__dict__
@@ -82,9 +83,16 @@ class Node(Printable):
 
     def but(self, **changes: object) -> Self:
         """A copy with some fields changed."""
-        state = self.__dict__
-        fields = [changes.pop(name) if name in changes else state[name] for name in self.__match_args__]
-        return type(self)(*fields, **changes)
+        old = self.__dict__
+        state = (node := object.__new__(type(self))).__dict__  # a frozen dataclass's `__init__` is far slower
+        for name in self.__match_args__:
+            state[name] = changes.pop(name) if name in changes else old[name]
+        if changes:
+            raise TypeError(f"{type(self).__name__} has no field {min(changes)}")
+        return node
+
+    def _with_children(self, changes: dict[str, Any]) -> Self:
+        return self.but(**changes)
 
 
 class Unique(Node):
@@ -97,6 +105,11 @@ class Unique(Node):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+    def but(self, **changes: object) -> Self:
+        state = self.__dict__
+        fields = [changes.pop(name) if name in changes else state[name] for name in self.__match_args__]
+        return type(self)(*fields, **changes)
 
     def __repr__(self) -> str:
         if "_repr" not in (state := self.__dict__):  # keys of the cache are made of these
@@ -112,7 +125,7 @@ class Unique(Node):
         if key is None:
             return node
         with _MAKING:
-            if (rival := known(key)) is not None:  # another thread made it since the caller looked
+            if key in _ALIVE and (rival := known(key)) is not None:  # another thread made it since the caller looked
                 return rival
             _ALIVE[key] = ref(node)
             if len(_ALIVE) > _ROOM[0]:  # sweeping when the table has doubled takes constant time a node
@@ -170,8 +183,9 @@ def walk(tree: Node | Iterable[Node]) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         yield node
-        if node.children:
-            pending += children(node)[::-1]
+        for name in node.children[::-1]:
+            value = node.__dict__[name]
+            pending += value[::-1] if type(value) is tuple else (value,)
 
 
 def find(tree: Node | Iterable[Node], kind: type[N]) -> list[N]:
@@ -203,16 +217,17 @@ def map_children(tree: Tree, change: Callable[[N], Replacement]) -> Tree:
         new = _map_all(old, change) if type(old) is tuple else change(old)
         if new is not old:
             changes[name] = new
-    return tree.but(**changes) if changes else tree
+    return tree._with_children(changes) if changes else tree
 
 
 def rewrite(tree: Tree, change: Callable[[Node], Replacement | None]) -> Tree:
     """Apply `change` to every node, children first. It returns None to keep the node."""
+    return map_children(tree, partial(_rewritten, change)) if isinstance(tree, tuple) else _rewritten(change, tree)
 
-    def visit(node: Node) -> Any:
-        if node.children:
-            node = map_children(node, visit)
-        new = change(node)
-        return node if new is None else new
 
-    return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)
+def _rewritten(change: Callable[[Node], Replacement | None], node: Node) -> Any:
+    """A closure that called itself would be a cycle, and keep all that `change` holds until the next collection."""
+    if node.children:
+        node = map_children(node, partial(_rewritten, change))
+    new = change(node)
+    return node if new is None else new

@@ -70,6 +70,8 @@ class _Checker:
         self.stmt: ir.Stmt | None = None
         self.sizes: dict[str, expr.Var] = {}
         self.live: dict[str, expr.Var] = {}
+        self.defined: set[expr.Var] = set()
+        """The values of `live`."""
         self.data: set[expr.Var] = set()
         """The live variables whose values come from memory."""
         self.visible: dict[str, expr.Buffer] = {}
@@ -95,6 +97,7 @@ class _Checker:
             if self.sizes.setdefault(size.name, size) != size:
                 raise self.broken("size.1", f"the size {size.name} has two different ranges")
         self.live |= self.sizes
+        self.defined.update(self.sizes.values())
         for buffer in (*func.params, *func.scratch):
             self.declare(buffer)
         for buffer in func.params:
@@ -170,6 +173,9 @@ class _Checker:
             if self.live.get(node.name) is not node:
                 raise self.broken("name.2", f"the {node.dtype} variable {node.name} is not defined here")
         elif isinstance(node, expr.Op):
+            # Without a load, only its variables can be at fault if it has passed anywhere else.
+            if "_typed" in node.__dict__ and not reads_memory(node) and expr.variables(node) <= self.defined:
+                return
             for arg in node.args:
                 self.expression(arg)
             if "_typed" not in node.__dict__:  # the same anywhere
@@ -203,11 +209,13 @@ class _Checker:
         if var.name in self.live or var.is_size or var.least:
             raise self.broken("name.3", f"{var.name} is already defined here, or is a size parameter")
         self.live[var.name] = var
+        self.defined.add(var)
         if data:
             self.data.add(var)
 
     def forget(self, var: expr.Var) -> None:
         del self.live[var.name]
+        self.defined.remove(var)
         self.data.discard(var)
 
     def body(self, body: ir.Body, indent: int) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.codegen.operations import Operations
 from refcomp.jit_cpu.target import CpuTarget
+from refcomp.spec.access import reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, U8, DType
@@ -140,7 +141,7 @@ class Values:
 
     def _choose(self, condition: Value, then: Expr, otherwise: Expr) -> Value:
         """Every operation is total, so only loads need to be kept from running on the side that is not taken."""
-        if not find((then, otherwise), Load):
+        if not (reads_memory(then) or reads_memory(otherwise)):
             return self.apply("select", condition, self.value(then), self.value(otherwise))
         if condition.lanes > 1:
             with self.within(self.masked(condition)):
