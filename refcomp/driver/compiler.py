@@ -98,8 +98,9 @@ class Compiler(Settings):
     def _prepare_worker(self, source: bytes) -> None:
         if source != kernel_cache.source_digest():
             raise Error("refcomp has changed on disk since the build's process imported it")
-        self.rules(Func("nothing", (), ()), frozenset())  # for its imports
+        self.rules(Func("nothing", (), ()), frozenset())  # these calls are for their imports
         self.backend.passes(self.target)
+        self.anticipate([])
 
     def schedule(self, func: Func, constants: frozenset[str] = frozenset()) -> Scheduled:
         """Prove `func` free of faults, and give it the default rules unless it already has concurrent loops."""

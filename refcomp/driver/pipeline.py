@@ -88,7 +88,8 @@ def _translate(graph: Graph, compiler: Compiler, fold: bool = True) -> _Translat
     if compiler.check and _is_small(graph):
         _replayed(graph, _folded(early, late, compiler), "folding", compiler)
     report, sources = ({x.scheduled.name: x.report for x in kernels}, {x.scheduled.name: x.source for x in kernels})
-    return _Translation(early, lower_kernels(late, compiler, kernels), rewrites, report, sources)
+    compiler.anticipate((late := lower_kernels(late, compiler, kernels)).funcs)
+    return _Translation(early, late, rewrites, report, sources)
 
 
 def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Body], Counter[str]]:

@@ -77,6 +77,11 @@ class CpuBackend(Backend):
             return EmulatedExecutable(plan, constants, _cpu(target), 1, cache)
         return CpuExecutable(plan, constants, _cpu(target), threads or usable_cores(), cache)
 
+    def anticipate(self, funcs: Sequence[Func], target: Target, threads: int | None, cache: Cache) -> None:
+        with lazy_import():
+            from refcomp.jit_cpu.codegen.objects import compile_ahead
+        compile_ahead(funcs, _cpu(target), threads or usable_cores(), cache)
+
     def unavailable(self, target: Target) -> str | None:
         return unavailable(_cpu(target))
 

@@ -11,6 +11,7 @@ import numpy as np
 from refcomp.runtime import kernel_cache
 from refcomp.runtime.control import HostControl
 from refcomp.spec.backend import Array, Backend, Executable, Plan, Sizes, Target
+from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import TargetError
 from refcomp.support.pages import require_memory
@@ -44,6 +45,10 @@ class Device:
             return HostControl(plan, constants, self.backend, partial(self.compile, constants=constants))
         made = self.backend.compile(plan, constants, self.target, self.threads, kernel_cache.fetch)
         return made if isinstance(made, Executable) else _Wrapped(made)
+
+    def anticipate(self, funcs: Sequence[Func]) -> None:
+        """Say that a plan of these lowered funcs is to come."""
+        self.backend.anticipate(funcs, self.target, self.threads, kernel_cache.fetch)
 
     def require_present(self) -> None:
         """Raise a TargetError unless this machine can run the target's code."""

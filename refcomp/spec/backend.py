@@ -336,6 +336,10 @@ class Backend(ABC):
         """Apply the default rules, which fit every valid func."""
         return Scheduled(func)
 
+    def anticipate(self, funcs: Sequence[Func], target: Target, threads: int | None, cache: Cache) -> None:
+        """A hint that a plan of these lowered funcs will be compiled, once the weights have been packed."""
+        return
+
     def unavailable(self, target: Target) -> str | None:
         """Why code for `target` cannot run on this machine, or None if it can."""
         return None

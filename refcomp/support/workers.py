@@ -79,6 +79,7 @@ class _Team:
         self._queue = queue.SimpleQueue[tuple[Job[object], Future[bytes | None]] | None]()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._feeders: list[threading.Thread] = []
+        self.early: dict[Job[object], Future[bytes | None]] = {}
 
     def grow(self, count: int) -> None:
         try:
@@ -157,11 +158,22 @@ def expect(seconds: float) -> None:
         team.grow(int(seconds / (2 * _START_SECONDS)))
 
 
+def _by_cost(costs: Sequence[int]) -> list[int]:
+    return sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
+
+
+def ahead(jobs: Sequence[Job[object]], costs: Sequence[int]) -> None:
+    """Let workers begin on jobs, while this thread does other work. A later `gather` takes over the equal ones."""
+    if team := _TEAM.get():
+        team.early.update({jobs[at]: team.offer(jobs[at]) for at in _by_cost(costs) if jobs[at] not in team.early})
+
+
 def gather(task: str, jobs: Sequence[Job[T]], costs: Sequence[int]) -> list[T]:
     """The jobs' results. Workers begin with the costliest and this thread with the cheapest, which need no pickles."""
     if (team := _TEAM.get()) is None or len(jobs) < 2:
         return [job() for job in progress.counted(task, jobs)]
-    futures = {at: team.offer(jobs[at]) for at in sorted(range(len(jobs)), key=costs.__getitem__, reverse=True)}
+    order = _by_cost(costs)
+    futures = {at: team.early.pop(jobs[at]) if jobs[at] in team.early else team.offer(jobs[at]) for at in order}
     results, start, left = dict[int, T](), time.thread_time(), sum(costs)
     for at, future in progress.counted(task, list(futures.items())[::-1]):
         if future.cancel():

@@ -13,7 +13,7 @@ import numpy as np
 from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.entry import emit
 from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout, messages
-from refcomp.jit_cpu.codegen.objects import compile_plan
+from refcomp.jit_cpu.codegen.objects import compile_plan, has_parallel_loops
 from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin
 from refcomp.jit_cpu.runtime.pool import pool
@@ -21,7 +21,7 @@ from refcomp.jit_cpu.target import CpuTarget, unavailable
 from refcomp.spec import backend
 from refcomp.spec.affine import interval
 from refcomp.spec.expr import variables
-from refcomp.spec.ir import For, Func, LoopKind, statements
+from refcomp.spec.ir import Func
 from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import TargetError, Trap
 from refcomp.support.fenv import default_floats
@@ -42,8 +42,7 @@ class Compiled(backend.Executable):
         self, plan: backend.Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: backend.Cache
     ) -> None:
         funcs = {func: at for at, func in enumerate(dict.fromkeys(step.func for step in plan.calls))}
-        loops = (stmt for func in funcs for stmt in statements(func) if isinstance(stmt, For))
-        self.threads = threads if any(loop.kind is LoopKind.PARALLEL for loop in loops) else 1
+        self.threads = threads if has_parallel_loops(funcs) else 1
         self.plan, self.target, self.constants = plan, target, [_aligned(constant) for constant in constants]
         self.arguments, self.size_names = frame_layout(plan)
         self.arena_bytes = plan.arena_bytes + -plan.arena_bytes % target.arena_alignment
