@@ -4,6 +4,7 @@ Usage: python benchmarks/cpu_costs.py [calls loads imports scaling leaks] [--see
 
 Whatever depends on a fresh process gets one. That has its bytecode compiled, as after `pip install`, and a kernel cache
 of its own. A load is timed from the model's path to the end of its first call, at one thread; imports are not in it.
+A build uses every core, and its workers' memory is not in the peak.
 """
 
 from __future__ import annotations
@@ -34,6 +35,11 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def peak_bytes() -> int:
+    """The most that this process has had resident. `getrusage` would count its parent's memory before the exec."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+
+
 def python(folder: Path, *arguments: Any, cache: str = "cache") -> Any:
     """What a fresh process prints, as JSON."""
     settings = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
@@ -49,7 +55,7 @@ def load_here(engine: str, path: str) -> dict[str, float]:
     options.intra_op_num_threads, start = 1, time.perf_counter()
     session = module.InferenceSession(path, options, ["CPUExecutionProvider"])
     session.run(None, feeds)
-    figures = {"seconds": time.perf_counter() - start, "resident": resident_bytes()}
+    figures = {"seconds": time.perf_counter() - start, "resident": resident_bytes(), "peak": peak_bytes()}
     if engine != "onnxruntime":
         figures["weights"] = sum(data.array.nbytes for _, data in session.kernel.program.constants)
     return figures
@@ -126,6 +132,9 @@ def loads(folder: Path, seeded: bool) -> Iterator[Cost]:
             f"{ours['resident'] / MIB:.0f} MiB, of which weights grew by {growth / MIB:.0f}",
             f"less the growth, {(ours['resident'] - growth) / peer['resident']:.2f} times onnxruntime's",
         )
+        for cache, peak in (("an empty", cold["peak"]), ("a warm", ours["peak"])):
+            ratio = f"{peak / peer['peak']:.2f} times onnxruntime's"
+            yield f"{title}: peak memory with {cache} cache", f"{peak / MIB:.0f} MiB", ratio
 
 
 def imports(folder: Path, seeded: bool) -> Iterator[Cost]:

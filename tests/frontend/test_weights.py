@@ -1,5 +1,8 @@
 """Where a model's weights are kept, and that they survive what happens to its file."""
 
+import gc
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -85,3 +88,20 @@ def test_a_cached_trace_serves_only_the_same_model(tmp_path, monkeypatch, name):
     if name == "inside":
         monkeypatch.delattr("refcomp.frontend.onnx.segments.Segment.specialize")
         assert chain(path, 2, 1).run(None, {"x": np.float32([0, 1, 2])})[0].tolist() == [40, 42, 44]
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_file_rewritten_in_place_is_packed_again(tmp_path, monkeypatch, external):
+    monkeypatch.setattr(pages, "WORTH_A_FILE", 1)
+    model, weight, bias = dense(20 + external)
+    onnx.save(model, path := tmp_path / "dense.onnx", save_as_external_data=external, location="dense.data")
+    file, x = path.with_suffix(".data") if external else path, np.ones((3, 768), np.float32)
+    status, place = file.stat(), file.read_bytes().index(weight.tobytes())
+    for first in (5, 6, 5):
+        weight[0, 0] = first
+        with file.open("r+b") as stream:
+            stream.seek(place)
+            stream.write(weight.tobytes())
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+        gc.collect()  # so that the third load maps what the first stored
+        assert np.array_equal(refcomp.onnx.InferenceSession(path).run(None, {"x": x})[0], x @ weight.T + bias)
