@@ -4,6 +4,7 @@ python benchmarks/published.py [lstm piper] [--threads 1] [--starts]
 
 Speed is onnxruntime's least time over ours, from interleaved calls at equal threads. `--starts` adds the seconds from
 the model's path to its first result, less one call, and the peak resident memory, each in a fresh process (Linux only).
+The memory of processes that help with a cold build is not counted.
 The files are made once, in $REFCOMP_MODELS (by default ~/.cache/refcomp/models). That needs
 `pip install onnxruntime huggingface_hub safetensors torch transformers onnxscript`.
 """
@@ -64,8 +65,12 @@ def start(engine: str, path: str, inputs: str, threads: str) -> Figures:
 
 def in_a_process(*arguments: object, **environment: str) -> Figures:
     """What one of the functions above gives."""
+    from models import exported
+
     command = [sys.executable, __file__, "--here", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
+    # Bytecode is kept, as after `pip install`, or each start would compile the modules that it imports.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(exported("").with_name("bytecode"))}
+    done = subprocess.run(command, env=os.environ | bytecode | environment, capture_output=True, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
