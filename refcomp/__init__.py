@@ -12,6 +12,7 @@ _MODULES = ("backend", "debug", "interp", "onnx", "ops", "script", "te", "tuner"
 _NAMES = {
     "parse": "refcomp.frontend",
     "load": "refcomp.frontend",
+    "load_compiled": "refcomp.driver.loading",
     "Graph": "refcomp.spec.graph",
     "Schedule": "refcomp.schedule",
     "build": "refcomp.driver",

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import refcomp.ops  # noqa: F401  # the operators that a graph's text calls
-from refcomp.frontend.files import decode, read_bytes
+from refcomp.frontend.files import KERNEL_MARK, decode, read_bytes, refuse_kernel
 from refcomp.spec import graph_text
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.ir import Func
@@ -45,7 +45,8 @@ def load(path: str | os.PathLike[str], outputs: Outputs = None) -> Func | Progra
     """The program in a file: an ONNX model if its name ends in .onnx or .onnxtxt, and otherwise as for `parse`."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidProgram(f"load takes a path, not {type(path).__name__}")
-    file = Path(path)
+    if os.path.isfile(file := Path(path)):  # a pipe can be read only once
+        refuse_kernel(read_bytes(file, len(KERNEL_MARK)), str(file))
     if file.suffix.lower() in (".onnx", ".onnxtxt"):
         if outputs is not None:
             raise InvalidProgram(_NO_OUTPUTS)
@@ -66,6 +67,8 @@ def _is_tflite(start: bytes, origin: str) -> bool:
 def _read(source: str | bytes, origin: str, outputs: Outputs) -> Func | Graph | Module[Func | Graph]:
     """The program in some text or bytes. Their format shows in them, or in the name of the file `origin`."""
     listed = outputs if outputs is None or isinstance(outputs, list | tuple) else [outputs]
+    if isinstance(source, bytes):
+        refuse_kernel(source, origin or "this")
     if isinstance(source, bytes) and _is_tflite(source, origin):
         with lazy_import():
             from refcomp.frontend import tflite

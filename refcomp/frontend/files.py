@@ -7,6 +7,17 @@ from pathlib import Path
 from refcomp.spec.limits import MAX_CHARACTERS
 from refcomp.support.errors import InvalidProgram
 
+KERNEL_MARK = b"refcomp kernel "
+"""How the file of a saved kernel starts."""
+
+
+def refuse_kernel(start: bytes | memoryview, what: str) -> None:
+    """Reading a program runs no code from its file, so no reader takes a saved kernel."""
+    if start[: len(KERNEL_MARK)] == KERNEL_MARK:
+        raise InvalidProgram(
+            f"{what} is a saved kernel, which holds machine code; if you trust it, open it with refcomp.load_compiled"
+        )
+
 
 def read_bytes(file: Path, most: int) -> bytes:
     """The first bytes of a file, which may be a pipe that never ends."""

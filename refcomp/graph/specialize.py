@@ -19,7 +19,7 @@ import numpy as np
 from refcomp.graph.sizes import solve_sizes
 from refcomp.spec.backend import Array, Sizes
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import Buffer, variables
+from refcomp.spec.expr import Buffer, Var, variables
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.tensor import Data
@@ -211,6 +211,23 @@ class Entry(Generic):
     def example(self) -> Feeds:
         """What to specialise for before any call: inputs of small sizes, whose values mean nothing."""
         return {}
+
+    @property
+    def size_params(self) -> Sequence[Var]:
+        """The sizes that callers know by name."""
+        return ()
+
+    def zeros(self, sizes: Sizes) -> Feeds | None:
+        """Inputs at these sizes, whose values mean nothing; or None if sizes alone do not say what they are."""
+        return None
+
+    def covering(self) -> Specialization | None:
+        """One specialisation for all sizes, if they are bounded and it takes several to cover them otherwise."""
+        return None
+
+    @abstractmethod
+    def interface(self) -> object:
+        """What a saved kernel needs in order to take arguments as this does."""
 
     def identity(self) -> tuple[str, list[Data]] | None:
         """A digest and the weights that it covers, if specialising is slow enough to be worth caching."""

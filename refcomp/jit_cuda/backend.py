@@ -11,7 +11,7 @@ import numpy as np
 from refcomp.jit_cuda.runtime.capture import refuse_under_capture
 from refcomp.jit_cuda.runtime.executable import CudaExecutable, upload
 from refcomp.jit_cuda.runtime.streams import callers_stream, for_caller
-from refcomp.jit_cuda.target import Gpu, cupy, parse, why_absent
+from refcomp.jit_cuda.target import Gpu, cupy, parse, present, why_absent
 from refcomp.spec.backend import Backend, Cache, Chains, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
 from refcomp.support.locks import lazy_import
@@ -57,6 +57,11 @@ class CudaBackend(Backend):
 
     def unavailable(self, target: Target) -> str | None:
         return why_absent()
+
+    def incompatible(self, target: Target) -> str | None:
+        if (reason := why_absent()) or present() == _gpu(target).sm:
+            return reason
+        return f"its code is for sm_{_gpu(target).sm}, and the GPU here is sm_{present()}"
 
     def hardware(self, target: Target, threads: int | None) -> str:
         if why_absent():

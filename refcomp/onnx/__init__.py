@@ -24,9 +24,10 @@ from refcomp.compat.onnxruntime.options import (
     RunOptions,
     SessionOptions,
 )
-from refcomp.compat.onnxruntime.session import InferenceSession, ModelMetadata
+from refcomp.compat.onnxruntime.session import InferenceSession
 from refcomp.compat.onnxruntime.values import OrtDevice, OrtValue, copy_tensors
-from refcomp.frontend.onnx.protos import Port as NodeArg
+from refcomp.frontend.ports import ModelMetadata
+from refcomp.frontend.ports import Port as NodeArg
 from refcomp.runtime.random_state import set_seed
 
 __version__ = environment.VERSION

@@ -10,7 +10,7 @@ import numpy as np
 
 from refcomp.runtime import kernel_cache
 from refcomp.runtime.control import HostControl
-from refcomp.spec.backend import Array, Backend, Executable, Plan, Sizes, Target
+from refcomp.spec.backend import Array, Backend, Cache, Executable, Plan, Sizes, Target
 from refcomp.spec.ir import Func
 from refcomp.support import progress
 from refcomp.support.errors import TargetError
@@ -38,17 +38,22 @@ class Device:
     target: Target
     threads: int | None = None
 
+    @property
+    def cache(self) -> Cache:
+        """Where machine code is kept."""
+        return kernel_cache.fetch
+
     @progress.doing("generating code")
     def compile(self, plan: Plan, constants: Sequence[np.ndarray] = ()) -> Executable:
         """Generate code for a plan of lowered funcs."""
         if plan.steps != plan.calls and not self.backend.control_flow:
             return HostControl(plan, constants, self.backend, partial(self.compile, constants=constants))
-        made = self.backend.compile(plan, constants, self.target, self.threads, kernel_cache.fetch)
+        made = self.backend.compile(plan, constants, self.target, self.threads, self.cache)
         return made if isinstance(made, Executable) else _Wrapped(made)
 
     def anticipate(self, funcs: Sequence[Func]) -> None:
         """Say that a plan of these lowered funcs is to come."""
-        self.backend.anticipate(funcs, self.target, self.threads, kernel_cache.fetch)
+        self.backend.anticipate(funcs, self.target, self.threads, self.cache)
 
     def require_present(self) -> None:
         """Raise a TargetError unless this machine can run the target's code."""

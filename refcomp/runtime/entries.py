@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from refcomp.graph.sizes import around, narrowed, size_range, solve_sizes
 from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Specialization, View
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Sizes
-from refcomp.spec.expr import Buffer, Var
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Var
 from refcomp.spec.graph import Graph
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import Func
@@ -64,6 +65,11 @@ class FuncEntry(Entry):
     def signature(self) -> str:
         return f"{self.func.name}({', '.join(self._names)})"
 
+    size_params = property(lambda self: self.func.sizes)
+
+    def interface(self) -> Func:
+        return self.func
+
     def _usage(self) -> str:
         outputs = f", of which {', '.join(self.output_names)} may be left out" * bool(self.output_names)
         return f"({', '.join(self._names)}){outputs}"
@@ -111,13 +117,28 @@ class GraphEntry(Entry):
         self._lowered = any(func.lowered for func in graph.funcs)
         self.eager = self._lowered or all(size_range(var.least)[1] >= (var.bound or 0) for var in graph.sizes)
 
+    size_params = property(lambda self: self.graph.sizes)
+
+    def interface(self) -> Graph:
+        return self.graph.but(constants=(), nodes=())
+
+    def zeros(self, sizes: Sizes) -> Feeds:
+        return {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), shape_at(x, sizes)) for x in self._inputs}
+
+    def covering(self) -> Specialization | None:
+        bounded = all((var.bound or 0) < DEFAULT_BOUND for var in self.graph.sizes)
+        return self._of(self.graph, ()) if bounded and not self.eager else None
+
+    def _of(self, graph: Graph, ranges: tuple[Var, ...]) -> Specialization:
+        guard, count = _Declared(self._inputs, self.graph.sizes, self.input_names, ranges), len(self._inputs)
+        return Specialization(guard, graph, range(count), list(range(count, count + len(graph.outputs))))
+
     def accept(self, values: Mapping[str, object], view: View) -> Feeds:
         return {x.name: view(x.name, values[x.name], x.dtype, x.name in self._written) for x in self._inputs}
 
     def specialize(self, inputs: Inputs, history: History) -> Specialization:
-        graph, count = self.graph, len(self._inputs)
-        guard = _Declared(self._inputs, graph.sizes, self.input_names)
-        sizes = guard.sizes(inputs) or {var.name: max(var.least, min(2, var.bound or 0)) for var in graph.sizes}
-        if not self._lowered:
-            graph, guard = around(graph, sizes), replace(guard, ranges=tuple(narrowed(x, sizes) for x in graph.sizes))
-        return Specialization(guard, graph, range(count), list(range(count, count + len(graph.outputs))))
+        graph, whole = self.graph, self._of(self.graph, ())
+        sizes = whole.guard.sizes(inputs) or {var.name: max(var.least, min(2, var.bound or 0)) for var in graph.sizes}
+        return (
+            whole if self._lowered else self._of(around(graph, sizes), tuple(narrowed(x, sizes) for x in graph.sizes))
+        )

@@ -6,9 +6,10 @@ graph break it does the same with the rest of the program.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -33,11 +34,13 @@ from refcomp.graph.specialize import (
     Specialization,
     each,
 )
+from refcomp.runtime import kernel_file
 from refcomp.runtime.arguments import view
 from refcomp.runtime.device import Device
 from refcomp.runtime.fast_path import FastPath
 from refcomp.runtime.memo import memoized
 from refcomp.runtime.random_state import RandomStates
+from refcomp.runtime.saved import Ranges, combinations, gather
 from refcomp.runtime.variant import Call, CallLog, Timing, Variant
 from refcomp.spec.backend import Array, Sizes, report_text
 from refcomp.spec.graph import Graph, trace
@@ -72,7 +75,7 @@ def _no_values(array: Array) -> np.ndarray:
     raise _NeedsValues
 
 
-class _Case(NamedTuple):
+class Case(NamedTuple):
     """A specialisation with its code, of which there is none if it has nothing to compute."""
 
     specialization: Specialization
@@ -80,13 +83,13 @@ class _Case(NamedTuple):
 
 
 @dataclass
-class _Dispatch:
+class Dispatch:
     """The cases of one generic program, newest first."""
 
-    cases: deque[_Case] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
+    cases: deque[Case] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
     history: History = field(default_factory=History)
 
-    def find(self, inputs: Inputs) -> tuple[_Case, Sizes] | None:
+    def find(self, inputs: Inputs) -> tuple[Case, Sizes] | None:
         for case in tuple(self.cases):
             if (sizes := case.specialization.guard.sizes(inputs)) is not None:
                 return case, sizes
@@ -103,6 +106,7 @@ class Kernel:
     source = property(lambda self: self.variant.executable.source)
     report = property(lambda self: report_text(self.variant.lowered.report))
     instructions = property(lambda self: self.variant.executable.instructions)
+    entry = property(lambda self: self._entry)
 
     def __init__(
         self, entry: Entry, device: Device, compile: Callable[[Func | Graph], Variant], rebuild: Callable[[], Kernel]
@@ -113,7 +117,7 @@ class Kernel:
         self.verdicts: tuple[Verdict, ...] = ()
         """With `check`, how the last call was matched."""
         self._entry, self._compile, self._rebuild = entry, compile, rebuild
-        self._dispatch: WeakKeyDictionary[Generic, _Dispatch] = WeakKeyDictionary()
+        self._dispatch: WeakKeyDictionary[Generic, Dispatch] = WeakKeyDictionary()
         self.variants: WeakValueDictionary[Func | Graph, Variant] = WeakValueDictionary()
         self._last: Variant | None = None
         self._fast, self._view = FastPath(), partial(view, backend=device.backend)
@@ -187,6 +191,46 @@ class Kernel:
         pairs = zip(self.variant.arguments(given, sizes), given, strict=False)
         return [np.zeros_like(array) if passed is None else array.copy() for array, passed in pairs], sizes
 
+    def save(self, path: str | os.PathLike[str], sizes: Ranges | None = None) -> None:
+        """Write one file for `load_compiled`, with the variants so far and those for every combination of `sizes`."""
+        if not isinstance(path, str | os.PathLike) or not isinstance(sizes, Mapping | None):
+            raise Error("save takes a path, and then a dict from the names of sizes to their values")
+        with building(), self._adding:
+            entry = self._entry
+            first = dict.fromkeys([*self._cases(entry), *self._ahead(sizes)])
+            saved = gather(self.device, entry.interface(), entry, lambda x: first if x is entry else self._cases(x))
+            if not saved.start.cases:
+                raise _NeedsValues
+            kernel_file.write(path, self.device.target.name, saved)
+
+    def _cases(self, generic: Generic) -> list[Case]:
+        return list(self._dispatch.get(generic, Dispatch()).cases)
+
+    def _ahead(self, ranges: Ranges | None) -> Iterable[Case]:
+        """Cases for calls that have not been made. By default they cover all sizes if one can, or else small ones."""
+        entry, found = self._entry, dict[Case, Sizes]()
+        if ranges is None and (whole := entry.covering()) and (variant := self._compile(whole.program)).whole:
+            return [Case(whole, variant)]
+        choices = combinations(entry.size_params, ranges or {})
+        for sizes in () if entry.eager or (ranges is None and self._cases(entry)) else choices:
+            if (feeds := entry.zeros(sizes)) is None:
+                raise _NeedsValues
+            try:
+                case, values = self._select(entry, Inputs(feeds, _no_values))
+            except InvalidProgram:
+                if ranges and sizes.keys() <= ranges.keys():
+                    raise
+                continue  # nobody asked for this size
+            if isinstance(case.specialization.results, Continuation):
+                raise _NeedsValues
+            found[case] = {name: max(n, found.get(case, values)[name]) for name, n in values.items()}
+            if len(found) > MAX_VARIANTS:
+                raise Error(f"these sizes need over {MAX_VARIANTS} variants; name fewer")
+        for (_, part), largest in found.items():
+            if part and not part.whole:
+                part.part_for(largest)
+        return found
+
     def _call(
         self, values: Mapping[str, object], log: CallLog, positional: bool, into: Mapping[str, Array] = _NOWHERE
     ) -> list[object]:
@@ -218,7 +262,7 @@ class Kernel:
     def _host(self, array: Array) -> np.ndarray:
         return array if type(array) is np.ndarray else self.device.backend.to_numpy(array)
 
-    def _select(self, generic: Generic, inputs: Inputs) -> tuple[_Case, Sizes]:
+    def _select(self, generic: Generic, inputs: Inputs) -> tuple[Case, Sizes]:
         if (dispatch := self._dispatch.get(generic)) and (found := dispatch.find(inputs)):
             return found
         with building(), self._adding:
@@ -228,8 +272,8 @@ class Kernel:
             assert sizes is not None, "a guard accepts the inputs that it was made for"
             return case, sizes
 
-    def _specialize(self, generic: Generic, inputs: Inputs) -> _Case:
-        dispatch = self._dispatch.setdefault(generic, _Dispatch())
+    def _specialize(self, generic: Generic, inputs: Inputs) -> Case:
+        dispatch = self._dispatch.setdefault(generic, Dispatch())
 
         def make() -> tuple[Specialization, History]:
             return generic.specialize(inputs, dispatch.history), dispatch.history
@@ -243,7 +287,7 @@ class Kernel:
         if not (variant := self.variants.get(program)) and (isinstance(program, Func) or program.outputs):
             variant = self.variants[program] = self._compile(program)
             self.compiled += 1
-        dispatch.cases.appendleft(case := _Case(made, variant))
+        dispatch.cases.appendleft(case := Case(made, variant))
         return case
 
     def _evaluate(
@@ -281,7 +325,7 @@ class Kernel:
                 feeds[loop.result] = self._loop(loop, {name: resolve(x) for name, x in loop.feeds.items()}, log)
             generic, inputs, passed = following.rest, Inputs(feeds, self._host), None
 
-    def _homes(self, case: _Case, feeds: int, sizes: Sizes, into: Mapping[str, Array]) -> dict[int, Array]:
+    def _homes(self, case: Case, feeds: int, sizes: Sizes, into: Mapping[str, Array]) -> dict[int, Array]:
         """Those of the offered arrays that a case can write, by their positions among its variant's `params`."""
         made, variant = case
         # A speculation may have to run again, on inputs that these arrays overlap.
@@ -291,7 +335,7 @@ class Kernel:
         places = {name: variant.results[at - feeds] for name in into if type(at := found[name]) is int and at >= feeds}
         return {at: into[name] for name, at in places.items() if variant.takes(at, into[name], sizes)}
 
-    def _outgrow(self, generic: Generic, case: _Case) -> None:
+    def _outgrow(self, generic: Generic, case: Case) -> None:
         """Drop a case whose guess was too small. Its program changed no input, so it can simply run again."""
         with building(), self._adding, suppress(ValueError):  # another thread has dropped it
             self._dispatch[generic].cases.remove(case)
@@ -300,7 +344,7 @@ class Kernel:
     def _record(
         self,
         fast: FastPath,
-        case: _Case,
+        case: Case,
         inputs: Inputs,
         sizes: Sizes,
         passed: Mapping[str, object],

@@ -84,7 +84,9 @@ class Variant:
     def __init__(self, device: Device, lowered: Lowered) -> None:
         self.device, self.lowered, self.program = device, lowered, (program := lowered.program)
         self._shapes = lru_cache(maxsize=256)(self._new_shapes)
-        self._part = lru_cache(maxsize=4)(self._compile_up_to)
+        self.part = lru_cache(maxsize=4)(self._compile_up_to)
+        self.parts: set[tuple[int, ...]] = set()
+        """Without a `whole`: the greatest sizes of each executable that `part` has made."""
         self._overwrites = cache(overwrites)
         if isinstance(program, Func):
             (plan, large), constants = plan_func(program), list[np.ndarray]()
@@ -99,7 +101,7 @@ class Variant:
         """The results whose shapes depend on the data. They get room for their bounds, and are cut to size."""
         roomy = isinstance(program, Func) or plan.arena_bytes <= ROOMY_ARENA
         self.whole = device.compile(plan, constants) if roomy else None
-        self.executable = self.whole or self._part(*(var.least for var in program.sizes))
+        self.executable = self.whole or self.part(*(var.least for var in program.sizes))
         """The one that ran last, or before any call one for the least sizes."""
 
     @property
@@ -115,7 +117,13 @@ class Variant:
         plan, constants = plan_memory(graph, ranges, self.device.target.arena_alignment)
         outputs = sum(footprint(output, ranges) for output in graph.outputs)
         self.device.require_memory(f"the working memory of {graph.name}", plan.arena_bytes + outputs)
-        return self.device.compile(plan, constants)
+        executable = self.device.compile(plan, constants)
+        self.parts.add(sizes)
+        return executable
+
+    def part_for(self, sizes: Sizes) -> Executable:
+        """An executable whose arena is close to what these sizes need."""
+        return self.part(*(_rounded_up(sizes[x.name]) for x in self.program.sizes))
 
     def _shape(self, at: int, sizes: Sizes) -> tuple[int, ...]:
         buffer = self.params[at]
@@ -182,9 +190,7 @@ class Variant:
 
     def run(self, given: Sequence[Array | None], sizes: Sizes, log: CallLog) -> list[Array]:
         """The results: the given array where there is one, and otherwise a new one of the back end's."""
-        self.executable = executable = self.whole or self._part(
-            *(_rounded_up(sizes[x.name]) for x in self.program.sizes)
-        )
+        self.executable = executable = self.whole or self.part_for(sizes)
         call = Call(self, executable, arrays := self.arguments(given, sizes), sizes)
         try:
             bound = self.execute(call, log)

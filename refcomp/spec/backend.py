@@ -271,6 +271,10 @@ class Executable(ABC):
         seconds = self.step_seconds([array.copy() for array in arguments], sizes)
         return self(arguments, sizes), seconds
 
+    def prefetch(self) -> None:
+        """Ask the cache for any more code that a call may need, on this machine or another, so that it can be saved."""
+        return None
+
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
         """A way to repeat a call that checks the arrays at little cost, if there is one."""
         return None
@@ -343,6 +347,10 @@ class Backend(ABC):
     def unavailable(self, target: Target) -> str | None:
         """Why code for `target` cannot run on this machine, or None if it can."""
         return None
+
+    def incompatible(self, target: Target) -> str | None:
+        """Why code that has been compiled for `target` cannot run on this machine as it is, or None if it can."""
+        return self.unavailable(target)
 
     def hardware(self, target: Target, threads: int | None) -> str:
         """What would run the code here. Timings are compared only where this text is the same."""

@@ -26,6 +26,8 @@ WRONG = (None, -1, 2.5, "junk", b"junk", [None], {"x": "junk"}, {3: 4}, object()
 CALLS = [
     (refcomp.parse, str(FUNC)),
     (refcomp.load, Path(__file__).parents[2] / "examples/edges.relay"),
+    (refcomp.load_compiled, "absent.refcomp"),
+    (refcomp.build(FUNC, "interp").save, "saved.refcomp"),
     (refcomp.build, FUNC, "interp"),
     (refcomp.lower, FUNC, "interp"),
     (refcomp.verify, FUNC, FUNC),

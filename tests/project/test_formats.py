@@ -102,6 +102,11 @@ def test_the_json_of_a_command(sample, capsys):
     assert_has_all_of(sample["printed"], printed, sample["command"])
 
 
+def test_a_saved_kernel_says_which_release_it_is_for():
+    with pytest.raises(refcomp.TargetError, match=r"another release: refcomp 0\.1\.0 \(source 0+\) saved it"):
+        refcomp.load_compiled("kernel_1.refcomp")
+
+
 def test_an_export_has_what_earlier_callers_use(capsys):
     used = re.findall(r"^(?:#define \w+ \d+ /\*.*|#define \w+|int .*)", Path("export_1/matmul.h").read_text(), re.M)
     (command,) = (sample["command"] for sample in COMMANDS if sample["command"].startswith("build"))

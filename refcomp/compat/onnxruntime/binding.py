@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refcomp.compat.onnxruntime.values import HOST, OrtDevice, OrtValue, Output, require_value
-from refcomp.frontend.onnx.protos import Port
+from refcomp.frontend.ports import Port
 from refcomp.jit_cuda.target import cupy
 from refcomp.support.errors import Error
 

@@ -179,6 +179,9 @@ class SessionOptions(_Options):
         except (TypeError, ValueError) as error:
             raise Error(f"each file needs a name, contiguous bytes and a length: {error}") from None
 
+    def changes_the_model(self) -> bool:
+        return any((self._by_name, self._by_denotation, self._initializers, self._files))
+
     def supplied(self, graph: onnx.GraphProto) -> dict[int, memoryview]:
         """The raw data that these options have for a graph's initializers, by position."""
         found: dict[int, memoryview] = {}

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from types import MappingProxyType
@@ -34,8 +35,10 @@ from refcomp.compat.onnxruntime.values import HOST, OrtDevice, OrtValue, Output,
 from refcomp.driver import build
 from refcomp.driver.backends import find_target
 from refcomp.frontend.onnx.model import Model
-from refcomp.frontend.onnx.protos import Port, external_files
+from refcomp.frontend.onnx.protos import external_files
+from refcomp.frontend.ports import ModelMetadata, Port, Ports
 from refcomp.jit_cuda.target import cupy
+from refcomp.runtime.kernel import Kernel
 from refcomp.runtime.variant import Timing
 from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import Error, TargetError
@@ -43,19 +46,6 @@ from refcomp.support.signatures import check_arguments
 
 Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
 ProviderOptions = Sequence[Mapping[str, object]] | None
-
-
-@dataclass
-class ModelMetadata:
-    """What a model says about itself."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
 
 
 @cache
@@ -94,7 +84,7 @@ def _described(ports: Iterable[Port]) -> list[Port]:
 
 
 class InferenceSession:
-    """A model from a path, bytes or a proto. It compiles when it first meets each range of shapes.
+    """A model from a path, bytes, a proto or `load_compiled`. It compiles when it first meets each range of shapes.
 
     `target`, `threads`, `strict`, `check`, `work_dir` and `fast_math` are `build`'s. The first two override `providers`
     and `sess_options`.
@@ -103,7 +93,7 @@ class InferenceSession:
     @check_arguments
     def __init__(
         self,
-        path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
+        path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto | Kernel,
         sess_options: object = None,
         providers: Providers = None,
         provider_options: ProviderOptions = None,
@@ -126,24 +116,40 @@ class InferenceSession:
         self._trace = Trace(os.fspath(options.profile_file_prefix)) if options.enable_profiling else None
         # Optimum reads this name, to find the files beside the model.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        folder = options.entries.get(DATA_FOLDER, "")
-        with self._span("model_loading_uri" if self._model_path else "model_loading_array"):
-            self._model = Model(path_or_bytes, folder, options.fix_dimensions, options.supplied)
-        metadata = self.get_modelmeta().custom_metadata_map
-        if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and "ort_config" in metadata:
-            warnings.warn("refcomp does not support ORT_LOAD_CONFIG_FROM_MODEL; give SessionOptions", stacklevel=3)
         threads = options.intra_op_num_threads or None if threads is None else threads
         self._settings = threads, bool(as_written) or strict, check, work_dir, fast_math
         self._needs_gpu = options.entries.get(NO_CPU) == "1"
         providers = options.added_providers() if providers is None else providers
-        options.stop_if_cancelled()
-        with self._span("session_initialization"):
-            self._build(_target_of(providers, provider_options) if target is None else target)
-        options.stop_if_cancelled()
-        if options.optimized_model_filepath:
-            save_model(self._model, options, partial(external_files, path_or_bytes, Path(folder)))
+        if isinstance(path_or_bytes, Kernel):
+            if any((*self._settings, options.changes_the_model(), options.optimized_model_filepath)):
+                raise Error("a kernel is already built, so it takes no option for the model, its arithmetic or threads")
+            self._adopt(path_or_bytes, target or (_target_of(providers, provider_options) if providers else None))
+        else:
+            self._load(path_or_bytes, options, _target_of(providers, provider_options) if target is None else target)
         if self._trace:
             weakref.finalize(self, self._trace.end)
+
+    def _load(self, source: object, options: SessionOptions, target: str) -> None:
+        folder = options.entries.get(DATA_FOLDER, "")
+        with self._span("model_loading_uri" if self._model_path else "model_loading_array"):
+            model = Model(source, folder, options.fix_dimensions, options.supplied)
+        self._model: Ports = model
+        if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and "ort_config" in model.metadata.custom_metadata_map:
+            warnings.warn("refcomp does not support ORT_LOAD_CONFIG_FROM_MODEL; give SessionOptions", stacklevel=4)
+        options.stop_if_cancelled()
+        with self._span("session_initialization"):
+            self._build(target)
+        options.stop_if_cancelled()
+        if options.optimized_model_filepath:
+            save_model(model, options, partial(external_files, source, Path(folder)))
+
+    def _adopt(self, kernel: Kernel, target: str | None) -> None:
+        if not isinstance(kernel.entry, Ports):
+            raise Error("this kernel does not describe an ONNX model; save the `kernel` of an InferenceSession")
+        self._model, self.kernel = kernel.entry, kernel
+        self.device = self._device_of(own := kernel.device.target.name)
+        if target and self._device_of(target) != self.device:
+            raise TargetError(f"this kernel was built for {own}, and cannot run on {target}")
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_trace": None}  # a copy would write the same file
@@ -151,12 +157,18 @@ class InferenceSession:
     def _span(self, name: str, provider: str = "") -> AbstractContextManager[list[Timing] | None]:
         return self._trace.span(name, provider) if self._trace else nullcontext()
 
-    def _build(self, target: str) -> None:
+    def _device_of(self, target: str) -> OrtDevice:
         if reason := why_unavailable(target):
             raise TargetError(f"cannot run on {target}: {reason}")
         if not (on_gpu := find_target(target)[1].name == "cuda") and self._needs_gpu:
             raise TargetError(f"the model would run on {target}, which {NO_CPU} forbids")
-        self.kernel, self.device = build(self._model, target, *self._settings), OrtDevice(on_gpu)
+        return OrtDevice(on_gpu)
+
+    def _build(self, target: str) -> None:
+        if isinstance(self._model, Model):
+            self.device, self.kernel = self._device_of(target), build(self._model, target, *self._settings)
+        else:
+            self._adopt(self.kernel, target)
 
     @check_arguments
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
@@ -299,13 +311,4 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model says about itself."""
-        proto = self._model.proto
-        return ModelMetadata(
-            producer_name=proto.producer_name,
-            graph_name=proto.graph.name,
-            graph_description=proto.graph.doc_string,
-            domain=proto.domain,
-            description=proto.doc_string,
-            version=proto.model_version,
-            custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
-        )
+        return deepcopy(self._model.metadata)

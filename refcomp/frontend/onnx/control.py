@@ -11,9 +11,10 @@ from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from refcomp import ops
 from refcomp.frontend.onnx.context import Reader, name_of
-from refcomp.frontend.onnx.protos import Port, initializers, names_read, nested_nodes
+from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, port_of
 from refcomp.frontend.onnx.scope import OWN, GraphBreak, Scope, Step, Trips, Value, is_fixed
 from refcomp.frontend.onnx.streams import of_trip
+from refcomp.frontend.ports import Port
 from refcomp.graph.specialize import RANDOM_STATE, Rows
 from refcomp.ops.base import axis_of, require
 from refcomp.ops.control import record, regions, scalar
@@ -82,7 +83,7 @@ def SequenceMap(scope: Scope, *inputs: Value, body: GraphProto) -> tuple[Value, 
 def _ports(body: GraphProto, count: int) -> list[Port]:
     """The inputs of a body that is given `count` values. Before IR version 4, its initializers are listed too."""
     stored = {tensor.name for tensor in body.initializer} if len(body.input) > count else set()
-    return [Port.of(info) for info in body.input if info.name not in stored]
+    return [port_of(info) for info in body.input if info.name not in stored]
 
 
 def _single(value: Value) -> Tensor:
@@ -173,7 +174,7 @@ class _Loop:
 
     def _no_rows(self) -> list[Tensor]:
         """The scan outputs of no trips. They have their declared types, or else those that a first trip would give."""
-        ports = list(map(Port.of, self.body.output))[self.condition is not None :][self.scanned]
+        ports = list(map(port_of, self.body.output))[self.condition is not None :][self.scanned]
         if all(port.dtype and port.shape is not None for port in ports):
             return [ops.full([0, *(n if type(n) is int else 0 for n in x.shape or ())], 0, x.dtype) for x in ports]
         rows = map(self._trip(scalar(0), list(self.states.values())).lookup, self.outputs[self.scanned])

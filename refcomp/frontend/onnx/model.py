@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -15,19 +15,19 @@ import onnx
 from refcomp.frontend.onnx import control, protos
 from refcomp.frontend.onnx.context import Context, only_concatenated, opsets_of
 from refcomp.frontend.onnx.narrow import formats_of
-from refcomp.frontend.onnx.protos import Port
+from refcomp.frontend.onnx.protos import port_of
 from refcomp.frontend.onnx.readers import READERS, microsoft
 from refcomp.frontend.onnx.segments import Segment
 from refcomp.frontend.onnx.streams import draws
-from refcomp.graph.specialize import RANDOM_STATE, Entry, Feeds, History, Inputs, Nested, Specialization, View
+from refcomp.frontend.ports import ModelMetadata, Ports
+from refcomp.graph.specialize import RANDOM_STATE, Feeds, History, Inputs, Specialization
 from refcomp.spec.addresses import extent_at
-from refcomp.spec.backend import Array
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var, variables
 from refcomp.spec.graph import Graph, Program
 from refcomp.spec.limits import MAX_CALLS, bounded
 from refcomp.spec.tensor import Data, constant
-from refcomp.support.errors import Error, InvalidProgram
+from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 
 _WORTH_CACHING = 32  # nodes
@@ -38,7 +38,13 @@ _MACHINE_REMEDY = (
 )
 
 
-class Model(Program, Entry):
+def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+    graph, custom = proto.graph, {entry.key: entry.value for entry in proto.metadata_props}
+    texts = proto.producer_name, graph.name, graph.doc_string, proto.domain, proto.doc_string
+    return ModelMetadata(*texts, proto.model_version, custom)
+
+
+class Model(Program, Ports):
     """Nodes and weights. A graph is traced from them for each kind of input that the model meets."""
 
     @bounded()
@@ -96,8 +102,8 @@ class Model(Program, Entry):
         context = replace(context, formats=formats, concatenated=joined)
         self.weights = protos.weights_of(proto.graph, path, raw) if weights is None else weights
         weights = protos.initializers(graph, path, self.weights)
-        self.ports = {info.name: Port.of(info) for info in graph.input}
-        self.results = [Port.of(info) for info in graph.output]
+        self.ports = {info.name: port_of(info) for info in graph.input}
+        self.results = [port_of(info) for info in graph.output]
         self.input_names = tuple(name for name in self.ports if name not in weights)
         self.output_names = tuple(port.name for port in self.results)
         ports = [self.ports[name] for name in self.input_names]
@@ -107,12 +113,13 @@ class Model(Program, Entry):
         self.coded = {name: formats[name].numpy for name in (*self.ports, *self.output_names) if name in formats}
         self.plain = not self.coded and all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
-        self.eager = self.plain and not variables([extent for x in self.inputs for extent in x.shape])
+        self.eager = self.plain and not self.size_params
         constants = {name: x for name, x in weights.items() if name not in self.ports}
         drawing = draws([*nodes, *(node for f in functions.values() for node in f.node)], opsets.get("", 0), constants)
         self.random_state = {RANDOM_STATE: np.zeros((1, 2), np.uint64)} if drawing else {}
         labels |= {name: [None, None] for name in self.random_state}
         self.entry = Segment(context, nodes, self.output_names, weights, labels)
+        self.metadata = _metadata(self.proto)
 
     def __str__(self) -> str:
         try:
@@ -140,6 +147,13 @@ class Model(Program, Entry):
             found.append(Buffer(port.name, shape, port.dtype or DType.F32))
         return tuple(found)
 
+    @property
+    def size_params(self) -> Sequence[Var]:
+        return sorted(variables([extent for x in self.inputs for extent in x.shape]), key=lambda var: var.name)
+
+    def zeros(self, sizes: Mapping[str, int]) -> Feeds | None:
+        return self.example(sizes=sizes) if self.plain else None
+
     def at(self, sizes: Mapping[str, int]) -> Graph | None:
         """The one graph of the model at these sizes, or None if a branch or a shape needs data."""
         whole = self.plain and replace(self.entry, labels={}).whole(self.example(1, sizes))
@@ -156,40 +170,3 @@ class Model(Program, Entry):
         except ValueError:
             raise InvalidProgram("an input's shape is too large for memory") from None
         return zeros | self.random_state
-
-    def accept(self, values: Mapping[str, object], view: View) -> Feeds:
-        def array(port: Port, value: object) -> Array:
-            if isinstance(value, list | tuple):
-                try:
-                    with default_floats():
-                        value = np.array(value, self.coded.get(port.name, port.dtype and port.dtype.numpy))
-                except (ValueError, TypeError, OverflowError) as error:
-                    raise Error(f"cannot take the input {port.name}: {error}") from None
-            if port.name in self.coded:
-                if not isinstance(value, np.ndarray | np.generic) or value.dtype != self.coded[port.name]:
-                    raise Error(f"{port.name} must be a NumPy array of ml_dtypes.{self.coded[port.name]}")
-                value = value.view(np.uint8)
-            found = view(port.name, value, port.dtype or DType.F32, False)
-            if port.shape is not None and port.type.startswith("tensor"):
-                pairs = zip(port.shape, found.shape, strict=False)
-                if len(port.shape) != found.ndim or any(type(n) is int and n != size for n, size in pairs):
-                    wanted = ", ".join(str("?" if n is None else n) for n in port.shape)
-                    raise Error(f"{port.name} must have shape ({wanted}), but it has {found.shape}")
-            return found
-
-        if unknown := [str(name) for name in values if name not in self.ports and name not in self.random_state]:
-            raise Error(f"the model has no input {', '.join(unknown)}; its inputs are {', '.join(self.input_names)}")
-        feeds: dict[str, Nested[Array]] = {}
-        for name, port in self.ports.items():
-            if (value := values.get(name)) is not None:
-                if "seq(" not in port.type:
-                    feeds[name] = array(port, value)
-                elif isinstance(value, list | tuple):
-                    feeds[name] = [array(port, part) for part in value]
-                else:
-                    raise Error(f"{name} is a sequence, so it must be a list of arrays, not {type(value).__name__}")
-            elif port.type.startswith("optional"):
-                feeds[name] = None
-            elif name in self.input_names:
-                raise Error(f"the input {name} is missing; the model's inputs are {', '.join(self.input_names)}")
-        return feeds | self.random_state

@@ -7,7 +7,6 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +15,9 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, external_data_helper, numpy_helper
 
-from refcomp.frontend.files import read_text
+from refcomp.frontend.files import read_text, refuse_kernel
 from refcomp.frontend.onnx.wire import split_weights
+from refcomp.frontend.ports import Port
 from refcomp.ops.movement import reshape
 from refcomp.ops.packed import FORMATS, unpack
 from refcomp.spec.dtypes import U8, DType
@@ -64,35 +64,21 @@ def missing_types(model: ModelProto) -> set[str]:
     return set(map(_type_name, codes - {TensorProto.UNDEFINED, *DTYPES}))
 
 
-@dataclass(frozen=True)
-class Port:
-    """A model's input or output, as onnxruntime describes one. A dimension is a size, a name or None."""
-
-    name: str
-    type: str
-    shape: list[int | str | None] | None
-    dtype: DType | None
-
-    @staticmethod
-    def of(info: onnx.ValueInfoProto) -> Port:
-        kind, spelling = info.type, "{}"
-        while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            spelling = spelling.format("seq({})" if wrapper == "sequence_type" else "optional({})")
-            kind = getattr(kind, wrapper).elem_type
-        if wrapper not in (None, "tensor_type"):
-            raise InvalidProgram(f"{info.name} is of the ONNX kind {wrapper}, which is not supported")
-        tensor = kind.tensor_type
-        dims = tensor.shape.dim
-        shape = [n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None for n in dims]
-        codes = tensor.elem_type in STORAGE and spelling == "{}"
-        dtype = U8 if codes else dtype_of(tensor.elem_type) if tensor.elem_type else None
-        spelling = spelling.format(f"tensor({TensorProto.DataType.Name(tensor.elem_type).lower()})")
-        return Port(info.name, spelling, shape if tensor.HasField("shape") else None, dtype)
-
-    @property
-    def labels(self) -> list[str | None]:
-        """A name for each dimension that is not fixed."""
-        return [None if type(n) is int else str(n or f"{self.name}_{at}") for at, n in enumerate(self.shape or ())]
+def port_of(info: onnx.ValueInfoProto) -> Port:
+    """What a graph declares of an input or an output."""
+    kind, spelling = info.type, "{}"
+    while (wrapper := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        spelling = spelling.format("seq({})" if wrapper == "sequence_type" else "optional({})")
+        kind = getattr(kind, wrapper).elem_type
+    if wrapper not in (None, "tensor_type"):
+        raise InvalidProgram(f"{info.name} is of the ONNX kind {wrapper}, which is not supported")
+    tensor = kind.tensor_type
+    dims = tensor.shape.dim
+    shape = [n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None for n in dims]
+    codes = tensor.elem_type in STORAGE and spelling == "{}"
+    dtype = U8 if codes else dtype_of(tensor.elem_type) if tensor.elem_type else None
+    spelling = spelling.format(f"tensor({TensorProto.DataType.Name(tensor.elem_type).lower()})")
+    return Port(info.name, spelling, shape if tensor.HasField("shape") else None, dtype)
 
 
 def _brief(error: Exception) -> str:
@@ -124,7 +110,9 @@ def read_model(source: object) -> tuple[ModelProto, Path | None, Mapping[int, me
         elif isinstance(source, ModelProto):
             model = source
         else:
-            rest, raw = split_weights(_contents(path) if path else memoryview(bytes(source)))  # type: ignore[arg-type]
+            data = _contents(path) if path else memoryview(bytes(source))  # type: ignore[arg-type]
+            refuse_kernel(data, what)
+            rest, raw = split_weights(data)
             model = ModelProto.FromString(rest)
     except OSError as error:
         raise InvalidProgram(f"cannot read {what}: {error.strerror}") from None

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import count
 
 import llvmlite.binding as llvm
@@ -155,10 +155,22 @@ def _unload(symbols: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
     symbols.close()
 
 
-def resident(text: str, exports: tuple[str, ...], imports: Mapping[str, int], store: Cache) -> llvm.ResourceTracker:
-    """The addresses of what a module exports, which stays in this process for good."""
-    plain = replace(host(), features=frozenset())  # a cache may be shared by machines with other features
-    image = store(f"{fingerprint(plain)} {text}", lambda: compile_object(text, plain))
+def _plain() -> CpuTarget:
+    return replace(host(), features=frozenset())  # a cache may be shared by machines with other features
+
+
+@cache
+def _plain_object(text: str) -> bytes:
+    return compile_object(text, _plain())
+
+
+def runtime_image(text: str, store: Cache) -> bytes:
+    """The object file for a part of the runtime. It passes through each `store`, as a saved kernel's must hold it."""
+    return store(f"{fingerprint(_plain())} {text}", partial(_plain_object, text))
+
+
+def resident(image: bytes, exports: tuple[str, ...], imports: Mapping[str, int]) -> llvm.ResourceTracker:
+    """The addresses of what an object file exports, which stays in this process for good."""
     _RESIDENT.append(library := Library(image, exports, imports))
     return library.symbols
 

@@ -15,8 +15,8 @@ from refcomp.jit_cpu.codegen.entry import emit
 from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout, messages
 from refcomp.jit_cpu.codegen.objects import compile_plan, has_parallel_loops
 from refcomp.jit_cpu.codegen.workspace import workspace
-from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin
-from refcomp.jit_cpu.runtime.pool import pool
+from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin, builtin_image
+from refcomp.jit_cpu.runtime.pool import pool, pool_image
 from refcomp.jit_cpu.target import CpuTarget, unavailable
 from refcomp.spec import backend
 from refcomp.spec.affine import interval
@@ -120,11 +120,15 @@ class CpuExecutable(Compiled):
         """Memory that no call is using: an arena, and then each thread's workspace."""
         self._obstacle, self._cache = unavailable(target), cache
         if not self._obstacle:
-            self._pool, dispatch = pool(cache) if self.threads > 1 else (0, 0)
+            self._pool, dispatch = pool(pool_image(cache)) if self.threads > 1 else (0, 0)
             imports = {"refcomp_parallel": dispatch} if dispatch else {}
             self._library = native.Library(self.image, (ENTRY,), imports)
             self.entry = self._library.symbols[ENTRY]
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
+
+    def prefetch(self) -> None:
+        builtin_image(self._cache)
+        pool_image(self._cache)
 
     def _words(self, start: int, clock: int, addresses: Sequence[int], sizes: backend.Sizes) -> list[int]:
         fields: dict[int, int] = {

@@ -250,6 +250,7 @@ def _fields(kind: str) -> list[tuple[str, str]]:
     return [(("i64 " + field).split()[-2], field.split()[-1]) for field in _LAYOUTS[kind].split(", ")]
 
 
+@cache
 def _source() -> str:
     sizes = {kind: f"[{len(_fields(kind))} x i64]" for kind in ("table", "operand")}
     lines = [f'target triple = "{host().triple}"', run_in_default_modes(host())]
@@ -280,13 +281,16 @@ def address(array: np.ndarray) -> int:
     return ctypes.c_int64.from_address(id(array) + 16).value if _layout_holds() else array.ctypes.data
 
 
+def builtin_image(store: Cache) -> bytes:
+    """The builtin's machine code."""
+    return native.runtime_image(_source(), store)
+
+
 @cache
-def _binder(store: Cache) -> Callable[[object], FastCall] | None:
+def _binder(image: bytes) -> Callable[[object], FastCall]:
     """Gives the builtin whose `self` is a tuple that starts with a table. Its code is never freed."""
-    if not _layout_holds():
-        return None
     imports = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _API}
-    method, word = native.resident(_source(), ("refcomp_method",), imports, store)["refcomp_method"], ctypes.c_void_p
+    method, word = native.resident(image, ("refcomp_method",), imports)["refcomp_method"], ctypes.c_void_p
     new = ctypes.PYFUNCTYPE(ctypes.py_object, word, ctypes.py_object, word)(("PyCFunction_NewEx", ctypes.pythonapi))
     return lambda kept: new(method, kept, None)
 
@@ -304,8 +308,9 @@ class NativeCall(NamedTuple):
 
 def builtin(call: NativeCall, frame: Sequence[int], operands: Sequence[Operand], store: Cache) -> FastCall | None:
     """What `Executable.fast_call` returns, for a frame that lacks only its addresses."""
-    if (bind := _binder(store)) is None:
+    if not _layout_holds():
         return None
+    bind = _binder(builtin_image(store))
     extents = [extent for operand in operands for extent in operand.shape]
     numbers = np.array([*frame, 0, *extents], np.int64)  # the extra word takes the operands that the plan leaves alone
     start, pop, rows, results = numbers.ctypes.data, call.spare.pop, list[int](), 0

@@ -1,4 +1,4 @@
-"""Export a model as an object file, a C header and an example main.c."""
+"""Export a model as an object file, a C header and an example main.c, or save it as one .refcomp file."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import re
 import zlib
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,8 @@ from refcomp.support import progress
 from refcomp.support.drafts import writing
 from refcomp.support.errors import Error, TargetError
 from refcomp.tools.cli.common import add_program, keywords, print_json, read_program, read_sizes, with_trace
-from refcomp.tools.cli.outputs import require_apart
+from refcomp.tools.cli.inputs import read_workload
+from refcomp.tools.cli.outputs import require_apart, require_place
 
 if TYPE_CHECKING:
     from refcomp.jit_cpu.export import Array
@@ -38,7 +40,10 @@ def _byte_count(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_program(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write the files")
+    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="a folder, or a file named *.refcomp")
+    parser.add_argument(
+        "-i", "--input", action="append", default=[], metavar="[NAME=]FILE", help="inputs to call it on"
+    )
     parser.add_argument("--name", help="what the files and the C function are called (default: as the model's file)")
     parser.add_argument("--ram", type=_byte_count, metavar="BYTES", help="refuse a model that needs more, such as 64K")
     parser.add_argument("--flash", type=_byte_count, metavar="BYTES", help="refuse a model that needs more")
@@ -100,7 +105,44 @@ def _is_edited(example: Path) -> bool:
     return stamp != _stamp(rest)
 
 
+def _ranges(options: argparse.Namespace) -> dict[str, list[range]]:
+    """The values of each --size, which for a saved kernel is N or FIRST:LAST, and may be repeated."""
+    found: dict[str, list[range]] = {}
+    for item in options.size:
+        if not (parts := re.fullmatch(r"(.+)=(\d{1,18})(?::(\d{1,18}))?", item)):
+            raise Error(f"--size takes NAME=N or NAME=FIRST:LAST, not {item!r}")
+        found.setdefault(parts[1], []).append(range(int(parts[2]), int(parts[3] or parts[2]) + 1))
+    return found
+
+
+def _save(options: argparse.Namespace) -> int:
+    if any(value is not None for value in (options.name, options.ram, options.flash)):
+        raise Error("--name, --ram and --flash are for exported C, not for a .refcomp file")
+    require_place(options, options.output)
+    sizes = {name: chain(*ranges) for name, ranges in _ranges(options).items()}
+    work = read_workload(argparse.Namespace(**vars(options) | {"size": [], "seed": 0})) if options.input else None
+    program = work.program if work else read_program(options.program, options.function, options.tensor)
+    if isinstance(program, Graph) and Path(options.program).suffix.lower() in (".onnx", ".onnxtxt"):
+        from refcomp.frontend.onnx.model import Model  # the onnx package is slow to import
+
+        program = program.model or Model(options.program)  # which has what a session needs, as a graph does not
+    with progress.doing("building"):
+        kernel = refcomp.build(with_trace(program, options), **keywords(options, "work_dir"))
+        if work:
+            kernel(**work.arrays, **work.named_sizes)
+        kernel.save(options.output, sizes or None)
+    if options.json:
+        print_json(files=[options.output])
+    else:
+        print(f"wrote {options.output}")
+    return 0
+
+
 def main(options: argparse.Namespace) -> int:
+    if options.output.lower().endswith(".refcomp"):
+        return _save(options)
+    if options.input:
+        raise Error("--input is for a .refcomp file; exported C takes its shapes from --size")
     from refcomp.jit_cpu.export import c_name, export  # LLVM is slow to import
     from refcomp.jit_cpu.target import CpuTarget
 
