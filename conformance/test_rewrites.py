@@ -41,5 +41,6 @@ def test_identity(case):
     after, applied = apply_rewrites(carry_layouts(graph), {name: options}, True, case.get("fast_math", False))
     assert applied[name] == case["applied"]
     if case["applied"]:
-        assert refcomp.verify(graph, after)
+        verdict = refcomp.verify(graph, after)
+        assert case["undecided"] in verdict.how if "undecided" in case else verdict
         assert_close(refcomp.build(after, "interp"), graph, arrays, case)

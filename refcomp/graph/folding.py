@@ -11,15 +11,15 @@ from refcomp.graph.checks import replay_change
 from refcomp.graph.matching import untransposed
 from refcomp.spec.addresses import footprint
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import Buffer, Layout, sizes_in, variables
+from refcomp.spec.expr import Buffer, Layout, Load, sizes_in, variables
 from refcomp.spec.graph import Apply, Graph
-from refcomp.spec.ir import Call, Func, Stmt, loaded, results, statements_of, written
+from refcomp.spec.ir import Call, Func, Stmt, Store, loaded, results, statements_of, written
 from refcomp.spec.tensor import Tensor, in_order, make_func
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20
 UNPACKS = "unpacks"
-"""The annotation of a kernel that widens packed constants. To fold any of it would undo their packing."""
+"""The annotation of a kernel that widens packed constants. To fold more of it than copies would undo their packing."""
 
 
 def unpacks(x: Tensor) -> bool:
@@ -107,14 +107,15 @@ def hoist(func: Func, constants: Set[str], check: bool = False) -> tuple[Func, F
         own, filled = written(nest), results(nest)
         fixed = loaded(nest) <= known | own and not sizes_in(nest)
         alone = filled <= plain and not filled & (written(others) | loaded(late))
-        if fixed and alone and loaded(nest) & known and not statements_of(nest, Call):
+        keeps_packing = not func.annotation(UNPACKS) or all(type(x.value) is Load for x in statements_of(nest, Store))
+        if fixed and alone and keeps_packing and loaded(nest) & known and not statements_of(nest, Call):
             known |= filled
             early.append(nest)
         else:
             late.append(nest)
     needed = loaded(late)
     packed = tuple(buffer for buffer in func.scratch if buffer in known and buffer in needed)
-    if not packed or func.annotation(UNPACKS):
+    if not packed:
         return None
     sources = tuple(param for param in func.params if param in loaded(early))
     temporary = tuple(buffer for buffer in func.scratch if buffer in known - needed)

@@ -128,6 +128,8 @@ def _place_elementwise(member: _Member, hosts: set[_Member]) -> _Place:
     (reader, *others), result = member.readers, member.result
     if member.packed and not others and (reader.packed or reader.work <= 2 * member.work):
         return _Place.INLINE  # also into a product with a vector, so that only the packed bytes come from memory
+    if member.packed and not others and reader.is_anchor and reader.reduces:
+        return _Place.BLOCK  # the rules may unpack a part at a time
     if any(host.is_anchor for host in hosts):
         if not others and reader.is_anchor and member.is_padding():  # the rules may read the border in place
             return _Place.BLOCK

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from refcomp.ops.base import is_one
+from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ONE, ZERO, Expr, Load, Op, only_sizes, substitute, variables
 from refcomp.spec.nests import Nest, volume
 from refcomp.spec.node import find
@@ -121,7 +122,10 @@ class StagePattern:
     def is_stencil(self) -> bool:
         """Whether it is a sum of products that is written out, over several elements of one tensor."""
         taps = [x for x, loads in self.loads.items() if len(set(loads)) > 2 and not self.looks_up(x)]
-        return bool(taps and self.nest and not self.reduces and "fma" in {op.name for op in find(self.nest.store, Op)})
+        if not (taps and self.nest) or self.reduces:
+            return False
+        names = {op.name for op in find(self.nest.store, Op) if op.dtype is not INDEX}
+        return "fma" in names or (self.result.dtype.is_int and {"add", "mul", "select"} <= names)
 
     @cached_property
     def is_anchor(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from refcomp.jit_cpu.spellings import SHORTHANDS, parse_target
 from refcomp.jit_cpu.target import CpuTarget, describe, unavailable
 from refcomp.spec.backend import Backend, Cache, Executable, Options, Pass, Plan, Scheduled, Target
-from refcomp.spec.dtypes import I8, U8
+from refcomp.spec.dtypes import I8, I32, U8
 from refcomp.spec.ir import For, Func, statements_of
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import TargetError
@@ -36,12 +36,17 @@ class CpuBackend(Backend):
         with lazy_import():
             from refcomp.jit_cpu.rules.winograd import tile_for
         cpu, wanted = _cpu(target), dict[str, dict[str, object]](batch_norm={}, factors={}, phases={})
-        wanted["scores"] = {}
-        if cpu.features & {"avx512vnni", "avxvnni"}:  # the types and the depth that each dot product takes
+        wanted |= {"scores": {}, "packed": {}}
+        has_vnni = bool(cpu.features & {"avx512vnni", "avxvnni"})
+        if has_vnni:  # the types and the depth that each dot product takes
             wanted["qdq"] = {"activations": U8, "channels": 4}
         elif cpu.features & {"sse2", "dotprod", "dsp"}:
             wanted["qdq"] = {"channels": 2} if "sse2" in cpu.features else {"activations": I8}
-        return wanted if cpu.bare_metal else wanted | {"winograd": {"tile": partial(tile_for, cpu)}}
+        if "ssse3" in cpu.features and not has_vnni:
+            wanted["pairs"] = {"columns": cpu.lanes([I32])}
+        if not cpu.bare_metal:  # without VNNI, x86 multiplies int16 as quickly as bytes
+            wanted["winograd"] = {"tile": partial(tile_for, cpu), "integers": "sse2" in cpu.features and not has_vnni}
+        return wanted
 
     def keeps_float32(self, target: Target) -> bool:
         return True

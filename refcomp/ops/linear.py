@@ -25,7 +25,7 @@ from refcomp.ops.base import (
 from refcomp.ops.elementwise import absolute, equal, power, where
 from refcomp.ops.movement import arange, expand_dims, full, moveaxis, pad, reshape, squeeze, transpose
 from refcomp.ops.reductions import p_norm, reduce_max, softmax
-from refcomp.spec.dtypes import F32, HALVES, DType, DTypeLike
+from refcomp.spec.dtypes import F32, HALVES, I8, I32, U8, DType, DTypeLike
 from refcomp.spec.scalar import Dim, Reduction, Scalar, as_dim, ceil_div, largest, product, smallest, surely
 from refcomp.spec.tensor import Tensor, constant
 
@@ -34,6 +34,8 @@ Pads = Sequence[Sequence[Dim]] | None
 _Label = str | int
 SMALL_WINDOW = 256
 """A pool adds up to so many elements as one chain, and more an axis at a time."""
+EXACT_CHANNELS = 2**31 // (4 * 9 * 255 * 128)
+"""Winograd's algorithm on bytes computes four times each sum, which fits in int32 with so many channels."""
 
 
 def _factors(name: str, x: Tensor, y: Tensor, dtype: DTypeLike | None) -> Callable[[Scalar], Scalar]:
@@ -279,16 +281,18 @@ def has_pixels(given: Shape, result: Shape) -> bool:
 
 @operator
 def winograd_conv(x: Tensor, weight: Tensor, pads: Pads = None, tile: int = 4, limit: float = 0) -> Tensor:
-    """`conv` of a float32 image with a 3x3 `weight`.
+    """`conv` of a float32 image with a 3x3 `weight`; or of bytes, in int32, which a `tile` of 2 gives exactly.
 
     A build [expands](../guides/graphs.md#expansions) it to F(`tile` x `tile`, 3 x 3), for a `tile` of 2 or 4.
     That adds pixels, which may overflow or cancel infinities. So with a `limit`, a window that holds a larger value
     takes the direct sum.
     """
-    fits = x.ndim == 4 and weight.shape[:-1] == (3, 3, x.shape[-1]) and x.dtype is weight.dtype is F32
+    fits = x.ndim == 4 and weight.shape[:-1] == (3, 3, x.shape[-1])
+    exact = weight.dtype is I8 and x.dtype in (I8, U8) and (tile, limit) == (2, 0)
+    fits = fits and (surely(x.shape[-1] <= EXACT_CHANNELS) if exact else x.dtype is weight.dtype is F32)
     fits = fits and type(tile) is int and tile in (2, 4) and isinstance(limit, int | float)
     require(fits, "winograd_conv.1", f"no tile of {tile} takes the 3x3 weights {weight} over {x}")
-    y = conv(x, weight, pads=pads)
+    y = conv(x, weight, pads=pads, dtype=I32 if exact else None)
     require(has_pixels(x.shape[1:3], y.shape[1:3]), "winograd_conv.2", f"{x} or its result has no pixels")
     return y
 

@@ -13,7 +13,7 @@ from refcomp.ops.base import Axes, Shape, axes_of, elementwise, floats, operator
 from refcomp.ops.elementwise import where
 from refcomp.ops.linear import Pads, SlidingWindow, Steps
 from refcomp.ops.reductions import reduce_max, reduce_sum
-from refcomp.spec.dtypes import I8, I32, I64, U8, DType, DTypeLike, as_dtype
+from refcomp.spec.dtypes import I8, I16, I32, I64, U8, DType, DTypeLike, as_dtype
 from refcomp.spec.expr import Expr
 from refcomp.spec.scalar import Reduction, Scalar, product
 from refcomp.spec.tensor import Tensor, constant
@@ -226,6 +226,23 @@ def integer_pool(
 def _bytes(x: Tensor) -> Tensor:
     require(x.dtype in (I8, U8), "quantized.2", f"{x} is not int8 or uint8")
     return x
+
+
+@operator
+def saturating_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """The int32 product of uint8 rows and an int8 matrix, in which terms `2k` and `2k + 1` together saturate to int16.
+
+    x86 computes that without VNNI. A model gets it only [where nothing saturates](../guides/graphs.md#rewrites).
+    """
+    fits = (x.dtype, weight.dtype, weight.ndim) == (U8, I8, 2) and x.shape[-1:] == weight.shape[:1]
+    require(fits and x.shape[-1] % 2 == 0, "saturating_matmul.1", f"{x} and {weight} are not uint8 and int8 in pairs")
+    k = te.reduce_axis((0, x.shape[-1] // 2), "k")
+
+    def element(*at: Scalar) -> Reduction:
+        even, odd = (x[(*at[:-1], term)].astype(I32) * weight[term, at[-1]].astype(I32) for term in (k * 2, k * 2 + 1))
+        return te.sum(te.min(te.max(even + odd, I16.lowest), I16.highest), k)
+
+    return te.compute((*x.shape[:-1], weight.shape[1]), element, "matmul")
 
 
 @operator

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from refcomp import Error, InvalidProgram
 from refcomp.onnx import InferenceSession
 
-DEPTH, WIDTH, BLOCK = 512, 256, 32
+DEPTH, WIDTH, BLOCK = 512, 384, 32  # a whole number of panels, so that none is padded
 
 
 def parsed(text):
@@ -46,10 +46,9 @@ def test_weights_are_read_wherever_they_are_stored(where, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits", "rows", "kernels"),
-    [(ml_dtypes.int4, 4, 1, 1), (ml_dtypes.int2, 2, 16, 2), (ml_dtypes.float8_e4m3fn, 8, 1, 1)],
+    ("dtype", "bits", "rows"), [(ml_dtypes.int4, 4, 1), (ml_dtypes.int2, 2, 16), (ml_dtypes.float8_e4m3fn, 8, 1)]
 )
-def test_weights_stay_packed_in_the_built_kernel(dtype, bits, rows, kernels):
+def test_weights_stay_packed_in_the_built_kernel(dtype, bits, rows):
     model, weights = layer(dtype, rows)
     kernel = InferenceSession(model).kernel
     np.testing.assert_array_equal(kernel(activations(rows)), activations(rows) @ weights)
@@ -58,7 +57,7 @@ def test_weights_stay_packed_in_the_built_kernel(dtype, bits, rows, kernels):
         sum(data.array.nbytes for _, data in kernel.program.constants)
         == (weights.size + blocks) * bits // 8 + 4 * blocks
     )
-    assert sum(not isinstance(node.callee, str) for node in kernel.program.nodes) == kernels
+    assert sum(not isinstance(node.callee, str) for node in kernel.program.nodes) == 1
 
 
 def test_truncated_weights_are_refused():

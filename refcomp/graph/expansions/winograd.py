@@ -3,6 +3,8 @@
 A tile of outputs is `A' ((G w G') * (B' d B)) A`, where `d` is its patch of inputs and `w` the filter. Summed over the
 channels, the elementwise product is one matmul for each place in the patch. `B` and `A` are applied in two passes, down
 and then across.
+
+F(2x2, 3x3) needs only sums, and a division by 4 that can wait until the end. So on bytes it is exact, in int16 factors.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from refcomp.ops import te
 from refcomp.ops.base import Shape, clamped, store_at
 from refcomp.ops.linear import Pads, matmul
 from refcomp.ops.movement import reshape
-from refcomp.spec.dtypes import F32, I32
+from refcomp.spec.dtypes import F32, I16, I32
 from refcomp.spec.ir import Body, For, If, nest
 from refcomp.spec.scalar import Dim, Local, Scalar, as_dim, as_expr, product
 from refcomp.spec.tensor import Tensor, constant, define
@@ -27,14 +29,24 @@ POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 these lose a third of what 0, 1, -1, 2, -2 do to rounding."""
 
 
+def _multiply_add(total: Scalar, pair: tuple[Scalar | float, Scalar]) -> Scalar:
+    factor, term = pair
+    return te.fma(factor, term, total) if total.dtype.is_float else total + term * factor
+
+
+def _widened(value: Scalar) -> Scalar:
+    return value if value.dtype.is_float else value.astype(I16)
+
+
 def _dot(factors: Iterable[Scalar | float], terms: Iterable[Scalar]) -> Scalar:
     (factor, term), *rest = zip(factors, terms, strict=True)
-    return reduce(lambda total, pair: te.fma(*pair, total), rest, factor * term)
+    return reduce(_multiply_add, rest, factor * term)
 
 
 def _row_times(matrix: np.ndarray, row: Scalar, terms: Sequence[Scalar]) -> Scalar:
     """One row of a matrix times a vector. Zero entries are skipped, or an infinity there would reach the result."""
-    *others, last = (_dot(map(float, entries[entries != 0]), compress(terms, entries)) for entries in matrix)
+    number = float if terms[0].dtype.is_float else int
+    *others, last = (_dot(map(number, entries[entries != 0]), compress(terms, entries)) for entries in matrix)
     return reduce(lambda rest, at: te.select(row == at, others[at], rest), reversed(range(len(others))), last)
 
 
@@ -57,7 +69,7 @@ def _patches(x: Tensor, space: Shape, top: Dim, left: Dim, tile: int) -> Tensor:
     def column(a: Scalar, n: Scalar, row: Scalar, w: Scalar, c: Scalar) -> Scalar:
         rows, w = [row * tile + (i - top) for i in steps], w - left
         inside = (te.all(h >= 0, h < height, w >= 0, w < width) for h in rows)
-        pixels = (x[n, clamped(h, height), clamped(w, width), c] for h in rows)  # so that padding needs no branch
+        pixels = (_widened(x[n, clamped(h, height), clamped(w, width), c]) for h in rows)  # padding needs no branch
         return _row_times(matrix, a, [te.select(*each, 0) for each in zip(inside, pixels, strict=True)])
 
     def patch(a: Scalar, b: Scalar, n: Scalar, row: Scalar, t: Scalar, c: Scalar) -> Scalar:
@@ -70,11 +82,14 @@ def _patches(x: Tensor, space: Shape, top: Dim, left: Dim, tile: int) -> Tensor:
 def _taps(weight: Tensor, tile: int) -> Tensor:
     """`G w G'`: (size * size, channels, outputs). Every division of the interpolation is here, at build time."""
     tables = _vandermonde(tile, 3), np.array([*map(np.polyval, _lagrange(tile), POINTS[tile]), 1.0])
-    matrix, divisors = (constant(np.kron(table, table), F32) for table in tables)
+    entries, quotients = (np.kron(table, table) for table in tables)
+    exact = weight.dtype.is_int  # and then the taps are four times as large, which makes them whole
+    matrix = constant(4 * entries / quotients[:, None], I16) if exact else constant(entries, F32)
+    divisors = constant(quotients, F32)
 
     def tap(at: Scalar, c: Scalar, o: Scalar) -> Scalar:
-        terms = (weight[k // 3, k % 3, c, o] for k in range(9))
-        return _dot((matrix[at, k] for k in range(9)), terms) / divisors[at]
+        total = _dot((matrix[at, k] for k in range(9)), (_widened(weight[k // 3, k % 3, c, o]) for k in range(9)))
+        return total if exact else total / divisors[at]
 
     return te.compute(((tile + 2) ** 2, *weight.shape[2:]), tap, "taps")
 
@@ -115,8 +130,8 @@ def winograd(y: Tensor, x: Tensor, weight: Tensor, pads: Pads, tile: int, limit:
     (top, _), (left, _) = pads or [(0, 0)] * 2
     patches = _patches(x, y.shape[1:3], top, left, tile)
     *grid, channels = patches.shape
-    products = matmul(reshape(patches, ((tile + 2) ** 2, product(grid[2:]), channels)), _taps(weight, tile))
-    products = reshape(products, (*grid, y.shape[-1]))
+    patches = reshape(patches, ((tile + 2) ** 2, product(grid[2:]), channels))
+    products = reshape(matmul(patches, _taps(weight, tile), y.dtype), (*grid, y.shape[-1]))
     matrix, steps = _vandermonde(tile, tile).T, range(tile + 2)
 
     def row(i: Scalar, b: Scalar, *at: Scalar) -> Scalar:
@@ -125,7 +140,7 @@ def winograd(y: Tensor, x: Tensor, weight: Tensor, pads: Pads, tile: int, limit:
     def pixel(n: Scalar, h: Scalar, w: Scalar, o: Scalar) -> Scalar:
         value = _row_times(matrix, w % tile, [rows[h % tile, b, n, h // tile, w // tile, o] for b in steps])
         if not limit:
-            return value
+            return value if y.dtype.is_float else value >> 2
         taken, sums = _direct(x, weight, y.shape, top, left, limit)
         return te.if_then_else(taken[n, h, w] > 0, sums[n, h, w, o], value)
 

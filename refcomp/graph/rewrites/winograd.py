@@ -10,8 +10,9 @@ import numpy as np
 from refcomp import ops
 from refcomp.graph.folding import constant_value
 from refcomp.graph.matching import Site
-from refcomp.ops.linear import has_pixels
-from refcomp.spec.dtypes import F32
+from refcomp.ops.linear import EXACT_CHANNELS, has_pixels
+from refcomp.spec.dtypes import F32, I8, I32, U8
+from refcomp.spec.scalar import surely
 from refcomp.spec.tensor import Origin, Tensor
 
 FAINTEST_TAP = 2.0**-8
@@ -43,15 +44,23 @@ def _limit(weights: np.ndarray | None) -> float | None:
     return None if masks or one_sign or not growth < 2**100 else 2.0 ** (127 - math.ceil(math.log2(growth)))
 
 
-def rewrite(y: Tensor, site: Site, tile: int | Callable[[Tensor, int, bool], int | None]) -> Tensor | None:
+def rewrite(
+    y: Tensor, site: Site, tile: int | Callable[[Tensor, int, bool], int | None], integers: bool = False
+) -> Tensor | None:
     """`tile` is 2 or 4; or gives the best for a result, its input channels and `fast_math`, and None if neither pays.
 
-    A tile of 4 mixes all of its 6x6 inputs into each output, so it needs `fast_math`.
+    A tile of 4 mixes all of its 6x6 inputs into each output, so it needs `fast_math`. With `integers`, a
+    convolution of bytes may take tiles of 2, which are exact.
     """
     match site.producer(y):
         case Origin(ops.conv, [x, weight, strides, pads, dilations, 1, _]) if weight.shape[:-2] == (3, 3):
-            plain = {*(strides or ()), *(dilations or ())} <= {1} and {x.dtype, weight.dtype, y.dtype} == {F32}
-            if plain and site.known(weight) and has_pixels(x.shape[1:], y.shape[1:]):
+            plain = {*(strides or ()), *(dilations or ())} <= {1}
+            if not (plain and site.known(weight) and has_pixels(x.shape[1:], y.shape[1:])):
+                return None
+            if integers and (weight.dtype, y.dtype) == (I8, I32) and x.dtype in (I8, U8):
+                pays = isinstance(tile, int) or tile(y, x.shape[-1], False)
+                return ops.winograd_conv(x, weight, pads, 2) if pays and surely(x.shape[-1] <= EXACT_CHANNELS) else None
+            if {x.dtype, weight.dtype, y.dtype} == {F32}:
                 size = tile if isinstance(tile, int) else tile(y, x.shape[-1], site.fast_math)
                 limit = 0 if site.fast_math else _limit(constant_value(weight)) if size == 2 else None
                 return ops.winograd_conv(x, weight, pads, size, limit) if size and limit is not None else None

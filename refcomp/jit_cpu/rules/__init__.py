@@ -13,6 +13,7 @@ from refcomp.jit_cpu.rules import (
     sums,
     tiles,
     transposes,
+    unpacking,
     windows,
     winograd,
     x86_dots,
@@ -30,6 +31,7 @@ RULES: tuple[Rule[CpuTarget], ...] = (
     planes.planes,
     windows.channelwise,
     x86_dots.integer_dots,
+    unpacking.packed_weights,
     attention.attention,
     transposes.transposed_tiles,
     tiles.contraction,
@@ -41,6 +43,7 @@ RULES: tuple[Rule[CpuTarget], ...] = (
 NEEDS: dict[Rule[CpuTarget], Callable[[CpuTarget], bool]] = {
     arm_dots.dot_product: lambda target: any(dot.feature in target.features for dot in arm_dots.SHAPES),
     x86_dots.integer_dots: lambda target: any(dot.feature in target.features for dot in x86_dots.DOTS),
+    unpacking.packed_weights: lambda target: target.has_caches,
     attention.attention: lambda target: target.has_caches,
     planes.planes: lambda target: target.has_vectors,
     windows.scalar_window: lambda target: not target.has_vectors,

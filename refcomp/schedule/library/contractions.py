@@ -82,10 +82,10 @@ def as_contraction(stage: Stage) -> Contraction | None:
     return found.swapped() if any(loop.var in variables(last) for loop in rows) else found
 
 
-def integer_product(stage: Stage) -> Contraction:
+def integer_product(stage: Stage, batched: bool = False) -> Contraction:
     """`stage` as what integer dot-product instructions compute: one matmul of two arrays, in int32. Or it declines."""
     found = require(as_contraction(stage), "it is not a sum of products")
-    require(not found.batch, "it is not a matrix product, or a convolution in one group")
+    require(batched or not found.batch, "it is not a matrix product, or a convolution in one group")
     dtypes = {node.dtype for node in find(stage.store.value, Op) if find(node, Load)}
     require(dtypes == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
     return found
