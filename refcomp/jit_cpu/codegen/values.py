@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -15,7 +15,7 @@ from refcomp.spec.access import reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, U8, DType
-from refcomp.spec.expr import ARITHMETIC, COMPARISONS, Buffer, Const, Expr, Load, Op, Var, substitute
+from refcomp.spec.expr import ARITHMETIC, COMPARISONS, ZERO, Buffer, Const, Expr, Load, Op, Var, substitute
 from refcomp.spec.node import Node, find, walk
 
 ZEROS = "@zeros"
@@ -146,8 +146,15 @@ class Values:
         if condition.lanes > 1:
             with self.within(self.masked(condition)):
                 first = self.value(then)
-            with self.within(self.masked(self.apply("not", condition))):
+
+            def blended() -> Value:
                 return self.apply("select", condition, first, self.value(otherwise))
+
+            with self.within(rest := self.masked(self.apply("not", condition))):
+                if not (rest.mask and any(map(self._is_gather, find(otherwise, Load)))):
+                    return blended()
+                # A border's gather is skipped in the interior, where no lane wants it.
+                return self._either(self.code.any(rest.mask), blended, lambda: first, then.dtype, condition.lanes)
         if isinstance(then, Load) and isinstance(otherwise, Const) and then.dtype is not BOOL and not self.scope.mask:
             lanes, plain = self.scope.lanes, not find(then.indices, Load)
             if lanes > 1 and plain and (place := self.place(then.buffer, then.indices)).stride == 1:
@@ -155,12 +162,21 @@ class Values:
                 fill = self.module.data(self.code.splat(self.value(otherwise), lanes))
                 pointer = self.code.pure(f"select {condition}, ptr {place.pointer}, ptr {fill}")
                 return self._read(pointer, then.dtype, lanes, None)
-        lanes, splat = self.scope.lanes if any(map(self._varies, walk((then, otherwise)))) else 1, self.code.splat
-        sides = self.code.branch(
-            condition, lambda: splat(self.value(then), lanes), lambda: splat(self.value(otherwise), lanes)
-        )
+        lanes = self.scope.lanes if any(map(self._varies, walk((then, otherwise)))) else 1
+        return self._either(condition, lambda: self.value(then), lambda: self.value(otherwise), then.dtype, lanes)
+
+    def _either(
+        self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value], dtype: DType, lanes: int
+    ) -> Value:
+        """One of two values, of which only that one is computed."""
+        splat = self.code.splat
+        sides = self.code.branch(condition, lambda: splat(then(), lanes), lambda: splat(otherwise(), lanes))
         incoming = ", ".join(f"[{value.text}, %{block}]" for value, block in sides if value)
-        return Value(self.code.get(f"phi {type_of(then.dtype, lanes)} {incoming}"), then.dtype, lanes)
+        return Value(self.code.get(f"phi {type_of(dtype, lanes)} {incoming}"), dtype, lanes)
+
+    def _is_gather(self, load: Load) -> bool:
+        terms = self._form(_address(load.buffer, load.indices)).terms
+        return any(term != self.scope.lane and any(map(self._varies, walk(term))) for term in terms)
 
     def _varies(self, node: Node) -> bool:
         """Whether a node is by itself a reason for a value to differ from lane to lane."""
@@ -235,6 +251,8 @@ class Values:
 
     def _load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value:
         """The cheapest of a broadcast, a plain load, loads with a shuffle, a load for each lane, and a gather."""
+        if (value := self._repeats(buffer, indices)) is not None:
+            return value
         place, lanes = self.place(buffer, indices), self.scope.lanes
         pointer, dtype, stride = place.pointer, place.dtype, place.stride
         mask = None if place.owned else self.scope.mask
@@ -261,6 +279,19 @@ class Values:
             call = f"call {kind} @llvm.masked.gather({places}, {mask}, {kind} zeroinitializer)"
             value = Value(self.code.get(call), dtype, lanes)
         return self.apply("ne", value, 0) if buffer.dtype is BOOL else value
+
+    def _repeats(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Value | None:
+        """A load whose lanes share neighbouring elements, as in `x[lane // 2]`: a shorter one, and a shuffle."""
+        lane, lanes = self.scope.lane, self.scope.lanes
+        if lane is None or self.scope.mask or buffer in self.scope.per_lane or buffer.dtype is BOOL:
+            return None
+        terms = self._form(_address(buffer, indices)).terms
+        match [(term, factor) for term, factor in terms.items() if any(map(self._varies, walk(term)))]:
+            case [(Op("floordiv", (var, Const(times))), 1)] if var == lane and 1 < times < lanes:
+                start = self.place(buffer, substitute(substitute(indices, self.scope.lets), {lane: ZERO}))
+                part = self._read(start.pointer, start.dtype, (lanes - 1) // times + 1, None)
+                return self.code.shuffle(part, (at // times for at in range(lanes)))
+        return None
 
     def _column(self, buffer: Buffer, indices: tuple[Expr, ...], dtype: DType) -> Value:
         """A column of a tile on the stack that has four floats for each lane, by the usual 4x4 transposes.
