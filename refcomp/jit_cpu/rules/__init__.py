@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from refcomp.jit_cpu.rules import (
     arm_dots,
     attention,
     maps,
+    nests,
     planes,
     rows,
     sums,
@@ -21,6 +23,7 @@ from refcomp.jit_cpu.rules import (
 from refcomp.jit_cpu.rules.costs import operations
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Options, Rule, RuleRunner, Stage, stages, volume
+from refcomp.schedule.library.patterns import serial_nests
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
@@ -65,6 +68,8 @@ def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     if not (options.strict or options.fast_math):
         sums.fix_order(runner.sch, target)
         runner.forbid_rounding()
+    if serial_nests(func):
+        runner.attempt("", "independent loops", partial(nests.independent_loops, target=target))
     if not all(_is_tiny(stage, target) for stage in stages(func)):
         runner.offer([rule for rule in RULES if rule not in NEEDS or NEEDS[rule](target)], target)
     return runner.result()

@@ -135,6 +135,8 @@ def schedule_rows(sch: Schedule, group: RowGroup, together: int, target: CpuTarg
             sweeps[each] = _Sweep(loops[-1], 1)
         elif loops and operations(each) <= 4 and trips(sch.get(loops[-1])) >= 16 * lanes(each, target):
             sch.annotate(loops[-1], UNROLL_BY, 4)
+    if len(blocks) > len(group.stages) and trips(*group.stages[-1].spatial[group.depth :]) >= LANES:
+        vectorize_map(sch, blocks[-1], target, group.depth + (together > 1))
     if len(sweeps) > 1 and group.depth:  # the sweep with the most arithmetic has the most time to spare
         _prefetch(sch, sweeps[max(reversed(sweeps), key=operations)], together, group, target, options)
     return outer

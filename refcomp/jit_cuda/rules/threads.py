@@ -9,10 +9,10 @@ from refcomp.analysis.dependence import carried_dependence
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.schedule.library import Options, Schedule, Stage, most, require, steps, volume
-from refcomp.schedule.library.patterns import epilogue
+from refcomp.schedule.library.patterns import epilogue, serial_nests
 from refcomp.spec.access import update_of
 from refcomp.spec.dtypes import HALVES
-from refcomp.spec.ir import WARP, Body, For, Func, Stmt, statements_of
+from refcomp.spec.ir import WARP, Body, For, Stmt
 from refcomp.support.errors import ScheduleError
 
 BLOCK = 256
@@ -66,11 +66,6 @@ def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -
     loops = bind_threads(sch, spatial, {"threadIdx.x": threads}, width)
     bind_blocks(sch, loops[: -2 if width > 1 else -1])
     return f"{threads} threads a block" + f", {width} elements each" * (width > 1)
-
-
-def serial_nests(func: Func) -> list[Stmt]:
-    """The top-level nests that are no stages and have no threads yet, such as sorts and scans."""
-    return [x for x in func.body if not Stage.of(x) and not any(loop.concurrent for loop in statements_of(x, For))]
 
 
 def independent_loops(sch: Schedule) -> str:

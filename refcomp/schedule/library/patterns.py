@@ -69,6 +69,11 @@ def stages(func: Func) -> list[Stage]:
     return [stage for stage in map(Stage.of, func.body) if stage]
 
 
+def serial_nests(func: Func) -> list[Stmt]:
+    """The top-level nests that are no stages and have no vectors or threads yet, such as sorts and scans."""
+    return [x for x in func.body if not Stage.of(x) and not any(loop.concurrent for loop in statements_of(x, For))]
+
+
 def stage_named(func: Func, name: str) -> Stage | None:
     """A stage as it is after some steps, if it is still one. Its block's name is all that the steps leave alone."""
     return next((stage for stage in stages(func) if stage.name == name), None)
