@@ -259,7 +259,7 @@ FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
         "DFT_complex": lambda n: n.DFT(n.x(n.size(16, 128), 1024, 2)),
         "DFT_real": lambda n: n.DFT(n.x(n.size(16, 128), 400, 1), onesided=1),
         "DFT_long": lambda n: n.DFT(n.x(1, 2 ** n.size(12, 15), 1)),
-        "DFT_prime": lambda n: n.DFT(n.x(n.size(4, 16), 4099, 2)),
+        "DFT_prime": lambda n: n.DFT(n.x(n.size(16, 64), 521, 2)),
         "STFT_512": partial(stft, size=512),
         "STFT_400": partial(stft, size=400),
     },

@@ -12,11 +12,13 @@ from refcomp.graph.matching import at_rank, is_scalar
 from refcomp.ops.base import Operator, Shape, axes_of, axis_of, is_one
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.scalar import product
+from refcomp.spec.scalar import greatest_of, product
 from refcomp.spec.tensor import Tensor
 
 Order = tuple[int, ...]
 _RESHAPES = (ops.reshape, ops.squeeze, ops.expand_dims)
+_POOLS = (ops.max_pool, ops.average_pool, ops.norm_pool)
+_LONG_ROW = 32
 
 
 def _inverse(order: Order) -> Order:
@@ -73,7 +75,7 @@ class _Carrier:
         match callee, arguments:
             case _ if callee.pointwise:
                 return mapped(arguments, Tensor, unmoved)
-            case ops.concat | ops.take_range, [x, axis, *rest]:
+            case ops.concat | ops.take_range | ops.upsample, [x, axis, *rest]:
                 return mapped(x, Tensor, unmoved), order[axis_of(axis, rank)], *rest
             case ops.pad, [x, widths, *rest]:
                 return unmoved(x), [widths[axis] for axis in back], *rest
@@ -83,6 +85,18 @@ class _Carrier:
                 moved = [order[axis] for axis in sorted(axes_of(axes, rank))]
                 return (unmoved(x), moved, True) if moved == sorted(moved) else None  # the order of a sum must stay
         return None
+
+    def has_planes(self, x: Tensor) -> bool:
+        """Whether a pool's operand has its channels last only for the pool, and rows long enough for vectors."""
+        source, order = self.sources.get(x, (x, ()))
+        moved = order == (0, *range(2, x.ndim), 1) and not is_one(x.shape[-1])
+        return moved and source not in self.images and greatest_of(x.shape[-2]) >= _LONG_ROW
+
+    def by_planes(self, pool: Operator, x: Tensor, window: Sequence[object]) -> Tensor:
+        """A pool of each channel as an image of its own, which needs no transpose before it or after it."""
+        source, order = self.sources[x]
+        y = pool(ops.reshape(source, (product(source.shape[:2]), *source.shape[2:], 1)), *window)
+        return self.arrange(ops.reshape(y, (*source.shape[:2], *y.shape[1:-1])), order)
 
     def __call__(self, callee: Operator | Func, arguments: Sequence[Any]) -> Sequence[Tensor]:
         if isinstance(callee, Func):
@@ -97,6 +111,8 @@ class _Carrier:
             result = self.arrange(tensors[0], axes_of(arguments[1], rank))
         elif callee in _RESHAPES and moved:
             result = self.regroup(tensors[0], callee(*arguments).shape)
+        elif callee in _POOLS and self.has_planes(tensors[0]):
+            result = self.by_planes(callee, tensors[0], arguments[1:])
         elif reads_image and rank > 2 and (earlier := self.below(callee, arguments, channels_first)):
             self.images.add(image := callee(*earlier))
             result = self.arrange(image, channels_first)

@@ -15,6 +15,7 @@ FAMILIES = (
     "reductions",
     "linear",
     "sampling",
+    "spectra",
     "loops",
     "recurrence",
     "ordering",

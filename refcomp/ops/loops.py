@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from refcomp.ops import te
 from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
 from refcomp.ops.movement import full, wrapped
 from refcomp.ops.reductions import arg_extreme
-from refcomp.spec.dtypes import HALVES
+from refcomp.ops.statements import Code
+from refcomp.spec.dtypes import F64, HALVES
 from refcomp.spec.expr import variables
-from refcomp.spec.ir import Body, For, If, Let
+from refcomp.spec.ir import Body, For
 from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order
 
@@ -60,69 +60,57 @@ def row(x: Tensor, counter: Scalar) -> Tensor:
     return te.compute(x.shape[1:], lambda *at: x[(counter, *at)], "row")
 
 
-def _let(value: Scalar, body: Callable[[Scalar], Body]) -> Body:
-    name = Local("term", value.dtype)
-    return (Let(name, value.expr, body(Scalar(name))),)
-
-
-def _add_compensated(total: Scalar, lost: Scalar, term: Scalar, keep: Callable[[Scalar, Scalar], Body]) -> Body:
-    """Adds a term to the pair `total + lost`, and hands `keep` the next pair: its rounded value, and the rest.
+def _add_compensated(code: Code, total: Scalar, lost: Scalar, term: Scalar) -> None:
+    """Adds a term to the pair `total + lost`, which are a rounded value and the rest.
 
     The pair has twice a float's digits (Knuth's TwoSum, then Dekker's), so the error does not grow with the count of
     terms. A plain f32 sum of ones stops at 2^24. An infinite sum has no rest, and would make it NaN.
     """
-
-    def with_sum(term: Scalar, rough: Scalar) -> Body:
-        taken = rough - total
-        error = te.select(te.isfinite(taken), (total - (rough - taken)) + (term - taken) + lost, 0)
-        return _let(error, lambda error: with_error(rough, error))
-
-    def with_error(rough: Scalar, error: Scalar) -> Body:
-        rounded = te.select(error == 0, rough, rough + error)  # which keeps the sign of a zero
-        return _let(rounded, lambda best: keep(best, te.select(te.isfinite(best), error - (best - rough), 0)))
-
-    return _let(term, lambda term: _let(total + term, lambda rough: with_sum(term, rough)))
+    term = code.let(term, "term")
+    rough = code.let(total + term, "rough")
+    taken = rough - total
+    error = code.let(te.select(te.isfinite(taken), (total - (rough - taken)) + (term - taken) + lost, 0), "error")
+    best = code.let(te.select(error == 0, rough, rough + error), "best")  # which keeps the sign of a zero
+    code.set(lost, te.select(te.isfinite(best), error - (best - rough), 0))
+    code.set(total, best)
 
 
-def _keep(totals: Tensor, here: Shape, lost: Tensor, line: Shape, total: Scalar, rest: Scalar) -> Body:
-    return store_at(lost, line, rest) + store_at(totals, here, total)
-
-
-def _sequential(result: Tensor, lost: Tensor | None, start: Body, shape: Shape, step: Callable[..., Body]) -> Tensor:
-    """Defines `result` as `start`, and then a `step` at each index in order. `lost` holds its compensation, from 0."""
-    start += _assign(lost, full(lost.shape, 0, lost.dtype)) if lost else ()
-    define([result, lost] if lost else [result], start + _each(result.name, shape, step, "opaque"))
-    return result
+def _add_logarithms(code: Code, total: Scalar, lost: Scalar, term: Scalar) -> None:
+    """`logaddexp` on such a pair: the larger of the two, and a share of the smaller."""
+    gap = code.let(te.select((total == term) & te.isinf(term), 0, total - term + lost), "gap")
+    code.set(lost, te.select(gap >= 0, lost, 0))
+    code.set(total, te.select(gap >= 0, total, term))
+    _add_compensated(code, total, lost, te.log1p(te.exp(-abs(gap))))
 
 
 @operator
 def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Running totals along an axis, by "add", "mul" or "logaddexp". An `exclusive` one leaves out the element itself.
 
-    Floats are added with compensation, so a long sum is as accurate as a short one.
+    Floats are added with twice their digits, so a long sum is as accurate as a short one.
     """
     require(combine in _NEUTRAL, "accumulate.1", f"it can add, mul or logaddexp, not {combine!r}")
     require(x.dtype.is_int or x.dtype.is_float, "accumulate.2", "bool has no sum or product")
     axis, y = axis_of(axis, x.ndim), floats(x, combine) if combine == "logaddexp" else wide(x)
-    totals, lost = Tensor(y.shape, y.dtype, "accumulate"), Tensor(put(y.shape, axis), y.dtype, "lost")
-    compensated = y.dtype.is_float and combine != "mul"
-
-    def step(*at: Scalar) -> Body:
+    adds_floats = combine == "add" and y.dtype.is_float
+    dtype = F64 if adds_floats else y.dtype  # one addition, where a compensated pair has a chain of ten
+    compensated = combine == "logaddexp" or (adds_floats and y.dtype is F64)
+    neutral = -0.0 if adds_floats and not exclusive else _NEUTRAL[combine]  # +0 would turn a first -0 into +0
+    code, totals = Code(), Tensor(y.shape, y.dtype, "accumulate")
+    states = [Tensor(put(y.shape, axis), dtype, name) for name in ("running", "lost")[: 1 + compensated]]
+    with code.each(states[0].shape) as line:
+        for state, start in zip(states, (neutral, 0), strict=False):
+            code.set(state[line], start)
+    with code.each(y.shape) as at:
         here = put(at, axis, x.shape[axis] - 1 - at[axis]) if reverse else at
-        before, line = put(at, axis, here[axis] + (1 if reverse else -1)), put(at, axis)
-        total, term = totals[before], y[before if exclusive else here]
-        keep = partial(_keep, totals, here, lost, line)
-        if not compensated:
-            later = store_at(totals, here, scalar_op(combine, total, term))
-        elif combine == "add":
-            later = _add_compensated(total, lost[line], term, keep)
-        else:  # the larger of the two, and a share of the smaller
-            gap = te.select((total == term) & te.isinf(term), 0, total - term + lost[line])
-            larger, rest = te.select(gap >= 0, total, term), te.select(gap >= 0, lost[line], 0)
-            later = _add_compensated(larger, rest, te.log1p(te.exp(-abs(gap))), keep)
-        return (If((at[axis] > 0).expr, later, store_at(totals, here, _NEUTRAL[combine] if exclusive else y[here])),)
-
-    return _sequential(totals, lost if compensated else None, (), y.shape, step).astype(x.dtype)
+        (total, *lost), term = (state[put(at, axis)] for state in states), y[here].astype(dtype)
+        before = code.let(total, "before")
+        if compensated:
+            (_add_compensated if adds_floats else _add_logarithms)(code, total, lost[0], term)
+        else:
+            code.set(total, scalar_op(combine, before, term))
+        code.set(totals[here], (before if exclusive else total).astype(y.dtype))
+    return code.define([totals, *states]).astype(x.dtype)
 
 
 def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequence[Scalar]]) -> Tensor:
@@ -141,14 +129,15 @@ def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequ
     if not (x.dtype.is_int or x.dtype.is_float):
         combine = {"add": "or", "mul": "and"}.get(combine, combine)
 
-    def step(*at: Scalar) -> Body:
-        here, update = place(*at), Local("update", x.dtype)
+    code = Code()
+    with code.each(updates.shape) as at:
+        here, update = place(*at), code.let(updates[at], "update")
         if compensated:
-            return _add_compensated(result[here], lost[here], updates[at], partial(_keep, result, here, lost, here))
-        value = update if combine == "none" else scalar_op(combine, result[here], update)
-        return (Let(update, updates[at].expr, store_at(result, here, value)),)
-
-    return _sequential(result, lost if compensated else None, _assign(result, x), updates.shape, step)
+            _add_compensated(code, result[here], lost[here], update)
+        else:
+            code.set(result[here], update if combine == "none" else scalar_op(combine, result[here], update))
+    start = _assign(result, x) + (_assign(lost, full(x.shape, 0, x.dtype)) if compensated else ())
+    return code.define([result, lost] if compensated else [result], start)
 
 
 @operator

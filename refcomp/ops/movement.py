@@ -133,6 +133,15 @@ def tile(x: Tensor, repeats: Shape) -> Tensor:
 
 
 @operator
+def upsample(x: Tensor, axis: int, times: int) -> Tensor:
+    """Each slice along an axis, several `times` in a row."""
+    require(type(times) is int and times > 0, "upsample.1", f"a slice cannot be there {times} times")
+    axis = axis_of(axis, x.ndim)
+    shape = put(x.shape, axis, x.shape[axis] * times)
+    return te.compute(shape, lambda *at: x[put(at, axis, at[axis] // times)], "upsample")
+
+
+@operator
 def take_range(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
     """`count` slices along an axis, from `start` and `step` apart."""
     axis = axis_of(axis, x.ndim)
@@ -218,7 +227,12 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
             ends = (before, at[axis] >= before), (after, at[axis] < n + before)
             inside += [test for width, test in ends if not surely(width == 0)]
             place[axis] = i if mode == "constant" else repeated(i, n, mode)
-        return te.if_then_else(te.all(*inside), x[place], fill) if mode == "constant" else x[place]
+        if mode == "constant":
+            return te.if_then_else(te.all(*inside), x[place], fill)
+        if x.ndim - 1 not in grown:
+            return x[place]
+        i = at[-1] - grown[x.ndim - 1][0]  # the interior of a row is a plain copy, and only its border a gather
+        return te.if_then_else((i >= 0) & (i < x.shape[-1]), x[(*place[:-1], i)], x[place])
 
     return te.compute(shape, element, "pad") if grown else x
 

@@ -1,4 +1,4 @@
-"""Operators that read between the elements of a signal or image, and the Fourier transform. Channels are last."""
+"""Operators that read between the elements of a signal or image. Channels are last."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 
 from refcomp.ops import te
-from refcomp.ops.base import as_float, axis_of, clamped, floats, operator, put, reduce_axes, require
+from refcomp.ops.base import Shape, as_float, axis_of, clamped, floats, operator, put, reduce_axes, require
 from refcomp.ops.elementwise import ceil, clip, maximum, minimum, where
 from refcomp.ops.movement import arange, expand_dims, full, repeated, reshape, split, squeeze
 from refcomp.ops.reductions import reduce_sum
 from refcomp.spec.dtypes import F64, INDEX, DType
-from refcomp.spec.scalar import Condition, Dim, Reduction, Scalar
+from refcomp.spec.scalar import Condition, Dim, Reduction, Scalar, as_dim, largest
 from refcomp.spec.tensor import Tensor
 
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -31,22 +31,28 @@ def _tap_factors(weight: Scalar, value: Scalar, few: Condition = True) -> tuple[
 
 
 def _taps(
-    coordinates: Tensor, dtype: DType, mode: str, cubic: float = -0.75, stretch: float = 1
+    coordinates: Tensor, dtype: DType, mode: str, cubic: float = -0.75, stretch: float | Shape = 1
 ) -> tuple[Tensor, Tensor]:
     """For each coordinate, along a new last axis: the indices around it, which may be outside, and their weights."""
-    require(mode in _RADIUS and stretch >= 1, "sample.1", f"there is no {mode!r} filter of width {stretch}")
-    reach = math.ceil(_RADIUS[mode] * stretch)
-    shape = (*coordinates.shape, 2 * reach or 1)
+    fits = mode in _RADIUS and (isinstance(stretch, Sequence) or stretch >= 1)
+    require(fits, "sample.1", f"there is no {mode!r} filter of width {stretch}")
+    if isinstance(stretch, Sequence):
+        old, new = largest(*stretch, 1), largest(stretch[1], 1)
+        reach, width = as_dim((_RADIUS[mode] * old - 1) // new + 1), te.const(old, INDEX).astype(F64) / new
+    else:
+        reach, width = math.ceil(_RADIUS[mode] * stretch), te.const(stretch, F64)
+    near_only = mode == "nearest"
+    shape = (*coordinates.shape, 1 if near_only else 2 * reach)
 
     def place(*at: Scalar) -> Scalar:
         centre = coordinates[at[:-1]]
-        return te.floor(centre).astype(INDEX) + (at[-1] - reach + 1) if reach else te.round(centre).astype(INDEX)
+        return te.round(centre).astype(INDEX) if near_only else te.floor(centre).astype(INDEX) + (at[-1] - reach + 1)
 
     def weight(*at: Scalar) -> Scalar:
         centre = coordinates[at[:-1]]
-        gap = abs(centre - te.floor(centre) - (at[-1] - reach + 1)).astype(dtype) / stretch
+        gap = abs(centre - te.floor(centre) - (at[-1] - reach + 1)).astype(dtype) / width.astype(dtype)
         if mode != "cubic":
-            return te.max(1 - gap, 0) if reach else te.select(te.isnan(gap), gap, 1)
+            return te.select(te.isnan(gap), gap, 1) if near_only else te.max(1 - gap, 0)
         # Keys's kernel, by its roots, so that it is exactly 0 at the other whole numbers.
         near, far = (((cubic + 2) * gap - 1) * gap - 1) * (gap - 1), (gap - 1) * (gap - 2) * (gap - 2) * cubic
         return te.select(gap <= 1, near, te.select(gap >= 2, 0, far))
@@ -61,12 +67,12 @@ def interpolate(
     axis: int,
     mode: str = "linear",
     cubic: float = -0.75,
-    stretch: float = 1,
+    stretch: float | Shape = 1,
     exclude_outside: bool = False,
 ) -> Tensor:
     """`x` at fractional positions along an axis, by a "linear" or "cubic" filter that is `stretch` times as wide.
 
-    The edges repeat, or are given no weight.
+    A pair of extents stands for their ratio, or 1 if that is less. The edges repeat, or are given no weight.
     """
     axis, y = axis_of(axis, x.ndim), floats(x, "interpolate")
     n = x.shape[axis]
@@ -74,7 +80,7 @@ def interpolate(
     places, weights = _taps(_precise(coordinates, y), y.dtype, mode, cubic, stretch)
     if exclude_outside:
         weights = where((places >= 0) & (places < n), weights, 0)
-    if exclude_outside or stretch > 1:  # the weights no longer add up to 1
+    if exclude_outside or stretch != 1:  # the weights no longer add up to 1
         total = reduce_sum(weights, -1, True)
         weights = where((total < 0) | (total > 0), weights / total, 0)
     tap = te.reduce_axis((0, places.shape[-1]), "tap")
@@ -161,33 +167,3 @@ def roi_align(
         return (te.sum if mode == "avg" else te.max)(weight * value, inner)
 
     return te.compute((*images.shape, *bins, x.shape[-1]), element, "roi_align").astype(x.dtype)
-
-
-@operator
-def fourier(x: Tensor, axis: int, length: Dim, inverse: bool = False, onesided: bool = False) -> Tensor:
-    """The discrete Fourier transform of `length` points, as a direct sum in f64. The last axis is (real, imaginary).
-
-    A `onesided` spectrum is the first half of a real signal's.
-    """
-    axis = axis_of(axis, x.ndim)
-    fits = axis < x.ndim - 1 and x.shape[-1] in (1, 2) and length > 0
-    require(fits, "fourier.1", f"{x} does not hold real or complex signals of length {length} along axis {axis}")
-    y, half, real = floats(x, "fourier").astype(F64), length // 2 + 1, inverse and onesided
-
-    def twiddle(power: Scalar, source: Scalar, target: Scalar) -> Scalar:
-        """A power of the root of unity, as the real matrix [[cos, sin], [-sin, cos]] that multiplies by it."""
-        angle = power.astype(F64) * (2 * math.pi if inverse else -2 * math.pi) / length
-        entry = te.select(source == target, te.cos(angle), te.sin(angle) * (target - source))
-        return entry / (length if inverse else 1)
-
-    rotations = te.compute((length, 2, 2), twiddle, "rotations")
-    j, part = reduce_axes((te.min(x.shape[axis], half if real else length), x.shape[-1]))
-
-    def element(*at: Scalar) -> Reduction:
-        value = y[(*put(at[:-1], axis, j), part)]
-        # In half a spectrum, each term but the constant and the Nyquist one stands for its conjugate too.
-        value = te.select((j == 0) | (2 * j == length), value, value * 2) if real else value
-        return te.dot(value, rotations[j * at[axis] % length, part, at[-1]], [j, part])
-
-    shape = (*put(x.shape[:-1], axis, half if onesided and not inverse else length), 1 if real else 2)
-    return te.compute(shape, element, "fourier").astype(x.dtype)

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from refcomp.spec.access import reads_memory
-from refcomp.spec.affine import Ranges, Simplifier, linear, simplify
+from refcomp.spec.affine import Ranges, Simplifier, greatest, linear, simplify
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, DType, DTypeLike, as_dtype
 from refcomp.spec.expr import CHOICES, FALSE, TRUE, Const, Expr, Op, Var, cast, const, index, only_sizes, op, variables
@@ -324,6 +324,11 @@ def smallest(*extents: Dim) -> Dim:
 def largest(*extents: Dim) -> Dim:
     """The maximum of some extents, without those that are never above another."""
     return _extreme("max", operator.ge, extents)
+
+
+def greatest_of(extent: Dim) -> int:
+    """The most that an extent can be."""
+    return greatest(as_expr(extent), {})
 
 
 def ceil_div(extent: Dim, divisor: int) -> Dim:

@@ -16,7 +16,7 @@ import numpy as np
 from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import ZERO, Buffer, Expr, Load, Var, const, index, sizes_in
 from refcomp.spec.identifiers import claim, identifier
-from refcomp.spec.ir import Axis, Block, Body, For, Func, nest
+from refcomp.spec.ir import Alloc, Axis, Block, Body, For, Func, nest
 from refcomp.spec.limits import MAX_RANK
 from refcomp.spec.names import rebind, unique_names
 from refcomp.spec.node import Node, find
@@ -203,6 +203,9 @@ def make_func(name: str, params: Sequence[Tensor], stages: Sequence[Stage], labe
         for var in dict.fromkeys(node.__dict__.get("var") for node in find(stage.body, Node)):
             if isinstance(var, Local):
                 names[var] = Var(claim(identifier(var.name), local), var.dtype)
+        for old in (alloc.buffer for alloc in find(stage.body, Alloc)):
+            names[old] = Buffer(claim(identifier(old.name), local), old.shape, old.dtype, old.scope)
+            taken.add(names[old].name)
         body += rebind(stage.body, names)
     found = tuple(buffers.values())
     return unique_names(Func(identifier(name), found[: len(params)], body, found[len(params) :]))

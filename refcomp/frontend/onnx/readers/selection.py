@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from refcomp import ops
 from refcomp.frontend.onnx.context import Ints, Listed, Reader
-from refcomp.frontend.onnx.scope import Scope
+from refcomp.frontend.onnx.scope import Scope, is_fixed
 from refcomp.ops.base import axis_of, put, unflatten
-from refcomp.spec.scalar import Dim, product
+from refcomp.ops.ordering import distinct
+from refcomp.spec.scalar import Dim, product, smallest
 from refcomp.spec.tensor import Tensor
 
 
@@ -97,7 +98,8 @@ def Compress(scope: Scope, x: Tensor, condition: Tensor, axis: int | None = None
 
 def Unique(scope: Scope, x: Tensor, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x = _flat(x) if axis is None else x
-    return ops.unique(x, _count(scope, ops.sorted_kinds(x, axis or 0)[1]), axis or 0, bool(sorted))
+    order, is_new = ops.sorted_kinds(x, axis or 0)
+    return distinct(x, order, is_new, _count(scope, is_new), axis or 0, bool(sorted))
 
 
 def NonMaxSuppression(
@@ -115,8 +117,9 @@ def NonMaxSuppression(
     allowed = ops.equal(scores, scores) if least_score is None else scores > least_score
     largest = ops.maximum(ops.reduce_max(ops.reduce_sum(allowed.astype("int64"), -1)), 0)
     candidates = ops.true_positions(allowed, scope.extent(largest, scores.shape[-1]))
-    limit = 0 if most is None else ops.maximum(ops.reshape(most, ()), 0)
-    count = scope.extent(ops.clip(largest, None, limit), scores.shape[-1])
+    limit = ops.constant(0, "int64") if most is None else ops.maximum(ops.reshape(most, ()), 0)
+    room = smallest(scores.shape[-1], scope.number(limit)) if is_fixed(limit) else scores.shape[-1]
+    count = scope.extent(ops.minimum(largest, limit), room)
     overlap = ops.constant(0, boxes.dtype) if overlap is None else overlap
     chosen = ops.suppress_overlaps(boxes, scores, candidates, count, overlap)
     places = _coordinates(scope, chosen >= 0)

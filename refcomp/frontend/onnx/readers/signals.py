@@ -15,10 +15,10 @@ from refcomp import ops
 from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.readers.networks import Window, channels_first, channels_last, kernel_of, window_of
-from refcomp.frontend.onnx.scope import Scope
+from refcomp.frontend.onnx.scope import Scope, is_fixed
 from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.dtypes import F32, F64, INDEX
-from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, product, surely, without_floats
+from refcomp.spec.scalar import Dim, as_dim, greatest_of, product, surely
 from refcomp.spec.tensor import Tensor
 
 _ROUNDINGS = {
@@ -29,16 +29,22 @@ _ROUNDINGS = {
 }
 _SHORT_AXIS = 1024
 """Up to this extent, f32 holds a position to a ten-thousandth of a pixel."""
+_WIDTH_STEPS = 1 << 20
+"""The width of a filter whose scale is a tensor becomes a size, in so many steps to a pixel."""
 _FAR = 16
 """A grid's coordinate at which every tap is outside the image, whose edges are at -1 and 1."""
 
 
-def _scaled(extent: Dim, scale: float) -> Dim:
+Ratio = tuple[Tensor, Tensor]
+"""A scale as the new length of a stretch and the old, in f64."""
+
+
+def _scaled(scope: Scope, extent: Dim, scale: float) -> Dim:
     """An extent times a float32, rounded down. Unless the scale has few bits, the product is rounded first."""
     above, below = scale.as_integer_ratio()
     if below <= 1024:
         return as_dim(extent * above // below)
-    return without_floats((Scalar(as_expr(extent)).astype(F32) * scale).astype(INDEX))
+    return scope.number((ops.extents([extent]).astype(F32) * scale).astype(INDEX))
 
 
 def _meant(scale: Fraction) -> Fraction:
@@ -47,13 +53,16 @@ def _meant(scale: Fraction) -> Fraction:
     return next(each for each in simpler if np.float32(each) == np.float32(scale))
 
 
-def _sources(transform: str, n: Dim, size: Dim, scale: Fraction | None, region: Sequence[Tensor]) -> Tensor:
+def _sources(transform: str, n: Dim, size: Dim, scale: Fraction | Ratio | None, region: Sequence[Tensor]) -> Tensor:
     """Where each element of a resized axis lies in the original, in f64. `region` is a start and an end.
 
     A position is one quotient of exact integers, so a whole number or a tie comes out as just that.
     """
     at, last = ops.arange(size, dtype=F64), ops.full((), size - 1, F64)
-    new, old = (ops.full((), part, F64) for part in (scale.as_integer_ratio() if scale else (size, n)))
+    if not isinstance(scale, tuple):
+        parts = scale.as_integer_ratio() if scale else (size, n)
+        scale = ops.full((), parts[0], F64), ops.full((), parts[1], F64)
+    new, old = scale
     centred = (2 * at + 1) * old - new
     match transform:
         case "half_pixel":
@@ -71,19 +80,73 @@ def _sources(transform: str, n: Dim, size: Dim, scale: Fraction | None, region: 
     return (at if transform == "asymmetric" else at + 0.5) * old / new
 
 
+Target = tuple[Dim, Fraction | Ratio | None]
+"""An axis's new size, and its scale if that is not the ratio of the sizes."""
+
+
+def _require_targets(fits: object, count: int) -> None:
+    require(fits, "resize.2", f"it needs either a positive scale or a size for each of {count} axes")
+
+
+def _scaled_by_sizes(scope: Scope, extents: list[Dim], scales: Tensor) -> list[Target]:
+    """Scales that the model works out from sizes stay a tensor, so that one graph serves them all."""
+    _require_targets(scales.shape == (len(extents),), len(extents))
+    sizes = (ops.extents(extents).astype(F32) * scales).astype(INDEX)
+    kinds = ops.not_equal(scales, 1).astype(INDEX) - (~(scales > 0)).astype(INDEX) * 2
+    answers = scope.known(ops.concat([sizes, kinds]), key=scope.key("scaled")).tolist()
+    _require_targets(all(kind >= 0 for kind in answers[len(extents) :]), len(extents))
+    ratios = [
+        (ops.reshape(part.astype(F64), ()), ops.full((), 1, F64)) for part in ops.split(scales, 0, [1] * len(extents))
+    ]
+    axes = zip(extents, answers, answers[len(extents) :], ratios, strict=False)
+    return [(as_dim(size), ratio) if changes else (n, Fraction(1)) for n, size, changes, ratio in axes]
+
+
+def _same_aspect(scope: Scope, extents: list[Dim], sizes: Shape, larger: bool) -> list[Target]:
+    """Every axis gets the scale of the one that changes least, or most."""
+    if all(type(n) is int for n in (*extents, *sizes)):
+        scale = (max if larger else min)(Fraction(int(size), int(n)) for size, n in zip(sizes, extents, strict=True))
+        return [(math.floor(scale * int(n) + Fraction(1, 2)), scale) for n in extents]
+    wanted, given = ops.extents(sizes), ops.extents(extents)
+    decisive = ops.arg_extreme(wanted.astype(F64) / given.astype(F64), 0, largest=larger)
+    new, old = ops.gather(wanted, decisive), ops.gather(given, decisive)
+    return [(size, (new.astype(F64), old.astype(F64))) for size in scope.numbers((2 * new * given + old) // (2 * old))]
+
+
 def _targets(
-    extents: list[Dim], scales: Sequence[float], sizes: Shape, policy: str
-) -> list[tuple[Dim, Fraction | None]]:
-    """Each axis's new size, and its scale if that is not the ratio of the sizes."""
-    fits = bool(scales) != bool(sizes) and len(scales or sizes) == len(extents) and all(s > 0 for s in scales)
-    require(fits, "resize.2", f"it needs either a positive scale or a size for each of {len(extents)} axes")
-    if scales:
-        return [(_scaled(n, scale), Fraction(scale)) for n, scale in zip(extents, scales, strict=True)]
+    scope: Scope, extents: list[Dim], scales: Tensor | Sequence[float] | None, sizes: Tensor | None, policy: str
+) -> list[Target]:
+    asked = scope.key("scaled") in scope.tracer.env
+    if isinstance(scales, Tensor) and (asked or not (scales.varies or is_fixed(scales))):
+        return _scaled_by_sizes(scope, extents, scales)
+    factors, wanted = scope.numbers(scales) or [], scope.numbers(sizes) or []
+    fits = bool(factors) != bool(wanted) and len(factors or wanted) == len(extents) and all(s > 0 for s in factors)
+    _require_targets(fits, len(extents))
+    if factors:
+        return [(_scaled(scope, n, scale), Fraction(scale)) for n, scale in zip(extents, factors, strict=True)]
     if policy == "stretch":
-        return [(size, None) for size in sizes]
-    pick = {"not_larger": min, "not_smaller": max}[policy]
-    scale = pick(Fraction(int(size), int(n)) for size, n in zip(sizes, extents, strict=True))
-    return [(math.floor(scale * int(n) + Fraction(1, 2)), scale) for n in extents]
+        return [(size, None) for size in wanted]
+    return _same_aspect(scope, extents, wanted, {"not_larger": False, "not_smaller": True}[policy])
+
+
+def _copies(transform: str, rounding: str, n: Dim, target: Target) -> int:
+    """How many times in a row the nearest elements are each element of an axis, or 0 if it is not so plain."""
+    size, scale = target
+    times = greatest_of(size) // max(greatest_of(n), 1)
+    centred = transform in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric") and "round" in rounding
+    aligned = transform in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
+    plain = centred or aligned or (transform, rounding, times) == ("asymmetric", "round_prefer_floor", 2)
+    return times if plain and scale in (None, times) and surely(size == n * times) else 0
+
+
+def _stretch(scope: Scope, n: Dim, target: Target) -> float | Shape:
+    """How much wider an antialiasing filter is."""
+    size, scale = target
+    if isinstance(scale, tuple):
+        return scope.number(ops.rint(scale[1] / scale[0] * _WIDTH_STEPS).astype(INDEX)), _WIDTH_STEPS
+    if scale is None and type(n) is type(size) is int:
+        return max(int(n) / max(int(size), 1), 1)
+    return max(float(1 / scale), 1) if scale else (n, size)
 
 
 def Resize(
@@ -103,24 +166,31 @@ def Resize(
     extrapolation_value: float = 0,
 ) -> Tensor:
     old, chosen = scope.opset < 11, axes_of(axes, x.ndim)
-    factors = scope.numbers(roi if old and roi is not None else scales) or []  # opset 10 has its scales second
+    scales = roi if old and roi is not None else scales  # opset 10 has its scales second
     transform, extents = "asymmetric" if old else coordinate_transformation_mode, [x.shape[axis] for axis in chosen]
     crops = transform == "tf_crop_and_resize"
     ends = ops.split(ops.astype(roi, F64), 0, [1] * 2 * len(chosen)) if crops else ()
     y, inside = x if mode == "nearest" else as_float(x), []
-    targets = _targets(extents, factors, scope.numbers(sizes) or [], keep_aspect_ratio_policy)
+    targets = _targets(scope, extents, scales, sizes, keep_aspect_ratio_policy)
+    by_scales = sizes is None or surely(product(sizes.shape) == 0)
     # The filters are separable, so each axis is resized on its own.
     for place, (axis, n, (size, scale)) in enumerate(zip(chosen, extents, targets, strict=True)):
         if not crops and (scale == 1 or (scale is None and surely(size == n))):
             continue
-        # Element 3 at a scale of 0.6 is at 5, and the scale's rounding must not move it to before that.
-        ratio = _meant(scale) if scale and factors and mode == "nearest" else scale
-        sources = _sources(transform, n, size, ratio, ends[place :: len(chosen)])
         if mode == "nearest":
-            rounding = ("ceil" if scale and scale < 1 else "floor") if old else nearest_mode
+            shrinks = old and (scale < 1 if isinstance(scale, Fraction) else size < n)
+            rounding = ("ceil" if shrinks else "floor") if old else nearest_mode
+            if times := _copies(transform, rounding, n, (size, scale)):
+                y = ops.upsample(y, axis, times)
+                continue
+            # Element 3 at a scale of 0.6 is at 5, and the scale's rounding must not move it to before that.
+            ratio = _meant(scale) if by_scales and isinstance(scale, Fraction) else scale
+            sources = _sources(transform, n, size, ratio, ends[place :: len(chosen)])
+            sources = sources.astype(F32) if by_scales and isinstance(scale, tuple) else sources
             y = ops.gather(y, ops.clip(_ROUNDINGS[rounding](sources).astype("int64"), 0, n - 1), axis)
         else:
-            stretch = max(float(1 / scale) if scale else int(n) / max(int(size), 1), 1) if antialias else 1
+            sources = _sources(transform, n, size, scale, ends[place :: len(chosen)])
+            stretch = _stretch(scope, n, (size, scale)) if antialias else 1
             y = ops.interpolate(y, sources, axis, mode, cubic_coeff_a, stretch, bool(exclude_outside))
         if crops:
             inside.append(ops.reshape((sources >= 0) & (sources <= n - 1), put([1] * x.ndim, axis, size)))
