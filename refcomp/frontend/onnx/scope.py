@@ -21,10 +21,11 @@ from refcomp.graph.values import Values
 from refcomp.ops.base import wide
 from refcomp.spec.affine import greatest
 from refcomp.spec.dtypes import F16, F32
-from refcomp.spec.expr import DEFAULT_BOUND, Var, sizes_in, variables
+from refcomp.spec.expr import DEFAULT_BOUND, Expr, Var, sizes_in, variables
 from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.identifiers import Names
 from refcomp.spec.limits import MAX_NODES
+from refcomp.spec.node import find
 from refcomp.spec.scalar import Dim, Scalar, Undecided, as_dim, as_expr
 from refcomp.spec.tensor import Tensor, in_order
 from refcomp.support.errors import InvalidProgram
@@ -64,6 +65,7 @@ class Tracer:
 
     `data_sizes` gives the question that each size from the data stands for. A question in `declined` had such a size
     in an earlier attempt, which some operator could not work with, so now it breaks the graph instead.
+    If it `breaks_at_floats`, so does a number that comes from sizes through floats, and has no integer formula.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Tracer:
     ) -> None:
         self.env, self.inputs, self.names, self.declined, self.headroom = env, inputs, names, declined, headroom
         self.values, self.data_sizes, self.guesses = Values(), dict[Var, str](), set[Var]()
+        self.breaks_at_floats = False
         self._ended: set[Tensor] = set()
 
     def data_size(self, key: str, count: Tensor, bound: int) -> Scalar:
@@ -152,7 +155,13 @@ class Scope:
             few = all(not x.dtype.is_float and x.ndim < 2 and x.shape <= (FEW_INTEGERS,) for x in sources)
             given = self.tracer.inputs >= set(sources) and (tensor in sources or (few and specialize))
             raise GraphBreak(key, tensor, sources if given else ())
-        return self.tracer.values[tensor]
+        try:
+            return self.tracer.values[tensor]
+        except Undecided as undecided:
+            # Where floats round away from every formula, narrower ranges would hold only a few sizes each.
+            if self.tracer.breaks_at_floats and any(node.dtype.is_float for node in find(undecided.expr, Expr)):
+                raise GraphBreak(key, tensor) from None
+            raise
 
     def numbers(self, value: Any) -> Any:
         """The elements of a tensor or an attribute, as a flat list in which integers may be symbolic; or None."""

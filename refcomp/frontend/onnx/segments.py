@@ -59,7 +59,7 @@ class Segment(Generic):
     halves: Sequence[str] = ()
 
     def specialize(self, inputs: Inputs, history: History) -> Specialization:
-        search = _Search(self, inputs, Extents(size_range, history.seen), history.headroom)
+        search = _Search(self, inputs, Extents(size_range, history.seen), history.headroom, breaks_at_floats=True)
         while True:
             try:
                 if found := search.attempt():
@@ -93,6 +93,7 @@ class _Search:
     inputs: Inputs
     extents: Extents
     headroom: int
+    breaks_at_floats: bool = False
     values: dict[int, np.ndarray] = field(default_factory=dict)
     declined: set[str] = field(default_factory=set)
 
@@ -131,6 +132,7 @@ class _Reading:
         env: dict[str, Value] = {**self.segment.fixed, **feeds}
         env |= {name: ops.astype(env[name], F16, storage=True) for name in self.segment.halves}
         self.tracer = Tracer(env, self.places.keys(), Names(search.extents.actual), search.declined, search.headroom)
+        self.tracer.breaks_at_floats = search.breaks_at_floats
 
     def _declare(self, name: str, array: Array) -> Tensor:
         """A feed's tensor. The integers of a small one whose values matter are followed like a shape."""
