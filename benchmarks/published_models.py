@@ -18,6 +18,8 @@ from onnx_models import AGREEMENT, QUANTIZED_AGREEMENT
 Feeds = dict[str, np.ndarray]
 HALF_AGREEMENT = 4e-3
 """Four roundings of a float16 output."""
+SPEECH_AGREEMENT = 5e-4
+"""A vocoder magnifies rounding: with and without its optimiser, onnxruntime differs from itself by nearly 1e-4."""
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
@@ -111,7 +113,7 @@ MODELS = {
     "lstm": Published(partial(exported, "lstm"), STEPS),
     "gru": Published(partial(exported, "gru"), STEPS),
     "wav2vec2": Published(partial(exported, "wav2vec2", "--torchscript"), noise("audio", 1, 48000)),
-    "piper": Published(partial(models.download, *PIPER), phonemes),
+    "piper": Published(partial(models.download, *PIPER), phonemes, SPEECH_AGREEMENT),
     "whisper_encoder": Published(partial(exported, "whisper_encoder", "--torchscript"), noise("mel", 1, 80, 3000)),
     "resnet18": Published(partial(built, "resnet18"), IMAGE),
     "resnet50": Published(partial(built, "resnet50"), IMAGE),

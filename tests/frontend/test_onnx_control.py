@@ -130,6 +130,17 @@ def test_a_count_from_the_data_becomes_a_size_parameter(session):
     assert made.kernel.compiled <= 5
 
 
+def test_selections_by_one_mask_share_their_size(session):
+    made = session("""f (int64[60] x) => (y, z) <int64 zero = {0}, int64 also_zero = {0}, int64 nine = {9}> {
+      a = Greater(x, zero) b = Greater(x, also_zero) c = Greater(x, nine)
+      some = Compress(x, a) places = NonZero(b) y = Add(some, places) z = Compress(x, c)
+    }""")
+    for count in range(12):
+        x = np.where(np.arange(60) < count, np.arange(60) + 1, 0)
+        assert run(made, x=x) == [[list(range(1, 2 * count, 2))], list(range(10, count + 1))]
+    assert made.kernel.compiled == 1
+
+
 def native_calls(made, **feeds):
     made.kernel.run({name: np.asarray(value) for name, value in feeds.items()}, calls := [])
     return len(calls)

@@ -16,6 +16,7 @@ from onnx.defs import OpSchema
 from refcomp import ops
 from refcomp.frontend.onnx.context import OLDEST_OPSET, Context, Value, attributes_of, domain_of, name_of, title
 from refcomp.frontend.onnx.protos import initializers, names_read, nested_nodes, read_attribute
+from refcomp.graph.matching import producer
 from refcomp.graph.specialize import FEW_INTEGERS, RANDOM_STATE, Rows, flat
 from refcomp.graph.values import Values
 from refcomp.ops.base import wide
@@ -75,11 +76,36 @@ class Tracer:
         self.values, self.data_sizes, self.guesses = Values(), dict[Var, str](), set[Var]()
         self.breaks_at_floats = False
         self._ended: set[Tensor] = set()
+        self._numbers: dict[object, int] = {}
+        self._counted: dict[tuple[int, int], tuple[object, Scalar]] = {}
 
     def data_size(self, key: str, count: Tensor, bound: int) -> Scalar:
         size = ops.data_size(count, bound, self.names("count"))
         self.data_sizes.update(dict.fromkeys(variables(size.expr), key))
         return size
+
+    def shared_size(self, key: str, count: Tensor, bound: int, env: object) -> Scalar:
+        """One size for counts that are worked out alike, so that `x[mask] + y[mask]` is known to fit.
+
+        A size cannot leave the region that binds it, so only the nodes of one `env` share it.
+        """
+        place = self._number(count), bound
+        if place not in self._counted or self._counted[place][0] is not env:
+            self._counted[place] = env, self.data_size(key, count, bound)
+        return self._counted[place][1]
+
+    def _number(self, tensor: Tensor) -> int:
+        """Value numbering: equal calls on equal tensors give the same number."""
+        numbers = self._numbers
+
+        def number(x: Tensor | Scalar) -> object:
+            return x.expr if isinstance(x, Scalar) else ("tensor", numbers.setdefault(x.constant or x, len(numbers)))
+
+        for call in in_order([tensor], lambda x: None if x in numbers else producer(x)):
+            arguments = mapped(mapped(call.arguments, float, float.hex), Tensor | Scalar, number)
+            for at, y in enumerate(call.outputs):
+                numbers[y] = numbers.setdefault((call.callee, arguments, at), len(numbers))
+        return numbers.setdefault(tensor, len(numbers))
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
         """The inputs, and the results of control flow, on whose values a tensor depends."""
@@ -193,7 +219,7 @@ class Scope:
             and key not in self.tracer.declined
             and key not in self.tracer.env
         ):
-            return self.tracer.data_size(key, count, bound)
+            return self.tracer.shared_size(key, count, bound, self.env)
         return as_dim(self.known(count, specialize=False, key=key).item())
 
     def lookup(self, name: str) -> Value:
