@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from refcomp.runtime.variant import Variant
-from refcomp.spec.backend import Array, Backend, FastCall, Operand, Sizes
+from refcomp.spec.backend import Array, Backend, FastCall, Operand, SizedCall, Sizes
 
 _WORTH_ALIGNING = 128 << 10  # a smaller result comes from NumPy's own allocator, which is several times quicker
 
@@ -20,6 +21,12 @@ def _miss(arrays: tuple[object, ...]) -> None:
 def _zeros(backend: Backend, shape: Sequence[int], dtype: np.dtype) -> Array:
     (array := backend.empty(shape, dtype)).fill(0)
     return array
+
+
+def _cut_to_size(variant: Variant, call: SizedCall, arrays: tuple[object, ...]) -> tuple[Array, ...] | None:
+    if (found := call(arrays)) is None:
+        return None
+    return tuple(variant.trimmed(at, y, found[1]) for at, y in zip(variant.results, found[0], strict=True))
 
 
 class FastPath:
@@ -55,8 +62,13 @@ class FastPath:
         operands = [Operand(place, x.shape, x.dtype, numbers.pop(place, None)) for place, x in arrays]
         for place, at in numbers.items():
             y, zeroed = results[at], variant.needs_zeros(place, results[at])
+            shape = variant.room(place, sizes) if place in variant.from_data else y.shape
             make: Callable[..., Array] = np.zeros if zeroed else np.empty
-            if y.nbytes >= _WORTH_ALIGNING:
+            if math.prod(shape) * y.dtype.itemsize >= _WORTH_ALIGNING:
                 make = partial(_zeros, backend) if zeroed else backend.empty
-            operands.append(Operand(place, y.shape, y.dtype, at, partial(make, y.shape, y.dtype), zeroed))
-        self.call, self._tried = variant.executable.fast_call(operands, sizes) or _miss, True
+            operands.append(Operand(place, shape, y.dtype, at, partial(make, shape, y.dtype), zeroed))
+        if not variant.from_data:
+            self.call = variant.executable.fast_call(operands, sizes) or _miss
+        elif sized := variant.executable.sized_call(operands, sizes):
+            self.call = partial(_cut_to_size, variant, sized)
+        self._tried = True

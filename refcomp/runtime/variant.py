@@ -106,9 +106,9 @@ class Variant:
 
     @property
     def repeatable(self) -> bool:
-        """Whether a call is nothing but the native one, on the caller's arrays and on results of known shapes."""
+        """Whether a call is nothing but the native one, on the caller's arrays and on new results."""
         scratch = isinstance(self.program, Func) and len(self.params) > len(self.program.params)
-        return self.whole is not None and not self.from_data and not scratch
+        return self.whole is not None and not scratch
 
     def _compile_up_to(self, *sizes: int) -> Executable:
         graph = self.program
@@ -125,7 +125,8 @@ class Variant:
         """An executable whose arena is close to what these sizes need."""
         return self.part(*(_rounded_up(sizes[x.name]) for x in self.program.sizes))
 
-    def _shape(self, at: int, sizes: Sizes) -> tuple[int, ...]:
+    def room(self, at: int, sizes: Sizes) -> tuple[int, ...]:
+        """The shape of the array for one of `params`."""
         buffer = self.params[at]
         if at in self.from_data:
             ranges = {var: (sizes[var.name],) * 2 for var in self.program.sizes}
@@ -138,7 +139,7 @@ class Variant:
         return shape
 
     def _new_shapes(self, missing: tuple[int, ...], *sizes: tuple[str, int]) -> list[tuple[int, ...]]:
-        shapes = [self._shape(at, dict(sizes)) for at in missing]
+        shapes = [self.room(at, dict(sizes)) for at in missing]
         total = sum(math.prod(shape) * self.params[at].dtype.bytes for at, shape in zip(missing, shapes, strict=True))
         self.device.require_memory(f"a call of {self.program.name}", total)
         return shapes
@@ -146,7 +147,7 @@ class Variant:
     def takes(self, at: int, array: Array, sizes: Sizes) -> bool:
         """Whether a graph's result, which would otherwise be a new array, can be written into this one."""
         new = isinstance(self.program, Graph) and at >= len(self.program.inputs) and at not in self.from_data
-        return new and (array.dtype, array.shape) == (self.params[at].dtype.numpy, self._shape(at, sizes))
+        return new and (array.dtype, array.shape) == (self.params[at].dtype.numpy, self.room(at, sizes))
 
     def needs_zeros(self, at: int, array: Array) -> bool:
         """Whether a new array must start as zeros: a func's output that it may read, or write only in part."""

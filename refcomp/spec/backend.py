@@ -242,6 +242,8 @@ class Operand:
 FastCall = Callable[[tuple[object, ...]], tuple[Array, ...] | None]
 """Repeats a call on other arrays and returns its results. It changes nothing and returns None unless they are
 arrays like the operands, contiguous, with results that can be written and share no memory."""
+SizedCall = Callable[[tuple[object, ...]], tuple[Sequence[Array], Sizes] | None]
+"""Such a call that also returns the values of all sizes, as the plan has bound them."""
 
 
 class Executable(ABC):
@@ -277,6 +279,10 @@ class Executable(ABC):
 
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
         """A way to repeat a call that checks the arrays at little cost, if there is one."""
+        return None
+
+    def sized_call(self, operands: Sequence[Operand], sizes: Sizes) -> SizedCall | None:
+        """The same for a plan whose results have shapes from the data. Their operands have room for the largest."""
         return None
 
 

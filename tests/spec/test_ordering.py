@@ -66,6 +66,15 @@ def test_an_fft_agrees_with_numpy(given, length, parts, inverse, onesided):
     np.testing.assert_allclose(got @ [1, 1j][: got.shape[-1]], want, atol=1e-12 * abs(want).max())
 
 
+def test_a_repeated_call_gets_the_size_that_its_own_data_gives():
+    x = te.placeholder((40,), name="x")
+    count = ops.data_size(ops.reduce_sum((x > 0).astype("int64")), 40)
+    kernel = refcomp.build(Graph.of(x, ops.gather(x, ops.true_positions(x > 0, count))), "cpu")
+    inputs = [np.arange(40, dtype="float32") - shift for shift in (20, 35, -1, 99, 7)]
+    for values, got in zip(inputs, [kernel(values) for values in inputs], strict=True):
+        np.testing.assert_array_equal(got, values[values > 0], strict=True)
+
+
 def test_scans_and_scatters_get_vectors_along_their_rows():
     x, rows = te.placeholder((50, 37), name="x"), te.placeholder((50, 1), "int64", "rows")
     kernel = refcomp.build(Graph.of([x, rows], [ops.accumulate(x, 0), ops.scatter_nd(x, rows, x, "add")]), "cpu")

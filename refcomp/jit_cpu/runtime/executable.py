@@ -147,6 +147,23 @@ class CpuExecutable(Compiled):
         return self.arena_bytes + self.workspace_bytes(sizes) * self.threads
 
     def fast_call(self, operands: Sequence[backend.Operand], sizes: backend.Sizes) -> backend.FastCall | None:
+        return self._builtin(operands, sizes, report=False)
+
+    def sized_call(self, operands: Sequence[backend.Operand], sizes: backend.Sizes) -> backend.SizedCall | None:
+        if (call := self._builtin(operands, sizes, report=True)) is None:
+            return None
+        names, first = self.size_names, Frame.ARGUMENTS + self.arguments
+
+        def sized(arrays: tuple[object, ...]) -> tuple[Sequence[backend.Array], backend.Sizes] | None:
+            if (results := call(arrays)) is None:
+                return None
+            return results[:-1], dict(zip(names, np.asarray(results[-1]).tolist()[first:], strict=False))
+
+        return sized
+
+    def _builtin(
+        self, operands: Sequence[backend.Operand], sizes: backend.Sizes, report: bool
+    ) -> backend.FastCall | None:
         # The builtin treats a trap as a miss, and the call is then made again in Python. That must find the arrays
         # as they were, and must not repeat a long loop.
         updates = any(operand.make is None and operand.result is not None for operand in operands)
@@ -158,7 +175,7 @@ class CpuExecutable(Compiled):
         ):
             return None
         call = NativeCall(self.entry, self.arguments, self.arena_bytes, self._memory_bytes(sizes), self.spare, self)
-        return builtin(call, self._words(0, 0, [0] * self.arguments, sizes), operands, self._cache)
+        return builtin(call, self._words(0, 0, [0] * self.arguments, sizes), operands, self._cache, report)
 
     def step_seconds(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes) -> list[float]:
         return self.timed(arguments, sizes)[1]

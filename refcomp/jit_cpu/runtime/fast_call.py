@@ -7,7 +7,7 @@ import math
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +35,8 @@ _API = {
 }
 _LAYOUTS = {
     "array": "count, ptr type, ptr data, i32 rank, ptr shape, ptr strides, ptr base, ptr dtype, i32 flags",
-    "table": "ptr type, ptr none, given, total, results, ptr run, words, ptr frame, arena, memory, ptr spare, ptr pop",
+    "table": "ptr type, ptr none, given, total, results, ptr run, words, ptr frame, arena, memory, ptr spare, ptr pop"
+    ", report",
     "operand": "ptr make, ptr dtype, flags, rank, ptr shape, bytes, word, result",
 }
 """The 8-byte words of NumPy's array object, of a table, and of each operand that follows the table."""
@@ -231,7 +232,16 @@ return:
   br i1 %lost, label %fail, label %ran
 ran:
   %trapped = icmp ne i32 %status, 0
-  br i1 %trapped, label %miss, label %done
+  br i1 %trapped, label %miss, label %ended
+ended:
+  %report = table.report %table
+  %silent = icmp slt i64 %report, 0
+  br i1 %silent, label %done, label %tell
+tell:
+  %copy = call ptr @PyTuple_GetItem(ptr %results, i64 %report)
+  %copy.data = array.data %copy
+  call void @llvm.memcpy(ptr %copy.data, ptr %frame, i64 %frame.bytes, i1 false)
+  br label %done
 done:
   ret ptr %results
 miss:
@@ -306,11 +316,18 @@ class NativeCall(NamedTuple):
     owner: object
 
 
-def builtin(call: NativeCall, frame: Sequence[int], operands: Sequence[Operand], store: Cache) -> FastCall | None:
-    """What `Executable.fast_call` returns, for a frame that lacks only its addresses."""
+def builtin(
+    call: NativeCall, frame: Sequence[int], operands: Sequence[Operand], store: Cache, report: bool = False
+) -> FastCall | None:
+    """What `Executable.fast_call` returns, for a frame that lacks only its addresses.
+
+    With `report`, one more result has the frame as the plan left it.
+    """
     if not _layout_holds():
         return None
     bind = _binder(builtin_image(store))
+    last, words, word = sum(x.result is not None for x in operands), (len(frame) + 1,), np.dtype(np.int64)
+    operands = [*operands, *[Operand(-1, words, word, last, partial(np.empty, words, word))] * report]
     extents = [extent for operand in operands for extent in operand.shape]
     numbers = np.array([*frame, 0, *extents], np.int64)  # the extra word takes the operands that the plan leaves alone
     start, pop, rows, results = numbers.ctypes.data, call.spare.pop, list[int](), 0
@@ -326,4 +343,5 @@ def builtin(call: NativeCall, frame: Sequence[int], operands: Sequence[Operand],
         shape, results = shape + 8 * len(operand.shape), results + (operand.result is not None)
     head = [id(np.ndarray), id(None), sum(operand.make is None for operand in operands), len(operands), results]
     head += [call.entry, len(frame) + 1, start, call.arena_bytes, call.memory_bytes, id(call.spare), id(pop)]
+    head.append(last if report else -1)
     return bind((np.array(head + rows, np.int64), numbers, pop, operands, call))
