@@ -377,6 +377,13 @@ def max_pool(
 ) -> Tensor:
     """The maximum of each window. With `ceil`, the last one may reach past the padding."""
     window = SlidingWindow(x, kernel, strides, pads, dilations, ceil)
+    if sum(not is_one(n) for n in kernel) > 1 and surely(product(kernel) > 3 * product(window.strides) + sum(kernel)):
+        # The windows overlap a lot, so it pays to take the maximum along one axis at a time.
+        for axis, size in enumerate(kernel):
+            own = (size, window.strides[axis], window.pads[axis], window.dilations[axis])
+            steps = (put([other] * len(kernel), axis, part) for part, other in zip(own, (1, 1, (0, 0), 1), strict=True))
+            x = max_pool(x, *steps, ceil)
+        return x
     return window.fold("max_pool", te.max, window.padded(x, x.dtype.lowest))
 
 

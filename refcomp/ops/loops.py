@@ -130,14 +130,16 @@ def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequ
         combine = {"add": "or", "mul": "and"}.get(combine, combine)
 
     code = Code()
+    if compensated:  # only where an update falls, which may be a small part of `x`
+        with code.each(updates.shape) as at:
+            code.set(lost[place(*at)], 0)
     with code.each(updates.shape) as at:
         here, update = place(*at), code.let(updates[at], "update")
         if compensated:
             _add_compensated(code, result[here], lost[here], update)
         else:
             code.set(result[here], update if combine == "none" else scalar_op(combine, result[here], update))
-    start = _assign(result, x) + (_assign(lost, full(x.shape, 0, x.dtype)) if compensated else ())
-    return code.define([result, lost] if compensated else [result], start)
+    return code.define([result, lost] if compensated else [result], _assign(result, x))
 
 
 @operator

@@ -20,7 +20,7 @@ from refcomp.ops.base import (
     require,
     wide,
 )
-from refcomp.ops.elementwise import absolute, equal, exp, log, log1p, power, sqrt, where
+from refcomp.ops.elementwise import absolute, exp, log, log1p, power, sqrt, where
 from refcomp.ops.movement import reshape
 from refcomp.spec.scalar import Reduction, Scalar, product, surely
 from refcomp.spec.tensor import Tensor
@@ -128,11 +128,15 @@ def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
 def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     """The logarithm of `softmax`, accurate near 0 too."""
     y = floats(x, "log_softmax")
-    shifted = y - reduce_max(y, axes, keepdims=True)
+    peak = reduce_max(y, axes, keepdims=True)
+
+    def total(name: str, term: Callable[[Scalar], Scalar]) -> Tensor:  # each pass subtracts anew, so that none stores
+        return reduce_sum(elementwise(name, lambda value, top: term(value - top), y, peak), axes, True)
+
     # The largest term is exactly 1, and log1p keeps the digits of the others that adding them to it would lose.
-    top = equal(shifted, 0)
-    others = reduce_sum(where(top, 0, exp(shifted)), axes, True) + (reduce_sum(top.astype(y.dtype), axes, True) - 1)
-    return (shifted - log1p(others)).astype(x.dtype)
+    others = total("exp", lambda gap: te.select(gap == 0, 0, te.exp(gap)))
+    others += total("ties", lambda gap: (gap == 0).astype(y.dtype)) - 1
+    return (y - peak - log1p(others)).astype(x.dtype)
 
 
 @operator

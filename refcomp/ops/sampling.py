@@ -163,7 +163,8 @@ def roi_align(
     def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Reduction:
         first, second = (region, i, *inner[:2]), (region, j, *inner[2:])
         value = y[images[region], clamped(rows[first], x.shape[1]), clamped(columns[second], x.shape[2]), channel]
-        weight, value = _tap_factors(down[first] * across[second], value, few)
-        return (te.sum if mode == "avg" else te.max)(weight * value, inner)
+        weight = down[first] * across[second]  # the same for all channels, so a branch skips a tap that has none
+        factors = [part if few else part.astype(F64) for part in (weight, te.if_then_else(weight != 0, value, 0))]
+        return te.dot(factors[0], factors[1], inner) if mode == "avg" else te.max(factors[0] * factors[1], inner)
 
     return te.compute((*images.shape, *bins, x.shape[-1]), element, "roi_align").astype(x.dtype)

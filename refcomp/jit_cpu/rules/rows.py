@@ -104,6 +104,8 @@ def rows(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> st
         group = RowGroup((stage,), stage.loops.index(stage.reduce[0]))
     require(group.reductions, "it is no part of a reduction along rows")
     suited = (combines_lanes(each, group.stages) or suits_rows(each, target, options) for each in group.reductions)
+    partials = max(trips(*lane_loops(each)) * each.store.buffer.dtype.bytes for each in group.reductions)
+    require(partials <= target.l1_bytes, "its partial results do not fit L1")
     require(all(suited), "a register tile suits it better")
     while group.depth > 1 and most(stage.loops[group.depth - 1]) == 1:
         group = RowGroup(group.stages, group.depth - 1)
