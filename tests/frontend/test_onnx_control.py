@@ -141,6 +141,15 @@ def test_selections_by_one_mask_share_their_size(session):
     assert made.kernel.compiled == 1
 
 
+def test_a_number_at_a_break_is_a_size_from_the_first_call(session):
+    made = session("""f (float[3] x) => (y) <int64 zero = {0}, int64 one = {1}> {
+      total = ReduceSum<keepdims = 0>(x) n = Cast<to = 7>(total) y = Range(zero, n, one)
+    }""")
+    for n in (5, 9, 20):
+        assert run(made, x=np.float32([n - 1, 1, 0])) == [list(range(n))]
+    assert made.kernel.compiled == 2
+
+
 def native_calls(made, **feeds):
     made.kernel.run({name: np.asarray(value) for name, value in feeds.items()}, calls := [])
     return len(calls)

@@ -142,7 +142,8 @@ class _Reading:
         if values is None:
             tensor = Tensor(as_shape(follow(name, array.shape, self.segment.labels.get(name, ()))), dtype, name)
         elif array.dtype.kind == "i" and array.size <= FEW_INTEGERS:
-            self.counted[at] = numbers = follow(f"{name}_value", values.ravel().tolist())
+            labels = self.segment.labels.get(f"{name}_value", ())
+            self.counted[at] = numbers = follow(f"{name}_value", values.ravel().tolist(), labels)
             symbolic = variables(numbers) and ops.reshape(ops.extents(list(map(as_dim, numbers))), array.shape)
             tensor = symbolic.astype(dtype) if symbolic else constant(values)
         else:
@@ -184,6 +185,8 @@ class _Reading:
         labels = {name: [None if type(n) is int else str(n) for n in x.shape] for name, x in tensors.items()}
         halves = {name: x.astype(F32) for name, x in tensors.items() if x.dtype is F16 and x.stage}
         answer = {stop.key: stop.needs} if isinstance(stop.needs, Tensor) else {}
+        # A number that the data gave is likely to change, so it is a size parameter from the first call on.
+        labels |= {f"{key}_value": [f"{key}_value"] for key in answer}
         places = {name: self._place(value) for name, value in {**live, **halves, **answer}.items()}
         loop = self._host_loop(stop.needs, stop.key) if isinstance(stop.needs, Trips) else None
         return Continuation(replace(rest, fixed=fixed, labels=labels, halves=list(halves)), places, loop)
