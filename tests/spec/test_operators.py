@@ -41,6 +41,7 @@ BREAKS = {
     "conv.3": lambda: node("b = Constant<value = float[7] {1, 2, 3, 4, 5, 6, 7}>() y = Conv(x, x, b)"),
     "step.1": lambda: node("z = Constant<value = int64[1] {0}>() y = Slice(x, z, z, z, z)"),
     "window.5": lambda: node("y = MaxPool<kernel_shape = [2, 2], pads = [1, 1]>(x)"),
+    "dropout.1": lambda: node("on = Constant<value = bool {1}>() r = Cast<to = 1>(on) y = Dropout(x, r, on)"),
     "multinomial.1": lambda: node("y = Multinomial(x)"),
     "resize.1": lambda: node(SCALES + 'y = Resize<coordinate_transformation_mode = "middle">(x, , s)'),
     "resize.2": lambda: node("y = Resize(x)"),

@@ -24,7 +24,7 @@ _DRAWING = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalL
 def draws(nodes: Iterable[NodeProto], opset: int, constants: Mapping[str, Tensor]) -> bool:
     """Whether any of some nodes, or of those within them, may draw random numbers."""
     inner = list(nested_nodes(nodes))
-    values = [(node.output[0], a.t) for node in inner if node.op_type == "Constant" for a in node.attribute]
+    values = [(y, a.t) for node in inner if node.op_type == "Constant" for a in node.attribute for y in node.output]
     false = {name for name, t in values if t.data_type == t.BOOL and not any(t.raw_data or t.int32_data)}
 
     def is_false(name: str) -> bool:

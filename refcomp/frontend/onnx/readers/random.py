@@ -34,8 +34,7 @@ def RandomUniformLike(
 ) -> Tensor:
     kind = dtype_of(dtype) if dtype else x.dtype
     share = _draw(scope, ops.random_uniform, x.shape, kind, seed)
-    # As a mean of the ends, since their difference may overflow.
-    return (share if (low, high) == (0, 1) else (1 - share) * low + share * high).astype(kind)
+    return (share * (high - low) + low).astype(kind)
 
 
 def RandomNormal(
@@ -84,7 +83,7 @@ def Dropout(
     training = int(not is_test) if scope.opset < 7 else training
     if training is None or not scope.number(training):
         return x, ops.full(x.shape, 1, flags)
-    y = floats(x, "Dropout")
-    share = ops.reshape(ratio, ()).astype(y.dtype) if isinstance(ratio, Tensor) else 0.5 if ratio is None else ratio
+    y, share = floats(x, "Dropout"), 0.5 if ratio is None else scope.number(ratio)
+    require(0 <= share < 1, "dropout.1", f"the ratio {share} is not from 0 to below 1")
     kept = _draw(scope, ops.random_uniform, x.shape, x.dtype, seed) >= share
     return (y * kept.astype(y.dtype) / (1 - share)).astype(x.dtype), kept.astype(flags)
