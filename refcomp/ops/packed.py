@@ -79,13 +79,15 @@ def _format(name: str) -> Format:
 
 
 def _value_of(code: Scalar, format: Format) -> Scalar:
-    """The number that the low bits of a uint8 stand for."""
-    spare, sign = 8 - format.bits, 1 << format.bits - 1
-    if "int" in format.name:  # the shift back clears the spare bits, or fills them with the sign
-        return (code << spare).astype(U8 if format.name.startswith("u") else I8) >> spare
+    """The number that the low bits of an int32 stand for. Most vector units cannot shift bytes."""
+    spare, sign = 32 - format.bits, 1 << format.bits - 1
+    if format.name.startswith("uint"):
+        return (code & 2 * sign - 1).astype(U8)
+    if "int" in format.name:  # the shift back fills the spare bits with the sign
+        return (code << spare >> spare).astype(I8)
     if format is E8M0:  # the code is float32's exponent. The least, 2^-127, is subnormal there
-        return te.select(code == format.nan, math.nan, te.reinterpret(F32, te.max(code.astype(I32) << 23, 1 << 22)))
-    magnitude = (code & sign - 1).astype(I32)
+        return te.select(code == format.nan, math.nan, te.reinterpret(F32, te.max(code << 23, 1 << 22)))
+    magnitude = code & sign - 1
     normal = te.reinterpret(F32, (magnitude << 23 - format.mantissa) + (127 - format.bias << 23))
     subnormal = magnitude.astype(F32) * 2.0 ** (1 - format.bias - format.mantissa)
     value = te.select(magnitude < 1 << format.mantissa, subnormal, normal)
@@ -143,7 +145,7 @@ def encode(x: Tensor, format: str, saturate: bool = True, rounding: str = "up") 
 def decode(codes: Tensor, format: str) -> Tensor:
     """The exact value of each code: an int8, a uint8 or a float32."""
     require(codes.dtype is U8, "packed.3", f"codes must be uint8, not {codes.dtype}")
-    return elementwise("decode", lambda code: _value_of(code, _format(format)), codes)
+    return elementwise("decode", lambda code: _value_of(code.astype(I32), _format(format)), codes)
 
 
 @operator
@@ -166,7 +168,7 @@ def unpack(data: Tensor, format: str, shape: Shape, axis: int | None = None) -> 
     def element(*at: Scalar) -> Scalar:
         place, each = te.const(flat_index(at, shape)) if axis is None else at[axis], 8 // stored.bits
         byte = data[place // each] if axis is None else data[put(at, axis, place // each)]
-        return _value_of(byte >> (place % each * stored.bits).astype(U8), stored)
+        return _value_of(byte.astype(I32) >> (place % each * stored.bits).astype(I32), stored)
 
     return te.compute(shape, element, "unpack")
 

@@ -176,6 +176,7 @@ CASES = [
         node("MatMulBnb4", X[..., :9], codes(23, most=255), normal(3), K=9, N=5, block_size=16, quant_type=kind)
         for kind in (0, 1)
     ),
+    node("MatMulBnb4", normal(2, 32), codes(48, most=255), normal(6), K=32, N=3, block_size=16, quant_type=1),
     gathered(codes(4, 24, most=255), normal(4, 3), codes(4, 2, most=255)),
     gathered(codes(4, 8, most=255), normal(4, 2), bits=2),
     gathered(codes(4, 20, most=255), normal(4, 2), bits=8, indices=[1, 4, -5]),
@@ -321,13 +322,16 @@ def test_reordered_rows_take_the_zero_points_of_their_groups():
     assert_close(ours(case), onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds))
 
 
-@pytest.mark.parametrize("bits", [2, 4, 8])
-def test_weights_in_blocks_stay_packed(bits):
+@pytest.mark.parametrize(("bits", "rows"), [(2, 5), (4, 1), (4, 5), (8, 5)])
+def test_weights_in_blocks_stay_packed(bits, rows):
     stored = codes(128, 8, 4 * bits, most=255), normal(128, 8)
-    case = node("MatMulNBits", normal(5, 256), *stored, K=256, N=128, bits=bits, block_size=32)
+    case = node("MatMulNBits", normal(rows, 256), *stored, K=256, N=128, bits=bits, block_size=32)
     assert_as_onnxruntime(case, "cpu")
-    held = sum(data.array.nbytes for _, data in InferenceSession(case[0]).kernel.program.constants)
-    assert held <= sum(x.nbytes for x in stored) + 64
+    kernel = InferenceSession(case[0]).kernel
+    assert sum(data.array.nbytes for _, data in kernel.program.constants) <= sum(x.nbytes for x in stored) + 64
+    if rows == 1:  # no call reorders or widens them in memory
+        built = kernel.variant.executable
+        assert built.arena_bytes + built.workspace_bytes({}) < stored[0].nbytes / 4
 
 
 def test_rows_of_a_cache_that_are_not_in_use_have_no_say():

@@ -33,6 +33,11 @@ def _codes(data: Tensor, bits: int, axis: int, count: Dim) -> Tensor:
     return data if bits == 8 else ops.unpack(data, f"uint{bits}", put(data.shape, axis, count), axis)
 
 
+def _by_columns(x: Tensor, count: int) -> Tensor:
+    """Some stored rows as columns. The build transposes the bytes once, and a vector of weights is then one load."""
+    return ops.transpose(ops.reshape(x, (count, -1)))
+
+
 def MatMulNBits(
     scope: Scope,
     a: Tensor,
@@ -56,16 +61,11 @@ def MatMulNBits(
     blocks = ceil_div(K, block_size)
     fits = b.dtype is U8 and product(b.shape) * 8 == N * blocks * block_size * bits
     require(fits, "blocks.1", f"{b} is not {N} by {K} weights of {bits} bits, in blocks of {block_size}")
-
-    def by_columns(x: Tensor) -> Tensor:
-        """The build transposes the bytes once, so that a vector of columns is then read with one load."""
-        return ops.transpose(ops.reshape(x, (N, -1)))
-
-    codes, steps = _codes(by_columns(b), bits, 0, K), by_columns(wide(scales))
+    codes, steps = _codes(_by_columns(b, N), bits, 0, K), _by_columns(wide(scales), N)
     if zeros is None:
         zeros = ops.constant(1 << bits - 1, U8)
     else:
-        zeros = _codes(by_columns(zeros), bits, 0, blocks) if zeros.dtype is U8 else by_columns(zeros)
+        zeros = _codes(_by_columns(zeros, N), bits, 0, blocks) if zeros.dtype is U8 else _by_columns(zeros, N)
     if groups is None:
         weights = ops.dequantize_blocks(codes, steps, zeros, 0, block_size)
     else:  # GPTQ's reordered rows each name their block
@@ -146,11 +146,12 @@ def MatMulBnb4(
 ) -> Tensor:
     """`training_mode` only keeps onnxruntime from holding on to the dequantised weights."""
     refuse(quant_type=quant_type not in (0, 1))
-    swapped = ops.reshape(ops.left_shift(b, 4) | ops.right_shift(b, 4), [-1])  # the first code is the high nibble
-    values = ops.gather(ops.constant(_BNB_VALUES[quant_type], F32), ops.unpack(swapped, "uint4", [N * K]))
-    weights = ops.dequantize_blocks(values, ops.reshape(wide(scales), [-1]), ops.constant(0, F32), 0, block_size)
-    weights = ops.reshape(weights, (N, K))
-    return ops.matmul(wide(a), ops.transpose(weights) if transB else weights).astype(a.dtype)
+    lines = 1 if K % block_size else N  # a block may run on into the next row
+    swapped = _by_columns(ops.left_shift(b, 4) | ops.right_shift(b, 4), lines)  # the first code is the high nibble
+    values = ops.gather(ops.constant(_BNB_VALUES[quant_type], F32), _codes(swapped, 4, 0, N * K // lines))
+    weights = ops.dequantize_blocks(values, _by_columns(wide(scales), lines), ops.constant(0, F32), 0, block_size)
+    weights = weights if lines == N else ops.transpose(ops.reshape(weights, (N, K)))
+    return ops.matmul(wide(a), weights if transB else ops.transpose(weights)).astype(a.dtype)
 
 
 def _gathered(codes: Tensor, format: Format, indices: Tensor, axis: int) -> Tensor:
