@@ -63,11 +63,13 @@ def test_so_does_one_that_sets_and_reads_options():
     def script(module):
         options = module.SessionOptions()
         options.add_free_dimension_override_by_name("batch", 2)
+        options.intra_op_num_threads = -1
         settings = {"providers": ["CPUExecutionProvider"], "disabled_optimizers": ["ConstantFolding"]}
         made = module.InferenceSession(model(DENSE).SerializeToString(), options, **settings)
         made.disable_fallback()
         defaults = int(options.graph_optimization_level), options.inter_op_num_threads, options.enable_mem_pattern
-        return defaults, type(module.__version__), made.get_provider_options(), made.run(None, {"x": X})[0].tolist()
+        private = made._providers, made._provider_options, made._model_path, made._sess_options.logid
+        return defaults, private, type(module.__version__), made.run(None, {"x": X})[0].tolist()
 
     assert script(ort) == script(onnxruntime)
     with pytest.raises(Error, match="a dict for each provider"):

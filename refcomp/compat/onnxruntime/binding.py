@@ -16,7 +16,7 @@ from refcomp.support.errors import Error
 
 
 class _Session(Protocol):
-    device: OrtDevice
+    ort_device: OrtDevice
 
     def get_inputs(self) -> list[Port]: ...
     def get_outputs(self) -> list[Port]: ...
@@ -112,7 +112,7 @@ class IOBinding:
         """Make a call on the bound inputs, and leave each output where it is bound."""
         if not (outputs := self._outputs):
             raise Error("no output is bound; call bind_output first")
-        here = self.session.device
+        here = self.session.ort_device
         into = {name: y.value.tensor for name, y in outputs.items() if y.value.is_tensor() and y.device == here}
         for (name, output), result in zip(outputs.items(), call(list(outputs), self._inputs, into), strict=True):
             output.store(name, result)
@@ -132,7 +132,7 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Wait for all that any library has queued on the GPU."""
-        if self.session.device.on_gpu:
+        if self.session.ort_device.on_gpu:
             cupy().cuda.Device().synchronize()
 
     synchronize_outputs = synchronize_inputs

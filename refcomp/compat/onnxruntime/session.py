@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
+from numbers import Integral
 from pathlib import Path
 from types import MappingProxyType
 
@@ -114,9 +115,9 @@ class InferenceSession:
         if (as_written := against_rewrites(options, disabled_optimizers)) and fast_math:
             raise Error(f"{as_written} forbids rewrites that fast_math=True asks for; choose one")
         self._trace = Trace(os.fspath(options.profile_file_prefix)) if options.enable_profiling else None
-        # Optimum reads this name, to find the files beside the model.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        threads = options.intra_op_num_threads or None if threads is None else threads
+        if threads is None and not (isinstance(wanted := options.intra_op_num_threads, Integral) and wanted <= 0):
+            threads = wanted
         self._settings = threads, bool(as_written) or strict, check, work_dir, fast_math
         self._needs_gpu = options.entries.get(NO_CPU) == "1"
         providers = options.added_providers() if providers is None else providers
@@ -147,9 +148,14 @@ class InferenceSession:
         if not isinstance(kernel.entry, Ports):
             raise Error("this kernel does not describe an ONNX model; save the `kernel` of an InferenceSession")
         self._model, self.kernel = kernel.entry, kernel
-        self.device = self._device_of(own := kernel.device.target.name)
-        if target and self._device_of(target) != self.device:
+        self.ort_device = self._device_of(own := kernel.device.target.name)
+        if target and self._device_of(target) != self.ort_device:
             raise TargetError(f"this kernel was built for {own}, and cannot run on {target}")
+
+    # Clients read these private names of onnxruntime's, and `_model_path`.
+    _providers = property(lambda self: self.get_providers())
+    _provider_options = property(lambda self: self.get_provider_options())
+    _sess_options = property(lambda self: self._options)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_trace": None}  # a copy would write the same file
@@ -166,7 +172,7 @@ class InferenceSession:
 
     def _build(self, target: str) -> None:
         if isinstance(self._model, Model):
-            self.device, self.kernel = self._device_of(target), build(self._model, target, *self._settings)
+            self.ort_device, self.kernel = self._device_of(target), build(self._model, target, *self._settings)
         else:
             self._adopt(self.kernel, target)
 
@@ -180,7 +186,7 @@ class InferenceSession:
     ) -> list[Output]:
         """The outputs that are named, or all of them. Several threads may call this at once."""
         outputs = self._call(self._wanted(output_names, input_feed), input_feed, options=run_options)
-        if self.device.on_gpu and any(isinstance(x, OrtValue) for x in input_feed.values()):
+        if self.ort_device.on_gpu and any(isinstance(x, OrtValue) for x in input_feed.values()):
             return [OrtValue(y).on(HOST) for y in outputs]
         return outputs
 
@@ -204,7 +210,7 @@ class InferenceSession:
         if not isinstance(iobinding, IOBinding) or iobinding.session is not self:
             raise Error("run_with_iobinding takes an IOBinding from this session's io_binding()")
         iobinding.fill(partial(self._call, options=run_options))
-        if self.device.on_gpu and getattr(run_options, "entries", {}).get(NO_WAIT) != "1":
+        if self.ort_device.on_gpu and getattr(run_options, "entries", {}).get(NO_WAIT) != "1":
             cupy().cuda.get_current_stream().synchronize()
 
     @check_arguments
@@ -244,7 +250,7 @@ class InferenceSession:
 
     def _unwrapped(self, value: object) -> object:
         if isinstance(value, OrtValue):
-            return value.contents if self.device.on_gpu else value.on(HOST)
+            return value.contents if self.ort_device.on_gpu else value.on(HOST)
         return value
 
     def _call(
@@ -299,7 +305,7 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The provider in use, and the CPU's."""
-        return [name for name, target in TARGETS.items() if self.device.on_gpu or target == "cpu"]
+        return [name for name, target in TARGETS.items() if self.ort_device.on_gpu or target == "cpu"]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """A dict for each provider. The GPU's has its `device_id`."""
