@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomp.ops import te
+from refcomp.ops.memo import remembered
 from refcomp.spec.dtypes import F32, F64, HALVES
 from refcomp.spec.graph import leaves
 from refcomp.spec.ir import Body, Store
@@ -47,7 +48,7 @@ class Operator:
                 raise InvalidProgram(f"{self.name}: {param.name} must be a tensor, not {value!r:.40}")
         try:
             with defining():
-                result = self.define(*arguments)
+                result = remembered(self.define, arguments)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidProgram(f"{self.name}: an argument has the wrong type, length or value ({error})") from error
         origin = Origin(self, arguments, tuple(leaves(arguments, Tensor)), tuple(leaves(result, Tensor)))

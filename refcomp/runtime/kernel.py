@@ -34,6 +34,7 @@ from refcomp.graph.specialize import (
     Specialization,
     each,
 )
+from refcomp.ops.memo import remembering
 from refcomp.runtime import kernel_file
 from refcomp.runtime.arguments import view
 from refcomp.runtime.device import Device
@@ -62,7 +63,7 @@ _NOWHERE: Mapping[str, Array] = MappingProxyType({})
 @contextmanager
 def building() -> Iterator[None]:
     """Around a build. It keeps no other thread out: a kernel that compiles on demand takes its own lock inside it."""
-    with compiling(), bounded(), seldom_collecting():
+    with compiling(), bounded(), seldom_collecting(), remembering():
         yield
 
 

@@ -11,7 +11,7 @@ from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import CHOICES, COMPARISONS, FALSE, TRUE, Buffer, Const, Expr, Load, Op, Var, all_of, variables
 from refcomp.spec.ir import For
-from refcomp.spec.node import find, map_children
+from refcomp.spec.node import derived, find, map_children
 
 Interval = tuple[int, int]
 Ranges = Mapping[Var, Interval]
@@ -424,7 +424,12 @@ def linear(expr: Expr, ranges: Ranges) -> Linear:
 
 def interval(expr: Expr, ranges: Ranges) -> Interval:
     """Bounds on an integer expression, both inclusive. A variable with no range may have any value of its type."""
-    return Simplifier(ranges).interval(expr)
+    return _own_interval(expr) if variables(expr).isdisjoint(ranges) else Simplifier(ranges).interval(expr)
+
+
+@derived
+def _own_interval(expr: Expr) -> Interval:
+    return Simplifier({}).interval(expr)
 
 
 def greatest(extent: Expr, ranges: Ranges) -> int:

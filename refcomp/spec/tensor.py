@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ from refcomp.support.pages import Copier, in_memory, require_memory
 
 OPERATORS: dict[str, Any] = {}
 """The operators by name. Each enters itself as `refcomp.ops`, where every tensor comes from, is imported."""
+_SERIALS = count()
 
 
 class Handle(Buffer):
@@ -93,7 +94,7 @@ class Tensor:
     origins: list[Origin] = field(default_factory=list)
     in_lanes: bool = False
     """Whether it is a plain sum, whose terms a graph adds in the blocked order of `ops.summation`."""
-    serial: int = field(default_factory=count().__next__)
+    serial: int = field(default_factory=_SERIALS.__next__)
     """Rises with each new tensor, so a region can tell those that it made from those that it captures."""
     __array_ufunc__ = None
     op = property(lambda self: self.stage or Stage((), (self,), ()))
@@ -109,6 +110,13 @@ class Tensor:
         self.varies = self.constant is None  # until a stage says that it reads constants alone
         self.buffer = Handle(self.name, tuple(map(as_expr, self.shape)), self.dtype)
         self.buffer.__dict__["tensor"] = self
+
+    def __copy__(self) -> Tensor:
+        """A new tensor with the same type, stage and origins, and a buffer of its own."""
+        other, buffer = object.__new__(type(self)), Handle(self.buffer.name, self.buffer.shape, self.dtype)
+        vars(other).update(vars(self), origins=self.origins[:], serial=next(_SERIALS), buffer=buffer)
+        vars(buffer)["tensor"] = other
+        return other
 
     @staticmethod
     def like(buffer: Buffer, name: str | None = None) -> Tensor:
@@ -144,15 +152,21 @@ class Tensor:
     __neg__, __matmul__, astype = map(_operator, ("negative", "matmul", "astype"))
 
 
+def deferred(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], build: Callable[[], Sequence[Node]]) -> Stage:
+    """A stage whose statements `build` gives, when they are first read."""
+    stage = object.__new__(_Deferred)  # `__init__` would ask for the body
+    vars(stage).update(inputs=inputs, outputs=outputs, build=build)
+    return stage
+
+
 def define(outputs: Sequence[Tensor], body: Sequence[Node], build: Callable[[], Body] | None = None) -> None:
     """Make `body` the stage that computes `outputs`. The other tensors that it reads are its inputs.
 
     With `build`, which gives the statements, `body` need only have their loads, in order.
     """
     read = dict.fromkeys(load.buffer.tensor for load in find(body, Load) if isinstance(load.buffer, Handle))
-    stage = object.__new__(_Deferred)  # `__init__` would ask for the body
     inputs = tuple(tensor for tensor in read if tensor not in outputs)
-    vars(stage).update(inputs=inputs, outputs=tuple(outputs), **{"build": build} if build else {"body": body})
+    stage = deferred(inputs, tuple(outputs), build or partial(tuple, body))
     for tensor in outputs:
         tensor.stage, tensor.varies = stage, any(x.varies for x in inputs)
 
@@ -224,9 +238,8 @@ class Data(Node):
     @staticmethod
     def of(array: np.ndarray, copy: Copier | None = None) -> Data:
         """The data equal to a contiguous array. Without a way to `copy` the array, it makes that read-only."""
-        array = (
-            copy(array) if copy else array
-        )  # first, so that the digest is the copy's even if a file changes meanwhile
+        # The copy comes first, so that the digest is right even if the array is a file that changes meanwhile.
+        array = copy(array) if copy else array
         digest = hashlib.sha256(f"{as_dtype(array.dtype)}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
         return Data.shared(digest.hexdigest()[:32], array)
