@@ -9,7 +9,7 @@ from refcomp.analysis.radix import invert
 from refcomp.analysis.solver import Domain, Point, prove, satisfy
 from refcomp.spec.access import Access, uses
 from refcomp.spec.affine import ranges_of, simplifier
-from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_equal, all_of, in_range, substitute, variables
+from refcomp.spec.expr import ZERO, Buffer, Expr, Var, all_equal, all_of, in_range, only_sizes, substitute, variables
 from refcomp.spec.ir import For, Func, allocated
 
 
@@ -19,7 +19,9 @@ def _solvable(outer: Domain, inner: Domain, values: dict[Var, Expr]) -> bool:
     "For all reads there is a write" is a question that isl can take very long over. With a guess at that write (a
     Skolem function), it is only a test for emptiness.
     """
-    inside = [in_range(loop.var, loop.extent) for loop in inner.loops]
+    # Most guesses are "the same iteration", and a loop's own variable is within its extent.
+    own = {(loop.var, loop.extent) for loop in outer.loops if only_sizes(loop.extent)}
+    inside = [in_range(x.var, x.extent) for x in inner.loops if (values.get(x.var), x.extent) not in own]
     return prove(substitute(all_of([*inside, *inner.conditions]), values), *outer)
 
 

@@ -80,5 +80,6 @@ def fold(early: Graph, late: Graph, host: Compiler, cached: bool) -> Graph:
         found.update(zip(wanted, _made(early, wanted, host, cached), strict=True))
     if cached:
         _PACKED.update(found)
+    pages.release((data.array for _, data in early.constants), ())  # a rewrite may have read them
     buffers = [y.but(name=name) for y, name in zip(early.outputs, early.output_names, strict=True)]
     return late.but(constants=(*late.constants, *zip(buffers, map(found.__getitem__, recipes), strict=True)))

@@ -38,12 +38,15 @@ _START_SECONDS = 0.4
 _MEMORY_FOR_EACH = 1 << 30  # a worker takes a tenth of this
 
 
-def spawn(module: str, descriptor: int, path: Iterable[str], **settings: str) -> subprocess.Popen[bytes]:
+def spawn(
+    module: str, descriptor: int, path: Iterable[str], stderr: int | None = None, **settings: str
+) -> subprocess.Popen[bytes]:
     """An interpreter that runs a module's `serve(descriptor)`, in a session of its own so that it gets no Ctrl-C."""
     return subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {module} import serve; serve({descriptor})"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
+        stderr=stderr,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(path)} | settings,
         pass_fds=[descriptor],
         start_new_session=True,
@@ -52,7 +55,6 @@ def spawn(module: str, descriptor: int, path: Iterable[str], **settings: str) ->
 
 def serve(descriptor: int) -> None:
     """A worker's life, which ends with the connection. It answers a job with its pickled result, or with None."""
-    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # which is the null device
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as jobs, seldom_collecting():
         while True:
             job, answer = pickle.load(jobs), None
@@ -97,7 +99,7 @@ class _Team:
             path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
             root = str(Path(__file__).parents[2])
             path = path if root in path else [root, *path]
-            self._processes.append(spawn(__name__, theirs.fileno(), path, OPENBLAS_NUM_THREADS="1"))
+            self._processes.append(spawn(__name__, theirs.fileno(), path, subprocess.DEVNULL, OPENBLAS_NUM_THREADS="1"))
             feeder = threading.Thread(target=self._feed, args=[ours.dup()], name="refcomp worker", daemon=True)
         feeder.start()
         self._feeders.append(feeder)

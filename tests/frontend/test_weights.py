@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -105,3 +107,15 @@ def test_a_file_rewritten_in_place_is_packed_again(tmp_path, monkeypatch, extern
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
         gc.collect()  # so that the third load maps what the first stored
         assert np.array_equal(refcomp.onnx.InferenceSession(path).run(None, {"x": x})[0], x @ weight.T + bias)
+
+
+def test_a_model_loads_after_the_main_thread_has_ended(tmp_path):
+    onnx.save(dense(0)[0], path := tmp_path / "dense.onnx")
+    script = """if True:
+        import sys, threading
+        from refcomp.frontend.onnx import model, protos
+        protos.WORTH_A_FILE = 1
+        load = lambda: threading.main_thread().join() or print(*model.Model(sys.argv[1]).weights)
+        threading.Thread(target=load).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True, timeout=60) == "b w\n"

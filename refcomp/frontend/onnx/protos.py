@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -243,7 +244,10 @@ def weights_of(graph: GraphProto, path: Path | None, raw: Mapping[int, memoryvie
 
     # Copying and hashing are most of a warm start, and neither holds the interpreter's lock.
     with spilling(sizes) as copy, ThreadPoolExecutor(min(usable_cores(), _MOST_READERS)) as threads:
-        return dict((threads.map if sum(sizes) >= WORTH_A_FILE else map)(read, range(len(protos))))
+        tensors: Iterator[tuple[str, Tensor]] = map(read, range(len(protos)))
+        with suppress(RuntimeError):  # no thread may start, as once the main one has ended
+            tensors = threads.map(read, range(len(protos))) if sum(sizes) >= WORTH_A_FILE else tensors
+        return dict(tensors)
 
 
 def _unpacked(proto: Stored, data: Tensor) -> Tensor:
