@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from refcomp.driver.settings import Settings
-from refcomp.interp.graphs import evaluate
 from refcomp.runtime.variant import Call, CallLog, Lowered, Variant
 from refcomp.spec.backend import Sizes
 from refcomp.spec.graph import Apply, Graph
@@ -71,6 +70,7 @@ class _Checked(Variant):
         """Match each kernel on its real inputs, in memory of its own, and then the whole plan against those results."""
         with lazy_import():  # as above
             from refcomp.gate.verdict import different_bits
+            from refcomp.interp.graphs import evaluate
 
         def run(node: Apply, func: Func, arrays: list[np.ndarray], sizes: Sizes) -> None:
             own = {var.name: sizes[var.name] for var in func.sizes}

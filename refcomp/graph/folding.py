@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence, Set
 
 import numpy as np
 
-from refcomp import interp, ops
+from refcomp import ops
 from refcomp.graph.checks import replay_change
 from refcomp.graph.matching import untransposed
 from refcomp.spec.addresses import footprint
@@ -15,6 +15,7 @@ from refcomp.spec.expr import Buffer, Layout, Load, sizes_in, variables
 from refcomp.spec.graph import Apply, Graph
 from refcomp.spec.ir import Call, Func, Stmt, Store, loaded, results, statements_of, written
 from refcomp.spec.tensor import Tensor, in_order, make_func
+from refcomp.support.locks import lazy_import
 
 MAX_GROWTH = 16
 SMALL_BYTES = 1 << 20
@@ -41,6 +42,8 @@ def constant_value(x: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) 
     func = make_func("constant", [*leaves, x], stages) if len(arrays) == len(leaves) else None
     if func is None or func.sizes or any(unpacks(stage.outputs[0]) for stage in stages):
         return None
+    with lazy_import():  # a warm start needs no interpreter
+        from refcomp import interp
     interp.run(func, [*arrays, result := np.zeros(x.shape, x.dtype.numpy)])
     return result
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from refcomp import interp
 from refcomp.spec.affine import simplify
 from refcomp.spec.arithmetic import apply
 from refcomp.spec.expr import CHOICES, Const, Expr, Load, Op, Var, cast, const, substitute, variables
@@ -18,6 +17,7 @@ from refcomp.spec.node import map_children
 from refcomp.spec.scalar import Scalar, Undecided, as_expr, without_floats
 from refcomp.spec.tensor import Stage, Tensor, in_order, make_func
 from refcomp.support.errors import Trap
+from refcomp.support.locks import lazy_import
 from refcomp.support.pages import require_memory
 
 MAX_SYMBOLIC = 64
@@ -47,6 +47,8 @@ class Values:
             sizes += [n.expr for array in inputs if array.dtype == object for n in array.flat if isinstance(n, Scalar)]
             if sizes:
                 raise Undecided(sizes[0])
+            with lazy_import():  # a warm start needs no interpreter
+                from refcomp import interp
             interp.run(make_func("shape", [*stage.inputs, *stage.outputs], [stage]), inputs + results)
             self.arrays.update(zip(stage.outputs, results, strict=True))
             return
