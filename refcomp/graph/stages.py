@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from refcomp.ops.base import is_one
+from refcomp.spec.access import reads_memory
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import ONE, ZERO, Expr, Load, Op, only_sizes, substitute, variables
 from refcomp.spec.nests import Nest, volume
@@ -57,9 +58,9 @@ class StagePattern:
 
     def looks_up(self, x: Tensor) -> bool:
         """Whether it reads `x` at an index that may be out of range: one from the data, or one that no loop moves."""
-        indices = [pair for load in self.loads[x] for pair in zip(load.indices, x.shape, strict=True)]
-        fixed = [(Scalar(at), n) for at, n in indices if at != ZERO and only_sizes(at)]
-        return any(find(at, Load) for at, _ in indices) or not all(surely((at >= 0) & (at < n)) for at, n in fixed)
+        indices = {pair for load in self.loads[x] for pair in zip(load.indices, x.buffer.shape, strict=True)}
+        fixed = [(Scalar(at), Scalar(n)) for at, n in indices if at != ZERO and only_sizes(at)]
+        return any(reads_memory(at) for at, _ in indices) or not all(surely((at >= 0) & (at < n)) for at, n in fixed)
 
     def is_copy(self) -> bool:
         """Whether it computes nothing and reads one tensor at most, as a slice, a broadcast or a fill does."""

@@ -14,6 +14,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from types import NoneType
+from typing import TypeVar, cast
 
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Expr, Var, variables
@@ -23,6 +24,8 @@ from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, derived, walk
 from refcomp.spec.scalar import Local, Scalar
 from refcomp.spec.tensor import Origin, Stage, Tensor, deferred
+
+T = TypeVar("T")
 
 
 class _Unique(Exception):
@@ -114,7 +117,7 @@ def remembering() -> Iterator[None]:
         _MEMO.reset(token)
 
 
-def remembered(define: Callable[..., object], arguments: tuple[object, ...]) -> object:
+def remembered(define: Callable[..., T], arguments: tuple[object, ...]) -> T:
     """`define(*arguments)`, or a copy of what an earlier call of its kind gave."""
     if (memo := _MEMO.get()) is None:
         return define(*arguments)
@@ -124,7 +127,7 @@ def remembered(define: Callable[..., object], arguments: tuple[object, ...]) -> 
         memo.unique_calls += 1
         return define(*arguments)
     if template := memo.templates.get(key):
-        return template.applied(list(tensors))
+        return cast(T, template.applied(list(tensors)))
     before, result = memo.unique_calls, define(*arguments)
     if memo.unique_calls == before:  # a definition that makes such a call is unique too
         with suppress(_Unique):

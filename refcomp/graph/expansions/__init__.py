@@ -13,6 +13,7 @@ from refcomp.graph.checks import replay_change, subgraphs
 from refcomp.graph.expansions.flash_attention import flash_attention
 from refcomp.graph.expansions.winograd import winograd
 from refcomp.ops.base import Operator
+from refcomp.ops.memo import remembered
 from refcomp.ops.summation import ordered
 from refcomp.spec.graph import Graph, call, freeze, leaves, trace
 from refcomp.spec.ir import Func
@@ -28,7 +29,7 @@ def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = F
     if isinstance(callee, Func) or callee not in EXPANSIONS:
         return results
     with defining():
-        tiled = EXPANSIONS[callee](*results, *arguments)
+        tiled = remembered(EXPANSIONS[callee], (*results, *arguments))
     if check:
         pair = subgraphs(callee.name, leaves(arguments, Tensor), results[0], tiled)
         replay_change(*pair, f"the expansion of {callee.name}", exact=False)
