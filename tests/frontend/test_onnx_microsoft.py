@@ -308,6 +308,45 @@ FORMULAS = [
 ]
 
 
+def test_attention_rotates_as_complex_numbers_do():
+    q, k, v = np.moveaxis(H.reshape(2, 3, 3, 2, 8), 2, 0).swapaxes(2, 3).copy()
+    for x in q, k:
+        turned = (x[..., :2] + 1j * x[..., 2:4]) * np.exp(1j * np.outer([4, 5, 6], [1, 0.01]))
+        x[..., :2], x[..., 2:4] = turned.real, turned.imag
+    present = np.concatenate([PAST, [k, v]], 3)
+    y = (softmax(q @ present[0].mT / 8**0.5) @ present[1]).swapaxes(1, 2).reshape(X.shape)
+    case = node("Attention", *QKV, None, PAST, outputs="yp", num_heads=2, do_rotary=1, rotary_embedding_dim=4)
+    assert_close(ours(case), [y, present])
+
+
+def test_the_operators_for_cublaslt_round_where_their_patterns_did():
+    def rounded(x, scale):
+        return np.rint(x / scale).clip(-128, 127) * scale
+
+    def check(name, *inputs, want, **attributes):
+        assert_close(
+            ours(node(f"QOrdered{name}", *inputs, **attributes)), [np.int8(np.rint(want / WIDER).clip(-128, 127))]
+        )
+
+    x, steps, biases = codes(2, 3, 16, dtype="i1") - 64, abs(normal(3, 16)) / 200, normal(3, 16)
+    real, weights, fine = x * STEP, np.split(SIGNED, 3, 1), np.float32(1 / 127)
+    stored, parts = (
+        [w.T.copy() for w in weights],
+        [real @ w * s + b for w, s, b in zip(weights, steps, biases, strict=True)],
+    )
+    check("Gelu", x, STEP, WIDER, want=gelu(real))
+    unit = (real - real.mean(-1, keepdims=True)) / real.std(-1, keepdims=True)
+    check("LayerNormalization", x, STEP, ROW, biases[0], WIDER, want=unit * ROW + biases[0], epsilon=0.0)
+    orders = {"order_A": 1, "order_B": 0, "order_Y": 1}
+    check("MatMul", x, STEP, stored[0], steps[0], WIDER, biases[0], x, STEP, want=parts[0] + real, **orders)
+    scales = np.float32([0.03, 0.04, 0.05])
+    q, k, v = (rounded(y, scale).reshape(2, 3, 2, 8).swapaxes(1, 2) for y, scale in zip(parts, scales, strict=True))
+    shares = softmax(rounded(q @ k.mT, 0.1) / 8**0.5 + np.where(FLAGS, 0, -np.inf)[:, None, None])
+    inputs = x, STEP, *scales, *stored, *steps, *biases, np.float32(0.1), fine, WIDER, FLAGS
+    y = (rounded(shares, fine) @ v).swapaxes(1, 2).reshape(x.shape)
+    check("Attention", *inputs, want=y, num_heads=2, order_input=1, order_weight=0, order_output=1)
+
+
 @pytest.mark.parametrize(("case", "want"), FORMULAS, ids=label)
 def test_the_answer_is_the_formulas(case, want):
     assert_close(ours(case), list(map(np.float32, want)))
@@ -354,7 +393,10 @@ def test_rows_of_a_cache_that_are_not_in_use_have_no_say():
         (node("Gelu", X, outputs="yz"), "its output 'z' is not supported"),
         (node("Attention", *QKV), "it needs the attribute num_heads"),
         (node("BiasGelu", X, None), "it needs the input bias"),
-        (node("Attention", *QKV, num_heads=2, do_rotary=1), "its do_rotary is not supported"),
+        (
+            node("Attention", *QKV, num_heads=2, past_present_share_buffer=1),
+            "its past_present_share_buffer is not supported",
+        ),
         (grouped(1, [0], 0, k_quant_type="PER_TENSOR"), "its k_quant_type is not supported"),
         (n_bits(3, 16), "its bits is not supported"),
         (node("Tokenizer", X), "not supported: com.microsoft.Tokenizer$"),

@@ -30,7 +30,7 @@ class Window(TypedDict, total=False):
     dilations: Ints
 
 
-class _Pool(Window, total=False):
+class Pool(Window, total=False):
     kernel_shape: Required[Ints]
     ceil_mode: int
 
@@ -145,15 +145,15 @@ def _pool(
     return channels_first(operator(channels_last(x), kernel_shape, *steps, bool(ceil_mode), *more))
 
 
-def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Unpack[_Pool]) -> Tensor:
+def AveragePool(scope: Scope, x: Tensor, count_include_pad: int = 0, **window: Unpack[Pool]) -> Tensor:
     return _pool(ops.average_pool, x, bool(count_include_pad), **window)
 
 
-def LpPool(scope: Scope, x: Tensor, p: float = 2, **window: Unpack[_Pool]) -> Tensor:
+def LpPool(scope: Scope, x: Tensor, p: float = 2, **window: Unpack[Pool]) -> Tensor:
     return _pool(ops.norm_pool, x, p, **window)
 
 
-def MaxPool(scope: Scope, x: Tensor, storage_order: int = 0, **window: Unpack[_Pool]) -> tuple[Tensor, ...]:
+def MaxPool(scope: Scope, x: Tensor, storage_order: int = 0, **window: Unpack[Pool]) -> tuple[Tensor, ...]:
     y, space = _pool(ops.max_pool, x, **window), x.shape[2:]
     if not scope.wants(1):
         return (y,)

@@ -343,7 +343,7 @@ _PARAMETERS |= {"affine": [1.0, 0.0], "scaledtanh": [1.0, 1.0]}
 """The default alpha and beta of the activations that take any."""
 
 
-class _Recurrence(TypedDict, total=False):
+class Recurrence(TypedDict, total=False):
     """The attributes that the recurrent operators share."""
 
     direction: str
@@ -355,7 +355,7 @@ class _Recurrence(TypedDict, total=False):
     activation_beta: Sequence[float]
 
 
-def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: _Recurrence) -> tuple[Tensor, ...]:
+def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: Recurrence) -> tuple[Tensor, ...]:
     """One `ops.recurrent` for each direction. `usual` has the cell's default activations."""
     x, w, r, *optional = inputs
     bias, lengths, h, c, peepholes = map(dict(enumerate(optional)).get, range(5))
@@ -382,13 +382,13 @@ def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: _Rec
     return tuple(ops.moveaxis(y, -2, 0) if batch_first else y for y in stacked)
 
 
-def RNN(scope: Scope, *inputs: Tensor, **form: Unpack[_Recurrence]) -> tuple[Tensor, ...]:
+def RNN(scope: Scope, *inputs: Tensor, **form: Unpack[Recurrence]) -> tuple[Tensor, ...]:
     return _recurrent("rnn", ["tanh"], inputs, form)
 
 
-def GRU(scope: Scope, *inputs: Tensor, linear_before_reset: int = 0, **form: Unpack[_Recurrence]) -> tuple[Tensor, ...]:
+def GRU(scope: Scope, *inputs: Tensor, linear_before_reset: int = 0, **form: Unpack[Recurrence]) -> tuple[Tensor, ...]:
     return _recurrent("gru_reset_after" if linear_before_reset else "gru", ["sigmoid", "tanh"], inputs, form)
 
 
-def LSTM(scope: Scope, *inputs: Tensor, input_forget: int = 0, **form: Unpack[_Recurrence]) -> tuple[Tensor, ...]:
+def LSTM(scope: Scope, *inputs: Tensor, input_forget: int = 0, **form: Unpack[Recurrence]) -> tuple[Tensor, ...]:
     return _recurrent("lstm_coupled" if input_forget else "lstm", ["sigmoid", "tanh", "tanh"], inputs, form)

@@ -19,9 +19,10 @@ from refcomp.frontend.onnx.readers.microsoft import qlinear
 from refcomp.frontend.onnx.readers.microsoft.fused import plus
 from refcomp.frontend.onnx.scope import Scope, refuse
 from refcomp.ops.base import Shape, require, wide
-from refcomp.spec.dtypes import I64
-from refcomp.spec.scalar import Dim, as_dim, largest, surely
+from refcomp.spec.dtypes import F32, I64
+from refcomp.spec.scalar import Dim, largest, surely
 from refcomp.spec.tensor import Tensor
+from refcomp.support.errors import InvalidProgram
 
 
 class _Heads(TypedDict, total=False):
@@ -33,6 +34,7 @@ class _Heads(TypedDict, total=False):
 
 class _Projected(_Heads, total=False):
     do_rotary: int
+    rotary_embedding_dim: int
     past_present_share_buffer: int
 
 
@@ -56,7 +58,7 @@ class _Grouped(TypedDict, total=False):
     kv_cache_bit_width: int
 
 
-def _kept(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
+def kept_keys(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     """Which keys a mask keeps, shaped like the scores. It has a flag for each, or each sample's end and then start."""
     require(1 <= mask.ndim <= 3, "mask.1", f"a mask of the shape of {mask} is not supported")
     if mask.ndim > 1:
@@ -84,7 +86,7 @@ def _attend(
     biases = [] if bias is None else [bias.astype(scores.dtype)]
     if mask is not None:  # a finite penalty, so a sample with no key left still has weights
         penalty = form.get("mask_filter_value", -10000.0)
-        biases.append(ops.where(_kept(mask, q.shape[0], keys), ops.constant(0, scores.dtype), penalty))
+        biases.append(ops.where(kept_keys(mask, q.shape[0], keys), ops.constant(0, scores.dtype), penalty))
     if form.get("unidirectional") and not surely(q.shape[2] == 1):
         query = ops.expand_dims(ops.arange(q.shape[2], past[0].shape[2] if past else 0), 1)
         biases.append(hiding(ops.arange(keys) - query <= 0, scores.dtype))
@@ -95,9 +97,14 @@ def _self_attention(
     parts: Sequence[Tensor], mask: Tensor | None, past: Tensor | None, bias: Tensor | None, form: _Projected
 ) -> tuple[Tensor, Tensor | None]:
     """The result for projected queries, keys and values. The last two are stacked in the past and in the present."""
-    refuse(do_rotary=form.get("do_rotary"), past_present_share_buffer=form.get("past_present_share_buffer"))
+    refuse(past_present_share_buffer=form.get("past_present_share_buffer"))
     q, k, v = (by_heads(part, form["num_heads"]) for part in parts)
     earlier = [] if past is None else [ops.squeeze(part, 0) for part in ops.split(past, 0, [1, 1])]
+    if form.get("do_rotary"):  # GPT-NeoX's, with the usual base
+        width, start = form.get("rotary_embedding_dim") or int(q.shape[3]), earlier[0].shape[2] if earlier else 0
+        rates = ops.constant(10000 ** -(np.arange(0, width, 2) / width), F32)
+        angles = ops.expand_dims(ops.arange(q.shape[2], start).astype(F32), (0, 2)) * rates
+        q, k = (_rotated(x, ops.cos(angles), ops.sin(angles), 0) for x in (q, k))
     y, k, v = _attend(q, k, v, earlier, mask, bias, form)
     return y, ops.concat([ops.expand_dims(x, 0) for x in (k, v)]) if k.shape[-1] == v.shape[-1] else None
 
@@ -113,10 +120,9 @@ def Attention(
     past_sequence_length: Tensor | None = None,
     *,
     qkv_hidden_sizes: Ints = (),
-    rotary_embedding_dim: int = 0,
     **form: Unpack[_Projected],
 ) -> tuple[Tensor, Tensor | None]:
-    refuse(past_sequence_length=past_sequence_length, rotary_embedding_dim=rotary_embedding_dim)
+    refuse(past_sequence_length=past_sequence_length)
     # The weights are split, which the build does once, rather than the product at every call.
     sizes: Shape = qkv_hidden_sizes or [weights.shape[-1] // 3] * 3
     pairs = zip(ops.split(weights, 1, sizes), [None] * 3 if bias is None else ops.split(bias, 0, sizes), strict=True)
@@ -170,10 +176,15 @@ def MultiHeadAttention(
     return _attend(q, k, v, list(filter(None, (past_key, past_value))), mask, attention_bias, form)
 
 
-def _rotated(x: Tensor, places: Tensor, tables: Sequence[Tensor], width: Dim, interleaved: int) -> Tensor:
-    """Rotary embedding of each head's first `width` features. `places` (batch, token) picks the cosines and sines."""
-    half, y = as_dim(width // 2), wide(x)
-    cos, sin = (ops.expand_dims(wide(ops.gather(ops.take_range(t, 1, 0, half), places)), 1) for t in tables)
+def _looked_up(cos: Tensor, sin: Tensor, places: Tensor, count: Dim) -> tuple[Tensor, Tensor]:
+    cos, sin = (ops.gather(ops.take_range(table, 1, 0, count), places) for table in (cos, sin))
+    return cos, sin
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """Rotary embedding of each head's first features. `cos` and `sin` are (batch, token, pair of features)."""
+    half, width, y = cos.shape[-1], 2 * cos.shape[-1], wide(x)
+    cos, sin, interleaved = *(ops.expand_dims(part.astype(y.dtype), 1) for part in (cos, sin)), int(interleaved != 0)
     real, imaginary = (ops.take_range(y, 3, at if interleaved else at * half, half, 1 + interleaved) for at in (0, 1))
     parts = [real * cos - imaginary * sin, imaginary * cos + real * sin]
     if interleaved:
@@ -198,7 +209,7 @@ def RotaryEmbedding(
     y = by_heads(x, num_heads or int(x.shape[2] // (2 * cos.shape[1]))) if x.ndim == 3 else x
     if places.ndim < 2:  # it is the place of the first token
         places = ops.expand_dims(ops.arange(y.shape[2]), 0) + ops.reshape(places, ())
-    y = _rotated(y, places, (cos, sin), rotary_embedding_dim or y.shape[3], int(interleaved != 0))
+    y = _rotated(y, *_looked_up(cos, sin, places, (rotary_embedding_dim or y.shape[3]) // 2), interleaved)
     return by_tokens(y) if x.ndim == 3 else y
 
 
@@ -264,10 +275,10 @@ def GroupQueryAttention(
     wrong = (start < 0) | (last < 0) | (last >= total)  # such a length traps, at a place that no cache has
     places = ops.where(wrong, 1 << 40, start) + ops.arange(new)
     if form.get("do_rotary"):
-        refuse(do_rotary=not (cos and sin))
-        assert cos and sin
-        at, interleaved = position_ids or places, int(form.get("rotary_interleaved", 0) != 0)
-        q, k = (_rotated(x, at, (cos, sin), 2 * cos.shape[1], interleaved) for x in (q, k))
+        if cos is None or sin is None:
+            raise InvalidProgram("do_rotary needs the inputs cos_cache and sin_cache")
+        turns = _looked_up(cos, sin, position_ids or places, cos.shape[1])
+        q, k = (_rotated(x, *turns, form.get("rotary_interleaved", 0)) for x in (q, k))
     k, v = _cached(past_key, k, places, total), _cached(past_value, v, places, total)
     keys, values = (ops.take_range(x, 2, 0, total) for x in (k, v))
     scores = scaled_scores(q, repeated_heads(keys, heads[0]), form.get("scale") or None)

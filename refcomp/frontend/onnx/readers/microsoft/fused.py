@@ -33,6 +33,11 @@ class Convolution(Window, total=False):
     kernel_shape: Ints
 
 
+class _ActivatedConv(Convolution, total=False):
+    activation: str
+    activation_params: Sequence[float]
+
+
 class _Seed(TypedDict, total=False):
     seed: int
 
@@ -66,7 +71,7 @@ def plus(x: Tensor, *terms: Tensor | None) -> Tensor:
     return sum((term.astype(total.dtype) for term in terms if term is not None), total)
 
 
-def activated(scope: Scope, x: Tensor, name: str, params: Mapping[str, object]) -> Tensor:
+def _activated(scope: Scope, x: Tensor, name: str, params: Mapping[str, object]) -> Tensor:
     """`x` through the standard operator of this name, if there is a name."""
     known = (not name or name in _ACTIVATIONS) and set(params) <= set(_ACTIVATIONS.get(name, ()))
     require(known, "activation.1", f"the activation {name!r} with the parameters {params} is not supported")
@@ -162,7 +167,7 @@ def _then_activated(scope: Scope, reader: Reader, inputs: Sequence[Tensor | None
     own = {name: value for name, value in form.items() if not name.startswith("activation")}
     params = {name.removeprefix("activation_"): value for name, value in form.items() if name.startswith("activation_")}
     (y,) = leaves(reader(scope, *inputs, **own), Tensor)
-    return activated(scope, y, form.get("activation", ""), params)
+    return _activated(scope, y, form.get("activation", ""), params)
 
 
 def FusedMatMulActivation(scope: Scope, a: Tensor, b: Tensor, **form: Unpack[_ActivatedMatMul]) -> Tensor:
@@ -179,15 +184,13 @@ def FusedConv(
     weight: Tensor,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
-    *,
-    activation: str = "",
-    activation_params: Sequence[float] = (),
-    **window: Unpack[Convolution],
+    **form: Unpack[_ActivatedConv],
 ) -> Tensor:
+    activation, values = form.pop("activation", ""), form.pop("activation_params", ())
     names = _ACTIVATIONS.get(activation, ())
-    params = {names[at] if at < len(names) else str(at): value for at, value in enumerate(activation_params)}
-    (y,) = scope.standard("Conv", x, weight, bias, **window)
-    return activated(scope, y if residual is None else y + residual, activation, params)
+    params = {names[at] if at < len(names) else str(at): value for at, value in enumerate(values)}
+    (y,) = scope.standard("Conv", x, weight, bias, **form)
+    return _activated(scope, y if residual is None else y + residual, activation, params)
 
 
 def NhwcFusedConv(
@@ -195,16 +198,10 @@ def NhwcFusedConv(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    *,
-    activation: str = "",
-    activation_params: Sequence[float] = (),
-    **window: Unpack[Convolution],
+    z: Tensor | None = None,
+    **form: Unpack[_ActivatedConv],
 ) -> Tensor:
-    inputs = channels_first(x), weight, bias, residual and channels_first(residual)
-    return channels_last(
-        FusedConv(scope, *inputs, activation=activation, activation_params=activation_params, **window)
-    )
+    return channels_last(FusedConv(scope, channels_first(x), weight, bias, z and channels_first(z), **form))
 
 
 def NhwcConv(

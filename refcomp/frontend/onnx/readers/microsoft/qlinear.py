@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Required, TypedDict, Unpack
+from typing import Unpack
 
 from refcomp import ops
 from refcomp.frontend.onnx.context import Ints, Reader
 from refcomp.frontend.onnx.readers import networks, quantized
 from refcomp.frontend.onnx.readers.microsoft.fused import Convolution, plus
+from refcomp.frontend.onnx.readers.signals import Recurrence
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axis_of, wide
 from refcomp.spec.dtypes import F32, DType
 from refcomp.spec.tensor import Tensor
-
-
-class _Pool(networks.Window, total=False):
-    kernel_shape: Required[Ints]
-    ceil_mode: int
-
-
-class _Lstm(TypedDict, total=False):
-    direction: str
-    hidden_size: int
-    clip: float
-    input_forget: int
-    activations: Sequence[str]
-    activation_alpha: Sequence[float]
-    activation_beta: Sequence[float]
 
 
 def QuantizeLinear(scope: Scope, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
@@ -108,7 +94,7 @@ def QLinearAveragePool(
     *params: Tensor,
     channels_last: int = 0,
     count_include_pad: int = 0,
-    **window: Unpack[_Pool],
+    **window: Unpack[networks.Pool],
 ) -> Tensor:
     def pool(real: Tensor) -> Tensor:
         return scope.standard("AveragePool", real, count_include_pad=count_include_pad, **window)[0]
@@ -116,7 +102,7 @@ def QLinearAveragePool(
     return _between(pool, x, params, channels_last)
 
 
-def NhwcMaxPool(scope: Scope, x: Tensor, **window: Unpack[_Pool]) -> Tensor:
+def NhwcMaxPool(scope: Scope, x: Tensor, **window: Unpack[networks.Pool]) -> Tensor:
     return networks.channels_last(scope.standard("MaxPool", networks.channels_first(x), **window)[0])
 
 
@@ -181,7 +167,7 @@ def DynamicQuantizeMatMul(
 
 
 def DynamicQuantizeLSTM(
-    scope: Scope, x: Tensor, w: Tensor, r: Tensor, *inputs: Tensor, **form: Unpack[_Lstm]
+    scope: Scope, x: Tensor, w: Tensor, r: Tensor, *inputs: Tensor, input_forget: int = 0, **form: Unpack[Recurrence]
 ) -> tuple[Tensor, ...]:
     """The weights are dequantised. onnxruntime also rounds `x` and each state to 8 bits, which this does not."""
     bias, lengths, h, c, peepholes, w_scale, w_zero, r_scale, r_zero = inputs
@@ -191,4 +177,4 @@ def DynamicQuantizeLSTM(
         return ops.transpose(ops.dequantize(codes, *by_column), (0, 2, 1))
 
     w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
-    return scope.standard("LSTM", x, w, r, bias, lengths, h, c, peepholes, outputs=3, **form)
+    return scope.standard("LSTM", x, w, r, bias, lengths, h, c, peepholes, outputs=3, input_forget=input_forget, **form)
