@@ -198,7 +198,8 @@ def _tilings(stage: Stage, across: For, down: For | None, target: CpuTarget, opt
     heights, widths = range(2, min(rows, tallest) + 1) if down else [1], range(1 + (width == 1), min(columns, 8) + 1)
     for high, wide in product(heights, widths):
         scalars = high if down and "neon" in target.features else 0  # NEON multiplies by a lane of a register
-        if (high + held) * wide + scalars <= free and high * wide <= most_updates:
+        spare = most(across) % width > 0 and wide == columns > 1  # LLVM spills a tile whose last vector is short
+        if (high + held) * wide + scalars + spare <= free and high * wide <= most_updates:
             tiles = list(product(_cover(down, rows, high), _cover(across, columns, wide)))
             total = sum(some * more * cycles(part, other) for (some, part), (more, other) in tiles) * repeats
             total = total * 1.01 ** len(tiles) + sum(packed.values())  # each ragged tile is more code
