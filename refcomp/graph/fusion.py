@@ -234,7 +234,8 @@ def _kernels(
             whole.add(kernel := _Kernel([member for part in reversed(parts) for member in part.members], True))
             for member in kernel.members:
                 member.kernel = kernel
-            read = {x for member in kernel.members if not member.is_anchor for x in member.stage.inputs}
+            scores = (y for y in kernel.members if y.result.buffer.shape[-2:] == first.result.buffer.shape[-2:])
+            read = {x for y in scores if not y.is_anchor for x in y.stage.inputs}
             masks |= read - {member.result for member in kernel.members}
     return members, masks
 

@@ -6,7 +6,11 @@ import pytest
 
 import refcomp
 from refcomp import Graph, ops, te
+from refcomp.driver.compiler import Compiler
+from refcomp.driver.pipeline import fused
 from refcomp.onnx import InferenceSession
+from refcomp.spec.expr import Op
+from refcomp.spec.node import find
 
 RANDOM = np.random.default_rng(0)
 
@@ -175,3 +179,14 @@ def test_a_softmax_of_float16_counts_weights_that_float16_cannot_hold():
     x = np.full(1 << 20, -18, "f2")
     x[0] = 0
     assert run(ops.softmax, x, strict=True)[0] == np.float16(1 / np.exp(x.astype("f8")).sum())
+
+
+def test_a_float16_square_is_a_product_and_a_left_operand_is_widened_once():
+    x, weight = te.placeholder((8, 32), "float16"), np.ones((32, 32), np.float16)
+    graph = Graph.of(x, ops.power(x @ weight, ops.constant(2, "float16")))
+    kernels = fused(graph, Compiler.create("cpu"))[0]
+    assert [[str(param.dtype) for param in func.params] for func in kernels.funcs] == [
+        ["float16", "float32"],
+        ["float32", "float16", "float16"],
+    ]
+    assert "pow" not in {op.name for func in kernels.funcs for op in find(func, Op)}

@@ -1,5 +1,7 @@
 """Attention on a CPU: memory that is linear in the tokens, and the bits that its stages give when they run apart."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -11,7 +13,10 @@ from refcomp.driver.pipeline import fused
 from refcomp.jit_cpu.backend import CpuBackend
 from refcomp.spec.addresses import footprint
 
+LONG = int(os.environ.get("REFCOMP_TEST_SCALE", "1")) > 1
+"""Whether to take sums that are longer than one chain of terms, and so several products."""
 HEADS, SIZE = 2, 8
+AVX2, AVX512 = "llvm -mcpu=haswell", "llvm -mcpu=skylake-avx512"
 
 
 def softmax(x):
@@ -75,8 +80,16 @@ def memory(kernel, **sizes):
 
 @pytest.mark.parametrize("spelling", [bert, guarded_decoder, bmm, einsums, operator])
 def test_no_kernel_hands_another_a_matrix_of_scores_or_a_mask(spelling):
-    kernels = fused(graph_of(spelling, 2, 4000), Compiler.create("llvm -mcpu=haswell"))[0]
+    kernels = fused(graph_of(spelling, 2, 4000), Compiler.create(AVX2))[0]
     assert max(footprint(y) for node in kernels.nodes for y in node.results) <= 2 * 4000 * HEADS * SIZE * 4
+
+
+def test_the_kernel_reads_its_heads_in_place_and_one_rule_takes_all_of_it():
+    kernels = fused(graph_of(lambda q, k, v, mask: bert(q, k, v * v, mask), 8, 4000), Compiler.create(AVX2))[0]
+    assert [func.name.partition("_")[0] for func in kernels.funcs] == ["multiply", "transpose"]
+    assert len(kernels.funcs[1].params) == 5
+    outcomes = Compiler.create(AVX512).rules(kernels.funcs[1], frozenset()).outcomes
+    assert [outcome.rule for outcome in outcomes if not outcome.declined] == ["attention"]
 
 
 def test_a_sample_has_the_same_bits_alone_in_stages_and_padded_in_a_fused_batch():
@@ -92,18 +105,19 @@ def test_a_sample_has_the_same_bits_alone_in_stages_and_padded_in_a_fused_batch(
     assert "queries at a time" not in str(kernel.report) and alone.tobytes() == batched[:1, :29].tobytes()
 
 
-def test_a_causal_model_with_grouped_heads_takes_linear_memory_past_one_chain_of_keys(tmp_path):
+def test_a_causal_model_with_grouped_heads_takes_linear_memory(tmp_path):
     text = """<ir_version: 10, opset_import: ["": 23]>
     g (float[1, 2, T, 8] q, float[1, 1, T, 8] k, float[1, 1, T, 8] v) => (float[1, 2, T, 8] y) {
         y = Attention<is_causal = 1>(q, k, v)
     }"""
-    tokens, rng = 5300, np.random.default_rng(0)
+    tokens, top = (5300, 8192) if LONG else (2000, 2048)  # an arena is planned for the top of a range of sizes
+    rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((1, heads, tokens, 8), "f4") for heads in (2, 1, 1))
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "attention.onnx")
     kernel = refcomp.build(refcomp.load(path), "cpu", threads=1)
     y = kernel(q, k, v)
-    assert memory(kernel, T=tokens) < 8192 * 1024  # at the top of its range; one head's scores would take 112 MB
-    for row in (0, 47, 48, 5119, 5120, tokens - 1):
+    assert memory(kernel, T=tokens) < 1000 * top  # one head's scores would take 4 * top**2
+    for row in (0, 47, 48, tokens - 181, tokens - 180, tokens - 1):
         weights = softmax(q[0, :, row].astype(np.float64) @ k[0, 0, : row + 1].T / 8**0.5)
         np.testing.assert_allclose(y[0, :, row], weights @ v[0, 0, : row + 1], atol=1e-5)
 

@@ -1,5 +1,7 @@
 """Products of bytes and of packed weights on a CPU: the quick paths are taken, and are exact at the extremes."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,12 +12,14 @@ from refcomp.jit_cpu.target import host
 from refcomp.ops.linear import EXACT_CHANNELS
 from refcomp.spec.addresses import footprint
 
+LONG = int(os.environ.get("REFCOMP_TEST_SCALE", "1")) > 1
+"""Whether to take more cases, such as a sum that is longer than one chain of terms."""
 AVX2 = "llvm -mcpu=haswell"
 needs_avx2 = pytest.mark.skipif("avx2" not in host().features, reason="it runs AVX2 code")
 
 
 @needs_avx2
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("dtype", [np.uint8, *[np.int8] * LONG])
 def test_bytes_take_the_saturating_instruction_and_stay_exact(dtype):
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
     weight = rng.integers(-64, 65, (64, 40), np.int8)
@@ -51,7 +55,7 @@ def packed_matrix(rows, columns, axis, size):
     return ops.dequantize_blocks(values, scales, ops.constant(8, "uint8"), axis, size), floats
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(2, 75), (13, 75), (5, 5200)])
+@pytest.mark.parametrize(("rows", "depth"), [(2, 75), (13, 75), *[(5, 5200)] * LONG])
 def test_packed_weights_are_unpacked_a_part_at_a_time(rows, depth):
     weight, floats = packed_matrix(depth, 202, 0, 32)
     x, data = te.placeholder((rows, depth)), np.float32(np.random.default_rng(1).integers(-4, 4, (rows, depth)))
