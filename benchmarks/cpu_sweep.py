@@ -1,6 +1,6 @@
 """Every family of ONNX operators against onnxruntime, one node at a time at seeded, real sizes: a search for cliffs.
 
-Usage: python benchmarks/cpu_sweep.py [FAMILY or CASE ...] [--count 1] [--seed 0] [--threads 1] [--report]
+Usage: python benchmarks/cpu_sweep.py [FAMILY or CASE ...] [--count 1] [--seed 0] [--threads 1] [--named] [--report]
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def compare(name: str, draw: Callable[[Layer], object], random: Random, args: ar
     """Print a line, and return our speed as a multiple of onnxruntime's."""
     draw(layer := Layer(random))
     # One thread's own clock leaves out the time that other programs take from it.
-    model, clock = layer.finished(), time.thread_time if args.threads == 1 else time.perf_counter
+    model, clock = layer.finished(args.named), time.thread_time if args.threads == 1 else time.perf_counter
     start = clock()
     sessions = InferenceSession(model, threads=args.threads), peer_session(model, args.threads)
     ours, peer = (partial(session.run, None, layer.feeds) for session in sessions)
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=1, help="how many sizes of each case")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--named", action="store_true", help="give the models named dimensions, not fixed ones")
     parser.add_argument("--report", action="store_true", help="also say which rules each case took")
     args = parser.parse_args()
     if unknown := set(args.names).difference(FAMILIES, *FAMILIES.values()):

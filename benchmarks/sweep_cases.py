@@ -20,11 +20,12 @@ class Layer(Net):
 
     def __init__(self, sizes: Random) -> None:
         super().__init__(21)
-        self.sizes, self.feeds = sizes, dict[str, np.ndarray]()
+        self.sizes, self.drawn, self.feeds = sizes, set[int](), dict[str, np.ndarray]()
 
     def size(self, low: int, high: int) -> int:
         """A number that is as likely to be in one octave as in another."""
-        return round(math.exp(self.sizes.uniform(math.log(low), math.log(high))))
+        self.drawn.add(size := round(math.exp(self.sizes.uniform(math.log(low), math.log(high)))))
+        return size
 
     def feed(self, array: np.ndarray) -> str:
         self.feeds[name := f"x{len(self.feeds)}"] = array
@@ -64,8 +65,12 @@ class Layer(Net):
     def outputs(self, count: int, first: str) -> None:
         self.nodes[-1].output.extend(f"{first}_{at}" for at in range(1, count))
 
-    def finished(self) -> bytes:
-        inputs = [(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in self.feeds.items()]
+    def finished(self, named: bool = False) -> bytes:
+        """The model. If they are `named`, the extents that were drawn at random are left open, as exporters do."""
+        shapes = {
+            name: [f"n{n}" if named and n in self.drawn else n for n in x.shape] for name, x in self.feeds.items()
+        }
+        inputs = [(name, helper.np_dtype_to_tensor_dtype(x.dtype), shapes[name]) for name, x in self.feeds.items()]
         model = onnx.load_from_string(self.model(inputs, []))
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, self.nodes[-1].output))
         return onnx.shape_inference.infer_shapes(model).SerializeToString()
@@ -137,6 +142,29 @@ def stft(n: Layer, size: int) -> None:
     n.STFT(n.x(1, n.size(16_000, 48_000), 1), 160, np.hanning(size).astype(np.float32), size)
 
 
+def between(middle: Callable[[Layer, str, int], str], n: Layer) -> None:
+    """An operator between two cheap convolutions, where it meets the layout that those like."""
+    channels = 32 * n.size(1, 4)
+    x = n.Conv(n.x(1, 8, n.size(32, 96), n.size(32, 96)), n.weight("", (channels, 8, 1, 1)))
+    n.Conv(middle(n, x, channels), n.weight("", (16, channels, 1, 1)))
+
+
+def group_norm(n: Layer, x: str, channels: int) -> str:
+    """As torch exports it before opset 18."""
+    groups = n.InstanceNormalization(n.Reshape(x, [0, 32, -1]), np.ones(32, np.float32), np.zeros(32, np.float32))
+    return n.Mul(n.Reshape(groups, n.Shape(x)), n.weight("", (channels, 1, 1)))
+
+
+MIDDLES: dict[str, Callable[[Layer, str, int], str]] = {
+    "InstanceNorm": lambda n, x, c: n.Relu(n.InstanceNormalization(x, n.weight("", [c]), n.weight("", [c]))),
+    "GroupNorm": group_norm,
+    "Pad": lambda n, x, c: n.Pad(x, [0, 0, 1, 1] * 2, mode="reflect"),
+    "MaxPool": lambda n, x, c: n.MaxPool(x, kernel_shape=[5, 5], pads=[2] * 4),
+    "AveragePool": lambda n, x, c: n.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
+    "GlobalAveragePool": lambda n, x, c: n.Mul(x, n.GlobalAveragePool(x)),
+    "Resize_nearest": lambda n, x, c: n.Resize(x, "", np.float32([1, 1, 2, 2])),
+    "Resize_linear": lambda n, x, c: n.Resize(x, "", np.float32([1, 1, 2, 2]), mode="linear"),
+}
 FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
     "elementwise": {
         **{kind: unary(kind) for kind in ("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Sin", "Softplus", "Round")},
@@ -285,6 +313,7 @@ FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
         "ConvTranspose": lambda n: conv(n, [n.size(14, 40)] * 2, 4, 2, back=True),
         "ConvTranspose_1d": lambda n: conv(n, [n.size(200, 800)], 16, 8, back=True),
     },
+    "between": {f"{name}_between": partial(between, middle) for name, middle in MIDDLES.items()},
     "recurrent": {
         "LSTM": partial(recurrent, "LSTM", 4, 1),
         "LSTM_both_ways": partial(recurrent, "LSTM", 4, 8, direction="bidirectional"),
