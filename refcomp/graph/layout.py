@@ -84,6 +84,10 @@ class _Carrier:
             case ops.reduce_sum | ops.reduce_mean | ops.reduce_max | ops.reduce_min, [x, axes, keepdims] if keepdims:
                 moved = [order[axis] for axis in sorted(axes_of(axes, rank))]
                 return (unmoved(x), moved, True) if moved == sorted(moved) else None  # the order of a sum must stay
+            case ops.layer_norm, [x, scale, bias, axes, epsilon]:  # as an instance norm is read
+                moved = [order[axis] for axis in sorted(axes_of(axes, rank))]
+                operands = mapped([x, scale, bias], Tensor, unmoved)
+                return (*operands, moved, epsilon) if moved == sorted(moved) and len(moved) > 1 else None
         return None
 
     def has_planes(self, x: Tensor) -> bool:

@@ -143,14 +143,15 @@ def _visit(stmt: Stmt, outer: Loops, left: int) -> Stmt:
 
 
 def _new_extent(loop: For, test: Expr, outer: Loops) -> Expr | None:
-    """The extent that does the work of a test: a constant, or for a long serial loop any upper limit."""
+    """The extent that does the work of a test: a constant, or any upper limit for a loop that is no tile."""
     rules = Simplifier(ranges_of((*outer, loop)), keep_units=True)
     if not _is_limit(test) or not only_sizes(test, besides=rules.ranges):
         return None
     sides = [rules.linear(side) for side in test.args]
     limit = sides[1].plus(sides[0], -1).plus(rules.linear(loop.var))
     short = rules.interval(loop.extent)[1] <= SHORT_LOOP and loop.annotation("unroll_by") is None
-    long = loop.kind is LoopKind.SERIAL and not short
+    ragged = loop.kind is LoopKind.VECTOR and not isinstance(loop.extent, Const)
+    long = ragged or (loop.kind is LoopKind.SERIAL and not short)
     if loop.var in variables(limit.terms) or not all(map(rules.fits, (*sides, limit))) or (limit.terms and not long):
         return None
     return rules.simplify(op("min", loop.extent, limit.expr()))

@@ -24,9 +24,11 @@ from refcomp.ops.base import (
     unflatten,
 )
 from refcomp.spec.dtypes import INDEX, DTypeLike, as_dtype
-from refcomp.spec.scalar import Dim, Scalar, as_dim, largest, product, smallest, surely
+from refcomp.spec.scalar import Dim, Scalar, as_dim, greatest_of, largest, product, smallest, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
+
+_MOST_FOLDS = 3
 
 
 def _same(first: Shape, second: Shape) -> bool:
@@ -193,8 +195,19 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else te.compute(shape, lambda *at: element(at, 0, parts), "concat")
 
 
-def repeated(index: Scalar, n: Dim, mode: str) -> Scalar:
-    """Which element NumPy's "wrap", "reflect", "symmetric" or "edge" padding has at an index that may be outside."""
+def repeated(index: Scalar, n: Dim, mode: str, reach: Dim | None = None) -> Scalar:
+    """Which element NumPy's "wrap", "reflect", "symmetric" or "edge" padding has at an index that may be outside.
+
+    If it is outside by no more than a short `reach`, a few folds take the place of a division, which no vector has.
+    """
+    fold = max(-greatest_of(-n) - (mode == "reflect"), 1)
+    if reach is not None and mode in ("wrap", "reflect") and (folds := -(-greatest_of(reach) // fold)) <= _MOST_FOLDS:
+        for _ in range(folds):
+            if mode == "wrap":
+                index = index + te.select(index < 0, n, te.select(index >= n, -n, te.const(0, INDEX)))
+            else:
+                index = n - 1 - abs(n - 1 - abs(index))
+        return clamped(index, n)
     if mode == "wrap":
         return index % n
     if mode == "reflect":  # a triangle wave of period 2n - 2. For n = 3 it is 0 1 2 1 0 1 2
@@ -226,7 +239,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[Dim]], mode: str = "constant", valu
             i, n = at[axis] - before, x.shape[axis]
             ends = (before, at[axis] >= before), (after, at[axis] < n + before)
             inside += [test for width, test in ends if not surely(width == 0)]
-            place[axis] = i if mode == "constant" else repeated(i, n, mode)
+            place[axis] = i if mode == "constant" else repeated(i, n, mode, largest(before, after))
         if mode == "constant":
             return te.if_then_else(te.all(*inside), x[place], fill)
         if x.ndim - 1 not in grown:

@@ -75,6 +75,14 @@ def test_a_repeated_call_gets_the_size_that_its_own_data_gives():
         np.testing.assert_array_equal(got, values[values > 0], strict=True)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_a_pad_may_be_wider_than_a_row_of_any_length(mode):
+    x = te.placeholder((te.var("n", bound=31) + 1,), name="x")
+    kernel = refcomp.build(Graph.of(x, ops.pad(x, [(3, 2)], mode)), "cpu")
+    for values in map(np.arange, np.float32([1, 2, 3, 4, 19])):
+        np.testing.assert_array_equal(kernel(values.astype("float32")), np.pad(values, (3, 2), mode))
+
+
 def test_scans_and_scatters_get_vectors_along_their_rows():
     x, rows = te.placeholder((50, 37), name="x"), te.placeholder((50, 1), "int64", "rows")
     kernel = refcomp.build(Graph.of([x, rows], [ops.accumulate(x, 0), ops.scatter_nd(x, rows, x, "add")]), "cpu")

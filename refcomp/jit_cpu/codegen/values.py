@@ -269,8 +269,8 @@ class Values:
             value = self.code.shuffle(self._read(start, dtype, lanes, None), reversed(range(lanes)))
         elif (stride, dtype, lanes % 4) == (4, F32, 0) and place.owned and self.scope.stack[buffer] == 4 * lanes:
             value = self._column(buffer, indices, dtype)
-        elif 1 < stride <= _WIDEST_SHUFFLED_STRIDE and mask is None:
-            value = self._every(stride, pointer, dtype)
+        elif 1 < stride <= _WIDEST_SHUFFLED_STRIDE:
+            value = self._every(stride, pointer, dtype, mask)
         elif place.offsets is None and mask is None:  # a gather would first work out a vector of addresses
             pointers = [self.code.offset(pointer, literal(stride * lane), type_of(dtype)) for lane in range(lanes)]
             value = self.code.join([self._read(each, dtype, 1, None) for each in pointers])
@@ -314,12 +314,16 @@ class Values:
         halves = (pair, pair + 1, lanes + pair, lanes + pair + 1)
         return mixed(mixed(a, b, halves), mixed(c, d, halves), (own, own + 2, lanes + own, lanes + own + 2))
 
-    def _every(self, stride: int, pointer: str, dtype: DType) -> Value:
+    def _every(self, stride: int, pointer: str, dtype: DType, mask: Value | None) -> Value:
         """Elements a few apart, from whole vectors. The last of those overlaps, so as to end on the last element."""
         lanes, result = self.scope.lanes, None
         span = (lanes - 1) * stride + 1
         for start in [*range(0, span - lanes, lanes), span - lanes]:
-            part = self._read(self.code.offset(pointer, literal(start), type_of(dtype)), dtype, lanes, None)
+            # An element between two that are wanted may lie outside the buffer if only one of them is.
+            places = range(start, start + lanes)
+            own = mask and self.code.shuffle(mask, (at // stride for at in places))
+            own = own and self.apply("and", own, integers((at % stride == 0 for at in places), BOOL))
+            part = self._read(self.code.offset(pointer, literal(start), type_of(dtype)), dtype, lanes, own)
             wanted = [stride * lane - start for lane in range(lanes)]
             picks = integers((at if 0 <= at < lanes else lanes + lane for lane, at in enumerate(wanted)), I32)
             result = Value(self.code.pure(f"shufflevector {part}, {result or part}, {picks}"), dtype, lanes)
