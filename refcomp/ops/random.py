@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from ml_dtypes import finfo
 
 from refcomp.ops import te
-from refcomp.ops.base import Shape, broadcast, flat_index, operator, pointwise, require, spread
+from refcomp.ops.base import Shape, elementwise, flat_index, operator, pointwise, require
 from refcomp.ops.elementwise import bitwise_and, cos, log, right_shift, sqrt
 from refcomp.spec.dtypes import F32, F64, U64, DType, DTypeLike, as_dtype
-from refcomp.spec.expr import Expr
-from refcomp.spec.scalar import Reduction, Scalar
+from refcomp.spec.scalar import Scalar
 from refcomp.spec.tensor import Tensor
 
 _MULTIPLIER, _KEY_STEP, _ROUNDS = 0xD256D193, 0x9E3779B9, 10
 
 
-def _rounds(counter: Scalar, key: Scalar) -> Reduction:
-    step = te.reduce_axis((0, _ROUNDS), "round")
-
-    def mix(state: Expr) -> Expr:
-        # (high, low) becomes the product of `high`, with `low` and the round's key folded into its high word.
-        words = Scalar(state)
-        return ((words >> 32) * _MULTIPLIER ^ (words ^ key + step.astype(U64) * _KEY_STEP) << 32).expr
-
-    return Reduction((step,), counter.expr, mix)
+def _round(step: int, words: Scalar, key: Scalar) -> Scalar:
+    """(high, low) becomes the product of `high`, with `low` and the round's key folded into its high word."""
+    return (words >> 32) * _MULTIPLIER ^ (words ^ key + step * _KEY_STEP) << 32
 
 
 @pointwise
 def philox(counter: Tensor, key: Tensor) -> Tensor:
     """Philox2x32-10 (Salmon et al., 2011) of each uint64 `counter`, high word first, under the low 32 bits of `key`."""
     require(counter.dtype is key.dtype is U64, "random.1", f"the counter {counter} and the key {key} must be uint64")
-    shape = broadcast([counter.shape, key.shape])
-    return te.compute(shape, lambda *at: _rounds(*(x[spread(x.shape, at)] for x in (counter, key))), "philox")
+    for step in range(_ROUNDS):  # a stage for each, since a loop within an element would not be vectorised
+        counter = elementwise("philox", partial(_round, step), counter, key)
+    return counter
 
 
 def _bits(shape: Shape, start: Tensor, key: Tensor, dtype: DTypeLike) -> tuple[Tensor, DType]:

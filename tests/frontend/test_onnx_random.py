@@ -27,7 +27,7 @@ def all_distinct(*arrays):
 
 
 def test_the_distributions_and_their_bits_on_each_target():
-    text = """f (float[n] x, float[2, 4] logits) => (float[n] a, double[n] b, bool[n] c, int32[2, 20000] d, float[n] e,
+    text = """f (float[n] x, float[2, k] logits) => (float[n] a, double[n] b, bool[n] c, int32[2, 20000] d, float[n] e,
                                                       bool[n] kept) {
         a = RandomNormalLike<mean = 1.0, scale = 2.0, seed = 1.0>(x)
         b = RandomUniformLike<low = -1.0, high = 3.0, dtype = 11, seed = 2.0>(x)

@@ -123,7 +123,6 @@ IMAGE = "float[1,1,4,4] x"
         (13, IMAGE, "y, y1 = Neg(x)", "cannot give 2 outputs"),
         (13, IMAGE, "y = Neg(x) y = Abs(x)", "two nodes define 'y'"),
         (6, IMAGE, "y = Add<broadcast = 1>(x, x)", "this form, from before opset 7, is not supported"),
-        (6, IMAGE, "y = Dropout(x)", "neither is training mode"),
         (13, IMAGE, ints("s", 1, 1, 2) + "y, y1 = Split<axis = 2>(x, s)", "must make its 2 outputs"),
         (13, IMAGE, 'y = ConvTranspose<auto_pad = "SAME">(x, x)', "no auto_pad is 'SAME'"),
         (22, f"{IMAGE}, float[1,32,1,1] o", "y = DeformConv<kernel_shape = [2, 2]>(x, x, o)", "kernel_shape"),

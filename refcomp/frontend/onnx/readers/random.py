@@ -11,7 +11,9 @@ from refcomp.frontend.onnx.scope import Scope
 from refcomp.frontend.onnx.streams import start_and_key
 from refcomp.graph.specialize import RANDOM_STATE
 from refcomp.ops.base import Operator, Shape, floats, require, wide
-from refcomp.spec.dtypes import F32, F64, I32, DType
+from refcomp.spec.affine import greatest
+from refcomp.spec.dtypes import F32, F64, I32, I64, DType
+from refcomp.spec.scalar import as_expr
 from refcomp.spec.tensor import Tensor
 
 
@@ -67,8 +69,11 @@ def Multinomial(
     totals = ops.accumulate(ops.exp(y - ops.reduce_max(y, 1, True)).astype(F64), 1, "add")
     last = logits.shape[1] - 1
     points = _draw(scope, ops.random_uniform, (y.shape[0], sample_size), F64, seed) * ops.take_range(totals, 1, last, 1)
-    passed = ops.expand_dims(ops.take_range(totals, 1, 0, last), 1) <= ops.expand_dims(points, 2)
-    return ops.reduce_sum(passed.astype(I32), 2).astype(dtype_of(dtype) if dtype else I32)
+    passed = ops.full(points.shape, 0, I64)
+    for bit in reversed(range(greatest(as_expr(last), {}).bit_length())):  # a binary search
+        more = ops.minimum(passed + (1 << bit), last)
+        passed = ops.where(ops.gather_elements(totals, ops.maximum(more - 1, 0), 1) <= points, more, passed)
+    return passed.astype(dtype_of(dtype) if dtype else I32)
 
 
 def Dropout(
