@@ -149,7 +149,7 @@ def _require_buildable(graph: Graph, compiler: Compiler) -> None:
 def _cached(graph: Graph, compiler: Compiler) -> _Translation:
     if not compiler.caches(graph.funcs):
         return _translate(graph, compiler)
-    weights = (data for _, data in graph.constants)
+    weights = [data for _, data in graph.constants]
     return memoized(f"graph {compiler.key}\n{graph!r}", weights, partial(_translate, graph, compiler))
 
 

@@ -39,9 +39,9 @@ from refcomp.runtime import kernel_file
 from refcomp.runtime.arguments import view
 from refcomp.runtime.device import Device
 from refcomp.runtime.fast_path import FastPath
-from refcomp.runtime.memo import memoized
 from refcomp.runtime.random_state import RandomStates
 from refcomp.runtime.saved import Ranges, combinations, gather
+from refcomp.runtime.traces import through_cache
 from refcomp.runtime.variant import Call, CallLog, Timing, Variant
 from refcomp.spec.backend import Array, Sizes, report_text
 from refcomp.spec.graph import Graph, trace
@@ -127,6 +127,7 @@ class Kernel:
         self._require_present = cache(device.require_present)
         self._states = RandomStates()
         self._adding = threading.RLock()
+        self._start = cache(partial(through_cache, entry))
         if entry.eager:
             with suppress(_NeedsValues):
                 _ = self.variant
@@ -275,15 +276,7 @@ class Kernel:
 
     def _specialize(self, generic: Generic, inputs: Inputs) -> Case:
         dispatch = self._dispatch.setdefault(generic, Dispatch())
-
-        def make() -> tuple[Specialization, History]:
-            return generic.specialize(inputs, dispatch.history), dispatch.history
-
-        if generic is self._entry and dispatch.history == History() and (identity := self._entry.identity()):
-            key = f"trace {identity[0]} {inputs.outline} {[array.shape for array in inputs.arrays]}"
-            made, dispatch.history = memoized(key, identity[1], make, lambda pair: pair[0].by_shapes)
-        else:
-            made = make()[0]
+        made = (self._start() if generic is self._entry else generic).specialize(inputs, dispatch.history)
         program = made.program
         if not (variant := self.variants.get(program)) and (isinstance(program, Func) or program.outputs):
             variant = self.variants[program] = self._compile(program)

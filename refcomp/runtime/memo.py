@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from refcomp.runtime import kernel_cache
@@ -13,21 +13,35 @@ from refcomp.spec.tensor import Data
 T = TypeVar("T")
 
 
-def memoized(key: str, weights: Iterable[Data], make: Callable[[], T], keeps: Callable[[T], bool] = bool) -> T:
-    """What `make` gives, from the cache. That names the `weights` by their digests, and holds none of them."""
+def recall(key: str, weights: Iterable[Data] = ()) -> T | None:
+    """What is stored under a key, or None."""
     by_digest = {data.digest: data for data in weights}
 
-    class Writer(pickle.Pickler):
-        def persistent_id(self, item: object) -> str | None:
-            return item.digest if isinstance(item, Data) and item.digest in by_digest else None
-
     class Reader(pickle.Unpickler):
-        def persistent_load(self, digest: str) -> Data:
-            return by_digest[digest]
+        def persistent_load(self, name: tuple[str, bool]) -> object:
+            digest, bare = name
+            return by_digest[digest].array if bare else by_digest[digest]
 
-    if entry := kernel_cache.load(key):
-        return Reader(io.BytesIO(entry)).load()
-    if keeps(made := make()):
-        (Writer if by_digest else pickle.Pickler)(stream := io.BytesIO()).dump(made)
-        kernel_cache.save(key, stream.getvalue())
+    return Reader(io.BytesIO(entry)).load() if (entry := kernel_cache.load(key)) else None
+
+
+def remember(key: str, value: object, weights: Collection[Data] = ()) -> None:
+    """Store a value. The entry names the `weights` and their arrays by their digests, and holds none of them."""
+    digests, arrays = {data.digest for data in weights}, {id(x.array): x.digest for x in weights if x.array is not None}
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, item: object) -> tuple[str, bool] | None:
+            if type(item) is Data:
+                return (item.digest, False) if item.digest in digests else None
+            return (arrays[id(item)], True) if id(item) in arrays else None
+
+    (Writer if weights else pickle.Pickler)(stream := io.BytesIO()).dump(value)
+    kernel_cache.save(key, stream.getvalue())
+
+
+def memoized(key: str, weights: Collection[Data], make: Callable[[], T]) -> T:
+    """What `make` gives, from the cache."""
+    made: T | None = recall(key, weights)
+    if made is None:
+        remember(key, made := make(), weights)
     return made
