@@ -4,7 +4,6 @@ import re
 import sys
 import warnings
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -61,32 +60,17 @@ def _mismatch(runtime, case):
     return None
 
 
-def _in_float64(case):
-    """A case that expects what onnx's evaluator gives for its float16 inputs when it rounds nothing until the end."""
-
-    def exact(inputs):
-        values = [x.astype("f8") if x.dtype == "f2" else x for x in _value(list(inputs))]
-        feeds = dict(zip((port.name for port in case.model.graph.input), values, strict=True))
-        return [y.astype("f2") if y.dtype == "f8" else y for y in ReferenceEvaluator(whole).run(None, feeds)]
-
-    whole = node_tests().get(case.name.removesuffix("_expanded"), case).model  # a body would cast to float16
-    return replace(case, data_sets=[(inputs, exact(inputs)) for inputs, _ in case.data_sets])
-
-
 def judge(case, target):
     """A verdict and its detail: "passed", "drawn", "refused", "excused" if onnx's evaluator misses too, or "failed"."""
     try:
-        mismatch = _mismatch(session := InferenceSession(case.model, target=target), case)
+        mismatch = _mismatch(InferenceSession(case.model, target=target), case)
     except (refcomp.InvalidProgram, refcomp.TargetError) as error:
         cause = str(error).splitlines()[0].rpartition("': ")[2]
         return "refused" if "not supported" in cause else "failed", cause
     if mismatch is None:
         return "drawn" if DRAWN.match(case.name) else "passed", ""
     with warnings.catch_warnings(action="ignore"):
-        # A float16 answer that was stored after several roundings may be further from the exact one than ours is.
-        halves = all(port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for port in case.model.graph.input)
-        nearer = halves and not _mismatch(session, _in_float64(case))
-        return "excused" if nearer or _mismatch(ReferenceEvaluator(case.model), case) else "failed", mismatch
+        return "excused" if _mismatch(ReferenceEvaluator(case.model), case) else "failed", mismatch
 
 
 def report(target, cases, processes):
@@ -119,8 +103,7 @@ def main(argv=None):
     faults = [f"{target} has failures" for target, verdicts in runs.items() if "failed" in verdicts.values()]
     passed = {target: {name for name in verdicts if verdicts[name] == "passed"} for target, verdicts in runs.items()}
     faults += [f"{target} passes fewer than {floor}" for target in runs if len(passed[target]) < floor]
-    excused = {name for verdicts in runs.values() for name in verdicts if verdicts[name] == "excused"}
-    if uneven := set.union(*passed.values()) - set.intersection(*passed.values()) - excused:
+    if uneven := set.union(*passed.values()) - set.intersection(*passed.values()):
         faults.append(f"only some targets pass {', '.join(sorted(uneven)[:20])}")
     return "\n".join(faults) or 0
 
