@@ -132,7 +132,19 @@ def _bins(
     counted = (points >= -1) & (points <= n) & (count > (number if mode == "avg" else 0))
     places, weights = _taps(clip(points, 0, n - 1), dtype, "linear")
     weights = weights / expand_dims(count, -1).astype(dtype) if mode == "avg" else weights
-    return [places, where(expand_dims(counted, -1), weights, 0)]
+    weights = where(expand_dims(counted, -1), weights, 0)
+    return [places, weights] if fixed or mode != "avg" else _by_pixel(places, weights)
+
+
+def _by_pixel(places: Tensor, weights: Tensor) -> list[Tensor]:
+    """Taps (region, bin, pixel, 1) with the same sum. Samples that are at most a pixel apart share theirs."""
+    shape, taps = (*places.shape[:2], places.shape[2] + 2, 1), reduce_axes(places.shape[2:])
+    pixels = te.compute(shape, lambda region, i, pixel, _: places[region, i, 0, 0] + pixel, "pixels")
+
+    def weight(*at: Scalar) -> Reduction:
+        return te.sum(te.select(places[(*at[:2], *taps)] == pixels[at], weights[(*at[:2], *taps)], 0), taps)
+
+    return [pixels, te.compute(shape, weight, "weights")]
 
 
 @operator
@@ -157,7 +169,7 @@ def roi_align(
     corners, sizes = (split(_precise(part, y), 1, [1, 1]) for part in (starts, lengths))
     sides = zip(corners, sizes, bins, x.shape[1:3], strict=True)
     (rows, down), (columns, across) = (_bins(*side, samples, fixed, mode, y.dtype) for side in sides)
-    inner = reduce_axes((samples, 2, samples, 2))
+    inner = reduce_axes((*rows.shape[2:], *columns.shape[2:]))
     few = mode == "max" or (fixed and 4 * samples * samples <= _FEW_TAPS)
 
     def element(region: Scalar, i: Scalar, j: Scalar, channel: Scalar) -> Reduction:
