@@ -252,3 +252,12 @@ def test_a_bad_setting_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "many")
     with pytest.raises(refcomp.Error, match=name):
         anew(WIDE)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_concatenation_of_many_lengths(axis):
+    shape = lambda length: (length, 9) if axis == 0 else (3, length)  # noqa: E731
+    parts = [te.placeholder(shape(te.var(f"n{at}", bound=20)), name=f"x{at}") for at in range(14)]
+    arrays = [np.random.default_rng(at).random(shape(2 + 5 * at % 19), "f") for at in range(14)]
+    kernel = refcomp.build(Graph.of(parts, ops.concat(parts, axis)))
+    np.testing.assert_array_equal(kernel(*arrays), np.concatenate(arrays, axis))

@@ -73,7 +73,7 @@ class Builder:
         self.allocas: list[str] = []
         self.block = "start"
         self._count = 0
-        self._available: dict[str, str] = {}
+        self._available: dict[object, str] = {}
 
     def fresh(self, stem: str = "%v") -> str:
         self._count += 1
@@ -93,6 +93,12 @@ class Builder:
         if instruction not in self._available:
             self._available[instruction] = self.get(instruction)
         return self._available[instruction]
+
+    def once(self, key: object, compute: Callable[[], Value]) -> str:
+        """Like `pure`, for a value that takes many instructions and depends on `key` alone."""
+        if key not in self._available:
+            self._available[key] = compute().text
+        return self._available[key]
 
     def alloca(self, size: int, align: int = 8) -> str:
         """Bytes on the stack. They are allocated in the entry block, or LLVM would not turn them into registers."""

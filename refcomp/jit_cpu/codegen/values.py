@@ -15,12 +15,26 @@ from refcomp.spec.access import reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
 from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, U8, DType
-from refcomp.spec.expr import ARITHMETIC, COMPARISONS, ZERO, Buffer, Const, Expr, Load, Op, Var, substitute
+from refcomp.spec.expr import (
+    ARITHMETIC,
+    COMPARISONS,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    only_sizes,
+    substitute,
+    variables,
+)
 from refcomp.spec.node import Node, find, walk
 
 ZEROS = "@zeros"
 """What a scalar load reads when every lane is masked off."""
 _WIDEST_SHUFFLED_STRIDE = 4
+_MANY_SIZES = 8
 _address = lru_cache(maxsize=256)(address)  # an unrolled body asks for each many times
 
 
@@ -74,6 +88,22 @@ class _Index(NamedTuple):
     irregular: Value | None
 
 
+def _is_long_formula(expr: Expr) -> bool:
+    return len(variables(expr)) > _MANY_SIZES and only_sizes(expr) and not reads_memory(expr)
+
+
+def _with_long_sums(form: Linear) -> Linear:
+    """A form in which many sizes of one coefficient are one term, such as where a part of a concatenation starts.
+
+    The test that led to the part has computed that sum already. Term by term, n parts would take n^2 instructions.
+    """
+    for factor in dict.fromkeys(form.terms.values()):
+        sizes = Linear({x: 1 for x, own in form.terms.items() if own == factor and isinstance(x, Var) and x.is_size})
+        if len(sizes.terms) > _MANY_SIZES:
+            form = form.plus(sizes, -factor).plus(Linear({sizes.expr(): factor}))
+    return form
+
+
 class Values:
     """Evaluates expressions into one function."""
 
@@ -104,6 +134,8 @@ class Values:
                 return self.scope.values[expr]
             case Load(buffer, indices):
                 return self._load(buffer, indices)
+            case Op("add", (a, b)) if expr.dtype is INDEX and _is_long_formula(expr):
+                return Value(self.code.once(expr, lambda: self.apply("add", self.value(a), self.value(b))))
             case Op("if_then_else", (condition, then, otherwise)):
                 return self._choose(self.value(condition), then, otherwise)
             case Op("floordiv" | "floormod" as name, (a, Const(divisor) as b)) if a.dtype is INDEX and divisor > 0:
@@ -185,7 +217,8 @@ class Values:
         return isinstance(node, Load) and node.buffer in self.scope.per_lane
 
     def _form(self, expr: Expr) -> Linear:
-        return simplifier(self.scope.ranges).linear(substitute(expr, self.scope.lets))
+        form = simplifier(self.scope.ranges).linear(substitute(expr, self.scope.lets))
+        return _with_long_sums(form) if len(form.terms) > _MANY_SIZES else form
 
     def interval(self, expr: Expr) -> tuple[int, int]:
         return simplifier(self.scope.ranges).interval(expr)
@@ -286,7 +319,11 @@ class Values:
         if lane is None or self.scope.mask or buffer in self.scope.per_lane or buffer.dtype is BOOL:
             return None
         terms = self._form(_address(buffer, indices)).terms
-        match [(term, factor) for term, factor in terms.items() if any(map(self._varies, walk(term)))]:
+        match [
+            (term, factor)
+            for term, factor in terms.items()
+            if not _is_long_formula(term) and any(map(self._varies, walk(term)))
+        ]:
             case [(Op("floordiv", (var, Const(times))), 1)] if var == lane and 1 < times < lanes:
                 start = self.place(buffer, substitute(substitute(indices, self.scope.lets), {lane: ZERO}))
                 part = self._read(start.pointer, start.dtype, (lanes - 1) // times + 1, None)
