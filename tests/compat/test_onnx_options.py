@@ -126,6 +126,15 @@ def test_the_optimized_model_replaces_no_part_of_its_source(tmp_path, file, besi
     assert np.array_equal(session(source=source).run(["y"], {"x": X})[0], X @ W)
 
 
+def test_a_model_given_as_bytes_is_never_saved_over_its_data(tmp_path):
+    source, entry = with_external_data(tmp_path), "session.optimized_model_external_initializers_file_name"
+    chosen = options({entry: "w.bin", "session.model_external_initializers_file_folder_path": tmp_path})
+    chosen.optimized_model_filepath = tmp_path / "model.onnx"
+    with pytest.raises(Error, match="which the model is read from"):
+        session(chosen, source.read_bytes())
+    assert np.array_equal(session(source=source).run(["y"], {"x": X})[0], X @ W)
+
+
 def test_options_choose_providers_and_cancel_a_load():
     (chosen := options()).add_provider("CoreMLExecutionProvider", {})
     with pytest.warns(match="CoreMLExecutionProvider is skipped"):

@@ -38,23 +38,28 @@ def _with_tensors(model: Model) -> tuple[onnx.ModelProto, list[tuple[TensorProto
     return proto, pairs
 
 
-def _same(first: Path, second: Path) -> bool:
+def _same(first: Path, second: Path | str) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def save_model(model: Model, options: SessionOptions, data_files: Callable[[], Iterable[Path]]) -> None:
-    """Write the model, and its weights beside it if they are large or an entry asks. `data_files` are the source's."""
+def save_model(
+    model: Model, options: SessionOptions, source: str | None, data_files: Callable[[], Iterable[Path]]
+) -> None:
+    """Write the model, and its weights beside it if they are large or an entry asks.
+
+    `source` is the file that it was read from, if there is one, and `data_files` are those of its tensors.
+    """
     (proto, pairs), path = _with_tensors(model), Path(options.optimized_model_filepath)
     name, least = options.entries.get(SAVED_DATA, ""), options.entries.get(SAVED_DATA_FROM, "1024")
     if not name and sum(array.nbytes for _, array in pairs) > MOST_INLINE:
         name = f"{path.name}.data"
     if not least.isdecimal():
         raise Error(f"{SAVED_DATA_FROM} must be a whole number, not {least!r:.60}")
-    files, source = [path, *[path.parent / name] * bool(name)], model.entry.context.path
+    files = [path, *[path.parent / name] * bool(name)]
     if name and (_same(*files) or ".." in Path(name).parts or Path(name).is_absolute()):
         raise Error(f"{SAVED_DATA} must name another file within the folder of {path}, not {name!r}")
     if not (source and _same(path, source)):  # a model may be saved over itself, but not over its parts
-        for needed in (*data_files(), *filter(None, [source])):
+        for needed in (*data_files(), *map(Path, filter(None, [source]))):
             if any(_same(file, needed) for file in files):
                 raise Error(f"cannot write {path}: it would replace {needed}, which the model is read from")
     with writing(*files) as (stream, *beside):

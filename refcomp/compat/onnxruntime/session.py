@@ -142,7 +142,7 @@ class InferenceSession:
             self._build(target)
         options.stop_if_cancelled()
         if options.optimized_model_filepath:
-            save_model(model, options, partial(external_files, source, Path(folder)))
+            save_model(model, options, self._model_path, partial(external_files, source, Path(folder)))
 
     def _adopt(self, kernel: Kernel, target: str | None) -> None:
         if not isinstance(kernel.entry, Ports):
