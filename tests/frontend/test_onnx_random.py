@@ -118,3 +118,26 @@ def test_a_random_shape_builds_no_variant_for_each_call():
 def test_dropout_that_is_off_needs_no_state():
     built = kernel("f (float[3] x) => (float[3] y) { off = Constant<value = bool {0}>() y = Dropout(x, , off) }")
     assert len(built.program.inputs) == 1
+
+
+ON, OFF = (f"t = Constant<value = bool {{{flag}}}>()" for flag in (1, 0))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"""f (float[99] x) => (float[99] y) {{ yes = Constant<value = bool {{1}}>()
+            y = If(yes) <then_branch = a () => (float[99] p) {{ {ON} p = Dropout(x, "", t) }},
+                         else_branch = b () => (float[99] q) {{ {OFF} q = Dropout(x, "", t) }}> }}""",
+        """f (float[99] x) => (float[99] y) <bool t = {0}, bool yes = {1}> { y = local.g(x, yes) }
+            <domain: "local", opset_import: ["" : 21]> g (a, t) => (b) { b = Dropout(a, "", t) }""",
+    ],
+    ids=["branch", "function"],
+)
+def test_a_false_flag_of_the_same_name_elsewhere_does_not_stop_a_dropout(text):
+    assert set(kernel(text)(np.ones(99, "f4"))) == {0, 2}
+
+
+def test_a_dropout_that_is_surely_off_needs_no_random_state():
+    text = f'f (float[2] x) => (float[2] y) <bool u = {{0}}> {{ {OFF} z = Dropout(x, "", t) y = Dropout(z, "", u) }}'
+    assert not kernel(text).entry.random_state

@@ -114,8 +114,9 @@ class Model(Program, Ports):
         self.plain = not self.coded and all(port.type.startswith("tensor") and port.shape is not None for port in ports)
         labels = {port.name: port.labels for port in ports if port.type.startswith("tensor")}
         self.eager = self.plain and not self.size_params
-        constants = {name: x for name, x in weights.items() if name not in self.ports}
-        drawing = draws([*nodes, *(node for f in functions.values() for node in f.node)], opsets.get("", 0), constants)
+        flags = {name: x.constant.array for name, x in self.weights.items() if x.dtype is DType.BOOL}
+        false, opset = {name for name, x in flags.items() if name not in self.ports and not x.any()}, opsets.get("", 0)
+        drawing = draws(nodes, opset, false) or any(draws(function.node, opset) for function in functions.values())
         self.random_state = {RANDOM_STATE: np.zeros((1, 2), np.uint64)} if drawing else {}
         labels |= {name: [None, None] for name in self.random_state}
         self.entry = Segment(context, nodes, self.output_names, weights, labels)

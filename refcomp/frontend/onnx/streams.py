@@ -7,37 +7,36 @@ an input, which no pass can fold or merge with another. Each trip of a loop make
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence, Set
 from zlib import crc32
 
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
 
 from refcomp import ops
 from refcomp.frontend.onnx.context import name_of
-from refcomp.frontend.onnx.protos import nested_nodes
 from refcomp.spec.dtypes import U64
 from refcomp.spec.tensor import Tensor
 
 _DRAWING = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial"}
 
 
-def draws(nodes: Iterable[NodeProto], opset: int, constants: Mapping[str, Tensor]) -> bool:
-    """Whether any of some nodes, or of those within them, may draw random numbers."""
-    inner = list(nested_nodes(nodes))
-    values = [(y, a.t) for node in inner if node.op_type == "Constant" for a in node.attribute for y in node.output]
-    false = {name for name, t in values if t.data_type == t.BOOL and not any(t.raw_data or t.int32_data)}
-
-    def is_false(name: str) -> bool:
-        stored = constants.get(name)
-        return not name or name in false or bool(stored and stored.constant and not stored.constant.array.any())
+def draws(nodes: Sequence[NodeProto], opset: int, false: Set[str] = frozenset()) -> bool:
+    """Whether any of a graph's nodes, or of those within them, may draw. The values named in `false` surely are."""
+    values = [(y, a.t) for node in nodes if node.op_type == "Constant" for a in node.attribute for y in node.output]
+    flags = ((name, t) for name, t in values if t.data_type == t.BOOL and not t.external_data)
+    false = {"", *false, *(name for name, t in flags if not any(t.raw_data or t.int32_data))}
 
     def drops(node: NodeProto) -> bool:
         if node.op_type == "Dropout" and opset < 7:
             return not any(a.name == "is_test" and a.i for a in node.attribute)
         at = {"Dropout": 2, "com.microsoft.BiasDropout": 4}.get(name_of(node), len(node.input))
-        return not all(map(is_false, node.input[at : at + 1]))
+        return not set(node.input[at : at + 1]) <= false
 
-    return any(name_of(node) in _DRAWING or drops(node) for node in inner)
+    def within(graph: GraphProto) -> bool:
+        return draws(graph.node, opset, false - {x.name for x in (*graph.input, *graph.initializer)})
+
+    graphs = (a.g for node in nodes for a in node.attribute if a.HasField("g"))
+    return any(name_of(node) in _DRAWING or drops(node) for node in nodes) or any(map(within, graphs))
 
 
 def _key_of(text: str) -> Tensor:
