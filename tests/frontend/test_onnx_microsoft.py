@@ -37,7 +37,7 @@ def node(name, *inputs, outputs="y", fed=1, domain="com.microsoft", **attributes
         [onnx.ValueInfoProto(name=y) for y in results if y],
         [numpy_helper.from_array(x, key) for key, x in arrays.items() if key not in feeds],
     )
-    opsets = [helper.make_opsetid("", 14), helper.make_opsetid(domain, 1)]
+    opsets = [helper.make_opsetid(*pair) for pair in {domain: 1, "": 14}.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 
@@ -132,6 +132,7 @@ CASES = [
         unidirectional=1,
     ),
     node("MultiHeadAttention", X, normal(2, 5, 16), normal(2, 5, 8), normal(40), np.int32([5, 2]), num_heads=2),
+    node("MultiHeadAttention", X, X[:, [0, 1, 2, 1, 0]] / 2, X[:, [2, 0, 1, 1, 2]], num_heads=2, unidirectional=1),
     node("MultiHeadAttention", X, *PAST, normal(48), num_heads=2, scale=0.3),
     node(
         "MultiHeadAttention",
@@ -155,6 +156,7 @@ CASES = [
     node("QLinearSigmoid", BYTES, STEP, None, STEP / 4, np.uint8(0)),
     node("QLinearLeakyRelu", *IN, *OUT, alpha=0.3),
     *(node("QLinearSoftmax", *IN, np.float32(1 / 256), np.uint8(0), axis=2, opset=opset) for opset in (11, 13)),
+    node("QLinearSoftmax", *IN, np.float32(1 / 256), np.uint8(0), opset=11),
     *(node("QLinearGlobalAveragePool", *IN, STEP / 9, ZERO, channels_last=last) for last in (0, 1)),
     node("QLinearAveragePool", *IN, *OUT, kernel_shape=[3, 2], pads=[1, 0, 1, 1], count_include_pad=1),
     node("QLinearAveragePool", *IN, *OUT, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1, channels_last=1),
@@ -407,3 +409,10 @@ def test_rows_of_a_cache_that_are_not_in_use_have_no_say():
 def test_what_is_not_supported_is_named(case, message):
     with pytest.raises(InvalidProgram, match=message):
         ours(case)
+
+
+@pytest.mark.parametrize(("name", "gates", "outputs"), [("RNN", 1, "yh"), ("GRU", 3, "yh"), ("LSTM", 4, "yhc")])
+def test_an_empty_sequence_ends_in_zeros_whatever_its_first_state(name, gates, outputs):
+    weights, states = (normal(2, 4 * gates, 16), normal(2, 4 * gates, 4)), normal(len(outputs) - 1, 2, 3, 4)
+    inputs = X, *weights, None, np.int32([2, 0, 1]), *states
+    assert_as_onnxruntime(node(name, *inputs, outputs=outputs, domain="", hidden_size=4, direction="bidirectional"))

@@ -377,7 +377,10 @@ def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: Recu
     for way, reverse in enumerate(ways):
         own = ([ops.squeeze(ops.take_range(part, 0, way, 1), 0) for part in parts] for parts in (weights, states))
         activations = functions[way * len(usual) :][: len(usual)]
-        results.append(ops.recurrent(kind, x, *own, activations, lengths, form.get("clip"), reverse))
+        history, *finals = ops.recurrent(kind, x, *own, activations, lengths, form.get("clip"), reverse)
+        if lengths is not None:  # as in onnxruntime, an empty sequence ends in zeros, whatever its first state
+            finals = [ops.where(ops.expand_dims(lengths > 0, 1), y, 0) for y in finals]
+        results.append((history, *finals))
     stacked = (ops.concat([ops.expand_dims(y, -3) for y in parts], -3) for parts in zip(*results, strict=True))
     return tuple(ops.moveaxis(y, -2, 0) if batch_first else y for y in stacked)
 

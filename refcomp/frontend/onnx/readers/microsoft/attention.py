@@ -80,6 +80,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, past: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, form: _Heads
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result for operands that are split by heads, and the keys and values with their `past` before them."""
+    is_square = surely(q.shape[2] == k.shape[2])
     if past:
         k, v = (ops.concat(pair, 2) for pair in zip(past, (k, v), strict=True))
     scores, keys = scaled_scores(q, k, form.get("scale") or None), k.shape[2]
@@ -88,7 +89,10 @@ def _attend(
         penalty = form.get("mask_filter_value", -10000.0)
         biases.append(ops.where(kept_keys(mask, q.shape[0], keys), ops.constant(0, scores.dtype), penalty))
     if form.get("unidirectional") and not surely(q.shape[2] == 1):
-        query = ops.expand_dims(ops.arange(q.shape[2], past[0].shape[2] if past else 0), 1)
+        start = past[0].shape[2] if past else 0
+        query = ops.expand_dims(ops.arange(q.shape[2], start), 1)
+        if not is_square:  # the last query sees every key, however many there are
+            query = ops.where(query < start + q.shape[2] - 1, query, keys)
         biases.append(hiding(ops.arange(keys) - query <= 0, scores.dtype))
     return _weighted(ops.softmax(reduce(ops.add, biases, scores)), v), k, v
 

@@ -75,8 +75,8 @@ def QLinearLeakyRelu(scope: Scope, x: Tensor, *params: Tensor, alpha: float = 0.
     return _between(lambda real: ops.leaky_relu(real, alpha), x, params)
 
 
-def QLinearSoftmax(scope: Scope, x: Tensor, *params: Tensor, opset: int, axis: int | None = None) -> Tensor:
-    first = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+def QLinearSoftmax(scope: Scope, x: Tensor, *params: Tensor, opset: int, axis: int = -1) -> Tensor:
+    first = axis_of(axis, x.ndim)
     return _between(lambda real: ops.softmax(real, first if opset >= 13 else range(first, x.ndim)), x, params)
 
 
