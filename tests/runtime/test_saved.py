@@ -68,6 +68,8 @@ def doubling(target="cpu"):
 
 @pytest.mark.parametrize("target", ["cpu", "interp", "cortex-m7", ON_A_GPU])
 def test_a_func(path, target):
+    if target == "cortex-m7":
+        pytest.importorskip("unicorn")
     doubling(target).save(path)
     loaded, out = refcomp.load_compiled(path), np.zeros(4, "f4")
     assert loaded(np.float32([1, 2, 3, 4]), B=out) is out and out.tolist() == [2, 4, 6, 8]
