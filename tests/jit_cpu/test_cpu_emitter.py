@@ -332,7 +332,10 @@ def test_a_built_in_instruction_does_what_its_body_says(record):
     rng = np.random.default_rng(0)
     for _ in range(200):
         a, b, c = (rng.choice(edge_values(param.dtype), [size.value for size in param.shape]) for param in params)
-        want = (c + b.astype(np.int64) @ a.astype(np.int64)).astype(np.int32)
+        pairs = (b.astype(np.int64) * a).reshape(len(c), -1, 2).sum(-1)
+        want = (c + (pairs.clip(-(2**15), 2**15 - 1) if "saturating" in record.name else pairs).sum(-1)).astype(
+            np.int32
+        )
         run(a, b, c)
         assert np.array_equal(c, want)
 
