@@ -260,9 +260,14 @@ def data_named(digest: str) -> Data:
     return _LIVE.get(digest) or Data(digest, None)
 
 
-@default_floats()
-def constant(value: Any, dtype: Any = None, name: str = "constant", copy: Copier = in_memory) -> Tensor:
+def constant(value: Any, dtype: Any = None, name: str = "constant") -> Tensor:
     """A tensor that holds a copy of an array."""
+    return copied_constant(value, dtype, name, in_memory)
+
+
+@default_floats()
+def copied_constant(value: Any, dtype: Any, name: str, copy: Copier) -> Tensor:
+    """A `constant` whose copy is made by `copy`, which may map it from a file."""
     require_memory(name, getattr(value, "nbytes", 0))  # a view may stand for far more than it holds
     try:
         array = np.asarray(value, None if dtype is None else as_dtype(dtype).numpy, order="C")

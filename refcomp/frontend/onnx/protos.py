@@ -23,7 +23,7 @@ from refcomp.ops.movement import reshape
 from refcomp.ops.packed import FORMATS, unpack
 from refcomp.spec.dtypes import U8, DType
 from refcomp.spec.limits import MAX_CHARACTERS
-from refcomp.spec.tensor import Tensor, constant
+from refcomp.spec.tensor import Tensor, copied_constant
 from refcomp.spec.text.source import split
 from refcomp.support.cores import usable_cores
 from refcomp.support.errors import InvalidProgram
@@ -198,7 +198,7 @@ def read_tensor(proto: Stored, path: Path | None, copy: Copier = in_memory, raw:
             array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = values
     except (ValueError, TypeError, IndexError, OSError, OverflowError, MemoryError) as error:
         raise InvalidProgram(f"the tensor {stored.name!r} is truncated or corrupt: {_brief(error)}") from None
-    return constant(array, name=stored.name or "constant", copy=copy)
+    return copied_constant(array, None, stored.name or "constant", copy)
 
 
 def read_tensor_file(path: Path) -> tuple[str, np.ndarray]:
