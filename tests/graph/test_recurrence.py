@@ -58,7 +58,7 @@ def calls(kernel):
     return [node.callee for node in kernel.program.walk()]
 
 
-@pytest.mark.parametrize(("kind", "reverse"), zip(GATES, [True, False, True, True, False], strict=True))
+@pytest.mark.parametrize(("kind", "reverse"), list(zip(GATES, [True, False, True, True, False], strict=True)))
 def test_one_loop_serves_every_length_with_the_bits_of_the_definition(kind, reverse):
     batch, weights = te.var("batch", bound=8), weights_of(kind)
     x = te.placeholder((te.var("time", bound=32), batch, FEATURES), name="x")
