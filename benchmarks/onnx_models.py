@@ -23,6 +23,7 @@ from refcomp.graph.fusion import fuse
 from refcomp.graph.layout import carry_layouts
 from refcomp.graph.specialize import History, Inputs
 from refcomp.onnx import InferenceSession
+from refcomp.tools.cli import bench
 from refcomp.tools.cli.bench import difference
 
 AGREEMENT = 1e-4
@@ -34,18 +35,12 @@ QUANTIZED_AGREEMENT = 0.03
 def peer_session(source: bytes | str, threads: int, optimised: bool = True) -> Any:
     """onnxruntime with all its optimisations, or onnx's slow reference evaluator where that is not installed."""
     try:
-        import onnxruntime
+        return bench.peer_session(source, threads, optimised=optimised)
     except ImportError:
         from onnx.reference import ReferenceEvaluator
 
         print("onnxruntime is not installed, so the peer is onnx's reference evaluator")
         return ReferenceEvaluator(source)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its workers spin through our turn
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def best_seconds(sessions: Sequence[Any], feeds: dict[str, np.ndarray], rounds: int) -> list[float]:

@@ -37,8 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 @progress.doing("loading onnxruntime")
-def peer_session(source: bytes | str, threads: int | None, on_gpu: bool = False) -> InferenceSession:
-    """onnxruntime with all its optimisations, on the same kind of device."""
+def peer_session(
+    source: bytes | str, threads: int | None, on_gpu: bool = False, optimised: bool = True
+) -> InferenceSession:
+    """onnxruntime with all its optimisations or none, on the same kind of device."""
     import onnxruntime  # it is optional
 
     provider = "CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"
@@ -46,6 +48,8 @@ def peer_session(source: bytes | str, threads: int | None, on_gpu: bool = False)
         raise Error(f"onnxruntime has no {provider}")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or its workers spin through our turn
     return onnxruntime.InferenceSession(source, options, [provider])
 
