@@ -70,7 +70,7 @@ class _Loaded(Kernel):
                     pending += [(each, each) for each in (after.rest, after.loop and after.loop.body) if each]
 
     def _specialize(self, generic: Generic, inputs: Inputs) -> NoReturn:
-        if generic is not self._entry:
+        if generic is not self.entry:
             raise Error(f"no code was saved for the path or the shapes that these inputs' values lead to. {_REMEDY}")
         given = ", ".join(str(array.shape) for array in inputs.arrays[:_MOST_LISTED])
         saved = sorted({_described(case.specialization.program) for case in self._dispatch[generic].cases})

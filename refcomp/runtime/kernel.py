@@ -107,7 +107,6 @@ class Kernel:
     source = property(lambda self: self.variant.executable.source)
     report = property(lambda self: report_text(self.variant.lowered.report))
     instructions = property(lambda self: self.variant.executable.instructions)
-    entry = property(lambda self: self._entry)
 
     def __init__(
         self, entry: Entry, device: Device, compile: Callable[[Func | Graph], Variant], rebuild: Callable[[], Kernel]
@@ -117,7 +116,7 @@ class Kernel:
         self.compiled = 0
         self.verdicts: tuple[Verdict, ...] = ()
         """With `check`, how the last call was matched."""
-        self._entry, self._compile, self._rebuild = entry, compile, rebuild
+        self.entry, self._compile, self._rebuild = entry, compile, rebuild
         self._dispatch: WeakKeyDictionary[Generic, Dispatch] = WeakKeyDictionary()
         self.variants: WeakValueDictionary[Func | Graph, Variant] = WeakValueDictionary()
         self._last: Variant | None = None
@@ -136,15 +135,15 @@ class Kernel:
         return self._rebuild, ()
 
     def __repr__(self) -> str:
-        return f"<kernel {self._entry.signature} for {self.device.target.name}>"
+        return f"<kernel {self.entry.signature} for {self.device.target.name}>"
 
     @property
     def variant(self) -> Variant:
         """The variant that ran last, or before any call one for small sizes."""
         if self._last is None:
-            inputs = Inputs(self._entry.example(), _no_values)
+            inputs = Inputs(self.entry.example(), _no_values)
             with building(), self._adding:
-                self._last = self._last or self._specialize(self._entry, inputs).variant
+                self._last = self._last or self._specialize(self.entry, inputs).variant
         if self._last is None:
             raise _NeedsValues
         return self._last
@@ -158,7 +157,7 @@ class Kernel:
     def __call__(self, /, *args: object, **named: object) -> Any:
         results: tuple[object, ...] | None = None if named else self._fast.call(args)
         if results is None:
-            values = self._entry.bind(args, named)
+            values = self.entry.bind(args, named)
             results = tuple(self.run(values) if named else self._call(values, CallLog(), positional=True))
         return results[0] if len(results) == 1 else results or None
 
@@ -183,12 +182,12 @@ class Kernel:
 
     def bind(self, /, *args: object, **named: object) -> dict[str, object]:
         """A call's arguments as `run` takes them."""
-        return self._entry.bind(args, named)
+        return self.entry.bind(args, named)
 
     def arguments(self, /, *args: object, **named: object) -> tuple[list[Array], Sizes]:
         """Copies of the arrays that a call of a func would run on, and its sizes."""
-        inputs = Inputs(self._entry.accept(self.bind(*args, **named), self._view))
-        (specialization, _), sizes = self._select(self._entry, inputs)
+        inputs = Inputs(self.entry.accept(self.bind(*args, **named), self._view))
+        (specialization, _), sizes = self._select(self.entry, inputs)
         given = [None if at is None else inputs.arrays[at] for at in specialization.reads]
         pairs = zip(self.variant.arguments(given, sizes), given, strict=False)
         return [np.zeros_like(array) if passed is None else array.copy() for array, passed in pairs], sizes
@@ -198,7 +197,7 @@ class Kernel:
         if not isinstance(path, str | os.PathLike) or not isinstance(sizes, Mapping | None):
             raise Error("save takes a path, and then a dict from the names of sizes to their values")
         with building(), self._adding:
-            entry = self._entry
+            entry = self.entry
             first = dict.fromkeys([*self._cases(entry), *self._ahead(sizes)])
             saved = gather(self.device, entry.interface(), entry, lambda x: first if x is entry else self._cases(x))
             if not saved.start.cases:
@@ -210,7 +209,7 @@ class Kernel:
 
     def _ahead(self, ranges: Ranges | None) -> Iterable[Case]:
         """Cases for calls that have not been made. By default they cover all sizes if one can, or else small ones."""
-        entry, found = self._entry, dict[Case, Sizes]()
+        entry, found = self.entry, dict[Case, Sizes]()
         if ranges is None and (whole := entry.covering()) and (variant := self._compile(whole.program)).whole:
             return [Case(whole, variant)]
         choices = combinations(entry.size_params, ranges or {})
@@ -238,13 +237,13 @@ class Kernel:
     ) -> list[object]:
         """The slow path. A `positional` call has the arguments that the fast path would get, and no others."""
         self._require_present()
-        backend, coded = self.device.backend, self._entry.coded
+        backend, coded = self.device.backend, self.entry.coded
         with backend.calling(values.values()):
-            feeds = self._entry.accept(values, self._view)
+            feeds = self.entry.accept(values, self._view)
             if RANDOM_STATE in feeds:  # no caller passes it, so no such call takes the fast path
                 feeds = {**feeds, RANDOM_STATE: self._states.take()}
             inputs = Inputs(feeds, self._host)
-            results = self._evaluate(self._entry, inputs, log, values if positional and not coded else None, into)
+            results = self._evaluate(self.entry, inputs, log, values if positional and not coded else None, into)
             self.verdicts = tuple(log.verdicts)
             on_host = all(type(array) is np.ndarray for array in inputs.arrays)
             own = {id(array): values.get(name) for name, array in inputs.feeds.items()}
@@ -276,7 +275,7 @@ class Kernel:
 
     def _specialize(self, generic: Generic, inputs: Inputs) -> Case:
         dispatch = self._dispatch.setdefault(generic, Dispatch())
-        made = (self._start() if generic is self._entry else generic).specialize(inputs, dispatch.history)
+        made = (self._start() if generic is self.entry else generic).specialize(inputs, dispatch.history)
         program = made.program
         if not (variant := self.variants.get(program)) and (isinstance(program, Func) or program.outputs):
             variant = self.variants[program] = self._compile(program)
