@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
@@ -80,6 +81,11 @@ class CudaBackend(Backend):
 
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> DeviceArray:
         return cupy().empty(tuple(shape), dtype)
+
+    def borrow(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        cp, size = cupy(), math.prod(shape) * dtype.itemsize
+        memory = cp.cuda.UnownedMemory(address, size, None, cp.cuda.runtime.getDevice())
+        return cp.ndarray(shape, dtype, cp.cuda.MemoryPointer(memory, 0))
 
     def to_numpy(self, array: DeviceArray) -> np.ndarray:
         refuse_under_capture(

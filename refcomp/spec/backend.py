@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -277,6 +279,10 @@ class Executable(ABC):
         """Ask the cache for any more code that a call may need, on this machine or another, so that it can be saved."""
         return None
 
+    def share_threads(self, openmp: ctypes.CDLL) -> None:
+        """From now on, run any work for the host's threads on those of a library's OpenMP runtime."""
+        return None
+
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
         """A way to repeat a call that checks the arrays at little cost, if there is one."""
         return None
@@ -373,6 +379,11 @@ class Backend(ABC):
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> Array:
         """A new array that executables take."""
         return np.empty(shape, dtype)
+
+    def borrow(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """An array that executables take, over contiguous memory of the kind that `empty` gives. It does not own it."""
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        return np.ndarray(shape, dtype, memory) if address else np.empty(shape, dtype)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         """The contents of an array from `adopt` or `empty`."""

@@ -1,11 +1,13 @@
 """The thread pool, whole plans and the spellings of CPU targets."""
 
+import ctypes.util
 import os
 import re
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,3 +179,22 @@ def test_code_loads_when_the_only_small_gaps_in_the_address_space_are_far_apart(
             assert kernel(np.float32([0, 1, 2, 3])).tolist() == [0.25, 1.75, 3.25, 4.75]
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs libgomp")
+def test_loops_can_run_on_the_threads_of_openmp():
+    """They start no thread besides the team's. A forked child, where libgomp would hang, starts its own."""
+    script = """if True:
+        import ctypes, ctypes.util, os
+        from tests.jit_cpu.test_cpu_threads import chain, is_right
+        openmp, executable = ctypes.CDLL(ctypes.util.find_library("gomp")), chain(3)
+        openmp.GOMP_parallel(ctypes.CDLL(None).getpid, None, 3, 0)
+        threads = set(os.listdir("/proc/self/task"))
+        executable.share_threads(openmp)
+        assert all(is_right(executable, size) for size in [0, 1, 2, 3, 31, 4999] * 5)
+        assert set(os.listdir("/proc/self/task")) == threads
+        if not os.fork():
+            os._exit(not is_right(executable, 5000))
+        assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=Path(__file__).parents[2])

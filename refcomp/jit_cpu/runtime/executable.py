@@ -16,7 +16,7 @@ from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout,
 from refcomp.jit_cpu.codegen.objects import compile_plan, has_parallel_loops
 from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin, builtin_image
-from refcomp.jit_cpu.runtime.pool import pool, pool_image
+from refcomp.jit_cpu.runtime.pool import guest_pool, pool, pool_image
 from refcomp.jit_cpu.target import CpuTarget, unavailable
 from refcomp.spec import backend
 from refcomp.spec.affine import interval
@@ -125,6 +125,10 @@ class CpuExecutable(Compiled):
             self._library = native.Library(self.image, (ENTRY,), imports)
             self.entry = self._library.symbols[ENTRY]
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
+
+    def share_threads(self, openmp: ctypes.CDLL) -> None:
+        if self.threads > 1 and not self._obstacle:
+            self._pool = guest_pool((pool_image(self._cache), openmp))
 
     def prefetch(self) -> None:
         builtin_image(self._cache)

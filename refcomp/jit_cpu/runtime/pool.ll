@@ -4,13 +4,18 @@
 ; the same part of each tensor in kernel after kernel. It takes half of what is left from the front, again and again,
 ; then does the same from the back of the others' shares. The job cannot end or change until each chunk that was taken
 ; is counted as done. A caller that finds the pool busy runs its whole loop itself.
+;
+; A second pool has no workers of its own. It opens a parallel region of the host's OpenMP runtime for each job, so that
+; a library such as torch and refcomp never have two sets of threads that spin on the same cores.
 
 target triple = "$triple"
 @refcomp_pool = global [$size x i8] zeroinitializer, align 128
+@refcomp_guest = global [$size x i8] zeroinitializer, align 128
+$modes
 
 ; Its fields are named in pool.py. The gaps give each word that threads fight over a cache line of its own.
-%Pool = type { i64, [15 x i64], i64, [15 x i64], ptr, ptr, i64, i64, i64, i64, i64, i64, [8 x i64], [16 x i64],
-  [16 x i64], [1024 x [16 x i64]] }
+%Pool = type { i64, [15 x i64], i64, [15 x i64], ptr, ptr, i64, i64, i64, i64, i64, i64, ptr, ptr, [6 x i64],
+  [16 x i64], [16 x i64], [1024 x [16 x i64]] }
 
 declare i32 @sched_yield()
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
@@ -143,17 +148,36 @@ wake:
   br label %poll
 }
 
+define internal i32 @help_as_member(ptr %pool) {
+  $fields
+  %ask = load ptr, ptr %rank
+  %number = call i32 %ask()
+  %thread = zext i32 %number to i64
+  call i1 @help(ptr %pool, i64 %thread)
+  ret i32 0
+}
+
+; What each thread of an OpenMP team runs. Its floating-point modes are the host's.
+define internal void @member(ptr %pool) {
+  call i32 @run_in_default_modes(ptr @help_as_member, ptr %pool)
+  ret void
+}
+
 ; Runs `f(t, begin, end, thread)` over the iterations up to n, on at most `wanted` threads. The caller is thread 0.
 define void @refcomp_parallel(ptr %pool, ptr %f, ptr %t, i64 %n, i64 %wanted) {
   $fields
   %handle = alloca ptr
+  %open = load ptr, ptr %region
+  %hosted = icmp ne ptr %open, null
   %threads = call i64 @llvm.smin(i64 %n, i64 %wanted)
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %enter, label %alone
 enter:
   %taken = atomicrmw xchg ptr %busy, i64 1 acquire
   %free = icmp eq i64 %taken, 0
-  br i1 %free, label %staff, label %alone
+  br i1 %free, label %choose, label %alone
+choose:
+  br i1 %hosted, label %post, label %staff
 alone:
   call void %f(ptr %t, i64 0, i64 %n, i64 0)
   ret void
@@ -186,7 +210,13 @@ deal:
   %share = getelementptr [16 x i64], ptr %shares, i64 %owner
   store atomic i64 %offer, ptr %share release, align 8
   %dealt = icmp eq i64 %next, %threads
-  br i1 %dealt, label %call, label %deal
+  br i1 %dealt, label %start, label %deal
+start:
+  br i1 %hosted, label %fork, label %call
+fork:  ; with the whole team even for a short loop, since libgomp ends the threads that a region leaves out
+  %members = trunc i64 %wanted to i32
+  call void %open(ptr @member, ptr %pool, i32 %members, i32 0)
+  br label %leave
 call:
   fence seq_cst
   %asleep = load atomic i64, ptr %sleepers monotonic, align 8
@@ -220,5 +250,13 @@ define void @refcomp_reset(ptr %pool) {
   call void @llvm.memset(ptr %pool, i8 0, i64 $size, i1 false)
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %signal, ptr null)
+  ret void
+}
+
+; Has a pool use OpenMP's GOMP_parallel and omp_get_thread_num, until it is reset.
+define void @refcomp_host(ptr %pool, ptr %parallel, ptr %thread.num) {
+  $fields
+  store ptr %thread.num, ptr %rank
+  store ptr %parallel, ptr %region
   ret void
 }
