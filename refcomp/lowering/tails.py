@@ -33,7 +33,7 @@ from refcomp.spec.expr import (
     substitute,
     variables,
 )
-from refcomp.spec.ir import Body, For, Func, If, LoopKind, Loops, Stmt, guarded, map_inner
+from refcomp.spec.ir import Alloc, Body, For, Func, If, LoopKind, Loops, Stmt, guarded, map_inner
 from refcomp.spec.names import unique_names
 from refcomp.spec.node import Node, children, rewrite
 
@@ -157,11 +157,25 @@ def _new_extent(loop: For, test: Expr, outer: Loops) -> Expr | None:
     return rules.simplify(op("min", loop.extent, limit.expr()))
 
 
+def _one_test(body: Body) -> Body:
+    """Statements that all stand under one test of indices, perhaps within allocations, as one `if`."""
+    match body:
+        case (Alloc() as alloc,):
+            match _one_test(alloc.body):
+                case (If(test, inner, ()),) if not reads_memory(test):
+                    return (If(test, (alloc.but(body=inner),)),)
+        case (If(test, _, ()), _, *_) if not reads_memory(test):
+            parts = [x.body for x in body if isinstance(x, If) and x.condition == test and not x.orelse]
+            return (If(test, sum(parts, ())),) if len(parts) == len(body) else body
+    return body
+
+
 def _tighten(body: Body, outer: Loops) -> Body:
     """Where a loop holds only an `if`, test outside it what does not vary, and make a limit its extent."""
 
     def change(stmt: Stmt, outer: Loops) -> Stmt | Body:
-        match loop := map_inner(stmt, change, outer):
+        loop = map_inner(stmt, change, outer)
+        match loop := loop.but(body=_one_test(loop.body)) if isinstance(loop, For) else loop:
             case For(var, before, (If(condition, guarded_body, ()),), kind) if kind is not LoopKind.BOUND:
                 outside: list[Expr] = []
                 inside: list[Expr] = []
