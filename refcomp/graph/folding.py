@@ -25,7 +25,7 @@ UNPACKS = "unpacks"
 
 def unpacks(x: Tensor) -> bool:
     """Whether a tensor is the values of some codes: in a storage format, or quantised in blocks."""
-    return bool(x.origins) and x.origins[0].callee in (ops.unpack, ops.decode, ops.dequantize_blocks)
+    return bool(x.origins) and x.origins[0].callee in (ops.unpack, ops.decode, ops.dequantize_blocks, ops.from_panels)
 
 
 def constant_value(x: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray | None:

@@ -64,7 +64,7 @@ class _Member(StagePattern):
         self.escapes = False  # whether a view, a func or the graph's caller reads the result
         self.is_statistic = self.reduces and not self.is_anchor  # a plain reduction, or elementwise work on one
         self.epilogue_end: _Member | None = None  # an anchor and the stages of its epilogue all have the same
-        self.first_pass = False  # whether it starts a separable transform, which its one reader finishes
+        self.first_pass = False  # whether it starts a separable transform or a sum, which its one reader finishes
         self.aligned = True  # whether its indices are those of the kernel's result
         self.kernel = _Kernel()
         self.hosts, self.copies = {self}, 1  # the blocks that hold its expression, and how many times in all
@@ -151,6 +151,7 @@ def _join(member: _Member) -> None:
         copies = sum(reader.copies * len(reader.loads[member.result]) for reader in readers)
         member.aligned = all(reader.aligned and reader.reads_in_place(member.result) for reader in readers)
         member.first_pass = member.is_stencil and all(y.is_stencil and not y.first_pass for y in readers)
+        member.first_pass |= len(readers) == 1 and readers[0].adds_up_blocks(member)
         place = _place(member, hosts)
     if place is _Place.BLOCK:
         member.kernel = readers[0].kernel

@@ -119,6 +119,11 @@ class StagePattern:
         same_rows = x.buffer.shape[:-1] == self.result.buffer.shape[:-1]
         return same_rows and all([load.indices[-1]] == along for load in self.loads[x])
 
+    def adds_up_blocks(self, dots: StagePattern) -> bool:
+        """Whether it sums, in floats, the integer dot products that another stage gives for each block of terms."""
+        both = self.reduces and self.result.dtype.is_float and dots.reduces and dots.result.dtype.is_int
+        return both and dots.is_anchor and self.permutes(dots.result) and dots.result.ndim == self.result.ndim + 1
+
     @cached_property
     def is_stencil(self) -> bool:
         """Whether it is a sum of products that is written out, over several elements of one tensor."""

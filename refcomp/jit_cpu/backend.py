@@ -37,6 +37,8 @@ class CpuBackend(Backend):
             from refcomp.jit_cpu.rules.winograd import tile_for
         cpu, wanted = _cpu(target), dict[str, dict[str, object]](batch_norm={}, factors={}, phases={})
         wanted |= {"scores": {}, "packed": {}}
+        if cpu.has_vectors:
+            wanted["panels"] = {"lanes": cpu.lanes([I32])}
         has_vnni = bool(cpu.features & {"avx512vnni", "avxvnni"})
         if has_vnni:  # the types and the depth that each dot product takes
             wanted["qdq"] = {"activations": U8, "channels": 4}

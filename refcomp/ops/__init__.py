@@ -21,6 +21,7 @@ FAMILIES = (
     "ordering",
     "quantized",
     "packed",
+    "blocks",
     "random",
     "control",
 )

@@ -13,7 +13,7 @@ from functools import partial
 from refcomp import ops
 from refcomp.graph.checks import replay, subgraphs
 from refcomp.graph.matching import Site, producer
-from refcomp.graph.rewrites import attention, batch_norm, factors, packed, pairs, phases, qdq, scores, winograd
+from refcomp.graph.rewrites import attention, batch_norm, factors, packed, pairs, panels, phases, qdq, scores, winograd
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
@@ -21,6 +21,7 @@ REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
     "qdq": qdq.rewrite,
     "pairs": pairs.rewrite,
     "packed": packed.rewrite,
+    "panels": panels.rewrite,
     "batch_norm": batch_norm.rewrite,
     "attention": attention.rewrite,
     "scores": scores.rewrite,

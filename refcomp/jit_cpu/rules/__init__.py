@@ -28,6 +28,7 @@ from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
 RULES: tuple[Rule[CpuTarget], ...] = (
+    unpacking.packed_dots,
     arm_dots.dot_product,
     windows.scalar_window,
     winograd.winograd,

@@ -10,9 +10,9 @@ from refcomp.spec.expr import Const, cast, op
 from refcomp.spec.instructions.parts import i, k, multiply_add, operand, over_all
 from refcomp.spec.ir import For, Func, Instruction, Needs, Store
 
-_PMADDWD = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pmadd.wd"), 4: ("sse2", "sse2.pmadd.wd")}
+PMADDWD = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pmadd.wd"), 4: ("sse2", "sse2.pmadd.wd")}
 """The feature and LLVM's intrinsic, by the number of lanes."""
-_PMADDUBSW = {
+PMADDUBSW = {
     16: ("avx512bw", "avx512.pmaddubs.w.512"),
     8: ("avx2", "avx2.pmadd.ub.sw"),
     4: ("ssse3", "ssse3.pmadd.ub.sw.128"),
@@ -30,13 +30,13 @@ def exact_dots() -> Iterator[Instruction]:
     for name, n, feature in (("dot_16x4_vnni", 16, "avx512vnni"), ("dot_8x4_avxvnni", 8, "avxvnni")):
         call = f"@llvm.x86.avx512.vpdpbusd.{32 * n}(<{n} x i32> %C, <{4 * n} x i8> %each, <{4 * n} x i8> %B)"
         yield _record(_dot(name, U8, I8, n), feature, f"%C.out = call <{n} x i32> {call}")
-    for n, (feature, _) in _PMADDWD.items():
+    for n, (feature, _) in PMADDWD.items():
         yield _record(_dot(f"dot_{n}x2_{feature}", I16, I16, n), feature, _add_pairs(n, "%each", "%B"))
 
 
 def saturating_dots() -> Iterator[Instruction]:
     """pmaddubsw, which saturates the sum of two products to int16, and then a pmaddwd by ones. The widest is first."""
-    for n, (feature, call) in _PMADDUBSW.items():
+    for n, (feature, call) in PMADDUBSW.items():
         plain = _dot(f"dot_{n}x4_saturating_{feature}", U8, I8, n)
         a, b, c = plain.params
         even, odd = (cast(a[term], I32) * cast(b[i, term], I32) for term in (k * 2, k * 2 + 1))
@@ -47,7 +47,7 @@ def saturating_dots() -> Iterator[Instruction]:
 
 
 def _add_pairs(lanes: int, left: str, right: str) -> str:
-    call = f"@llvm.x86.{_PMADDWD[lanes][1]}(<{2 * lanes} x i16> {left}, <{2 * lanes} x i16> {right})"
+    call = f"@llvm.x86.{PMADDWD[lanes][1]}(<{2 * lanes} x i16> {left}, <{2 * lanes} x i16> {right})"
     return f"%pairs = call <{lanes} x i32> {call}\n%C.out = add <{lanes} x i32> %C, %pairs"
 
 

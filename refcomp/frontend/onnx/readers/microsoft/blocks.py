@@ -10,11 +10,11 @@ from typing import Required, TypedDict, Unpack
 from refcomp import ops
 from refcomp.frontend.onnx.readers.microsoft.fused import SwiGLU, plus
 from refcomp.frontend.onnx.scope import Scope, refuse
+from refcomp.graph.rewrites.packed import slices
 from refcomp.ops.base import axis_of, is_one, put, require, wide
-from refcomp.ops.packed import Format
 from refcomp.spec.dtypes import F32, I64, U8
 from refcomp.spec.scalar import Dim, ceil_div, product
-from refcomp.spec.tensor import Origin, Tensor
+from refcomp.spec.tensor import Tensor
 
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
 _NF4 = [
@@ -54,18 +54,22 @@ def MatMulNBits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` is a permission to round `a`, of which no use is made."""
+    """`accuracy_level` 4 lets `a` round to int8. As in onnxruntime, only for constant weights with packed zeros."""
     refuse(weight_prepacked=weight_prepacked)
     if 0 in b.shape:  # a projection that is left out, as an adapter may be
         return plus(ops.full((*a.shape[:-1], N), 0, a.dtype), bias).astype(a.dtype)
     blocks = ceil_div(K, block_size)
     fits = b.dtype is U8 and product(b.shape) * 8 == N * blocks * block_size * bits
     require(fits, "blocks.1", f"{b} is not {N} by {K} weights of {bits} bits, in blocks of {block_size}")
-    codes, steps = _codes(_by_columns(b, N), bits, 0, K), _by_columns(wide(scales), N)
+    stored, steps = _by_columns(b, N), _by_columns(wide(scales), N)
     if zeros is None:
         zeros = ops.constant(1 << bits - 1, U8)
     else:
         zeros = _codes(_by_columns(zeros, N), bits, 0, blocks) if zeros.dtype is U8 else _by_columns(zeros, N)
+    if accuracy_level == 4 and groups is None and zeros.dtype is U8 and not b.varies:
+        y = ops.matmul_blocks(a, _codes(stored, bits, 0, blocks * block_size), steps, zeros, block_size)
+        return plus(y, bias).astype(a.dtype)
+    codes = _codes(stored, bits, 0, K)
     if groups is None:
         weights = ops.dequantize_blocks(codes, steps, zeros, 0, block_size)
     else:  # GPTQ's reordered rows each name their block
@@ -154,17 +158,6 @@ def MatMulBnb4(
     return ops.matmul(wide(a), weights if transB else ops.transpose(weights)).astype(a.dtype)
 
 
-def _gathered(codes: Tensor, format: Format, indices: Tensor, axis: int) -> Tensor:
-    """The values of some slices. If each is whole bytes of a stored tensor, only those are unpacked."""
-    rest = codes.shape[axis + 1 :]
-    match codes.origins:
-        case [*_, Origin(ops.unpack, [data, _, _, None])] if product(rest) * format.bits % 8 == 0:
-            rows = ops.gather(ops.reshape(data, (*codes.shape[: axis + 1], format.bytes_for(rest))), indices, axis)
-            flat = ops.reshape(rows, [product(rows.shape)])
-            return ops.unpack(flat, format.name, (*rows.shape[:-1], *rest))
-    return ops.decode(ops.gather(codes, indices, axis), format.name)
-
-
 def GatherBlockQuantized(
     scope: Scope,
     data: Tensor,
@@ -189,12 +182,12 @@ def GatherBlockQuantized(
     def picked(x: Tensor, at: Tensor, last: Dim) -> Tensor:
         """Slices of the data or of its zero points. Bytes are packed along the last axis, which has `last` codes."""
         if format:
-            return _gathered(x, format, at, axis)
+            return ops.decode(slices(x, at, axis), format.name)
         rows = ops.gather(x, at, axis)
         return rows if bits == 8 else _codes(rows, bits, rows.ndim - 1, last)
 
     values = picked(data, indices, data.shape[-1] * 8 // bits)
-    steps = ops.gather(wide(scales), blocks * 0 if is_one(scales.shape[axis]) else blocks, axis)
+    steps = wide(ops.gather(scales, blocks * 0 if is_one(scales.shape[axis]) else blocks, axis))
     usual = ops.constant(0 if format else 1 << bits - 1, values.dtype)
     zero = usual if zeros is None else picked(zeros, blocks, scales.shape[-1])
     if axis == along:
