@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refcomp.jit_cuda.runtime import traps
 from refcomp.jit_cuda.runtime.capture import refuse_under_capture
 from refcomp.jit_cuda.runtime.executable import CudaExecutable, upload
 from refcomp.jit_cuda.runtime.streams import callers_stream, for_caller
@@ -92,7 +93,11 @@ class CudaBackend(Backend):
             "copy a value to the host",
             "a call with check=True, or of a model whose shapes or branches depend on its data, cannot be captured",
         )
-        return array.get()
+        traps.DEFERRED.set(False)  # the rest of this call waits for the copy anyway
+        return traps.download(array)
+
+    def synchronize(self) -> None:
+        traps.synchronize()
 
     def result(self, array: DeviceArray, values: Iterable[object]) -> object:
         return for_caller(array, values)

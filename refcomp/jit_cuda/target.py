@@ -94,6 +94,13 @@ def driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def call_driver(name: str, *arguments: object) -> None:
+    """Call a function of the driver, and raise a TargetError if it fails."""
+    if status := getattr(driver(), name)(*arguments):
+        driver().cuGetErrorString(status, ctypes.byref(text := ctypes.c_char_p()))
+        raise TargetError(f"the GPU's driver failed in {name}, with error {status}: {(text.value or b'').decode()}")
+
+
 def present() -> int:
     """The compute capability of the current card."""
     return int(cupy().cuda.Device().compute_capability)

@@ -180,6 +180,11 @@ class Kernel:
         positional = plain and all(name in values for name in self.input_names)
         return self._call(values, CallLog(calls, timings=timings), positional, into)
 
+    def synchronize(self) -> None:
+        """Wait for the calls that are queued on a GPU, and raise a `Trap` that one of this thread's has met."""
+        self._require_present()
+        self.device.backend.synchronize()
+
     def bind(self, /, *args: object, **named: object) -> dict[str, object]:
         """A call's arguments as `run` takes them."""
         return self.entry.bind(args, named)

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from refcomp.runtime.arguments import adopt, allocate, folds, overlap
 from refcomp.runtime.device import Device
 from refcomp.spec.addresses import extent_at, footprint, shape_at
 from refcomp.spec.affine import greatest
-from refcomp.spec.backend import Array, Executable, Report, Sizes
+from refcomp.spec.backend import Array, Executable, LateTraps, Plan, Report, Sizes
 from refcomp.spec.expr import Buffer, Const, Layout, variables
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
@@ -100,7 +100,7 @@ class Variant:
         self.from_data = [at for at, x in enumerate(self.params) if not variables(x.shape) <= set(program.sizes)]
         """The results whose shapes depend on the data. They get room for their bounds, and are cut to size."""
         roomy = isinstance(program, Func) or plan.arena_bytes <= ROOMY_ARENA
-        self.whole = device.compile(plan, constants) if roomy else None
+        self.whole = self._compile(plan, constants) if roomy else None
         self.executable = self.whole or self.part(*(var.least for var in program.sizes))
         """The one that ran last, or before any call one for the least sizes."""
 
@@ -110,6 +110,11 @@ class Variant:
         scratch = isinstance(self.program, Func) and len(self.params) > len(self.program.params)
         return self.whole is not None and not scratch
 
+    def _compile(self, plan: Plan, constants: Sequence[np.ndarray]) -> Executable:
+        executable, spoiled = self.device.compile(plan, constants), partial(_only_results, self.lowered, self.results)
+        executable.allow_late_traps(LateTraps(spoiled, partial(_in_own_names, self.program, {})))
+        return executable
+
     def _compile_up_to(self, *sizes: int) -> Executable:
         graph = self.program
         assert isinstance(graph, Graph)
@@ -117,7 +122,7 @@ class Variant:
         plan, constants = plan_memory(graph, ranges, self.device.target.arena_alignment)
         outputs = sum(footprint(output, ranges) for output in graph.outputs)
         self.device.require_memory(f"the working memory of {graph.name}", plan.arena_bytes + outputs)
-        executable = self.device.compile(plan, constants)
+        executable = self._compile(plan, constants)
         self.parts.add(sizes)
         return executable
 
@@ -196,7 +201,7 @@ class Variant:
         try:
             bound = self.execute(call, log)
         except Trap as trap:
-            trap.args = (self._in_own_names(str(trap), sizes), *trap.args[1:])
+            trap.args = (_in_own_names(self.program, sizes, str(trap)), *trap.args[1:])
             raise
         if log.calls is not None:
             log.calls.append(call)
@@ -215,19 +220,27 @@ class Variant:
         shape = shape_at(self.params[at], sizes)
         return array.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
 
-    def _in_own_names(self, message: str, sizes: Sizes) -> str:
-        """A trap's message, with the tensor that a kernel's parameter stands for. Equal kernels may give several."""
 
-        def described(x: Buffer) -> str:
-            known = all(var.name in sizes for var in variables(x.shape))
-            return f"{x.name} {shape_at(x, sizes)}" if known else x.name
+def _only_results(lowered: Lowered, results: Sequence[int]) -> list[int]:
+    """Those of the results whose arrays held nothing that the caller needs: no state, and no part left as it was."""
+    if isinstance(program := lowered.program, Graph):
+        return [at for at in results if at >= len(program.inputs)]
+    return [at for at in results if overwrites(lowered.sources.get(program.name, program), at)]
 
-        found = [
-            described(x)
-            for node in (self.program.walk() if isinstance(self.program, Graph) else ())
-            if isinstance(func := node.callee, Func)
-            for param, x in zip(func.params, (*node.inputs, *node.results), strict=True)
-            if f"{func.name}: an index into {param.name} is" in message
-        ]
-        names = " or ".join(list(dict.fromkeys(found))[:4])
-        return re.sub(r"(?<=an index into )\w+", lambda _: names, message) if found else message
+
+def _in_own_names(program: Func | Graph, sizes: Sizes, message: str) -> str:
+    """A trap's message, with the tensor that a kernel's parameter stands for. Equal kernels may give several."""
+
+    def described(x: Buffer) -> str:
+        known = all(var.name in sizes for var in variables(x.shape))
+        return f"{x.name} {shape_at(x, sizes)}" if known else x.name
+
+    found = [
+        described(x)
+        for node in (program.walk() if isinstance(program, Graph) else ())
+        if isinstance(func := node.callee, Func)
+        for param, x in zip(func.params, (*node.inputs, *node.results), strict=True)
+        if f"{func.name}: an index into {param.name} is" in message
+    ]
+    names = " or ".join(list(dict.fromkeys(found))[:4])
+    return re.sub(r"(?<=an index into )\w+", lambda _: names, message) if found else message

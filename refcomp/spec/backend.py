@@ -248,6 +248,16 @@ SizedCall = Callable[[tuple[object, ...]], tuple[Sequence[Array], Sizes] | None]
 """Such a call that also returns the values of all sizes, as the plan has bound them."""
 
 
+@dataclass(frozen=True)
+class LateTraps:
+    """What a back end needs to report a trap after its call has returned."""
+
+    spoiled: Callable[[], Sequence[int]]
+    """The positions of the arguments that hold nothing but the call's results, which it may then mark as wrong."""
+    explain: Callable[[str], str]
+    """A trap's message in the program's own names."""
+
+
 class Executable(ABC):
     """A compiled plan. Several threads may call it at once."""
 
@@ -274,6 +284,10 @@ class Executable(ABC):
         """A call's result, and its `step_seconds`. Those may repeat a step, so by default they are taken on copies."""
         seconds = self.step_seconds([array.copy() for array in arguments], sizes)
         return self(arguments, sizes), seconds
+
+    def allow_late_traps(self, late: LateTraps) -> None:
+        """Say that the results go to the user, so that a call on a device need not wait to learn if it trapped."""
+        return None
 
     def prefetch(self) -> None:
         """Ask the cache for any more code that a call may need, on this machine or another, so that it can be saved."""
@@ -388,6 +402,10 @@ class Backend(ABC):
     def to_numpy(self, array: Array) -> np.ndarray:
         """The contents of an array from `adopt` or `empty`."""
         return array
+
+    def synchronize(self) -> None:
+        """Wait for the calls that are queued, and raise a trap that one of this thread's has met."""
+        return None
 
     def result(self, array: Array, values: Iterable[object]) -> object:
         """What the caller gets for a result that stays on the device. It is asked within `calling(values)`."""

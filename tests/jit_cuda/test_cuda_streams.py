@@ -1,7 +1,10 @@
 """Calls on torch's and CuPy's streams, and under CUDA graph capture. All but the first need a GPU."""
 
 import gc
+import subprocess
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import pytest
 import refcomp
 from refcomp import Graph, ops, te
 from refcomp.jit_cuda.target import cupy
-from tests.cuda_support import needs_gpu, run, whole_numbers
+from tests.cuda_support import func, needs_gpu, run, whole_numbers
 
 LONG = 400_000_000
 """The cycles of earlier work on a stream: a fifth of a second."""
@@ -153,6 +156,62 @@ def test_a_replay_that_traps_gives_nan_and_the_next_call_says_why(torch):
         assert rows.isnan().all() if last == 4096 else rows.equal(table[wanted])
     with pytest.warns(RuntimeWarning, match="an earlier replay of a CUDA graph trapped.*out of bounds"):
         assert kernel(table, wanted).equal(table[wanted])
+
+
+def looking_up():
+    ids = te.placeholder((16,), "int64", "ids")
+    return refcomp.build(Graph.of([X, ids], ops.gather(X, ids, 0) * 2), "cuda")
+
+
+@needs_gpu
+@pytest.mark.parametrize("calls_before", [1, 4])
+def test_a_call_that_may_trap_does_not_wait_and_its_trap_is_raised_later(torch, calls_before):
+    kernel, table, good = looking_up(), torch.randn(X.shape, device="cuda"), torch.arange(16, device="cuda")
+    bad = good + 4090
+    for _ in range(calls_before):
+        kernel(table, good)
+    torch.cuda._sleep(LONG)
+    (earlier := torch.cuda.Event()).record()
+    spoiled, rows = kernel(table, bad), kernel(table, good)
+    assert not earlier.query()
+    assert spoiled.isnan().all() and rows.equal(table[:16] * 2)
+    with pytest.raises(refcomp.Trap, match=r"an earlier call .* an index into x .*is out of bounds"):
+        kernel(table, good)
+    assert kernel(table, good).equal(rows)
+    kernel(table, bad)
+    with pytest.raises(refcomp.Trap, match="out of bounds"):
+        kernel.synchronize()
+    kernel.synchronize()
+
+
+@needs_gpu
+def test_a_late_trap_goes_to_the_thread_that_called():
+    kernel, cp = looking_up(), cupy()
+    table, good = cp.ones(X.shape, "float32"), cp.arange(16)
+    assert cp.isnan(kernel(table, good + 4090)).all()
+    with ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(kernel, table, good).result() == 2).all()
+    with pytest.raises(refcomp.Trap, match="out of bounds"):
+        kernel.synchronize()
+
+
+@needs_gpu
+def test_a_late_trap_keeps_what_the_call_does_not_write():
+    params = 'A: T.Buffer((2,), "int64"), B: T.Buffer((4,), "int64")'
+    kernel, cp = refcomp.build(func(params, "for i in range(2):\n    B[A[i]] = T.int64(7)"), "cuda"), cupy()
+    kernel(cp.array([1, 9]), kept := cp.arange(4))
+    assert kept.tolist() == [0, 7, 2, 3]
+    with pytest.raises(refcomp.Trap, match="out of bounds"):
+        kernel.synchronize()
+
+
+@needs_gpu
+def test_a_trap_that_no_call_raised_is_printed_at_exit():
+    script = (
+        "import cupy; from tests.jit_cuda.test_cuda_streams import looking_up\n"
+        "looking_up()(cupy.ones(4096, 'f'), cupy.arange(16) + 4090)"
+    )
+    assert "out of bounds" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
 
 
 @needs_gpu

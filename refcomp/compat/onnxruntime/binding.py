@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from refcomp.compat.onnxruntime.values import HOST, OrtDevice, OrtValue, Output, require_value
 from refcomp.frontend.ports import Port
-from refcomp.jit_cuda.target import cupy
+from refcomp.jit_cuda.runtime import traps
 from refcomp.support.errors import Error
 
 
@@ -133,6 +133,6 @@ class IOBinding:
     def synchronize_inputs(self) -> None:
         """Wait for all that any library has queued on the GPU."""
         if self.session.ort_device.on_gpu:
-            cupy().cuda.Device().synchronize()
+            traps.synchronize()
 
     synchronize_outputs = synchronize_inputs

@@ -38,6 +38,7 @@ from refcomp.driver.backends import find_target
 from refcomp.frontend.onnx.model import Model
 from refcomp.frontend.onnx.protos import external_files
 from refcomp.frontend.ports import ModelMetadata, Port, Ports
+from refcomp.jit_cuda.runtime import traps
 from refcomp.jit_cuda.target import cupy
 from refcomp.runtime.kernel import Kernel
 from refcomp.runtime.variant import Timing
@@ -212,6 +213,7 @@ class InferenceSession:
         iobinding.fill(partial(self._call, options=run_options))
         if self.ort_device.on_gpu and getattr(run_options, "entries", {}).get(NO_WAIT) != "1":
             cupy().cuda.get_current_stream().synchronize()
+            traps.deliver()
 
     @check_arguments
     def run_async(

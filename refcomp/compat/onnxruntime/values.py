@@ -13,6 +13,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from refcomp.frontend.onnx.protos import DTYPES, STORAGE
+from refcomp.jit_cuda.runtime import traps
 from refcomp.jit_cuda.target import cupy
 from refcomp.runtime import dlpack
 from refcomp.support.errors import Error, TargetError
@@ -59,7 +60,7 @@ class OrtDevice:
             return array
         if self.on_gpu and _CODES[array.dtype] in STORAGE:
             raise TargetError(f"a tensor of {array.dtype} must stay on the cpu")
-        return cupy().asarray(array) if self.on_gpu else cupy().asnumpy(array)
+        return cupy().asarray(array) if self.on_gpu else traps.download(array)
 
 
 HOST = OrtDevice(False)

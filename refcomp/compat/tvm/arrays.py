@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refcomp.compat.tvm.names import SEE_GUIDE, Incomplete, export, export_all
+from refcomp.jit_cuda.runtime import traps
 from refcomp.jit_cuda.target import cupy, why_absent
 from refcomp.runtime import dlpack
 from refcomp.spec.dtypes import DTypeLike, as_dtype
@@ -36,7 +37,8 @@ class Device(Incomplete):
     def sync(self) -> None:
         """Wait for the kernels that were started."""
         if self.type == "cuda":
-            cupy().cuda.Device(self.index).synchronize()
+            with cupy().cuda.Device(self.index):
+                traps.synchronize()
 
 
 @export("device device_from_target runtime.device")
@@ -66,7 +68,7 @@ class NDArray(Incomplete):
 
     def numpy(self) -> np.ndarray:
         """A copy on the host."""
-        return self.array.copy() if isinstance(self.array, np.ndarray) else self.array.get()
+        return self.array.copy() if isinstance(self.array, np.ndarray) else traps.download(self.array)
 
     asnumpy = numpy
 

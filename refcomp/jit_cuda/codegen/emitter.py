@@ -100,6 +100,7 @@ class _Printer:
         self.calls = Calls(c, self.target, stmt, [loop for loop in loops if loop.thread in ir.THREAD_AXES])
         self.producer_branch, shared_bytes = _producer_branch(launch), 0
         with self.braces():
+            self.line("if (await_earlier()) return;")
             for place, var in enumerate(self.func.sizes):
                 self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")
             if launch.shared:

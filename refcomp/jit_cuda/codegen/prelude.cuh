@@ -40,6 +40,17 @@ FN float to_odd(uint64 x) { return sticky(__ull2float_rz(x), x); }
 
 struct alignas(64) TensorMap { uint64 opaque[16]; };
 FN void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+// Programmatic dependent launch: wait until the kernel before has ended, and then let the next one be set up. The
+// result is never true, but no compiler knows that, so none moves a read-only load above the branch on it.
+FN bool await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  uint32 bytes;
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes) :: "memory");
+  return bytes == 1;
+#else
+  return false;
+#endif
+}
 FN uint32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 FN int lane() { int number; asm("mov.u32 %0, %%laneid;" : "=r"(number)); return number; }
 // A swizzled tile for wgmma: its address, the bytes between its panels and between its groups of 8 rows, and the mode.

@@ -9,29 +9,17 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from refcomp.jit_cuda.codegen import nvrtc
-from refcomp.jit_cuda.target import cupy, driver, gpu, present
-from refcomp.support.errors import Error, TargetError
+from refcomp.jit_cuda.target import call_driver, cupy
+from refcomp.support.errors import Error
 
 if TYPE_CHECKING:
-    from cupy import ndarray as DeviceArray
-    from cupy.cuda import Function, Stream
+    from cupy.cuda import Stream
 
 _RELAXED, _NO_DESTRUCTOR_SYNC, _MOVE = 2, 1, 1  # the driver's numbers
 _SEMAPHORE_BYTES = 64  # more than a sem_t takes
 _HELD: dict[int, tuple[ctypes.c_void_p, list[object]]] = {}
 """By the number of a capture: a semaphore that is posted when its graph is gone, and what the graph uses till then."""
 _LOCK = threading.Lock()
-_POISON = """
-extern "C" __global__ void poison(unsigned char* result, long long bytes, const int* status, int* kept, long long n) {
-  int trapped = 0;
-  for (int at = threadIdx.x; at < n; at += blockDim.x)
-    if (status[at]) trapped = kept[at] = status[at];
-  if (!__syncthreads_or(trapped)) return;
-  for (long long at = blockIdx.x * blockDim.x + threadIdx.x; at < bytes; at += gridDim.x * blockDim.x) result[at] = 255;
-}"""
 
 
 def is_capturing(stream: Stream) -> bool:
@@ -45,36 +33,15 @@ def refuse_under_capture(what: str, advice: str) -> None:
         raise Error(f"cannot {what} while the stream is captured into a CUDA graph; {advice}")
 
 
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(driver(), name)(*arguments):
-        raise TargetError(f"the GPU's driver failed in {name}, with error {status}")
-
-
 @contextmanager
 def relaxed_mode() -> Iterator[None]:
     """Let this thread allocate memory and load code, which a capture's default mode forbids to every thread."""
     mode = ctypes.c_int(_RELAXED)
-    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    call_driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
     try:
         yield
     finally:
-        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-
-
-@cache
-def _poison(device: int) -> Function:
-    module = cupy().cuda.Module()
-    module.load(nvrtc.compile_source(_POISON, gpu(present()).arch).cubin)
-    return module.get_function("poison")
-
-
-def poison_on_trap(result: DeviceArray, status: DeviceArray, kept: DeviceArray) -> None:
-    """Queue a launch that sets every bit of a result if any word of `status` is set, and copies that word to `kept`.
-
-    A replay cannot raise, and the stores that it skipped would show the last replay's values. Now floats read NaN.
-    """
-    words = result.data.ptr, result.nbytes, status.data.ptr, kept.data.ptr, status.size
-    _poison(result.device.id)((32, 1, 1), (256, 1, 1), tuple(map(np.int64, words)), 0)
+        call_driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
 @cache
@@ -92,13 +59,13 @@ def hold(item: object) -> None:
     """
     stream = ctypes.c_void_p(cupy().cuda.get_current_stream().ptr)
     status, number, graph = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()
-    _call("cuStreamGetCaptureInfo_v2", stream, *map(ctypes.byref, (status, number, graph)), None, None)
+    call_driver("cuStreamGetCaptureInfo_v2", stream, *map(ctypes.byref, (status, number, graph)), None, None)
     with _LOCK:
         if number.value not in _HELD:
             semaphore, owner = ctypes.c_void_p(_libc().malloc(_SEMAPHORE_BYTES)), ctypes.c_void_p()
             _libc().sem_init(semaphore, 0, 0)
-            _call("cuUserObjectCreate", ctypes.byref(owner), semaphore, _libc().sem_post, 1, _NO_DESTRUCTOR_SYNC)
-            _call("cuGraphRetainUserObject", graph, owner, 1, _MOVE)
+            call_driver("cuUserObjectCreate", ctypes.byref(owner), semaphore, _libc().sem_post, 1, _NO_DESTRUCTOR_SYNC)
+            call_driver("cuGraphRetainUserObject", graph, owner, 1, _MOVE)
             _HELD[number.value] = semaphore, []
         _HELD[number.value][1].append(item)
 

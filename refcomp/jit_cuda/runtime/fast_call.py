@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING
 
-from refcomp.jit_cuda.runtime import capture
+from refcomp.jit_cuda.runtime import capture, traps
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, cupy
 from refcomp.spec.backend import Operand
 
@@ -37,7 +36,7 @@ class TorchCall:
             at for _, at in sorted((x.result, at) for at, x in enumerate(operands) if x.result is not None)
         ]
         self._apart = [(at, other) for at in self._results if at < count for other in range(count) if other != at]
-        self._stream = lru_cache(maxsize=8)(self._cupy.cuda.Stream.from_external)  # torch's streams compare by value
+        self._streams: dict[int, Stream] = {}
 
     def _fits(self, tensors: Sequence[Tensor]) -> bool:
         torch, device = self._torch, self._device
@@ -48,7 +47,7 @@ class TorchCall:
                 return False
             if x.data_ptr() % ARGUMENT_ALIGNMENT:
                 return False
-        return not any(self._overlap(tensors, *pair) for pair in self._apart)
+        return not self._apart or not any(self._overlap(tensors, *pair) for pair in self._apart)
 
     def _overlap(self, tensors: Sequence[Tensor], a: int, b: int) -> bool:
         return -self._bytes[a] < tensors[a].data_ptr() - tensors[b].data_ptr() < self._bytes[b]
@@ -57,16 +56,19 @@ class TorchCall:
         torch, device, cuda = self._torch, self._device, self._cupy.cuda
         if not given or len(given) != len(self._given) or not self._fits(given):
             return None
-        if cuda.runtime.getDevice() != device.index:
+        if cuda.runtime.getDevice() != (index := device.index):
             return None
-        stream = self._stream(torch.cuda.current_stream(device.index))
+        # `torch.cuda.current_stream` takes longer than the launch. Inductor and Triton ask as this does.
+        if (stream := self._streams.get(handle := torch._C._cuda_getCurrentRawStream(index))) is None:
+            stream = self._streams[handle] = cuda.Stream.from_external(torch.cuda.current_stream(index))
         if capture.is_capturing(stream) or capture.is_capturing(cuda.get_current_stream()):
             return None
         capture.release()
+        traps.deliver()
         try:
             tensors = [*given, *(make(shape, dtype=dtype, device=device) for make, shape, dtype in self._new)]
             arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=device) if self._arena_bytes else None
         except torch.cuda.OutOfMemoryError:
             return None
         self._queue(stream, [tensors[at].data_ptr() for at in self._places], 0 if arena is None else arena.data_ptr())
-        return tuple(tensors[at] for at in self._results)
+        return tuple([tensors[at] for at in self._results])

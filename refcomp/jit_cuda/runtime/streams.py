@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refcomp.jit_cuda.runtime import capture
+from refcomp.jit_cuda.runtime import capture, traps
 from refcomp.jit_cuda.target import cupy
 from refcomp.support.errors import Error
 
@@ -54,6 +54,8 @@ def callers_stream(values: Iterable[object]) -> Iterator[None]:
     known = (np.ndarray, cp.ndarray, *([torch.Tensor] if torch else []))
     foreign = any(hasattr(array, "__dlpack__") and not isinstance(array, known) for array in arrays)
     with ExitStack() as stack:
+        on_host = not arrays or any(isinstance(x, np.ndarray) or getattr(x, "is_cpu", False) for x in arrays)
+        stack.callback(traps.DEFERRED.reset, traps.DEFERRED.set(not on_host and not foreign))
         if on_torch:
             stack.enter_context(stream)
             stack.enter_context(cp.cuda.using_allocator(_from_torch))
@@ -66,6 +68,7 @@ def callers_stream(values: Iterable[object]) -> Iterator[None]:
                 stack.enter_context(cp.cuda.using_allocator(partial(_held, cp.cuda.get_allocator())))
         else:
             capture.release()
+            traps.deliver()
             if on_torch and other != stream and any(isinstance(array, cp.ndarray) for array in arrays):
                 stream.wait_event(other.record())  # CuPy's arrays are made, and will be used, on the other stream
                 stack.callback(lambda: other.wait_event(stream.record()))
