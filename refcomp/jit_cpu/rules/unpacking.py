@@ -1,4 +1,4 @@
-"""The rules for products whose weights stay packed, as 4-bit ones do. They are unpacked in registers, and stay there.
+"""The rules for products whose weights stay packed, as 4-bit ones do. They are unpacked in registers, just before use.
 
     for each few vectors of columns:             # threads share these
         for each group of rows:
@@ -8,34 +8,39 @@
                     add those terms to the row's sums, which wait in L1
             epilogue
 
-This is the weight-stationary order. A register tile of outputs would need a fixed number of rows. Here one row reads
-the weights once as they stream from memory, many rows share each unpacking, and the same code serves both.
+This is the weight-stationary order. One row reads the weights once as they stream from memory, many rows share each
+unpacking, and the same code serves both. Only floats, where rows are sure to be many, are quicker in tiles.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from refcomp.graph.folding import UNPACKS
 from refcomp.graph.rewrites.panels import STREAMS
-from refcomp.jit_cpu.rules.costs import trips
+from refcomp.jit_cpu.rules.costs import Tiling, lanes, trips
 from refcomp.jit_cpu.rules.rows import rows
 from refcomp.jit_cpu.rules.sums import lane_loops
 from refcomp.jit_cpu.rules.threads import use_threads
+from refcomp.jit_cpu.rules.tiles import BlockedGemm
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Cursor, Direct, Handle, Options, Schedule, Stage, is_fixed, most, require, steps
 from refcomp.schedule.library.contractions import as_contraction
-from refcomp.schedule.library.patterns import indexed_by, producer, readers, stages
+from refcomp.schedule.library.patterns import axis_of, indexed_by, producer, readers, stages
 from refcomp.spec.addresses import footprint
-from refcomp.spec.affine import quotient_or_remainder
+from refcomp.spec.affine import interval, quotient_or_remainder
 from refcomp.spec.dtypes import I32, U32
 from refcomp.spec.expr import Load, Op, variables
 from refcomp.spec.instructions.packed_dots import DOTS, PackedDot
-from refcomp.spec.ir import For
+from refcomp.spec.ir import Block, For, statements_of
 from refcomp.spec.node import find
 
 GROUPS = (64, 32, 128)
 """The rows that share one unpacking."""
+MANY_ROWS = 12
+"""With floats, so many rows are quicker in register tiles."""
 CODES_IN_A_WORD = 16
 """The most that a format has."""
 
@@ -54,13 +59,14 @@ class _Stationary(Direct):
     def build(self, vectors: int, outer_terms: Sequence[Handle], inner_terms: Sequence[Handle] = ()) -> None:
         """Each pass over the rows takes so many `vectors` of columns through the `inner_terms`."""
         sch, group = self.sch, self.options.knob("rows", GROUPS)
-        self.passes, *columns = self.split(self.column, STREAMS // vectors, vectors, self.lanes)
-        self.rows = self.split(self.row, min(group, most(self.row))) if self.row else []
-        outer = self.handles([self.column, *self.others])
-        self.arrange([self.passes, *self.rows, *inner_terms, *columns], outer, outer_terms)
+        passes, vector, lane = self.split(self.column, STREAMS // vectors, vectors, self.lanes)
+        rows = self.split(self.row, min(group, most(self.row))) if self.row else []
+        self.arrange(
+            [passes, *rows, vector, *inner_terms, lane], self.handles([self.column, *self.others]), outer_terms
+        )
         self.vectorize_epilogue(self.column)
-        steps.unroll(sch, [self.passes, *inner_terms, columns[0]])
-        sch.vectorize(columns[1])
+        steps.unroll(sch, [passes, vector, *inner_terms])
+        sch.vectorize(lane)
         steps.hoist_init(sch, self.block, outer_terms[0])
 
 
@@ -104,18 +110,18 @@ def packed_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     dot, size = _instruction(dots, target), trips(*dots.reduce)
     depth, vectors = dot.depth if dot else size, options.knob("vectors", [1 + (target.registers > 16), 1, 2, 4])
     nest, block = _Stationary(sch, stage, target, options), sch.get_block(dots.name)
-    nest.build(vectors, nest.handles(stage.reduce))
-    # The registers hold one instruction's weights. If a block has more, its integer sums wait in L1 too.
-    home = nest.rows[0] if nest.rows and size == depth else nest.passes
+    # A block's dot products wait in L1 for a second pass over the rows. One pass would be a chain too long to overlap.
+    nest.build(STREAMS, nest.handles(stage.reduce))
     sch.set_scope(block, 0, "local")
-    sch.compute_at(block, home, preserve_unit_loops=True)
-    *own, column, term = sch.get_loops(block)[
-        len(sch.get_loops(nest.block)) - 2 - (home is nest.passes) * len(nest.rows) :
-    ]
-    (vector, lane), (step, term) = sch.split(column, [None, nest.lanes]), sch.split(term, [None, depth])
-    sch.reorder(step, *own, vector, *((lane, term) if dot else (term, lane)))
-    sch.vectorize(sch.get_loops(sch.decompose_reduction(block, step))[-1])
-    sch.unroll(vector)
+    sch.compute_at(block, nest.steps[0], preserve_unit_loops=True)
+    *own, column, term = sch.get_loops(block)[len(nest.outer) + 1 :]
+    (passes, vector, lane), (step, term) = (
+        sch.split(column, [None, vectors, nest.lanes]),
+        sch.split(term, [None, depth]),
+    )
+    sch.reorder(passes, step, *own, vector, *((lane, term) if dot else (term, lane)))
+    steps.unroll(sch, [passes, vector])
+    sch.vectorize(sch.get_loops(sch.decompose_reduction(block, vector if size == depth else step))[-1])
     if dot:
         sch.tensorize(lane, dot.name)
     else:
@@ -124,21 +130,75 @@ def packed_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     return nest.describe(f"{dot.name if dot else 'vectors'} on {STREAMS * nest.lanes} columns at a time")
 
 
+def _split_terms(cursor: Cursor, term: For, depth: int) -> list[Handle]:
+    """The loop along the sum as four: over blocks that share a scale, their words, parts of a word, and `depth` codes.
+
+    Unroll the last two, and each shift is a constant. No scale changes within the second, so LLVM hoists those.
+    """
+    periods = _periods(term, cursor.stage.loads)
+    word = max([depth, *(n for n in periods[:1] if n <= CODES_IN_A_WORD and n % depth == 0)])
+    block = next((n for n in periods if n > word and n % word == 0), word)
+    inner = cursor.split(term, block // word, word // depth, depth)
+    return [cursor[term], *inner]
+
+
+class _UnpackingGemm(BlockedGemm):
+    """The blocked GEMM whose packing of the shared operand is the stage that unpacks it."""
+
+    def __init__(self, sch: Schedule, stage: Stage, target: CpuTarget, options: Options, source: Stage) -> None:
+        self.source = source
+        # Panels are as cheap as those of any weights, so the same tiles and blocks are best.
+        super().__init__(sch, stage, target, replace(options, constants=options.constants | {source.store.buffer.name}))
+
+    def tilings(self) -> list[Tiling]:
+        weights = next(load for load in self.stage.loads if load.buffer == self.source.store.buffer)
+        found = (x for x in super().tilings() if x.shared == weights and x.across.var in weights.indices)
+        return require([replace(x, packed=(weights,)) for x in found], "no tile runs along the weights' columns")
+
+    def block_for_caches(self) -> list[Handle]:
+        super().block_for_caches()
+        return self.outer[: len(self.batch) + 1]  # a thread unpacks its own blocks
+
+    def pack(self, load: Load) -> None:
+        sch, width, across = self.sch, self.panel_width, axis_of(load, self.tiling.across)
+        sch.compute_at(block := sch.get_block(self.source.name), self.outer[len(self.batch)], preserve_unit_loops=True)
+        copy = Cursor(sch, block)
+        moving = [indexed_by(copy.stage.store.but(indices=(at,)), copy.stage.loops) for at in copy.stage.store.indices]
+        term, column = moving[1 - across][-1], moving[across][-1]
+        (lane,), terms = copy.split(column, width), _split_terms(copy, term, 1)
+        sch.reorder(copy[column], *terms, lane)
+        steps.block_layout(sch, block, [across, 1 - across], {across: width})
+        steps.unroll(sch, terms[2:])
+        sch.vectorize(lane)
+
+
+def _in_register_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: Options, source: Stage) -> str:
+    """Many rows repay a block of floats in L2, over which tiles of outputs run as they do over any weights."""
+    buffer = source.store.buffer
+    if len(parts := readers(sch.func, buffer)) > 1:  # a long sum is several products, and each unpacks its own part
+        for block in [sch.get_block(statements_of(part, Block)[0].name) for part in parts]:
+            sch.reindex_cache_read(block, buffer.name, "global", lambda *at: (at[-1], at[-2]))
+        sch.compute_inline(sch.get_block(source.name))
+        return packed_weights(sch, Cursor(sch, sch.get_block(stage.name)).stage, target, options)
+    gemm = _UnpackingGemm(sch, stage, target, options, source)
+    use_threads(sch, gemm.build(), gemm.tiling.cycles)
+    return gemm.describe(f"{gemm.tiling} a block at a time")
+
+
 def _widens(source: Stage | None) -> bool:
-    """Whether a stage makes floats of integers, from fewer bytes than it gives."""
-    if source is None or not source.store.buffer.dtype.is_float:
+    """Whether a stage makes a matrix of floats from integers, which take fewer bytes."""
+    if source is None or not source.store.buffer.dtype.is_float or sum(most(x) > 1 for x in source.loops) < 2:
         return False
     read = {load.buffer for load in source.loads}
-    return any(x.dtype.is_int for x in read) and sum(map(footprint, read)) < footprint(source.store.buffer)
+    narrow = min((footprint(x) for x in read if x.dtype.is_int), default=math.inf)
+    return narrow < footprint(source.store.buffer) and any(x.dtype.is_int and len(x.shape) > 1 for x in read)
 
 
 def packed_weights(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """A product of floats with weights that its kernel unpacks: in a stage before it, or in its own terms."""
     found = as_contraction(stage)
-    sources = [
-        producer(sch.func, x.buffer) for x in stage.loads if not lane_loops(stage) or indexed_by(x, stage.reduce)
-    ]
-    source = next(filter(_widens, sources), None)
+    factors = [found.right] if found and not lane_loops(stage) else stage.loads
+    source = next(filter(_widens, (producer(sch.func, load.buffer) for load in factors)), None)
     require(source or (sch.func.annotation(UNPACKS) and not found), "its kernel unpacks nothing")
     require(len(stage.reduce) == 1 and stage.spatial and stage.rounds, "it is no matrix product")
     if source and lane_loops(stage):  # a user's matrix by a vector, which is summed along its rows
@@ -146,17 +206,18 @@ def packed_weights(sch: Schedule, stage: Stage, target: CpuTarget, options: Opti
         sch.compute_inline(sch.get_block(source.name))
         return rows(sch, Cursor(sch, sch.get_block(stage.name)).stage, target, options) + ", unpacked in registers"
     require(is_fixed(stage.spatial[-1], *stage.reduce) and trips(*stage.loops), "its weights have no fixed size")
-    require(not source or (found and found.right.buffer == source.store.buffer), "it unpacks no weights")
+    require(most(stage.spatial[-1]) >= lanes(stage, target) and not lane_loops(stage), "it has no vector of columns")
+    if source and found and not found.batch and len(source.store.indices) == 2:
+        fewest = math.prod(interval(loop.extent, {})[0] for loop in found.rows)
+        if options.knob("tiles", [fewest >= MANY_ROWS, fewest < MANY_ROWS]):
+            return _in_register_tiles(sch, stage, target, options, source)
     stage, (term,) = _inline_weights(sch, stage.name), stage.reduce
-    weights = [load for load in stage.loads if indexed_by(load, stage.spatial[-1:]) and indexed_by(load, [term])]
-    periods = _periods(term, require(weights, "it is no matrix product"))
-    vectors, depth = options.knob("tile", [(2, 4), (4, 2), (1, 8)] if target.registers <= 16 else [(4, 4), (2, 8)])
-    # With a word's codes unrolled, each shift is a constant. LLVM hoists the scales out of the loop over words.
-    word = max([depth, *(n for n in periods[:1] if n <= CODES_IN_A_WORD and n % depth == 0)])
-    block = next((n for n in periods if n > word and n % word == 0), word)
+    require(any(len(indexed_by(x, [stage.spatial[-1], term])) == 2 for x in stage.loads), "it is no matrix product")
     nest = _Stationary(sch, stage, target, options)
-    words, parts, terms = nest.split(term, block // word, word // depth, depth)
-    nest.build(vectors, [nest[term], words, parts], [terms])
-    sch.unroll(parts)
+    usual = (4, 4) if target.registers > 16 else (2, 4) if nest.row else (4, 2)
+    vectors, depth = options.knob("weights", [usual, (2, 4), (4, 2), (1, 8)])
+    *outer, terms = _split_terms(nest, term, depth)
+    nest.build(vectors, outer, [terms])
+    sch.unroll(outer[-1])
     use_threads(sch, nest.outer[:1], trips(*stage.loops) / 4)
     return nest.describe(f"{STREAMS * nest.lanes} columns at a time, unpacked in registers")
