@@ -397,7 +397,7 @@ class Backend(ABC):
     def borrow(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         """An array that executables take, over contiguous memory of the kind that `empty` gives. It does not own it."""
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-        return np.ndarray(shape, dtype, memory) if address else np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, memoryview(memory)) if address else np.empty(shape, dtype)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         """The contents of an array from `adopt` or `empty`."""
