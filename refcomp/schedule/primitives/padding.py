@@ -24,13 +24,20 @@ def _operands(found: StoreBlock) -> list[Load]:
     return [*(load for load in dict.fromkeys(find(found.block, Load)) if load != target), target]
 
 
+def _other_indices(found: StoreBlock, load: Load) -> list[Expr]:
+    """The indices that are neither constants nor axes of the block."""
+    return [at for at in load.indices if not isinstance(at, Const) and at not in found.block.bindings]
+
+
 @condition("an einsum", "Apply reindex to that buffer first.")
 def einsum_indices(found: StoreBlock, grown: Sequence[Axis]) -> str | None:
     """The block has no guard and no conditional load, and each index that uses a padded axis is that axis alone."""
     padded = {axis.var for axis in grown}
     for load in _operands(found):
-        plain = all(isinstance(at, Const) or at in found.block.bindings for at in load.indices)
-        if variables(load) & padded and not plain:
+        # An input is copied whole along any other axis, such as that of a window. The result could not be copied back.
+        is_input = load.buffer != found.store.buffer and not any(map(reads_memory, load.indices))
+        others = _other_indices(found, load)
+        if variables(load) & padded and others and (variables(others) & padded or not is_input):
             return f"{load} is not indexed by plain axes."
     choices = [node for node in find(found.block, Op) if node.name == "if_then_else" and reads_memory(node)]
     if choices or found.block.guard != TRUE:
@@ -67,7 +74,7 @@ def harmless_padding(found: StoreBlock, grown: Sequence[Axis]) -> str | None:
     return None
 
 
-@primitive(needs=[*motion.PURE, plain_bindings, einsum_indices, harmless_padding], exact=False)
+@primitive(needs=[*motion.PURE, plain_bindings, einsum_indices, harmless_padding, motion.safe_accesses], exact=False)
 def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     """Round the extent of each of a block's axes up to a multiple, through zero-padded copies such as "A_pad".
 
@@ -109,6 +116,9 @@ def pad_einsum(func: Func, block: Block, padding: list[int]) -> Edit:
     for copy in edit.blocks_in(before + after) if runs != TRUE else ():
         if faulty(result, motion.store_block(result, copy).inputs):  # at sizes where the block does not run
             result = edit.replace(result, copy, edit.restrict((copy,), runs))
+    # A copy that is whole along an axis may read more than the block did.
+    for copy in edit.blocks_in(before) if any(_other_indices(found, load) for load in staged) else ():
+        motion.safe_accesses(result, motion.store_block(result, edit.block_named(result, copy.name)).inputs)
     return Edit(result, rounds=found.store.buffer.dtype.is_float and any(axis in found.reduce for axis in grown))
 
 
@@ -119,14 +129,22 @@ def _rounded_up(axis: Axis, factor: int) -> Axis:
 def _padded_copy(found: StoreBlock, namer: Namer, load: Load, padded: dict[Var, Axis]) -> tuple[Load, Block]:
     """The element that stands in for an operand, and the block that copies it in, or for the result out."""
     own = {axis.var: axis for axis in found.block.axes}
+    sides = list(zip(load.indices, load.buffer.shape, strict=True))
     used = [var for var in dict.fromkeys(load.indices) if isinstance(var, Var) and var in own]
-    sides = zip(load.indices, load.buffer.shape, strict=True)
     shape = tuple(padded[at].extent if isinstance(at, Var) and at in own else size for at, size in sides)
     buffer = load.buffer.but(name=namer.name(f"{load.buffer.name}_pad"), shape=shape, layout=Layout())
     is_result = load.buffer == found.store.buffer
-    axes = regions.axes_over(namer, [(own if is_result else padded)[var].extent for var in used])
-    names = {var: axis.var for var, axis in zip(used, axes, strict=True)}
-    outside, inside = substitute(load, names), substitute(buffer[load.indices], names)
+    # The copy has an axis for each of the block's that is an index, and one for the place of each other index.
+    keys = [at if at in used or isinstance(at, Const) else place for place, at in enumerate(load.indices)]
+    extents = {
+        key: (own if is_result else padded)[key].extent if isinstance(key, Var) else size
+        for key, (_, size) in zip(keys, sides, strict=True)
+        if not isinstance(key, Const)
+    }
+    axes = regions.axes_over(namer, list(extents.values()))
+    names = {key: axis.var for key, axis in zip(extents, axes, strict=True)}
+    place = tuple(key if isinstance(key, Const) else names[key] for key in keys)
+    outside, inside = load.buffer[place], buffer[place]
     real = all_of(names[var] < own[var].extent for var in used if own[var] != padded[var])
     store = Store(load.buffer, outside.indices, inside)
     if not is_result:
