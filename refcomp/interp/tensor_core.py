@@ -31,8 +31,8 @@ class Rule:
 def rule(arch: str) -> Rule:
     """The rule of an architecture such as "sm_90", which alone has been held against a card."""
     found = re.fullmatch(r"sm_(\d{2,3})[af]?", arch) if isinstance(arch, str) else None
-    if not found or int(found[1]) < 80:
-        raise TargetError(f"no tensor-core rule for {arch!r}; there are rules for sm_80 and later")
+    if not found or int(found[1]) < 75:
+        raise TargetError(f"no tensor-core rule for {arch!r}; there are rules for sm_75 and later")
     return Rule(8, 24) if int(found[1]) < 90 else Rule(16, 25)
 
 

@@ -21,14 +21,19 @@ MAX_EXTENTS = {
 ARGUMENT_ALIGNMENT = 32
 """What kernels assume of every global buffer's address. The runtime copies an argument that lacks it."""
 
-_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_PROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 58}
+"""With no card to ask, those of a common one: a T4, an A100, an RTX 3090, an AGX Orin, an L4, or else an H100."""
 _CARDS = {
     r"nvidia-v100": 70,
-    r"nvidia-t4|geforce-rtx-20\d0(-ti)?": 75,
+    r"nvidia-t4|quadro-rtx-[4568]000|nvidia-titan-rtx|geforce-rtx-20\d0(-ti)?": 75,
     r"nvidia-a(100|30)": 80,
     r"nvidia-a(2|10g?|16|40)|rtx-a\d000|geforce-rtx-30\d0(-ti)?": 86,
+    r"jetson-(agx-orin-(32|64)gb|orin-nano)": 87,
     r"nvidia-l(4|40s?)|geforce-rtx-40\d0(-ti)?": 89,
     r"nvidia-h[12]00": 90,
+    r"nvidia-b[12]00": 100,
+    r"geforce-rtx-50\d0(-ti)?": 120,
 }
 
 
@@ -56,7 +61,7 @@ def gpu(sm: int) -> Gpu:
         known = ", ".join(f"sm_{known}" for known in _SHARED_KIB)
         raise TargetError(f"sm_{sm} is not supported; the GPU architectures are {known}")
     features = {f"sm_{older}" for older in _SHARED_KIB if older <= sm} | ({"sm_90a"} if sm == 90 else set())
-    return Gpu("cuda", frozenset(features), sm, 1024 * _SHARED_KIB[sm], 132 if sm >= 90 else 108)
+    return Gpu("cuda", frozenset(features), sm, 1024 * _SHARED_KIB[sm], _PROCESSORS.get(sm, 132))
 
 
 def parse(spelling: str) -> Gpu | None:

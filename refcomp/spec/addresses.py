@@ -52,7 +52,8 @@ def address(buffer: Buffer, indices: Sequence[Expr], swizzled: bool = True) -> E
     offset = sum((place * stride for place, stride in zip(indices, strides(buffer), strict=True)), start=ZERO)
     if buffer.layout.swizzle and swizzled:
         bits, low, high = buffer.layout.swizzle  # bits of the row flip bits of the column, to avoid bank conflicts
-        return op("xor", offset, offset // (1 << high) % (1 << bits) * (1 << low))
+        span = 1 << low + bits  # what lies above it stays out of the xor, so that it can be an instruction's offset
+        return offset // span * span + op("xor", offset % span, offset // (1 << high) % (1 << bits) * (1 << low))
     return offset
 
 

@@ -18,6 +18,8 @@ BITWISE = ("and", "or", "xor", "shl", "shr")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 CHOICES = ("select", "if_then_else")
 SCOPES = ("global", "shared", "local", "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator", "lanes", "mma", "wgmma")
+SWIZZLES = (128, 64, 32)
+"""The bytes in a row of a swizzled panel."""
 DEFAULT_BOUND = 2**31 - 1
 
 
@@ -149,10 +151,11 @@ class Layout:
     panel: int = 0
 
     @staticmethod
-    def swizzled(dtype: DType) -> Layout:
-        """Rows of 128 bytes, each with its 16-byte pieces in another order, so that a column spans all the banks."""
+    def swizzled(dtype: DType, row_bytes: int = 128) -> Layout:
+        """Rows of one of `SWIZZLES`, each with its 16-byte pieces in another order, so that 8 rows of a column span all
+        the banks."""
         low = (16 // dtype.bytes).bit_length() - 1
-        return Layout((), (3, low, low + 3), 128 // dtype.bytes)
+        return Layout((), ((row_bytes // 16).bit_length() - 1, low, low + 3), row_bytes // dtype.bytes)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)

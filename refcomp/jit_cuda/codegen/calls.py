@@ -14,7 +14,7 @@ from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import address, footprint, in_panels, strides
 from refcomp.spec.dtypes import I32
-from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Layout, Var, op
+from refcomp.spec.expr import ONE, SWIZZLES, ZERO, Buffer, Const, Expr, Layout, Var, op
 from refcomp.spec.fragments import HOLDERS, alignments, holder
 from refcomp.spec.instructions.wmma import SIDE
 from refcomp.support.errors import InvalidProgram, TargetError
@@ -87,6 +87,8 @@ class Calls:
                     raise TargetError(f"a block of {self.threads} threads has no barrier number {last} for {size}")
                 number = self.c.index(self.c.rules.simplify(self.thread // size + _FIRST_BARRIER[size]))[0]
                 return [f'asm volatile("bar.sync %0, {size};" :: "r"({number}) : "memory");']
+            case ir.Commit("copy") | ir.Wait(_, "copy") if "sm_80" not in self.target.features:
+                return []  # with no cp.async, every copy is done by now
             case ir.Commit(queue) | ir.Wait(_, queue):
                 self._require("sm_90a" * (queue != "copy"), f"the {queue} queue")
                 if isinstance(stmt, ir.Commit):
@@ -145,7 +147,8 @@ class Calls:
         if buffer.scope in ("mma", "wgmma") and (buffer.shape[-1] == Const(4)) != (param.shape[-1] == Const(4)):
             raise TargetError(f"{instruction} needs {buffer.name} to have exactly {param.shape[-1]} columns")
         one_piece = len(param.shape) == 1 and footprint(param) <= min(needs.align, WIDEST)
-        follows = layout == Layout.swizzled(buffer.dtype) and (needs.swizzled or anywhere or one_piece)
+        widths = SWIZZLES if anywhere or one_piece else SWIZZLES[:1] * needs.swizzled
+        follows = any(layout == Layout.swizzled(buffer.dtype, width) for width in widths)
         if (layout.swizzle or layout.panel) and not follows:
             raise TargetError(f"{instruction} needs an unswizzled tile of {buffer.name}")
         for what, value, multiple in alignments(tile, param, needs):

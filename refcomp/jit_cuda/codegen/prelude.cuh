@@ -21,8 +21,18 @@ ANY T int_shl(T a, T b) { return (uint64)b < 8 * sizeof(T) ? (uint64)a << b : 0;
 ANY T int_shr(T a, T b) { return (uint64)b < 8 * sizeof(T) ? a >> b : a < 0 ? -1 : 0; }
 ANY T floordiv(T a, T b) { return floor(a / b); }
 ANY T floormod(T a, T b) { return a - floor(a / b) * b; }
+#if __CUDA_ARCH__ >= 800
 FN float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 FN float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+FN bfloat16 to_bfloat16(float x) { bfloat16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+#else  // Turing lacks those instructions
+FN float minimum(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffff) : fminf(a, b); }
+FN float maximum(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffff) : fmaxf(a, b); }
+FN bfloat16 to_bfloat16(float x) {
+  uint32 bits = __float_as_uint(x);
+  return x != x ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16;  // to nearest, and to even at a tie
+}
+#endif
 FN double minimum(double a, double b) { return a != a || a < b || (a == b && bitcast<int64>(a) < 0) ? a : b; }
 FN double maximum(double a, double b) { return a != a || a > b || (a == b && bitcast<int64>(b) < 0) ? a : b; }
 template <class To, class T> FN To saturate(T x, To low, To high, T past) {
@@ -31,7 +41,6 @@ template <class To, class T> FN To saturate(T x, To low, To high, T past) {
 FN float from_float16(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 FN float from_bfloat16(bfloat16 x) { return __uint_as_float((uint32)x << 16); }
 FN float16 to_float16(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
-FN bfloat16 to_bfloat16(float x) { bfloat16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 // Rounding to odd and then to a half type rounds once.
 ANY float sticky(float cut, T x) { return __uint_as_float(__float_as_uint(cut) | ((T)cut != x)); }
 FN float to_odd(double x) { return sticky(__double2float_rz(x), x); }
@@ -52,7 +61,7 @@ FN bool await_earlier() {
 #endif
 }
 FN uint32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
-FN int lane() { int number; asm("mov.u32 %0, %%laneid;" : "=r"(number)); return number; }
+FN int lane() { int number; asm("mov.u32 %0, %%laneid;" : "=r"(number)); return number & 31; }
 // A swizzled tile for wgmma: its address, the bytes between its panels and between its groups of 8 rows, and the mode.
 FN uint64 matrix_descriptor(const void* at, uint32 panel) {
   return (shared_address(at) >> 4) + (panel >> 4 << 16) | 1024ull >> 4 << 32 | 1ull << 62;

@@ -111,7 +111,8 @@ class _LaunchBuilder:
     def __init__(self, stmt: Stmt, ids: dict[str, Var], target: Gpu, scratch: list[Buffer], namer: Namer) -> None:
         self.ids, self.target, self.scratch = ids, target, scratch
         self.grid, body = _grid(stmt)
-        body, self.staged = expand_pipelines(body)
+        body, staged = expand_pipelines(body)
+        self.staged = staged if "sm_80" in target.features else set()  # Turing has no cp.async
         specialized = any(map(wants_producer, ir.statements(body)))
         self.producer = WarpSpecialization(body, self.grid, ids, namer) if specialized else None
         self.mapping = ThreadMapping(self.producer.consumer if self.producer else body, self.grid, ids)

@@ -22,6 +22,7 @@ from refcomp.spec.affine import quotient_or_remainder
 from refcomp.spec.dtypes import INDEX, DType
 from refcomp.spec.expr import (
     ONE,
+    SWIZZLES,
     ZERO,
     Buffer,
     Const,
@@ -229,10 +230,15 @@ def storage_align(func: Func, block: Block, buffer_index: Which, axis: int, fact
 
 
 @primitive(needs=[scratch_only])
-def swizzle(func: Func, block: Block, buffer_index: Which) -> Func:
-    """Store a block's result in panels 128 bytes wide, with each row's pieces shuffled, as wgmma and TMA need."""
+def swizzle(func: Func, block: Block, buffer_index: Which, row_bytes: int = 128) -> Func:
+    """Store a block's result in panels `row_bytes` wide, with each row's pieces shuffled against bank conflicts.
+
+    wgmma and TMA need 128. ldmatrix also takes 64 and 32.
+    """
     old = _scratch_result(func, block, buffer_index)
-    return edit.rebuffer(func, old, old.but(layout=Layout.swizzled(old.dtype)))
+    if row_bytes not in SWIZZLES:
+        raise Refusal(f"row_bytes is {row_bytes}.", "Give 128, 64 or 32.")
+    return edit.rebuffer(func, old, old.but(layout=Layout.swizzled(old.dtype, row_bytes)))
 
 
 @primitive(needs=[scratch_only])

@@ -6,10 +6,12 @@ and `r` for registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I32, DType
 from refcomp.spec.instructions.parts import assign, i, j, k, multiply_add, operand, over_all, registers, vector
+from refcomp.spec.instructions.wmma import PRODUCTS, SIDE
 from refcomp.spec.ir import Func, Instruction, Needs
 
 SPELLING = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8"}
@@ -22,20 +24,33 @@ def wgmma_name(width: int, dtype: DType, orders: str) -> str:
     return f"wgmma_{HEIGHT}x{width}x{DEPTH_BYTES // dtype.bytes}_{SPELLING[dtype]}_{orders}"
 
 
+def mma_name(dtype: DType, total: DType, depth: int) -> str:
+    """The name of an mma.sync over `depth` terms."""
+    return f"mma_{SIDE}x{SIDE}x{depth}_{SPELLING[dtype]}_kk" + "_f16" * (total is F16)
+
+
+def ldmatrix_name(dtype: DType, transposed: bool) -> str:
+    """The name of an ldmatrix."""
+    return f"ldmatrix_{SPELLING[dtype]}" + "_trans" * transposed
+
+
 def records() -> Iterator[Instruction]:
     """Every instruction of the family."""
     for dtype in SPELLING:
         for orders in ("kk", "kn", "mk", "mn", "rn") if dtype.bytes == 2 else ("kk",):
             yield from (_wgmma(width, dtype, orders) for width in WIDTHS)
         if dtype is not F32:
-            yield _mma(dtype)
             yield from (_ldmatrix(dtype, transposed) for transposed in (False, True)[: dtype.bytes])
+    for dtype, total in PRODUCTS:
+        yield _mma(dtype, total, DEPTH_BYTES // dtype.bytes)
+        if dtype is not BF16:  # Turing's are half as deep
+            yield _mma(dtype, total, DEPTH_BYTES // 2 // dtype.bytes)
 
 
-def _product(name: str, dtype: DType, shape: tuple[int, int], orders: str, scopes: tuple[str, str, str]) -> Func:
-    extents = {i: shape[0], j: shape[1], k: DEPTH_BYTES // dtype.bytes}
+def _product(name: str, dtype: DType, total: DType, shape: Sequence[int], orders: str, scopes: Sequence[str]) -> Func:
+    extents = dict(zip((i, j, k), shape, strict=True))
     places = (k, i) if orders[0] == "m" else (i, k), (k, j) if orders[1] == "n" else (j, k), (i, j)
-    sides = zip("ABC", places, (dtype, dtype, F32 if dtype.is_float else I32), scopes, strict=True)
+    sides = zip("ABC", places, (dtype, dtype, total), scopes, strict=True)
     a, b, c = (operand(label, (extents[x], extents[y]), kind, scope)[x, y] for label, (x, y), kind, scope in sides)
     return over_all(name, multiply_add(c, a, b))
 
@@ -48,19 +63,21 @@ def _words(param: str, places: range, constraint: str = "r") -> str:
     return registers(constraint, f"((uint32*)${param})", places)
 
 
-def _types(dtype: DType) -> str:
-    return f"{'f32' if dtype.is_float else 's32'}.{SPELLING[dtype]}.{SPELLING[dtype]}"
+def _types(dtype: DType, total: DType) -> str:
+    return f"{'f' if total.is_float else 's'}{total.bits}.{SPELLING[dtype]}.{SPELLING[dtype]}"
 
 
 def _wgmma(width: int, dtype: DType, orders: str) -> Instruction:
     name, count, in_registers = wgmma_name(width, dtype, orders), width // 2, orders[0] == "r"
-    body = _product(name, dtype, (HEIGHT, width), orders, ("wgmma" if in_registers else "shared", "shared", "wgmma"))
+    total, depth = F32 if dtype.is_float else I32, DEPTH_BYTES // dtype.bytes
+    scopes = "wgmma" if in_registers else "shared", "shared", "wgmma"
+    body = _product(name, dtype, total, (HEIGHT, width, depth), orders, scopes)
     first = _words("A", range(4)) if in_registers else '"l"(matrix_descriptor($A, 0))'
     flags = ["1"] * (3 if dtype.is_float else 1)  # add to C; then the signs of A and B
     # Only 16-bit operands in shared memory have a flag that says they are transposed.
     flags += [str(int(order != "k")) for order in orders if order != "r" and dtype.bytes == 2]
     template = (
-        f'asm volatile("wgmma.mma_async.sync.aligned.m{HEIGHT}n{width}k{DEPTH_BYTES // dtype.bytes}.{_types(dtype)}'
+        f'asm volatile("wgmma.mma_async.sync.aligned.m{HEIGHT}n{width}k{depth}.{_types(dtype, total)}'
         f" {vector(0, count)}, {vector(count + 1, 4) if in_registers else f'%{count + 1}'}, %{count},"
         f' {", ".join(flags)};" : {_sums(dtype, range(count))} : "l"(matrix_descriptor($B, ${{B_panel}})), {first});'
     )
@@ -71,24 +88,32 @@ def _wgmma(width: int, dtype: DType, orders: str) -> Instruction:
     return Instruction(name, body, tuple(needs), (("cuda", template),), "sm_90a", "warpgroup", "wgmma", "wgmma")
 
 
-def _mma(dtype: DType) -> Instruction:
-    """Two instructions of 8 columns each, since a fragment has 16 rows."""
-    depth = DEPTH_BYTES // dtype.bytes
-    name = f"mma_16x16x{depth}_{SPELLING[dtype]}_kk"
-    template = " ".join(
-        f'asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{_types(dtype)}.{_types(dtype)[:3]}'
-        f' {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(0, 4)};"'
-        f" : {_sums(dtype, range(4 * half, 4 * half + 4))} : {_words('A', range(4))},"
-        f" {_words('B', range(half, 4, 2))});"
-        for half in (0, 1)
-    )
-    body, needs = _product(name, dtype, (16, 16), "kk", ("mma",) * 3), (Needs(("mma",)),) * 3
-    return Instruction(name, body, needs, (("cuda", template),), "sm_80", "warp", tensor_core="mma.sync")
+def _mma(dtype: DType, total: DType, depth: int) -> Instruction:
+    """A 16x16 tile of sums. PTX's instruction has 8 columns, and Turing's for bytes has 8 rows, so it takes several.
+
+    A thread's words of a fragment go down before they go across, a word for each block of 8 rows and 16 bytes.
+    """
+    name, words = mma_name(dtype, total, depth), depth * dtype.bytes // 8  # of each operand
+    rows = 8 if (dtype, words) == (I8, 2) else 16
+    count, across = rows * total.bytes // 16, words // 2  # the words of one instruction's sums, and of its B
+    shape = f"m{rows}n8k{depth}.row.col.{_types(dtype, total)}.{_types(dtype, total)[:3]}"
+    parts = []
+    for at, (right, down) in enumerate(product(range(2), range(16 // rows))):
+        left, sums = range(down, words, 16 // rows), range(at * count, (at + 1) * count)
+        parts.append(
+            f'asm volatile("mma.sync.aligned.{shape} {vector(0, count)}, {vector(count, len(left))},'
+            f' {vector(count + len(left), across)}, {vector(0, count)};"'
+            f" : {_words('C', sums, '+r') if total is F16 else _sums(dtype, sums)}"
+            f" : {_words('A', left)}, {_words('B', range(right, words, 2))});"
+        )
+    body, needs = _product(name, dtype, total, (SIDE, SIDE, depth), "kk", ("mma",) * 3), (Needs(("mma",)),) * 3
+    feature = "sm_75" if words == 2 else "sm_80"
+    return Instruction(name, body, needs, (("cuda", " ".join(parts)),), feature, "warp", tensor_core="mma.sync")
 
 
 def _ldmatrix(dtype: DType, transposed: bool) -> Instruction:
     """Four blocks of 8 rows and 16 bytes. Each lane gives the address of one such row."""
-    name, half = f"ldmatrix_{SPELLING[dtype]}" + "_trans" * transposed, 16 // dtype.bytes
+    name, half = ldmatrix_name(dtype, transposed), 16 // dtype.bytes
     memory, fragment = operand("A", (16, 2 * half), dtype, "shared"), operand("C", (16, 2 * half), dtype, "mma")
     body = over_all(name, assign(fragment[i, j], memory[j, i] if transposed else memory[i, j]))
     row = "lane() / 16 * 8 + lane() % 8, lane() & 8" if transposed else f"lane() % 16, lane() / 16 * {half}"
@@ -97,4 +122,4 @@ def _ldmatrix(dtype: DType, transposed: bool) -> Instruction:
         f' : {_words("C", range(4), "=r")} : "r"(shared_address(${{A_at}}({row}))) : "memory");'
     )
     needs = Needs(("shared",), 16, 16), Needs(("mma",))
-    return Instruction(name, body, needs, (("cuda", template),), "sm_80", "warp")
+    return Instruction(name, body, needs, (("cuda", template),), "sm_75", "warp")

@@ -24,4 +24,4 @@ def _shuffle(name: str, dtype: DType, bit: int, shape: tuple[int, ...], scope: s
     partner = own + bit - own // bit % 2 * (2 * bit)  # own ^ bit, in arithmetic that proofs can follow
     body = over_all(name, assign(target[*row, own], source[*row, partner]))
     template = " ".join(f"$C[{at}] = __shfl_xor_sync(~0u, $A[{at}], {bit});" for at in range(len(shape)))
-    return Instruction(name, body, (Needs((scope,)),) * 2, (("cuda", template),), "sm_80", issuer)
+    return Instruction(name, body, (Needs((scope,)),) * 2, (("cuda", template),), "sm_75", issuer)

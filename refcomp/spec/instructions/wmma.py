@@ -38,7 +38,8 @@ def _tile(name: str, dtype: DType, scope: str) -> Buffer:
 def _record(name: str, store: Store, template: str, rule: str = "") -> Instruction:
     body = over_all(name, store)
     needs = tuple(Needs((param.scope,), min(32, SIDE * param.dtype.bytes), 16) for param in body.params)
-    return Instruction(name, body, needs, (("cuda", template),), "sm_80", "warp", tensor_core=rule)
+    feature = "sm_80" if body.params[0].dtype is BF16 else "sm_75"
+    return Instruction(name, body, needs, (("cuda", template),), feature, "warp", tensor_core=rule)
 
 
 def _address(param: str, scope: str) -> str:
