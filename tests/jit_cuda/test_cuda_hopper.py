@@ -169,9 +169,9 @@ def test_sums_that_are_rounded_and_widened_again_are_read_after_their_wait(dtype
 
 @needs_no_gpu
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
-def test_older_cards_get_wmma(arch):
+def test_older_cards_get_mma_sync(arch):
     kernel = refcomp.build(matmul(2048, 2048, 512, "float16"), f"cuda -arch={arch}")
-    assert instructions(kernel) == {"cp", "wmma"} and dict(kernel.program.annotations)["arch"] == arch
+    assert instructions(kernel) == {"cp", "ldmatrix", "mma"} and dict(kernel.program.annotations)["arch"] == arch
 
 
 @pytest.mark.parametrize("name", [name for name, record in INSTRUCTIONS.items() if record.feature == "sm_90a"][::4])

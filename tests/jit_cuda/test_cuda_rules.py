@@ -42,13 +42,13 @@ def noise(shape, dtype, seed=0):
 
 @pytest.mark.parametrize("shape", [on_gpu((128, 128, 128)), (77, 45, 131), on_gpu((16, 24, 256))], ids=str)
 @pytest.mark.parametrize(("operand", "total"), PAIRS, ids=str)
-def test_wmma_sums_ascending_blocks_of_sixteen(operand, total, shape):
+def test_tensor_cores_sum_in_ascending_blocks(operand, total, shape):
     rows, columns, depth = shape
     kernel = build(matmul(*shape, operand, total), "tensor cores")
     a, b = noise((rows, depth), operand), noise((depth, columns), operand, 1)
     want = refcomp.interp.mma(a, b, np.zeros((rows, columns), total), dict(kernel.program.annotations)["arch"])
     np.testing.assert_array_equal(run(kernel, a, b), want)
-    assert "wmma.mma.sync" in kernel.source and len(kernel.program.body) == 1
+    assert '"mma.sync' in kernel.source and "ldmatrix" in kernel.source
 
 
 @pytest.mark.parametrize("turned", [on_gpu("A"), on_gpu("B"), "AB"])

@@ -12,7 +12,7 @@ from refcomp.schedule.library import Options, Stage, is_fixed, most
 from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import axis_of, indexed_by
 from refcomp.spec import elementary
-from refcomp.spec.affine import quotient_or_remainder, simplify
+from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import Const, Load, Op, variables
 from refcomp.spec.ir import For, Store
@@ -59,13 +59,6 @@ def operations(stage: Stage | None) -> int:
 def aliases_in_l1(stage: Stage, load: Load, loop: For) -> bool:
     """Whether the elements that a load reads along a loop all fall in one set of L1."""
     return (stage.stride(load, loop) or 1) * load.dtype.bytes % PAGE == 0
-
-
-def groups(stage: Stage) -> dict[For, int]:
-    """The output loops that an index divides evenly, as a grouped convolution's channels, and each one's divisor."""
-    divisors = dict(filter(None, (quotient_or_remainder(node, "floordiv") for node in find(stage.loads, Op))))
-    divided = {loop: divisors[loop.var] for loop in stage.spatial if loop.var in divisors and is_fixed(loop)}
-    return {loop: each for loop, each in divided.items() if most(loop) % each == 0}
 
 
 def in_groups(stage: Stage, load: Load, loop: For) -> bool:

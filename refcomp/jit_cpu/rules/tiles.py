@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY
-from refcomp.jit_cpu.rules.costs import Tiling, groups, in_groups, lanes, tilings, trips
+from refcomp.jit_cpu.rules.costs import Tiling, in_groups, lanes, tilings, trips
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget
 from refcomp.ops.base import put
 from refcomp.schedule.library import Cursor, Direct, Handle, Options, Schedule, Stage, is_fixed, most, require, steps
-from refcomp.schedule.library.contractions import as_contraction
+from refcomp.schedule.library.contractions import as_contraction, groups
 from refcomp.schedule.library.patterns import axis_of, indexed_by
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval

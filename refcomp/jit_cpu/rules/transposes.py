@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from itertools import compress
 
-from refcomp.jit_cpu.rules.costs import access_cost, aliases_in_l1, groups, lanes, tilings, trips
+from refcomp.jit_cpu.rules.costs import access_cost, aliases_in_l1, lanes, tilings, trips
 from refcomp.jit_cpu.rules.rows import suits_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Direct, Handle, Options, Schedule, Stage, require, steps
-from refcomp.schedule.library.contractions import as_contraction
+from refcomp.schedule.library.contractions import as_contraction, groups
 from refcomp.schedule.library.patterns import indexed_by
 from refcomp.spec.dtypes import F32
 from refcomp.spec.expr import Load, variables

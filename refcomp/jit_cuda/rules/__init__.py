@@ -11,7 +11,8 @@ from refcomp.jit_cuda.rules.hopper import warpgroups
 from refcomp.jit_cuda.rules.operands import stage_operands
 from refcomp.jit_cuda.rules.rows import block_per_row
 from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output, thread_per_sum
-from refcomp.jit_cuda.rules.tiles import register_tiles, tensor_cores
+from refcomp.jit_cuda.rules.tiles import register_tiles
+from refcomp.jit_cuda.rules.warps import tensor_cores
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Options, RuleRunner
 from refcomp.schedule.library.patterns import serial_nests

@@ -11,18 +11,17 @@ from dataclasses import dataclass
 from itertools import product
 from math import ceil
 
+from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
+from refcomp.jit_cuda.rules.gemm import fetch_tiles, split_sums, sum_parts, tile_axes
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
-from refcomp.jit_cuda.rules.threads import thread_per_sum
 from refcomp.jit_cuda.rules.tiles import ROUNDS, worth_tiling
 from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
-from refcomp.jit_cuda.vectors import run_length
-from refcomp.schedule.library import Cursor, Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
-from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
-from refcomp.schedule.library.patterns import is_fixed, stage_named
+from refcomp.jit_cuda.vectors import WIDEST
+from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
+from refcomp.schedule.library.contractions import COLUMN, ROW, Contraction
+from refcomp.schedule.library.patterns import is_fixed
 from refcomp.schedule.pipelining import MAX_STAGES
-from refcomp.spec.affine import Simplifier
 from refcomp.spec.dtypes import F32, I32
-from refcomp.spec.expr import Const, Load, Op, Var, substitute, variables
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.mma import DEPTH_BYTES, HEIGHT, SPELLING, WIDTHS, wgmma_name
 from refcomp.spec.instructions.tma import ROW_BYTES, ROWS
@@ -76,31 +75,23 @@ def for_wgmma(stage: Stage, gpu: Gpu, options: Options) -> Contraction:
 
 def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each warpgroup sums 64 rows in its registers, applies the elementwise stages there, and stores through shared."""
-    found = for_wgmma(stage, gpu, options)
-    depth, (first, *rest) = ROW_BYTES // found.left.dtype.bytes, found.axes[TERM]
-    # A sum is cut along its first loop, into parts of whole steps.
-    cuts = [n for n in range(2, 33) if most(first) % n == 0 and most(first) // n * volume(rest) % depth == 0]
-    tilings = [Tiling(*sizes) for sizes in product((2, 1), WIDTHS[::-1], [1, *cuts * is_fixed(first)])]
+    # float32 must have been rounded to tf32 beforehand, and a grouped convolution's is not.
+    found = for_wgmma(stage if stage.loads[0].dtype is F32 else steps.by_groups(sch, stage), gpu, options)
+    found = with_wide_pixels(sch, found, WIDEST, gpu, options)
+    parts = sum_parts(found, ROW_BYTES // found.left.dtype.bytes)
+    tilings = [Tiling(*sizes) for sizes in product((2, 1), WIDTHS[::-1], parts)]
     tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(found, gpu)))
-    if tiling.parts > 1:  # split-K: a contraction for the partial sums, which the stage then adds up
-        part, _ = sch.split(Cursor(sch, sch.get_block(stage.name))[first], [tiling.parts, None])
-        partial = sch.get(sch.rfactor(part, 0))
-        found = worth_tiling(require(stage_named(sch.func, partial.name), "its parts are not a plain nest"))
-        thread_per_sum(sch, stage_named(sch.func, stage.name) or stage, gpu, options)
+    found = split_sums(sch, found, tiling.parts, gpu, options)
     return f"{tiling}, {_schedule(sch, found, tiling, gpu, options)}"
 
 
-def _layout(found: Contraction, load: Load, axis: int) -> tuple[int, int]:
-    """The axes of an operand's tile. wgmma takes the terms last ("K-major"), or for 16-bit types alone, either way."""
-    transposed = load.dtype.bytes == 2 and found.is_contiguous(load, axis) and not found.is_contiguous(load, TERM)
-    return (TERM, axis) if transposed else (axis, TERM)
-
-
 def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, options: Options) -> str:
-    dtype, layouts = found.left.dtype, (_layout(found, found.left, ROW), _layout(found, found.right, COLUMN))
+    dtype, layouts = found.left.dtype, (tile_axes(found, found.left, ROW), tile_axes(found, found.right, COLUMN))
     gemm = Im2col(sch, found, layouts, [*tiling.shape, ROW_BYTES // dtype.bytes])
     gemm.inline_neighbours()
-    fetches = [_fetch(gemm, copy, options) for copy in gemm.operands]
+    fetches = [fetch_tiles(gemm, copy, options)[0] for copy in gemm.operands]
+    for fetch in fetches:
+        sch.swizzle(fetch, 0)
     sch.set_scope(gemm.block, 0, "wgmma")
     out = sch.reindex_cache_write(gemm.finish, 0, "shared", lambda *at: at)
     sch.swizzle(gemm.finish, 0)
@@ -131,39 +122,6 @@ def pipeline(sch: Schedule, loop: Handle, stages: int, engines: Sequence[str]) -
     """Give a loop's fetches to a producer warpgroup. Returns what the report says."""
     sch.pipeline(loop, stages, producer=True)
     return f"{stages} stages by {' and '.join(dict.fromkeys(engines))}"
-
-
-def _fetch(gemm: Im2col, copy: Handle, options: Options) -> Handle:
-    """The block that fills an operand's tiles. What cannot be read in wide pieces is first packed in global memory."""
-    sch = gemm.sch
-    stage = stage_named(sch.func, sch.get(copy).name)
-    # Weights are packed at build time, for free, so they always get the plain matrix that TMA needs.
-    if not stage or not _is_wide(stage) or (stage.loads[0].buffer.name in options.constants and _reshapes(stage)):
-        copy = sch.cache_read(gemm.block, steps.result_of(sch, copy).name, "shared")
-    sch.set_scope(copy, 0, "shared")
-    sch.swizzle(copy, 0)
-    return copy
-
-
-def _is_wide(copy: Stage) -> bool:
-    """Whether a copy only moves aligned pieces of 16 bytes, or leaves them zero."""
-    value, along, lane = copy.store.value, copy.store.indices[-1], Var("lane.")
-    while not isinstance(value, Load):
-        match value:
-            case Op("if_then_else", (_, inside, Const())):
-                value = inside
-            case _:
-                return False
-    width = access_width(value.dtype)
-    ranges = {loop.var: (0, most(loop)) for loop in copy.loops} | {lane: (0, width - 1)}
-    indices = substitute(value.indices, {var: var * width + lane for var in variables(along)})
-    return run_length(value.buffer, indices, lane, width, Simplifier(ranges)) == width
-
-
-def _reshapes(copy: Stage) -> bool:
-    """Whether the matrix that a copy fills is other than the last two axes of its source."""
-    source, matrix = copy.loads[0].indices, variables(copy.store.indices[-2:])
-    return not all(isinstance(index, Var) for index in source[-2:]) or bool(variables(source[:-2]) & matrix)
 
 
 def _plan_shared_memory(tiling: Tiling, result_bytes: int, gpu: Gpu, options: Options) -> tuple[int, int]:

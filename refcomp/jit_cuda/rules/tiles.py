@@ -1,31 +1,33 @@
-"""Rules for contractions on any card: an implicit GEMM, whose operands all threads fetch into shared memory."""
+"""Which contractions are worth tiling, and the rule for any of them: an implicit GEMM in each thread's registers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.target import Gpu
-from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
+from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, is_fixed, most, require, steps, volume
 from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction, as_contraction
 from refcomp.schedule.pipelining import STAGES
 from refcomp.spec.dtypes import HALVES
-from refcomp.spec.instructions.wmma import PRODUCTS, SIDE, SPELLING
-from refcomp.spec.ir import WARP
 
 ENOUGH_BLOCKS = 120
 """About one block for each multiprocessor."""
 LEAST_SIDE, LEAST_WORK = 4, 1 << 15
 """Below these, a thread for each output is about as fast, and quicker to build."""
 LARGE_MATRIX, FEW_MATRICES = 1 << 20, 32
+SMALL_GROUP, LONG_WINDOW = 8, 64
+"""The most outputs of a group that one thread takes, and the fewest terms that make a window worth tiles."""
+BAND = 8
+"""Blocks go down a band of about so many columns of tiles before the next, so that its part of B stays in L2."""
 ROUNDS = "a tensor core rounds in its own way, which strict forbids"
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's tile: a grid of `workers` (threads or warps), each with a `part`, that take `depth` terms a step."""
+    """A block's tile: a grid of threads, each with a `part`, that take `depth` terms a step."""
 
     workers: tuple[int, int]
     part: tuple[int, int]
@@ -40,13 +42,19 @@ class Tiling:
         return "{}x{}x{} tiles, {}x{} for each of {}x{}".format(*self.shape, self.depth, *self.part, *self.workers)
 
 
-WARP_TILINGS = (Tiling((2, 2), (64, 64), 32), Tiling((2, 2), (32, 32), 32), Tiling((2, 2), (16, 16), 64))
 THREAD_TILINGS = (
     Tiling((16, 16), (8, 4), 32, 2),
     Tiling((16, 16), (4, 4), 16),
     Tiling((16, 8), (2, 4), 32),
     Tiling((16, 8), (1, 2), 32),
 )
+NARROW_TILINGS = (Tiling((32, 8), (4, 4), 16), Tiling((32, 4), (4, 4), 16), Tiling((64, 2), (2, 4), 16))
+"""For products with few columns, such as a convolution's groups."""
+
+
+def in_small_groups(found: Contraction) -> bool:
+    """Whether it is a convolution in groups, each with so few outputs that one thread can take them all."""
+    return found.is_grouped and found.image is not None and volume(found.columns) <= SMALL_GROUP
 
 
 def worth_tiling(stage: Stage, tensor_cores: bool = True) -> Contraction:
@@ -60,68 +68,38 @@ def worth_tiling(stage: Stage, tensor_cores: bool = True) -> Contraction:
     streams = tensor_cores and found.right.dtype in HALVES and large
     if streams and not found.rows:
         found = replace(found, rows=tuple(loop for loop in stage.spatial if most(loop) == 1)[-1:])
-    thick = min(sides) >= LEAST_SIDE and (rows >= LEAST_SIDE or (streams and found.rows))
+    # A window reads each pixel many times, which only a tile makes cheap, however few channels it is summed into.
+    slides = tensor_cores and found.image is not None and not found.batch and sides[1] >= LONG_WINDOW
+    if slides and not found.rows:
+        found = replace(found, rows=tuple(loop for loop in stage.spatial if most(loop) == 1)[-1:])
+    thick = (min(sides) >= LEAST_SIDE and (rows >= LEAST_SIDE or (streams and found.rows))) or (slides and found.rows)
+    require(not in_small_groups(found), "its groups are too small to tile")
     require(thick and volume(stage.loops) >= LEAST_WORK, "too small or too thin to tile")
     require(len(found.terms) == 1, "its sums run over more than one size parameter")
     return found
 
 
-def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
-    """Each warp sums its part of a tile in wmma fragments, which leave through shared memory a row at a time."""
-    found = worth_tiling(stage)
-    operand, total = found.left.dtype, stage.store.buffer.dtype
-    require(found.right.dtype is operand and (operand, total) in PRODUCTS, f"no wmma sums {operand} into {total}")
-    require(total.is_int or not options.strict, ROUNDS)
-    tiling = _choose(WARP_TILINGS, found, options)
-    tiling = replace(tiling, depth=tiling.depth * 2 // operand.bytes)
-    # An instruction cannot stop short, so the terms are padded too.
-    gemm, fragment = _SharedTiles(sch, found, tiling, "shared", tiling.depth), (SIDE, SIDE)
-    store = sch.cache_write(gemm.block, 0, "wmma.accumulator")
-    _skew(sch, store)
-    term, k = sch.split(gemm.tile[0], [None, SIDE])
-    gemm.arrange([term, *steps.tile_2d(sch, gemm.tile[1:], fragment), k], workers=gemm.workers)
-    trans, loads = "_trans" * found.is_contiguous(found.right, TERM), {}
-    for role, fetch in zip(("a", f"b{trans}"), gemm.operands, strict=True):
-        loads[role] = sch.cache_read(gemm.block, steps.result_of(sch, fetch).name, f"wmma.matrix_{role[0]}")
-        sch.compute_at(loads[role], term, preserve_unit_loops=True)
-    gemm.pipeline_fetches()
-    # A fragment's layout is opaque, so the epilogue cannot run on it: each row of fragments is stored first.
-    *warps, row, column = steps.tile_2d(sch, gemm.fuse_epilogue(store)[-2:], tiling.part)
-    row, *_ = steps.tile_2d(sch, (row, column), fragment)
-    sch.reverse_compute_at(gemm.finish, row, preserve_unit_loops=True)
-    init, narrow, wide = gemm.start_accumulators(), SPELLING[operand], SPELLING[total]
-    for role, load in loads.items():
-        tiles = steps.tile_2d(sch, sch.get_loops(load)[-2:], fragment)
-        _tensorize(sch, tiles[:3], f"wmma_load_16x16x16_{narrow}_{role}_shared")
-    _tensorize(sch, init[-4:-1], f"wmma_fill_16x16x16_{wide}")
-    _tensorize(sch, gemm.tile[:4], f"wmma_sync_16x16x16_{narrow}{narrow}{wide}{trans}")
-    _tensorize(sch, sch.get_loops(store)[-4:-1], f"wmma_store_16x16x16_{wide}_shared")
-    width = access_width(total, most(found.columns[-1]))
-    bind_threads(sch, sch.get_loops(gemm.finish)[-2:], {"threadIdx.x": WARP}, width)
-    gemm.bind(("threadIdx.z", "threadIdx.y"), [init[:2], warps], {"threadIdx.x": WARP})
-    return f"{tiling} warps"
-
-
 def register_tiles(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each thread sums its part of a tile in registers, in the order written."""
-    found = worth_tiling(stage, tensor_cores=False)
-    tiling = _choose(THREAD_TILINGS, found, options)
+    found = worth_tiling(steps.by_groups(sch, stage), tensor_cores=False)
+    tiling = _choose(found, options)
     tiling = replace(tiling, depth=tiling.depth * 4 // max(found.left.dtype.bytes, found.right.dtype.bytes, 4))
-    gemm = _SharedTiles(sch, found, tiling, "local", 1)  # padded terms would turn a sum of -0.0 into 0.0
+    gemm = _SharedTiles(sch, found, tiling)
     gemm.pipeline_fetches()
     *threads, row, column = steps.tile_2d(sch, gemm.fuse_epilogue()[-2:], tiling.part)
     steps.unroll(sch, [*gemm.tile, row])
     steps.use_fma(sch, gemm.stage)
     init = gemm.start_accumulators()
     sch.vectorize(column)
-    gemm.bind(("threadIdx.y", "threadIdx.x"), [init[:2], threads], {})
+    gemm.bind([init[:2], threads])
     return f"{tiling} threads"
 
 
-def _choose(tilings: Sequence[Tiling], found: Contraction, options: Options) -> Tiling:
+def _choose(found: Contraction, options: Options) -> Tiling:
     """The largest tiling that keeps the card busy, and whose tiles are not mostly padding."""
     rows, columns, outputs = volume(found.axes[ROW]), volume(found.axes[COLUMN]), volume(found.stage.spatial)
-    fit = [*(x for x in tilings[:-1] if 2 * rows > x.shape[0] and 2 * columns > x.shape[1]), tilings[-1]]
+    *larger, least = *(x for x in NARROW_TILINGS if columns <= x.shape[1]), *THREAD_TILINGS
+    fit = [*(x for x in larger if 2 * rows > x.shape[0] and 2 * columns > x.shape[1]), least]
     tiling = options.knob("tiling", [next((x for x in fit if outputs >= ENOUGH_BLOCKS * prod(x.shape)), fit[-1]), *fit])
     (down, across), (height, width) = tiling.workers, tiling.part
     workers = min(down, ceil(rows / height)), min(across, ceil(columns / width))  # none is left with only padding
@@ -129,20 +107,17 @@ def _choose(tilings: Sequence[Tiling], found: Contraction, options: Options) -> 
 
 
 class _SharedTiles(Im2col):
-    """The skeleton with a block for each tile, and a grid of warps or threads that each take a part of it.
+    """The skeleton with a block for each tile, and a grid of threads that each take a part of it."""
 
-    The sums live in `scope`. Rows and columns are padded to whole tiles, and terms to a multiple of `padding`.
-    """
-
-    def __init__(self, sch: Schedule, found: Contraction, tiling: Tiling, scope: str, padding: int) -> None:
+    def __init__(self, sch: Schedule, found: Contraction, tiling: Tiling) -> None:
         # B's tile keeps its operand's order, so that fetching it needs no transpose.
         layouts = (ROW, TERM), (COLUMN, TERM) if found.is_contiguous(found.right, TERM) else (TERM, COLUMN)
-        super().__init__(sch, found, layouts, [*tiling.shape, padding])
+        super().__init__(sch, found, layouts, [*tiling.shape, 1])  # padded terms would turn a sum of -0.0 into 0.0
         self.tiling = tiling
         self.inline_neighbours()
         for fetch in self.operands:
             sch.set_scope(fetch, 0, "shared")
-        sch.set_scope(self.block, 0, scope)
+        sch.set_scope(self.block, 0, "local")
         i, j, k = self.split_matmul(tiling.shape[:1], tiling.shape[1:], [tiling.depth])
         (down, i), (across, j) = sch.split(i, [None, tiling.part[0]]), sch.split(j, [None, tiling.part[1]])
         self.arrange([k, i, j], workers=[down, across])
@@ -155,10 +130,10 @@ class _SharedTiles(Im2col):
         if volume(self.found.axes[TERM]) > 2 * self.tiling.depth:
             self.sch.annotate(self.steps[0], STAGES, self.tiling.stages)
 
-    def bind(self, axes: tuple[str, str], more_workers: Sequence[Sequence[Handle]], lanes: Mapping[str, int]) -> None:
-        """Bind the grid, and each pair of worker loops to `axes`. All threads fetch, along the contiguous axis."""
-        sch, found = self.sch, self.found
-        threads = {**dict(zip(axes, self.tiling.workers, strict=True)), **lanes}
+    def bind(self, more_workers: Sequence[Sequence[Handle]]) -> None:
+        """Bind the grid, and each pair of loops over threads. All threads fetch, along the contiguous axis."""
+        sch, found, axes = self.sch, self.found, ("threadIdx.y", "threadIdx.x")
+        threads = dict(zip(axes, self.tiling.workers, strict=True))
         for fetch, load, (slow, fast) in zip(self.operands, (found.left, found.right), self.layouts, strict=True):
             loops, is_wide = tile_loops(sch, fetch), found.is_contiguous(load, fast)
             if not is_wide and found.is_contiguous(load, slow):
@@ -168,16 +143,24 @@ class _SharedTiles(Im2col):
         for workers in (self.workers, *more_workers):
             for loop, axis in zip(workers, axes, strict=True):
                 sch.bind(loop, axis)
-        bind_blocks(sch, self.outer)
+        bind_tiles(self)
+
+
+def bind_tiles(gemm: Im2col) -> None:
+    """Give each tile a block, in an order in which those that run together read the same memory."""
+    (*batch, top, left), sch, found = gemm.outer, gemm.sch, gemm.found
+    grid, across = gemm.outer, sch.get(left)
+    if found.is_grouped:  # the groups lie side by side in each pixel
+        grid = [*batch[1:], top, batch[0], left]
+    elif is_fixed(across) and most(across) > 2 * BAND and most(sch.get(top)) > 1:
+        width = next(n for n in (*range(BAND, 2 * BAND), *range(BAND, 0, -1)) if most(across) % n == 0)
+        band, left = sch.split(left, [None, width])
+        grid = [*batch, band, top, left]
+    sch.reorder(*grid)
+    bind_blocks(sch, steps.collapse(sch, grid))
 
 
 def _skew(sch: Schedule, block: Handle) -> None:
     """Avoid bank conflicts: put the rows of a shared tile an odd number of wide accesses apart."""
     width = access_width(steps.result_of(sch, block).dtype)
     sch.storage_align(block, 0, -2, 2 * width, width)
-
-
-def _tensorize(sch: Schedule, loops: Sequence[Handle], instruction: str) -> None:
-    """Put an instruction at the last of some loops. The others pick fragments, which are registers, so they unroll."""
-    steps.unroll(sch, loops[:-1])
-    sch.tensorize(loops[-1], instruction)

@@ -9,6 +9,7 @@ from functools import cached_property
 from refcomp.schedule.library.patterns import Stage, is_fixed
 from refcomp.schedule.library.rules import require
 from refcomp.spec.access import update_of
+from refcomp.spec.affine import quotient_or_remainder
 from refcomp.spec.dtypes import I32, DType
 from refcomp.spec.expr import ONE, TRUE, Expr, Load, Op, variables
 from refcomp.spec.ir import For
@@ -52,6 +53,18 @@ class Contraction:
         """The reduce loops, in fusable groups."""
         return fusable([loop for loop in self.stage.reduce if loop.extent != ONE])
 
+    @cached_property
+    def image(self) -> Load | None:
+        """The factor that a window slides over, in a convolution that has one."""
+        taps, pixels = {x.var for x in self.stage.reduce if most(x) > 1}, {x.var for x in self.rows + self.columns}
+        slid = (x for x in (self.left, self.right) for at in map(variables, x.indices) if at & taps and at & pixels)
+        return next(slid, None)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the last two loops over outputs are a batch and the columns, as a convolution's are by groups."""
+        return bool(self.rows) and (*self.batch, *self.columns) == self.stage.spatial[-2:] and len(self.batch) == 1
+
     def is_contiguous(self, load: Load, axis: int) -> bool:
         """Whether an operand's neighbours along one of the `axes` are neighbours in memory."""
         return self.stage.stride(load, self.axes[axis][-1]) == 1
@@ -89,6 +102,13 @@ def integer_product(stage: Stage, batched: bool = False) -> Contraction:
     dtypes = {node.dtype for node in find(stage.store.value, Op) if find(node, Load)}
     require(dtypes == {I32} and found.left.buffer != found.right.buffer, "it is not an int32 sum over two arrays")
     return found
+
+
+def groups(stage: Stage) -> dict[For, int]:
+    """The output loops that an index divides evenly, as a grouped convolution's channels, and each one's divisor."""
+    divisors = dict(filter(None, (quotient_or_remainder(node, "floordiv") for node in find(stage.loads, Op))))
+    divided = {loop: divisors[loop.var] for loop in stage.spatial if loop.var in divisors and is_fixed(loop)}
+    return {loop: each for loop, each in divided.items() if most(loop) % each == 0}
 
 
 def fusable(loops: Sequence[For]) -> list[list[For]]:

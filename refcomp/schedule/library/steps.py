@@ -8,11 +8,12 @@ from functools import cached_property
 
 from refcomp.schedule import Schedule
 from refcomp.schedule.handles import Handle
-from refcomp.schedule.library.contractions import fusable
+from refcomp.schedule.library.contractions import as_contraction, fusable, groups
 from refcomp.schedule.library.patterns import Stage, private_producer, stage_named
 from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.expr import Buffer, Expr, Op, substitute
 from refcomp.spec.ir import For, written
+from refcomp.spec.nests import most
 from refcomp.spec.node import map_children
 from refcomp.support.errors import ScheduleError
 
@@ -87,6 +88,20 @@ def block_layout(sch: Schedule, block: Handle, order: Sequence[int], tiles: Mapp
         return outer + [at[axis] % size for axis, size in tiles.items()]
 
     sch.transform_layout(block, ("write", 0), place)
+
+
+def by_groups(sch: Schedule, stage: Stage) -> Stage:
+    """A grouped convolution with a loop over its groups, which makes it a batch of matmuls. Others stay as they are."""
+    sizes: dict[Expr, int] = {loop.var: each for loop, each in groups(stage).items() if 1 < each < most(loop)}
+    if not sizes or not as_contraction(stage):
+        return stage
+
+    def split(*at: Expr) -> list[Expr]:
+        places = zip(at, (sizes.get(axis.value) for axis in stage.block.axes), strict=True)
+        return [part for index, each in places for part in ((index // each, index % each) if each else (index,))]
+
+    sch.transform_block_layout(sch.get_block(stage.name), split)
+    return stage_named(sch.func, stage.name) or stage
 
 
 def use_fma(sch: Schedule, stage: Stage) -> None:

@@ -1,0 +1,168 @@
+"""The rule for contractions on tensor cores with no wgmma: a multistage GEMM, as CUTLASS has for Ampere.
+
+All threads fetch swizzled tiles with cp.async, some steps ahead. Each warp loads its fragments from those with
+ldmatrix, and multiplies them with mma.sync.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, gcd, prod
+
+from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
+from refcomp.jit_cuda.rules.gemm import bind_fragments, fetch_tiles, split_sums, sum_parts, tile_axes
+from refcomp.jit_cuda.rules.loops import bind_threads, tile_loops
+from refcomp.jit_cuda.rules.tiles import ROUNDS, bind_tiles, worth_tiling
+from refcomp.jit_cuda.target import Gpu
+from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
+from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
+from refcomp.schedule.pipelining import STAGES
+from refcomp.spec.dtypes import DType
+from refcomp.spec.expr import SWIZZLES
+from refcomp.spec.instructions import INSTRUCTIONS
+from refcomp.spec.instructions.mma import DEPTH_BYTES, ldmatrix_name, mma_name
+from refcomp.spec.instructions.wmma import PRODUCTS, SIDE
+from refcomp.spec.ir import WARP
+
+SHAPES = (
+    *(((2, 2), part) for part in ((64, 64), (64, 32), (32, 64), (32, 32), (32, 16), (16, 16))),
+    *(((4, 1), part) for part in ((32, 32), (32, 16))),
+    *(((1, 4), part) for part in ((16, 32), (16, 16))),
+)
+"""The grids of warps that a block may have, and each warp's rows and columns."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's tile: a grid of `warps` with a `part` each. A step takes `depth` bytes of each row along the sum.
+
+    The ring holds the tiles of `stages` steps, and `parts` blocks share each sum.
+    """
+
+    warps: tuple[int, int]
+    part: tuple[int, int]
+    depth: int
+    stages: int
+    parts: int = 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.warps[0] * self.part[0], self.warps[1] * self.part[1]
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * sum(self.shape) * self.depth
+
+    def __str__(self) -> str:
+        tiles = "{}x{} tiles, {}x{} for each of {}x{} warps".format(*self.shape, *self.part, *self.warps)
+        parts = f", each sum in {self.parts} parts" * (self.parts > 1)
+        return f"{tiles}{parts}, {self.stages} stages of {self.depth} bytes"
+
+    def cycles(self, found: Contraction, gpu: Gpu) -> float:
+        """A guess at the time."""
+        (height, width), outputs = self.shape, volume(found.stage.spatial)
+        rows, columns, terms = map(volume, found.axes[ROW:])
+        tiles = outputs // (rows * columns) * ceil(rows / height) * ceil(columns / width) * self.parts
+        count = ceil(terms * found.left.dtype.bytes / self.parts / self.depth)
+        loads = prod(self.warps) * sum(self.part) + height + width
+        step = self.depth * max(height * width / 2 / 1200, loads / 100, (height + width) / 32)
+        registers = prod(self.part) / WARP + sum(self.part) / 2 + 40
+        resident = max(min(gpu.shared_bytes // self.shared_bytes, 65536 // (registers * WARP * prod(self.warps))), 1)
+        each = ceil(tiles / gpu.processors)
+        stall = max(600 / max(self.stages - 1, 1) - step * min(each, resident), 0)
+        waits = ceil(each / resident) * (1500 + count * (60 + stall))
+        combine = 4000 + 8 * outputs * self.parts / gpu.processors / 16 if self.parts > 1 else 0
+        return each * (count * step + height * width / 16) + waits + combine
+
+
+def mma_depth(dtype: DType, total: DType, gpu: Gpu) -> int:
+    """The terms of the deepest mma.sync that the card has for these types. With none, the rule declines."""
+    depths = [size // dtype.bytes for size in (DEPTH_BYTES, DEPTH_BYTES // 2) if (dtype, total) in PRODUCTS]
+    usable = (n for n in depths if (x := INSTRUCTIONS.get(mma_name(dtype, total, n))) and x.feature in gpu.features)
+    return require(next(usable, 0), f"no mma.sync of the card sums {dtype} into {total}")
+
+
+def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
+    """Each warp sums its part of a tile in its registers, and applies the elementwise stages there."""
+    found = worth_tiling(steps.by_groups(sch, stage))
+    dtype, total = found.left.dtype, stage.store.buffer.dtype
+    require(found.right.dtype is dtype, "its factors differ in type")
+    mma_depth(dtype, total, gpu)
+    require(total.is_int or not options.strict, ROUNDS)
+    found = with_wide_pixels(sch, found, 8, gpu, options)
+    tilings = [
+        tiling
+        for depth in (64, 128)
+        # A part of a sum in 16 bits could overflow where the whole does not.
+        for parts in (sum_parts(found, depth // dtype.bytes) if total.bytes > 2 else [1])
+        for shape in SHAPES
+        for stages in (2, 3, 4)
+        if (tiling := Tiling(*shape, depth, stages, parts)).shared_bytes <= gpu.shared_bytes
+    ]
+    tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(found, gpu)))
+    _schedule(sch, split_sums(sch, found, tiling.parts, gpu, options), tiling, gpu, options)
+    return str(tiling)
+
+
+def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, options: Options) -> None:
+    dtype, layouts = found.left.dtype, (tile_axes(found, found.left, ROW), tile_axes(found, found.right, COLUMN))
+    sizes = *tiling.shape, tiling.depth // dtype.bytes
+    gemm = Im2col(sch, found, layouts, sizes)  # an instruction cannot stop short, so the terms are padded too
+    gemm.inline_neighbours()
+    fetches = dict(fetch_tiles(gemm, copy, options, least_bytes=4) for copy in gemm.operands)
+    sch.set_scope(gemm.block, 0, "mma")
+    rows, columns = zip(tiling.warps, tiling.part, strict=True)
+    down, i, across, j, k = gemm.split_matmul(rows, columns, sizes[TERM:])
+    gemm.arrange([i, j, k], workers=[down, across])
+    for fetch, (_, fast) in zip(fetches, layouts, strict=True):
+        sch.compute_at(fetch, gemm.steps[0], preserve_unit_loops=True)
+        sch.swizzle(fetch, 0, gcd(sizes[fast] * dtype.bytes, SWIZZLES[0]))
+    *finishers, row, column = steps.tile_2d(sch, gemm.fuse_epilogue()[-2:], tiling.part)
+    bind_fragments(sch, [row, column])
+    *starters, row, column = gemm.start_accumulators()
+    bind_fragments(sch, [row, column])
+    tiles = [
+        (steps.result_of(sch, fetch).name, fast != TERM) for fetch, (_, fast) in zip(fetches, layouts, strict=True)
+    ]
+    multiply(sch, gemm.block, tiles, dtype, gpu)
+    axes = "threadIdx.z", "threadIdx.y"
+    for fetch, width in fetches.items():
+        sch.reorder(*(loops := tile_loops(sch, fetch)))
+        threads = {**dict(zip(axes, tiling.warps, strict=True)), "threadIdx.x": WARP}
+        sch.unroll(bind_threads(sch, loops, threads, width)[0])
+    for workers in (starters, gemm.workers, finishers):
+        for loop, axis in zip(workers, axes, strict=True):
+            sch.bind(loop, axis)
+    if (stages := min(tiling.stages, most(sch.get(gemm.steps[0])))) > 1:
+        sch.annotate(gemm.steps[0], STAGES, stages)
+    bind_tiles(gemm)
+
+
+def multiply(sch: Schedule, block: Handle, tiles: Sequence[tuple[str, bool] | None], dtype: DType, gpu: Gpu) -> None:
+    """Compute a warp's product, which is a block's last three loops, by mma.sync.
+
+    For A and for B, `tiles` has the name of a shared tile and whether its rows run across the sum; or None for an
+    operand that is in fragments already.
+    """
+    total = steps.result_of(sch, block).dtype
+    depth, (i, j, k) = mma_depth(dtype, total, gpu), sch.get_loops(block)[-3:]
+    term, k = sch.split(k, [None, DEPTH_BYTES // dtype.bytes])  # as many terms as an ldmatrix loads
+    *halves, k = sch.split(k, [None, depth]) if depth * dtype.bytes < DEPTH_BYTES else [k]
+    top, left, i, j = steps.tile_2d(sch, (i, j), (SIDE, SIDE))
+    sch.reorder(term, *halves, top, left, i, j, k)
+    for axis, tile in zip((ROW, COLUMN), tiles, strict=True):
+        if tile:
+            _load_fragments(sch, block, term, axis, *tile)
+    steps.unroll(sch, [term, *halves, top, left])
+    sch.tensorize(i, mma_name(dtype, total, depth))
+
+
+def _load_fragments(sch: Schedule, block: Handle, term: Handle, axis: int, tile: str, transposed: bool) -> None:
+    load = sch.reindex_cache_read(block, tile, "mma", lambda *at: [*at[:ROW], at[axis], at[TERM]])
+    sch.compute_at(load, term, preserve_unit_loops=True)
+    dtype = steps.result_of(sch, load).dtype
+    sch.reorder(*(loops := tile_loops(sch, load)))
+    *fragments, corner, _ = steps.tile_2d(sch, loops, (SIDE, DEPTH_BYTES // dtype.bytes))
+    steps.unroll(sch, fragments)
+    sch.tensorize(corner, ldmatrix_name(dtype, transposed))

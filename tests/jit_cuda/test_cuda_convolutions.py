@@ -1,0 +1,78 @@
+"""Convolutions in groups, with awkward channel counts or with other than two axes: their rules, and NumPy's results."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import refcomp
+from refcomp import ops, te
+from tests.cuda_support import on_gpu, run, whole_numbers
+from tests.jit_cuda.test_cuda_hopper import HOPPER, pytestmark  # noqa: F401
+from tests.jit_cuda.test_cuda_rules import build
+
+
+def convolution(x, w, groups=1, stride=1, dilation=1):
+    """The graph of a padded convolution, and what NumPy makes it."""
+    rank, image = x.ndim - 2, te.placeholder(x.shape, x.dtype, "x")
+    pads, total = [(n // 2 * dilation,) * 2 for n in w.shape[:rank]], "int32" if x.dtype == "int8" else "float32"
+    graph = refcomp.Graph.of(image, ops.conv(image, w, [stride] * rank, pads, [dilation] * rank, groups, total))
+    reach = [(n - 1) * dilation + 1 for n in w.shape[:rank]]
+    windows = sliding_window_view(np.pad(x.astype(total), [(0, 0), *pads, (0, 0)]), reach, range(1, rank + 1))
+    windows = windows[:, *[slice(None, None, stride)] * rank, :, *[slice(None, None, dilation)] * rank]
+    pixels, depth = windows.shape[: rank + 1], w.shape[-2]
+    filters = w.astype(total).reshape(-1, depth, groups, w.shape[-1] // groups)
+    with np.errstate(invalid="ignore"):
+        want = np.einsum("pgct,tcgo->pgo", windows.reshape(-1, groups, depth, len(filters)), filters)
+    return graph, want.reshape(*pixels, -1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "each", "rule"),
+    [
+        ("float16", 4, 4, "depthwise"),
+        on_gpu("float16", 1, 2, "depthwise"),
+        on_gpu("float32", 8, 8, "depthwise"),
+        ("float16", 24, 24, "tensor cores"),
+        on_gpu("float16", 12, 20, "tensor cores"),
+        on_gpu("int8", 16, 16, "tensor cores"),
+        ("float32", 16, 16, "register tiles"),
+    ],
+)
+def test_a_group_depends_on_its_own_channels_alone(dtype, depth, each, rule):
+    groups = 48 // each
+    x, w = whole_numbers((2, 10, 9, groups * depth), dtype), whole_numbers((3, 3, depth, groups * each), dtype, 1)
+    x[0, 4, 4, 0] = 99 if dtype == "int8" else np.nan
+    graph, want = convolution(x, w, groups)
+    kernel = build(graph, rule)
+    np.testing.assert_array_equal(run(kernel, x), want)
+    assert kernel.source.count("__global__") == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "window", "pixel"),
+    [("cuda -no-wgmma", 3, 7, 4), on_gpu("cuda -no-wgmma", 18, 3, 24), (HOPPER, 58, 3, 64)],
+)
+def test_odd_pixels_are_padded_once_and_no_window_is_stored(target, channels, window, pixel):
+    x, w = whole_numbers((1, 12, 11, channels), "float16"), whole_numbers((window, window, channels, 64), "float16", 1)
+    graph, want = convolution(x, w)
+    kernel = refcomp.build(graph, target)
+    np.testing.assert_array_equal(run(kernel, x), want)
+    scratch = [[n.value for n in buffer.shape] for node in kernel.program.nodes for buffer in node.callee.scratch]
+    assert [1, 11 + window, 10 + window, pixel] in scratch
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "outputs", "steps"),
+    [
+        on_gpu((2, 90, 16), (5,), 24, {"stride": 2}),
+        ((1, 4, 5, 6, 8), (3, 3, 3), 16, {}),
+        on_gpu((1, 12, 12, 16), (3, 3), 16, {"dilation": 3}),
+        on_gpu((1, 12, 12, 16), (3, 3), 3, {}),
+        ((1, 16, 16, 16), (3, 3), 1, {}),
+    ],
+    ids=str,
+)
+def test_any_window_and_any_count_of_outputs_gets_tensor_cores(shape, window, outputs, steps):
+    x, w = whole_numbers(shape, "float16"), whole_numbers((*window, shape[-1], outputs), "float16", 1)
+    graph, want = convolution(x, w, **steps)
+    np.testing.assert_array_equal(run(build(graph, "tensor cores"), x), want)
