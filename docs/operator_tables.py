@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 
 from refcomp import ops
+from refcomp.frontend import networks
 from refcomp.frontend.onnx import control, readers
 from refcomp.frontend.onnx.context import Context
 from refcomp.frontend.onnx.readers import microsoft
@@ -48,7 +49,8 @@ def _wording(message):
 def checks():
     """The message of each numbered check, with its values left out."""
     found = {}
-    for path in sorted(path for package in (ops, readers) for path in Path(package.__file__).parent.rglob("*.py")):
+    paths = [path for package in (ops, readers) for path in Path(package.__file__).parent.rglob("*.py")]
+    for path in sorted([*paths, Path(networks.__file__)]):
         for call in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "require":
                 found[call.args[1].value] = _wording(call.args[2])

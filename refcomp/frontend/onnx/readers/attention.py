@@ -6,10 +6,11 @@ import math
 from functools import reduce
 
 from refcomp import ops
+from refcomp.frontend.networks import hiding, repeated_heads, scaled_scores, unless_hidden
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
-from refcomp.ops.base import is_one, require, wide
-from refcomp.spec.dtypes import BOOL, HALVES, DType
+from refcomp.ops.base import is_one, require
+from refcomp.spec.dtypes import BOOL, DType
 from refcomp.spec.scalar import Dim, as_dim
 from refcomp.spec.tensor import Tensor
 
@@ -25,28 +26,6 @@ def by_tokens(x: Tensor) -> Tensor:
     """The inverse of `by_heads`."""
     batch, heads, tokens, size = x.shape
     return ops.reshape(ops.transpose(x, _HEADS_AND_TOKENS), (batch, tokens, heads * size))
-
-
-def repeated_heads(x: Tensor, heads: Dim) -> Tensor:
-    """Grouped-query attention: each head of keys or values, once for each head of queries in its group."""
-    batch, own, *rest = x.shape
-    if own == heads:
-        return x
-    return ops.reshape(ops.expand(ops.expand_dims(x, 2), (batch, own, heads // own, *rest)), (batch, heads, *rest))
-
-
-def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    """The scaled products, in f32 or f64."""
-    transposed, dtype = ops.transpose(k, (0, 1, 3, 2)), wide(q).dtype
-    factor = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else scale
-    if q.dtype in HALVES or abs(factor) > 1:  # a 16-bit query times the factor would be rounded again
-        return ops.matmul(q, transposed, dtype) * factor
-    return ops.matmul(q * factor, transposed)
-
-
-def hiding(seen: Tensor, dtype: DType) -> Tensor:
-    """What to add to scores so that only some are seen."""
-    return ops.where(seen, ops.constant(0, dtype), -math.inf)
 
 
 def _given_bias(scope: Scope, mask: Tensor, keys: Dim, dtype: DType) -> Tensor:
@@ -108,7 +87,7 @@ def Attention(
     weights = ops.softmax(masked.astype("float64") if dtype_of(softmax_precision).bits > 32 else masked)
     # The softmax of a row with no visible key is NaN, and ONNX wants zeros. A causal mask alone leaves no such row.
     if bias is not None and bias.ndim and (mask is not None or lengths is not None or left_window_size >= 0):
-        weights = ops.where(ops.equal(ops.reduce_max(bias, -1, True), -math.inf), 0, weights)
+        weights = unless_hidden(weights, bias)
     # The weights stay wide: over more than 2^14 keys, most would be subnormal in f16.
     y = ops.matmul(weights, repeated_heads(v, heads).astype(weights.dtype)).astype(q.dtype)
     y = by_tokens(y) if packed else y

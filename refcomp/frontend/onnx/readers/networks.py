@@ -11,12 +11,13 @@ from typing import Required, TypedDict, Unpack
 import numpy as np
 
 from refcomp import ops
+from refcomp.frontend.networks import along_axis, biased, channels_first, channels_last, kernel_first
 from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import Operator, Shape, axis_of, floats, put, require, wide
 from refcomp.ops.linear import same_pads
-from refcomp.spec.dtypes import BOOL, F16, DTypeLike
+from refcomp.spec.dtypes import BOOL, F16
 from refcomp.spec.scalar import Dim, as_dim, largest, product
 from refcomp.spec.tensor import Tensor
 
@@ -33,24 +34,6 @@ class Window(TypedDict, total=False):
 class Pool(Window, total=False):
     kernel_shape: Required[Ints]
     ceil_mode: int
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return ops.transpose(x, (0, *range(2, x.ndim), 1))
-
-
-def channels_first(x: Tensor) -> Tensor:
-    return ops.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))
-
-
-def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along one axis of another tensor."""
-    return ops.reshape(values, (*values.shape, *[1] * (like.ndim - axis_of(axis, like.ndim) - values.ndim)))
-
-
-def kernel_first(weight: Tensor) -> Tensor:
-    """Weights (outputs, channels, *kernel) as (*kernel, channels, outputs)."""
-    return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
 
 
 def window_of(
@@ -75,13 +58,6 @@ def kernel_of(weight: Tensor, stated: Ints | None) -> tuple[Dim, ...]:
     kernel = tuple(weight.shape[2:])
     require(tuple(stated or kernel) == kernel, "conv.2", f"kernel_shape {stated} is not that of the weights {weight}")
     return kernel
-
-
-def biased(y: Tensor, bias: Tensor | None, dtype: DTypeLike) -> Tensor:
-    """A convolution's result as ONNX has it. The bias is added before the sums are rounded to `dtype`."""
-    fits = bias is None or bias.shape == y.shape[-1:]
-    require(fits, "conv.3", f"the bias {bias} is not one number for each output channel")
-    return channels_first((y if bias is None else y + bias.astype(y.dtype)).astype(dtype))
 
 
 def Conv(
@@ -207,7 +183,7 @@ def BatchNormalization(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> Tensor | tuple[Tensor, ...]:
-    scale, bias, *stored = (_along(param, min(1, x.ndim - 1), x) for param in params)
+    scale, bias, *stored = (along_axis(param, min(1, x.ndim - 1), x) for param in params)
     is_modern = scope.opset >= 7 and (training_mode or not scope.wants(1))
     require(is_modern, "batch_norm.1", "this old form is not supported")
     if not training_mode:
@@ -221,7 +197,7 @@ def BatchNormalization(
 
 
 def InstanceNormalization(scope: Scope, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
-    return ops.layer_norm(x, _along(scale, 1, x), _along(bias, 1, x), range(2, x.ndim), epsilon)
+    return ops.layer_norm(x, along_axis(scale, 1, x), along_axis(bias, 1, x), range(2, x.ndim), epsilon)
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -267,7 +243,7 @@ def per_element(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     """A scale or zero point that is per tensor, per axis or per block, shaped to broadcast with `x`."""
     if block_size:
         return ops.gather(param, ops.arange(x.shape[axis]) / block_size, axis)
-    return ops.reshape(param, ()) if product(param.shape) == 1 else _along(param, axis, x)
+    return ops.reshape(param, ()) if product(param.shape) == 1 else along_axis(param, axis, x)
 
 
 class _Form(TypedDict, total=False):

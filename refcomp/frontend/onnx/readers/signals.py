@@ -12,9 +12,10 @@ from typing import TypedDict, Unpack
 import numpy as np
 
 from refcomp import ops
+from refcomp.frontend.networks import as_positions, channels_first, channels_last, grid_sampled
 from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.protos import dtype_of
-from refcomp.frontend.onnx.readers.networks import Window, channels_first, channels_last, kernel_of, window_of
+from refcomp.frontend.onnx.readers.networks import Window, kernel_of, window_of
 from refcomp.frontend.onnx.scope import Scope, is_fixed
 from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.dtypes import F32, F64, INDEX
@@ -27,12 +28,8 @@ _ROUNDINGS = {
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
-_SHORT_AXIS = 1024
-"""Up to this extent, f32 holds a position to a ten-thousandth of a pixel."""
 _WIDTH_STEPS = 1 << 20
 """The width of a filter whose scale is a tensor becomes a size, in so many steps to a pixel."""
-_FAR = 16
-"""A grid's coordinate at which every tap is outside the image, whose edges are at -1 and 1."""
 
 
 Ratio = tuple[Tensor, Tensor]
@@ -203,11 +200,6 @@ def Upsample(scope: Scope, x: Tensor, scales: Tensor | Sequence[float], mode: st
     return Resize(scope, x, scales=scales, mode=mode.replace("bilinear", "linear"))
 
 
-def _positions(x: Tensor, space: Shape) -> Tensor:
-    """`x` in a dtype that can tell the places within a pixel apart, anywhere in this space."""
-    return wide(x) if all(surely(n <= _SHORT_AXIS) for n in space) else x.astype(F64)
-
-
 def AffineGrid(scope: Scope, theta: Tensor, size: Tensor, align_corners: int = 0) -> Tensor:
     batch, _, *space = scope.numbers(size)
     rank = len(space)
@@ -227,13 +219,7 @@ def AffineGrid(scope: Scope, theta: Tensor, size: Tensor, align_corners: int = 0
 def GridSample(
     scope: Scope, x: Tensor, grid: Tensor, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Tensor:
-    grid = ops.flip(_positions(grid, x.shape[2:]), -1)
-    grid = (ops.fmod(grid, 4) if padding_mode == "reflection" else ops.clip(grid, -_FAR, _FAR)) + 1  # 4 is a period
-    space = ops.extents(x.shape[2:]).astype(grid.dtype)
-    places = grid / 2 * (space - 1) if align_corners else (grid * space - 1) / 2
-    names = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
-    y = ops.sample(channels_last(x), places, mode.removeprefix("bi"), names.get(padding_mode, padding_mode))
-    return channels_first(y)
+    return grid_sampled(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
 
 
 def RoiAlign(
@@ -254,7 +240,7 @@ def RoiAlign(
     lengths = ends - starts if centred else ops.maximum(ends - starts, 1)
     pixels = ops.ceil(lengths / ops.constant(bins, lengths.dtype)).astype("int64")
     samples = sampling_ratio or scope.extent(ops.maximum(ops.reduce_max(pixels), 1))
-    starts, lengths = (_positions(part, x.shape[2:]) for part in (starts, lengths))
+    starts, lengths = (as_positions(part, x.shape[2:]) for part in (starts, lengths))
     y = ops.roi_align(channels_last(x), images, starts, lengths, bins, samples, sampling_ratio > 0, mode)
     return channels_first(y)
 
@@ -279,7 +265,7 @@ def DeformConv(
         within = ops.reshape(ops.arange(kernel[axis], 0, dilation), put([1] * 2 * rank, axis, -1))
         corner = ops.reshape(ops.arange(shape[axis], -before, stride), put([1] * rank, axis, -1))
         grid.append(ops.reshape(ops.expand(within + corner, (*kernel, *shape)), (taps, points, 1)))
-    shifts = ops.moveaxis(ops.reshape(_positions(offsets, space), (images, taps, rank, points)), 2, -1)
+    shifts = ops.moveaxis(ops.reshape(as_positions(offsets, space), (images, taps, rank, points)), 2, -1)
     planes = channels_last(ops.reshape(wide(x), (images, channels // offset_group, *space)))
     found = channels_first(ops.sample(planes, shifts + ops.concat(grid, -1).astype(shifts.dtype)))
     found = found if mask is None else found * ops.reshape(wide(mask), (images, 1, taps, points))

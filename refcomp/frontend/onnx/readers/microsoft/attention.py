@@ -13,8 +13,9 @@ from typing import Required, TypedDict, Unpack
 import numpy as np
 
 from refcomp import ops
+from refcomp.frontend.networks import hiding, repeated_heads, scaled_scores
 from refcomp.frontend.onnx.context import Ints
-from refcomp.frontend.onnx.readers.attention import by_heads, by_tokens, hiding, repeated_heads, scaled_scores
+from refcomp.frontend.onnx.readers.attention import by_heads, by_tokens
 from refcomp.frontend.onnx.readers.microsoft import qlinear
 from refcomp.frontend.onnx.readers.microsoft.fused import plus
 from refcomp.frontend.onnx.scope import Scope, refuse

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict, Unpack
 
 from refcomp import ops
+from refcomp.frontend.networks import channels_first, channels_last
 from refcomp.frontend.onnx.context import Ints, Reader, Value
 from refcomp.frontend.onnx.readers.arithmetic import Gemm
-from refcomp.frontend.onnx.readers.networks import Window, channels_first, channels_last
+from refcomp.frontend.onnx.readers.networks import Window
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.ops.base import axis_of, floats, require, wide
 from refcomp.spec.graph import leaves
