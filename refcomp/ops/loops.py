@@ -17,7 +17,7 @@ from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
 from refcomp.spec.tensor import Tensor, block_nest, define, in_order
 
 _COMBINATIONS = ("none", "add", "mul", "min", "max", "mean")
-_NEUTRAL = {"add": 0, "mul": 1, "logaddexp": -math.inf}
+_NEUTRAL = {"add": 0, "mul": 1, "logaddexp": -math.inf, "max": -math.inf, "min": math.inf}
 
 
 def _each(name: str, shape: Shape, body: Callable[..., Body], kind: str = "spatial") -> Body:
@@ -85,11 +85,12 @@ def _add_logarithms(code: Code, total: Scalar, lost: Scalar, term: Scalar) -> No
 
 @operator
 def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Running totals along an axis, by "add", "mul" or "logaddexp". An `exclusive` one leaves out the element itself.
+    """Running totals along an axis, by "add", "mul", "max", "min" or "logaddexp".
 
-    Floats are added with twice their digits, so a long sum is as accurate as a short one.
+    An `exclusive` one leaves out the element itself. Floats are added with twice their digits, so a long sum is as
+    accurate as a short one.
     """
-    require(combine in _NEUTRAL, "accumulate.1", f"it can add, mul or logaddexp, not {combine!r}")
+    require(combine in _NEUTRAL, "accumulate.1", f"it can add, mul, max, min or logaddexp, not {combine!r}")
     require(x.dtype.is_int or x.dtype.is_float, "accumulate.2", "bool has no sum or product")
     axis, y = axis_of(axis, x.ndim), floats(x, combine) if combine == "logaddexp" else wide(x)
     adds_floats = combine == "add" and y.dtype.is_float
@@ -100,7 +101,7 @@ def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = Fal
     states = [Tensor(put(y.shape, axis), dtype, name) for name in ("running", "lost")[: 1 + compensated]]
     with code.each(states[0].shape) as line:
         for state, start in zip(states, (neutral, 0), strict=False):
-            code.set(state[line], start)
+            code.set(state[line], min(max(start, dtype.lowest), dtype.highest))
     with code.each(y.shape) as at:
         here = put(at, axis, x.shape[axis] - 1 - at[axis]) if reverse else at
         (total, *lost), term = (state[put(at, axis)] for state in states), y[here].astype(dtype)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from refcomp.ops import te
-from refcomp.ops.base import axis_of, clamped, floats, operator, put, require
+from refcomp.ops.base import axis_of, broadcast, clamped, floats, operator, put, require, spread
 from refcomp.ops.elementwise import minimum
 from refcomp.ops.loops import accumulate, repeat, row, scatter_elements
 from refcomp.ops.movement import arange, flip, gather, gather_elements, moveaxis, reshape, take_range, transpose
 from refcomp.ops.sorting import Tournament, first_few, merge_sort
 from refcomp.ops.statements import Code
 from refcomp.spec.dtypes import INDEX
+from refcomp.spec.expr import Expr
 from refcomp.spec.scalar import Dim, Reduction, Scalar, greatest_of, product, surely
 from refcomp.spec.tensor import Tensor
 
@@ -26,6 +27,31 @@ def argsort(x: Tensor, axis: int = -1, count: Dim | None = None, descending: boo
     require(count >= 0 and count <= n, "argsort.1", f"axis {axis} of {x} does not have {count} elements")
     sort = first_few if greatest_of(count) <= max(_FEW, greatest_of(n) // 8) else merge_sort
     return moveaxis(sort(keys, count, descending), -1, axis)
+
+
+@operator
+def search_sorted(rows: Tensor, x: Tensor, right: bool = False) -> Tensor:
+    """How many elements of an ascending row are below each of `x`, or with `right` not above it. NaN is largest.
+
+    Each row of `x` is looked up in its own of `rows`, which broadcast.
+    """
+    fits = (
+        0 < rows.ndim <= x.ndim and rows.dtype is x.dtype and broadcast([rows.shape[:-1], x.shape[:-1]]) == x.shape[:-1]
+    )
+    require(fits, "search_sorted.1", f"{rows} does not have a row of its dtype for each row of {x}")
+    n, bits = rows.shape[-1], greatest_of(rows.shape[-1]).bit_length()
+    bit = te.reduce_axis((0, bits), "bit")
+
+    def count(*at: Scalar) -> Reduction:
+        def with_bit(total: Expr) -> Expr:  # a binary search, which finds the count from its top bit down
+            trial = Scalar(total) + (te.const(1, INDEX) << bits - 1 - bit)
+            last, wanted = rows[(*spread(rows.shape[:-1], at[:-1]), clamped(trial - 1, n))], x[at]
+            below = (last <= wanted) | te.isnan(wanted) if right else ~(last >= wanted) & ~te.isnan(last)
+            return te.select(te.if_then_else(trial <= n, below, False), trial, Scalar(total)).expr
+
+        return Reduction((bit,), te.const(0, INDEX).expr, with_bit)
+
+    return te.compute(x.shape, count, "search")
 
 
 @operator
