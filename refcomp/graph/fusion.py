@@ -169,7 +169,7 @@ def _members(steps: Sequence[Origin | Stage], outputs: Sequence[Tensor]) -> dict
     members: dict[Tensor, _Member] = {}
     escaping = list(outputs)
     for position, step in enumerate(steps):
-        sized = isinstance(step, Stage) and sizes_in(step.body)
+        sized = isinstance(step, Stage) and sizes_in(step.original.body)
         sides = ([tensor.buffer for tensor in side] for side in (step.inputs, step.outputs))
         varying = [x for x in step.inputs if x not in constants]
         packed = all(x in members and members[x].packed for x in varying) and bool(varying or unpacks(step.outputs[0]))
@@ -254,11 +254,21 @@ def _inlined(members: Sequence[_Member]) -> list[Stage]:
     return [replace(stage, body=rewrite(stage.body, inline)) for stage in kept]
 
 
-def _func(kernel: _Kernel, check: bool, chains: Chains | None) -> tuple[Func, tuple[Tensor, ...]]:
+def _func(
+    kernel: _Kernel, check: bool, chains: Chains | None, made: dict[object, Func]
+) -> tuple[Func, tuple[Tensor, ...]]:
     """A kernel as a func, and the tensors it takes. Its names depend only on its structure, so equal ones are equal."""
     members = kernel.members[::-1]
     names = {member.result: member.nest.name if member.nest else member.result.name for member in members}
     inputs = tuple(dict.fromkeys(x for member in members for x in member.stage.inputs if x not in names))
+    places = {x: at for at, x in enumerate([*inputs, *names])}
+
+    def form(member: _Member) -> object:
+        wiring, results = map(places.get, member.stage.inputs), [(y.name, y.in_lanes) for y in member.stage.outputs]
+        return member.stage.original, member in member.hosts, member.packed, *wiring, *results
+
+    if (key := (chains, *map(form, members))) in made:  # as in each layer of a model after the first
+        return made[key], inputs
     outputs, title = members[-1].stage.outputs, "_".join(list(dict.fromkeys(names.values()))[:4])
 
     def func_of(stages: Sequence[Stage]) -> Func:
@@ -270,7 +280,8 @@ def _func(kernel: _Kernel, check: bool, chains: Chains | None) -> tuple[Func, tu
     func = func_of(_inlined(members))
     if check:
         replay_change(func_of([member.stage for member in members]), func, "fusion")
-    return func.with_annotations({UNPACKS: any(member.packed for member in members) or None}), inputs
+    made[key] = func.with_annotations({UNPACKS: any(member.packed for member in members) or None})
+    return made[key], inputs
 
 
 def _step(tensor: Tensor) -> Origin | Stage | None:
@@ -296,12 +307,12 @@ def fuse(
     members, masks = _kernels(outputs, largest_scores, planes)
     if largest_scores and rematerialize(masks, members.values(), largest_scores, check):
         members, _ = _kernels(outputs, largest_scores, planes)
-    fused: dict[Tensor, Tensor] = {}
+    fused, made = dict[Tensor, Tensor](), dict[object, Func]()
     for step in in_order(outputs, _step):
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         elif (member := members[step.outputs[0]]) is member.kernel.members[0]:
-            callee, arguments = _func(member.kernel, check, None if member.constant else chains)
+            callee, arguments = _func(member.kernel, check, None if member.constant else chains, made)
         else:
             continue
         fused.update(zip(step.outputs, call(callee, mapped(arguments, Tensor, lambda x: fused.get(x, x))), strict=True))

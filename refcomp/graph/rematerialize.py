@@ -30,7 +30,7 @@ def rematerialize(masks: Collection[Tensor], stages: Iterable[StagePattern], lar
         # A vector is worth storing, unless it only counts: a comparison of indices needs no load.
         if (ONE in x.buffer.shape[-2:] or x.ndim < 2) and x.varies:
             return None
-        value = inlined(pattern.nest.store.value)
+        value = inlined(pattern.element([loop.var for loop in pattern.nest.loops]))
         operations = [op.name for op in find(value, Op)]
         is_short = len(operations) <= MOST_OPERATIONS and not set(operations) & set(elementary.NAMES)
         return (pattern, value) if is_short and not any(map(pattern.looks_up, x.stage.inputs)) else None

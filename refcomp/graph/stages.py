@@ -23,26 +23,30 @@ class StagePattern:
     """A stage and its access pattern.
 
     It has a `nest` if it gives each element of one result as a function of that element's indices. One without, such
-    as a scatter or a scan, is opaque.
+    as a scatter or a scan, is opaque. That nest is the `original` stage's, so a layer that a model repeats needs no
+    statements of its own. Only `element` reads this stage's own tensors.
     """
 
     def __init__(self, stage: Stage) -> None:
         self.stage, self.result = stage, stage.outputs[0]
-        nest = Nest.of(stage.body[0]) if len(stage.body) == len(stage.outputs) == 1 else None
+        original = stage.original
+        nest = Nest.of(original.body[0]) if len(original.body) == len(stage.outputs) == 1 else None
         loads = find(nest.store, Load) if nest else []
         if nest:
             written = {nest.store.indices, *(load.indices for load in loads if load.buffer is nest.store.buffer)}
             nest = nest if written == {tuple(loop.var for loop in nest.spatial)} else None
         self.nest = nest
-        self.loads = {x: [load for load in loads if nest and load.buffer is x.buffer] for x in stage.inputs}
+        pairs = zip(stage.inputs, original.inputs, strict=True)
+        self.loads = {x: [load for load in loads if nest and load.buffer is first.buffer] for x, first in pairs}
         self.reduces = bool(nest and nest.reduce)
         self.work = volume(nest.loops) if nest else 0
         self.value = nest.store.value if nest else None
 
     def element(self, indices: Sequence[Expr]) -> Expr:
         """The element of an elementwise stage's result at some indices, in terms of its inputs."""
-        assert self.nest
-        return substitute(self.nest.store.value, {x.var: at for x, at in zip(self.nest.loops, indices, strict=True)})
+        nest = self.nest if self.stage is self.stage.original else Nest.of(self.stage.body[0])
+        assert nest
+        return substitute(nest.store.value, {x.var: at for x, at in zip(nest.loops, indices, strict=True)})
 
     def permutes(self, x: Tensor) -> bool:
         """Whether it reads all of `x` at one place whose indices are plain loops, as in `x[j, i]`."""
@@ -110,7 +114,7 @@ class StagePattern:
 
     def multiplies_inputs(self) -> bool:
         """Whether it is a matrix product of floats, and neither factor is a weight."""
-        factors = [x for x in self.stage.inputs if x.varies and self.permutes(x)]
+        factors = [x for x in self.stage.inputs if self.reduces and x.varies and self.permutes(x)]
         return self.reduces and self.result.dtype.is_float and len(factors) == len(self.stage.inputs) == 2
 
     def sums_rows(self, x: Tensor) -> bool:

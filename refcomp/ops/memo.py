@@ -77,7 +77,7 @@ class _Template:
         for x in moved(list(self.made)):
             if (old := x.stage) and old not in stages:
                 build = partial(_moved_body, old, new)
-                stages[old] = deferred(moved(old.inputs), moved(old.outputs), build)
+                stages[old] = deferred(moved(old.inputs), moved(old.outputs), build, old)
             for call in x.origins:
                 if call not in origins:
                     arguments = mapped(call.arguments, Tensor, new.__getitem__)

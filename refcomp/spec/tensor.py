@@ -54,6 +54,11 @@ class Stage:
     axis = property(lambda self: self._indices("spatial"))
     reduce_axis = property(lambda self: self._indices("reduce"))
 
+    @property
+    def original(self) -> Stage:
+        """The first stage with the same statements. Its inputs and outputs stand for this one's, in order."""
+        return vars(self).get("copied", self)
+
     def _indices(self, kind: str) -> list[IterVar]:
         axes = [axis for block in find(self.body, Block)[-1:] for axis in block.axes]
         return [IterVar(axis.value, 0, axis.extent) for axis in axes if axis.kind == kind]
@@ -152,10 +157,15 @@ class Tensor:
     __neg__, __matmul__, astype = map(_operator, ("negative", "matmul", "astype"))
 
 
-def deferred(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], build: Callable[[], Sequence[Node]]) -> Stage:
-    """A stage whose statements `build` gives, when they are first read."""
+def deferred(
+    inputs: tuple[Tensor, ...],
+    outputs: tuple[Tensor, ...],
+    build: Callable[[], Sequence[Node]],
+    like: Stage | None = None,
+) -> Stage:
+    """A stage whose statements `build` gives, when they are first read. They may be `like` those of another."""
     stage = object.__new__(_Deferred)  # `__init__` would ask for the body
-    vars(stage).update(inputs=inputs, outputs=outputs, build=build)
+    vars(stage).update(inputs=inputs, outputs=outputs, build=build, **({"copied": like.original} if like else {}))
     return stage
 
 
