@@ -1,4 +1,4 @@
-"""Runs an operator's definition once for each kind of call in a build, and copies its tensors for the others.
+"""Runs an operator's definition once for each kind of call in a build, and copies its tensors for each call.
 
 A build traces its graph four times or more, and a model repeats its layers. A definition sees only its arguments'
 types and the contents of constants, so calls that agree on those make the same stages. A copy's loops are built when
@@ -53,28 +53,28 @@ def _kind(value: object, tensors: dict[Tensor, int]) -> object:
 
 
 class _Template:
-    """The tensors that a call made from `given`, as they were when it returned."""
+    """The tensors that a call made from `given`. Callers get only copies of them."""
 
     def __init__(self, given: Sequence[Tensor], result: object) -> None:
-        self.given, self.result, found = given, result, dict[Tensor, Tensor]()
+        self.given, self.result, found = given, result, dict[Tensor, None]()
         pending = leaves(result, Tensor)
         while pending:
             if (x := pending.pop()) not in found and x not in given:
                 if not (x.stage or x.constant):
                     raise _Unique
-                found[x] = copy(x)  # later calls add to the original's origins, and rename it
+                found[x] = None
                 pending += [y for step in (*x.origins, x.stage) if step for y in (*step.inputs, *step.outputs)]
-        self.made = dict(sorted(found.items(), key=lambda pair: pair[0].serial))
+        self.made = sorted(found, key=lambda x: x.serial)
 
     def applied(self, given: Sequence[Tensor]) -> object:
         """The result of the same call on other tensors."""
-        new = dict(zip(self.given, given, strict=True)) | {x: copy(kept) for x, kept in self.made.items()}
+        new = dict(zip(self.given, given, strict=True)) | {x: copy(x) for x in self.made}
 
         def moved(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
             return tuple([new[x] for x in tensors])
 
         stages, origins = dict[Stage, Stage](), dict[Origin, Origin]()
-        for x in moved(list(self.made)):
+        for x in moved(self.made):
             if (old := x.stage) and old not in stages:
                 build = partial(_moved_body, old, new)
                 stages[old] = deferred(moved(old.inputs), moved(old.outputs), build, old)
@@ -100,7 +100,7 @@ def _moved_body(stage: Stage, new: Mapping[Tensor, Tensor]) -> Body:
 
 @dataclass
 class _Memo:
-    templates: dict[object, _Template] = field(default_factory=dict)
+    templates: dict[object, _Template | None] = field(default_factory=dict)
     unique_calls: int = 0
 
 
@@ -126,10 +126,22 @@ def remembered(define: Callable[..., T], arguments: tuple[object, ...]) -> T:
     except _Unique:
         memo.unique_calls += 1
         return define(*arguments)
-    if template := memo.templates.get(key):
-        return cast(T, template.applied(list(tensors)))
-    before, result = memo.unique_calls, define(*arguments)
-    if memo.unique_calls == before:  # a definition that makes such a call is unique too
-        with suppress(_Unique):
-            memo.templates[key] = _Template(list(tensors), result)
-    return result
+    if key not in memo.templates:
+        memo.templates[key] = _template(define, arguments, list(tensors), memo)
+    if (template := memo.templates[key]) is None:
+        memo.unique_calls += 1  # a definition that makes such a call is unique too
+        return define(*arguments)
+    return cast(T, template.applied(list(tensors)))
+
+
+def _template(
+    define: Callable[..., object], arguments: tuple[object, ...], given: Sequence[Tensor], memo: _Memo
+) -> _Template | None:
+    """Run a definition on stand-ins. The tensors themselves would keep all that comes before them, in every trace."""
+    stand_ins, before = {x: copy(x) for x in given}, memo.unique_calls
+    for x in stand_ins.values():
+        x.stage, x.origins = None, []
+    result = define(*mapped(arguments, Tensor, stand_ins.__getitem__))
+    with suppress(_Unique):
+        return _Template(list(stand_ins.values()), result) if memo.unique_calls == before else None
+    return None
