@@ -8,7 +8,7 @@ from refcomp.support.errors import CompilerBug, Error, InvalidProgram, ScheduleE
 
 __version__ = "0.1.0"
 
-_MODULES = ("backend", "debug", "interp", "onnx", "ops", "script", "te", "tuner", "tvm")
+_MODULES = ("backend", "debug", "interp", "onnx", "ops", "script", "te", "torch", "tuner", "tvm")
 _NAMES = {
     "parse": "refcomp.frontend",
     "load": "refcomp.frontend",

@@ -81,14 +81,17 @@ def compile_func(compiler: Compiler, lowered: Scheduled, written: Func | None = 
     return Kernel(FuncEntry(func), compiler, lambda _: variant, rebuild)
 
 
-def _build_graph(compiler: Compiler, x: Graph | Entry) -> Kernel:
-    def compile(graph: Func | Graph) -> Variant:
-        assert isinstance(graph, Graph)
-        with compiler.with_workers(graph.funcs):
-            return compiler.until_built(partial(lower_graph, graph), partial(variant_of, compiler))
+@building()
+def compile_graph(compiler: Compiler, graph: Func | Graph) -> Variant:
+    """The code for a graph, at all the sizes that it declares."""
+    assert isinstance(graph, Graph)
+    with compiler.with_workers(graph.funcs):
+        return compiler.until_built(partial(lower_graph, graph), partial(variant_of, compiler))
 
+
+def _build_graph(compiler: Compiler, x: Graph | Entry) -> Kernel:
     entry = x if isinstance(x, Entry) else x.model if isinstance(x.model, Entry) else GraphEntry(x)
-    return Kernel(entry, compiler, compile, partial(_build_graph, compiler, x))
+    return Kernel(entry, compiler, partial(compile_graph, compiler), partial(_build_graph, compiler, x))
 
 
 def _scheduled(x: object, compiler: Compiler) -> Func:

@@ -100,7 +100,7 @@ def section(title):
 
 def test_the_public_names_are_those_listed():
     listed = set(re.findall(r"(?:^\||`,) `refcomp\.([\w.]+)", section("Names"), re.M))
-    modules = ("debug", "interp", "onnx", "script", "tuner")
+    modules = ("debug", "interp", "onnx", "script", "torch", "tuner")
     public = {
         *refcomp.__all__,
         *(f"{module}.{name}" for module in modules for name in getattr(refcomp, module).__all__),

@@ -1,0 +1,177 @@
+"""A region as a callable, which builds a variant for each range of sizes, layout, count of threads and frozen model."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from refcomp.compat.torch.calls import Argument, BoundCall, Feed, borrowed, memory_of
+from refcomp.compat.torch.layouts import Layout, as_stored, result_layout
+from refcomp.compat.torch.options import Options
+from refcomp.compat.torch.partition import Cut, tensors_of
+from refcomp.driver import compile_graph
+from refcomp.driver.compiler import Compiler
+from refcomp.frontend.torch import read
+from refcomp.frontend.torch.fx import dtype_of
+from refcomp.graph.sizes import around, solve_sizes
+from refcomp.graph.specialize import Entry, History, Inputs
+from refcomp.runtime.kernel import MAX_VARIANTS, building
+from refcomp.runtime.variant import Variant
+from refcomp.spec.backend import Array, Sizes
+from refcomp.spec.expr import Buffer
+from refcomp.spec.graph import Graph
+from refcomp.spec.ir import Func
+from refcomp.support.errors import Error, InvalidProgram, TargetError
+
+_MOST_CALLS = 256
+Run = Callable[[Sequence[Array], Sequence[Argument]], Sequence[torch.Tensor]]
+
+
+class _Build(NamedTuple):
+    """A variant, and what it was built for. `ports` are its inputs but the weights, with torch's order of axes."""
+
+    variant: Variant
+    threads: int
+    ports: Sequence[Buffer]
+    layouts: Sequence[Layout]
+
+
+@dataclass
+class _Builds:
+    """What is compiled for any weights, or for the frozen ones at some `versions`."""
+
+    versions: Sequence[int] = ()
+    builds: deque[_Build] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
+    calls: dict[Hashable, Run] = field(default_factory=dict)
+
+
+def _kind(x: Argument) -> Hashable:
+    return (x.shape, x.stride(), x.dtype, x.device, x.is_neg()) if isinstance(x, torch.Tensor) else x
+
+
+def _sizes(ports: Sequence[Buffer], feeds: Sequence[Feed], graph: Func | Graph) -> Sizes:
+    distinct = {(port.shape, feed.shape): port for port, feed in zip(ports, feeds, strict=True)}  # as a cache's layers
+    return solve_sizes(list(distinct.values()), [shape for _, shape in distinct], graph.sizes)
+
+
+class CompiledRegion:
+    """Weights are read where they lie, so no write to one can be missed. If they are `frozen`, they are constants.
+
+    Dynamo's guards hold the weights' types. `leave` is told why a region that does not build is left to torch.
+    """
+
+    __name__ = __qualname__ = "region"  # what FX calls it
+
+    def __init__(self, cut: Cut, options: Options, frozen: bool, leave: Callable[[str], None]) -> None:
+        self.cut, self.options, self.frozen, self.leave = cut, options, frozen and cut.weights > 0, leave
+        self.names = [x.name for x in cut.module.graph.find_nodes(op="placeholder")]
+        self.places = {name: at for at, name in enumerate(self.names)}
+        outputs = cut.module.graph.output_node().args[0]
+        fakes = [tensors_of(y)[0] for y in outputs[: len(outputs) - len(cut.updated)]]
+        self.results = [(fake, result_layout(fake)) for fake in fakes]
+        self._compiler = lru_cache(maxsize=8)(partial(options.compiler, cut.device))
+        self.backend = self._compiler(torch.get_num_threads()).backend
+        self.device = memory_of(self.backend, cut.device)
+        self.weights = cut.weights if self.frozen or self.device == cut.device else 0
+        self._any, self._by_address = _Builds(), dict[tuple[int, ...], _Builds]()
+        self._arrays = lru_cache(maxsize=_MOST_CALLS)(self._weights_at)
+
+    def __call__(self, *args: Argument) -> Sequence[torch.Tensor]:
+        if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
+            with torch.cuda.device(self.device):
+                return self(*args)
+        weights = args[: self.weights]
+        addresses = tuple(map(torch.Tensor.data_ptr, weights))
+        builds = self._frozen(weights, addresses) if self.frozen else self._any
+        key = (threads := torch.get_num_threads(), *map(_kind, args[self.weights :]))
+        if (call := builds.calls.get(key)) is None:
+            if len(builds.calls) >= _MOST_CALLS:
+                builds.calls.clear()
+            call = builds.calls[key] = self._bind(builds.builds, threads, args)
+        return call(() if self.frozen else self._arrays(addresses), args)
+
+    @cached_property
+    def _weight_layouts(self) -> list[tuple[torch.Tensor, Layout]]:
+        fakes = [tensors_of(x)[0] for x in self.cut.inputs[: self.weights]]
+        return [(fake, result_layout(fake)) for fake in fakes]
+
+    def _weights_at(self, addresses: tuple[int, ...]) -> list[Array]:
+        kinds = [(layout.stored(fake.shape), dtype_of(fake.dtype).numpy) for fake, layout in self._weight_layouts]
+        return [borrowed(self.backend, address, *kind) for address, kind in zip(addresses, kinds, strict=True)]
+
+    def _frozen(self, weights: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> _Builds:
+        """The builds for these weights. Models of one class share a graph, and one may get a dead one's memory."""
+        versions = [0 if x.is_inference() else x._version for x in weights]
+        if (found := self._by_address.get(addresses)) is None:
+            for x in weights:
+                weakref.finalize(x.untyped_storage(), _forget, weakref.ref(self), addresses).atexit = False
+        if found is None or found.versions != versions:
+            found = self._by_address[addresses] = _Builds(versions)
+        return found
+
+    def _feeds(self, ports: Sequence[Buffer], args: Sequence[Argument]) -> list[Feed]:
+        return [Feed.of(x, at := self.places[x.name], args[at], self.device) for x in ports]
+
+    def _bind(self, builds: deque[_Build], threads: int, args: Sequence[Argument]) -> Run:
+        for variant, own_threads, ports, layouts in tuple(builds):
+            feeds = self._feeds(ports, args)
+            if (own_threads, layouts) == (threads, [feed.layout for feed in feeds]):
+                try:
+                    sizes = _sizes(ports, feeds, variant.program)
+                except Error:  # it is for other sizes
+                    continue
+                return BoundCall(variant, sizes, feeds, self.results, self.device)
+        (compiler := self._compiler(threads)).require_present()
+        try:
+            if (build := self._build(compiler, threads, args)) is None:
+                return lambda weights, args: ()
+        except (InvalidProgram, TargetError) as error:
+            self.leave(str(error))
+            return self._in_torch
+        builds.appendleft(build)
+        sizes = _sizes(build.ports, feeds := self._feeds(build.ports, args), build.variant.program)
+        return BoundCall(build.variant, sizes, feeds, self.results, self.device)
+
+    @building()
+    def _build(self, compiler: Compiler, threads: int, args: Sequence[Argument]) -> _Build | None:
+        """It reads the graph each time, so that no plain copy of frozen weights stays in memory."""
+        constants = dict(zip(self.names, args[: self.weights * self.frozen], strict=False))
+        aliases = {len(self.results) + at: self.names[x] for at, x in enumerate(self.cut.updated)}
+        if not (graph := read(self.cut.module, constants, aliases)).outputs:
+            return None
+        first = 0 if self.frozen else self.weights
+        feeds = self._feeds(_ports(graph), args)
+        if isinstance(graph.model, Entry):
+            zeros = (
+                np.broadcast_to(np.zeros((), x.dtype.numpy), y.shape) for x, y in zip(graph.inputs, feeds, strict=True)
+            )
+            graph = graph.model.specialize(Inputs(dict(zip(graph.input_names, zeros, strict=True))), History()).program
+        else:
+            graph = around(graph, _sizes(_ports(graph), feeds, graph))
+        layouts = {name: feed.layout for name, feed in zip(graph.input_names, feeds, strict=True)}
+        layouts |= {f"y{at}": layout for at, (_, layout) in enumerate(self.results)}
+        layouts |= {y: layouts[x] for y, x in graph.aliases}
+        variant = compile_graph(compiler, as_stored(graph, layouts))
+        return _Build(variant, threads, _ports(graph)[first:], [feed.layout for feed in feeds[first:]])
+
+    def _in_torch(self, weights: Sequence[Array], args: Sequence[Argument]) -> Sequence[torch.Tensor]:
+        results = self.cut.module(*args)
+        for at, value in zip(self.cut.updated, results[len(self.results) :], strict=True):
+            torch.Tensor.copy_(args[at], value)
+        return results
+
+
+def _ports(graph: Graph) -> list[Buffer]:
+    return [x.but(name=name) for x, name in zip(graph.inputs, graph.input_names, strict=True)]
+
+
+def _forget(region: weakref.ref[CompiledRegion], addresses: tuple[int, ...]) -> None:
+    if alive := region():
+        alive._by_address.pop(addresses, None)
