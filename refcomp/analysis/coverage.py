@@ -54,10 +54,13 @@ def unwritten_read(read: Access, writes: Sequence[Access], depth: int = 0) -> Po
     for write in writes:
         shared = shared_loops(write, read)
         # A write counts only if it surely happens: leaving one out can only make a read look unwritten.
-        if write.lifetime != read.lifetime or len(shared) < depth or not write.is_certain:
+        if write.lifetime != read.lifetime or len(shared) < depth:
+            continue
+        conditions = write.conditions[read.lifetime.conditions :]  # where the others fail, there is no buffer to read
+        if not all(map(write.is_static, write.indices + conditions)):
             continue
         own, renamed = primed_loops(write.loops, [loop.var for loop in shared[:depth]])
-        hits = [*substitute(write.conditions, renamed), all_equal(substitute(write.indices, renamed), targets)]
+        hits = [*substitute(conditions, renamed), all_equal(substitute(write.indices, renamed), targets)]
         if write.order < read.order:
             for guess in _guesses(write, shared, depth, targets):
                 if _solvable(Domain(loops, given), Domain(own, hits), {primed(var): guess[var] for var in renamed}):

@@ -19,7 +19,7 @@ from refcomp.spec.ir import Func
 from refcomp.spec.scalar import surely
 from refcomp.spec.tensor import Tensor, in_order
 
-_AS_WRITTEN = (ops.bitcast, ops.quantize, ops.dequantize, ops.attention)
+_AS_WRITTEN = (ops.bitcast, ops.quantize, ops.dequantize, ops.attention, ops.write_cache)
 """What these give is defined on the bits of a float16."""
 FEW_COLUMNS = 16
 """A product with fewer reads its left operand only once or twice."""
@@ -55,6 +55,8 @@ def _widened(wide: dict[Tensor, Tensor], callee: Operator | Func, arguments: tup
         is_reread = x.varies and weight.ndim > 1 and not surely(weight.shape[-1] < FEW_COLUMNS)
         x = wide.get(x) or (x.astype(F32) if is_reread else x)
         wider = (x, wide.get(weight, weight), *arguments[2:-1], F64 if dtype is F64 else F32)
+    elif callee is ops.cached_attention and tensors[0].dtype is F16:  # it widens the caches as it reads them
+        wider = (wide.get(tensors[0]) or _as_float32(tensors[0]), *arguments[1:])
     elif all(x.dtype is not F16 for x in tensors) or callee in (ops.matmul, ops.conv):
         return results
     elif callee.__module__ == movement.__name__ and wide.keys().isdisjoint(tensors):

@@ -17,6 +17,7 @@ FAMILIES = (
     "sampling",
     "spectra",
     "loops",
+    "caches",
     "recurrence",
     "ordering",
     "quantized",

@@ -10,7 +10,7 @@ from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, sto
 from refcomp.ops.movement import full, wrapped
 from refcomp.ops.reductions import arg_extreme
 from refcomp.ops.statements import Code
-from refcomp.spec.dtypes import F64, HALVES
+from refcomp.spec.dtypes import BOOL, F64, HALVES
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import Body, For
 from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
@@ -26,7 +26,8 @@ def _each(name: str, shape: Shape, body: Callable[..., Body], kind: str = "spati
     return block_nest(name, ranges, body(*(Scalar(var) for var, _, _ in ranges)))
 
 
-def _assign(target: Tensor, source: Tensor, *prefix: Scalar) -> Body:
+def assignment(target: Tensor, source: Tensor, *prefix: Scalar) -> Body:
+    """The loops of `target[*prefix] = source`."""
     return _each("copy", source.shape, lambda *at: store_at(target, (*prefix, *at), source[at]))
 
 
@@ -46,11 +47,11 @@ def repeat(name: str, count: Dim, states: Sequence[Tensor], step: Callable[..., 
             body += stage.body
     records = [Tensor((count, *result.shape), result.dtype, name) for result in results[len(states) :]]
     for record, result in zip(records, results[len(states) :], strict=True):
-        body += _assign(record, result, Scalar(counter))
+        body += assignment(record, result, Scalar(counter))
     start: Body = ()
     for state, first, following in zip(carried, states, results, strict=False):
-        start += _assign(state, first)
-        body += _assign(state, following)
+        start += assignment(state, first)
+        body += assignment(state, following)
     define([*changing, *records], (*start, For(counter, as_expr(count), body)))
     return [*carried, *records]
 
@@ -140,7 +141,7 @@ def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequ
             _add_compensated(code, result[here], lost[here], update)
         else:
             code.set(result[here], update if combine == "none" else scalar_op(combine, result[here], update))
-    return code.define([result, lost] if compensated else [result], _assign(result, x))
+    return code.define([result, lost] if compensated else [result], assignment(result, x))
 
 
 @operator
@@ -163,6 +164,17 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, combine: str = "none
         return [*(wrapped(indices[(*at[:rows], part)], x.shape[part]) for part in range(depth)), *at[rows:]]
 
     return _scatter(x, updates, combine, place)
+
+
+@operator
+def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`x` itself. The call traps with the message unless every element of the condition is true."""
+    fits = condition.dtype is BOOL and isinstance(message, str)
+    require(fits, "checked.1", f"it takes a condition of bools and a text, not {condition} and {message!r:.40}")
+    code, result = Code(), Tensor(x.shape, x.dtype, "checked")
+    with code.each(condition.shape) as at:
+        code.require(condition[at], message)
+    return code.define([result], assignment(result, x))
 
 
 @operator

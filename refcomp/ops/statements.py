@@ -7,14 +7,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from refcomp.ops.base import Shape
+from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Load
-from refcomp.spec.ir import Alloc, Body, For, If, Let, Stmt, Store, While
+from refcomp.spec.ir import Alloc, Assert, Body, For, If, Let, Stmt, Store, While
 from refcomp.spec.scalar import Dim, Local, Scalar, as_expr
 from refcomp.spec.tensor import Tensor, define
 
 
 class _Register(Buffer):
-    """A variable's one element. It equals only itself, whatever its name."""
+    """A variable's elements. It equals only itself, whatever its name."""
 
 
 class Code:
@@ -47,6 +48,17 @@ class Code:
         self._lines.append(partial(Alloc, register))
         self.set(variable := Scalar(register[()]), start)
         return variable
+
+    def array(self, shape: Shape, dtype: DType, name: str) -> Tensor:
+        """Scratch that lasts as a `variable` does."""
+        array = Tensor(tuple(shape), dtype, name)
+        vars(array)["buffer"] = _Register(name, array.buffer.shape, dtype, "local")
+        self._lines.append(partial(Alloc, array.buffer))
+        return array
+
+    def require(self, condition: Scalar, message: str) -> None:
+        """Trap unless a condition holds."""
+        self._lines.append(Assert(condition.expr, message))
 
     def set(self, target: Scalar, value: Scalar | float) -> None:
         """Assign to a variable, or to an element of one of the stage's results."""

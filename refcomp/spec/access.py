@@ -37,6 +37,8 @@ class Lifetime(NamedTuple):
 
     depth: int
     start: int
+    conditions: int = 0
+    """How many conditions stand around it. They held for every access that it has seen."""
 
 
 _WHOLE_CALL = Lifetime(0, 0)
@@ -216,7 +218,7 @@ class _Collector:
                     self.expr(value, stmt, at)
                     self.body(within, at.binding({var: value}))
                 case Alloc(buffer, within):
-                    lifetime = Lifetime(len(at.loops), len(self.found))
+                    lifetime = Lifetime(len(at.loops), len(self.found), len(at.conditions))
                     self.body(within, at._replace(lifetimes={**at.lifetimes, buffer: lifetime}))
                 case Arrive(_, within):
                     self.body(within, at)

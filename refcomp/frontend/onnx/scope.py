@@ -75,6 +75,7 @@ class Tracer:
         self.env, self.inputs, self.names, self.declined, self.headroom = env, inputs, names, declined, headroom
         self.values, self.data_sizes, self.guesses = Values(), dict[Var, str](), set[Var]()
         self.breaks_at_floats = False
+        self.shared: Sequence[tuple[str, str]] = ()
         self._ended: set[Tensor] = set()
         self._numbers: dict[object, int] = {}
         self._counted: dict[tuple[int, int], tuple[object, Scalar]] = {}
@@ -165,6 +166,11 @@ class Scope:
     def wants(self, place: int) -> bool:
         """Whether the node has an output at this place."""
         return any(self.node.output[place : place + 1])
+
+    def shares(self, given: int, result: int) -> bool:
+        """Whether the caller has one buffer for the node's input and its output at these places."""
+        pair = *self.node.output[result : result + 1], *self.node.input[given : given + 1]
+        return self.env is self.tracer.env and pair in self.tracer.shared
 
     def key(self, label: object = None) -> str:
         """The name of one of the node's questions: by default, the next."""

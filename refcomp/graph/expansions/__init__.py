@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
+from refcomp.graph.expansions.cached_attention import cached_attention
 from refcomp.graph.expansions.flash_attention import flash_attention
 from refcomp.graph.expansions.winograd import winograd
 from refcomp.ops.base import Operator
@@ -20,7 +21,11 @@ from refcomp.spec.ir import Func
 from refcomp.spec.scalar import defining
 from refcomp.spec.tensor import Tensor
 
-EXPANSIONS: Mapping[Operator, Callable[..., Tensor]] = {ops.attention: flash_attention, ops.winograd_conv: winograd}
+EXPANSIONS: Mapping[Operator, Callable[..., Tensor]] = {
+    ops.attention: flash_attention,
+    ops.cached_attention: cached_attention,
+    ops.winograd_conv: winograd,
+}
 
 
 def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = False) -> Sequence[Tensor]:

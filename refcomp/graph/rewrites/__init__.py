@@ -13,7 +13,19 @@ from functools import partial
 from refcomp import ops
 from refcomp.graph.checks import replay, subgraphs
 from refcomp.graph.matching import Site, producer
-from refcomp.graph.rewrites import attention, batch_norm, factors, packed, pairs, panels, phases, qdq, scores, winograd
+from refcomp.graph.rewrites import (
+    attention,
+    batch_norm,
+    caches,
+    factors,
+    packed,
+    pairs,
+    panels,
+    phases,
+    qdq,
+    scores,
+    winograd,
+)
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
@@ -23,6 +35,7 @@ REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
     "packed": packed.rewrite,
     "panels": panels.rewrite,
     "batch_norm": batch_norm.rewrite,
+    "caches": caches.rewrite,
     "attention": attention.rewrite,
     "scores": scores.rewrite,
     "factors": factors.rewrite,

@@ -69,7 +69,10 @@ def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     if not (options.strict or options.fast_math):
         sums.fix_order(runner.sch, target)
         runner.forbid_rounding()
-    if serial_nests(func):
+    if attention.online_products(func):
+        own = options.for_rule("", "online_attention")
+        runner.attempt("", "online attention", partial(attention.online_attention, target=target, options=own))
+    if serial_nests(runner.sch.func):
         runner.attempt("", "independent loops", partial(nests.independent_loops, target=target))
     if not all(_is_tiny(stage, target) for stage in stages(func)):
         runner.offer([rule for rule in RULES if rule not in NEEDS or NEEDS[rule](target)], target)

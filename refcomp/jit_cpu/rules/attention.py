@@ -13,7 +13,10 @@ whole, which spares the rescaling of an online softmax: every sum keeps its orde
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 
+from refcomp.analysis.dependence import carried_dependence
+from refcomp.jit_cpu.annotations import UNROLL_BY
 from refcomp.jit_cpu.rules.costs import Tiling, trips
 from refcomp.jit_cpu.rules.rows import schedule_rows
 from refcomp.jit_cpu.rules.threads import use_threads
@@ -23,8 +26,9 @@ from refcomp.schedule.library import Handle, Options, Schedule, Stage, most, req
 from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import stage_named
 from refcomp.schedule.library.rows import RowGroup, row_group
-from refcomp.spec.expr import Buffer, Expr
-from refcomp.spec.ir import For, Func
+from refcomp.spec.expr import Buffer, Expr, Op, variables
+from refcomp.spec.ir import For, Func, Store, allocated, statements_of
+from refcomp.spec.node import find
 
 QUERIES = (48, 24, 96)
 """The rows of a block. Each is a multiple of the usual heights of a tile."""
@@ -107,3 +111,36 @@ def attention(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) 
     sch.merge(*blocks)
     use_threads(sch, sch.get_loops(stage.name)[: len(rows[stage.name])], trips(*stage.loops) / 4)
     return f"{size} queries at a time, in {' and then '.join(tiles[:2])}"
+
+
+def _is_product(loop: For) -> bool:
+    """Whether a loop is a micro-kernel: one inner loop of `fma`s, which add to the same sums at each of its terms."""
+    stores, inner = statements_of(loop, Store), statements_of(loop.body, For)
+    adds = all(
+        isinstance(x.value, Op) and x.value.name == "fma" and x.value.args[2] == x.buffer[x.indices] for x in stores
+    )
+    return len(inner) == 1 and adds and loop.var not in variables([x.indices for x in stores])
+
+
+def online_products(func: Func) -> list[For]:
+    """The loops over the terms of both products, if a func is one nest with an online softmax between them."""
+    found = [loop for loop in statements_of(func, For) if _is_product(loop)] if len(func.body) == 1 else []
+    tiles = {x.buffer for loop in found for x in statements_of(loop, Store)}
+    return (
+        found if len(found) == 2 and tiles <= allocated(func) and any(x.name == "exp" for x in find(func, Op)) else []
+    )
+
+
+def online_attention(sch: Schedule, target: CpuTarget, options: Options) -> str:
+    """Attention over a cache, whose tiles the graph has written out. Each innermost loop that can be is a vector."""
+    func = sch.func
+    loops, products = statements_of(func, For), online_products(func)
+    innermost = [x for x in loops if not statements_of(x.body, For) and most(x) > 1 and target.has_vectors]
+    for loop in (loop for loop in innermost if not carried_dependence(func, loop)):
+        sch.vectorize(sch.get_loop(loop.var.name))
+    for loop in products:
+        sch.annotate(sch.get_loop(loop.var.name), UNROLL_BY, options.knob("unroll", [2, 1, 4]))
+    around = [loop for loop in loops if products[0] in statements_of(loop, For)]
+    tasks = takewhile(lambda loop: not carried_dependence(func, loop), around)
+    use_threads(sch, [sch.get_loop(loop.var.name) for loop in tasks], trips(*around))
+    return "a tile of the cache at a time"

@@ -1,6 +1,7 @@
 """Readers of onnxruntime's attention operators and position embeddings.
 
-Each gives a softmax between two matmuls, in the form that the rewrite to `attention` looks for.
+One with a cache of keys and values gives `cached_attention`. The others give a softmax between two matmuls, in the form
+that the rewrite to `attention` looks for.
 """
 
 from __future__ import annotations
@@ -13,17 +14,22 @@ from typing import Required, TypedDict, Unpack
 import numpy as np
 
 from refcomp import ops
-from refcomp.frontend.networks import hiding, repeated_heads, scaled_scores
+from refcomp.frontend.networks import hiding, scaled_scores
 from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.readers.attention import by_heads, by_tokens
 from refcomp.frontend.onnx.readers.microsoft import qlinear
 from refcomp.frontend.onnx.readers.microsoft.fused import plus
 from refcomp.frontend.onnx.scope import Scope, refuse
+from refcomp.graph.matching import at_rank
 from refcomp.ops.base import Shape, require, wide
-from refcomp.spec.dtypes import F32, I64
-from refcomp.spec.scalar import Dim, largest, surely
+from refcomp.spec.dtypes import F32, HALVES, I64
+from refcomp.spec.scalar import Dim, largest, smallest, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
+
+_NOWHERE = -(1 << 40)
+"""A start from which no row reaches a cache."""
+_NO_SUCH_POSITION = "a position is negative, or past the end of the rotary embedding's tables"
 
 
 class _Heads(TypedDict, total=False):
@@ -65,6 +71,8 @@ def kept_keys(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     if mask.ndim > 1:
         return ops.expand_dims(mask > 0, (1, 2) if mask.ndim == 2 else 1)
 
+    mask = ops.checked(mask, mask >= 0, "an attention mask has a negative length or start")
+
     def places(start: Dim) -> Tensor:
         return ops.expand_dims(ops.take_range(mask, 0, start, batch).astype(I64), (1, 2, 3))
 
@@ -73,33 +81,64 @@ def kept_keys(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     return (key < places(0)) & (key >= places(batch)) if has_starts else key < places(0)
 
 
-def _weighted(weights: Tensor, v: Tensor) -> Tensor:
-    return by_tokens(ops.matmul(weights, repeated_heads(v, weights.shape[1]).astype(weights.dtype)).astype(v.dtype))
+def _split_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, tokens, heads * size) as (batch, tokens, heads, size)."""
+    return ops.reshape(x, (*x.shape[:2], heads, int(x.shape[2]) // heads))
+
+
+def _merged_heads(x: Tensor) -> Tensor:
+    return ops.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
+
+
+def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The queries, and the factor that their scores still need. As in `scaled_scores`, a small one comes first."""
+    factor = scale or 1 / math.sqrt(max(int(q.shape[-1]), 1))
+    return (q, factor) if q.dtype in HALVES or abs(factor) > 1 else (q * factor, 1)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, past: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, form: _Heads
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Sequence[Tensor] | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    form: _Heads,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result for operands that are split by heads, and the keys and values with their `past` before them."""
-    is_square = surely(q.shape[2] == k.shape[2])
+    """The result for operands that are split by heads, and the keys and values with their `past` before them.
+
+    That is None if there is no cache, and empty if this call starts one.
+    """
+    is_square, queries, dtype = surely(q.shape[2] == k.shape[2]), q.shape[2], wide(q).dtype
     if past:
         k, v = (ops.concat(pair, 2) for pair in zip(past, (k, v), strict=True))
-    scores, keys = scaled_scores(q, k, form.get("scale") or None), k.shape[2]
-    biases = [] if bias is None else [bias.astype(scores.dtype)]
+    keys, biases, last = k.shape[2], [] if bias is None else [bias.astype(dtype)], None
     if mask is not None:  # a finite penalty, so a sample with no key left still has weights
         penalty = form.get("mask_filter_value", -10000.0)
-        biases.append(ops.where(kept_keys(mask, q.shape[0], keys), ops.constant(0, scores.dtype), penalty))
-    if form.get("unidirectional") and not surely(q.shape[2] == 1):
+        biases.append(ops.where(kept_keys(mask, q.shape[0], keys), ops.constant(0, dtype), penalty))
+    if form.get("unidirectional") and not surely(queries == 1):
         start = past[0].shape[2] if past else 0
-        query = ops.expand_dims(ops.arange(q.shape[2], start), 1)
+        last = ops.arange(queries, start)
         if not is_square:  # the last query sees every key, however many there are
-            query = ops.where(query < start + q.shape[2] - 1, query, keys)
-        biases.append(hiding(ops.arange(keys) - query <= 0, scores.dtype))
-    return _weighted(ops.softmax(reduce(ops.add, biases, scores)), v), k, v
+            last = ops.where(last < start + queries - 1, last, keys)
+    if past is None:
+        biases += [] if last is None else [hiding(ops.arange(keys) - ops.expand_dims(last, 1) <= 0, dtype)]
+        weights = ops.softmax(reduce(ops.add, biases, scaled_scores(q, k, form.get("scale") or None)))
+        return by_tokens(ops.matmul(weights, v.astype(dtype)).astype(v.dtype)), k, v
+    ends = ops.full((1, 1), keys, I64) if last is None else ops.expand_dims(last + 1, 0)
+    added = at_rank(reduce(ops.add, biases), 4) if biases else None
+    q, scale = _scaled(ops.moveaxis(q, 1, 2), form.get("scale"))
+    k, v = (ops.reshape(x, (x.shape[0], int(x.shape[1]), keys, int(x.shape[3]))) for x in (k, v))
+    return _merged_heads(ops.cached_attention(q, k, v, keys, ends, scale=scale, bias=added)), k, v
 
 
 def _self_attention(
-    parts: Sequence[Tensor], mask: Tensor | None, past: Tensor | None, bias: Tensor | None, form: _Projected
+    scope: Scope,
+    parts: Sequence[Tensor],
+    mask: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    form: _Projected,
 ) -> tuple[Tensor, Tensor | None]:
     """The result for projected queries, keys and values. The last two are stacked in the past and in the present."""
     refuse(past_present_share_buffer=form.get("past_present_share_buffer"))
@@ -110,7 +149,7 @@ def _self_attention(
         rates = ops.constant(10000 ** -(np.arange(0, width, 2) / width), F32)
         angles = ops.expand_dims(ops.arange(q.shape[2], start).astype(F32), (0, 2)) * rates
         q, k = (_rotated(x, ops.cos(angles), ops.sin(angles), 0) for x in (q, k))
-    y, k, v = _attend(q, k, v, earlier, mask, bias, form)
+    y, k, v = _attend(q, k, v, earlier if earlier or scope.wants(1) else None, mask, bias, form)
     return y, ops.concat([ops.expand_dims(x, 0) for x in (k, v)]) if k.shape[-1] == v.shape[-1] else None
 
 
@@ -132,7 +171,7 @@ def Attention(
     sizes: Shape = qkv_hidden_sizes or [weights.shape[-1] // 3] * 3
     pairs = zip(ops.split(weights, 1, sizes), [None] * 3 if bias is None else ops.split(bias, 0, sizes), strict=True)
     parts = [plus(ops.matmul(x, weight, wide(x).dtype), shift).astype(x.dtype) for weight, shift in pairs]
-    return _self_attention(parts, mask, past, attention_bias, form)
+    return _self_attention(scope, parts, mask, past, attention_bias, form)
 
 
 def QAttention(
@@ -149,7 +188,7 @@ def QAttention(
     **form: Unpack[_Projected],
 ) -> tuple[Tensor, Tensor | None]:
     whole = qlinear.MatMulIntegerToFloat(scope, x, weights, x_scale, scale_of_weights, x_zero, zero_of_weights, bias)
-    return _self_attention(ops.split(whole, -1, [weights.shape[-1] // 3] * 3), mask, past, None, form)
+    return _self_attention(scope, ops.split(whole, -1, [weights.shape[-1] // 3] * 3), mask, past, None, form)
 
 
 def MultiHeadAttention(
@@ -178,19 +217,30 @@ def MultiHeadAttention(
         shifts = ops.split(bias, 0, [x.shape[-1] * (1 if x.ndim == 3 else heads) for x in parts])
         parts = [x + shift if x.ndim == 3 else x for x, shift in zip(parts, shifts, strict=True)]
     q, k, v = (by_heads(x, heads) if x.ndim == 3 else x for x in parts)
-    return _attend(q, k, v, list(filter(None, (past_key, past_value))), mask, attention_bias, form)
+    past = list(filter(None, (past_key, past_value)))
+    # Attention to an encoder's keys gives a present too, but no later call adds to that.
+    grows = past or (scope.wants(1) and surely(q.shape[2] == k.shape[2]))
+    return _attend(q, k, v, past if grows else None, mask, attention_bias, form)
 
 
 def _looked_up(cos: Tensor, sin: Tensor, places: Tensor, count: Dim) -> tuple[Tensor, Tensor]:
+    places = ops.checked(places, _has_rows(cos, places), _NO_SUCH_POSITION)
     cos, sin = (ops.gather(ops.take_range(table, 1, 0, count), places) for table in (cos, sin))
     return cos, sin
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    """Rotary embedding of each head's first features. `cos` and `sin` are (batch, token, pair of features)."""
+def _has_rows(table: Tensor, places: Tensor) -> Tensor:
+    return (places >= 0) & (places < table.shape[0])
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int = 1) -> Tensor:
+    """Rotary embedding of each head's first features. `cos` and `sin` are (batch, token, pair of features), and `x`
+    has those axes and one of `heads`.
+    """
     half, width, y = cos.shape[-1], 2 * cos.shape[-1], wide(x)
-    cos, sin, interleaved = *(ops.expand_dims(part.astype(y.dtype), 1) for part in (cos, sin)), int(interleaved != 0)
-    real, imaginary = (ops.take_range(y, 3, at if interleaved else at * half, half, 1 + interleaved) for at in (0, 1))
+    cos, sin = (ops.expand_dims(part.astype(y.dtype), heads) for part in (cos, sin))
+    step = 2 if interleaved else 1
+    real, imaginary = (ops.take_range(y, 3, at if interleaved else at * half, half, step) for at in (0, 1))
     parts = [real * cos - imaginary * sin, imaginary * cos + real * sin]
     if interleaved:
         parts = [ops.reshape(ops.concat([ops.expand_dims(part, 4) for part in parts], 4), (*x.shape[:3], width))]
@@ -211,35 +261,46 @@ def RotaryEmbedding(
     scale: float = 1,
 ) -> Tensor:
     refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
-    y = by_heads(x, num_heads or int(x.shape[2] // (2 * cos.shape[1]))) if x.ndim == 3 else x
+    y, heads = (_split_heads(x, num_heads or int(x.shape[2] // (2 * cos.shape[1]))), 2) if x.ndim == 3 else (x, 1)
     if places.ndim < 2:  # it is the place of the first token
-        places = ops.expand_dims(ops.arange(y.shape[2]), 0) + ops.reshape(places, ())
-    y = _rotated(y, *_looked_up(cos, sin, places, (rotary_embedding_dim or y.shape[3]) // 2), interleaved)
-    return by_tokens(y) if x.ndim == 3 else y
+        places = ops.expand_dims(ops.arange(y.shape[3 - heads]), 0) + ops.reshape(places, ())
+    y = _rotated(y, *_looked_up(cos, sin, places, (rotary_embedding_dim or y.shape[3]) // 2), interleaved, heads)
+    return _merged_heads(y) if x.ndim == 3 else y
 
 
-def _cached(past: Tensor | None, new: Tensor, places: Tensor, total: Dim) -> Tensor:
-    """A cache of `total` rows or more: its `past`, the `new` rows at `places` (batch, token), and then zeros."""
-    past = ops.take_range(new, 2, 0, 0) if past is None else past
+def _all(condition: Tensor) -> Tensor:
+    return ops.equal(ops.reduce_sum((~condition).astype(I64)), 0)
+
+
+def _starts(last: Tensor, total: Tensor, new: Dim, length: Dim) -> Tensor:
+    """Where each sample's new tokens go. They are its last, but for a first prompt, which may be padded at its end."""
+    starts = ops.where(ops.equal(total, new), 0, last + 1 - new)
+    fits, has_room = (starts >= 0) & (last >= 0) & (last < total), total <= length
+    # A GPU goes on after a trap, so the rows must then miss the cache.
+    starts = ops.where(_all(fits) & has_room, starts, _NOWHERE)
+    starts = ops.checked(starts, has_room, "the total sequence length is more than the cache has room for")
+    return ops.checked(starts, fits, "a length in seqlens_k is less than the new tokens, or more than the total")
+
+
+def _room(past: Tensor | None, rows: Tensor, starts: Tensor, total: Dim) -> Tensor:
+    """A new cache of `total` places or more: the past up to each sample's start, and then zeros."""
+    if past is None:
+        return ops.full((rows.shape[0], rows.shape[2], total, rows.shape[3]), 0, rows.dtype)
     grown = ops.pad(past, [(0, 0), (0, 0), (0, largest(total - past.shape[2], 0)), (0, 0)])
-    # Rows that are not in use may hold anything, and a weight of 0 would not hide a NaN.
-    earlier = ops.expand_dims(ops.arange(grown.shape[2]) < ops.take_range(places, 1, 0, 1), (1, 3))
-    rows = ops.expand(ops.expand_dims(places, (1, 3)), new.shape)
-    return ops.scatter_elements(ops.where(earlier, grown, 0), rows, new, 2)
+    return ops.where(ops.expand_dims(ops.arange(grown.shape[2]), 1) < ops.expand_dims(starts, (1, 2, 3)), grown, 0)
 
 
-def _grouped_weights(scores: Tensor, last: Tensor, bias: Tensor | None, sinks: Tensor | None, form: _Grouped) -> Tensor:
-    """The softmax in which each query sees the keys up to its `last`. A sink is one more score, with no value."""
-    cap, window, keys = form.get("softcap", 0), form.get("local_window_size", -1), scores.shape[-1]
-    scores = plus(ops.tanh(scores / cap) * cap if cap > 0 else scores, bias and ops.take_range(bias, 3, 0, keys))
-    back = ops.expand_dims(last, (1, 3)) - ops.arange(keys)
-    scores = scores + hiding((back >= 0) & (back < window) if window > 0 else back >= 0, scores.dtype)
-    if sinks is None and form.get("smooth_softmax") != 1:
-        return ops.softmax(scores)
-    sink = ops.constant(0, scores.dtype) if sinks is None else ops.expand_dims(sinks.astype(scores.dtype), (1, 2))
-    peak = ops.maximum(ops.reduce_max(scores, -1, True), sink)
-    weights = ops.exp(scores - peak)
-    return weights / (ops.reduce_sum(weights, -1, True) + ops.exp(sink - peak))
+def _grouped_operands(
+    scope: Scope, given: Sequence[Tensor], norms: tuple[Tensor | None, Tensor | None], form: _Grouped
+) -> Sequence[Tensor]:
+    """The queries, keys and values as (batch, token, head, feature), from three tensors or from one."""
+    heads = [form["num_heads"], *[form["kv_num_heads"]] * 2]
+    q, k, v = map(_split_heads, given, heads) if given[1:] else ops.split(_split_heads(given[0], sum(heads)), 2, heads)
+    if any(norms):
+        usual = form.get("qk_norm_epsilon", 1e-6)
+        (q,) = scope.standard("RMSNormalization", q, norms[0], epsilon=form.get("q_norm_epsilon", usual))
+        (k,) = scope.standard("RMSNormalization", k, norms[1], epsilon=form.get("k_norm_epsilon", usual))
+    return q, k, v
 
 
 def GroupQueryAttention(
@@ -267,28 +328,39 @@ def GroupQueryAttention(
     refuse(**{name: form.get(name) for name in ("qk_output", "sliding_window_cache", "kv_cache_bit_width")})
     refuse(**{name: form.get(name, "NONE") != "NONE" for name in ("k_quant_type", "v_quant_type")})
     refuse(local_window_size=form.get("local_window_size") == 0)
-    heads, (batch, new, width) = [form["num_heads"], *[form["kv_num_heads"]] * 2], query.shape
-    parts = [query, key, value] if key and value else ops.split(query, 2, [n * width // sum(heads) for n in heads])
-    q, k, v = map(by_heads, parts, heads)
-    if q_norm or k_norm:
-        usual = form.get("qk_norm_epsilon", 1e-6)
-        (q,) = scope.standard("RMSNormalization", q, q_norm, epsilon=form.get("q_norm_epsilon", usual))
-        (k,) = scope.standard("RMSNormalization", k, k_norm, epsilon=form.get("k_norm_epsilon", usual))
-    # The new tokens are a sample's last, but for a first prompt, which starts at 0 and may be padded at its end.
-    total, last = scope.number(total_length), ops.reshape(last_places, (batch, 1)).astype(I64)
-    start = ops.where(ops.equal(ops.reshape(total_length, ()).astype(I64), new), 0, last + 1 - new)
-    wrong = (start < 0) | (last < 0) | (last >= total)  # such a length traps, at a place that no cache has
-    places = ops.where(wrong, 1 << 40, start) + ops.arange(new)
+    q, k, v = _grouped_operands(scope, [query, key, value] if key and value else [query], (q_norm, k_norm), form)
+    (batch, new, _), total = query.shape, ops.reshape(total_length, ()).astype(I64)
+    # Where the caller has one buffer for a past and its present, the places past the new ones keep what they hold.
+    pasts = [x and ops.reshape(x, (batch, k.shape[2], x.shape[2], k.shape[3])) for x in (past_key, past_value)]
+    shared = [x if scope.shares(3 + at, 1 + at) else None for at, x in enumerate(pasts)]
+    capacities = [x.shape[2] for x in shared if x]
+    length = reduce(
+        smallest, capacities if all(shared) and total.varies and not bias else [scope.number(total), *capacities]
+    )
+    last = ops.reshape(last_places, (batch,)).astype(I64)
+    starts = _starts(last, total, new, length)
+    places = ops.expand_dims(starts, 1) + ops.arange(new)
     if form.get("do_rotary"):
         if cos is None or sin is None:
             raise InvalidProgram("do_rotary needs the inputs cos_cache and sin_cache")
         turns = _looked_up(cos, sin, position_ids or places, cos.shape[1])
-        q, k = (_rotated(x, *turns, form.get("rotary_interleaved", 0)) for x in (q, k))
-    k, v = _cached(past_key, k, places, total), _cached(past_value, v, places, total)
-    keys, values = (ops.take_range(x, 2, 0, total) for x in (k, v))
-    scores = scaled_scores(q, repeated_heads(keys, heads[0]), form.get("scale") or None)
-    seen = ops.minimum(places, last) if form.get("causal", 1) else last
-    return _weighted(_grouped_weights(scores, seen, bias, sinks, form), values), k, v
+        q, k = (_rotated(x, *turns, form.get("rotary_interleaved", 0), 2) for x in (q, k))
+        starts = ops.where(_all(_has_rows(cos, position_ids or places)), starts, _NOWHERE)
+    k, v = (
+        ops.write_cache(own or _room(past, rows, starts, length), rows, starts)
+        for own, past, rows in zip(shared, pasts, (k, v), strict=True)
+    )
+    ends, window = ops.expand_dims(last, 1) + 1, form.get("local_window_size", -1)
+    ends = ops.minimum(places + 1, ends) if form.get("causal", 1) else ends
+    if sinks is None and form.get("smooth_softmax") == 1:
+        sinks = ops.constant([0], F32)
+    q, scale = _scaled(q, form.get("scale"))
+    scoring = scale, form.get("softcap", 0), bias and ops.take_range(bias, 3, 0, length), sinks
+    return (
+        _merged_heads(ops.cached_attention(q, k, v, length, ends, ends - window if window > 0 else None, *scoring)),
+        k,
+        v,
+    )
 
 
 def RelativePositionBias(
