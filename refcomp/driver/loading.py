@@ -69,6 +69,10 @@ class _Loaded(Kernel):
                 if isinstance(after := case.specialization.results, Continuation):
                     pending += [(each, each) for each in (after.rest, after.loop and after.loop.body) if each]
 
+    def _select(self, generic: Generic, inputs: Inputs) -> tuple[Case, Sizes]:
+        """If no case was saved for a cache in place, one for separate buffers serves, on a copy."""
+        return self._dispatch[generic].find(inputs) or super()._select(generic, Inputs(inputs.feeds, inputs.host))
+
     def _specialize(self, generic: Generic, inputs: Inputs) -> NoReturn:
         if generic is not self.entry:
             raise Error(f"no code was saved for the path or the shapes that these inputs' values lead to. {_REMEDY}")

@@ -53,6 +53,7 @@ class Ports(Entry):
     metadata: ModelMetadata
     random_state: dict[str, np.ndarray]
     coded: Mapping[str, np.dtype] = field(default_factory=dict)
+    caches: Mapping[str, str] = field(default_factory=dict)
 
     def interface(self) -> Ports:
         return Ports(*(getattr(self, each.name) for each in fields(Ports)))

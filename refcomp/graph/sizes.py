@@ -84,19 +84,29 @@ class Extents:
 
     A dimension that the model names becomes a size parameter, and so does any number that is seen to change. When an
     operator asks a question that its range does not settle, the range narrows around the size at hand until it does.
-    `seen` has the numbers of earlier traces, with None for each that has changed.
+    `seen` has the numbers of earlier traces, with None for each that has changed. A label that is `wide` starts from
+    that range, if its size is within it.
     """
 
-    def __init__(self, ranges: Callable[[int], tuple[int, int]], seen: dict[tuple[str, int], list[int | None]]) -> None:
-        self.ranges, self.seen = ranges, seen
+    def __init__(
+        self,
+        ranges: Callable[[int], tuple[int, int]],
+        seen: dict[tuple[str, int], list[int | None]],
+        wide: Mapping[str, tuple[int, int]] | None = None,
+    ) -> None:
+        self.ranges, self.seen, self.wide = ranges, seen, wide or {}
         self.extents: dict[tuple[str, int], Expr] = {}
         self.actual: dict[str, int] = {}
 
     def _extent(self, label: str | None, size: int) -> Expr:
-        if label is None or not 0 <= size <= DEFAULT_BOUND or self.ranges(size) == (size, size):
+        if label is None or not 0 <= size <= DEFAULT_BOUND:
+            return Const(size)
+        least, bound = self.wide.get(label, (1, 0))
+        least, bound = (least, bound) if least <= size <= bound else self.ranges(size)
+        if least == bound:
             return Const(size)
         if (label, size) not in self.extents:
-            name, (least, bound) = fresh(identifier(label), self.actual), self.ranges(size)
+            name = fresh(identifier(label), self.actual)
             self.extents[label, size], self.actual[name] = Var(name, INDEX, bound, least), size
         return simplify(self.extents[label, size], {})
 
@@ -116,7 +126,7 @@ class Extents:
         sizes = [term for term in gap.terms if isinstance(term, Var)]
         if len(sizes) < max(len(gap.terms), 2) or gap.offset + sum(gap.terms[v] * self.actual[v.name] for v in sizes):
             return None
-        var = max(sizes, key=lambda var: (abs(gap.terms[var]) == 1, self.actual[var.name], var.name))
+        var = max(sizes, key=lambda var: (abs(gap.terms[var]) == 1, self.actual[var.name], var.bound, var.name))
         return {var: Linear({var: 1}).plus(gap, -gap.terms[var]).expr()} if abs(gap.terms[var]) == 1 else None
 
     def _by_remainder(self, question: Expr) -> dict[Var, Expr] | None:

@@ -59,18 +59,22 @@ def flat(values: Iterable[Nested[T]]) -> list[T]:
 
 @dataclass
 class Inputs:
-    """The feeds of one call. `host` reads an array's elements, which may have to wait for a device."""
+    """The feeds of one call. `host` reads an array's elements, which may have to wait for a device.
+
+    Each of `shared` names an output and a feed for which the caller has one buffer.
+    """
 
     feeds: Feeds
     host: Callable[[Array], np.ndarray] = np.asarray
+    shared: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         self.arrays: list[Array] = flat(self.feeds.values())
 
     @cached_property
     def outline(self) -> object:
-        """Their names, structure, dtypes and ranks."""
-        return [(name, each(value, lambda x: (x.dtype, x.ndim))) for name, value in self.feeds.items()]
+        """Their names, structure, dtypes and ranks, and which are shared."""
+        return [(name, each(value, lambda x: (x.dtype, x.ndim))) for name, value in self.feeds.items()], self.shared
 
 
 @lru_cache(maxsize=4096)
@@ -195,6 +199,8 @@ class Entry(Generic):
 
     coded: Mapping[str, np.dtype] = MappingProxyType({})
     """The inputs and outputs that callers have in a storage format, such as float8, and a graph has as bytes."""
+    caches: Mapping[str, str] = MappingProxyType({})
+    """For each output that is a cache, the input that it continues. A caller may have one buffer for both."""
 
     def bind(self, args: Sequence[object], named: Mapping[str, object]) -> dict[str, object]:
         """A call's arguments by name."""
@@ -211,6 +217,13 @@ class Entry(Generic):
     def example(self) -> Feeds:
         """What to specialise for before any call: inputs of small sizes, whose values mean nothing."""
         return {}
+
+    def expected(self, inputs: Inputs) -> Sequence[Inputs]:
+        """Examples of the calls that will follow one like this, to be built with it so that they need not wait.
+
+        An array whose values mean nothing is read-only.
+        """
+        return ()
 
     @property
     def size_params(self) -> Sequence[Var]:

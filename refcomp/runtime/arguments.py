@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -67,6 +67,31 @@ def overlap(a: Any, b: Any) -> bool:
     if a.flags.c_contiguous and b.flags.c_contiguous:
         return max(a.data.ptr, b.data.ptr) < min(a.data.ptr + a.nbytes, b.data.ptr + b.nbytes)
     return _library(a).may_share_memory(a, b) and bool(_library(a).shares_memory(a, b))  # the second one waits
+
+
+def _start(array: Array) -> int:
+    return array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def same_memory(a: Array, b: object) -> bool:
+    """Whether two arrays have all their elements in the same places."""
+    if a is b or not isinstance(b, type(a)):
+        return a is b
+    return (a.dtype, a.shape, a.strides, _start(a)) == (b.dtype, b.shape, b.strides, _start(b))
+
+
+def neighbours(arrays: Mapping[int, Array]) -> Iterator[tuple[int, int]]:
+    """The keys of the pairs of arrays that may overlap: a sweep over their spans of addresses finds those."""
+    spans = []
+    for key, array in arrays.items():
+        steps = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+        low = _start(array) + sum(step for step in steps if step < 0)
+        spans.append((low, low + sum(map(abs, steps)) + array.itemsize, key))
+    live: list[tuple[int, int]] = []
+    for low, high, key in sorted(spans):
+        live = [(end, other) for end, other in live if end > low]
+        yield from ((min(key, other), max(key, other)) for _, other in live)
+        live.append((high, key))
 
 
 def folds(array: Array) -> bool:

@@ -11,7 +11,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,7 +36,7 @@ from refcomp.graph.specialize import (
 )
 from refcomp.ops.memo import remembering
 from refcomp.runtime import kernel_file
-from refcomp.runtime.arguments import view
+from refcomp.runtime.arguments import same_memory, view
 from refcomp.runtime.device import Device
 from refcomp.runtime.fast_path import FastPath
 from refcomp.runtime.random_state import RandomStates
@@ -74,6 +74,10 @@ class _NeedsValues(Error):
 
 def _no_values(array: Array) -> np.ndarray:
     raise _NeedsValues
+
+
+def _example_values(array: Array) -> np.ndarray:
+    return array if array.flags.writeable else _no_values(array)
 
 
 class Case(NamedTuple):
@@ -172,6 +176,7 @@ class Kernel:
 
         `into` offers arrays for a graph's outputs, and they may overlap the inputs. One that the native call can write
         is itself the result. One that it cannot, as when the data decides the shape, is left as it is.
+        A model's cache is updated in place if its present is offered the very array of its past.
         """
         plain = calls is None and timings is None and len(values) == len(self.input_names)
         fast = self._fast_into[tuple(into)] if into else self._fast
@@ -247,7 +252,10 @@ class Kernel:
             feeds = self.entry.accept(values, self._view)
             if RANDOM_STATE in feeds:  # no caller passes it, so no such call takes the fast path
                 feeds = {**feeds, RANDOM_STATE: self._states.take()}
-            inputs = Inputs(feeds, self._host)
+            pairs = ((y, x) for y, x in self.entry.caches.items() if y in into and y not in coded)
+            shared = tuple({x: (y, x) for y, x in pairs if same_memory(into[y], feeds.get(x))}.values())
+            inputs = Inputs({**feeds, **{x: into[y] for y, x in shared}}, self._host, shared)
+            values = {**values, **{x: into[y] for y, x in shared if values[x] is feeds[x]}}
             results = self._evaluate(self.entry, inputs, log, values if positional and not coded else None, into)
             self.verdicts = tuple(log.verdicts)
             on_host = all(type(array) is np.ndarray for array in inputs.arrays)
@@ -274,9 +282,20 @@ class Kernel:
         with building(), self._adding:
             if (dispatch := self._dispatch.get(generic)) and (found := dispatch.find(inputs)):
                 return found  # another thread has made it meanwhile
+            if generic is self.entry and (found := self._with_expected(inputs)):
+                return found
             sizes = (case := self._specialize(generic, inputs)).specialization.guard.sizes(inputs)
             assert sizes is not None, "a guard accepts the inputs that it was made for"
             return case, sizes
+
+    def _with_expected(self, inputs: Inputs) -> tuple[Case, Sizes] | None:
+        """Build for the calls that are to be expected after this one. Their cases may cover it too."""
+        dispatch = self._dispatch.setdefault(self.entry, Dispatch())
+        for example in self.entry.expected(inputs):
+            example = replace(example, host=_example_values)
+            with suppress(_NeedsValues, InvalidProgram):  # nobody has asked for this call, so it may be invalid
+                _ = dispatch.find(example) or self._specialize(self.entry, example)
+        return dispatch.find(inputs)
 
     def _specialize(self, generic: Generic, inputs: Inputs) -> Case:
         dispatch = self._dispatch.setdefault(generic, Dispatch())
@@ -301,7 +320,7 @@ class Kernel:
             CHECKPOINT.get()()
             case, sizes = self._select(generic, inputs)
             (made, variant), outputs = case, list[Array]()
-            homes = self._homes(case, len(inputs.arrays), sizes, into) if into else {}
+            homes = self._homes(case, inputs.arrays, sizes, into) if into else {}
             try:
                 if variant:
                     self._last = variant
@@ -323,15 +342,17 @@ class Kernel:
                 feeds[loop.result] = self._loop(loop, {name: resolve(x) for name, x in loop.feeds.items()}, log)
             generic, inputs, passed = following.rest, Inputs(feeds, self._host), None
 
-    def _homes(self, case: Case, feeds: int, sizes: Sizes, into: Mapping[str, Array]) -> dict[int, Array]:
+    def _homes(self, case: Case, feeds: Sequence[Array], sizes: Sizes, into: Mapping[str, Array]) -> dict[int, Array]:
         """Those of the offered arrays that a case can write, by their positions among its variant's `params`."""
         made, variant = case
         # A speculation may have to run again, on inputs that these arrays overlap.
         if variant is None or made.speculates or isinstance(made.results, Continuation):
             return {}
-        found = dict(zip(self.output_names, made.results, strict=True))
-        places = {name: variant.results[at - feeds] for name in into if type(at := found[name]) is int and at >= feeds}
-        return {at: into[name] for name, at in places.items() if variant.takes(at, into[name], sizes)}
+        found, count = dict(zip(self.output_names, made.results, strict=True)), len(feeds)
+        places = {name: variant.results[at - count] for name in into if type(at := found[name]) is int and at >= count}
+        own = {place: feeds[at] for place, at in enumerate(made.reads) if at is not None}  # an alias writes its input
+        offered = ((at, into[name]) for name, at in places.items())
+        return {at: array for at, array in offered if own.get(at) is array or variant.takes(at, array, sizes)}
 
     def _outgrow(self, generic: Generic, case: Case) -> None:
         """Drop a case whose guess was too small. Its program changed no input, so it can simply run again."""

@@ -56,14 +56,14 @@ class _Cached(Generic):
         for guard, call in index:
             if guard.sizes(inputs) is not None and (found := recall(f"{key} {call}", self.weights)):
                 made, history.seen = found
-                return self._linked(made, f"{key} {call}", cache(partial(self._again, call, before)))
+                return self._linked(made, f"{key} {call}", cache(partial(self._again, call, inputs.shared, before)))
         read: dict[int, bytes] = {}
 
         def host(array: Array) -> np.ndarray:
             read[id(array)] = (values := inputs.host(array)).tobytes()
             return values
 
-        made = self.source().specialize(Inputs(inputs.feeds, host), history)
+        made = self.source().specialize(replace(inputs, host=host), history)
         if sum(map(len, read.values())) > _MOST_BYTES_READ:
             return made
         seen = (each(x, lambda a: _Argument(a.shape, a.dtype, read.get(id(a)))) for x in inputs.feeds.values())
@@ -72,9 +72,9 @@ class _Cached(Generic):
         remember(key, [(made.guard, call), *index][:_MOST_GUARDS])
         return self._linked(made, f"{key} {call}", lambda: made)
 
-    def _again(self, call: _Call, history: History) -> Specialization:
+    def _again(self, call: _Call, shared: tuple[tuple[str, str], ...], history: History) -> Specialization:
         feeds = {name: each(value, _Argument.array) for name, value in call.items()}
-        return self.source().specialize(Inputs(feeds), deepcopy(history))
+        return self.source().specialize(Inputs(feeds, shared=shared), deepcopy(history))
 
     def _linked(self, made: Specialization, key: str, whole: Callable[[], Specialization]) -> Specialization:
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()

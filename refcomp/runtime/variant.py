@@ -8,13 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
+from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from refcomp.graph.aliases import overwrites
 from refcomp.graph.memory import output_places, plan_func, plan_memory
-from refcomp.runtime.arguments import adopt, allocate, folds, overlap
+from refcomp.runtime.arguments import adopt, allocate, folds, neighbours, overlap
 from refcomp.runtime.device import Device
 from refcomp.spec.addresses import extent_at, footprint, shape_at
 from refcomp.spec.affine import greatest
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 ROOMY_ARENA = 1 << 30
 """A range of sizes whose arena would be larger than this is planned in parts, each close to the sizes at hand."""
+_FEW_ARRAYS = 8  # so many are compared pair by pair
 _WORTH_A_PROOF = 16 << 10  # a smaller output is zeroed without asking whether it needs to be
 
 
@@ -92,11 +94,13 @@ class Variant:
             (plan, large), constants = plan_func(program), list[np.ndarray]()
             self.params = (*program.params, *large)
             self.results = [at for at, param in enumerate(program.params) if param in program.outputs]
+            self._names = {at: self.params[at].name for at in self.results}
         else:
             plan, constants = plan_memory(program, {}, device.target.arena_alignment)
             self.results = output_places(program)
             new = (y for y, at in zip(program.outputs, self.results, strict=True) if at >= len(program.inputs))
             self.params = (*program.inputs, *new)
+            self._names = dict(zip(self.results, program.output_names, strict=True))
         self.from_data = [at for at, x in enumerate(self.params) if not variables(x.shape) <= set(program.sizes)]
         """The results whose shapes depend on the data. They get room for their bounds, and are cut to size."""
         roomy = isinstance(program, Func) or plan.arena_bytes <= ROOMY_ARENA
@@ -164,8 +168,8 @@ class Variant:
         """An array for each of `params`, new where none is given. No result shares memory with another array."""
         backend, params = self.device.backend, self.params
         arrays = {at: adopt(backend, params[at].name, x) for at, x in enumerate(given) if x is not None}
-        for at in filter(arrays.__contains__, self.results):
-            self._keep_apart(at, given, arrays)
+        if not self._names.keys().isdisjoint(arrays):
+            self._keep_apart({at: x for at, x in enumerate(given) if x is not None}, arrays)
         missing = tuple(at for at in range(len(params)) if at not in arrays)
         for at, shape in zip(missing, self._shapes(missing, *sizes.items()), strict=True):
             arrays[at] = allocate(backend, params[at].name, shape, params[at].dtype)
@@ -173,18 +177,21 @@ class Variant:
                 arrays[at].fill(0)
         return [arrays[at] for at in range(len(params))]
 
-    def _keep_apart(self, at: int, given: Sequence[Array | None], arrays: dict[int, Array]) -> None:
-        """Refuse a caller's output that cannot be written, and copy the inputs that it would overwrite."""
-        name, output = self.params[at].name, given[at]
-        if type(output) is np.ndarray and not output.flags.writeable:
-            raise Error(f"{name} is an output, but its array is read-only")
-        if arrays[at] is not output and output is not None and folds(output):
-            raise Error(f"{name} is an output, but its array is broadcast or overlaps itself")
-        for other, array in arrays.items():
-            if other not in self.results:
-                arrays[other] = array.copy() if overlap(arrays[at], array) else array
-            elif other > at and overlap(output, given[other]):
-                raise Error(f"the outputs {name} and {self.params[other].name} share memory")
+    def _keep_apart(self, given: Mapping[int, Array], arrays: dict[int, Array]) -> None:
+        """Refuse a caller's output that cannot be written, and copy the inputs that one would overwrite."""
+        names = self._names
+        for at, output in ((at, given[at]) for at in names if at in given):
+            if type(output) is np.ndarray and not output.flags.writeable:
+                raise Error(f"{names[at]} is an output, but its array is read-only")
+            if arrays[at] is not output and folds(output):
+                raise Error(f"{names[at]} is an output, but its array is broadcast or overlaps itself")
+        for first, second in neighbours(given) if len(given) > _FEW_ARRAYS else combinations(given, 2):
+            if first in names and second in names:
+                if overlap(given[first], given[second]):
+                    raise Error(f"the outputs {names[first]} and {names[second]} share memory")
+            elif (first in names or second in names) and overlap(arrays[first], arrays[second]):
+                read = second if first in names else first
+                arrays[read] = arrays[read].copy()
 
     def execute(self, call: Call, log: CallLog) -> Sizes | None:
         """Make the native call. A checked build also holds it to the interpreter here."""
@@ -201,7 +208,7 @@ class Variant:
         try:
             bound = self.execute(call, log)
         except Trap as trap:
-            trap.args = (_in_own_names(self.program, sizes, str(trap)), *trap.args[1:])
+            self.explain(trap, sizes)
             raise
         if log.calls is not None:
             log.calls.append(call)
@@ -212,6 +219,10 @@ class Variant:
                 home[...] = self.device.backend.to_numpy(array) if type(home) is np.ndarray else array
             results.append(self.trimmed(at, array, {**sizes, **(bound or {})}) if home is None else home)
         return results
+
+    def explain(self, trap: Trap, sizes: Sizes) -> None:
+        """Put a trap's message in the names of the program's own tensors."""
+        trap.args = (_in_own_names(self.program, sizes, str(trap)), *trap.args[1:])
 
     def trimmed(self, at: int, array: Array, sizes: Sizes) -> Array:
         """A result at the sizes that the data gave. Kernels wrote it row-major at those, from the start of its room."""

@@ -244,8 +244,8 @@ class Operand:
 FastCall = Callable[[tuple[object, ...]], tuple[Array, ...] | None]
 """Repeats a call on other arrays and returns its results. It changes nothing and returns None unless they are
 arrays like the operands, contiguous, with results that can be written and share no memory."""
-SizedCall = Callable[[tuple[object, ...]], tuple[Sequence[Array], Sizes] | None]
-"""Such a call that also returns the values of all sizes, as the plan has bound them."""
+ANY_EXTENT = -1
+"""In an operand's shape, an extent that the caller has checked against the sizes."""
 
 
 @dataclass(frozen=True)
@@ -263,6 +263,9 @@ class Executable(ABC):
 
     instructions: int | None = None
     """In an emulator, how many instructions the last call executed."""
+    takes_sizes = False
+    """Whether `fast_call` may be given no sizes. That call has one more argument, a dict of them, to which it adds
+    those that the plan binds. It raises a trap, since it may have changed arrays by then."""
 
     @property
     @abstractmethod
@@ -297,12 +300,8 @@ class Executable(ABC):
         """From now on, run any work for the host's threads on those of a library's OpenMP runtime."""
         return None
 
-    def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
+    def fast_call(self, operands: Sequence[Operand], sizes: Sizes | None) -> FastCall | None:
         """A way to repeat a call that checks the arrays at little cost, if there is one."""
-        return None
-
-    def sized_call(self, operands: Sequence[Operand], sizes: Sizes) -> SizedCall | None:
-        """The same for a plan whose results have shapes from the data. Their operands have room for the largest."""
         return None
 
 

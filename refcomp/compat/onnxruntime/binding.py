@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,11 +12,13 @@ from numpy.typing import DTypeLike
 from refcomp.compat.onnxruntime.values import HOST, OrtDevice, OrtValue, Output, require_value
 from refcomp.frontend.ports import Port
 from refcomp.jit_cuda.runtime import traps
+from refcomp.runtime.kernel import Kernel
 from refcomp.support.errors import Error
 
 
 class _Session(Protocol):
     ort_device: OrtDevice
+    kernel: Kernel
 
     def get_inputs(self) -> list[Port]: ...
     def get_outputs(self) -> list[Port]: ...
@@ -51,7 +53,7 @@ def _described(value: OrtValue) -> str:
     return f"{value.tensor.dtype} of shape {value.tensor.shape}" if value.is_tensor() else "no tensor"
 
 
-def _known(name: str, side: str, names: Sequence[str]) -> str:
+def _known(name: str, side: str, names: Collection[str]) -> str:
     if not isinstance(name, str) or name not in names:
         raise Error(f"the model has no {side} {name}; its {side}s are {', '.join(names)}")
     return name
@@ -62,8 +64,9 @@ class IOBinding:
 
     def __init__(self, session: _Session) -> None:
         self.session = session
-        self._input_names = [port.name for port in (*session.get_inputs(), *session.get_overridable_initializers())]
-        self._output_names = [port.name for port in session.get_outputs()]
+        inputs = *session.get_inputs(), *session.get_overridable_initializers()
+        self._input_names = dict.fromkeys(port.name for port in inputs)
+        self._output_names = dict.fromkeys(port.name for port in session.get_outputs())
         self._inputs: dict[str, object] = {}
         self._outputs: dict[str, _Place] = {}
 
@@ -112,8 +115,11 @@ class IOBinding:
         """Make a call on the bound inputs, and leave each output where it is bound."""
         if not (outputs := self._outputs):
             raise Error("no output is bound; call bind_output first")
-        here = self.session.ort_device
-        into = {name: y.value.tensor for name, y in outputs.items() if y.value.is_tensor() and y.device == here}
+        on_gpu, caches = self.session.ort_device.on_gpu, self.session.kernel.entry.caches
+        # A present that an earlier call allocated may be this one's past, but the caller did not ask to share it.
+        places = ((name, y) for name, y in outputs.items() if y.device.on_gpu == on_gpu)
+        offered = ((name, y.value.contents) for name, y in places if y.fixed or name not in caches)
+        into = {name: array for name, array in offered if array is not None and not isinstance(array, list)}
         for (name, output), result in zip(outputs.items(), call(list(outputs), self._inputs, into), strict=True):
             output.store(name, result)
 

@@ -252,7 +252,7 @@ class InferenceSession:
 
     def _unwrapped(self, value: object) -> object:
         if isinstance(value, OrtValue):
-            return value.contents if self.ort_device.on_gpu else value.on(HOST)
+            return value.contents if type(value.contents) is np.ndarray or self.ort_device.on_gpu else value.on(HOST)
         return value
 
     def _call(
@@ -274,7 +274,9 @@ class InferenceSession:
                     stack.callback(CHECKPOINT.reset, CHECKPOINT.set(partial(_stop_if_asked, options)))
                 timings = stack.enter_context(self._span("model_run", self.get_providers()[0]))
                 outputs = self.kernel.run(feeds, timings=timings, into=into)
-        return [outputs[self._model.output_names.index(name)] for name in wanted] if wanted else outputs
+        if not wanted:
+            return outputs
+        return list(map(dict(zip(self._model.output_names, outputs, strict=True)).__getitem__, wanted))
 
     def end_profiling(self) -> str:
         """Write the profile and give the name of its file, or "" if the session is not profiling."""

@@ -14,6 +14,7 @@ import onnx
 
 from refcomp.frontend.onnx import control, protos
 from refcomp.frontend.onnx.context import Context, only_concatenated, opsets_of
+from refcomp.frontend.onnx.decoders import caches_of, decoder_of
 from refcomp.frontend.onnx.narrow import formats_of
 from refcomp.frontend.onnx.protos import port_of
 from refcomp.frontend.onnx.readers import READERS, microsoft
@@ -119,7 +120,11 @@ class Model(Program, Ports):
         drawing = draws(nodes, opset, false) or any(draws(function.node, opset) for function in functions.values())
         self.random_state = {RANDOM_STATE: np.zeros((1, 2), np.uint64)} if drawing else {}
         labels |= {name: [None, None] for name in self.random_state}
+        self.caches = caches_of(nodes, {port.name: port for port in ports}, self.output_names)
+        self.decoder = decoder = decoder_of(nodes, ports, self.results, self.caches) if self.plain else None
         self.entry = Segment(context, nodes, self.output_names, weights, labels)
+        if decoder:
+            self.entry = replace(self.entry, labels={**labels, **decoder.labels}, ranges=decoder.ranges)
         self.metadata = _metadata(self.proto)
 
     def __str__(self) -> str:
@@ -137,6 +142,9 @@ class Model(Program, Ports):
 
     def specialize(self, inputs: Inputs, history: History) -> Specialization:
         return self.entry.specialize(inputs, history)
+
+    def expected(self, inputs: Inputs) -> Sequence[Inputs]:
+        return self.decoder.expected(inputs) if self.decoder else ()
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

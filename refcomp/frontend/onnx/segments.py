@@ -48,6 +48,7 @@ class Segment(Generic):
 
     The results of an `inner` segment, such as a loop's body, never reach a user, so they may be its feeds themselves.
     The feeds in `halves` are float16 values that come as float32, so that a CPU need not round them between segments.
+    `ranges` has the sizes that share code, for the labels that need wider ranges than others.
     """
 
     context: Context
@@ -57,9 +58,11 @@ class Segment(Generic):
     labels: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     inner: bool = False
     halves: Sequence[str] = ()
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
     def specialize(self, inputs: Inputs, history: History) -> Specialization:
-        search = _Search(self, inputs, Extents(size_range, history.seen), history.headroom, breaks_at_floats=True)
+        extents = Extents(size_range, history.seen, self.ranges)
+        search = _Search(self, inputs, extents, history.headroom, breaks_at_floats=True)
         while True:
             try:
                 if found := search.attempt():
@@ -132,7 +135,7 @@ class _Reading:
         env: dict[str, Value] = {**self.segment.fixed, **feeds}
         env |= {name: ops.astype(env[name], F16, storage=True) for name in self.segment.halves}
         self.tracer = Tracer(env, self.places.keys(), Names(search.extents.actual), search.declined, search.headroom)
-        self.tracer.breaks_at_floats = search.breaks_at_floats
+        self.tracer.breaks_at_floats, self.tracer.shared = search.breaks_at_floats, search.inputs.shared
 
     def _declare(self, name: str, array: Array) -> Tensor:
         """A feed's tensor. The integers of a small one whose values matter are followed like a shape."""
@@ -212,4 +215,8 @@ class _Reading:
         guard = TracedGuard(extents, self.search.inputs.outline, list(self.counted), exact)
         graph = freeze("main", inputs, outputs, *names)
         guessed = {var.name for var in self.tracer.guesses} & {var.name for var in graph.data_sizes}
+        if plain and not guessed:  # a guess may have to run again, on the inputs as they were
+            sides = zip(names, (inputs, outputs), strict=True)
+            given, made = ({name: repr(x) for name, x in zip(*side, strict=True)} for side in sides)
+            graph = graph.but(aliases=tuple((y, x) for y, x in self.search.inputs.shared if made[y] == given.get(x)))
         return Specialization(guard, graph, [places[x] for x in inputs], results, bool(guessed))

@@ -7,6 +7,7 @@ import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
+from typing import cast
 
 import numpy as np
 
@@ -110,6 +111,8 @@ def _outline(steps: backend.Steps, numbers: Mapping[Func, int]) -> list[object]:
 class CpuExecutable(Compiled):
     """Runs a plan as one native call, without the GIL. Calls that overlap each take memory of their own."""
 
+    takes_sizes = True
+
     def __init__(
         self, plan: backend.Plan, constants: Sequence[np.ndarray], target: CpuTarget, threads: int, cache: backend.Cache
     ) -> None:
@@ -150,36 +153,29 @@ class CpuExecutable(Compiled):
     def _memory_bytes(self, sizes: backend.Sizes) -> int:
         return self.arena_bytes + self.workspace_bytes(sizes) * self.threads
 
-    def fast_call(self, operands: Sequence[backend.Operand], sizes: backend.Sizes) -> backend.FastCall | None:
-        return self._builtin(operands, sizes, report=False)
+    def fast_call(self, operands: Sequence[backend.Operand], sizes: backend.Sizes | None) -> backend.FastCall | None:
+        if len(operands) > _MOST_OPERANDS or any(isinstance(x, backend.Loop) for x in self._steps):
+            return None  # a loop must be able to suspend
+        call, unknown = NativeCall(self.entry, self.arguments, self.arena_bytes, self.spare, self), [0] * self.arguments
 
-    def sized_call(self, operands: Sequence[backend.Operand], sizes: backend.Sizes) -> backend.SizedCall | None:
-        if (call := self._builtin(operands, sizes, report=True)) is None:
+        def frame(sizes: backend.Sizes) -> np.ndarray:
+            return np.array([*self._words(0, 0, unknown, sizes), self._memory_bytes(sizes), 0], np.int64)
+
+        if sizes is not None:
+            # This builtin treats a trap as a miss, and the call is then made again. That must find the same arrays.
+            updates = any(operand.make is None and operand.result is not None for operand in operands)
+            traps = self._binds or any(messages(step.func) for step in self.plan.calls)
+            return None if updates and traps else builtin(call, frame(sizes), operands, self._cache)
+        if (run := builtin(call, len(frame({})), operands, self._cache)) is None:
             return None
-        names, first = self.size_names, Frame.ARGUMENTS + self.arguments
 
-        def sized(arrays: tuple[object, ...]) -> tuple[Sequence[backend.Array], backend.Sizes] | None:
-            if (results := call(arrays)) is None:
-                return None
-            return results[:-1], dict(zip(names, np.asarray(results[-1]).tolist()[first:], strict=False))
+        def at_sizes(given: tuple[object, ...]) -> tuple[backend.Array, ...] | None:
+            sizes = cast(dict[str, int], given[-1])
+            if (results := run((*given[:-1], words := frame(sizes)))) is not None:
+                sizes.update(self.complete(words[-1].item, words[:-2]) or {})
+            return results
 
-        return sized
-
-    def _builtin(
-        self, operands: Sequence[backend.Operand], sizes: backend.Sizes, report: bool
-    ) -> backend.FastCall | None:
-        # The builtin treats a trap as a miss, and the call is then made again in Python. That must find the arrays
-        # as they were, and must not repeat a long loop.
-        updates = any(operand.make is None and operand.result is not None for operand in operands)
-        traps = self._binds or any(messages(step.func) for step in self.plan.calls)
-        if (
-            len(operands) > _MOST_OPERANDS
-            or (updates and traps)
-            or any(isinstance(x, backend.Loop) for x in self._steps)
-        ):
-            return None
-        call = NativeCall(self.entry, self.arguments, self.arena_bytes, self._memory_bytes(sizes), self.spare, self)
-        return builtin(call, self._words(0, 0, [0] * self.arguments, sizes), operands, self._cache, report)
+        return at_sizes
 
     def step_seconds(self, arguments: Sequence[np.ndarray], sizes: backend.Sizes) -> list[float]:
         return self.timed(arguments, sizes)[1]

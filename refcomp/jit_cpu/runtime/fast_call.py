@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from refcomp.jit_cpu.codegen import native
 from refcomp.jit_cpu.codegen.frame import Frame
 from refcomp.jit_cpu.codegen.modes import run_in_default_modes
 from refcomp.jit_cpu.target import host
-from refcomp.spec.backend import Cache, FastCall, Operand
+from refcomp.spec.backend import ANY_EXTENT, Cache, FastCall, Operand
 
 _CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _API = {
@@ -35,9 +34,8 @@ _API = {
 }
 _LAYOUTS = {
     "array": "count, ptr type, ptr data, i32 rank, ptr shape, ptr strides, ptr base, ptr dtype, i32 flags",
-    "table": "ptr type, ptr none, given, total, results, ptr run, words, ptr frame, arena, memory, ptr spare, ptr pop"
-    ", report",
-    "operand": "ptr make, ptr dtype, flags, rank, ptr shape, bytes, word, result",
+    "table": "ptr type, ptr none, given, total, results, ptr run, words, ptr frame, arena, ptr spare, ptr pop",
+    "operand": "ptr make, ptr dtype, flags, rank, ptr shape, itemsize, word, result",
 }
 """The 8-byte words of NumPy's array object, of a table, and of each operand that follows the table."""
 
@@ -79,7 +77,9 @@ extent:
   %length = load i64, ptr %here
   %own.length = load i64, ptr %there
   %next = add i64 %at, 1
-  %equal = icmp eq i64 %length, %own.length
+  %exact = icmp eq i64 %length, %own.length
+  %any = icmp eq i64 %own.length, {any}
+  %equal = or i1 %exact, %any
   br i1 %equal, label %axis, label %no
 yes:
   ret i1 true
@@ -87,13 +87,36 @@ no:
   ret i1 false
 }}
 
+; The address after the last element of a contiguous array.
+define internal ptr @end(ptr %x, ptr %operand) {{
+start:
+  %rank = operand.rank %operand
+  %itemsize = operand.itemsize %operand
+  %shape = array.shape %x
+  br label %axis
+axis:
+  %at = phi i64 [0, %start], [%next, %extent]
+  %bytes = phi i64 [%itemsize, %start], [%more, %extent]
+  %last = icmp eq i64 %at, %rank
+  br i1 %last, label %done, label %extent
+extent:
+  %here = getelementptr i64, ptr %shape, i64 %at
+  %length = load i64, ptr %here
+  %more = mul i64 %bytes, %length
+  %next = add i64 %at, 1
+  br label %axis
+done:
+  %begin = array.data %x
+  %end = getelementptr i8, ptr %begin, i64 %bytes
+  ret ptr %end
+}}
+
 ; Whether the array x shares memory with one of the first `count` arguments, and one of the two is written.
 define internal i1 @overlaps(ptr %x, ptr %operand, ptr %args, ptr %operands, i64 %count) {{
 start:
   %begin = array.data %x
-  %bytes = operand.bytes %operand
   %result = operand.result %operand
-  %end = getelementptr i8, ptr %begin, i64 %bytes
+  %end = call ptr @end(ptr %x, ptr %operand)
   br label %each
 each:
   %at = phi i64 [0, %start], [%next, %one], [%next, %test]
@@ -109,8 +132,7 @@ one:
 test:
   %y = call ptr @PyTuple_GetItem(ptr %args, i64 %at)
   %its.begin = array.data %y
-  %its.bytes = operand.bytes %other
-  %its.end = getelementptr i8, ptr %its.begin, i64 %its.bytes
+  %its.end = call ptr @end(ptr %y, ptr %other)
   %before = icmp ult ptr %begin, %its.end
   %after = icmp ult ptr %its.begin, %end
   %both = and i1 %before, %after
@@ -122,7 +144,7 @@ no:
 }}
 
 ; The plan's memory, taken from the list of spare ones; or null if the last of those is missing or too small.
-define internal ptr @borrow(ptr %table, ptr %frame) {{
+define internal ptr @borrow(ptr %table, ptr %frame, i64 %needed) {{
   %spare = table.spare %table
   %count = call i64 @PyList_Size(ptr %spare)
   %last = sub i64 %count, 1
@@ -132,7 +154,6 @@ measure:
   %memory = call ptr @PyList_GetItem(ptr %spare, i64 %last)
   %shape = array.shape %memory
   %size = load i64, ptr %shape
-  %needed = table.memory %table
   %enough = icmp sge i64 %size, %needed
   br i1 %enough, label %take, label %none
 take:
@@ -160,18 +181,33 @@ start:
   %words = table.words %table
   %template = table.frame %table
   %outputs = table.results %table
-  %frame = alloca i64, i64 %words
-  %frame.bytes = mul i64 %words, 8
-  call void @llvm.memcpy(ptr %frame, ptr %template, i64 %frame.bytes, i1 false)
+  %copy = alloca i64, i64 %words
+  %brought = icmp eq ptr %template, null
   %results = call ptr @PyTuple_New(i64 %outputs)
   %no.results = icmp eq ptr %results, null
   br i1 %no.results, label %fail, label %count
 count:
   %passed = call i64 @PyTuple_Size(ptr %args)
-  %right = icmp eq i64 %passed, %given
-  br i1 %right, label %each, label %miss
+  %extra = zext i1 %brought to i64
+  %wanted = add i64 %given, %extra
+  %right = icmp eq i64 %passed, %wanted
+  br i1 %right, label %choose, label %miss
+choose:
+  br i1 %brought, label %bring, label %fill
+bring:
+  %own = call ptr @PyTuple_GetItem(ptr %args, i64 %given)
+  %own.frame = array.data %own
+  br label %framed
+fill:
+  %frame.bytes = mul i64 %words, 8
+  call void @llvm.memcpy(ptr %copy, ptr %template, i64 %frame.bytes, i1 false)
+  br label %framed
+framed:
+  %frame = phi ptr [%own.frame, %bring], [%copy, %fill]
+  %frame.end = getelementptr i64, ptr %frame, i64 %words
+  br label %each
 each:
-  %at = phi i64 [0, %count], [%next, %keep], [%next, %drop]
+  %at = phi i64 [0, %framed], [%next, %keep], [%next, %drop]
   %operand = getelementptr {operand}, ptr %operands, i64 %at
   %next = add i64 %at, 1
   %last = icmp eq i64 %at, %total
@@ -210,11 +246,12 @@ keep:
   call i32 @PyTuple_SetItem(ptr %results, i64 %result, ptr %x)
   br label %each
 ready:
-  %needed = table.memory %table
+  %needed.word = getelementptr i64, ptr %frame.end, i64 -2
+  %needed = load i64, ptr %needed.word
   %bare = icmp eq i64 %needed, 0
   br i1 %bare, label %run, label %borrow
 borrow:
-  %borrowed = call ptr @borrow(ptr %table, ptr %frame)
+  %borrowed = call ptr @borrow(ptr %table, ptr %frame, i64 %needed)
   %lacking = icmp eq ptr %borrowed, null
   br i1 %lacking, label %miss, label %run
 run:
@@ -231,17 +268,12 @@ return:
   %lost = icmp ne i32 %appended, 0
   br i1 %lost, label %fail, label %ran
 ran:
-  %trapped = icmp ne i32 %status, 0
-  br i1 %trapped, label %miss, label %ended
-ended:
-  %report = table.report %table
-  %silent = icmp slt i64 %report, 0
-  br i1 %silent, label %done, label %tell
-tell:
-  %copy = call ptr @PyTuple_GetItem(ptr %results, i64 %report)
-  %copy.data = array.data %copy
-  call void @llvm.memcpy(ptr %copy.data, ptr %frame, i64 %frame.bytes, i1 false)
-  br label %done
+  %status.word = getelementptr i64, ptr %frame.end, i64 -1
+  %wide.status = sext i32 %status to i64
+  store i64 %wide.status, ptr %status.word
+  %ended = icmp eq i32 %status, 0
+  %told = or i1 %ended, %brought
+  br i1 %told, label %done, label %miss
 done:
   ret ptr %results
 miss:
@@ -266,7 +298,7 @@ def _source() -> str:
     lines = [f'target triple = "{host().triple}"', run_in_default_modes(host())]
     lines += [f"declare {signature.replace('(', f'@{name}(')}" for name, signature in _API.items()]
     loads = {f"{kind}.{name}": (at, type_) for kind in _LAYOUTS for at, (type_, name) in enumerate(_fields(kind))}
-    for line in _SOURCE.format(arena=Frame.ARENA, workspace=Frame.WORKSPACE, **sizes).splitlines():
+    for line in _SOURCE.format(arena=Frame.ARENA, workspace=Frame.WORKSPACE, any=ANY_EXTENT, **sizes).splitlines():
         match line.split():
             case [name, "=", field, base] if field in loads:
                 lines.append(f"  {name}.at = getelementptr i64, ptr {base}, i64 {loads[field][0]}")
@@ -306,42 +338,38 @@ def _binder(image: bytes) -> Callable[[object], FastCall]:
 
 
 class NativeCall(NamedTuple):
-    """A plan's entry, and the bytes of memory that it borrows from `spare`. `owner` keeps its code alive."""
+    """A plan's entry, which borrows its memory from `spare`. `owner` keeps its code alive."""
 
     entry: int
     arguments: int
     arena_bytes: int
-    memory_bytes: int
     spare: list[np.ndarray]
     owner: object
 
 
-def builtin(
-    call: NativeCall, frame: Sequence[int], operands: Sequence[Operand], store: Cache, report: bool = False
-) -> FastCall | None:
+def builtin(call: NativeCall, frame: np.ndarray | int, operands: Sequence[Operand], store: Cache) -> FastCall | None:
     """What `Executable.fast_call` returns, for a frame that lacks only its addresses.
 
-    With `report`, one more result has the frame as the plan left it.
+    The frame has two more words: the bytes of memory to borrow, and one for the plan's status. If only its length is
+    given, each call brings its own frame after its arrays, and gives its results whatever the status.
     """
     if not _layout_holds():
         return None
-    bind = _binder(builtin_image(store))
-    last, words, word = sum(x.result is not None for x in operands), (len(frame) + 1,), np.dtype(np.int64)
-    operands = [*operands, *[Operand(-1, words, word, last, partial(np.empty, words, word))] * report]
-    extents = [extent for operand in operands for extent in operand.shape]
-    numbers = np.array([*frame, 0, *extents], np.int64)  # the extra word takes the operands that the plan leaves alone
-    start, pop, rows, results = numbers.ctypes.data, call.spare.pop, list[int](), 0
-    shape = start + 8 * (len(frame) + 1)
+    bind, (words, template) = (
+        _binder(builtin_image(store)),
+        (frame, 0) if isinstance(frame, int) else (len(frame), address(frame)),
+    )
+    extents = np.array([extent for operand in operands for extent in operand.shape], np.int64)
+    shape, pop, rows, results = address(extents), call.spare.pop, list[int](), 0
     for operand in operands:
-        used = 0 <= operand.place < call.arguments
+        used = 0 <= operand.place < call.arguments  # until the plan has run, the status's word takes the others
         rows += [id(operand.make), id(operand.dtype), _CONTIGUOUS | _WRITEABLE * (operand.result is not None)]
-        rows += [len(operand.shape), shape, math.prod(operand.shape) * operand.dtype.itemsize]
+        rows += [len(operand.shape), shape, operand.dtype.itemsize]
         rows += [
-            Frame.ARGUMENTS + operand.place if used else len(frame),
+            Frame.ARGUMENTS + operand.place if used else words - 1,
             -1 if operand.result is None else operand.result,
         ]
         shape, results = shape + 8 * len(operand.shape), results + (operand.result is not None)
     head = [id(np.ndarray), id(None), sum(operand.make is None for operand in operands), len(operands), results]
-    head += [call.entry, len(frame) + 1, start, call.arena_bytes, call.memory_bytes, id(call.spare), id(pop)]
-    head.append(last if report else -1)
-    return bind((np.array(head + rows, np.int64), numbers, pop, operands, call))
+    head += [call.entry, words, template, call.arena_bytes, id(call.spare), id(pop)]
+    return bind((np.array(head + rows, np.int64), frame, extents, pop, operands, call))

@@ -161,7 +161,7 @@ class CudaExecutable(Executable):
             for step in np.flatnonzero(status)[:1]:
                 raise self._trap(step, status[step] - 1)
 
-    def fast_call(self, operands: Sequence[Operand], sizes: Sizes) -> FastCall | None:
+    def fast_call(self, operands: Sequence[Operand], sizes: Sizes | None) -> FastCall | None:
         """There is one for torch's tensors."""
         torch, cp = sys.modules.get("torch"), cupy()
         if not torch or not all(hasattr(torch, x.dtype.name) for x in operands) or (self._traps and not self._late):
