@@ -1,0 +1,64 @@
+"""Each form of decoder agrees with onnxruntime, decodes with the bits of one prefill, and builds at its first call."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import refcomp
+import refcomp.onnx as ort
+from tests.decoder_models import Conversation, decoder, tokens
+
+FORMS = {
+    "packed": {"heads": 6, "size": 64, "layers": 2, "bits": 4},
+    "interleaved, capped, in a window": {"heads": 7, "groups": 1, "size": 16, "rotary_interleaved": 1}
+    | {"softcap": 2.0, "local_window_size": 70},
+    "separate, with a sink": {"form": "separate", "groups": 4, "size": 80, "smooth_softmax": 1},
+    "float16": {"size": 32, "dtype": np.float16},
+    "multihead": {"form": "multihead", "groups": 4, "size": 12},
+    "multihead in float16": {"form": "multihead", "groups": 4, "dtype": np.float16},
+    "standard": {"form": "standard", "size": 16},
+    "plain": {"form": "plain", "size": 32},
+}
+CUTS = [1, 2, 3, 60, *range(61, 68), 130, 131, 200]
+
+
+@pytest.mark.parametrize(("name", "batch"), [*((name, 1) for name in FORMS), ("separate, with a sink", 3)])
+def test_decoding(name, batch):
+    form = FORMS[name]
+    model, ids, results = decoder(**form), tokens(210, batch), []
+    want = Conversation(onnxruntime, onnxruntime.InferenceSession(model.SerializeToString()), batch=batch)(ids)
+    for capacity, threads in [(0, 1), (300 * (form.get("form", "packed") in ("packed", "separate")), 3)]:
+        session = ort.InferenceSession(model, threads=threads)
+        results.append(Conversation(ort, session, capacity, batch)(ids))
+        built = session.kernel.compiled
+        results.append(Conversation(ort, session, capacity, batch).in_pieces(ids, CUTS))
+        assert session.kernel.compiled == built <= 2
+    np.testing.assert_allclose(results[0], want, atol=0.2 if "bits" in form else 0.05 if "dtype" in form else 1e-3)
+    assert len({y.tobytes() for y in results}) == 1
+
+
+def test_samples_of_other_lengths_decode_as_they_do_alone():
+    session, ids, lengths = ort.InferenceSession(decoder()), tokens(71, 2), np.int64([[70], [5]])
+    talk = Conversation(ort, session, 80, batch=2)
+    talk(ids[:, :70], attention_mask=(np.arange(70) < lengths).astype(np.int64))
+    got = talk(np.take_along_axis(ids, lengths, 1), attention_mask=(np.arange(71) <= lengths).astype(np.int64))
+    for sample, (length,) in enumerate(lengths):
+        assert got[sample, 0].tobytes() == Conversation(ort, session, 80)(ids[[sample], : length + 1])[0, -1].tobytes()
+
+
+@pytest.mark.parametrize("options", [{"check": True}, {"strict": True}])
+def test_a_prefill_and_a_step_pass_the_checks(options):
+    model, ids = decoder(bits=4), tokens(20)
+    got = Conversation(ort, ort.InferenceSession(model, **options), 32).in_pieces(ids, [19])
+    want = Conversation(ort, ort.InferenceSession(model, target="interp"), 32)(ids)
+    np.testing.assert_allclose(got, want, atol=0 if "strict" in options else 0.1)
+
+
+@pytest.mark.parametrize("saved", [0, 16])
+def test_a_saved_kernel_decodes(tmp_path, saved):
+    session, ids = ort.InferenceSession(decoder()), tokens(40)
+    want = Conversation(ort, session, saved)(ids[:, :9])
+    session.kernel.save(tmp_path / "kernel")
+    loaded = ort.InferenceSession(refcomp.load_compiled(tmp_path / "kernel"))
+    assert Conversation(ort, loaded, 64).in_pieces(ids, [5, 6, 7, 8])[:, :9].tobytes() == want.tobytes()
+    assert bool(loaded.kernel.program.aliases) == bool(saved)
