@@ -17,6 +17,7 @@ FORMS = {
     "multihead": {"form": "multihead", "groups": 4, "size": 12},
     "multihead in float16": {"form": "multihead", "groups": 4, "dtype": np.float16},
     "standard": {"form": "standard", "size": 16},
+    "plain in float16": {"form": "plain", "dtype": np.float16},
     "plain": {"form": "plain", "size": 32},
 }
 CUTS = [1, 2, 3, 60, *range(61, 68), 130, 131, 200]

@@ -56,7 +56,8 @@ class Slice:
     def _divisible(self, loop: For) -> bool:
         """Whether a loop still means the same with iterations left out. One whose threads meet does not."""
         threads = self.plan.func.lowered and loop.thread in THREAD_AXES
-        return not loop.in_instruction and not threads and not self.plan.costs[loop.var.name].synchronises
+        cost = self.plan.costs.get(loop.var.name)  # the loops that start an empty reduction are no part of the plan
+        return not loop.in_instruction and not threads and cost is not None and not cost.synchronises
 
     @property
     def only(self) -> dict[str, list[int]]:

@@ -42,6 +42,8 @@ def _widened(wide: dict[Tensor, Tensor], callee: Operator | Func, arguments: tup
     results, tensors = call(callee, arguments), leaves(arguments, Tensor)
     if isinstance(callee, Func) or leaves(arguments, Graph) or callee in _AS_WRITTEN:
         return results
+    if callee is ops.concat and any(x.varies and not x.stage and x.dtype is F16 for x in tensors):
+        return results  # rows that join a cache are rounded now, as they will be when a later call reads them
     if callee is ops.astype and results[0].dtype is F16:
         if arguments[2] and tensors[0].dtype is F32:  # a cast for storage alone, which the next operator may skip
             wide[results[0]] = tensors[0]

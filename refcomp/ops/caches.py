@@ -70,7 +70,7 @@ def cached_attention(
     require(fits, "cached_attention.1", f"{query}, {keys} and {values} need floats in 4 axes, with constant heads")
     (batch, tokens, heads, size), groups, dtype = query.shape, keys.shape[1], wide(query).dtype
     fits = keys.shape[:3] == values.shape[:3] and (keys.shape[0], keys.shape[3]) == (batch, size)
-    fits = fits and heads % groups == 0 and 0 <= length <= keys.shape[2]
+    fits = bool(fits and heads % groups == 0 and 0 <= length <= keys.shape[2])
     require(fits, "cached_attention.2", f"{keys} and {values} are not caches of {length} places or more for {query}")
     shapes = [(ends, (batch, tokens)), (starts, (batch, tokens)), (bias, (batch, heads, tokens, length))]
     given = [(x, shape) for x, shape in [*shapes, (sinks, (heads,))] if x is not None]

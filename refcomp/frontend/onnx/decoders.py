@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from onnx import NodeProto
@@ -62,14 +63,14 @@ class Decoder:
 
         def example(new: int) -> Feeds:
             total, past = _EXAMPLE_PAST + new, _EXAMPLE_CAPACITY if inputs.shared else _EXAMPLE_PAST
-            sizes: dict[str | None, int] = {self.tokens: new}
-            sizes |= dict.fromkeys(self.pasts, past) | dict.fromkeys(self.totals, total)
+            sizes = {self.tokens: new} | dict.fromkeys(self.pasts, past) | dict.fromkeys(self.totals, total)
 
             def like(name: str, x: np.ndarray) -> np.ndarray:
-                shape = list(map(sizes.get, self.labels.get(name, [None] * x.ndim), x.shape))
+                labels = self.labels.get(name, [None] * x.ndim)
+                shape = [sizes.get(label or "", n) for label, n in zip(labels, x.shape, strict=True)]
                 return np.full(shape, total, x.dtype) if name in self.counts else np.broadcast_to(x.dtype.type(), shape)
 
-            return {name: each(value, lambda x: like(name, x)) for name, value in inputs.feeds.items()}  # noqa: B023
+            return {name: each(value, partial(like, name)) for name, value in inputs.feeds.items()}
 
         return [Inputs(example(new), shared=inputs.shared) for new in (_EXAMPLE_TOKENS, 1)]
 
@@ -98,7 +99,7 @@ def decoder_of(
     # A cache's heads and their size may be declared as symbols, but they never change.
     labels |= {x.name: [n if n in batch or n == lengths[x.name] else None for n in x.labels] for x in kept}
     labels |= {x.name: x.labels for x in others}
-    is_fused = grouped or any(node.op_type == "MultiHeadAttention" for node in nodes)
+    is_fused = grouped or any(node.op_type in _APPENDS for node in nodes)
     most, context = (MOST_TOKENS, MOST_CONTEXT) if is_fused else (PLAIN_TOKENS, DOT_HEAD)
     ranges = dict.fromkeys(pasts, (0, MOST_CAPACITY if grouped else context - most))
     ranges |= dict.fromkeys(totals, (1, context)) | {tokens: (2, most)}

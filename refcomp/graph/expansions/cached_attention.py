@@ -91,9 +91,9 @@ class _Attention:
 
     def limits(self, row: Scalar) -> tuple[Scalar, Scalar]:
         """The first place that a query sees, and the one past its last."""
-        start, end = (x and x[spread(x.shape, (self.sample, self.top + row))] for x in (self.starts, self.ends))
-        first = te.const(0, INDEX) if start is None else self.code.let(start, "start")
-        return first, self.code.let(te.min(end, self.length), "end")
+        at, starts, ends = (self.sample, self.top + row), self.starts, self.ends
+        start = te.const(0, INDEX) if starts is None else self.code.let(starts[spread(starts.shape, at)], "start")
+        return start, self.code.let(te.min(ends[spread(ends.shape, at)], self.length), "end")
 
     def block(self) -> None:
         code, state = self.code, (self.rows, self.heads)
@@ -122,7 +122,7 @@ class _Attention:
         code, lowest = self.code, te.min_value(self.dtype)
         with code.loop(self.heads, "head") as head:
             sinks, at = self.sinks, [self.group * self.heads + head]
-            sink = sinks and sinks[spread(sinks.shape, at)].astype(self.dtype)
+            sink = None if sinks is None else sinks[spread(sinks.shape, at)].astype(self.dtype)
             code.set(peak := self.peak[row, head], lowest if sink is None else _higher(lowest, sink))
             with code.loop(LANES, "lane") as lane:
                 code.set(self.total[row, head, lane], 0)

@@ -119,7 +119,7 @@ def _is_product(loop: For) -> bool:
     adds = all(
         isinstance(x.value, Op) and x.value.name == "fma" and x.value.args[2] == x.buffer[x.indices] for x in stores
     )
-    return len(inner) == 1 and adds and loop.var not in variables([x.indices for x in stores])
+    return len(inner) == 1 and adds and loop.var not in variables([at for x in stores for at in x.indices])
 
 
 def online_products(func: Func) -> list[For]:

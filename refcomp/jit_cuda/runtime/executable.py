@@ -163,6 +163,7 @@ class CudaExecutable(Executable):
 
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes | None) -> FastCall | None:
         """There is one for torch's tensors."""
+        assert sizes is not None
         torch, cp = sys.modules.get("torch"), cupy()
         if not torch or not all(hasattr(torch, x.dtype.name) for x in operands) or (self._traps and not self._late):
             return None

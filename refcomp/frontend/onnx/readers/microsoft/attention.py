@@ -16,13 +16,13 @@ import numpy as np
 from refcomp import ops
 from refcomp.frontend.networks import hiding, scaled_scores
 from refcomp.frontend.onnx.context import Ints
-from refcomp.frontend.onnx.readers.attention import by_heads, by_tokens
+from refcomp.frontend.onnx.readers.attention import by_heads, by_tokens, over_cache
 from refcomp.frontend.onnx.readers.microsoft import qlinear
 from refcomp.frontend.onnx.readers.microsoft.fused import plus
 from refcomp.frontend.onnx.scope import Scope, refuse
 from refcomp.graph.matching import at_rank
 from refcomp.ops.base import Shape, require, wide
-from refcomp.spec.dtypes import F32, HALVES, I64
+from refcomp.spec.dtypes import F32, I64
 from refcomp.spec.scalar import Dim, largest, smallest, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
@@ -90,12 +90,6 @@ def _merged_heads(x: Tensor) -> Tensor:
     return ops.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
 
 
-def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
-    """The queries, and the factor that their scores still need. As in `scaled_scores`, a small one comes first."""
-    factor = scale or 1 / math.sqrt(max(int(q.shape[-1]), 1))
-    return (q, factor) if q.dtype in HALVES or abs(factor) > 1 else (q * factor, 1)
-
-
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -127,9 +121,11 @@ def _attend(
         return by_tokens(ops.matmul(weights, v.astype(dtype)).astype(v.dtype)), k, v
     ends = ops.full((1, 1), keys, I64) if last is None else ops.expand_dims(last + 1, 0)
     added = at_rank(reduce(ops.add, biases), 4) if biases else None
-    q, scale = _scaled(ops.moveaxis(q, 1, 2), form.get("scale"))
-    k, v = (ops.reshape(x, (x.shape[0], int(x.shape[1]), keys, int(x.shape[3]))) for x in (k, v))
-    return _merged_heads(ops.cached_attention(q, k, v, keys, ends, scale=scale, bias=added)), k, v
+    return (
+        _merged_heads(over_cache(ops.moveaxis(q, 1, 2), k, v, keys, ends, form.get("scale") or None, bias=added)),
+        k,
+        v,
+    )
 
 
 def _self_attention(
@@ -354,13 +350,11 @@ def GroupQueryAttention(
     ends = ops.minimum(places + 1, ends) if form.get("causal", 1) else ends
     if sinks is None and form.get("smooth_softmax") == 1:
         sinks = ops.constant([0], F32)
-    q, scale = _scaled(q, form.get("scale"))
-    scoring = scale, form.get("softcap", 0), bias and ops.take_range(bias, 3, 0, length), sinks
-    return (
-        _merged_heads(ops.cached_attention(q, k, v, length, ends, ends - window if window > 0 else None, *scoring)),
-        k,
-        v,
+    more = {"starts": ends - window if window > 0 else None, "bias": bias and ops.take_range(bias, 3, 0, length)}
+    y = over_cache(
+        q, k, v, length, ends, form.get("scale") or None, softcap=form.get("softcap", 0), sinks=sinks, **more
     )
+    return _merged_heads(y), k, v
 
 
 def RelativePositionBias(
