@@ -36,6 +36,8 @@ from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 MAX_STAGES = 40
 MAX_COPIES = 8
 """How many times inlining may repeat one stage's expression."""
+MOST_SIZES = 16
+"""A part of a concatenation with so many size parameters is stored. Inlined, its indices would have the others too."""
 FEW_QUERIES = 64
 """With no more rows than this, attention's scores are no larger than its keys."""
 
@@ -108,6 +110,8 @@ def _place(member: _Member, hosts: set[_Member]) -> _Place:
         return _Place.BLOCK
     if not (member.nest and root.nest) or member.constant != root.constant or len(kernel.members) >= MAX_STAGES:
         return _Place.APART
+    if MOST_SIZES <= len(sizes_in(member.result.buffer.shape)) < len(sizes_in(root.result.buffer.shape)):
+        return _Place.APART
     if member.epilogue_end:
         return _Place.APART if member.epilogue_end is member else _Place.BLOCK if member.reduces else _Place.INLINE
     # An index is checked only where it is used, so a lookup must neither vanish nor be skipped for some elements.
@@ -134,6 +138,8 @@ def _place_elementwise(member: _Member, hosts: set[_Member]) -> _Place:
         if not others and reader.is_anchor and member.is_padding():  # the rules may read the border in place
             return _Place.BLOCK
         in_place = reader.permutes(result) or reader.writes_planes()
+        if result.dtype.is_int and reader.reduces and result is reader.stage.inputs[0]:
+            in_place &= member.transposes_rows()  # a dot product instruction takes its activations side by side
         return _Place.INLINE if not others and member.is_transpose() and in_place else _Place.APART
     if len(hosts) > 1:  # as softmax's exponentials are, which a row then keeps between its blocks
         same_rows = result.buffer.shape == reader.kernel.members[0].result.buffer.shape

@@ -9,7 +9,7 @@ from typing import Any
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
 from refcomp.graph.matching import at_rank, is_scalar
-from refcomp.ops.base import Operator, Shape, axes_of, axis_of, is_one
+from refcomp.ops.base import Operator, Shape, axes_of, axis_of, is_one, put
 from refcomp.spec.graph import Graph, call, leaves, mapped, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.scalar import greatest_of, product
@@ -63,6 +63,16 @@ class _Carrier:
         new = tuple(axis for _, axes in sorted(groups, key=lambda group: group[0]) for axis in axes)
         return self.arrange(ops.reshape(source, [shape[axis] for axis in new]), _inverse(new))
 
+    def as_image(self, x: Tensor) -> Tensor:
+        """Tokens that are folded into a grid with their features first, as a vision transformer's, are an image."""
+        source, order = self.sources.get(x, (x, ()))
+        if x.ndim > 3 and order and order[1] == x.ndim - 1:
+            pixels = [axis for axis in put(order, 1) if not is_one(source.shape[axis])]
+            if pixels == sorted(pixels):  # axes of extent 1 may stand anywhere
+                self.images.add(image := ops.reshape(source, (*put(x.shape, 1), x.shape[1])))
+                return self.arrange(image, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+        return x
+
     def below(self, callee: Operator, arguments: Sequence[Any], order: Order) -> Sequence[object] | None:
         """The arguments with which `callee` gives, before the transpose by `order`, what it gives after it."""
         rank, back = len(order), _inverse(order)
@@ -87,7 +97,9 @@ class _Carrier:
             case ops.layer_norm, [x, scale, bias, axes, epsilon]:  # as an instance norm is read
                 moved = [order[axis] for axis in sorted(axes_of(axes, rank))]
                 operands = mapped([x, scale, bias], Tensor, unmoved)
-                return (*operands, moved, epsilon) if moved == sorted(moved) and len(moved) > 1 else None
+                return (
+                    (*operands, moved, epsilon) if moved == sorted(moved) and (len(moved) > 1 or moved == [1]) else None
+                )
         return None
 
     def has_planes(self, x: Tensor) -> bool:
@@ -115,6 +127,8 @@ class _Carrier:
             result = self.arrange(tensors[0], axes_of(arguments[1], rank))
         elif callee in _RESHAPES and moved:
             result = self.regroup(tensors[0], callee(*arguments).shape)
+            if result is not None and tensors[0].ndim == 3:
+                result = self.as_image(result)
         elif callee in _POOLS and self.has_planes(tensors[0]):
             result = self.by_planes(callee, tensors[0], arguments[1:])
         elif reads_image and rank > 2 and (earlier := self.below(callee, arguments, channels_first)):

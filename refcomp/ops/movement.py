@@ -28,7 +28,7 @@ from refcomp.spec.scalar import Dim, Scalar, as_dim, greatest_of, largest, produ
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 
-_MOST_FOLDS = 3
+_MOST_FOLDS, _MOST_OPEN_PARTS = 3, 16
 
 
 def _same(first: Shape, second: Shape) -> bool:
@@ -182,6 +182,10 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     alike = alike and all(put(part.shape, axis) == put(first.shape, axis) for part in parts)
     require(alike, "concat.2", f"{list(parts)} differ in more than axis {axis}")
     parts = [part for part in parts if not surely(part.shape[axis] == 0)] or [first]
+    if len(parts) > _MOST_OPEN_PARTS < len({str(p.shape[axis]) for p in parts if isinstance(p.shape[axis], Scalar)}):
+        # Each part starts at the sum of the lengths before it, so n parts have n^2 terms, and a tree n log n.
+        each = max(_MOST_OPEN_PARTS, -(-len(parts) // _MOST_OPEN_PARTS))
+        parts = [concat(parts[at : at + each], axis) for at in range(0, len(parts), each)]
 
     def element(at: Sequence[Scalar], start: Dim, some: Sequence[Tensor]) -> Scalar:
         """A binary search for the part, so that the expression nests only as deep as the logarithm of their number."""

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+import refcomp
 from refcomp.onnx import InferenceSession
 
 HALF, BRAIN = np.float16, ml_dtypes.bfloat16
@@ -204,3 +205,26 @@ def test_a_window_in_float64_has_all_its_digits(name):
     got = run(f"y = {name}Window<periodic = 0, output_datatype = 11>(n)", {}, 29, "interp", n=33)
     want = {"Hann": np.hanning, "Hamming": np.hamming, "Blackman": np.blackman}[name](33)
     np.testing.assert_allclose(got, want, atol=1e-7 if name == "Hamming" else 1e-14)  # its attributes are float32
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("transform", ["half_pixel", "asymmetric"])
+def test_a_rounded_scale_picks_the_elements_that_onnxruntime_does(transform, rounding):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    node = f'y = Resize<nearest_mode = "{rounding}", coordinate_transformation_mode = "{transform}">(x, , s)'
+    feeds = {"x": np.arange(333, dtype="float32")}
+    for scale in (0.3, 0.6, 1.2, 1.3):
+        theirs = onnxruntime.InferenceSession(model(node, feeds, s=np.float32([scale])).SerializeToString())
+        assert np.array_equal(run(node, feeds, target="interp", s=np.float32([scale])), theirs.run(None, feeds)[0])
+
+
+@pytest.mark.parametrize("target", ["interp", "cpu"])
+@pytest.mark.parametrize("node", ["y = RNN<hidden_size = 1>(x, w, w, , n)", "y = ReverseSequence(x, n)"])
+def test_a_sequence_length_out_of_range_is_an_error(node, target):
+    x, dtype = np.ones((3, 2, 1), "float32"), "int32" if "RNN" in node else "int64"
+    given = {"x": x, "n": np.array([0, 3], dtype)}
+    session = InferenceSession(model(node, given, w=x[:1, :1]), target=target)
+    session.run(None, given)
+    for length in (-1, 4):
+        with pytest.raises(refcomp.Trap, match="sequence_lens must be from 0 to"):
+            session.run(None, {"x": x, "n": np.array([1, length], dtype)})

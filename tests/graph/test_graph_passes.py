@@ -301,3 +301,23 @@ def test_padding_joins_a_pool_by_what_it_does_and_a_slice_or_a_broadcast_does_no
     grown = [ops.pad(x, [(0, 0), (1, 2), (0, 0)], mode, ops.reduce_min(weights(2))) for mode in ("constant", "wrap")]
     others = ops.take_range(x, 1, 1, 4), ops.expand(x, (1, 6, 3)), ops.flip(x, 1)
     assert [len(kernels(x, ops.max_pool(y, [2]))) for y in (*grown, *others)] == [1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_tokens_that_become_an_image_keep_their_channels_last(batch):
+    x = te.placeholder((batch, 12, 8), name="x")
+    image = ops.reshape(ops.transpose(x, (0, 2, 1)), (batch, 8, 3, 4))
+    y = ops.transpose(ops.upsample(ops.concat([image, ops.relu(image)], 1), 3, 2), (0, 2, 3, 1))
+    moved = layout.carry_layouts(Graph.of(x, y), check=True)
+    assert all(node.callee != "transpose" for node in moved.nodes)
+    tokens = np.random.default_rng(0).standard_normal(x.shape, np.float32)
+    want = np.concatenate([tokens, tokens.clip(0)], -1).reshape(batch, 3, 4, 16).repeat(2, 2)
+    assert np.array_equal(refcomp.build(moved, "interp")(tokens), want)
+
+
+def test_many_open_lengths_are_joined_in_a_tree():
+    parts = [te.placeholder((te.var(f"n{at}"),), name=f"x{at}") for at in range(40)]
+    lowered = refcomp.lower(Graph.of(parts, ops.concat(parts)), "interp")
+    assert max(len(node.inputs) for node in lowered.nodes) <= 16
+    arrays = [np.full(at % 3, at, np.float32) for at in range(40)]
+    assert np.array_equal(refcomp.build(lowered, "interp")(*arrays), np.concatenate(arrays))

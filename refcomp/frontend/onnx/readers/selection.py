@@ -61,8 +61,15 @@ def MaxUnpool(
     return ops.reshape(ops.scatter_elements(ops.full([product(whole)], 0, x.dtype), _flat(indices), _flat(x)), whole)
 
 
+def checked_lengths(lengths: Tensor, steps: Dim) -> Tensor:
+    """The same `sequence_lens`. A call fails if one is out of range."""
+    fits = ops.assertion((lengths >= 0) & (lengths <= steps), "sequence_lens must be from 0 to the number of steps")
+    return ops.where(fits, lengths, 0)
+
+
 def ReverseSequence(scope: Scope, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     times = _counting(x.shape[time_axis], time_axis, x.ndim)
+    lengths = checked_lengths(lengths, x.shape[time_axis])
     ends = ops.reshape(lengths, put([1] * x.ndim, batch_axis, x.shape[batch_axis]))
     return ops.gather_elements(x, ops.expand(ops.where(times < ends, ends - 1 - times, times), x.shape), time_axis)
 

@@ -6,28 +6,24 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
-from itertools import count
 from typing import TypedDict, Unpack
-
-import numpy as np
 
 from refcomp import ops
 from refcomp.frontend.networks import as_positions, channels_first, channels_last, grid_sampled
 from refcomp.frontend.onnx.context import Ints
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.readers.networks import Window, kernel_of, window_of
+from refcomp.frontend.onnx.readers.selection import checked_lengths
 from refcomp.frontend.onnx.scope import Scope, is_fixed
 from refcomp.ops.base import Shape, as_float, axes_of, put, require, wide
 from refcomp.spec.dtypes import F32, F64, INDEX
 from refcomp.spec.scalar import Dim, as_dim, greatest_of, product, surely
 from refcomp.spec.tensor import Tensor
 
-_ROUNDINGS = {
-    "round_prefer_floor": lambda at: ops.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: ops.floor(at + 0.5),
-    "floor": ops.floor,
-    "ceil": ops.ceil,
-}
+_TIE = 1e-6
+"""A position in f32 that is so near the middle between two elements counts as there."""
+_NEAR_START = 1 << 16
+"""Up to this position, f32 holds it to a hundredth of an element."""
 _WIDTH_STEPS = 1 << 20
 """The width of a filter whose scale is a tensor becomes a size, in so many steps to a pixel."""
 
@@ -44,10 +40,18 @@ def _scaled(scope: Scope, extent: Dim, scale: float) -> Dim:
     return scope.number((ops.extents([extent]).astype(F32) * scale).astype(INDEX))
 
 
-def _meant(scale: Fraction) -> Fraction:
-    """A simple fraction that rounds to the same float32, such as 3/5 for 0.60000002."""
-    simpler = (scale.limit_denominator(2**bits) for bits in count())
-    return next(each for each in simpler if np.float32(each) == np.float32(scale))
+def _nearest(sources: Tensor, transform: str, rounding: str, by_scales: bool) -> Tensor:
+    """The index that each position picks.
+
+    A scale of 0.6 is 0.60000002, so which side of a tie a position falls on is a matter of rounding. Then it is
+    rounded as in onnxruntime, which divides by the scale in f32, for as long as that keeps the elements apart.
+    """
+    middle = 0.5
+    if by_scales and transform not in ("align_corners", "tf_crop_and_resize"):
+        shift, middle = 0.5 * (transform not in ("asymmetric", "tf_half_pixel_for_nn")), middle + _TIE
+        sources = ops.where(sources < _NEAR_START, (sources + shift).astype(F32).astype(F64) - shift, sources)
+    moved = sources + {"round_prefer_floor": -middle, "round_prefer_ceil": middle, "floor": 0, "ceil": 0}[rounding]
+    return (ops.ceil if rounding in ("round_prefer_floor", "ceil") else ops.floor)(moved).astype("int64")
 
 
 def _sources(transform: str, n: Dim, size: Dim, scale: Fraction | Ratio | None, region: Sequence[Tensor]) -> Tensor:
@@ -180,11 +184,8 @@ def Resize(
             if times := _copies(transform, rounding, n, (size, scale)):
                 y = ops.upsample(y, axis, times)
                 continue
-            # Element 3 at a scale of 0.6 is at 5, and the scale's rounding must not move it to before that.
-            ratio = _meant(scale) if by_scales and isinstance(scale, Fraction) else scale
-            sources = _sources(transform, n, size, ratio, ends[place :: len(chosen)])
-            sources = sources.astype(F32) if by_scales and isinstance(scale, tuple) else sources
-            y = ops.gather(y, ops.clip(_ROUNDINGS[rounding](sources).astype("int64"), 0, n - 1), axis)
+            sources = _sources(transform, n, size, scale, ends[place :: len(chosen)])
+            y = ops.gather(y, ops.clip(_nearest(sources, transform, rounding, by_scales), 0, n - 1), axis)
         else:
             sources = _sources(transform, n, size, scale, ends[place :: len(chosen)])
             stretch = _stretch(scope, n, (size, scale)) if antialias else 1
@@ -345,6 +346,7 @@ def _recurrent(kind: str, usual: list[str], inputs: Sequence[Tensor], form: Recu
     """One `ops.recurrent` for each direction. `usual` has the cell's default activations."""
     x, w, r, *optional = inputs
     bias, lengths, h, c, peepholes = map(dict(enumerate(optional)).get, range(5))
+    lengths = lengths and checked_lengths(lengths, x.shape[1 if form.get("layout") else 0])
     if batch_first := form.get("layout"):
         x, h, c = ops.moveaxis(x, 0, 1), h and ops.moveaxis(h, 0, 1), c and ops.moveaxis(c, 0, 1)
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[form.get("direction", "forward")]
