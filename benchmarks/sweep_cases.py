@@ -46,6 +46,9 @@ class Layer(Net):
     def picture(self) -> str:
         return self.x(1, 3, self.size(224, 640), self.size(224, 640))
 
+    def pixels(self) -> str:
+        return self.feed(self.random.integers(0, 256, (self.size(224, 640), self.size(224, 640), 3), np.uint8))
+
     def features(self) -> str:
         return self.x(1, 16 * self.size(2, 12), self.size(20, 80), self.size(20, 80))
 
@@ -176,6 +179,7 @@ FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
         "Less": lambda n: n.Less(n.tokens(), 0.5),
         "Cast": lambda n: n.Cast(n.tokens(), to=TensorProto.INT64),
         "Mod": lambda n: n.Mod(n.indices(10_000, n.size(64, 512), 512), 7),
+        "Mod_floats": lambda n: n.Mod(n.x(n.size(64, 512), 512, high=100), 6.28, fmod=1),
     },
     "reduce": {
         "ReduceSum_rows": lambda n: n.ReduceSum(n.tokens(), [-1]),
@@ -196,6 +200,7 @@ FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
         "LogSoftmax": lambda n: n.LogSoftmax(n.logits()),
         "LayerNorm": lambda n: n.LayerNormalization(x := n.tokens(), n.like(x, -1), n.like(x, -1)),
         "InstanceNorm": lambda n: n.InstanceNormalization(x := n.features(), n.like(x, 1), n.like(x, 1)),
+        "InstanceNorm_1d": lambda n: n.InstanceNormalization(x := n.sound(), n.like(x, 1), n.like(x, 1)),
         "GroupNorm": lambda n: n.GroupNormalization(x := n.features(), n.like(x, 1), n.like(x, 1), num_groups=8),
         "BatchNorm": lambda n: n.BatchNormalization(x := n.features(), *(n.like(x, 1) for _ in range(4))),
         "LpNorm": lambda n: n.LpNormalization(n.tokens()),
@@ -234,6 +239,7 @@ FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
             f"Pad_{mode}": partial(lambda mode, n: n.Pad(n.features(), [0, 0, 2, 2] * 2, mode=mode), mode)
             for mode in ("constant", "reflect", "edge", "wrap")
         },
+        "Pad_pixels": lambda n: n.Pad(n.pixels(), [n.size(8, 80), 8, 0] * 2),
         "Pad_sound": lambda n: n.Pad(n.x(1, n.size(48_000, 480_000)), [0, 200] * 2, mode="reflect"),
     },
     "gather": {
@@ -304,6 +310,7 @@ FAMILIES: dict[str, dict[str, Callable[[Layer], object]]] = {
     "conv": {
         "Conv_3x3": lambda n: conv(n, [n.size(14, 56)] * 2, 3),
         "Conv_1x1": lambda n: conv(n, [n.size(14, 56)] * 2, 1),
+        "Conv_1x1_planes": lambda n: n.Conv(n.x(1, 512, 64, 16 * n.size(2, 4)), n.weight("", (128, 512, 1, 1))),
         "Conv_strided": lambda n: conv(n, [n.size(28, 80)] * 2, 3, 2),
         "Conv_depthwise": lambda n: conv(n, [n.size(28, 80)] * 2, 3, groups=0),
         "Conv_grouped": lambda n: conv(n, [n.size(14, 56)] * 2, 3, groups=8),

@@ -14,7 +14,7 @@ from functools import partial
 from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY, UNROLL_COUNTS
 from refcomp.jit_cpu.codegen.workspace import workspace
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.lowering import host_passes, peel_tails, unswitch_loops
+from refcomp.lowering import host_passes, peel_tails, split_loops, unswitch_loops
 from refcomp.spec import elementary, ir
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Simplifier, ranges_of, simplifier, simplify
@@ -36,9 +36,10 @@ _COPY_BYTES = 16
 def passes(target: CpuTarget) -> list[Pass]:
     """The passes, in order."""
     # With no masks to pad by, a test for padding costs a branch, so it should not be made for every element.
-    scalar = [] if target.has_vectors else [Pass("unswitch", unswitch_loops)]
+    peel = Pass("peel_tails", peel_tails)
+    extra = [peel, Pass("split_loops", split_loops)] if target.has_vectors else [Pass("unswitch", unswitch_loops), peel]
     return [
-        *host_passes("llvm", [*scalar, Pass("peel_tails", peel_tails)]),
+        *host_passes("llvm", extra),
         Pass("plan_unrolling", partial(plan_unrolling, target=target), on_lowered=True),
         Pass("strip_mine", partial(strip_mine, target=target), on_lowered=True),
     ]
@@ -66,7 +67,8 @@ def lanes_of(loop: For, target: CpuTarget) -> int:
             varying.add(stmt.var)
         elif isinstance(stmt, Alloc):
             private.add(stmt.buffer)
-    return target.lanes(each.buffer.dtype for each in accesses)
+    # What all lanes share, such as the int64 that picks a row, takes no vector.
+    return target.lanes(x.buffer.dtype for x in accesses if isinstance(x, Store) or varies(x))
 
 
 def _elementary_calls(loop: For) -> set[Op]:
@@ -194,7 +196,18 @@ def _strips(loop: For, lanes: int, rules: Simplifier, target: CpuTarget, namer: 
     left = rules.simplify(extent % lanes)
     if isinstance(left, Const):  # a narrower vector, which LLVM splits into the widths that the machine has
         lanes = _power_of_two(left.value) if target.has_masks else left.value
+    elif not target.has_masks and rules.interval(extent)[0] >= lanes and _can_repeat(loop):
+        # A whole vector that overlaps the one before is quicker than a masked one.
+        return *body, ir.If(rules.simplify(left > 0), vector(rules.simplify(extent - lanes), Const(lanes), lanes))
     return body + vector(rules.simplify(extent - left), left, lanes)
+
+
+def _can_repeat(loop: For) -> bool:
+    """Whether running an iteration again changes nothing: the loop is one store, and reads nothing that it writes."""
+    match loop.body:
+        case (Store(buffer),):
+            return buffer not in ir.loaded(loop)
+    return False
 
 
 def _prefetching(loop: For, iterations: int) -> ir.Annotations:

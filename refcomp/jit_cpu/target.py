@@ -82,6 +82,10 @@ class CpuTarget(Target):
         """Whether a load or store under a mask costs what a plain one does, at every element size."""
         return "avx512bw" in self.features
 
+    def masks_loads(self, dtype: DType) -> bool:
+        """Whether one instruction loads a vector of this type under a mask."""
+        return self.has_masks or ("avx" in self.features and dtype.bytes >= 4)
+
     @property
     def registers(self) -> int:
         """How many registers can hold data: vector ones, or else the general ones that addresses leave free."""

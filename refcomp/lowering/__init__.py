@@ -13,6 +13,7 @@ from refcomp.lowering.allocations import place_allocations
 from refcomp.lowering.blocks import erase_blocks
 from refcomp.lowering.guards import guard_accesses
 from refcomp.lowering.simplify import simplify_func
+from refcomp.lowering.splitting import split_loops
 from refcomp.lowering.tails import peel_tails
 from refcomp.lowering.unswitch import unswitch_loops, unswitch_vectors
 from refcomp.spec.backend import Pass
@@ -21,7 +22,7 @@ from refcomp.spec.node import Node, rewrite
 from refcomp.support.errors import TargetError
 
 __all__ = ["erase_blocks", "guard_accesses", "host_passes", "peel_tails", "place_allocations", "simplify_func"]
-__all__ += ["unswitch_loops", "unswitch_vectors"]
+__all__ += ["split_loops", "unswitch_loops", "unswitch_vectors"]
 
 
 def _unbind(language: str, func: Func) -> Func:

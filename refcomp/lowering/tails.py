@@ -47,7 +47,8 @@ Limits = dict[Expr, tuple[Linear, Interval]]
 """Tests of the form `origin + rest < 0` with one origin: the rest of each, and its range within a tile."""
 
 
-def _is_limit(test: Expr) -> TypeGuard[Op]:
+def is_limit(test: Expr) -> TypeGuard[Op]:
+    """Whether a test is `a < b` of indices that read no memory."""
     return isinstance(test, Op) and test.name == "lt" and test.args[0].dtype is INDEX and not reads_memory(test)
 
 
@@ -57,7 +58,7 @@ def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:
         if child.children:
             yield from _tests(child, (*loops, node) if isinstance(node, For) else loops)
     if (isinstance(node, If) and not node.orelse) or (isinstance(node, Op) and node.name in CHOICES):
-        limits = list(filter(_is_limit, conjuncts(node.condition if isinstance(node, If) else node.args[0])))
+        limits = list(filter(is_limit, conjuncts(node.condition if isinstance(node, If) else node.args[0])))
         from_below = any(isinstance(part.args[0], Const) for part in limits)  # the choice would stay in a whole tile
         if isinstance(node, If) or not from_below:
             yield from ((part, loops) for part in limits)
@@ -145,7 +146,7 @@ def _visit(stmt: Stmt, outer: Loops, left: int) -> Stmt:
 def _new_extent(loop: For, test: Expr, outer: Loops) -> Expr | None:
     """The extent that does the work of a test: a constant, or any upper limit for a loop that is no tile."""
     rules = Simplifier(ranges_of((*outer, loop)), keep_units=True)
-    if not _is_limit(test) or not only_sizes(test, besides=rules.ranges):
+    if not is_limit(test) or not only_sizes(test, besides=rules.ranges):
         return None
     sides = [rules.linear(side) for side in test.args]
     limit = sides[1].plus(sides[0], -1).plus(rules.linear(loop.var))

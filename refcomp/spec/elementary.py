@@ -190,7 +190,11 @@ def _tanh(x: Expr) -> Expr:
 
 
 def _sigmoid(x: Expr) -> Expr:
-    small = _exp(-_abs(x))  # it cannot overflow, and keeps the lower tail's precision
+    # e^-|x| cannot overflow, and keeps the lower tail's precision. So one power of two scales it, and a fixed one
+    # then makes it as subnormal as it should be. At the clamp the first is exactly 0.
+    lifted, size = _BIAS[x.dtype] + 64, _abs(x)
+    biased, r, corrected = _exp_reduce(-_clamp(size, None, lifted * float(_LN2)), lifted)
+    small = _exp_small(corrected(r)) * _power_of_two(biased, x.dtype) * 2.0**-64
     return _select(x < 0, small, 1) / (small + 1)
 
 

@@ -375,12 +375,12 @@ def test_a_stack_buffer_is_as_aligned_as_its_accesses_claim():
 
 def test_no_undefined_lane_reaches_a_division_or_a_mask():
     """Lanes that are off read what was never written. Dividing by that, or masking with it, is undefined in LLVM."""
-    a, kept, i, j = buffer("A", (3,), I32), buffer("S", (4,), I32), Var("i"), Var("j")
-    divide = If(kept[j] > 1, (put(a, j, op("div", const(12, I32), kept[j])),))
+    a, kept, i, j = buffer("A", (3,), I64), buffer("S", (4,), I64), Var("i"), Var("j")
+    divide = If(kept[j] > 1, (put(a, j, op("div", const(12, I64), kept[j])),))
     body = Alloc(kept, (loop(i, 3, put(kept, i, a[i])), loop(j, 3, divide, kind=LoopKind.VECTOR)))
     source = source_of([a], body, BACKEND.target("llvm -mcpu=x86-64-v4" if "sse2" in host().features else "cpu"))
     frozen = re.findall(r"(%\w+) = freeze", source)
     (divisor,) = re.findall(r"sdiv .*, (%\w+)", source)
     assert re.search(rf"{divisor} = select .* (%\w+)$", source, re.M)[1] in frozen
     assert "sse2" not in host().features or re.search(r"= and <4 x i1> <.*>, (%\w+)$", source, re.M)[1] in frozen
-    np.testing.assert_array_equal(refcomp.build(Func("main", (a,), (body,)))(np.int32([1, 3, 4])), [1, 4, 3])
+    np.testing.assert_array_equal(refcomp.build(Func("main", (a,), (body,)))(np.int64([1, 3, 4])), [1, 4, 3])

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import refcomp
+from refcomp import Graph, ops, te
 from refcomp.jit_cpu import lowering
 from refcomp.jit_cpu.backend import BACKEND
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.spec.ir import For, statements_of
+from refcomp.spec.ir import For, If, statements_of
 
 AVX2 = CpuTarget("cpu", frozenset({"sse2", "avx", "avx2"}), "x86_64-unknown-linux-gnu")
 AVX512 = CpuTarget("cpu", AVX2.features | {"avx512f", "avx512bw"}, AVX2.triple)
@@ -62,3 +63,58 @@ def test_a_check_sees_a_lost_tail(monkeypatch):
     monkeypatch.setattr(lowering, "_strips", lambda *args: real(*args)[:-1])
     with pytest.raises(refcomp.CompilerBug, match="the pass strip_mine changed the bits"):
         refcomp.build(mapping(83, lowered=False), "cpu", check=True)
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_loop_is_split_where_its_branch_changes_sides(step):
+    before = refcomp.parse(f"""
+@T.prim_func(lowered=True)
+def main(a: T.handle, B: T.Buffer((3,), "float32")):
+    n = T.int64(bound=1000)
+    A = T.match_buffer(a, (n,), "float32")
+    for block, i in T.grid(3, 20):
+        if (block * 20 + i) * {step} < n:
+            B[block] = B[block] + A[(block * 20 + i) * {step}]
+        else:
+            B[block] = B[block] + T.float32(0)
+""")
+    after = lowering.split_loops(before)
+    assert not statements_of(after, If)
+    kernel = refcomp.build(after, "cpu")
+    for n in (0, 1, 19, 20, 21, 58, 61, 200):
+        a, b = np.arange(n, dtype=np.float32), np.full(3, -0.0, np.float32)
+        kernel(a, b)
+        assert b.tobytes() == np.float32([a[::step][at : at + 20].sum() for at in (0, 20, 40)]).tobytes()
+
+
+@pytest.mark.parametrize("value", ["A[i] + 1", "A[i] + B[i]"])
+def test_a_last_vector_overlaps_only_where_that_changes_nothing(value):
+    func = refcomp.parse(str(mapping("n", value)).replace("T.int64()", "T.int64(bound=64, least=16)"))
+    kernel = refcomp.build(func, "cpu")
+    for n in (16, 17, 23):
+        a, b = np.arange(n + 1, dtype=np.float32), np.ones(n + 1, np.float32)
+        kernel(a, b)
+        assert b.tolist() == [*range(1, n + 1), 1]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
+def test_an_image_of_three_channels_is_padded_in_whole_vectors(dtype, target):
+    x, widths = te.placeholder((5, 50, 3), dtype, "x"), [(1, 2), (13, 7), (0, 0)]
+    image = np.random.default_rng(0).integers(1, 200, x.shape).astype(dtype)
+    kernel = refcomp.build(Graph.of(x, ops.pad(x, widths, value=7)), target)
+    assert np.array_equal(kernel(image), np.pad(image, widths, constant_values=7))
+    assert "fused" in str(kernel.report)
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_a_vector_of_remainders_is_exact(target):
+    random, (x, y) = np.random.default_rng(0), (te.placeholder((4096,), name=name) for name in "xy")
+    b = np.ldexp(random.uniform(-1, 1, 4096), random.integers(-140, 90, 4096)).astype(np.float32)
+    a = (b * np.rint(2 ** np.linspace(-1, 33, 4096))).astype(np.float32)  # near multiples, where a quotient may round
+    a[:40:8], b[:40:8] = [-0.0, np.inf, 3, -3, -6], [1, 1, 0, np.inf, 2]
+    got = refcomp.build(Graph.of([x, y], ops.fmod(x, y)), target)(a, b)
+    with np.errstate(invalid="ignore"):
+        want = np.fmod(a, b)
+    np.testing.assert_array_equal(got, want)
+    assert np.array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))

@@ -128,10 +128,15 @@ class _Function(Values):
             return
         for side, holds in ((body, condition), (orelse, self.apply("not", condition) if orelse else condition)):
             with self.within(self.masked(holds)):
-                if self.scope.mask and ir.statements_of(side, ir.For):  # too costly to run for no lane at all
+                if self.scope.mask and self._is_worth_skipping(side):
                     self._if(self.code.any(self.scope.mask), side, ())
                 else:
                     self.run(side)
+
+    def _is_worth_skipping(self, body: ir.Body) -> bool:
+        """Whether it costs more than a branch to run under a mask with no lane on."""
+        stored = {store.buffer for store in ir.statements_of(body, ir.Store)} - self.scope.stack.keys()
+        return bool(ir.statements_of(body, ir.For) or (stored and not self.target.has_masks))
 
     def _alloc(self, alloc: ir.Alloc) -> None:
         scope, buffer = self.scope, alloc.buffer

@@ -92,6 +92,8 @@ class Operations:
         return Value(self.code.pure(f"{test} {a}, {b.text}"), BOOL, a.lanes)
 
     def _float(self, name: str, args: list[Value]) -> Value:
+        if name == "mod" and args[0].dtype is F32 and args[0].lanes > 1 and self.target.has_vectors:
+            return self._remainder(*args)
         if name in _FLOAT_INSTRUCTIONS:
             return self.binary(_FLOAT_INSTRUCTIONS[name], *args)
         if name in ("min", "max") and args[0].dtype is F64 and self.target.isa is Isa.THUMB:  # LLVM aborts on its own
@@ -110,6 +112,17 @@ class Operations:
         if name == "floormod":
             return self("sub", args[0], self("mul", self("floordiv", *args), args[1]))
         return self._elementary(name, args)
+
+    def _remainder(self, a: Value, b: Value) -> Value:
+        """`frem` calls the C library for each lane. In float64 a quotient below 2^28 truncates rightly, as a float32
+        has 24 bits, and the rest is then exact."""
+        x, y = self._cast(a, F64), self._cast(b, F64)
+        quotient = self("trunc", self("div", x, y))
+        rest = self._intrinsic("copysign", [self._cast(self("sub", x, self("mul", quotient, y)), F32), a])
+        exact = self("and", self("lt", self("abs", quotient), 2.0**28), self("eq", rest, rest))
+        sides = self.code.branch(self.code.any(self("not", exact)), lambda: self.binary("frem", a, b), lambda: rest)
+        incoming = ", ".join(f"[{value.text}, %{block}]" for value, block in sides if value)
+        return a._replace(text=self.code.get(f"phi {a.type} {incoming}"))
 
     def _extreme(self, name: str, a: Value, b: Value) -> Value:
         """x86's own `min` or `max` both ways round, which differ only for NaNs and zeros. LLVM's form is slower."""
@@ -169,11 +182,19 @@ class Operations:
             return self.binary("sdiv" if signed else "udiv", a, b)
         b = self.code.frozen(b)
         edge = self("or", self("eq", b, 0), self("eq", b, -1)) if signed else self("eq", b, 0)
-        quotient = self.binary("sdiv" if signed else "udiv", a, self("select", edge, 1, b))
+        quotient = self._quotient(a, self("select", edge, 1, b))
         if signed and name == "floordiv":
             rounded_up = self("and", self("ne", self("mul", quotient, b), a), self("lt", self("xor", a, b), 0))
             quotient = self("sub", quotient, self._cast(rounded_up, a.dtype))
         return self("select", edge, self("mul", a, b), quotient)  # a * b is 0 for b = 0, and -a for b = -1
+
+    def _quotient(self, a: Value, b: Value) -> Value:
+        """No vector divides integers. But a float of twice their bits is never rounded up to the next whole number."""
+        if a.lanes == 1 or a.dtype.bits > 32 or not self.target.has_vectors:
+            return self.binary("sdiv" if a.dtype.is_signed else "udiv", a, b)
+        wide = F64 if a.dtype.bits > 16 else F32
+        ratio = self("div", self._cast(a, wide), self._cast(b, wide))
+        return self._convert("fptosi" if a.dtype.is_signed else "fptoui", ratio, a.dtype)
 
     def _cast(self, value: Value, dtype: DType) -> Value:
         source = value.dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, integers, literal, type_of
@@ -14,7 +14,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.access import reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
-from refcomp.spec.dtypes import BOOL, F32, I32, INDEX, U8, DType
+from refcomp.spec.dtypes import BOOL, F32, I8, I32, INDEX, U8, DType
 from refcomp.spec.expr import (
     ARITHMETIC,
     COMPARISONS,
@@ -159,17 +159,24 @@ class Values:
         return [self.apply("cast", value, to=self.target.word) for value in values]
 
     def _lanes_below(self, name: str, a: Expr, b: Expr) -> Value | None:
-        """A comparison of neighbouring indices with a limit, in 32-bit lanes rather than 64-bit ones."""
+        """A comparison of neighbouring indices with a limit, in narrow lanes rather than 64-bit ones."""
         if max(abs(end) for side in (a, b) for end in self.interval(side)) >= 1 << 60:
             return None
-        first, constant, stride, rest = self._split(self._form(a - b))
+        form = self._form(a - b)
+        match [(term, factor) for term, factor in form.terms.items() if any(map(self._varies, walk(term)))]:
+            case [(Op("floordiv", (x, Const(divisor))) as quotient, 1 | -1 as sign)] if name == "lt" and divisor > 0:
+                # `x // d + r < 0` is `x + r * d < 0`, and `r - x // d < 0` is `r * d + d - 1 < x`.
+                scaled = form.plus(Linear({quotient: sign}), -1).expr() * divisor
+                return self._lanes_below(name, *((x + scaled, ZERO) if sign > 0 else (scaled + (divisor - 1), x)))
+        first, constant, stride, rest = self._split(form)
         if abs(stride) != 1 or rest is not None:
             return None
         # `stride * lane < limit`, where a limit beyond the lanes can be clamped to them with the same result.
         limit = self.apply("sub", -constant, first)
         limit = self.apply("max", self.apply("min", limit, self.scope.lanes), -self.scope.lanes)
-        steps = integers((stride * lane for lane in range(self.scope.lanes)), I32)
-        return self.apply(name, steps, self.apply("cast", limit, to=I32))
+        dtype = I8 if self.scope.lanes == self.target.vector_bytes else I32  # as wide as the lanes that it masks
+        steps = integers((stride * lane for lane in range(self.scope.lanes)), dtype)
+        return self.apply(name, steps, self.apply("cast", limit, to=dtype))
 
     def _choose(self, condition: Value, then: Expr, otherwise: Expr) -> Value:
         """Every operation is total, so only loads need to be kept from running on the side that is not taken."""
@@ -272,8 +279,17 @@ class Values:
         kind = type_of(dtype, lanes)
         if mask is None:
             return Value(self.code.get(f"load {kind}, ptr {pointer}, align {self._alignment(dtype)}"), dtype, lanes)
-        call = f"call {kind} @llvm.masked.load(ptr align 1 {pointer}, {mask}, {kind} zeroinitializer)"
-        return Value(self.code.get(call), dtype, lanes)
+
+        def masked() -> Value:
+            call = f"call {kind} @llvm.masked.load(ptr align 1 {pointer}, {mask}, {kind} zeroinitializer)"
+            return Value(self.code.get(call), dtype, lanes)
+
+        if self.target.masks_loads(dtype) or not mask.text.startswith("%"):
+            return masked()
+        # LLVM branches for each lane. But only at a border are some lanes on and some off.
+        some_on, some_off = self.code.any(mask), self.code.any(self.apply("not", mask))
+        ragged = partial(self._either, some_on, masked, partial(literal, 0, dtype), dtype, lanes)
+        return self._either(some_off, ragged, partial(self._read, pointer, dtype, lanes, None), dtype, lanes)
 
     def _live(self, buffer: Buffer, place: Place) -> int:
         """How short a vector can stand in for a masked access to a tile, or 0.

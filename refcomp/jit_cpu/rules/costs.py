@@ -14,9 +14,9 @@ from refcomp.schedule.library.patterns import axis_of, indexed_by
 from refcomp.spec import elementary
 from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import Const, Load, Op, variables
+from refcomp.spec.expr import TRUE, Const, Load, Op, variables
 from refcomp.spec.ir import For, Store
-from refcomp.spec.node import find
+from refcomp.spec.node import Node, find, rewrite
 
 LATENCY = 4.5
 """The cycles until an accumulator can be updated again, and a little more, because no core keeps to the least."""
@@ -26,6 +26,8 @@ PAGE = 4096
 """Rows that lie a multiple of this apart compete for one set of L1, which has eight ways."""
 TYPICAL_SIZE = 1024
 """What a size parameter is taken to be, unless its bound is lower."""
+SHORT_ROW = 8
+"""A vector loop of fewer iterations leaves lanes idle."""
 LONG_ROW = 256
 """A vector loop of this many iterations spends little on its start and its tail."""
 
@@ -69,6 +71,16 @@ def in_groups(stage: Stage, load: Load, loop: For) -> bool:
     return any(index == simplify(other.var * most(loop) + loop.var, {}) for other in whole)
 
 
+def _is_only_limited(stage: Stage, loop: For) -> bool:
+    """Whether a stage's value uses a loop's variable only to index, and to compare it with limits."""
+
+    def without(node: Node) -> Node | None:
+        is_limit = isinstance(node, Op) and node.name in ("lt", "le", "gt", "ge") and loop.var in node.args
+        return TRUE if is_limit or isinstance(node, Load) else None
+
+    return loop.var not in variables(rewrite(stage.store.value, without))
+
+
 def contiguous_tail(stage: Stage, loops: Sequence[For]) -> list[For]:
     """The last of some adjacent loops that every access walks as it would one loop, until they make a long row."""
     tail = list(loops[-1:])
@@ -78,8 +90,11 @@ def contiguous_tail(stage: Stage, loops: Sequence[For]) -> list[For]:
         inner = next((each for each in reversed(tail) if most(each) != 1), None)
         if inner and most(loop) != 1:
             strides = [(stage.stride(at, loop), stage.stride(at, inner)) for at in stage.accesses]
-            # A value that uses either variable would need a division in each lane to get it back.
-            if stage.value_vars & {loop.var, inner.var} or any(b is None or a != b * trips(*tail) for a, b in strides):
+            # A value that uses a variable would need a division in each lane to get it back. A limit on the outer
+            # one, as around an image of three channels, needs none.
+            free = loop.var not in stage.value_vars or (trips(*tail) < SHORT_ROW and _is_only_limited(stage, loop))
+            used = not free or any(each.var in stage.value_vars for each in tail if most(each) != 1)
+            if used or any(b is None or a != b * trips(*tail) for a, b in strides):
                 break
         tail.insert(0, loop)
     return tail
@@ -146,8 +161,13 @@ def _packing(stage: Stage, load: Load, loop: For, target: CpuTarget, options: Op
 
 def _takes_a_line_each(stage: Stage, load: Load, down: For | None) -> bool:
     """Whether no two rows or terms of a tile find their elements in one cache line, as with channels first."""
-    strides = [stage.stride(load, loop) for loop in (down, *stage.reduce) if loop and most(loop) > 1]
-    return all(stride and abs(stride) * load.dtype.bytes >= CACHE_LINE for stride in strides)
+
+    def is_far(loop: For) -> bool:
+        if (stride := stage.stride(load, loop)) is None:  # as it is across rows whose length is a size parameter
+            return loop.var not in variables(load.indices[-1])
+        return abs(stride) * load.dtype.bytes >= CACHE_LINE
+
+    return all(is_far(loop) for loop in (down, *stage.reduce) if loop and most(loop) > 1)
 
 
 def _cover(loop: For | None, total: int, size: int) -> list[tuple[float, int]]:
