@@ -35,7 +35,7 @@ from refcomp.spec.tensor import Origin, Stage, Tensor, in_order, make_func
 
 MAX_STAGES = 40
 MAX_COPIES = 8
-"""How many times inlining may repeat one stage's expression."""
+"""How many times inlining may repeat one stage's expression. A packed code gets twice that, for `look_up`."""
 MOST_SIZES = 16
 """A part of a concatenation with so many size parameters is stored. Inlined, its indices would have the others too."""
 FEW_QUERIES = 64
@@ -162,7 +162,7 @@ def _join(member: _Member) -> None:
     if place is _Place.BLOCK:
         member.kernel = readers[0].kernel
         member.kernel.closed = True
-    elif place is _Place.INLINE and copies <= MAX_COPIES:
+    elif place is _Place.INLINE and copies <= MAX_COPIES * (1 + member.packed):
         member.kernel, member.hosts, member.copies = readers[0].kernel, hosts, copies
     else:
         member.kernel, member.aligned = _Kernel([], member.epilogue_end is not None, member.reduces), True

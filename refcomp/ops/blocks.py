@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from refcomp.ops import te
 from refcomp.ops.base import floats, operator, require, spread, wide
-from refcomp.ops.elementwise import absolute, bitcast
 from refcomp.ops.movement import pad, reshape
-from refcomp.ops.reductions import reduce_max
 from refcomp.spec.dtypes import F32, I8, I32, U8, U32
 from refcomp.spec.instructions.packed_dots import code_in, shift_of
 from refcomp.spec.scalar import Reduction, Scalar, as_expr, ceil_div
@@ -22,16 +20,18 @@ def _quantized(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
     *rows, depth = x.shape
     blocks = ceil_div(depth, size)
     x = reshape(pad(x, [*[(0, 0)] * len(rows), (0, blocks * size - depth)]), (*rows, blocks, size))
-    peaks = bitcast(reduce_max(bitcast(absolute(x), I32), -1), F32)  # magnitudes are in the order of their bits
+    k = te.reduce_axis((0, size), "k")
+    # Magnitudes are in the order of their bits, with NaN last.
+    bits = te.compute(x.shape[:-1], lambda *at: te.max(te.reinterpret(I32, abs(x[(*at, k)])), k), "peaks")
 
     def code(block: Scalar, *at: Scalar) -> Scalar:
         # 127 over a tiny peak would overflow, and a power of two on both sides changes no code. Where the product is
         # NaN the code is 0: the step is then 0 for a block of zeros, and otherwise carries the NaN or the infinity.
-        peak = peaks[(*at[:-1], block)]
+        peak = te.reinterpret(F32, bits[(*at[:-1], block)])
         boost = te.select(peak < _TINY, 1 / _TINY, 1.0)
         return te.round(x[(*at[:-1], block, at[-1])] * boost * (127 / (peak * boost))).astype(I8)
 
-    steps = te.compute((blocks, *rows), lambda block, *at: peaks[(*at, block)] / 127, "steps")
+    steps = te.compute((blocks, *rows), lambda block, *at: te.reinterpret(F32, bits[(*at, block)]) / 127, "steps")
     return te.compute((blocks, *rows, size), code, "codes"), steps
 
 

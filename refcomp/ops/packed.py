@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -146,6 +147,20 @@ def decode(codes: Tensor, format: str) -> Tensor:
     """The exact value of each code: an int8, a uint8 or a float32."""
     require(codes.dtype is U8, "packed.3", f"codes must be uint8, not {codes.dtype}")
     return elementwise("decode", lambda code: _value_of(code.astype(I32), _format(format)), codes)
+
+
+@pointwise
+def look_up(codes: Tensor, values: Sequence[float]) -> Tensor:
+    """The float32 among 2, 4, 8 or 16 `values` that the low bits of each uint8 name. It reads no table in memory."""
+    fits = codes.dtype is U8 and len(values) in (2, 4, 8, 16)
+    require(fits, "packed.6", f"{codes} are not codes for {len(values)} values")
+
+    def element(code: Scalar, among: Sequence[float] = values) -> Scalar:
+        if not (half := len(among) // 2):
+            return te.const(among[0], F32)
+        return te.select(code.astype(I32) & half == 0, element(code, among[:half]), element(code, among[half:]))
+
+    return elementwise("look_up", element, codes)
 
 
 @operator

@@ -28,7 +28,7 @@ from refcomp.jit_cpu.rules.tiles import BlockedGemm
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Cursor, Direct, Handle, Options, Schedule, Stage, is_fixed, most, require, steps
 from refcomp.schedule.library.contractions import as_contraction
-from refcomp.schedule.library.patterns import axis_of, indexed_by, producer, readers, stages
+from refcomp.schedule.library.patterns import axis_of, block_dots, indexed_by, producer, readers
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval, quotient_or_remainder
 from refcomp.spec.dtypes import I32, U32
@@ -100,11 +100,9 @@ def _instruction(dots: Stage, target: CpuTarget) -> PackedDot | None:
 
 def packed_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """A float sum over blocks, each of which is an integer dot product that an earlier stage gives."""
-    loaded = {load.buffer for load in stage.loads if stage.indexing(load) and len(load.indices) == len(stage.loops)}
-    sources = (x for x in stages(sch.func) if x.store.buffer in loaded and x.store.buffer.dtype is I32 and x.reduce)
-    dots = require(next(sources, None), "it sums no integer dot products")
-    require(len(readers(sch.func, dots.store.buffer)) == 1, "something else reads its dot products")
+    dots = require(block_dots(sch.func, stage), "it sums no integer dot products")
     require(len(stage.reduce) == len(dots.reduce) == 1 and stage.spatial, "it is no matrix product")
+    require(most(stage.spatial[-1]) > 1, "it has one column")
     require(is_fixed(stage.spatial[-1], *stage.reduce, *dots.reduce), "its weights have no fixed size")
     dots, stage = _inline_weights(sch, dots.name), _inline_weights(sch, stage.name)
     dot, size = _instruction(dots, target), trips(*dots.reduce)
@@ -212,7 +210,8 @@ def packed_weights(sch: Schedule, stage: Stage, target: CpuTarget, options: Opti
         if options.knob("tiles", [fewest >= MANY_ROWS, fewest < MANY_ROWS]):
             return _in_register_tiles(sch, stage, target, options, source)
     stage, (term,) = _inline_weights(sch, stage.name), stage.reduce
-    require(any(len(indexed_by(x, [stage.spatial[-1], term])) == 2 for x in stage.loads), "it is no matrix product")
+    matrices = [load for load in stage.loads if len(indexed_by(load, [stage.spatial[-1], term])) == 2]
+    require(source or matrices, "it is no matrix product")
     nest = _Stationary(sch, stage, target, options)
     usual = (4, 4) if target.registers > 16 else (2, 4) if nest.row else (4, 2)
     vectors, depth = options.knob("weights", [usual, (2, 4), (4, 2), (1, 8)])

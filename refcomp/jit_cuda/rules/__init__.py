@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from refcomp.jit_cuda.rules.attention import flash_attention, tiled_attention
+from refcomp.jit_cuda.rules.block_dots import dots_in_registers
 from refcomp.jit_cuda.rules.depthwise import depthwise
 from refcomp.jit_cuda.rules.hopper import warpgroups
 from refcomp.jit_cuda.rules.operands import stage_operands
@@ -19,7 +20,16 @@ from refcomp.schedule.library.patterns import serial_nests
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
-RULES = (warpgroups, tensor_cores, register_tiles, depthwise, block_per_row, thread_per_sum, thread_per_output)
+RULES = (
+    dots_in_registers,
+    warpgroups,
+    tensor_cores,
+    register_tiles,
+    depthwise,
+    block_per_row,
+    thread_per_sum,
+    thread_per_output,
+)
 
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:

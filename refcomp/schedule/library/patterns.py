@@ -104,6 +104,13 @@ def consumer(func: Func, buffer: Buffer) -> Stage | None:
     return stage if stage and not stage.reduce else None
 
 
+def block_dots(func: Func, stage: Stage) -> Stage | None:
+    """The stage that gives a sum, and nothing else, an integer dot product for each of its terms."""
+    terms = {load.buffer for load in stage.loads if stage.indexing(load) and len(load.indices) == len(stage.loops)}
+    found = (x for x in stages(func) if x.store.buffer in terms and x.store.buffer.dtype.is_int and x.reduce)
+    return next((x for x in found if stage.reduce and len(readers(func, x.store.buffer)) == 1), None)
+
+
 def private_producer(func: Func, buffer: Buffer) -> Stage | None:
     """The `producer` of a buffer that has one reader, into which it can therefore be inlined."""
     return producer(func, buffer) if len(readers(func, buffer)) == 1 else None

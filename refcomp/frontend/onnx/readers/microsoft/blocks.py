@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import zip_longest
 from typing import Required, TypedDict, Unpack
+
+import numpy as np
 
 from refcomp import ops
 from refcomp.frontend.onnx.readers.microsoft.fused import SwiGLU, plus
 from refcomp.frontend.onnx.scope import Scope, refuse
+from refcomp.graph.folding import constant_value
 from refcomp.graph.rewrites.packed import slices
 from refcomp.ops.base import axis_of, is_one, put, require, wide
 from refcomp.spec.dtypes import F32, I64, U8
 from refcomp.spec.scalar import Dim, ceil_div, product
 from refcomp.spec.tensor import Tensor
 
-_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_FP4 = [0.0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
 _NF4 = [
     *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
     *(-0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725),
@@ -38,6 +41,24 @@ def _by_columns(x: Tensor, count: int) -> Tensor:
     return ops.transpose(ops.reshape(x, (count, -1)))
 
 
+def _in_order_of_groups(
+    a: Tensor, stored: Tensor, groups: Tensor, bits: int, size: int
+) -> tuple[Tensor, Tensor] | None:
+    """Both factors with their terms sorted by the block that each names, if that makes blocks of `size` again."""
+    if (names := constant_value(groups)) is None:
+        return None
+    order, each = np.argsort(names, kind="stable"), 8 // bits
+    if not np.array_equal(names[order], np.arange(len(names)) // size):
+        return None
+    # Plain arithmetic, since a build folds that, and would leave `unpack` to each call.
+    fields = [
+        ops.right_shift(ops.gather(stored, terms // each), np.uint8(terms % each * bits)[:, None]) & (1 << bits) - 1
+        for terms in np.pad(order, (0, -len(order) % each)).reshape(-1, each).T
+    ]
+    packed = reduce(ops.bitwise_or, (ops.left_shift(field, at * bits) for at, field in enumerate(fields)))
+    return ops.gather(a, order, -1), packed
+
+
 def MatMulNBits(
     scope: Scope,
     a: Tensor,
@@ -55,7 +76,7 @@ def MatMulNBits(
     weight_prepacked: int = 0,
 ) -> Tensor:
     """`accuracy_level` 4 lets `a` round to int8. As in onnxruntime, only for constant weights with packed zeros."""
-    refuse(weight_prepacked=weight_prepacked)
+    refuse(weight_prepacked=weight_prepacked, bits=bits not in (2, 4, 8))
     if 0 in b.shape:  # a projection that is left out, as an adapter may be
         return plus(ops.full((*a.shape[:-1], N), 0, a.dtype), bias).astype(a.dtype)
     blocks = ceil_div(K, block_size)
@@ -69,13 +90,13 @@ def MatMulNBits(
     if accuracy_level == 4 and groups is None and zeros.dtype is U8 and not b.varies:
         y = ops.matmul_blocks(a, _codes(stored, bits, 0, blocks * block_size), steps, zeros, block_size)
         return plus(y, bias).astype(a.dtype)
-    codes = _codes(stored, bits, 0, K)
-    if groups is None:
-        weights = ops.dequantize_blocks(codes, steps, zeros, 0, block_size)
-    else:  # GPTQ's reordered rows each name their block
-        rows = ops.take_range(groups, 0, 0, K)
-        steps, zeros = (ops.gather(x, rows) if x.ndim else x for x in (steps, zeros))
-        weights = ops.dequantize_blocks(codes, steps, zeros, 0, 1)
+    if groups is not None:  # GPTQ's reordered rows each name their block
+        groups = ops.take_range(groups, 0, 0, K)
+        if found := _in_order_of_groups(a, stored, groups, bits, block_size):
+            a, stored = found
+        else:
+            (steps, zeros), block_size = (ops.gather(x, groups) if x.ndim else x for x in (steps, zeros)), 1
+    weights = ops.dequantize_blocks(_codes(stored, bits, 0, K), steps, zeros, 0, block_size)
     return plus(ops.matmul(wide(a), weights), bias).astype(a.dtype)
 
 
@@ -152,7 +173,7 @@ def MatMulBnb4(
     refuse(quant_type=quant_type not in (0, 1))
     lines = 1 if K % block_size else N  # a block may run on into the next row
     swapped = _by_columns(ops.left_shift(b, 4) | ops.right_shift(b, 4), lines)  # the first code is the high nibble
-    values = ops.gather(ops.constant(_BNB_VALUES[quant_type], F32), _codes(swapped, 4, 0, N * K // lines))
+    values = ops.look_up(_codes(swapped, 4, 0, N * K // lines), _BNB_VALUES[quant_type])
     weights = ops.dequantize_blocks(values, _by_columns(wide(scales), lines), ops.constant(0, F32), 0, block_size)
     weights = weights if lines == N else ops.transpose(ops.reshape(weights, (N, K)))
     return ops.matmul(wide(a), weights if transB else ops.transpose(weights)).astype(a.dtype)
