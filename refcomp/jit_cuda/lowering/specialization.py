@@ -19,10 +19,10 @@ from refcomp.schedule.pipelining import wants_producer, with_producer
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import U64
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, op, substitute
+from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Var, op, substitute
 from refcomp.spec.ir import WARP, WARPGROUP, Arrive, Await, Barrier, Body, For, If, Tile, Wait
 from refcomp.spec.names import Namer
-from refcomp.spec.node import rewrite
+from refcomp.spec.node import Node, rewrite
 from refcomp.support.errors import TargetError
 
 
@@ -41,6 +41,11 @@ class WarpSpecialization:
         self.shared = [*self.rings.values(), self.full, self.empty]
         changed = self.pipeline.loop.but(body=self._in_rings(self.pipeline.compute))
         self.consumer = rewrite(body, lambda node: changed if node is self.pipeline.loop else None)
+        self.wanted: Expr = TRUE
+        """Whether an iteration uses its tiles. If not, they are not fetched, and it only passes the barriers."""
+        match self.pipeline.compute:
+            case (If(test, _, ()),) if ir.loaded(test).isdisjoint(ir.written(body)):
+                self.wanted = test
         self.only_tma = all(
             isinstance(stmt, ir.Call) and stmt.instruction.queue == "mbarrier"
             for stmt in ir.statements(self.pipeline.fetch)
@@ -80,12 +85,18 @@ class WarpSpecialization:
         if not self.only_tma and read_asynchronously(loop.body):
             acquire += (ir.Fence("proxy"),)
         loop = loop.but(annotations=())
+        if self.wanted != TRUE and not ir.statements_of(loop, Barrier):  # mapping has put the test on each statement
+            bare = rewrite(loop.body, self._if_wanted)
+            loop = loop.but(body=(If(self.wanted, bare),))
         if len(loop.body) != 4 or loop.body[-1] != Wait(0, "wgmma") or self.pipeline.stages < 2:
             return (loop.but(body=acquire + loop.body + release(self.count)),)
         # All it does is one group of wgmma, which is left running while the next is issued.
         body = *acquire, *loop.body[:-1], Wait(1, "wgmma"), If(loop.var > 0, release(self.count - 1))
         last = substitute(self.count, {loop.var: loop.extent - 1})
         return loop.but(body=body), loop.body[-1], If(loop.extent > 0, release(last))
+
+    def _if_wanted(self, node: Node) -> Body | None:
+        return rewrite(node.body, self._if_wanted) if isinstance(node, If) and node.condition == self.wanted else None
 
     def _produce(self) -> Body:
         around = (*self.grid, *self.loops)
@@ -98,7 +109,7 @@ class WarpSpecialization:
         if not self.only_tma:
             fetch = copy_asynchronously(fetch, header, self.pipeline.filled_once)
             fetch = _among(insert_barriers(fetch, header, [self.lane], self.rings), WARPGROUP)
-        arrive = Arrive(self._at(self.full, self.count), self._in_rings(fetch))
+        arrive = Arrive(self._at(self.full, self.count), ir.guarded(self.wanted, self._in_rings(fetch)))
         body += (Barrier(WARP), If(self.lane < 1, (arrive,))) if self.only_tma else (arrive,)
         body = ir.nest([loop.but(annotations=()) for loop in self.loops], body)
         return (If(self.lane < WARP, body),) if self.only_tma else body
