@@ -13,10 +13,11 @@ from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import address, footprint, in_panels, strides
-from refcomp.spec.dtypes import I32
-from refcomp.spec.expr import ONE, SWIZZLES, ZERO, Buffer, Const, Expr, Layout, Var, op
+from refcomp.spec.dtypes import HALVES, I32
+from refcomp.spec.expr import ONE, SWIZZLES, ZERO, Buffer, Const, Expr, Layout, Load, Op, Var, op
 from refcomp.spec.fragments import HOLDERS, alignments, holder
 from refcomp.spec.instructions.wmma import SIDE
+from refcomp.spec.node import find
 from refcomp.support.errors import InvalidProgram, TargetError
 from refcomp.support.locks import lazy_import
 
@@ -43,6 +44,25 @@ def wmma_tiles(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, shape, buffer.dtype)
 
 
+def _converted(launch: ir.Stmt) -> set[str]:
+    """The buffers whose elements may reach a conversion to 16 bits as they are, once constants are folded."""
+    stores = ir.statements_of(launch, ir.Store)
+    filled = {x.buffer for x in stores} - {x.buffer for x in stores if ir.loaded(x.value) - {x.buffer}}
+    filled -= {tile.buffer for call in ir.statements_of(launch, ir.Call) for tile in call.tiles}
+
+    def passed(value: Expr) -> set[str]:
+        if not isinstance(value, Op):
+            return {value.buffer.name} if isinstance(value, Load) else set()
+        unknown = [arg for arg in value.args if ir.loaded(arg) - filled]
+        computed = value.name in ("add", "sub", "mul", "fma") and len(unknown) > 1
+        return set() if computed else set().union(*map(passed, value.args))
+
+    found = set().union(*(passed(x) for x in find(launch, Op) if x.name == "cast" and x.dtype in HALVES))
+    while more := set().union(*(passed(x.value) for x in stores if x.buffer.name in found)) - found:
+        found |= more
+    return found
+
+
 class Calls:
     """Prints those of one launch, given its `threadIdx` loops. It gathers the tensor maps that they use."""
 
@@ -54,6 +74,7 @@ class Calls:
         self.maps: dict[TensorMap, str] = {}
         lanes = [x.extent for x in loops if x.thread == "threadIdx.x"]
         self.whole_warpgroups = lanes == [Const(128)] and any(x.scope == "wgmma" for x in ir.allocated(launch))
+        self.converted = _converted(launch) if self.whole_warpgroups else set()
         self.arrivals: list[str] = []
         """The mbarriers of the arrivals around the statement at hand."""
         # A thread reaches only its own registers, so each plain access to a fragment must be proved to stay in those.
@@ -94,7 +115,7 @@ class Calls:
                 if isinstance(stmt, ir.Commit):
                     return [_asm(_QUEUES[queue].format("commit"))]
                 done = queue == "wgmma" and not stmt.pending  # only then may the sums be read
-                sums = [own for own in fragments if own.dtype.bytes == 4]
+                sums = [own for own in fragments if own.dtype.bytes == 4 and own.name in self.converted]
                 pins += [f"settle<{footprint(own) // 4}>({self.c.name(own)});" for own in sums]
                 wait = f"{_QUEUES[queue].format('wait')}{'.read' * (queue == 'store')} {stmt.pending}"
                 return [_asm(wait), *pins * done]

@@ -14,9 +14,9 @@ from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, Gpu
 from refcomp.spec import ir
 from refcomp.spec.access import accesses
 from refcomp.spec.addresses import extent_at, footprint
-from refcomp.spec.affine import interval
-from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Var, substitute
+from refcomp.spec.affine import Simplifier, interval
+from refcomp.spec.dtypes import F32, HALVES, INDEX
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, substitute, variables
 from refcomp.spec.fragments import HOLDERS, registers
 from refcomp.spec.ir import Alloc, Arrive, Assert, Barrier, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, While
 from refcomp.support.errors import InvalidProgram, TargetError
@@ -61,13 +61,24 @@ def emit(func: Func, target: Gpu) -> Module:
 
 
 def _producer_branch(launch: Launch) -> If | None:
-    """The branch that ends a launch of three warpgroups, if it parts two consumers from a producer that uses TMA."""
+    """The branch that ends a launch, if it parts two or three warpgroups of consumers from a producer that uses TMA."""
     match [launch.extent(axis) for axis in ir.THREAD_AXES], launch.body:
-        case [Const(128), Const(3), Const(1)], (*_, If() as last):
+        case [Const(128), Const(3 | 4 as groups), Const(1)], (*_, If() as last):
             queues = {call.instruction.queue for call in ir.statements_of(last.orelse, Call)}
             only_tma = "mbarrier" in queues and not queues & {"copy", "wgmma"}  # a gather needs its registers
-            return last if only_tma and last.condition == (launch.loops["threadIdx.y"].var < 2) else None
+            return last if only_tma and last.condition == (launch.loops["threadIdx.y"].var < groups - 1) else None
     return None
+
+
+def _rounds_pair(loop: For, store: Store) -> bool:
+    """Whether a cast in a loop of two fills one register of a fragment. ptxas would round each and then join them."""
+    if store.buffer.scope not in ("mma", "wgmma") or store.buffer.shape[-1] == Const(4):
+        return False
+    rules = Simplifier({loop.var: (0, 1)})
+    start = rules.linear(store.indices[-1] - loop.var)
+    aligned = loop.var not in variables((*store.indices[:-1], start.expr())) and rules.alignment(start) % 2 == 0
+    narrows = store.buffer.dtype in HALVES and isinstance(store.value, Op) and store.value.args[0].dtype is F32
+    return loop.kind is LoopKind.VECTOR and narrows and aligned
 
 
 class _Printer:
@@ -159,15 +170,23 @@ class _Printer:
                 to, given = (substitute(side, {var: ZERO}) for side in (buffer[indices], source))
                 wide = f"*(Pack<{buffer.dtype}, {stmt.lanes}>*)&"
                 self.line(f"{wide}{c.element(to.buffer, to.indices)} = {wide}{c.element(given.buffer, given.indices)};")
+            case For(var, Const(2), (Store(buffer, indices, Op("cast", (value,))) as store,)) if _rounds_pair(
+                stmt, store
+            ):
+                with self.braces():
+                    self.line("float32 pair[2];")
+                    with self.braces(f"for ({c.declare(var, (0, 1))} = 0; {c.name(var)} < 2; ++{c.name(var)})"):
+                        self.line(f"pair[{c.name(var)}] = {c.text(value)};")
+                    self.line(f"round_{buffer.dtype}x2(&{c.element(buffer, substitute(indices, {var: ZERO}))}, pair);")
             case For() if stmt.kind is not LoopKind.BOUND:
                 self.loop(stmt)
             case If(condition, yes, no):
                 with self.braces(f"if ({c.text(condition)})"):
-                    self.registers(stmt, "inc", 232)
+                    self.registers(stmt, "inc")
                     self.body(yes)
                 if no:
                     with self.braces("else"):
-                        self.registers(stmt, "dec", 40)
+                        self.registers(stmt, "dec")
                         self.body(no)
             case While(condition, repeated):
                 with self.braces(f"while ({c.text(condition)})"):
@@ -201,9 +220,10 @@ class _Printer:
                     f"thread's code; this is out of place:\n    {str(stmt).splitlines()[0]}"
                 )
 
-    def registers(self, branch: If, change: str, count: int) -> None:
-        """The consumers take the registers that the producer does not need: 2 * 232 + 40 of the 512 for each lane."""
+    def registers(self, branch: If, change: str) -> None:
+        """The consumers take the registers that the producer does not need, of the 512 for each lane."""
         if branch is self.producer_branch:
+            count = ({"inc": 232, "dec": 40} if self.calls.threads < 512 else {"inc": 160, "dec": 32})[change]
             self.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {count};");')
 
     def loop(self, loop: For) -> None:

@@ -38,9 +38,17 @@ FN double maximum(double a, double b) { return a != a || a > b || (a == b && bit
 template <class To, class T> FN To saturate(T x, To low, To high, T past) {
   return x != x ? 0 : x <= (T)low ? low : x >= past ? high : (To)x;
 }
+FN float ex2_approx(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 FN float from_float16(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 FN float from_bfloat16(bfloat16 x) { return __uint_as_float((uint32)x << 16); }
 FN float16 to_float16(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+#if __CUDA_ARCH__ >= 800
+FN void round_float16x2(float16* to, float* x) { asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(*(uint32*)to) : "f"(x[0]), "f"(x[1])); }
+FN void round_bfloat16x2(bfloat16* to, float* x) { asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(*(uint32*)to) : "f"(x[0]), "f"(x[1])); }
+#else
+FN void round_float16x2(float16* to, float* x) { to[0] = to_float16(x[0]), to[1] = to_float16(x[1]); }
+FN void round_bfloat16x2(bfloat16* to, float* x) { to[0] = to_bfloat16(x[0]), to[1] = to_bfloat16(x[1]); }
+#endif
 // Rounding to odd and then to a half type rounds once.
 ANY float sticky(float cut, T x) { return __uint_as_float(__float_as_uint(cut) | ((T)cut != x)); }
 FN float to_odd(double x) { return sticky(__double2float_rz(x), x); }
