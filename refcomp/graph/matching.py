@@ -76,6 +76,10 @@ class Site:
         self.fast_math = fast_math
         self.calls: list[Origin] = in_order(outputs, producer)
         self.readers: dict[Operand, list[Origin | None]] = defaultdict(list, {y: [None] for y in outputs})
+        self.premises: dict[Tensor, list[Tensor]] = {}
+        """Tensors of which a rewrite has proved something, each with the earlier ones at which that proof starts."""
+        self.domain: Tensor | None = None
+        """A condition outside which the last rewrite claims nothing, since the graph's own result is noise there."""
         self._known: set[Tensor] = set()
         for call in self.calls:
             for x in dict.fromkeys(call.inputs):

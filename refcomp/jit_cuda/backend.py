@@ -36,7 +36,9 @@ class CudaBackend(Backend):
         return parse(spelling)
 
     def rewrites(self, target: Target) -> dict[str, dict[str, object]]:
-        return {"batch_norm": {}, "caches": {}} | ({"attention": {}} if "sm_90a" in _gpu(target).features else {})
+        gpu = _gpu(target)
+        attention: dict[str, object] = {"processors": gpu.processors}
+        return {"batch_norm": {}, "caches": {}} | ({"attention": attention} if "sm_90a" in gpu.features else {})
 
     def chains(self, target: Target) -> Chains:
         # A block's threads share a row, as long as a vocabulary, in a tree of their own. Tensor cores take a chain.

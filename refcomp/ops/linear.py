@@ -131,6 +131,7 @@ def attention(
     guard: str = "",
     packed: Sequence[bool] = (False,) * 4,
     tile: Sequence[int] = (128, 128, 64),
+    processors: int = 0,
 ) -> Tensor:
     """`softmax(scale * query @ key.T + mask) @ value` in f16 or bf16. A key that is masked with -inf has no say.
 
@@ -138,6 +139,7 @@ def attention(
     so 0 is causal. A row whose keys are all masked is NaN; the `guard` "masked" makes that 0, and "nan" any row whose
     softmax is NaN. Operands and result are (batch..., token, feature), or (..., token, head, feature) where `packed`.
     A build [expands](../guides/graphs.md#expansions) it to FlashAttention, in a `tile` of queries, keys and features.
+    If its blocks of queries are too few for so many `processors`, they share out the keys.
     """
     operands, rank = (query, key, value), query.ndim
     fits = query.dtype in HALVES and rank >= 2 + any(packed)
@@ -151,7 +153,7 @@ def attention(
     fits = fits and scale.dtype is F32 and not scale.ndim
     require(fits, "attention.3", f"it needs a float32 scalar for a scale, and a float mask that broadcasts to {whole}")
     guards, tiled = ("", "masked", "nan"), [type(n) is int and n > 0 and n % 8 == 0 for n in tile] == [True] * 3
-    fits = (reach is None or surely(reach >= 0)) and guard in guards and tiled
+    fits = (reach is None or surely(reach >= 0)) and guard in guards and tiled and type(processors) is int
     require(fits, "attention.4", f"it needs no negative reach, a guard of {guards}, and a tile in multiples of 8")
 
     scores = matmul(q, moveaxis(k, -2, -1), F32) * scale

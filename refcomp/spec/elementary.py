@@ -14,6 +14,7 @@ from functools import cache, partial
 from itertools import pairwise
 from math import inf, nan
 
+from refcomp.spec import special_functions
 from refcomp.spec.dtypes import F32, F64, I32, I64, U32, U64, DType
 from refcomp.spec.expr import Const, Expr, Op, Var, bitcast, cast, const, op
 from refcomp.spec.polynomials import PRECISE, fit, pi, series
@@ -25,8 +26,6 @@ _FRACTION = {F32: 23, F64: 52}
 _BIAS = {F32: 127, F64: 1023}
 _INT = {F32: I32, F64: I64}
 _LN2 = Decimal(2).ln(PRECISE)
-_FALLOFF = Decimal("1.00019587"), Decimal("0.50413107"), Decimal("0.16517988")
-"""(e^r - 1) / r for |r| <= ln 2 / 2: the minimax fit for the relative error of e^r."""
 _fma, _select, _abs, _equal = partial(op, "fma"), partial(op, "select"), partial(op, "abs"), partial(op, "eq")
 
 
@@ -151,20 +150,6 @@ def _exp(x: Expr, doublings: int = 0) -> Expr:
     """e^x * 2^doublings, which is finite wherever that product is."""
     biased, r, corrected = _exp_reduce(_exp_range(x), 2 * _BIAS[x.dtype] + doublings)
     return _scale(_exp_small(corrected(r)), biased)
-
-
-def _falloff(x: Expr) -> Expr:
-    """e^-|x|, for weights that then round to 16 bits. In float32 it has 13 good bits, in half the operations of `exp`.
-
-    It cannot overflow and gives no subnormals, so one power of two scales it. At the clamp that power is exactly 0.
-    """
-    if x.dtype is F64:
-        return _exp(-_abs(x))
-    x = op("max", -_abs(x), float(-_BIAS[F32] * _LN2))
-    n, biased = _nearest(x, float(1 / _LN2), _BIAS[F32])
-    r = _fma(n, float(-_LN2), x)
-    # A cubic whose error is spread evenly, but for its value at 0: the largest weight is exactly 1.
-    return _fma(_horner(r, _FALLOFF), r, 1) * _power_of_two(biased, F32)
 
 
 def _exp2(x: Expr) -> Expr:
@@ -423,8 +408,8 @@ def _atan(x: Expr) -> Expr:
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "exp2": _exp2,
+    "exp2_approx": lambda x: special_functions.exp2(x) if x.dtype is F32 else _exp2(x),
     "expm1": _expm1,
-    "falloff": _falloff,
     "log": _log,
     "log2": lambda x: _log_base(x, 2),
     "log10": lambda x: _log_base(x, 10),

@@ -16,21 +16,21 @@ SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 LIMITS = {
     name: limit
     for limit, names in {
-        1: "exp falloff log log2 log10 log1p pow",
-        2: "exp2 expm1 erf rsqrt sin cos acos atan sinh cosh asinh atanh",
+        1: "exp log log2 log10 log1p pow",
+        2: "exp2 exp2_approx expm1 erf rsqrt sin cos acos atan sinh cosh asinh atanh",
         3: "sigmoid tanh asin acosh",
         4: "tan",
     }.items()
     for name in names.split()
 }
 LIBM = {name: getattr(np, name, None) for name in NAMES} | {
-    "falloff": lambda x: np.exp(-np.abs(x)),
+    "exp2_approx": np.exp2,
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 EXACT = {name: getattr(mpmath, name, None) for name in NAMES} | {
-    "falloff": lambda x: mpmath.exp(-abs(x)),
+    "exp2_approx": lambda x: mpmath.power(2, x),
     "exp2": lambda x: mpmath.power(2, x),
     "log2": lambda x: mpmath.log(x, 2),
     "pow": mpmath.power,
@@ -75,15 +75,25 @@ def worst_error(name, dtype):
     return np.abs(error / np.spacing(np.abs(want).astype(np.float32))).max()
 
 
-@pytest.mark.parametrize(("name", "dtype"), [x for x in product(NAMES, (F32, F64)) if x != ("falloff", F32)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [x for x in product(NAMES, (F32, F64)) if x != ("exp2_approx", F32)], ids=str
+)
 def test_error_is_within_the_documented_limit(name, dtype):
     assert worst_error(name, dtype) <= LIMITS[name]
 
 
-def test_falloff_has_thirteen_bits_in_float32():
-    (x,) = operands("falloff", F32, SCALE * 10000)
-    want = LIBM["falloff"](x.astype(np.float64))
-    np.testing.assert_allclose(apply("falloff", [x], F32), want, rtol=2.0**-13, atol=2.0**-126)
+def test_exp2_approx_has_twenty_one_bits_in_float32():
+    (x,) = operands("exp2_approx", F32, SCALE * 10000)
+    want = np.exp2(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(apply("exp2_approx", [x], F32), want, rtol=2.0**-21, atol=2.0**-126)
+
+
+def test_exp2_approx_has_the_bits_that_a_card_gave():
+    pairs = """
+    3a8c3faf 3f801850 b69f70f1 3f7fffc9 bef9c7ee 3f368cc2 4154b99d 461d135e b37e0b31 3f800000 3d672c11 3f851b4b
+    bee07628 3f3cea69 b4cd81d4 3f7ffffb c029e70d 3e229c2d c18c72be 36ae1fd0 344f89cb 3f800001 402b4083 40cc7ac2"""
+    x, want = np.uint32([int(word, 16) for word in pairs.split()]).view(np.float32).reshape(-1, 2).T
+    np.testing.assert_array_equal(apply("exp2_approx", [x], F32), want)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)

@@ -12,6 +12,7 @@ from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
 from refcomp.graph.expansions.cached_attention import cached_attention
 from refcomp.graph.expansions.flash_attention import flash_attention
+from refcomp.graph.expansions.views import first_source
 from refcomp.graph.expansions.winograd import winograd
 from refcomp.ops.base import Operator
 from refcomp.ops.memo import remembered
@@ -26,6 +27,8 @@ EXPANSIONS: Mapping[Operator, Callable[..., Tensor]] = {
     ops.cached_attention: cached_attention,
     ops.winograd_conv: winograd,
 }
+_LOOK_BACK = (ops.attention,)
+"""These read what their operands are copies of, so their types alone do not say what they expand to."""
 
 
 def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = False) -> Sequence[Tensor]:
@@ -34,9 +37,11 @@ def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = F
     if isinstance(callee, Func) or callee not in EXPANSIONS:
         return results
     with defining():
-        tiled = remembered(EXPANSIONS[callee], (*results, *arguments))
+        define, given = EXPANSIONS[callee], (*results, *arguments)
+        tiled = define(*given) if callee in _LOOK_BACK else remembered(define, given)
     if check:
-        pair = subgraphs(callee.name, leaves(arguments, Tensor), results[0], tiled)
+        sources = (first_source(x) for x in leaves(arguments, Tensor) if x.ndim or x.varies)  # a known scale stays
+        pair = subgraphs(callee.name, sources, results[0], tiled)
         replay_change(*pair, f"the expansion of {callee.name}", exact=False)
     return (tiled,)
 

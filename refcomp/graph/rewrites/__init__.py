@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 
 from refcomp import ops
 from refcomp.graph.checks import replay, subgraphs
@@ -50,13 +51,16 @@ def _apply(name: str, rewrite: Callable[[Tensor, Site], Tensor | None], site: Si
     old = {y for call in site.calls for y in call.outputs}
     needed, count = {y for y in old if None in site.readers[y]}, 0
     for y in (y for call in reversed(site.calls) for y in call.outputs if y in needed):
+        site.premises, site.domain = {}, None
         if (new := None if site.known(y) else rewrite(y, site)) is None:
             needed.update(y.origins[-1].inputs)
             continue
         added = in_order([new], lambda x: None if x in old else producer(x))
         read = [x for x in (new, *(x for call in added for x in call.inputs)) if x in old or not x.origins]
         if check:
-            pair = subgraphs(name, [x for x in read if not site.known(x)], y, new)
+            given = [*(x for x in read if x not in site.premises), *chain(*site.premises.values())]
+            before, after = (ops.where(site.domain, x, 0) if site.domain else x for x in (y, new))
+            pair = subgraphs(name, [x for x in given if not site.known(x)], before, after)
             replay(*pair, f"the rewrite {name}", exact=False)
         y.origins = [Origin(ops.reshape, (new, y.shape), (new,), (y,))]  # a no-op, which the next trace drops
         needed.update(read)

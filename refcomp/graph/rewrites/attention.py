@@ -8,26 +8,33 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from refcomp import ops
-from refcomp.graph.expansions.flash_attention import STRIP
+from refcomp.graph.expansions.flash_attention import FEW_STEPS, STRIP
+from refcomp.graph.expansions.views import PIECE
+from refcomp.graph.masks import as_causal, has_lowest, lowest, narrowed, premises, uniform_value, with_infinities
 from refcomp.graph.matching import Operand, Site, as_tensor, untransposed
-from refcomp.graph.rewrites.masks import causal_reach, uniform_value
-from refcomp.ops.base import Axes, axes_of, is_one
+from refcomp.ops.base import Axes, Shape, axes_of
 from refcomp.spec.dtypes import F16, F32, HALVES
-from refcomp.spec.scalar import surely
+from refcomp.spec.scalar import Dim, greatest_of, surely
 from refcomp.spec.tensor import Origin, Tensor
 
-FEATURES = range(8, 129, 8)
-"""The head sizes whose rows are whole pieces of 16 bytes, and whose sums fit in registers."""
+MOST_FEATURES = 256
+"""The widest head whose sums fit in registers."""
 
 
 @dataclass(frozen=True)
 class _Scores:
-    """`query @ key_t`, times the `factors`, plus the `masks`."""
+    """`query @ key_t`, times the `factors`, plus the `masks`. The product may have been `rounded` to 16 bits.
+
+    The `fills` are those masks whose finite numbers replace a score, and are not added to it.
+    """
 
     query: Tensor
     key_t: Tensor
+    rounded: bool
     factors: tuple[Tensor, ...] = ()
     masks: tuple[Tensor, ...] = ()
+    fills: tuple[Tensor, ...] = ()
+    unmasked: Tensor | None = None
 
 
 def _uncast(y: Tensor, site: Site) -> Tensor:
@@ -43,17 +50,18 @@ def _scores(y: Operand, site: Site) -> _Scores | None:
     y = _uncast(y, site)
     match site.producer(y, alone=True):
         case Origin(ops.matmul, [query, key_t, _]):
-            return _Scores(query, key_t)
+            return _Scores(query, key_t, y.dtype in HALVES)
         case Origin(ops.add | ops.where, [*condition, first, second]):
             for x, other in ((first, second), (second, first)):
                 if not (found := _scores(x, site)) or x.buffer.shape != y.buffer.shape:
                     continue
                 mask = as_tensor(other, y.dtype)
-                if condition and uniform_value(mask, site) != -math.inf:
+                if condition and (fill := uniform_value(mask)) not in (-math.inf, lowest(mask)):
                     continue
                 if condition:  # `where(seen, x, -inf)` is `x + where(seen, 0, -inf)`
                     mask = ops.where(*condition, *((0, mask) if x is first else (mask, 0)))
-                return replace(found, masks=(*found.masks, mask))
+                    found = found if fill == -math.inf else replace(found, fills=(*found.fills, mask))
+                return replace(found, masks=(*found.masks, mask), unmasked=found.unmasked or as_tensor(x, y.dtype))
     for scaling in site.scalings(y, alone=True):
         if (found := _scores(scaling.x, site)) and not found.masks:
             return replace(found, factors=(*found.factors, scaling.factor(F32)))
@@ -73,17 +81,17 @@ def _is_last(axes: Axes, x: Tensor) -> bool:
 def _guarded(y: Tensor, site: Site) -> tuple[Tensor, str, Tensor | None]:
     """Weights without the `where` that zeroes empty rows; the guard that does the same; and the mask that it tests."""
     match site.producer(y, alone=True):
-        case Origin(ops.where, [test, fill, Tensor() as weights]) if uniform_value(as_tensor(fill, y.dtype), site) == 0:
+        case Origin(ops.where, [test, fill, Tensor() as weights]) if uniform_value(as_tensor(fill, y.dtype)) == 0:
             readers = len(site.readers[weights])
         case _:
             return y, "", None
     match site.producer(test):
         case Origin(ops.not_equal, [a, b]) if a is b is weights and readers == 2 and len(site.readers[test]) == 1:
             return weights, "nan", None  # torch's `where(isnan(weights), 0, weights)`
-        case Origin(ops.equal, [peak, lowest]) if readers == 1:
+        case Origin(ops.equal, [peak, least]) if readers == 1:
             match site.producer(peak):  # ONNX's `where(max(mask) == -inf, 0, weights)`
                 case Origin(ops.reduce_max, [mask, axes, keepdims]) if keepdims and _is_last(axes, mask):
-                    if uniform_value(as_tensor(lowest, peak.dtype), site) == -math.inf:
+                    if uniform_value(as_tensor(least, peak.dtype)) == -math.inf:
                         return weights, "masked", mask
     return y, "", None
 
@@ -93,52 +101,90 @@ def _packed(rank: int) -> tuple[int, ...]:
     return (*range(rank - 3), rank - 2, rank - 3, rank - 1) if rank > 2 else ()
 
 
-def _operand(x: Tensor, order: tuple[int, ...], site: Site, factors: list[Tensor] | None) -> tuple[Tensor, bool]:
-    """A tensor from which `attention` reads a transpose of `x`, and whether it is packed. It adds to `factors`."""
-    source, before = untransposed(x)
+def _unscaled(x: Tensor, site: Site, factors: list[Tensor]) -> Tensor:
+    """An operand without the numbers that multiply it, before or after a transpose. It adds those to `factors`."""
+    source, order = untransposed(x)
     if source is not x:
-        return _operand(source, tuple(before[axis] for axis in order), site, factors)
-    if factors is not None and (scaling := next(site.scalings(x, alone=False), None)):
+        return ops.transpose(_unscaled(source, site, factors), order)
+    if scaling := next(site.scalings(x, alone=False), None):
         factors.append(scaling.factor(F32))
-        return _operand(scaling.x, order, site, factors)
-    stored = [order[axis] for axis in _packed(x.ndim)]
-    moved = [axis for axis in stored if not is_one(x.shape[axis])]
-    # A tile of a packed head is read in place, so it must not reach into the next head.
-    if stored and moved == sorted(moved) and list(order) != sorted(order) and x.shape[order[-1]] % STRIP == 0:
-        return ops.reshape(x, [x.shape[axis] for axis in stored]), True
-    return ops.transpose(x, order), False
+        return _unscaled(scaling.x, site, factors)
+    return x
 
 
-def rewrite(y: Tensor, site: Site, tile: Sequence[int] = ()) -> Tensor | None:
+def _operands(found: _Scores, site: Site) -> tuple[Tensor, Tensor, Tensor | float]:
+    """The queries, the transposed keys and the scale."""
+    factors, of_keys = list(found.factors), list[Tensor]()
+    query, key_t = found.query, _unscaled(found.key_t, site, of_keys)
+    if query.dtype is F16 or site.fast_math:
+        query, factors = _unscaled(query, site, factors), [*factors, *of_keys]
+    # An unscaled sum of bfloat16s may overflow float32. But the queries can take a small factor of the keys, which are
+    # then read in place.
+    elif any((value := uniform_value(x)) is None or abs(value) > 1 for x in of_keys):
+        key_t = found.key_t
+    elif of_keys:
+        query = reduce(ops.multiply, of_keys, query.astype(F32)).astype(query.dtype)
+    return query, key_t, reduce(ops.multiply, factors) if factors else 1.0
+
+
+def _masks(found: _Scores, shape: Shape, columns: int) -> tuple[Tensor | None, Dim | None] | None:
+    """The one mask that must be read, and the reach of the first causal one. None if the masks have no such form."""
+    masks, added, reach = [mask for mask in found.masks if uniform_value(mask) != 0], list[Tensor](), None
+    for mask in masks:
+        if reach is None and (causal := as_causal(mask, shape, alone=len(masks) == 1)):
+            reach, added = causal.reach, [*added, *filter(None, [causal.rest])]
+        elif mask in found.fills:
+            return None
+        else:
+            added.append(narrowed(mask))
+    if len(masks) == 1 and reach is None and greatest_of(shape[-1]) > FEW_STEPS * columns:
+        return with_infinities(added[0]), None  # so that the tiles which it hides are skipped
+    return reduce(_joined, added) if added else None, reach
+
+
+def _padded(x: Tensor) -> Tensor:
+    """An operand whose rows are whole pieces."""
+    extra = -int(x.shape[-1]) % PIECE
+    return ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, extra)]) if extra else x
+
+
+def _tile(queries: Dim, keys: Dim, features: int) -> tuple[int, int, int]:
+    """Wide heads leave registers and shared memory for fewer keys."""
+    rows = STRIP if surely(queries <= STRIP) else 2 * STRIP
+    return rows, STRIP if surely(keys <= STRIP) or features > 2 * STRIP else 2 * STRIP, STRIP
+
+
+def rewrite(y: Tensor, site: Site, tile: Sequence[int] = (), processors: int = 0) -> Tensor | None:
     """`softmax(q @ k * scale + mask) @ v`, with its factors anywhere, and the transposes of heads around it."""
     # From the result back: a swap of heads and tokens, a cast from float32, the second matmul, a guard, the softmax.
     rank, (by_heads, order) = y.ndim, untransposed(y)
     packed = rank > 2 and order == _packed(rank)
     total = site.before(result := by_heads if packed else y, ops.astype, alone=packed)
     match site.producer(total, alone=total is not y):
-        case Origin(ops.matmul, [weights, values, _]) if y.dtype in HALVES and (total is result or total.dtype is F32):
-            values = values if total is result else site.before(values, ops.astype)
+        case Origin(ops.matmul, [weights, values, _]) if total is result or total.dtype is F32:
+            values = site.before(values, ops.astype) if total.dtype is F32 else values
             weights, guard, tested = _guarded(_uncast(weights, site), site)
         case _:
             return None
     match site.producer(weights, alone=not guard):
         case Origin(ops.softmax, [scores, axes]) if _is_last(axes, weights) and (found := _scores(scores, site)):
-            alike = all(x.ndim == rank > 1 and x.dtype is y.dtype for x in (found.query, found.key_t, values))
+            alike = all(x.ndim == rank > 1 and x.dtype is values.dtype for x in (found.query, found.key_t, values))
         case _:
             return None
-    fits = alike and all(type(n := x.shape[-1]) is int and n in FEATURES for x in (found.query, values))
-    if not fits or (tested and found.masks != (tested,)):
+    # A result may stay in float32 only by a mask's promotion, after the scores were rounded to 16 bits.
+    alike = alike and values.dtype in HALVES and (y.dtype is values.dtype or (y.dtype is F32 and found.rounded))
+    sizes = [n for x in (found.query, values) if alike and type(n := x.shape[-1]) is int and 0 < n <= MOST_FEATURES]
+    if len(sizes) < 2 or (tested and found.masks != (tested,)):
         return None
-    masks, reach = [], None  # a mask of zeros is dropped, and the first causal one becomes the `reach`
-    for mask in (mask for mask in found.masks if uniform_value(mask, site) != 0):
-        if reach is not None or (reach := causal_reach(mask, site, weights.shape)) is None:
-            masks.append(mask)
-    factors, plain = list(found.factors), tuple(range(rank))
-    moved = factors if y.dtype is F16 or site.fast_math else None  # an unscaled sum of bfloat16s may overflow float32
-    queries = _operand(found.query, plain, site, moved)
-    keys = _operand(found.key_t, (*plain[:-2], rank - 1, rank - 2), site, moved)
-    operands, layouts = zip(queries, keys, _operand(values, plain, site, None), strict=True)
-    scale = reduce(ops.multiply, factors) if factors else 1.0
-    added = reduce(_joined, masks) if masks else None
-    tile = tile or [*(STRIP if surely(tokens <= STRIP) else 2 * STRIP for tokens in weights.shape[-2:]), STRIP]
-    return ops.attention(*operands, scale, added, reach, guard, (*layouts, packed), tile)
+    tile = tile or _tile(weights.shape[-2], weights.shape[-1], max(sizes))
+    if not (masks := _masks(found, weights.shape, tile[1])):
+        return None
+    site.premises |= {mask: premises(mask) for mask in found.masks}
+    if found.unmasked and (finite := [mask for mask in found.masks if has_lowest(mask)]):
+        # The lowest finite number hides a key unless a score is nearly as large. The graph rounds such a score by 8 or
+        # more, which changes its weight thousands of times over.
+        site.domain = ops.reduce_max(ops.absolute(found.unmasked.astype(F32))) < -lowest(finite[0]) / 4
+    query, key_t, scale = _operands(found, site)
+    operands = map(_padded, (query, ops.moveaxis(key_t, -1, -2), values))
+    attended = ops.attention(*operands, scale, *masks, guard, (False, False, False, packed), tile, processors)
+    return ops.take_range(attended, -1, 0, sizes[1]).astype(y.dtype)

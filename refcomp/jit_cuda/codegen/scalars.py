@@ -121,6 +121,8 @@ class Scalars:
             return f"(-{args[0]})"
         if name in _INFIX:
             return f"({args[0]} {_INFIX[name]} {args[1]})"
+        if (name, dtype) == ("exp2_approx", F32):  # its definition is a model of this instruction
+            return f"ex2_approx({args[0]})"
         callee = self._elementary(name, dtype) if name in elementary.NAMES else _FLOAT_CALLS.get(name, name)
         return f"{callee}({', '.join(args)})"
 

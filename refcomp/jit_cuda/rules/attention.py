@@ -5,8 +5,11 @@ Each warpgroup keeps the scores and sums of 64 queries in its registers.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
+from math import ceil
 
 from refcomp.graph.expansions.flash_attention import PARTS
 from refcomp.jit_cuda.rules.hopper import RESERVED_BYTES, bind_fragment, bind_grid, copy_tile, pipeline
@@ -14,13 +17,17 @@ from refcomp.jit_cuda.rules.loops import access_width, bind_threads
 from refcomp.jit_cuda.rules.tiles import ROUNDS
 from refcomp.jit_cuda.target import Gpu
 from refcomp.lowering.edit import loops_around, touched
-from refcomp.schedule.library import Handle, Options, Schedule, most, require
+from refcomp.schedule.library import Handle, Options, Schedule, is_fixed, most, require, steps, volume
 from refcomp.spec.addresses import footprint
 from refcomp.spec.dtypes import F32, HALVES, DType
-from refcomp.spec.expr import Load
+from refcomp.spec.expr import Load, variables
 from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name
-from refcomp.spec.ir import WARPGROUP, Block, Func, Store, loaded, statements_of, written
+from refcomp.spec.ir import WARPGROUP, Block, Func, If, Store, loaded, statements_of, written
 from refcomp.support.errors import ScheduleError
+
+MOST_GROUPS = 3
+L2_BYTES = 32 << 20
+"""How much of L2 the keys and values of the running blocks may take."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ def tiled_attention(func: Func) -> Attention | None:
     if len(func.body) != 1:
         return None
     fetches = [x for x in blocks if loaded(x) <= params and all(y.dtype in HALVES for y in written(x))]
-    results = [x for x in blocks if written(x) & params]
+    results = [x for x in blocks if written(x) & params][-1:]  # any before it store the online softmax's state
     products = [x for x in blocks if x.reduce_axes and sum(y.dtype in HALVES for y in loaded(x)) == 2]
     named = *fetches, *products, *results
     if (len(fetches), len(products), len(results), len(set(named))) != (3, 2, 1, 6):
@@ -65,45 +72,89 @@ def tiled_attention(func: Func) -> Attention | None:
 
 
 def flash_attention(found: Attention, gpu: Gpu, options: Options, sch: Schedule) -> str:
-    """A block takes a tile of queries, and its producer streams the keys and values past them."""
+    """A block takes a tile of queries, and the keys and values stream past them."""
     require("sm_90a" in gpu.features, "the card has no wgmma")
     require(not options.strict, ROUNDS)
-    # wgmma's operand orders: Q and K run along their terms (k), the weights are in registers (r), V along columns (n).
-    fetches, products = (found.queries, found.keys, found.values), {found.scores: "kk", found.sums: "rn"}
-    handles = {block: sch.get_block(block.name) for block in (*fetches, *products, *found.others, found.result)}
-    (queries,), (keys,), (values,) = map(written, fetches)
-    dtype, depth = keys.dtype, found.depth
-    *grid, step, _, _ = sch.get_loops(handles[found.keys])
-    places = (found.queries, depth), (found.scores, depth + 1), (found.result, depth)
-    groups = [sch.get_loops(handles[block])[at] for block, at in places]
-    require(most(sch.get(groups[0])) <= 2, "a tile of queries needs more than two warpgroups")
-    room = (gpu.shared_bytes - RESERVED_BYTES - footprint(queries)) // max(footprint(keys) + footprint(values), 1)
+    fetches = [sch.get_block(block.name) for block in (found.queries, found.keys, found.values)]
+    queries, keys, values = (steps.result_of(sch, fetch) for fetch in fetches)
+    *grid, step, _, _ = sch.get_loops(fetches[1])
+    places = (found.queries, 0), (found.scores, 1), (found.result, 0)
+    groups = [sch.get_loops(sch.get_block(block.name))[found.depth + at] for block, at in places]
+    require((count := most(sch.get(groups[0]))) <= MOST_GROUPS, "a tile of queries needs too many warpgroups")
+    size, length = footprint(keys) + footprint(values), max(most(sch.get(step)), 1)
+    room = (gpu.shared_bytes - RESERVED_BYTES - footprint(queries)) // max(size, 1)
     require(room >= 1, "its tiles do not fit in shared memory")
-    stages = options.knob("stages", range(min(room, 3, max(most(sch.get(step)), 1)), 0, -1))
-    for block in fetches:
-        sch.set_scope(handles[block], 0, "shared")
-        sch.swizzle(handles[block], 0)
-    for handle in (handles[block] for block in (*products, *found.others)):
+    for fetch in fetches:
+        sch.set_scope(fetch, 0, "shared")
+        sch.swizzle(fetch, 0)
+    _keep_in_fragments(sch, found, "wgmma")
+    # wgmma's operand orders: Q and K run along their terms (k), the weights are in registers (r), V along columns (n).
+    for block, orders in ((found.scores, "kk"), (found.sums, "rn")):
+        _multiply(sch, sch.get_block(block.name), keys.dtype, orders)
+    _bind_softmax(sch, found)
+    # The queries are fetched once, so each warpgroup fetches its own.
+    _fetch_by(sch, fetches[0], {"threadIdx.x": WARPGROUP})
+    for loop in groups:
+        sch.bind(loop, "threadIdx.y")
+    if options.knob("producer", [True, False]):
+        engines = [copy_tile(sch, fetch, "load") for fetch in fetches[1:]]
+        stages = options.knob("stages", range(min(room, 3, length), 0, -1))
+        _bind_queries(sch, grid, step, size * length, gpu, options)
+        return f"{queries.shape[0]}x{keys.shape[0]} tiles, {pipeline(sch, step, stages, engines)}"
+    for fetch in fetches[1:]:
+        _fetch_by(sch, fetch, {"threadIdx.y": count, "threadIdx.x": WARPGROUP})
+    if (stages := options.knob("stages", range(min(room, 2, length), 0, -1))) > 1:
+        sch.pipeline(step, stages)
+    bind_grid(sch, grid)
+    return f"{queries.shape[0]}x{keys.shape[0]} tiles, {stages} stages"
+
+
+def _keep_in_fragments(sch: Schedule, found: Attention, scope: str) -> None:
+    """Put the scores, the sums and the online softmax's state in registers."""
+    for handle in (sch.get_block(block.name) for block in (found.scores, found.sums, *found.others)):
         for at, buffer in enumerate(touched(sch.get(handle), writes=True)):
-            if buffer.scope != "wgmma":
-                sch.set_scope(handle, at, "wgmma")
-    for block, orders in products.items():
-        _multiply(sch, handles[block], dtype, orders)
-    swaps = [block for block in found.others if _exchanges(block)]
-    for block in swaps:
-        _shuffle(sch, sch.get_loops(handles[block])[-2])
-    engines = [copy_tile(sch, handles[block], "load") for block in (found.keys, found.values)]
-    loops = sch.get_loops(handles[found.queries])[-2:]  # they are fetched once, so each warpgroup fetches its own
-    sch.unroll(bind_threads(sch, loops, {"threadIdx.x": WARPGROUP}, access_width(dtype))[0])
-    for block in (block for block in (*found.others, found.result) if block not in swaps):
-        loops = sch.get_loops(handles[block])
+            if buffer.scope != scope and buffer not in sch.func.params:
+                sch.set_scope(handle, at, scope)
+
+
+def _bind_softmax(sch: Schedule, found: Attention) -> None:
+    """Give all work but the products and the fetches to the threads that hold its elements."""
+    for block in (*found.others, found.result):
+        loops = sch.get_loops(sch.get_block(block.name))
+        if _exchanges(block):
+            _shuffle(sch, loops[-2])
+            continue
         for _ in block.reduce_axes:
             sch.unroll(loops.pop())
         bind_fragment(sch, loops[-2:], 1 if most(sch.get(loops[-1])) == PARTS else 2)
-    for loop in groups:
-        sch.bind(loop, "threadIdx.y")
+
+
+def _fetch_by(sch: Schedule, fetch: Handle, threads: Mapping[str, int]) -> None:
+    width = access_width(steps.result_of(sch, fetch).dtype)
+    sch.unroll(bind_threads(sch, sch.get_loops(fetch)[-2:], threads, width)[0])
+
+
+def _bind_queries(sch: Schedule, grid: list[Handle], step: Handle, head_bytes: int, gpu: Gpu, options: Options) -> None:
+    """Give the tiles of queries to blocks. One head's keys and values take so many bytes."""
+    loops, extent = [sch.get(loop) for loop in grid], sch.get(step).extent
+    skips = [stmt.condition for stmt in sch.get(step).body if isinstance(stmt, If)]
+    varying = [at for at, loop in enumerate(loops) if loop.var in variables([extent, *skips])]
+    if not varying and is_fixed(*loops):
+        # Persistent blocks: the producer fetches the next tile's keys while the consumers store the last one's result.
+        least = ceil((tiles := volume(loops)) / gpu.processors)
+        turns = options.knob("turns", [*(n for n in range(least, least + least // 16 + 1) if n and tiles % n == 0), 1])
+        if turns > 1:
+            turn, blocks = sch.split(sch.fuse(*grid), [turns, None])
+            sch.reorder(blocks, turn)
+            grid = [blocks]
+    elif varying[-1:] == [len(grid) - 1] and (fixed := len(list(takewhile(is_fixed, loops[-2::-1])))):
+        # A head's longest tile comes first. So do those of as many heads as fit in L2, and short ones come last.
+        heads, fit = volume(loops[-1 - fixed : -1]), options.knob("section", [L2_BYTES, L2_BYTES // 2, 0]) // head_bytes
+        if section := max((n for n in range(2, fit + 1) if heads % n == 0), default=0):
+            outer, inner = sch.split(sch.fuse(*grid[-1 - fixed : -1]), [None, section])
+            sch.reorder(grid[-1], inner)
+            grid = [*grid[: -1 - fixed], outer, grid[-1], inner]
     bind_grid(sch, grid)
-    return f"{queries.shape[0]}x{keys.shape[0]} tiles, {pipeline(sch, step, stages, engines)}"
 
 
 def _exchanges(block: Block) -> bool:
@@ -125,8 +176,10 @@ def _shuffle(sch: Schedule, rows: Handle) -> None:
 def _multiply(sch: Schedule, block: Handle, dtype: DType, orders: str) -> None:
     """Compute a product by wgmma. `orders` has a letter for how each operand is held."""
     i, j, k = sch.get_loops(block)[-3:]
-    require((width := most(sch.get(j))) in WIDTHS, f"no wgmma has {width} columns")
+    columns = most(sch.get(j))
+    width = require(max((n for n in WIDTHS if columns % n == 0), default=0), f"no wgmma has {columns} columns")
+    left, j = sch.split(j, [None, width])
     term, k = sch.split(k, [None, DEPTH_BYTES // dtype.bytes])
-    sch.reorder(term, i, j, k)
-    sch.unroll(term)
+    sch.reorder(term, left, i, j, k)
+    steps.unroll(sch, [term, left])
     sch.tensorize(i, wgmma_name(width, dtype, orders))
