@@ -76,7 +76,8 @@ def for_wgmma(stage: Stage, gpu: Gpu, options: Options) -> Contraction:
 def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each warpgroup sums 64 rows in its registers, applies the elementwise stages there, and stores through shared."""
     # float32 must have been rounded to tf32 beforehand, and a grouped convolution's is not.
-    found = for_wgmma(stage if stage.loads[0].dtype is F32 else steps.by_groups(sch, stage), gpu, options)
+    is_float32 = any(load.dtype is F32 for load in stage.loads[:1])
+    found = for_wgmma(stage if is_float32 else steps.by_groups(sch, stage), gpu, options)
     found = with_wide_pixels(sch, found, WIDEST, gpu, options)
     parts = sum_parts(found, ROW_BYTES // found.left.dtype.bytes)
     tilings = [Tiling(*sizes) for sizes in product((2, 1), WIDTHS[::-1], parts)]
