@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from refcomp.jit_cuda.target import MAX_EXTENTS, MAX_THREADS, Gpu
 from refcomp.spec.addresses import footprint
 from refcomp.spec.expr import ONE, Buffer, Const, Expr
-from refcomp.spec.ir import THREAD_AXES, Alloc, Body, For, Stmt, inner
-from refcomp.spec.validity import launch_form
+from refcomp.spec.ir import THREAD_AXES, Alloc, Body, For, Loops, Stmt, inner
+from refcomp.spec.validity import launch_form, repeats_launches
 from refcomp.support.errors import TargetError
 
 SHARED_ALIGNMENT, SWIZZLE_ALIGNMENT = 128, 1024
+MAX_REPEATS = 1 << 16
+"""The host runs a serial loop around a grid, if it has up to this many iterations. Past it one block runs it all."""
 
 
 def shared_footprint(buffer: Buffer) -> int:
@@ -20,8 +23,14 @@ def shared_footprint(buffer: Buffer) -> int:
     return -(-footprint(buffer) // unit) * unit
 
 
+def launches_of(body: Body, around: Loops = ()) -> Iterator[tuple[Stmt, Loops]]:
+    """Each launch in a lowered func's body, with the loops that the host runs around it."""
+    for stmt in body:
+        yield from launches_of(stmt.body, (*around, stmt)) if repeats_launches(stmt) else [(stmt, around)]
+
+
 class Launch(NamedTuple):
-    """A top-level statement of a lowered func: its bound loops by axis, its shared buffers, and one thread's code."""
+    """A launch of a lowered func: its bound loops by axis, its shared buffers, and one thread's code."""
 
     loops: dict[str, For]
     shared: list[Buffer]

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Self
 
 from refcomp.spec.affine import greatest, simplify
-from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, substitute, variables
+from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, Load, Var, substitute, variables
 from refcomp.spec.ir import Block, For, LoopKind, Stmt, Store
 from refcomp.spec.node import derived, find
 
@@ -22,6 +22,11 @@ def most(loop: For) -> int:
 def volume(loops: Iterable[For]) -> int:
     """The most iterations that some loops have together."""
     return math.prod(map(most, loops))
+
+
+def counter_as_size(loop: For) -> Var:
+    """A size parameter with the name and the range of a loop's variable, by which its body can stand alone."""
+    return Var(loop.var.name, bound=max(most(loop) - 1, 1))
 
 
 @derived

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TypeGuard
 
 from refcomp.spec import expr, ir
 from refcomp.spec.access import reads_memory
@@ -62,6 +64,11 @@ def launch_form(stmt: ir.Stmt) -> list[ir.Stmt]:
     return opening
 
 
+def repeats_launches(stmt: ir.Stmt) -> TypeGuard[ir.For]:
+    """Whether a statement outside any launch is a loop that the host runs: a serial one around bound loops."""
+    return isinstance(stmt, ir.For) and not stmt.concurrent and any(x.thread for x in ir.statements_of(stmt, ir.For))
+
+
 class _Checker:
     """One walk over a func, with what is in scope at the current statement."""
 
@@ -81,7 +88,7 @@ class _Checker:
         self.blocks: set[str] = set()
         self.literals: set[expr.Const] = set()
         self.opening: list[ir.Stmt] = []
-        """The `launch_form` of the current top-level statement."""
+        """The `launch_form` of the current launch."""
 
     def broken(self, rule: str, reason: str) -> RuleViolation:
         return RuleViolation(rule, reason, self.stmt)
@@ -103,9 +110,16 @@ class _Checker:
         for buffer in func.params:
             if buffer.layout != expr.Layout():
                 raise self.broken("buffer.4", f"the parameter {buffer.name} cannot have a layout")
-        for stmt in func.body:
-            self.opening = launch_form(stmt) if func.lowered else []
-            self.statement(stmt, 1 + isinstance(stmt, ir.Let | ir.Alloc))
+        self.launches(func.body, 1)
+
+    def launches(self, body: ir.Body, indent: int) -> None:
+        for stmt in body:
+            self.opening = launch_form(stmt) if self.func.lowered else []
+            if self.func.lowered and repeats_launches(stmt):
+                self.stmt = stmt
+                self.loop(stmt, indent, self.launches)
+            else:
+                self.statement(stmt, indent + isinstance(stmt, ir.Let | ir.Alloc))
 
     def name(self, name: str) -> None:
         if identifier(name) != name:
@@ -232,7 +246,7 @@ class _Checker:
                 self.access(buffer, indices)
                 self.holds(buffer, value)
             case ir.For():
-                self.loop(stmt, indent)
+                self.loop(stmt, indent, self.body)
             case ir.Block():
                 self.block(stmt, indent)
             case ir.If() | ir.While() | ir.Assert():
@@ -289,7 +303,7 @@ class _Checker:
             form = "blockIdx loops, then shared allocations, then threadIdx loops, with nothing between"
             raise self.broken("thread.3", f"{what} is out of place: a lowered launch is {form}")
 
-    def loop(self, loop: ir.For, indent: int) -> None:
+    def loop(self, loop: ir.For, indent: int, within: Callable[[ir.Body, int], None]) -> None:
         name = loop.var.name
         self.index(loop.extent)
         self.annotations(loop.annotations)
@@ -304,7 +318,7 @@ class _Checker:
         if name in self.loops:
             raise self.broken("name.4", f"two loops are called {name}")
         self.loops.add(name)
-        self.body(loop.body, indent + 1)
+        within(loop.body, indent + 1)
         self.forget(loop.var)
 
     def block(self, block: ir.Block, indent: int) -> None:

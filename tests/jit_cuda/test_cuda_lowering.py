@@ -85,13 +85,14 @@ STENCIL = """
 """
 
 
-@pytest.mark.parametrize(("steps", "launches"), [(3, 6), (71, 1)])
-def test_blocks_under_a_serial_loop_see_each_others_results(steps, launches):
+@pytest.mark.parametrize(("steps", "launches"), [(3, 2), (71, 1)])
+def test_blocks_under_a_serial_loop_see_each_others_results(steps, launches, monkeypatch):
+    monkeypatch.setattr("refcomp.jit_cuda.lowering.launches.MAX_REPEATS", 64)
     kernel = build('A: T.Buffer((2, 16), "float32")', STENCIL.format(steps=steps, row="1 - b"))
     a = whole_numbers((2, 16))
     want = np.roll(a[::-1], -steps, axis=1) + steps
     np.testing.assert_array_equal(run(kernel, a), want)
-    assert len(kernel.program.body) == launches
+    assert kernel.source.count("__global__") == launches
 
 
 def test_independent_blocks_move_out_of_the_loops_around_them():

@@ -124,7 +124,7 @@ BREAKS = {
             bound("threadIdx.x", bound("threadIdx.x", name="again")),
             bound("blockIdx.x", WRITE, bound("threadIdx.x")),
             bound("threadIdx.x", ir.Alloc(SHARED, ())),
-            loop(i, bound("threadIdx.x")),
+            bound("blockIdx.x", loop(i, bound("threadIdx.x"))),
             bound("vthread.x"),
         ]
     ],

@@ -1,8 +1,8 @@
-"""A lowered func as CUDA C: one kernel for each top-level statement."""
+"""A lowered func as CUDA C: one kernel for each launch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -19,6 +19,8 @@ from refcomp.spec.dtypes import F32, HALVES, INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, substitute, variables
 from refcomp.spec.fragments import HOLDERS, registers
 from refcomp.spec.ir import Alloc, Arrive, Assert, Barrier, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, While
+from refcomp.spec.nests import counter_as_size
+from refcomp.spec.validity import repeats_launches
 from refcomp.support.errors import InvalidProgram, TargetError
 
 _MAX_LOCAL_BYTES = 1 << 18
@@ -44,20 +46,52 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """A loop that the host runs. Its `counter` is a size of the kernels within it."""
+
+    counter: str
+    extent: Expr
+    body: tuple[Kernel | Repeat, ...]
+
+
+def launch_order(
+    body: Sequence[Kernel | Repeat], sizes: Mapping[str, int]
+) -> Iterator[tuple[Kernel, Mapping[str, int]]]:
+    """The launches of one call, each with its sizes."""
+    for step in body:
+        if isinstance(step, Kernel):
+            yield step, sizes
+        else:
+            for count in range(extent_at(step.extent, sizes)):
+                yield from launch_order(step.body, {**sizes, step.counter: count})
+
+
+@dataclass(frozen=True)
 class Module:
-    """A func's kernels, in order. `source` follows the prelude. A failed assert writes its place, from 1, as status."""
+    """A func's kernels, and the `body` that launches them. A failed assert writes its place, from 1, as status."""
 
     source: str
+    """It follows the prelude."""
     kernels: tuple[Kernel, ...]
+    body: tuple[Kernel | Repeat, ...]
     asserts: tuple[Assert, ...]
 
 
 def emit(func: Func, target: Gpu) -> Module:
     """Print a lowered func. Raises TargetError for what the target lacks."""
-    printer = _Printer(func, target)
-    kernels = tuple(printer.kernel(stmt, f"kernel_{place}") for place, stmt in enumerate(func.body))
+    printer, kernels = _Printer(func, target), list[Kernel]()
+
+    def step(stmt: Stmt, sizes: tuple[Var, ...]) -> Kernel | Repeat:
+        if repeats_launches(stmt):
+            counter = counter_as_size(stmt)
+            within = substitute(stmt.body, {stmt.var: counter})
+            return Repeat(counter.name, stmt.extent, tuple(step(part, (*sizes, counter)) for part in within))
+        kernels.append(printer.kernel(stmt, f"kernel_{len(kernels)}", sizes))
+        return kernels[-1]
+
+    body = tuple(step(stmt, func.sizes) for stmt in func.body)
     source = "\n".join([*printer.scalars.functions.values(), *printer.lines, ""])
-    return Module(source, kernels, tuple(printer.asserts))
+    return Module(source, tuple(kernels), body, tuple(printer.asserts))
 
 
 def _producer_branch(launch: Launch) -> If | None:
@@ -103,7 +137,7 @@ class _Printer:
         self.depth -= 1
         self.line("}")
 
-    def kernel(self, stmt: Stmt, name: str) -> Kernel:
+    def kernel(self, stmt: Stmt, name: str, sizes: tuple[Var, ...]) -> Kernel:
         launch, c, head = Launch.of(stmt), self.scalars, len(self.lines)
         launch.check_limits(self.target)
         shape = tuple(interval(launch.extent(axis), {})[1] for axis in ir.THREAD_AXES)
@@ -112,7 +146,7 @@ class _Printer:
         self.producer_branch, shared_bytes = _producer_branch(launch), 0
         with self.braces():
             self.line("if (await_earlier()) return;")
-            for place, var in enumerate(self.func.sizes):
+            for place, var in enumerate(sizes):
                 self.line(f"const {c.declare(var, interval(var, {}))} = size{place};")
             if launch.shared:
                 self.line(f"extern __shared__ __align__({SWIZZLE_ALIGNMENT}) uint8 shared[];")
@@ -128,14 +162,14 @@ class _Printer:
         for buffer in buffers.values():
             pointer = f"{buffer.dtype}*" if buffer in stored else f"const {buffer.dtype}* __restrict__"
             params.append(f"{pointer} {c.name(buffer)}")
-        params += [*(f"int64 size{place}" for place in range(len(self.func.sizes))), "int* status"]
+        params += [*(f"int64 size{place}" for place in range(len(sizes))), "int* status"]
         bounds = f"{max(threads, ir.WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
         bounds += ", 1" * bool(self.producer_branch)
         self.lines[head] = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(params)}) {{'
         self.lines[head + 1 : head + 1] = [f"  if (threadIdx.x == 32) prefetch({x});" for x in self.calls.maps.values()]
         blocks, shape = tuple(map(launch.extent, ir.BLOCK_AXES)), tuple(max(n, 1) for n in shape)
         maps = tuple((every.index(each.buffer), each) for each in self.calls.maps)
-        return Kernel(name, blocks, shape, shared_bytes, maps, tuple(buffers), self.func.sizes)
+        return Kernel(name, blocks, shape, shared_bytes, maps, tuple(buffers), sizes)
 
     def bound(self, loops: list[For], body: Body, shares: bool) -> None:
         """Bind each loop's variable to its axis, or to a grid-stride loop if the axis is too short."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from operator import sub
 
-from refcomp.jit_cuda.launch import Launch, shared_footprint
+from refcomp.jit_cuda.launch import MAX_REPEATS, Launch, launches_of, shared_footprint
 from refcomp.jit_cuda.lowering.async_proxy import order_async_proxy
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
-from refcomp.jit_cuda.lowering.common import carries, may_conflict, replicated, to_replica
+from refcomp.jit_cuda.lowering.common import carries, may_conflict, replicated, serial, to_replica
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
 from refcomp.jit_cuda.lowering.specialization import WarpSpecialization
 from refcomp.jit_cuda.lowering.threads import ThreadMapping
@@ -23,12 +23,12 @@ from refcomp.spec.expr import ONE, SCOPES, ZERO, Buffer, Const, Expr, Var, only_
 from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.ir import BLOCK_AXES, THREAD_AXES, Alloc, Body, Call, For, Func, If, Let, LoopKind, Loops, Stmt
 from refcomp.spec.names import Namer, unique_buffers, unique_names
+from refcomp.spec.nests import counter_as_size, most
 from refcomp.support.errors import TargetError
 
 _LOCAL_BYTES = 1 << 13
 """The largest buffer that a thread keeps. The driver reserves that much for every thread that the card can hold."""
-_MAX_REPEATS = 64
-"""A serial loop around a grid becomes a launch for each iteration, up to this many. Past it one block runs it all."""
+_ON_HOST = "on_host"
 
 
 def form_launches(func: Func, target: Gpu) -> Func:
@@ -47,10 +47,18 @@ def form_launches(func: Func, target: Gpu) -> Func:
         body = redirect(body, buffer, scratch[place]) if buffer.scope != "global" else body
     namer = Namer(func)
     ids = {axis: namer.var(f"t{axis[-1]}") for axis in THREAD_AXES}
-    launches = tuple(_LaunchBuilder(stmt, ids, target, scratch, namer).build() for stmt in body)
+
+    def built(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For) and stmt.annotation(_ON_HOST):  # within a launch, the counter is as a size is
+            size = counter_as_size(stmt)
+            within = tuple(map(built, substitute(stmt.body, {stmt.var: size})))
+            return stmt.but(body=substitute(within, {size: stmt.var}), annotations=())
+        return _LaunchBuilder(stmt, ids, target, scratch, namer).build()
+
+    launches = tuple(map(built, body))
     formed = func.but(body=launches, scratch=tuple(scratch), lowered=True).with_annotations({"arch": f"sm_{target.sm}"})
     formed = simplify_func(unique_names(formed))
-    for launch in formed.body:
+    for launch, _ in launches_of(formed.body):
         Launch.of(launch).check_limits(target)
     return formed
 
@@ -74,12 +82,22 @@ def _cut(stmt: Stmt, scratch: list[Buffer]) -> Body:
             parts = substitute(within, {var: value})
         case If(condition, yes, no) if ir.loaded(condition).isdisjoint(ir.written(stmt)):
             sides = (yes, condition), (no, op("not", condition))
-            return tuple(If(test, (cut,)) for side, test in sides for part in side for cut in _cut(part, scratch))
-        case For(var, Const(count), repeated) if not stmt.concurrent and count <= _MAX_REPEATS and not _grid(stmt)[0]:
-            parts = tuple(part for step in range(count) for part in substitute(repeated, {var: Const(step)}))
+            return tuple(_only_if(test, cut) for side, test in sides for part in side for cut in _cut(part, scratch))
+        case For(_, extent, repeated) if not stmt.concurrent and only_sizes(extent) and not _grid(stmt)[0]:
+            if most(stmt) > MAX_REPEATS:
+                return (stmt,)
+            launches = tuple(cut for part in repeated for cut in _cut(part, scratch))
+            return (serial(stmt).but(body=launches, annotations=((_ON_HOST, True),)),)
         case _:
             return (stmt,)
     return tuple(cut for part in parts for cut in _cut(part, scratch))
+
+
+def _only_if(test: Expr, cut: Stmt) -> Stmt:
+    """A launch, or each of those in a loop of the host's, under a condition."""
+    if isinstance(cut, For) and cut.annotation(_ON_HOST):
+        return cut.but(body=tuple(_only_if(test, launch) for launch in cut.body))
+    return If(test, (cut,))
 
 
 def _grid(stmt: Stmt) -> tuple[list[For], Body]:

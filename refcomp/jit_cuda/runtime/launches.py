@@ -9,7 +9,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from refcomp.jit_cuda.codegen.calls import TensorMap
-from refcomp.jit_cuda.codegen.emitter import Module
+from refcomp.jit_cuda.codegen.emitter import Module, launch_order
 from refcomp.jit_cuda.target import call_driver, cupy
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Plan, Sizes, Slot
@@ -96,8 +96,8 @@ class Launches:
         statuses = [Slot("arena", code.status + 4 * place) for place in range(len(code.modules))]
         used = dict.fromkeys([*statuses, *(slot for step in code.plan.calls for slot in step.slots)])
         self._offsets = [slot.at for slot in used if slot.space == "arena"]
-        fixed: dict[Slot | str, int] = {slot: code.constants[slot.at] for slot in used if slot.space == "constant"}
-        fixed |= sizes.items()
+        fixed: dict[Slot, int] = {slot: code.constants[slot.at] for slot in used if slot.space == "constant"}
+        self._numbers: dict[int, ctypes.c_int64] = {}
         moving = [*(Slot("argument", at) for at in range(arguments)), *(Slot("arena", at) for at in self._offsets)]
         self._words = (ctypes.c_uint64 * (len(moving) + len(fixed)))(*[0] * len(moving), *fixed.values())
         self._places = {key: place for place, key in enumerate([*moving, *fixed])}
@@ -105,20 +105,24 @@ class Launches:
         self.steps: list[list[Launch]] = []
         for step, module, status in zip(code.plan.calls, code.modules, statuses, strict=True):
             self.steps.append([])
-            for kernel in module.kernels:
-                if min(grid := kernel.grid(sizes)) > 0:
+            for kernel, known in launch_order(module.body, sizes):
+                if min(grid := kernel.grid(known)) > 0:
                     maps = [_Map(each, self._places[step.slots[at]], sizes) for at, each in kernel.maps]
                     params = [each.at for each in maps] + [self._word(step.slots[at]) for at in kernel.buffers]
-                    params += [*(self._word(var.name) for var in kernel.sizes), self._word(status)]
+                    params += [*(self._number(known[var.name]) for var in kernel.sizes), self._word(status)]
                     function, shape = code.functions[module.source, kernel.name], (*grid, *kernel.threads)
                     overlaps = code.overlaps and any(self.steps)  # the first follows work that is not ours
                     self.steps[-1].append(Launch(function, (*shape, kernel.shared_bytes), params, overlaps))
                     self._maps += maps
         self._all = [launch for step in self.steps for launch in step]
 
-    def _word(self, key: Slot | str) -> int:
-        """The host address of the word that holds a buffer's address, or a size."""
+    def _word(self, key: Slot) -> int:
+        """The host address of the word that holds a buffer's address."""
         return ctypes.addressof(self._words) + 8 * self._places[key]
+
+    def _number(self, value: int) -> int:
+        """The host address of a word that holds a size, or the count of a loop that the host runs."""
+        return ctypes.addressof(self._numbers.setdefault(value, ctypes.c_int64(value)))
 
     def aim(self, addresses: Sequence[int], arena: int) -> None:
         """Point the launches at a call's arguments and working memory."""
