@@ -104,7 +104,8 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Body], Counter[s
     graph, applied = apply_rewrites(graph, wanted, compiler.check, compiler.fast_math)
     graph = _widened(graph, compiler)
     chains = None if compiler.strict else backend.chains(target)
-    kernels = fuse(graph, compiler.check, chains, backend.largest_scores(target), backend.convolves_planes(target))
+    forms = backend.largest_scores(target), backend.convolves_planes(target), backend.gpu_threads
+    kernels = fuse(graph, compiler.check, chains, *forms)
     known = known_tensors(kernels)
     kernels = kernels.but(nodes=tuple(in_place(node, known, by_hand) for node in kernels.nodes))
     unfused = expanded(graph) if compiler.check and _is_small(graph) else graph

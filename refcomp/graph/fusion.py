@@ -17,10 +17,10 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 
-from refcomp import ops
 from refcomp.graph.checks import replay_change
-from refcomp.graph.expansions import expand
+from refcomp.graph.expansions import expand, parallelize
 from refcomp.graph.folding import UNPACKS, unpacks, worth_folding
+from refcomp.graph.matching import view_or_stage
 from refcomp.graph.rematerialize import rematerialize
 from refcomp.graph.stages import StagePattern
 from refcomp.ops.summation import ordered
@@ -232,7 +232,7 @@ def _kernels(
     outputs: Sequence[Tensor], largest_scores: int | None, planes: bool
 ) -> tuple[dict[Tensor, _Member], set[Tensor]]:
     """Every stage in its kernel; and what is added to the scores of attention that is one kernel, such as a mask."""
-    members, masks = _members(in_order(outputs, _step), outputs), set[Tensor]()
+    members, masks = _members(in_order(outputs, view_or_stage), outputs), set[Tensor]()
     _partition(list(members.values()), planes)
     whole = set[_Kernel]()
     for first in members.values():
@@ -290,31 +290,29 @@ def _func(
     return made[key], inputs
 
 
-def _step(tensor: Tensor) -> Origin | Stage | None:
-    """What makes a tensor: a view or a func, which stay as they are, or else a stage."""
-    first = tensor.origins[0] if tensor.origins else None
-    return first if first and (first.callee is ops.reshape or isinstance(first.callee, Func)) else tensor.stage
-
-
 def fuse(
     graph: Graph,
     check: bool = False,
     chains: Chains | None = None,
     largest_scores: int | None = None,
     planes: bool = False,
+    parallel: bool = False,
 ) -> Graph:
     """The graph as calls of kernels and views. Work on constants alone stays apart from the rest, to be folded.
 
     Sums get the order of their definition, but for those that a back end asks to have as `chains`. Attention is
     one kernel if its scores would take more bytes than `largest_scores`. With `planes`, so is a short convolution
-    between two transposes, which can then keep its channels first.
+    between two transposes, which can then keep its channels first. Scans, sorts and scatters get their `parallel`
+    forms, which keep the bits unless there are `chains`.
     """
     inputs, outputs = trace(graph, partial(expand, check=check))
+    if parallel:
+        parallelize(outputs, chains is None, check)
     members, masks = _kernels(outputs, largest_scores, planes)
     if largest_scores and rematerialize(masks, members.values(), largest_scores, check):
         members, _ = _kernels(outputs, largest_scores, planes)
     fused, made = dict[Tensor, Tensor](), dict[object, Func]()
-    for step in in_order(outputs, _step):
+    for step in in_order(outputs, view_or_stage):
         if isinstance(step, Origin):
             callee, arguments = step.callee, step.arguments
         elif (member := members[step.outputs[0]]) is member.kernel.members[0]:

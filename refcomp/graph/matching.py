@@ -13,8 +13,9 @@ from typing import NamedTuple
 from refcomp import ops
 from refcomp.ops.base import Operator, axes_of, is_one
 from refcomp.spec.dtypes import DType
+from refcomp.spec.ir import Func
 from refcomp.spec.scalar import Scalar
-from refcomp.spec.tensor import Origin, Tensor, in_order
+from refcomp.spec.tensor import Origin, Stage, Tensor, in_order
 
 Operand = Tensor | Scalar | float
 """An argument of an elementwise operator."""
@@ -23,6 +24,12 @@ Operand = Tensor | Scalar | float
 def producer(x: Operand) -> Origin | None:
     """The call that gave a tensor, as its graph has it. An input, a constant and a number have none."""
     return x.origins[-1] if isinstance(x, Tensor) and x.origins else None
+
+
+def view_or_stage(tensor: Tensor) -> Origin | Stage | None:
+    """What makes a tensor, as fusion sees it: a view or a func, which stay as they are, or else a stage."""
+    first = tensor.origins[0] if tensor.origins else None
+    return first if first and (first.callee is ops.reshape or isinstance(first.callee, Func)) else tensor.stage
 
 
 def untransposed(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:

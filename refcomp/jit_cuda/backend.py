@@ -13,7 +13,7 @@ from refcomp.jit_cuda.runtime import traps
 from refcomp.jit_cuda.runtime.capture import refuse_under_capture
 from refcomp.jit_cuda.runtime.executable import CudaExecutable, upload
 from refcomp.jit_cuda.runtime.streams import callers_stream, for_caller
-from refcomp.jit_cuda.target import Gpu, cupy, parse, present, why_absent
+from refcomp.jit_cuda.target import THIN_ROWS, Gpu, cupy, parse, present, why_absent
 from refcomp.spec.backend import Backend, Cache, Chains, Executable, Options, Pass, Plan, Scheduled, Target
 from refcomp.spec.ir import Func
 from refcomp.support.locks import lazy_import
@@ -38,7 +38,8 @@ class CudaBackend(Backend):
     def rewrites(self, target: Target) -> dict[str, dict[str, object]]:
         gpu = _gpu(target)
         attention: dict[str, object] = {"processors": gpu.processors}
-        return {"batch_norm": {}, "caches": {}} | ({"attention": attention} if "sm_90a" in gpu.features else {})
+        wanted = dict[str, dict[str, object]](batch_norm={}, caches={}, packed={}, halves={"rows": THIN_ROWS})
+        return wanted | ({"attention": attention} if "sm_90a" in gpu.features else {})
 
     def chains(self, target: Target) -> Chains:
         # A block's threads share a row, as long as a vocabulary, in a tree of their own. Tensor cores take a chain.

@@ -20,6 +20,8 @@ MAX_EXTENTS = {
 }
 ARGUMENT_ALIGNMENT = 32
 """What kernels assume of every global buffer's address. The runtime copies an argument that lacks it."""
+THIN_ROWS = 32
+"""Up to so many rows, a product with a matrix of packed or 32-bit weights is not worth tiles."""
 
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 _PROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 58}

@@ -12,7 +12,7 @@ from refcomp.spec.tensor import Tensor
 
 LARGEST_BLOCK = 1 << 16
 """So many products of a uint8 and an int8 fit in int32."""
-_TINY = 2.0**-64
+TINY = 2.0**-64
 
 
 def _quantized(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def _quantized(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
         # 127 over a tiny peak would overflow, and a power of two on both sides changes no code. Where the product is
         # NaN the code is 0: the step is then 0 for a block of zeros, and otherwise carries the NaN or the infinity.
         peak = te.reinterpret(F32, bits[(*at[:-1], block)])
-        boost = te.select(peak < _TINY, 1 / _TINY, 1.0)
+        boost = te.select(peak < TINY, 1 / TINY, 1.0)
         return te.round(x[(*at[:-1], block, at[-1])] * boost * (127 / (peak * boost))).astype(I8)
 
     steps = te.compute((blocks, *rows), lambda block, *at: te.reinterpret(F32, bits[(*at, block)]) / 127, "steps")

@@ -10,7 +10,7 @@ from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, sto
 from refcomp.ops.movement import full, wrapped
 from refcomp.ops.reductions import arg_extreme
 from refcomp.ops.statements import Code
-from refcomp.spec.dtypes import BOOL, F64, HALVES
+from refcomp.spec.dtypes import BOOL, F32, F64, HALVES, DType
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import Body, For
 from refcomp.spec.scalar import Dim, Local, Scalar, as_expr, scalar_op
@@ -27,7 +27,7 @@ def _each(name: str, shape: Shape, body: Callable[..., Body], kind: str = "spati
 
 
 def assignment(target: Tensor, source: Tensor, *prefix: Scalar) -> Body:
-    """The loops of `target[*prefix] = source`."""
+    """The loops that copy a tensor, to the part of `target` whose first indices are `prefix`."""
     return _each("copy", source.shape, lambda *at: store_at(target, (*prefix, *at), source[at]))
 
 
@@ -84,6 +84,28 @@ def _add_logarithms(code: Code, total: Scalar, lost: Scalar, term: Scalar) -> No
     _add_compensated(code, total, lost, te.log1p(te.exp(-abs(gap))))
 
 
+class Running:
+    """How `accumulate` keeps a total of elements of some dtype: as one or two scalars, which begin as `starts`."""
+
+    def __init__(self, dtype: DType, combine: str, exclusive: bool) -> None:
+        adds_floats = combine == "add" and dtype.is_float
+        # float64 takes one addition, where a compensated pair has a chain of ten.
+        self.combine, self.dtype = combine, F64 if adds_floats else F32 if dtype in HALVES else dtype
+        compensated = combine == "logaddexp" or (adds_floats and dtype is F64)
+        neutral = -0.0 if adds_floats and not exclusive else _NEUTRAL[combine]  # +0 would turn a first -0 into +0
+        self.starts = (min(max(neutral, self.dtype.lowest), self.dtype.highest), 0)[: 1 + compensated]
+
+    def variables(self, code: Code) -> list[Scalar]:
+        return [code.variable(te.const(start, self.dtype), "running") for start in self.starts]
+
+    def add(self, code: Code, state: Sequence[Scalar], term: Scalar) -> None:
+        (total, *lost), term = state, term.astype(self.dtype)
+        if lost:
+            (_add_compensated if self.combine == "add" else _add_logarithms)(code, total, lost[0], term)
+        else:
+            code.set(total, scalar_op(self.combine, total, term))
+
+
 @operator
 def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Running totals along an axis, by "add", "mul", "max", "min" or "logaddexp".
@@ -94,54 +116,64 @@ def accumulate(x: Tensor, axis: int, combine: str = "add", exclusive: bool = Fal
     require(combine in _NEUTRAL, "accumulate.1", f"it can add, mul, max, min or logaddexp, not {combine!r}")
     require(x.dtype.is_int or x.dtype.is_float, "accumulate.2", "bool has no sum or product")
     axis, y = axis_of(axis, x.ndim), floats(x, combine) if combine == "logaddexp" else wide(x)
-    adds_floats = combine == "add" and y.dtype.is_float
-    dtype = F64 if adds_floats else y.dtype  # one addition, where a compensated pair has a chain of ten
-    compensated = combine == "logaddexp" or (adds_floats and y.dtype is F64)
-    neutral = -0.0 if adds_floats and not exclusive else _NEUTRAL[combine]  # +0 would turn a first -0 into +0
-    code, totals = Code(), Tensor(y.shape, y.dtype, "accumulate")
-    states = [Tensor(put(y.shape, axis), dtype, name) for name in ("running", "lost")[: 1 + compensated]]
+    code, totals, running = Code(), Tensor(y.shape, y.dtype, "accumulate"), Running(x.dtype, combine, exclusive)
+    states = [Tensor(put(y.shape, axis), running.dtype, name) for name in ("running", "lost")[: len(running.starts)]]
     with code.each(states[0].shape) as line:
-        for state, start in zip(states, (neutral, 0), strict=False):
-            code.set(state[line], min(max(start, dtype.lowest), dtype.highest))
+        for state, start in zip(states, running.starts, strict=True):
+            code.set(state[line], start)
     with code.each(y.shape) as at:
         here = put(at, axis, x.shape[axis] - 1 - at[axis]) if reverse else at
-        (total, *lost), term = (state[put(at, axis)] for state in states), y[here].astype(dtype)
-        before = code.let(total, "before")
-        if compensated:
-            (_add_compensated if adds_floats else _add_logarithms)(code, total, lost[0], term)
-        else:
-            code.set(total, scalar_op(combine, before, term))
-        code.set(totals[here], (before if exclusive else total).astype(y.dtype))
+        own = [state[put(at, axis)] for state in states]
+        before = code.let(own[0], "before")
+        running.add(code, own, y[here])
+        code.set(totals[here], (before if exclusive else own[0]).astype(y.dtype))
     return code.define([totals, *states]).astype(x.dtype)
 
 
-def _scatter(x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequence[Scalar]]) -> Tensor:
-    """A copy of `x` in which each update, in row-major order, is combined with the element at its `place`."""
+def is_composed(dtype: DType, combine: str) -> bool:
+    """Whether a scatter is made of scatters in a wider dtype."""
+    return combine == "mean" or (combine in ("add", "mul") and dtype in HALVES)
+
+
+def is_compensated(dtype: DType, combine: str) -> bool:
+    """Whether a scatter keeps what each addition loses, since any number of updates may fall on one element."""
+    return combine == "add" and dtype.is_float
+
+
+def update(code: Code, element: Scalar, lost: Scalar | None, value: Scalar, combine: str) -> None:
+    """Combines an element of a scatter's result with one update."""
+    if lost is not None:
+        return _add_compensated(code, element, lost, value)
+    if not (element.dtype.is_int or element.dtype.is_float):
+        combine = {"add": "or", "mul": "and"}.get(combine, combine)
+    return code.set(element, value if combine == "none" else scalar_op(combine, element, value))
+
+
+def _scatter(
+    x: Tensor, updates: Tensor, combine: str, place: Callable[..., Sequence[Scalar]], again: Callable[..., Tensor]
+) -> Tensor:
+    """A copy of `x` in which each update, in row-major order, is combined with the element at its `place`.
+
+    `again(x, updates, combine)` is the same operator, with the same indices.
+    """
     require(combine in _COMBINATIONS, "scatter.1", f"updates combine by one of {_COMBINATIONS}, not by {combine!r}")
     require(x.dtype is updates.dtype, "scatter.2", f"{x} and its updates {updates} differ in dtype")
     if combine == "mean":
         exact = "float64" if x.dtype.is_float else "int64"
-        total = _scatter(x.astype(exact), updates.astype(exact), "add", place)
-        count = _scatter(full(x.shape, 1, exact), full(updates.shape, 1, exact), "add", place)
+        total = again(x.astype(exact), updates.astype(exact), "add")
+        count = again(full(x.shape, 1, exact), full(updates.shape, 1, exact), "add")
         return (total / count if x.dtype.is_float else total // count).astype(x.dtype)
-    if combine in ("add", "mul") and x.dtype in HALVES:
-        return _scatter(wide(x), wide(updates), combine, place).astype(x.dtype)
-    result, lost = Tensor(x.shape, x.dtype, "scatter"), Tensor(x.shape, x.dtype, "lost")
-    compensated = combine == "add" and x.dtype.is_float  # any number of updates may fall on one element
-    if not (x.dtype.is_int or x.dtype.is_float):
-        combine = {"add": "or", "mul": "and"}.get(combine, combine)
-
-    code = Code()
-    if compensated:  # only where an update falls, which may be a small part of `x`
+    if is_composed(x.dtype, combine):
+        return again(wide(x), wide(updates), combine).astype(x.dtype)
+    code, result = Code(), Tensor(x.shape, x.dtype, "scatter")
+    lost = Tensor(x.shape, x.dtype, "lost") if is_compensated(x.dtype, combine) else None
+    if lost:  # only where an update falls, which may be a small part of `x`
         with code.each(updates.shape) as at:
             code.set(lost[place(*at)], 0)
     with code.each(updates.shape) as at:
-        here, update = place(*at), code.let(updates[at], "update")
-        if compensated:
-            _add_compensated(code, result[here], lost[here], update)
-        else:
-            code.set(result[here], update if combine == "none" else scalar_op(combine, result[here], update))
-    return code.define([result, lost] if compensated else [result], assignment(result, x))
+        here = place(*at)
+        update(code, result[here], lost[here] if lost else None, code.let(updates[at], "update"), combine)
+    return code.define([result, lost] if lost else [result], assignment(result, x))
 
 
 @operator
@@ -150,7 +182,11 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0,
     fits = x.ndim == indices.ndim and indices.shape == updates.shape
     require(fits, "scatter_elements.1", f"{indices} and {updates} need one shape, of the rank of {x}")
     axis = axis_of(axis, x.ndim)
-    return _scatter(x, updates, combine, lambda *at: put(at, axis, wrapped(indices[at], x.shape[axis])))
+
+    def place(*at: Scalar) -> Sequence[Scalar]:
+        return put(at, axis, wrapped(indices[at], x.shape[axis]))
+
+    return _scatter(x, updates, combine, place, lambda x, given, how: scatter_elements(x, indices, given, axis, how))
 
 
 @operator
@@ -163,7 +199,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, combine: str = "none
     def place(*at: Scalar) -> list[Scalar]:
         return [*(wrapped(indices[(*at[:rows], part)], x.shape[part]) for part in range(depth)), *at[rows:]]
 
-    return _scatter(x, updates, combine, place)
+    return _scatter(x, updates, combine, place, lambda x, given, how: scatter_nd(x, indices, given, how))
 
 
 @operator

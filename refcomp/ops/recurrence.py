@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import cache
 
 from refcomp.ops.base import floats, operator, require, wide
 from refcomp.ops.elementwise import absolute, clip, expm1, leaky_relu, relu, sigmoid, softplus, tanh, where
 from refcomp.ops.linear import matmul
-from refcomp.ops.loops import repeat, row
-from refcomp.ops.movement import arange, expand_dims, flip, split, take_range, transpose
+from refcomp.ops.loops import assignment, row
+from refcomp.ops.movement import arange, expand_dims, split, take_range, transpose
+from refcomp.ops.statements import Code
+from refcomp.spec.expr import Load, substitute
+from refcomp.spec.nests import Nest
+from refcomp.spec.node import Node, rewrite
 from refcomp.spec.scalar import Scalar
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Handle, Tensor, in_order
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": relu,
@@ -80,14 +85,53 @@ Scan = Callable[[Step, Sequence[Tensor], Sequence[Tensor], bool], Sequence[Tenso
 """As `ops.scan`, with one stack, but from the last row to the first if the flag is set."""
 
 
+def _inlined(code: Code, loose: Container[Tensor]) -> Callable[[Scalar], Scalar]:
+    """Rewrites an element without the elementwise tensors that are `loose`. Each of their elements gets one `let`."""
+
+    @cache
+    def element(node: Node) -> Node | None:
+        if not (isinstance(node, Load) and isinstance(node.buffer, Handle) and node.buffer.tensor in loose):
+            return None
+        nest = Nest.of(node.buffer.tensor.op.body[0])
+        assert nest
+        value = substitute(nest.store.value, {loop.var: at for loop, at in zip(nest.loops, node.indices, strict=True)})
+        return code.let(Scalar(rewrite(value, element)), node.buffer.name).expr
+
+    return lambda value: Scalar(rewrite(value.expr, element))
+
+
 def _scan_in_one_kernel(step: Step, states: Sequence[Tensor], xs: Sequence[Tensor], reverse: bool) -> list[Tensor]:
-    length = xs[0].shape[0]
+    """A step is its products, and then one nest for all the gates, which updates the states in place."""
+    code, length = Code(), xs[0].shape[0]
+    carried = [Tensor(state.shape, state.dtype, "state") for state in states]
+    history, stored = Tensor((length, *states[0].shape), states[0].dtype, "recurrent"), list[Tensor]()
 
-    def trip(counter: Scalar, *old: Tensor) -> Sequence[Tensor]:
-        return step(*old, *(row(x, length - 1 - counter if reverse else counter) for x in xs))
+    def assign(targets: Callable[..., Sequence[Scalar]], values: Sequence[Tensor]) -> None:
+        with code.each(values[0].shape) as at:
+            new = list(map(_inlined(code, loose), (value[at] for value in values)))
+            for target, value in zip(targets(*at), new, strict=True):
+                code.set(target, value)
 
-    *finals, history = repeat("recurrent", length, states, trip)
-    return [*finals, flip(history, 0) if reverse else history]
+    with code.loop(length, "step") as counter:
+        time = length - 1 - counter if reverse else counter
+        rows = [row(x, time) for x in xs]
+        results, loose = step(*carried, *rows), set(rows)
+        # A stage that reads neither a row nor a state stays outside the loop, as an input.
+        for stage in in_order(results, lambda tensor: tensor.stage):
+            if not {*carried, *stored, *loose}.isdisjoint(stage.inputs):
+                if not stage.reduce_axis:
+                    loose.update(stage.outputs)
+                    continue
+                for x in filter(loose.__contains__, stage.inputs):  # a product needs its operand whole
+                    assign(lambda *at, x=x: [x[at]], [x])
+                    loose.remove(x)
+                    stored.append(x)
+                code.extend(stage.body)
+                stored += stage.outputs
+        assign(lambda *at: [*(state[at] for state in carried), history[(time, *at)]], results)
+    start = tuple(stmt for state, first in zip(carried, states, strict=True) for stmt in assignment(state, first))
+    code.define([history, *carried, *stored], start)
+    return [*carried, history]
 
 
 def layer(
@@ -103,9 +147,10 @@ def layer(
 ) -> tuple[Tensor, ...]:
     """The results of `recurrent`, where `scan` makes the loop over time."""
     w, w_bias, *rest = (floats(weight, "recurrent") for weight in weights)
+    factors = (x, weights[0]) if x.dtype is weights[0].dtype else (wide(x), w)  # tensor cores take 16 bits as they are
     advance = getattr(_Cell(kind, rest, activations, limit), kind.partition("_")[0])
     # The input's share of the gates is one product for all time steps, outside the loop.
-    xs = [matmul(wide(x), transpose(w)) + w_bias]
+    xs = [matmul(factors[0], transpose(factors[1]), w.dtype) + w_bias]
     if lengths is not None:
         xs.append(expand_dims(arange(x.shape[0]), (1, 2)) < expand_dims(lengths.astype("int64"), 1))
 

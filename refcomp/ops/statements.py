@@ -49,10 +49,10 @@ class Code:
         self.set(variable := Scalar(register[()]), start)
         return variable
 
-    def array(self, shape: Shape, dtype: DType, name: str) -> Tensor:
-        """Scratch that lasts as a `variable` does."""
+    def array(self, shape: Shape, dtype: DType, name: str, scope: str = "local") -> Tensor:
+        """Scratch that lasts as a `variable` does. If it is "shared", a GPU gives the loops around it to blocks."""
         array = Tensor(tuple(shape), dtype, name)
-        vars(array)["buffer"] = _Register(name, array.buffer.shape, dtype, "local")
+        vars(array)["buffer"] = _Register(name, array.buffer.shape, dtype, scope)
         self._lines.append(partial(Alloc, array.buffer))
         return array
 
@@ -65,6 +65,10 @@ class Code:
         place = target.expr
         assert isinstance(place, Load)
         self._lines.append(Store(place.buffer, place.indices, as_expr(value, target.dtype)))
+
+    def extend(self, body: Body) -> None:
+        """Add the statements of another stage."""
+        self._lines += body
 
     @contextmanager
     def loop(self, extent: Dim, name: str) -> Iterator[Scalar]:

@@ -271,7 +271,7 @@ def test_a_depthwise_convolution_keeps_pixels_in_registers(shape, window, stride
     np.testing.assert_array_equal(run(build(graph, "depthwise"), x), want)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [9, 13])
 def test_a_few_rows_by_a_large_matrix_use_tensor_cores(rows):
     a, b = (np.round(noise(shape, "float16", seed)) for seed, shape in enumerate([(rows, 1024), (1024, 1024)]))
     kernel = build(matmul(rows, 1024, 1024, "float16", "float32"), "tensor cores")

@@ -2,6 +2,7 @@
 
 An expansion takes the result of the definition and the operator's arguments, and gives a tensor that is equal over the
 reals. Every target gets it, the interpreter too, so that a graph has the same bits and needs as little memory on all.
+Only a GPU gets the `PARALLEL` forms.
 """
 
 from __future__ import annotations
@@ -10,17 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
+from refcomp.graph.expansions import scans, scatters, sorts
 from refcomp.graph.expansions.cached_attention import cached_attention
 from refcomp.graph.expansions.flash_attention import flash_attention
 from refcomp.graph.expansions.views import first_source
 from refcomp.graph.expansions.winograd import winograd
+from refcomp.graph.matching import producer, view_or_stage
 from refcomp.ops.base import Operator
 from refcomp.ops.memo import remembered
 from refcomp.ops.summation import ordered
 from refcomp.spec.graph import Graph, call, freeze, leaves, trace
 from refcomp.spec.ir import Func
-from refcomp.spec.scalar import defining
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.scalar import defining, greatest_of
+from refcomp.spec.tensor import Origin, Tensor
 
 EXPANSIONS: Mapping[Operator, Callable[..., Tensor]] = {
     ops.attention: flash_attention,
@@ -29,6 +32,17 @@ EXPANSIONS: Mapping[Operator, Callable[..., Tensor]] = {
 }
 _LOOK_BACK = (ops.attention,)
 """These read what their operands are copies of, so their types alone do not say what they expand to."""
+PARALLEL: Mapping[Operator, Callable[..., Tensor | None]] = {
+    ops.accumulate: scans.accumulate,
+    ops.true_positions: scans.true_positions,
+    ops.argsort: sorts.argsort,
+    ops.scatter_elements: scatters.scatter_elements,
+    ops.scatter_nd: scatters.scatter_nd,
+}
+"""The operators whose definitions go in order, which would leave a GPU idle.
+
+Each form takes whether it must keep the bits, and then the arguments. It gives the result's elements, or declines.
+"""
 
 
 def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = False) -> Sequence[Tensor]:
@@ -44,6 +58,33 @@ def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = F
         pair = subgraphs(callee.name, sources, results[0], tiled)
         replay_change(*pair, f"the expansion of {callee.name}", exact=False)
     return (tiled,)
+
+
+def parallelize(outputs: Sequence[Tensor], exact: bool, check: bool = False) -> None:
+    """Gives the tensors that `outputs` need their forms for a GPU, also where another operator has made the call."""
+    pending, seen = list(outputs), set[Tensor]()
+    while pending:
+        if (y := pending.pop()) in seen or not y.varies:  # a CPU folds constants
+            continue
+        seen.add(y)
+        for origin in (each for each in reversed(y.origins) if each.callee in PARALLEL):
+            empty = any(greatest_of(n) == 0 for x in (y, *origin.inputs) for n in x.shape)
+            with defining():
+                new = None if empty else PARALLEL[origin.callee](exact, *origin.arguments)
+            if new:
+                new = ops.reshape(new, y.shape)
+                if check:
+                    pair = subgraphs(origin.callee.name, _sources(origin), y, new)
+                    replay_change(*pair, f"the expansion of {origin.callee.name}", exact)
+                y.origins = [Origin(ops.reshape, (new, y.shape), (new,), (y,))]  # a view, which fusion then drops
+                break
+        pending += step.inputs if (step := view_or_stage(y)) else ()
+
+
+def _sources(origin: Origin) -> list[Tensor]:
+    """A call's tensors. An expansion may look through a broadcast, so that counts as part of the call."""
+    calls = [(x, producer(x)) for x in origin.inputs]
+    return [made.inputs[0] if made and made.callee is ops.expand else x for x, made in calls]
 
 
 def expanded(graph: Graph) -> Graph:

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
+from refcomp.jit_cuda.launch import MAX_REPEATS
 from refcomp.jit_cuda.rules.attention import flash_attention, tiled_attention
 from refcomp.jit_cuda.rules.block_dots import dots_in_registers
 from refcomp.jit_cuda.rules.depthwise import depthwise
 from refcomp.jit_cuda.rules.hopper import warpgroups
 from refcomp.jit_cuda.rules.operands import stage_operands
 from refcomp.jit_cuda.rules.rows import block_per_row
+from refcomp.jit_cuda.rules.thin import thin_product
 from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output, thread_per_sum
 from refcomp.jit_cuda.rules.tiles import register_tiles
 from refcomp.jit_cuda.rules.warps import tensor_cores
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Options, RuleRunner
 from refcomp.schedule.library.patterns import serial_nests
-from refcomp.spec.backend import Scheduled
+from refcomp.schedule.library.rules import schedule_steps
+from refcomp.spec.backend import Outcome, Scheduled
 from refcomp.spec.ir import Func
 
 RULES = (
     dots_in_registers,
+    thin_product,
     warpgroups,
     tensor_cores,
     register_tiles,
@@ -34,7 +37,9 @@ RULES = (
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     """Give an attention or each stage a rule, and then threads to whatever is independent in the other nests."""
-    staged = stage_operands(func, gpu, options)
+    staged, report = stage_operands(func, gpu, options), tuple[Outcome | str, ...]()
+    if not tiled_attention(staged):
+        staged, report = schedule_steps(staged, MAX_REPEATS, lambda step: schedule(step, gpu, options))
     runner = RuleRunner(staged, options)
     if found := tiled_attention(staged):
         runner.attempt(found.scores.name, "flash attention", partial(flash_attention, found, gpu, options))
@@ -42,4 +47,5 @@ def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     if serial_nests(runner.sch.func):
         runner.attempt("", "independent loops", independent_loops)
     # Staging is no step of a schedule, so no trace leads from `func` to the result.
-    return runner.result() if staged == func else replace(runner.result(), trace=None)
+    result = runner.result()
+    return result if staged == func else Scheduled(result.func, (*report, *result.report))

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from refcomp.analysis.dependence import carried_dependence
+from refcomp.jit_cuda.launch import MAX_REPEATS
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
-from refcomp.schedule.library import Options, Schedule, Stage, most, require, steps, volume
+from refcomp.schedule.library import Handle, Options, Schedule, Stage, is_fixed, most, require, steps, volume
 from refcomp.schedule.library.patterns import epilogue, serial_nests
-from refcomp.spec.access import update_of
+from refcomp.spec.access import accesses, update_of
 from refcomp.spec.dtypes import HALVES
-from refcomp.spec.ir import WARP, Body, For, Stmt
+from refcomp.spec.expr import variables
+from refcomp.spec.ir import WARP, Alloc, Body, For, Stmt, allocated, inner, statements_of
 from refcomp.support.errors import ScheduleError
 
 BLOCK = 256
@@ -25,6 +27,8 @@ CHAIN = 1 << 10
 """A thread that would add several times more terms than this shares them, since a long chain loses accuracy."""
 BUSY = 1 << 16
 """About as many threads as keep a card busy."""
+LAUNCH = 1 << 12
+"""One block takes about as long over this many iterations as a launch does to start."""
 
 
 def sums_in_halves(stage: Stage) -> bool:
@@ -72,28 +76,66 @@ def independent_loops(sch: Schedule) -> str:
     """Give threads to whatever is independent in the `serial_nests`."""
     names = [name for nest in serial_nests(sch.func) for name in _bind_independent(sch, nest, True)]
     require(names, "it found none, so one thread runs the serial loops")
-    return f"{', '.join(names)} on threads"
+    return f"{', '.join(dict.fromkeys(names))} on threads"
+
+
+def _independent(sch: Schedule, nest: For) -> list[For]:
+    """The outermost loops of a perfect nest that carry no dependence, once any that can have moved out to join them."""
+    chain = [nest]
+    while len(chain[-1].body) == 1 and isinstance(loop := chain[-1].body[0], For):
+        chain.append(loop)
+    free = [loop for loop in chain if not carried_dependence(sch.func, loop)]
+    lead = [loop for loop, place in zip(free, chain, strict=False) if loop is place]
+    if volume(free) > volume(lead):  # as a scan's columns are, or a scatter's
+        with suppress(ScheduleError):
+            for attempt in (sch.copy(), sch):
+                order = [attempt.get_loop(x.var.name) for x in sorted(chain, key=lambda loop: loop not in free)]
+                attempt.reorder(*order)
+                moved = list(map(attempt.get, order[: len(free)]))
+                require(not any(carried_dependence(attempt.func, loop) for loop in moved), "they carry it there")
+            return moved
+    return lead
 
 
 def _bind_independent(sch: Schedule, nest: Stmt, alone: bool) -> Iterator[str]:
     """Give threads the outermost loops of a nest that carry no dependence, and blocks too if it is a launch `alone`.
 
-    It yields the first loop's name in each such part.
+    Loops around a shared array become the blocks, and threads go to the nests within. It yields each part's name.
     """
-    loops: list[For] = []
-    body: Body = (nest,)
-    while len(body) == 1 and isinstance(loop := body[0], For) and not carried_dependence(sch.func, loop):
-        loops, body = [*loops, loop], loop.body
-    if volume(loops) > 1:
+    loops = _independent(sch, nest) if isinstance(nest, For) else []
+    handles, within = [sch.get_loop(loop.var.name) for loop in loops], loops[-1].body if loops else inner(nest)
+    if alone and loops and any(buffer.scope == "shared" for buffer in allocated(loops[-1])):
+        bind_blocks(sch, steps.collapse(sch, handles))
+        yield from (name for part in within for name in _bind_independent(sch, part, False))
+    elif volume(loops) > 1:
         with suppress(ScheduleError):
-            handles = [sch.get_loop(loop.var.name) for loop in loops]
             threads = _threads(loops) if alone else min(volume(loops), BLOCK)
-            *grid, _ = bind_threads(sch, handles, {"threadIdx.x": threads})
-            bind_blocks(sch, grid * alone)
+            *grid, thread = bind_threads(sch, handles, {"threadIdx.x": threads})
+            _unroll_for_registers(sch, thread)
+            if alone:
+                bind_blocks(sch, grid)
+            elif is_fixed(last := sch.get(grid[-1])) and most(last) <= SHARE:  # so that a thread's loads overlap
+                sch.unroll(grid[-1])
             yield loops[0].var.name
-    elif isinstance(nest, For):  # only a block's threads can meet at a barrier between this loop's iterations
-        for part in nest.body:
-            yield from _bind_independent(sch, part, alone and len(nest.body) == 1 and most(nest) == 1)
+    elif isinstance(nest, For | Alloc):
+        # Only a block's barrier or a launch's end can part a serial loop's iterations.
+        launches = isinstance(nest, For) and most(nest) <= MAX_REPEATS and _widest(within) >= LAUNCH
+        once = isinstance(nest, For) and len(nest.body) == 1 and most(nest) == 1
+        for part in inner(sch.get(handles[0]) if handles else nest):
+            yield from _bind_independent(sch, part, alone and (once or launches))
+
+
+def _widest(body: Body) -> int:
+    """The most iterations that any nest among some statements has."""
+    return max(((most(x) if isinstance(x, For) else 1) * _widest(inner(x)) for x in body), default=1)
+
+
+def _unroll_for_registers(sch: Schedule, thread: Handle) -> None:
+    """A thread's own array stays in registers only if its indices are constants."""
+    own = allocated(loop := sch.get(thread))
+    moved = variables(at for access in accesses(loop) if access.buffer in own for at in access.indices)
+    short = [x for x in statements_of(loop.body, For) if x.var in moved and is_fixed(x) and most(x) <= SHARE]
+    steps.unroll(sch, [sch.get_loop(x.var.name) for x in short])
 
 
 def _threads(loops: Sequence[For]) -> int:

@@ -8,11 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from refcomp.analysis.dependence import carried_dependence
 from refcomp.schedule import Schedule
 from refcomp.schedule.library.patterns import Stage, consumer, epilogue, producer, stage_named, stages
 from refcomp.spec.backend import Options, Outcome, Scheduled, Target
-from refcomp.spec.expr import Load, Op
-from refcomp.spec.ir import Func
+from refcomp.spec.expr import Layout, Load, Op, substitute
+from refcomp.spec.ir import For, Func
+from refcomp.spec.names import unique_names
+from refcomp.spec.nests import counter_as_size, most
 from refcomp.spec.node import find
 from refcomp.support.errors import ScheduleError
 
@@ -85,6 +88,28 @@ class RuleRunner:
     def result(self) -> Scheduled:
         report = tuple(outcome for outcomes in self._outcomes.values() for outcome in outcomes)
         return Scheduled(self.sch.func, report or (Outcome(AS_WRITTEN),), self.sch.trace)
+
+
+def schedule_steps(
+    func: Func, longest: int, rules: Callable[[Func], Scheduled]
+) -> tuple[Func, tuple[Outcome | str, ...]]:
+    """The func after `rules` have had the body of each loop over time, such as a recurrent layer's; and their report.
+
+    Such a loop holds a reduction among other nests. Its body is a func of its own, in which the counter is a size and
+    every buffer a parameter. So the steps that are proved for it hold in each iteration.
+    """
+    body, scratch, report = list(func.body), func.scratch, tuple[Outcome | str, ...]()
+    for at, loop in enumerate(func.body):
+        if not isinstance(loop, For) or loop.concurrent or len(loop.body) < 2 or most(loop) > longest:
+            continue
+        counter = counter_as_size(loop)
+        step = Func(func.name, (*func.params, *scratch), substitute(loop.body, {loop.var: counter}))
+        plain = all(buffer.scope == "global" and buffer.layout == Layout() for buffer in step.params)
+        if plain and any(stage.reduce for stage in stages(step)) and carried_dependence(func, loop):
+            done = rules(step)
+            body[at] = loop.but(body=substitute(done.func.body, {counter: loop.var}))
+            scratch, report = (*scratch, *done.func.scratch), (*report, *done.report)
+    return (unique_names(func.but(body=tuple(body), scratch=scratch)) if report else func), report
 
 
 def _inline_elementwise(sch: Schedule) -> None:
