@@ -18,7 +18,6 @@ from refcomp.graph.folding import known_tensors, split_constants
 from refcomp.graph.fusion import fuse
 from refcomp.graph.guards import drop_constant_guards
 from refcomp.graph.layout import carry_layouts
-from refcomp.graph.recurrence import loop_layers
 from refcomp.graph.regions import has_control_flow, map_blocks
 from refcomp.graph.rewrites import apply_rewrites
 from refcomp.graph.widening import widen_halves
@@ -115,8 +114,6 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Body], Counter[s
 def _values(graph: Graph, compiler: Compiler) -> Graph:
     """The graph that is cut into blocks. It knows nothing of storage, and float32 crosses from block to block."""
     graph = graph.but(aliases=(), model=None)
-    if compiler.backend.loops_layers(compiler.target):
-        graph = _replayed(graph, loop_layers(graph, compiler.strict), "making loops of recurrent layers", compiler)
     return _widened(graph, compiler) if has_control_flow(graph) else graph
 
 

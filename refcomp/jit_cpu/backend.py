@@ -53,9 +53,6 @@ class CpuBackend(Backend):
     def keeps_float32(self, target: Target) -> bool:
         return True
 
-    def loops_layers(self, target: Target) -> bool:
-        return _cpu(target).has_vectors  # without them the one kernel is as quick, and smaller
-
     def largest_scores(self, target: Target) -> int | None:
         return 2 * cpu.l2_bytes if (cpu := _cpu(target)).has_caches else None
 

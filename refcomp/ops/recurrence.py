@@ -80,11 +80,6 @@ class _Cell:
         return [gate_of(1, c) * self.activate(2, c, clipped=False), c]
 
 
-Step = Callable[..., Sequence[Tensor]]
-Scan = Callable[[Step, Sequence[Tensor], Sequence[Tensor], bool], Sequence[Tensor]]
-"""As `ops.scan`, with one stack, but from the last row to the first if the flag is set."""
-
-
 def _inlined(code: Code, loose: Container[Tensor]) -> Callable[[Scalar], Scalar]:
     """Rewrites an element without the elementwise tensors that are `loose`. Each of their elements gets one `let`."""
 
@@ -100,7 +95,9 @@ def _inlined(code: Code, loose: Container[Tensor]) -> Callable[[Scalar], Scalar]
     return lambda value: Scalar(rewrite(value.expr, element))
 
 
-def _scan_in_one_kernel(step: Step, states: Sequence[Tensor], xs: Sequence[Tensor], reverse: bool) -> list[Tensor]:
+def _scan(
+    step: Callable[..., Sequence[Tensor]], states: Sequence[Tensor], xs: Sequence[Tensor], reverse: bool
+) -> list[Tensor]:
     """A step is its products, and then one nest for all the gates, which updates the states in place."""
     code, length = Code(), xs[0].shape[0]
     carried = [Tensor(state.shape, state.dtype, "state") for state in states]
@@ -134,37 +131,6 @@ def _scan_in_one_kernel(step: Step, states: Sequence[Tensor], xs: Sequence[Tenso
     return [*carried, history]
 
 
-def layer(
-    scan: Scan,
-    kind: str,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    states: Sequence[Tensor],
-    activations: Sequence[Activation],
-    lengths: Tensor | None,
-    limit: float | None,
-    reverse: bool,
-) -> tuple[Tensor, ...]:
-    """The results of `recurrent`, where `scan` makes the loop over time."""
-    w, w_bias, *rest = (floats(weight, "recurrent") for weight in weights)
-    factors = (x, weights[0]) if x.dtype is weights[0].dtype else (wide(x), w)  # tensor cores take 16 bits as they are
-    advance = getattr(_Cell(kind, rest, activations, limit), kind.partition("_")[0])
-    # The input's share of the gates is one product for all time steps, outside the loop.
-    xs = [matmul(factors[0], transpose(factors[1]), w.dtype) + w_bias]
-    if lengths is not None:
-        xs.append(expand_dims(arange(x.shape[0]), (1, 2)) < expand_dims(lengths.astype("int64"), 1))
-
-    def step(*tensors: Tensor) -> list[Tensor]:
-        old, (given, *live) = tensors[: len(states)], tensors[len(states) :]
-        new = advance(given, *old)
-        if not live:
-            return [*new, new[0]]
-        return [*(where(*live, a, b) for a, b in zip(new, old, strict=True)), where(*live, new[0], 0)]
-
-    *finals, history = scan(step, list(map(wide, states)), xs, reverse)
-    return tuple(y.astype(x.dtype) for y in (history, *finals))
-
-
 @operator
 def recurrent(
     kind: str,
@@ -187,4 +153,20 @@ def recurrent(
     fits = x.ndim == 3 and weights[2].shape == (_GATES[kind] * hidden, hidden)
     fits = fits and all(state.shape == (x.shape[1], hidden) for state in states)
     require(fits, "recurrent.2", f"the weights {list(weights)} and states {list(states)} do not fit an {kind} over {x}")
-    return layer(_scan_in_one_kernel, kind, x, weights, states, activations, lengths, limit, reverse)
+    w, w_bias, *rest = (floats(weight, "recurrent") for weight in weights)
+    factors = (x, weights[0]) if x.dtype is weights[0].dtype else (wide(x), w)  # tensor cores take 16 bits as they are
+    advance = getattr(_Cell(kind, rest, activations, limit), kind.partition("_")[0])
+    # The input's share of the gates is one product for all time steps, outside the loop.
+    xs = [matmul(factors[0], transpose(factors[1]), w.dtype) + w_bias]
+    if lengths is not None:
+        xs.append(expand_dims(arange(x.shape[0]), (1, 2)) < expand_dims(lengths.astype("int64"), 1))
+
+    def step(*tensors: Tensor) -> list[Tensor]:
+        old, (given, *live) = tensors[: len(states)], tensors[len(states) :]
+        new = advance(given, *old)
+        if not live:
+            return [*new, new[0]]
+        return [*(where(*live, a, b) for a, b in zip(new, old, strict=True)), where(*live, new[0], 0)]
+
+    *finals, history = _scan(step, list(map(wide, states)), xs, reverse)
+    return tuple(y.astype(x.dtype) for y in (history, *finals))

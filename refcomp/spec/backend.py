@@ -345,10 +345,6 @@ class Backend(ABC):
         """Whether a float16 graph should keep float32 between its operators, unless the build is strict."""
         return False
 
-    def loops_layers(self, target: Target) -> bool:
-        """Whether a recurrent layer should be a loop of kernels, and not one kernel that loops."""
-        return False
-
     def largest_scores(self, target: Target) -> int | None:
         """The most bytes of attention's scores to store, or None for any. Past that, its stages are one kernel."""
         return None

@@ -1,4 +1,4 @@
-"""Recurrent layers as loops of kernels."""
+"""Recurrent layers on a CPU, where the rules schedule the steps of one kernel."""
 
 import numpy as np
 import pytest
@@ -54,10 +54,6 @@ def reference(kind, x, weights, lengths, reverse):
     return [history, hs, cs][: 3 if "lstm" in kind else 2]
 
 
-def calls(kernel):
-    return [node.callee for node in kernel.program.walk()]
-
-
 @pytest.mark.parametrize(("kind", "reverse"), list(zip(GATES, [True, False, True, True, False], strict=True)))
 def test_one_loop_serves_every_length_with_the_bits_of_the_definition(kind, reverse):
     batch, weights = te.var("batch", bound=8), weights_of(kind)
@@ -69,7 +65,7 @@ def test_one_loop_serves_every_length_with_the_bits_of_the_definition(kind, reve
         given = random(max(ends), len(ends), FEATURES), np.int32(ends)
         for got, want in zip(kernel(*given), reference(kind, given[0], weights, ends, reverse), strict=True):
             np.testing.assert_allclose(got, want, atol=2e-6)
-    assert kernel.compiled == 1 and "loop" in calls(kernel) and "contraction: tiles" in kernel.report
+    assert kernel.compiled == 1 and "contraction: tiles" in kernel.report
     defined = refcomp.build(graph, "interp")(*given)
     assert [y.tobytes() for y in kernel(*given)] == [y.tobytes() for y in defined]
 
@@ -83,10 +79,12 @@ def test_a_layer_within_a_branch_takes_its_weights_as_inputs(time):
     kernel = refcomp.build(Graph.of([flag, x, *params], results), "cpu")
     want = reference("rnn", steps, weights, [time] * 2, False)[1]
     np.testing.assert_allclose(kernel(np.True_, steps, *weights), want, atol=2e-6)
-    assert ("loop" in calls(kernel)) == bool(time)
 
 
-def test_a_core_without_vectors_keeps_one_kernel():
-    x = te.placeholder((3, 1, FEATURES), name="x")
-    lowered = refcomp.lower(Graph.of(x, layer("rnn", x, weights_of("rnn"))), "cortex-m7")
-    assert "loop" not in [node.callee for node in lowered.walk()]
+def test_the_weights_of_a_step_are_packed_before_the_loop():
+    x, r = te.placeholder((3, 8, FEATURES), name="x"), te.placeholder((4 * HIDDEN, HIDDEN), name="r")
+    w, w_bias, _, *rest = weights_of("lstm")
+    given, stored = (layer("lstm", x, [w, w_bias, each, *rest])[0] for each in (r, r_values := random(*r.shape)))
+    kernels = [refcomp.build(Graph.of(*sides), "cpu") for sides in (([x, r], given), (x, stored))]
+    assert kernels[0](steps := random(*x.shape), r_values).tobytes() == kernels[1](steps).tobytes()
+    assert "packed" in kernels[1].report.partition("recurrent: matmul")[2] and not kernels[1].program.funcs[-1].scratch

@@ -24,6 +24,7 @@ from refcomp.jit_cpu.rules.costs import operations
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Options, Rule, RuleRunner, Stage, stages, volume
 from refcomp.schedule.library.patterns import serial_nests
+from refcomp.schedule.library.rules import schedule_steps
 from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
@@ -64,6 +65,12 @@ def _is_tiny(stage: Stage, target: CpuTarget) -> bool:
 
 
 def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
+    """The default rules. Without vectors, the steps of a loop over time are as quick as written, and smaller."""
+    rules = partial(_schedule, target=target, options=options)
+    return schedule_steps(func, rules) if target.has_vectors else rules(func)
+
+
+def _schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     """Offer each stage to the rules in turn. Only with `fast_math` may a rule choose the order of a sum."""
     runner = RuleRunner(func, options)
     if not (options.strict or options.fast_math):

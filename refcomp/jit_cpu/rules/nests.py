@@ -10,6 +10,7 @@ from refcomp.jit_cpu.rules.threads import THREADED_CYCLES, use_threads
 from refcomp.jit_cpu.target import CpuTarget
 from refcomp.schedule.library import Schedule, require
 from refcomp.schedule.library.patterns import serial_nests
+from refcomp.spec.affine import simplify
 from refcomp.spec.expr import Load, variables
 from refcomp.spec.ir import For, Func, Stmt, Store, inner, statements_of
 from refcomp.spec.node import walk
@@ -24,7 +25,8 @@ def _cycles(stmt: Stmt) -> int:
 def _runs_along_memory(loop: For) -> bool:
     """Whether an innermost loop moves every store, and every load that it moves at all, along the last axis."""
     moved = [x for x in walk(loop) if isinstance(x, Store) or (isinstance(x, Load) and loop.var in variables(x))]
-    along = all(x.indices[-1:] == (loop.var,) and loop.var not in variables(x.indices[:-1]) for x in moved)
+    ends = [simplify(x.indices[-1] - loop.var, {}) if x.indices else loop.var for x in moved]
+    along = loop.var not in variables([*ends, *(at for x in moved for at in x.indices[:-1])])
     return along and not statements_of(loop.body, For)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from refcomp.jit_cuda.launch import MAX_REPEATS
@@ -19,7 +20,7 @@ from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Options, RuleRunner
 from refcomp.schedule.library.patterns import serial_nests
 from refcomp.schedule.library.rules import schedule_steps
-from refcomp.spec.backend import Outcome, Scheduled
+from refcomp.spec.backend import Scheduled
 from refcomp.spec.ir import Func
 
 RULES = (
@@ -36,10 +37,13 @@ RULES = (
 
 
 def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
+    """The default rules. The host repeats the launches of a loop over time."""
+    return schedule_steps(func, partial(_schedule, gpu=gpu, options=options), MAX_REPEATS)
+
+
+def _schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     """Give an attention or each stage a rule, and then threads to whatever is independent in the other nests."""
-    staged, report = stage_operands(func, gpu, options), tuple[Outcome | str, ...]()
-    if not tiled_attention(staged):
-        staged, report = schedule_steps(staged, MAX_REPEATS, lambda step: schedule(step, gpu, options))
+    staged = stage_operands(func, gpu, options)
     runner = RuleRunner(staged, options)
     if found := tiled_attention(staged):
         runner.attempt(found.scores.name, "flash attention", partial(flash_attention, found, gpu, options))
@@ -47,5 +51,4 @@ def schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     if serial_nests(runner.sch.func):
         runner.attempt("", "independent loops", independent_loops)
     # Staging is no step of a schedule, so no trace leads from `func` to the result.
-    result = runner.result()
-    return result if staged == func else Scheduled(result.func, (*report, *result.report))
+    return runner.result() if staged == func else replace(runner.result(), trace=None)

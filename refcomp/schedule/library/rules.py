@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import TypeVar
 
 from refcomp.analysis.dependence import carried_dependence
 from refcomp.schedule import Schedule
 from refcomp.schedule.library.patterns import Stage, consumer, epilogue, producer, stage_named, stages
 from refcomp.spec.backend import Options, Outcome, Scheduled, Target
-from refcomp.spec.expr import Layout, Load, Op, substitute
-from refcomp.spec.ir import For, Func
+from refcomp.spec.expr import Layout, Load, Op, substitute, variables
+from refcomp.spec.ir import For, Func, Stmt, loaded, results, written
 from refcomp.spec.names import unique_names
 from refcomp.spec.nests import counter_as_size, most
 from refcomp.spec.node import find
@@ -90,26 +91,38 @@ class RuleRunner:
         return Scheduled(self.sch.func, report or (Outcome(AS_WRITTEN),), self.sch.trace)
 
 
-def schedule_steps(
-    func: Func, longest: int, rules: Callable[[Func], Scheduled]
-) -> tuple[Func, tuple[Outcome | str, ...]]:
-    """The func after `rules` have had the body of each loop over time, such as a recurrent layer's; and their report.
+def schedule_steps(func: Func, rules: Callable[[Func], Scheduled], longest: float = inf) -> Scheduled:
+    """`rules` for a func, after they have had the body of each loop over time, such as a recurrent layer's.
 
     Such a loop holds a reduction among other nests. Its body is a func of its own, in which the counter is a size and
     every buffer a parameter. So the steps that are proved for it hold in each iteration.
     """
-    body, scratch, report = list(func.body), func.scratch, tuple[Outcome | str, ...]()
-    for at, loop in enumerate(func.body):
-        if not isinstance(loop, For) or loop.concurrent or len(loop.body) < 2 or most(loop) > longest:
+    body, scratch, report = list[Stmt](), func.scratch, tuple[Outcome | str, ...]()
+    for loop in func.body:
+        if not (isinstance(loop, For) and most(loop) <= longest and _is_over_time(func, loop)):
+            body.append(loop)
             continue
         counter = counter_as_size(loop)
-        step = Func(func.name, (*func.params, *scratch), substitute(loop.body, {loop.var: counter}))
-        plain = all(buffer.scope == "global" and buffer.layout == Layout() for buffer in step.params)
-        if plain and any(stage.reduce for stage in stages(step)) and carried_dependence(func, loop):
-            done = rules(step)
-            body[at] = loop.but(body=substitute(done.func.body, {counter: loop.var}))
-            scratch, report = (*scratch, *done.func.scratch), (*report, *done.report)
-    return (unique_names(func.but(body=tuple(body), scratch=scratch)) if report else func), report
+        done = rules(Func(func.name, (*func.params, *scratch), substitute(loop.body, {loop.var: counter})))
+        nests = list(substitute(done.func.body, {counter: loop.var}))
+        for nest in nests[:]:  # loop-invariant code motion, for the copies in which a rule packs weights
+            others = [other for other in nests if other is not nest]
+            alone = results(nest) <= set(done.func.scratch) - written(others) and not loaded(nest) & written(others)
+            if alone and loop.var not in variables(nest):
+                body.append(nest)
+                nests = others
+        body.append(loop.but(body=tuple(nests)))
+        scratch, report = (*scratch, *done.func.scratch), (*report, *done.report)
+    if not report:
+        return rules(func)
+    done = rules(unique_names(func.but(body=tuple(body), scratch=scratch)))
+    return Scheduled(done.func, (*report, *done.report))  # no one trace leads to it
+
+
+def _is_over_time(func: Func, loop: For) -> bool:
+    sums = len(loop.body) > 1 and any(stage.reduce for stage in map(Stage.of, loop.body) if stage)
+    plain = all(buffer.scope == "global" and buffer.layout == Layout() for buffer in func.scratch)
+    return sums and plain and not loop.concurrent and bool(carried_dependence(func, loop))
 
 
 def _inline_elementwise(sch: Schedule) -> None:
