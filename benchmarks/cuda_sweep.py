@@ -37,6 +37,8 @@ from refcomp.support.cores import usable_cores
 BATCH, CALLS = 8, 5
 IN_FLOAT32 = {"scatter", "scan", "sort", "resize", "signal", "float32"}
 """The families that models run in float32. The others are in float16."""
+UNLIKE_TORCH = {"Resize_nearest_down", "Resize_antialias"}
+"""torch breaks ties, and weighs the border, in another way."""
 SIZED_BY_DATA = {"Compress", "NonZero", "Unique"}
 
 
@@ -119,7 +121,15 @@ def in_unet(middle: Callable[[Layer, str, int], str], n: Layer) -> None:
     n.Conv(middle(n, x, 320), n.weight("", (32, 320, 1, 1)))
 
 
-THIN = [(1, 768, 768), (1, 2048, 5632), (2, 5632, 2048), (4, 1024, 512), (8, 2048, 2048), (16, 4096, 4096)]
+THIN = [
+    (1, 768, 768),
+    (1, 4096, 14336),
+    (1, 2048, 5632),
+    (2, 5632, 2048),
+    (4, 1024, 512),
+    (8, 2048, 2048),
+    (16, 4096, 4096),
+]
 PACKED = [(1, 4096, 14336), (1, 2048, 2048), (4, 4096, 4096), (16, 2048, 2048), (512, 2048, 5632)]
 MORE: dict[str, dict[str, Callable[[Layer], object]]] = {
     "reduce": {
@@ -182,7 +192,7 @@ FAMILIES = {name: sweep_cases.FAMILIES.get(name, {}) | MORE.get(name, {}) for na
 def drawn(family: str, name: str, args: argparse.Namespace) -> tuple[onnx.ModelProto, list[np.ndarray]] | None:
     """A case's model and inputs, if torch has its operators."""
     FAMILIES[family][name](layer := Batch(Random(f"{name} {args.seed}")))
-    if any(node.op_type not in OPERATORS for node in layer.nodes):
+    if name in UNLIKE_TORCH or any(node.op_type not in OPERATORS for node in layer.nodes):
         return None
     if family not in IN_FLOAT32:
         layer.halve()
@@ -218,8 +228,11 @@ def run_share(cases: list[tuple[str, str]], args: argparse.Namespace, ready: Bar
         torch.cuda.synchronize()
     finally:
         ready.wait()
-    with card:
-        return [race.result() for race in races]
+    try:
+        with card:
+            return [race.result() for race in races]
+    finally:
+        ready.wait()  # a process that ends takes the card for a while
 
 
 def arguments() -> argparse.Namespace:

@@ -153,9 +153,7 @@ def first_few(x: Tensor, count: Dim, descending: bool) -> Tensor:
     return code.define([order, *items.tree])
 
 
-def merge(
-    code: Code, runs: Sequence[Tensor], level: Dim, chunk: int, search: bool, whole: DType = INDEX
-) -> None:
+def merge(code: Code, runs: Sequence[Tensor], level: Dim, chunk: int, search: bool, whole: DType = INDEX) -> None:
     """Merges pairs of runs of `2 ^ level` items, from one side of `runs` (*rows, 2, items) to the other.
 
     This is merge path (Odeh and others, 2012). A binary search finds how many of the items before a chunk come from

@@ -83,8 +83,8 @@ def test_a_layer_within_a_branch_takes_its_weights_as_inputs(time):
 
 def test_the_weights_of_a_step_are_packed_before_the_loop():
     x, r = te.placeholder((3, 8, FEATURES), name="x"), te.placeholder((4 * HIDDEN, HIDDEN), name="r")
-    w, w_bias, _, *rest = weights_of("lstm")
-    given, stored = (layer("lstm", x, [w, w_bias, each, *rest])[0] for each in (r, r_values := random(*r.shape)))
+    w, w_bias, r_values, *rest = weights_of("lstm")
+    given, stored = (layer("lstm", x, [w, w_bias, each, *rest])[0] for each in (r, r_values))
     kernels = [refcomp.build(Graph.of(*sides), "cpu") for sides in (([x, r], given), (x, stored))]
     assert kernels[0](steps := random(*x.shape), r_values).tobytes() == kernels[1](steps).tobytes()
     assert "packed" in kernels[1].report.partition("recurrent: matmul")[2] and not kernels[1].program.funcs[-1].scratch

@@ -163,7 +163,7 @@ def test_each_target_gives_the_same_bits(target, bits, size):
 def test_a_gpu_need_not_store_the_dot_products(monkeypatch):
     monkeypatch.setattr(block_dots, "STORED_BYTES", 0)
     layer = Layer(64, 40, zeros="packed")
-    kernel, x = built(layer.model(2, 5), "cuda -arch=sm_90a", check=True), layer.data(2, 5)
+    kernel, x = built(layer.model(2, 5), "cuda -arch=sm_90a", strict=True, check=True), layer.data(2, 5)
     assert "dots in registers: 256" in str(kernel.report)
     layer.assert_right(x, refcomp.build(kernel.program, "interp")(x))
 

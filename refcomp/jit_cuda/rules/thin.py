@@ -24,7 +24,7 @@ from refcomp.spec.expr import Load
 from refcomp.spec.ir import WARP, For
 from refcomp.spec.nests import volume
 
-HALF_ROWS = 4
+HALF_ROWS = 8
 """Tensor cores take over past so many rows, where they can read the matrix."""
 LEAST_TERMS, LEAST_WEIGHTS = 64, 1 << 13
 ROWS, SUMS = 8, 64
