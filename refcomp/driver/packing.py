@@ -6,7 +6,6 @@ What has the same recipe is the same tensor, so it is taken from another variant
 
 from __future__ import annotations
 
-import gc
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -18,7 +17,7 @@ from refcomp.driver.checked import variant_of
 from refcomp.driver.compiler import Compiler
 from refcomp.graph.folding import live_part
 from refcomp.runtime import weight_cache
-from refcomp.runtime.variant import CallLog, Lowered
+from refcomp.runtime.variant import CallLog, Lowered, Variant
 from refcomp.spec.addresses import footprint, shape_at
 from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph, mapped
@@ -47,13 +46,15 @@ def _compute(early: Graph, outputs: Sequence[Buffer], arrays: Sequence[np.ndarra
     sources = sum(footprint(buffer) for buffer, _ in live_part(early, early.nodes, outputs)[0].constants)
     count = min(1 + sources // pages.WORTH_A_FILE, _MOST_PARTS)
     ends = np.cumsum([array.nbytes for array in arrays])
+    parts = list[tuple[Variant, list[np.ndarray]]]()  # all are compiled first, while no result takes memory yet
     for places in np.split(np.arange(len(arrays)), np.searchsorted(ends, ends[-1] * np.arange(1, count) // count)):
         if own := [outputs[at] for at in places]:
             part = live_part(early, early.nodes, own)[0].but(output_names=tuple(y.name for y in own))
-            variant_of(host, Lowered(part)).run([arrays[at] for at in places], {}, CallLog())
-            if count > 1:
-                gc.collect(0)  # the variant, with its arena
-            pages.release((data.array for _, data in part.constants), ())
+            parts.append((variant_of(host, Lowered(part)), [arrays[at] for at in places]))
+    for variant, results in parts:
+        variant.run(results, {}, CallLog())
+        variant.executable.free_scratch()
+        pages.release((data.array for _, data in early.constants), ())
 
 
 def _made(early: Graph, wanted: Mapping[str, Buffer], host: Compiler, cached: bool) -> list[Data]:
@@ -64,9 +65,8 @@ def _made(early: Graph, wanted: Mapping[str, Buffer], host: Compiler, cached: bo
         return found
     # A packed weight may have padding that nothing writes. Zeros there let equal weights share their memory.
     _compute(early, outputs, arrays := pages.zeros(kinds), host)
-    made = list(map(Data.of, arrays))
-    if cached:
-        weight_cache.save(key, arrays, [data.digest for data in made])
+    digests = list(map(Data.digest_of, arrays))
+    made = list(map(Data.shared, digests, weight_cache.save(key, arrays, digests) if cached else arrays))
     pages.release((), (array for array, data in zip(arrays, made, strict=True) if data.array is not array))
     return made
 
@@ -75,11 +75,11 @@ def _made(early: Graph, wanted: Mapping[str, Buffer], host: Compiler, cached: bo
 def fold(early: Graph, late: Graph, host: Compiler, cached: bool) -> Graph:
     """`late` with the outputs of `early` as constants. Unless they may be `cached`, `host` computes them all."""
     recipes = _recipes(early)
+    pages.release((data.array for _, data in early.constants), ())  # a rewrite may have read them
     found = {recipe: data for recipe in recipes if cached and (data := _PACKED.get(recipe))}
     if wanted := {recipe: y for recipe, y in zip(recipes, early.outputs, strict=True) if recipe not in found}:
         found.update(zip(wanted, _made(early, wanted, host, cached), strict=True))
     if cached:
         _PACKED.update(found)
-    pages.release((data.array for _, data in early.constants), ())  # a rewrite may have read them
     buffers = [y.but(name=name) for y, name in zip(early.outputs, early.output_names, strict=True)]
     return late.but(constants=(*late.constants, *zip(buffers, map(found.__getitem__, recipes), strict=True)))

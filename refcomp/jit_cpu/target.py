@@ -14,6 +14,7 @@ from pathlib import Path
 
 from refcomp.spec.backend import ARENA_ALIGNMENT, Target
 from refcomp.spec.dtypes import I32, I64, DType
+from refcomp.support import libraries, pages
 from refcomp.support.errors import TargetError
 from refcomp.support.extras import lacking
 
@@ -128,7 +129,15 @@ def host() -> CpuTarget:
         features = frozenset()
     features |= X86_BASELINE if triple.startswith("x86_64") else {"neon"}
     caches = _cache_bytes(1, CpuTarget.l1_bytes), _cache_bytes(2, CpuTarget.l2_bytes)
-    return CpuTarget("cpu", features, triple, llvm.get_host_cpu_name(), *caches)
+    found = CpuTarget("cpu", features, triple, llvm.get_host_cpu_name(), *caches)
+    page_out_llvm()
+    return found
+
+
+def page_out_llvm() -> None:
+    """Loading LLVM makes over 30 MB of it resident, and compiling 70 MB. None is needed while a model runs."""
+    libraries.page_out("libllvmlite.so")
+    pages.trim_heap()
 
 
 def _cache_bytes(level: int, default: int) -> int:

@@ -56,13 +56,17 @@ def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
+def _mapped(key: str, kinds: Sequence[pages.Kind]) -> list[np.ndarray]:
+    with kernel_cache.opened(kernel_cache.path_of(key, directory())) as file:
+        return pages.mapped(file.fileno(), kinds)
+
+
 def load(key: str, kinds: Sequence[pages.Kind]) -> list[Data] | None:
     """The weights stored under `key`, or None if there are none, or they are damaged or cannot be trusted."""
     if not _keeps(pages.starts(kinds)[-1]) or not (entry := kernel_cache.load(key)):
         return None
     try:
-        with kernel_cache.opened(kernel_cache.path_of(key, directory())) as file:
-            arrays = pages.mapped(file.fileno(), kinds)
+        arrays = _mapped(key, kinds)
     except (OSError, ValueError):  # which is for a file that is too short
         return None
     found = []
@@ -72,14 +76,20 @@ def load(key: str, kinds: Sequence[pages.Kind]) -> list[Data] | None:
                 return None
             data = Data.shared(digest, array)
         found.append(data)
+    pages.release(arrays, ())  # until the code is loaded too
     return found
 
 
-def save(key: str, arrays: Sequence[np.ndarray], digests: Sequence[str]) -> None:
-    """Store all the arrays that one call of `pages.zeros` gave, unless they would take much of the free space."""
-    size = pages.starts([(array.shape, array.dtype) for array in arrays])[-1]
-    with suppress(OSError):
+def save(key: str, arrays: Sequence[np.ndarray], digests: Sequence[str]) -> Sequence[np.ndarray]:
+    """Store all the arrays that one call of `pages.zeros` gave, unless they would take much of the free space.
+
+    Returns them as mapped from the file if they were stored, which takes no memory until they are read.
+    """
+    size = pages.starts(kinds := [(array.shape, array.dtype) for array in arrays])[-1]
+    with suppress(OSError, ValueError):
         if _keeps(size) and 4 * size < shutil.disk_usage(kernel_cache.directory()).free:
             kernel_cache.write(kernel_cache.path_of(key, directory()), [pages.joined(arrays)], 0o400)
             kernel_cache.save(key, json.dumps([*zip(digests, map(_checksum, arrays), strict=True)]).encode())
             kernel_cache.trim(directory(), _capacity())
+            return _mapped(key, kinds)
+    return arrays

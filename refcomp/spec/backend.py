@@ -296,6 +296,10 @@ class Executable(ABC):
         """Ask the cache for any more code that a call may need, on this machine or another, so that it can be saved."""
         return None
 
+    def free_scratch(self) -> None:
+        """Give back any memory that is kept for the next call."""
+        return None
+
     def share_threads(self, openmp: ctypes.CDLL) -> None:
         """From now on, run any work for the host's threads on those of a library's OpenMP runtime."""
         return None

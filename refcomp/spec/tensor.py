@@ -250,9 +250,14 @@ class Data(Node):
         """The data equal to a contiguous array. Without a way to `copy` the array, it makes that read-only."""
         # The copy comes first, so that the digest is right even if the array is a file that changes meanwhile.
         array = copy(array) if copy else array
+        return Data.shared(Data.digest_of(array), array)
+
+    @staticmethod
+    def digest_of(array: np.ndarray) -> str:
+        """What identifies a contiguous array."""
         digest = hashlib.sha256(f"{as_dtype(array.dtype)}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
-        return Data.shared(digest.hexdigest()[:32], array)
+        return digest.hexdigest()[:32]
 
     @staticmethod
     def shared(digest: str, array: np.ndarray) -> Data:

@@ -140,7 +140,7 @@ def joined(arrays: Sequence[np.ndarray]) -> memoryview:
 
 def mapped(descriptor: int, kinds: Sequence[Kind]) -> list[np.ndarray]:
     """The arrays in a file that holds what `joined` gave. They cannot be written."""
-    return _on_huge_pages(mmap.mmap(descriptor, starts(kinds)[-1], access=mmap.ACCESS_READ), 0, kinds)
+    return _on_huge_pages(FileView(descriptor, starts(kinds)[-1], access=mmap.ACCESS_READ), 0, kinds)
 
 
 def _address(memory: mmap.mmap | memoryview) -> int:
@@ -148,7 +148,7 @@ def _address(memory: mmap.mmap | memoryview) -> int:
 
 
 def release(idle: Iterable[np.ndarray | None], unwanted: Iterable[np.ndarray]) -> None:
-    """Give memory back: that of `idle` arrays from `spilling`, which stay valid, and of `unwanted` `zeros`."""
+    """Give memory back: that of `idle` arrays in a `FileView`, which stay valid, and of `unwanted` `zeros`."""
     views = {base for x in idle if isinstance(base := getattr(x, "base", None), FileView)}
     with suppress(OSError):
         for pages in views:
@@ -159,5 +159,11 @@ def release(idle: Iterable[np.ndarray | None], unwanted: Iterable[np.ndarray]) -
                 # Only whole pages: those at the ends are shared with its neighbours.
                 low, high = start + -start % mmap.PAGESIZE, (start + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
                 array.base.madvise(mmap.MADV_DONTNEED, low, max(high - low, 0))
-    if views and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)  # glibc keeps what reading the model has freed
+    if views:
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what reading a model or compiling it has freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

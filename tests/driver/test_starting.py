@@ -3,12 +3,14 @@
 import gc
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,3 +263,16 @@ def test_a_concatenation_of_many_lengths(axis):
     arrays = [np.random.default_rng(at).random(shape(2 + 5 * at % 19), "f") for at in range(14)]
     kernel = refcomp.build(Graph.of(parts, ops.concat(parts, axis)))
     np.testing.assert_array_equal(kernel(*arrays), np.concatenate(arrays, axis))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_built_model_holds_neither_llvm_nor_its_own_copy_of_packed_weights(packs):
+    def resident(name):
+        found = re.findall(rf"{name}.*\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text())
+        return sum(map(int, found)) << 10
+
+    kernel = anew(WIDE)
+    assert resident("libllvmlite") < 8 << 20
+    assert resident(re.escape(str(*files()))) >= 3 << 20, "a call has read the file"
+    _, given, wanted = layers(WIDE)
+    np.testing.assert_array_equal(kernel(given), wanted)

@@ -16,9 +16,9 @@ from refcomp.jit_cpu.codegen.entry import emit
 from refcomp.jit_cpu.codegen.frame import ENTRY, SUSPENDED, Frame, frame_layout, messages
 from refcomp.jit_cpu.codegen.objects import compile_plan, has_parallel_loops
 from refcomp.jit_cpu.codegen.workspace import workspace
-from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin, builtin_image
+from refcomp.jit_cpu.runtime.fast_call import NativeCall, address, builtin, builtin_image, load_builtin
 from refcomp.jit_cpu.runtime.pool import guest_pool, pool, pool_image
-from refcomp.jit_cpu.target import CpuTarget, unavailable
+from refcomp.jit_cpu.target import CpuTarget, page_out_llvm, unavailable
 from refcomp.spec import backend
 from refcomp.spec.affine import interval
 from refcomp.spec.expr import variables
@@ -26,7 +26,7 @@ from refcomp.spec.ir import Func
 from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import TargetError, Trap
 from refcomp.support.fenv import default_floats
-from refcomp.support.pages import aligned_empty, in_memory
+from refcomp.support.pages import HUGE_PAGE, aligned_empty, in_memory
 
 _MOST_OPERANDS = 1024  # a fast call keeps its frame on the stack
 _FUEL = 1 << 28  # tens of milliseconds of small kernels, or under a second of matmuls
@@ -128,10 +128,16 @@ class CpuExecutable(Compiled):
             self._library = native.Library(self.image, (ENTRY,), imports)
             self.entry = self._library.symbols[ENTRY]
             self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self.entry)
+            if sum(array.nbytes for array in constants) >= HUGE_PAGE:  # be done with LLVM before those are read
+                load_builtin(cache)
+                page_out_llvm()
 
     def share_threads(self, openmp: ctypes.CDLL) -> None:
         if self.threads > 1 and not self._obstacle:
             self._pool = guest_pool((pool_image(self._cache), openmp))
+
+    def free_scratch(self) -> None:
+        self.spare.clear()
 
     def prefetch(self) -> None:
         builtin_image(self._cache)

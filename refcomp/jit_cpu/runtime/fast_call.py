@@ -337,6 +337,11 @@ def _binder(image: bytes) -> Callable[[object], FastCall]:
     return lambda kept: new(method, kept, None)
 
 
+def load_builtin(store: Cache) -> None:
+    """Do now what the first `builtin` would need LLVM for."""
+    _binder(builtin_image(store))
+
+
 class NativeCall(NamedTuple):
     """A plan's entry, which borrows its memory from `spare`. `owner` keeps its code alive."""
 
