@@ -6,9 +6,10 @@ from math import gcd
 
 from refcomp.spec.access import reads_memory
 from refcomp.spec.affine import Simplifier, ranges_of, simplifier
-from refcomp.spec.expr import TRUE, ZERO, Const, Expr, Op, all_of, cast, conjuncts, op, substitute, variables
-from refcomp.spec.ir import For, Func, If, LoopKind, Loops, Stmt, Store, map_inner
+from refcomp.spec.expr import TRUE, ZERO, Const, Expr, Load, Op, all_of, cast, conjuncts, op, substitute, variables
+from refcomp.spec.ir import For, Func, If, LoopKind, Loops, Stmt, Store, loaded, map_inner, written
 from refcomp.spec.names import unique_names
+from refcomp.spec.node import find
 
 
 def unswitch_loops(func: Func) -> Func:
@@ -55,7 +56,10 @@ def _unswitch(loop: For, around: Loops, partly: bool) -> If | For:
     rules, tests = simplifier(ranges_of((*around, loop))), conjuncts(branch.condition)
     outside = [test for test in tests if _is_invariant(test, loop, rules)]
     inside = all_of(test for test in tests if test not in outside)
-    if not outside or reads_memory(branch.condition) or (inside != TRUE and not partly):
+    # A load may leave only a vector loop, which surely runs, and only if that loop cannot change what it reads.
+    read = loaded(branch.condition)
+    pinned = read and (partly or read & written(loop) or loop.var in variables(find(branch.condition, Load)))
+    if not outside or pinned or (inside != TRUE and not partly):
         return loop
     sides = branch.body if inside == TRUE else (branch.but(condition=inside),), branch.orelse
     yes, no = ((_unswitch(loop.but(body=side), around, partly),) if side else () for side in sides)
