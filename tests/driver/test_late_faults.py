@@ -106,4 +106,4 @@ def test_flash_attention_is_known_by_its_structure_alone():
     text = str(fused(graph, Compiler.create("cuda"))[0].nodes[-1].callee)
     for old in ("queries", "keys", "values", "scores", "peak", "total", "sums", "swap", "result"):
         text = text.replace(old, old[::-1])
-    assert "stages by TMA" in refcomp.build(refcomp.parse(text), "cuda -arch=sm_90").report
+    assert "64x64 tiles" in refcomp.build(refcomp.parse(text), "cuda -arch=sm_90").report

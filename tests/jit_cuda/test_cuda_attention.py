@@ -244,6 +244,27 @@ def test_a_step_of_a_decoder_with_a_padding_mask(queries, features, dtype):
     assert_close(run(kernel, *given, mask), expected(*given, mask.astype("float64")))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "features", "target"), [(2, 8, "interp"), on_gpu(1, 64, HOPPER), on_gpu(70, 128, HOPPER)]
+)
+def test_a_cache_is_read_in_place_and_its_unused_places_may_hold_anything(tokens, features, target):
+    length = 40 if target == "interp" else 600
+    q, k, v = drawn((1, tokens, 4, features), *[(1, 2, length + 8, features)] * 2)
+    used = length // 3
+    want = expected(
+        q.swapaxes(1, 2), *(x[:, :, :used].repeat(2, 1) for x in (k, v)), causal(tokens, used, used - tokens)
+    )
+    k[:, :, used:] = v[:, :, used:] = np.nan
+    inputs = placeholders(given := [q, k, v, np.arange(used - tokens, used)[None] + 1])
+    graph = Graph.of(inputs, ops.cached_attention(*inputs[:3], length, inputs[3], scale=features**-0.5))
+    if target == "interp":
+        graph = rewritten(apply_rewrites(graph, {"caches": {}})[0])[0]
+        assert f"{length}, {features})" not in str(fuse(graph, check=True)).split("@R.function")[-1]
+    kernel = refcomp.build(graph, target)
+    assert target == "interp" or is_flash(kernel)
+    assert_close(kernel(*given) if target == "interp" else run(kernel, *given), want.swapaxes(1, 2))
+
+
 def decoder_mask(kept, fill):
     """A causal mask and a padding mask in one, as Hugging Face's models make it and torch's exporters add it."""
     place = ops.arange(kept.shape[-1])

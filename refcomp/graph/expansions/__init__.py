@@ -14,7 +14,7 @@ from refcomp.graph.checks import replay_change, subgraphs
 from refcomp.graph.expansions import scans, scatters, sorts
 from refcomp.graph.expansions.cached_attention import cached_attention
 from refcomp.graph.expansions.flash_attention import flash_attention
-from refcomp.graph.expansions.views import first_source
+from refcomp.graph.expansions.views import first_sources
 from refcomp.graph.expansions.winograd import winograd
 from refcomp.graph.matching import producer, view_or_stage
 from refcomp.ops.base import Operator
@@ -54,7 +54,8 @@ def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = F
         define, given = EXPANSIONS[callee], (*results, *arguments)
         tiled = define(*given) if callee in _LOOK_BACK else remembered(define, given)
     if check:
-        sources = (first_source(x) for x in leaves(arguments, Tensor) if x.ndim or x.varies)  # a known scale stays
+        free = (x for x in leaves(arguments, Tensor) if x.ndim or x.varies)  # it may count on the value of a scale
+        sources = (source for x in free for source in first_sources(x))
         pair = subgraphs(callee.name, sources, results[0], tiled)
         replay_change(*pair, f"the expansion of {callee.name}", exact=False)
     return (tiled,)

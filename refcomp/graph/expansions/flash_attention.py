@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from refcomp import ops
-from refcomp.graph.expansions.views import View, batch_axes, view_of
+from refcomp.graph.expansions.views import ROW, View, batch_axes, view_of
 from refcomp.graph.masks import uniform_value
 from refcomp.ops import te
 from refcomp.ops.base import Shape, is_one, spread, store_at, wide
@@ -27,7 +27,7 @@ from refcomp.ops.memo import remembered
 from refcomp.spec.affine import simplify
 from refcomp.spec.dtypes import BF16, F16, F32, INDEX, DType
 from refcomp.spec.expr import Expr, Var, substitute, variables
-from refcomp.spec.graph import call
+from refcomp.spec.graph import call, leaves
 from refcomp.spec.ir import Alloc, Body, For, Func, If, allocating, nest
 from refcomp.spec.scalar import Dim, Local, Reduction, Scalar, as_dim, as_expr, ceil_div, greatest_of, product, surely
 from refcomp.spec.tensor import Stage, Tensor, block_nest, make_func
@@ -79,17 +79,24 @@ def _rounded_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def _placed(indices: Sequence[Dim], batch: Sequence[Dim], token: Dim) -> list[Scalar]:
+    """Some indices of a view, for one token."""
+    values = dict(zip([*batch_axes(len(batch)), ROW], map(as_expr, (*batch, token)), strict=True))
+    return [Scalar(substitute(as_expr(at), values)) for at in indices]
+
+
 class _Operand:
     """A parameter that holds matrices of `tokens` by `features`. Their tiles have a `width` in multiples of `step`."""
 
     def __init__(self, name: str, view: View, tokens: Dim, features: int, step: int) -> None:
         self.tensor, self.corner = Tensor(view.source.shape, view.source.dtype, name), view.corner
+        self.flags = view.kept and Tensor(view.kept[0].shape, view.kept[0].dtype, f"kept_{name}")
+        self.flag = view.kept[1] if view.kept else ()
         self.tokens, self.features, self.width = tokens, features, _rounded_up(features, step)
 
     def place(self, batch: Sequence[Dim], token: Dim) -> tuple[Scalar, ...]:
         """The indices of a token's feature `j`."""
-        values = dict(zip(batch_axes(len(batch)), map(as_expr, batch), strict=True))
-        *lead, row, column = (Scalar(substitute(as_expr(at), values)) for at in self.corner)
+        *lead, row, column = _placed(self.corner, batch, token)
         return *lead, row + token, column + j
 
     def fetched(self, batch: Sequence[Dim], token: Dim, whole: bool, used: int) -> Scalar:
@@ -101,7 +108,9 @@ class _Operand:
         place = self.place(batch, token)
         across = j < self.features if used > self.features else place[-1] < self.tensor.shape[-1]
         test = _all([whole or token < self.tokens, self.width == self.features or across])
-        return self.tensor[place] if test is None else te.if_then_else(test, self.tensor[place], 0)
+        value = self.tensor[place]
+        value = te.if_then_else(self.flags[_placed(self.flag, batch, token)], value, 0) if self.flags else value
+        return value if test is None else te.if_then_else(test, value, 0)
 
 
 def _group(heads: Dim, corners: Sequence[Dim], axis: Var, most: int) -> int:
@@ -176,8 +185,11 @@ class _Tiling:
         self.scales, self.mask, self.reach = Tensor((2,), F32, "scales"), mask, reach
         self.strip, self.dtype = math.gcd(self.rows, STRIP), self.query.tensor.dtype
         self.depth = _rounded_up(self.key.features, math.gcd(step, DEPTH))
-        corners, room = (*self.key.corner, *self.value.corner), self.rows // max(greatest_of(self.query.tokens), 1)
-        self.group = _group(batch[-1], corners, batch_axes(len(batch))[-1], room) if batch else 1
+        corners, room = (
+            (at for x in operands[1:3] for at in (*x.corner, *x.flag)),
+            self.rows // max(greatest_of(self.query.tokens), 1),
+        )
+        self.group = _group(batch[-1], list(corners), batch_axes(len(batch))[-1], room) if batch else 1
         self.height = as_dim(self.query.tokens * self.group)
         self.stack = (*batch[:-1], *(as_dim(n // self.group) for n in batch[-1:]))
         self.loops = [For(Local(f"batch{axis}"), as_expr(n), ()) for axis, n in enumerate(self.stack)]
@@ -246,7 +258,8 @@ class _Tiling:
             return _loop("share", shares, lambda at: query_block(number, at)) if shares > 1 else query_block(number, 0)
 
         body = nest(self.loops, _loop("query_block", self.blocks, shared))
-        params = self.query.tensor, self.key.tensor, self.value.tensor, self.scales, self.mask, self.census, *results
+        inputs = (y for x in (self.query, self.key, self.value) for y in (x.tensor, x.flags))
+        params = *inputs, self.scales, self.mask, self.census, *results
         return make_func("attention", list(filter(None, params)), [Stage((), tuple(self.scratch), body)])
 
     def start(self, top: Scalar, first: Scalar) -> Body:
@@ -336,11 +349,15 @@ class _Tiling:
             + self.update("sums", self.sums, first, te.fma(wide(weights[i, k]), wide(values[k, j]), sums), self.columns)
         )
 
-    def mean(self, row: Dim, value: Scalar, total: Scalar, guard: str) -> Body:
-        """Store feature `j` of a row's result, unless its `total` shows that the guard wants 0."""
+    def guarded(self, value: Scalar, total: Scalar, guard: str) -> Scalar:
+        """An element of the result, rounded, or 0 if its row's `total` shows that the guard wants that."""
         if guard or not surely(self.key.tokens > 0):  # the total is 0 if no key is seen, and NaN if a score is
             value = te.select({"masked": total != 0, "nan": total > 0}.get(guard, self.key.tokens > 0), value, 0)
-        return store_at(self.result.tensor, self.result.place(*self.whose(row)), value.astype(self.dtype))
+        return value.astype(self.dtype)
+
+    def store(self, row: Dim, value: Scalar) -> Body:
+        """Store feature `j` of a row's result."""
+        return store_at(self.result.tensor, self.result.place(*self.whose(row)), value)
 
     def output(self, top: Scalar, first: Scalar, store: Body) -> Body:
         """A strip's block that runs a `store` for each row and feature that exists."""
@@ -352,9 +369,10 @@ class _Tiling:
 
         def finish(top: Scalar, first: Scalar, _: Dim) -> Body:
             inverse, body = self.tile("inverse", self.strip, PARTS), self.all_reduce(self.total, first, te.sum)
-            value = self.sums[first + i, j] * inverse[i, _PART]
-            mean = self.mean(top + first + i, value, self.total[first + i, _PART], guard)
-            return body + _fill("inverse", inverse, 1 / self.total[first + i, j]) + self.output(top, first, mean)
+            means = self.tile("means", self.strip, self.result.width, self.dtype)
+            mean = self.guarded(self.sums[first + i, j] * inverse[i, _PART], self.total[first + i, _PART], guard)
+            body += _fill("inverse", inverse, 1 / self.total[first + i, j]) + _fill("means", means, mean)
+            return body + self.output(top, first, self.store(top + first + i, means[i, j]))
 
         return self.func(1, [self.result.tensor], finish)
 
@@ -384,9 +402,8 @@ class _Tiling:
             return body + store_at(state, (2,), te.fma(weight, partial[(*at, j)], sums))
 
         body = sum((store_at(state, (at,), x) for at, x in enumerate((self.weights.lowest, 0, 0))), Body())
-        body += (
-            _loop("high", shares, raise_peak) + _loop("share", shares, add) + self.mean(i, sums / total, total, guard)
-        )
+        body += _loop("high", shares, raise_peak) + _loop("share", shares, add)
+        body += self.store(i, self.guarded(sums / total, total, guard))
         rows = [For(_INDICES[0], as_expr(self.height), ()), For(_INDICES[1], as_expr(self.result.features), ())]
         merge = Stage((), (), nest([*self.loops, *rows], (Alloc(state.buffer, body),)))
         return self.func(shares, parts, finish), make_func(
@@ -396,7 +413,7 @@ class _Tiling:
 
 def _tiled(
     shape: Shape,
-    views: Sequence[tuple[Tensor, tuple[Dim, ...]]],
+    views: Sequence[tuple[Tensor, tuple[Dim, ...], tuple[Tensor, tuple[Dim, ...]] | None]],
     extents: tuple[Shape, Dim, Dim, int, int],
     scale: Tensor,
     known: float | None,
@@ -414,7 +431,7 @@ def _tiled(
     operands = [_Operand(name, View(*view), tokens, features, tile[2]) for name, view, tokens, features in sides]
     tiling = _Tiling(operands, batch, known, mask and Tensor(mask.shape, mask.dtype, "mask"), reach, tile)
     scales, steps = tiling.scales_for(scale), greatest_of(tiling.steps)
-    arguments = [*(source for source, _ in views[:3]), scales, *filter(None, [mask])]
+    arguments = [*leaves(views[:3], Tensor), scales, *filter(None, [mask])]
     # A mask that the heads share is worth a pass that finds the tiles which it hides, and those which it leaves alone.
     if mask and steps > FEW_STEPS and mask.ndim and not is_one(mask.shape[-1]) and all(map(is_one, mask.shape[-3:-2])):
         census = _census(ops.reshape(mask, (1,) * (2 - mask.ndim) + mask.shape), tiling.rows, tiling.columns)
@@ -444,12 +461,12 @@ def flash_attention(
     stored = query, key, value, Tensor(y.shape, y.dtype, "result")
     q, k, v, result = (ops.moveaxis(x, -3, -2) if own else x for x, own in zip(stored, packed, strict=True))
     batch = result.shape[:-2]
-    views = [tuple(view_of(x, batch)) for x in (q, k, v)]
     *lead, tokens, heads, size = y.shape if packed[3] else (*y.shape[:-1], 1, y.shape[-1])
     axes = list(map(Scalar, batch_axes(len(batch))))
     corner = (*axes[:-1], 0, axes[-1] * size) if packed[3] else (*axes, 0, 0)
-    views.append((Tensor((*lead, tokens, as_dim(heads * size)), y.dtype, "result"), corner))
+    output = Tensor((*lead, tokens, as_dim(heads * size)), y.dtype, "result"), corner, None
+    views = *(tuple(view_of(x, batch)) for x in (q, k, v)), output  # plain tuples, which `remembered` can compare
     extents = batch, q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
     scale = attention_scale(query, scale)
     known = uniform_value(scale)
-    return remembered(_tiled, (y.shape, tuple(views), extents, scale, known, mask, reach, guard, tile, processors))
+    return remembered(_tiled, (y.shape, views, extents, scale, known, mask, reach, guard, tile, processors))

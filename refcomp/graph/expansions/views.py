@@ -15,21 +15,26 @@ from refcomp.graph.stages import StagePattern
 from refcomp.ops.base import Shape, flat_index, is_one, spread, unflatten
 from refcomp.spec.access import reads_memory
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.expr import Const, Expr, Load, Op, Var, variables
+from refcomp.spec.expr import Const, Expr, Load, Op, Var, const, variables
 from refcomp.spec.node import find
 from refcomp.spec.scalar import Dim, Scalar, as_expr, greatest_of, product
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.tensor import Handle, Tensor
 
 PIECE = 8
 """Rows and their parts must start at a multiple of so many elements, to be read in pieces of 16 bytes."""
-_ROW, _COLUMN = Var("view row"), Var("view column")
+ROW, _COLUMN = Var("view row"), Var("view column")
+_Element = tuple[Tensor, Sequence[Expr], Load | None]
 
 
 class View(NamedTuple):
-    """Element (i, j) of a matrix is `source[*lead, row + i, column + j]`. `corner` has those, in the `batch_axes`."""
+    """Element (i, j) of a matrix is `source[*lead, row + i, column + j]`. `corner` has those, in the `batch_axes`.
+
+    A row is 0 unless it is `kept`, as the unused places of a cache are. That element's indices also have `ROW`.
+    """
 
     source: Tensor
     corner: tuple[Dim, ...]
+    kept: tuple[Tensor, tuple[Dim, ...]] | None = None
 
 
 def batch_axes(rank: int) -> list[Var]:
@@ -47,20 +52,32 @@ def _before_reshape(indices: Sequence[Expr], after: Shape, before: Shape) -> lis
     return list(map(as_expr, found))
 
 
-def _copied(x: Tensor, indices: Sequence[Expr]) -> Iterator[tuple[Tensor, Sequence[Expr]]]:
-    """An element, and each earlier one of which it is a copy."""
-    yield x, indices
+def _tensor(load: Load) -> Tensor:
+    assert isinstance(load.buffer, Handle)
+    return load.buffer.tensor
+
+
+def _flag_indices(kept: Load | None) -> tuple[Expr, ...]:
+    return () if kept is None else kept.indices
+
+
+def _copied(x: Tensor, indices: Sequence[Expr], kept: Load | None = None) -> Iterator[_Element]:
+    """An element, and each earlier one of which it is a copy where a flag is `kept`."""
+    yield x, indices, kept
     if x.origins and (first := x.origins[0]).callee is ops.reshape:
-        yield from _copied(source := first.inputs[0], _before_reshape(indices, x.shape, source.shape))
-    elif x.stage and len(x.stage.inputs) == 1 and (pattern := StagePattern(x.stage)).is_copy():
-        load = pattern.element(indices)
-        if isinstance(load, Load) and not any(map(reads_memory, load.indices)):
-            yield from _copied(x.stage.inputs[0], load.indices)
+        yield from _copied(source := first.inputs[0], _before_reshape(indices, x.shape, source.shape), kept)
+    elif x.stage and (pattern := StagePattern(x.stage)).nest and not pattern.reduces:
+        match value := pattern.element(indices):
+            case Op("select", (Load() as flag, Load() as load, fill)) if kept is None and fill == const(0, x.dtype):
+                value, kept = load, flag
+        if isinstance(value, Load) and not any(map(reads_memory, (*value.indices, *_flag_indices(kept)))):
+            yield from _copied(_tensor(value), value.indices, kept)
 
 
-def first_source(x: Tensor) -> Tensor:
-    """The earliest tensor from which `x` is copied."""
-    return [source for source, _ in _copied(x, batch_axes(x.ndim))][-1]
+def first_sources(x: Tensor) -> list[Tensor]:
+    """The earliest tensor from which `x` is copied, and any flags that say where."""
+    *_, (source, _, kept) = _copied(x, batch_axes(x.ndim))
+    return [source] if kept is None else [source, _tensor(kept)]
 
 
 def _is_affine(index: Expr) -> bool:
@@ -68,28 +85,30 @@ def _is_affine(index: Expr) -> bool:
     return all(isinstance(x.args[-1], Const) for x in products)
 
 
-def _as_view(source: Tensor, indices: Sequence[Expr], rules: Simplifier) -> View | None:
+def _as_view(source: Tensor, indices: Sequence[Expr], kept: Load | None, rules: Simplifier) -> View | None:
     """The element at `indices` as one of a matrix, if one axis follows the row and those after it the column."""
     indices = [rules.simplify(at) for at in indices]
-    axis = next((axis for axis, at in enumerate(indices) if _ROW in variables(at)), None)
-    if axis is None and rules.interval(_ROW)[1] > 0:
+    axis = next((axis for axis, at in enumerate(indices) if ROW in variables(at)), None)
+    if axis is None and rules.interval(ROW)[1] > 0:
         return None
     # A single row gets an axis of its own.
     cut, rest = (source.ndim - 1,) * 2 if axis is None else (axis, axis + 1)
-    row = Const(0) if axis is None else indices[axis] - _ROW
+    row = Const(0) if axis is None else indices[axis] - ROW
     column = as_expr(flat_index(list(map(Scalar, indices[rest:])), source.shape[rest:])) - _COLUMN
     corner, width = [rules.simplify(at) for at in (*indices[:cut], row, column)], product(source.shape[rest:])
     aligned = not any(rules.alignment(rules.linear(x)) % PIECE for x in (corner[-1], as_expr(width)))
-    fixed = variables(corner).isdisjoint((_ROW, _COLUMN)) and all(map(_is_affine, corner))
-    if not (aligned and fixed and source.ndim):
+    fixed = variables(corner).isdisjoint((ROW, _COLUMN)) and all(map(_is_affine, corner))
+    flag = [rules.simplify(at) for at in _flag_indices(kept)]
+    if not (aligned and fixed and source.ndim) or _COLUMN in variables(flag) or not all(map(_is_affine, flag)):
         return None
     shape = *source.shape[:cut], 1 if axis is None else source.shape[axis], width
-    return View(ops.reshape(source, shape), tuple(map(Scalar, corner)))
+    flags = None if kept is None else (_tensor(kept), tuple(map(Scalar, flag)))
+    return View(ops.reshape(source, shape), tuple(map(Scalar, corner)), flags)
 
 
 def view_of(x: Tensor, batch: Shape) -> View:
     """The earliest place that holds the matrices of `x`, broadcast to a `batch`, in rows that can be fetched."""
-    axes = [*batch_axes(len(batch)), _ROW, _COLUMN]
+    axes = [*batch_axes(len(batch)), ROW, _COLUMN]
     extents = (*batch, *x.shape[-2:])
     rules = Simplifier({var: (0, max(greatest_of(n) - 1, 0)) for var, n in zip(axes, extents, strict=True)})
     indices = list(map(as_expr, spread(x.shape, axes)))

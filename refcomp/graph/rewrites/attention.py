@@ -14,11 +14,13 @@ from refcomp.graph.masks import as_causal, has_lowest, lowest, narrowed, premise
 from refcomp.graph.matching import Operand, Site, as_tensor, untransposed
 from refcomp.ops.base import Axes, Shape, axes_of
 from refcomp.spec.dtypes import F16, F32, HALVES
-from refcomp.spec.scalar import Dim, greatest_of, surely
+from refcomp.spec.scalar import Dim, greatest_of, product
 from refcomp.spec.tensor import Origin, Tensor
 
 MOST_FEATURES = 256
 """The widest head whose sums fit in registers."""
+SHORT = 2048
+"""With no more keys than this, the start and the end of a large tile take too much of its time."""
 
 
 @dataclass(frozen=True)
@@ -148,10 +150,16 @@ def _padded(x: Tensor) -> Tensor:
     return ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, extra)]) if extra else x
 
 
-def _tile(queries: Dim, keys: Dim, features: int) -> tuple[int, int, int]:
-    """Wide heads leave registers and shared memory for fewer keys."""
-    rows = STRIP if surely(queries <= STRIP) else 2 * STRIP
-    return rows, STRIP if surely(keys <= STRIP) or features > 2 * STRIP else 2 * STRIP, STRIP
+def _tile(scores: Shape, features: int, processors: int) -> tuple[int, int, int]:
+    """The queries, keys and features of a tile, as measured on Hopper."""
+    heads, queries, keys = map(greatest_of, (product(scores[:-2]), *scores[-2:]))
+    few = queries <= STRIP or heads * queries <= 2 * STRIP * processors
+    if features > STRIP:  # the widest heads leave registers and shared memory for fewer keys
+        return STRIP if few else 2 * STRIP, STRIP if keys <= STRIP or features > 2 * STRIP else 2 * STRIP, STRIP
+    # A narrow head spends as long on exponentials as on products, so the two need many warpgroups to overlap.
+    if (keys <= SHORT and queries > STRIP) or keys <= STRIP:
+        return STRIP, STRIP, STRIP
+    return STRIP if few else 3 * STRIP, 2 * STRIP, STRIP
 
 
 def rewrite(y: Tensor, site: Site, tile: Sequence[int] = (), processors: int = 0) -> Tensor | None:
@@ -176,7 +184,7 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = (), processors: int = 0
     sizes = [n for x in (found.query, values) if alike and type(n := x.shape[-1]) is int and 0 < n <= MOST_FEATURES]
     if len(sizes) < 2 or (tested and found.masks != (tested,)):
         return None
-    tile = tile or _tile(weights.shape[-2], weights.shape[-1], max(sizes))
+    tile = tile or _tile(weights.shape, max(sizes), processors)
     if not (masks := _masks(found, weights.shape, tile[1])):
         return None
     site.premises |= {mask: premises(mask) for mask in found.masks}

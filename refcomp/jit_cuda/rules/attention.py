@@ -13,9 +13,9 @@ from math import ceil
 
 from refcomp.graph.expansions.flash_attention import PARTS
 from refcomp.jit_cuda.rules.hopper import RESERVED_BYTES, bind_fragment, bind_grid, copy_tile, pipeline
-from refcomp.jit_cuda.rules.loops import access_width, bind_threads
+from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads
 from refcomp.jit_cuda.rules.tiles import ROUNDS
-from refcomp.jit_cuda.target import Gpu
+from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
 from refcomp.lowering.edit import loops_around, touched
 from refcomp.schedule.library import Handle, Options, Schedule, is_fixed, most, require, steps, volume
 from refcomp.spec.addresses import footprint
@@ -25,7 +25,7 @@ from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name
 from refcomp.spec.ir import WARPGROUP, Block, Func, If, Store, loaded, statements_of, written
 from refcomp.support.errors import ScheduleError
 
-MOST_GROUPS = 3
+MOST_GROUPS, SMALL_BYTES = 3, 16 << 10
 L2_BYTES = 32 << 20
 """How much of L2 the keys and values of the running blocks may take."""
 
@@ -52,7 +52,7 @@ def tiled_attention(func: Func) -> Attention | None:
     blocks, params = statements_of(func, Block), set(func.params)
     if len(func.body) != 1:
         return None
-    fetches = [x for x in blocks if loaded(x) <= params and all(y.dtype in HALVES for y in written(x))]
+    fetches = [x for x in blocks if loaded(x) <= params and _is_half(x)]
     results = [x for x in blocks if written(x) & params][-1:]  # any before it store the online softmax's state
     products = [x for x in blocks if x.reduce_axes and sum(y.dtype in HALVES for y in loaded(x)) == 2]
     named = *fetches, *products, *results
@@ -81,45 +81,64 @@ def flash_attention(found: Attention, gpu: Gpu, options: Options, sch: Schedule)
     places = (found.queries, 0), (found.scores, 1), (found.result, 0)
     groups = [sch.get_loops(sch.get_block(block.name))[found.depth + at] for block, at in places]
     require((count := most(sch.get(groups[0]))) <= MOST_GROUPS, "a tile of queries needs too many warpgroups")
-    size, length = footprint(keys) + footprint(values), max(most(sch.get(step)), 1)
-    room = (gpu.shared_bytes - RESERVED_BYTES - footprint(queries)) // max(size, 1)
-    require(room >= 1, "its tiles do not fit in shared memory")
-    for fetch in fetches:
-        sch.set_scope(fetch, 0, "shared")
-        sch.swizzle(fetch, 0)
-    _keep_in_fragments(sch, found, "wgmma")
+    size, length = max(footprint(keys) + footprint(values), 1), max(most(sch.get(step)), 1)
+    require((room := gpu.shared_bytes - RESERVED_BYTES - footprint(queries)) >= size, "its tiles do not fit")
+    # A result that is only copied out goes by way of shared memory, so that whole rows are stored.
+    staged = [sch.get_block(x.name) for x in found.others if written(x) == loaded(found.result) and _is_half(x)]
+    spare = room - count * sum(footprint(steps.result_of(sch, block)) for block in staged)
+    staged *= spare >= min(length, 2) * size and options.knob("staged", [True, False])
+    for block in (*fetches, *staged):
+        sch.set_scope(block, 0, "shared")
+        sch.swizzle(block, 0)
+    keep_in_fragments(sch, found, "wgmma")
     # wgmma's operand orders: Q and K run along their terms (k), the weights are in registers (r), V along columns (n).
-    for block, orders in ((found.scores, "kk"), (found.sums, "rn")):
-        _multiply(sch, sch.get_block(block.name), keys.dtype, orders)
-    _bind_softmax(sch, found)
-    # The queries are fetched once, so each warpgroup fetches its own.
-    _fetch_by(sch, fetches[0], {"threadIdx.x": WARPGROUP})
+    for product, orders in ((found.scores, "kk"), (found.sums, "rn")):
+        _multiply(sch, sch.get_block(product.name), keys.dtype, orders)
+    bind_softmax(sch, found)
+    if staged:
+        copy_tile(sch, sch.get_block(found.result.name), "store")
+    fetch_by(sch, fetches[0], {"threadIdx.x": WARPGROUP})  # they are fetched once, so each warpgroup fetches its own
     for loop in groups:
         sch.bind(loop, "threadIdx.y")
-    if options.knob("producer", [True, False]):
-        engines = [copy_tile(sch, fetch, "load") for fetch in fetches[1:]]
-        stages = options.knob("stages", range(min(room, 3, length), 0, -1))
-        _bind_queries(sch, grid, step, size * length, gpu, options)
-        return f"{queries.shape[0]}x{keys.shape[0]} tiles, {pipeline(sch, step, stages, engines)}"
-    for fetch in fetches[1:]:
-        _fetch_by(sch, fetch, {"threadIdx.y": count, "threadIdx.x": WARPGROUP})
-    if (stages := options.knob("stages", range(min(room, 2, length), 0, -1))) > 1:
+    most_stages = min((spare if staged else room) // size, length)
+    how = _stream(sch, fetches[1:], [*grid, step], count, most_stages, gpu, options)
+    return f"{queries.shape[0]}x{keys.shape[0]} tiles, {how}"
+
+
+def _stream(
+    sch: Schedule, fetches: list[Handle], loops: list[Handle], groups: int, room: int, gpu: Gpu, options: Options
+) -> str:
+    """Pipeline the last of some loops, with `room` for so many stages, and give the others to blocks."""
+    (*grid, step), size = loops, sum(footprint(steps.result_of(sch, fetch)) for fetch in fetches)
+    outer, head_bytes = [sch.get(loop) for loop in grid], size * max(most(sch.get(step)), 1)
+    fits = is_fixed(*outer) or volume(outer[:-1]) <= MAX_EXTENTS["blockIdx.y"]  # a block with mbarriers cannot stride
+    # Small tiles leave room for several blocks on a multiprocessor, which hide each other's waits with no producer.
+    producer = options.knob("producer", [large := fits and size > SMALL_BYTES, not large])
+    stages = options.knob("stages", range(min(room, 3 if producer and groups == 1 else 2), 0, -1))
+    if producer:
+        engines = [copy_tile(sch, fetch, "load") for fetch in fetches]
+        bind_grid(sch, block_order(sch, grid, step, head_bytes, gpu.processors, options))
+        return pipeline(sch, step, stages, engines)
+    for fetch in fetches:
+        fetch_by(sch, fetch, {"threadIdx.y": groups, "threadIdx.x": WARPGROUP})
+    if stages > 1:
         sch.pipeline(step, stages)
-    bind_grid(sch, grid)
-    return f"{queries.shape[0]}x{keys.shape[0]} tiles, {stages} stages"
+    bind_blocks(sch, steps.collapse(sch, block_order(sch, grid, step, head_bytes, 0, options)))
+    return f"{stages} stages"
 
 
-def _keep_in_fragments(sch: Schedule, found: Attention, scope: str) -> None:
+def keep_in_fragments(sch: Schedule, found: Attention, scope: str) -> None:
     """Put the scores, the sums and the online softmax's state in registers."""
     for handle in (sch.get_block(block.name) for block in (found.scores, found.sums, *found.others)):
         for at, buffer in enumerate(touched(sch.get(handle), writes=True)):
-            if buffer.scope != scope and buffer not in sch.func.params:
+            if buffer.scope == "global" and buffer not in sch.func.params:
                 sch.set_scope(handle, at, scope)
 
 
-def _bind_softmax(sch: Schedule, found: Attention) -> None:
+def bind_softmax(sch: Schedule, found: Attention) -> None:
     """Give all work but the products and the fetches to the threads that hold its elements."""
-    for block in (*found.others, found.result):
+    staged = any(buffer.scope == "shared" for buffer in loaded(sch.get(sch.get_block(found.result.name))))
+    for block in (*found.others, *[found.result] * (not staged)):
         loops = sch.get_loops(sch.get_block(block.name))
         if _exchanges(block):
             _shuffle(sch, loops[-2])
@@ -129,19 +148,24 @@ def _bind_softmax(sch: Schedule, found: Attention) -> None:
         bind_fragment(sch, loops[-2:], 1 if most(sch.get(loops[-1])) == PARTS else 2)
 
 
-def _fetch_by(sch: Schedule, fetch: Handle, threads: Mapping[str, int]) -> None:
+def fetch_by(sch: Schedule, fetch: Handle, threads: Mapping[str, int]) -> None:
     width = access_width(steps.result_of(sch, fetch).dtype)
     sch.unroll(bind_threads(sch, sch.get_loops(fetch)[-2:], threads, width)[0])
 
 
-def _bind_queries(sch: Schedule, grid: list[Handle], step: Handle, head_bytes: int, gpu: Gpu, options: Options) -> None:
-    """Give the tiles of queries to blocks. One head's keys and values take so many bytes."""
+def block_order(
+    sch: Schedule, grid: list[Handle], step: Handle, head_bytes: int, processors: int, options: Options
+) -> list[Handle]:
+    """The loops that give the tiles of queries to blocks, which are persistent if the `processors` are given.
+
+    One head's keys and values take `head_bytes`.
+    """
     loops, extent = [sch.get(loop) for loop in grid], sch.get(step).extent
     skips = [stmt.condition for stmt in sch.get(step).body if isinstance(stmt, If)]
     varying = [at for at, loop in enumerate(loops) if loop.var in variables([extent, *skips])]
-    if not varying and is_fixed(*loops):
+    if processors and not varying and is_fixed(*loops):
         # Persistent blocks: the producer fetches the next tile's keys while the consumers store the last one's result.
-        least = ceil((tiles := volume(loops)) / gpu.processors)
+        least = ceil((tiles := volume(loops)) / processors)
         turns = options.knob("turns", [*(n for n in range(least, least + least // 16 + 1) if n and tiles % n == 0), 1])
         if turns > 1:
             turn, blocks = sch.split(sch.fuse(*grid), [turns, None])
@@ -154,7 +178,11 @@ def _bind_queries(sch: Schedule, grid: list[Handle], step: Handle, head_bytes: i
             outer, inner = sch.split(sch.fuse(*grid[-1 - fixed : -1]), [None, section])
             sch.reorder(grid[-1], inner)
             grid = [*grid[: -1 - fixed], outer, grid[-1], inner]
-    bind_grid(sch, grid)
+    return grid
+
+
+def _is_half(block: Block) -> bool:
+    return all(buffer.dtype in HALVES for buffer in written(block))
 
 
 def _exchanges(block: Block) -> bool:
