@@ -21,8 +21,7 @@ def convolution(x, w, groups=1, stride=1, dilation=1):
     windows = windows[:, *[slice(None, None, stride)] * rank, :, *[slice(None, None, dilation)] * rank]
     pixels, depth = windows.shape[: rank + 1], w.shape[-2]
     filters = w.astype(total).reshape(-1, depth, groups, w.shape[-1] // groups)
-    with np.errstate(invalid="ignore"):
-        want = np.einsum("pgct,tcgo->pgo", windows.reshape(-1, groups, depth, len(filters)), filters)
+    want = np.einsum("pgct,tcgo->pgo", windows.reshape(-1, groups, depth, len(filters)), filters)
     return graph, want.reshape(*pixels, -1)
 
 
@@ -41,7 +40,7 @@ def convolution(x, w, groups=1, stride=1, dilation=1):
 def test_a_group_depends_on_its_own_channels_alone(dtype, depth, each, rule):
     groups = 48 // each
     x, w = whole_numbers((2, 10, 9, groups * depth), dtype), whole_numbers((3, 3, depth, groups * each), dtype, 1)
-    x[0, 4, 4, 0] = 99 if dtype == "int8" else np.nan
+    x[0, 4, 4, 0], w[w == 0] = 99 if dtype == "int8" else np.inf, 1  # another group's zero would make that NaN
     graph, want = convolution(x, w, groups)
     kernel = build(graph, rule)
     np.testing.assert_array_equal(run(kernel, x), want)

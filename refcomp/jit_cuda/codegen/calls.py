@@ -16,6 +16,7 @@ from refcomp.spec.addresses import address, footprint, in_panels, strides
 from refcomp.spec.dtypes import HALVES, I32
 from refcomp.spec.expr import ONE, SWIZZLES, ZERO, Buffer, Const, Expr, Layout, Load, Op, Var, op
 from refcomp.spec.fragments import HOLDERS, alignments, holder
+from refcomp.spec.instructions.cp_async import OR_ZEROS
 from refcomp.spec.instructions.wmma import SIDE
 from refcomp.spec.node import find
 from refcomp.support.errors import InvalidProgram, TargetError
@@ -130,10 +131,10 @@ class Calls:
         copies = any(x.instruction.queue == "copy" for x in ir.statements_of(stmt, ir.Call))
         return [f"mbarrier_arrive<{str(copies).lower()}>({self.mbarrier(stmt.barrier)});"]
 
-    def call(self, call: ir.Call) -> str:
-        """An instruction's template, filled in."""
+    def call(self, call: ir.Call, test: Expr | None = None) -> str:
+        """An instruction's template, filled in. With a `test`, it is a cp.async that writes zeros if that fails."""
         record, c = call.instruction, self.c
-        template = dict(record.emit).get("cuda")
+        template = dict(record.emit).get("cuda" if test is None else OR_ZEROS)
         self._require(record.feature if template is not None else "code", f"the instruction {record.name}")
         assert template is not None
         if self.threads % ir.GROUP_THREADS[record.issuer] and (record.issuer == "warp" or self.threads < 128):
@@ -141,6 +142,7 @@ class Calls:
         if record.queue == "mbarrier" and not self.arrivals:
             raise TargetError(f"{record.name} needs a producer to issue it: pipeline its loop with producer=True")
         fields = {"mbarrier": self.arrivals[-1]} if self.arrivals else {}
+        fields |= {} if test is None else {"test": c.text(test)}
         for param, tile, needs in zip(record.body.params, call.tiles, record.needs, strict=True):
             name, stored = param.name, strides(in_panels(tile.buffer))
             anywhere = f"{name}_at" in template

@@ -18,6 +18,7 @@ from refcomp.spec.affine import Simplifier, interval
 from refcomp.spec.dtypes import F32, HALVES, INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, Op, Var, substitute, variables
 from refcomp.spec.fragments import HOLDERS, registers
+from refcomp.spec.instructions import cp_async
 from refcomp.spec.ir import Alloc, Arrive, Assert, Barrier, Body, Call, For, Func, If, Let, LoopKind, Stmt, Store, While
 from refcomp.spec.nests import counter_as_size
 from refcomp.spec.validity import repeats_launches
@@ -214,6 +215,8 @@ class _Printer:
                     self.line(f"round_{buffer.dtype}x2(&{c.element(buffer, substitute(indices, {var: ZERO}))}, pair);")
             case For() if stmt.kind is not LoopKind.BOUND:
                 self.loop(stmt)
+            case If(condition, (Call() as copy,)) if cp_async.is_choice(stmt):
+                self.line(self.calls.call(copy, condition))
             case If(condition, yes, no):
                 with self.braces(f"if ({c.text(condition)})"):
                     self.registers(stmt, "inc")

@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from refcomp.jit_cuda.lowering.common import replicated, to_replica
 from refcomp.jit_cuda.vectors import run_length
 from refcomp.schedule.pipelining import PRODUCER, STAGES, Pipeline, as_pipeline
-from refcomp.spec.affine import Simplifier, ranges_of
-from refcomp.spec.expr import ZERO, Const, Expr, Load, substitute
+from refcomp.spec.access import reads_memory
+from refcomp.spec.affine import Simplifier, ranges_of, simplify
+from refcomp.spec.expr import ZERO, Const, Expr, Load, all_of, const, substitute
 from refcomp.spec.instructions import INSTRUCTIONS, cp_async
 from refcomp.spec.ir import Body, Call, Commit, For, If, LoopKind, Loops, Stmt, Store, Tile, Wait, allocating, map_inner
 from refcomp.spec.node import Node, rewrite
@@ -57,9 +58,27 @@ def copy_asynchronously(code: Body, loops: Sequence[For], tiles: Collection[str]
                 return Call(INSTRUCTIONS[cp_async.name(buffer.dtype, 1)], (Tile(source, place), Tile(buffer, indices)))
             case For(_, _, (x,), LoopKind.VECTOR) if _is_fetch(x, tiles) and (call := _vector_copy(stmt, around)):
                 return call
+            case If(_, _, (For(_, _, (Store(tile, [_, *_], Const()),), LoopKind.VECTOR),)) if tile.name in tiles:
+                return _with_async_zeros(map_inner(stmt, visit, around))
         return map_inner(stmt, visit, around)
 
     return map_inner(code, visit, tuple(loops)) if tiles else code
+
+
+def _with_async_zeros(choice: If) -> If:
+    """A choice between a cp.async and zeros in its place, as one between two cp.async, which needs no branch."""
+    match choice:
+        case If(test, (only,), (For(var, Const(count), (Store(buffer, indices, fill),)),)) if fill == const(
+            0, fill.dtype
+        ):
+            start, record = substitute(indices, {var: ZERO}), INSTRUCTIONS.get(cp_async.zeros_name(buffer.dtype, count))
+            in_a_row = indices[:-1] == start[:-1] and simplify(indices[-1] - start[-1], {}) == var
+            zeros, body = (Call(record, (Tile(buffer, start),)),) if record and in_a_row else (), choice.body
+            if isinstance(only, If) and only.orelse == zeros and not reads_memory(only.condition):
+                test, body = all_of([test, only.condition]), only.body
+            if cp_async.is_choice(merged := If(test, body, zeros)):
+                return merged
+    return choice
 
 
 def _is_fetch(stmt: Stmt, tiles: Collection[str]) -> bool:
