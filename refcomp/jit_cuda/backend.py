@@ -15,6 +15,7 @@ from refcomp.jit_cuda.runtime.executable import CudaExecutable, upload
 from refcomp.jit_cuda.runtime.streams import callers_stream, for_caller
 from refcomp.jit_cuda.target import THIN_ROWS, Gpu, cupy, parse, present, why_absent
 from refcomp.spec.backend import Backend, Cache, Chains, Executable, Options, Pass, Plan, Scheduled, Target
+from refcomp.spec.dtypes import F16, HALVES
 from refcomp.spec.ir import Func
 from refcomp.support.locks import lazy_import
 
@@ -39,7 +40,10 @@ class CudaBackend(Backend):
         gpu = _gpu(target)
         attention: dict[str, object] = {"processors": gpu.processors}
         wanted = dict[str, dict[str, object]](batch_norm={}, caches={}, packed={}, halves={"rows": THIN_ROWS})
-        return wanted | ({"attention": attention} if "sm_90a" in gpu.features else {})
+        if "sm_90a" not in gpu.features:  # two blocks share a multiprocessor, and Turing multiplies no bfloat16
+            dtypes = HALVES if "sm_80" in gpu.features else (F16,)
+            attention = {"processors": 2 * gpu.processors, "warps": gpu.shared_bytes // 2, "dtypes": dtypes}
+        return wanted | {"attention": attention}
 
     def chains(self, target: Target) -> Chains:
         # A block's threads share a row, as long as a vocabulary, in a tree of their own. Tensor cores take a chain.

@@ -139,6 +139,7 @@ def attention(
     so 0 is causal. A row whose keys are all masked is NaN; the `guard` "masked" makes that 0, and "nan" any row whose
     softmax is NaN. Operands and result are (batch..., token, feature), or (..., token, head, feature) where `packed`.
     A build [expands](../guides/graphs.md#expansions) it to FlashAttention, in a `tile` of queries, keys and features.
+    A fourth number there is the most queries that one matrix product takes.
     If its blocks of queries are too few for so many `processors`, they share out the keys.
     """
     operands, rank = (query, key, value), query.ndim
@@ -152,7 +153,10 @@ def attention(
     fits = mask is None or (mask.dtype.is_float and mask.ndim <= rank and broadcast([whole, mask.shape]) == whole)
     fits = fits and scale.dtype is F32 and not scale.ndim
     require(fits, "attention.3", f"it needs a float32 scalar for a scale, and a float mask that broadcasts to {whole}")
-    guards, tiled = ("", "masked", "nan"), [type(n) is int and n > 0 and n % 8 == 0 for n in tile] == [True] * 3
+    guards, tiled = (
+        ("", "masked", "nan"),
+        [type(n) is int and n > 0 and n % 8 == 0 for n in tile] in ([True] * 3, [True] * 4),
+    )
     fits = (reach is None or surely(reach >= 0)) and guard in guards and tiled and type(processors) is int
     require(fits, "attention.4", f"it needs no negative reach, a guard of {guards}, and a tile in multiples of 8")
 

@@ -181,9 +181,9 @@ class _Tiling:
         reach: Dim | None,
         tile: Sequence[int],
     ) -> None:
-        (self.query, self.key, self.value, self.result), (self.rows, self.columns, step) = operands, tile
+        (self.query, self.key, self.value, self.result), (self.rows, self.columns, step, *strip) = operands, tile
         self.scales, self.mask, self.reach = Tensor((2,), F32, "scales"), mask, reach
-        self.strip, self.dtype = math.gcd(self.rows, STRIP), self.query.tensor.dtype
+        self.strip, self.dtype = math.gcd(self.rows, *strip or [STRIP]), self.query.tensor.dtype
         self.depth = _rounded_up(self.key.features, math.gcd(step, DEPTH))
         corners, room = (
             (at for x in operands[1:3] for at in (*x.corner, *x.flag)),

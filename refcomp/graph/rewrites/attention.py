@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -13,7 +13,7 @@ from refcomp.graph.expansions.views import PIECE
 from refcomp.graph.masks import as_causal, has_lowest, lowest, narrowed, premises, uniform_value, with_infinities
 from refcomp.graph.matching import Operand, Site, as_tensor, untransposed
 from refcomp.ops.base import Axes, Shape, axes_of
-from refcomp.spec.dtypes import F16, F32, HALVES
+from refcomp.spec.dtypes import F16, F32, HALVES, DType
 from refcomp.spec.scalar import Dim, greatest_of, product
 from refcomp.spec.tensor import Origin, Tensor
 
@@ -162,8 +162,28 @@ def _tile(scores: Shape, features: int, processors: int) -> tuple[int, int, int]
     return STRIP if few else 3 * STRIP, 2 * STRIP, STRIP
 
 
-def rewrite(y: Tensor, site: Site, tile: Sequence[int] = (), processors: int = 0) -> Tensor | None:
-    """`softmax(q @ k * scale + mask) @ v`, with its factors anywhere, and the transposes of heads around it."""
+def _warp_tile(queries: Dim, features: int, room: int) -> tuple[int, ...]:
+    """The largest tile for mma.sync whose queries, and two stages of keys and values, fit in `room` bytes.
+
+    A warp that takes 32 queries loads each fragment of keys half as often, but has no registers for a wide head's sums.
+    """
+    rows, width = next((n for n in (16, 32, 64) if greatest_of(queries) <= n), 128), features + -features % 32
+    tiles = [(128, 64, 32, 32)] * (rows == 128 and width <= 128) + [(min(rows, 64), keys, 32, 16) for keys in (64, 32)]
+    return next((tile for tile in tiles if (tile[0] + 4 * tile[1]) * 2 * width <= room), tiles[-1])
+
+
+def rewrite(
+    y: Tensor,
+    site: Site,
+    tile: Sequence[int] = (),
+    processors: int = 0,
+    warps: int = 0,
+    dtypes: Collection[DType] = HALVES,
+) -> Tensor | None:
+    """`softmax(q @ k * scale + mask) @ v`, with its factors anywhere, and the transposes of heads around it.
+
+    It takes operands of these `dtypes`. For a card with no wgmma, `warps` is the shared memory that a block should use.
+    """
     # From the result back: a swap of heads and tokens, a cast from float32, the second matmul, a guard, the softmax.
     rank, (by_heads, order) = y.ndim, untransposed(y)
     packed = rank > 2 and order == _packed(rank)
@@ -180,11 +200,13 @@ def rewrite(y: Tensor, site: Site, tile: Sequence[int] = (), processors: int = 0
         case _:
             return None
     # A result may stay in float32 only by a mask's promotion, after the scores were rounded to 16 bits.
-    alike = alike and values.dtype in HALVES and (y.dtype is values.dtype or (y.dtype is F32 and found.rounded))
+    alike = alike and values.dtype in dtypes and (y.dtype is values.dtype or (y.dtype is F32 and found.rounded))
     sizes = [n for x in (found.query, values) if alike and type(n := x.shape[-1]) is int and 0 < n <= MOST_FEATURES]
     if len(sizes) < 2 or (tested and found.masks != (tested,)):
         return None
-    tile = tile or _tile(weights.shape, max(sizes), processors)
+    if not tile:
+        widest = max(sizes)
+        tile = _warp_tile(weights.shape[-2], widest, warps) if warps else _tile(weights.shape, widest, processors)
     if not (masks := _masks(found, weights.shape, tile[1])):
         return None
     site.premises |= {mask: premises(mask) for mask in found.masks}

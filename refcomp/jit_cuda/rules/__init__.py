@@ -15,6 +15,7 @@ from refcomp.jit_cuda.rules.rows import block_per_row
 from refcomp.jit_cuda.rules.thin import thin_product
 from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output, thread_per_sum
 from refcomp.jit_cuda.rules.tiles import register_tiles
+from refcomp.jit_cuda.rules.warp_attention import warp_attention
 from refcomp.jit_cuda.rules.warps import tensor_cores
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Options, RuleRunner
@@ -46,7 +47,8 @@ def _schedule(func: Func, gpu: Gpu, options: Options) -> Scheduled:
     staged = stage_operands(func, gpu, options)
     runner = RuleRunner(staged, options)
     if found := tiled_attention(staged):
-        runner.attempt(found.scores.name, "flash attention", partial(flash_attention, found, gpu, options))
+        rule = flash_attention if "sm_90a" in gpu.features else warp_attention
+        runner.attempt(found.scores.name, "flash attention", partial(rule, found, gpu, options))
     runner.offer(RULES, gpu)
     if serial_nests(runner.sch.func):
         runner.attempt("", "independent loops", independent_loops)

@@ -12,16 +12,19 @@ from itertools import takewhile
 from math import ceil
 
 from refcomp.graph.expansions.flash_attention import PARTS
-from refcomp.jit_cuda.rules.hopper import RESERVED_BYTES, bind_fragment, bind_grid, copy_tile, pipeline
+from refcomp.jit_cuda.rules.gemm import bind_fragment
+from refcomp.jit_cuda.rules.hopper import RESERVED_BYTES, bind_grid, copy_tile, pipeline
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads
 from refcomp.jit_cuda.rules.tiles import ROUNDS
 from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
 from refcomp.lowering.edit import loops_around, touched
 from refcomp.schedule.library import Handle, Options, Schedule, is_fixed, most, require, steps, volume
 from refcomp.spec.addresses import footprint
-from refcomp.spec.dtypes import F32, HALVES, DType
+from refcomp.spec.dtypes import HALVES, DType
 from refcomp.spec.expr import Load, variables
+from refcomp.spec.fragments import HOLDERS
 from refcomp.spec.instructions.mma import DEPTH_BYTES, WIDTHS, wgmma_name
+from refcomp.spec.instructions.shuffle import rows_name
 from refcomp.spec.ir import WARPGROUP, Block, Func, If, Store, loaded, statements_of, written
 from refcomp.support.errors import ScheduleError
 
@@ -73,7 +76,6 @@ def tiled_attention(func: Func) -> Attention | None:
 
 def flash_attention(found: Attention, gpu: Gpu, options: Options, sch: Schedule) -> str:
     """A block takes a tile of queries, and the keys and values stream past them."""
-    require("sm_90a" in gpu.features, "the card has no wgmma")
     require(not options.strict, ROUNDS)
     fetches = [sch.get_block(block.name) for block in (found.queries, found.keys, found.values)]
     queries, keys, values = (steps.result_of(sch, fetch) for fetch in fetches)
@@ -94,7 +96,7 @@ def flash_attention(found: Attention, gpu: Gpu, options: Options, sch: Schedule)
     # wgmma's operand orders: Q and K run along their terms (k), the weights are in registers (r), V along columns (n).
     for product, orders in ((found.scores, "kk"), (found.sums, "rn")):
         _multiply(sch, sch.get_block(product.name), keys.dtype, orders)
-    bind_softmax(sch, found)
+    bind_softmax(sch, found, "wgmma")
     if staged:
         copy_tile(sch, sch.get_block(found.result.name), "store")
     fetch_by(sch, fetches[0], {"threadIdx.x": WARPGROUP})  # they are fetched once, so each warpgroup fetches its own
@@ -135,17 +137,17 @@ def keep_in_fragments(sch: Schedule, found: Attention, scope: str) -> None:
                 sch.set_scope(handle, at, scope)
 
 
-def bind_softmax(sch: Schedule, found: Attention) -> None:
+def bind_softmax(sch: Schedule, found: Attention, scope: str) -> None:
     """Give all work but the products and the fetches to the threads that hold its elements."""
     staged = any(buffer.scope == "shared" for buffer in loaded(sch.get(sch.get_block(found.result.name))))
     for block in (*found.others, *[found.result] * (not staged)):
         loops = sch.get_loops(sch.get_block(block.name))
         if _exchanges(block):
-            _shuffle(sch, loops[-2])
+            _shuffle(sch, loops[-2], scope)
             continue
         for _ in block.reduce_axes:
             sch.unroll(loops.pop())
-        bind_fragment(sch, loops[-2:], 1 if most(sch.get(loops[-1])) == PARTS else 2)
+        bind_fragment(sch, loops[-2:], 1 if most(sch.get(loops[-1])) == PARTS else 2, scope)
 
 
 def fetch_by(sch: Schedule, fetch: Handle, threads: Mapping[str, int]) -> None:
@@ -193,12 +195,15 @@ def _exchanges(block: Block) -> bool:
     return False
 
 
-def _shuffle(sch: Schedule, rows: Handle) -> None:
+def _shuffle(sch: Schedule, rows: Handle, scope: str) -> None:
     """Exchange values among the four threads that hold a row, which are one or two lanes apart."""
+    if most(sch.get(rows)) > (height := HOLDERS[scope] // 2):
+        fragment, rows = sch.split(rows, [None, height])
+        sch.unroll(fragment)
     with suppress(ScheduleError):
-        sch.tensorize(rows, f"shuffle_rows_1_{F32}")
+        sch.tensorize(rows, rows_name(1, scope))
         return
-    sch.tensorize(rows, f"shuffle_rows_2_{F32}")
+    sch.tensorize(rows, rows_name(2, scope))
 
 
 def _multiply(sch: Schedule, block: Handle, dtype: DType, orders: str) -> None:

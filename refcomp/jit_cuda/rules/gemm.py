@@ -83,10 +83,16 @@ def split_sums(sch: Schedule, found: Contraction, parts: int, gpu: Gpu, options:
     return found
 
 
-def bind_fragments(sch: Schedule, loops: Sequence[Handle], run: int = 2) -> None:
-    """Give each element of a warp's mma fragments to the lane that holds it, a `run` of neighbours at a time."""
-    (strip, row), (piece, holder, pair) = sch.split(loops[0], [None, 8]), sch.split(loops[1], [None, 4, run])
-    sch.reorder(row, holder, strip, piece, pair)
-    sch.bind(sch.fuse(row, holder), "threadIdx.x")
-    steps.unroll(sch, [strip, piece])
+def bind_fragment(sch: Schedule, loops: Sequence[Handle], run: int = 2, scope: str = "wgmma") -> Handle:
+    """Give each element of a fragment to the thread that holds it, a `run` of neighbours at a time.
+
+    The loops run over 64 rows of a warpgroup's, or over any rows of a warp's. Returns a thread's outermost loop.
+    """
+    # Of a warp's 16 rows, its lane 4 * r + c has rows r and r + 8, and columns 2 * c and 2 * c + 1 of every 8.
+    *warp, half, row = sch.split(loops[0], [4, 2, 8] if scope == "wgmma" else [None, 8])
+    piece, holder, pair = sch.split(loops[1], [None, 4, run])
+    sch.reorder(*warp, row, holder, piece, half, pair)
+    sch.bind(sch.fuse(*warp, row, holder), "threadIdx.x")
+    steps.unroll(sch, [piece, half])
     sch.vectorize(pair)
+    return piece

@@ -12,7 +12,7 @@ from itertools import product
 from math import ceil
 
 from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
-from refcomp.jit_cuda.rules.gemm import fetch_tiles, split_sums, sum_parts, tile_axes
+from refcomp.jit_cuda.rules.gemm import bind_fragment, fetch_tiles, split_sums, sum_parts, tile_axes
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.tiles import ROUNDS, worth_tiling
 from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
@@ -132,16 +132,6 @@ def _plan_shared_memory(tiling: Tiling, result_bytes: int, gpu: Gpu, options: Op
         left = gpu.shared_bytes - RESERVED_BYTES - height * max(columns * result_bytes, ROW_BYTES)
         fits += [(stages, columns) for stages in range(min(left // ((height + width) * ROW_BYTES), MAX_STAGES), 1, -1)]
     return options.knob("stages and columns", sorted(fits, key=lambda fit: -min(fit[0], ENOUGH_STAGES)))
-
-
-def bind_fragment(sch: Schedule, loops: Sequence[Handle], run: int = 2) -> None:
-    """Give each element of 64 rows of a wgmma fragment to the thread that holds it, a `run` of neighbours at a time."""
-    # A warp holds 16 rows. Its lane 4 * r + c has rows r and r + 8, and columns 2 * c and 2 * c + 1 of every 8.
-    (warp, half, row), (piece, holder, pair) = sch.split(loops[0], [4, 2, 8]), sch.split(loops[1], [None, 4, run])
-    sch.reorder(warp, row, holder, piece, half, pair)
-    sch.bind(sch.fuse(warp, row, holder), "threadIdx.x")
-    steps.unroll(sch, [piece, half])
-    sch.vectorize(pair)
 
 
 def copy_tile(sch: Schedule, copy: Handle, way: str) -> str:

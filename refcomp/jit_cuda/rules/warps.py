@@ -6,13 +6,13 @@ ldmatrix, and multiplies them with mma.sync.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil, gcd, prod
 
 from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
-from refcomp.jit_cuda.rules.gemm import bind_fragments, fetch_tiles, split_sums, sum_parts, tile_axes
-from refcomp.jit_cuda.rules.loops import bind_threads, tile_loops
+from refcomp.jit_cuda.rules.gemm import bind_fragment, fetch_tiles, split_sums, sum_parts, tile_axes
+from refcomp.jit_cuda.rules.loops import access_width, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.tiles import ROUNDS, bind_tiles, worth_tiling
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
@@ -45,6 +45,8 @@ class Tiling:
     depth: int
     stages: int
     parts: int = 1
+    staged: bool = False
+    """Whether the results leave through shared memory."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -112,19 +114,17 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     gemm.inline_neighbours()
     fetches = dict(fetch_tiles(gemm, copy, options, least_bytes=4) for copy in gemm.operands)
     sch.set_scope(gemm.block, 0, "mma")
+    out = sch.reindex_cache_write(gemm.finish, 0, "shared", lambda *at: at) if tiling.staged else None
     rows, columns = zip(tiling.warps, tiling.part, strict=True)
     down, i, across, j, k = gemm.split_matmul(rows, columns, sizes[TERM:])
     gemm.arrange([i, j, k], workers=[down, across])
     for fetch, (_, fast) in zip(fetches, layouts, strict=True):
         sch.compute_at(fetch, gemm.steps[0], preserve_unit_loops=True)
         sch.swizzle(fetch, 0, gcd(sizes[fast] * dtype.bytes, SWIZZLES[0]))
-    *finishers, row, column = steps.tile_2d(sch, gemm.fuse_epilogue()[-2:], tiling.part)
-    bind_fragments(sch, [row, column])
+    finishers = _finish(gemm, out, tiling.part)
     *starters, row, column = gemm.start_accumulators()
-    bind_fragments(sch, [row, column])
-    tiles = [
-        (steps.result_of(sch, fetch).name, fast != TERM) for fetch, (_, fast) in zip(fetches, layouts, strict=True)
-    ]
+    bind_fragment(sch, [row, column], scope="mma")
+    tiles = {steps.result_of(sch, x).name: fast != TERM for x, (_, fast) in zip(fetches, layouts, strict=True)}
     multiply(sch, gemm.block, tiles, dtype, gpu)
     axes = "threadIdx.z", "threadIdx.y"
     for fetch, width in fetches.items():
@@ -139,11 +139,29 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     bind_tiles(gemm)
 
 
-def multiply(sch: Schedule, block: Handle, tiles: Sequence[tuple[str, bool] | None], dtype: DType, gpu: Gpu) -> None:
+def _finish(gemm: Im2col, out: Handle | None, part: tuple[int, int]) -> list[Handle]:
+    """Apply the epilogue to the fragments. Returns its loops over the warps.
+
+    A lane holds only two neighbours of a row. For wider stores, the copy `out` takes 16 rows at a time through shared.
+    """
+    sch = gemm.sch
+    *warps, row, column = steps.tile_2d(sch, gemm.fuse_epilogue()[-2:], part)
+    if out:
+        strip, row = sch.split(row, [None, SIDE])
+        sch.unroll(strip)
+        sch.reverse_compute_at(out, strip, preserve_unit_loops=True)
+        dtype = steps.result_of(sch, out).dtype
+        sch.swizzle(gemm.finish, 0, max(gcd(part[1] * dtype.bytes, SWIZZLES[0]), SWIZZLES[-1]))
+        width = access_width(dtype, most(gemm.found.columns[-1]))
+        sch.unroll(bind_threads(sch, sch.get_loops(out)[-2:], {"threadIdx.x": WARP}, width)[0])
+    bind_fragment(sch, [row, column], scope="mma")
+    return warps
+
+
+def multiply(sch: Schedule, block: Handle, tiles: Mapping[str, bool], dtype: DType, gpu: Gpu) -> None:
     """Compute a warp's product, which is a block's last three loops, by mma.sync.
 
-    For A and for B, `tiles` has the name of a shared tile and whether its rows run across the sum; or None for an
-    operand that is in fragments already.
+    `tiles` names the operands that are in shared memory, B last, and says of each whether its rows run across the sum.
     """
     total = steps.result_of(sch, block).dtype
     depth, (i, j, k) = mma_depth(dtype, total, gpu), sch.get_loops(block)[-3:]
@@ -151,18 +169,17 @@ def multiply(sch: Schedule, block: Handle, tiles: Sequence[tuple[str, bool] | No
     *halves, k = sch.split(k, [None, depth]) if depth * dtype.bytes < DEPTH_BYTES else [k]
     top, left, i, j = steps.tile_2d(sch, (i, j), (SIDE, SIDE))
     sch.reorder(term, *halves, top, left, i, j, k)
-    for axis, tile in zip((ROW, COLUMN), tiles, strict=True):
-        if tile:
-            _load_fragments(sch, block, term, axis, *tile)
+    for name, transposed in tiles.items():
+        _load_fragments(sch, sch.read_at(term, block, name, "mma"), transposed, for_b=name == [*tiles][-1])
     steps.unroll(sch, [term, *halves, top, left])
     sch.tensorize(i, mma_name(dtype, total, depth))
 
 
-def _load_fragments(sch: Schedule, block: Handle, term: Handle, axis: int, tile: str, transposed: bool) -> None:
-    load = sch.reindex_cache_read(block, tile, "mma", lambda *at: [*at[:ROW], at[axis], at[TERM]])
-    sch.compute_at(load, term, preserve_unit_loops=True)
+def _load_fragments(sch: Schedule, load: Handle, transposed: bool, for_b: bool) -> None:
+    if transposed:
+        sch.transform_layout(load, ("write", 0), lambda *at: [*at[:-2], at[-1], at[-2]])
     dtype = steps.result_of(sch, load).dtype
     sch.reorder(*(loops := tile_loops(sch, load)))
     *fragments, corner, _ = steps.tile_2d(sch, loops, (SIDE, DEPTH_BYTES // dtype.bytes))
     steps.unroll(sch, fragments)
-    sch.tensorize(corner, ldmatrix_name(dtype, transposed))
+    sch.tensorize(corner, ldmatrix_name(dtype, transposed, for_b))

@@ -29,9 +29,9 @@ def mma_name(dtype: DType, total: DType, depth: int) -> str:
     return f"mma_{SIDE}x{SIDE}x{depth}_{SPELLING[dtype]}_kk" + "_f16" * (total is F16)
 
 
-def ldmatrix_name(dtype: DType, transposed: bool) -> str:
+def ldmatrix_name(dtype: DType, transposed: bool, for_b: bool) -> str:
     """The name of an ldmatrix."""
-    return f"ldmatrix_{SPELLING[dtype]}" + "_trans" * transposed
+    return f"ldmatrix_{SPELLING[dtype]}" + "_trans" * transposed + "_b" * for_b
 
 
 def records() -> Iterator[Instruction]:
@@ -40,7 +40,7 @@ def records() -> Iterator[Instruction]:
         for orders in ("kk", "kn", "mk", "mn", "rn") if dtype.bytes == 2 else ("kk",):
             yield from (_wgmma(width, dtype, orders) for width in WIDTHS)
         if dtype is not F32:
-            yield from (_ldmatrix(dtype, transposed) for transposed in (False, True)[: dtype.bytes])
+            yield from (_ldmatrix(dtype, *kind) for kind in product((False, True)[: dtype.bytes], (False, True)))
     for dtype, total in PRODUCTS:
         yield _mma(dtype, total, DEPTH_BYTES // dtype.bytes)
         if dtype is not BF16:  # Turing's are half as deep
@@ -111,15 +111,20 @@ def _mma(dtype: DType, total: DType, depth: int) -> Instruction:
     return Instruction(name, body, needs, (("cuda", " ".join(parts)),), feature, "warp", tensor_core="mma.sync")
 
 
-def _ldmatrix(dtype: DType, transposed: bool) -> Instruction:
-    """Four blocks of 8 rows and 16 bytes. Each lane gives the address of one such row."""
-    name, half = ldmatrix_name(dtype, transposed), 16 // dtype.bytes
+def _ldmatrix(dtype: DType, transposed: bool, for_b: bool) -> Instruction:
+    """Four blocks of 8 rows and 16 bytes. Each lane gives the address of one such row.
+
+    They land in four neighbouring registers, and mma.sync wants each operand in neighbours too. So that no moves are
+    needed, the blocks of A are taken downward first, and those of B across.
+    """
+    name, half = ldmatrix_name(dtype, transposed, for_b), 16 // dtype.bytes
     memory, fragment = operand("A", (16, 2 * half), dtype, "shared"), operand("C", (16, 2 * half), dtype, "mma")
     body = over_all(name, assign(fragment[i, j], memory[j, i] if transposed else memory[i, j]))
-    row = "lane() / 16 * 8 + lane() % 8, lane() & 8" if transposed else f"lane() % 16, lane() / 16 * {half}"
+    down, across = ("lane() / 16", "lane() / 8 % 2") if transposed != for_b else ("lane() / 8 % 2", "lane() / 16")
     template = (
-        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {vector(0, 4)}, [%4];"'
-        f' : {_words("C", range(4), "=r")} : "r"(shared_address(${{A_at}}({row}))) : "memory");'
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16'
+        f' {"{%0,%2,%1,%3}" if for_b else vector(0, 4)}, [%4];" : {_words("C", range(4), "=r")}'
+        f' : "r"(shared_address(${{A_at}}({down} * 8 + lane() % 8, {across} * {half}))) : "memory");'
     )
     needs = Needs(("shared",), 16, 16), Needs(("mma",))
     return Instruction(name, body, needs, (("cuda", template),), "sm_75", "warp")

@@ -11,11 +11,17 @@ from refcomp.spec.ir import Instruction, Needs
 DTYPES = (F32, I32)
 
 
+def rows_name(bit: int, scope: str) -> str:
+    """The name of a shuffle among the holders of each row of a fragment."""
+    return f"shuffle_rows_{bit}_{F32}" + "_mma" * (scope == "mma")
+
+
 def records() -> Iterator[Instruction]:
     """`shuffle` works on a value for each lane, and `shuffle_rows` on a value for each of the four holders of a row."""
     for bit in (1, 2, 4, 8, 16):
         yield from (_shuffle(f"shuffle_{bit}_{dtype}", dtype, bit, (32,), "lanes", "warp") for dtype in DTYPES)
-    yield from (_shuffle(f"shuffle_rows_{bit}_{F32}", F32, bit, (64, 4), "wgmma", "warpgroup") for bit in (1, 2))
+    for rows, scope, issuer in (64, "wgmma", "warpgroup"), (16, "mma", "warp"):
+        yield from (_shuffle(rows_name(bit, scope), F32, bit, (rows, 4), scope, issuer) for bit in (1, 2))
 
 
 def _shuffle(name: str, dtype: DType, bit: int, shape: tuple[int, ...], scope: str, issuer: str) -> Instruction:
