@@ -22,7 +22,7 @@ from refcomp.ops import te
 from refcomp.ops.base import spread, wide
 from refcomp.ops.statements import Code
 from refcomp.spec.affine import greatest
-from refcomp.spec.dtypes import INDEX
+from refcomp.spec.dtypes import I32, INDEX
 from refcomp.spec.scalar import Dim, Scalar, as_expr, ceil_div
 from refcomp.spec.tensor import Tensor
 
@@ -30,7 +30,7 @@ PLACES = 64
 """The places of a tile. With `LANES` it fixes the order of the sums. No other size here changes a bit."""
 LANES = 8
 """A query's total of weights is kept in so many parts, and place `i` goes to the part `i % LANES`."""
-QUERIES = 16
+QUERIES = 32
 """How many queries share a transposed tile."""
 _QUAD = 4  # the features of each key in one transpose
 _REGISTERS = 12  # of `LANES` floats, for a product's sums
@@ -174,17 +174,17 @@ class _Attention:
         def factors(head: Scalar, feature: Scalar, place: Scalar) -> tuple[Scalar, Scalar]:
             return self.query[self.place(row, head, feature)], keys[feature, place]
 
+        # Within the tile, the limits fit in as many lanes as the scores do.
+        first, past = (code.let(te.min(te.max(at, left) - left, PLACES).astype(I32), "limit") for at in (start, end))
         for head, place, total in self.product((int(keys.shape[0]), PLACES), factors):
-            code.set(scores[head, place], total if self.scale == 1 else total * self.scale)
-        if self.softcap > 0:
-            with code.each(scores.shape) as at:
-                code.set(scores[at], te.tanh(scores[at] / self.softcap) * self.softcap)
-        if (bias := self.bias) is not None:
-            with code.each(scores.shape) as (head, place), code.when(left + place < self.length):
+            score = total if self.scale == 1 else total * self.scale
+            score = te.tanh(score / self.softcap) * self.softcap if self.softcap > 0 else score
+            if (bias := self.bias) is not None:
                 at = spread(bias.shape, (self.sample, self.group * self.heads + head, self.top + row, left + place))
-                code.set(scores[head, place], scores[head, place] + bias[at].astype(self.dtype))
-        with code.when((left < start) | (left + PLACES > end)), code.each(scores.shape) as at:
-            code.set(scores[at], te.select((left + at[1] >= start) & (left + at[1] < end), scores[at], -math.inf))
+                score += te.if_then_else(left + place < self.length, bias[at].astype(self.dtype), 0)
+            seen = place.astype(I32) < past
+            seen = seen if self.starts is None else seen & (place.astype(I32) >= first)
+            code.set(scores[head, place], te.select(seen, score, -math.inf))
         return scores
 
     def accumulate(self, row: Scalar, keys: Tensor, left: Scalar, start: Scalar, end: Scalar) -> None:

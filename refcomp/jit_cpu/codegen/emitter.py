@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -74,12 +75,15 @@ class _Function(Values):
         self.messages, self.threaded = messages, threaded
         self._allocas: dict[tuple[int, int], str] = {}
         self._cursors: dict[Buffer, tuple[str, str]] = {}
+        self._around: list[ir.Body] = []
 
     def run(self, body: ir.Body) -> None:
+        self._around.append(body)
         for stmt in body:
-            self._statement(stmt, body)
+            self._statement(stmt)
+        self._around.pop()
 
-    def _statement(self, stmt: ir.Stmt, siblings: ir.Body) -> None:
+    def _statement(self, stmt: ir.Stmt) -> None:
         code, scope = self.code, self.scope
         match stmt:
             case ir.Store(_, _, Load() as source) if scope.lanes > 1 and not self.target.has_vectors:
@@ -90,7 +94,7 @@ class _Function(Values):
             case ir.Store(buffer, indices, expr):
                 self.store(buffer, indices, self.value(expr))
             case ir.For():
-                self._loop(stmt, siblings)
+                self._loop(stmt)
             case ir.If(condition, body, orelse):
                 self._if(self.value(condition), body, orelse)
             case ir.Let(var, expr, body):
@@ -153,7 +157,7 @@ class _Function(Values):
         with self.within(scope):
             self.run(alloc.body)
 
-    def _loop(self, loop: ir.For, siblings: ir.Body) -> None:
+    def _loop(self, loop: ir.For) -> None:
         if (most := self.interval(loop.extent)[1]) <= 0:
             return
         # A lane's variable never has a range of one value, or an address would be simplified and lose its stride.
@@ -164,12 +168,12 @@ class _Function(Values):
             elif loop.kind is ir.LoopKind.PARALLEL and self.threaded and most > 1:
                 self._parallel_loop(loop)
             elif loop.kind is ir.LoopKind.UNROLLED and isinstance(loop.extent, Const):
-                streams = self._streams(loop, siblings)
+                streams = self._streams(loop)
                 for number in range(loop.extent.value):
                     self._prefetch(streams, 1)
                     self._iteration(loop, literal(number))
             else:
-                self._serial_loop(loop, self._streams(loop, siblings))
+                self._serial_loop(loop, self._streams(loop))
 
     def _iteration(self, loop: ir.For, value: Value) -> None:
         with self.within(self.scope.binding(loop.var, value)):
@@ -201,11 +205,15 @@ class _Function(Values):
         elif count > 0:
             body(replace(scope, mask=integers((lane < count for lane in range(loop.lanes)), BOOL), live=count))
 
-    def _streams(self, loop: ir.For, siblings: ir.Body) -> list[tuple[str, int]]:
+    def _streams(self, loop: ir.For) -> list[tuple[str, int]]:
         """For each buffer that a loop prefetches, its cursor and its step. A senseless annotation is ignored."""
         match loop.annotation(PREFETCH):
             case (*names, int(step), int(block)) if 0 < step <= _LONGEST_PREFETCH and 0 < block < 1 << 30:
-                near = (node for node in walk((loop, *siblings)) if isinstance(node, Load | ir.Store | ir.Tile))
+                near = (
+                    node
+                    for node in walk((loop, *chain(*reversed(self._around))))
+                    if isinstance(node, Load | ir.Store | ir.Tile)
+                )
                 uses = [use for use in near if use.buffer.name in names and use.buffer in self.scope.pointers]
                 first = {use.buffer: use for use in reversed(uses) if not find(use.indices, Load)}
                 return [(self._cursor(use, block), step) for use in first.values() if self.scope.lanes == 1]

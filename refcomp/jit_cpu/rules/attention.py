@@ -12,22 +12,24 @@ whole, which spares the rescaling of an online softmax: every sum keeps its orde
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import takewhile
 
 from refcomp.analysis.dependence import carried_dependence
-from refcomp.jit_cpu.annotations import UNROLL_BY
+from refcomp.jit_cpu.annotations import PREFETCH, UNROLL_BY
 from refcomp.jit_cpu.rules.costs import Tiling, trips
 from refcomp.jit_cpu.rules.rows import schedule_rows
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.rules.tiles import BlockedGemm
-from refcomp.jit_cpu.target import CpuTarget
+from refcomp.jit_cpu.target import CACHE_LINE, CpuTarget
 from refcomp.schedule.library import Handle, Options, Schedule, Stage, most, require, stages
 from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import stage_named
 from refcomp.schedule.library.rows import RowGroup, row_group
+from refcomp.spec.affine import greatest
 from refcomp.spec.expr import Buffer, Expr, Op, variables
-from refcomp.spec.ir import For, Func, Store, allocated, statements_of
+from refcomp.spec.ir import For, Func, Store, allocated, loaded, statements_of, written
 from refcomp.spec.node import find
 
 QUERIES = (48, 24, 96)
@@ -122,6 +124,10 @@ def _is_product(loop: For) -> bool:
     return len(inner) == 1 and adds and loop.var not in variables([at for x in stores for at in x.indices])
 
 
+def _has(outer: For, loop: For) -> bool:
+    return loop.var in [x.var for x in statements_of(outer, For)]
+
+
 def online_products(func: Func) -> list[For]:
     """The loops over the terms of both products, if a func is one nest with an online softmax between them."""
     found = [loop for loop in statements_of(func, For) if _is_product(loop)] if len(func.body) == 1 else []
@@ -131,6 +137,28 @@ def online_products(func: Func) -> list[For]:
     )
 
 
+def _prefetch_tiles(sch: Schedule, func: Func, products: Sequence[For]) -> None:
+    """Fetch the next tile's keys and values evenly through the work on this one: a step reads its cache from memory.
+
+    Where several queries share the tile, they leave time enough, and the loop that transposes it fetches alone.
+    """
+    loops, params = statements_of(func, For), set(func.params)
+    panel = loaded(products[0]) - params - written(products[0])
+    copy = require(
+        [x for x in loops if panel & written(x) and loaded(x) & params and not _has(x, products[0])],
+        "it copies no tile",
+    )[-1]
+    caches = sorted((loaded(copy) | loaded(products[1])) & params, key=func.params.index)
+    tile = most(products[1]) * greatest(caches[-1].shape[-1], {}) * caches[-1].dtype.bytes
+    own = [x for x in loops if not (_has(x, copy) and _has(x, products[0]))]
+    counts = {loop: trips(*(x for x in own if _has(x, loop))) for loop in (copy, *products)}
+    if tile / sum(counts.values()) < CACHE_LINE / 6:
+        counts = {copy: counts[copy]}
+    for loop in counts:
+        step = math.ceil(tile / sum(counts.values()))
+        sch.annotate(sch.get_loop(loop.var.name), PREFETCH, (*(x.name for x in caches), step, tile))
+
+
 def online_attention(sch: Schedule, target: CpuTarget, options: Options) -> str:
     """Attention over a cache, whose tiles the graph has written out. Each innermost loop that can be is a vector."""
     func = sch.func
@@ -138,9 +166,10 @@ def online_attention(sch: Schedule, target: CpuTarget, options: Options) -> str:
     innermost = [x for x in loops if not statements_of(x.body, For) and most(x) > 1 and target.has_vectors]
     for loop in (loop for loop in innermost if not carried_dependence(func, loop)):
         sch.vectorize(sch.get_loop(loop.var.name))
-    for loop in products:
-        sch.annotate(sch.get_loop(loop.var.name), UNROLL_BY, options.knob("unroll", [2, 1, 4]))
-    around = [loop for loop in loops if products[0] in statements_of(loop, For)]
+    sch.annotate(sch.get_loop(products[0].var.name), UNROLL_BY, options.knob("unroll", [2, 1, 4]))
+    if target.has_caches and options.knob("prefetch", [True, False]):
+        _prefetch_tiles(sch, func, products)
+    around = [loop for loop in loops if _has(loop, products[0])]
     tasks = takewhile(lambda loop: not carried_dependence(func, loop), around)
     use_threads(sch, [sch.get_loop(loop.var.name) for loop in tasks], trips(*around))
     return "a tile of the cache at a time"
