@@ -1,70 +1,98 @@
-"""Attention, written as two matmuls and a softmax, against torch's fused back ends. It needs a Hopper GPU.
+"""Attention, written as torch exports it, against the best back end of `scaled_dot_product_attention`.
 
+A shape is BATCHxHEADSxTOKENSxFEATURES. HEADS may be 32/8 for grouped heads, and TOKENS 1/4096 for queries over keys.
+A shape with as many queries as keys is timed with and without a causal mask.
 Each result is held against torch's in f32, and with --match against the interpreter's bits, on sampled outputs.
 
-Usage: python benchmarks/cuda_attention.py [BATCHxHEADSxTOKENSxFEATURES ...] [--types float16 ...] [--match]
+Usage: python benchmarks/cuda_attention.py [SHAPE ...] [--types float16 ...] [--target cuda] [--match]
 """
 
 from __future__ import annotations
 
 import argparse
-import math
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import product
-from typing import Any
+from statistics import geometric_mean
 
+import ml_dtypes
 import torch
-from cuda_timing import Matcher, build_all, race
+from cuda_timing import Matcher, Run, build_all, race
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import refcomp
 from refcomp import Graph, ops, te
+from refcomp.runtime.kernel import Kernel
 
-SHAPES = ["4x16x4096x128", "16x16x1024x128", "1x16x16384x128", "8x16x2000x128", "4x32x4096x64", "32x12x128x64"]
-PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+SHAPES = ["4x16x4096x128", "16x16x1024x128", "4x32x4096x64", "16x32x1024x64"]
+SHAPES += ["1x8x1/32768x128", "8x32x1/2048x64", "4x32/8x1/4096x128"]
+PEERS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
-def build(shape: str, dtype: str, causal: bool) -> Any:
-    *_, tokens, features = extents = tuple(map(int, shape.split("x")))
-    q, k, v = (te.placeholder(extents, dtype, name) for name in "qkv")
-    scores = q @ ops.transpose(k, (0, 1, 3, 2)) * features**-0.5
+def extents(shape: str) -> list[tuple[int, ...]]:
+    """The shapes of the queries, the keys and the values."""
+    parts = [part.split("/") for part in shape.split("x")]
+    return [tuple(int(part[side]) for part in parts) for side in (0, -1, -1)]
+
+
+def build(shape: str, dtype: str, causal: bool, target: str) -> Kernel:
+    q, *stored = inputs = [te.placeholder(each, dtype, name) for each, name in zip(extents(shape), "qkv", strict=True)]
+    k, v = (ops.upsample(x, 1, q.shape[1] // x.shape[1]) for x in stored)
+    scores = q @ ops.transpose(k, (0, 1, 3, 2)) * q.shape[-1] ** -0.5
     if causal:
-        place = ops.arange(tokens)
-        scores = ops.where(ops.less(ops.expand_dims(place, 1), place), -math.inf, scores)
-    return refcomp.build(Graph.of([q, k, v], ops.softmax(scores) @ v), "cuda")
+        later = ops.equal(ops.triangle(ops.full(scores.shape[-2:], 1), upper=False), 0)
+        scores += ops.where(later, ops.constant(ml_dtypes.finfo(dtype).min, dtype), 0)
+    return refcomp.build(Graph.of(inputs, ops.softmax(scores) @ v), target)
 
 
-def compare(shape: str, dtype: str, causal: bool, matcher: Matcher) -> None:
-    extents = tuple(map(int, shape.split("x")))
-    q, k, v = (torch.randn(extents, device="cuda").to(getattr(torch, dtype)) for _ in "qkv")
-    kernel, name = build(shape, dtype, causal), f"{shape} {dtype}{' causal' * causal}"
-    want = scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal)
+def peers(operands: list[torch.Tensor], causal: bool) -> Iterator[tuple[str, Run]]:
+    """The back ends that take these operands."""
 
-    def peer(backend: SDPBackend) -> torch.Tensor:
+    def run(backend: SDPBackend) -> torch.Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, is_causal=causal)
+            return scaled_dot_product_attention(*operands, is_causal=causal, enable_gqa=True)
 
-    runs = {"refcomp": lambda: kernel(q, k, v)} | {name: partial(peer, backend) for name, backend in PEERS.items()}
+    for name, backend in PEERS.items():
+        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            run(backend)
+            yield name, partial(run, backend)
+
+
+def compare(shape: str, dtype: str, causal: bool, target: str, matcher: Matcher) -> float:
+    q, k, v = (torch.randn(each, device="cuda").to(getattr(torch, dtype)) for each in extents(shape))
+    kernel, name = build(shape, dtype, causal, target), f"{shape} {dtype}{' causal' * causal}"
+    wide = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    want = scaled_dot_product_attention(*wide, is_causal=causal)
+    runs = {"refcomp": lambda: kernel(q, k, v), **dict(peers([q, k, v], causal))}
     times = race(runs, 5, lambda y: (y.float() - want).norm() <= 2 * torch.finfo(q.dtype).eps * want.norm())
-    matcher.add(name, kernel, [q, k, v], kernel(q, k, v))
-    work = (2 if causal else 4) * math.prod(extents) * extents[-2] / 1e9
-    rates = "".join(f"{work / time:8.0f}" for time in times.values())
-    print(f"{name:>32}{rates} {min(map(times.get, PEERS)) / times['refcomp']:6.2f}", flush=True)
+    matcher.add_kernels(name, kernel)
+    ratio = min(times[peer] for peer in PEERS if peer in times) / times["refcomp"]
+    columns = "".join(f"{1000 * times[run]:10.1f}" if run in times else " " * 10 for run in ("refcomp", *PEERS))
+    print(f"{name:>36}{columns}{ratio:8.2f}", flush=True)
+    return ratio
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--types", nargs="+", default=["float16", "bfloat16"])
+    parser.add_argument("--target", default="cuda")
     parser.add_argument("--match", action="store_true")
     args = parser.parse_args()
     torch.manual_seed(0)
-    build_all(build, cases := list(product(args.shapes, args.types, (False, True))))
-    print(f"{torch.cuda.get_device_name():<32} TFLOP/s   flash   cuDNN / best")
+    masks = [(shape, causal) for shape in args.shapes for causal in (False, True)[: 2 - ("/" in shape.split("x")[2])]]
+    build_all(build, [(shape, dtype, causal, args.target) for dtype in args.types for shape, causal in masks])
+    print(f"{torch.cuda.get_device_name() + ', us':>36}", *(f"{name:>9}" for name in ("refcomp", *PEERS)), "  speed")
     with Matcher(args.match) as matcher:
-        for case in cases:
-            compare(*case, matcher)
+        for dtype in args.types:
+            ratios = [compare(shape, dtype, causal, args.target, matcher) for shape, causal in masks]
+            print(f"{dtype}: {geometric_mean(ratios):.2f} of the best back end, as a geometric mean", flush=True)
 
 
 if __name__ == "__main__":
