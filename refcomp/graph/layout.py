@@ -127,7 +127,7 @@ class _Carrier:
             result = self.arrange(tensors[0], axes_of(arguments[1], rank))
         elif callee in _RESHAPES and moved:
             result = self.regroup(tensors[0], callee(*arguments).shape)
-            if result is not None and tensors[0].ndim == 3:
+            if result is not None and moved[0][1] == (0, 2, 1):
                 result = self.as_image(result)
         elif callee in _POOLS and self.has_planes(tensors[0]):
             result = self.by_planes(callee, tensors[0], arguments[1:])
