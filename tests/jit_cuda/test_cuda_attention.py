@@ -310,6 +310,25 @@ def test_the_lowest_number_may_take_the_place_of_later_scores():
     assert_close(refcomp.build(after, "interp")(*given), expected(*given, causal(9, 9)))
 
 
+def test_a_bias_with_its_heads_last_is_not_taken_for_an_image():
+    *given, table = drawn(*[(1, 2, 9, 8)] * 3, (9, 9, 2))  # as T5 looks its bias up
+    *inputs, bias = placeholders([*given, table])
+    after, _ = rewritten(Graph.of([*inputs, bias], attend(*inputs, ops.expand_dims(ops.moveaxis(bias, 2, 0), 0))))
+    assert_close(refcomp.build(after, "interp")(*given, table), expected(*given, table.transpose(2, 0, 1)))
+
+
+@pytest.mark.parametrize("tile", [on_gpu((64, 64, 64)), on_gpu((64, 128, 64))], ids=str)
+def test_a_tile_that_the_mask_hides_is_skipped(tile):
+    *given, mask = drawn((64, 64), *[(5 * tile[1], 64)] * 2, (1, 5 * tile[1]))
+    mask[:, : tile[1]], mask[:, tile[1] : 4 * tile[1]] = 0, -np.inf
+    want = expected(*given, mask)
+    given[2][tile[1] : 4 * tile[1]] = np.nan
+    inputs = placeholders([*given, mask])
+    kernel = refcomp.build(Graph.of(inputs, ops.attention(*inputs[:3], None, inputs[3], tile=tile)), HOPPER)
+    assert is_flash(kernel)
+    assert_close(run(kernel, *given, mask), want)
+
+
 @pytest.mark.parametrize("scale", [-0.3, 0, 1e-9, 77])
 def test_any_scale_on_scores_of_any_size(scale):
     q, k, v = drawn((24, 8), *[(40, 8)] * 2)

@@ -437,7 +437,8 @@ def _tiled(
         census = _census(ops.reshape(mask, (1,) * (2 - mask.ndim) + mask.shape), tiling.rows, tiling.columns)
         tiling.census, arguments = Tensor(census.shape, INDEX, "census"), [*arguments, census]
     blocks = max(greatest_of(product((*tiling.stack, tiling.blocks))), 1)
-    shares = min(processors // blocks, steps // 2, MOST_SHARES) if steps > FEW_STEPS else 1
+    few = FEW_STEPS if greatest_of(tiling.height) <= tiling.strip else 4 * FEW_STEPS  # more rows take longer to merge
+    shares = min(processors // blocks, steps // 2, MOST_SHARES) if steps > few else 1
     if shares < 2:
         return ops.reshape(call(tiling.whole(guard), arguments)[0], shape)
     share, merge = tiling.split(guard, shares)

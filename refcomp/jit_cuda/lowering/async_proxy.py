@@ -6,7 +6,7 @@ proxy fence.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from refcomp.jit_cuda.lowering.common import may_conflict, writes_by
 from refcomp.spec import ir
@@ -21,8 +21,11 @@ def read_asynchronously(code: ir.Stmt | ir.Body, queue: str = "") -> set[Buffer]
     return {tile.buffer for call in calls for tile, _, needs in call.operands if needs.swizzled}
 
 
-def order_async_proxy(code: ir.Body, header: Sequence[ir.For]) -> ir.Body:
-    """Threads' code, not yet with its barriers, in which each such instruction has completed before it matters."""
+def order_async_proxy(code: ir.Body, header: Sequence[ir.For], staged: Collection[str]) -> ir.Body:
+    """Threads' code, not yet with its barriers, in which each such instruction has completed before it matters.
+
+    The `staged` tiles are those of a pipeline, which waits between their fetch and their use.
+    """
     read, stored = read_asynchronously(code), read_asynchronously(code, "store")
     if not read:
         return code
@@ -45,7 +48,7 @@ def order_async_proxy(code: ir.Body, header: Sequence[ir.For]) -> ir.Body:
         if (whole or not isinstance(stmt, ir.For | ir.Alloc)) and queues.isdisjoint(("wgmma", "store")):
             # Plain code: wait until TMA has read a tile before overwriting it, and publish what is written.
             free: ir.Body = (ir.Wait(0, "store"), ir.Barrier()) if ir.written(stmt) & stored else ()
-            shown: ir.Body = (ir.Fence("proxy"),) if ir.written(stmt) & read else ()
+            shown: ir.Body = (ir.Fence("proxy"),) if any(x.name not in staged for x in ir.written(stmt) & read) else ()
             return *free, stmt, *shown
         if not isinstance(stmt, ir.For | ir.Alloc):
             raise TargetError("a store by the copy engine needs its own nest, beside the threads that fill its tile")

@@ -8,6 +8,7 @@ from operator import sub
 from refcomp.jit_cuda.launch import MAX_REPEATS, Launch, launches_of, shared_footprint
 from refcomp.jit_cuda.lowering.async_proxy import order_async_proxy
 from refcomp.jit_cuda.lowering.barriers import insert_barriers
+from refcomp.jit_cuda.lowering.branches import as_branches, as_loops
 from refcomp.jit_cuda.lowering.common import carries, may_conflict, replicated, serial, to_replica
 from refcomp.jit_cuda.lowering.pipeline import copy_asynchronously, expand_pipelines
 from refcomp.jit_cuda.lowering.specialization import WarpSpecialization
@@ -133,7 +134,8 @@ class _LaunchBuilder:
         self.staged = staged if "sm_80" in target.features else set()  # Turing has no cp.async
         specialized = any(map(wants_producer, ir.statements(body)))
         self.producer = WarpSpecialization(body, self.grid, ids, namer) if specialized else None
-        self.mapping = ThreadMapping(self.producer.consumer if self.producer else body, self.grid, ids)
+        body, self.tests = as_loops(self.producer.consumer if self.producer else body, namer)
+        self.mapping = ThreadMapping(body, self.grid, ids)
         self.code = self.mapping.code
         if self.producer:
             lanes, groups, others = self.mapping.extents.values()
@@ -149,7 +151,7 @@ class _LaunchBuilder:
         homes = dict(_allocations(self.code, self.header))
         for buffer in sorted(homes, key=lambda buffer: buffer.scope != "shared"):  # what asks for shared memory gets it
             self._place(buffer, homes[buffer])
-        code = order_async_proxy(copy_asynchronously(self.code, self.header, self.staged), self.header)
+        code = order_async_proxy(copy_asynchronously(self.code, self.header, self.staged), self.header, self.staged)
         threads = [loop.var for loop in self.threads if loop.extent != ONE]
         if self.producer:
             groups = self.mapping.extents["threadIdx.y"]
@@ -157,6 +159,7 @@ class _LaunchBuilder:
             self.threads[1] = self.threads[1].but(extent=Const(groups + 1))
         elif threads:
             code = insert_barriers(code, self.header, threads, ir.results(code))
+        code = as_branches(code, self.tests)
         # An axis of one thread needs no loop, but threadIdx.x stays: it marks the code as a thread's.
         unused = {loop.var: Const(0) for loop in self.threads[:-1] if loop.extent == ONE}
         body = ir.nest([loop for loop in self.threads if loop.var not in unused], substitute(code, unused))

@@ -22,7 +22,7 @@ from refcomp.spec.dtypes import U64
 from refcomp.spec.expr import TRUE, ZERO, Buffer, Const, Expr, Var, op, substitute
 from refcomp.spec.ir import WARP, WARPGROUP, Arrive, Await, Barrier, Body, For, If, Tile, Wait
 from refcomp.spec.names import Namer
-from refcomp.spec.node import Node, rewrite
+from refcomp.spec.node import rewrite
 from refcomp.support.errors import TargetError
 
 
@@ -85,18 +85,12 @@ class WarpSpecialization:
         if not self.only_tma and read_asynchronously(loop.body):
             acquire += (ir.Fence("proxy"),)
         loop = loop.but(annotations=())
-        if self.wanted != TRUE and not ir.statements_of(loop, Barrier):  # mapping has put the test on each statement
-            bare = rewrite(loop.body, self._if_wanted)
-            loop = loop.but(body=(If(self.wanted, bare),))
         if len(loop.body) != 4 or loop.body[-1] != Wait(0, "wgmma") or self.pipeline.stages < 2:
             return (loop.but(body=acquire + loop.body + release(self.count)),)
         # All it does is one group of wgmma, which is left running while the next is issued.
         body = *acquire, *loop.body[:-1], Wait(1, "wgmma"), If(loop.var > 0, release(self.count - 1))
         last = substitute(self.count, {loop.var: loop.extent - 1})
         return loop.but(body=body), loop.body[-1], If(loop.extent > 0, release(last))
-
-    def _if_wanted(self, node: Node) -> Body | None:
-        return rewrite(node.body, self._if_wanted) if isinstance(node, If) and node.condition == self.wanted else None
 
     def _produce(self) -> Body:
         around = (*self.grid, *self.loops)
