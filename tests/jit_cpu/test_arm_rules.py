@@ -182,3 +182,9 @@ def test_a_long_term_that_is_a_whole_sum():
     program = te.create_prim_func([x, te.compute((40, 17), lambda i, j: total[i, j] + 1)])
     given = draw((40, 17, 1)).astype(np.float32)
     assert (refcomp.build(program, "cortex-m4")(given) == 27 * given[..., 0] + 1).all()
+
+
+def test_small_weights_are_widened_where_that_saves_a_fifth_of_the_instructions():
+    x, weights = draw((8, 64)), draw((64, 32), seed=1)
+    y, kernel = run("cortex-m7", lambda given: ops.matmul(given, ops.constant(weights), "int32"), x)
+    assert np.array_equal(y, x.astype(np.int32) @ weights) and kernel.instructions < x.size * 32
