@@ -198,3 +198,11 @@ def test_loops_can_run_on_the_threads_of_openmp():
         assert os.wait()[1] == 0
     """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=Path(__file__).parents[2])
+
+
+def test_threads_share_a_vector_by_weights_that_overflow_one_cache():
+    target = "llvm -mcpu=haswell"
+    columns = BACKEND.target(target).l2_bytes * 3 // 2 // 1024
+    x = refcomp.te.placeholder((1, 256), name="x")
+    graph = refcomp.Graph.of(x, x @ refcomp.ops.constant(np.ones((256, columns), np.float32)))
+    assert "T.parallel" in str(refcomp.lower(graph, target))

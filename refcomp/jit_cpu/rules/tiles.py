@@ -31,6 +31,8 @@ FEW_TASKS = 8
 """With fewer blocks of panels than this, threads share the rows too."""
 UNROLLED_UPDATES = 64
 """A short last loop of a sum is written out if that makes no more updates of registers than this."""
+L3_BYTES = 16
+"""About how many a core fetches from L3 in a cycle."""
 TILES = 12
 """How many register tiles the tuner may choose from."""
 
@@ -49,7 +51,9 @@ def window(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> 
     _split_groups(Cursor(sch, sch.get_block(stage.name)))
     gemm = BlockedGemm(sch, stage, target, options)
     outcome = gemm.describe(gemm.tiling)
-    use_threads(sch, gemm.build(), gemm.tiling.cycles)
+    # Weights that overflow L2 take time to fetch, however few the products. Threads each bring an L2 of their own.
+    fetched = sum(footprint(load.buffer) for load in stage.loads if load.buffer.name in options.constants)
+    use_threads(sch, gemm.build(), max(gemm.tiling.cycles, fetched / L3_BYTES * (fetched > target.l2_bytes)))
     return outcome
 
 
