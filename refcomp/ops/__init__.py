@@ -11,6 +11,7 @@ from refcomp.spec.tensor import constant
 
 FAMILIES = (
     "elementwise",
+    "special",
     "movement",
     "reductions",
     "linear",
@@ -18,6 +19,7 @@ FAMILIES = (
     "spectra",
     "loops",
     "caches",
+    "factorizations",
     "recurrence",
     "ordering",
     "quantized",

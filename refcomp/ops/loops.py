@@ -1,4 +1,4 @@
-"""Operators in which each step needs the one before: running totals, scatters and elimination."""
+"""Operators in which each step needs the one before: running totals and scatters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from refcomp.ops import te
 from refcomp.ops.base import Shape, axis_of, floats, operator, put, require, store_at, wide
 from refcomp.ops.movement import full, wrapped
-from refcomp.ops.reductions import arg_extreme
 from refcomp.ops.statements import Code
 from refcomp.spec.dtypes import BOOL, F32, F64, HALVES, DType
 from refcomp.spec.expr import variables
@@ -211,31 +210,3 @@ def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
     with code.each(condition.shape) as at:
         code.require(condition[at], message)
     return code.define([result], assignment(result, x))
-
-
-@operator
-def determinant(x: Tensor) -> Tensor:
-    """The determinant of each matrix, by elimination with partial pivoting."""
-    require(x.ndim >= 2 and x.shape[-1] == x.shape[-2], "determinant.1", f"{x} does not hold square matrices")
-    y = floats(x, "determinant")
-
-    def eliminate(k: Scalar, total: Tensor, a: Tensor) -> list[Tensor]:
-        """Clears column `k`. Rows above `k` are never read again, so they need not be spared."""
-        sizes = te.compute(a.shape[:-1], lambda *at: te.select(at[-1] < k, -1, abs(a[(*at, k)])), "sizes")
-        best = arg_extreme(sizes, -1)
-
-        def swapped(*at: Scalar) -> Scalar:
-            other = best[at[:-2]]
-            return a[put(at, a.ndim - 2, te.select(at[-2] == k, other, te.select(at[-2] == other, k, at[-2])))]
-
-        b = te.compute(a.shape, swapped, "swapped")
-        pivot = te.compute(total.shape, lambda *at: b[(*at, k, k)], "pivot")
-
-        def reduced(*at: Scalar) -> Scalar:
-            ratio = te.select(pivot[at[:-2]] == 0, 0, b[(*at[:-1], k)] / pivot[at[:-2]])
-            return b[at] - ratio * b[(*at[:-2], k, at[-1])]
-
-        signed = te.compute(total.shape, lambda *at: te.select(best[at] == k, pivot[at], -pivot[at]), "signed")
-        return [total * signed, te.compute(a.shape, reduced, "reduced")]
-
-    return repeat("determinant", x.shape[-1], [full(x.shape[:-2], 1, y.dtype), y], eliminate)[0].astype(x.dtype)

@@ -10,13 +10,15 @@ from refcomp.frontend.torch.readers import (
     control,
     images,
     indexing,
+    linalg,
     networks,
     ordering,
     pointwise,
     products,
     reductions,
     shapes,
+    special,
 )
 
-FAMILIES = pointwise, reductions, shapes, indexing, ordering, products, networks, images, control
+FAMILIES = pointwise, special, reductions, shapes, indexing, ordering, products, linalg, networks, images, control
 READERS = MappingProxyType({name: reader for family in FAMILIES for name, reader in family.reads.items()})
