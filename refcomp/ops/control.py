@@ -7,16 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from refcomp.ops.base import operator, require, store_at
+from refcomp.ops.base import operator, require
 from refcomp.ops.loops import scatter_nd
 from refcomp.ops.movement import extents, full, gather, reshape
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import Buffer, Var, variables
 from refcomp.spec.graph import Graph, freeze, needs, outermost, trace
 from refcomp.spec.identifiers import Names, identifier
-from refcomp.spec.ir import Assert
 from refcomp.spec.scalar import Dim, Scalar, as_shape
-from refcomp.spec.tensor import DataSize, Tensor, constant, define, in_order
+from refcomp.spec.tensor import DataSize, Tensor, constant, in_order
 from refcomp.support.errors import InvalidProgram
 
 Body = Callable[..., object]
@@ -70,16 +69,6 @@ def bind_size(count: Tensor, size: Scalar) -> Tensor:
     result = Tensor((), INDEX, "bind_size")
     if isinstance(size.expr, DataSize):
         vars(size.expr)["source"] = result
-    return result
-
-
-@operator
-def assertion(condition: Tensor, message: str) -> Tensor:
-    """A copy of a scalar bool, which traps with the message if it is false. It runs only if an output needs it."""
-    fits = _is_scalar(condition, BOOL) and isinstance(message, str)
-    require(fits, "assertion.1", f"it takes one bool and a text, not {condition}")
-    result = Tensor((), BOOL, "assertion")
-    define([result], (Assert(condition[()].expr, message), *store_at(result, (), condition[()])))
     return result
 
 

@@ -75,7 +75,8 @@ class Call:
 
     def check(self, condition: Tensor, message: str) -> None:
         """Trap, where torch raises, unless every element is true."""
-        self.checks.append(ops.assertion(ops.reduce_min(condition.astype(BOOL)), message))
+        holds = ops.reduce_min(condition.astype(BOOL))
+        self.checks.append(ops.checked(holds, holds, message))
 
     def count(self, mask: Tensor) -> Dim:
         """How many elements of a bool tensor are true, as an extent."""

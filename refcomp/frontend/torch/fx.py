@@ -71,6 +71,12 @@ def is_formula(node: Node) -> bool:
     return node.op == "call_function" and not is_aten and isinstance(node.meta.get("val"), NUMBERS)
 
 
+def is_token(x: object) -> bool:
+    """Whether it only orders side effects. It is traced as an empty tensor, and a call gives None for it."""
+    users = x.users if isinstance(x, Node) else ()
+    return any(name_of(user.target) == "higher_order.with_effects" and user.args[0] is x for user in users)
+
+
 def _dense_order(x: torch.Tensor) -> list[int] | None:
     """The axes from the outermost in memory, if the elements fill a span of it."""
     rest = [axis for axis in range(x.ndim) if not statically_known_true(x.shape[axis] == 1)]
@@ -117,13 +123,16 @@ class Converter:
             return found.value if isinstance(found, Const) else found
         if isinstance(x, torch.dtype | torch.device | torch.layout | torch.memory_format):
             return str(x)
+        if isinstance(x, torch._ops.OperatorBase):
+            return name_of(x)
         if not isinstance(x, int | float | str | None):
             raise InvalidProgram(f"an argument of the type {type(x).__name__} is not supported")
         return x
 
     def _arguments(self, node: Node) -> tuple[list[object], dict[str, object]]:
         if not isinstance(node.target, torch._ops.OpOverload):
-            return list(map(self.argument, node.args)), {key: self.argument(x) for key, x in node.kwargs.items()}
+            own = node.args[1:] if is_token(node.args[0]) else node.args
+            return list(map(self.argument, own)), {key: self.argument(x) for key, x in node.kwargs.items()}
         params = node.target._schema.arguments
         given = dict(zip((param.name for param in params), node.args, strict=False)) | node.kwargs
         values = {param.name: given.get(param.name, param.default_value) for param in params}

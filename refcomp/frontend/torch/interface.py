@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from refcomp.frontend.layers import need
-from refcomp.frontend.torch.fx import Converter, is_formula, name_of, results_of, title, value_of
+from refcomp.frontend.torch.fx import Converter, is_formula, is_token, name_of, results_of, title, value_of
 from refcomp.frontend.torch.model import Model
 from refcomp.frontend.torch.readers import READERS
 from refcomp.frontend.torch.reading import rehearse
@@ -78,7 +78,7 @@ def refusal(node: Node) -> str | None:
 
 def _inputs(nodes: Mapping[str, Node], symbols: Symbols) -> dict[str, Node]:
     """The placeholders that a call must give: every tensor, and each number that their shapes do not decide."""
-    values = {name: node.meta.get("val") for name, node in nodes.items()}
+    values = {name: node.meta.get("val") for name, node in nodes.items() if not is_token(node)}
     tensors = {name: x for name, x in values.items() if isinstance(x, torch.Tensor)}
     extents = [(f"{name}_{axis}", n) for name, x in tensors.items() for axis, n in enumerate(x.shape)]
     numbers = [(name, x) for name, x in values.items() if isinstance(x, SYMBOLIC) and nodes[name].users]
@@ -149,17 +149,18 @@ def from_exported_program(program: ExportedProgram) -> Graph:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch warns of its own use of LeafSpec
         program = program.run_decompositions(decompositions())
     module, signature, stored = program.graph_module, program.graph_signature, program.state_dict | program.constants
-    results = list(zip(signature.output_specs, results_of(module), strict=True))
+    returned = zip(signature.output_specs, results_of(module), strict=True)
+    results = [(spec, y) for spec, y in returned if spec.kind is not OutputKind.TOKEN]
     changed = {spec.target: y for spec, y in results if spec.kind.name.endswith("MUTATION")}
     own = [y for spec, y in results if spec.kind is OutputKind.USER_OUTPUT]
-    need(len(own) + len(changed) == len(results), "a program with gradients or side effects is not supported")
+    need(len(own) + len(changed) == len(results), "a program with gradients is not supported")
     inputs, states, constants = {}, {}, {}
     for spec, node in zip(signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind is InputKind.USER_INPUT:
             inputs[node.name] = node
         elif spec.target in changed:
             states[spec.target] = node
-        else:
+        elif spec.kind is not InputKind.TOKEN:
             need(isinstance(stored.get(spec.target), torch.Tensor), f"{node.name} is not a tensor")
             constants[node.name] = stored[spec.target]
     need(inputs.keys().isdisjoint(states), f"an input and a buffer have one name: {inputs.keys() & states.keys()}")

@@ -90,7 +90,8 @@ class Reading:
         call, kept = Call(step, self.number, self.fresh, self.checks), [y for y in step.results if y is not None]
         try:
             shapes = [y.shape if isinstance(y, Buffer) else () for y in kept]
-            if kept and all(ZERO in shape and self.values.keys() >= variables(shape) for shape in shapes):
+            is_plain = kept and not step.operator.startswith("higher_order.")
+            if is_plain and all(ZERO in shape and self.values.keys() >= variables(shape) for shape in shapes):
                 for y, shape in zip(kept, shapes, strict=True):  # there is nothing to compute
                     self.bind(y, ops.full(list(map(self.number, shape)), 0, y.dtype))
                 return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from refcomp import ops
 from refcomp.frontend.layers import need
@@ -193,6 +194,15 @@ def nonzero(call: Call, x: Tensor) -> Tensor:
 def nonzero_static(call: Call, x: Tensor, *, size: Dim, fill_value: int) -> Tensor:
     places = ops.true_positions(flat(x), size)
     return ops.where(ops.expand_dims(places < product(x.shape), 1), _stacked(unflatten(places, x.shape)), fill_value)
+
+
+def _triangle_indices(upper: bool, call: Call, rows: Dim, columns: Dim, offset: Dim) -> Tensor:
+    inside = flat(ops.triangle(ops.full((rows, columns), 1, INDEX), offset, upper))
+    return ops.transpose(_stacked(unflatten(ops.true_positions(inside, call.shape[1]), (rows, columns))))
+
+
+reads("tril_indices")(partial(_triangle_indices, False))
+reads("triu_indices")(partial(_triangle_indices, True))
 
 
 @reads("masked_select")

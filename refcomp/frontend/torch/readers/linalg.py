@@ -48,6 +48,13 @@ def check_errors(call: Call, info: Tensor, name: str, *, is_matrix: bool) -> lis
     return []
 
 
+@reads("higher_order.with_effects")
+def with_effects(call: Call, operator: str, *given: Tensor | str, **named: object) -> Tensor:
+    need(operator == "_linalg_check_errors", f"the side effect of {operator} is not supported")
+    reads[operator](call, *given, **named)
+    return ops.full([0], 0)
+
+
 @reads("_linalg_det")
 def det(call: Call, a: Tensor) -> Tensor:
     return ops.determinant(_small(a))
