@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -26,7 +25,7 @@ from refcomp.runtime.memo import memoized
 from refcomp.runtime.variant import Lowered
 from refcomp.spec.addresses import footprint
 from refcomp.spec.backend import Outcome, Report
-from refcomp.spec.graph import Graph
+from refcomp.spec.graph import Graph, collect_traces
 from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import Body, Func
 from refcomp.support import progress, workers
@@ -34,8 +33,6 @@ from refcomp.support.errors import InvalidProgram, Trap
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
-MANY_NODES = 300
-"""One pass over a graph of so many calls leaves megabytes of garbage."""
 _SECONDS_A_CALL = 0.03
 """About how long the kernels take to build, for each call that is unlike the others."""
 
@@ -160,8 +157,7 @@ def _is_small(graph: Graph) -> bool:
 
 def _replayed(before: Graph, after: Graph, what: str, compiler: Compiler, exact: bool = True) -> Graph:
     """With `check`, a pass replays each change that it makes; a small graph is then replayed whole as well."""
-    if len(before.nodes) > MANY_NODES:  # a pass leaves its tensors in cycles, and a build seldom collects by itself
-        gc.collect(1)
+    collect_traces(before)
     if compiler.check and before != after and _is_small(before):
         replay(before, after, what, exact)
     return after

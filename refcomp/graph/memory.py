@@ -16,6 +16,8 @@ from refcomp.spec.graph import BIND_SIZE, BRANCH, LOOP, Apply, Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.tensor import Data
 
+WIDE_RANGE = 256
+"""A size may vary by more than this factor, as a prompt's length does."""
 ARENA_LIMIT = 256 << 20
 """A lone func's scratch buffer that may be larger than this many bytes is allocated at each call, as it then is."""
 
@@ -113,7 +115,8 @@ def plan_memory(graph: Graph, ranges: Ranges, alignment: int = ARENA_ALIGNMENT) 
     starts = _pack(sizes, planner.intervals)
     steps = relocated(steps, lambda slot: Slot("arena", starts[slot.at]) if slot.space == "arena" else slot)
     peak = max(map(sum, zip(starts, sizes, strict=True)), default=0)
-    return Plan(steps, peak), [np.asarray(data.array) for data in planner.constants]
+    sparse = not ranges and any((var.bound or 0) > WIDE_RANGE * max(var.least, 1) for var in graph.sizes)
+    return Plan(steps, peak, sparse), [np.asarray(data.array) for data in planner.constants]
 
 
 def plan_func(func: Func) -> tuple[Plan, list[Buffer]]:

@@ -211,6 +211,8 @@ class Plan:
 
     steps: Steps
     arena_bytes: int = 0
+    sparse: bool = False
+    """Whether it has room for such a range of sizes that most calls touch only the start of each tensor's span."""
 
     @cached_property
     def calls(self) -> tuple[Step, ...]:

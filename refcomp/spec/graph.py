@@ -6,6 +6,7 @@ and `trace` turns a graph back into them.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from refcomp.spec.expr import Buffer, Expr, Var, sizes_in, substitute, variables
 from refcomp.spec.identifiers import Names, identifier
 from refcomp.spec.ir import Func, allocated, loaded
 from refcomp.spec.names import rebind
-from refcomp.spec.node import Node, Standalone, text_of
+from refcomp.spec.node import Node, Standalone, sweep, text_of
 from refcomp.spec.scalar import Dim, Scalar, as_dim, as_shape
 from refcomp.spec.tensor import OPERATORS, Data, DataSize, Origin, Stage, Tensor, constant, in_order, make_func
 from refcomp.support.errors import InvalidProgram
@@ -244,6 +245,7 @@ def _named(tensors: Tensors, side: str) -> tuple[list[str], list[Tensor]]:
     return names if side == "inputs" else list(map(Names(()), names)), listed
 
 
+_MANY_NODES = 300
 Rule = Callable[[Any, tuple[Any, ...]], Any]
 
 
@@ -395,3 +397,10 @@ def trace(
         results = rule(callee, mapped(node.arguments, Buffer | Expr | Graph, thaw))
         tensors.update(zip(node.results, results, strict=True))
     return list(inputs), [tensors[buffer] for buffer in graph.outputs]
+
+
+def collect_traces(graph: Graph) -> None:
+    """Free what passes over a large graph have left. Tensors lie in cycles, and a build seldom collects by itself."""
+    if len(graph.nodes) > _MANY_NODES:
+        gc.collect(1)
+        sweep()

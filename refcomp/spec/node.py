@@ -129,10 +129,16 @@ class Unique(Node):
                 return rival
             _ALIVE[key] = ref(node)
             if len(_ALIVE) > _ROOM[0]:  # sweeping when the table has doubled takes constant time a node
-                for dead in [each for each, link in _ALIVE.copy().items() if link() is None]:
-                    del _ALIVE[dead]
-                _ROOM[0] = 2 * len(_ALIVE) + _SLACK
+                sweep()
         return node
+
+
+def sweep() -> None:
+    """Forget the keys of the nodes that have died."""
+    with _MAKING:
+        for dead in [each for each, link in _ALIVE.copy().items() if link() is None]:
+            del _ALIVE[dead]
+        _ROOM[0] = 2 * len(_ALIVE) + _SLACK
 
 
 def known(key: tuple[object, ...]) -> Any:

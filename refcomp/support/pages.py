@@ -62,6 +62,13 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[np.generic], alignment: 
     return np.ndarray(tuple(shape), dtype, raw, -_address(raw) % alignment)
 
 
+def on_small_pages(array: np.ndarray) -> None:
+    """Keep a new array off huge pages, which NumPy asks for. To touch one byte of such a page takes all of it."""
+    if array.nbytes > HUGE_PAGE and (advice := getattr(mmap, "MADV_NOHUGEPAGE", None)):
+        start = array.ctypes.data + -array.ctypes.data % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(array.nbytes - mmap.PAGESIZE), advice)
+
+
 def in_memory(array: np.ndarray) -> np.ndarray:
     """A copy that starts on a cache line, so that no back end has to copy it again."""
     copy = aligned_empty(array.shape, array.dtype)

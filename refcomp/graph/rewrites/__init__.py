@@ -28,7 +28,7 @@ from refcomp.graph.rewrites import (
     scores,
     winograd,
 )
-from refcomp.spec.graph import Graph, trace
+from refcomp.spec.graph import Graph, collect_traces, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
 REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
@@ -80,4 +80,6 @@ def apply_rewrites(
         if count := _apply(name, partial(REWRITES[name], **wanted[name]), Site(outputs, fast_math), check):
             applied[name] = count
             graph, traced = graph.like(inputs, outputs), None
+            del inputs, outputs
+            collect_traces(graph)
     return graph, applied

@@ -21,6 +21,7 @@ from refcomp.ops.packed import FORMATS
 from refcomp.spec.dtypes import BF16, F16, F32, I8, I64, U8, U16, DType
 from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.tensor import Origin, Tensor
+from refcomp.support.pages import page_out
 
 STREAMS = 4
 """Neighbouring panels of codes lie so many places apart, because memory is quicker read in several at once."""
@@ -50,7 +51,9 @@ def _exact_half(x: Tensor) -> DType | None:
     if root.dtype in (BF16, F16):
         return root.dtype
     with np.errstate(all="ignore"):
-        return next((half for half in (BF16, F16) if (values.astype(half.numpy) == values).all()), None)
+        found = next((half for half in (BF16, F16) if (values.astype(half.numpy) == values).all()), None)
+    page_out(values)
+    return found
 
 
 def _root(x: Tensor) -> Tensor:

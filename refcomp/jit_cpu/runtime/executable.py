@@ -26,7 +26,7 @@ from refcomp.spec.ir import Func
 from refcomp.support.cancellation import CHECKPOINT
 from refcomp.support.errors import TargetError, Trap
 from refcomp.support.fenv import default_floats
-from refcomp.support.pages import HUGE_PAGE, aligned_empty, in_memory
+from refcomp.support.pages import HUGE_PAGE, aligned_empty, in_memory, on_small_pages
 
 _MOST_OPERANDS = 1024  # a fast call keeps its frame on the stack
 _FUEL = 1 << 28  # tens of milliseconds of small kernels, or under a second of matmuls
@@ -201,6 +201,8 @@ class CpuExecutable(Compiled):
             memory = None
         if memory is None or memory.size < needed:
             memory = aligned_empty((needed,), np.dtype(np.uint8), backend.ARENA_ALIGNMENT)
+            if self.plan.sparse:
+                on_small_pages(memory)
         addresses = list(map(address, arguments[: self.arguments]))
         frame = self._frame_type(*self._words(address(memory), clock, addresses, sizes))
         try:

@@ -52,7 +52,8 @@ def _in_order_of_groups(
         return None
     # Plain arithmetic, since a build folds that, and would leave `unpack` to each call.
     fields = [
-        ops.right_shift(ops.gather(stored, terms // each), np.uint8(terms % each * bits)[:, None]) & (1 << bits) - 1
+        ops.right_shift(ops.gather(stored, terms // each), (terms % each * bits).astype("u1")[:, None])
+        & (1 << bits) - 1
         for terms in np.pad(order, (0, -len(order) % each)).reshape(-1, each).T
     ]
     packed = reduce(ops.bitwise_or, (ops.left_shift(field, at * bits) for at, field in enumerate(fields)))
