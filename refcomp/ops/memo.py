@@ -1,7 +1,7 @@
 """Runs an operator's definition once for each kind of call in a build, and copies its tensors for each call.
 
 A build traces its graph four times or more, and a model repeats its layers. A definition sees only its arguments'
-types and the contents of constants, so calls that agree on those make the same stages. A copy's loops are built when
+types and the values of constant numbers, so calls that agree on those make the same stages. A copy's loops are built when
 they are first read, which in most traces is never.
 """
 
@@ -14,7 +14,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from types import NoneType
-from typing import TypeVar, cast
+from typing import NoReturn, TypeVar, cast
 
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Expr, Var, variables
@@ -29,7 +29,22 @@ T = TypeVar("T")
 
 
 class _Unique(Exception):
-    """A call has a region, a function or a size from the data, and so is like no other."""
+    """A call has a region, a function or a size from the data, or looks at a weight, and so is like no other."""
+
+
+class _Unseen:
+    """The contents of a weight. Hardly any definition looks at those, so layers of one shape are of one kind."""
+
+    @property
+    def array(self) -> NoReturn:
+        raise _Unique
+
+
+_UNSEEN = _Unseen()
+
+
+def _shown(x: Tensor) -> object:
+    return _UNSEEN if x.constant and not x.is_number else x.constant
 
 
 def _formulas(exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
@@ -42,7 +57,7 @@ def _kind(value: object, tensors: dict[Tensor, int]) -> object:
     """All that a definition can see of an argument. `tensors` numbers them, to tell `x + x` from `x + y`."""
     if isinstance(value, Tensor):
         place = tensors.setdefault(value, len(tensors))
-        return type(value), place, _formulas(value.buffer.shape), value.dtype, value.constant, value.varies
+        return type(value), place, _formulas(value.buffer.shape), value.dtype, _shown(value), value.varies
     if type(value) is tuple:
         return tuple([_kind(part, tensors) for part in value])
     if isinstance(value, Scalar):
@@ -109,7 +124,7 @@ _MEMO: ContextVar[_Memo | None] = ContextVar("operators", default=None)
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """Around a build. The templates hold its weights, so they go when it ends."""
+    """Around a build. The templates go when it ends."""
     token = _MEMO.set(_MEMO.get() or _Memo())
     try:
         yield
@@ -140,8 +155,8 @@ def _template(
     """Run a definition on stand-ins. The tensors themselves would keep all that comes before them, in every trace."""
     stand_ins, before = {x: copy(x) for x in given}, memo.unique_calls
     for x in stand_ins.values():
-        x.stage, x.origins = None, []
-    result = define(*mapped(arguments, Tensor, stand_ins.__getitem__))
+        x.stage, x.origins, x.constant = None, [], _shown(x)
     with suppress(_Unique):
+        result = define(*mapped(arguments, Tensor, stand_ins.__getitem__))
         return _Template(list(stand_ins.values()), result) if memo.unique_calls == before else None
     return None

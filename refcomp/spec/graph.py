@@ -18,7 +18,18 @@ from refcomp.spec.ir import Func, allocated, loaded
 from refcomp.spec.names import rebind
 from refcomp.spec.node import Node, Standalone, sweep, text_of
 from refcomp.spec.scalar import Dim, Scalar, as_dim, as_shape
-from refcomp.spec.tensor import OPERATORS, Data, DataSize, Origin, Stage, Tensor, constant, in_order, make_func
+from refcomp.spec.tensor import (
+    OPERATORS,
+    Data,
+    DataSize,
+    Origin,
+    Stage,
+    Tensor,
+    constant,
+    in_order,
+    make_func,
+    type_text,
+)
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 from refcomp.support.signatures import check_arguments
@@ -336,8 +347,9 @@ def call(callee: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
     if not isinstance(callee, Func):
         return tuple(leaves(callee(*arguments), Tensor))
     given, rest = callee.params[: len(arguments)], callee.params[len(arguments) :]
-    wanted = [Tensor.like(param) for param in given]
-    if list(map(repr, arguments)) != list(map(repr, wanted)) or not rest or set(given) & set(callee.outputs):
+    types = [type_text(param.dtype, as_shape(param.shape)) for param in given]
+    if list(map(repr, arguments)) != types or not rest or set(given) & set(callee.outputs):
+        wanted = list(map(Tensor.like, given))
         raise InvalidProgram(f"{callee.name} must only read {wanted} and have results, but is given {list(arguments)}")
     sources = {param.name: param for param in given}
     for y, x in aliases_of(callee).items():

@@ -123,6 +123,11 @@ class Tensor:
         vars(buffer)["tensor"] = other
         return other
 
+    @property
+    def is_number(self) -> bool:
+        """Whether it is a constant of one element, which an expression holds as a literal."""
+        return bool(self.constant) and all(extent == 1 for extent in self.shape)
+
     @staticmethod
     def like(buffer: Buffer, name: str | None = None) -> Tensor:
         """A new tensor with a buffer's shape and dtype."""
@@ -133,8 +138,8 @@ class Tensor:
         if len(indices) != self.ndim:
             raise InvalidProgram(f"{self.name} has {self.ndim} axes, but is given {len(indices)} indices")
         place = tuple(index(as_expr(at)) for at in indices)
-        array = self.constant and self.constant.array
-        if array is not None and array.size == 1 and all(at == ZERO for at in place):
+        array = self.constant.array if self.is_number else None
+        if array is not None and all(at == ZERO for at in place):
             return Scalar(const(array.item(), self.dtype))
         return Scalar(Load(self.buffer, place))
 
@@ -145,7 +150,7 @@ class Tensor:
         raise InvalidProgram(f"{self.name} is one tensor, where a list of them is needed")
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return type_text(self.dtype, self.shape)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -155,6 +160,11 @@ class Tensor:
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
     __and__, __or__, __invert__ = map(_operator, ("bitwise_and", "bitwise_or", "bitwise_not"))
     __neg__, __matmul__, astype = map(_operator, ("negative", "matmul", "astype"))
+
+
+def type_text(dtype: DType, shape: Sequence[Dim]) -> str:
+    """A tensor's type, as in `float32[n, 4]`."""
+    return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def deferred(

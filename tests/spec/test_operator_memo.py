@@ -5,7 +5,7 @@ import numpy as np
 from conformance.graphs import graph_of
 from conformance.runner import _of_kind
 from refcomp import Graph, ops, te
-from refcomp.ops.memo import remembering
+from refcomp.ops.memo import remembered, remembering
 from refcomp.ops.summation import ordered
 from refcomp.spec.graph import freeze, trace
 
@@ -41,3 +41,14 @@ def test_a_definition_runs_once_for_each_kind_of_call(monkeypatch):
         for length in (4, 4, 5):
             ops.softmax(ops.softmax(te.placeholder((length,))))
     assert len(calls) == 2
+
+
+def test_weights_of_one_shape_are_of_one_kind_unless_the_definition_reads_them(monkeypatch):
+    calls, define = [], ops.transpose.define
+    monkeypatch.setattr(ops.transpose, "define", lambda *args: calls.append(args) or define(*args))
+    weights = [ops.constant(np.float32([[n, 1]])) for n in (2, 3)]
+    first = lambda w: w.constant.array[0, 0]  # noqa: E731
+    with remembering():
+        assert [ops.transpose(w).stage.inputs for w in weights] == [(w,) for w in weights] and len(calls) == 1
+        firsts = [remembered(first, (w,)) for w in weights]
+    assert firsts == [2, 3]
