@@ -52,8 +52,12 @@ def fingerprint(target: CpuTarget) -> str:
 
 
 def _machine(target: CpuTarget) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target.triple == llvm.get_process_triple():  # the other back ends would page in megabytes of their code
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(**_machine_options(target))
 
 
