@@ -81,6 +81,8 @@ class Site:
 
     def __init__(self, outputs: Sequence[Tensor], fast_math: bool) -> None:
         self.fast_math = fast_math
+        self.by_layout = False
+        """Set by a rewrite that only moves weights. A check then replays it once for each shape, on a few rows."""
         self.calls: list[Origin] = in_order(outputs, producer)
         self.readers: dict[Operand, list[Origin | None]] = defaultdict(list, {y: [None] for y in outputs})
         self.premises: dict[Tensor, list[Tensor]] = {}

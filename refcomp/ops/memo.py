@@ -1,8 +1,8 @@
 """Runs an operator's definition once for each kind of call in a build, and copies its tensors for each call.
 
 A build traces its graph four times or more, and a model repeats its layers. A definition sees only its arguments'
-types and the values of constant numbers, so calls that agree on those make the same stages. A copy's loops are built when
-they are first read, which in most traces is never.
+types and the values of constant numbers, so calls that agree on those make the same stages. A copy's loops are built
+when they are first read, which in most traces is never.
 """
 
 from __future__ import annotations

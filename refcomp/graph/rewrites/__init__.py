@@ -28,7 +28,8 @@ from refcomp.graph.rewrites import (
     scores,
     winograd,
 )
-from refcomp.spec.graph import Graph, collect_traces, trace
+from refcomp.spec.expr import Const
+from refcomp.spec.graph import Graph, collect_traces, resized, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
 REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
@@ -48,12 +49,21 @@ REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
 """The closed list, in the order in which they are tried."""
 
 
+def _unseen(pair: tuple[Graph, Graph], seen: set[object]) -> list[tuple[Graph, Graph]]:
+    """A change of layout to replay, on a few rows; or none if it has been, with other weights."""
+    if (form := tuple((graph.inputs, graph.nodes) for graph in pair)) in seen:
+        return []
+    seen.add(form)
+    few = {size: Const(max(size.least, min(size.bound or 0, 2))) for size in pair[0].sizes}
+    return [resized(pair, few)]
+
+
 def _apply(name: str, rewrite: Callable[[Tensor, Site], Tensor | None], site: Site, check: bool) -> int:
     """Try one rewrite on each tensor, from the last back, so that the longest pattern wins. Returns its count."""
     old = {y for call in site.calls for y in call.outputs}
-    needed, count = {y for y in old if None in site.readers[y]}, 0
+    needed, count, seen = {y for y in old if None in site.readers[y]}, 0, set[object]()
     for y in (y for call in reversed(site.calls) for y in call.outputs if y in needed):
-        site.premises, site.domain = {}, None
+        site.premises, site.domain, site.by_layout = {}, None, False
         if (new := None if site.known(y) else rewrite(y, site)) is None:
             needed.update(y.origins[-1].inputs)
             continue
@@ -63,7 +73,8 @@ def _apply(name: str, rewrite: Callable[[Tensor, Site], Tensor | None], site: Si
             given = [*(x for x in read if x not in site.premises), *chain(*site.premises.values())]
             before, after = (ops.where(site.domain, x, 0) if site.domain else x for x in (y, new))
             pair = subgraphs(name, [x for x in given if not site.known(x)], before, after)
-            replay(*pair, f"the rewrite {name}", exact=False)
+            for first, second in _unseen(pair, seen) if site.by_layout else [pair]:
+                replay(first, second, f"the rewrite {name}", exact=False)
         y.origins = [Origin(ops.reshape, (new, y.shape), (new,), (y,))]  # a no-op, which the next trace drops
         needed.update(read)
         count += 1

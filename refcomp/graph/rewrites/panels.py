@@ -145,6 +145,7 @@ def _looked_up(part: _Stored, indices: Tensor, lanes: int) -> Tensor:
 
 def rewrite(y: Tensor, site: Site, lanes: int) -> Tensor | None:
     """A packed matrix is `from_panels(to_panels(w))`, of which the build folds the inner half. A vector has `lanes`."""
+    site.by_layout = True
     match call := site.producer(y):
         case Origin(ops.gather, [table, indices, axis]) if table.ndim == 2 and site.known(table):
             part = _shared(table, site) if axis_of(axis, 2) == 0 else None
