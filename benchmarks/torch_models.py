@@ -37,7 +37,7 @@ MODELS = {
     "minilm": ("BertModel", TEXT, "sentence-transformers/all-MiniLM-L6-v2", SMALL_BERT),
     "gpt2": ("GPT2LMHeadModel", TEXT, "openai-community/gpt2", {}),
     "vit": ("ViTForImageClassification", IMAGE, "google/vit-base-patch16-224", {"num_labels": 1000}),
-    "resnet18": ("ResNetForImageClassification", IMAGE, None, {**BASIC, "num_labels": 1000}),
+    "resnet18": ("ResNetForImageClassification", IMAGE, "microsoft/resnet-18", {**BASIC, "num_labels": 1000}),
     "t5": ("T5EncoderModel", TEXT, "google-t5/t5-small", {}),
     "mobilenet": ("MobileNetV2ForImageClassification", IMAGE, None, {"num_labels": 1000}),
     "whisper": ("WhisperModel", (80, 3000), "openai/whisper-tiny", {}),
