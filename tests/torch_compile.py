@@ -224,6 +224,14 @@ def test_lengths_share_a_few_builds(device, builds):
     assert len(builds) <= 4
 
 
+def test_inputs_of_one_shape_share_a_size_until_they_differ(builds):
+    function = compiled(lambda a, b: (a.exp(), b.exp()))
+    for n, m in [(3, 4), (5, 6), (40, 40), (50, 50), (50, 60)]:
+        a, b = torch.randn(n, 2), torch.randn(m, 2)
+        same(function(a, b), (a.exp(), b.exp()))
+    assert [len(variant.program.sizes) for variant in builds] == [0, 2, 1, 2]
+
+
 def test_numbers_that_change(device):
     function, x = compiled(lambda x, scale, shift: x * scale + shift), torch.randn(6, device=device)
     for scale, shift in [(0.5, 2), (1.5, 7), (-2.25, -3), (4.0, 11)]:

@@ -25,8 +25,8 @@ from refcomp.graph.specialize import Entry, History, Inputs
 from refcomp.runtime.kernel import MAX_VARIANTS, building
 from refcomp.runtime.variant import Variant
 from refcomp.spec.backend import Array, Sizes
-from refcomp.spec.expr import Buffer
-from refcomp.spec.graph import Graph
+from refcomp.spec.expr import Buffer, Expr, Var
+from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error, InvalidProgram, TargetError
 
@@ -155,6 +155,7 @@ class CompiledRegion:
             graph = graph.model.specialize(Inputs(dict(zip(graph.input_names, zeros, strict=True))), History()).program
         else:
             graph = around(graph, _sizes(_ports(graph), feeds, graph))
+        graph = _duck_sized(graph, feeds)
         layouts = {name: feed.layout for name, feed in zip(graph.input_names, feeds, strict=True)}
         layouts |= {f"y{at}": layout for at, (_, layout) in enumerate(self.results)}
         layouts |= {y: layouts[x] for y, x in graph.aliases}
@@ -170,6 +171,22 @@ class CompiledRegion:
 
 def _ports(graph: Graph) -> list[Buffer]:
     return [x.but(name=name) for x, name in zip(graph.inputs, graph.input_names, strict=True)]
+
+
+def _duck_sized(graph: Graph, feeds: Sequence[Feed]) -> Graph:
+    """The graph in which inputs of one shape share their sizes.
+
+    Dynamo gives each layer of a key-value cache a size of its own, and each would then get kernels of its own.
+    """
+    roles: dict[Var, Hashable] = {}
+    for x, feed in zip(graph.inputs, feeds, strict=True):
+        roles = {n: (feed.shape, axis) for axis, n in enumerate(x.shape) if isinstance(n, Var)} | roles
+    merged: dict[Var, Expr] = {}
+    for role in set(roles.values()):
+        group = [var for var in graph.sizes if roles.get(var) == role]
+        shared = group[0].but(least=max(x.least for x in group), bound=min(x.bound or 0 for x in group))
+        merged |= {var: shared for var in group if var != shared}
+    return graph.like(*trace(graph, sizes=merged)) if merged else graph
 
 
 def _forget(region: weakref.ref[CompiledRegion], addresses: tuple[int, ...]) -> None:
