@@ -74,3 +74,13 @@ def test_a_lookup_unpacks_only_its_rows_and_checks_their_indices():
     assert kernel.variant.executable.arena_bytes < 4096
     with pytest.raises(refcomp.Trap):
         kernel(np.array([0, 1000, 0]))
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 1), ("float16", 3), ("float32", 2), ("float32", 23)])
+def test_weights_in_torchs_order_are_read_where_they_lie(dtype, rows):
+    """Small integers make every sum exact. The matrix is ragged both ways, and large enough to be prefetched."""
+    x, weight = te.placeholder((rows, 1100), dtype, "x"), te.placeholder((301, 1100), dtype, "weight")
+    kernel = refcomp.build(Graph.of([x, weight], ops.matmul(x, ops.transpose(weight), "float32")), threads=1)
+    a, b = (np.random.default_rng(0).integers(-9, 10, each.shape) for each in (x, weight))
+    np.testing.assert_array_equal(kernel(a.astype(x.dtype.numpy), b.astype(x.dtype.numpy)), a @ b.T)
+    assert ("rows at a time" in kernel.report) == (rows <= 4)

@@ -14,7 +14,7 @@ from refcomp.jit_cpu.target import CpuTarget
 from refcomp.spec.access import reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
-from refcomp.spec.dtypes import BOOL, F32, I8, I32, INDEX, U8, DType
+from refcomp.spec.dtypes import BOOL, F32, HALVES, I8, I32, INDEX, U8, DType
 from refcomp.spec.expr import (
     ARITHMETIC,
     COMPARISONS,
@@ -305,6 +305,7 @@ class Values:
         place, lanes = self.place(buffer, indices), self.scope.lanes
         pointer, dtype, stride = place.pointer, place.dtype, place.stride
         mask = None if place.owned else self.scope.mask
+        is_column = dtype in (F32, *HALVES) and stride * dtype.bytes == 16 and lanes % 4 == 0
         if stride == 0 and place.offsets is None:
             if mask is not None:  # with every lane off, the address may be out of bounds
                 pointer = self.code.pure(f"select {self.code.any(mask)}, ptr {pointer}, ptr {ZEROS}")
@@ -316,7 +317,7 @@ class Values:
         elif stride == -1 and mask is None:
             start = self.code.offset(pointer, literal(1 - lanes), type_of(dtype))
             value = self.code.shuffle(self._read(start, dtype, lanes, None), reversed(range(lanes)))
-        elif (stride, dtype, lanes % 4) == (4, F32, 0) and place.owned and self.scope.stack[buffer] == 4 * lanes:
+        elif is_column and place.owned and self.scope.stack[buffer] == stride * lanes:
             value = self._column(buffer, indices, dtype)
         elif 1 < stride <= _WIDEST_SHUFFLED_STRIDE:
             value = self._every(stride, pointer, dtype, mask)
@@ -350,9 +351,10 @@ class Values:
         """A column of a tile on the stack that has four floats for each lane, by the usual 4x4 transposes.
 
         The tile is read as it was written, so it stays in registers, and the columns share all but the last shuffle.
+        Eight 16-bit floats move as four pairs.
         """
         code, lanes, start = self.code, self.scope.lanes, self.scope.pointers[buffer]
-        column = self._split(self._form(_address(buffer, indices))).constant
+        column, half = divmod(self._split(self._form(_address(buffer, indices))).constant, 4 // dtype.bytes)
 
         def fenced(value: Value) -> Value:  # or LLVM merges the steps, and moves one element at a time
             return value._replace(text=code.pure(f"call {value.type} @llvm.arithmetic.fence({value})"))
@@ -361,11 +363,16 @@ class Values:
             order = integers((at // 4 * 4 + picks[at % 4] for at in range(lanes)), I32)
             return fenced(a._replace(text=code.pure(f"shufflevector {a}, {b}, {order}")))
 
-        rows = [self._read(code.offset(start, literal(4 * at), type_of(dtype)), dtype, 4, None) for at in range(lanes)]
+        rows = [self._read(code.offset(start, literal(4 * at), type_of(F32)), F32, 4, None) for at in range(lanes)]
         a, b, c, d = (fenced(code.join(rows[at::4])) for at in range(4))
         pair, own = column // 2 * 2, column % 2
         halves = (pair, pair + 1, lanes + pair, lanes + pair + 1)
-        return mixed(mixed(a, b, halves), mixed(c, d, halves), (own, own + 2, lanes + own, lanes + own + 2))
+        words = mixed(mixed(a, b, halves), mixed(c, d, halves), (own, own + 2, lanes + own, lanes + own + 2))
+        if dtype is F32:
+            return words
+        wide = type_of(I32, lanes)
+        bits = code.pure(f"lshr {wide} {code.pure(f'bitcast {words} to {wide}')}, splat (i32 {16 * half})")
+        return Value(code.pure(f"trunc {wide} {bits} to {type_of(dtype, lanes)}"), dtype, lanes)
 
     def _every(self, stride: int, pointer: str, dtype: DType, mask: Value | None) -> Value:
         """Elements a few apart, from whole vectors. The last of those overlaps, so as to end on the last element."""
