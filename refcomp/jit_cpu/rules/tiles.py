@@ -76,7 +76,7 @@ class BlockedGemm(Direct):
         self.target, self.options = target, options
         self.padding: Handle | None = None
         self.weights: Buffer | None = None
-        """The shared operand's panels, if they are packed at build time."""
+        """The shared operand in the order of use: its panels if they are packed at build time, or else itself."""
         best, *others = self.tilings()[:TILES]
         self.tiling = options.knob("tile", [self._narrowed(best), best, *others])
 
@@ -98,6 +98,16 @@ class BlockedGemm(Direct):
 
     def _is_constant(self, load: Load) -> bool:
         return load.buffer.name in self.options.constants
+
+    def _lies_in_order(self, tiling: Tiling, shared: Load) -> bool:
+        """Whether a large operand that is packed at each call has each panel in one piece, as torch's weights do."""
+        stage, size = self.stage, footprint(shared.buffer)
+        whole = (
+            is_fixed(tiling.across, *stage.reduce) and size == trips(tiling.across, *stage.reduce) * shared.dtype.bytes
+        )
+        return (
+            whole and size > self.target.l2_bytes // 4 and stage.stride(shared, tiling.across) == trips(*stage.reduce)
+        )
 
     def _narrowed(self, tiling: Tiling) -> Tiling:
         """A vector by a matrix that streams from memory goes best if the streams advance a cache line at a time."""
@@ -124,7 +134,7 @@ class BlockedGemm(Direct):
         stage, panels, terms = self.stage, math.ceil(trips(tiling.across) / tiling.width), trips(*self.stage.reduce)
         line, room, slab = tiling.width * shared.dtype.bytes, self.target.l2_bytes // 2, 0  # a term's bytes in a panel
         fits, packed = panels * terms * line <= room, shared in tiling.packed
-        if packed and self._is_constant(shared):
+        if packed and (self._is_constant(shared) or self._lies_in_order(tiling, shared)):
             # The weights pass through once. If all else stays in L2 meanwhile, a block need hold only one panel.
             others = [x.buffer for x in (stage.accesses if terms <= SHORT_SUM else stage.loads) if x != shared]
             batches = trips(*stage.spatial) // (rows * trips(tiling.across))
@@ -222,6 +232,8 @@ class BlockedGemm(Direct):
             use_threads(sch, loops[:-1], trips(*own) / 4)
         if is_shared and is_constant:
             self.weights = copy.stage.store.buffer
+        elif home and self._lies_in_order(self.tiling, load):
+            self.weights = load.buffer
 
     def unroll_and_prefetch(self) -> None:
         """Spend fewer instructions on the sum's last loop, and let the tiles of one block of weights fetch the next."""
