@@ -369,6 +369,24 @@ def test_gradients_that_torch_must_compute(device):
     with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         got, want = (torch.autograd.grad(f(x).sum(), model.weight) for f in (compiled(model, fallback=True), model))
     same(got, want)
+    with torch.enable_grad():
+        assert "gradients" in refusal(lambda: compiled(model)(x).sum().backward())
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_operators_of_torchs_transformer(device, norm_first):
+    activation, x = "gelu" if norm_first else "relu", torch.randn(2, 5, 16, device=device)
+    layer = nn.TransformerEncoderLayer(16, 2, 24, 0, activation, batch_first=True, norm_first=norm_first)
+    attention, padding = layer.to(device).eval().self_attn, torch.arange(10, device=device).view(2, 5) > 7
+    causal = torch.ones(5, 5, dtype=torch.bool, device=device).triu(1) if norm_first else None
+    attention.in_proj_bias.normal_()
+
+    def both(x):
+        weights = attention.in_proj_weight, attention.in_proj_bias, *attention.out_proj.parameters()
+        fused = torch._native_multi_head_attention(x, x, x, 16, 2, *weights, None, True, norm_first)
+        return layer(x, causal, padding), attention(x, x, x, need_weights=False)[0], fused
+
+    same(compiled(both)(x), both(x), 1e-3)
 
 
 def test_autocast(device):

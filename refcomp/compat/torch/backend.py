@@ -41,10 +41,10 @@ class _Compilation:
     def leave(self, reasons: Iterable[str], purpose: str = "") -> None:
         """Say that torch is to compute something, or refuse it."""
         if (reasons := list(dict.fromkeys(reasons))) and not self.options.fallback:
-            raise Error(f"refcomp cannot compile {'; '.join(reasons)}{purpose}, and the option fallback is off")
+            raise Error(f"refcomp cannot compile{purpose} {'; '.join(reasons)} (the option fallback is off)")
         if new := {name: reason for reason in reasons if (name := reason.partition(": ")[0]) not in self.told}:
             self.told.update(new)
-            warnings.warn(f"refcomp leaves to torch {'; '.join(new.values())}{purpose}", stacklevel=1)
+            warnings.warn(f"refcomp leaves to torch{purpose} {'; '.join(new.values())}", stacklevel=1)
 
     def forward(self, module: GraphModule, examples: Sequence[object], freeze: bool = False) -> Callable[..., object]:
         inputs, metadata = module.graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
@@ -59,7 +59,7 @@ class _Compilation:
         return make_boxed_func(self.compile(module, weights, freeze))
 
     def backward(self, module: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
-        return make_boxed_func(self.compile(module, purpose=", for the gradients"))
+        return make_boxed_func(self.compile(module, purpose=", for the gradients,"))
 
     def compile(
         self, module: GraphModule, weights: Iterable[Node] = (), freeze: bool = False, purpose: str = ""
