@@ -14,30 +14,52 @@ from refcomp.graph.stages import StagePattern
 from refcomp.ops.base import Shape, is_one, spread
 from refcomp.spec.access import reads_memory
 from refcomp.spec.arithmetic import apply
-from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.expr import CHOICES, COMPARISONS, FALSE, TRUE, Const, Expr, Load, Op, Var, const, op, variables
+from refcomp.spec.dtypes import BOOL, INDEX, as_dtype
+from refcomp.spec.expr import (
+    CHOICES,
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    const,
+    op,
+    substitute,
+    variables,
+)
 from refcomp.spec.ir import For
-from refcomp.spec.node import Node, find, rewrite
+from refcomp.spec.node import Node, derived, find, rewrite
 from refcomp.spec.scalar import Dim, as_dim, as_expr, surely
-from refcomp.spec.tensor import Handle, Tensor, in_order
+from refcomp.spec.tensor import Data, Handle, Tensor, in_order
 from refcomp.support.locks import lazy_import
 
 _QUERY, _KEY = Var("the query"), Var("the key")
 
 
-def _stored(x: Tensor, array: np.ndarray, at: tuple[Expr, ...]) -> Expr | None:
-    """An element of a constant that is what exporters fold masks into: one number, a count or a triangle."""
-    first, long = array.flat[0], [axis for axis, n in enumerate(array.shape) if n > 1]
+def _axes(rank: int) -> list[Var]:
+    return [*(Var(f"axis {axis}") for axis in range(rank - 2)), _QUERY, _KEY][:rank]
+
+
+@derived
+def _stored(data: Data) -> Expr | None:
+    """A constant in terms of its `_axes`, if it is what exporters fold masks into: a number, a count or a triangle."""
+    if (array := data.array) is None or not array.size:
+        return None
+    dtype, at, first = as_dtype(array.dtype), _axes(array.ndim), array.flat[0]
+    long = [axis for axis, n in enumerate(array.shape) if n > 1]
     if (array == first).all():
-        return const(first.item(), x.dtype)
-    if x.dtype is INDEX and len(long) == 1 and (np.diff(array.ravel()) == 1).all():
+        return const(first.item(), dtype)
+    if dtype is INDEX and len(long) == 1 and (np.diff(array.ravel()) == 1).all():
         return at[long[0]] + int(first)
-    if x.ndim < 2:
+    if array.ndim < 2:
         return None
     rows, columns = array.shape[-2:]
-    for reach in {0, max(columns - rows, 0)}:
+    for reach in (0, max(columns - rows, 0)):
         if (array == np.where(np.tri(rows, columns, reach, np.bool_), first, last := array.flat[columns - 1])).all():
-            return op("select", at[-1] <= at[-2] + reach, const(first.item(), x.dtype), const(last.item(), x.dtype))
+            return op("select", _QUERY + reach >= _KEY, const(first.item(), dtype), const(last.item(), dtype))
     return None
 
 
@@ -62,12 +84,9 @@ def _formula(load: Node) -> Expr | None:
     """An element of a tensor as an expression of its indices, and of the vectors that depend on inputs."""
     if not isinstance(load, Load) or not isinstance(load.buffer, Handle):
         return None
-    x, found = load.buffer.tensor, None
-    if x.constant and (array := x.constant.array) is not None and array.size:
-        found = _stored(x, array, load.indices)
-    elif pattern := _elementwise(x):
-        found = pattern.element(load.indices)
-    return None if found is None else rewrite(found, _formula)
+    if (x := load.buffer.tensor).constant and (found := _stored(x.constant)) is not None:
+        return substitute(found, dict(zip(_axes(x.ndim), load.indices, strict=True)))
+    return rewrite(pattern.element(load.indices), _formula) if (pattern := _elementwise(x)) else None
 
 
 def _element(x: Tensor, shape: Shape = (), region: Expr = TRUE) -> Expr:
@@ -75,7 +94,7 @@ def _element(x: Tensor, shape: Shape = (), region: Expr = TRUE) -> Expr:
     with lazy_import():  # islpy is slow to import
         from refcomp.analysis.solver import prove
     extents = shape or x.shape
-    axes = [*(Var(f"axis {axis}") for axis in range(len(extents) - 2)), _QUERY, _KEY][: len(extents)]
+    axes = _axes(len(extents))
     loops = [For(var, as_expr(extent), ()) for var, extent in zip(axes, extents, strict=True)]
 
     @cache

@@ -145,12 +145,12 @@ def test_packed_heads_with_a_padding_mask(queries, keys):
     assert_close(run(kernel, *given, mask), expected(*(x.swapaxes(1, 2) for x in given), mask).swapaxes(1, 2))
 
 
-@pytest.mark.parametrize("hidden", [on_gpu(False), on_gpu(True)])
-def test_the_batch_and_the_lengths_may_be_sizes(hidden):
+@pytest.mark.parametrize(("hidden", "features"), [on_gpu(False, 64), on_gpu(True, 64), on_gpu(True, 128)])
+def test_the_batch_and_the_lengths_may_be_sizes(hidden, features):
     batch, queries, keys = te.var("batch", bound=8), te.var("queries", bound=500), te.var("keys", bound=500)
-    kernel = on_hopper([(batch, 1, n, 64) for n in (queries, keys, keys)], "float16", *[hide_later] * hidden)
+    kernel = on_hopper([(batch, 1, n, features) for n in (queries, keys, keys)], "float16", *[hide_later] * hidden)
     for count, rows, columns in ((2, 129, 300), (3, 260, 131)):
-        given = drawn((count, 1, rows, 64), *[(count, 1, columns, 64)] * 2)
+        given = drawn((count, 1, rows, features), *[(count, 1, columns, features)] * 2)
         kernel(*given)  # which picks the range of sizes
         assert is_flash(kernel)
         assert_close(run(kernel, *given), expected(*given, causal(rows, columns) if hidden else 0))

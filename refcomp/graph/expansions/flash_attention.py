@@ -246,7 +246,7 @@ class _Tiling:
         def query_block(number: Scalar, share: Dim) -> Body:
             top, steps = number * self.rows, self.steps
             if self.reach is not None or self.census:  # the longest blocks start first, so a GPU ends with short ones
-                top = (self.blocks - 1 - number) * self.rows
+                top = te.max(self.blocks - 1 - number, 0) * self.rows  # the clamp lets intervals show that it is inside
             if self.reach is not None:
                 steps = te.min(steps, (self.whose(top + self.rows - 1)[1] + self.reach) // self.columns + 1)
             steps = (steps - share + shares - 1) // shares if shares > 1 else steps
