@@ -29,6 +29,7 @@ UNROLL_LIMIT = 512
 """The most statements that one loop may expand to."""
 SHORT_LOOP = 8
 """A loop of up to this many iterations, or vectors, may be unrolled without being asked to."""
+_FEW_LANES = 8
 _COPY_BYTES = 16
 """What a core without vectors copies or fills in one step, by words."""
 
@@ -194,11 +195,14 @@ def _strips(loop: For, lanes: int, rules: Simplifier, target: CpuTarget, namer: 
         extent - left, left // lanes, lanes, tuple(pair for pair in loop.annotations if pair[0] == UNROLL_BY)
     )
     left = rules.simplify(extent % lanes)
+    awkward = not isinstance(left, Const) or (left.value > _FEW_LANES and left.value.bit_count() > 1)
+    awkward = awkward and target.has_vectors and not target.has_masks
+    if awkward and rules.interval(extent)[0] >= lanes and _can_repeat(loop):
+        # A whole vector that overlaps the one before is quicker than a masked one, or one of many odd bytes.
+        last = vector(rules.simplify(extent - lanes), Const(lanes), lanes)
+        return body + ir.guarded(rules.simplify(left > 0), last)
     if isinstance(left, Const):  # a narrower vector, which LLVM splits into the widths that the machine has
         lanes = _power_of_two(left.value) if target.has_masks else left.value
-    elif not target.has_masks and rules.interval(extent)[0] >= lanes and _can_repeat(loop):
-        # A whole vector that overlaps the one before is quicker than a masked one.
-        return *body, ir.If(rules.simplify(left > 0), vector(rules.simplify(extent - lanes), Const(lanes), lanes))
     return body + vector(rules.simplify(extent - left), left, lanes)
 
 

@@ -11,8 +11,8 @@ The blocks of a long, ragged sum need it: with a branch in the loop, the partial
 from __future__ import annotations
 
 from refcomp.lowering.simplify import simplify_body
-from refcomp.lowering.tails import SHORT_LOOP, is_limit
-from refcomp.spec.access import reads_memory
+from refcomp.lowering.tails import SHORT_LOOP
+from refcomp.spec.access import is_limit, reads_memory
 from refcomp.spec.affine import Simplifier, ranges_of, simplifier
 from refcomp.spec.expr import Const, Expr, Load, Op, only_sizes, op, substitute, variables
 from refcomp.spec.ir import Body, For, Func, If, LoopKind, Loops, Stmt, Store, map_inner, statements, statements_of

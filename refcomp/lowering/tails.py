@@ -13,12 +13,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import gcd
-from typing import TypeGuard
 
 from refcomp.lowering.simplify import simplify_body
-from refcomp.spec.access import reads_memory
+from refcomp.spec.access import is_limit, reads_memory
 from refcomp.spec.affine import Interval, Linear, Simplifier, ranges_of, simplifier
-from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import (
     CHOICES,
     FALSE,
@@ -45,11 +43,6 @@ an annotation has it unrolled at any extent."""
 
 Limits = dict[Expr, tuple[Linear, Interval]]
 """Tests of the form `origin + rest < 0` with one origin: the rest of each, and its range within a tile."""
-
-
-def is_limit(test: Expr) -> TypeGuard[Op]:
-    """Whether a test is `a < b` of indices that read no memory."""
-    return isinstance(test, Op) and test.name == "lt" and test.args[0].dtype is INDEX and not reads_memory(test)
 
 
 def _tests(node: Node, loops: Loops) -> Iterator[tuple[Op, Loops]]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from math import gcd
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder, ranges_of, simplifier
+from refcomp.spec.dtypes import INDEX
 from refcomp.spec.empty_reductions import EmptyCase, empty_cases
 from refcomp.spec.expr import (
     TRUE,
@@ -370,3 +371,8 @@ def _hull(rules: Simplifier, swept: list[tuple[Linear, Linear]]) -> tuple[Linear
     below = min(rules.span(start.plus(origin, -1))[0] for start, _ in swept)
     above = max(rules.span(start.plus(reach).plus(origin, -1).plus(width, -1))[1] for start, reach in swept)
     return origin.plus(below), width.plus(above - below + 1)
+
+
+def is_limit(test: Expr) -> TypeGuard[Op]:
+    """Whether a test is `a < b` of indices that read no memory."""
+    return isinstance(test, Op) and test.name == "lt" and test.args[0].dtype is INDEX and not reads_memory(test)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from refcomp.jit_cpu.codegen.builder import Builder, Module, Value, integers, literal, type_of
 from refcomp.jit_cpu.codegen.operations import Operations
 from refcomp.jit_cpu.target import CpuTarget
-from refcomp.spec.access import reads_memory
+from refcomp.spec.access import is_limit, reads_memory
 from refcomp.spec.addresses import address
 from refcomp.spec.affine import Linear, simplifier
 from refcomp.spec.dtypes import BOOL, F32, HALVES, I8, I32, INDEX, U8, DType
@@ -25,6 +25,8 @@ from refcomp.spec.expr import (
     Load,
     Op,
     Var,
+    all_of,
+    conjuncts,
     only_sizes,
     substitute,
     variables,
@@ -137,6 +139,9 @@ class Values:
             case Op("add", (a, b)) if expr.dtype is INDEX and _is_long_formula(expr):
                 return Value(self.code.once(expr, lambda: self.apply("add", self.value(a), self.value(b))))
             case Op("if_then_else", (condition, then, otherwise)):
+                if isinstance(then, Load) and (inside := self._in_all_lanes(condition)) is not None:
+                    sides = lambda: self.value(then), lambda: self._choose(self.value(condition), then, otherwise)
+                    return self._either(inside, *sides, then.dtype, self.scope.lanes)  # only a border needs masks
                 return self._choose(self.value(condition), then, otherwise)
             case Op("floordiv" | "floormod" as name, (a, Const(divisor) as b)) if a.dtype is INDEX and divisor > 0:
                 if divisor.bit_count() > 1 and self.interval(a)[0] >= 0:  # unsigned, it needs no fix for the sign
@@ -177,6 +182,28 @@ class Values:
         dtype = I8 if self.scope.lanes == self.target.vector_bytes else I32  # as wide as the lanes that it masks
         steps = integers((stride * lane for lane in range(self.scope.lanes)), dtype)
         return self.apply(name, steps, self.apply("cast", limit, to=dtype))
+
+    def _in_all_lanes(self, condition: Expr) -> Value | None:
+        """Whether limits that differ by lane hold in all, where a test of the first and last is enough, and pays."""
+        lane, lanes = self.scope.lane, self.scope.lanes
+        if lane is None or self.scope.mask or self.target.has_masks or not self.target.has_vectors:
+            return None
+
+        def is_monotone(index: Expr) -> bool:
+            match [term for term in self._form(index).terms if any(map(self._varies, walk(term)))]:
+                case [Op("floordiv", (dividend, Const()))]:
+                    return is_monotone(dividend)
+                case varying:
+                    return varying in ([], [lane]) and max(map(abs, self.interval(index))) < 1 << 60
+
+        condition = substitute(condition, self.scope.lets)
+        for part in conjuncts(condition):
+            if not is_limit(part) or not all(map(is_monotone, (*part.args, part.args[0] - part.args[1]))):
+                return None
+        if lane not in variables(condition):
+            return None
+        inside = self.value(all_of(substitute(condition, {lane: Const(at)}) for at in (0, lanes - 1)))
+        return inside if inside.lanes == 1 else None
 
     def _choose(self, condition: Value, then: Expr, otherwise: Expr) -> Value:
         """Every operation is total, so only loads need to be kept from running on the side that is not taken."""
