@@ -128,7 +128,9 @@ class _Sum:
             return self._finished(term, along)
         # Term (block * CHAIN + step) * LANES + lane: the steps are summed first, then the blocks, and last the lanes.
         blocks, lanes = along.blocks(LANES * CHAIN), _Range(Local("lane"), Const(LANES))
-        steps = along.blocks(LANES).extent if blocks.extent == ONE else Const(CHAIN)
+        steps = along.blocks(LANES).extent
+        if blocks.extent != ONE:  # a range of sizes may hold rows that are far shorter than a block
+            steps = simplify(op("min", steps, CHAIN), {})
         step = _Range(Local(along.var.name), steps)
         place = (_index(blocks) * CHAIN + step.var) * LANES + lanes.var
         term = along.within(term, place, LANES if blocks.extent == ONE else LANES * CHAIN)
