@@ -44,7 +44,7 @@ def _spelled_out(g, parts, pasts, presents, hidden, heads, groups, size):
     return g("Reshape", g("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1])
 
 
-def decoder(form="packed", heads=4, groups=2, size=8, layers=1, bits=0, dtype=np.float32, **attributes):
+def decoder(form="packed", heads=4, groups=2, size=16, layers=1, bits=0, dtype=np.float32, **attributes):
     """Its attention is GroupQueryAttention, "packed" or "separate"; "multihead"; ONNX's "standard"; or "plain"."""
     g, width, is_grouped = _Graph(dtype), heads * size, form in ("packed", "separate")
     total = g("Gather", g("Shape", "attention_mask"), 1)

@@ -38,6 +38,23 @@ def test_decoding(name, batch):
     assert len({y.tobytes() for y in results}) == 1
 
 
+@pytest.mark.parametrize("capacity", [20, 50])
+def test_a_sliding_cache_has_onnxruntimes_rows_and_a_whole_ones_bits(capacity):
+    model, ids = decoder(local_window_size=20, sliding_window_cache=1), tokens(210)
+    ours = Conversation(ort, ort.InferenceSession(model), capacity)
+    peer = Conversation(onnxruntime, onnxruntime.InferenceSession(model.SerializeToString()), capacity)
+    whole = Conversation(ort, ort.InferenceSession(decoder(local_window_size=20)), 210)(ids)
+    for piece in np.split(np.arange(210), CUTS):
+        assert ours(ids[:, piece]).tobytes() == whole[:, piece].tobytes()
+        peer(ids[:, piece])
+        rows, batch = ours.length, capacity - 19
+        rows -= max(-(-(rows - capacity) // batch), 0) * batch
+        for got, want in zip(ours.caches.values(), peer.caches.values(), strict=True):
+            np.testing.assert_allclose(got.numpy()[:, :, :rows], want.numpy()[:, :, :rows], atol=1e-5)
+    with pytest.raises(refcomp.Trap, match="less room than its local_window_size"):
+        Conversation(ort, ours.session, 19)(ids[:, :2])
+
+
 def test_samples_of_other_lengths_decode_as_they_do_alone():
     session, ids, lengths = ort.InferenceSession(decoder()), tokens(71, 2), np.int64([[70], [5]])
     talk = Conversation(ort, session, 80, batch=2)

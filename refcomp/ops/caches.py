@@ -18,16 +18,16 @@ from refcomp.spec.tensor import Tensor, constant
 
 @operator
 def write_cache(cache: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
-    """The cache with `rows` (batch, token, head, feature) from each sample's start on. Those outside it are dropped."""
+    """The cache with some `rows` of places written from each sample's start on. Those outside it are dropped."""
     fits = cache.ndim == rows.ndim == 4 and cache.dtype is rows.dtype and starts.dtype is INDEX
-    fits = fits and (rows.shape[0], *rows.shape[2:]) == (*cache.shape[:2], cache.shape[3])
+    fits = fits and (*rows.shape[:2], rows.shape[3]) == (*cache.shape[:2], cache.shape[3])
     fits = fits and starts.shape == cache.shape[:1]
     require(fits, "write_cache.1", f"{cache} does not take the rows {rows} at the int64 starts {starts}")
     code, result = Code(), Tensor(cache.shape, cache.dtype, "write_cache")
-    with code.each(rows.shape[:3]) as (sample, token, head):
+    with code.each(rows.shape[:3]) as (sample, head, token):
         place = code.let(starts[sample] + token, "place")
         with code.when((place >= 0) & (place < cache.shape[2])), code.loop(cache.shape[3], "feature") as feature:
-            code.set(result[sample, head, place, feature], rows[sample, token, head, feature])
+            code.set(result[sample, head, place, feature], rows[sample, head, token, feature])
     return code.define([result], assignment(result, cache))
 
 

@@ -12,7 +12,7 @@ import refcomp.onnx as ort
 from refcomp.runtime.kernel import Kernel
 from tests.decoder_models import POSITIONS, VOCABULARY, Conversation, decoder, tokens
 
-MODEL, IDS = decoder("separate", local_window_size=100), tokens(150)
+MODEL, IDS = decoder("separate", size=8, local_window_size=100), tokens(150)
 CUTS = [1, 2, 60, *range(61, 68), 130, 131]
 
 

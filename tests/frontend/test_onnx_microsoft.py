@@ -375,6 +375,26 @@ def test_weights_in_blocks_stay_packed(bits, rows):
         assert built.arena_bytes + built.workspace_bytes({}) < stored[0].nbytes / 4
 
 
+def test_a_padded_chunk_counts_its_own_tokens():
+    model, feeds = grouped(3, [6, 2], 12, *ANGLES, *[None] * 7, np.int32([3, 1]), do_rotary=1)
+    (y, *caches), (want, *wanted) = (
+        ours((model, feeds)),
+        onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds),
+    )
+    assert_close(
+        [y[0], y[1, :1], *(x[1, :, :3] for x in caches)], [want[0], want[1, :1], *(x[1, :, :3] for x in wanted)]
+    )
+
+
+def test_lengths_and_positions_out_of_range_are_named():
+    with pytest.raises(Trap, match="more than the past and the new tokens"):
+        ours(grouped(1, [6], 4))
+    with pytest.raises(Trap, match="negative length"):
+        ours(node("Attention", *QKV, np.int32([2, -1]), fed=4, num_heads=2))
+    with pytest.raises(Trap, match="a position is negative"):
+        ours(node("RotaryEmbedding", X, np.int64([-1]), *ANGLES, fed=2))
+
+
 def test_rows_of_a_cache_that_are_not_in_use_have_no_say():
     model, feeds = case = grouped(1, [4, 2], 8)
     want = ours(case)

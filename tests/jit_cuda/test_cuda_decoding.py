@@ -38,6 +38,13 @@ def test_a_cache_is_updated_on_the_card(form, error):
             assert value.numpy()[:, :, :80].tobytes() == old[:, :, :80].tobytes()
 
 
+def test_a_cache_that_slides():
+    model, ids = decoder(local_window_size=20, sliding_window_cache=1), tokens(90)
+    want = Conversation(onnxruntime, onnxruntime.InferenceSession(model.SerializeToString()), 20)(ids)
+    talk = Conversation(ort, ort.InferenceSession(model, target="cuda"), 20, device="cuda")
+    np.testing.assert_allclose(talk.in_pieces(ids, [19, 20, 21, 22, 88, 89]), want, atol=1e-3)
+
+
 @pytest.mark.parametrize("form", ["packed", "multihead"])
 def test_a_past_that_grows(form):
     model, ids = decoder(form, groups=4), tokens(40)

@@ -7,13 +7,13 @@ inputs, and its keyword-only ones the attributes. A node with any other is refus
 from inspect import getmembers, isfunction
 from types import MappingProxyType
 
-from refcomp.frontend.onnx.readers.microsoft import attention, blocks, fused, norms, ordered, qlinear
+from refcomp.frontend.onnx.readers.microsoft import attention, blocks, fused, grouped, norms, ordered, qlinear
 
 _IN_DEFAULT_DOMAIN = "LayerNormalization", "SimplifiedLayerNormalization", "MemcpyFromHost", "MemcpyToHost"
 READERS = MappingProxyType(
     {
         name if name in _IN_DEFAULT_DOMAIN else f"com.microsoft.{name}": reader
-        for module in (attention, blocks, fused, norms, ordered, qlinear)
+        for module in (attention, blocks, fused, grouped, norms, ordered, qlinear)
         for name, reader in getmembers(module, isfunction)
         if name[0].isupper()
     }

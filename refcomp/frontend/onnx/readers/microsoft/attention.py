@@ -23,12 +23,9 @@ from refcomp.frontend.onnx.scope import Scope, refuse
 from refcomp.graph.matching import at_rank
 from refcomp.ops.base import Shape, require, wide
 from refcomp.spec.dtypes import F32, I64
-from refcomp.spec.scalar import Dim, largest, smallest, surely
+from refcomp.spec.scalar import Dim, surely
 from refcomp.spec.tensor import Tensor
-from refcomp.support.errors import InvalidProgram
 
-_NOWHERE = -(1 << 40)
-"""A start from which no row reaches a cache."""
 _NO_SUCH_POSITION = "a position is negative, or past the end of the rotary embedding's tables"
 
 
@@ -43,26 +40,6 @@ class _Projected(_Heads, total=False):
     do_rotary: int
     rotary_embedding_dim: int
     past_present_share_buffer: int
-
-
-class _Grouped(TypedDict, total=False):
-    num_heads: Required[int]
-    kv_num_heads: Required[int]
-    scale: float
-    causal: int
-    local_window_size: int
-    softcap: float
-    smooth_softmax: int
-    do_rotary: int
-    rotary_interleaved: int
-    qk_norm_epsilon: float
-    q_norm_epsilon: float
-    k_norm_epsilon: float
-    qk_output: int
-    sliding_window_cache: int
-    k_quant_type: str
-    v_quant_type: str
-    kv_cache_bit_width: int
 
 
 def kept_keys(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
@@ -81,12 +58,12 @@ def kept_keys(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     return (key < places(0)) & (key >= places(batch)) if has_starts else key < places(0)
 
 
-def _split_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     """(batch, tokens, heads * size) as (batch, tokens, heads, size)."""
     return ops.reshape(x, (*x.shape[:2], heads, int(x.shape[2]) // heads))
 
 
-def _merged_heads(x: Tensor) -> Tensor:
+def merged_heads(x: Tensor) -> Tensor:
     return ops.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
 
 
@@ -122,7 +99,7 @@ def _attend(
     ends = ops.full((1, 1), keys, I64) if last is None else ops.expand_dims(last + 1, 0)
     added = at_rank(reduce(ops.add, biases), 4) if biases else None
     return (
-        _merged_heads(over_cache(ops.moveaxis(q, 1, 2), k, v, keys, ends, form.get("scale") or None, bias=added)),
+        merged_heads(over_cache(ops.moveaxis(q, 1, 2), k, v, keys, ends, form.get("scale") or None, bias=added)),
         k,
         v,
     )
@@ -144,7 +121,7 @@ def _self_attention(
         width, start = form.get("rotary_embedding_dim") or int(q.shape[3]), earlier[0].shape[2] if earlier else 0
         rates = ops.constant(10000 ** -(np.arange(0, width, 2) / width), F32)
         angles = ops.expand_dims(ops.arange(q.shape[2], start).astype(F32), (0, 2)) * rates
-        q, k = (_rotated(x, ops.cos(angles), ops.sin(angles), 0) for x in (q, k))
+        q, k = (rotated(x, ops.cos(angles), ops.sin(angles), 0) for x in (q, k))
     y, k, v = _attend(q, k, v, earlier if earlier or scope.wants(1) else None, mask, bias, form)
     return y, ops.concat([ops.expand_dims(x, 0) for x in (k, v)]) if k.shape[-1] == v.shape[-1] else None
 
@@ -219,17 +196,18 @@ def MultiHeadAttention(
     return _attend(q, k, v, past if grows else None, mask, attention_bias, form)
 
 
-def _looked_up(cos: Tensor, sin: Tensor, places: Tensor, count: Dim) -> tuple[Tensor, Tensor]:
-    places = ops.checked(places, _has_rows(cos, places), _NO_SUCH_POSITION)
+def looked_up(cos: Tensor, sin: Tensor, places: Tensor, count: Dim) -> tuple[Tensor, Tensor]:
+    """The first `count` columns of both tables, at some positions."""
+    places = ops.checked(places, has_rows(cos, places), _NO_SUCH_POSITION)
     cos, sin = (ops.gather(ops.take_range(table, 1, 0, count), places) for table in (cos, sin))
     return cos, sin
 
 
-def _has_rows(table: Tensor, places: Tensor) -> Tensor:
+def has_rows(table: Tensor, places: Tensor) -> Tensor:
     return (places >= 0) & (places < table.shape[0])
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int = 1) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int = 1) -> Tensor:
     """Rotary embedding of each head's first features. `cos` and `sin` are (batch, token, pair of features), and `x`
     has those axes and one of `heads`.
     """
@@ -257,104 +235,11 @@ def RotaryEmbedding(
     scale: float = 1,
 ) -> Tensor:
     refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
-    y, heads = (_split_heads(x, num_heads or int(x.shape[2] // (2 * cos.shape[1]))), 2) if x.ndim == 3 else (x, 1)
+    y, heads = (split_heads(x, num_heads or int(x.shape[2] // (2 * cos.shape[1]))), 2) if x.ndim == 3 else (x, 1)
     if places.ndim < 2:  # it is the place of the first token
         places = ops.expand_dims(ops.arange(y.shape[3 - heads]), 0) + ops.reshape(places, ())
-    y = _rotated(y, *_looked_up(cos, sin, places, (rotary_embedding_dim or y.shape[3]) // 2), interleaved, heads)
-    return _merged_heads(y) if x.ndim == 3 else y
-
-
-def _all(condition: Tensor) -> Tensor:
-    return ops.equal(ops.reduce_sum((~condition).astype(I64)), 0)
-
-
-def _starts(last: Tensor, total: Tensor, new: Dim, length: Dim) -> Tensor:
-    """Where each sample's new tokens go. They are its last, but for a first prompt, which may be padded at its end."""
-    starts = ops.where(ops.equal(total, new), 0, last + 1 - new)
-    fits, has_room = (starts >= 0) & (last >= 0) & (last < total), total <= length
-    # A GPU goes on after a trap, so the rows must then miss the cache.
-    starts = ops.where(_all(fits) & has_room, starts, _NOWHERE)
-    starts = ops.checked(starts, has_room, "the total sequence length is more than the cache has room for")
-    return ops.checked(starts, fits, "a length in seqlens_k is less than the new tokens, or more than the total")
-
-
-def _room(past: Tensor | None, rows: Tensor, starts: Tensor, total: Dim) -> Tensor:
-    """A new cache of `total` places or more: the past up to each sample's start, and then zeros."""
-    if past is None:
-        return ops.full((rows.shape[0], rows.shape[2], total, rows.shape[3]), 0, rows.dtype)
-    grown = ops.pad(past, [(0, 0), (0, 0), (0, largest(total - past.shape[2], 0)), (0, 0)])
-    return ops.where(ops.expand_dims(ops.arange(grown.shape[2]), 1) < ops.expand_dims(starts, (1, 2, 3)), grown, 0)
-
-
-def _grouped_operands(
-    scope: Scope, given: Sequence[Tensor], norms: tuple[Tensor | None, Tensor | None], form: _Grouped
-) -> Sequence[Tensor]:
-    """The queries, keys and values as (batch, token, head, feature), from three tensors or from one."""
-    heads = [form["num_heads"], *[form["kv_num_heads"]] * 2]
-    q, k, v = map(_split_heads, given, heads) if given[1:] else ops.split(_split_heads(given[0], sum(heads)), 2, heads)
-    if any(norms):
-        usual = form.get("qk_norm_epsilon", 1e-6)
-        (q,) = scope.standard("RMSNormalization", q, norms[0], epsilon=form.get("q_norm_epsilon", usual))
-        (k,) = scope.standard("RMSNormalization", k, norms[1], epsilon=form.get("k_norm_epsilon", usual))
-    return q, k, v
-
-
-def GroupQueryAttention(
-    scope: Scope,
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_places: Tensor,
-    total_length: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    query_seqlens: Tensor | None = None,
-    **form: Unpack[_Grouped],
-) -> tuple[Tensor, ...]:
-    refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens)
-    refuse(**{name: form.get(name) for name in ("qk_output", "sliding_window_cache", "kv_cache_bit_width")})
-    refuse(**{name: form.get(name, "NONE") != "NONE" for name in ("k_quant_type", "v_quant_type")})
-    refuse(local_window_size=form.get("local_window_size") == 0)
-    q, k, v = _grouped_operands(scope, [query, key, value] if key and value else [query], (q_norm, k_norm), form)
-    (batch, new, _), total = query.shape, ops.reshape(total_length, ()).astype(I64)
-    # Where the caller has one buffer for a past and its present, the places past the new ones keep what they hold.
-    pasts = [x and ops.reshape(x, (batch, k.shape[2], x.shape[2], k.shape[3])) for x in (past_key, past_value)]
-    shared = [x if scope.shares(3 + at, 1 + at) else None for at, x in enumerate(pasts)]
-    capacities = [x.shape[2] for x in shared if x]
-    length = reduce(
-        smallest, capacities if all(shared) and total.varies and not bias else [scope.number(total), *capacities]
-    )
-    last = ops.reshape(last_places, (batch,)).astype(I64)
-    starts = _starts(last, total, new, length)
-    places = ops.expand_dims(starts, 1) + ops.arange(new)
-    if form.get("do_rotary"):
-        if cos is None or sin is None:
-            raise InvalidProgram("do_rotary needs the inputs cos_cache and sin_cache")
-        turns = _looked_up(cos, sin, position_ids or places, cos.shape[1])
-        q, k = (_rotated(x, *turns, form.get("rotary_interleaved", 0), 2) for x in (q, k))
-        starts = ops.where(_all(_has_rows(cos, position_ids or places)), starts, _NOWHERE)
-    k, v = (
-        ops.write_cache(own or _room(past, rows, starts, length), rows, starts)
-        for own, past, rows in zip(shared, pasts, (k, v), strict=True)
-    )
-    ends, window = ops.expand_dims(last, 1) + 1, form.get("local_window_size", -1)
-    ends = ops.minimum(places + 1, ends) if form.get("causal", 1) else ends
-    if sinks is None and form.get("smooth_softmax") == 1:
-        sinks = ops.constant([0], F32)
-    more = {"starts": ends - window if window > 0 else None, "bias": bias and ops.take_range(bias, 3, 0, length)}
-    y = over_cache(
-        q, k, v, length, ends, form.get("scale") or None, softcap=form.get("softcap", 0), sinks=sinks, **more
-    )
-    return _merged_heads(y), k, v
+    y = rotated(y, *looked_up(cos, sin, places, (rotary_embedding_dim or y.shape[3]) // 2), interleaved, heads)
+    return merged_heads(y) if x.ndim == 3 else y
 
 
 def RelativePositionBias(
