@@ -17,6 +17,7 @@ _NAMES = {
     "Schedule": "refcomp.schedule",
     "build": "refcomp.driver",
     "lower": "refcomp.driver",
+    "export": "refcomp.tools.exporting",
     "register_instruction": "refcomp.driver.instructions",
     "tune": "refcomp.tuner",
     "verify": "refcomp.driver.verify",

@@ -197,6 +197,9 @@ class Entry(Generic):
     eager = False
     """Whether one specialisation is likely to cover every call, and so is compiled before the first."""
 
+    plain = True
+    """Whether sizes alone say what its inputs are."""
+
     coded: Mapping[str, np.dtype] = MappingProxyType({})
     """The inputs and outputs that callers have in a storage format, such as float8, and a graph has as bytes."""
     caches: Mapping[str, str] = MappingProxyType({})
@@ -232,6 +235,10 @@ class Entry(Generic):
 
     def zeros(self, sizes: Sizes) -> Feeds | None:
         """Inputs at these sizes, whose values mean nothing; or None if sizes alone do not say what they are."""
+        return None
+
+    def at(self, sizes: Sizes) -> Graph | None:
+        """A model's one graph at these sizes, or None if a branch or a shape needs data."""
         return None
 
     def covering(self) -> Specialization | None:

@@ -21,7 +21,7 @@ from refcomp.driver.records import Record
 from refcomp.driver.tuned import fingerprint, sums_otherwise
 from refcomp.graph.folding import known_tensors
 from refcomp.graph.sizes import around
-from refcomp.graph.specialize import Continuation, History, Inputs
+from refcomp.graph.specialize import Continuation, Entry, History, Inputs
 from refcomp.runtime.arguments import view
 from refcomp.runtime.variant import Call
 from refcomp.schedule import Schedule
@@ -33,7 +33,6 @@ from refcomp.spec.text import Module
 from refcomp.spec.validity import validate
 from refcomp.support.errors import Error, ScheduleError
 from refcomp.support.fenv import default_floats
-from refcomp.support.locks import lazy_import
 from refcomp.support.signatures import check_arguments
 from refcomp.tuner.templates import Template, apply_template
 
@@ -133,12 +132,10 @@ def _graphs(x: Program, sizes: Sizes, inputs: Mapping[str, np.ndarray]) -> Itera
         sizes = _sizes(source, sizes, inputs)
         yield around(source, sizes), sizes
         return
-    with lazy_import():  # the onnx package is slow to import
-        from refcomp.frontend.onnx.model import Model
-    assert isinstance(source, Model)
+    assert isinstance(source, Entry)
     if not source.plain and set(source.input_names) - set(inputs):
         raise Error("this model does not declare the shapes of its inputs; pass inputs= for all of them")
-    values = {**source.example(1, _sizes(source, sizes, inputs)), **inputs} if source.plain else inputs
+    values = {**(source.zeros(_sizes(x, sizes, inputs)) or {}), **inputs} if source.plain else inputs
     feeds = Inputs(source.accept(values, partial(view, backend=Compiler.create("cpu").backend)))
     if not isinstance((first := source.specialize(feeds, History())).results, Continuation):
         assert isinstance(first.program, Graph)

@@ -164,7 +164,6 @@ class Model(Program, Ports):
         return self.example(sizes=sizes) if self.plain else None
 
     def at(self, sizes: Mapping[str, int]) -> Graph | None:
-        """The one graph of the model at these sizes, or None if a branch or a shape needs data."""
         whole = self.plain and replace(self.entry, labels={}).whole(self.example(1, sizes))
         return whole.program if whole and isinstance(whole.program, Graph) and not whole.speculates else None
 

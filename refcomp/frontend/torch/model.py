@@ -14,7 +14,7 @@ from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Specializati
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Sizes
 from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.expr import ZERO, Buffer, Expr, Var, sizes_in, substitute
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, sizes_in, substitute
 from refcomp.spec.graph import Graph, Program, freeze
 from refcomp.spec.identifiers import Names
 from refcomp.spec.scalar import Undecided, as_dim, as_expr, as_shape
@@ -82,6 +82,9 @@ class Model(Program, Entry):
         extents = Buffer("extents", tuple(extent for x in graph.inputs for extent in x.shape), INDEX)
         results = list(range(count, count + len(graph.outputs)))
         return Specialization(TracedGuard(extents, inputs.outline, [], {}), graph, range(count), results)
+
+    def at(self, sizes: Sizes) -> Graph:
+        return self._read({var: Const(sizes[var.name]) for var in self.size_params}, sizes)
 
     def accept(self, values: Mapping[str, object], view: View) -> Feeds:
         written = {name for _, name in self.aliases}
