@@ -221,7 +221,8 @@ def _bessel_tail(code: Code, x: Scalar, kind: str, order: int) -> Scalar:
         return _horner(-1 / x, terms) / te.sqrt(x * math.tau)
     even, odd = _horner(-1 / (x * x), terms[::2]), _horner(-1 / (x * x), terms[1::2]) / x
     phase = (order + (kind == "y") + 0.5) * math.pi / 2
-    sine, cosine = code.let(te.sin(x), "sine"), code.let(te.cos(x), "cosine")
+    angle = te.min(x, 2.0**44)  # sin has no value much further out, where the function is below 2e-7
+    sine, cosine = code.let(te.sin(angle), "sine"), code.let(te.cos(angle), "cosine")
     along, across = cosine * math.cos(phase) + sine * math.sin(phase), sine * math.cos(phase) - cosine * math.sin(phase)
     return (even * along - odd * across) * te.sqrt(2 / math.pi / x)
 

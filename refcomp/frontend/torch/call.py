@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -15,9 +15,9 @@ from refcomp.graph.matching import producer
 from refcomp.graph.sizes import size_range
 from refcomp.ops.base import Shape, axis_of, put, wide
 from refcomp.spec.dtypes import BOOL, F32, HALVES, INDEX, DType, convert
-from refcomp.spec.expr import ZERO, Buffer, Expr
+from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.identifiers import Names
-from refcomp.spec.scalar import Dim, Scalar, as_expr, as_shape, product, surely
+from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, as_shape, product, surely
 from refcomp.spec.tensor import Tensor
 
 Operand = Tensor | Scalar | float
@@ -45,6 +45,7 @@ class Call:
 
     step: Step
     resolve: Callable[[Expr], Operand]
+    known: Set[Var]
     fresh: Names
     checks: list[Tensor] = field(default_factory=list)
 
@@ -78,13 +79,23 @@ class Call:
         holds = ops.reduce_min(condition.astype(BOOL))
         self.checks.append(ops.checked(holds, holds, message))
 
-    def count(self, mask: Tensor) -> Dim:
-        """How many elements of a bool tensor are true, as an extent."""
+    def extent(self, axis: int) -> Dim | None:
+        """An extent of the first result, unless the data decides it here."""
+        result = self.step.results[0]
+        assert isinstance(result, Buffer)
+        return as_dim(self.resolve(n)) if variables(n := result.shape[axis]) <= self.known else None
+
+    def count(self, mask: Tensor, expected: Dim | None) -> Dim:
+        """How many elements of a bool tensor are true. Torch may have `expected` a number, such as another mask's."""
+        total = ops.reduce_sum(mask.astype(INDEX))
+        if expected is not None:
+            self.check(ops.equal(total, expected), "shape mismatch: a mask does not select as many elements as it must")
+            return expected
         # Memory is planned for the bound. Asking how large a symbolic mask is narrows its sizes to one range.
         size, bound = product(mask.shape), 1
         while size > bound:
             bound = size if isinstance(size, int) else size_range(bound + 1)[1]
-        return ops.data_size(ops.reduce_sum(mask.astype(INDEX)), bound, self.fresh("count"))
+        return ops.data_size(total, bound, self.fresh("count"))
 
 
 def typed(x: Operand, dtype: DType) -> Tensor:

@@ -87,7 +87,8 @@ class Reading:
         return y
 
     def run(self, step: Step) -> None:
-        call, kept = Call(step, self.number, self.fresh, self.checks), [y for y in step.results if y is not None]
+        call = Call(step, self.number, self.values.keys(), self.fresh, self.checks)
+        kept = [y for y in step.results if y is not None]
         try:
             shapes = [y.shape if isinstance(y, Buffer) else () for y in kept]
             is_plain = kept and not step.operator.startswith("higher_order.")

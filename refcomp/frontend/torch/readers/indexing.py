@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from refcomp import ops
@@ -54,10 +54,10 @@ def take(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     return ops.gather(flat(x), indices)
 
 
-def _coordinates(call: Call, mask: Tensor) -> list[Tensor]:
+def _coordinates(call: Call, mask: Tensor, expected: Dim | None) -> list[Tensor]:
     """For each axis, the indices of the elements that are not zero."""
     chosen = flat(mask).astype(BOOL)
-    return unflatten(ops.true_positions(chosen, call.count(chosen)), mask.shape or (1,))
+    return unflatten(ops.true_positions(chosen, call.count(chosen, expected)), mask.shape or (1,))
 
 
 def _stacked(parts: Sequence[Tensor]) -> Tensor:
@@ -65,19 +65,30 @@ def _stacked(parts: Sequence[Tensor]) -> Tensor:
     return ops.concat([ops.expand_dims(ops.expand(part.astype(INDEX), shape), -1) for part in parts], -1)
 
 
-def _by_axis(call: Call, indices: Indices) -> dict[int, Tensor]:
-    """The indices along each axis that has any. A mask stands for the coordinates of its true elements."""
-    listed: list[Tensor | None] = []
-    for index in indices:
-        is_mask = index is not None and index.dtype in (BOOL, U8)
-        need(index is None or index.ndim or not is_mask, "a mask of no axes is not supported")
-        listed += _coordinates(call, index) if index is not None and is_mask else [index]
-    return {axis: index for axis, index in enumerate(listed) if index is not None}
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (BOOL, U8)
 
 
-def _place(chosen: dict[int, Tensor]) -> int:
+def _by_axis(call: Call, rank: int, indices: Indices, picked: Callable[[int], Dim | None]) -> dict[int, Tensor]:
+    """The indices along each axis that has any. A mask stands for the coordinates of its true elements.
+
+    `picked` gives an extent of what is picked, by its axis from the back, if that is known beforehand.
+    """
+    spans = [index.ndim if index and _is_mask(index) else 1 for index in indices]
+    need(all(spans), "a mask of no axes is not supported")
+    owners = [index for index, span in zip(indices, spans, strict=True) for _ in range(span)]
+    axes = [axis for axis, index in enumerate(owners) if index]
+    count = picked(len(axes) + _place(axes) - rank - 1) if any(map(_is_mask, indices)) else None
+    listed: list[Tensor] = []
+    for index in filter(None, indices):
+        listed += _coordinates(call, index, count) if _is_mask(index) else [index]
+        count = listed[-1].shape[0] if _is_mask(index) else count
+    return dict(zip(axes, listed, strict=True))
+
+
+def _place(axes: Collection[int]) -> int:
     """Where the axes of the indices go: in place of those that they index if these are neighbours, or else first."""
-    return min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    return min(axes) if max(axes) - min(axes) < len(axes) else 0
 
 
 def _first(chosen: dict[int, Tensor], rank: int) -> list[int]:
@@ -86,7 +97,7 @@ def _first(chosen: dict[int, Tensor], rank: int) -> list[int]:
 
 @reads("index.Tensor _unsafe_index.Tensor")
 def index(call: Call, x: Tensor, indices: Indices) -> Tensor:
-    chosen = _by_axis(call, indices)
+    chosen = _by_axis(call, x.ndim, indices, call.extent)
     shape, start = broadcast([part.shape for part in chosen.values()]), _place(chosen)
     if len(chosen) == 1:
         return ops.gather(x, chosen[start], start)
@@ -105,10 +116,14 @@ def index(call: Call, x: Tensor, indices: Indices) -> Tensor:
 @reads("index_put _unsafe_index_put")
 def index_put(call: Call, x: Tensor, indices: Indices, given: Tensor, accumulate: bool) -> Tensor:
     (*skipped, last), values, combine = indices, typed(given, x.dtype), "add" if accumulate else "none"
-    if last and last.dtype in (BOOL, U8) and not any(skipped) and is_scalar(values) and not accumulate:
+    if last and _is_mask(last) and not any(skipped) and is_scalar(values) and not accumulate:
         mask = viewed(last.astype(BOOL), last.shape + (1,) * (x.ndim - len(skipped) - last.ndim))
         return ops.where(mask, ops.reshape(values, ()), x)
-    chosen = _by_axis(call, indices)
+
+    def picked(axis: int) -> Dim | None:
+        return None if -axis > values.ndim or is_one(values.shape[axis]) else values.shape[axis]
+
+    chosen = _by_axis(call, x.ndim, indices, picked)
     shape, start, order = broadcast([part.shape for part in chosen.values()]), _place(chosen), _first(chosen, x.ndim)
     rest = [x.shape[axis] for axis in order[len(chosen) :]]
     whole = (*rest[:start], *shape, *rest[start:])
@@ -187,7 +202,7 @@ def index_reduce(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tenso
 
 @reads("nonzero")
 def nonzero(call: Call, x: Tensor) -> Tensor:
-    return ops.take_range(_stacked(_coordinates(call, x)), 1, 0, x.ndim)
+    return ops.take_range(_stacked(_coordinates(call, x, call.extent(0))), 1, 0, x.ndim)
 
 
 @reads("nonzero_static")

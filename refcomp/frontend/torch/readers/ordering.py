@@ -109,7 +109,7 @@ def _runs(call: Call, x: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor]
     need(not surely(order.shape[0] == 0), "an empty tensor is not supported")
     ordered, places = ops.gather(flat(x), order), ops.arange(order.shape[0])
     is_new = ops.not_equal(ordered, ops.gather(ordered, ops.maximum(places - 1, 0))) | ops.equal(places, 0)
-    values, _, kinds, lengths = distinct(flat(x), order, is_new, call.count(is_new), 0, True)
+    values, _, kinds, lengths = distinct(flat(x), order, is_new, call.count(is_new, call.extent(0)), 0, True)
     return values, viewed(kinds, x.shape), lengths
 
 

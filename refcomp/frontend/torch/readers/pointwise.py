@@ -168,7 +168,8 @@ def fmod(call: Call, x: Operand, y: Operand) -> Tensor:
 
 @reads("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def remainder(call: Call, x: Operand, y: Operand) -> Tensor:
-    return ops.remainder(typed(x, call.dtype), _divisor(call, y))
+    rest = ops.remainder(dividend := typed(x, call.dtype), _divisor(call, y))
+    return ops.where(ops.equal(rest, 0), dividend * 0, rest) if call.dtype.is_float else rest  # a zero has its sign
 
 
 _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
