@@ -11,11 +11,15 @@ from refcomp.frontend import networks
 from refcomp.frontend.onnx import control, readers
 from refcomp.frontend.onnx.context import Context
 from refcomp.frontend.onnx.readers import microsoft
+from refcomp.frontend.torch import readers as aten
 
 PAGE = Path(__file__).parent / "reference" / "operators.md"
 MARK = "<!-- The rest is written by `python -m docs.operator_tables`. -->\n"
 NEWEST_OPSET = 29
 """Operators that ONNX added later are left out, so that a new onnx package does not change the page."""
+ATEN = """These have readers. Most others reach them through torch's own decompositions, and the rest are
+[refused by name](../guides/torch.md#operators).
+"""
 
 
 def _table(header, rows):
@@ -72,6 +76,16 @@ def _onnx():
     )
 
 
+def _aten():
+    rows = []
+    for family in aten.FAMILIES:
+        names = sorted(
+            {name if name.startswith(("prims.", "higher_order.")) else name.partition(".")[0] for name in family.reads}
+        )
+        rows.append([f"{family.__name__.rpartition('.')[2]} ({len(names)})", ", ".join(f"`{name}`" for name in names)])
+    return _table(["family", "operators"], rows)
+
+
 def page():
     """The page, with its tables up to date."""
     sections = ["## Operators\n", *map(_family, ops.FAMILIES)]
@@ -81,6 +95,7 @@ def page():
     domains = {"`com.microsoft`": "com.microsoft", "the default": ""}
     rows = [[title, ", ".join(name for own, _, name in names if own == domain)] for title, domain in domains.items()]
     sections += ["## onnxruntime's operators\n", _table(["domain", "operators"], rows)]
+    sections += ["## Torch's ATen operators\n", ATEN, _aten()]
     return "\n".join([PAGE.read_text("utf-8").partition(MARK)[0] + MARK, *sections])
 
 

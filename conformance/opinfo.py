@@ -1,0 +1,149 @@
+"""Runs the entries of torch's OpInfo database through torch.compile, with no fallback: `python -m conformance.opinfo`.
+
+An entry is right if every sample gives what eager does, and refused if refcomp names an operator that it lacks. The run
+fails if any is wrong or crashes.
+"""
+
+import argparse
+import copy
+import random
+import re
+import sys
+import warnings
+from collections import Counter
+from functools import partial
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+import refcomp
+
+LEAST_RIGHT = 500
+"""Of all the float32 entries."""
+TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+HALVES = torch.float16, torch.bfloat16
+UNDEFINED = re.compile(r"(new_)?empty|resize_")
+"""Their results' elements are whatever the memory held."""
+TIES = ("topk", "kthvalue", "mode")
+"""Torch does not say which of several equal elements they give the index of."""
+ORDER = ("crashed", "wrong", "refused", "right", "untraced")
+"""An entry's verdict is the first of these that a sample has."""
+
+
+def title(entry):
+    return f"{entry.name}.{entry.variant_test_name}".rstrip(".")
+
+
+def compiled(function, target):
+    torch._dynamo.reset()
+    options = {"fallback": False} | ({} if target == "cpu" else {"target": target})
+    return torch.compile(function, backend="refcomp", fullgraph=True, dynamic=False, options=options)
+
+
+def samples(entry, dtype, count, seed):
+    torch.manual_seed(seed)
+    every = list(entry.sample_inputs("cpu", dtype))
+    return random.Random(f"{seed} {title(entry)}").sample(every, min(count, len(every)))
+
+
+def agree(entry, sample, got, want):
+    if entry.name in TIES:
+        got, want = got[0], want[0]
+    if entry.name == "topk" and sample.args[3:] == (False,):  # in any order
+        got, want = (y.sort(sample.args[1]).values for y in (got, want))
+    for y, expected in zip(tree_flatten(got)[0], tree_flatten(want)[0], strict=True):
+        tolerance = TOLERANCES.get(getattr(expected, "dtype", torch.float32), 0)
+        finite = torch.as_tensor(expected).double().nan_to_num(0, 0, 0).abs() if tolerance > 1e-3 else torch.ones(1)
+        # Eager may round a 16-bit float after each term of a sum, so those are held to a share of the largest result.
+        scale = max(finite.max().item(), 1) if finite.numel() else 1
+        torch.testing.assert_close(y, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+def verdict(entry, sample, compile):
+    """One of `ORDER`, and why."""
+    leaves, tree = tree_flatten((sample.input, sample.args, sample.kwargs))
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+
+    def function(*given):
+        rest = iter(given)
+        first, args, kwargs = tree_unflatten([next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], tree)
+        return entry.op(first, *args, **kwargs)
+
+    try:
+        want = function(*copy.deepcopy(tensors))
+    except Exception as error:
+        return "untraced", f"eager raises {error}"
+    try:
+        got = compile(function)(*tensors)
+    except Exception as error:
+        inner = getattr(error, "inner_exception", error)
+        if isinstance(inner, refcomp.Error) and not isinstance(inner, refcomp.CompilerBug | refcomp.Trap):
+            return "refused" if re.search(r"\b(aten|prims|higher_order|torch)\S*\.\w", str(inner)) else "crashed", str(
+                inner
+            )
+        return "crashed" if _passes_through_refcomp(inner) else "untraced", repr(inner)
+    fault = difference(entry, sample, got, want)
+    if fault and any(x.dtype in HALVES for x in tensors):  # eager may round or overflow on the way
+        exact = function(*(x.float() if x.dtype in HALVES else x for x in tensors))
+        fault = difference(entry, sample, got, tree_map(torch.Tensor.type_as, exact, want)) and fault
+    return ("wrong", f"{fault} for {sample.summary()}") if fault else ("right", "")
+
+
+def difference(*compared):
+    try:
+        return agree(*compared)
+    except (AssertionError, TypeError, ValueError) as error:
+        return str(error)
+
+
+def _passes_through_refcomp(error):
+    frame, modules = error.__traceback__, []
+    while frame:
+        modules.append(frame.tb_frame.f_globals.get("__name__", ""))
+        frame = frame.tb_next
+    return any(name.startswith("refcomp.") for name in modules)
+
+
+@torch.no_grad()
+def run(entries, dtype, count, seed, compile):
+    """Prints each entry that is not right, and gives how many there are of each kind."""
+    totals = Counter()
+    for entry in entries:
+        found = []
+        for sample in samples(entry, dtype, count, seed):
+            found.append(verdict(entry, sample, compile))
+            if ORDER.index(found[-1][0]) < ORDER.index("right"):
+                break
+        kind, why = min(found or [("untraced", "it has no sample")], key=lambda pair: ORDER.index(pair[0]))
+        totals[kind] += 1
+        if kind != "right":
+            print(f"{kind:9}{title(entry)}: {' '.join(why.split())[:400]}", flush=True)
+    return totals
+
+
+def chosen(dtype, pattern):
+    entries = [entry for entry in op_db if dtype in entry.supported_dtypes("cpu") and not UNDEFINED.match(entry.name)]
+    return [entry for entry in entries if re.search(pattern, title(entry))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--samples", type=int, default=3, help="how many of each entry's, drawn at random")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("-k", default="", help="a regular expression for the entries' names")
+    options = parser.parse_args()
+    dtype = getattr(torch, options.dtype)
+    warnings.simplefilter("ignore")
+    totals = run(
+        chosen(dtype, options.k), dtype, options.samples, options.seed, partial(compiled, target=options.target)
+    )
+    print(", ".join(f"{totals[kind]} {kind}" for kind in ORDER))
+    too_few = dtype is torch.float32 and not options.k and totals["right"] < LEAST_RIGHT
+    sys.exit(bool(totals["wrong"] or totals["crashed"] or too_few))
+
+
+if __name__ == "__main__":
+    main()
