@@ -171,12 +171,10 @@ def GroupQueryAttention(
         caches, presents = zip(*(_slid(past, x, at, window, origin) for past, x in pairs), strict=True)
         ends = ends - ops.expand_dims(origin, 1)
     else:
-        caches = presents = tuple(
-            _written(pasts[n], rows[n], at.starts, length, scope.shares(3 + n, 1 + n)) for n in (0, 1)
-        )
+        written = (_written(pasts[n], rows[n], at.starts, length, scope.shares(3 + n, 1 + n)) for n in (0, 1))
+        caches = presents = tuple(written)
     sinks = sinks or (ops.constant([0], F32) if form.get("smooth_softmax") == 1 else None)
     more = {"starts": ends - window if window > 0 else None, "bias": bias and ops.take_range(bias, 3, 0, length)}
     scale, cap = form.get("scale") or None, form.get("softcap", 0)
-    return merged_heads(
-        over_cache(q, caches[0], caches[1], length, ends, scale, softcap=cap, sinks=sinks, **more)
-    ), *presents
+    y = over_cache(q, caches[0], caches[1], length, ends, scale, softcap=cap, sinks=sinks, **more)
+    return merged_heads(y), *presents
