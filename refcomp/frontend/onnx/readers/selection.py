@@ -63,8 +63,8 @@ def MaxUnpool(
 
 def checked_lengths(lengths: Tensor, steps: Dim) -> Tensor:
     """The same `sequence_lens`. A call fails if one is out of range."""
-    fits = ops.reduce_min((lengths >= 0) & (lengths <= steps))
-    return ops.where(ops.assertion(fits, "sequence_lens must be from 0 to the number of steps"), lengths, 0)
+    fits = (lengths >= 0) & (lengths <= steps)
+    return ops.checked(lengths, fits, "sequence_lens must be from 0 to the number of steps")
 
 
 def ReverseSequence(scope: Scope, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
