@@ -30,6 +30,7 @@ from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import Body, Func
 from refcomp.support import progress, workers
 from refcomp.support.errors import InvalidProgram, Trap
+from refcomp.support.locks import lazy_import
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
@@ -102,6 +103,10 @@ def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Body], Counter[s
     chains = None if compiler.strict else backend.chains(target)
     forms = backend.largest_scores(target), backend.convolves_planes(target), backend.gpu_threads
     kernels = fuse(graph, compiler.check, chains, *forms)
+    if backend.gpu_threads:
+        with lazy_import():  # it recognises matmuls as the rules do, which a warm load does not import
+            from refcomp.graph.coalescing import coalesce_rows
+        kernels = coalesce_rows(kernels, by_hand, compiler.check)
     known = known_tensors(kernels)
     kernels = kernels.but(nodes=tuple(in_place(node, known, by_hand) for node in kernels.nodes))
     unfused = expanded(graph) if compiler.check and _is_small(graph) else graph

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 from refcomp.jit_cuda.codegen.calls import Calls, TensorMap, wmma_tiles
+from refcomp.jit_cuda.codegen.registers import Handover, handover, resident_blocks
 from refcomp.jit_cuda.codegen.scalars import Scalars
 from refcomp.jit_cuda.launch import SWIZZLE_ALIGNMENT, Launch, shared_footprint
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, Gpu
@@ -95,16 +96,6 @@ def emit(func: Func, target: Gpu) -> Module:
     return Module(source, tuple(kernels), body, tuple(printer.asserts))
 
 
-def _producer_branch(launch: Launch) -> If | None:
-    """The branch that ends a launch, if it parts two or three warpgroups of consumers from a producer that uses TMA."""
-    match [launch.extent(axis) for axis in ir.THREAD_AXES], launch.body:
-        case [Const(128), Const(3 | 4 as groups), Const(1)], (*_, If() as last):
-            queues = {call.instruction.queue for call in ir.statements_of(last.orelse, Call)}
-            only_tma = "mbarrier" in queues and not queues & {"copy", "wgmma"}  # a gather needs its registers
-            return last if only_tma and last.condition == (launch.loops["threadIdx.y"].var < groups - 1) else None
-    return None
-
-
 def _rounds_pair(loop: For, store: Store) -> bool:
     """Whether a cast in a loop of two fills one register of a fragment. ptxas would round each and then join them."""
     if store.buffer.scope not in ("mma", "wgmma") or store.buffer.shape[-1] == Const(4):
@@ -123,7 +114,7 @@ class _Printer:
         self.lines: list[str] = []
         self.asserts: list[Assert] = []
         self.depth = 0
-        self.producer_branch: If | None = None
+        self.handover: Handover | None = None
         self.fragments: list[Buffer] = []
         """The registers in scope that a wgmma uses."""
 
@@ -144,7 +135,7 @@ class _Printer:
         shape = tuple(interval(launch.extent(axis), {})[1] for axis in ir.THREAD_AXES)
         threads, loops = prod(shape), list(launch.loops.values())
         self.calls = Calls(c, self.target, stmt, [loop for loop in loops if loop.thread in ir.THREAD_AXES])
-        self.producer_branch, shared_bytes = _producer_branch(launch), 0
+        self.handover, shared_bytes = handover(launch), 0
         with self.braces():
             self.line("if (await_earlier()) return;")
             for place, var in enumerate(sizes):
@@ -165,7 +156,8 @@ class _Printer:
             params.append(f"{pointer} {c.name(buffer)}")
         params += [*(f"int64 size{place}" for place in range(len(sizes))), "int* status"]
         bounds = f"{max(threads, ir.WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
-        bounds += ", 1" * bool(self.producer_branch)
+        if (resident := resident_blocks(launch)) > 1 or self.handover:
+            bounds += f", {resident}"
         self.lines[head] = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(params)}) {{'
         self.lines[head + 1 : head + 1] = [f"  if (threadIdx.x == 32) prefetch({x});" for x in self.calls.maps.values()]
         blocks, shape = tuple(map(launch.extent, ir.BLOCK_AXES)), tuple(max(n, 1) for n in shape)
@@ -258,9 +250,8 @@ class _Printer:
                 )
 
     def registers(self, branch: If, change: str) -> None:
-        """The consumers take the registers that the producer does not need, of the 512 for each lane."""
-        if branch is self.producer_branch:
-            count = ({"inc": 232, "dec": 40} if self.calls.threads < 512 else {"inc": 160, "dec": 32})[change]
+        if self.handover and branch is self.handover.branch:
+            count = self.handover.consumer if change == "inc" else self.handover.producer
             self.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {count};");')
 
     def loop(self, loop: For) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from refcomp.jit_cuda.lowering.launches import form_launches
 from refcomp.jit_cuda.lowering.reductions import defer_thread_reductions, reduce_across_threads
+from refcomp.jit_cuda.lowering.versioning import version_tiles
 from refcomp.jit_cuda.lowering.wide_accesses import widen_accesses
 from refcomp.jit_cuda.target import Gpu
 from refcomp.lowering import erase_blocks, guard_accesses, place_allocations, simplify_func, unswitch_vectors
@@ -21,6 +22,7 @@ def passes(target: Gpu) -> tuple[Pass, ...]:
         Pass("guard_accesses", guard_accesses),
         Pass("reduce_across_threads", reduce_across_threads, exact=False),
         Pass("simplify", simplify_func),
+        Pass("version_tiles", version_tiles),
         Pass("unswitch_vectors", unswitch_vectors),
         Pass("form_launches", partial(form_launches, target=target)),
         Pass("widen_accesses", widen_accesses, on_lowered=True),

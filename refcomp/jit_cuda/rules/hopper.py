@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
-from math import ceil
+from math import ceil, gcd
 
+from refcomp.jit_cuda.lowering.versioning import VERSIONED
 from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
 from refcomp.jit_cuda.rules.gemm import bind_fragment, fetch_tiles, split_sums, sum_parts, tile_axes
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.tiles import ROUNDS, worth_tiling
-from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
+from refcomp.jit_cuda.target import MAX_EXTENTS, RESIDENT, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
-from refcomp.schedule.library.contractions import COLUMN, ROW, Contraction
+from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
 from refcomp.schedule.library.patterns import is_fixed
 from refcomp.schedule.pipelining import MAX_STAGES
 from refcomp.spec.dtypes import F32, I32
@@ -33,32 +33,54 @@ RESERVED_BYTES = 1024
 """The shared memory that is left for mbarriers and alignment."""
 LOAD_BYTES, TILE_CYCLES, LAUNCH_CYCLES = 48, 1500, 4000
 """For choosing a tiling: what a multiprocessor fetches in a cycle, and the fixed cost of a tile and of a launch."""
+_SHAPES = [(groups, width, 1) for groups in (2, 3, 1) for width in WIDTHS[::-1] if groups * width <= 576]
+_SHAPES += [(2, 64, 2), (1, 192, 2), (1, 128, 2), (1, 64, 2)]
+"""The warpgroups, widths and resident blocks whose sums fit in the registers."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's tile: `groups` warpgroups, each with 64 rows of `width` columns. `parts` blocks share each sum."""
+    """A block's tile: `groups` warpgroups, each with 64 rows of `width` columns. `parts` blocks share each sum.
+
+    Where two blocks are `resident` on a multiprocessor, one's epilogue overlaps the other's products.
+    """
 
     groups: int
     width: int
     parts: int
+    resident: int = 1
 
     @property
     def shape(self) -> tuple[int, int]:
         return HEIGHT * self.groups, self.width
 
     def __str__(self) -> str:
-        return "{}x{} tiles".format(*self.shape) + f", each sum in {self.parts} parts" * (self.parts > 1)
+        split = f", each sum in {self.parts} parts" * (self.parts > 1)
+        return "{}x{} tiles".format(*self.shape) + split + f", {self.resident} blocks at once" * (self.resident > 1)
+
+    def grid(self, found: Contraction, gpu: Gpu) -> tuple[int, int, bool]:
+        """The rows of tiles, the waves of blocks that all tiles take, and whether each block can stay for every wave.
+
+        For that the waves must divide the tiles. Empty rows of tiles can see to it, in the last wave's idle blocks.
+        """
+        (height, width), (rows, columns, _) = self.shape, map(volume, found.axes[ROW:])
+        tall, across = ceil(rows / height), volume(found.stage.spatial) // (rows * columns) * ceil(columns / width)
+        blocks = gpu.processors * self.resident
+        waves = ceil(tall * across * self.parts / blocks)
+        unit = waves // gcd(waves, across * self.parts)
+        padded = ceil(tall / unit) * unit
+        stays = is_fixed(*found.stage.spatial) and padded * across * self.parts <= waves * blocks
+        return padded if stays else tall, waves, stays
 
     def cycles(self, found: Contraction, gpu: Gpu) -> float:
         """A guess at the time: waves of tiles, whose steps are each bound by the tensor cores or by the fetches."""
-        (height, width), outputs = self.shape, volume(found.stage.spatial)
-        rows, columns, terms = map(volume, found.axes[ROW:])
-        tiles = outputs // (rows * columns) * ceil(rows / height) * ceil(columns / width) * self.parts
+        (height, width), (_, waves, stays) = self.shape, self.grid(found, gpu)
         step = max(height * width / 32, (height + width) * ROW_BYTES / LOAD_BYTES)
-        sums = ceil(terms * found.left.dtype.bytes / self.parts / ROW_BYTES) * step
-        combine = LAUNCH_CYCLES + 8 * outputs * self.parts / gpu.processors / 16 if self.parts > 1 else 0
-        return ceil(tiles / gpu.processors) * (sums + height * width / 16 + TILE_CYCLES / 2) + combine
+        sums = ceil(volume(found.axes[TERM]) * found.left.dtype.bytes / self.parts / ROW_BYTES) * step
+        partial_sums = volume(found.stage.spatial) * self.parts
+        combine = LAUNCH_CYCLES + 8 * partial_sums / gpu.processors / 16 if self.parts > 1 else 0
+        wave = self.resident * (sums + height * width / 16) + TILE_CYCLES / 2
+        return waves * wave + (0 if stays else (waves - 1) * TILE_CYCLES / self.resident) + combine
 
 
 def for_wgmma(stage: Stage, gpu: Gpu, options: Options) -> Contraction:
@@ -80,15 +102,16 @@ def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     found = for_wgmma(stage if is_float32 else steps.by_groups(sch, stage), gpu, options)
     found = with_wide_pixels(sch, found, WIDEST, gpu, options)
     parts = sum_parts(found, ROW_BYTES // found.left.dtype.bytes)
-    tilings = [Tiling(*sizes) for sizes in product((2, 1), WIDTHS[::-1], parts)]
+    tilings = [Tiling(groups, width, n, resident) for groups, width, resident in _SHAPES for n in parts]
     tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(found, gpu)))
+    tall = tiling.grid(found, gpu)[0] if is_fixed(*found.axes[ROW]) else 1
     found = split_sums(sch, found, tiling.parts, gpu, options)
-    return f"{tiling}, {_schedule(sch, found, tiling, gpu, options)}"
+    return f"{tiling}, {_schedule(sch, found, tiling, tall, gpu, options)}"
 
 
-def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, options: Options) -> str:
+def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, tall: int, gpu: Gpu, options: Options) -> str:
     dtype, layouts = found.left.dtype, (tile_axes(found, found.left, ROW), tile_axes(found, found.right, COLUMN))
-    gemm = Im2col(sch, found, layouts, [*tiling.shape, ROW_BYTES // dtype.bytes])
+    gemm = Im2col(sch, found, layouts, [tall * tiling.shape[0], tiling.width, ROW_BYTES // dtype.bytes])
     gemm.inline_neighbours()
     fetches = [fetch_tiles(gemm, copy, options)[0] for copy in gemm.operands]
     for fetch in fetches:
@@ -108,6 +131,7 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     sch.reverse_compute_at(out, part, preserve_unit_loops=True)
     sch.unroll(part)
     bind_fragment(sch, fragment)
+    sch.annotate(sch.get_loops(gemm.finish)[-3], VERSIONED, True)  # the outermost of a thread's own
     copy_tile(sch, out, "store")
     wgmma = wgmma_name(tiling.width, dtype, "".join("mnk"[fast] for _, fast in layouts))
     starter, *fragment = gemm.instruction_kernel(wgmma, 3)
@@ -115,7 +139,9 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     engines = [copy_tile(sch, fetch, "load") for fetch in fetches]
     for loop in (starter, group, finisher):
         sch.bind(loop, "threadIdx.y")
-    tiles = _bind_persistent(sch, gemm.outer, gpu.processors, options)
+    tiles = _bind_persistent(sch, gemm.outer, gpu.processors * tiling.resident, options)
+    if tiling.resident > 1:
+        sch.annotate(sch.get_loops(out)[0], RESIDENT, tiling.resident)
     return pipeline(sch, gemm.steps[0], stages, engines) + f", {tiles} tiles a block" * (tiles > 1)
 
 
@@ -128,9 +154,11 @@ def pipeline(sch: Schedule, loop: Handle, stages: int, engines: Sequence[str]) -
 def _plan_shared_memory(tiling: Tiling, result_bytes: int, gpu: Gpu, options: Options) -> tuple[int, int]:
     """The stages of the ring, and how many columns of the result leave at a time. Fewer columns allow more stages."""
     (height, width), fits = tiling.shape, []
-    for columns in (width // n for n in (1, 2, 4, 8) if n == 1 or width // n * result_bytes >= ROW_BYTES):
-        left = gpu.shared_bytes - RESERVED_BYTES - height * max(columns * result_bytes, ROW_BYTES)
+    room = (gpu.shared_bytes + RESERVED_BYTES) // tiling.resident - 2 * RESERVED_BYTES  # the driver keeps some of each
+    for columns in (width // n for n in (1, 2, 3, 4, 6, 8) if n == 1 or width * result_bytes % (n * ROW_BYTES) == 0):
+        left = room - height * ceil(columns * result_bytes / ROW_BYTES) * ROW_BYTES
         fits += [(stages, columns) for stages in range(min(left // ((height + width) * ROW_BYTES), MAX_STAGES), 1, -1)]
+    require(fits, "two stages do not fit in shared memory")
     return options.knob("stages and columns", sorted(fits, key=lambda fit: -min(fit[0], ENOUGH_STAGES)))
 
 
@@ -175,7 +203,7 @@ def _bind_persistent(sch: Schedule, grid: Sequence[Handle], processors: int, opt
         sch.reorder(left, within)
         grid = [*batch, top, left, within]
     least = ceil(tiles / processors)
-    waves = options.knob("turns", [*(n for n in range(least, least + least // 5 + 1) if tiles % n == 0), 1])
+    waves = options.knob("turns", [least, 1] if tiles % least == 0 else [1])
     blocks = sch.fuse(*grid)
     if waves > 1:
         wave, blocks = sch.split(blocks, [waves, None])

@@ -15,7 +15,7 @@ from refcomp.spec.instructions.wmma import PRODUCTS, SIDE
 from refcomp.spec.ir import Func, Instruction, Needs
 
 SPELLING = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8"}
-HEIGHT, WIDTHS, DEPTH_BYTES = 64, (64, 128, 256), 32
+HEIGHT, WIDTHS, DEPTH_BYTES = 64, (64, 128, 192, 256), 32
 """A wgmma's rows, its choice of columns, and the bytes that it takes of each row along the sum."""
 
 
