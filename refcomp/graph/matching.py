@@ -89,6 +89,8 @@ class Site:
         """Tensors of which a rewrite has proved something, each with the earlier ones at which that proof starts."""
         self.domain: Tensor | None = None
         """A condition outside which the last rewrite claims nothing, since the graph's own result is noise there."""
+        self.shared: dict[Tensor, Tensor] = {}
+        """What a rewrite has made for one tensor, and will use again for others."""
         self._known: set[Tensor] = set()
         for call in self.calls:
             for x in dict.fromkeys(call.inputs):

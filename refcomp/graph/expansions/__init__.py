@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
-from refcomp.graph.expansions import scans, scatters, sorts
+from refcomp.graph.expansions import activations, scans, scatters, sorts
 from refcomp.graph.expansions.cached_attention import cached_attention
 from refcomp.graph.expansions.flash_attention import flash_attention
 from refcomp.graph.expansions.views import first_sources
@@ -38,6 +38,8 @@ PARALLEL: Mapping[Operator, Callable[..., Tensor | None]] = {
     ops.argsort: sorts.argsort,
     ops.scatter_elements: scatters.scatter_elements,
     ops.scatter_nd: scatters.scatter_nd,
+    ops.gelu: activations.gelu,
+    ops.sigmoid: activations.sigmoid,
 }
 """The operators whose definitions go in order, which would leave a GPU idle.
 

@@ -130,8 +130,7 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, tall: int, gpu:
     finisher, part, *fragment = steps.tile_2d(sch, gemm.fuse_epilogue()[-2:], (HEIGHT, columns))
     sch.reverse_compute_at(out, part, preserve_unit_loops=True)
     sch.unroll(part)
-    bind_fragment(sch, fragment)
-    sch.annotate(sch.get_loops(gemm.finish)[-3], VERSIONED, True)  # the outermost of a thread's own
+    sch.annotate(bind_fragment(sch, fragment), VERSIONED, True)
     copy_tile(sch, out, "store")
     wgmma = wgmma_name(tiling.width, dtype, "".join("mnk"[fast] for _, fast in layouts))
     starter, *fragment = gemm.instruction_kernel(wgmma, 3)
