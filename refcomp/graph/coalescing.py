@@ -84,7 +84,6 @@ def coalesce_rows(graph: Graph, by_hand: Collection[ir.Body], check: bool) -> Gr
 def _replay(old: ir.Func, new: ir.Func, count: int) -> None:
     given = tuple(Tensor.like(param, param.name) for param in old.params[:count])
     names, before = [param.name for param in old.params], tuple(call(old, given))
-    pair = (
-        freeze(old.name, given, ys, names[:count], names[count:]) for ys in (before, _call_on_views(new, given, before))
-    )
-    replay_change(*pair, "coalescing")
+    sides = before, _call_on_views(new, given, before)
+    first, second = (freeze(old.name, given, results, names[:count], names[count:]) for results in sides)
+    replay_change(first, second, "coalescing")

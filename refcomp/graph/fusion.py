@@ -305,7 +305,7 @@ def fuse(
     between two transposes, which can then keep its channels first. Scans, sorts and scatters get their `parallel`
     forms, which keep the bits unless there are `chains`.
     """
-    inputs, outputs = trace(graph, partial(expand, check=check))
+    inputs, outputs = trace(graph, partial(expand, check=check, approximate=parallel and chains is not None))
     if parallel:
         parallelize(outputs, chains is None, check)
     members, masks = _kernels(outputs, largest_scores, planes)

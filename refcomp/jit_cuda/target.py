@@ -18,8 +18,6 @@ MAX_EXTENTS = {
     **{"threadIdx.x": 1024, "threadIdx.y": 1024, "threadIdx.z": 64},
     **{"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535},
 }
-RESIDENT = "blocks_per_processor"
-"""The annotation of a `blockIdx` loop that limits its registers, so that so many blocks fit on a multiprocessor."""
 ARGUMENT_ALIGNMENT = 32
 """What kernels assume of every global buffer's address. The runtime copies an argument that lacks it."""
 THIN_ROWS = 32

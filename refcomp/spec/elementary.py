@@ -26,6 +26,8 @@ _FRACTION = {F32: 23, F64: 52}
 _BIAS = {F32: 127, F64: 1023}
 _INT = {F32: I32, F64: I64}
 _LN2 = Decimal(2).ln(PRECISE)
+_LOG2_ERFC = "0 -1.6279977 -0.91751491 -0.1515158 0.033055042 -0.0048308031 0.00039948701 -1.3002989e-05"
+"""log2(erfc(x)), lowest power first: a weighted minimax fit up to 3.9, which keeps falling beyond that."""
 _fma, _select, _abs, _equal = partial(op, "fma"), partial(op, "select"), partial(op, "abs"), partial(op, "eq")
 
 
@@ -193,6 +195,24 @@ def _sinh(x: Expr) -> Expr:
 def _cosh(x: Expr) -> Expr:
     half = _exp(_abs(x), -1)
     return half + 0.25 / half
+
+
+def _sigmoid_approx(x: Expr) -> Expr:
+    """In float32 it has no division, which on a GPU is a branch."""
+    if x.dtype is F64:
+        return _sigmoid(x)
+    small = op("exp2_approx", _abs(x) * float(-1 / _LN2))
+    inverse = _horner(total := small + 1, [Decimal(70) / 33, Decimal(-16) / 11, Decimal(32) / 99])  # within 1%
+    for _ in range(2):  # Newton's steps
+        inverse = _fma(_fma(-total, inverse, 1), inverse, inverse)
+    return _select(x < 0, small * inverse, inverse)
+
+
+def _erf_approx(x: Expr) -> Expr:
+    """In float32 its error is absolute, so it suits a sum with 1, as in GELU."""
+    if x.dtype is F64:
+        return _erf(x)
+    return _times_sign(1 - op("exp2_approx", _horner(_abs(x), list(map(Decimal, _LOG2_ERFC.split())))), x)
 
 
 def _erf(x: Expr) -> Expr:
@@ -416,7 +436,9 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "log1p": _log1p,
     "pow": _pow,
     "sigmoid": _sigmoid,
+    "sigmoid_approx": _sigmoid_approx,
     "erf": _erf,
+    "erf_approx": _erf_approx,
     "rsqrt": lambda x: 1 / op("sqrt", x),
     "sin": lambda x: _times_sign(_shifted_sine(x, 0), x),
     "cos": lambda x: _shifted_sine(x, 1),

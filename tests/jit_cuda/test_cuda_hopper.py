@@ -346,3 +346,28 @@ def test_the_copy_engine_takes_no_buffer_that_may_be_empty():
     sch.swizzle("padded", 0)
     with pytest.raises(refcomp.ScheduleError, match="no empty buffer, and x may be one"):
         sch.tensorize(sch.get_loops("padded")[0], "tma_load_float32")
+
+
+@pytest.mark.parametrize("tiling", ["192x192 tiles", "128x192 tiles", "192x64 tiles"])
+def test_ragged_tiles_with_a_residual_are_right_in_both_versions(tiling):
+    x, w, r = (te.placeholder(shape, "float16") for shape in ((203, 64), (64, 200), (203, 200)))
+    kernel = build(te.create_prim_func([x, w, r, x @ w + r]), tiling=tiling)
+    a, b, c = (whole_numbers(each.shape, "float16", seed) for seed, each in enumerate((x, w, r)))
+    np.testing.assert_array_equal(run(kernel, a, b, c), (a.astype(float) @ b).astype(np.float16) + c)
+
+
+@pytest.mark.parametrize("sliding", [False, True])
+def test_a_graph_coalesces_the_rows_of_a_product_for_the_copy_engine(sliding):
+    x, r, w = (te.placeholder(shape, "float16") for shape in ((3, 5, 7, 64), (3, 5, 7, 32), (64, 32)))
+    y = ops.conv(x, ops.reshape(w, (1, 1, 64, 32))) if sliding else x @ w
+    kernel = refcomp.build(refcomp.Graph.of({"x": x, "r": r, "w": w}, y + r), HOPPER, check=True)
+    assert "stages by TMA" in kernel.report
+    a, c, b = (whole_numbers(each.shape, "float16", seed) for seed, each in enumerate((x, r, w)))
+    np.testing.assert_array_equal(run(kernel, a, c, b), (a.astype(float) @ b).astype(np.float16) + c)
+
+
+def test_rows_are_not_coalesced_where_an_operand_follows_only_one_of_them():
+    x, r, w = (te.placeholder(shape, "float16") for shape in ((3, 5, 64), (5, 40), (64, 40)))
+    kernel = refcomp.build(refcomp.Graph.of({"x": x, "r": r, "w": w}, x @ w + r), HOPPER)
+    a, c, b = (whole_numbers(each.shape, "float16", seed) for seed, each in enumerate((x, r, w)))
+    np.testing.assert_array_equal(run(kernel, a, c, b), (a.astype(float) @ b).astype(np.float16) + c)

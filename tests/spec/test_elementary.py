@@ -17,8 +17,8 @@ LIMITS = {
     name: limit
     for limit, names in {
         1: "exp log log2 log10 log1p pow",
-        2: "exp2 exp2_approx expm1 erf rsqrt sin cos acos atan sinh cosh asinh atanh",
-        3: "sigmoid tanh asin acosh",
+        2: "exp2 exp2_approx expm1 erf erf_approx rsqrt sin cos acos atan sinh cosh asinh atanh",
+        3: "sigmoid sigmoid_approx tanh asin acosh",
         4: "tan",
     }.items()
     for name in names.split()
@@ -36,6 +36,8 @@ EXACT = {name: getattr(mpmath, name, None) for name in NAMES} | {
     "pow": mpmath.power,
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
 }
+for table in (LIBM, EXACT):
+    table |= {"erf_approx": table["erf"], "sigmoid_approx": table["sigmoid"]}
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +78,7 @@ def worst_error(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [x for x in product(NAMES, (F32, F64)) if x != ("exp2_approx", F32)], ids=str
+    ("name", "dtype"), [x for x in product(NAMES, (F32, F64)) if x[1] is F64 or "approx" not in x[0]], ids=str
 )
 def test_error_is_within_the_documented_limit(name, dtype):
     assert worst_error(name, dtype) <= LIMITS[name]
@@ -86,6 +88,12 @@ def test_exp2_approx_has_twenty_one_bits_in_float32():
     (x,) = operands("exp2_approx", F32, SCALE * 10000)
     want = np.exp2(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(apply("exp2_approx", [x], F32), want, rtol=2.0**-21, atol=2.0**-126)
+
+
+@pytest.mark.parametrize(("name", "rtol", "atol"), [("erf_approx", 0, 2.5e-6), ("sigmoid_approx", 5e-6, 2.0**-126)])
+def test_the_approximate_activations_are_as_close_as_documented(name, rtol, atol):
+    (x,) = operands(name, F32, SCALE * 2000)
+    np.testing.assert_allclose(apply(name, [x], F32), LIBM[name](x.astype(np.float64)), rtol, atol)
 
 
 def test_exp2_approx_has_the_bits_that_a_card_gave():

@@ -2,7 +2,7 @@
 
 An expansion takes the result of the definition and the operator's arguments, and gives a tensor that is equal over the
 reals. Every target gets it, the interpreter too, so that a graph has the same bits and needs as little memory on all.
-Only a GPU gets the `PARALLEL` forms.
+Only a GPU gets the `PARALLEL` and `APPROXIMATE` forms.
 """
 
 from __future__ import annotations
@@ -38,18 +38,30 @@ PARALLEL: Mapping[Operator, Callable[..., Tensor | None]] = {
     ops.argsort: sorts.argsort,
     ops.scatter_elements: scatters.scatter_elements,
     ops.scatter_nd: scatters.scatter_nd,
-    ops.gelu: activations.gelu,
-    ops.sigmoid: activations.sigmoid,
 }
 """The operators whose definitions go in order, which would leave a GPU idle.
 
 Each form takes whether it must keep the bits, and then the arguments. It gives the result's elements, or declines.
 """
+APPROXIMATE: Mapping[object, Callable[..., Tensor | None]] = {
+    ops.gelu: activations.gelu,
+    ops.sigmoid: activations.sigmoid,
+}
+"""The forms that a GPU takes unless it must keep the bits. Each takes the operator's arguments, and may decline."""
 
 
-def expand(callee: Operator | Func, arguments: Sequence[object], check: bool = False) -> Sequence[Tensor]:
+def expand(
+    callee: Operator | Func, arguments: Sequence[object], check: bool = False, approximate: bool = False
+) -> Sequence[Tensor]:
     """A rule for `trace`, which takes an operator's expansion if it has one. With `check`, that is replayed."""
     results = call(callee, arguments)
+    if approximate and callee in APPROXIMATE and results[0].varies:
+        with defining():
+            quick = APPROXIMATE[callee](*arguments)
+        if quick and check:
+            pair = subgraphs(str(callee.name), leaves(arguments, Tensor), results[0], quick)
+            replay_change(*pair, f"the approximation of {callee.name}", exact=False)
+        return (quick,) if quick else results
     if isinstance(callee, Func) or callee not in EXPANSIONS:
         return results
     with defining():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 
 from refcomp.jit_cuda.codegen.calls import Calls, TensorMap, wmma_tiles
-from refcomp.jit_cuda.codegen.registers import Handover, handover, resident_blocks
+from refcomp.jit_cuda.codegen.registers import Handover, handover
 from refcomp.jit_cuda.codegen.scalars import Scalars
 from refcomp.jit_cuda.launch import SWIZZLE_ALIGNMENT, Launch, shared_footprint
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, MAX_EXTENTS, Gpu
@@ -156,8 +156,7 @@ class _Printer:
             params.append(f"{pointer} {c.name(buffer)}")
         params += [*(f"int64 size{place}" for place in range(len(sizes))), "int* status"]
         bounds = f"{max(threads, ir.WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
-        if (resident := resident_blocks(launch)) > 1 or self.handover:
-            bounds += f", {resident}"
+        bounds += ", 1" * bool(self.handover)
         self.lines[head] = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({", ".join(params)}) {{'
         self.lines[head + 1 : head + 1] = [f"  if (threadIdx.x == 32) prefetch({x});" for x in self.calls.maps.values()]
         blocks, shape = tuple(map(launch.extent, ir.BLOCK_AXES)), tuple(max(n, 1) for n in shape)

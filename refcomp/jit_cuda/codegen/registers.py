@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from refcomp.jit_cuda.launch import Launch
-from refcomp.jit_cuda.target import RESIDENT
 from refcomp.spec import ir
 from refcomp.spec.expr import Const
 
@@ -23,22 +22,16 @@ class Handover(NamedTuple):
     producer: int
 
 
-def resident_blocks(launch: Launch) -> int:
-    """How many of its blocks are meant to share a multiprocessor."""
-    asked = [loop.annotation(RESIDENT) for loop in launch.loops.values()]
-    return max((count for count in asked if type(count) is int and 0 < count <= 4), default=1)
-
-
 def handover(launch: Launch) -> Handover | None:
     """In a launch with a producer, the consumers take the registers that it does not need (PTX's `setmaxnreg`)."""
     match [launch.extent(axis) for axis in ir.THREAD_AXES], launch.body:
-        case [Const(128), Const(groups), Const(1)], (*_, ir.If() as last) if groups > 1:
+        case [Const(128), Const(groups), Const(1)], (*_, ir.If() as last) if groups > 2:
             queues = {call.instruction.queue for call in ir.statements_of(last.orelse, ir.Call)}
             if "mbarrier" not in queues or "wgmma" in queues:
                 return None
             if last.condition != (launch.loops["threadIdx.y"].var < groups - 1):
                 return None
-            start = _whole(_PER_LANE // (groups * resident_blocks(launch)))
+            start = _whole(_PER_LANE // groups)
             needed = _FOR_GATHER if "copy" in queues else _FOR_TMA
             consumer = min(_whole((groups * start - needed) // (groups - 1)), _MOST)
             return Handover(last, consumer, groups * start - (groups - 1) * consumer) if consumer > start else None

@@ -10,7 +10,7 @@ from itertools import product
 
 from refcomp.spec.access import reads_memory
 from refcomp.spec.affine import ranges_of, simplifier
-from refcomp.spec.expr import TRUE, Const, all_of, conjuncts, substitute, variables
+from refcomp.spec.expr import TRUE, Const, Expr, all_of, conjuncts, substitute, variables
 from refcomp.spec.ir import Body, For, Func, If, Loops, Stmt, map_inner, nest
 from refcomp.spec.names import unique_names
 from refcomp.spec.nests import most, volume
@@ -34,7 +34,7 @@ def version_tiles(func: Func) -> Func:
 def _versioned(loop: For, around: Loops) -> Stmt:
     loops: list[For] = []
     body: Body = (loop,)
-    tests = []
+    tests: list[Expr] = []
     while len(body) == 1:
         match body[0]:
             case For(extent=Const(), thread="") as inner:

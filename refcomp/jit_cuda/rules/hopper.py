@@ -15,7 +15,7 @@ from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
 from refcomp.jit_cuda.rules.gemm import bind_fragment, fetch_tiles, split_sums, sum_parts, tile_axes
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.tiles import ROUNDS, worth_tiling
-from refcomp.jit_cuda.target import MAX_EXTENTS, RESIDENT, Gpu
+from refcomp.jit_cuda.target import MAX_EXTENTS, Gpu
 from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
 from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
@@ -33,30 +33,24 @@ RESERVED_BYTES = 1024
 """The shared memory that is left for mbarriers and alignment."""
 LOAD_BYTES, TILE_CYCLES, LAUNCH_CYCLES = 48, 1500, 4000
 """For choosing a tiling: what a multiprocessor fetches in a cycle, and the fixed cost of a tile and of a launch."""
-_SHAPES = [(groups, width, 1) for groups in (2, 3, 1) for width in WIDTHS[::-1] if groups * width <= 576]
-_SHAPES += [(2, 64, 2), (1, 192, 2), (1, 128, 2), (1, 64, 2)]
-"""The warpgroups, widths and resident blocks whose sums fit in the registers."""
+_SHAPES = [(groups, width) for groups in (2, 3, 1) for width in WIDTHS[::-1] if groups * width <= 576]
+"""The warpgroups and widths whose sums fit in the registers."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's tile: `groups` warpgroups, each with 64 rows of `width` columns. `parts` blocks share each sum.
-
-    Where two blocks are `resident` on a multiprocessor, one's epilogue overlaps the other's products.
-    """
+    """A block's tile: `groups` warpgroups, each with 64 rows of `width` columns. `parts` blocks share each sum."""
 
     groups: int
     width: int
     parts: int
-    resident: int = 1
 
     @property
     def shape(self) -> tuple[int, int]:
         return HEIGHT * self.groups, self.width
 
     def __str__(self) -> str:
-        split = f", each sum in {self.parts} parts" * (self.parts > 1)
-        return "{}x{} tiles".format(*self.shape) + split + f", {self.resident} blocks at once" * (self.resident > 1)
+        return "{}x{} tiles".format(*self.shape) + f", each sum in {self.parts} parts" * (self.parts > 1)
 
     def grid(self, found: Contraction, gpu: Gpu) -> tuple[int, int, bool]:
         """The rows of tiles, the waves of blocks that all tiles take, and whether each block can stay for every wave.
@@ -65,11 +59,10 @@ class Tiling:
         """
         (height, width), (rows, columns, _) = self.shape, map(volume, found.axes[ROW:])
         tall, across = ceil(rows / height), volume(found.stage.spatial) // (rows * columns) * ceil(columns / width)
-        blocks = gpu.processors * self.resident
-        waves = ceil(tall * across * self.parts / blocks)
+        waves = ceil(tall * across * self.parts / gpu.processors)
         unit = waves // gcd(waves, across * self.parts)
         padded = ceil(tall / unit) * unit
-        stays = is_fixed(*found.stage.spatial) and padded * across * self.parts <= waves * blocks
+        stays = is_fixed(*found.stage.spatial) and padded * across * self.parts <= waves * gpu.processors
         return padded if stays else tall, waves, stays
 
     def cycles(self, found: Contraction, gpu: Gpu) -> float:
@@ -79,8 +72,8 @@ class Tiling:
         sums = ceil(volume(found.axes[TERM]) * found.left.dtype.bytes / self.parts / ROW_BYTES) * step
         partial_sums = volume(found.stage.spatial) * self.parts
         combine = LAUNCH_CYCLES + 8 * partial_sums / gpu.processors / 16 if self.parts > 1 else 0
-        wave = self.resident * (sums + height * width / 16) + TILE_CYCLES / 2
-        return waves * wave + (0 if stays else (waves - 1) * TILE_CYCLES / self.resident) + combine
+        wave = sums + height * width / 16 + TILE_CYCLES / 2
+        return waves * wave + (0 if stays else (waves - 1) * TILE_CYCLES) + combine
 
 
 def for_wgmma(stage: Stage, gpu: Gpu, options: Options) -> Contraction:
@@ -102,7 +95,7 @@ def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     found = for_wgmma(stage if is_float32 else steps.by_groups(sch, stage), gpu, options)
     found = with_wide_pixels(sch, found, WIDEST, gpu, options)
     parts = sum_parts(found, ROW_BYTES // found.left.dtype.bytes)
-    tilings = [Tiling(groups, width, n, resident) for groups, width, resident in _SHAPES for n in parts]
+    tilings = [Tiling(*shape, n) for shape in _SHAPES for n in parts]
     tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(found, gpu)))
     tall = tiling.grid(found, gpu)[0] if is_fixed(*found.axes[ROW]) else 1
     found = split_sums(sch, found, tiling.parts, gpu, options)
@@ -138,9 +131,7 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, tall: int, gpu:
     engines = [copy_tile(sch, fetch, "load") for fetch in fetches]
     for loop in (starter, group, finisher):
         sch.bind(loop, "threadIdx.y")
-    tiles = _bind_persistent(sch, gemm.outer, gpu.processors * tiling.resident, options)
-    if tiling.resident > 1:
-        sch.annotate(sch.get_loops(out)[0], RESIDENT, tiling.resident)
+    tiles = _bind_persistent(sch, gemm.outer, gpu.processors, options)
     return pipeline(sch, gemm.steps[0], stages, engines) + f", {tiles} tiles a block" * (tiles > 1)
 
 
@@ -153,7 +144,7 @@ def pipeline(sch: Schedule, loop: Handle, stages: int, engines: Sequence[str]) -
 def _plan_shared_memory(tiling: Tiling, result_bytes: int, gpu: Gpu, options: Options) -> tuple[int, int]:
     """The stages of the ring, and how many columns of the result leave at a time. Fewer columns allow more stages."""
     (height, width), fits = tiling.shape, []
-    room = (gpu.shared_bytes + RESERVED_BYTES) // tiling.resident - 2 * RESERVED_BYTES  # the driver keeps some of each
+    room = gpu.shared_bytes - RESERVED_BYTES
     for columns in (width // n for n in (1, 2, 3, 4, 6, 8) if n == 1 or width * result_bytes % (n * ROW_BYTES) == 0):
         left = room - height * ceil(columns * result_bytes / ROW_BYTES) * ROW_BYTES
         fits += [(stages, columns) for stages in range(min(left // ((height + width) * ROW_BYTES), MAX_STAGES), 1, -1)]
