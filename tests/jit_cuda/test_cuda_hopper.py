@@ -11,6 +11,8 @@ import refcomp
 from refcomp import ops, te
 from refcomp.driver.backends import find_target
 from refcomp.gate.harness import Harness
+from refcomp.graph.coalescing import coalesce_rows
+from refcomp.graph.fusion import fuse
 from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.target import why_absent
 from refcomp.lowering.edit import redirect
@@ -360,7 +362,9 @@ def test_ragged_tiles_with_a_residual_are_right_in_both_versions(tiling):
 def test_a_graph_coalesces_the_rows_of_a_product_for_the_copy_engine(sliding):
     x, r, w = (te.placeholder(shape, "float16") for shape in ((3, 5, 7, 64), (3, 5, 7, 32), (64, 32)))
     y = ops.conv(x, ops.reshape(w, (1, 1, 64, 32))) if sliding else x @ w
-    kernel = refcomp.build(refcomp.Graph.of({"x": x, "r": r, "w": w}, y + r), HOPPER, check=True)
+    kernel = refcomp.build(graph := refcomp.Graph.of({"x": x, "r": r, "w": w}, y + r), HOPPER)
+    (replayed,) = coalesce_rows(fuse(graph), (), check=True).funcs
+    assert len(replayed.params[0].shape) == 2
     assert "stages by TMA" in kernel.report
     a, c, b = (whole_numbers(each.shape, "float16", seed) for seed, each in enumerate((x, r, w)))
     np.testing.assert_array_equal(run(kernel, a, c, b), (a.astype(float) @ b).astype(np.float16) + c)
