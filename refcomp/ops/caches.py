@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 
 from refcomp.ops.base import broadcast, is_one, operator, require, wide
 from refcomp.ops.elementwise import equal, exp, maximum, tanh, where
@@ -12,22 +13,28 @@ from refcomp.ops.movement import arange, expand_dims, moveaxis, reshape, take_ra
 from refcomp.ops.reductions import reduce_max, reduce_min, reduce_sum, softmax
 from refcomp.ops.statements import Code
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.scalar import Dim
+from refcomp.spec.scalar import Dim, Scalar
 from refcomp.spec.tensor import Tensor, constant
 
 
 @operator
-def write_cache(cache: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
-    """The cache with some `rows` of places written from each sample's start on. Those outside it are dropped."""
+def write_cache(cache: Tensor, rows: Tensor, starts: Tensor, by_features: bool = False) -> Tensor:
+    """The cache with some `rows` of places written from each sample's start on. Those outside it are dropped.
+
+    `by_features` puts the loop over features outside that over places, where a GPU's threads can share it.
+    """
     fits = cache.ndim == rows.ndim == 4 and cache.dtype is rows.dtype and starts.dtype is INDEX
     fits = fits and (*rows.shape[:2], rows.shape[3]) == (*cache.shape[:2], cache.shape[3])
     fits = fits and starts.shape == cache.shape[:1]
     require(fits, "write_cache.1", f"{cache} does not take the rows {rows} at the int64 starts {starts}")
-    code, result = Code(), Tensor(cache.shape, cache.dtype, "write_cache")
-    with code.each(rows.shape[:3]) as (sample, head, token):
-        place = code.let(starts[sample] + token, "place")
-        with code.when((place >= 0) & (place < cache.shape[2])), code.loop(cache.shape[3], "feature") as feature:
-            code.set(result[sample, head, place, feature], rows[sample, head, token, feature])
+    code, result, at = Code(), Tensor(cache.shape, cache.dtype, "write_cache"), dict[int, Scalar]()
+    with ExitStack() as loops:
+        for axis in (0, 1, 3, 2) if by_features else range(4):
+            at[axis] = loops.enter_context(code.loop(rows.shape[axis], ("sample", "head", "token", "feature")[axis]))
+            if axis == 2:
+                place = code.let(starts[at[0]] + at[2], "place")
+                loops.enter_context(code.when((place >= 0) & (place < cache.shape[2])))
+        code.set(result[at[0], at[1], place, at[3]], rows[at[0], at[1], at[2], at[3]])
     return code.define([result], assignment(result, cache))
 
 

@@ -28,6 +28,7 @@ def test_a_cache_is_updated_on_the_card(form, error):
     talk = Conversation(ort, session, 100, device="cuda")
     np.testing.assert_allclose(talk.in_pieces(ids, [1, 60, *range(61, 68)]), want, atol=error)
     assert session.kernel.compiled == 2 and len(session.kernel.program.aliases) == len(talk.caches)
+    assert all(len(func.params[0].shape) < 4 for func in session.kernel.program.funcs if func.name.startswith("copy"))
     before = [value.numpy() for value in talk.caches.values()]
     assert all(np.isfinite(x[:, :, :80]).all() and np.isnan(x[:, :, 80:]).all() for x in before)
     wrong = [{"attention_mask": np.ones((1, 101), np.int64)}, {"attention_mask": np.zeros((1, 81), np.int64)}]

@@ -1,4 +1,4 @@
-"""Spells attention over a cache as matmuls and a softmax, for a target whose rules do better with those."""
+"""Spells the operators of a cache in the forms that give a GPU's threads enough to share."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from refcomp.spec.tensor import Origin, Tensor
 
 
 def rewrite(y: Tensor, site: Site) -> Tensor | None:
-    """`cached_attention` is its definition."""
+    """`cached_attention` is its definition. `write_cache` loops over features first, which are provably independent."""
     match site.producer(y):
         case Origin(ops.cached_attention, arguments):
             return ops.cached_attention.define(*arguments)
+        case Origin(ops.write_cache, [cache, rows, starts, False]):
+            return ops.write_cache(cache, rows, starts, True)
     return None

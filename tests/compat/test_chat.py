@@ -1,0 +1,76 @@
+"""examples/chat.py, on a tiny generated model. onnxruntime says what it should answer."""
+
+import json
+import runpy
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tokenizers
+
+from tests.decoder_models import VOCABULARY, Conversation, decoder
+
+CHAT = runpy.run_path(Path(__file__).parents[2] / "examples/chat.py")
+WORDS = ["user", "assistant", *(f"w{n}" for n in range(2, VOCABULARY))]
+TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}{{ 'assistant' * add_generation_prompt }}"
+
+
+def write(folder, model, file="model.onnx", **settings):
+    (folder / file).parent.mkdir(exist_ok=True)
+    onnx.save(model, folder / file)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w2"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, **settings}))
+    return str(folder)
+
+
+def answer(model, words, count):
+    session, reply = onnxruntime.InferenceSession(model.SerializeToString()), []
+    for _ in range(count):
+        ids = np.array([list(map(WORDS.index, words + reply))])
+        reply.append(WORDS[Conversation(onnxruntime, session)(ids)[0, -1].argmax()])
+    return reply
+
+
+@pytest.mark.parametrize(("form", "file"), [("packed", "model.onnx"), ("plain", "onnx/model_q4.onnx")])
+def test_two_turns(tmp_path, capsys, form, file):
+    folder = write(tmp_path, model := decoder(form), file)
+    CHAT["main"]([folder, "w5 w9", "w7", "--max-tokens", "2", "--target", "interp"])
+    first = answer(model, words := ["user", "w5", "w9", "assistant"], 2)
+    second = answer(model, [*words, *first, "user", "w7", "assistant"], 2)
+    printed = capsys.readouterr()
+    assert [line.split() for line in printed.out.splitlines()] == [first, second]
+    assert printed.err.count("a second") == 2
+
+
+def test_a_reply_ends_at_the_models_last_token():
+    options, steps = Namespace(seed=0, max_tokens=9, temperature=0), iter([4, 7, 2])
+
+    class Scripted:
+        context, tokens = 99, ()
+
+        def __call__(self, new):
+            return np.eye(9)[[next(steps)]]
+
+    assert list(CHAT["generate"](Scripted(), np.eye(9)[3], {7}, options)) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("lacks", "arguments", "message"),
+    [
+        ("model.onnx", [], "has no .onnx file"),
+        ("tokenizer.json", [], "no tokenizer.json"),
+        ("", ["--file", "other.onnx"], "choose one of the models"),
+        ("", ["--target", "abacus"], "abacus"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, lacks, arguments, message):
+    folder = write(tmp_path / "chat", decoder())
+    if lacks:
+        Path(folder, lacks).unlink()
+    with pytest.raises(SystemExit, match=message):
+        CHAT["main"]([folder, "w5", *arguments])
