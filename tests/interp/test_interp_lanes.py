@@ -11,6 +11,7 @@ import pytest
 
 import refcomp
 from conformance.agreement import GUESSES, agreed
+from refcomp import te
 from refcomp.gate.subjects import Subject
 from refcomp.interp import Program, debugger, reference
 from refcomp.interp.vectorized import loops, plan
@@ -196,3 +197,15 @@ def test_lanes_and_slices_agree_with_the_reference(monkeypatch, batch):
     monkeypatch.setattr(plan, "SMALL", small)
     outcomes = Counter(map(check, range(40 * batch, 40 * batch + 40)))
     assert outcomes["fine"] > 10 and outcomes["race"] + outcomes["bounds"] + outcomes["unwritten"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+def test_the_terms_of_an_integer_sum_run_as_lanes_and_still_wrap_and_trap(dtype):
+    x, at, k = te.placeholder((3, 50), dtype), te.placeholder((40,), "int64"), te.reduce_axis((0, 40))
+    y = te.compute((3,), lambda i: te.sum(x[i, at[k]] * x[i, k], k, init=7))
+    kernel, rng = refcomp.build(te.create_prim_func([x, at, y]), "interp"), np.random.default_rng(0)
+    data, places = rng.integers(0, np.iinfo(dtype).max, (3, 50), dtype), rng.integers(0, 50, 40)
+    np.testing.assert_array_equal(kernel(data, places), (data[:, places] * data[:, :40]).sum(1, dtype, initial=7))
+    for first in (1, 23):
+        with pytest.raises(refcomp.Trap, match=rf"\[0, {50 + first}\]"):
+            kernel(data, np.where(np.arange(40) < first, places, 50 + np.arange(40)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from math import prod
 
@@ -12,10 +12,11 @@ import numpy as np
 from refcomp.interp.vectorized.expressions import Compute, Step
 from refcomp.interp.vectorized.machine import Machine
 from refcomp.interp.vectorized.memory import Memory
-from refcomp.interp.vectorized.plan import HELD, LANES, Plan
+from refcomp.interp.vectorized.plan import HELD, LANES, Misspeculation, Plan
 from refcomp.interp.vectorized.races import AccessLog, Level
 from refcomp.spec.dtypes import BOOL
 from refcomp.spec.ir import For
+from refcomp.support.errors import Trap
 
 LONG = 1 << 12
 """Check the guesses before a loop this long: after a wrong one the data is garbage, and the loop might never end."""
@@ -86,6 +87,39 @@ class Loop:
             return found[0]
         index = chunk[0] if len(chunk) == 1 else along(machine, chunk, parent.axes)
         return machine.remember(key, Level(parent, self.key, (self.loop,), index, most + 1, len(chunk)))
+
+
+class IntegerSum(Loop):
+    """A loop that only adds integers to one element. Any order gives the same bits, so its terms can be lanes too.
+
+    `term` gives what an iteration adds, and `add` adds a total.
+    """
+
+    term: Compute
+    add: Callable[[Machine, np.ndarray], None]
+
+    def run(self, machine: Machine) -> None:
+        count, parent = self.extent(machine), machine.level
+        together = 2 * LANES // parent.lanes
+        if type(count) is np.ndarray or min(count, together) < 4 or self.only is not None or self.cuts:
+            return super().run(machine)
+        if count > LONG:
+            machine.verify_all()
+        machine.slots[self.slot] = 0
+        self.body(machine)  # with the init, if there is one
+        for chunk in self._chunks(range(1, count), together):
+            earlier = _open(machine, AccessLog(set(), set(), None))
+            machine.level = self._level(machine, parent, chunk, count)
+            machine.slots[self.slot] = index = machine.level.index
+            try:
+                terms = np.broadcast_arrays(self.term(machine), index)[0]
+            except Trap:  # the plain loop says where, and leaves the sum as it then stood
+                machine.plan.feedback.cuts.setdefault(self.key, set()).add(chunk[0])
+                raise Misspeculation from None
+            _close(machine, earlier)
+            machine.level = parent
+            self.add(machine, terms.sum(0) if len(chunk) > 1 else terms)
+        return None
 
 
 def along(machine: Machine, values: Sequence[int], axes: int) -> np.ndarray:

@@ -9,13 +9,15 @@ import numpy as np
 
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.accessors import Prelude
-from refcomp.interp.vectorized.expressions import Scope, Step, after, either
-from refcomp.interp.vectorized.loops import LONG, Loop
+from refcomp.interp.vectorized.expressions import Extension, Scope, Step, after, either
+from refcomp.interp.vectorized.loops import LONG, IntegerSum, Loop
 from refcomp.interp.vectorized.machine import Machine
 from refcomp.interp.vectorized.memory import Lane, Memory, Storage, Value, pick
 from refcomp.interp.vectorized.plan import loop_key
-from refcomp.spec.access import inline_call, update_of
-from refcomp.spec.expr import Buffer, Expr, Var, conjuncts
+from refcomp.spec.access import inline_call, reads_memory, update_of
+from refcomp.spec.affine import greatest, ranges_of, simplifier
+from refcomp.spec.arithmetic import settled
+from refcomp.spec.expr import TRUE, Buffer, Expr, Var, conjuncts, substitute, variables
 from refcomp.spec.fragments import alignments, group_of
 from refcomp.spec.ir import Alloc, Assert, Block, Body, Call, For, If, Let, Stmt, Store, Tile, While
 from refcomp.support.errors import InvalidProgram
@@ -83,7 +85,37 @@ def enter(loop: For, scope: Scope) -> Scope:
 def _loop(loop: For, scope: Scope) -> Step:
     plan, within = scope.frame.plan, enter(loop, scope)
     body = with_buffers(plan.private_to(loop), loop.var.name, loop.body, within)
-    return Loop(plan, loop, loop_key(loop, scope.call), within.place.loops[-1][1], scope.compute(loop.extent), body).run
+    parts = plan, loop, loop_key(loop, scope.call), within.place.loops[-1][1], scope.compute(loop.extent), body
+    if not (found := _integer_update(loop, within)):
+        return Loop(*parts).run
+    (store, term), total = found, IntegerSum(*parts)
+    within = within if scope.call else within.at(within.place._replace(stmt=store))
+    element, dtype = within.accessor(store.buffer, store.indices), store.buffer.dtype.numpy
+
+    def add(machine: Machine, terms: np.ndarray) -> None:
+        element.store(machine, settled(np.add(element.load(machine), terms, dtype=dtype, casting="unsafe")))
+
+    total.term, total.add = within.compute(term), add
+    return total.run
+
+
+def _integer_update(loop: For, scope: Scope) -> tuple[Store, Expr] | None:
+    """The store and its term, if each iteration after the first adds an integer to one element and does no more."""
+    plan, around = scope.frame.plan, [each for each, _ in scope.place.loops]
+    hooks = any(type(each).instrument is not Extension.instrument for each in scope.frame.extensions)
+    watched = hooks or plan.stops or probe(scope, entering=False) or any(each.thread for each in around)
+    if watched or loop.concurrent or plan.private_to(loop) or len(loop.body) != 1:
+        return None
+    match store := loop.body[0]:
+        case Block(body=(inner,)) as block if block.guard == TRUE:
+            later = simplifier({**ranges_of(around), loop.var: (1, greatest(loop.extent, ranges_of(around)))})
+            if block.init and not any(later.interval(axis.value)[0] > 0 for axis in block.reduce_axes):
+                return None
+            store = substitute(inner, block.bindings)
+    if not (isinstance(store, Store) and store.buffer.dtype.is_int and (update := update_of(store))):
+        return None
+    moves = loop.var in variables(store.indices) or any(map(reads_memory, store.indices))
+    return None if moves or update.op != "add" else (store, update.term)
 
 
 def _block(block: Block, scope: Scope) -> Step:
