@@ -113,13 +113,13 @@ def packed_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     sch.set_scope(block, 0, "local")
     sch.compute_at(block, nest.steps[0], preserve_unit_loops=True)
     *own, column, term = sch.get_loops(block)[len(nest.outer) + 1 :]
-    (passes, vector, lane), (step, term) = (
-        sch.split(column, [None, vectors, nest.lanes]),
-        sch.split(term, [None, depth]),
-    )
+    passes, vector, lane = sch.split(column, [None, vectors, nest.lanes])
+    step, term = sch.split(term, [None, depth])
     sch.reorder(passes, step, *own, vector, *((lane, term) if dot else (term, lane)))
+    if size == depth:  # so that each sum starts in a register, and is stored once
+        sch.vectorize(sch.get_loops(sch.write_at(vector, block, 0, "local"))[-1])
     steps.unroll(sch, [passes, vector])
-    sch.vectorize(sch.get_loops(sch.decompose_reduction(block, vector if size == depth else step))[-1])
+    sch.vectorize(sch.get_loops(sch.decompose_reduction(block, step if size > depth else lane if dot else term))[-1])
     if dot:
         sch.tensorize(lane, dot.name)
     else:
