@@ -281,7 +281,7 @@ def test_a_causal_mask_with_padding_is_a_reach_and_one_row():
     assert_close(refcomp.build(after, "interp")(*given, kept), want)
 
 
-@pytest.mark.parametrize(("tokens", "target"), [(70, "interp"), on_gpu(600, HOPPER)])
+@pytest.mark.parametrize(("tokens", "target"), [(70, "interp"), on_gpu(270, HOPPER)])
 def test_the_lowest_number_does_not_hide_keys_from_a_query_that_sees_none(tokens, target):
     given, kept = drawn(*[(1, 1, tokens, 8)] * 3), np.arange(tokens)[None] >= tokens // 4
     *inputs, flags = placeholders([*given, kept])

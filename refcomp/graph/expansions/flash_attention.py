@@ -185,11 +185,9 @@ class _Tiling:
         self.scales, self.mask, self.reach = Tensor((2,), F32, "scales"), mask, reach
         self.strip, self.dtype = math.gcd(self.rows, *strip or [STRIP]), self.query.tensor.dtype
         self.depth = _rounded_up(self.key.features, math.gcd(step, DEPTH))
-        corners, room = (
-            (at for x in operands[1:3] for at in (*x.corner, *x.flag)),
-            self.rows // max(greatest_of(self.query.tokens), 1),
-        )
-        self.group = _group(batch[-1], list(corners), batch_axes(len(batch))[-1], room) if batch else 1
+        corners = [at for x in (self.key, self.value) for at in (*x.corner, *x.flag)]
+        room = self.rows // max(greatest_of(self.query.tokens), 1)
+        self.group = _group(batch[-1], corners, batch_axes(len(batch))[-1], room) if batch else 1
         self.height = as_dim(self.query.tokens * self.group)
         self.stack = (*batch[:-1], *(as_dim(n // self.group) for n in batch[-1:]))
         self.loops = [For(Local(f"batch{axis}"), as_expr(n), ()) for axis, n in enumerate(self.stack)]
@@ -405,16 +403,16 @@ class _Tiling:
         body += _loop("high", shares, raise_peak) + _loop("share", shares, add)
         body += self.store(i, self.guarded(sums / total, total, guard))
         rows = [For(_INDICES[0], as_expr(self.height), ()), For(_INDICES[1], as_expr(self.result.features), ())]
-        merge = Stage((), (), nest([*self.loops, *rows], (Alloc(state.buffer, body),)))
-        return self.func(shares, parts, finish), make_func(
-            "merge_shares", [*parts, self.scales, self.result.tensor], [merge]
-        )
+        stage = Stage((), (), nest([*self.loops, *rows], (Alloc(state.buffer, body),)))
+        merge = make_func("merge_shares", [*parts, self.scales, self.result.tensor], [stage])
+        return self.func(shares, parts, finish), merge
 
 
 def _tiled(
     shape: Shape,
     views: Sequence[tuple[Tensor, tuple[Dim, ...], tuple[Tensor, tuple[Dim, ...]] | None]],
-    extents: tuple[Shape, Dim, Dim, int, int],
+    batch: Shape,
+    matrices: Sequence[tuple[Dim, int]],
     scale: Tensor,
     known: float | None,
     mask: Tensor | None,
@@ -423,12 +421,9 @@ def _tiled(
     tile: Sequence[int],
     processors: int,
 ) -> Tensor:
-    """`extents` are the batch, the queries, the keys, and the features of a key and of a value."""
-    batch, queries, keys, depth, width = extents
-    sides = zip(
-        ("Q", "K", "V", "result"), views, (queries, keys, keys, queries), (depth, depth, width, width), strict=True
-    )
-    operands = [_Operand(name, View(*view), tokens, features, tile[2]) for name, view, tokens, features in sides]
+    """Each operand, and then the result, has a view and the shape of its `matrices`. The scale may be `known`."""
+    sides = zip(("Q", "K", "V", "result"), views, matrices, strict=True)
+    operands = [_Operand(name, View(*view), *matrix, tile[2]) for name, view, matrix in sides]
     tiling = _Tiling(operands, batch, known, mask and Tensor(mask.shape, mask.dtype, "mask"), reach, tile)
     scales, steps = tiling.scales_for(scale), greatest_of(tiling.steps)
     arguments = [*leaves(views[:3], Tensor), scales, *filter(None, [mask])]
@@ -467,7 +462,6 @@ def flash_attention(
     corner = (*axes[:-1], 0, axes[-1] * size) if packed[3] else (*axes, 0, 0)
     output = Tensor((*lead, tokens, as_dim(heads * size)), y.dtype, "result"), corner, None
     views = *(tuple(view_of(x, batch)) for x in (q, k, v)), output  # plain tuples, which `remembered` can compare
-    extents = batch, q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
-    scale = attention_scale(query, scale)
-    known = uniform_value(scale)
-    return remembered(_tiled, (y.shape, views, extents, scale, known, mask, reach, guard, tile, processors))
+    matrices, scale = tuple(x.shape[-2:] for x in (q, k, v, result)), attention_scale(query, scale)
+    arguments = y.shape, views, batch, matrices, scale, uniform_value(scale), mask, reach, guard, tile, processors
+    return remembered(_tiled, arguments)
