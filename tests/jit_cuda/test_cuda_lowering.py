@@ -309,3 +309,15 @@ def main({buffers((16,), (8,))}):
     assert sorted({x.lanes for x in statements(kernel.program) if isinstance(x, For)} - {1}) == widths
     assert (">*)&A_[" in kernel.source) == (start % 2 == 0)
     assert refcomp.lower(kernel.program, "cuda") == kernel.program
+
+
+def test_scratch_that_may_be_read_unwritten_is_zeroed_by_many_threads():
+    body = """
+        S = T.sblock_alloc_buffer((3, 100), "int32")
+        S[At[0], 99] = 5
+        for i, j in T.grid(3, 100):
+            B[i, j] = S[i, j]
+    """
+    kernel = refcomp.build(func('At: T.Buffer((1,), "int32"), B: T.Buffer((3, 100), "int32")', body), "cuda")
+    np.testing.assert_array_equal(run(kernel, np.int32([2])).ravel(), [0] * 299 + [5])
+    assert [loop.extent.value for loop in statements(kernel.program.body[:1]) if isinstance(loop, For)] == [2, 256]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from operator import sub
+from functools import reduce
+from operator import mul, sub
 
 from refcomp.jit_cuda.launch import MAX_REPEATS, Launch, launches_of, shared_footprint
 from refcomp.jit_cuda.lowering.async_proxy import order_async_proxy
@@ -29,13 +30,14 @@ from refcomp.support.errors import TargetError
 
 _LOCAL_BYTES = 1 << 13
 """The largest buffer that a thread keeps. The driver reserves that much for every thread that the card can hold."""
+_ZEROING_THREADS = 256
 _ON_HOST = "on_host"
 
 
 def form_launches(func: Func, target: Gpu) -> Func:
     """The lowered form of a func that has no blocks."""
     scratch = list(func.scratch)
-    body = tuple(launch for stmt in func.body for launch in _cut(stmt, scratch))
+    body = tuple(launch for stmt in func.body for launch in _cut(_spread_zeroing(stmt, scratch), scratch))
     func = unique_buffers(func.but(body=body, scratch=tuple(scratch)))
     body = func.body
     for place, buffer in enumerate(scratch):  # what outlives a launch can only be in global memory
@@ -62,6 +64,25 @@ def form_launches(func: Func, target: Gpu) -> Func:
     for launch, _ in launches_of(formed.body):
         Launch.of(launch).check_limits(target)
     return formed
+
+
+def _spread_zeroing(stmt: Stmt, scratch: Sequence[Buffer]) -> Stmt:
+    """Give threads to the nest that zeroes scratch. It is made after the rules, where a proof of coverage runs out."""
+    *loops, last = ir.statements(stmt)
+    nested = all(isinstance(loop, For) and not loop.concurrent and len(loop.body) == 1 for loop in loops)
+    if not (
+        loops and nested and isinstance(last, ir.Store) and last.buffer in scratch and isinstance(last.value, Const)
+    ):
+        return stmt
+    axes, shape = ir.statements_of(stmt, For), last.buffer.shape
+    if last.indices != tuple(loop.var for loop in axes) or shape != tuple(loop.extent for loop in axes):
+        return stmt
+    sizes, block, thread = [op("max", n, 0) for n in shape], axes[0].var, Var(f"{axes[0].var.name}_thread")
+    count, position = reduce(mul, sizes), block * _ZEROING_THREADS + thread
+    place = tuple(position // reduce(mul, sizes[axis + 1 :], ONE) % size for axis, size in enumerate(sizes))
+    body = (If(position < count, (last.but(indices=place),)),)
+    threads = For(thread, Const(_ZEROING_THREADS), body, LoopKind.BOUND, "threadIdx.x")
+    return For(block, (count + _ZEROING_THREADS - 1) // _ZEROING_THREADS, (threads,), LoopKind.BOUND, "blockIdx.x")
 
 
 def _grid_axis(stmt: Stmt) -> str | None:
