@@ -3,7 +3,7 @@
 The peers are eager torch, which calls cuBLAS, and `torch.compile`, which pads ragged shapes; for int8, cuBLAS itself
 too. All are timed within CUDA graphs. Each result is held against float64, and with --match against the interpreter.
 
-Usage: python benchmarks/cuda_matmul.py [MxNxK ...] [--types float16 ...] [--gelu] [--match]
+Usage: python benchmarks/cuda_matmul.py [MxNxK ...] [--types float16 ...] [--target cuda] [--gelu] [--match]
 """
 
 from __future__ import annotations
@@ -53,8 +53,8 @@ def with_gelu(shape: str, kind: str) -> Graph:
     return Graph.of([a, b, bias], ops.gelu(ops.matmul(a, b) + bias))
 
 
-def build(shape: str, kind: str, gelu: bool) -> refcomp.Kernel:
-    return refcomp.build((with_gelu if gelu else matmul)(shape, kind), "cuda" + " -tf32" * (kind == "tf32"))
+def build(shape: str, kind: str, gelu: bool, target: str) -> refcomp.Kernel:
+    return refcomp.build((with_gelu if gelu else matmul)(shape, kind), target + " -tf32" * (kind == "tf32"))
 
 
 def cublas_int8(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -71,12 +71,12 @@ def cublas_int8(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return c
 
 
-def compare(shape: str, kind: str, gelu: bool, matcher: Matcher) -> float:
+def compare(shape: str, kind: str, gelu: bool, target: str, matcher: Matcher) -> float:
     (rows, columns, depth), exact = map(int, shape.split("x")), kind == "int8"
     dtype, scale = getattr(torch, kind.replace("tf32", "float32")), 30 if exact else 1
     a = (scale * torch.randn(rows, depth, device="cuda")).to(dtype)
     b = (scale * torch.randn(*((columns, depth) if exact else (depth, columns)), device="cuda")).to(dtype)
-    right, kernel = b.T if exact else b, build(shape, kind, gelu)
+    right, kernel = b.T if exact else b, build(shape, kind, gelu, target)
     torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
     if gelu:
         b /= depth**0.5
@@ -102,15 +102,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--types", nargs="+", default=TYPES[:2], choices=TYPES)
+    parser.add_argument("--target", default="cuda", help="such as 'cuda -no-wgmma'")
     parser.add_argument("--gelu", action="store_true", help="add a bias and apply GELU")
     parser.add_argument("--match", action="store_true", help="match sampled outputs with the interpreter's bits")
     args = parser.parse_args()
-    build_all(build, product(args.shapes, args.types, [args.gelu]))
+    build_all(build, product(args.shapes, args.types, [args.gelu], [args.target]))
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name():<26}        us    TOP/s  / eager   / best")
     with Matcher(args.match) as matcher:
         for kind in args.types:
-            ratios = [compare(shape, kind, args.gelu, matcher) for shape in args.shapes]
+            ratios = [compare(shape, kind, args.gelu, args.target, matcher) for shape in args.shapes]
             print(f"{'geometric mean':>16} {kind:>9} {geometric_mean(ratios):36.2f}")
 
 

@@ -13,7 +13,7 @@ import refcomp
 from conformance import campaign
 from refcomp.frontend.onnx import read
 
-TARGETS = ["cuda -arch=sm_80", "cuda -arch=sm_90"]
+TARGETS = [f"cuda -arch=sm_{sm}" for sm in (75, 86, 90)]
 CHANNELS = {
     "ResNet": (64, 128, 256, 512, 1024, 2048),
     "MobileNetV2": (16, 24, 32, 64, 96, 144, 160, 192, 320, 384, 576, 960, 1280),
@@ -51,7 +51,7 @@ class Layer:
     z: tuple
     weights: dict
     least_side: int
-    """The least of its rows, columns and terms as a matmul, or 0 if it is not one."""
+    """The least of its rows, columns and terms as a matmul, or as one for each group."""
 
 
 def _convolution(rng):
@@ -65,7 +65,7 @@ def _convolution(rng):
             groups, after, window = before, before, (rng.choice((3, 3, 5, 7)),) * 2
         case "grouped":
             groups, after, window = (
-                before // rng.choice([n for n in (2, 4, 8, 16) if before % n == 0] or [1]),
+                before // rng.choice([n for n in (2, 4, 8, 16, 24, 32, 56) if before % n == 0] or [1]),
                 before,
                 (3, 3),
             )
@@ -79,7 +79,7 @@ def _convolution(rng):
         (batch, before, side, side),
         (batch, after, out, out),
         {"w": weight, "b": (after,)},
-        min(batch * out * out, after, int(np.prod(weight[1:]))) * (groups == 1),
+        min(batch * out * out, after // groups, int(np.prod(weight[1:]))),
     )
 
 
@@ -121,7 +121,8 @@ def judge(seed, target):
     kernel = refcomp.build(read(model), target)
     assert "__global__" in kernel.source
     assert "serial loops" not in kernel.report or np.prod(layer.z) == 1, kernel.report
-    if layer.least_side >= 32:
+    assert "_zero" not in kernel.source, "no proof shows that its scratch is written"
+    if layer.least_side >= 16 and np.prod(layer.z) >= 1 << 11:
         assert "mma_async" in kernel.source or "mma.sync" in kernel.source, kernel.report
     late = [line for line in kernel.report.splitlines() if "does not build" in line]
     return ("built after a rule stepped aside", late[0]) if late else ("built", "")

@@ -41,6 +41,7 @@ class CudaBackend(Backend):
         attention: dict[str, object] = {"processors": gpu.processors}
         wanted = dict[str, dict[str, object]](batch_norm={}, caches={}, packed={}, halves={"rows": THIN_ROWS})
         wanted["projections"] = {}
+        wanted["phases"] = {"deepest": 1024}  # beside tensor cores, patches in memory cost more than their products
         if "sm_90a" not in gpu.features:  # two blocks share a multiprocessor, and Turing multiplies no bfloat16
             dtypes = HALVES if "sm_80" in gpu.features else (F16,)
             attention = {"processors": 2 * gpu.processors, "warps": gpu.shared_bytes // 2, "dtypes": dtypes}

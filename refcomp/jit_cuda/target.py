@@ -52,6 +52,11 @@ class Gpu(Target):
     tf32: bool = False
 
     @property
+    def products(self) -> int:
+        """About how many float16 products a multiprocessor sums in a cycle by mma.sync. Only Hopper's is measured."""
+        return 1050 if self.sm in (80, 90, 100, 103) else 450
+
+    @property
     def arch(self) -> str:
         """NVRTC's name for the machine code."""
         return "sm_90a" if self.sm == 90 else f"sm_{self.sm}"

@@ -49,7 +49,7 @@ def test_a_group_depends_on_its_own_channels_alone(dtype, depth, each, rule):
 
 @pytest.mark.parametrize(
     ("target", "channels", "window", "pixel"),
-    [("cuda -no-wgmma", 3, 7, 4), on_gpu("cuda -no-wgmma", 18, 3, 24), (HOPPER, 58, 3, 64)],
+    [(HOPPER, 3, 7, 4), on_gpu("cuda -no-wgmma", 18, 3, 24), on_gpu(HOPPER, 58, 3, 64)],
 )
 def test_odd_pixels_are_padded_once_and_no_window_is_stored(target, channels, window, pixel):
     x, w = whole_numbers((1, 12, 11, channels), "float16"), whole_numbers((window, window, channels, 64), "float16", 1)
@@ -75,3 +75,26 @@ def test_any_window_and_any_count_of_outputs_gets_tensor_cores(shape, window, ou
     x, w = whole_numbers(shape, "float16"), whole_numbers((*window, shape[-1], outputs), "float16", 1)
     graph, want = convolution(x, w, **steps)
     np.testing.assert_array_equal(run(build(graph, "tensor cores"), x), want)
+
+
+@pytest.mark.parametrize(("window", "stride", "phases"), [(3, 2, False), on_gpu(4, 2, True), on_gpu(3, 1, True)])
+def test_a_transposed_convolution_adds_its_patches_in_wide_pieces(window, stride, phases, monkeypatch):
+    monkeypatch.setattr("refcomp.jit_cuda.rules.windows.BUSY", 16)
+    x, w = whole_numbers((1, 6, 5, 16), "float16"), whole_numbers((window, window, 8, 16), "float16", 1)
+    want = np.zeros((1, 5 * stride + window, 4 * stride + window, 8), "float32")
+    for r, s in np.ndindex(window, window):
+        want[:, r : r + 6 * stride : stride, s : s + 5 * stride : stride] += np.float32(x) @ w[r, s].T
+    image = te.placeholder(x.shape, x.dtype, "x")
+    graph = refcomp.Graph.of(image, ops.conv_transpose(image, w, [stride] * 2, [(1, 1)] * 2))
+    kernel = build(graph, "small windows")
+    np.testing.assert_array_equal(run(kernel, x), want[:, 1:-1, 1:-1])
+    assert ("phases" in kernel.report) == phases
+
+
+def test_a_pool_tests_for_its_border_once_for_all_its_channels(monkeypatch):
+    monkeypatch.setattr("refcomp.jit_cuda.rules.windows.BUSY", 16)
+    x, image = whole_numbers((2, 7, 6, 16), "float16") - 9, te.placeholder((2, 7, 6, 16), "float16", "x")
+    kernel = build(refcomp.Graph.of(image, ops.max_pool(image, (3, 3), (2, 2), [(1, 1)] * 2)), "small windows")
+    windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-99), (3, 3), (1, 2))
+    np.testing.assert_array_equal(run(kernel, x), windows[:, ::2, ::2].max((-2, -1)))
+    assert "*(Pack<float16, 8>*)&x" in kernel.source

@@ -17,7 +17,7 @@ from refcomp.spec.scalar import product, surely
 from refcomp.spec.tensor import Origin, Tensor
 
 DEEPEST = 64
-"""With more input channels than this, the patches cost little beside the products that make them."""
+"""With more input channels than this, on a CPU, the patches cost little beside the products that make them."""
 
 
 def _phases(x: Tensor, weight: Tensor, y: Tensor, strides: list[int], pads: Pads) -> Tensor | None:
@@ -41,13 +41,13 @@ def _phases(x: Tensor, weight: Tensor, y: Tensor, strides: list[int], pads: Pads
     return ops.overlap_add(ops.reshape(sums, (*sums.shape[:-1], *strides, outputs)), y.shape[1:-1], strides, crops)
 
 
-def rewrite(y: Tensor, site: Site) -> Tensor | None:
+def rewrite(y: Tensor, site: Site, deepest: int = DEEPEST) -> Tensor | None:
     """The choice changes the bits, so the batch and the image have no say in it."""
     match site.producer(y):
         case Origin(ops.conv_transpose, [x, weight, strides, pads, dilations, 1, _]) if site.known(weight):
             kernel, strides = weight.shape[:-2], list(strides or [1] * (x.ndim - 2))
             whole = all(surely(size % stride == 0) for size, stride in zip(kernel, strides, strict=True))
-            suits = whole and set(dilations or ()) <= {1} and surely(weight.shape[-1] <= DEEPEST) and y.dtype.is_float
+            suits = whole and set(dilations or ()) <= {1} and surely(weight.shape[-1] <= deepest) and y.dtype.is_float
             # A border's zero times an infinite weight would be NaN.
             if suits and (values := constant_value(weight)) is not None and np.isfinite(values).all():
                 return _phases(x, weight, y, strides, pads)

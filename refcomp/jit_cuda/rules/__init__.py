@@ -17,6 +17,7 @@ from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output,
 from refcomp.jit_cuda.rules.tiles import register_tiles
 from refcomp.jit_cuda.rules.warp_attention import warp_attention
 from refcomp.jit_cuda.rules.warps import tensor_cores
+from refcomp.jit_cuda.rules.windows import small_windows
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Options, RuleRunner
 from refcomp.schedule.library.patterns import serial_nests
@@ -32,6 +33,7 @@ RULES = (
     register_tiles,
     depthwise,
     block_per_row,
+    small_windows,
     thread_per_sum,
     thread_per_output,
 )

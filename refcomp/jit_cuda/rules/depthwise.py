@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads
 from refcomp.jit_cuda.rules.threads import BUSY, SIZES
-from refcomp.jit_cuda.rules.tiles import in_small_groups
+from refcomp.jit_cuda.rules.tiles import MOST_TAPS, in_small_groups
 from refcomp.jit_cuda.target import Gpu
 from refcomp.schedule.library import Direct, Options, Schedule, Stage, is_fixed, most, require, steps, volume
 from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import private_producer
 
-MOST_TAPS = 256
 MOST_UNROLLED = 640
 """How many multiply-adds a thread has in straight-line code."""
 

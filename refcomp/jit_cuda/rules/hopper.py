@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import ceil, gcd
 
 from refcomp.jit_cuda.lowering.versioning import VERSIONED
-from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
+from refcomp.jit_cuda.rules.convolutions import suits_warps, with_wide_pixels
 from refcomp.jit_cuda.rules.gemm import bind_fragment, fetch_tiles, split_sums, sum_parts, tile_axes
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.tiles import ROUNDS, worth_tiling
@@ -93,7 +93,8 @@ def warpgroups(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     # float32 must have been rounded to tf32 beforehand, and a grouped convolution's is not.
     is_float32 = any(load.dtype is F32 for load in stage.loads[:1])
     found = for_wgmma(stage if is_float32 else steps.by_groups(sch, stage), gpu, options)
-    found = with_wide_pixels(sch, found, WIDEST, gpu, options)
+    require(is_float32 or not suits_warps(found), "its groups or its pixels are too narrow for wgmma's tiles")
+    found = with_wide_pixels(sch, found, WIDEST)
     parts = sum_parts(found, ROW_BYTES // found.left.dtype.bytes)
     tilings = [Tiling(*shape, n) for shape in _SHAPES for n in parts]
     tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(found, gpu)))

@@ -20,6 +20,8 @@ LEAST_SIDE, LEAST_WORK = 4, 1 << 15
 LARGE_MATRIX, FEW_MATRICES = 1 << 20, 32
 SMALL_GROUP, LONG_WINDOW = 8, 64
 """The most outputs of a group that one thread takes, and the fewest terms that make a window worth tiles."""
+MOST_TAPS = 256
+"""The most terms of a window that a thread sums with no tiles."""
 BAND = 8
 """Blocks go down a band of about so many columns of tiles before the next, so that its part of B stays in L2."""
 ROUNDS = "a tensor core rounds in its own way, which strict forbids"
@@ -53,8 +55,9 @@ NARROW_TILINGS = (Tiling((32, 8), (4, 4), 16), Tiling((32, 4), (4, 4), 16), Tili
 
 
 def in_small_groups(found: Contraction) -> bool:
-    """Whether it is a convolution in groups, each with so few outputs that one thread can take them all."""
-    return found.is_grouped and found.image is not None and volume(found.columns) <= SMALL_GROUP
+    """Whether it is a convolution in groups, each with so few channels that one thread can take them all."""
+    few = volume(found.columns) <= SMALL_GROUP and volume(found.stage.reduce) <= MOST_TAPS
+    return found.is_grouped and found.image is not None and few and most(found.stage.reduce[-1]) <= SMALL_GROUP
 
 
 def worth_tiling(stage: Stage, tensor_cores: bool = True) -> Contraction:
@@ -69,7 +72,9 @@ def worth_tiling(stage: Stage, tensor_cores: bool = True) -> Contraction:
     if streams and not found.rows:
         found = replace(found, rows=tuple(loop for loop in stage.spatial if most(loop) == 1)[-1:])
     # A window reads each pixel many times, which only a tile makes cheap, however few channels it is summed into.
-    slides = tensor_cores and found.image is not None and not found.batch and sides[1] >= LONG_WINDOW
+    slides = (
+        tensor_cores and found.image is not None and (found.is_grouped or not found.batch) and sides[1] >= LONG_WINDOW
+    )
     if slides and not found.rows:
         found = replace(found, rows=tuple(loop for loop in stage.spatial if most(loop) == 1)[-1:])
     thick = (min(sides) >= LEAST_SIDE and (rows >= LEAST_SIDE or (streams and found.rows))) or (slides and found.rows)

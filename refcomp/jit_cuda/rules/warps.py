@@ -6,19 +6,22 @@ ldmatrix, and multiplies them with mma.sync.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from math import ceil, gcd, prod
 
+from refcomp.jit_cuda.lowering.versioning import VERSIONED
 from refcomp.jit_cuda.rules.convolutions import with_wide_pixels
 from refcomp.jit_cuda.rules.gemm import bind_fragment, fetch_tiles, split_sums, sum_parts, tile_axes
 from refcomp.jit_cuda.rules.loops import access_width, bind_threads, tile_loops
 from refcomp.jit_cuda.rules.tiles import ROUNDS, bind_tiles, worth_tiling
 from refcomp.jit_cuda.target import Gpu
+from refcomp.jit_cuda.vectors import WIDEST
 from refcomp.schedule.library import Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
 from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
 from refcomp.schedule.pipelining import STAGES
-from refcomp.spec.dtypes import DType
+from refcomp.spec.dtypes import HALVES, DType
 from refcomp.spec.expr import SWIZZLES
 from refcomp.spec.instructions import INSTRUCTIONS
 from refcomp.spec.instructions.mma import DEPTH_BYTES, ldmatrix_name, mma_name
@@ -26,11 +29,20 @@ from refcomp.spec.instructions.wmma import PRODUCTS, SIDE
 from refcomp.spec.ir import WARP
 
 SHAPES = (
-    *(((2, 2), part) for part in ((64, 64), (64, 32), (32, 64), (32, 32), (32, 16), (16, 16))),
-    *(((4, 1), part) for part in ((32, 32), (32, 16))),
-    *(((1, 4), part) for part in ((16, 32), (16, 16))),
+    *(((2, 2), part) for part in ((64, 64), (64, 48), (32, 64), (32, 32), (32, 16), (16, 16))),
+    *(((4, 1), (32, columns)) for columns in (64, 48, 32, 16)),
+    *(((1, 4), (16, columns)) for columns in (32, 16)),
 )
-"""The grids of warps that a block may have, and each warp's rows and columns."""
+"""The grids that a block's four warps may form, and each one's rows and columns. Eight warps wait more at barriers."""
+DEPTHS = (128, 64, 256, 32)
+SHARED_BYTES, L2_BYTES, FETCH_CYCLES, LAUNCH_CYCLES = 128, 40, 850, 4000
+"""What shared memory and L2 give a multiprocessor in a cycle, the latency of a fetch, and the cost of a launch."""
+STORE_CYCLES = {False: 0.28, True: 0.1}
+"""For each result, by whether it is staged."""
+REGISTERS, RESERVED_BYTES = 1 << 16, 1024
+"""A multiprocessor's registers, and the shared memory that the driver keeps for each block."""
+REUSED = 512
+"""An operand that meets so many rows or columns of the other is fetched often enough to be worth packing."""
 
 
 @dataclass(frozen=True)
@@ -54,28 +66,36 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * sum(self.shape) * self.depth
+        piece = prod(self.warps) * WARP * WIDEST  # a tile is whole rounds of the threads' fetches
+        ring = self.stages * sum(ceil(side * self.depth / piece) * piece for side in self.shape)
+        return ring + self.staged * prod(self.warps) * SIDE * self.part[1] * 2
 
     def __str__(self) -> str:
         tiles = "{}x{} tiles, {}x{} for each of {}x{} warps".format(*self.shape, *self.part, *self.warps)
         parts = f", each sum in {self.parts} parts" * (self.parts > 1)
-        return f"{tiles}{parts}, {self.stages} stages of {self.depth} bytes"
+        return f"{tiles}{parts}, {self.stages} stages of {self.depth} bytes" + ", staged results" * self.staged
 
     def cycles(self, found: Contraction, gpu: Gpu) -> float:
-        """A guess at the time."""
-        (height, width), outputs = self.shape, volume(found.stage.spatial)
+        """A guess at the time. Its constants are fitted to 34 tilings of nine products on an H200, to within 10%."""
+        (height, width), outputs, warps = self.shape, volume(found.stage.spatial), prod(self.warps)
         rows, columns, terms = map(volume, found.axes[ROW:])
         tiles = outputs // (rows * columns) * ceil(rows / height) * ceil(columns / width) * self.parts
         count = ceil(terms * found.left.dtype.bytes / self.parts / self.depth)
-        loads = prod(self.warps) * sum(self.part) + height + width
-        step = self.depth * max(height * width / 2 / 1200, loads / 100, (height + width) / 32)
-        registers = prod(self.part) / WARP + sum(self.part) / 2 + 40
-        resident = max(min(gpu.shared_bytes // self.shared_bytes, 65536 // (registers * WARP * prod(self.warps))), 1)
-        each = ceil(tiles / gpu.processors)
-        stall = max(600 / max(self.stages - 1, 1) - step * min(each, resident), 0)
-        waits = ceil(each / resident) * (1500 + count * (60 + stall))
-        combine = 4000 + 8 * outputs * self.parts / gpu.processors / 16 if self.parts > 1 else 0
-        return each * (count * step + height * width / 16) + waits + combine
+        # A step is bound by the tensor cores or by moving its tiles, and they overlap only in part.
+        products = height * width / 2 / gpu.products
+        moves = max((warps * sum(self.part) + height + width) / SHARED_BYTES, (height + width) / L2_BYTES)
+        busy = self.depth * (max(products, moves) + min(products, moves) / 5) + 20
+        # A block also waits, at its barrier and for its fetch. Those that share its multiprocessor fill that time.
+        alone = max(
+            busy + self.depth + 80, FETCH_CYCLES / (self.stages - 1) if self.stages > 1 else busy + FETCH_CYCLES
+        )
+        registers = warps * WARP * (prod(self.part) // 26 + 56)
+        room = (gpu.shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES)
+        resident, each = min(room, REGISTERS // registers), ceil(tiles / gpu.processors)
+        full, last = (n and count * max(alone, n * busy) + FETCH_CYCLES / 4 for n in (resident, each % resident))
+        combine = LAUNCH_CYCLES + outputs * self.parts / gpu.processors / 2 if self.parts > 1 else 0
+        stores = height * min(width, columns) * STORE_CYCLES[self.staged]
+        return each // resident * full + last + each * stores + combine
 
 
 def mma_depth(dtype: DType, total: DType, gpu: Gpu) -> int:
@@ -85,6 +105,18 @@ def mma_depth(dtype: DType, total: DType, gpu: Gpu) -> int:
     return require(next(usable, 0), f"no mma.sync of the card sums {dtype} into {total}")
 
 
+def _tilings(found: Contraction, gpu: Gpu) -> Iterator[Tiling]:
+    """Those that fit the card. No fetch runs ahead where there is no cp.async, or only one step."""
+    for shape, depth, staged in product(SHAPES, DEPTHS, (False, True)):
+        # A part of a sum in 16 bits could overflow where the whole does not. Parts in 32 bits need no wider stores.
+        whole = staged or found.stage.store.buffer.dtype in HALVES
+        cuts = [1] if whole else sum_parts(found, depth // found.left.dtype.bytes)
+        ahead = "sm_80" in gpu.features and volume(found.axes[TERM]) * found.left.dtype.bytes > depth
+        for stages, parts in product((2, 3, 4) if ahead else (1,), cuts):
+            if (tiling := Tiling(*shape, depth, stages, parts, staged)).shared_bytes <= gpu.shared_bytes:
+                yield tiling
+
+
 def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """Each warp sums its part of a tile in its registers, and applies the elementwise stages there."""
     found = worth_tiling(steps.by_groups(sch, stage))
@@ -92,17 +124,8 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
     require(found.right.dtype is dtype, "its factors differ in type")
     mma_depth(dtype, total, gpu)
     require(total.is_int or not options.strict, ROUNDS)
-    found = with_wide_pixels(sch, found, 8, gpu, options)
-    tilings = [
-        tiling
-        for depth in (64, 128)
-        # A part of a sum in 16 bits could overflow where the whole does not.
-        for parts in (sum_parts(found, depth // dtype.bytes) if total.bytes > 2 else [1])
-        for shape in SHAPES
-        for stages in (2, 3, 4)
-        if (tiling := Tiling(*shape, depth, stages, parts)).shared_bytes <= gpu.shared_bytes
-    ]
-    tiling = options.knob("tiling", sorted(tilings, key=lambda each: each.cycles(found, gpu)))
+    found = with_wide_pixels(sch, found, WIDEST // 2)
+    tiling = options.knob("tiling", sorted(_tilings(found, gpu), key=lambda each: each.cycles(found, gpu)))
     _schedule(sch, split_sums(sch, found, tiling.parts, gpu, options), tiling, gpu, options)
     return str(tiling)
 
@@ -112,9 +135,13 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     sizes = *tiling.shape, tiling.depth // dtype.bytes
     gemm = Im2col(sch, found, layouts, sizes)  # an instruction cannot stop short, so the terms are padded too
     gemm.inline_neighbours()
-    fetches = dict(fetch_tiles(gemm, copy, options, least_bytes=4) for copy in gemm.operands)
+    reused = [found.image is None and volume(found.axes[other]) >= REUSED for other in (COLUMN, ROW)]
+    fetches = dict(
+        fetch_tiles(gemm, x, options, WIDEST if n else 4) for x, n in zip(gemm.operands, reused, strict=True)
+    )
     sch.set_scope(gemm.block, 0, "mma")
-    out = sch.reindex_cache_write(gemm.finish, 0, "shared", lambda *at: at) if tiling.staged else None
+    staged = tiling.staged and steps.result_of(sch, gemm.finish).dtype.bytes <= 2  # four wider pairs fill a sector
+    out = sch.reindex_cache_write(gemm.finish, 0, "shared", lambda *at: at) if staged else None
     rows, columns = zip(tiling.warps, tiling.part, strict=True)
     down, i, across, j, k = gemm.split_matmul(rows, columns, sizes[TERM:])
     gemm.arrange([i, j, k], workers=[down, across])
@@ -154,7 +181,7 @@ def _finish(gemm: Im2col, out: Handle | None, part: tuple[int, int]) -> list[Han
         sch.swizzle(gemm.finish, 0, max(gcd(part[1] * dtype.bytes, SWIZZLES[0]), SWIZZLES[-1]))
         width = access_width(dtype, most(gemm.found.columns[-1]))
         sch.unroll(bind_threads(sch, sch.get_loops(out)[-2:], {"threadIdx.x": WARP}, width)[0])
-    bind_fragment(sch, [row, column], scope="mma")
+    sch.annotate(bind_fragment(sch, [row, column], scope="mma"), VERSIONED, True)
     return warps
 
 

@@ -9,13 +9,16 @@ from functools import cached_property
 from refcomp.schedule import Schedule
 from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import as_contraction, fusable, groups
-from refcomp.schedule.library.patterns import Stage, private_producer, stage_named
+from refcomp.schedule.library.patterns import Stage, private_producer, stage_named, stages
 from refcomp.spec.affine import Simplifier, ranges_of
 from refcomp.spec.expr import Buffer, Expr, Op, substitute
 from refcomp.spec.ir import For, written
 from refcomp.spec.nests import most
 from refcomp.spec.node import map_children
 from refcomp.support.errors import ScheduleError
+
+STORED = "stored"
+"""The annotation of a copy that a rule wants in memory, and so leaves for the later rules."""
 
 
 class Cursor:
@@ -120,7 +123,7 @@ def hoist_init(sch: Schedule, block: Handle, loop: Handle) -> None:
 
 def inline_copies(sch: Schedule, name: str) -> None:
     """Inline the stages before a stage that only pad, cast or rearrange one of its operands."""
-    tried: set[str] = set()
+    tried = {stage.name for stage in stages(sch.func) if stage.block.annotation(STORED)}
     while stage := stage_named(sch.func, name):
         sources = (private_producer(sch.func, load.buffer) for load in stage.loads)
         if not (copy := next((x for x in sources if x and len(x.loads) == 1 and x.name not in tried), None)):
