@@ -255,8 +255,11 @@ def test_empty_tensors(device):
 
 def test_an_index_out_of_range_traps(device):
     table = nn.Embedding(5, 4).to(device)
+    function = compiled(table)
     with pytest.raises(refcomp.Trap, match="out of bounds"):
-        compiled(table)(torch.tensor([1, 5], device=device))
+        assert function(torch.tensor([1, 5], device=device)).isnan().all()  # a GPU tells at the next call
+        function(torch.tensor([1, 2], device=device))
+    same(function(torch.tensor([1, 2], device=device)), table.weight[1:3])
 
 
 def test_no_write_to_a_weight_is_missed(device, builds):

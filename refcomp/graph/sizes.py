@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import lcm
 from numbers import Integral
 
-from refcomp.spec.addresses import extent_at
+from refcomp.spec.addresses import extent_at, shape_at
 from refcomp.spec.affine import Linear, linear, quotient_or_remainder, simplify
 from refcomp.spec.backend import Sizes
 from refcomp.spec.dtypes import INDEX
@@ -77,6 +77,22 @@ def around(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """The graph with each of its size parameters `narrowed`."""
     ranges = {var: narrowed(var, sizes) for var in graph.sizes}
     return graph if tuple(ranges.values()) == graph.sizes else graph.like(*trace(graph, sizes=ranges))
+
+
+def duck_sizes(inputs: Sequence[Buffer], sizes: Sizes) -> dict[Var, Expr]:
+    """The replacements by which inputs that have one shape at these sizes share their size parameters.
+
+    Torch gives each tensor of a key-value cache a size of its own. Each layer would then get kernels of its own.
+    """
+    roles: dict[Var, object] = {}
+    for x in inputs:
+        roles = {n: (shape_at(x, sizes), axis) for axis, n in enumerate(x.shape) if isinstance(n, Var)} | roles
+    merged: dict[Var, Expr] = {}
+    for role in set(roles.values()):
+        group = sorted((var for var in roles if roles[var] == role), key=lambda var: var.name)
+        shared = group[0].but(least=max(x.least for x in group), bound=min(x.bound or 0 for x in group))
+        merged |= {var: shared for var in group if var != shared}
+    return merged
 
 
 class Extents:

@@ -306,6 +306,13 @@ class Executable(ABC):
         """From now on, run any work for the host's threads on those of a library's OpenMP runtime."""
         return None
 
+    def call_by_address(self, lengths: Sequence[int], sizes: Sizes) -> Callable[[Sequence[int]], bool] | None:
+        """A way to run on the addresses of torch's tensors, of these `lengths` in bytes, with no array for each.
+
+        That call returns False, having done nothing, if it needs the arrays after all.
+        """
+        return None
+
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes | None) -> FastCall | None:
         """A way to repeat a call that checks the arrays at little cost, if there is one."""
         return None

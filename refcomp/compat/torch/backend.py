@@ -52,14 +52,14 @@ class _Compilation:
         if len(inputs) != len(metadata.input_info) or len(inputs) != len(self.of_module):
             # Positions no longer tell which argument an input is.
             self.merged, self.written = True, [at for at, own in enumerate(self.of_module) if written and not own]
-            return make_boxed_func(self.compile(module))
+            return make_boxed_func(self.compile(module).forward)
         self.written = written
         fixed = [x for at, x in enumerate(inputs) if self.of_module[at] and at not in written]
         weights = {x for x in fixed for y in tensors_of(x) if _is_plain(y)}
-        return make_boxed_func(self.compile(module, weights, freeze))
+        return make_boxed_func(self.compile(module, weights, freeze).forward)
 
     def backward(self, module: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
-        return make_boxed_func(self.compile(module, purpose=", for the gradients,"))
+        return make_boxed_func(self.compile(module, purpose=", for the gradients,").forward)
 
     def compile(
         self, module: GraphModule, weights: Iterable[Node] = (), freeze: bool = False, purpose: str = ""

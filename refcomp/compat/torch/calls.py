@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
+from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from refcomp.compat.torch.layouts import Layout, is_dense, is_static, layout_of
+from refcomp.compat.torch.layouts import Layout, is_dense, is_static, layout_of, result_layout
 from refcomp.runtime.variant import Call, CallLog, Variant
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Array, Backend, Sizes
-from refcomp.spec.expr import Buffer
+from refcomp.spec.expr import Buffer, Expr
 from refcomp.spec.graph import Graph
-from refcomp.support.errors import Error
+from refcomp.support.errors import Error, Trap
 
 Argument: TypeAlias = "torch.Tensor | int | float"
 
@@ -43,6 +44,28 @@ class Feed(NamedTuple):
         return Feed(at, tuple(x.shape), Layout.row_major(x.ndim), partial(_row_major, device))
 
 
+class Result(NamedTuple):
+    """What torch traced for an output, and its views count on. The `strides` are None if they follow from sizes."""
+
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout
+    strides: tuple[int, ...] | None
+    is_dense: bool
+
+    @staticmethod
+    def of(fake: torch.Tensor) -> Result:
+        exact = is_static(fake) and all(step or n < 2 for n, step in zip(fake.shape, fake.stride(), strict=True))
+        strides = fake.stride() if exact else None
+        return Result(fake.dtype, fake.device, result_layout(fake), strides, not exact or is_dense(fake))
+
+
+@lru_cache(maxsize=256)
+def _maker(result: Result, stored: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+    shape, strides = result.layout.restored(stored), result.strides or result.layout.strides(stored)
+    return partial(torch.empty_strided, shape, strides, dtype=result.dtype, device=result.device)
+
+
 def _row_major(device: torch.device, x: torch.Tensor) -> torch.Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device=device).copy_(x)
 
@@ -55,10 +78,8 @@ def _openmp() -> ctypes.CDLL | None:
 
 
 @lru_cache(maxsize=4096)
-def borrowed(backend: Backend, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _borrowed(backend: Backend, device: torch.device, address: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """The array owns nothing, so it serves whichever tensor is at that address later, and keeps none alive."""
-    if not address and 0 not in shape:
-        raise Error(f"a tensor of shape {shape} has no storage")
     return backend.borrow(address, shape, dtype)
 
 
@@ -70,66 +91,58 @@ def memory_of(backend: Backend, device: torch.device) -> torch.device:
 
 
 class BoundCall:
-    """A variant at fixed sizes, whose inputs are some weights and then the `feeds`. Torch allocates its results.
-
-    `results` has the fake tensor and the layout of each output that replaces no input.
-    """
+    """A variant at fixed sizes, whose inputs are some weights and then the `feeds`. Torch allocates its outputs."""
 
     def __init__(
-        self,
-        variant: Variant,
-        sizes: Sizes,
-        feeds: Sequence[Feed],
-        results: Sequence[tuple[torch.Tensor, Layout]],
-        device: torch.device,
+        self, variant: Variant, sizes: Sizes, feeds: Sequence[Feed], results: Sequence[Result], device: torch.device
     ) -> None:
         self.variant, self.sizes, self.feeds, self.results, self.device = variant, sizes, feeds, results, device
         self.executable, self.backend = variant.whole or variant.part_for(sizes), variant.device.backend
         if openmp := _openmp():
             self.executable.share_threads(openmp)
         assert isinstance(variant.program, Graph)
-        self.inputs = len(variant.program.inputs)
-        first, outputs = self.inputs - len(feeds), range(self.inputs, len(variant.params))
-        rooms = [variant.room(at, sizes) for at in outputs]
-        self.shapes = [*(feed.layout.stored(feed.shape) for feed in feeds), *rooms]
-        self.dtypes = [x.dtype.numpy for x in variant.params[first:]]
-        self.copied_back = [at - first for at in variant.results if at < self.inputs and feeds[at - first].copy]
-        self.unfinished = [at for at in range(len(results)) if not self._is_direct(at)]
-        self.makers = [
-            _maker(*results[at], room)
-            if at < len(results) and at not in self.unfinished
-            else partial(torch.empty, room, dtype=getattr(torch, y.dtype), device=device)
-            for at, (room, y) in enumerate(zip(rooms, variant.params[self.inputs :], strict=True))
-        ]
+        params, self.inputs = variant.params, len(variant.program.inputs)
+        self.weights, rooms = self.inputs - len(feeds), dict[tuple[Expr, ...], tuple[int, ...]]()
+        for at, x in enumerate(params):  # a model's layers have few shapes among them
+            rooms[x.shape] = rooms.get(x.shape) or variant.room(at, sizes)
+        self.shapes, self.dtypes = [rooms[x.shape] for x in params], [x.dtype.numpy for x in params]
+        self.copied_back = [at - self.weights for at in variant.results if at < self.inputs]
+        self.copied_back = [at for at in self.copied_back if feeds[at].copy]
+        self.makers, self.unfinished = list[Callable[[], torch.Tensor]](), list[int]()
+        for at, (y, result) in enumerate(zip_longest(params[self.inputs :], results)):
+            if result and result.is_dense and result.device == device and self.inputs + at not in variant.from_data:
+                self.makers.append(_maker(result, rooms[y.shape]))
+            else:
+                self.makers.append(partial(torch.empty, rooms[y.shape], dtype=getattr(torch, y.dtype), device=device))
+                self.unfinished += [at] * bool(result)
+        lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(self.shapes, self.dtypes, strict=True)]
+        self.by_address = self.executable.call_by_address(lengths, sizes) if variant.repeatable else None
+        self.empties = [at for at, length in enumerate(lengths) if not length]
 
-    def _is_direct(self, at: int) -> bool:
-        """Whether the kernels can write a result into the tensor that is returned."""
-        fake, is_sized = self.results[at][0], self.inputs + at not in self.variant.from_data
-        return is_sized and fake.device == self.device and (not is_static(fake) or is_dense(fake))
-
-    def __call__(self, weights: Sequence[Array], args: Sequence[Argument]) -> list[torch.Tensor]:
+    def __call__(self, weights: Sequence[int], args: Sequence[Argument]) -> list[torch.Tensor]:
         given = [args[at] if copy is None else copy(args[at]) for at, _, _, copy in self.feeds]
         tensors = given + (made := [make() for make in self.makers])
-        with self.backend.calling(tensors[-1:]):
-            addresses = map(torch.Tensor.data_ptr, tensors)
-            arrays = [*weights, *map(partial(borrowed, self.backend), addresses, self.shapes, self.dtypes)]
-            bound = self.variant.execute(Call(self.variant, self.executable, arrays, self.sizes), CallLog())
+        addresses = [*weights, *map(torch.Tensor.data_ptr, tensors)]
+        if addresses.count(0) != [addresses[at] for at in self.empties].count(0):
+            raise Error("a tensor has elements and no storage")
+        bound = None if self.by_address and self.by_address(addresses) else self._on_arrays(addresses, tensors)
         for at in self.copied_back:
             torch.Tensor.copy_(args[self.feeds[at].at], given[at])
         for at in self.unfinished:
             made[at] = self._finished(at, made[at], {**self.sizes, **(bound or {})})
         return made
 
-    def _finished(self, at: int, room: torch.Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
+    def _on_arrays(self, addresses: Sequence[int], tensors: Sequence[torch.Tensor]) -> Sizes | None:
+        with self.backend.calling(tensors[-1:]):
+            arrays = list(map(partial(_borrowed, self.backend, self.device), addresses, self.shapes, self.dtypes))
+            try:
+                return self.variant.execute(Call(self.variant, self.executable, arrays, self.sizes), CallLog())
+            except Trap as trap:
+                self.variant.explain(trap, self.sizes)
+                raise
+
+    def _finished(self, at: int, room: torch.Tensor, sizes: Sizes) -> torch.Tensor:
         """A result that could not be written in its place: its size comes from the data, or torch has it elsewhere."""
-        stored, (fake, layout) = shape_at(self.variant.params[self.inputs + at], sizes), self.results[at]
-        values = room.view(-1)[: math.prod(stored)].view(stored).permute(layout.restored(range(len(stored))))
-        return _maker(fake, layout, stored)().copy_(values)
-
-
-def _maker(fake: torch.Tensor, layout: Layout, stored: tuple[int, ...]) -> Callable[[], torch.Tensor]:
-    """What allocates a result. Torch's views of it count on the strides of its fake."""
-    shape = layout.restored(stored)
-    exact = is_static(fake) and not any(n > 1 and not step for n, step in zip(shape, fake.stride(), strict=True))
-    strides = fake.stride() if exact else layout.strides(stored)
-    return partial(torch.empty_strided, shape, strides, dtype=fake.dtype, device=fake.device)
+        stored, result = shape_at(self.variant.params[self.inputs + at], sizes), self.results[at]
+        values = room.view(-1)[: math.prod(stored)].view(stored).permute(result.layout.restored(range(len(stored))))
+        return _maker(result, stored)().copy_(values)

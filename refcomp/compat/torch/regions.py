@@ -6,32 +6,31 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from refcomp.compat.torch.calls import Argument, BoundCall, Feed, borrowed, memory_of
-from refcomp.compat.torch.layouts import Layout, as_stored, result_layout
+from refcomp.compat.torch.calls import Argument, BoundCall, Feed, Result, memory_of
+from refcomp.compat.torch.layouts import Layout, as_stored
 from refcomp.compat.torch.options import Options
 from refcomp.compat.torch.partition import Cut, tensors_of
 from refcomp.driver import compile_graph
 from refcomp.driver.compiler import Compiler
 from refcomp.frontend.torch import read
-from refcomp.frontend.torch.fx import dtype_of
-from refcomp.graph.sizes import around, solve_sizes
+from refcomp.graph.sizes import around, duck_sizes, solve_sizes
 from refcomp.graph.specialize import Entry, History, Inputs
 from refcomp.runtime.kernel import MAX_VARIANTS, building
 from refcomp.runtime.variant import Variant
-from refcomp.spec.backend import Array, Sizes
-from refcomp.spec.expr import Buffer, Expr, Var
+from refcomp.spec.backend import Sizes
+from refcomp.spec.expr import Buffer
 from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error, InvalidProgram, TargetError
 
 _MOST_CALLS = 256
-Run = Callable[[Sequence[Array], Sequence[Argument]], Sequence[torch.Tensor]]
+Run = Callable[[Sequence[int], Sequence[Argument]], Sequence[torch.Tensor]]
 
 
 class _Build(NamedTuple):
@@ -74,14 +73,12 @@ class CompiledRegion:
         self.names = [x.name for x in cut.module.graph.find_nodes(op="placeholder")]
         self.places = {name: at for at, name in enumerate(self.names)}
         outputs = cut.module.graph.output_node().args[0]
-        fakes = [tensors_of(y)[0] for y in outputs[: len(outputs) - len(cut.updated)]]
-        self.results = [(fake, result_layout(fake)) for fake in fakes]
+        self.results = [Result.of(*tensors_of(y)) for y in outputs[: len(outputs) - len(cut.updated)]]
         self._compiler = lru_cache(maxsize=8)(partial(options.compiler, cut.device))
         self.backend = self._compiler(torch.get_num_threads()).backend
         self.device = memory_of(self.backend, cut.device)
         self.weights = cut.weights if self.frozen or self.device == cut.device else 0
         self._any, self._by_address = _Builds(), dict[tuple[int, ...], _Builds]()
-        self._arrays = lru_cache(maxsize=_MOST_CALLS)(self._weights_at)
 
     def __call__(self, *args: Argument) -> Sequence[torch.Tensor]:
         if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
@@ -95,20 +92,14 @@ class CompiledRegion:
             if len(builds.calls) >= _MOST_CALLS:
                 builds.calls.clear()
             call = builds.calls[key] = self._bind(builds.builds, threads, args)
-        return call(() if self.frozen else self._arrays(addresses), args)
-
-    @cached_property
-    def _weight_layouts(self) -> list[tuple[torch.Tensor, Layout]]:
-        fakes = [tensors_of(x)[0] for x in self.cut.inputs[: self.weights]]
-        return [(fake, result_layout(fake)) for fake in fakes]
-
-    def _weights_at(self, addresses: tuple[int, ...]) -> list[Array]:
-        kinds = [(layout.stored(fake.shape), dtype_of(fake.dtype).numpy) for fake, layout in self._weight_layouts]
-        return [borrowed(self.backend, address, *kind) for address, kind in zip(addresses, kinds, strict=True)]
+        return call(() if self.frozen else addresses, args)
 
     def _frozen(self, weights: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> _Builds:
         """The builds for these weights. Models of one class share a graph, and one may get a dead one's memory."""
-        versions = [0 if x.is_inference() else x._version for x in weights]
+        try:
+            versions = [x._version for x in weights]
+        except RuntimeError:  # a tensor that was made in inference mode has none
+            versions = [0 if x.is_inference() else x._version for x in weights]
         if (found := self._by_address.get(addresses)) is None:
             for x in weights:
                 weakref.finalize(x.untyped_storage(), _forget, weakref.ref(self), addresses).atexit = False
@@ -147,22 +138,14 @@ class CompiledRegion:
         if not (graph := read(self.cut.module, constants, aliases)).outputs:
             return None
         first = 0 if self.frozen else self.weights
-        feeds = self._feeds(_ports(graph), args)
-        if isinstance(graph.model, Entry):
-            zeros = (
-                np.broadcast_to(np.zeros((), x.dtype.numpy), y.shape) for x, y in zip(graph.inputs, feeds, strict=True)
-            )
-            graph = graph.model.specialize(Inputs(dict(zip(graph.input_names, zeros, strict=True))), History()).program
-        else:
-            graph = around(graph, _sizes(_ports(graph), feeds, graph))
-        graph = _duck_sized(graph, feeds)
+        graph = _specialized(graph, feeds := self._feeds(_ports(graph), args))
         layouts = {name: feed.layout for name, feed in zip(graph.input_names, feeds, strict=True)}
-        layouts |= {f"y{at}": layout for at, (_, layout) in enumerate(self.results)}
+        layouts |= {f"y{at}": y.layout for at, y in enumerate(self.results)}
         layouts |= {y: layouts[x] for y, x in graph.aliases}
         variant = compile_graph(compiler, as_stored(graph, layouts))
         return _Build(variant, threads, _ports(graph)[first:], [feed.layout for feed in feeds[first:]])
 
-    def _in_torch(self, weights: Sequence[Array], args: Sequence[Argument]) -> Sequence[torch.Tensor]:
+    def _in_torch(self, weights: Sequence[int], args: Sequence[Argument]) -> Sequence[torch.Tensor]:
         results = self.cut.module(*args)
         for at, value in zip(self.cut.updated, results[len(self.results) :], strict=True):
             torch.Tensor.copy_(args[at], value)
@@ -173,20 +156,17 @@ def _ports(graph: Graph) -> list[Buffer]:
     return [x.but(name=name) for x, name in zip(graph.inputs, graph.input_names, strict=True)]
 
 
-def _duck_sized(graph: Graph, feeds: Sequence[Feed]) -> Graph:
-    """The graph in which inputs of one shape share their sizes.
-
-    Dynamo gives each layer of a key-value cache a size of its own, and each would then get kernels of its own.
-    """
-    roles: dict[Var, Hashable] = {}
-    for x, feed in zip(graph.inputs, feeds, strict=True):
-        roles = {n: (feed.shape, axis) for axis, n in enumerate(x.shape) if isinstance(n, Var)} | roles
-    merged: dict[Var, Expr] = {}
-    for role in set(roles.values()):
-        group = [var for var in graph.sizes if roles.get(var) == role]
-        shared = group[0].but(least=max(x.least for x in group), bound=min(x.bound or 0 for x in group))
-        merged |= {var: shared for var in group if var != shared}
-    return graph.like(*trace(graph, sizes=merged)) if merged else graph
+def _specialized(graph: Graph, feeds: Sequence[Feed]) -> Graph:
+    """The graph for a range of sizes around those of some feeds."""
+    if isinstance(graph.model, Entry):
+        ports = zip(_ports(graph), feeds, strict=True)
+        zeros = {x.name: np.broadcast_to(np.zeros((), x.dtype.numpy), feed.shape) for x, feed in ports}
+        narrow = graph.model.specialize(Inputs(zeros), History()).program
+        assert isinstance(narrow, Graph)
+    else:
+        narrow = around(graph, _sizes(_ports(graph), feeds, graph))
+    merged = duck_sizes(narrow.inputs, _sizes(_ports(narrow), feeds, narrow))
+    return narrow.like(*trace(narrow, sizes=merged)) if merged else narrow
 
 
 def _forget(region: weakref.ref[CompiledRegion], addresses: tuple[int, ...]) -> None:

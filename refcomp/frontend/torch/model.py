@@ -9,13 +9,13 @@ import numpy as np
 
 from refcomp.frontend.torch.reading import Reading
 from refcomp.frontend.torch.records import Block
-from refcomp.graph.sizes import Extents, narrowed, size_range, solve_sizes
+from refcomp.graph.sizes import Extents, duck_sizes, narrowed, size_range, solve_sizes
 from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Specialization, TracedGuard, View
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Sizes
 from refcomp.spec.dtypes import BOOL, INDEX
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, sizes_in, substitute
-from refcomp.spec.graph import Graph, Program, freeze
+from refcomp.spec.graph import Graph, Program, freeze, resized
 from refcomp.spec.identifiers import Names
 from refcomp.spec.scalar import Undecided, as_dim, as_expr, as_shape
 from refcomp.spec.tensor import Tensor
@@ -64,11 +64,15 @@ class Model(Program, Entry):
         extents, keys = Extents(size_range, {}), [(var.name, 0) for var in ranges]
         extents.extents, extents.actual = dict(zip(keys, ranges, strict=True)), dict(sizes)
         while True:
-            found = (as_dim(extents.extents[key]) for key in keys)
+            found = dict(zip(self.size_params, (as_expr(as_dim(extents.extents[key])) for key in keys), strict=True))
             try:
-                return self._read(dict(zip(self.size_params, map(as_expr, found), strict=True)), extents.actual)
+                return self._read(found, extents.actual)
             except Undecided as undecided:
-                extents.settle(undecided.question)
+                # Each layer may ask whether its keys are as long as its values, so answer that for all at once.
+                if merged := duck_sizes(resized(self.inputs, found), extents.actual):
+                    extents.extents = {key: substitute(extent, merged) for key, extent in extents.extents.items()}
+                else:
+                    extents.settle(undecided.question)
 
     def graph(self) -> Graph:
         """The graph for the sizes that torch traced with. If it does not cover all, `build` compiles this model."""

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
@@ -19,7 +19,7 @@ from refcomp.jit_cuda.codegen import nvrtc
 from refcomp.jit_cuda.codegen.emitter import emit
 from refcomp.jit_cuda.codegen.scalars import PRELUDE
 from refcomp.jit_cuda.runtime import capture, traps
-from refcomp.jit_cuda.runtime.fast_call import TorchCall
+from refcomp.jit_cuda.runtime.fast_call import AddressCall, TorchCall
 from refcomp.jit_cuda.runtime.launches import Code, Launches, record
 from refcomp.jit_cuda.target import ARGUMENT_ALIGNMENT, Gpu, call_driver, cupy, gpu, present
 from refcomp.spec.backend import Cache, Executable, FastCall, LateTraps, Operand, Plan, Sizes
@@ -161,18 +161,25 @@ class CudaExecutable(Executable):
             for step in np.flatnonzero(status)[:1]:
                 raise self._trap(step, status[step] - 1)
 
+    def call_by_address(self, lengths: Sequence[int], sizes: Sizes) -> AddressCall | None:
+        if "torch" not in sys.modules or (self._traps and not self._late):
+            return None
+
+        @cache  # at the first call, since nothing may be loaded here under a capture
+        def ready() -> tuple[_Loaded, Launches]:
+            with self._lock:
+                return (loaded := self._on_device(cupy())), loaded.launches(len(lengths), *sizes.items())
+
+        return AddressCall(self._arena_bytes, lambda *call: self._queue(*ready(), lengths, False, *call))
+
     def fast_call(self, operands: Sequence[Operand], sizes: Sizes | None) -> FastCall | None:
         """There is one for torch's tensors."""
         assert sizes is not None
-        torch, cp = sys.modules.get("torch"), cupy()
-        if not torch or not all(hasattr(torch, x.dtype.name) for x in operands) or (self._traps and not self._late):
-            return None
         placed = sorted((x for x in operands if x.place >= 0), key=lambda x: x.place)
-        with self._lock:
-            launches = (loaded := self._on_device(cp)).launches(len(placed), *sizes.items())
-        lengths = [int(np.prod(x.shape)) * x.dtype.itemsize for x in placed]
-        queue = partial(self._queue, loaded, launches, lengths, False)
-        return cast(FastCall, TorchCall(operands, self._arena_bytes, queue))
+        call = self.call_by_address([int(np.prod(x.shape)) * x.dtype.itemsize for x in placed], sizes)
+        if not call or not all(hasattr(sys.modules["torch"], x.dtype.name) for x in operands):
+            return None
+        return cast(FastCall, TorchCall(operands, call))
 
     def _queue(
         self,
