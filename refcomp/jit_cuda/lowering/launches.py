@@ -92,8 +92,11 @@ def _grid_axis(stmt: Stmt) -> str | None:
     return None
 
 
-def _cut(stmt: Stmt, scratch: list[Buffer]) -> Body:
-    """A statement as launches, since only a launch's end orders blocks. Allocations that span them join `scratch`."""
+def _cut(stmt: Stmt, scratch: list[Buffer], repeats: int = 1) -> Body:
+    """A statement as launches, since only a launch's end orders blocks. Allocations that span them join `scratch`.
+
+    The host already `repeats` the statement so many times.
+    """
     if _grid_axis(stmt) or not any(map(_grid_axis, ir.statements(stmt))):
         return (stmt,)
     match stmt:
@@ -104,15 +107,17 @@ def _cut(stmt: Stmt, scratch: list[Buffer]) -> Body:
             parts = substitute(within, {var: value})
         case If(condition, yes, no) if ir.loaded(condition).isdisjoint(ir.written(stmt)):
             sides = (yes, condition), (no, op("not", condition))
-            return tuple(_only_if(test, cut) for side, test in sides for part in side for cut in _cut(part, scratch))
+            return tuple(
+                _only_if(test, cut) for side, test in sides for part in side for cut in _cut(part, scratch, repeats)
+            )
         case For(_, extent, repeated) if not stmt.concurrent and only_sizes(extent) and not _grid(stmt)[0]:
-            if most(stmt) > MAX_REPEATS:
+            if (repeats := repeats * most(stmt)) > MAX_REPEATS:
                 return (stmt,)
-            launches = tuple(cut for part in repeated for cut in _cut(part, scratch))
+            launches = tuple(cut for part in repeated for cut in _cut(part, scratch, repeats))
             return (serial(stmt).but(body=launches, annotations=((_ON_HOST, True),)),)
         case _:
             return (stmt,)
-    return tuple(cut for part in parts for cut in _cut(part, scratch))
+    return tuple(cut for part in parts for cut in _cut(part, scratch, repeats))
 
 
 def _only_if(test: Expr, cut: Stmt) -> Stmt:
