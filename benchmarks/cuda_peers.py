@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import onnx
 import torch
+import torchvision
 from onnx import helper, numpy_helper
 from torch import Tensor
 from torch.nn import functional
@@ -50,6 +51,18 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, red
 def top(x: Tensor, count: Sizes, axis: int = -1, largest: int = 1) -> Results:
     whole = count[0] == x.shape[axis]
     return x.sort(dim=axis, descending=bool(largest), stable=True) if whole else x.topk(count[0], axis, bool(largest))
+
+
+def suppress(boxes: Tensor, scores: Tensor, most: Sizes, overlap: float, least: float) -> Tensor:
+    found = (scores > least).nonzero()
+    found = found[torchvision.ops.batched_nms(boxes[0, found[:, 2]], scores[found.unbind(1)], found[:, 1], overlap)]
+    classes, order = found[:, 1].sort(stable=True)
+    return found[order][torch.arange(len(order), device="cuda") - torch.searchsorted(classes, classes) < most[0]]
+
+
+def roi_align(x: Tensor, regions: Tensor, images: Tensor, sampling_ratio: int, **sides: int) -> Tensor:
+    regions = torch.cat([images[:, None].to(regions), regions], 1)
+    return torch.ops.torchvision.roi_align(x, regions, 1, *sides.values(), sampling_ratio, True)
 
 
 def dft(x: Tensor, onesided: int = 0) -> Tensor:
@@ -137,6 +150,8 @@ OPERATORS: dict[str, Callable[..., Results]] = {
     "CumSum": torch.cumsum,
     "TopK": top,
     "Unique": lambda x: x.unique(return_inverse=True, return_counts=True),
+    "NonMaxSuppression": suppress,
+    "RoiAlign": roi_align,
     "Resize": resize,
     "GridSample": lambda x, grid, align_corners=0: functional.grid_sample(x, grid, align_corners=bool(align_corners)),
     "DFT": dft,

@@ -39,7 +39,7 @@ IN_FLOAT32 = {"scatter", "scan", "sort", "resize", "signal", "float32"}
 """The families that models run in float32. The others are in float16."""
 UNLIKE_TORCH = {"Resize_nearest_down", "Resize_antialias"}
 """torch breaks ties, and weighs the border, in another way."""
-SIZED_BY_DATA = {"Compress", "NonZero", "Unique"}
+SIZED_BY_DATA = {"Compress", "NonZero", "NonMaxSuppression", "NonMaxSuppression_classes", "RoiAlign_adaptive", "Unique"}
 
 
 class Result(NamedTuple):
@@ -212,7 +212,7 @@ class Race:
             raise ValueError(f"{self.title} differs from torch")
         peer = as_torch(model, torch.float32 if family in IN_FLOAT32 else torch.float16)
         self.calls = [partial(self.kernel, *inputs), partial(peer, *inputs)]  # the graphs need their arrays kept
-        self.repeats = CALLS if SIZED_BY_DATA.isdisjoint(node.op_type for node in model.graph.node) else 1
+        self.repeats = CALLS if name not in SIZED_BY_DATA else 1
         self.runs = [as_graph(call, CALLS) for call in self.calls] if self.repeats > 1 else self.calls
 
     def result(self) -> Result:

@@ -14,6 +14,8 @@ from refcomp.spec.expr import Expr
 from refcomp.spec.scalar import Dim, Reduction, Scalar, greatest_of, product, surely
 from refcomp.spec.tensor import Tensor
 
+BOX = 5
+"""How many numbers `box_of` gives."""
 _FEW = 1024
 """A tournament gives up to so many elements, or an eighth of a row. Each waits for the last, as a merge's do not."""
 
@@ -119,13 +121,13 @@ def distinct(
     return gather(x, firsts, axis), firsts, kinds, sizes
 
 
-def _box(code: Code, corners: list[Scalar]) -> list[Scalar]:
+def box_of(code: Code, corners: list[Scalar]) -> list[Scalar]:
     """The least corner of a box, its greatest, and its area."""
     ends = [code.let(pick(corners[axis], corners[axis + 2]), "end") for pick in (te.min, te.max) for axis in (0, 1)]
     return [*ends, code.let((ends[2] - ends[0]) * (ends[3] - ends[1]), "area")]
 
 
-def _overlap(a: list[Scalar], b: list[Scalar]) -> Scalar:
+def overlap(a: list[Scalar], b: list[Scalar]) -> Scalar:
     """The intersection of two boxes over their union. A NaN in either is in its area, so plain comparisons will do."""
 
     def shared(axis: int) -> Scalar:
@@ -148,7 +150,7 @@ def suppress_overlaps(corners: Tensor, scores: Tensor, candidates: Tensor, count
     require(fits and scores.shape[:2] == candidates.shape[:-1], "suppress_overlaps.1", f"{corners} do not fit {scores}")
     boxes, n, length = floats(corners, "suppress_overlaps"), scores.shape[2], candidates.shape[2]
     code, chosen = Code(), Tensor((*scores.shape[:2], count), INDEX, "suppress")
-    kept = Tensor((*chosen.shape, 5), boxes.dtype, "kept")
+    kept = Tensor((*chosen.shape, BOX), boxes.dtype, "kept")
     with code.each(chosen.shape) as at:
         code.set(chosen[at], -1)
     with code.each(kept.shape) as at:
@@ -164,10 +166,10 @@ def suppress_overlaps(corners: Tensor, scores: Tensor, candidates: Tensor, count
             number = code.let(candidates[(*line, clamped(ranking.pop(code, line), length))], "number")
             code.set(tried, tried + 1)
             with code.when(number < n):
-                box = _box(code, [boxes[line[0], clamped(number, n), part] for part in range(4)])
+                box = box_of(code, [boxes[line[0], clamped(number, n), part] for part in range(4)])
                 passed = code.variable(te.const(0, INDEX), "passed")
-                other = [kept[(*line, clamped(passed, count), part)] for part in range(5)]
-                with code.during((passed < found) & ~(_overlap(box, other) > threshold[(0,) * threshold.ndim])):
+                other = [kept[(*line, clamped(passed, count), part)] for part in range(BOX)]
+                with code.during((passed < found) & ~(overlap(box, other) > threshold[(0,) * threshold.ndim])):
                     code.set(passed, passed + 1)
                 with code.when(passed == found):
                     code.set(chosen[(*line, clamped(found, count))], number)

@@ -9,7 +9,7 @@ from refcomp.ops import te
 from refcomp.ops.base import axis_of, floats, operator, put, reduce_axes, require
 from refcomp.ops.linear import matmul
 from refcomp.ops.movement import moveaxis, pad, reshape, take_range
-from refcomp.spec.dtypes import F64
+from refcomp.spec.dtypes import F64, DType
 from refcomp.spec.scalar import Dim, Reduction, Scalar, greatest_of, product, smallest
 from refcomp.spec.tensor import Tensor
 
@@ -21,7 +21,7 @@ _LONGEST_CHIRP = 1 << 21
 """Bluestein's algorithm pads to the most that a length can be, so a size parameter needs a bound below this."""
 
 
-def _root(power: Scalar, order: Dim, part: Scalar) -> Scalar:
+def root(power: Scalar, order: Dim, part: Scalar) -> Scalar:
     """The real or the imaginary `part` of `exp(-2 pi i power / order)`."""
     angle = (power % order).astype(F64) * (-2 * math.pi) / order
     return te.select(part == 0, te.cos(angle), te.sin(angle))
@@ -29,12 +29,12 @@ def _root(power: Scalar, order: Dim, part: Scalar) -> Scalar:
 
 def _rotation(power: Scalar, order: Dim, source: Scalar, target: Scalar) -> Scalar:
     """An element of the real 2x2 matrix that multiplies by that number."""
-    return _root(power, order, source ^ target) * te.select(source > target, -1, 1).astype(F64)
+    return root(power, order, source ^ target) * te.select(source > target, -1, 1).astype(F64)
 
 
 def _times(a: Callable[[Dim], Scalar], b: Callable[[Dim], Scalar], part: Scalar) -> Scalar:
     """A part of the product of two complex numbers, each of which is a function from a part to its value."""
-    return te.fma(a(part), b(0), a(1 - part) * b(1) * (2 * part - 1).astype(F64))
+    return te.fma(a(part), b(0), a(1 - part) * b(1) * (2 * part - 1).astype(b(1).dtype))
 
 
 def _radices(n: int) -> list[int]:
@@ -58,7 +58,7 @@ def _pass(x: Tensor, radix: int, done: int) -> Tensor:
     matrix = te.compute((2, radix, parts, radix), lambda to, k, part, j: _rotation(j * k, radix, part, to), "dft")
     y = matmul(reshape(matrix, (2 * radix, parts * radix)), reshape(x, (rows, parts * radix, n // radix)))
     if rest > 1:
-        twiddles = te.compute((2, radix, rest), lambda part, k, m: _root(k * m, radix * rest, part), "twiddles")
+        twiddles = te.compute((2, radix, rest), lambda part, k, m: root(k * m, radix * rest, part), "twiddles")
         sums = reshape(y, (rows, 2, radix, rest, done))
 
         def turned(row: Scalar, part: Scalar, m: Scalar, k: Scalar, low: Scalar) -> Scalar:
@@ -82,7 +82,7 @@ def _multiplied(x: Tensor, y: Tensor, conjugate: bool = False) -> Tensor:
         if x.shape[1] == 1:
             return x[row, 0, k] * y[0, part, k]
         value = _times(lambda own: x[row, own, k], lambda own: y[0, own, k], part)
-        return value * (1 - 2 * part).astype(F64) if conjugate else value
+        return value * (1 - 2 * part).astype(x.dtype) if conjugate else value
 
     return te.compute((x.shape[0], 2, y.shape[2]), element, "product")
 
@@ -91,20 +91,26 @@ def _conjugate(x: Tensor) -> Tensor:
     return te.compute(x.shape, lambda *at: te.select(at[1] == 0, x[at], -x[at]), "conjugate")
 
 
-def _bluestein(x: Tensor) -> Tensor:
-    """Any length, as a convolution with a chirp, since `2 j k = j^2 + k^2 - (k - j)^2`. FFTs do the convolution."""
-    n = x.shape[2]
+def chirp_length(n: Dim) -> int:
+    """The length of the transforms by which `bluestein` takes `n` points. It has only small factors."""
     least = 2 * greatest_of(n) - 1
-    size = min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))
-    chirp = te.compute((1, 2, n), lambda _, part, k: _root(k * k, 2 * n, part), "chirp")
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))
+
+
+def bluestein(x: Tensor, fft: Callable[[Tensor], Tensor] = _stockham) -> Tensor:
+    """Any length, as a convolution with a chirp, since `2 j k = j^2 + k^2 - (k - j)^2`. FFTs do the convolution."""
+    n, size = x.shape[2], chirp_length(x.shape[2])
+    chirp = te.compute((1, 2, n), lambda _, part, k: root(k * k, 2 * n, part), "chirp").astype(x.dtype)
 
     def response(_: Scalar, part: Scalar, k: Scalar) -> Scalar:
         lag = te.min(k, size - k)
-        return te.select(lag < n, _root(-lag * lag, 2 * n, part) / size, 0)
+        return te.select(lag < n, root(-lag * lag, 2 * n, part) / size, 0)
 
-    spectrum = _stockham(reshape(pad(_multiplied(x, chirp), [(0, 0), (0, 0), (0, size - n)]), (x.shape[0], 2, size)))
-    spectrum = _multiplied(spectrum, _stockham(te.compute((1, 2, size), response, "response")), conjugate=True)
-    return _multiplied(_conjugate(_stockham(spectrum)), chirp)
+    spectrum = fft(reshape(pad(_multiplied(x, chirp), [(0, 0), (0, 0), (0, size - n)]), (x.shape[0], 2, size)))
+    spectrum = _multiplied(
+        spectrum, _stockham(te.compute((1, 2, size), response, "response")).astype(x.dtype), conjugate=True
+    )
+    return _multiplied(_conjugate(fft(spectrum)), chirp)
 
 
 def _direct(x: Tensor, count: Dim) -> Tensor:
@@ -123,7 +129,34 @@ def _forward(x: Tensor, count: Dim) -> Tensor:
     n = x.shape[2]
     if type(n) is int and len(radices := _radices(n)) > 1 and radices[-1] <= _DIRECT:
         return take_range(_stockham(x), 2, 0, count)
-    return take_range(_bluestein(x), 2, 0, count) if _DIRECT < greatest_of(n) <= _LONGEST_CHIRP else _direct(x, count)
+    return take_range(bluestein(x), 2, 0, count) if _DIRECT < greatest_of(n) <= _LONGEST_CHIRP else _direct(x, count)
+
+
+def transformed(
+    forward: Callable[[Tensor, Dim], Tensor],
+    dtype: DType,
+    x: Tensor,
+    axis: int,
+    length: Dim,
+    inverse: bool,
+    onesided: bool,
+) -> Tensor:
+    """The result of `fourier`, from a `forward` transform of rows in some dtype."""
+    axis = axis_of(axis, x.ndim)
+    y, half, real = moveaxis(floats(x, "fourier").astype(dtype), axis, -1), length // 2 + 1, inverse and onesided
+    others, given = put(x.shape[:-1], axis), smallest(x.shape[axis], half if real else length)
+
+    def point(*at: Scalar) -> Scalar:
+        # In half a spectrum, each term but the constant and the Nyquist one stands for its conjugate too.
+        value = te.select((at[-1] == 0) | (2 * at[-1] == length), y[at], y[at] * 2) if real else y[at]
+        return te.if_then_else(at[-1] < given, value, 0)
+
+    points = reshape(te.compute((*y.shape[:-1], length), point, "points"), (product(others), y.shape[-2], length))
+    if inverse:  # it is the forward transform between two conjugates
+        y = take_range(_conjugate(forward(_conjugate(points), length)), 1, 0, 1 if real else 2) / length
+    else:
+        y = forward(points, half if onesided else length)
+    return moveaxis(reshape(y, (*others, *y.shape[1:])), -1, axis).astype(x.dtype)
 
 
 @operator
@@ -135,17 +168,4 @@ def fourier(x: Tensor, axis: int, length: Dim, inverse: bool = False, onesided: 
     axis = axis_of(axis, x.ndim)
     fits = axis < x.ndim - 1 and x.shape[-1] in (1, 2) and length > 0
     require(fits, "fourier.1", f"{x} does not hold real or complex signals of length {length} along axis {axis}")
-    y, half, real = moveaxis(floats(x, "fourier").astype(F64), axis, -1), length // 2 + 1, inverse and onesided
-    others, given = put(x.shape[:-1], axis), smallest(x.shape[axis], half if real else length)
-
-    def point(*at: Scalar) -> Scalar:
-        # In half a spectrum, each term but the constant and the Nyquist one stands for its conjugate too.
-        value = te.select((at[-1] == 0) | (2 * at[-1] == length), y[at], y[at] * 2) if real else y[at]
-        return te.if_then_else(at[-1] < given, value, 0)
-
-    points = reshape(te.compute((*y.shape[:-1], length), point, "points"), (product(others), y.shape[-2], length))
-    if inverse:  # it is the forward transform between two conjugates
-        y = take_range(_conjugate(_forward(_conjugate(points), length)), 1, 0, 1 if real else 2) / length
-    else:
-        y = _forward(points, half if onesided else length)
-    return moveaxis(reshape(y, (*others, *y.shape[1:])), -1, axis).astype(x.dtype)
+    return transformed(_forward, F64, x, axis, length, inverse, onesided)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change, subgraphs
-from refcomp.graph.expansions import activations, scans, scatters, sorts
+from refcomp.graph.expansions import activations, fft, scans, scatters, sorts, suppression
 from refcomp.graph.expansions.cached_attention import cached_attention
 from refcomp.graph.expansions.flash_attention import flash_attention
 from refcomp.graph.expansions.views import first_sources
@@ -35,11 +35,13 @@ _LOOK_BACK = (ops.attention,)
 PARALLEL: Mapping[Operator, Callable[..., Tensor | None]] = {
     ops.accumulate: scans.accumulate,
     ops.true_positions: scans.true_positions,
+    ops.fourier: fft.fourier,
     ops.argsort: sorts.argsort,
+    ops.suppress_overlaps: suppression.suppress_overlaps,
     ops.scatter_elements: scatters.scatter_elements,
     ops.scatter_nd: scatters.scatter_nd,
 }
-"""The operators whose definitions go in order, which would leave a GPU idle.
+"""The operators whose definitions would leave a GPU idle, most of them by going in order.
 
 Each form takes whether it must keep the bits, and then the arguments. It gives the result's elements, or declines.
 """
@@ -79,13 +81,18 @@ def parallelize(outputs: Sequence[Tensor], exact: bool, check: bool = False) -> 
     """Gives the tensors that `outputs` need their forms for a GPU, also where another operator has made the call."""
     pending, seen = list(outputs), set[Tensor]()
     while pending:
-        if (y := pending.pop()) in seen or not y.varies:  # a CPU folds constants
+        if (y := pending.pop()) in seen:
             continue
         seen.add(y)
         for origin in (each for each in reversed(y.origins) if each.callee in PARALLEL):
-            empty = any(greatest_of(n) == 0 for x in (y, *origin.inputs) for n in x.shape)
+            extents = [n for x in (y, *origin.inputs) for n in x.shape]
+            folded = not y.varies and all(isinstance(n, int) for n in extents)  # on a CPU
             with defining():
-                new = None if empty else PARALLEL[origin.callee](exact, *origin.arguments)
+                new = (
+                    None
+                    if folded or 0 in map(greatest_of, extents)
+                    else PARALLEL[origin.callee](exact, *origin.arguments)
+                )
             if new:
                 new = ops.reshape(new, y.shape)
                 if check:
