@@ -137,6 +137,8 @@ def _place_elementwise(member: _Member, hosts: set[_Member]) -> _Place:
     if any(host.is_anchor for host in hosts):
         if not others and reader.is_anchor and member.is_padding():  # the rules may read the border in place
             return _Place.BLOCK
+        if not others and reader.reduces and len(reader.stage.inputs) == 1 and member.is_widening():  # as in a pool
+            return _Place.INLINE
         in_place = reader.permutes(result) or reader.writes_planes()
         if result.dtype.is_int and reader.reduces and result is reader.stage.inputs[0]:
             in_place &= member.transposes_rows()  # a dot product instruction takes its activations side by side

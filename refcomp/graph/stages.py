@@ -8,7 +8,7 @@ from functools import cached_property
 
 from refcomp.ops.base import is_one
 from refcomp.spec.access import reads_memory
-from refcomp.spec.dtypes import INDEX
+from refcomp.spec.dtypes import F32, HALVES, INDEX
 from refcomp.spec.expr import ONE, ZERO, Expr, Load, Op, only_sizes, substitute, variables
 from refcomp.spec.nests import Nest, volume
 from refcomp.spec.node import find
@@ -69,6 +69,13 @@ class StagePattern:
     def is_copy(self) -> bool:
         """Whether it computes nothing and reads one tensor at most, as a slice, a broadcast or a fill does."""
         return self.nest is not None and not isinstance(self.value, Op) and len(self.stage.inputs) <= 1
+
+    def is_widening(self) -> bool:
+        """Whether it only converts a tensor of 16-bit floats to float32."""
+        match self.value, self.stage.inputs:
+            case Op("cast", (Load(),), dtype), [x]:
+                return dtype is F32 and x.dtype in HALVES and self.reads_in_place(x)
+        return False
 
     def is_transpose(self) -> bool:
         """Whether it only puts the axes of a tensor in another order."""

@@ -57,7 +57,7 @@ class _Cell:
 
     def recurrence(self, h: Tensor, which: int = 0) -> Tensor:
         matrix, bias = self.products[which]
-        return matmul(h, matrix) + bias
+        return matmul(h, matrix, h.dtype) + bias
 
     def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
         return [self.activate(0, x + self.recurrence(h))]
@@ -153,9 +153,9 @@ def recurrent(
     fits = x.ndim == 3 and weights[2].shape == (_GATES[kind] * hidden, hidden)
     fits = fits and all(state.shape == (x.shape[1], hidden) for state in states)
     require(fits, "recurrent.2", f"the weights {list(weights)} and states {list(states)} do not fit an {kind} over {x}")
-    w, w_bias, *rest = (floats(weight, "recurrent") for weight in weights)
+    w, w_bias, _, *rest = (floats(weight, "recurrent") for weight in weights)
     factors = (x, weights[0]) if x.dtype is weights[0].dtype else (wide(x), w)  # tensor cores take 16 bits as they are
-    advance = getattr(_Cell(kind, rest, activations, limit), kind.partition("_")[0])
+    advance = getattr(_Cell(kind, [weights[2], *rest], activations, limit), kind.partition("_")[0])
     # The input's share of the gates is one product for all time steps, outside the loop.
     xs = [matmul(factors[0], transpose(factors[1]), w.dtype) + w_bias]
     if lengths is not None:

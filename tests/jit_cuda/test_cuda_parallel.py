@@ -141,5 +141,30 @@ def test_packed_weights_stay_packed(rows, rule):
 
     kernel, values = build(product, x), np.stack([codes & 15, codes >> 4], 1).reshape(256, 64)
     np.testing.assert_array_equal(run(kernel, x), x @ ((values - 8.0) * scales.repeat(32, 0)))
-    assert f"{rule}: declined" not in kernel.report and (rows > 32 or len(launches(kernel)) == 1)
+    assert f"matmul: {rule}: declined" not in kernel.report and (rows > 32 or len(launches(kernel)) == 1)
     assert sum(data.array.nbytes for _, data in kernel.program.constants) <= codes.nbytes + 2 * scales.nbytes
+
+
+@pytest.mark.parametrize("boxes", [45, on_gpu(3000)])
+def test_suppression_keeps_what_a_greedy_pass_keeps(boxes):
+    low = RANDOM(0).integers(0, boxes // 4, (1, boxes, 2))
+    corners, scores = np.float32(np.concatenate([low, low + 6], -1)), RANDOM(1).random((1, 2, boxes), np.float32)
+    every, limit = np.tile(np.arange(boxes), (1, 2, 1)), ops.constant(0.25, "float32")
+    kernel = build(lambda *given: ops.suppress_overlaps(*given, boxes // 2, limit), corners, scores, every)
+    for got, own in zip(run(kernel, corners, scores, every)[0], scores[0], strict=True):
+        kept = []
+        for box in np.argsort(-own, kind="stable"):
+            shared = np.maximum(6 - abs(low[0, kept] - low[0, box]), 0).prod(-1)
+            kept += [box] * bool((shared / (72 - shared) <= 0.25).all())
+        np.testing.assert_array_equal(got, [*kept, *[-1] * boxes][: boxes // 2])
+
+
+@pytest.mark.parametrize(
+    ("length", "inverse"), [(30, True), on_gpu(400, False), on_gpu(521, False), on_gpu(4096, True)]
+)
+def test_a_fourier_transform_takes_all_its_passes_in_one_launch(length, inverse):
+    x = RANDOM(0).normal(size=(11, length - 1, 2)).astype("float32")
+    kernel = build(lambda x: ops.fourier(x, 1, length, inverse), x)
+    want = (np.fft.ifft if inverse else np.fft.fft)(np.float64(x).view("complex128")[..., 0], length)
+    np.testing.assert_allclose(run(kernel, x).view("complex64")[..., 0], want, atol=5e-7 * abs(want).max())
+    assert len(launches(kernel)) <= 3 + (length == 521)

@@ -105,7 +105,7 @@ def test_batches_broadcast():
     np.testing.assert_array_equal(run(kernel, a, b), a @ b)
 
 
-@pytest.mark.parametrize("shape", [(5, 300), (2, 3, 33), (1, 20000)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 300), (2, 3, 33), (9, 20000)], ids=str)
 def test_softmax_is_one_launch_with_a_block_for_each_row(shape):
     x = te.placeholder((te.var("n", bound=8), *shape), name="X")
     kernel, a = build(te.create_prim_func([x, ops.softmax(x)]), "block per row"), noise((2, *shape), "float32")
@@ -276,3 +276,22 @@ def test_a_few_rows_by_a_large_matrix_use_tensor_cores(rows):
     a, b = (np.round(noise(shape, "float16", seed)) for seed, shape in enumerate([(rows, 1024), (1024, 1024)]))
     kernel = build(matmul(rows, 1024, 1024, "float16", "float32"), "tensor cores")
     np.testing.assert_array_equal(run(kernel, a, b), np.float32(a) @ np.float32(b))
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((3, 70, 19, 17), (0, 2, 3, 1)), on_gpu((999, 5, 77), (2, 1, 0))], ids=str
+)
+def test_a_transpose_goes_through_shared_memory(shape, order):
+    x, a = te.placeholder(shape, "float16", "x"), noise(shape, "float16")
+    kernel = build(refcomp.Graph.of(x, -ops.transpose(x, order)), "transposed tiles")
+    np.testing.assert_array_equal(run(kernel, a), -a.transpose(order))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "rule"), [((2, 17000), 1, "block per row"), ((1100, 17), 0, "thread per sum")]
+)
+def test_a_few_long_sums_are_cut_in_parts(shape, axis, rule):
+    x, a = te.placeholder(shape, name="X"), whole_numbers(shape)
+    kernel = build(te.create_prim_func([x, x - ops.reduce_sum(x, axis, True)]), rule)
+    np.testing.assert_array_equal(run(kernel, a), a - a.sum(axis, keepdims=True))
+    assert "; then" in kernel.report

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from refcomp.jit_cuda.lowering.conversions import convert_codes
 from refcomp.jit_cuda.lowering.launches import form_launches
 from refcomp.jit_cuda.lowering.reductions import defer_thread_reductions, reduce_across_threads
 from refcomp.jit_cuda.lowering.versioning import version_tiles
@@ -24,6 +25,7 @@ def passes(target: Gpu) -> tuple[Pass, ...]:
         Pass("simplify", simplify_func),
         Pass("version_tiles", version_tiles),
         Pass("unswitch_vectors", unswitch_vectors),
+        Pass("convert_codes", convert_codes),
         Pass("form_launches", partial(form_launches, target=target)),
         Pass("widen_accesses", widen_accesses, on_lowered=True),
     )

@@ -11,10 +11,11 @@ from refcomp.jit_cuda.rules.block_dots import dots_in_registers
 from refcomp.jit_cuda.rules.depthwise import depthwise
 from refcomp.jit_cuda.rules.hopper import warpgroups
 from refcomp.jit_cuda.rules.operands import stage_operands
-from refcomp.jit_cuda.rules.rows import block_per_row
+from refcomp.jit_cuda.rules.rows import block_per_row, thread_per_row
 from refcomp.jit_cuda.rules.thin import thin_product
 from refcomp.jit_cuda.rules.threads import independent_loops, thread_per_output, thread_per_sum
 from refcomp.jit_cuda.rules.tiles import register_tiles
+from refcomp.jit_cuda.rules.transposes import transposed_tiles
 from refcomp.jit_cuda.rules.warp_attention import warp_attention
 from refcomp.jit_cuda.rules.warps import tensor_cores
 from refcomp.jit_cuda.rules.windows import small_windows
@@ -34,7 +35,9 @@ RULES = (
     depthwise,
     block_per_row,
     small_windows,
+    thread_per_row,
     thread_per_sum,
+    transposed_tiles,
     thread_per_output,
 )
 

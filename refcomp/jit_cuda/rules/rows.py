@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil, gcd
 
-from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, terms_last
+from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
 from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES, sums_in_halves
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.schedule.library import Handle, Options, Schedule, Stage, is_fixed, most, require, steps, volume
+from refcomp.schedule.library.contractions import fusable
 from refcomp.schedule.library.patterns import stage_named
 from refcomp.schedule.library.rows import RowGroup, fuse_rows, row_group
 from refcomp.spec.access import update_of
-from refcomp.spec.expr import ZERO, Buffer, Var, substitute
+from refcomp.spec.expr import ZERO, Buffer, Expr, Var, substitute
 from refcomp.spec.ir import WARP, loaded
 from refcomp.support.errors import ScheduleError
 
@@ -21,12 +22,18 @@ USUAL, KEPT = 32, 64
 """How many elements of a row one thread keeps in registers. It takes more where that keeps the block small."""
 LONG = 1 << 16
 """A sum with more terms than this is shared by several blocks, if there are too few sums to fill a card."""
+PART = 1 << 12
+"""The fewest terms that are worth a block. Where most multiprocessors would be idle, a sum of four such is shared."""
 
 
 def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
     """The threads of a block share a row's sums. Stages that work on the same rows, as in softmax, join them."""
     group = row_group(sch.func, stage)
-    if any(volume(each.spatial) != volume(stage.loops[: group.depth]) for each in group.reductions):
+    rows = volume(stage.loops[: group.depth])
+    idle = rows < gpu.processors // 2 and any(
+        volume(x.reduce) > 4 * PART and is_fixed(*x.reduce) for x in group.reductions
+    )
+    if idle or any(volume(each.spatial) != rows for each in group.reductions):
         group = RowGroup((stage,), group.depth)  # a row has several sums, as the parts of a very long one are
     sums = require(group.reductions, "not a reduction")
     require(all(update_of(each.store) for each in sums), "its terms cannot be taken in parts")
@@ -35,16 +42,37 @@ def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> st
     terms, outputs = _sizes(group)
     require(terms >= WARP and outputs > 0, "its rows are short")
     contiguous = all(each.stride(load, each.reduce[-1]) in (0, 1) for each in sums for load in each.loads)
-    require(contiguous or terms > 4 * outputs, "neighbouring threads would read far apart")
+    columns = [loop for loop in sums[0].spatial if most(loop) > 1][-1:]
+    in_columns = volume(columns) >= WARP // 2 and is_fixed(*sums[0].reduce)
+    require(contiguous or (terms > 4 * outputs and not in_columns), "neighbouring threads would read far apart")
     if len(group.stages) > 1:
         return _share_rows(sch, group, options)
     steps.inline_copies(sch, stage.name)
-    names, parts = [stage.name], min(terms // (LONG // 4), 2 * BUSY // BLOCK // outputs)
-    if contiguous and terms > LONG and parts > 1 and is_fixed(*stage.reduce):
+    names, parts = [stage.name], min(terms // (PART if idle else LONG // 4), 2 * BUSY // BLOCK // outputs)
+    if contiguous and (idle or terms > LONG) and parts > 1 and is_fixed(*stage.reduce):
         # Each of several blocks takes a partial sum, and a second launch adds those.
         row, each = steps.fuse(sch, terms_last(sch, stage)[1]), ceil(terms / parts / MAX_THREADS) * MAX_THREADS
         names.insert(0, sch.get(sch.rfactor(sch.split(row, [None, each])[0], -1)).name)
     return "; then ".join(_share_sum(sch, name, options) for name in names)
+
+
+def thread_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str:
+    """A thread takes a short row through all the stages that work on it, in its registers."""
+    group = row_group(sch.func, stage)
+    require(group.reductions and len(group.stages) > 2, "it starts no work on rows")
+    within = [each.loops[group.depth :] for each in group.stages]
+    require(all(is_fixed(*loops) and volume(loops) < WARP for loops in within), "its rows are long")
+    require(volume(stage.loops[: group.depth]) > 1, "it has nothing to share out")
+    blocks = [sch.get_block(each.name) for each in group.stages]
+    threads = options.knob("threads", [BLOCK // 2, *SIZES])
+    rows = bind_threads(sch, sch.get_loops(blocks[-1])[: group.depth], {"threadIdx.x": threads})
+    fuse_rows(sch, blocks, rows)
+    for block, each in zip(blocks, group.stages, strict=True):
+        if loops := sch.get_loops(block)[len(rows) :]:
+            steps.unroll(sch, loops[:-1])
+            (sch.unroll if each.reduce else sch.vectorize)(loops[-1])
+    bind_blocks(sch, rows[:-1])
+    return f"{threads} rows a block, for {group}"
 
 
 def _sizes(group: RowGroup) -> tuple[int, int]:
@@ -81,7 +109,7 @@ def _share_rows(sch: Schedule, group: RowGroup, options: Options) -> str:
             whole = volume(map(sch.get, loops)) >= terms
             _bind_row(sch, loops, threads, width if whole else 1, block in sums)
             if kept and whole and block not in sums and block is not blocks[-1]:
-                _keep_in_registers(sch, block, threads, width)
+                _keep_in_registers(sch, block, len(fusable(group.reductions[0].reduce)[-1]), threads, width)
     if stacked > 1:
         sch.bind(rows.pop(), "threadIdx.z")
     bind_blocks(sch, rows)
@@ -90,9 +118,9 @@ def _share_rows(sch: Schedule, group: RowGroup, options: Options) -> str:
 
 def _width(group: RowGroup, terms: int) -> int:
     """How many neighbours a thread takes at a time: one wide access of the narrowest operand, if rows stay aligned."""
-    made, last = {each.store.buffer for each in group.stages[:-1]}, group.reductions[0].reduce[-1]
+    made, run = {each.store.buffer for each in group.stages[:-1]}, fusable(group.reductions[0].reduce)[-1]
     widest = max(access_width(x.buffer.dtype) for each in group.stages for x in each.accesses if x.buffer not in made)
-    return gcd(widest, most(last) if is_fixed(last) else 1, 1 << (terms // (2 * WARP)).bit_length())
+    return gcd(widest, volume(loop for loop in run if is_fixed(loop)), 1 << (terms // (2 * WARP)).bit_length())
 
 
 def _read_once(sch: Schedule, group: RowGroup, row: Handle) -> list[Handle]:
@@ -133,12 +161,16 @@ def _bind_row(sch: Schedule, loops: Sequence[Handle], threads: int, width: int, 
         sch.unroll(step)
 
 
-def _keep_in_registers(sch: Schedule, block: Handle, threads: int, width: int) -> None:
-    """Lay a row out by thread, so that each thread's part is a small box."""
+def _keep_in_registers(sch: Schedule, block: Handle, axes: int, threads: int, width: int) -> None:
+    """Lay a row out by thread, so that each thread's part is a small box. It has up to so many of the last `axes`."""
+    extents = steps.result_of(sch, block).shape[-axes:]
+
+    def place(*at: Expr) -> tuple[Expr, ...]:
+        term = at[-len(extents)]
+        for index, extent in zip(at[len(at) - len(extents) + 1 :], extents[1:], strict=True):
+            term = term * extent + index
+        return *at[: -len(extents)], term // width % threads, term // (width * threads), term % width
+
     with suppress(ScheduleError):
-        sch.transform_layout(
-            block,
-            ("write", 0),
-            lambda *at: (*at[:-1], at[-1] // width % threads, at[-1] // (width * threads), at[-1] % width),
-        )
+        sch.transform_layout(block, ("write", 0), place)
         sch.set_scope(block, 0, "local")

@@ -27,6 +27,8 @@ from refcomp.spec.nests import volume
 HALF_ROWS = 8
 """Tensor cores take over past so many rows, where they can read the matrix."""
 LEAST_TERMS, LEAST_WEIGHTS = 64, 1 << 13
+TERMS_A_ROW, MOST_SUMS = 16, 1 << 21
+"""Adding up the shares takes the longer the more rows there are, and threads share a sum only to fill the card."""
 ROWS, SUMS = 8, 64
 """The most rows, and the most sums, that a thread has."""
 SHARES, THREADS = 128, 512
@@ -34,7 +36,9 @@ SHARES, THREADS = 128, 512
 SECTOR, LINE = 32, 128
 """The fewest bytes that memory gives, and the most that a load of a warp's gets at a time."""
 WAVES = 1.8
+"""A wider strip than a sector must leave so many blocks for each multiprocessor."""
 RUN = 8
+"""How many rows of the matrix a thread has in flight."""
 
 
 @dataclass(frozen=True)
@@ -120,8 +124,11 @@ def thin_product(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
     found = _product(sch, stage)
     require(not (stage.rounds and options.strict), "threads would change the order of its terms, which strict forbids")
     require(not sums_in_halves(stage), "a partial sum in 16 bits may overflow where the whole does not")
-    for_tensor_cores = found.dtype in HALVES or not stage.store.buffer.dtype.is_float
+    factors = {load.dtype for load in stage.loads}
+    for_tensor_cores = (found.dtype in HALVES and len(factors) == 1) or not stage.store.buffer.dtype.is_float
     require(volume(found.rows) <= (HALF_ROWS if for_tensor_cores else THIN_ROWS), "it has rows enough for tiles")
+    require(most(found.term) >= TERMS_A_ROW * volume(found.rows), "its sums are too short to share")
+    require(volume(found.rows) < HALF_ROWS // 2 or volume(stage.spatial) <= MOST_SUMS, "it has sums enough for tiles")
     strip = options.knob("strip", [_strip(found, volume(stage.spatial), gpu)])
     require(
         volume(stage.spatial) >= strip.rows * strip.columns * 8 or most(found.term) <= 1 << 14,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from math import gcd
 
 from refcomp.analysis.dependence import carried_dependence
 from refcomp.jit_cuda.launch import MAX_REPEATS
 from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.schedule.library import Handle, Options, Schedule, Stage, is_fixed, most, require, steps, volume
-from refcomp.schedule.library.patterns import epilogue, serial_nests
+from refcomp.schedule.library.contractions import fusable
+from refcomp.schedule.library.patterns import epilogue, serial_nests, stage_named
 from refcomp.spec.access import accesses, update_of
 from refcomp.spec.dtypes import HALVES
 from refcomp.spec.expr import variables
@@ -40,13 +42,27 @@ def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     """A thread sums one output, or shares it if they are few or long, and applies the elementwise stage after it."""
     require(stage.reduce, "not a reduction")
     require(volume(stage.loops) and volume(stage.spatial) > 1, "it has nothing to share out")
-    block, after = sch.get_block(stage.name), epilogue(sch.func, stage)
     steps.inline_copies(sch, stage.name)
+    regroups = update_of(stage.store) and not options.strict and not sums_in_halves(stage)
+    names, parts = [stage.name], min(volume(stage.reduce) // SHARE**2, 2 * BUSY // SHARE // volume(stage.spatial))
+    if regroups and parts > 2 and is_fixed(*stage.reduce):  # too few sums to fill the card, so each is cut in parts
+        terms = steps.fuse(sch, terms_last(sch, stage)[1])
+        names.insert(
+            0,
+            sch.get(
+                sch.rfactor(sch.split(terms, [None, 1 << (volume(stage.reduce) // parts).bit_length() - 1])[0], 0)
+            ).name,
+        )
+    parted = (require(stage_named(sch.func, name), "its parts are not plain nests") for name in names)
+    return "; then ".join(_bind_sums(sch, each, bool(regroups), options) for each in parted)
+
+
+def _bind_sums(sch: Schedule, stage: Stage, regroups: bool, options: Options) -> str:
+    block, after = sch.get_block(stage.name), epilogue(sch.func, stage)
     last = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     terms = volume(stage.reduce)
     # Threads share a sum to fill the card, or to keep its chains short. Their number is a power of two, from 4 up.
     per_sum = min(terms // SHARE, max(BUSY // volume(stage.spatial), terms // CHAIN), 2 * WARP)
-    regroups = update_of(stage.store) and not options.strict and not sums_in_halves(stage)
     per_sum = 1 << per_sum.bit_length() - 1 if per_sum > 3 and regroups else 1
     threads = min(volume(stage.spatial), max(2 * BLOCK // per_sum, 16)) if per_sum > 1 else _threads(stage.spatial)
     threads = options.knob("threads", [threads, *(n for n in SIZES if n * per_sum <= MAX_THREADS)])
@@ -63,9 +79,13 @@ def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -
     """A thread computes one element, or a few neighbours where there are very many."""
     require(volume(stage.spatial) > 1, "it has nothing to share out")
     spatial, _ = terms_last(sch, stage)
-    width = min(access_width(access.buffer.dtype) for access in stage.accesses)
-    if stage.reduce or volume(stage.loops) < BUSY * width or most(stage.loops[-1]) % width:
-        width = 1
+    # The loops fuse, so neighbours may lie in two rows: an access that is contiguous across those is still one.
+    tail = fusable(stage.spatial)[-1]
+    run = volume(loop for loop in tail if is_fixed(loop) or len(stage.loops) == 1)
+    widths = [access_width(stage.store.buffer.dtype), *(2 * access_width(load.dtype) for load in stage.loads)]
+    width = 1 if stage.reduce else gcd(run, *widths)  # one store, and up to two loads of each operand
+    while width > 1 and volume(stage.loops) < BUSY * width:
+        width //= 2
     threads = options.knob("threads", [_threads(stage.spatial), *SIZES])
     loops = bind_threads(sch, spatial, {"threadIdx.x": threads}, width)
     bind_blocks(sch, loops[: -2 if width > 1 else -1])

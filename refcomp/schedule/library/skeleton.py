@@ -22,9 +22,18 @@ from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import ROW, Contraction
 from refcomp.schedule.library.patterns import Stage, axis_of, epilogue, ready_epilogue, stage_named
 from refcomp.schedule.library.rules import require
-from refcomp.schedule.library.steps import Cursor, block_layout, hoist_init, inline_copies, result_of, unroll, use_fma
+from refcomp.schedule.library.steps import (
+    Cursor,
+    block_layout,
+    hoist_init,
+    inline_copies,
+    position,
+    result_of,
+    unroll,
+    use_fma,
+)
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import ZERO, Expr, Load, variables
+from refcomp.spec.expr import Expr, Load, variables
 from refcomp.spec.ir import For
 from refcomp.support.errors import ScheduleError
 
@@ -154,12 +163,7 @@ class Im2col(Skeleton):
     def _matmul_axes(self, *at: Expr) -> list[Expr]:
         """The block's new axes, given its old ones. Each numbers its loops in row-major order."""
         place = {axis.value: index for axis, index in zip(self.found.stage.block.axes, at, strict=True)}
-
-        def number(loops: Sequence[For]) -> Expr:
-            *outer, last = loops
-            return number(outer) * last.extent + place[last.var] if outer else place[last.var]
-
-        return [number(loops) if loops else ZERO for loops in self.found.axes]
+        return [position(loops, place) for loops in self.found.axes]
 
     def _copy(self, sch: Schedule, block: Handle, load: Load, layout: tuple[int, int]) -> Handle:
         """Copy an operand into a matrix for each point of the batch axes that move it."""

@@ -11,7 +11,7 @@ from refcomp.schedule.handles import Handle
 from refcomp.schedule.library.contractions import as_contraction, fusable, groups
 from refcomp.schedule.library.patterns import Stage, private_producer, stage_named, stages
 from refcomp.spec.affine import Simplifier, ranges_of
-from refcomp.spec.expr import Buffer, Expr, Op, substitute
+from refcomp.spec.expr import ZERO, Buffer, Expr, Op, substitute
 from refcomp.spec.ir import For, written
 from refcomp.spec.nests import most
 from refcomp.spec.node import map_children
@@ -66,6 +66,13 @@ def collapse(sch: Schedule, loops: Sequence[Handle]) -> list[Handle]:
     """Fuse a nest into as few loops as its extents allow."""
     handles = {sch.get(loop): loop for loop in loops}
     return [fuse(sch, [handles[loop] for loop in group]) for group in fusable(list(handles))]
+
+
+def position(loops: Sequence[For], at: Mapping[Expr, Expr]) -> Expr:
+    """The number of an iteration of some loops, in row-major order. `at` has the value of each one's variable."""
+    if len(loops) < 2:
+        return at[loops[0].var] if loops else ZERO
+    return position(loops[:-1], at) * loops[-1].extent + at[loops[-1].var]
 
 
 def tile_2d(sch: Schedule, loops: Sequence[Handle], shape: tuple[int, int]) -> list[Handle]:
