@@ -13,9 +13,11 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto
 
+from refcomp.frontend.onnx.context import domain_of
 from refcomp.frontend.ports import Port
 from refcomp.graph.specialize import Feeds, Inputs, each
 from refcomp.ops.summation import DOT_HEAD
+from refcomp.spec.dtypes import HALVES, DType
 
 _WRITES = {"GroupQueryAttention": {1: 3, 2: 4}, "TensorScatter": {0: 0}}
 """For the operators that may update a cache in place, the place of each present and that of its past."""
@@ -75,6 +77,12 @@ class Decoder:
         return [Inputs(example(new), shared=inputs.shared) for new in (_EXAMPLE_TOKENS, 1)]
 
 
+def _takes_past(node: NodeProto, dtype: DType | None) -> bool:
+    """Whether a node is attention whose reader gives `cached_attention`, for a past of this dtype."""
+    place = _APPENDS.get(node.op_type, {}).get(1, len(node.input))
+    return any(node.input[place : place + 1]) and (bool(domain_of(node)) or dtype not in HALVES)
+
+
 def decoder_of(
     nodes: Sequence[NodeProto], inputs: Sequence[Port], outputs: Sequence[Port], caches: Mapping[str, str]
 ) -> Decoder | None:
@@ -99,7 +107,7 @@ def decoder_of(
     # A cache's heads and their size may be declared as symbols, but they never change.
     labels |= {x.name: [n if n in batch or n == lengths[x.name] else None for n in x.labels] for x in kept}
     labels |= {x.name: x.labels for x in others}
-    is_fused = grouped or any(node.op_type in _APPENDS for node in nodes)
+    is_fused = grouped or any(_takes_past(node, kept[0].dtype) for node in nodes)
     most, context = (MOST_TOKENS, MOST_CONTEXT) if is_fused else (PLAIN_TOKENS, DOT_HEAD)
     ranges = dict.fromkeys(pasts, (0, MOST_CAPACITY if grouped else context - most))
     ranges |= dict.fromkeys(totals, (1, context)) | {tokens: (2, most)}
