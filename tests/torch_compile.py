@@ -180,6 +180,21 @@ def test_inputs_are_updated_in_place(device, builds):
     assert len(builds[0].program.aliases) == 2
 
 
+def test_an_update_reads_the_old_values_through_a_view_of_torchs(device):
+    def step(x):
+        x[1:].add_(x.as_strided((99,), (1,), 0) * 1)
+        x[5] = 0
+        return x.as_strided((3,), (1,), 4) + 1
+
+    def shift(x):
+        old = x.as_strided((100,), (0,), 1)
+        x.copy_(old + x)
+
+    for function in (step, shift):
+        ours, eager = (torch.arange(100.0, device=device) for _ in range(2))
+        same((compiled(function)(ours), ours), (function(eager), eager))
+
+
 def test_two_inputs_swap(device):
     def swap(a, b):
         kept = a.clone()

@@ -62,9 +62,9 @@ def _devices(node: Node) -> set[torch.device]:
 def _obstacle(node: Node) -> str | None:
     devices = _devices(node)
     if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
-        return f"{node.target} has tensors on {' and '.join(sorted(map(str, devices)))}"
+        return f"{node.target}: it has tensors on {' and '.join(sorted(map(str, devices)))}"
     if any(x.layout is not torch.strided for each in (node, *node.all_input_nodes) for x in tensors_of(each)):
-        return f"{node.target} has a tensor that is not strided"
+        return f"{node.target}: it has a tensor that is not strided"
     return refusal(node)
 
 
@@ -103,6 +103,8 @@ class Partition:
         self._homes: dict[Node, Region] = {}
         self._floating: dict[Node, list[Node]] = {}
         """For each node that floats, those that it comes from and that do not."""
+        self._aliased: set[Node] = set()
+        """The tensors that torch makes a view of, which a region may get as another input."""
         self._open = Region()
         for node in module.graph.nodes:
             self._place(node)
@@ -146,23 +148,23 @@ class Partition:
 
     def _leave(self, node: Node) -> None:
         """Torch runs it: ahead of the open region if it can, so that one goes on."""
-        waits = any(self._homes.get(x) is self._open for x in self._sources(node.all_input_nodes))
+        sources = self._sources(node.all_input_nodes)
+        self._aliased.update(sources if _is_view(node) else ())
+        waits = any(self._homes.get(x) is self._open for x in sources)
         if waits or node.op == "output" or _mutates(node):
             self._close()
         self.steps.append(node)
 
     def _is_update(self, node: Node) -> bool:
         """Whether it is one of the `copy_`s that end a functional graph, and the open region can write in its place."""
-        if (
-            node.target is not aten.copy_.default
-            or node.args[0].op != "placeholder"
-            or node.args[0] in self._open.updates
-        ):
+        if node.target is not aten.copy_.default or node.users:
             return False
-        (old,), (new,) = map(tensors_of, node.args[:2])
-        is_own = {self._homes.get(x) for x in self._sources([node.args[1]])} == {self._open}
+        target, value = node.args[:2]
+        (old,), (new,) = tensors_of(target), tensors_of(value)
+        is_own = {self._homes.get(x) for x in self._sources([value])} == {self._open}
         alike = (old.dtype, old.device, str(old.shape)) == (new.dtype, new.device, str(new.shape))
-        return is_own and alike and is_dense(old) and not node.users and self._is_last_read(node)
+        is_free = target.op == "placeholder" and target not in self._aliased and target not in self._open.updates
+        return is_own and alike and is_free and is_dense(old) and self._is_last_read(node)
 
     def _is_last_read(self, update: Node) -> bool:
         """Whether no later copy reads the old value of the input that this one overwrites."""
