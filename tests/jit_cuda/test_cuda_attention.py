@@ -205,6 +205,13 @@ def test_a_joint_projection_is_read_in_place(layout):
     assert_close(refcomp.build(after, "interp")(stored), expected(*parts))
 
 
+def test_a_projection_of_all_tokens_at_once_is_read_a_sample_at_a_time():
+    x = te.placeholder((2 * 11, 48), "float16", "x")
+    after, _ = rewritten(Graph.of([x], attend(*split_projection(ops.reshape(x, (2, 11, 3, 2, 8)), (1, 3, 0, 2)))))
+    (func,) = split_constants(fuse(after))[1].funcs
+    assert [[n.value for n in param.shape] for param in func.params[:3]] == [[2, 11, 48]] * 3
+
+
 @pytest.mark.parametrize("features", [on_gpu(n) for n in (32, 40, 48, 72, 80, 96, 160, 256)])
 def test_a_head_of_any_size_is_not_touched_by_its_neighbour(features):
     (parts,) = drawn((3, 1, 2, 150, features))

@@ -17,7 +17,7 @@ from refcomp.spec.access import reads_memory
 from refcomp.spec.affine import Simplifier
 from refcomp.spec.expr import Const, Expr, Load, Op, Var, const, variables
 from refcomp.spec.node import find
-from refcomp.spec.scalar import Dim, Scalar, as_expr, greatest_of, product
+from refcomp.spec.scalar import Dim, Scalar, as_expr, greatest_of, product, surely
 from refcomp.spec.tensor import Handle, Tensor
 
 PIECE = 8
@@ -106,12 +106,20 @@ def _as_view(source: Tensor, indices: Sequence[Expr], kept: Load | None, rules: 
     return View(ops.reshape(source, shape), tuple(map(Scalar, corner)), flags)
 
 
+def _storage(x: Tensor) -> Tensor:
+    """The tensor of which `x` is a reshape, or else `x`."""
+    return _storage(first.inputs[0]) if x.origins and (first := x.origins[0]).callee is ops.reshape else x
+
+
 def view_of(x: Tensor, batch: Shape) -> View:
     """The earliest place that holds the matrices of `x`, broadcast to a `batch`, in rows that can be fetched."""
     axes = [*batch_axes(len(batch)), ROW, _COLUMN]
     extents = (*batch, *x.shape[-2:])
     rules = Simplifier({var: (0, max(greatest_of(n) - 1, 0)) for var, n in zip(axes, extents, strict=True)})
     indices = list(map(as_expr, spread(x.shape, axes)))
-    views = (_as_view(*element, rules) for element in reversed(list(_copied(x, indices))[1:]))
+    earlier = (_as_view(*element, rules) for element in list(_copied(x, indices))[1:])
     plain = [0 if is_one(n) else Scalar(var) for n, var in zip(x.shape[:-2], axes, strict=False)]
-    return next(filter(None, views), View(x, (*plain, 0, 0)))
+    views = [View(x, (*plain, 0, 0)), *filter(None, earlier)]
+    # Among the shapes of one storage, prefer the one whose matrices end with the last row, as a copy engine needs.
+    same = [view for view in reversed(views) if _storage(view.source) is _storage(views[-1].source)]
+    return next((view for view in same if surely(view.source.shape[-2] == x.shape[-2])), same[0])
