@@ -19,6 +19,7 @@ from refcomp.spec.addresses import footprint
 
 SCALE = int(os.environ.get("REFCOMP_TEST_SCALE", "1"))
 long = pytest.mark.skipif(SCALE == 1, reason="tox -e long runs it")
+TAKEN = re.compile(r"packed (dots|weights): (?!declined)")
 INSTRUCTIONS = {
     "llvm -mcpu=haswell": "avx2",
     "llvm -mcpu=alderlake": "avxvnni",
@@ -132,7 +133,7 @@ def test_generated_layers(seed):
     kernel, x = built(layer.model(*rows), threads=2), layer.data(*rows)
     layer.assert_right(x, kernel(x))
     if layer.columns >= 32 and not layer.shuffled:  # no cliff: a rule took it, and nothing was widened
-        assert re.search(r"packed (dots|weights): (?!declined)", kernel.report)
+        assert TAKEN.search(kernel.report)
         assert held(kernel) < 1.5 * sum(x.nbytes for x in layer.constants.values()) + 64 * layer.columns
 
 
@@ -154,7 +155,7 @@ def test_a_row_has_the_same_bits_among_any_others_and_weights_are_packed_once(le
 @pytest.mark.parametrize(("bits", "size"), [(4, 32), (4, 16), (8, 64), (2, 32)])
 def test_each_target_gives_the_same_bits(target, bits, size):
     layer, (backend, found) = Layer(3 * size - 1, 70, bits, size, zeros="packed"), find_target(target)
-    kernel, x = built(layer.model(3), target), layer.data(3)
+    kernel, x = built(layer.model(3), target, strict="cuda" in target), layer.data(3)
     assert target not in INSTRUCTIONS or f"_uint{bits}_{INSTRUCTIONS[target]} " in str(kernel.report)
     layer.assert_right(x, (refcomp.build(kernel.program, "interp") if backend.unavailable(found) else kernel)(x))
 
@@ -166,6 +167,15 @@ def test_a_gpu_need_not_store_the_dot_products(monkeypatch):
     kernel, x = built(layer.model(2, 5), "cuda -arch=sm_90a", strict=True, check=True), layer.data(2, 5)
     assert "dots in registers: 256" in str(kernel.report)
     layer.assert_right(x, refcomp.build(kernel.program, "interp")(x))
+
+
+@long
+@pytest.mark.parametrize(("rows", "level"), [(1, 4), (40, 4), (1, 0)])
+def test_a_gpu_is_as_near_to_onnxruntime_in_its_own_order(rows, level):
+    layer = Layer(250, 72, level=level, zeros="packed")
+    kernel, x = built(model := layer.model(rows), "cuda -arch=sm_90a"), layer.data(rows)
+    peer = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
+    np.testing.assert_allclose(refcomp.build(kernel.program, "interp")(x), peer, rtol=0, atol=1e-5 * abs(peer).max())
 
 
 def test_tied_embeddings_are_held_once_and_activations_are_rounded_once():
@@ -188,21 +198,22 @@ def test_tied_embeddings_are_held_once_and_activations_are_rounded_once():
     assert sum(node.results[0].dtype.numpy == np.int8 for node in kernel.program.nodes) == 1
 
 
-@pytest.mark.parametrize("rows", [1, *(pytest.param(n, marks=long) for n in (4, 30))])
+@pytest.mark.parametrize("rows", [1, *(pytest.param(n, marks=long) for n in (None, 4, 30))])
 def test_a_func_that_unpacks_its_own_weights_does_not_store_them(rows):
     layer, k = Layer(128, 1024, level=0), te.reduce_axis((0, 128), "k")
-    x, words, scale = te.placeholder((rows, 128)), te.placeholder((1024, 16), "uint32"), te.placeholder((1024, 4))
+    lead = (rows,) if rows else ()
+    x, words, scale = te.placeholder((*lead, 128)), te.placeholder((1024, 16), "uint32"), te.placeholder((1024, 4))
 
     def weight(j, k):
         return ((words[j, k // 8] >> (k % 8 * 4).astype("uint32") & 15).astype("float32") - 8) * scale[j, k // 32]
 
     w = te.compute((1024, 128), weight)
-    y = te.compute((rows, 1024), lambda i, j: te.sum(x[i, k] * w[j, k], k))
-    kernel, data = refcomp.build(te.create_prim_func([x, words, scale, y]), "cpu"), layer.data(rows)
+    y = te.compute((*lead, 1024), lambda *at: te.sum(x[(*at[:-1], k)] * w[at[-1], k], k))
+    kernel, data = refcomp.build(te.create_prim_func([x, words, scale, y]), "cpu"), layer.data(*lead)
     layer.assert_right(
         data, kernel(data, layer.constants["b"].reshape(1024, -1).view(np.uint32), layer.scale) + layer.bias
     )
-    assert "packed weights" in str(kernel.report) and sum(map(footprint, kernel.program.scratch)) < 1024 * 128
+    assert (TAKEN.search(kernel.report) or not rows) and sum(map(footprint, kernel.program.scratch)) < 1024 * 128
 
 
 @long

@@ -17,7 +17,7 @@ from refcomp.interp.vectorized.plan import loop_key
 from refcomp.spec.access import inline_call, reads_memory, update_of
 from refcomp.spec.affine import greatest, ranges_of, simplifier
 from refcomp.spec.arithmetic import settled
-from refcomp.spec.expr import TRUE, Buffer, Expr, Var, conjuncts, substitute, variables
+from refcomp.spec.expr import Buffer, Expr, Var, conjuncts, substitute, variables
 from refcomp.spec.fragments import alignments, group_of
 from refcomp.spec.ir import Alloc, Assert, Block, Body, Call, For, If, Let, Stmt, Store, Tile, While
 from refcomp.support.errors import InvalidProgram
@@ -96,7 +96,7 @@ def _loop(loop: For, scope: Scope) -> Step:
         element.store(machine, settled(np.add(element.load(machine), terms, dtype=dtype, casting="unsafe")))
 
     total.term, total.add = within.compute(term), add
-    return total.run
+    return _when(block.guard, scope, total.run) if isinstance(block := loop.body[0], Block) else total.run
 
 
 def _integer_update(loop: For, scope: Scope) -> tuple[Store, Expr] | None:
@@ -107,7 +107,7 @@ def _integer_update(loop: For, scope: Scope) -> tuple[Store, Expr] | None:
     if watched or loop.concurrent or plan.private_to(loop) or len(loop.body) != 1:
         return None
     match store := loop.body[0]:
-        case Block(body=(inner,)) as block if block.guard == TRUE:
+        case Block(body=(inner,)) as block if loop.var not in variables(block.guard) and not reads_memory(block.guard):
             later = simplifier({**ranges_of(around), loop.var: (1, greatest(loop.extent, ranges_of(around)))})
             if block.init and not any(later.interval(axis.value)[0] > 0 for axis in block.reduce_axes):
                 return None

@@ -21,7 +21,6 @@ from dataclasses import replace
 from refcomp.graph.folding import UNPACKS
 from refcomp.graph.rewrites.panels import STREAMS
 from refcomp.jit_cpu.rules.costs import Tiling, lanes, trips
-from refcomp.jit_cpu.rules.rows import rows
 from refcomp.jit_cpu.rules.sums import lane_loops
 from refcomp.jit_cpu.rules.threads import use_threads
 from refcomp.jit_cpu.rules.tiles import BlockedGemm
@@ -110,21 +109,20 @@ def packed_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Options
     nest, block = _Stationary(sch, stage, target, options), sch.get_block(dots.name)
     # A block's dot products wait in L1 for a second pass over the rows. One pass would be a chain too long to overlap.
     nest.build(STREAMS, nest.handles(stage.reduce))
+    use_threads(sch, nest.outer[:1], trips(*dots.loops) / 16)
     sch.set_scope(block, 0, "local")
     sch.compute_at(block, nest.steps[0], preserve_unit_loops=True)
     *own, column, term = sch.get_loops(block)[len(nest.outer) + 1 :]
-    passes, vector, lane = sch.split(column, [None, vectors, nest.lanes])
-    step, term = sch.split(term, [None, depth])
-    sch.reorder(passes, step, *own, vector, *((lane, term) if dot else (term, lane)))
-    if size == depth:  # so that each sum starts in a register, and is stored once
-        sch.vectorize(sch.get_loops(sch.write_at(vector, block, 0, "local"))[-1])
-    steps.unroll(sch, [passes, vector])
-    sch.vectorize(sch.get_loops(sch.decompose_reduction(block, step if size > depth else lane if dot else term))[-1])
+    passes, *across, lane = sch.split(column, [None, *[vectors] * (vectors > 1), nest.lanes])
+    *parts, term = sch.split(term, [None, depth]) if size > depth else [term]
+    kernel = [lane, term] if dot else [term, lane]
+    sch.reorder(passes, *parts, *own, *across, *kernel)
+    steps.unroll(sch, [passes, *across])
+    sch.vectorize(sch.get_loops(sch.decompose_reduction(block, [*parts, *kernel][0]))[-1])
     if dot:
         sch.tensorize(lane, dot.name)
     else:
         sch.vectorize(lane)
-    use_threads(sch, nest.outer[:1], trips(*dots.loops) / 16)
     return nest.describe(f"{dot.name if dot else 'vectors'} on {STREAMS * nest.lanes} columns at a time")
 
 
@@ -183,26 +181,22 @@ def _in_register_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: 
     return gemm.describe(f"{gemm.tiling} a block at a time")
 
 
-def _widens(source: Stage | None) -> bool:
-    """Whether a stage makes a matrix of floats from integers, which take fewer bytes."""
-    if source is None or not source.store.buffer.dtype.is_float or sum(most(x) > 1 for x in source.loops) < 2:
+def _widens(source: Stage) -> bool:
+    """Whether a stage makes a matrix of floats from integers, in more bytes than it reads. A lookup does not."""
+    if not source.store.buffer.dtype.is_float or sum(most(x) > 1 for x in source.loops) < 2:
         return False
-    read = {load.buffer for load in source.loads}
-    narrow = min((footprint(x) for x in read if x.dtype.is_int), default=math.inf)
-    return narrow < footprint(source.store.buffer) and any(x.dtype.is_int and len(x.shape) > 1 for x in read)
+    read, looks_up = {x.buffer for x in source.loads}, any(find(load.indices, Load) for load in source.loads)
+    grows = sum(map(footprint, read)) < footprint(source.store.buffer)
+    return grows and not looks_up and any(x.dtype.is_int and len(x.shape) > 1 for x in read)
 
 
 def packed_weights(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """A product of floats with weights that its kernel unpacks: in a stage before it, or in its own terms."""
     found = as_contraction(stage)
-    factors = [found.right] if found and not lane_loops(stage) else stage.loads
-    source = next(filter(_widens, (producer(sch.func, load.buffer) for load in factors)), None)
+    source = producer(sch.func, found.right.buffer) if found else None
+    source = source if source and _widens(source) else None
     require(source or (sch.func.annotation(UNPACKS) and not found), "its kernel unpacks nothing")
     require(len(stage.reduce) == 1 and stage.spatial and stage.rounds, "it is no matrix product")
-    if source and lane_loops(stage):  # a user's matrix by a vector, which is summed along its rows
-        require(trips(*stage.loops) <= 2 * trips(*source.loops), "it reads each weight many times")
-        sch.compute_inline(sch.get_block(source.name))
-        return rows(sch, Cursor(sch, sch.get_block(stage.name)).stage, target, options) + ", unpacked in registers"
     require(is_fixed(stage.spatial[-1], *stage.reduce) and trips(*stage.loops), "its weights have no fixed size")
     require(most(stage.spatial[-1]) >= lanes(stage, target) and not lane_loops(stage), "it has no vector of columns")
     if source and found and not found.batch and len(source.store.indices) == 2:
