@@ -34,7 +34,7 @@ def convolution(x, w, groups=1, stride=1, dilation=1):
         ("float16", 24, 24, "tensor cores"),
         on_gpu("float16", 12, 20, "tensor cores"),
         on_gpu("int8", 16, 16, "tensor cores"),
-        ("float32", 16, 16, "register tiles"),
+        on_gpu("float32", 16, 16, "register tiles"),
     ],
 )
 def test_a_group_depends_on_its_own_channels_alone(dtype, depth, each, rule):
@@ -64,7 +64,7 @@ def test_odd_pixels_are_padded_once_and_no_window_is_stored(target, channels, wi
     ("shape", "window", "outputs", "steps"),
     [
         on_gpu((2, 90, 16), (5,), 24, {"stride": 2}),
-        ((1, 4, 5, 6, 8), (3, 3, 3), 16, {}),
+        on_gpu((1, 4, 5, 6, 8), (3, 3, 3), 16, {}),
         on_gpu((1, 12, 12, 16), (3, 3), 16, {"dilation": 3}),
         on_gpu((1, 12, 12, 16), (3, 3), 3, {}),
         ((1, 16, 16, 16), (3, 3), 1, {}),

@@ -17,7 +17,7 @@ def attention(given, mask, target):
 @pytest.mark.parametrize(
     ("queries", "keys", "features", "dtype"),
     [
-        (70, 70, 32, "float16"),
+        on_gpu(70, 70, 32, "float16"),
         on_gpu(300, 300, 128, BF16),
         on_gpu(40, 200, 80, "float16"),
         on_gpu(130, 130, 256, "float16"),
