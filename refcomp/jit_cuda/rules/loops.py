@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import gcd
 
 from refcomp.jit_cuda.vectors import WIDEST
-from refcomp.schedule.library import Cursor, Handle, Schedule, Stage, steps
+from refcomp.schedule.library import Cursor, Handle, Schedule, Stage, steps, volume
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import substitute, variables
 from refcomp.spec.ir import BLOCK_AXES
@@ -23,6 +23,13 @@ def terms_last(sch: Schedule, stage: Stage) -> tuple[list[Handle], list[Handle]]
     if reduce:
         sch.reorder(*spatial, *reduce)
     return spatial, reduce
+
+
+def in_parts(sch: Schedule, stage: Stage, terms: int, axis: int) -> str:
+    """Cut each sum in parts of about so many `terms`, which lie along an `axis` of a new stage. Returns its name."""
+    first, *rest = steps.collapse(sch, terms_last(sch, stage)[1])
+    part, _ = sch.split(first, [None, max(terms // volume(map(sch.get, rest)), 1)])
+    return sch.get(sch.rfactor(part, axis)).name
 
 
 def tile_loops(sch: Schedule, copy: Handle) -> list[Handle]:

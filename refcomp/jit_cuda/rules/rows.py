@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil, gcd
 
-from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
+from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, in_parts, terms_last
 from refcomp.jit_cuda.rules.threads import BLOCK, BUSY, SIZES, sums_in_halves
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.schedule.library import Handle, Options, Schedule, Stage, is_fixed, most, require, steps, volume
@@ -30,9 +30,7 @@ def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> st
     """The threads of a block share a row's sums. Stages that work on the same rows, as in softmax, join them."""
     group = row_group(sch.func, stage)
     rows = volume(stage.loops[: group.depth])
-    idle = rows < gpu.processors // 2 and any(
-        volume(x.reduce) > 4 * PART and is_fixed(*x.reduce) for x in group.reductions
-    )
+    idle = rows < gpu.processors // 2 and any(volume(x.reduce) > 4 * PART for x in group.reductions)
     if idle or any(volume(each.spatial) != rows for each in group.reductions):
         group = RowGroup((stage,), group.depth)  # a row has several sums, as the parts of a very long one are
     sums = require(group.reductions, "not a reduction")
@@ -43,16 +41,15 @@ def block_per_row(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> st
     require(terms >= WARP and outputs > 0, "its rows are short")
     contiguous = all(each.stride(load, each.reduce[-1]) in (0, 1) for each in sums for load in each.loads)
     columns = [loop for loop in sums[0].spatial if most(loop) > 1][-1:]
-    in_columns = volume(columns) >= WARP // 2 and is_fixed(*sums[0].reduce)
+    in_columns = volume(columns) >= WARP // 2
     require(contiguous or (terms > 4 * outputs and not in_columns), "neighbouring threads would read far apart")
     if len(group.stages) > 1:
         return _share_rows(sch, group, options)
     steps.inline_copies(sch, stage.name)
     names, parts = [stage.name], min(terms // (PART if idle else LONG // 4), 2 * BUSY // BLOCK // outputs)
-    if contiguous and (idle or terms > LONG) and parts > 1 and is_fixed(*stage.reduce):
+    if contiguous and (idle or terms > LONG) and parts > 1:
         # Each of several blocks takes a partial sum, and a second launch adds those.
-        row, each = steps.fuse(sch, terms_last(sch, stage)[1]), ceil(terms / parts / MAX_THREADS) * MAX_THREADS
-        names.insert(0, sch.get(sch.rfactor(sch.split(row, [None, each])[0], -1)).name)
+        names.insert(0, in_parts(sch, stage, ceil(terms / parts / MAX_THREADS) * MAX_THREADS, -1))
     return "; then ".join(_share_sum(sch, name, options) for name in names)
 
 

@@ -8,7 +8,7 @@ from math import gcd
 
 from refcomp.analysis.dependence import carried_dependence
 from refcomp.jit_cuda.launch import MAX_REPEATS
-from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, terms_last
+from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads, in_parts, terms_last
 from refcomp.jit_cuda.target import MAX_THREADS, Gpu
 from refcomp.schedule.library import Handle, Options, Schedule, Stage, is_fixed, most, require, steps, volume
 from refcomp.schedule.library.contractions import fusable
@@ -45,14 +45,8 @@ def thread_per_sum(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> s
     steps.inline_copies(sch, stage.name)
     regroups = update_of(stage.store) and not options.strict and not sums_in_halves(stage)
     names, parts = [stage.name], min(volume(stage.reduce) // SHARE**2, 2 * BUSY // SHARE // volume(stage.spatial))
-    if regroups and parts > 2 and is_fixed(*stage.reduce):  # too few sums to fill the card, so each is cut in parts
-        terms = steps.fuse(sch, terms_last(sch, stage)[1])
-        names.insert(
-            0,
-            sch.get(
-                sch.rfactor(sch.split(terms, [None, 1 << (volume(stage.reduce) // parts).bit_length() - 1])[0], 0)
-            ).name,
-        )
+    if regroups and parts > 2:  # too few sums to fill the card
+        names.insert(0, in_parts(sch, stage, 1 << (volume(stage.reduce) // parts).bit_length() - 1, 0))
     parted = (require(stage_named(sch.func, name), "its parts are not plain nests") for name in names)
     return "; then ".join(_bind_sums(sch, each, bool(regroups), options) for each in parted)
 
