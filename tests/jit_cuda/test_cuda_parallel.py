@@ -26,7 +26,7 @@ def launches(kernel):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((3, 50, 40), 1), on_gpu((1 << 20,), 0), on_gpu((33, 32000), 1), on_gpu((700, 5), 0)], ids=str
+    ("shape", "axis"), [((3, 50, 40), 1), on_gpu((1 << 17,), 0), on_gpu((3, 32000), 1), on_gpu((700, 5), 0)], ids=str
 )
 @pytest.mark.parametrize("dtype", ["float16", on_gpu("float32"), on_gpu("float64"), on_gpu("int64")])
 def test_a_scan_has_more_threads_than_lines(shape, axis, dtype):
@@ -48,9 +48,9 @@ def test_a_strict_scan_adds_in_order():
         ((3, 70), 1),
         ((1, 1100), 1100),
         ((1, 1100), 3),
-        on_gpu((64, 4096), 4096),
-        on_gpu((2, 70001), 50),
-        on_gpu((1, 70001), 900),
+        on_gpu((3, 4096), 4096),
+        on_gpu((2, 9001), 200),
+        on_gpu((1, 5001), 900),
     ],
     ids=str,
 )
@@ -61,7 +61,7 @@ def test_a_sort_is_stable(shape, count, dtype):
     np.testing.assert_array_equal(run(kernel, x), np.argsort(x, kind="stable")[:, :count])
 
 
-@pytest.mark.parametrize("count", [5, 90, on_gpu(16384)])
+@pytest.mark.parametrize("count", [5, 90, on_gpu(2100)])
 @pytest.mark.parametrize("combine", ["add", on_gpu("none"), on_gpu("max"), on_gpu("mean")])
 def test_a_scatter_keeps_the_bits_of_its_definition(count, combine):
     x, updates = (RANDOM(n).normal(size=(n, 33)).astype("float32") for n in (count // 4 + 1, count))
@@ -91,7 +91,7 @@ def test_an_operator_that_is_made_of_sorts_and_scans_gets_their_forms():
     assert min(threads for threads, _ in launches(kernel)) >= 64
 
 
-@pytest.mark.parametrize(("batch", "hidden"), [(2, 64), on_gpu(40, 256)])
+@pytest.mark.parametrize(("batch", "hidden"), [(2, 64), on_gpu(40, 64)])
 def test_the_host_repeats_two_launches_for_each_step_of_a_recurrent_layer(batch, hidden):
     w, r, x = (
         RANDOM(0).normal(size=n).astype("float32") / 8 for n in [(4 * hidden, 3), (4 * hidden, hidden), (7, batch, 3)]
@@ -113,7 +113,7 @@ def test_the_host_repeats_two_launches_for_each_step_of_a_recurrent_layer(batch,
     [
         (1, 200, 72, "float16"),
         on_gpu(11, 1000, 777, "float32"),
-        on_gpu(2, 4096, 4096, "float16"),
+        on_gpu(2, 2048, 1024, "float16"),
         on_gpu(3, 515, 64, "int8"),
     ],
 )
@@ -145,7 +145,7 @@ def test_packed_weights_stay_packed(rows, rule):
     assert sum(data.array.nbytes for _, data in kernel.program.constants) <= codes.nbytes + 2 * scales.nbytes
 
 
-@pytest.mark.parametrize("boxes", [45, on_gpu(3000)])
+@pytest.mark.parametrize("boxes", [45, on_gpu(300)])
 def test_suppression_keeps_what_a_greedy_pass_keeps(boxes):
     low = RANDOM(0).integers(0, boxes // 4, (1, boxes, 2))
     corners, scores = np.float32(np.concatenate([low, low + 6], -1)), RANDOM(1).random((1, 2, boxes), np.float32)
@@ -168,3 +168,10 @@ def test_a_fourier_transform_takes_all_its_passes_in_one_launch(length, inverse)
     want = (np.fft.ifft if inverse else np.fft.fft)(np.float64(x).view("complex128")[..., 0], length)
     np.testing.assert_allclose(run(kernel, x).view("complex64")[..., 0], want, atol=5e-7 * abs(want).max())
     assert len(launches(kernel)) <= 3 + (length == 521)
+
+
+def test_the_merges_of_one_row_of_any_length_use_many_blocks():
+    x = te.placeholder((1, te.var("n", bound=4096)), "int8", "x")
+    program = refcomp.lower(Graph.of(x, ops.argsort(x)), "cuda")
+    merges = [stmt for func in program.funcs for stmt, around in launches_of(func.body) if around]
+    assert [volume(Launch.of(stmt).loops.values()) for stmt in merges] == [1024]

@@ -295,3 +295,10 @@ def test_a_few_long_sums_are_cut_in_parts(shape, axis, rule):
     kernel = build(te.create_prim_func([x, x - ops.reduce_sum(x, axis, True)]), rule)
     np.testing.assert_array_equal(run(kernel, a), a - a.sum(axis, keepdims=True))
     assert "; then" in kernel.report
+
+
+def test_a_block_takes_several_short_rows_whose_length_is_a_size():
+    x, a = te.placeholder((300, te.var("h", bound=64), te.var("w", bound=64)), name="X"), whole_numbers((300, 9, 35))
+    kernel = build(te.create_prim_func([x, -x]), "thread per output")
+    np.testing.assert_array_equal(run(kernel, a), -a)
+    assert "threadIdx.y" in kernel.source

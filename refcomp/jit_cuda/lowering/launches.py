@@ -110,7 +110,7 @@ def _cut(stmt: Stmt, scratch: list[Buffer], repeats: int = 1) -> Body:
             return tuple(
                 _only_if(test, cut) for side, test in sides for part in side for cut in _cut(part, scratch, repeats)
             )
-        case For(_, extent, repeated) if not stmt.concurrent and only_sizes(extent) and not _grid(stmt)[0]:
+        case For(_, extent, repeated) if not stmt.concurrent and only_sizes(extent) and _orders_blocks(stmt):
             if (repeats := repeats * most(stmt)) > MAX_REPEATS:
                 return (stmt,)
             launches = tuple(cut for part in repeated for cut in _cut(part, scratch, repeats))
@@ -118,6 +118,11 @@ def _cut(stmt: Stmt, scratch: list[Buffer], repeats: int = 1) -> Body:
         case _:
             return (stmt,)
     return tuple(cut for part in parts for cut in _cut(part, scratch, repeats))
+
+
+def _orders_blocks(loop: For) -> bool:
+    """Whether some of the block loops within a serial loop cannot move out of it."""
+    return any(map(_grid_axis, ir.statements(_grid(loop)[1])))
 
 
 def _only_if(test: Expr, cut: Stmt) -> Stmt:

@@ -111,7 +111,7 @@ def _strip(found: _Product, outputs: int, gpu: Gpu) -> Strip:
     enough = [n for n in widths[:2] if blocks[n] >= WAVES * gpu.processors]
     across = next(iter(enough or [n for n in widths if blocks[n] >= gpu.processors // 2]), widths[-1])
     threads = THREADS if rows * columns <= SUMS // 4 and blocks[across] < 4 * gpu.processors else BLOCK
-    limit = min(SHARES, threads // across)
+    limit = min(SHARES, threads // across, terms // (2 * rows))  # or adding up the shares would take the longer
     while not found.along_terms and run > 2 and terms < limit * run:
         run //= 2
     runs = ceil(terms / run)

@@ -14,7 +14,7 @@ from refcomp.schedule.library import Handle, Options, Schedule, Stage, is_fixed,
 from refcomp.schedule.library.contractions import fusable
 from refcomp.schedule.library.patterns import epilogue, serial_nests, stage_named
 from refcomp.spec.access import accesses, update_of
-from refcomp.spec.dtypes import HALVES
+from refcomp.spec.dtypes import F64, HALVES
 from refcomp.spec.expr import variables
 from refcomp.spec.ir import WARP, Alloc, Body, For, Stmt, allocated, inner, statements_of
 from refcomp.support.errors import ScheduleError
@@ -56,11 +56,12 @@ def _bind_sums(sch: Schedule, stage: Stage, regroups: bool, options: Options) ->
     last = sch.get_block(after.name) if after else sch.cache_write(block, 0, "local")
     terms = volume(stage.reduce)
     # Threads share a sum to fill the card, or to keep its chains short. Their number is a power of two, from 4 up.
-    per_sum = min(terms // SHARE, max(BUSY // volume(stage.spatial), terms // CHAIN), 2 * WARP)
+    chains = terms // CHAIN if stage.rounds and stage.store.buffer.dtype is not F64 else 0
+    per_sum = min(terms // SHARE, max(BUSY // volume(stage.spatial), chains), 2 * WARP)
     per_sum = 1 << per_sum.bit_length() - 1 if per_sum > 3 and regroups else 1
     threads = min(volume(stage.spatial), max(2 * BLOCK // per_sum, 16)) if per_sum > 1 else _threads(stage.spatial)
     threads = options.knob("threads", [threads, *(n for n in SIZES if n * per_sum <= MAX_THREADS)])
-    *grid, thread = bind_threads(sch, sch.get_loops(last), {"threadIdx.x": threads})
+    grid, thread = _bind_outputs(sch, sch.get_loops(last), threads, stacks=per_sum == 1)
     sch.compute_at(block, thread)
     if per_sum > 1:
         along = steps.collapse(sch, sch.get_loops(block)[-len(stage.reduce) :])[-1]
@@ -81,9 +82,24 @@ def thread_per_output(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -
     while width > 1 and volume(stage.loops) < BUSY * width:
         width //= 2
     threads = options.knob("threads", [_threads(stage.spatial), *SIZES])
-    loops = bind_threads(sch, spatial, {"threadIdx.x": threads}, width)
-    bind_blocks(sch, loops[: -2 if width > 1 else -1])
+    bind_blocks(sch, _bind_outputs(sch, spatial, threads, width)[0])
     return f"{threads} threads a block" + f", {width} elements each" * (width > 1)
+
+
+def _bind_outputs(
+    sch: Schedule, loops: Sequence[Handle], threads: int, width: int = 1, stacks: bool = True
+) -> tuple[list[Handle], Handle]:
+    """Give each thread `width` outputs. Returns the loops that are left for the grid, and the threads' loop.
+
+    Rows whose length is a size do not fuse. If they are short, a block `stacks` several, and a warp goes along each.
+    """
+    *outer, row = loops = steps.collapse(sch, loops)
+    if not (stacks and outer and threads > WARP and most(sch.get(row)) <= 2 * BLOCK * width):
+        *grid, thread = bind_threads(sch, loops, {"threadIdx.x": threads}, width)[: len(loops) + 1]
+        return grid, thread
+    outer[-1], warp = sch.split(outer[-1], [None, threads // WARP])
+    sch.bind(warp, "threadIdx.y")
+    return outer, bind_threads(sch, [row], {"threadIdx.x": WARP}, width)[1]
 
 
 def independent_loops(sch: Schedule) -> str:
