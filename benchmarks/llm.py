@@ -38,7 +38,18 @@ did the same in an afternoon. Most of the warehouses were pulled down, but one b
 Every spring, when the snow melts, the river rises by several feet and covers the meadows on both banks. The people \
 who live there do not complain about it, because the mud that it leaves behind is the reason why their fields are the \
 richest in the country. Engineers have twice proposed to build a dam, and twice the town has voted against it. A \
-visitor who asks why is usually taken to the top of the church tower, and told to look for himself."""
+visitor who asks why is usually taken to the top of the church tower, and told to look for himself.
+
+To make a simple loaf of bread you need only flour, water, salt and yeast. Mix them in a large bowl until no dry flour \
+is left, then cover the bowl with a cloth and leave it in a warm place. After an hour or two the dough will have \
+doubled in size, because the yeast feeds on sugar and gives off a gas that is trapped inside. Turn it out on the \
+table, fold it a few times, and let it rise again. Bake it in a very hot oven for about forty minutes, and do not cut \
+it until it has cooled.
+
+The Moon has no light of its own. What we see is sunlight that its surface reflects, and its shape seems to change \
+because we look at the lit half from a different angle each night. It takes about a month to go around the Earth, and \
+it turns on its axis in exactly the same time, so that it always shows us the same face. Its gravity pulls on the \
+oceans and causes the tides, which are highest when the Sun, the Earth and the Moon lie in a straight line."""
 
 Finding = tuple[str, bool]
 """A line of the report, and whether it meets its goal."""

@@ -6,6 +6,7 @@ import pytest
 
 import refcomp
 import refcomp.onnx as ort
+from tests.compat.test_chat import assert_two_turns
 from tests.decoder_models import Conversation, decoder, tokens
 
 FORMS = {
@@ -80,3 +81,7 @@ def test_a_saved_kernel_decodes(tmp_path, saved):
     loaded = ort.InferenceSession(refcomp.load_compiled(tmp_path / "kernel"))
     assert Conversation(ort, loaded, 64).in_pieces(ids, [5, 6, 7, 8])[:, :9].tobytes() == want.tobytes()
     assert bool(loaded.kernel.program.aliases) == bool(saved)
+
+
+def test_chat_with_an_export_whose_past_grows(tmp_path, capsys):
+    assert_two_turns(tmp_path, capsys, "plain", "onnx/model_q4.onnx")

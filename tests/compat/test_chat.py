@@ -36,8 +36,7 @@ def answer(model, words, count):
     return reply
 
 
-@pytest.mark.parametrize(("form", "file"), [("packed", "model.onnx"), ("plain", "onnx/model_q4.onnx")])
-def test_two_turns(tmp_path, capsys, form, file):
+def assert_two_turns(tmp_path, capsys, form, file):
     folder = write(tmp_path, model := decoder(form), file)
     CHAT["main"]([folder, "w5 w9", "w7", "--max-tokens", "2", "--target", "interp"])
     first = answer(model, words := ["user", "w5", "w9", "assistant"], 2)
@@ -45,6 +44,10 @@ def test_two_turns(tmp_path, capsys, form, file):
     printed = capsys.readouterr()
     assert [line.split() for line in printed.out.splitlines()] == [first, second]
     assert printed.err.count("a second") == 2
+
+
+def test_the_builders_files(tmp_path, capsys):
+    assert_two_turns(tmp_path, capsys, "packed", "model.onnx")
 
 
 def test_a_reply_ends_at_the_models_last_token():
