@@ -60,6 +60,8 @@ def _devices(node: Node) -> set[torch.device]:
 
 
 def _obstacle(node: Node) -> str | None:
+    if _mutates(node):
+        return f"{node.target}: it works in place"
     devices = _devices(node)
     if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
         return f"{node.target}: it has tensors on {' and '.join(sorted(map(str, devices)))}"
@@ -126,7 +128,7 @@ class Partition:
         elif self._is_update(node):
             self._open.updates[node.args[0]] = node.args[1]
             self._floating[node] = [node.args[0]]
-        elif not is_call or picks or _mutates(node):
+        elif not is_call or picks:
             self._leave(node)
         elif obstacle := _obstacle(node):
             self.lacking |= {node: obstacle} if computes(node) else {}
