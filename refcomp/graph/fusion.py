@@ -148,7 +148,7 @@ def _place_elementwise(member: _Member, hosts: set[_Member]) -> _Place:
         return _Place.BLOCK if same_rows and not reader.kernel.has_anchor else _Place.APART
     places = sum(len(set(each.loads[result])) for each in member.readers if not each.reads_in_place(result))
     reads = max(places, 1) * max(host.work for host in hosts)
-    return _Place.INLINE if reads <= 2 * member.work or member.is_copy() else _Place.APART
+    return _Place.INLINE if reads <= 2 * member.work or member.is_copy() or member.widens() else _Place.APART
 
 
 def _join(member: _Member) -> None:

@@ -77,6 +77,13 @@ class StagePattern:
                 return dtype is F32 and x.dtype in HALVES and self.reads_in_place(x)
         return False
 
+    def widens(self) -> bool:
+        """Whether it only takes 16-bit floats to float32, which costs a reader less than the bytes that it saves."""
+        match self.value:
+            case Op("cast", (Load() as load,)) if not self.reduces:
+                return load.dtype in HALVES and self.result.dtype is F32 and self.reads_in_place(self.stage.inputs[0])
+        return False
+
     def is_transpose(self) -> bool:
         """Whether it only puts the axes of a tensor in another order."""
         alike = [x for x in self.stage.inputs if Counter(x.buffer.shape) == Counter(self.result.buffer.shape)]

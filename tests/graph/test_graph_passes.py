@@ -212,6 +212,11 @@ def test_fusion_loses_no_check_of_an_index(target):
             refcomp.build(Graph.of([x, at], y), target)(np.ones(8, np.float32), np.array([0, 5]))
 
 
+def test_a_bias_that_is_an_input_is_widened_in_the_epilogue():
+    x, bias = te.placeholder((9, 9), "float16", "x"), te.placeholder((9,), "float16", "bias")
+    assert len(kernels([x, bias], ops.matmul(x, x, "float32") + bias.astype("float32"))) == 1
+
+
 def two_layers():
     x = te.placeholder((2, 3, 3, 3), name="x")
     y = conv_channels_first(x, ops.transpose(weights(3, 3, 3, 3), (1, 0, 2, 3)))
