@@ -156,6 +156,9 @@ MORE: dict[str, dict[str, Callable[[Layer], object]]] = {
         "ScatterND_rows": rows_into,
         "ScatterND_rows_add": partial(rows_into, reduction="add"),
         "ScatterElements_messages": messages,
+        "ScatterND_pooling": lambda n: n.ScatterND(
+            n.x(32, 64), n.indices(32, 50_000, 1), n.x(50_000, 64), reduction="add"
+        ),
     },
     "scan": {
         "CumSum_vocabulary": lambda n: n.CumSum(n.x(32, 32000, low=0), -1),

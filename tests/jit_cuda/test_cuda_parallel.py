@@ -64,7 +64,9 @@ def test_a_sort_is_stable(shape, count, dtype):
 @pytest.mark.parametrize("count", [5, 90, on_gpu(2100)])
 @pytest.mark.parametrize("combine", ["add", on_gpu("none"), on_gpu("max"), on_gpu("mean")])
 def test_a_scatter_keeps_the_bits_of_its_definition(count, combine):
-    x, updates = (RANDOM(n).normal(size=(n, 33)).astype("float32") for n in (count // 4 + 1, count))
+    x, updates = (
+        RANDOM(n).normal(size=(n, 33)).astype("float32") for n in (count // (4 if count > 90 else 20) + 2, count)
+    )
     at = RANDOM(1).integers(-len(x), len(x), (count, 1))
     graph = Graph.of(
         inputs := [te.placeholder(a.shape, a.dtype, f"x{n}") for n, a in enumerate((x, at, updates))],

@@ -25,6 +25,8 @@ STEP, LINES = 0.4, 1 << 17
 """Without a sort, a thread takes the updates of a line in turn: the microseconds of each, and the lines at a time."""
 SORT, KEYS, ELEMENTS = 12, 10_000, 400_000
 """With one: the microseconds of its launches, and how many keys, and elements of the result, take one more."""
+AHEAD = 8
+"""Where an element has many updates, its thread loads so many at a time, so that the waits for them overlap."""
 
 
 def _worth_sorting(keys: Shape, count: Dim, x: Tensor, updates: Tensor) -> bool:
@@ -48,6 +50,7 @@ class _Sorted:
 
     def __init__(self, keys: Tensor, targets: Dim) -> None:
         self.items, self.lines = (items := Items(as_rows(keys), False)), keys.shape[:-1]
+        self.ahead = AHEAD if greatest_of(items.n) >= 2 * AHEAD * greatest_of(targets) else 1
         self.ordered, code = sorted_items(items, items.n), Code()
         self.starts = Tensor((*items.rows, targets + 1), I32 if items.packed else INDEX, "starts")
         with code.each(self.starts.shape) as (row, target):
@@ -78,8 +81,12 @@ class _Sorted:
             place, total = code.variable(start, "place"), code.variable(y, "total")
             lost = code.variable(te.const(0, y.dtype), "lost") if is_compensated(y.dtype, combine) else None
             with code.during(place < end):
-                update(code, total, lost, code.let(value(place), "update"), combine)
-                code.set(place, place + 1)
+                held = code.array([self.ahead], y.dtype, "updates")
+                with code.loop(self.ahead, "ahead") as ahead:
+                    code.set(held[ahead], value(te.min(place + ahead, end - 1)))
+                with code.loop(self.ahead, "turn") as turn, code.when(place + turn < end):
+                    update(code, total, lost, held[turn], combine)
+                code.set(place, te.min(place.astype(INDEX) + self.ahead, end).astype(place.dtype))
             code.set(y, total)
 
 
