@@ -96,6 +96,11 @@ def unpacked(codes: Tensor, scales: Tensor) -> Tensor:
     return (steps * scales.reshape(len(codes), -1, 1)).flatten(1)
 
 
+@cache
+def dequantized(codes: Tensor, scales: Tensor, axis: int, block_size: int) -> Tensor:
+    return codes * scales.repeat_interleave(block_size, axis)
+
+
 SAME = "Relu Sigmoid Tanh Erf Exp Sin Round Log Sqrt Add Mul Pow Where Less MatMul Tile"
 OPERATORS: dict[str, Callable[..., Results]] = {
     **{name: getattr(torch, name.lower()) for name in SAME.split()},
@@ -158,6 +163,7 @@ OPERATORS: dict[str, Callable[..., Results]] = {
     "STFT": stft,
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "MatMulNBits": lambda x, codes, scales, **_: functional.linear(x, unpacked(codes, scales)),
+    "DequantizeLinear": dequantized,
     "Conv": partial(conv, "conv"),
     "ConvTranspose": partial(conv, "conv_transpose"),
 }
@@ -168,7 +174,8 @@ def as_torch(model: onnx.ModelProto, dtype: torch.dtype) -> Callable[..., list[T
     graph, known = model.graph, dict[str, object]({"": None})
     scales = {node.input[2] for node in graph.node if node.op_type == "Resize"}
     for constant in graph.initializer:
-        value = torch.tensor(numpy_helper.to_array(constant))
+        array = numpy_helper.to_array(constant)
+        value = torch.tensor(array.astype("int8") if constant.data_type == constant.INT4 else array)
         if value.dtype is torch.int64 or not value.ndim or constant.name in scales:
             known[constant.name] = value.tolist()
         else:

@@ -27,6 +27,7 @@ import sweep_cases
 import torch
 from cuda_peers import OPERATORS, as_torch
 from cuda_timing import as_graph, interleaved
+from ml_dtypes import int4
 from onnx import helper, numpy_helper
 from sweep_cases import Layer, between, top
 
@@ -94,6 +95,11 @@ def four_bits(rows: int, terms: int, columns: int, n: Layer, **form: int) -> Non
     codes, scales = n.random.integers(0, 256, (columns, terms // 32, 16), np.uint8), [columns * terms // 32]
     form |= {"K": terms, "N": columns, "block_size": 32}
     n.MatMulNBits(n.x(rows, terms), codes, n.weight("", scales), domain="com.microsoft", **form)
+
+
+def dequantized(rows: int, terms: int, columns: int, n: Layer) -> None:
+    codes, scales = n.random.integers(-8, 8, (terms, columns), np.int8).astype(int4), (terms // 32, columns)
+    n.MatMul(n.x(rows, terms), n.DequantizeLinear(codes, n.weight("", scales), axis=0, block_size=32))
 
 
 def recurrent(kind: str, gates: int, batch: int, hidden: int, n: Layer, **form: int) -> None:
@@ -187,6 +193,7 @@ MORE: dict[str, dict[str, Callable[[Layer], object]]] = {
     "packed": {
         **{"MatMulNBits_{}x{}x{}".format(*sizes): partial(four_bits, *sizes) for sizes in PACKED},
         **{"MatMulNBits_{}x{}x{}_level4".format(*n): partial(four_bits, *n, accuracy_level=4) for n in PACKED[::2]},
+        **{"DequantizeLinear_{}x{}x{}".format(*sizes): partial(dequantized, *sizes) for sizes in PACKED[::2]},
     },
 }
 FAMILIES = {name: sweep_cases.FAMILIES.get(name, {}) | MORE.get(name, {}) for name in sweep_cases.FAMILIES | MORE}
