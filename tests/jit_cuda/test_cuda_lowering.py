@@ -313,10 +313,10 @@ def main({buffers((16,), (8,))}):
 
 def test_scratch_that_may_be_read_unwritten_is_zeroed_by_many_threads():
     body = """
-        S = T.sblock_alloc_buffer((3, 100), "int32")
-        S[At[0], 99] = 5
+        S = T.sblock_alloc_buffer((3, 1, 100), "int32")
+        S[At[0], 0, 99] = 5
         for i, j in T.grid(3, 100):
-            B[i, j] = S[i, j]
+            B[i, j] = S[i, 0, j]
     """
     kernel = refcomp.build(func('At: T.Buffer((1,), "int32"), B: T.Buffer((3, 100), "int32")', body), "cuda")
     np.testing.assert_array_equal(run(kernel, np.int32([2])).ravel(), [0] * 299 + [5])

@@ -10,10 +10,10 @@ from refcomp.jit_cuda.rules.tiles import worth_tiling
 from refcomp.jit_cuda.target import Gpu
 from refcomp.jit_cuda.vectors import WIDEST, run_length
 from refcomp.schedule.library import Cursor, Handle, Im2col, Options, Schedule, Stage, most, require, steps, volume
-from refcomp.schedule.library.contractions import TERM, Contraction
+from refcomp.schedule.library.contractions import ROW, TERM, Contraction
 from refcomp.schedule.library.patterns import is_fixed, stage_named
 from refcomp.spec.affine import Simplifier
-from refcomp.spec.expr import Const, Load, Op, Var, substitute, variables
+from refcomp.spec.expr import Const, Expr, Load, Op, Var, substitute, variables
 
 
 def tile_axes(found: Contraction, load: Load, axis: int) -> tuple[int, int]:
@@ -77,7 +77,16 @@ def split_sums(sch: Schedule, found: Contraction, parts: int, gpu: Gpu, options:
         return found
     stage = found.stage
     part, _ = sch.split(Cursor(sch, sch.get_block(stage.name))[found.axes[TERM][0]], [parts, None])
-    partial = sch.get(sch.rfactor(part, 0))
+    partial = sch.get(block := sch.rfactor(part, 0))
+    # With one axis for a convolution's pixels, the parts are plain matrices, which lowering can prove to be written.
+    rows, loops = found.axes[ROW], [None, *(stage.indexing(stage.store) or ())]
+    if len(rows) > 1 and rows[0] in loops and loops[(first := loops.index(rows[0])) : first + len(rows)] == rows:
+
+        def place(*at: Expr) -> list[Expr]:
+            pixel = steps.position(rows, {loop.var: index for loop, index in zip(rows, at[first:], strict=False)})
+            return [*at[:first], pixel, *at[first + len(rows) :]]
+
+        sch.transform_layout(block, ("write", 0), place)
     found = worth_tiling(require(stage_named(sch.func, partial.name), "its parts are not a plain nest"))
     thread_per_sum(sch, stage_named(sch.func, stage.name) or stage, gpu, options)
     return found

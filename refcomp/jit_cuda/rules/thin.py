@@ -17,6 +17,7 @@ from refcomp.jit_cuda.rules.loops import access_width, bind_blocks, bind_threads
 from refcomp.jit_cuda.rules.threads import BLOCK, sums_in_halves
 from refcomp.jit_cuda.target import THIN_ROWS, Gpu
 from refcomp.schedule.library import Cursor, Direct, Handle, Options, Schedule, Stage, is_fixed, most, require, steps
+from refcomp.schedule.library.contractions import as_contraction, groups
 from refcomp.schedule.library.patterns import axis_of, private_producer, stage_named
 from refcomp.spec.access import reads_memory, update_of
 from refcomp.spec.dtypes import HALVES, DType
@@ -75,6 +76,7 @@ def _product(sch: Schedule, stage: Stage) -> _Product:
     update, terms = update_of(stage.store), [loop for loop in stage.reduce if most(loop) > 1]
     require(update and update.op == "add" and len(terms) == 1, "not a sum along one axis")
     require(not any(reads_memory(at) for load in stage.loads for at in load.indices), "it looks its terms up")
+    require(not (groups(stage) and as_contraction(stage)), "it is a convolution in groups")
     (term,), spatial = terms, [loop for loop in stage.spatial if most(loop) > 1]
 
     def moving(load: Load) -> list[For]:
