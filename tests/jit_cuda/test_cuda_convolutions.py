@@ -49,7 +49,7 @@ def test_a_group_depends_on_its_own_channels_alone(dtype, depth, each, rule):
 
 @pytest.mark.parametrize(
     ("target", "channels", "window", "pixel"),
-    [(HOPPER, 3, 7, 4), on_gpu("cuda -no-wgmma", 18, 3, 24), on_gpu(HOPPER, 58, 3, 64)],
+    [(HOPPER, 3, 7, 4), on_gpu("cuda -no-wgmma", 19, 3, 24), on_gpu(HOPPER, 58, 3, 64)],
 )
 def test_odd_pixels_are_padded_once_and_no_window_is_stored(target, channels, window, pixel):
     x, w = whole_numbers((1, 12, 11, channels), "float16"), whole_numbers((window, window, channels, 64), "float16", 1)
@@ -98,3 +98,12 @@ def test_a_pool_tests_for_its_border_once_for_all_its_channels(monkeypatch):
     windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-99), (3, 3), (1, 2))
     np.testing.assert_array_equal(run(kernel, x), windows[:, ::2, ::2].max((-2, -1)))
     assert "*(Pack<float16, 8>*)&x" in kernel.source
+
+
+@pytest.mark.parametrize("target", ["cuda -no-wgmma", on_gpu(HOPPER)])
+def test_the_parts_of_a_split_sum_need_no_zeroing(target):
+    x, w = whole_numbers((1, 5, 7, 768), "float16"), whole_numbers((3, 3, 768, 32), "float16", 1)
+    graph, want = convolution(x, w)
+    kernel = refcomp.build(graph, target)
+    np.testing.assert_array_equal(run(kernel, x), want)
+    assert "3 parts" in kernel.report and kernel.source.count("__global__") == 2

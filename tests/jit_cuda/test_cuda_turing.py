@@ -24,6 +24,7 @@ def test_a_matmul_takes_what_the_card_has(operand, total, code):
     a, b = whole_numbers((40, 208), operand), whole_numbers((208, 48), operand, 1)
     np.testing.assert_array_equal(run(kernel, a, b), a.astype(total) @ b.astype(total))
     assert code in kernel.source and "cp.async.c" not in kernel.source.removeprefix(PRELUDE)
+    assert "A_global_pad_held" in kernel.source and "_held" not in str(kernel.program.scratch)
 
 
 @needs_no_gpu

@@ -74,13 +74,14 @@ def _spread_zeroing(stmt: Stmt, scratch: Sequence[Buffer]) -> Stmt:
         loops and nested and isinstance(last, ir.Store) and last.buffer in scratch and isinstance(last.value, Const)
     ):
         return stmt
-    axes, shape = ir.statements_of(stmt, For), last.buffer.shape
-    if last.indices != tuple(loop.var for loop in axes) or shape != tuple(loop.extent for loop in axes):
+    axes = ir.statements_of(stmt, For)
+    plain = {loop.var for loop in axes} <= set(last.indices) and not ir.loaded(stmt)
+    if not (plain and all(only_sizes(loop.extent) for loop in axes)):
         return stmt
-    sizes, block, thread = [op("max", n, 0) for n in shape], axes[0].var, Var(f"{axes[0].var.name}_thread")
+    sizes, block, thread = [op("max", x.extent, 0) for x in axes], axes[0].var, Var(f"{axes[0].var.name}_thread")
     count, position = reduce(mul, sizes), block * _ZEROING_THREADS + thread
-    place = tuple(position // reduce(mul, sizes[axis + 1 :], ONE) % size for axis, size in enumerate(sizes))
-    body = (If(position < count, (last.but(indices=place),)),)
+    place = {x.var: position // reduce(mul, sizes[n + 1 :], ONE) % sizes[n] for n, x in enumerate(axes)}
+    body = (If(position < count, (substitute(last, place),)),)
     threads = For(thread, Const(_ZEROING_THREADS), body, LoopKind.BOUND, "threadIdx.x")
     return For(block, (count + _ZEROING_THREADS - 1) // _ZEROING_THREADS, (threads,), LoopKind.BOUND, "blockIdx.x")
 
@@ -161,8 +162,7 @@ class _LaunchBuilder:
     def __init__(self, stmt: Stmt, ids: dict[str, Var], target: Gpu, scratch: list[Buffer], namer: Namer) -> None:
         self.ids, self.target, self.scratch = ids, target, scratch
         self.grid, body = _grid(stmt)
-        body, staged = expand_pipelines(body)
-        self.staged = staged if "sm_80" in target.features else set()  # Turing has no cp.async
+        body, self.staged = expand_pipelines(body, "sm_80" in target.features, namer)
         specialized = any(map(wants_producer, ir.statements(body)))
         self.producer = WarpSpecialization(body, self.grid, ids, namer) if specialized else None
         body, self.tests = as_loops(self.producer.consumer if self.producer else body, namer)

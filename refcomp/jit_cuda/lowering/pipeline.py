@@ -3,50 +3,110 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from refcomp.jit_cuda.lowering.common import replicated, to_replica
 from refcomp.jit_cuda.vectors import run_length
 from refcomp.schedule.pipelining import PRODUCER, STAGES, Pipeline, as_pipeline
 from refcomp.spec.access import reads_memory
-from refcomp.spec.affine import Simplifier, ranges_of, simplify
-from refcomp.spec.expr import ZERO, Const, Expr, Load, all_of, const, substitute
+from refcomp.spec.affine import Simplifier, greatest, ranges_of, simplify
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, all_of, const, substitute
 from refcomp.spec.instructions import INSTRUCTIONS, cp_async
-from refcomp.spec.ir import Body, Call, Commit, For, If, LoopKind, Loops, Stmt, Store, Tile, Wait, allocating, map_inner
+from refcomp.spec.ir import (
+    Body,
+    Call,
+    Commit,
+    For,
+    If,
+    LoopKind,
+    Loops,
+    Stmt,
+    Store,
+    Tile,
+    Wait,
+    allocating,
+    map_inner,
+    statements_of,
+)
+from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite
 
 
-def expand_pipelines(body: Body) -> tuple[Body, set[str]]:
+def expand_pipelines(body: Body, has_cp_async: bool, namer: Namer) -> tuple[Body, set[str]]:
     """`body` with its annotated loops pipelined, and the names of the tiles whose copies may be asynchronous."""
     tiles: set[str] = set()
+    in_threads = {x.var for outer in statements_of(body, For) if outer.thread for x in statements_of(outer, For)}
 
     def change(node: Node) -> Body | None:
         if not isinstance(node, For) or node.annotation(STAGES, 1) == 1 or node.annotation(PRODUCER):
             return None
         found = as_pipeline(node)
-        tiles.update(found.filled_once)
-        return _expand(found)
+        tiles.update(found.filled_once if has_cp_async else ())
+        # Within a thread's own loop, a cooperative fetch could not keep registers from one statement to the next.
+        return _expand(
+            found, _Fetch(found.fetch) if has_cp_async or node.var in in_threads else _buffered(found, namer)
+        )
 
     return rewrite(body, change), tiles
 
 
-def _expand(pipeline: Pipeline) -> Body:
+class _Fetch(NamedTuple):
+    """What starts before an iteration's computation, what ends after it, and the registers that lie between."""
+
+    start: Body
+    end: Body = ()
+    registers: tuple[Buffer, ...] = ()
+
+
+def _buffered(pipeline: Pipeline, namer: Namer) -> _Fetch:
+    """With no cp.async, a store would wait for its load. So the loads go to registers, and are stored a step later."""
+    names, registers = pipeline.filled_once, list[Buffer]()
+
+    def parted(body: Body, loops: Loops) -> tuple[Body, Body]:
+        """The loads of some statements, and their stores."""
+        loads, stores = Body(), Body()
+        for stmt in body:
+            match stmt:
+                case Store(tile, _, value) if _is_fetch(stmt, names):
+                    shape, place = tuple(loop.extent for loop in loops), tuple(loop.var for loop in loops)
+                    registers.append(held := Buffer(namer.name(f"{tile.name}_held"), shape, tile.dtype, "local"))
+                    loads, stores = (*loads, Store(held, place, value)), (*stores, stmt.but(value=held[place]))
+                case For(extent=Const()):
+                    early, late = parted(stmt.body, (*loops, stmt))
+                    loads, stores = loads + (stmt.but(body=early),) * bool(early), (*stores, stmt.but(body=late))
+                case If(test, yes, ()) | If(test, yes, (For(),)) if not reads_memory(test):
+                    early, late = parted(yes, loops)
+                    loads, stores = loads + (If(test, early),) * bool(early), (*stores, stmt.but(body=late))
+                case _:
+                    stores += (stmt,)
+        return loads, stores
+
+    return _Fetch(*parted(pipeline.fetch, ()), tuple(registers))
+
+
+def _expand(pipeline: Pipeline, fetch: _Fetch) -> Body:
     """With 3 stages, and a commit after each fetch, even one that is skipped, so that the groups can be counted:
 
     fetch(0); fetch(1)
     for k in range(n): wait(pending=1); fetch(k + 2); compute(k)
     """
     loop, stages = pipeline.loop, pipeline.stages
-    rings = {tile: replicated(tile, [Const(stages)]) for tile in pipeline.tiles}
+    copies = Const(max(min(stages, greatest(loop.extent, {})), 1))  # a short loop never goes round its ring
+    rings = {tile: replicated(tile, [copies]) for tile in pipeline.tiles}
 
     def at(step: Expr, body: Body) -> Body:
-        return to_replica(substitute(body, {loop.var: step}), rings, step % stages)
+        return to_replica(substitute(body, {loop.var: step}), rings, step % copies)
 
-    def ahead(step: Expr) -> Body:
-        return If(step < loop.extent, at(step, pipeline.fetch)), Commit()
+    def ahead(step: Expr, meanwhile: Body = ()) -> Body:
+        start, end = ((If(step < loop.extent, at(step, part)),) if part else () for part in (fetch.start, fetch.end))
+        return *start, Commit(), *meanwhile, *end
 
     prologue = For(loop.var, Const(stages - 1), ahead(loop.var), LoopKind.UNROLLED)
-    steady = Wait(stages - 2), *ahead(loop.var + (stages - 1)), *at(loop.var, pipeline.compute)
-    return allocating(reversed(rings.values()), (prologue, loop.but(body=steady).with_annotations({STAGES: None})))
+    steady = Wait(stages - 2), *ahead(loop.var + (stages - 1), at(loop.var, pipeline.compute))
+    return allocating(
+        (*fetch.registers, *reversed(rings.values())),
+        (prologue, loop.but(body=steady).with_annotations({STAGES: None})),
+    )
 
 
 def copy_asynchronously(code: Body, loops: Sequence[For], tiles: Collection[str]) -> Body:

@@ -37,16 +37,17 @@ def _piece(found: Contraction, least_bytes: int) -> int:
     return piece if windows >= OVERLAP * copied else 0
 
 
-def with_wide_pixels(sch: Schedule, found: Contraction, least_bytes: int) -> Contraction:
+def with_wide_pixels(sch: Schedule, found: Contraction, least_bytes: int, enough_bytes: int = WIDEST) -> Contraction:
     """Copy an image whose pixels cannot be fetched in wide pieces, with zeros after the last channel if need be.
 
     A convolution fetches each pixel once for each tap, so one more pass over the image costs less than narrow fetches.
     A pixel that fits in a piece of under 16 bytes, but `least_bytes` or more, is padded to that: RGB gets 4 channels.
+    One that is whole pieces of `enough_bytes` is not padded.
     """
     stage, channel, image = found.stage, found.axes[TERM][-1], found.image
     if image is None or not (piece := _piece(found, least_bytes)):
         return found
-    if most(channel) % piece and channel.var in image.indices:
+    if most(channel) % piece and most(channel) * image.dtype.bytes % enough_bytes and channel.var in image.indices:
         sch.pad_einsum(sch.get_block(stage.name), [piece if x.value == channel.var else 1 for x in stage.block.axes])
         found = worth_tiling(require(stage_named(sch.func, stage.name), "it is no plain nest once padded"))
     if found.image is not None and (copy := private_producer(sch.func, found.image.buffer)):

@@ -23,7 +23,7 @@ from refcomp.schedule.library.contractions import COLUMN, ROW, TERM, Contraction
 from refcomp.schedule.pipelining import STAGES
 from refcomp.spec.dtypes import HALVES, DType
 from refcomp.spec.expr import SWIZZLES
-from refcomp.spec.instructions import INSTRUCTIONS
+from refcomp.spec.instructions import INSTRUCTIONS, cp_async
 from refcomp.spec.instructions.mma import DEPTH_BYTES, ldmatrix_name, mma_name
 from refcomp.spec.instructions.wmma import PRODUCTS, SIDE
 from refcomp.spec.ir import WARP
@@ -37,10 +37,13 @@ SHAPES = (
 DEPTHS = (128, 64, 256, 32)
 SHARED_BYTES, L2_BYTES, FETCH_CYCLES, LAUNCH_CYCLES = 128, 40, 850, 4000
 """What shared memory and L2 give a multiprocessor in a cycle, the latency of a fetch, and the cost of a launch."""
+SECTORS = 64
+"""Fewer bytes of a row than this take as long to fetch."""
 STORE_CYCLES = {False: 0.28, True: 0.1}
 """For each result, by whether it is staged."""
-REGISTERS, RESERVED_BYTES = 1 << 16, 1024
-"""A multiprocessor's registers, and the shared memory that the driver keeps for each block."""
+REGISTERS, MOST_REGISTERS, RESERVED_BYTES = 1 << 16, 255, 1024
+"""A multiprocessor's registers, a thread's, and the shared memory kept for each block from sm_80 on."""
+NARROWEST = cp_async.WIDTHS[0]
 REUSED = 512
 """An operand that meets so many rows or columns of the other is fetched often enough to be worth packing."""
 
@@ -70,6 +73,11 @@ class Tiling:
         ring = self.stages * sum(ceil(side * self.depth / piece) * piece for side in self.shape)
         return ring + self.staged * prod(self.warps) * SIDE * self.part[1] * 2
 
+    def registers(self, gpu: Gpu) -> int:
+        """About how many a thread has. With no cp.async, they also hold its part of the next step's tiles."""
+        held = 0 if "sm_80" in gpu.features else sum(self.shape) * self.depth // (prod(self.warps) * WARP * 4)
+        return prod(self.part) // 26 + 56 + held
+
     def __str__(self) -> str:
         tiles = "{}x{} tiles, {}x{} for each of {}x{} warps".format(*self.shape, *self.part, *self.warps)
         parts = f", each sum in {self.parts} parts" * (self.parts > 1)
@@ -83,19 +91,21 @@ class Tiling:
         count = ceil(terms * found.left.dtype.bytes / self.parts / self.depth)
         # A step is bound by the tensor cores or by moving its tiles, and they overlap only in part.
         products = height * width / 2 / gpu.products
-        moves = max((warps * sum(self.part) + height + width) / SHARED_BYTES, (height + width) / L2_BYTES)
+        fetched = (height + width) * max(SECTORS / self.depth, 1)
+        moves = max((warps * sum(self.part) + height + width) / SHARED_BYTES, fetched / L2_BYTES)
         busy = self.depth * (max(products, moves) + min(products, moves) / 5) + 20
         # A block also waits, at its barrier and for its fetch. Those that share its multiprocessor fill that time.
         alone = max(
             busy + self.depth + 80, FETCH_CYCLES / (self.stages - 1) if self.stages > 1 else busy + FETCH_CYCLES
         )
-        registers = warps * WARP * (prod(self.part) // 26 + 56)
-        room = (gpu.shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES)
+        registers = warps * WARP * self.registers(gpu)
+        reserved = RESERVED_BYTES * ("sm_80" in gpu.features)
+        room = (gpu.shared_bytes + reserved) // (self.shared_bytes + reserved)
         resident, each = min(room, REGISTERS // registers), ceil(tiles / gpu.processors)
-        full, last = (n and count * max(alone, n * busy) + FETCH_CYCLES / 4 for n in (resident, each % resident))
+        sums = count * max(each * busy, ceil(each / resident) * alone) + ceil(each / resident) * FETCH_CYCLES / 4
         combine = LAUNCH_CYCLES + outputs * self.parts / gpu.processors / 2 if self.parts > 1 else 0
         stores = height * min(width, columns) * STORE_CYCLES[self.staged]
-        return each // resident * full + last + each * stores + combine
+        return sums + each * stores + combine
 
 
 def mma_depth(dtype: DType, total: DType, gpu: Gpu) -> int:
@@ -106,14 +116,15 @@ def mma_depth(dtype: DType, total: DType, gpu: Gpu) -> int:
 
 
 def _tilings(found: Contraction, gpu: Gpu) -> Iterator[Tiling]:
-    """Those that fit the card. No fetch runs ahead where there is no cp.async, or only one step."""
+    """Those that fit the card. With no cp.async, a fetch runs only one step ahead."""
     for shape, depth, staged in product(SHAPES, DEPTHS, (False, True)):
         # A part of a sum in 16 bits could overflow where the whole does not. Parts in 32 bits need no wider stores.
         whole = staged or found.stage.store.buffer.dtype in HALVES
         cuts = [1] if whole else sum_parts(found, depth // found.left.dtype.bytes)
-        ahead = "sm_80" in gpu.features and volume(found.axes[TERM]) * found.left.dtype.bytes > depth
-        for stages, parts in product((2, 3, 4) if ahead else (1,), cuts):
-            if (tiling := Tiling(*shape, depth, stages, parts, staged)).shared_bytes <= gpu.shared_bytes:
+        count = ceil(volume(found.axes[TERM]) * found.left.dtype.bytes / depth)
+        for stages, parts in product({min(n, count) for n in ((2, 3, 4) if "sm_80" in gpu.features else (2,))}, cuts):
+            tiling = Tiling(*shape, depth, stages, parts, staged)
+            if tiling.shared_bytes <= gpu.shared_bytes and tiling.registers(gpu) <= MOST_REGISTERS:
                 yield tiling
 
 
@@ -124,7 +135,9 @@ def tensor_cores(sch: Schedule, stage: Stage, gpu: Gpu, options: Options) -> str
     require(found.right.dtype is dtype, "its factors differ in type")
     mma_depth(dtype, total, gpu)
     require(total.is_int or not options.strict, ROUNDS)
-    found = with_wide_pixels(sch, found, WIDEST // 2)
+    # Where one column of tiles reads an image, narrow pieces cost less than a copy with wide ones.
+    once = min(volume(found.rows), volume(found.columns)) <= max(across * part[1] for (_, across), part in SHAPES)
+    found = with_wide_pixels(sch, found, WIDEST // 2, NARROWEST if once else WIDEST)
     tiling = options.knob("tiling", sorted(_tilings(found, gpu), key=lambda each: each.cycles(found, gpu)))
     _schedule(sch, split_sums(sch, found, tiling.parts, gpu, options), tiling, gpu, options)
     return str(tiling)
@@ -137,7 +150,7 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     gemm.inline_neighbours()
     reused = [found.image is None and volume(found.axes[other]) >= REUSED for other in (COLUMN, ROW)]
     fetches = dict(
-        fetch_tiles(gemm, x, options, WIDEST if n else 4) for x, n in zip(gemm.operands, reused, strict=True)
+        fetch_tiles(gemm, x, options, WIDEST if n else NARROWEST) for x, n in zip(gemm.operands, reused, strict=True)
     )
     sch.set_scope(gemm.block, 0, "mma")
     staged = tiling.staged and steps.result_of(sch, gemm.finish).dtype.bytes <= 2  # four wider pairs fill a sector
@@ -161,8 +174,7 @@ def _schedule(sch: Schedule, found: Contraction, tiling: Tiling, gpu: Gpu, optio
     for workers in (starters, gemm.workers, finishers):
         for loop, axis in zip(workers, axes, strict=True):
             sch.bind(loop, axis)
-    if (stages := min(tiling.stages, most(sch.get(gemm.steps[0])))) > 1:
-        sch.annotate(gemm.steps[0], STAGES, stages)
+    sch.annotate(gemm.steps[0], STAGES, max(tiling.stages, 2))  # even a single step's loads are then all in flight
     bind_tiles(gemm)
 
 
