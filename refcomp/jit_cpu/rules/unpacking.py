@@ -30,10 +30,11 @@ from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import axis_of, block_dots, indexed_by, producer, readers
 from refcomp.spec.addresses import footprint
 from refcomp.spec.affine import interval, quotient_or_remainder
+from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.dtypes import I32, U32
-from refcomp.spec.expr import Load, Op, variables
-from refcomp.spec.instructions.packed_dots import DOTS, PackedDot
-from refcomp.spec.ir import Block, For, statements_of
+from refcomp.spec.expr import Load, Op, op, variables
+from refcomp.spec.instructions.packed_dots import DOTS, PackedDot, shift_of
+from refcomp.spec.ir import Block, For, Func, statements_of
 from refcomp.spec.node import find
 
 GROUPS = (64, 32, 128)
@@ -60,9 +61,8 @@ class _Stationary(Direct):
         sch, group = self.sch, self.options.knob("rows", GROUPS)
         passes, vector, lane = self.split(self.column, STREAMS // vectors, vectors, self.lanes)
         rows = self.split(self.row, min(group, most(self.row))) if self.row else []
-        self.arrange(
-            [passes, *rows, vector, *inner_terms, lane], self.handles([self.column, *self.others]), outer_terms
-        )
+        outer = self.handles([self.column, *self.others])
+        self.arrange([passes, *rows, vector, *inner_terms, lane], outer, outer_terms)
         self.vectorize_epilogue(self.column)
         steps.unroll(sch, [passes, vector, *inner_terms])
         sch.vectorize(lane)
@@ -86,15 +86,18 @@ def _periods(term: For, loads: Sequence[Load]) -> list[int]:
 
 
 def _instruction(dots: Stage, target: CpuTarget) -> PackedDot | None:
-    """The quickest that reads the panels of a stage's codes. `tensorize` checks the arithmetic."""
-    words = [load for load in dots.loads if load.dtype is U32]
-    each, size, lanes = (
-        _periods(dots.reduce[0], words) or [trips(*dots.reduce)],
-        trips(*dots.reduce),
-        target.lanes([I32]),
-    )
-    fitting = (dot for dot in DOTS if words and [32 // dot.bits] == each and size % dot.depth == 0)
-    return next((dot for dot in fitting if dot.feature in target.features and dot.lanes == lanes), None)
+    """The quickest that finds a stage's codes where they lie in their words. `tensorize` checks the rest."""
+    (term,), origin = dots.reduce, {loop.var: 0 for loop in dots.loops}
+    shifts = [x.args[1] for x in find(dots.store, Op) if x.name == "shr" and x.dtype is U32]
+    if len(shifts) != 1 or find(shifts, Load) or not variables(shifts) <= origin.keys():
+        return None
+
+    def fits(dot: PackedDot) -> bool:
+        same = op("eq", shifts[0], shift_of(term.var, dot.bits))
+        return most(term) % dot.depth == 0 and all(evaluate(same, origin | {term.var: at}) for at in range(dot.depth))
+
+    own = (dot for dot in DOTS if dot.feature in target.features and dot.lanes == target.lanes([I32]))
+    return next(filter(fits, own), None)
 
 
 def packed_dots(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
@@ -181,20 +184,20 @@ def _in_register_tiles(sch: Schedule, stage: Stage, target: CpuTarget, options: 
     return gemm.describe(f"{gemm.tiling} a block at a time")
 
 
-def _widens(source: Stage) -> bool:
+def _widens(func: Func, source: Stage) -> bool:
     """Whether a stage makes a matrix of floats from integers, in more bytes than it reads. A lookup does not."""
     if not source.store.buffer.dtype.is_float or sum(most(x) > 1 for x in source.loops) < 2:
         return False
     read, looks_up = {x.buffer for x in source.loads}, any(find(load.indices, Load) for load in source.loads)
-    grows = sum(map(footprint, read)) < footprint(source.store.buffer)
-    return grows and not looks_up and any(x.dtype.is_int and len(x.shape) > 1 for x in read)
+    grows = sum(map(footprint, read)) < footprint(source.store.buffer) and not looks_up
+    return bool(grows or func.annotation(UNPACKS)) and any(x.dtype.is_int and len(x.shape) > 1 for x in read)
 
 
 def packed_weights(sch: Schedule, stage: Stage, target: CpuTarget, options: Options) -> str:
     """A product of floats with weights that its kernel unpacks: in a stage before it, or in its own terms."""
     found = as_contraction(stage)
     source = producer(sch.func, found.right.buffer) if found else None
-    source = source if source and _widens(source) else None
+    source = source if source and _widens(sch.func, source) else None
     require(source or (sch.func.annotation(UNPACKS) and not found), "its kernel unpacks nothing")
     require(len(stage.reduce) == 1 and stage.spatial and stage.rounds, "it is no matrix product")
     require(is_fixed(stage.spatial[-1], *stage.reduce) and trips(*stage.loops), "its weights have no fixed size")
