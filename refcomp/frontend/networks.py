@@ -7,9 +7,10 @@ import math
 from refcomp import ops
 from refcomp.ops.base import Shape, axis_of, require, wide
 from refcomp.spec.dtypes import F64, HALVES, DType, DTypeLike
-from refcomp.spec.scalar import Dim, surely
+from refcomp.spec.scalar import Dim, as_dim, surely
 from refcomp.spec.tensor import Tensor
 
+_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _SHORT_AXIS = 1024
 """Up to this extent, f32 holds a position to a ten-thousandth of a pixel."""
 _FAR = 16
@@ -55,6 +56,17 @@ def grid_sampled(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_co
     names = {"border": "edge", "reflection": "reflect" if align_corners else "symmetric"}
     y = ops.sample(channels_last(x), places, mode, names.get(padding_mode, padding_mode))
     return channels_first(y)
+
+
+def by_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, tokens, heads * size) as (batch, heads, tokens, size)."""
+    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, as_dim(x.shape[2] // heads))), _HEADS_AND_TOKENS)
+
+
+def by_tokens(x: Tensor) -> Tensor:
+    """The inverse of `by_heads`."""
+    batch, heads, tokens, size = x.shape
+    return ops.reshape(ops.transpose(x, _HEADS_AND_TOKENS), (batch, tokens, heads * size))
 
 
 def repeated_heads(x: Tensor, heads: Dim) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from functools import reduce
 
 from refcomp import ops
-from refcomp.frontend.networks import hiding, repeated_heads, scaled_scores, unless_hidden
+from refcomp.frontend.networks import by_heads, by_tokens, hiding, repeated_heads, scaled_scores, unless_hidden
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.scope import Scope
 from refcomp.graph.matching import at_rank
@@ -14,19 +14,6 @@ from refcomp.ops.base import is_one, require, wide
 from refcomp.spec.dtypes import BOOL, HALVES, DType
 from refcomp.spec.scalar import Dim, as_dim
 from refcomp.spec.tensor import Tensor
-
-_HEADS_AND_TOKENS = (0, 2, 1, 3)
-
-
-def by_heads(x: Tensor, heads: int) -> Tensor:
-    """(batch, tokens, heads * size) as (batch, heads, tokens, size)."""
-    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, as_dim(x.shape[2] // heads))), _HEADS_AND_TOKENS)
-
-
-def by_tokens(x: Tensor) -> Tensor:
-    """The inverse of `by_heads`."""
-    batch, heads, tokens, size = x.shape
-    return ops.reshape(ops.transpose(x, _HEADS_AND_TOKENS), (batch, tokens, heads * size))
 
 
 def over_cache(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcomp import ops
+from refcomp.frontend.networks import channels_first, channels_last, kernel_first
 from refcomp.frontend.onnx.protos import STORAGE, dtype_of
 from refcomp.frontend.onnx.readers import networks
 from refcomp.frontend.onnx.scope import Scope
@@ -129,10 +130,8 @@ def ConvInteger(
     fits = bias is None or bias.shape == w.shape[:1]
     require(fits, "conv.3", f"the bias {bias} is not one number for each output channel")
     steps = Window(*networks.window_of(x, networks.kernel_of(w, kernel_shape), **window), group)
-    product = Product(networks.channels_last(x), networks.kernel_first(w), steps)
-    return networks.channels_first(
-        _sums(product, x_zero, w_zero and ops.reshape(w_zero, [-1]), bias and bias.astype("int32"))
-    )
+    product = Product(channels_last(x), kernel_first(w), steps)
+    return channels_first(_sums(product, x_zero, w_zero and ops.reshape(w_zero, [-1]), bias and bias.astype("int32")))
 
 
 def _requantized(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

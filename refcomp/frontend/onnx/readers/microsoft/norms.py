@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Required, TypedDict, Unpack
 
 from refcomp import ops
+from refcomp.frontend import networks as layouts
 from refcomp.frontend.onnx.protos import dtype_of
 from refcomp.frontend.onnx.readers import networks
 from refcomp.frontend.onnx.readers.microsoft.fused import plus
@@ -126,10 +127,10 @@ def QEmbedLayerNormalization(
 def GroupNorm(scope: Scope, x: Tensor, gamma: Tensor, beta: Tensor, **form: Unpack[_Groups]) -> Tensor:
     refuse(activation=form["activation"] not in (0, 1))
     last, epsilon = form.get("channels_last", 1), form.get("epsilon", 1e-5)
-    planes = wide(networks.channels_first(x) if last else x)
+    planes = wide(layouts.channels_first(x) if last else x)
     (y,) = scope.standard("GroupNormalization", planes, gamma, beta, num_groups=form["groups"], epsilon=epsilon)
     y = (y * ops.sigmoid(y) if form["activation"] else y).astype(x.dtype)
-    return networks.channels_last(y) if last else y
+    return layouts.channels_last(y) if last else y
 
 
 def SkipGroupNorm(

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Required, TypedDict, Unpack
 
 from refcomp import ops
-from refcomp.frontend.networks import hiding
+from refcomp.frontend.networks import by_heads, by_tokens, hiding
 from refcomp.frontend.onnx.context import Ints
-from refcomp.frontend.onnx.readers.attention import by_heads, by_tokens
 from refcomp.frontend.onnx.readers.microsoft.attention import kept_keys
 from refcomp.frontend.onnx.readers.microsoft.fused import plus
 from refcomp.frontend.onnx.scope import Scope, refuse

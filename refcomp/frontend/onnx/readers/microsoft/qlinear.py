@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Unpack
 
 from refcomp import ops
+from refcomp.frontend import networks as layouts
 from refcomp.frontend.onnx.context import Ints, Reader
 from refcomp.frontend.onnx.readers import networks, quantized
 from refcomp.frontend.onnx.readers.microsoft.fused import Convolution, plus
@@ -63,7 +64,7 @@ def _between(change: Callable[[Tensor], Tensor], x: Tensor, params: Sequence[Ten
     """
     x_scale, x_zero, scale, *rest = params
     (zero,), real = rest or [None], _real(x, x_scale, x_zero)  # type: ignore[list-item]
-    y = networks.channels_last(change(networks.channels_first(real))) if last else change(real)
+    y = layouts.channels_last(change(layouts.channels_first(real))) if last else change(real)
     return _coded(y, scale, zero, x)
 
 
@@ -103,7 +104,7 @@ def QLinearAveragePool(
 
 
 def NhwcMaxPool(scope: Scope, x: Tensor, **window: Unpack[networks.Pool]) -> Tensor:
-    return networks.channels_last(scope.standard("MaxPool", networks.channels_first(x), **window)[0])
+    return layouts.channels_last(scope.standard("MaxPool", layouts.channels_first(x), **window)[0])
 
 
 def QLinearConcat(scope: Scope, scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
@@ -119,8 +120,8 @@ def QLinearWhere(scope: Scope, condition: Tensor, *inputs: Tensor) -> Tensor:
 def QLinearConv(
     scope: Scope, x: Tensor, *inputs: Tensor, channels_last: int = 0, **window: Unpack[Convolution]
 ) -> Tensor:
-    (y,) = scope.standard("QLinearConv", networks.channels_first(x) if channels_last else x, *inputs, **window)
-    return networks.channels_last(y) if channels_last else y
+    (y,) = scope.standard("QLinearConv", layouts.channels_first(x) if channels_last else x, *inputs, **window)
+    return layouts.channels_last(y) if channels_last else y
 
 
 def QGemm(
