@@ -14,7 +14,7 @@ from collections import Counter
 from functools import partial
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 import refcomp
@@ -71,10 +71,12 @@ def verdict(entry, sample, compile):
         return entry.op(first, *args, **kwargs)
 
     try:
+        torch.manual_seed(0)
         want = function(*copy.deepcopy(tensors))
     except Exception as error:
         return "untraced", f"eager raises {error}"
     try:
+        torch.manual_seed(0)
         got = compile(function)(*tensors)
     except Exception as error:
         inner = getattr(error, "inner_exception", error)
@@ -123,8 +125,13 @@ def run(entries, dtype, count, seed, compile):
 
 
 def chosen(dtype, pattern):
-    entries = [entry for entry in op_db if dtype in entry.supported_dtypes("cpu") and not UNDEFINED.match(entry.name)]
+    every = common_methods_invocations.op_db
+    entries = [entry for entry in every if dtype in entry.supported_dtypes("cpu") and not UNDEFINED.match(entry.name)]
     return [entry for entry in entries if re.search(pattern, title(entry))]
+
+
+def seedless(function, *args, **kwargs):
+    return function(*args, **kwargs)
 
 
 def main():
@@ -137,6 +144,7 @@ def main():
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
     warnings.simplefilter("ignore")
+    common_methods_invocations.wrapper_set_seed = seedless  # dynamo cannot trace the original
     totals = run(
         chosen(dtype, options.k), dtype, options.samples, options.seed, partial(compiled, target=options.target)
     )

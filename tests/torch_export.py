@@ -165,6 +165,25 @@ def test_the_attention_of_a_gpu_is_fused(attend):
     assert_agrees(kernel, F.scaled_dot_product_attention, q, k, v, mask, tolerance=2e-3)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_torchs_transformer(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu" if norm_first else "relu", batch_first=True).eval()
+    layer.norm_first = norm_first
+    for weight in layer.parameters():
+        weight.normal_(std=0.5)
+
+    def function(x, padding, future):
+        both = layer(x, future, padding), layer(x, src_key_padding_mask=padding), layer(x)
+        return *both, *layer.self_attn(x, x, x, padding), layer.self_attn(x, x, x, None, False, future)[0]
+
+    x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [4]])
+    future = torch.ones(5, 5, dtype=torch.bool).triu(1)
+    got = torch.compile(function, backend="refcomp", options={"fallback": False, "target": "interp"})(
+        x, padding, future
+    )
+    torch.testing.assert_close(got, function(x, padding, future), rtol=1e-4, atol=1e-4)
+
+
 def test_no_view_parts_a_linear_layer_from_its_epilogue():
     def block(x, w, bias):
         return x + F.gelu(F.linear(x, w, bias))
@@ -227,6 +246,27 @@ def test_sizes_that_ranges_do_not_settle(tmp_path):
     assert_agrees(refcomp.load_compiled(tmp_path / "model.refcomp"), model, *cases[1])
     assert graph.model and refcomp.tuner.tasks(graph, sizes={"x_0_0": 30, "x_1_0": 4})
     assert refcomp.export(graph, tmp_path, "cortex-m4", sizes={"x_0_0": 30, "x_1_0": 4}).ram
+
+
+def test_an_int_that_changes_can_be_a_size():
+    def function(x, n):
+        return F.pad(x, (0, n)).triu(n - 2).roll(n, 0) + n
+
+    fast = torch.compile(function, backend="refcomp", options={"fallback": False, "target": "interp"}, dynamic=True)
+    for n in (3, 0, 7):
+        torch.testing.assert_close(fast(x := torch.randn(4, 5), n), function(x, n))
+    with pytest.raises(Exception, match="constant_pad_nd"):
+        fast(x, -1)
+
+
+def test_one_saved_kernel_covers_bounded_sizes(tmp_path):
+    def function(x):
+        return x.reshape(x.shape[0], -1).roll(1, 0)
+
+    graph = exported(Call(function), torch.ones(4, 2, 3), dims=({0: Dim("batch", max=200)},))
+    refcomp.build(graph, "cpu").save(tmp_path / "model.refcomp")
+    for batch in (1, 150):
+        assert_agrees(refcomp.load_compiled(tmp_path / "model.refcomp"), function, torch.randn(batch, 2, 3))
 
 
 def test_control_flow_becomes_regions():

@@ -19,7 +19,7 @@ from refcomp.frontend.torch.model import Model
 from refcomp.frontend.torch.readers import READERS
 from refcomp.frontend.torch.reading import rehearse
 from refcomp.frontend.torch.records import Step
-from refcomp.frontend.torch.symbols import SYMBOLIC, Symbols
+from refcomp.frontend.torch.symbols import SYMBOLIC, Symbols, guard_signs
 from refcomp.frontend.torch.transformers import DECOMPOSITIONS
 from refcomp.ops.memo import remembering
 from refcomp.spec.expr import Buffer, Var, variables
@@ -60,7 +60,10 @@ def _refusal(step: Step, unbacked: frozenset[Var]) -> str | None:
 @compiling()
 @bounded()
 def refusal(node: Node) -> str | None:
-    """Why `read` would refuse a node, starting with its operator's name; or None. A `getitem` goes with its source."""
+    """Why `read` would refuse a node, starting with its operator's name; or None. A `getitem` goes with its source.
+
+    If the node needs an int argument as a size, this makes dynamo guard its sign.
+    """
     if node.target is getitem:
         return refusal(node.args[0])
     labels: dict[Node, str] = {}  # nodes that differ only in their names make one step
@@ -70,10 +73,14 @@ def refusal(node: Node) -> str | None:
             return None
         if node.op in ("placeholder", "get_attr") or is_formula(node):
             converter.reference(node)
+            asks_layout = name_of(node.target).startswith(("sym_storage_offset", "sym_stride"))
+            need(not (asks_layout and converter.symbols.unbacked), "a graph does not know where torch keeps a view")
             return None
         reason = _refusal(converter.step(node), frozenset(converter.symbols.unbacked))
     except InvalidProgram as error:
         reason = str(error)
+    if reason and guard_signs(map(value_of, node.all_input_nodes)):
+        return refusal(node)
     return reason and f"{title(node)}: {reason}"
 
 

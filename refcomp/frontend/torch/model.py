@@ -14,7 +14,7 @@ from refcomp.graph.specialize import Entry, Feeds, History, Inputs, Specializati
 from refcomp.spec.addresses import shape_at
 from refcomp.spec.backend import Sizes
 from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Var, sizes_in, substitute
+from refcomp.spec.expr import DEFAULT_BOUND, ZERO, Buffer, Const, Expr, Var, sizes_in, substitute
 from refcomp.spec.graph import Graph, Program, freeze, resized
 from refcomp.spec.identifiers import Names
 from refcomp.spec.scalar import Undecided, as_dim, as_expr, as_shape
@@ -82,7 +82,18 @@ class Model(Program, Entry):
 
     def specialize(self, inputs: Inputs, history: History) -> Specialization:
         sizes = solve_sizes(self.inputs, [x.shape for x in inputs.arrays], self.size_params)
-        graph, count = self._around(sizes, [narrowed(var, sizes) for var in self.size_params]), len(self.inputs)
+        return self._guarded(self._around(sizes, [narrowed(var, sizes) for var in self.size_params]), inputs)
+
+    def covering(self) -> Specialization | None:
+        """It leaves out the empty tensors, which are what most questions are about."""
+        ranges = [var.but(least=max(var.least, 1)) for var in self.size_params]
+        if any((var.bound or 0) >= DEFAULT_BOUND for var in ranges):
+            return None
+        graph = self._around(self.traced, ranges)
+        return self._guarded(graph, Inputs(self.example())) if graph.sizes == tuple(ranges) else None
+
+    def _guarded(self, graph: Graph, inputs: Inputs) -> Specialization:
+        count = len(self.inputs)
         extents = Buffer("extents", tuple(extent for x in graph.inputs for extent in x.shape), INDEX)
         results = list(range(count, count + len(graph.outputs)))
         return Specialization(TracedGuard(extents, inputs.outline, [], {}), graph, range(count), results)

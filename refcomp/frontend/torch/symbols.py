@@ -61,6 +61,17 @@ _FUNCTIONS: Mapping[str, Callable[..., Scalar]] = {
 }
 
 
+def guard_signs(numbers: Iterable[object]) -> bool:
+    """Have dynamo guard the sign of each int argument in some numbers. Returns whether that made any a size."""
+    sized = False
+    for number in (number for number in numbers if isinstance(number, torch.SymInt)):
+        known, expr = number.node.shape_env, sympy.sympify(number.node.expr)
+        for symbol in expr.free_symbols - set(free_unbacked_symbols(expr)):
+            if symbol.is_integer and known.bound_sympy(symbol).lower < 0:
+                sized |= bool(known.evaluate_expr(symbol >= 0)) and bool(known.bound_sympy(symbol).lower >= 0)
+    return sized
+
+
 class Symbols:
     """The variable of each symbol. `example` has the sizes that torch traced with, and `unbacked` those from the data.
 
@@ -77,10 +88,10 @@ class Symbols:
     def _variable(self, symbol: sympy.Expr, owner: Symbolic, name: str, extent: bool = False) -> Var:
         span = self.ranges.get(symbol) or owner.node.shape_env.bound_sympy(symbol)
         if not symbol.is_integer or (span.lower < 0 and not extent):
-            return Var(self.fresh(name), INDEX if symbol.is_integer else F64)
-        # Torch reasons as if an exported size were at least 2, and then accepts less.
-        least = 0 if span.lower < 0 else 1 if span.lower == 2 and symbol in self.ranges else int(span.lower)
-        var = Var(self.fresh(name), INDEX, int(min(span.upper, DEFAULT_BOUND)), least)
+            var = Var(self.fresh(name), INDEX if symbol.is_integer else F64)
+        else:  # torch reasons as if an exported size were at least 2, and then accepts less
+            least = 0 if span.lower < 0 else 1 if span.lower == 2 and symbol in self.ranges else int(span.lower)
+            var = Var(self.fresh(name), INDEX, int(min(span.upper, DEFAULT_BOUND)), least)
         if free_unbacked_symbols(symbol):
             self.unbacked.add(var)
         return var

@@ -10,6 +10,7 @@ from refcomp.frontend.layers import need
 from refcomp.frontend.torch.call import Call, Operand, Reader, Readers, equals, literal, operands, opmath, typed
 from refcomp.ops.base import wide
 from refcomp.spec.dtypes import BOOL, F64, HALVES, INDEX, DType
+from refcomp.spec.scalar import Scalar, surely
 from refcomp.spec.tensor import Tensor
 
 reads = Readers()
@@ -129,7 +130,8 @@ def mul(call: Call, x: Operand, y: Operand) -> Tensor:
 
 def _divisor(call: Call, y: Operand) -> Tensor:
     divisor = typed(y, call.dtype)
-    if call.dtype.is_int and not (divisor.constant and divisor.constant.array.all()):
+    is_safe = surely(y > 0) if isinstance(y, Scalar) else divisor.constant and divisor.constant.array.all()
+    if call.dtype.is_int and not is_safe:
         call.check(divisor, "ZeroDivisionError: an integer is divided by zero")
     return divisor
 
@@ -144,7 +146,7 @@ def _floor_quotient(x: Tensor, y: Tensor) -> Tensor:
     return ops.where(ops.equal(y, 0), x / y, whole)
 
 
-@reads("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims.div")
+@reads("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor prims.div")
 def div(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Tensor:
     if call.dtype.is_int:
         return (ops.floor_divide if rounding_mode == "floor" else ops.divide)(typed(x, call.dtype), _divisor(call, y))

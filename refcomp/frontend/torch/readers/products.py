@@ -7,13 +7,15 @@ views cancel, and what comes next can join its kernel.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from refcomp import ops
 from refcomp.frontend.layers import need
-from refcomp.frontend.networks import hiding, repeated_heads, scaled_scores, unless_hidden
+from refcomp.frontend.networks import by_heads, by_tokens, hiding, repeated_heads, scaled_scores, unless_hidden
 from refcomp.frontend.torch.call import Call, Ints, Operand, Readers, before, counting, equals, opmath, typed, viewed
 from refcomp.ops.base import is_one, wide
 from refcomp.spec.dtypes import BOOL
+from refcomp.spec.graph import leaves
 from refcomp.spec.scalar import Dim, as_dim, surely
 from refcomp.spec.tensor import Tensor
 
@@ -138,3 +140,45 @@ def biased_attention(
 ) -> Tensor:
     _, dropout, causal, *_ = form
     return _attend(q, k, v, mask, dropout, 0 if causal else None, scale)[0]
+
+
+def _multi_head(
+    call: Call, given: Sequence[Tensor], heads: int, params: Sequence[Tensor], mask: object, mask_type: object
+) -> tuple[Tensor, Tensor]:
+    """`nn.MultiheadAttention`'s fast path, and its weights. A mask hides where true, and is by sample if of type 1."""
+    weight, bias, *projection = params
+    parts = (ops.split(part, 0, [weight.shape[1]] * 3) for part in (weight, bias))
+    q, k, v = (by_heads(linear(call, *operands), heads) for operands in zip(given, *parts, strict=True))
+    scores = scaled_scores(q, k, None)
+    if isinstance(mask, Tensor):
+        by_sample = mask.ndim == 2 and mask_type == 1
+        scores += hiding(~(ops.expand_dims(mask, (1, 2)) if by_sample else mask).astype(BOOL), scores.dtype)
+    weights = ops.softmax(scores)
+    return linear(call, by_tokens(ops.matmul(weights, v.astype(weights.dtype)).astype(q.dtype)), *projection), weights
+
+
+@reads("_native_multi_head_attention")
+def multi_head_attention(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *rest: Tensor | int | None
+) -> tuple[Tensor, Tensor]:
+    params, (mask, needs_weights, averaged, mask_type) = leaves(rest[:4], Tensor), rest[4:]
+    y, weights = _multi_head(call, (q, k, v), heads, params, mask, mask_type)
+    return y, ops.full([0], 0) if not needs_weights else ops.reduce_mean(weights, 1) if averaged else weights
+
+
+@reads("_transformer_encoder_layer_fwd")
+def encoder_layer(call: Call, x: Tensor, _: int, heads: int, *rest: Tensor | float | None) -> Tensor:
+    (uses_gelu, norm_first, epsilon), params = rest[4:7], leaves(rest[:-2], Tensor)
+
+    def attend(y: Tensor) -> Tensor:
+        return _multi_head(call, [y] * 3, heads, params[:4], *rest[-2:])[0]
+
+    def feed_forward(y: Tensor) -> Tensor:
+        return linear(call, (ops.gelu if uses_gelu else ops.relu)(linear(call, y, *params[8:10])), *params[10:])
+
+    for block, norm in ((attend, params[4:6]), (feed_forward, params[6:8])):
+        if norm_first:
+            x = x + block(ops.layer_norm(x, *norm, -1, epsilon))
+        else:
+            x = ops.layer_norm(x + block(x), *norm, -1, epsilon)
+    return x

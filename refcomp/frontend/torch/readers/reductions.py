@@ -7,7 +7,19 @@ from collections.abc import Callable
 
 from refcomp import ops
 from refcomp.frontend.networks import unless_hidden
-from refcomp.frontend.torch.call import Call, Ints, Operand, Reader, Readers, along, counting, flat, literal, typed
+from refcomp.frontend.torch.call import (
+    Call,
+    Ints,
+    Operand,
+    Reader,
+    Readers,
+    along,
+    counting,
+    equals,
+    flat,
+    literal,
+    typed,
+)
 from refcomp.frontend.torch.readers.pointwise import is_nan
 from refcomp.ops.base import Axes, axes_of, wide
 from refcomp.spec.dtypes import BOOL, F64
@@ -71,8 +83,11 @@ reads("min.dim")(_extreme(False))
 def var_mean(call: Call, x: Tensor, dims: Dims, *, correction: Operand | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     axes = axes_of(_axes(x, dims), x.ndim)
     mean, variance = ops.moments(x, axes)
-    if lost := 1 if correction is None else literal(correction, "the correction"):
-        count = typed(product(x.shape[axis] for axis in axes), F64)
+    if not equals(correction, 0):
+        count, lost = (
+            typed(product(x.shape[axis] for axis in axes), F64),
+            typed(1 if correction is None else correction, F64),
+        )
         variance = variance * (count / ops.maximum(count - lost, 0)).astype(variance.dtype)
     return variance, mean
 

@@ -103,6 +103,15 @@ def flip(call: Call, x: Tensor, dims: Ints) -> Tensor:
     return ops.flip(x, dims) if x.ndim else x
 
 
+@reads("roll")
+def roll(call: Call, x: Tensor, shifts: Shape, dims: Ints) -> Tensor:
+    y = x if dims and x.ndim else flat(x)
+    for shift, axis in zip(shifts, dims or [0], strict=True):
+        moved = as_dim(shift % y.shape[axis])
+        y = ops.concat(ops.split(y, axis, [as_dim(y.shape[axis] - moved), moved])[::-1], axis)
+    return viewed(y, x.shape)
+
+
 def _position(at: Dim, extent: Dim) -> Dim:
     """An end of a slice, which may count from the back or lie outside. Torch writes "no end" as 2^63 - 1."""
     at = max(min(at, MAX_BYTES // 2), -MAX_BYTES // 2) if isinstance(at, int) else at
