@@ -165,25 +165,6 @@ def test_the_attention_of_a_gpu_is_fused(attend):
     assert_agrees(kernel, F.scaled_dot_product_attention, q, k, v, mask, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
-def test_the_fast_paths_of_torchs_transformer(norm_first):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu" if norm_first else "relu", batch_first=True).eval()
-    layer.norm_first = norm_first
-    for weight in layer.parameters():
-        weight.normal_(std=0.5)
-
-    def function(x, padding, future):
-        both = layer(x, future, padding), layer(x, src_key_padding_mask=padding), layer(x)
-        return *both, *layer.self_attn(x, x, x, padding), layer.self_attn(x, x, x, None, False, future)[0]
-
-    x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [4]])
-    future = torch.ones(5, 5, dtype=torch.bool).triu(1)
-    got = torch.compile(function, backend="refcomp", options={"fallback": False, "target": "interp"})(
-        x, padding, future
-    )
-    torch.testing.assert_close(got, function(x, padding, future), rtol=1e-4, atol=1e-4)
-
-
 def test_no_view_parts_a_linear_layer_from_its_epilogue():
     def block(x, w, bias):
         return x + F.gelu(F.linear(x, w, bias))

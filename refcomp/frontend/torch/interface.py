@@ -20,7 +20,6 @@ from refcomp.frontend.torch.readers import READERS
 from refcomp.frontend.torch.reading import rehearse
 from refcomp.frontend.torch.records import Step
 from refcomp.frontend.torch.symbols import SYMBOLIC, Symbols, guard_signs
-from refcomp.frontend.torch.transformers import DECOMPOSITIONS
 from refcomp.ops.memo import remembering
 from refcomp.spec.expr import Buffer, Var, variables
 from refcomp.spec.graph import Graph
@@ -37,7 +36,7 @@ _DRAWS = ("bernoulli", "rrelu_with_noise")
 
 @cache
 def _table() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
-    table = torch.export.default_decompositions().materialize() | DECOMPOSITIONS
+    table = torch.export.default_decompositions().materialize()
     return {op: rule for op, rule in table.items() if name_of(op) not in READERS and not name_of(op).startswith(_DRAWS)}
 
 
