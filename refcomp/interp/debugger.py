@@ -23,8 +23,10 @@ from refcomp.spec.addresses import shape_at
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import Buffer, Expr, Load, Var, variables
 from refcomp.spec.node import find
-from refcomp.spec.text import expressions
+from refcomp.spec.text.expressions import Evaluator
 from refcomp.spec.text.source import ParseError, quoting, split, syntax
+from refcomp.spec.text.values import truth
+from refcomp.spec.text.views import View
 from refcomp.support.errors import Error, InvalidProgram, Trap
 
 MAX_STORES = 100_000
@@ -113,11 +115,9 @@ def _moment(machine: Machine, place: Place, lane: Lane) -> tuple[str | None, dic
     return place.block, {loop.var.name: n for loop, n in values}, {loop.thread: n for loop, n in values if loop.thread}
 
 
-def _read(
-    text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: Callable[[expressions.Scope, ast.expr], T]
-) -> T:
+def _read(text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: Callable[[Evaluator, ast.expr], T]) -> T:
     """Read an expression over some variables and buffers. It is never run as Python."""
-    scope = expressions.Scope(dict(names), {buffer.name: expressions.View(buffer, buffer.shape) for buffer in buffers})
+    scope = Evaluator(dict(names), {buffer.name: View(buffer, buffer.shape) for buffer in buffers})
     with quoting(lines := split(str(text).strip())):
         match syntax(lines).body:
             case [ast.Expr(node)]:
@@ -167,7 +167,7 @@ def watch(func: ir.Func, arrays: Sequence[np.ndarray], sizes: Mapping[str, int],
     """Run `func` in place, and collect the stores to an element such as "C[3, 5]"."""
     inner = [stmt.buffer for stmt in ir.statements_of(func, ir.Alloc)]
     names = {size.name: size for size in func.sizes}
-    load = _read(text, names, (*func.params, *func.scratch, *inner), expressions.Scope.element)
+    load = _read(text, names, (*func.params, *func.scratch, *inner), Evaluator.element)
     if find(load.indices, Load):
         raise Error(f"the indices of {text} must be numbers")
     values = {size: sizes[size.name] for size in func.sizes}
@@ -211,7 +211,7 @@ class _Stopper(Extension):
             return []
         names = {var.name: var for var in scope.values} | {loop.thread: loop.var for loop, _ in place.loops}
         try:
-            condition = _read(self.when, names, list(place.buffers), lambda at, x: expressions.truth(at.value(x)))
+            condition = _read(self.when, names, list(place.buffers), lambda at, x: truth(at.value(x)))
         except InvalidProgram as error:  # its names may be in scope at another store
             self.misread = error
             return []

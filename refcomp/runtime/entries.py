@@ -98,6 +98,12 @@ class FuncEntry(Entry):
         given = (param for param in self.func.params if param.name in values)
         arrays = {x.name: view(x.name, values[x.name], x.dtype, x.name in self.output_names) for x in given}
         sizes = {name: size for name, size in values.items() if name.startswith(_SIZE) and isinstance(size, Integral)}
+        # A scalar parameter gives the size of its name, where no extent is just that size.
+        extents = {extent for x in self.func.params if x.name in arrays for extent in x.shape}
+        for var in self.func.sizes:
+            scalar = arrays.get(var.name)
+            if var not in extents and type(scalar) is np.ndarray and not scalar.shape and scalar.dtype.kind in "iu":
+                sizes.setdefault(_SIZE + var.name, scalar.item())
         return arrays | {name: np.array(int(size), object) for name, size in sizes.items()}
 
     def specialize(self, inputs: Inputs, history: History) -> Specialization:

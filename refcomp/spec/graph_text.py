@@ -16,10 +16,11 @@ from refcomp.spec.node import text_of
 from refcomp.spec.scalar import Scalar, as_dim
 from refcomp.spec.tensor import OPERATORS, Data, Tensor, constant, data_named
 from refcomp.spec.text import printer
-from refcomp.spec.text.expressions import Scope, held
+from refcomp.spec.text.expressions import Evaluator
 from refcomp.spec.text.module import read_func
 from refcomp.spec.text.source import ParseError, arguments, dotted, fail, plain
 from refcomp.spec.text.spelling import VERSIONS
+from refcomp.spec.text.values import held
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 
@@ -86,7 +87,7 @@ class _Reader:
     """Calls the operators and funcs that a text names, so that their own checks apply."""
 
     def __init__(self) -> None:
-        self.scope = Scope()
+        self.scope = Evaluator()
         self.tensors: dict[str, Tensor] = {}
         self.named: set[Tensor] = set()
         self.funcs: dict[str, Func] = {}
@@ -107,7 +108,7 @@ class _Reader:
         found = self.scope.anything(node)
         if found is None or isinstance(found, int | float | str | tuple | Const):
             return found.value if isinstance(found, Const) else found
-        return as_dim(Scalar(held(found)))
+        return as_dim(Scalar(held(self.scope.as_value(found, node))))
 
     def declared(self, name: str, annotation: ast.expr | None, place: ast.AST) -> Tensor:
         if annotation is None or dotted(annotation) != "R.Tensor":

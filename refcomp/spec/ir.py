@@ -24,6 +24,8 @@ QUEUES = ("copy", "store", "wgmma")
 FENCES = ("proxy", "wgmma")
 LANES = "lanes"
 """The annotation behind `For.lanes`. Like any other, it has no effect on what the loop means."""
+RETURNS = "returns"
+"""The annotation that names a func's last parameter, a 0-d output, as the value that its text returns."""
 AXIS_KINDS = ("spatial", "reduce", "scan", "opaque")
 
 Annotation = int | float | str | tuple["Annotation", ...]

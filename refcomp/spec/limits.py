@@ -13,6 +13,12 @@ MAX_LINES = 100_000
 MAX_NODES = 1_000_000
 MAX_CALLS = 100_000
 """The operators of a model, with the bodies of its functions counted at each call."""
+MAX_EXPANSION = 200_000
+"""The syntax nodes of a func's macros and helper functions, counted at each call."""
+MAX_NESTED_CALLS = 16
+MAX_ITEMS = 4096
+"""The items of a tuple in a func's text."""
+MAX_LANES = 32_768
 MAX_STEPS = 10_000
 """The statements of a trace."""
 MAX_DEPTH = 150

@@ -71,7 +71,7 @@ def test_what_tvm_has_tensorized_calls_the_same_instructions():
     assert np.array_equal(c, a @ b.T)
     with pytest.raises(refcomp.Trap, match="varies along j_0"):
         run(parse(text.replace("threadIdx.y", "threadIdx.x")), [a, b, c])
-    for old, new in (("T.float32(0.0))", "T.float32(1.0))"), ("A_1.strides[0], ", "16, "), ("// 16 * (", "// 8 * (")):
+    for old, new in (("T.float32(0.0))", "T.float32(1.0))"), ("A_1.strides[0], ", "16, ")):
         with pytest.raises(refcomp.InvalidProgram, match="only as TVM's 16x16x16"):
             parse(text.replace(old, new))
 

@@ -21,7 +21,9 @@ from refcomp.compat.tvm.arrays import Device, NDArray, Values, array, device
 from refcomp.compat.tvm.modules import Mod, Params, bind_params, get_pipeline, members
 from refcomp.compat.tvm.names import SEE_GUIDE, Incomplete, accept_only, export
 from refcomp.compat.tvm.stages import TeSchedule
+from refcomp.runtime.entries import FuncEntry
 from refcomp.runtime.kernel import Kernel
+from refcomp.spec.ir import RETURNS
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text import Module
 from refcomp.support.errors import Error, TargetError
@@ -122,6 +124,8 @@ class Library(Incomplete):
 
 def _call(kernel: Kernel, /, *args: Values, **named: np.ndarray) -> Results:
     result = kernel(*(value.array if isinstance(value, NDArray) else value for value in args), **named)
+    if isinstance(entry := getattr(kernel, "entry", None), FuncEntry) and entry.func.annotation(RETURNS):
+        return (result[-1] if isinstance(result, tuple) else result).item()
     if getattr(kernel, "output_names", ()) == ("output.0",):  # a tuple of one, as `graphs.function` names it
         result = (result,)
     return tuple(map(NDArray, result)) if isinstance(result, tuple) else None if result is None else NDArray(result)

@@ -2,7 +2,7 @@
 
 In `refcomp.te` a number takes the type of what it meets, and an index is an int64. In TVM a number is an int32 or a
 float32, so `x - 128` on bytes does not wrap, and an index has the type of its extent. Those are TVMScript's rules,
-which the scalars and tensors made here carry with them: `spec.text.expressions.operate` applies them.
+which the scalars and tensors made here carry with them: `spec.text.values.operate` applies them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from refcomp.spec.graph import leaves, mapped
 from refcomp.spec.node import find
 from refcomp.spec.scalar import DEFINING, Dim, ReduceAxis, Reduction, Scalar, as_dim, as_expr, defining
 from refcomp.spec.tensor import Tensor
-from refcomp.spec.text.expressions import Narrow, Value, convert, held, operate, type_of
+from refcomp.spec.text.values import Narrow, Value, convert, held, operate, type_of
 from refcomp.support.errors import InvalidProgram
 
 T = TypeVar("T")

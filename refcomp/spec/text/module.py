@@ -3,50 +3,86 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op
+from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Expr, Var, cast, op, sizes_in, variables
 from refcomp.spec.identifiers import identifier
+from refcomp.spec.limits import bounded
 from refcomp.spec.names import unique_names
 from refcomp.spec.text import declarations as declare
-from refcomp.spec.text.expressions import Narrow, Scope, named
+from refcomp.spec.text.calls import Inliner
+from refcomp.spec.text.expressions import Evaluator
+from refcomp.spec.text.scope import Callee, Helper, Meaning, Scope, named
 from refcomp.spec.text.source import ParseError, api, arguments, dotted, fail, limited, placing
-from refcomp.spec.text.statements import Header, Reader
+from refcomp.spec.text.statements import Header, Reader, one_at_a_time
+from refcomp.spec.text.values import Narrow, held
 from refcomp.spec.validity import RuleViolation, validate
+from refcomp.support.errors import InvalidProgram
 
 G = TypeVar("G")
 GraphReader = Callable[[ast.FunctionDef], G]
 """`graph_text.read`, which a caller passes in: a graph's text holds funcs, so that module is built on this one."""
 
 
+class Members:
+    """The funcs of a module. Each is read when it is first wanted, since it may be called before it is defined."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], ir.Func]]) -> None:
+        self._readers, self._read = readers, dict[str, ir.Func | None]()
+
+    def func(self, name: str) -> ir.Func:
+        """One of them."""
+        if name not in self._read:
+            self._read[name] = None
+            self._read[name] = self._readers[name]()
+        if (func := self._read[name]) is None:
+            raise InvalidProgram(f"`{name}` calls itself, but a func cannot be recursive; write a loop")
+        return func
+
+    def callee(self, name: str) -> Callee:
+        """One of them, to call."""
+        return Callee(partial(self.func, name))
+
+
+def read_constant(name: str, value: ast.expr, scope: Scope) -> None:
+    """`name = value`, outside any func."""
+    if not _declare_size(name, value, scope):
+        scope.scalars[name] = scope.anything(value)
+
+
 def read_module(nodes: list[ast.stmt], read_graph: GraphReader[G] | None = None) -> dict[str, ir.Func | G]:
     """The programs among some top-level statements, by name."""
-    programs: dict[str, ir.Func | G] = {}
-    scope = Scope()
-    members = [member for node in nodes for member in (node.body if isinstance(node, ast.ClassDef) else [node])]
-    for node in members:
+    scope, readers = Evaluator(), dict[str, Callable[[], ir.Func]]()
+    funcs, members, programs = Members(readers), dict[str, Meaning](), dict[str, Callable[[], ir.Func | G]]()
+    scope.scalars.update({node.name: members for node in nodes if isinstance(node, ast.ClassDef)})
+    listed = [member for node in nodes for member in (node.body if isinstance(node, ast.ClassDef) else [node])]
+    for node in (single for whole in listed for single in one_at_a_time(whole)):
         match node:
             case ast.Import() | ast.ImportFrom() | ast.Pass() | ast.Expr(ast.Constant(str())):
                 pass
             case ast.Expr(call) if dotted(call) in ("I.module_attrs", "I.module_global_infos"):
                 pass
             case ast.Assign([ast.Name(name)], value):
-                if not _declare_size(name, value, scope):
-                    scope.scalars[name] = scope.anything(value)
+                read_constant(name, value, scope)
             case ast.FunctionDef(name) if identifier(name) in programs:
                 raise fail(node, f"`{name}` is defined twice")
             case ast.FunctionDef(name) if read_graph and "R.function" in map(dotted, node.decorator_list):
-                programs[identifier(name)] = read_graph(node)
+                programs[identifier(name)] = partial(read_graph, node)
+            case ast.FunctionDef(name) if all(api(mark) in ("inline", "macro") for mark in node.decorator_list):
+                scope.scalars[name] = members[name] = Callee(partial(Helper, node, scope))
             case ast.FunctionDef(name):
-                programs[identifier(name)] = read_func(node, scope)
+                readers[name] = partial(read_func, node, scope.nested(), members)
+                programs[identifier(name)], members[name] = partial(funcs.func, name), funcs.callee(name)
             case _:
                 raise fail(node, "expected a function under @T.prim_func, or a class under @I.ir_module")
     if not programs:
         raise ParseError("there is no function under @T.prim_func in this text")
-    return programs
+    return {name: read() for name, read in programs.items()}
 
 
 def _size(name: str, scope: Scope, narrow: bool, bound: int = DEFAULT_BOUND, least: int = 0) -> Var:
@@ -60,6 +96,11 @@ def _declare_size(name: str, call: ast.expr, scope: Scope) -> bool:
     if dotted(call) in ("TypeVar", "typing.TypeVar"):
         _size(name, scope, narrow=False)
         return True
+    if api(call) == "Var":
+        given = arguments(call, "name", "ty", "dtype")
+        call = ast.copy_location(
+            ast.Call(ast.Name("T.var"), [*given.values()][1:] or [ast.Constant("int32")], []), call
+        )
     declares = api(call) == "var" or (api(call) in ("int32", "int64") and not getattr(call, "args", ()))
     if not declares or not isinstance(call, ast.Call):
         return False
@@ -86,11 +127,29 @@ class _Signature:
         listed = definition.args
         if listed.vararg or listed.kwarg or listed.kwonlyargs or listed.posonlyargs or listed.defaults:
             raise fail(definition, "a func has only plain parameters, without defaults")
-        self.rest = [node for node in definition.body if not self._takes(node)]
+        self.rest = [node for whole in definition.body for node in one_at_a_time(whole) if not self._takes(node)]
         for name, annotation in self.types.items():
-            if api(annotation.value if isinstance(annotation, ast.Subscript) else annotation) == "Buffer":
+            if api(annotation.value if isinstance(annotation, ast.Subscript) else annotation) in declare.BUFFER_TYPES:
                 self.matches[name] = name, declare.buffer_arguments(annotation)
+        self.addresses: set[str] = set()
+        """The parameters that are pointers. The first buffer that is declared over one gives it a shape."""
+        self.scratch: list[dict[str, ast.expr]] = []
+        if not self.types.keys() <= self.matches.keys():
+            for node in sorted(
+                filter(_is_allocation, ast.walk(definition)), key=lambda node: getattr(node, "lineno", 0)
+            ):
+                self._notes(node)
         self._declare_sizes()
+
+    def _notes(self, node: ast.AST) -> None:
+        assert isinstance(node, ast.Assign)
+        given = declare.buffer_arguments(node.value)
+        handle = dotted(given.pop("data", node))
+        if api(self.types.get(handle, node)) == "handle" and handle not in self.matches:
+            self.matches[handle] = dotted(node.targets[0]), given
+            self.addresses.add(handle)
+        elif not handle:
+            self.scratch.append(given)
 
     def _takes(self, node: ast.stmt) -> bool:
         """Read a statement now if a shape may need it: a parameter's match, a named constant, or a size."""
@@ -103,7 +162,7 @@ class _Signature:
                 self.matches[handle] = name, declare.buffer_arguments(call, "source")
                 return True
             case ast.Assign([ast.Name(name)], ast.Constant(int() | str() as value)) if (
-                len(self.reader.assigned[name]) == 1 and name not in self.types and name not in self.scope.scalars
+                len(self.reader.frame.assigned[name]) == 1 and name not in self.types and name not in self.scope.scalars
             ):
                 self.scope.scalars[name] = named(value)
                 return True
@@ -114,7 +173,13 @@ class _Signature:
     def _declare_sizes(self) -> None:
         """A name that a shape quotes is a size, and so is an integer parameter that a shape uses."""
         self.sizes: dict[str, Var] = {}
-        shapes = [given[key] for _, given in self.matches.values() for key in ("shape", "strides") if key in given]
+        shapes = [
+            given[key]
+            for _, given in self.matches.values()
+            for key in ("shape", "strides", "elem_offset")
+            if key in given
+        ]
+        shapes += [given["shape"] for given in self.scratch]
         for part in (part for shape in shapes for part in ast.walk(shape)):
             text = part.value if isinstance(part, ast.Constant) and isinstance(part.value, str) else None
             quoted = declare.quoted_extent(part, text) if text else None
@@ -130,19 +195,34 @@ class _Signature:
         scope, annotation = self.scope, self.types[name]
         if name in self.matches:
             local, given = self.matches[name]
-            buffer = declare.read_buffer(local, given, scope)
-            declare.check_compact(buffer.shape, given, scope)
-            return self.reader.declare(local, buffer, scope, given["shape"])
+            view = declare.read_buffer(local, given, scope)
+            declare.check_compact(view, given, scope, bound=name not in self.addresses)
+            view = replace(view, buffer=self.reader.declare(view.buffer, scope))
+            scope.define(*((name, view.data) if name in self.addresses else (local, view)))
+            return view.buffer
         if api(annotation) == "handle":
             raise fail(annotation, f"no T.match_buffer gives `{name}` a shape")
-        size = scope.scalars.get(name)
-        buffer = self.reader.cell(name, scope.dtype(annotation), scope, "global")
-        del scope.cells[name]
-        if name in self.sizes:
-            scope.scalars[name] = size
+        buffer = self.reader.declare(Buffer(identifier(name), (), scope.dtype(annotation)), scope)
+        if name not in self.sizes:
+            scope.define(name, buffer[()])
+        else:
             agrees: Expr = op("eq", cast(buffer[()], INDEX), self.sizes[name])
             self.checks.append(ir.Assert(agrees, f"{name} disagrees with the shapes of the arguments"))
         return buffer
+
+    def bind_layouts(self, params: tuple[Buffer, ...]) -> None:
+        """A size that neither a shape nor an argument decides is free to stand for a stride or an offset."""
+        scope = self.scope
+        declared = sizes_in(held(x) for x in scope.scalars.values() if isinstance(x, Var | Narrow))
+        self.reader.free |= {*declared} - {*self.sizes.values()} - variables(n for x in params for n in x.shape)
+        for local, given in self.matches.values():
+            if local in scope.buffers:
+                declare.bind_layout(scope.buffers[local], given, scope, self.reader.free)
+
+
+def _is_allocation(node: ast.AST) -> bool:
+    value = node.value if isinstance(node, ast.Assign) else None
+    return isinstance(value, ast.Call) and api(value) in (*declare.ALLOCATIONS, *declare.BUFFER_TYPES)
 
 
 def _without_root(nodes: list[ast.stmt]) -> list[ast.stmt]:
@@ -175,15 +255,30 @@ def _is_lowered(definition: ast.FunctionDef, scope: Scope) -> bool:
     return scope.option({word.arg: word.value for word in getattr(marks[0], "keywords", [])}, "lowered", False)
 
 
-def read_func(definition: ast.FunctionDef, outer: Scope | None = None) -> ir.Func:
-    """A valid func, with unique names for its loops and blocks."""
-    scope, reader, root = (outer or Scope()).nested(), Reader(definition), Header(root=True)
+@bounded()
+def read_func(
+    definition: ast.FunctionDef, outer: Scope | None = None, members: Mapping[str, Meaning] | None = None
+) -> ir.Func:
+    """A valid func, with unique names for its loops and blocks. It may call the `members` of its module."""
+    reader, root = Inliner(definition), Header(root=True)
+    scope = replace((outer or Evaluator()).nested(), effects=reader)
+    own = {arg.arg for arg in definition.args.args} | reader.frame.assigned.keys()
+    scope.scalars.update({name: x for name, x in (members or {}).items() if name not in own})
+    for name in own:  # it is free to use the name of a function or a module for something else
+        if isinstance(scope.scalars.get(name), Callee | dict):
+            del scope.scalars[name]
     with placing(definition):
         lowered = _is_lowered(definition, scope)
-        signature = _Signature(definition, scope, reader)
-        params = tuple(map(signature.parameter, signature.types))
-    body = (*signature.checks, *reader.suite(_without_root(signature.rest), scope, root))
+        with scope.without_effects(definition):
+            signature = _Signature(definition, scope, reader)
+            params = tuple(map(signature.parameter, signature.types))
+        signature.bind_layouts(params)
+        body = (*signature.checks, *reader.whole(_without_root(signature.rest), scope, root))
+        if lowered and reader.atomics:
+            raise InvalidProgram("a lowered func cannot have atomics, as its threads have no order")
     read = ir.Func(identifier(definition.name), params, body, tuple(root.scratch), lowered, root.annotations)
+    if (result := reader.frame.result) is not None:
+        read = read.but(params=(*params, result.buffer)).with_annotations({ir.RETURNS: result.buffer.name})
     func = unique_names(limited(definition, read))
     try:
         validate(func)

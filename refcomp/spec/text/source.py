@@ -172,9 +172,9 @@ def dotted(node: ast.AST) -> str:
 
 
 def api(node: ast.AST) -> str:
-    """What follows `T.` in a name or a call, with TVM's newer names for blocks put back to the older."""
-    found = re.fullmatch(r"(?:T|Tx|(?:(?:tvm|refcomp)\.script\.)?tirx?)\.(.+)", dotted(node))
-    return found[1].replace("sblock", "block") if found else ""
+    """What follows `T.` in a name or a call, with TVM's newer names for blocks and copies put back to the older."""
+    found = re.fullmatch(r"(?:T|Tx|(?:(?:tvm|refcomp)\.(?:script\.)?)?tirx?)\.(.+)", dotted(node))
+    return found[1].replace("sblock", "block").replace("ptx.cp.async_.", "ptx_") if found else ""
 
 
 def plain(node: ast.expr) -> Any:
