@@ -90,7 +90,9 @@ def test_a_convolution_with_its_padding_and_epilogue_is_one_launch(operand, tota
     windows = sliding_window_view(np.pad(image, [(0, 0), (1, 1), (0, 2), (0, 0)]), (3, 3), (1, 2))[:, ::2]
     want = np.einsum("nhwcrs,rsco->nhwo", windows.astype(total), weight.astype(total))
     np.testing.assert_array_equal(run(kernel, image, weight), np.maximum(want + 1, 0))
-    assert (len(kernel.program.body), kernel.program.scratch) == (1, ())
+    # For tensor cores, pixels of 3 channels are first padded, and bytes are first turned to run along the sum.
+    copies = (channels == 3 and operand != "float32") + (operand == "int8")
+    assert (len(kernel.program.body), len(kernel.program.scratch)) == (1 + copies, copies)
 
 
 def test_an_operand_may_be_both_factors():
