@@ -18,7 +18,7 @@ from functools import partial
 from itertools import groupby
 from random import Random
 from statistics import geometric_mean
-from threading import Barrier, Lock
+from threading import Barrier, BrokenBarrierError, Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -236,13 +236,16 @@ def run_share(cases: list[tuple[str, str]], args: argparse.Namespace, ready: Bar
     try:
         races = [Race(*case, *found, args.target) for case in cases if (found := drawn(*case, args))]
         torch.cuda.synchronize()
-    finally:
         ready.wait()
-    try:
         with card:
-            return [race.result() for race in races]
-    finally:
+            results = [race.result() for race in races]
         ready.wait()  # a process that ends takes the card for a while
+    except BrokenBarrierError:  # another process failed, and says why
+        return []
+    except BaseException:
+        ready.abort()
+        raise
+    return results
 
 
 def arguments() -> argparse.Namespace:
@@ -268,7 +271,8 @@ def set_up_torch() -> None:
 
 
 def main() -> None:
-    args, context, cores = arguments(), multiprocessing.get_context("spawn"), min(usable_cores(), 16)
+    args, context, cores = arguments(), multiprocessing.get_context("fork"), min(usable_cores(), 16)
+    # The processes fork before anything here touches the card.
     cases = [(family, name) for family, names in FAMILIES.items() for name in names if {family, name} & {*args.names}]
     shares = [cases[first::cores] for first in range(min(cores, len(cases)))]
     with context.Manager() as manager, ProcessPoolExecutor(len(shares), context) as pool:
