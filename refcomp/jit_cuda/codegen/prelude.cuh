@@ -3,7 +3,13 @@ typedef unsigned char uint8; typedef unsigned short uint16; typedef unsigned uin
 typedef uint16 float16; typedef uint16 bfloat16; typedef float float32; typedef double float64;
 #define FN static __device__ __forceinline__
 #define ANY template <class T> FN
+#if __CUDA_ARCH__ >= 800
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
+#else  // Turing holds its fetches in registers, where the compiler would take halves and bytes apart
+template <int Bytes> struct Words { uint32 at[Bytes / 4]; };
+template <> struct Words<2> { uint16 at; };
+template <class T, int N> union alignas(sizeof(T) * N) Pack { Words<sizeof(T) * N> words; T at[N]; };
+#endif
 template <class To, class T> FN To bitcast(T x) { To y; memcpy(&y, &x, sizeof y); return y; }
 ANY T int_add(T a, T b) { return (uint64)a + (uint64)b; }
 ANY T int_sub(T a, T b) { return (uint64)a - (uint64)b; }

@@ -13,6 +13,7 @@ from refcomp.spec.affine import Simplifier, greatest, ranges_of, simplify
 from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Load, all_of, const, substitute
 from refcomp.spec.instructions import INSTRUCTIONS, cp_async
 from refcomp.spec.ir import (
+    LANES,
     Body,
     Call,
     Commit,
@@ -29,6 +30,7 @@ from refcomp.spec.ir import (
     statements_of,
 )
 from refcomp.spec.names import Namer
+from refcomp.spec.nests import most
 from refcomp.spec.node import Node, rewrite
 
 
@@ -73,6 +75,8 @@ def _buffered(pipeline: Pipeline, namer: Namer) -> _Fetch:
                     loads, stores = (*loads, Store(held, place, value)), (*stores, stmt.but(value=held[place]))
                 case For(extent=Const()):
                     early, late = parted(stmt.body, (*loops, stmt))
+                    if early and stmt.kind is LoopKind.VECTOR:  # whole pieces: taking one apart would wait for its load
+                        stmt = stmt.with_annotations({LANES: most(stmt)})
                     loads, stores = loads + (stmt.but(body=early),) * bool(early), (*stores, stmt.but(body=late))
                 case If(test, yes, ()) | If(test, yes, (For(),)) if not reads_memory(test):
                     early, late = parted(yes, loops)
