@@ -38,7 +38,7 @@ DEPTHS = (128, 64, 256, 32)
 SHARED_BYTES, L2_BYTES, FETCH_CYCLES, LAUNCH_CYCLES = 128, 40, 850, 4000
 """What shared memory and L2 give a multiprocessor in a cycle, the latency of a fetch, and the cost of a launch."""
 SECTORS = 64
-"""Fewer bytes of a row than this take as long to fetch."""
+"""Fewer bytes of a matrix's row than this take as long to fetch. A window's pixels are gathered anyway."""
 STORE_CYCLES = {False: 0.28, True: 0.1}
 """For each result, by whether it is staged."""
 REGISTERS, MOST_REGISTERS, RESERVED_BYTES = 1 << 16, 255, 1024
@@ -91,7 +91,7 @@ class Tiling:
         count = ceil(terms * found.left.dtype.bytes / self.parts / self.depth)
         # A step is bound by the tensor cores or by moving its tiles, and they overlap only in part.
         products = height * width / 2 / gpu.products
-        fetched = (height + width) * max(SECTORS / self.depth, 1)
+        fetched = (height + width) * (max(SECTORS / self.depth, 1) if found.image is None else 1)
         moves = max((warps * sum(self.part) + height + width) / SHARED_BYTES, fetched / L2_BYTES)
         busy = self.depth * (max(products, moves) + min(products, moves) / 5) + 20
         # A block also waits, at its barrier and for its fetch. Those that share its multiprocessor fill that time.
