@@ -351,3 +351,23 @@ def test_wmma_by_the_numbers_of_fragments():
     a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((32, 16), (16, 32)))
     for each in func, refcomp.lower(func, "cuda -arch=sm_80"):
         assert np.array_equal(refcomp.build(each, "interp")(a, b), a @ b)
+
+
+def test_atomics_into_a_row_of_its_own_leave_a_loop_concurrent():
+    body = """
+    Rows = T.alloc_buffer((2, 3), "int32")
+    for b in T.thread_binding(2, "blockIdx.x"):
+        S = T.alloc_buffer((3,), "int32", scope="shared")
+        for t in T.thread_binding(3, "threadIdx.x"):
+            S[t], Rows[b, t] = 0, 0
+        for t in T.thread_binding(4, "threadIdx.x"):
+            T.atomic_add(T.address_of(S[X[b * 4 + t] % 3]), 1)
+        for t in T.thread_binding(3, "threadIdx.x"):
+            T.atomic_add(T.address_of(Rows[b, t]), S[t])
+    for b in T.thread_binding(2, "blockIdx.x"):
+        for t in T.thread_binding(3, "threadIdx.x"):
+            T.atomic_add(T.address_of(Y[t]), Rows[b, t])
+    """
+    func = parse(program(body))
+    assert [loop.concurrent for loop in ir.statements_of(func, ir.For)] == [True, True, False, True, False, True]
+    check(func, np.bincount(np.int32(X) % 3).tolist())

@@ -6,6 +6,7 @@ import ast
 from dataclasses import dataclass, replace
 
 from refcomp.spec import ir
+from refcomp.spec.access import accesses
 from refcomp.spec.dtypes import I32, INDEX
 from refcomp.spec.empty_reductions import empty_cases
 from refcomp.spec.expr import ONE, ZERO, Buffer, Const, Expr, Var, cast, op, substitute
@@ -147,7 +148,7 @@ class Loops:
     def _counted(self, loop: ir.For, each: Range, body: ir.Body, atomics: list[Buffer]) -> ir.Body:
         loop = loop.but(body=self._iteration(loop, each, body))
         # Every loop means what the serial one does, so that order is also the one in which atomics take effect.
-        if loop.concurrent and atomics and not ir.allocated(body).issuperset(atomics):
+        if loop.concurrent and any(_is_shared(buffer, loop) for buffer in set(atomics)):
             loop = loop.but(kind=ir.LoopKind.SERIAL, thread="")
         return self.builder.landing((loop,), "break") if each.target else (loop,)
 
@@ -172,6 +173,14 @@ class Loops:
             return (ir.Let(limit, stop, (*ahead, ir.Alloc(counter, (ir.Store(counter, (), start), *repeated)))),)
 
         builder.open(opener)
+
+
+def _is_shared(buffer: Buffer, loop: ir.For) -> bool:
+    """Whether a loop's iterations may meet in a buffer: each has neither a buffer nor a row of its own."""
+    if buffer in ir.allocated(loop):
+        return False
+    found = [access.indices for access in accesses(loop) if access.buffer == buffer]
+    return not any(set(axis) == {loop.var} for axis in zip(*found, strict=True))
 
 
 def _falls(step: Expr) -> bool:
