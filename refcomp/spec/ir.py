@@ -312,6 +312,11 @@ class Func(Annotatable, Standalone):
             return self.but(name=identifier(str(value)))
         return self.with_annotations({key: value})
 
+    @property
+    def returns(self) -> bool:
+        """Whether the last parameter is the value that its text returns."""
+        return any(self.annotation(RETURNS) == last.name and not last.shape for last in self.params[-1:])
+
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
         """The size parameters, by name."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import refcomp
-from refcomp import InvalidProgram, parse
+from refcomp import InvalidProgram, parse, tvm
 from refcomp.interp import reference
 from refcomp.script import ir as I
 from refcomp.script import tir as T
@@ -286,6 +286,12 @@ def test_refusals(body, message):
     with pytest.raises(InvalidProgram) as caught:
         parse(program(body).lstrip())
     assert message in str(caught.value)
+
+
+def test_tvms_call_gives_the_returned_number():
+    kernel = tvm.compile(parse(program("Y[0] = 1\nreturn X[2] * 0.5")), target="llvm")
+    found = kernel(np.int32(X), np.zeros(8, np.int32))
+    assert type(found) is float and found == 2
 
 
 def test_a_buffer_of_vectors_has_its_lanes_as_a_last_axis():

@@ -23,7 +23,6 @@ from refcomp.compat.tvm.names import SEE_GUIDE, Incomplete, accept_only, export
 from refcomp.compat.tvm.stages import TeSchedule
 from refcomp.runtime.entries import FuncEntry
 from refcomp.runtime.kernel import Kernel
-from refcomp.spec.ir import RETURNS
 from refcomp.spec.tensor import Tensor
 from refcomp.spec.text import Module
 from refcomp.support.errors import Error, TargetError
@@ -124,7 +123,7 @@ class Library(Incomplete):
 
 def _call(kernel: Kernel, /, *args: Values, **named: np.ndarray) -> Results:
     result = kernel(*(value.array if isinstance(value, NDArray) else value for value in args), **named)
-    if isinstance(entry := getattr(kernel, "entry", None), FuncEntry) and entry.func.annotation(RETURNS):
+    if isinstance(entry := getattr(kernel, "entry", None), FuncEntry) and entry.func.returns:
         return (result[-1] if isinstance(result, tuple) else result).item()
     if getattr(kernel, "output_names", ()) == ("output.0",):  # a tuple of one, as `graphs.function` names it
         result = (result,)

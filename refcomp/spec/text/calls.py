@@ -8,7 +8,7 @@ from functools import partial
 from refcomp.spec import ir
 from refcomp.spec.dtypes import INDEX
 from refcomp.spec.expr import Buffer, Const, Expr, Load, Var, const, op, substitute
-from refcomp.spec.limits import MAX_EXPANSION, MAX_NESTED_CALLS, MAX_NODES, measure
+from refcomp.spec.limits import MAX_NESTED_CALLS, MAX_NODES, measure
 from refcomp.spec.node import Node, find, rewrite
 from refcomp.spec.text import jumps
 from refcomp.spec.text.scope import Callee, Helper, Meaning, Scope
@@ -71,7 +71,7 @@ class Inliner(Reader):
 
     def __init__(self, definition: ast.FunctionDef) -> None:
         super().__init__(definition)
-        self._spent = self._copied = self._depth = 0
+        self._copied = self._depth = 0
         self._headers: dict[ast.Call, Header | None] = {}
         """The calls that are statements, each with the block that it stands directly in."""
 
@@ -83,11 +83,6 @@ class Inliner(Reader):
                 place = "GPU thread" if jump.kind == "thread_return" else "loop"
                 raise fail(self.origins[id(jump)][1], f"this {jump.kind} is in no {place}")
         return body
-
-    def spend(self, node: ast.AST) -> None:
-        self._spent += sum(1 for _ in ast.walk(node))
-        if self._spent > MAX_EXPANSION:
-            raise InvalidProgram(f"the calls of this func expand to more than {MAX_EXPANSION:,} nodes")
 
     def perform(self, call: ast.Call, scope: Scope, header: Header | None) -> None:
         self._headers[call] = header if header and not header.root else None
@@ -194,7 +189,7 @@ class Inliner(Reader):
         self._copied += measure(func)[0]
         if func.lowered or self._copied > MAX_NODES:
             raise fail(call, "a lowered func cannot be called" if func.lowered else "these calls copy too many nodes")
-        returns = bool(func.params) and func.annotation(ir.RETURNS) == func.params[-1].name
+        returns = func.returns
         params, values = func.params[: len(func.params) - returns], scope.each(call.args)
         if call.keywords or len(values) != len(params):
             raise fail(call, f"{dotted(call)} takes ({', '.join(x.name for x in params)}), by position")

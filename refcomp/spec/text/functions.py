@@ -9,6 +9,7 @@ from functools import partial, reduce
 from refcomp.spec.arithmetic import SIGNATURES
 from refcomp.spec.dtypes import BOOL, I32, INDEX, DType, as_dtype
 from refcomp.spec.expr import Const, Expr, bitcast, cast, const, op
+from refcomp.spec.limits import MAX_DEPTH, MAX_LANES
 from refcomp.spec.text.spelling import SPELLINGS
 from refcomp.spec.text.values import (
     Narrow,
@@ -147,6 +148,8 @@ def reinterpret(value: Expr, dtype: DType, lanes: int) -> Expr:
 
 def shuffle(vectors: Sequence[Value], picks: Sequence[Value]) -> Expr:
     """Some of the lanes of vectors that are put end to end."""
+    if sum(lanes_of(held(vector)) for vector in vectors) > MAX_LANES or len(picks) > MAX_DEPTH:
+        raise InvalidProgram(f"a shuffle picks at most {MAX_DEPTH} of {MAX_LANES:,} lanes")
     lanes = [(vector, at) for vector in map(typed, vectors) for at in range(lanes_of(vector))]
     places = [known(pick, "a shuffle's index") for pick in picks]
     if not places or not all(0 <= place < len(lanes) for place in places):

@@ -125,8 +125,6 @@ class Loops:
             value: Expr = loop.var
             self._open_while(loop, each, scope)
         else:
-            if builder.reads_data(start):  # the body may change what it is read from
-                start = held(builder.let(f"{name}_start", start, scope))
             value, atomics = plus(times(loop.var, step), start), len(builder.atomics)
             builder.open(lambda body: self._counted(loop, each, body, builder.atomics[atomics:]))
         scope.ranges[value] = start, stop

@@ -14,7 +14,7 @@ from refcomp.spec.dtypes import BOOL, F32, INDEX, DType, as_dtype
 from refcomp.spec.expr import Const, Expr, Load, Var, const
 from refcomp.spec.identifiers import claim, identifier
 from refcomp.spec.ir import Func
-from refcomp.spec.limits import MAX_ITEMS
+from refcomp.spec.limits import MAX_EXPANSION, MAX_ITEMS, MAX_RANK
 from refcomp.spec.text.source import api, dotted, fail, items, limited, placing
 from refcomp.spec.text.values import (
     Named,
@@ -55,14 +55,17 @@ class Effects:
 
     count = 0
     """How many statements there are so far."""
+    _spent = 0
 
     def call(self, callee: Callee | None, node: ast.Call, scope: Scope) -> Meaning:
         """The result of a `callee`, or else of an intrinsic with an effect."""
         raise fail(node, f"refcomp has no function `{dotted(node) or '...'}`")
 
-    def spend(self, node: ast.AST) -> None:
-        """Count text that is read once more, against the limit on how far a func may expand."""
-        raise fail(node, "this can stand only within a func")
+    def spend(self, work: ast.AST | int) -> None:
+        """Count text that is read once more, or the items of a long tuple, against the limit on expansion."""
+        self._spent += work if isinstance(work, int) else sum(1 for _ in ast.walk(work))
+        if self._spent > MAX_EXPANSION:
+            raise InvalidProgram(f"the calls and tuples here expand to more than {MAX_EXPANSION:,} nodes")
 
 
 def named(value: Meaning) -> Meaning:
@@ -154,6 +157,8 @@ class Scope(ABC):
         """What an expression stands for."""
         with placing(node):
             found = self._read(node)
+            if isinstance(found, tuple) and len(found) > MAX_RANK:
+                self.effects.spend(len(found))
         return checked(found, node)
 
     def value(self, node: ast.expr) -> Value:
