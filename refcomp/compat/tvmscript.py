@@ -125,6 +125,12 @@ class _Capture(ast.NodeTransformer):
 
     visit_Attribute = visit_Name
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(ast.Name("getattr"), [owner, ast.Name(key)]) if isinstance(name := self.names.get(key), str):
+                return self.visit(ast.copy_location(ast.Attribute(owner, name), node))
+        return self.generic_visit(node)
+
 
 def _placed(text: str, node: ast.AST) -> ast.expr:
     (line,) = syntax([text]).body

@@ -116,6 +116,8 @@ def test_jumps_mean_what_pythons_do(seed):
             [0, 0, -2, -1, 1, 1, 1, 1],
         ),
         ("F = T.decl_buffer(8, 'float32', data=Y.data)\nF[0] = 1\nF[1] = F[0] * 2", [0x3F800000, 0x40000000]),
+        ("t = T.env_thread('threadIdx.x')\nwith T.attr(t, 'thread_extent', 3):\n Y[t] = t", [0, 1, 2]),
+        ("t = T.int32()\nT.attr(T.iter_var(t, None, '', 'threadIdx.x'), 'thread_extent', 3)\nY[t] = t", [0, 1, 2]),
         ("Y[T.abs(X[0:4])] = T.Ramp(1, 1, 4)", [4, 2, 0, 1, 3]),
         ("Y[0:3] = T.Shuffle([X[0:2], X[6:8]], [3, 0, 2])\nY[3] = T.Shuffle([X[0:4]], [2])", [6, 3, 2, 4]),
         ("Y[0:4] = X.vload([T.Ramp(6, 1, 4)], predicate=T.Ramp(6, 1, 4) < 8)", [2, 6]),
@@ -219,7 +221,7 @@ def test_calls(body, want):
 
 
 def test_python_functions_are_read_and_never_run():
-    calls, scale = [], 2
+    calls, scale, kind = [], 2, "unroll"
 
     def shifted(x, by=scale):
         return x + by if x > 0 else x * scale
@@ -239,7 +241,7 @@ def test_python_functions_are_read_and_never_run():
         @T.prim_func
         def main(X: T.Buffer((8,), "int32"), Y: T.Buffer((8,), "int32")):
             cls = Module
-            for i in range(2):
+            for i in getattr(T, kind)(2):
                 Y[i] = cls.later(shifted(X[i]))
                 put(Y, i, square)
 
@@ -305,7 +307,9 @@ def test_a_buffer_of_vectors_has_its_lanes_as_a_last_axis():
 def test_sizes_come_in_tuples_and_from_scalars():
     body = """
     p, q = T.int32(), T.int32()
-    A, B = T.match_buffer(a, (p, q), "int32"), T.match_buffer(b, ((n + 3) // 4 * 4,), "int32")
+    width = T.meta_var(4)
+    rounded = (n + 3) // width * width
+    A, B = T.match_buffer(a, (p, q), "int32"), T.match_buffer(b, (rounded,) * 1, "int32")
     S = T.alloc_buffer((m,), "int32")
     for i in range(m):
         S[i] = i

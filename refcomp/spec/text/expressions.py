@@ -80,6 +80,9 @@ class Evaluator(Scope):
                 one, other = self.anything(left), self.anything(right)
                 if isinstance(one, tuple) and isinstance(other, tuple) and isinstance(symbol, ast.Add):
                     return small(one + other)
+                if isinstance(one, str | tuple) and isinstance(other, int) and isinstance(symbol, ast.Mult):
+                    count = min(max(other, 0), (MAX_ITEMS + len(one)) // max(len(one), 1))
+                    return _short(one * count) if isinstance(one, str) else small(one * count)
                 if isinstance(one, str) and isinstance(other, str) and isinstance(symbol, ast.Add):
                     return _short(one + other)
                 return self._operator(symbol, self.as_value(one, left), self.as_value(other, right))

@@ -75,7 +75,13 @@ class Loops:
         """`T.launch_thread`. Where TVM has printed no axis for it, it is a serial loop, which means the same."""
         given = arguments(call, "thread extent")
         declared = dotted(given["thread"])
-        thread = self.threads.get(declared, "") if declared else scope.constant(given["thread"], str)
+        if api(given["thread"]) == "iter_var":
+            parts = arguments(given["thread"], "v dom iter_type thread_tag")
+            declared, thread = dotted(parts["v"]), scope.constant(parts["thread_tag"], str)
+        elif api(call) == "attr" and declared not in self.threads:
+            raise fail(call, "a thread's extent belongs to a T.env_thread or a T.iter_var")
+        else:
+            thread = self.threads.get(declared, "") if declared else scope.constant(given["thread"], str)
         kind = ir.LoopKind.BOUND if thread else ir.LoopKind.SERIAL
         name = name or declared or "thread"
         each = Range(0, scope.integer(given["extent"]), ONE, kind, thread, target=False)

@@ -18,7 +18,7 @@ from refcomp.spec.text import declarations as declare
 from refcomp.spec.text.calls import Inliner
 from refcomp.spec.text.expressions import Evaluator
 from refcomp.spec.text.scope import Callee, Helper, Meaning, Scope, named
-from refcomp.spec.text.source import ParseError, api, arguments, dotted, fail, limited, placing
+from refcomp.spec.text.source import ParseError, api, argument, arguments, dotted, fail, limited, placing
 from refcomp.spec.text.statements import Header, Reader, one_at_a_time
 from refcomp.spec.text.values import Narrow, held
 from refcomp.spec.validity import RuleViolation, validate
@@ -27,6 +27,9 @@ from refcomp.support.errors import InvalidProgram
 G = TypeVar("G")
 GraphReader = Callable[[ast.FunctionDef], G]
 """`graph_text.read`, which a caller passes in: a graph's text holds funcs, so that module is built on this one."""
+
+
+_ARITHMETIC = ast.Name | ast.Constant | ast.BinOp | ast.Tuple | ast.List | ast.operator | ast.expr_context
 
 
 class Members:
@@ -133,23 +136,41 @@ class _Signature:
                 self.matches[name] = name, declare.buffer_arguments(annotation)
         self.addresses: set[str] = set()
         """The parameters that are pointers. The first buffer that is declared over one gives it a shape."""
-        self.scratch: list[dict[str, ast.expr]] = []
-        if not self.types.keys() <= self.matches.keys():
-            for node in sorted(
-                filter(_is_allocation, ast.walk(definition)), key=lambda node: getattr(node, "lineno", 0)
-            ):
-                self._notes(node)
-        self._declare_sizes()
+        shapes = [shape for node in _allocations(definition) for shape in self._shape_of(node)]
+        keys = "shape", "strides", "elem_offset"
+        shapes = [given[key] for _, given in self.matches.values() for key in keys if key in given] + shapes
+        formulas = self._formulas(shapes)
+        self._declare_sizes([*shapes, *formulas.values()])
+        for name, formula in formulas.items():
+            found = scope.anything(formula)
+            scope.define(name, found if api(formula) == "meta_var" else named(found))
 
-    def _notes(self, node: ast.AST) -> None:
-        assert isinstance(node, ast.Assign)
+    def _shape_of(self, node: ast.Assign) -> list[ast.expr]:
+        """The shape of a scratch buffer. That of the first buffer over a pointer goes among the matches."""
         given = declare.buffer_arguments(node.value)
         handle = dotted(given.pop("data", node))
         if api(self.types.get(handle, node)) == "handle" and handle not in self.matches:
             self.matches[handle] = dotted(node.targets[0]), given
             self.addresses.add(handle)
-        elif not handle:
-            self.scratch.append(given)
+        return [] if handle else [given["shape"]]
+
+    def _formulas(self, shapes: list[ast.expr]) -> dict[str, ast.expr]:
+        """Take from the body the definitions, such as `half = n // 2`, that the shapes need."""
+        known, found = {*self.scope.scalars, *self.types.keys() - self.matches.keys()}, dict[str, ast.Assign]()
+        for node in self.rest:
+            match node:
+                case ast.Assign([ast.Name(name)], value) if name not in known:
+                    value = argument(value, "value") if api(value) == "meta_var" else value
+                    plain = all(isinstance(part, _ARITHMETIC) for part in ast.walk(value))
+                    if plain and _names(value) <= known and len(self.reader.frame.assigned[name]) == 1:
+                        known.add(name)
+                        found[name] = node
+        needed = {name for shape in shapes for name in _names(shape)}
+        for name in reversed(found):
+            needed |= _names(found[name].value) if name in needed else set()
+        taken = {node: name for name, node in found.items() if name in needed}
+        self.rest = [node for node in self.rest if node not in taken]
+        return {name: node.value for node, name in taken.items()}
 
     def _takes(self, node: ast.stmt) -> bool:
         """Read a statement now if a shape may need it: a parameter's match, a named constant, or a size."""
@@ -170,16 +191,9 @@ class _Signature:
                 return _declare_size(name, call, self.scope)
         return False
 
-    def _declare_sizes(self) -> None:
+    def _declare_sizes(self, shapes: list[ast.expr]) -> None:
         """A name that a shape quotes is a size, and so is an integer parameter that a shape uses."""
         self.sizes: dict[str, Var] = {}
-        shapes = [
-            given[key]
-            for _, given in self.matches.values()
-            for key in ("shape", "strides", "elem_offset")
-            if key in given
-        ]
-        shapes += [given["shape"] for given in self.scratch]
         for part in (part for shape in shapes for part in ast.walk(shape)):
             text = part.value if isinstance(part, ast.Constant) and isinstance(part.value, str) else None
             quoted = declare.quoted_extent(part, text) if text else None
@@ -220,9 +234,16 @@ class _Signature:
                 declare.bind_layout(scope.buffers[local], given, scope, self.reader.free)
 
 
-def _is_allocation(node: ast.AST) -> bool:
-    value = node.value if isinstance(node, ast.Assign) else None
-    return isinstance(value, ast.Call) and api(value) in (*declare.ALLOCATIONS, *declare.BUFFER_TYPES)
+def _names(node: ast.expr) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _allocations(definition: ast.FunctionDef) -> list[ast.Assign]:
+    """The statements that declare a buffer, in the order of the text."""
+    nodes = (x for node in ast.walk(definition) if isinstance(node, ast.Assign) for x in one_at_a_time(node))
+    calls = (node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call))
+    found = [node for node in calls if api(node.value) in (*declare.ALLOCATIONS, *declare.BUFFER_TYPES)]
+    return sorted(found, key=lambda node: node.lineno)
 
 
 def _without_root(nodes: list[ast.stmt]) -> list[ast.stmt]:

@@ -98,6 +98,14 @@ def _declares(call: ast.expr) -> bool:
     return bare or api(call) in (*ALLOCATIONS, "match_buffer", "env_thread", "var", "Var")
 
 
+def _launch(call: ast.Call) -> ast.Call | None:
+    """A call of `T.launch_thread`, which may be written `T.attr(thread, "thread_extent", extent)`."""
+    match api(call), call.args:
+        case "attr", [thread, ast.Constant("thread_extent" | "virtual_thread"), extent]:
+            return ast.copy_location(ast.Call(call.func, [thread, extent], []), call)
+    return call if api(call) == "launch_thread" else None
+
+
 def _check_attribute(call: ast.Call) -> None:
     """Most of `T.attr`'s keys are hints. These change what TVM runs."""
     for part in ast.walk(call):
@@ -130,8 +138,8 @@ class Reader(Builder):
 
     def _statement(self, node: ast.stmt, scope: Scope, header: Header | None, end: int) -> None:
         match node:
-            case ast.Expr(ast.Call() as call) if api(call) == "launch_thread":
-                self.loops.launch(None, call, scope)
+            case ast.Expr(ast.Call() as call) if launch := _launch(call):
+                self.loops.launch(None, launch, scope)
             case ast.Expr(ast.Call() as call) if api(call) in ("bind", "Bind"):
                 given = arguments(call, "value", "type_annotation", "var")
                 name = name_of(given.get("var", call))
@@ -390,10 +398,10 @@ class Reader(Builder):
                 return None
             case "mbarrier_arrive":
                 return self.emit(read_synchronisation(call, scope).but(body=self.suite(body, scope)))
+            case _ if launch := _launch(call):
+                self.loops.launch(name, launch, scope)
             case "attr":
                 _check_attribute(call)
-            case "launch_thread":
-                self.loops.launch(name, call, scope)
             case "LetStmt" if name:
                 scope.define(name, self.let(name, scope.value(argument(call, "value")), scope))
             case allocator if allocator in ALLOCATIONS and name:
