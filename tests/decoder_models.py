@@ -44,14 +44,29 @@ def _spelled_out(g, parts, pasts, presents, hidden, heads, groups, size):
     return g("Reshape", g("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1])
 
 
-def decoder(form="packed", heads=4, groups=2, size=16, layers=1, bits=0, dtype=np.float32, **attributes):
-    """Its attention is GroupQueryAttention, "packed" or "separate"; "multihead"; ONNX's "standard"; or "plain"."""
+def _long_rope(g, total, angles, short):
+    def branch(angles):
+        tables = [numpy_helper.from_array(turn(angles).astype(g.dtype)) for turn in (np.cos, np.sin)]
+        nodes = [helper.make_node("Constant", [], [f"table{at}.{len(angles)}"], value=x) for at, x in enumerate(tables)]
+        outputs = [helper.make_tensor_value_info(x.output[0], g.code, None) for x in nodes]
+        return helper.make_graph(nodes, "tables", [], outputs)
+
+    sides = {"then_branch": branch(angles / 4), "else_branch": branch(angles[:short])}
+    return [g("If", g("Greater", total, short), outputs=["sines"], **sides), "sines"]
+
+
+def decoder(form="packed", heads=4, groups=2, size=16, layers=1, bits=0, dtype=np.float32, short=0, **attributes):
+    """Its attention is GroupQueryAttention, "packed" or "separate"; "multihead"; ONNX's "standard"; or "plain".
+
+    A context of more than `short` tokens has other rotary tables.
+    """
     g, width, is_grouped = _Graph(dtype), heads * size, form in ("packed", "separate")
     total = g("Gather", g("Shape", "attention_mask"), 1)
     lengths = g("Sub", g("ReduceSum", "attention_mask", [1], keepdims=0), 1), total
     lengths = [g("Cast", x, to=TensorProto.INT32) for x in lengths]
     angles = np.arange(POSITIONS)[:, None] * 100.0 ** -np.linspace(0, 1, size // 2)
     tables = [g.constant(turn(angles).astype(dtype)) for turn in (np.cos, np.sin)]
+    tables = _long_rope(g, total, angles, short) if short else tables
     keys, queries = (
         g("Range", 0, total, 1),
         g("Range", g("Sub", total, g("Gather", g("Shape", "input_ids"), 1)), total, 1),

@@ -56,6 +56,16 @@ def test_a_sliding_cache_has_onnxruntimes_rows_and_a_whole_ones_bits(capacity):
         Conversation(ort, ours.session, 19)(ids[:, :2])
 
 
+@pytest.mark.parametrize("capacity", [0, 80])
+def test_a_branch_on_the_length_is_built_at_the_first_call(capacity):
+    model, ids = decoder(short=20), tokens(60)
+    ours = Conversation(ort, ort.InferenceSession(model), capacity)
+    peer = Conversation(onnxruntime, onnxruntime.InferenceSession(model.SerializeToString()), capacity)
+    for piece in np.split(ids, [18, 19, 20, 21, 22], 1):
+        np.testing.assert_allclose(ours(piece), peer(piece), atol=1e-4)
+        assert ours.session.kernel.compiled == 4
+
+
 def test_samples_of_other_lengths_decode_as_they_do_alone():
     session, ids, lengths = ort.InferenceSession(decoder()), tokens(71, 2), np.int64([[70], [5]])
     talk = Conversation(ort, session, 80, batch=2)

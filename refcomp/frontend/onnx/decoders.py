@@ -29,7 +29,7 @@ MOST_TOKENS, MOST_CONTEXT, MOST_CAPACITY = 4 << 10, 64 << 10, 1 << 20
 PLAIN_TOKENS = 1 << 10
 """The same where attention is spelled out, and masks and scores grow with the sizes. The context then goes up to
 `DOT_HEAD`, so that a sum over it is one chain."""
-_EXAMPLE_TOKENS, _EXAMPLE_PAST, _EXAMPLE_CAPACITY = 3, 7, 16
+_EXAMPLE_TOKENS, _EXAMPLE_PAST, _EXAMPLE_ROOM = 3, 7, 9
 
 
 def caches_of(nodes: Sequence[NodeProto], inputs: Mapping[str, Port], outputs: Sequence[str]) -> dict[str, str]:
@@ -51,6 +51,7 @@ def caches_of(nodes: Sequence[NodeProto], inputs: Mapping[str, Port], outputs: S
 class Decoder:
     """`labels` names the dimensions of the inputs, as a `Segment` takes them. Of those names, `tokens` counts a call's
     new tokens, the `pasts` a cache's places, and the `totals` all tokens so far. The inputs `counts` hold that total.
+    Code is built ahead for a context of each length in `starts`.
     """
 
     labels: Mapping[str, Sequence[str | None]]
@@ -59,12 +60,13 @@ class Decoder:
     totals: frozenset[str]
     counts: frozenset[str]
     ranges: Mapping[str, tuple[int, int]]
+    starts: Sequence[int]
 
     def expected(self, inputs: Inputs) -> list[Inputs]:
         """A prompt and a step like this call, at sizes that are the same for every call and equal by no chance."""
 
-        def example(new: int) -> Feeds:
-            total, past = _EXAMPLE_PAST + new, _EXAMPLE_CAPACITY if inputs.shared else _EXAMPLE_PAST
+        def example(start: int, new: int) -> Feeds:
+            total, past = start + new, start + _EXAMPLE_ROOM if inputs.shared else start
             sizes = {self.tokens: new} | dict.fromkeys(self.pasts, past) | dict.fromkeys(self.totals, total)
 
             def like(name: str, x: np.ndarray) -> np.ndarray:
@@ -74,7 +76,7 @@ class Decoder:
 
             return {name: each(value, partial(like, name)) for name, value in inputs.feeds.items()}
 
-        return [Inputs(example(new), shared=inputs.shared) for new in (_EXAMPLE_TOKENS, 1)]
+        return [Inputs(example(at, new), shared=inputs.shared) for at in self.starts for new in (_EXAMPLE_TOKENS, 1)]
 
 
 def _takes_past(node: NodeProto, dtype: DType | None) -> bool:
@@ -111,4 +113,6 @@ def decoder_of(
     most, context = (MOST_TOKENS, MOST_CONTEXT) if is_fused else (PLAIN_TOKENS, DOT_HEAD)
     ranges = dict.fromkeys(pasts, (0, MOST_CAPACITY if grouped else context - most))
     ranges |= dict.fromkeys(totals, (1, context)) | {tokens: (2, most)}
-    return Decoder(labels, tokens, pasts, totals, counts, ranges)
+    # A model may branch on its length, as LongRoPE does for its tables, and each side has code of its own.
+    far = [context - most - _EXAMPLE_PAST] if any(node.op_type == "If" for node in nodes) else []
+    return Decoder(labels, tokens, pasts, totals, counts, ranges, [_EXAMPLE_PAST, *far])
