@@ -6,9 +6,11 @@ import argparse
 import json
 import math
 import mmap
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -62,6 +64,8 @@ def locate(source: str, file: str | None = None) -> Path:
     except ChatError:
         raise
     except Exception as error:  # the hub's client has no one class for its own errors and the network's
+        with suppress(Exception):  # a model that was downloaded before needs no network
+            return locate(hub.snapshot_download(source, allow_patterns="*.json", local_files_only=True), file)
         raise ChatError(f"{source} is no file or folder, and the hub did not give it: {error}") from None
 
 
@@ -100,19 +104,25 @@ class Files:
         with self.model.open("rb") as file:
             return b"GroupQueryAttention" in file.read(4 << 20)  # a file has its nodes before its weights
 
-    def prompt(self, messages: list[dict[str, str]]) -> str:
-        """The conversation as the model's chat template spells it, or as plain text if it has none."""
+    def special(self, name: str) -> str:
+        """A special token's text, which older configurations wrap in a table."""
+        token = self.setting(name) or ""
+        return token["content"] if isinstance(token, dict) else str(token)
+
+    def prompt(self, messages: list[dict[str, str]]) -> str | None:
+        """The conversation as the model's chat template spells it, if it has one."""
         template = self.text("chat_template.jinja") or self.setting("chat_template")
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
         if not isinstance(template, str):
-            return "".join(message["content"] for message in messages)
+            return None
+        # transformers has a tag of its own around the replies, for training. Its body is always rendered.
+        template = re.sub(r"(?<={%)([-+\s]*)(end)?generation\b", lambda m: f"{m[1]}{m[2] or ''}with", template)
 
         def refuse(message: str) -> NoReturn:
             raise TemplateError(message)
 
-        special = {name: self.setting(name) or "" for name in ("bos_token", "eos_token")}
-        names = {name: token["content"] if isinstance(token, dict) else token for name, token in special.items()}
+        names = {name: self.special(name) for name in ("bos_token", "eos_token")}
         names |= {"raise_exception": refuse, "strftime_now": time.strftime, "add_generation_prompt": True}
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -138,11 +148,13 @@ class Decoder:
         if not pasts or not {"logits", *self.presents.values()} <= set(outputs):
             raise ChatError("the model is no decoder with inputs past_key_values.* and outputs logits and present.*")
         device = "cuda" if "CUDAExecutionProvider" in session.get_providers() else "cpu"
+        window = files.setting("sliding_window")  # a cache that evicts needs room for it, however short the context
+        places = max(context, window.get("window_size", 0) if isinstance(window, dict) else 0)
         for port in pasts:
             size = port.shape[3] if isinstance(port.shape[3], int) else files.setting("head_size", "head_dim")
             if not isinstance(size, int) or not isinstance(port.shape[1], int) or port.type not in DTYPES:
                 raise ChatError(f"{port.name} is {port.type} {port.shape}, and no configuration gives its head_size")
-            shape, dtype = (1, port.shape[1], context * self.shared, size), np.dtype(DTYPES[port.type])
+            shape, dtype = (1, port.shape[1], places * self.shared, size), np.dtype(DTYPES[port.type])
             pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize + 1)  # which take no memory until they are written
             self.caches[port.name] = cache = np.ndarray(shape, dtype, pages)
             if self.shared:
@@ -156,10 +168,13 @@ class Decoder:
         known |= {"position_ids": np.arange(start, total)[None], "use_cache_branch": [start > 0]}
         return {name: np.asarray(known[name], DTYPES.get(x.type)) for name, x in self.inputs.items() if name in known}
 
+    def _require_room(self, total: int) -> None:
+        if total > self.context:
+            raise ChatError(f"the conversation needs more than its context of {self.context} tokens; see --context")
+
     def __call__(self, new: Sequence[int]) -> np.ndarray:
         """Add tokens to the context, and give their logits."""
-        if len(self.tokens) + len(new) > self.context:
-            raise ChatError(f"the conversation needs more than its context of {self.context} tokens; see --context")
+        self._require_room(len(self.tokens) + len(new))
         if self.shared:
             for name, array in self._feeds(new).items():
                 self.binding.bind_cpu_input(name, array)
@@ -175,6 +190,7 @@ class Decoder:
 
     def continue_with(self, tokens: Sequence[int]) -> np.ndarray:
         """The logits after these tokens. What they share with the context so far stays in the cache."""
+        self._require_room(len(tokens))
         pairs = zip(self.tokens, tokens[:-1], strict=False)
         kept = next((at for at, (old, new) in enumerate(pairs) if old != new), min(len(self.tokens), len(tokens) - 1))
         del self.tokens[kept:]
@@ -197,11 +213,25 @@ def generate(decoder: Decoder, logits: np.ndarray, stops: set[int], options: arg
 
 def questions(given: Sequence[str]) -> Iterator[str]:
     yield from given
-    while not given:
-        try:
-            yield input("> ")
-        except EOFError:
-            return
+    with suppress(EOFError):
+        while not given:
+            if (line := input("> ")).strip():
+                yield line
+
+
+def encoded(files: Files, tokenizer: Tokenizer, messages: list[dict[str, str]], room: int) -> list[int]:
+    """The conversation's tokens. Its oldest turns are dropped from `messages` while there are more than `room`."""
+    first = int(messages[0]["role"] == "system")
+    while True:
+        spelled = files.prompt(messages)  # with the special tokens that the tokenizer would add to plain text
+        text = "".join(message["content"] for message in messages) if spelled is None else spelled
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # bytes of the terminal's that were not UTF-8
+        if not (tokens := tokenizer.encode(text, add_special_tokens=spelled is None).ids):
+            raise ChatError("the prompt has no tokens")
+        if len(tokens) <= room or len(messages) < first + 3:
+            return tokens
+        del messages[first : first + 2]
+        print("[the context is full, so the oldest turn is forgotten]", file=sys.stderr)
 
 
 def chat(library: ModuleType, options: argparse.Namespace) -> None:
@@ -209,20 +239,20 @@ def chat(library: ModuleType, options: argparse.Namespace) -> None:
     tokenizer, limit = files.tokenizer(), files.setting("context_length", "max_position_embeddings", "n_positions")
     session = library.InferenceSession(files.model, target=options.target, threads=options.threads)
     decoder = Decoder(library, session, files, options.context or min(CONTEXT, limit or CONTEXT))
-    ends, end = files.setting("eos_token_id"), files.setting("eos_token")
-    stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.token_to_id(str(end))}
+    ends, room = files.setting("eos_token_id"), decoder.context - min(options.max_tokens, decoder.context // 4)
+    stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.token_to_id(files.special("eos_token"))}
     messages = [{"role": "system", "content": options.system}] if options.system else []
     decoder.continue_with([0, 0])  # the first call builds, which should not count as the prompt's time
     for question in questions(options.prompt):
         messages.append({"role": "user", "content": question})
-        if not (tokens := tokenizer.encode(files.prompt(messages), add_special_tokens=False).ids):
-            raise ChatError("the prompt has no tokens")
+        tokens = encoded(files, tokenizer, messages, room)
         began, stream, reply = time.perf_counter(), DecodeStream(skip_special_tokens=True), list[int]()
         logits = decoder.continue_with(tokens)
         first = time.perf_counter()
-        for token in generate(decoder, logits, stops, options):
-            print(stream.step(tokenizer, token) or "", end="", flush=True)
-            reply.append(token)
+        with suppress(*[] if options.prompt else [KeyboardInterrupt]):  # at the terminal, Ctrl-C ends only the reply
+            for token in generate(decoder, logits, stops, options):
+                print(stream.step(tokenizer, token) or "", end="", flush=True)
+                reply.append(token)
         rate = (len(decoder.tokens) - len(tokens)) / (time.perf_counter() - first)
         print(flush=True)
         summary = f"{len(tokens)} tokens of prompt in {first - began:.2f} s, then {len(reply)} at {rate:.0f} a second"

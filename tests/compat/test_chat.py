@@ -4,6 +4,7 @@ import json
 import runpy
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -77,3 +78,53 @@ def test_a_fault_is_named(tmp_path, lacks, arguments, message):
         Path(folder, lacks).unlink()
     with pytest.raises(SystemExit, match=message):
         CHAT["main"]([folder, "w5", *arguments])
+
+
+def replies(capsys, folder, *arguments):
+    CHAT["main"]([folder, *arguments, "--max-tokens", "2", "--target", "interp"])
+    return [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_full_context_forgets_the_oldest_turn(tmp_path, capsys):
+    folder = write(tmp_path, model := decoder())
+    got = replies(capsys, folder, "w5 w9", "w7", "--context", "10", "--system", "w3")
+    assert got[1] == answer(model, ["w2", "w3", "user", "w7", "assistant"], 2)  # "system" is the unknown word
+
+
+def test_a_context_may_be_shorter_than_a_sliding_cache(tmp_path, capsys):
+    folder = write(tmp_path, decoder(local_window_size=20, sliding_window_cache=1), sliding_window={"window_size": 20})
+    assert replies(capsys, folder, "w5", "--context", "8") == [answer(decoder(), ["user", "w5", "assistant"], 2)]
+
+
+def test_ctrl_c_ends_a_reply_and_not_the_conversation(tmp_path, capsys):
+    def interrupted(*_):
+        yield 5
+        raise KeyboardInterrupt
+
+    typed = mock.patch("builtins.input", side_effect=["w7", " ", "w8", EOFError])
+    with typed, mock.patch.dict(CHAT["chat"].__globals__, generate=interrupted):
+        assert replies(capsys, write(tmp_path, decoder())) == [["w5"], ["w5"]]
+
+
+@pytest.mark.parametrize(
+    ("template", "want"),
+    [
+        (None, [3, 5, 2]),
+        ("{{ bos_token }} {%- generation %} {{ messages[0].content }}{% endgeneration -%} w9", [4, 5, 2, 9]),
+    ],
+)
+def test_a_prompt_has_its_first_token_once(tmp_path, template, want):
+    write(tmp_path, decoder(), chat_template=template, bos_token={"content": "w4"})
+    tokenizer = (files := CHAT["Files"](tmp_path / "model.onnx")).tokenizer()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w3 $A", special_tokens=[("w3", 3)])
+    assert CHAT["encoded"](files, tokenizer, [{"role": "user", "content": "w5 \udcff"}], 9) == want
+
+
+def test_a_downloaded_model_needs_no_network(tmp_path):
+    hub = mock.Mock(**{"list_repo_files.side_effect": OSError("no route")})
+    with mock.patch.dict("sys.modules", huggingface_hub=hub):
+        hub.snapshot_download.return_value = write(tmp_path, decoder())
+        assert CHAT["locate"]("owner/name") == tmp_path / "model.onnx"
+        hub.snapshot_download.side_effect = FileNotFoundError
+        with pytest.raises(CHAT["ChatError"], match="no route"):
+            CHAT["locate"]("owner/name")
