@@ -3,9 +3,11 @@
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper
 
 import refcomp
 import refcomp.onnx as ort
+from refcomp.spec.expr import Const, variables
 from tests.compat.test_chat import assert_two_turns
 from tests.decoder_models import Conversation, decoder, tokens
 
@@ -64,6 +66,27 @@ def test_a_branch_on_the_length_is_built_at_the_first_call(capacity):
     for piece in np.split(ids, [18, 19, 20, 21, 22], 1):
         np.testing.assert_allclose(ours(piece), peer(piece), atol=1e-4)
         assert ours.session.kernel.compiled == 4
+
+
+def test_a_full_cache_is_found_before_an_earlier_layer_evicts():
+    model = decoder(layers=2, local_window_size=8)
+    first = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    first.attribute.append(helper.make_attribute("sliding_window_cache", 1))
+    talk = Conversation(ort, ort.InferenceSession(model), 16)
+    talk(tokens(16))
+    before = [value.numpy().tobytes() for value in talk.caches.values()]
+    for count in (1, 5):
+        with pytest.raises(refcomp.Trap, match="more than the cache has room for"):
+            talk(tokens(count))
+        assert [value.numpy().tobytes() for value in talk.caches.values()] == before
+
+
+def test_a_step_with_spelled_out_attention_repeats_no_head():
+    talk = Conversation(ort, session := ort.InferenceSession(decoder("plain", heads=6, size=24)))
+    talk.in_pieces(tokens(9), [8])
+    shapes = [y.shape for node in session.kernel.variant.program.nodes for y in node.results]
+    copies = [shape for shape in shapes if variables(shape) and Const(24) in shape]
+    assert copies and not any(Const(6) in shape or Const(3) in shape for shape in copies)
 
 
 def test_samples_of_other_lengths_decode_as_they_do_alone():

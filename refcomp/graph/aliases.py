@@ -13,7 +13,7 @@ from refcomp.spec.access import accesses
 from refcomp.spec.expr import Buffer, Load, Var, const
 from refcomp.spec.graph import ALIASES, BRANCH, LOOP, Apply, Graph, aliases_of, mapped
 from refcomp.spec.identifiers import Names
-from refcomp.spec.ir import Body, For, Func, Let, Stmt, Store, loaded, nest
+from refcomp.spec.ir import Assert, Body, For, Func, Let, Stmt, Store, loaded, nest, statements_of
 from refcomp.spec.names import names
 from refcomp.spec.nests import Nest
 from refcomp.spec.scalar import Local
@@ -138,6 +138,30 @@ class _Copier:
         return graph.but(nodes=tuple(nodes), outputs=tuple(outputs))
 
 
+def _checks_first(graph: Graph) -> Graph:
+    """Moves each kernel that may trap before all updates of the caller's memory, unless it needs the result of one.
+
+    So a decoder whose last layer has no room for a token has not yet evicted any from its first layer's cache.
+    """
+    if not graph.in_place:
+        return graph
+    owner, given = owners(graph), {graph.inputs[x] for x in graph.in_place.values()}
+    may_trap, updated = cache(lambda func: bool(statements_of(func, Assert))), set[Buffer]()
+    for node in graph.nodes:
+        if not updated.isdisjoint(node.inputs) or any(owner(node.results[y]) in given for y in node.aliases):
+            updated.update(node.results)
+    start = next((at for at, node in enumerate(graph.nodes) if not updated.isdisjoint(node.results)), 0)
+    early, late, needed = list[Apply](), list[Apply](), set[Buffer]()
+    for node in reversed(graph.nodes[start:]):
+        checks = updated.isdisjoint([*node.inputs, *node.results]) and isinstance(node.callee, Func)
+        if (checks and may_trap(node.callee)) or not needed.isdisjoint(node.results):
+            needed.update(node.inputs)
+            early.append(node)
+        else:
+            late.append(node)
+    return graph.but(nodes=(*graph.nodes[:start], *early[::-1], *late[::-1])) if updated else graph
+
+
 def place_copies(graph: Graph, lower: Callable[[Func], Func]) -> Graph:
     """A graph of kernels in which every alias may share storage, and every output has the memory that it must."""
-    return _Copier(graph.names(), lower).graph(graph, graph.in_place)
+    return _Copier(graph.names(), lower).graph(_checks_first(graph), graph.in_place)
