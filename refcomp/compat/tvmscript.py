@@ -14,13 +14,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import count
 from types import FrameType, FunctionType, SimpleNamespace
 from typing import TypeVar
 
 import numpy as np
 
 from refcomp.spec.dtypes import DType
-from refcomp.spec.expr import Const, Var
+from refcomp.spec.expr import DEFAULT_BOUND, Const, Var
 from refcomp.spec.ir import Func
 from refcomp.spec.scalar import Scalar
 from refcomp.spec.text import as_program, printer
@@ -31,6 +32,8 @@ from refcomp.spec.text.source import dotted, fail, quoting, split, syntax
 from refcomp.support.errors import InvalidProgram
 from refcomp.support.fenv import default_floats
 from refcomp.support.signatures import check_arguments
+
+_SIZES = count()
 
 
 def _spell(value: object) -> str | None:
@@ -75,7 +78,9 @@ class _Spelled:
             raise AttributeError(name)
         return _DECORATORS.get(name) or _Spelled(f"{self}.{name}")
 
-    def __call__(self, *args: object, **keywords: object) -> _Spelled:
+    def __call__(self, *args: object, **keywords: object) -> _Spelled | Scalar:
+        if self._text == "T.int64" and not args and not keywords:  # a size, which a graph's shapes may use too
+            return Scalar(Var(f"size{next(_SIZES)}", bound=DEFAULT_BOUND))
         parts = [*map(_spell, args), *(f"{key}={_spell(value)}" for key, value in keywords.items())]
         return _Spelled(f"{self}({', '.join(map(str, parts))})")
 

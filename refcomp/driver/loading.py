@@ -95,18 +95,32 @@ def load_compiled(path: str | os.PathLike[str], threads: int | None = None) -> K
     """The kernel in a file that `kernel.save` wrote. It holds machine code, so open only a file that you would run."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidProgram(f"load_compiled takes a path, not {type(path).__name__}")
-    count, file = thread_count(threads), KernelFile(Path(path))
-    backend, _ = find_target(file.header.target)  # which also imports the class of the saved target
-    saved = file.contents()
-    assert isinstance(saved, Saved)
+    target, saved = read_saved(path)
+    if not isinstance(saved, Saved):
+        raise InvalidProgram(f"{str(path)!r} is a library, which refcomp.tvm.runtime.load_module reads")
+    return kernel_of(saved, target, path, threads, partial(load_compiled, os.path.abspath(path), threads))
+
+
+def read_saved(path: str | os.PathLike[str]) -> tuple[str, object]:
+    """The target that a file was saved for, and what it holds."""
+    file = KernelFile(Path(path))
+    find_target(file.header.target)  # which imports the class of the saved target
+    return file.header.target, file.contents()
+
+
+@building()
+def kernel_of(
+    saved: Saved, target: str, path: str | os.PathLike[str], threads: int | None, rebuild: Callable[[], Kernel]
+) -> Kernel:
+    """A kernel from the file at `path`."""
+    backend, _ = find_target(target)
     if reason := backend.incompatible(saved.target):
         raise TargetError(f"{str(path)!r} is for another processor: {reason}")
 
     def lacking(key: str, make: Callable[[], bytes]) -> NoReturn:
         raise TargetError(f"{str(path)!r} is for another release of LLVM or NVRTC than this one; save it again")
 
-    device = WithCode(backend, saved.target, count, code=Code(lacking, saved.code))
-    rebuild = partial(load_compiled, os.path.abspath(path), threads)
+    device = WithCode(backend, saved.target, thread_count(threads), code=Code(lacking, saved.code))
     if isinstance(interface := saved.interface, Func):
         only = saved.start.cases[0][1]
         assert only is not None

@@ -40,7 +40,7 @@ from refcomp.runtime.arguments import same_memory, view
 from refcomp.runtime.device import Device
 from refcomp.runtime.fast_path import FastPath
 from refcomp.runtime.random_state import RandomStates
-from refcomp.runtime.saved import Ranges, combinations, gather
+from refcomp.runtime.saved import Ranges, Saved, combinations, gather
 from refcomp.runtime.traces import through_cache
 from refcomp.runtime.variant import Call, CallLog, Timing, Variant
 from refcomp.spec.backend import Array, Sizes, report_text
@@ -206,13 +206,17 @@ class Kernel:
         """Write one file for `load_compiled`, with the variants so far and those for every combination of `sizes`."""
         if not isinstance(path, str | os.PathLike) or not isinstance(sizes, Mapping | None):
             raise Error("save takes a path, and then a dict from the names of sizes to their values")
+        kernel_file.write(path, self.device.target.name, self.saved(sizes))
+
+    def saved(self, sizes: Ranges | None = None) -> Saved:
+        """What `save` writes."""
         with building(), self._adding:
             entry = self.entry
             first = dict.fromkeys([*self._cases(entry), *self._ahead(sizes)])
             saved = gather(self.device, entry.interface(), entry, lambda x: first if x is entry else self._cases(x))
             if not saved.start.cases:
                 raise _NeedsValues
-            kernel_file.write(path, self.device.target.name, saved)
+            return saved
 
     def _cases(self, generic: Generic) -> list[Case]:
         return list(self._dispatch.get(generic, Dispatch()).cases)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from refcomp.spec.dtypes import DType, as_dtype
 from refcomp.spec.expr import DEFAULT_BOUND, Buffer, Const, Expr, Var
-from refcomp.spec.graph import ALIASES, BIND_SIZE, CONTROL, Apply, Graph, call, freeze, trace
+from refcomp.spec.graph import ALIASES, BIND_SIZE, CONTROL, Apply, Graph, call, freeze, leaves, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.node import text_of
 from refcomp.spec.scalar import Scalar, as_dim
@@ -83,24 +85,24 @@ def _text(graph: Graph) -> str:
     return printer.program(lines(graph), VERSIONS[bool(newer)])
 
 
-class _Reader:
-    """Calls the operators and funcs that a text names, so that their own checks apply."""
+class Reader:
+    """Reads an `@R.function`. It calls the operators and funcs that the text names, so that their own checks apply.
+
+    This is the form that `lines` prints. TVM's Relax, which has other operators and more statements, extends it.
+    """
 
     def __init__(self) -> None:
         self.scope = Evaluator()
-        self.tensors: dict[str, Tensor] = {}
+        self.names: dict[str, Any] = {}
         self.named: set[Tensor] = set()
-        self.funcs: dict[str, Func] = {}
-        self.regions: dict[str, Graph] = {}
+        self.callees: dict[str, Func] = {}
         self.size_sources: list[Tensor] = []
         self.labels: dict[str, Any] = {}
 
     def value(self, node: ast.expr) -> Any:
         match node:
-            case ast.Name(name) if name in self.tensors:
-                return self.tensors[name]
-            case ast.Name(name) if name in self.regions:
-                return self.regions[name]
+            case ast.Name(name) if name in self.names:
+                return self.names[name]
             case ast.List(items) | ast.Tuple(items):
                 return tuple(map(self.value, items))
             case ast.Attribute():
@@ -110,7 +112,8 @@ class _Reader:
             return found.value if isinstance(found, Const) else found
         return as_dim(Scalar(held(self.scope.as_value(found, node))))
 
-    def declared(self, name: str, annotation: ast.expr | None, place: ast.AST) -> Tensor:
+    def declared(self, name: str, annotation: ast.expr | None, place: ast.AST) -> Any:
+        """A placeholder of the type that an annotation states."""
         if annotation is None or dotted(annotation) != "R.Tensor":
             raise fail(place, f'{name} needs a type, such as R.Tensor((2, 3), "float32")')
         given = arguments(annotation, "shape dtype")
@@ -125,8 +128,8 @@ class _Reader:
             if data.array is None:
                 return (Tensor(wanted.shape, wanted.dtype, "", constant=data),)
             return (constant(data.array),)
-        if name in self.funcs and not node.keywords:
-            return call(self.funcs[name], values)
+        if name in self.callees and not node.keywords:
+            return call(self.callees[name], values)
         if not name.startswith("R.") or name[2:] not in OPERATORS:
             raise fail(node, f"there is no operator or func `{name}`")
         found = OPERATORS[name[2:]](*values, **{str(word.arg): self.value(word.value) for word in node.keywords})
@@ -137,10 +140,10 @@ class _Reader:
         wanted = None
         match node:
             case ast.FunctionDef(name) if any(dotted(mark) == "R.function" for mark in node.decorator_list):
-                self.regions[name] = read(node)
+                self.names[name] = read(node)
                 return
             case ast.FunctionDef(name):
-                self.funcs[name] = read_func(node)
+                self.callees[name] = read_func(node)
                 return
             case ast.Expr(ast.Call(args=[notes]) as attribute) if dotted(attribute) == "R.func_attr":
                 self.labels = dict(plain(notes))
@@ -159,45 +162,64 @@ class _Reader:
         for name, result in zip(names, results, strict=True):
             result.name = result.name if result in self.named else name
             self.named.add(result)
-            self.tensors[name] = result
+            self.names[name] = result
 
     def size(self, node: ast.stmt) -> bool:
+        """Whether a statement declares a size, which is then in scope."""
         match node:
-            case ast.Assign([ast.Name(name)], value) if dotted(value) == "T.int64":
+            case ast.Assign([ast.Name(name)], ast.Call(args=[]) as value) if dotted(value) == "T.int64":
                 limits = {key: self.scope.constant(v, int) for key, v in arguments(value, "", "bound least").items()}
                 self.scope.scalars[name] = Var(name, bound=DEFAULT_BOUND).but(**limits)
                 return True
         return False
 
-
-def read(definition: ast.FunctionDef) -> Graph:
-    """The graph that an `@R.function` defines."""
-    reader = _Reader()
-    place: ast.AST = definition
-    *body, last = definition.body
-    try:
-        body = [node for node in body if not reader.size(node)]
-        inputs = [reader.declared(param.arg, param.annotation, param) for param in definition.args.args]
-        reader.tensors, reader.named = {tensor.name: tensor for tensor in inputs}, set(inputs)
-        for node in body:
-            place = node
-            reader.statement(node)
-        place = last
-        returned = reader.value(last.value) if isinstance(last, ast.Return) and last.value else None
+    def graph(self, definition: ast.FunctionDef, inputs: list[Any], returned: Any) -> Graph:
+        """The graph, from the values of the parameters and of the last statement."""
         outputs: list[Any] = list(returned) if isinstance(returned, tuple) else [returned]
         if not all(isinstance(output, Tensor) for output in outputs):
-            raise fail(last, "a graph ends by returning tensors")
+            raise InvalidProgram("a graph ends by returning tensors")
         sides = {"inputs": inputs, "outputs": outputs}
-        names = [list(map(str, reader.labels.get(side, [t.name for t in sides[side]]))) for side in sides]
+        names = [list(map(str, self.labels.get(side, [t.name for t in sides[side]]))) for side in sides]
         if list(map(len, names)) != [len(inputs), len(outputs)]:
             raise fail(definition, "R.func_attr must give one name for each input and each output")
         # Sizes in a text do not lead to the calls that bind them, so those count as outputs until `trace` links them.
-        graph = freeze(definition.name, inputs, [*reader.size_sources, *outputs], names[0], names[1])
-        pairs = list(map(str, reader.labels.get(ALIASES, ())))
+        graph = freeze(definition.name, inputs, [*self.size_sources, *outputs], names[0], names[1])
+        pairs = list(map(str, self.labels.get(ALIASES, ())))
         aliases = tuple(zip(pairs[::2], pairs[1::2], strict=True))
-        graph = graph.but(outputs=graph.outputs[len(reader.size_sources) :], aliases=aliases).validated()
-        return graph.like(*trace(graph)) if reader.size_sources else graph
+        graph = graph.but(outputs=graph.outputs[len(self.size_sources) :], aliases=aliases).validated()
+        return graph.like(*trace(graph)) if self.size_sources else graph
+
+    def suite(self, body: list[ast.stmt]) -> None:
+        for node in body:
+            with _at(node):
+                self.statement(node)
+
+    def read(self, definition: ast.FunctionDef) -> Graph:
+        *body, last = definition.body
+        with _at(definition):
+            body = [node for node in body if not self.size(node)]
+            params = {param.arg: self.declared(param.arg, param.annotation, param) for param in definition.args.args}
+            if len(params) < len(definition.args.args):
+                raise InvalidProgram("each parameter needs a name of its own")
+        self.names |= params
+        self.named |= set(leaves([*params.values()], Tensor))
+        self.suite(body)
+        with _at(last):
+            returned = self.value(last.value) if isinstance(last, ast.Return) and last.value else None
+            return self.graph(definition, [*params.values()], returned)
+
+
+@contextmanager
+def _at(node: ast.AST) -> Iterator[None]:
+    """Put at `node` whatever an operator raises for bad arguments."""
+    try:
+        yield
     except ParseError:
         raise
-    except (InvalidProgram, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise fail(place, str(error)) from None
+    except (InvalidProgram, TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
+        raise fail(node, str(error)) from None
+
+
+def read(definition: ast.FunctionDef) -> Graph:
+    """The graph that an `@R.function` defines."""
+    return Reader().read(definition)

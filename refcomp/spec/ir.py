@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Self, TypeVar
 
 from refcomp.spec.expr import TRUE, Buffer, Expr, Load, Var, all_zero, sizes_in
@@ -304,10 +304,13 @@ class Func(Annotatable, Standalone):
     children = ("body",)
 
     __str__ = text_of
+    attrs = property(lambda self: {"global_symbol": self.name, **dict(self.annotations)})
 
     @check_arguments
-    def with_attr(self, key: str, value: object) -> Func:
-        """The func with an annotation. TVM's "global_symbol" is its name."""
+    def with_attr(self, key: str | Mapping[str, object], value: object = None) -> Func:
+        """The func with an annotation, or a dict of them. TVM's "global_symbol" is its name."""
+        if isinstance(key, Mapping):
+            return reduce(lambda func, pair: func.with_attr(*pair), key.items(), self)
         if key == "global_symbol":
             return self.but(name=identifier(str(value)))
         return self.with_annotations({key: value})

@@ -26,7 +26,31 @@ class Printable:
         print(self)
 
 
-class Standalone(Printable):
+class GlobalVar(str):
+    """The name of a module's member, as TVM's users hold one."""
+
+    name_hint = property(str)
+
+
+class Listing(Printable):
+    """TVM's ways to go through the members of a module."""
+
+    functions = property(lambda self: dict(self.functions_items()))
+
+    def functions_items(self) -> list[tuple[GlobalVar, object]]:
+        members = self.items() if isinstance(self, dict) else [(getattr(self, "name", "main"), self)]
+        return [(GlobalVar(name), member) for name, member in members]
+
+    def get_global_vars(self) -> list[GlobalVar]:
+        return list(self.functions)
+
+    def get_global_var(self, name: str) -> GlobalVar:
+        if name not in self.functions:
+            raise InvalidProgram(f"the module has no {name!r}; it has {', '.join(self.functions)}")
+        return GlobalVar(name)
+
+
+class Standalone(Listing):
     """A whole program. It stands for the module that holds it alone, as TVM's users index one."""
 
     __iter__ = None

@@ -144,11 +144,12 @@ def _output_names(program: ExportedProgram, count: int) -> Sequence[str]:
     return [".".join(str(key) for key in path if key is not None) or "output" for path in keys]
 
 
-def from_exported_program(program: ExportedProgram) -> Graph:
+def from_exported_program(program: ExportedProgram, take_parameters: bool = False) -> Graph:
     """The graph of what `torch.export.export` gave, with its weights as constants and its dynamic shapes as sizes.
 
     The inputs are the model's, and then each buffer that it changes, under its name in the `state_dict`. The outputs
     are the model's, and then a `new_` one for each input that it changes, which a call stores in the caller's array.
+    With `take_parameters`, the model's parameters are inputs too, in order and before the buffers.
     """
     need(
         isinstance(program, ExportedProgram), f"expected what torch.export.export gives, not a {type(program).__name__}"
@@ -161,12 +162,14 @@ def from_exported_program(program: ExportedProgram) -> Graph:
     changed = {spec.target: y for spec, y in results if spec.kind.name.endswith("MUTATION")}
     own = [y for spec, y in results if spec.kind is OutputKind.USER_OUTPUT]
     need(len(own) + len(changed) == len(results), "a program with gradients is not supported")
-    inputs, states, constants = {}, {}, {}
+    inputs, parameters, states, constants = {}, {}, {}, {}
     for spec, node in zip(signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind is InputKind.USER_INPUT:
             inputs[node.name] = node
         elif spec.target in changed:
             states[spec.target] = node
+        elif take_parameters and spec.kind is InputKind.PARAMETER:
+            parameters[node.name] = node
         elif spec.kind is not InputKind.TOKEN:
             need(isinstance(stored.get(spec.target), torch.Tensor), f"{node.name} is not a tensor")
             constants[node.name] = stored[spec.target]
@@ -176,4 +179,4 @@ def from_exported_program(program: ExportedProgram) -> Graph:
     aliases = {fresh(f"new_{name}"): name for name in changed}
     outputs |= {new: changed[name] for new, name in aliases.items()}
     converter = Converter(Symbols(program.range_constraints), whole_inputs=True)
-    return _graph(module, converter, constants, inputs | states, outputs, aliases)
+    return _graph(module, converter, constants, inputs | parameters | states, outputs, aliases)

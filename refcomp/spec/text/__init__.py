@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from refcomp.spec.ir import Func
-from refcomp.spec.node import Node, Printable
+from refcomp.spec.node import Listing, Node
 from refcomp.spec.text import printer
 from refcomp.spec.text.module import GraphReader, read_module
 from refcomp.spec.text.source import quoting, split, syntax
@@ -24,7 +24,7 @@ def parse_module(text: str, origin: str = "", read_graph: GraphReader[T] | None 
         return read_module(syntax(lines).body, read_graph)
 
 
-class Module(dict[str, T], Printable):
+class Module(dict[str, T], Listing):
     """Several programs, by name."""
 
     def __missing__(self, name: str) -> T:
