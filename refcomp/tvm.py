@@ -3,7 +3,7 @@
 import sys
 
 # These, and the rest of the package, which they import, publish their names under `ROOT`.
-from refcomp.compat.tvm import modules, scripts, tuning  # noqa: F401
+from refcomp.compat.tvm import dlight, importers, layers, mutators, scripts, tuning  # noqa: F401
 from refcomp.compat.tvm.names import ROOT, Importer
 
 globals().update({name: value for name, value in vars(ROOT).items() if not name.startswith("_")})

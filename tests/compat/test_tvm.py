@@ -50,13 +50,13 @@ def loops(func):
     "statement",
     [
         "tvm.rpc",
-        "tvm.relax.op.nn.attention",
+        "tvm.relax.op.nn.nll_loss",
         "from refcomp.tvm import auto_scheduler",
         "from refcomp.tvm.contrib import cublas",
         "import refcomp.tvm.relay.testing.resnet",
         "tvm.nd.empty((1,)).handle",
         "tvm.te.create_schedule([]).rfactor",
-        "tvm.build(te.create_prim_func(matmul())).export_library",
+        "tvm.build(te.create_prim_func(matmul())).import_module",
     ],
 )
 def test_a_missing_name_points_to_the_page(statement):
@@ -114,7 +114,7 @@ def test_scalars_and_types():
         ("relay.build(Layers, 'interp').set_input(2, A)", "no input '2'"),
         ("tvm.build(te.create_schedule([]))", "with its tensors"),
         ("tvm.nd.array(A, 'cuda')", "a device is"),
-        ("relax.Var('x', relax.TensorStructInfo(ndim=2))", "needs a shape"),
+        ("relax.Var('x', relax.TensorStructInfo(dtype='int8'))", "needs a shape"),
         ("relax.call_tir(Layers['shift'], [relax.const(A)], R.Tensor((16, 8), 'int8'))", "but the call says"),
         ("relax.nn.batch_norm(relax.const(X), *[relax.const(V)] * 4, axis=1)", "training=False"),
     ],
@@ -279,8 +279,8 @@ def test_a_block_builder_with_te_sizes_passes_and_a_tuple():
         relax.build(bb.get(), "llvm", params={"w": B})
     with pytest.raises(refcomp.InvalidProgram, match="without emit_func_output"), bb.function("other", [x]):
         pass
-    with pytest.raises(refcomp.Error, match=r"static_shape_tuning.*Coming from TVM"):
-        relax.get_pipeline("static_shape_tuning", total_trials=8)
+    with pytest.raises(refcomp.Error, match=r"no pipeline 'mine'.*Coming from TVM"):
+        relax.get_pipeline("mine")
 
 
 @I.ir_module
@@ -385,6 +385,22 @@ OPERATORS = {
     "op.clip(op.square(x), min=1, max=9)": (X * X).clip(1, 9),
     "op.ones((2,), 'int8') + op.zeros((2,), 'int8')": np.int8([1, 1]),
     "op.nn.pad(x, [1, 0, 0, 2], 'replicate')": np.pad(X, [(1, 0), (0, 2)], "edge"),
+    "op.cumsum(x, 1, exclusive=True)": np.cumsum(X, 1) - X,
+    "op.std(x, 0, True) + op.prod(x, 0)": X.std(0, keepdims=True) + X.prod(0),
+    "op.repeat(op.tile(v, [2, 1]), 2, -1)": np.tile(V, [2, 1]).repeat(2, -1),
+    "op.stack([op.tril(x), op.flip(x, 1)], -1)": np.stack([np.tril(X), X[:, ::-1]], -1),
+    "op.topk(x, 2, ret_type='indices')": np.int32([[0, 2], [1, 0]]),
+    "op.sort(x, 0, descending=True)": -np.sort(-X, 0),
+    "op.nonzero(x)": np.array(X.nonzero()),
+    "op.unique(op.sign(x), return_inverse=True)[1]": np.sign(X).astype("int64") + 1,
+    "op.take(v, op.arange(-1, 5, 2), mode='wrap')": V[[2, 1, 0]],
+    "op.one_hot(relax.const([1, 0]), 2.0, 0.5, 3, 0)": np.float64([[0.5, 2], [2, 0.5], [0.5, 0.5]]),
+    "op.floor_mod(x, op.full_like(x, 3)) - op.mod(x, op.full((), 3.0))": X % 3 - np.fmod(X, 3),
+    "op.nn.softplus(x, 2, 5)": np.where(X > 2.5, X, np.log1p(np.exp(2 * X)) / 2),
+    "op.nn.group_norm(op.reshape(x, (2, 3, 1)), v, v, 1, 1, [2])": (CENTRED * V + V)[..., None],
+    "op.nn.conv1d_transpose(op.reshape(v, (1, 1, 3)), op.reshape(v, (1, 1, 3)), 1, 1)": [[np.convolve(V, V)[1:-1]]],
+    "op.image.resize2d(image, 2)": IMAGE.reshape(1, 1, 2, 2, 2, 2).mean((3, 5)),
+    "op.image.resize2d(image, (8, 4), method='nearest_neighbor')": IMAGE.repeat(2, 2),
     "op.nn.silu(x)": X / (1 + np.exp(-X)),
     "op.nn.leakyrelu(x)": np.maximum(X, X / 100),
     "op.nn.layer_norm(x, v, v, -1)": CENTRED * V + V,

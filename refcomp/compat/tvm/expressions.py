@@ -8,8 +8,9 @@ which the scalars and tensors made here carry with them: `spec.text.values.opera
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import wraps
 from typing import TypeVar
 
@@ -119,7 +120,8 @@ def _tensor_operator(name: str, swapped: bool = False) -> Callable[[Tensor, obje
     def method(self: Tensor, other: object) -> Tensor:
         if DEFINING.get():  # within an operator's definition, refcomp's rules hold
             return native(self, other)
-        return promoting(_ARITHMETIC[name])(*((other, self) if swapped else (self, other)))
+        operator = recording(_ARITHMETIC[name].name.replace("fmod", "mod"), promoting(_ARITHMETIC[name]))
+        return operator(*((other, self) if swapped else (self, other)))
 
     return method
 
@@ -155,10 +157,10 @@ class TypedTensor(Tensor):
     __radd__, __rsub__, __rmul__, __rtruediv__ = (_tensor_operator(name, True) for name in list(_ARITHMETIC)[:4])
 
     def __neg__(self) -> Tensor:
-        return for_tvm(ops.negative)(self)
+        return recording("negative", for_tvm(ops.negative))(self)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        return for_tvm(ops.astype)(self, dtype)
+        return recording("astype", for_tvm(ops.astype))(self, dtype=dtype)
 
 
 def _adopted(result: T, given: object) -> T:
@@ -174,7 +176,11 @@ def _adopted(result: T, given: object) -> T:
 
 def _plain(value: object) -> object:
     """An argument, with each extent of a shape as operators take it: an int, or a scalar of refcomp's."""
-    return mapped(value, Typed, as_dim) if isinstance(value, list | tuple) else value
+    return (
+        mapped(value, Typed, lambda x: x if x.dtype.is_float else as_dim(x))
+        if isinstance(value, list | tuple)
+        else value
+    )
 
 
 def for_tvm(function: Callable[..., T]) -> Callable[..., T]:
@@ -192,8 +198,43 @@ def for_tvm(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def emit_te(func: Callable[..., object], *args: object, primfunc_name_hint: str = "", **named: object) -> object:
+@dataclass(frozen=True, eq=False)
+class Written:
+    """A call of one of Relax's operators as the user wrote it, which may have become several of refcomp's."""
+
+    name: str
+    operator: Callable[..., object]
+    args: Sequence[object]
+    named: Mapping[str, object]
+    result: object
+    inputs = property(lambda self: leaves([*self.args, *self.named.values()], Tensor))
+    outputs = property(lambda self: leaves(self.result, Tensor))
+
+
+def recording(name: str, operator: Callable[..., T]) -> Callable[..., T]:
+    """An operator whose new results keep the call as `written`, for a user's pass to see."""
+
+    def call(*args: object, **named: object) -> T:
+        written = Written(name, call, args, named, result := operator(*args, **named))
+        newest = max((x.serial for x in written.inputs), default=-1)
+        for y in () if DEFINING.get() or _EMITTING.get() else written.outputs:
+            if y.serial > newest:  # a call that changes nothing gives an old tensor
+                vars(y)["written"] = written
+        return result
+
+    return call
+
+
+def scalar_tensor(value: object, dtype: DTypeLike) -> Tensor:
+    """A number, or a formula of sizes, as a tensor with no axes."""
+    if isinstance(value, Scalar):
+        return te.compute((), lambda: Scalar(cast(dtype, value)), "scalar")
+    return value if isinstance(value, Tensor) else ops.constant(value, dtype)
+
+
+def emit_te(func: Callable[..., object], *args: object, **named: object) -> object:
     """The result of a te function on Relax's tensors."""
+    named = {key: value for key, value in named.items() if key not in ("primfunc_name_hint", "primfunc_attrs")}
     for tensor in leaves([*args, *named.values()], TypedTensor):
         tensor.extent_type = INDEX
     token = _EMITTING.set(True)
@@ -218,7 +259,7 @@ def promoting(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _as_operand(x: object, dtype: DType) -> object:
     if isinstance(x, Scalar):
-        return te.compute((), lambda: Scalar(cast(dtype, x)))
+        return scalar_tensor(x, dtype)
     return x.astype(dtype) if isinstance(x, Tensor) else x
 
 

@@ -6,6 +6,7 @@ the names and order of arguments, the defaults, and the corners in which TVM has
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -13,15 +14,16 @@ from itertools import pairwise
 import numpy as np
 
 from refcomp import ops
+from refcomp.compat.tvm import relax_operators
 from refcomp.compat.tvm.arrays import NDArray, Values, to_host
-from refcomp.compat.tvm.expressions import for_tvm, promoting
-from refcomp.compat.tvm.modules import call_tir
+from refcomp.compat.tvm.calls import assume, call_tir, call_tir_inplace
+from refcomp.compat.tvm.expressions import for_tvm, promoting, recording, scalar_tensor
 from refcomp.compat.tvm.names import SEE_GUIDE, export_all, namespace
 from refcomp.frontend.relay import relay_operators
 from refcomp.ops.base import Axes, axes_of
 from refcomp.spec.dtypes import DTypeLike, as_dtype
 from refcomp.spec.graph import leaves, mapped
-from refcomp.spec.scalar import Dim, as_dim, surely
+from refcomp.spec.scalar import Dim, Undecided, as_dim, largest, smallest, surely
 from refcomp.spec.tensor import Tensor
 from refcomp.support.errors import InvalidProgram
 
@@ -161,11 +163,34 @@ def _arg_extreme(largest: bool, x: Tensor, axis: int | None = None, keepdims: bo
     return ops.reshape(found, [1] * x.ndim) if keepdims and axis is None else found
 
 
+def _reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """An extent of 0 copies the input's. If the formulas do not show that the counts agree, each call checks it."""
+    shape = [x.shape[at] if str(n) == "0" else n for at, n in enumerate(shape)]
+    try:
+        return ops.reshape(x, shape)
+    except Undecided:
+        rest = math.prod(n for n in shape if str(n) != "-1")
+        shape = [as_dim(math.prod(x.shape) // largest(rest, 1)) if str(n) == "-1" else n for n in shape]
+        return ops.reshape(assume(ops.reshape(x, [-1]), [as_dim(math.prod(shape))]), shape)
+
+
+def _take(x: Tensor, indices: Tensor | Dim, axis: int | None = None, mode: str = "fast") -> Tensor:
+    x, at = _flat_without(axis, x), scalar_tensor(indices, "int64")
+    if mode not in ("fast", "wrap", "clip"):
+        raise InvalidProgram(f"take: the mode is fast, wrap or clip, not {mode!r}")
+    if mode != "fast":
+        at, n = at.astype("int64"), scalar_tensor(x.shape[axis or 0], "int64")
+        at = ops.remainder(at, n) if mode == "wrap" else ops.clip(at, 0, n - 1)
+    return ops.gather(x, at, axis or 0)
+
+
 def _split(x: Tensor, indices_or_sections: Sequence[Dim] | int, axis: int = 0) -> tuple[Tensor, ...]:
     """Sections that do not divide the axis are rounded up, so the last is short."""
     length, cuts = x.shape[axis], indices_or_sections
     cuts = cuts if isinstance(cuts, Sequence) else [-(-length // cuts) * part for part in range(1, cuts)]
-    return tuple(ops.split(x, axis, [min(b, length) - min(a, length) for a, b in pairwise([0, *cuts, length])]))
+    return tuple(
+        ops.split(x, axis, [smallest(b, length) - smallest(a, length) for a, b in pairwise([0, *cuts, length])])
+    )
 
 
 def _matmul(x1: Tensor, x2: Tensor, out_dtype: str | None = None) -> Tensor:
@@ -250,13 +275,14 @@ _RELAX: Table = _COMMON | {
     **dict(astype=ops.astype, permute_dims=ops.transpose, broadcast_to=_broadcast_to, linear=_linear, round=ops.rint),
     **dict(argmax=partial(_arg_extreme, True), argmin=partial(_arg_extreme, False), call_tir=call_tir),
     **dict(square=lambda x: x * x, matmul=_matmul, clip=_clip),
-    # An extent of 0 copies the input's.
-    "reshape": lambda x, shape: ops.reshape(x, [x.shape[at] if str(n) == "0" else n for at, n in enumerate(shape)]),
+    "reshape": _reshape,
     "flatten": lambda x: ops.reshape(x, [-1]),
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
-    "concat": lambda tensors, axis=0: ops.concat(tensors, axis),
-    "take": lambda x, indices, axis=None: ops.gather(_flat_without(axis, x), indices, axis or 0),
-    "strided_slice": lambda x, axes, begin, end, strides=None: _strided_slice(x, begin, end, strides, axes),
+    "concat": lambda tensors, axis=0: ops.concat([_flat_without(axis, x) for x in tensors], axis or 0),
+    "take": _take,
+    "call_tir_inplace": call_tir_inplace,
+    "nn.batch_flatten": _RELAY["nn.batch_flatten"],
+    **relax_operators.OPERATORS,
     "zeros": lambda shape, dtype: ops.full(shape, 0, dtype),
     "ones": lambda shape, dtype: ops.full(shape, 1, dtype),
     "nn.adaptive_avg_pool2d": _relay("nn.adaptive_avg_pool2d", "output_size layout out_layout", _of_integers),
@@ -279,9 +305,10 @@ _TOPI: Table = _COMMON | {
     "nn.dense": _topi_dense,
     "nn.conv2d": _topi_conv2d,
 }
-RELAX = {name: for_tvm(operator) for name, operator in _RELAX.items()}
+RELAX = {name: recording(name, for_tvm(operator)) for name, operator in _RELAX.items()}
 export_all("relay relay.op", **{name: for_tvm(operator) for name, operator in _RELAY.items()})
 export_all("relax.op", **RELAX)
 export_all("topi", **{name: for_tvm(_never_an_input(operator)) for name, operator in _TOPI.items()})
 export_all("relay relax", const=const)
-export_all("relax", call_tir=RELAX["call_tir"], nn=namespace("relax.op.nn"))
+export_all("relax", **{name: RELAX[name] for name in ("call_tir", "call_tir_inplace", "call_dps_packed")})
+export_all("relax", nn=namespace("relax.op.nn"))

@@ -14,8 +14,9 @@ from types import SimpleNamespace
 from refcomp import ops, tuner
 from refcomp.compat.tvm.building import Database, Library, Scope, Target, TargetLike, build
 from refcomp.compat.tvm.expressions import for_tvm
-from refcomp.compat.tvm.modules import Mod, Params, bind_params, members
+from refcomp.compat.tvm.modules import Mod, Params, Pass, bind_params, members, replaced
 from refcomp.compat.tvm.names import SEE_GUIDE, Incomplete, accept_only, export, export_all, namespace
+from refcomp.compat.tvm.passes import register_pipeline
 from refcomp.compat.tvm.schedules import adopted
 from refcomp.compat.tvm.stages import Axis, TeSchedule
 from refcomp.driver.records import WINNERS, Records
@@ -71,9 +72,58 @@ def tune_graph(
     tuner.tune(tasks, trials=trials, work_dir=work_dir, strategy=strategy, seed=seed or 0)
     if isinstance(database := named.get("database"), Database) and Path(database.work_dir) != Path(work_dir):
         Records(database.work_dir).add(*records.read(WINNERS))
-    # Scripts often tune in a temporary folder and compile after it has gone, so the winners are copied.
-    Records((copy := TemporaryDirectory(prefix="refcomp-")).name).add(*records.read(WINNERS))
+    return _kept(work_dir)
+
+
+def _kept(work_dir: str | Path) -> Database:
+    """Scripts often tune in a temporary folder and compile after it has gone, so the winners are copied."""
+    Records((copy := TemporaryDirectory(prefix="refcomp-")).name).add(*Records(work_dir).read(WINNERS))
     return Database(copy.name, copy)
+
+
+@export("relax.transform.MetaScheduleTuneIRMod")
+def tuning_pass(
+    params: Params | None, work_dir: str, max_trials_global: int, max_trials_per_task: int | None = None
+) -> Pass:
+    """A pass that tunes for the target that is entered, and leaves the module as it is."""
+
+    def tune(mod: Mod) -> Mod:
+        target = Target.current(allow_none=False)
+        tune_graph(mod, params, target, work_dir, max_trials_global, max_trials_per_task=max_trials_per_task)
+        return mod
+
+    return tune
+
+
+@export("relax.transform.MetaScheduleApplyDatabase")
+def apply_database(work_dir: str | None = None, enable_warning: bool = False) -> Pass:
+    """A pass that has a module built with the records of a folder, or else of the database that is entered."""
+    return lambda mod: replaced(mod, {}, database=_kept(work_dir) if work_dir else Database.current(allow_none=False))
+
+
+@register_pipeline("static_shape_tuning")
+def static_shape_tuning(
+    total_trials: int,
+    target: TargetLike,
+    work_dir: str = "tuning_logs",
+    cpu_weight_prepack: bool = False,
+    max_trials_per_task: int | None = None,
+) -> Pass:
+    def tune(mod: Mod) -> Mod:
+        if total_trials:
+            tune_graph(mod, None, target, work_dir, total_trials, max_trials_per_task=max_trials_per_task)
+        return apply_database(work_dir)(mod)
+
+    return tune
+
+
+@export("meta_schedule.relax_integration.extract_tasks")
+def extract_tasks(mod: Mod, target: TargetLike, params: Params | None = None) -> list[SimpleNamespace]:
+    """The kernels of a module, each with how often it is called."""
+    return [
+        SimpleNamespace(task_name=x.name, weight=x.calls, mod=x.func, dispatched=[x.func], target=Target(target))
+        for x in _tasks(mod, params, target)
+    ]
 
 
 @export("meta_schedule.database.JSONDatabase")
@@ -212,6 +262,7 @@ def history(log: str | Path) -> Database:
 export("meta_schedule.tune_tir meta_schedule.tir_integration.tune_tir")(
     lambda mod, *args, **named: tune_graph(mod, None, *args, **named)
 )
+export("relax.transform.MetaScheduleTuneTIR")(partial(tuning_pass, None))
 export("meta_schedule.space_generator.ScheduleFn")(lambda sch_fn: sch_fn)
 export_all("meta_schedule.testing.te_workload", matmul=for_tvm(_matmul), conv2d_nhwc=for_tvm(_conv2d_nhwc))
 export("tir.meta_schedule")(namespace("meta_schedule"))
