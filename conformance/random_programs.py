@@ -8,6 +8,7 @@ import itertools
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -96,13 +97,13 @@ class Program:
         self.recipe, self._rng = recipe, rng
         self.params, self.scratch, self.nests, self.matrices = [], [], [], []
         self._begin("A")
-        self.family = self.pick(*["chain"] * 57, "dot", "dot", "wmma")
+        self.family = self.pick(*["chain"] * 57, "dot", "dot", "wmma", *["plain"] * 3, *["sizes"] * 3)
         self.size = self.pick(*[None] * 24, "bound=5", "bound=5, least=1", "bound=12")
         self.repeated = self.pick(*[0] * 9, 1, 2, 3)
         """How many of the last nests stand together in a loop of two iterations."""
         if self.family != "chain":
             self.size, self.repeated = None, 0
-            result = {"dot": dot_tiles, "wmma": wmma_tiles}[self.family](self)
+            result = {"dot": dot_tiles, "wmma": wmma_tiles, "plain": plain_loops, "sizes": by_sizes}[self.family](self)
         else:
             shape = ("n" if self.size else self.extent(), self.extent())
             self.matrices.append(result := self.given(shape, self.pick(*DTYPES)))
@@ -179,7 +180,7 @@ class Program:
         lines += [
             f"{x.name} = T.sblock_alloc_buffer({x.shape}, ".replace("'", "") + f'"{x.dtype}")' for x in self.scratch
         ]
-        lines += self._body(Nest.lines) or ["T.evaluate(0)"]
+        lines += self._body(methodcaller("lines")) or ["T.evaluate(0)"]
         return "\n    ".join([f"@T.prim_func\ndef main({params}):", *lines]) + "\n"
 
     def example(self, n=3):
@@ -192,7 +193,7 @@ class Program:
         args = {x.name: arrays[x.name].copy() for x in self.params}
         memories = {name: _Memory(array) for name, array in arrays.items()}
         with np.errstate(all="ignore"):
-            exec("\n".join(self._body(Nest.python)), {"T": _T, "n": n, **memories})
+            exec("\n".join(self._body(methodcaller("python"))), {"T": _T, "n": n, **memories})
         return args, {name: arrays[name] for name in args}, max(memory.error() for memory in memories.values())
 
 
@@ -226,7 +227,8 @@ _T = SimpleNamespace(
     max=np.maximum,
     min=np.minimum,
     exp=np.exp,
-    Cast=lambda dtype, value: value.astype(dtype),
+    Select=lambda test, value, other: value if test else other,
+    Cast=lambda dtype, value: np.array(value).astype(dtype)[()],
     if_then_else=lambda test, value, other: value if test else other,
 )
 
@@ -417,10 +419,36 @@ def statements(p, x):
     return p.nest(p.fresh(x.shape, x.dtype), grid(x.shape), body, X=x, Z=p.given(x.shape, x.dtype))
 
 
+def joint(p, x):
+    """A reduction of rows with several outputs. The last two forms only look as if they could be regrouped."""
+    if not isinstance(x.shape[1], int) or not x.shape[1]:
+        return elementwise(p, x)
+    place, pick = f'T.Cast("{x.dtype}", k)', "Z[i, 0] = T.Select(X[i, k] {} Y[i, 0], {}, Z[i, 0])\nY[i, 0] = {}".format
+    forms = [
+        "x = X[i, k]\nY[i, 0] = Y[i, 0] + x\nZ[i, 0] = T.max(Z[i, 0], x * x)",
+        pick(">", place, "T.max(Y[i, 0], X[i, k])"),
+        pick("<=", "X[i, 0] - X[i, k] * X[i, k] + " + place, "T.min(Y[i, 0], X[i, k])"),
+        pick(f"> Y[i, 0] or Z[i, 0] < {place} and X[i, k] ==", place, "T.max(Y[i, 0], X[i, k])"),
+        f"if X[i, k] >= Y[i, 0]:\n    Y[i, 0] = X[i, k]\n    Z[i, 0] = {place}",
+        pick(">", place, "X[i, k]"),
+        "Z[i, 0] = Z[i, 0] + X[i, k]\nY[i, 0] = Y[i, 0] + Z[i, 0]",
+    ]
+    if x.dtype in ("float32", "float64"):
+        forms[5:5] = [
+            "x = T.max(Z[i, 0], X[i, k])\nY[i, 0] = Y[i, 0] * T.exp(Z[i, 0] - x) + T.exp(X[i, k] - x)\nZ[i, 0] = x",
+            "Z[i, 0] = Z[i, 0] + #1\nY[i, 0] = Y[i, 0] + (X[i, k] - Y[i, 0]) / Z[i, 0]",
+        ]
+    y, z = p._tensor(p.scratch, column := (x.shape[0], 1), x.dtype), p.fresh(column, x.dtype)
+    start, guard = f"Y[i, 0] = #{p.pick(0, 1)}; Z[i, 0] = #{p.pick(0, 2)}", p.pick("", "", "", "k != 1")
+    p.nest(y, {"i": x.shape[0], "k": x.shape[1]}, p.pick(*forms), start, guard=guard, X=x, Z=z)
+    return p.map(x.shape, x.dtype, "X[i, j] + W[i, 0] - Z[i, 0]", X=x, W=y, Z=z)
+
+
 STAGES = (
     *(elementwise, moved, reshape, cast, matmul, padded, convolution, pooling, stencil, reduction, softmax),
     *(in_place, recurrence, lying_sum, triangle, gather, statements),
     *(elementwise, elementwise, moved, matmul, matmul, convolution, stencil, reduction, in_place, in_place),
+    *(joint, joint, joint),
 )
 
 
@@ -445,6 +473,47 @@ def wmma_tiles(p):
     sides = [16, 16, 16]
     sides[p.pick(0, 1, 2)] += p.pick(0, 16, 16, 16, 16, 4)
     return _product(p, sides, operand, operand, total, p.pick(False, True))
+
+
+def by_sizes(p):
+    """Two stages in which every extent depends on the size."""
+    p.size = p.pick("bound=5", "bound=5, least=1", "bound=12")
+    x = p.given(("n", p.pick("n", "n + 1", "n * 2", "(n + 1) // 2")), p.pick("int32", "float32"))
+    for name in "BC":
+        p.matrices.append(x)
+        p._begin(name)
+        x = p.pick(elementwise, moved, reduction, in_place, recurrence, lying_sum)(p, x)
+    return x
+
+
+@dataclass
+class Plain:
+    """Statements with no block, which read the same in TVMScript and in Python."""
+
+    text: list
+    name: str = ""
+
+    def lines(self):
+        return self.text
+
+    python = lines
+
+
+def plain_loops(p):
+    """Stores before, within and after an inner loop. Some start a sum or use a temporary, and some cannot be parted."""
+    rows, depth = max(p.extent(), 1), p.extent()
+    p.given((rows + 1, depth), "int32")
+    p.given((rows + 1,), "int32")
+    result = p.given((rows + 1,), "int32")
+    p._tensor(p.scratch, (1,), "int32")
+    total = p.pick("A2[i]", "A3[0]", "A2[i]", "A2[0]")
+    start = p.pick("0", "A1[i]", "A1[i + 1]")
+    term = p.pick("A[i, k]", "A[i, k] * A1[i]", "A1[i + 1]", "A2[i + 1]")
+    last = p.pick(f"A1[i] = {total}", f"A1[i + 1] = {total}", f"A2[i] = {total} * 2")
+    between = [p.pick("A1[i] = A1[i] + 1", f"A1[i] = {total}")] * p.pick(0, 0, 1)
+    body = [f"{total} = {start}", *between, f"for k in range({depth}):", f"    {total} = {total} + {term}", last]
+    p.nests.append(Plain([f"for i in range({rows}):", *(f"    {line}" for line in body)]))
+    return result
 
 
 def random_program(rng):

@@ -59,8 +59,8 @@ def step(name, *args):
 class Chooser:
     """Picks arguments from a schedule's present func. It raises IndexError where there is nothing to pick."""
 
-    def __init__(self, sch, rng, gpu):
-        self.sch, self.rng, self.gpu, self.focus = sch, rng, gpu, None
+    def __init__(self, sch, rng, gpu, parameters=False):
+        self.sch, self.rng, self.gpu, self.parameters, self.focus = sch, rng, gpu, parameters, None
 
     def pick(self, *options):
         return self.rng.choice(options)
@@ -156,9 +156,11 @@ class Chooser:
         return block, at, scope, plain if writes and self.pick(True, False) else self.index_map(len(block.axes), True)
 
     def relaid(self):
-        block = self.scratch_writer()
-        rank = len(edit.touched(block, True)[0].shape)
-        return block, ("write", 0), self.index_map(rank), self.pick(None, None, 0, 1)
+        block, (side, at) = self.operand() if self.parameters else (self.scratch_writer(), ("write", 0))
+        if not self.parameters and edit.touched(block, True)[0] in self.sch.func.params:
+            raise IndexError
+        rank = len(edit.touched(block, side == "write")[at].shape)
+        return block, (side, at), self.index_map(rank), self.pick(None, None, 0, 1)
 
     def reduce_loop(self):
         block = self.block(lambda block: block.reduce_axes)
@@ -238,6 +240,7 @@ ARGUMENTS = {
     "decompose_reduction": (4, lambda c: _with(c.block(lambda block: block.init), lambda block: [c.loop(block)])),
     "rfactor": (7, lambda c: (c.reduce_loop(), c.pick(0, 1, -1, 2))),
     "contract": (1, lambda c: [c.block()]),
+    "form_blocks": (0.3, lambda c: []),
     "transform_layout": (3, Chooser.relaid),
     "transform_block_layout": (3, lambda c: _with(c.block(), lambda block: [c.index_map(len(block.axes))])),
     "reorder_block_iter_var": (1, lambda c: _with(c.block(), lambda x: [c.rng.sample(range(n := len(x.axes)), n)])),
@@ -384,6 +387,13 @@ def cross_thread(c):
     yield step("bind", loop, c.pick("threadIdx.x", "threadIdx.x", "threadIdx.y"))
 
 
+def regroup(c):
+    """Split a reduce loop, and take its terms in parts or in another order."""
+    yield step("split", loop := c.reduce_loop(), c.factors()[:2])
+    parts = [f"{loop.var.name}_{at}" for at in (1, 0)]
+    yield step("rfactor", c.pick(*parts), c.pick(0, -1)) if c.pick(True, True, False) else step("reorder", *parts)
+
+
 def dot_product(c):
     """Hand the tiles of a matmul to an x86 instruction."""
     block, (name, lanes, depth) = c.block(), ("dot_16x4_vnni", 16, 4)
@@ -421,12 +431,15 @@ def tensor_cores(c):
     yield step("bind", c.pick(row, column), c.pick(*THREADS))
 
 
-def steps(sch, rng, gpu, family):
-    """The lines of one schedule. Take each before asking for the next."""
-    c = Chooser(sch, rng, gpu)
+def steps(sch, rng, gpu, family, parameters=False):
+    """The lines of one schedule. Take each before asking for the next. With `parameters`, those may change layout."""
+    c = Chooser(sch, rng, gpu, parameters)
     draws = {name: weight for name, (weight, _) in ARGUMENTS.items()} | {tile: 3, flatten: 3, fetch: 3, roll: 8}
     draws |= {"bind": 14, threads: 12, cross_thread: 5, flatten: 6, fetch: 8, "parallel": 1} if gpu else {}
-    opening = {"chain": [], "dot": [dot_product], "wmma": [tensor_cores] * gpu}[family]
+    opening = {"dot": [dot_product], "wmma": [tensor_cores] * gpu, "plain": ["form_blocks"]}.get(family, [])
+    draws |= {"fuse": 20, flatten: 20} if family == "sizes" else {}
+    if any(len(block.init) > 1 for block in c.every(Block)):
+        draws |= {regroup: 60, cross_thread: 20 * gpu}
     for draw in opening + rng.choices(
         list(draws), list(draws.values()), k=rng.randint(*(0, 2) if opening else (3, 10))
     ):

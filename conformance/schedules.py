@@ -8,6 +8,7 @@ import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from conformance.runner import Machine
 from refcomp.schedule.invariants import INVARIANTS
 from refcomp.schedule.pipelining import PRODUCER
 from refcomp.schedule.schedule import PRIMITIVES
+from refcomp.spec.addresses import shape_at
 from refcomp.spec.ir import Call, statements
 
 GENERAL_RULES = {"argument", "safe_step", *(invariant.name for invariant in INVARIANTS)}
@@ -36,6 +38,8 @@ class Trial:
     lines: list = field(default_factory=list)
     counts: Counter = field(default_factory=Counter)
     """How often each primitive was tried and accepted."""
+    layouts: list = field(default_factory=list)
+    """Each parameter that was given a new shape, with the line that did it."""
     verdict: str = ""
     fault: str = ""
     detail: str = ""
@@ -64,6 +68,7 @@ class Trial:
     def _take(self, line):
         names = re.findall(r"sch\.(\w+)", line)
         self.counts.update(("tried", name) for name in names)
+        params = self.sch.func.params
         try:
             self.sch.run(line)
         except refcomp.ScheduleError as refusal:
@@ -74,6 +79,20 @@ class Trial:
             assert refusal.rule in needs | GENERAL_RULES, f"the primitive does not list this rule:\n{refusal}"
             names = names[names.index(parts[1]) + 1 :]
         self.counts.update(("accepted", name) for name in names)
+        self.layouts += [(new, line) for old, new in zip(params, self.sch.func.params, strict=True) if old != new]
+
+    def _example(self):
+        """The program's example, with each parameter in the layout that the steps have asked for."""
+        args, want, error = self.program.example()
+        for param, line in self.layouts:
+            index_map, pad = eval(line, {"sch": SimpleNamespace(transform_layout=lambda *given: (*given, None)[2:4])})
+            pad = pad if param in self.sch.func.outputs else None
+            for arrays, fill in (args, 0), (want, pad or 0):
+                old, new = arrays[param.name], np.full(shape_at(param, {"n": 3}), fill, param.dtype.numpy)
+                for at in np.ndindex(old.shape):
+                    new[index_map(*at)] = old[at]
+                arrays[param.name] = new
+        return args, want, error
 
     def _load_trace(self):
         trace = self.sch.trace
@@ -107,14 +126,14 @@ class Trial:
         return any(isinstance(stmt, Call) for stmt in statements(self.sch.func)) or "wmma" in str(self.sch.func)
 
     def _compare(self, kernel):
-        args, want, error = self.program.example()
-        kernel(**args)
+        args, want, error = self._example()
+        kernel(**args, **{"n": 3} if self.layouts and self.sch.func.sizes else {})
         for name in want if error < np.inf else ():
             np.testing.assert_allclose(args[name], want[name], 0, error, err_msg=f"{name} is wrong")
 
     def case(self, name):
         """The trial as a conformance case. What it wants comes from Python's own loops."""
-        args, want, error = self.program.example()
+        args, want, error = self._example()
         text = "\n".join(self.lines)
         lines = ["[[case]]", f'name = "{name}"', f"program = '''\n{self.program}'''", f"steps = '''\n{text}\n'''"]
         lines += [f'targets = ["interp", "{self.target}"]', "must_accept = false", "rtol = 0"]
@@ -132,7 +151,7 @@ def generate(seed, target, thorough=True):
     rng = random.Random(seed)
     program = random_program(rng)
     gpu = seed % 8 != 0 if Machine(target).target.name == "cuda" else seed % 8 == 1
-    return Trial(program, target).run(lambda sch: steps(sch, rng, gpu, program.family), thorough)
+    return Trial(program, target).run(lambda sch: steps(sch, rng, gpu, program.family, parameters=True), thorough)
 
 
 def shrink(trial, keeps, seconds=30):

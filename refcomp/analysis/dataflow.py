@@ -16,10 +16,11 @@ from refcomp.analysis.coverage import missed, unwritten_read
 from refcomp.analysis.dependence import Conflict, conflict, pairs
 from refcomp.analysis.faults import describe, out_of_bounds, overrun
 from refcomp.analysis.order import apart, ascending, later, runs_before, shared_loops
+from refcomp.analysis.reducers import assignments
 from refcomp.analysis.solver import Domain, Point
 from refcomp.spec.access import Access, accesses, uses
 from refcomp.spec.expr import ONE, TRUE, Buffer, Expr, Load, Var, all_of, all_zero, only_sizes, substitute, variables
-from refcomp.spec.ir import Axis, Block, For, Func, Store
+from refcomp.spec.ir import Axis, Block, For, Func, If, Let, Store, statements_of, written
 from refcomp.spec.node import find
 
 
@@ -38,7 +39,7 @@ def in_loops(access: Access, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
 
 @dataclass(frozen=True)
 class StoreBlock:
-    """A block whose body is one store, as it stands in a func. `write` is that store's access."""
+    """One output of a block, as it stands in a func. `store` gives its whole new value, and `write` is its access."""
 
     func: Func
     block: Block
@@ -56,6 +57,20 @@ class StoreBlock:
                 return StoreBlock(func, found, store, access) if alone and isinstance(store, Store) else None
         return None
 
+    @staticmethod
+    def outputs(func: Func, block: Block) -> list[StoreBlock]:
+        """One for each buffer that the block writes, if its body only assigns to them at the same indices."""
+        if single := StoreBlock.of(func, block):
+            return [single]
+        own = [x for x in accesses(func) if x.writes and x.block and x.block.name == block.name and not x.in_init]
+        values = (found := own[0].block if own else None) and assignments(found.body)
+        if not (found and values) or len({target.indices for target in values}) > 1:
+            return []
+        writes = {write.buffer: write for write in own}
+        if statements_of(found.body, If):
+            return []
+        return [StoreBlock(func, found, Store(x.buffer, x.indices, new), writes[x.buffer]) for x, new in values.items()]
+
     @cached_property
     def own(self) -> list[Access]:
         """The block's accesses."""
@@ -64,7 +79,8 @@ class StoreBlock:
     @cached_property
     def inputs(self) -> list[Access]:
         """The block's reads of other buffers."""
-        return [access for access in self.own if access.buffer != self.store.buffer]
+        results = written(self.block.body)
+        return [access for access in self.own if access.buffer not in results]
 
     @cached_property
     def readers(self) -> list[Access]:
@@ -135,7 +151,8 @@ class StoreBlock:
         if write.in_while or not all(map(write.is_static, places)) or not only_sizes(places, besides=known):
             return f'Where block "{block.name}" runs depends on data.'
         # A body that uses a loop's variable directly would change its meaning under other loops.
-        for var in sorted(variables(block.init + block.body) - block.bindings.keys(), key=lambda var: var.name):
+        own = {*block.bindings, *(stmt.var for stmt in statements_of(block, Let))}
+        for var in sorted(variables(block.init + block.body) - own, key=lambda var: var.name):
             if not var.is_size:
                 return f'Block "{block.name}" uses {var.name}, which is not one of its axes.'
         if not all(only_sizes(axis.extent) and write.is_static(axis.extent) for axis in block.axes):
@@ -153,19 +170,21 @@ class StoreBlock:
         """Whether an element's value could depend on anything else that happens to its buffer."""
         block, store = self.block, self.store
         name, target = f'Block "{block.name}"', store.buffer[store.indices]
-        if block.init and [stmt.buffer[stmt.indices] for stmt in block.init if isinstance(stmt, Store)] != [target]:
-            return f'The init of block "{block.name}" is not one store to {target}.'
+        results = written(block.body)
+        targets = {buffer[store.indices] for buffer in results}
+        if block.init and {stmt.buffer[stmt.indices] for stmt in block.init if isinstance(stmt, Store)} != targets:
+            return f'The init of block "{block.name}" is not one store to {target}, and to each other output.'
         summed = {axis.var for axis in self.reduce}
-        if len(block.init) > 1 or find(store.indices, Load) or variables(store.indices) & summed:
+        if len(block.init) > len(targets) or find(store.indices, Load) or variables(store.indices) & summed:
             return f"{name} picks the element that it writes by data or by a reduce axis, or has a longer init."
         for access in uses(self.func, store.buffer):
             if access.writes and access.block is not self.write.block:
                 other = f'block "{access.block.name}"' if access.block else "another statement"
                 return f"{store.buffer.name} is also written by {other}."
         # Only a reduction may read its own buffer, and only the element that it accumulates.
-        carried = [load for load in find(store, Load) if load != target or not block.init] + find(block.init, Load)
+        carried = [load for load in find(store, Load) if load not in targets or not block.init] + find(block.init, Load)
         for load in carried:
-            if load.buffer == store.buffer:
+            if load.buffer in results:
                 return f"{name} reads {load}, in the buffer that it writes."
         return None
 
@@ -278,10 +297,11 @@ def _between(meetings: Sequence[tuple[Access, Access]], depth: int) -> str | Non
 def _recomputed(func: Func, buffer: Buffer, reads: Sequence[Access], depth: int, seen: frozenset[Buffer]) -> bool:
     """Whether every write gives an element the same value, and `reads` see that value."""
     block = writes_to(func, buffer)[0].block
-    producer = block and StoreBlock.of(func, block)
+    outputs = StoreBlock.outputs(func, block) if block else []
+    producer = next((each for each in outputs if each.store.buffer == buffer), None)
     return bool(
         producer
-        and not producer.impurity
+        and not any(each.impurity for each in outputs)
         and not unfinished(producer, reads)
         and not unwritten(func, reads, depth)
         and not changed_input([(func, producer.inputs)], depth, seen | {buffer})

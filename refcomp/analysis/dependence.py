@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from refcomp.analysis.coverage import is_private
 from refcomp.analysis.order import primed, primed_loops, shared_loops
 from refcomp.analysis.radix import agreeing
+from refcomp.analysis.reducers import in_any_order, reducers
 from refcomp.analysis.solver import Point, satisfy
 from refcomp.spec.access import Access, accesses, under, update_of
 from refcomp.spec.affine import ranges_of, simplifier
@@ -122,7 +123,15 @@ def outer_vars(access: Access, loop: For) -> list[Var]:
 
 
 def commute(first: Access, second: Access) -> bool:
-    """Whether two accesses are parts of accumulations by one operation, which may happen in either order."""
+    """Whether two accesses to one buffer are parts of accumulations that may happen in either order."""
+    block = first.block
+    joint = (
+        block is not None and block is second.block and not (first.in_init or second.in_init) and in_any_order(block)
+    )
+    return joint or _one_operation(first, second)
+
+
+def _one_operation(first: Access, second: Access) -> bool:
     stores = [x.stmt for x in (first, second) if isinstance(x.stmt, Store) and x.stmt.buffer == x.buffer]
     one, other = map(update_of, stores) if len(stores) == 2 else (None, None)
     return one is not None and other is not None and one.op == other.op
@@ -130,17 +139,17 @@ def commute(first: Access, second: Access) -> bool:
 
 def rounds(access: Access) -> bool:
     """Whether the order of the accumulation that an access belongs to can change its bits."""
-    update = update_of(access.stmt)
-    return update is not None and update.rounds
+    update, groups = update_of(access.stmt), reducers(access.block) if access.block and not access.in_init else ()
+    return (update is not None and update.rounds) or any(group.rounds for group in groups)
 
 
 def across_threads(first: Access, second: Access) -> bool:
     """Whether two accesses belong to one accumulation or its init, which threads may share."""
-    if first.stmt is second.stmt and commute(first, second):
+    if first.stmt is second.stmt and _one_operation(first, second):
         return True
     init, update = (first, second) if first.in_init else (second, first)
     own_init = init.in_init and init.writes and not update.in_init and init.block is update.block
-    return own_init and commute(update, update) and init.indices == update.indices
+    return own_init and _one_operation(update, update) and init.indices == update.indices
 
 
 def carried_dependence(

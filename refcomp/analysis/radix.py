@@ -6,11 +6,12 @@ This is delinearisation. It settles most dependence tests without isl.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from refcomp.spec.access import Access
 from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder
-from refcomp.spec.expr import ZERO, Expr, Var, only_sizes, substitute, variables
+from refcomp.spec.expr import ZERO, Expr, Op, Var, only_sizes, substitute, variables
 
 
 def _by_weight(terms: Iterable[tuple[Expr, int]]) -> list[tuple[Expr, int]]:
@@ -56,13 +57,26 @@ def agreeing(first: Access, second: Access, shared: Collection[Var], equal: Coll
                 known.add(atom)
         # A fuse leaves `x // c` and `x % c`. Once both agree, so does x, which is then a number with its own digits.
         for atom in known - joined:
-            parts = quotient_or_remainder(atom, "floormod")
+            parts = quotient_or_remainder(atom, "floormod") or _by_size(atom, "floormod")
             if not parts or not rules.fits(whole := rules.linear(parts[0])):
                 continue
-            if all(map(is_known, rules.floordiv(whole, parts[1]).terms)):
+            if all(map(is_known, rules.linear(parts[0] // parts[1]).terms)):
                 joined.add(atom)
                 numbers.append((whole.terms, 0))
     return {var for var in shared if var in known}
+
+
+def _by_size(atom: Expr, name: str) -> tuple[Expr, Expr] | None:
+    """`(x, n)` if `atom` is the operation `name` of `x` by an expression `n` of sizes."""
+    found = isinstance(atom, Op) and atom.name == name and variables(atom.args[1]) and only_sizes(atom.args[1])
+    return (atom.args[0], atom.args[1]) if isinstance(atom, Op) and found else None
+
+
+def _value_of(values: Mapping[Expr, Expr], unknowns: Collection[Var], atom: Expr) -> Expr | None:
+    if atom in values:
+        return values[atom]
+    needed = variables(atom).intersection(unknowns)
+    return substitute(atom, {var: values[var] for var in needed}) if needed <= values.keys() else None
 
 
 def invert(
@@ -74,12 +88,7 @@ def invert(
     """
     values: dict[Expr, Expr] = {}
     joined: set[Expr] = set()
-
-    def value_of(atom: Expr) -> Expr | None:
-        if atom in values:
-            return values[atom]
-        needed = variables(atom).intersection(unknowns)
-        return substitute(atom, {var: values[var] for var in needed}) if needed <= values.keys() else None
+    value_of = partial(_value_of, values, unknowns)
 
     def solve(form: Linear, target: Expr) -> None:
         digits = {}
@@ -88,6 +97,9 @@ def invert(
                 digits[atom] = factor
             else:
                 target = target - value * factor
+        for atom, sides in [(atom, found) for atom in digits if (found := _by_size(atom, "mul"))]:  # a in a * n + b
+            solve(rules.linear(sides[0]), (target - form.offset) // (weight := sides[1] * digits.pop(atom)))
+            target = (target - form.offset) % weight + form.offset
         # Count from the least value of the sum, and peel off the digits from the highest down.
         rest = target - rules.span(Linear(digits, form.offset))[0]
         for atom, factor in _by_weight(digits.items()):
@@ -104,6 +116,8 @@ def invert(
                 return False
             high = sum((value * factor for value, factor in known if value is not None), start=ZERO + quotient.offset)
             solve(rules.linear(parts[0]), high * parts[1] + values[atom])
+        elif (sides := _by_size(atom, "floormod")) and (force or sides[0] // sides[1] in values):
+            solve(rules.linear(sides[0]), values.get(sides[0] // sides[1], ZERO) * sides[1] + values[atom])
         elif force and (parts := quotient_or_remainder(atom, "floordiv")):
             solve(rules.linear(parts[0]), values[atom] * parts[1])
         else:

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import combinations, product
 from typing import Literal, NamedTuple
 
-from refcomp.spec.access import Access
-from refcomp.spec.affine import Linear, Simplifier, forget_forms, quotient_or_remainder, ranges_of, simplifier
+from refcomp.spec.access import Access, reads_memory
+from refcomp.spec.affine import LIMIT, Linear, Simplifier, forget_forms, quotient_or_remainder, ranges_of, simplifier
 from refcomp.spec.dtypes import BOOL, INDEX
-from refcomp.spec.expr import CHOICES, FALSE, ZERO, Const, Expr, Op, Var, conjuncts, op, substitute, variables
+from refcomp.spec.expr import (
+    CHOICES,
+    FALSE,
+    ZERO,
+    Const,
+    Expr,
+    Op,
+    Var,
+    conjuncts,
+    only_sizes,
+    op,
+    substitute,
+    variables,
+)
 from refcomp.spec.ir import For
 
 QUOTA = 400_000
 """The operations that isl may spend on one question."""
+
+MOST_MULTIPLES = 12
+"""Past this many products and quotients by sizes, a question does not relate them: their pairs are too many."""
 
 RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 
@@ -100,7 +117,7 @@ class _Encoder:
 
     def values(self, point: Sequence[int]) -> dict[Var, int]:
         """The variables' values at a point of isl's. A group's sum is shared out within its sizes' ranges."""
-        found = {atom: value for atom, value in zip(self.names, point, strict=True) if isinstance(atom, Var)}
+        found = {atom: value for atom, value in zip(self.names, point, strict=False) if isinstance(atom, Var)}
         for first in [var for var in found if var in self.groups]:
             spans = {var: self.rules.interval(var) for var in self.groups[first]}
             spare = found[first] - sum(low for low, _ in spans.values())
@@ -131,10 +148,69 @@ class _Encoder:
         assert condition.dtype is BOOL
         return f"({self.name(condition)} = 1)"
 
+    @property
+    def multiplies(self) -> bool:
+        """Whether some variable stands for a product or a quotient by a size."""
+        atoms = (atom for atom in self.names if isinstance(atom, Op) and atom.name in ("mul", "floordiv", "floormod"))
+        return any(_is_size(side) for atom in atoms for side in atom.args)
+
+    def lemmas(self) -> list[str]:
+        """Linear facts about the products and quotients by sizes, which a fuse or a split of dynamic loops leaves.
+
+        This is incremental linearisation. For one `d` that is positive, `a * d`, `x - x % d` and `3 * d` are multiples
+        of `d`, by `a`, `x // d` and 3. Multiples are in the order of their factors, and at least `d` apart.
+        """
+        multiples: dict[Expr, dict[str, str]] = {}
+        constants = {form.offset for form in self.forms if not form.terms}
+        found = []
+        for atom in self._atoms():
+            match atom:
+                case Op("floordiv" | "floormod", (top, size)) if _is_size(size):
+                    rest, divisor = self.value(top % size), self.value(size)
+                    multiples.setdefault(size, {})[f"({self.value(top)}) - ({rest})"] = self.value(top // size)
+                    found.append(f"{divisor} <= 0 or 0 <= {rest} < {divisor}")
+                case Op("mul", sides) if atom.dtype is INDEX:
+                    ends = [self.rules.interval(side) for side in sides]
+                    wraps = max(abs(x * y) for x in ends[0] for y in ends[1]) >= LIMIT
+                    for factor, size in (sides, sides[::-1]):
+                        if _is_size(size) and (not wraps or min(ends)[0] >= 0):
+                            # A product that wraps is no greater than it should be. `name` is what it should be.
+                            name = self.unbounded(atom) if wraps else self.name(atom)
+                            multiples.setdefault(size, {})[name] = self.value(factor)
+                            found += [f"{self.name(atom)} <= {name}", f"{self.value(size)} != 0 or {name} = 0"]
+                            constants.add(self.rules.interval(factor)[1])
+        for size, known in multiples.items() if sum(map(len, multiples.values())) <= MOST_MULTIPLES else ():
+            form, step = self.rules.linear(size), self.value(size)
+            scales = {x.terms[atom] // n for atom, n in form.terms.items() for x in self.forms if atom in x.terms}
+            fixed = [(f"{n}*({step})", str(n)) for n in sorted({0, 1, *constants, *scales}, key=abs)[:MOST_MULTIPLES]]
+            for (p, a), (q, b) in (*combinations(known.items(), 2), *product(known.items(), fixed)):
+                cases = (
+                    f"{a} != {b} or {p} = {q}",
+                    f"{a} >= {b} or {p} + {step} <= {q}",
+                    f"{a} <= {b} or {q} + {step} <= {p}",
+                )
+                found += [f"{step} <= 0 or {case}" for case in cases]
+        return list(dict.fromkeys(found))
+
+    def _atoms(self) -> Iterator[Expr]:
+        """Every atom that has a name, and those that get one meanwhile."""
+        done = 0
+        while fresh := list(self.names)[done:]:
+            yield from fresh
+            done += len(fresh)
+
+    def unbounded(self, atom: Expr) -> str:
+        """A variable that stands for an operation's value over the integers, and has no range."""
+        return self.names.setdefault(Op("unbounded", (atom,), INDEX), f"x{len(self.names)}")
+
     def domain(self, loops: Sequence[For], conditions: Sequence[Expr]) -> str:
         """Constant extents are left to the variables' ranges."""
         limits = [loop.var < loop.extent for loop in loops if not _surely_runs(loop)]
         return " and ".join(["0 = 0", *map(self.formula, [*limits, *conditions])])
+
+
+def _is_size(expr: Expr) -> bool:
+    return expr.dtype is INDEX and bool(variables(expr)) and only_sizes(expr) and not reads_memory(expr)
 
 
 def _surely_runs(loop: For) -> bool:
@@ -142,8 +218,13 @@ def _surely_runs(loop: For) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _sample(count: int, inside: str, outside: tuple[str, ...]) -> tuple[int, ...] | Literal["none", "unknown"]:
-    """A point of `count` coordinates that meets `inside` and none of `outside`; else "none" or "unknown"."""
+def _sample(
+    count: int, inside: str, outside: tuple[str, ...], lemmas: tuple[str, ...] = ()
+) -> tuple[int, ...] | Literal["none", "unknown"]:
+    """A point of `count` coordinates that meets `inside` and `lemmas` and none of `outside`; else "none" or "unknown".
+
+    Each lemma splits the set in pieces, so one is added only when a point breaks it.
+    """
     import islpy  # slow to import, and most builds never get this far
 
     context = islpy.Context()
@@ -153,10 +234,13 @@ def _sample(count: int, inside: str, outside: tuple[str, ...]) -> tuple[int, ...
         points = islpy.Set.read_from_str(context, f"{{ [{space}] : {inside} }}")
         for other in outside:
             points = points.subtract(islpy.Set.read_from_str(context, f"{{ [{space}] : {other} }}"))
-        point = points.sample_point()
-        if point.is_void():
-            return "none"
-        return tuple(point.get_coordinate_val(islpy.dim_type.set, place).to_python() for place in range(count))
+        facts = [islpy.Set.read_from_str(context, f"{{ [{space}] : {lemma} }}") for lemma in lemmas]
+        while not (point := points.sample_point()).is_void():
+            alone = islpy.Set.from_point(point)
+            if (broken := next((fact for fact in facts if alone.is_disjoint(fact)), None)) is None:
+                return tuple(point.get_coordinate_val(islpy.dim_type.set, place).to_python() for place in range(count))
+            points = points.intersect(broken)
+        return "none"
     except islpy.Error:  # a spent quota surfaces as any kind of error
         return "unknown"
 
@@ -174,10 +258,14 @@ def satisfy(loops: Sequence[For], conditions: Iterable[Expr], unless: Sequence[D
     encoder = _Encoder(rules)
     inside = encoder.domain(loops, parts)
     # isl's time is at least cubic in the variables, and a concatenation of n tensors compares sums of n sizes.
-    if not unless and (groups := encoder.inseparable()):
+    if not unless and not encoder.multiplies and (groups := encoder.inseparable()):
         inside = (encoder := _Encoder(rules, groups)).domain(loops, parts)
     outside = [_exists(encoder, loops, domain) for domain in unless]
-    found = _sample(len(encoder.names), " and ".join([inside, *encoder.definitions]), tuple(filter(None, outside)))
+    others = tuple(filter(None, outside))
+    found = _sample(len(encoder.names), " and ".join([inside, *encoder.definitions]), others)
+    lemmas = tuple(encoder.lemmas()) if not isinstance(found, str) and encoder.multiplies else ()
+    if lemmas and _sample(len(encoder.names), " and ".join([inside, *encoder.definitions]), others, lemmas) == "none":
+        return None
     if isinstance(found, str):
         return None if found == "none" else Point({}, certain=False)
     return Point(encoder.values(found), encoder.exact and all(outside))

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
+from numbers import Integral
 from types import FrameType, FunctionType, SimpleNamespace
 from typing import TypeVar
 
@@ -82,7 +83,11 @@ class _Spelled:
         if self._text == "T.int64" and not args and not keywords:  # a size, which a graph's shapes may use too
             return Scalar(Var(f"size{next(_SIZES)}", bound=DEFAULT_BOUND))
         parts = [*map(_spell, args), *(f"{key}={_spell(value)}" for key, value in keywords.items())]
-        return _Spelled(f"{self}({', '.join(map(str, parts))})")
+        text = f"{self}({', '.join(map(str, parts))})"
+        match args:
+            case (int() as number,) if self._text.rpartition(".")[2] in ("int32", "int64"):
+                return _Integer(text, number)
+        return _Spelled(text)
 
     def _unread(self, _: object) -> _Spelled:
         return _Spelled("...")
@@ -90,6 +95,17 @@ class _Spelled:
     __getitem__ = __add__ = __sub__ = __mul__ = __floordiv__ = __mod__ = _unread
     __radd__ = __rsub__ = __rmul__ = __rfloordiv__ = __rmod__ = _unread
     __iter__ = None
+
+
+@Integral.register
+class _Integer(_Spelled):
+    """`T.int32(4)`, which a schedule takes as the number."""
+
+    def __init__(self, text: str, number: int) -> None:
+        self._text, self._number = text, number
+
+    def __index__(self) -> int:
+        return self._number
 
 
 def surroundings(function: FunctionType, frame: FrameType | None = None) -> dict[str, object]:

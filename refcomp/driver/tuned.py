@@ -38,6 +38,7 @@ def restore(settings: Settings, func: Func, constants: frozenset[str], record: R
         from refcomp.schedule import Schedule
     if record.trace:
         sch = Schedule(func, strict=settings.strict, replay=settings.check)
+        sch.within_build = True
         sch.run(record.trace)
         found = Scheduled(sch.func, trace=sch.trace)
     else:

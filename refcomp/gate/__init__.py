@@ -22,12 +22,13 @@ import numpy as np
 from refcomp.analysis.faults import unwritten_scratch
 from refcomp.gate.compare import compare
 from refcomp.gate.coverage import Coverage
-from refcomp.gate.inputs import Draw
+from refcomp.gate.inputs import Draw, elements
+from refcomp.gate.sizes import usual_sizes
 from refcomp.gate.slicing import choose_sample
 from refcomp.gate.subjects import Arrays, Compile, Subject, whole
 from refcomp.gate.tester import Decided, Policy, Tester
 from refcomp.gate.verdict import Outcome, Pair, Verdict, Witness
-from refcomp.interp.program import Program
+from refcomp.interp.program import STEP_LIMIT, Program, TooSlow
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.limits import bounded
@@ -36,11 +37,12 @@ from refcomp.support import progress
 from refcomp.support.errors import CompilerBug, Error, Trap
 from refcomp.support.locks import compiling, lazy_import
 
-__all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "trap_unwritten", "verify"]
+__all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "replay_if_quick", "trap_unwritten", "verify"]
 
 REPLAY = Policy(exact=True, trusts_first=True, budget=1 << 21, ceiling=1 << 29)
 VERIFY = Policy(exact=False, trusts_first=False, budget=1 << 24, ceiling=1 << 31)
 MATCH_BUDGET = 1 << 25
+QUICK_STEPS, QUICK_ELEMENTS = 2500, 1 << 22
 SHOWN_LINES = 40
 
 
@@ -74,6 +76,24 @@ def replay(
     if not verdict:
         warnings.warn(f"the replay of {what} in {before.name} is {verdict}", stacklevel=2)
     return verdict
+
+
+def replay_if_quick(before: Func, after: Func, exact: bool, what: str) -> Verdict | None:
+    """`replay`, or None if the buffers are too large or the serial loops too long for a person to wait for it."""
+    for func in (before, after):
+        for sizes in usual_sizes(sorted({*before.sizes, *after.sizes}, key=lambda var: var.name), before.params):
+            if elements(func.params, sizes) > QUICK_ELEMENTS:
+                return None
+            plan = whole(func, *((var.name, size) for var, size in sizes.items())).program.plan
+            if plan.cost.steps > QUICK_STEPS or elements(list(plan.placements), sizes) > 4 * QUICK_ELEMENTS:
+                return None
+    limit = STEP_LIMIT.set(QUICK_STEPS)
+    try:
+        return replay(before, after, exact, what)
+    except TooSlow:
+        return None
+    finally:
+        STEP_LIMIT.reset(limit)
 
 
 @progress.doing("matching against the interpreter")

@@ -20,6 +20,7 @@ from refcomp.spec.ir import THREAD_AXES, For
 
 MOST_POINTS = 1 << 25
 """An access with more iterations than this is not enumerated, and counts as touching everything."""
+MOST_PASSES = 8
 Elements = Mapping[int, np.ndarray | slice]
 """For some parameters, by position, some of their elements, by flat index. A slice starts at 0."""
 Sample = dict[int, np.ndarray]
@@ -50,8 +51,11 @@ class Slice:
                     self.kept.setdefault(loop.var, np.zeros(count, bool))
         # Both sets only grow, so this reaches a fixed point. Going backwards, one pass usually does it.
         seen: dict[int, object] = {}
+        passes = 0
         while [access for access in self.found[::-1] if access.buffer in self.wanted and self._visit(access, seen)]:
-            pass
+            # Widening. A recurrence would take a pass for each of its iterations.
+            for marks in self.wanted.values() if (passes := passes + 1) == MOST_PASSES else ():
+                marks[...] = True
 
     def _divisible(self, loop: For) -> bool:
         """Whether a loop still means the same with iterations left out. One whose threads meet does not."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
+from contextvars import ContextVar
+from math import inf, prod
 
 import numpy as np
 
@@ -21,6 +22,12 @@ from refcomp.spec.ir import Func
 from refcomp.support.errors import Error
 
 IEEE = Floats()
+STEP_LIMIT = ContextVar("step_limit", default=inf)
+"""The most steps of Python that a run may be expected to take. A loop may turn out to be serial only as it runs."""
+
+
+class TooSlow(Exception):
+    """A run would pass the `STEP_LIMIT`."""
 
 
 class Program:
@@ -61,6 +68,8 @@ class Program:
         outputs = [array for param, array in zip(self.func.params, arrays, strict=True) if param in self.func.outputs]
         saved = [array.copy() for array in outputs]
         while True:
+            if self.plan.cost.steps > STEP_LIMIT.get():
+                raise TooSlow
             frame, scope, code = self._code = self._code or self._compile()
             slots: list[Value] = [np.arange(trials) if trials > 1 else 0] * frame.size
             for (param, storage), array in zip(scope.place.buffers.items(), arrays, strict=True):

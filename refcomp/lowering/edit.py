@@ -195,17 +195,21 @@ def rebuffer(func: Func, old: Buffer, new: Buffer, move: Callable[[tuple[Expr, .
     return redirect(func, old, new, move).but(scratch=tuple(new if each == old else each for each in func.scratch))
 
 
-def insert(func: Func, around: Sequence[For], place: int, new: Body) -> Func:
-    """Put statements at a place in the body of the last of `around`, or of the func if there is no loop."""
+def _home(func: Func, old: For | Block) -> For | Block:
+    return loop_named(func, old.var.name) if isinstance(old, For) else block_named(func, old.name)
+
+
+def insert(func: Func, around: Sequence[For | Block], place: int, new: Body) -> Func:
+    """Put statements at a place in the body of the last of `around`, or of the func if there is none."""
     if not around:
         return func.but(body=func.body[:place] + new + func.body[place:])
-    home = loop_named(func, around[-1].var.name)
+    home = _home(func, around[-1])
     return replace(func, home, home.but(body=home.body[:place] + new + home.body[place:]))
 
 
-def places(func: Func, around: Sequence[For], wanted: Iterable[Stmt]) -> list[int]:
+def places(func: Func, around: Sequence[For | Block], wanted: Iterable[Stmt]) -> list[int]:
     """Which statements in the body that `insert` would change hold one of `wanted`."""
-    body = (loop_named(func, around[-1].var.name) if around else func).body
+    body = (_home(func, around[-1]) if around else func).body
     known = {id(stmt) for stmt in wanted}
     return [at for at, stmt in enumerate(body) if any(id(each) in known for each in ir.statements(stmt))]
 

@@ -49,7 +49,9 @@ class IndexMap:
             # The trace prints the map with the user's own names, where there is one for each index.
             names = names if len(names) == rank else [f"i{at}" for at in range(rank)]
             self.inputs = tuple(map(Var, names))
-            result = self.function(*self.inputs)
+            last = [param.name for param in params if param.kind is param.KEYWORD_ONLY and param.default is param.empty]
+            at = max(rank - len(last), 0)  # in `lambda *rows, column`, the names after the star take the last indices
+            result = self.function(*self.inputs[:at], **dict(zip(last, self.inputs[at:], strict=True)))
             results = result if isinstance(result, tuple | list) else (result,)
             self.outputs = tuple(const(int(each)) if isinstance(each, Integral) else each for each in results)
         except (TypeError, ValueError, LookupError, ArithmeticError, InvalidProgram) as error:
@@ -122,6 +124,7 @@ class Invocation:
         # Code written for TVM passes a loop's extent as a factor, and a buffer for its name.
         value = simplify(value.expr, {}) if isinstance(value, Scalar) else value
         value = value.name if isinstance(value, Buffer) else value.value if isinstance(value, Const) else value
+        value = list(value.items()) if isinstance(value, Mapping) else value  # an annotation holds a dict as its pairs
         for option in options:
             kind, items = get_origin(option) or option, get_args(option)
             if kind in (list, tuple) and isinstance(value, list | tuple):
@@ -195,6 +198,8 @@ def _text(given: object, value: object, label: Callable[[Place | Sample], str]) 
     if isinstance(value, list | tuple) and isinstance(given, list | tuple):
         items = ", ".join(_text(*pair, label) for pair in zip(given, value, strict=True))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if callable(value) and not isinstance(value, IndexMap):  # a step that takes any object ignores it
+        return "None"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     return repr(value.name if isinstance(value, Instruction) else value)

@@ -70,6 +70,10 @@ class Handles:
         """Turn to another func. Labels stay taken."""
         self._handles, self._old_names = {}, {}
 
+    def forget(self, handle: Handle) -> None:
+        """End one handle."""
+        self._handles = {key: other for key, other in self._handles.items() if other is not handle}
+
     def resolve(self, func: Func, given: Handle | str, kinds: Sequence[type]) -> Place | None:
         """What a handle or a name stands for in `func`. None for a handle that is of none of the `kinds`."""
         found = _places(func)

@@ -67,6 +67,8 @@ class Edit:
     renamed: Mapping[str, str] = field(default_factory=dict)
     decision: int | list[int | None] | None = None
     """What a sampling step chose, for its trace to give again."""
+    replayed: Func | None = None
+    """If the step changed the parameters: `func` behind the old ones, which can be compared with the func before."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from refcomp.schedule.invariants import INVARIANTS
 from refcomp.schedule.primitive import Edit, Location, Made, Place, Primitive, Refusal
 from refcomp.schedule.primitives import (
     annotating,
+    blocking,
     caches,
     inlining,
     layouts,
@@ -30,6 +31,7 @@ from refcomp.schedule.primitives import (
     reuse,
     tensors,
 )
+from refcomp.schedule.primitives.operands import scratch_only
 from refcomp.schedule.trace import Step, Trace
 from refcomp.spec.identifiers import identifier
 from refcomp.spec.ir import For, Func
@@ -41,7 +43,20 @@ from refcomp.support.errors import InvalidProgram, ScheduleError
 from refcomp.support.locks import compiling, lazy_import
 from refcomp.support.signatures import check_arguments
 
-FAMILIES = (loops, placement, inlining, caches, reductions, layouts, padding, reuse, tensors, annotating, queries)
+FAMILIES = (
+    loops,
+    placement,
+    inlining,
+    caches,
+    reductions,
+    layouts,
+    padding,
+    reuse,
+    tensors,
+    blocking,
+    annotating,
+    queries,
+)
 PRIMITIVES: Mapping[str, Primitive] = {
     found.name: found
     for family in FAMILIES
@@ -54,9 +69,12 @@ ALIASES = {"get_block": "get_sblock"}
 class Schedule:
     """A func under transformation, with TVM's methods. A step that is refused leaves it as it was.
 
-    With `replay`, the interpreter checks each step after its proof. With `strict`, a step that rounds is refused.
-    `seed` is for the sampling steps. TVM's other options are accepted and ignored: no check can be turned off.
+    With `replay`, the interpreter checks each step after its proof, if that is quick. With `strict`, a step that rounds
+    is refused. `seed` is for the sampling steps. TVM's other options are accepted and ignored.
     """
+
+    within_build = False
+    """Whether a rule or the tuner takes the steps. Those keep the parameters, and a replay may take any time."""
 
     @check_arguments
     def __init__(
@@ -163,6 +181,10 @@ class Schedule:
         except (Refusal, TypeError, ValueError) as refusal:
             raise ScheduleError(f"get({handle!r}): {refusal}") from None
 
+    def remove_rv(self, handle: Handle) -> None:
+        """End a handle."""
+        self._handles.forget(handle)
+
     def can_decompose_padding(self, block: Handle | str, loop: Handle | str) -> bool:
         """Whether `decompose_padding` would be accepted."""
         try:
@@ -194,25 +216,34 @@ class Schedule:
         except (Refusal, InvalidProgram) as error:
             refusal = error if isinstance(error, Refusal) else Refusal(f"The {error}.", "Give a value that fits.")
             raise ScheduleError(call.explain(refusal), refusal.rule) from None
-        if self.replay and result.func != before:
-            with lazy_import():  # default rules do not pay for importing it
-                from refcomp.gate import replay
-            replay(before, result.func, not result.rounds, f"{primitive.name}({', '.join(map(repr, args))})")
+        what = f"{primitive.name}({', '.join(map(repr, args))})"
+        replayed = self.replay and result.func != before and self._replay(before, result, what)
         if primitive in (queries.get_sblock, queries.get_loop) and isinstance(result.made, Place):
             return self._look_up(result.made)
         texts, keywords = call.written(self._label)
         if result.decision is not None:  # so that the trace gives the same program again
             keywords["decision"] = repr(result.decision)
-        return self._record(primitive, texts, keywords, result)
+        return self._record(primitive, texts, keywords, result, replayed)
+
+    def _replay(self, before: Func, result: Edit, what: str) -> bool:
+        with lazy_import():  # default rules do not pay for importing it
+            from refcomp import gate
+        replay = gate.replay if self.within_build else gate.replay_if_quick
+        return bool(replay(before, result.replayed or result.func, not result.rounds, what))
 
     def _prove(self, before: Func, result: Edit) -> None:
         for invariant in INVARIANTS:
             invariant(before, result.func)
+        if self.within_build:
+            for param in set(before.params) - set(result.func.params):
+                scratch_only(before, param)
         if result.rounds and self.strict:
             remedy = "Leave it out, or drop strict=True."
             raise Refusal("This step changes how results are rounded.", remedy, "strict", "to keep the bits")
 
-    def _record(self, primitive: Primitive, args: tuple[str, ...], named: dict[str, str], result: Edit) -> object:
+    def _record(
+        self, primitive: Primitive, args: tuple[str, ...], named: dict[str, str], result: Edit, replayed: bool = False
+    ) -> object:
         """Add a step to the trace, and return handles for what it made."""
         if result.func is not self.func:
             self._handles.follow(result)
@@ -222,7 +253,7 @@ class Schedule:
         else:
             made = handles = list(map(self._handles.handle, result.made))
             labels = ", ".join(getattr(each, "label", "_") for each in handles) + "," * (len(handles) == 1)
-        step = Step(primitive.name, args, named, labels, result.func, not result.rounds, primitive.query)
+        step = Step(primitive.name, args, named, labels, result.func, not result.rounds, primitive.query, replayed)
         self.trace = Trace(self.trace.start, (*self.trace.steps, step))
         return made
 

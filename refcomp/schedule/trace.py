@@ -39,6 +39,8 @@ class Step:
     """The program after the step."""
     exact: bool = True
     query: bool = False
+    replayed: bool = False
+    """Whether the interpreter compared the programs before and after."""
 
     def __str__(self) -> str:
         return step_text(self.name, self.args, self.named, self.results)

@@ -399,7 +399,9 @@ def _combine(name: str, left: Interval, right: Interval) -> Interval | None:
         case "floordiv" | "div" if left[0] >= 0 and right[0] >= 0:
             return 0, left[1]
         case "floormod" if right[0] > 0:
-            return 0, right[1] - 1
+            return 0, min(right[1] - 1, left[1]) if left[0] >= 0 else right[1] - 1
+        case "floormod" if left[0] >= 0 and right[0] >= 0:  # x % 0 is x
+            return 0, left[1]
         case "mod" if right[0] > 0:
             return (0 if left[0] >= 0 else 1 - right[1]), right[1] - 1
         case "min":

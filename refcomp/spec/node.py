@@ -115,6 +115,10 @@ class Node(Printable):
             raise TypeError(f"{type(self).__name__} has no field {min(changes)}")
         return node
 
+    def same_as(self, other: object) -> bool:
+        """TVM's test of identity. Nodes are values here, so it is equality."""
+        return self == other
+
     def _with_children(self, changes: dict[str, Any]) -> Self:
         return self.but(**changes)
 

@@ -100,6 +100,7 @@ class _Sampling(Schedule):
     """A schedule in which a sampling step is a knob, among the decisions that it is seen to draw."""
 
     decisions: Decisions
+    within_build = True
 
     def _take(self, primitive: Primitive, /, *args: object, **named: object) -> object:
         names = list(primitive.signature.parameters)

@@ -1,6 +1,7 @@
 """Schedule as its users call it: handles, arguments, refusals and traces. What steps mean is in conformance/."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,12 @@ import pytest
 import refcomp
 from conformance.runner import all_cases
 from docs import primitive_pages
+from refcomp import tvm
+from refcomp.schedule.library import Options, RuleRunner, stages
+from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.schedule import PRIMITIVES
+from refcomp.script import tir as T
+from tests.support import func
 
 CASES = [(file, case) for file, case in all_cases() if "steps" in case]
 PROGRAMS = {case["base"]: case["program"] for _, case in CASES if "base" in case}
@@ -54,6 +60,64 @@ def test_refusals_have_a_rule_a_place_a_witness_and_a_remedy(outcomes):
         assert all(line.startswith("  ") and line[2] != " " and line.endswith(".") for line in (witness, remedy)), (
             refusal
         )
+
+
+REWRITES = {"safe_step", "padding_pattern", "honest_axes", "live_elements", "plain_stores", "separable_stores"}
+"""The rules whose remedy is to write the program otherwise."""
+
+
+def test_each_remedy_is_followed_in_a_case():
+    rules = {case["refused"] for _, case in CASES if "refused" in case} - REWRITES - {"argument"}
+    assert rules == {case["refused"] for _, case in CASES if "followed" in case}
+
+
+@pytest.mark.parametrize("case", [case for _, case in CASES if "followed" in case], ids=lambda case: case["name"])
+def test_a_remedy_works_when_it_is_followed(case):
+    sch = refcomp.Schedule(refcomp.parse(case["program"]), replay=False)
+    sch.run(case["followed"])
+    assert sch.func != sch.trace.start
+    # Where the remedy names steps, the case takes one of them, or else takes the refused step after all.
+    first, *_, remedy = str(outcome(case)).splitlines()
+    named = set(re.findall(r"\w+", remedy)) & PRIMITIVES.keys()
+    assert not named or {step.name for step in sch.trace} & {*named, re.search(r"(\w+)\(", first)[1]}
+
+
+def test_a_long_loop_is_proved_and_not_replayed():
+    for length, replayed in (100, True), (10**6, False):
+        sch = refcomp.Schedule(func(f"Y: f32[{length + 1}]", f"for t in range({length}): Y[t + 1] = Y[t] * 0.5"))
+        sch.split("t", factors=[None, 8])
+        assert [step.replayed for step in sch.trace] == [replayed]
+
+
+def test_a_rule_cannot_change_the_parameters():
+    runner = RuleRunner(schedule("scale").func, Options())
+    assert not runner.attempt("B", "pack", lambda sch: sch.transform_layout("B", "A", lambda i: (i // 2, i % 2)))
+
+
+@pytest.mark.parametrize("name", ["plain_matmul", "plain_rows", "plain_accumulator"])
+def test_plain_loops_reach_the_rules_as_a_contraction(name):
+    assert as_contraction(stages(RuleRunner(schedule(name).func, Options()).sch.func)[0])
+
+
+@pytest.mark.parametrize("steps", ['sch.fuse("j", "k")', 'sch.split("k", factors=[2, None])'])
+def test_a_sum_over_sizes_still_starts_when_it_has_no_terms(steps):
+    (sch := schedule("any_planes")).run(steps)
+    kernel = refcomp.build(sch, "interp")
+    for shape in (2, 0, 3), (2, 3, 0), (2, 0, 0):
+        assert kernel(np.zeros(shape, np.int32)).tolist() == [1, 1]
+
+
+def test_a_script_reads_what_it_schedules():
+    sch = tvm.tir.Schedule(schedule().func, replay=False)
+    outer, inner = sch.split("k", factors=[None, T.int32(2)])
+    sch.bind("i", "blockIdx.x")
+    block, loop = sch.get(sch.get_block("C")), sch.get("i")
+    assert [int(sch.get(each).extent) for each in (outer, inner)] == [3, 2]
+    assert [(axis.iter_type, axis.dom.extent) for axis in block.iter_vars] == [(0, 3), (0, 4), (2, 5)]
+    assert [read.buffer.name for read in block.reads] == ["A", "B"] and loop.thread_binding.thread_tag == "blockIdx.x"
+    assert [(side.min.name, side.extent) for side in block.writes[0].region] == [("vi", 1), ("vj", 1)]
+    assert block.same_as(sch.get_sref("C").stmt) and not block.same_as(loop)
+    assert isinstance(loop, tvm.tir.For) and not isinstance(loop, tvm.tir.SBlock)
 
 
 def test_a_refusal_in_full():

@@ -73,6 +73,7 @@ def schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
 def _schedule(func: Func, target: CpuTarget, options: Options) -> Scheduled:
     """Offer each stage to the rules in turn. Only with `fast_math` may a rule choose the order of a sum."""
     runner = RuleRunner(func, options)
+    func = runner.sch.func
     if not (options.strict or options.fast_math):
         sums.fix_order(runner.sch, target)
         runner.forbid_rounding()

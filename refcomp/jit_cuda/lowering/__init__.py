@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from refcomp.jit_cuda.lowering.conversions import convert_codes
+from refcomp.jit_cuda.lowering.dynamic_threads import split_dynamic_threads
 from refcomp.jit_cuda.lowering.launches import form_launches
 from refcomp.jit_cuda.lowering.reductions import defer_thread_reductions, reduce_across_threads
 from refcomp.jit_cuda.lowering.versioning import version_tiles
@@ -17,6 +18,7 @@ from refcomp.spec.backend import Pass
 def passes(target: Gpu) -> tuple[Pass, ...]:
     """The passes, in order. Only `form_launches` changes what a bound loop means."""
     return (
+        Pass("split_dynamic_threads", split_dynamic_threads),
         Pass("defer_thread_reductions", defer_thread_reductions),
         Pass("erase_blocks", erase_blocks),
         Pass("place_allocations", place_allocations),

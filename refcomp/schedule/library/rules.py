@@ -14,7 +14,7 @@ from refcomp.schedule import Schedule
 from refcomp.schedule.library.patterns import Stage, consumer, epilogue, producer, stage_named, stages
 from refcomp.spec.backend import Options, Outcome, Scheduled, Target
 from refcomp.spec.expr import Layout, Load, Op, substitute, variables
-from refcomp.spec.ir import For, Func, Stmt, loaded, results, written
+from refcomp.spec.ir import Block, For, Func, Stmt, loaded, results, statements_of, written
 from refcomp.spec.names import unique_names
 from refcomp.spec.nests import counter_as_size, most
 from refcomp.spec.node import find
@@ -46,6 +46,10 @@ class RuleRunner:
     def __init__(self, func: Func, options: Options) -> None:
         self.sch, self.options = Schedule(func, strict=options.strict, replay=options.check), options
         self._outcomes: dict[str, list[Outcome]] = {}
+        self.sch.within_build = True
+        if not statements_of(func, Block):
+            with suppress(ScheduleError):
+                self.sch.form_blocks()
 
     def forbid_rounding(self) -> None:
         """From now on, rules may take exact steps alone."""

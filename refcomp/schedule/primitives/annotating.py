@@ -85,5 +85,5 @@ def unsafe_hide_buffer_access(
 def annotate_buffer_access(
     func: Func, block: Block, buffer_index: object = None, buf_type: object = None, gen_new_ranges: object = None
 ) -> Func:
-    """Refused: regions are derived from the program, and a declared one is never trusted."""
-    _unsafe("A declared region may miss an element.", "Leave this step out, or bound the index with T.min and T.max.")
+    """Nothing: regions are derived from the program, and a declared one is never trusted."""
+    return func

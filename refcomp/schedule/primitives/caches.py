@@ -87,8 +87,11 @@ def _regions(namer: Namer, cache: _Cache, found: Sequence[Access], depth: int) -
         yield regions.mirrored(namer, found[-1], depth, values[-1][1])
 
 
-def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str]) -> Edit:
-    """Fill the cache before some blocks read it, as far out as the writes to the buffer allow."""
+def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str], named: bool = False) -> Edit:
+    """Fill the cache before some blocks read it, as far out as the writes to the buffer allow.
+
+    If the user `named` the blocks, it may stand in a writer's loops with the first of them. The rest find it filled.
+    """
     found = uses(func, cache.buffer)
     reads = [access for access in _within(found, blocks) if not access.writes]
     earlier = [access for access in _outside(found, blocks) if access.writes and access.order < reads[0].order]
@@ -106,17 +109,24 @@ def _read_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[st
         motion.safe_accesses(after, copy.own)
         return Edit(after, copy.block)
 
-    depths = range(least, dataflow.common_depth(reads) + 1)
-    return first_accepted(partial(attempt, depth, x) for depth in depths for x in _regions(namer, cache, reads, depth))
+    deepest = max(dataflow.common_depth(each) for each in (reads, *([reads[0], write] for write in earlier if named)))
+    inside = {n: [x for x in reads if dataflow.common_depth([reads[0], x]) >= n] for n in range(least, deepest + 1)}
+    return first_accepted(partial(attempt, n, x) for n, own in inside.items() for x in _regions(namer, cache, own, n))
 
 
-@condition("a buffer that nothing else touches meanwhile", "Cache the block before other blocks move into its loops.")
+@condition(
+    "a buffer that nothing else touches meanwhile",
+    "Cache the block before others move into its loops, or use cache_inplace.",
+)
 def undisturbed_buffer(cached: Sequence[Access], others: Sequence[Access], depth: int) -> Conflict | None:
     """No other statement reads or writes an element between a write to the cache and the end of its use."""
     return dataflow.any_precedes([access for access in cached if access.writes], others, depth)
 
 
-@condition("a cache that is written before it is read", "For a block that updates its buffer, use cache_inplace.")
+@condition(
+    "a cache that is written before it is read",
+    "For a block that updates its buffer or writes a part, use cache_inplace.",
+)
 def filled_cache(func: Func, cache: Buffer, depth: int) -> str | None:
     """Each element that is read from the cache, or copied back, was written to it first."""
     return dataflow.unwritten(func, [access for access in uses(func, cache) if not access.writes], depth)
@@ -131,6 +141,12 @@ def full_copy(cached: Sequence[Access], copy: dataflow.StoreBlock, depth: int) -
     return None
 
 
+def _scopes(func: Func, found: Sequence[Access], depth: int) -> list[Block]:
+    """The blocks without an init that stand directly within `depth` loops, and around the blocks of some accesses."""
+    shared = [x for x in found[0].blocks if not x.init and all(x in access.blocks[:-1] for access in found)]
+    return [block for block in shared if len(edit.loops_around(func, block)) == depth]
+
+
 def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[str], readers: Collection[str]) -> Edit:
     """Make some blocks write the cache, and copy it back after them, as far out as the buffer's other readers allow."""
     found = uses(func, cache.buffer)
@@ -139,16 +155,18 @@ def _write_through(func: Func, namer: Namer, cache: _Cache, blocks: Collection[s
     later = [access for access in _outside(found, blocks) if access.order > writes[-1].order]
     depth = max((dataflow.common_depth([*cached, access]) for access in later), default=0)
     around = writes[0].loops[:depth]
-    place = edit.places(func, around, [write.stmt for write in writes])[-1] + 1
-    last = edit.places(func, around, [access.stmt for access in cached])[-1]
+    near = [access for access in later if dataflow.common_depth([*cached, access]) == depth]
+    home: list[For | Block] = [*around, *(_scopes(func, [*cached, near[0]], depth) if near else ())]
+    place = edit.places(func, home, [write.stmt for write in writes])[-1] + 1
+    last = edit.places(func, home, [access.stmt for access in cached])[-1]
     # Between the first write to the cache and the copy back, the buffer itself is out of date.
-    meanwhile = [access for access in others if edit.places(func, around, [access.stmt])[:1] <= [last]]
-    too_early = [access for access in meanwhile if access.writes or edit.places(func, around, [access.stmt]) < [place]]
+    meanwhile = [access for access in others if edit.places(func, home, [access.stmt])[:1] <= [last]]
+    too_early = [access for access in meanwhile if access.writes or edit.places(func, home, [access.stmt]) < [place]]
     undisturbed_buffer(cached, too_early, depth)
 
     def attempt(region: regions.Region, boxed: bool) -> Edit:
         after = cache.redirected(func, [*blocks, *readers], writes=True)
-        after = edit.insert(after, around, place, region.around(cache.copy(back=True), around))
+        after = edit.insert(after, home, place, region.around(cache.copy(back=True), around))
         filled_cache(after, cache.cache, depth)
         copy = motion.store_block(after, cache.copy(back=True))
         # A box holds all the writes by construction. Copied loops follow only one of them.
@@ -180,7 +198,7 @@ def cache_read(
     buffer, namer = pick(block, read_buffer_index, writes=False), Namer(func)
     cache = _plain_cache(namer, buffer, storage_scope)
     if consumer_blocks:
-        return _read_through(func, namer, cache, _names(consumer_blocks, buffer))
+        return _read_through(func, namer, cache, _names(consumer_blocks, buffer), named=True)
     readers = {use.block.name: use.block for use in _outside(uses(func, buffer), [block.name]) if use.block}
     others = [name for name, reader in readers.items() if buffer not in written(reader)]
     choices = [[block.name, *others], [block.name]] if others else [[block.name]]
@@ -200,13 +218,28 @@ def cache_write(
     # If the block alone would read an unwritten cache, as a decomposed update does, the other writers come too.
     writers = [write.block.name for write in _outside(dataflow.writes_to(func, buffer), [block.name]) if write.block]
     choices = [[block.name], list(dict.fromkeys([block.name, *writers]))] if writers else [[block.name]]
-    return first_accepted(partial(_write_through, func, namer, cache, names, readers) for names in choices)
+    attempts = [partial(_write_through, func, namer, cache, names, readers) for names in choices]
+    if readers and not writers:
+        attempts.append(partial(_read_later, func, namer, cache, block, readers))
+    return first_accepted(attempts)
+
+
+def _read_later(func: Func, namer: Namer, cache: _Cache, block: Block, readers: Collection[str]) -> Edit:
+    """Copy back as early as the other readers need. `block` alone writes the buffer, so the cache stays up to date."""
+    done = _write_through(func, namer, cache, [block.name], [])
+    after = cache.redirected(done.func, readers, writes=False).but(scratch=done.func.scratch)
+    filled_cache(after, cache.cache, 0)
+    return Edit(after, done.made)
 
 
 @primitive(needs=[motion.safe_accesses])
 def cache_inplace(func: Func, block: Block, read_buffer_index: Which, storage_scope: str) -> Edit:
-    """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copies."""
-    buffer, namer = pick(block, pick(block, read_buffer_index, writes=False).name, writes=True), Namer(func)
+    """Copy what a block updates into a new buffer before its loops, and back after them. Returns both copies.
+
+    A buffer that the block only writes, perhaps in part, is given by its name.
+    """
+    name = read_buffer_index if isinstance(read_buffer_index, str) else pick(block, read_buffer_index, False).name
+    buffer, namer = pick(block, name, writes=True), Namer(func)
     cache, top = _plain_cache(namer, buffer, storage_scope), [*edit.own_loops(func, block), block][0]
     around, found = edit.loops_around(func, top), _within(uses(func, buffer), [block.name])
     box = window(found, inner_vars(found, len(around)))

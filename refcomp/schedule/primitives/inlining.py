@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from refcomp.analysis.dataflow import StoreBlock, box_loops, changed_input
 from refcomp.analysis.faults import describe
+from refcomp.analysis.reducers import assignments
 from refcomp.analysis.solver import counterexample, prove
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
@@ -27,6 +28,17 @@ def _axes_at(found: StoreBlock, indices: Sequence[Expr]) -> dict[Var, Expr]:
     plain = {axis.var: indices[stored.index(axis.var)] for axis in found.spatial if axis.var in stored}
     guess = {} if len(plain) == len(found.spatial) else regions.solved(found.spatial, stored, indices)
     return {axis.var: plain.get(axis.var, guess.get(axis, ZERO)) for axis in found.spatial}
+
+
+def _as_one_store(func: Func, block: Block) -> tuple[Func, Block]:
+    """A block with its named values and branches written out, and an init that always runs, if one store is left."""
+    if block.reduce_axes or [type(stmt) for stmt in block.init + block.body] == [Store]:
+        return func, block
+    stores = tuple(
+        Store(x.buffer, x.indices, value) for x, value in (assignments(block.init + block.body) or {}).items()
+    )
+    new = block.but(init=(), body=stores) if len(stores) == 1 else block
+    return edit.replace(func, block, new), new
 
 
 @condition("a block that is one expression", "Try compute_at, which keeps the buffer but shrinks it.")
@@ -79,6 +91,7 @@ def check_copy(found: StoreBlock) -> None:
 @primitive(needs=[*motion.PURE, one_expression, bounded_reads, motion.ready_values, motion.unchanged_inputs])
 def compute_inline(func: Func, block: Block) -> Func:
     """Put a block's expression in the place of each read of its result, and drop the block."""
+    func, block = _as_one_store(func, block)
     found = motion.pure(func, block)
     one_expression(found)
     bounded_reads(found)
@@ -116,15 +129,16 @@ def _beside(consumer: StoreBlock, producer: StoreBlock) -> tuple[dict[Var, Expr]
     return values, edit.open_parts([*own, same], loops)
 
 
-@primitive(needs=[*motion.MOVE, one_producer, one_expression])
+@primitive(needs=[motion.one_store, *motion.MOVE, one_producer, one_expression])
 def reverse_compute_inline(func: Func, block: Block) -> Func:
     """Make a block's only producer compute the block's result in place of its own, and drop the block."""
+    func, block = _as_one_store(func, block)
     consumer, producers = motion.pure(func, block), edit.producers(func, block)
     made = [each for each in producers if not written(each) & set(func.params)] or producers
     one_producer(consumer, made)
-    producer = motion.pure(func, made[0])
+    func, host = _as_one_store(func, made[0])
+    consumer, producer = motion.pure(func, block), motion.pure(func, host)
     one_expression(producer)
-    host = producer.block
     values, guard = _beside(consumer, producer)
     guard = all_of([host.guard, substitute(guard, host.bindings)])
     axes = tuple(axis.but(value=substitute(values[axis.var], host.bindings)) for axis in block.axes)
@@ -155,7 +169,7 @@ def _added(store: Store, buffer: Buffer) -> list[Expr] | None:
     return terms[: own[0]] + terms[own[0] + 1 :] if own else None
 
 
-@primitive(needs=[*motion.MOVE, one_producer, added_term], exact=False)
+@primitive(needs=[motion.one_store, *motion.MOVE, one_producer, added_term], exact=False)
 def fuse_reduction_epilogue(func: Func, reduction_block: Block, epilogue_block: Block) -> Edit:
     """Where an epilogue adds a term to a sum, start the sum from that term and write it to the epilogue's buffer."""
     reduction, epilogue = motion.pure(func, reduction_block), motion.pure(func, epilogue_block)

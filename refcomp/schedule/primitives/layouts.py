@@ -41,7 +41,7 @@ from refcomp.spec.expr import (
     substitute,
     variables,
 )
-from refcomp.spec.ir import Axis, Block, Call, For, Func, Store
+from refcomp.spec.ir import Axis, Block, Call, For, Func, Store, written
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, rewrite
 
@@ -103,40 +103,59 @@ def _undo(axes: Sequence[Axis], index_map: IndexMap, image: Sequence[Expr]) -> t
     return values, all_of([*inside, all_equal(index_map(values), image)])
 
 
-@primitive(needs=[scratch_only, plain_accesses, injective_map, invertible_map])
+@primitive(needs=[plain_accesses, injective_map, invertible_map])
 def transform_layout(
     func: Func,
     block: Block,
     buffer: Operand,
     index_map: IndexMap,
-    pad_value: float | None = None,
+    pad_value: float | IndexMap | None = None,
     *,
     assume_injective_transform: bool = False,
-) -> Func:
-    """Store each element of a scratch buffer at `index_map` of its indices. Nothing is assumed, whatever the flag says.
+) -> Edit:
+    """Store each element of a buffer at `index_map` of its indices. Nothing is assumed, whatever the flag says.
 
-    With a `pad_value`, a new block first writes it to the places that no element has.
+    A parameter takes the new shape, so the caller passes and gets it in the new layout. With a `pad_value`, which may
+    be a function of the new indices, a new block first fills the places that no element has, unless in an input.
     """
     old, namer = operand(block, buffer)[0], Namer(func)
-    scratch_only(func, old)
     plain_accesses(func, old)
     axes = regions.axes_over(namer, old.shape)
     indices = index_map([axis.var for axis in axes])
     injective_map(indices, box_loops(axes))
     new = old.but(shape=mapped_shape(indices, box_loops(axes)), layout=Layout())
-    after = edit.rebuffer(func, old, new, index_map)
-    if pad_value is None:
-        return after
-    invertible_map(axes, index_map)
-    places = regions.axes_over(namer, new.shape)
+    after = edit.rebuffer(func, old, new, index_map).but(params=tuple(new if x == old else x for x in func.params))
+    if pad_value is not None:
+        after = _padded(after, namer, new, axes, index_map, pad_value)
+    if old not in func.params:
+        return Edit(after)
+    # For the replay: the new func between copies from and to the old layout.
+    own = Buffer(namer.name(f"{old.name}_given"), old.shape, old.dtype)[tuple(axis.var for axis in axes)]
+    copies = Store(new, indices, own), Store(own.buffer, own.indices, new[indices])
+    pack, unpack = (regions.everywhere(namer, Block(namer.block("copy"), axes, (copy,))) for copy in copies)
+    body = pack + after.body + (unpack if old in func.outputs else ())
+    params = tuple(own.buffer if x == old else x for x in func.params)
+    return Edit(after, replayed=after.but(params=params, scratch=(*after.scratch, new), body=body))
+
+
+def _padded(
+    func: Func, namer: Namer, buffer: Buffer, axes: Sequence[Axis], index_map: IndexMap, value: float | IndexMap
+) -> Func:
+    """A func that first fills the places of a buffer that `index_map` sends no point of `axes` to."""
+    places = regions.axes_over(namer, buffer.shape)
     image = tuple(axis.var for axis in places)
-    # The map is onto, so there is no place to pad.
-    if prove(used := _undo(axes, index_map, image)[1], box_loops(places)):
-        return after
-    store = Store(new, image, const(pad_value, new.dtype))
-    fill = Block(namer.block(f"{new.name}_padding"), places, (store,), op("not", used))
-    first = edit.places(after, [], [access.stmt for access in uses(after, new)])[0]
-    return edit.insert(after, [], first, regions.everywhere(namer, fill))
+    values = value(image) if isinstance(value, IndexMap) else (const(value, buffer.dtype),)
+    if len(values) != 1:
+        raise Refusal(f"pad_value gives {len(values)} values.", "Give a function that returns one.")
+    if buffer in func.params and buffer not in written(func):
+        return func
+    invertible_map(axes, index_map)
+    if prove(used := _undo(axes, index_map, image)[1], box_loops(places)):  # the map is onto
+        return func
+    store = Store(buffer, image, cast(values[0], buffer.dtype))
+    fill = Block(namer.block(f"{buffer.name}_padding"), places, (store,), op("not", used))
+    first = edit.places(func, [], [access.stmt for access in uses(func, buffer)])[0]
+    return edit.insert(func, [], first, regions.everywhere(namer, fill))
 
 
 @condition("a loop for each axis", "Take this step before those that split, fuse or move the block's loops.")

@@ -9,15 +9,17 @@ from itertools import combinations, pairwise
 from refcomp.analysis import dependence
 from refcomp.analysis.dependence import Conflict, commute, conflict, first_conflict, outer_vars, pairs, shared_pairs
 from refcomp.analysis.order import ascending, later, primed
+from refcomp.analysis.reducers import reducers
 from refcomp.analysis.solver import prove
 from refcomp.lowering import edit
 from refcomp.schedule.invariants import independent_iterations, whole_warps
 from refcomp.schedule.primitive import Edit, Refusal, condition, primitive
+from refcomp.schedule.primitives import motion, partials
 from refcomp.spec.access import Access, accesses
 from refcomp.spec.affine import Simplifier, greatest, ranges_of, simplify
 from refcomp.spec.empty_reductions import empty_cases
-from refcomp.spec.expr import ONE, TRUE, ZERO, Const, Expr, all_of, op, substitute, variables
-from refcomp.spec.ir import GPU_AXES, THREAD_AXES, Block, Body, For, Func, LoopKind, nest
+from refcomp.spec.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Var, all_of, only_sizes, op, substitute, variables
+from refcomp.spec.ir import GPU_AXES, THREAD_AXES, Block, Body, For, Func, LoopKind, Store, nest
 from refcomp.spec.limits import MAX_INDENT
 from refcomp.spec.names import Namer, unique_names
 from refcomp.spec.node import rewrite
@@ -34,9 +36,11 @@ def plain_loops(loops: Sequence[For]) -> str | None:
     return None
 
 
-@condition("factors that fit the loop", "Leave one factor as None, and it is worked out.")
+@condition(
+    "factors that fit the loop", "Make the first factor None, and keep a partition's other parts within the loop."
+)
 def fitting_factors(fit: Expr, loop: For, outer: Sequence[For]) -> str | None:
-    """A split's factors cover the loop, and a partition's parts lie within it. Only the first may depend on sizes."""
+    """A split's factors cover the loop, and a partition's parts lie within it. Only the first may depend on loops."""
     return None if prove(fit, outer) else f"The loop runs {loop.extent} times, and {fit} does not hold."
 
 
@@ -50,12 +54,33 @@ def perfect_nest(func: Func, loops: Sequence[For], adjacent: bool) -> str | None
     return None
 
 
-@condition("rectangular loops", "Split off a constant extent first, or leave this loop where it is.")
-def rectangular_loops(loops: Sequence[For], constant: bool) -> str | None:
-    """No extent depends on a loop that is within it afterwards. All fused loops but the first have constant extents."""
+@condition("rectangular loops", "Leave these loops in their order, and split or bind each by itself.")
+def rectangular_loops(loops: Sequence[For], fused: bool) -> str | None:
+    """No extent depends on a loop that is within it afterwards. Nor does any but the first of a fuse on any loop."""
     for at, loop in enumerate(loops):
-        if variables(loop.extent) & {below.var for below in loops[at:]} or (at and constant and variables(loop.extent)):
+        if variables(loop.extent) & {below.var for below in loops[at:]} or (
+            at and fused and not only_sizes(loop.extent)
+        ):
             return f"The loop {loop.var.name} runs {loop.extent} times."
+    return None
+
+
+@condition("loops that run when a reduction is empty", "Take decompose_reduction first, or fuse the two kinds apart.")
+def kept_empty_cases(before: Func, after: Func, loops: Sequence[For], by_sizes: bool) -> str | None:
+    """A reduce loop that may have no terms is not fused with one that picks the element: the init must still run.
+
+    Nor may a spatial loop that can be empty vanish into a reduce loop: the init would run for no element.
+    """
+    kept = {case.block.name: case.empty for case in empty_cases(after)}
+    for name in kept.keys() - {case.block.name for case in empty_cases(before)}:
+        return f'Block "{name}" has no elements where {kept[name]}.'
+    for case in empty_cases(before):
+        if len({loop.var in case.summed for loop in loops}) > 1 and kept.get(case.block.name) != case.empty:
+            return f'Block "{case.block.name}" has no terms where {case.empty}.'
+        # Multiplying or dividing by a size may hide that a condition is a limit on the terms.
+        moved = by_sizes and any(loop.var in case.summed for loop in loops)
+        if moved and not prove(kept.get(case.block.name, FALSE), (), [case.empty]):
+            return f'It cannot be shown that the init of block "{case.block.name}" still runs where {case.empty}.'
     return None
 
 
@@ -68,7 +93,7 @@ def _positive(factors: Sequence[int | None]) -> list[int]:
     return known
 
 
-@primitive(needs=[plain_loops, fitting_factors])
+@primitive(needs=[plain_loops, fitting_factors, kept_empty_cases])
 def split(
     func: Func,
     loop: For,
@@ -84,9 +109,11 @@ def split(
     if None not in factors:
         fitting_factors(loop.extent <= product, loop, outer)
     elif factors[0] is not None:
-        # An inner extent multiplies a loop variable, so it must be a constant for the index to stay affine.
-        fitting_factors(op("eq", rest, most := rules.interval(rest)[1]), loop, outer)
-        rest = Const(max(most, 0))
+        # An inner extent multiplies a loop variable, and the proofs know such products only of sizes.
+        if not only_sizes(rest):
+            fitting_factors(op("eq", rest, most := Const(rules.interval(rest)[1])), loop, outer)
+            rest = most
+        rest = rules.simplify(op("max", rest, 0))
     extents = [rest if factor is None else Const(factor) for factor in factors]
     namer = Namer(func)
     loops = [For(namer.var(f"{loop.var.name}_{at}"), extent, ()) for at, extent in enumerate(extents)]
@@ -96,22 +123,39 @@ def split(
     around = [*outer, *loops]
     # The guard stays only if the factors may overshoot the extent.
     body = edit.restrict(substitute(loop.body, {loop.var: value}), edit.open_parts([value < loop.extent], around))
-    return Edit(edit.replace(func, loop, nest(loops, edit.tidy(body, around))), loops)
+    after = edit.replace(func, loop, nest(loops, edit.tidy(body, around)))
+    if variables(extents[1:]):
+        kept_empty_cases(func, after, [loop], True)
+    return Edit(after, loops)
 
 
-@condition("loops that run when a reduction is empty", "Take decompose_reduction first, or fuse the two kinds apart.")
-def kept_empty_cases(before: Func, after: Func, loops: Sequence[For]) -> str | None:
-    """A reduce loop that may have no terms is not fused with one that picks the element: the init must still run.
+def _is_held(func: Func, loops: Sequence[For]) -> bool:
+    """Whether some loops run at most once for each element of a parameter, so that memory bounds their product."""
+    for param in func.params:
+        sides = list(param.shape)
+        for loop in (loop for loop in loops if loop.extent != ONE):
+            if not (longer := [side for side in sides if prove(loop.extent <= side, ())]):
+                break
+            sides.remove(loop.extent if loop.extent in longer else longer[0])
+        else:
+            if all(prove(side > 0, ()) for side in sides):
+                return True
+    return False
 
-    Nor may a spatial loop that can be empty vanish into a reduce loop: the init would run for no element.
-    """
-    kept = {case.block.name: case.empty for case in empty_cases(after)}
-    for name in kept.keys() - {case.block.name for case in empty_cases(before)}:
-        return f'Block "{name}" has no elements where {kept[name]}.'
-    for case in empty_cases(before):
-        if len({loop.var in case.summed for loop in loops}) > 1 and kept.get(case.block.name) != case.empty:
-            return f'Block "{case.block.name}" has no terms where {case.empty}.'
-    return None
+
+def _product(func: Func, loops: Sequence[For], extents: Sequence[Expr], rules: Simplifier) -> Expr:
+    """The iterations of a nest. Where only memory keeps that from overflowing, a `min` says so to the proofs."""
+    if math.prod(greatest(extent, rules.ranges) for extent in extents) > MAX_ITERATIONS and not _is_held(func, loops):
+        raise Refusal("The fused loop could run more than 2^62 times.", "Give the sizes smaller bounds.")
+    total = op("max", extents[0], 0) if variables(extents[1:]) else extents[0]
+    for extent in extents[1:]:
+        if greatest(total, rules.ranges) * greatest(extent, {}) <= MAX_ITERATIONS:
+            total = total * extent
+        elif isinstance(extent, Const):
+            total = op("min", total, MAX_ITERATIONS // extent.value) * extent
+        else:
+            total = op("min", op("max", total * extent, 0), MAX_ITERATIONS)
+    return simplify(total, {})
 
 
 @primitive(needs=[plain_loops, perfect_nest, rectangular_loops, kept_empty_cases])
@@ -123,16 +167,17 @@ def fuse(func: Func, *loops: For, preserve_unit_iters: bool = True) -> Edit:
     rectangular_loops(loops, True)
     outer = edit.loops_around(func, loops[0])
     var = Namer(func).var("_".join(loop.var.name for loop in loops) + "_fused")
-    counts = [greatest(loop.extent, {}) for loop in loops[1:]]
-    if greatest(loops[0].extent, ranges_of(outer)) * math.prod(counts) > MAX_ITERATIONS:
-        raise Refusal("The fused loop could run more than 2^62 times.", "Give the sizes lower bounds.")
+    extents = [loops[0].extent, *(simplify(op("max", loop.extent, 0), {}) for loop in loops[1:])]
+    total = _product(func, loops, extents, Simplifier(ranges_of(outer)))
     # The digits of a mixed-radix number: (i, j) of extents (m, 4) become (f // 4, f % 4).
-    values = {loops[0].var: var // max(math.prod(counts), 1)}
-    for at, loop in enumerate(loops[1:]):
-        values[loop.var] = var // max(math.prod(counts[at + 1 :]), 1) % max(counts[at], 1)
-    fused = For(var, simplify(loops[0].extent * math.prod(counts), {}), substitute(loops[-1].body, values))
+    values: dict[Var, Expr] = {}
+    rest: Expr = var
+    for loop, extent in zip(loops[:0:-1], extents[:0:-1], strict=True):
+        base = ONE if extent == ZERO else extent
+        values[loop.var], rest = rest % base, rest // base
+    fused = For(var, total, substitute(loops[-1].body, values | {loops[0].var: rest}))
     after = edit.replace(func, loops[0], edit.tidy(fused, outer))
-    kept_empty_cases(func, after, loops)
+    kept_empty_cases(func, after, loops, bool(variables(extents[1:])))
     return Edit(after, fused)
 
 
@@ -293,12 +338,26 @@ def unroll(func: Func, loop: For) -> Func:
     return _mark(func, loop, LoopKind.UNROLLED)
 
 
-@primitive(needs=[independent_iterations, whole_warps], exact=False)
+def _is_joint(block: Block) -> bool:
+    """Whether a block is a reduction that regroups, though it is not just one store."""
+    return [type(stmt) for stmt in block.body] != [Store] and bool(reducers(block))
+
+
+@primitive(needs=[independent_iterations, whole_warps, partials.separate_loops, motion.pure_block], exact=False)
 def bind(func: Func, loop: For, thread_axis: str) -> Edit:
-    """Run a loop's iterations as GPU blocks or threads. It rounds only if threads then share a floating-point sum."""
+    """Run a loop's iterations as GPU blocks or threads. It rounds only if threads then share a floating-point sum.
+
+    Where threads share a reduction with several outputs, the step writes out their partial results, "C_rf", and the
+    tree of blocks that merges those. It then rounds as `rfactor` does.
+    """
     thread = "vthread.x" if thread_axis == "vthread" else thread_axis
     if thread not in GPU_AXES:
         raise Refusal(f"There is no axis {thread_axis!r}.", "Use blockIdx, threadIdx or vthread, with .x, .y or .z.")
+    bound = _mark(func, loop, LoopKind.BOUND, thread)
+    match edit.children_of(loop):
+        case [block] if thread in THREAD_AXES and _is_joint(block) and loop.var in variables(block.reduce_axes):
+            if dependence.race(bound, edit.loop_named(bound, loop.var.name)):
+                return partials.across_threads(func, loop, thread)
     # Threads add their terms in an order of their own. That can round exactly if running the loop backwards could.
     shares_a_sum = thread in THREAD_AXES and resorting_rounds(func, [loop], [-loop.var])
-    return Edit(_mark(func, loop, LoopKind.BOUND, thread), rounds=shares_a_sum)
+    return Edit(bound, rounds=shares_a_sum)

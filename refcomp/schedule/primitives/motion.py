@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from refcomp.analysis import dataflow
 from refcomp.analysis.dependence import rounds
 from refcomp.analysis.faults import describe
+from refcomp.analysis.reducers import in_any_order
 from refcomp.schedule.primitive import condition
-from refcomp.spec.access import Access, update_of
+from refcomp.spec.access import Access
 from refcomp.spec.ir import Block, Func
 
 
@@ -25,7 +26,27 @@ def pure_block(found: dataflow.StoreBlock) -> str | None:
     return found.impurity
 
 
-@condition("a block of one store", "Take this step before blockize and tensorize, and give each store its own block.")
+@condition("a block of stores", "Take this step before blockize and tensorize, or give each store its own block.")
+def plain_outputs(func: Func, block: Block) -> str | None:
+    """The block's body is stores and named values. It touches one element of each output, at the same indices."""
+    found = dataflow.StoreBlock.outputs(func, block)
+    return None if found else f'The body of block "{block.name}" does more than store one element of each output.'
+
+
+def outputs(func: Func, block: Block) -> list[dataflow.StoreBlock]:
+    """Each output of the block as it stands in `func`."""
+    plain_outputs(func, block)
+    return dataflow.StoreBlock.outputs(func, block)
+
+
+def pure_outputs(func: Func, block: Block) -> list[dataflow.StoreBlock]:
+    """Each output of the block as it stands in `func`, which must be pure."""
+    for each in (found := outputs(func, block)):
+        pure_block(each)
+    return found
+
+
+@condition("a block of one store", "Take this step before blockize and tensorize, or give each store its own block.")
 def one_store(func: Func, block: Block) -> str | None:
     """The block's body is a single store."""
     return None if dataflow.StoreBlock.of(func, block) else f'The body of block "{block.name}" is not a single store.'
@@ -57,7 +78,9 @@ def ready_values(producer: dataflow.StoreBlock, reads: Sequence[Access], depth: 
     return dataflow.unfinished(producer, reads) or dataflow.unwritten(producer.func, reads, depth)
 
 
-@condition("the same results", "Choose a loop whose iterations together use every element, or cache_write first.")
+@condition(
+    "the same results", "Choose a loop whose iterations together use every element, or reverse_compute_at the consumer."
+)
 def same_results(old: dataflow.StoreBlock, new: dataflow.StoreBlock) -> str | None:
     """A block that writes a parameter writes the same elements of it as before."""
     for first, second, change in ((new, old, "would no longer"), (old, new, "did not before")):
@@ -75,13 +98,13 @@ def safe_accesses(func: Func, found: Sequence[Access]) -> str | None:
 @condition("terms in the same order", "Move the block before reordering its reduce loops or its axes.")
 def ordered_terms(old: dataflow.StoreBlock, new: dataflow.StoreBlock) -> str | None:
     """The terms of a reduction keep their order, unless it is a sum, a product, a minimum, a maximum or the like."""
-    if update_of(old.store) or not old.reduce or (old.in_order and new.in_order):
+    if not old.reduce or in_any_order(old.block) or (old.in_order and new.in_order):
         return None
     return f"The new loops would change the order of the terms in {old.store}."
 
 
 PURE = (one_store, pure_block)
-MOVE = (*PURE, unchanged_inputs, ready_values, same_results, safe_accesses)
+MOVE = (pure_block, unchanged_inputs, ready_values, same_results, safe_accesses)
 
 
 def scope_depth(producer: dataflow.StoreBlock, others: Sequence[Access] = ()) -> int:
@@ -100,7 +123,7 @@ def check_move(old: dataflow.StoreBlock, after: Func, block: Block, moved: Seque
     `moved` are the reads that go with it, if not all of them.
     """
     moved = old.inputs if moved is None else moved
-    new = pure(after, block)
+    new = next(each for each in pure_outputs(after, block) if each.store.buffer == old.store.buffer)
     # Nothing passes between iterations of these outer loops, so each question is asked within one.
     depth = min(scope_depth(old, [new.write]), new.depth)
     is_output = old.store.buffer in after.params

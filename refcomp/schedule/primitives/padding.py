@@ -29,7 +29,9 @@ def _other_indices(found: StoreBlock, load: Load) -> list[Expr]:
     return [at for at in load.indices if not isinstance(at, Const) and at not in found.block.bindings]
 
 
-@condition("an einsum", "Apply reindex to that buffer first.")
+@condition(
+    "an einsum", "Apply reindex first to a buffer that is read at one place, or else split, which guards the tail."
+)
 def einsum_indices(found: StoreBlock, grown: Sequence[Axis]) -> str | None:
     """The block has no guard and no conditional load, and each index that uses a padded axis is that axis alone."""
     padded = {axis.var for axis in grown}

@@ -28,12 +28,13 @@ def partner_inside(partners: Sequence[Access], block: Block, loop: For) -> str |
     return None if partners else f'No partner of block "{block.name}" stands within {loop.var.name}.'
 
 
-def _moved(old: StoreBlock, loop: For, region: regions.Region, index: int) -> Edit:
+def _moved(outputs: Sequence[StoreBlock], loop: For, region: regions.Region, index: int) -> Edit:
     """Run a pure block over a region, under a loop, after its producers there and before its consumers."""
+    old = outputs[0]
     func = edit.replace(old.func, old.block, ())
     around = [*edit.loops_around(func, loop), loop]
     inputs = {access.buffer for access in old.inputs}
-    readers = [access.stmt for access in uses(func, old.store.buffer) if not access.writes]
+    readers = [access.stmt for each in outputs for access in uses(func, each.store.buffer) if not access.writes]
     last = min(edit.places(func, around, readers), default=len(edit.loop_named(func, loop.var.name).body))
     writers = [access.stmt for access in accesses(func) if access.writes and access.buffer in inputs]
     makers = edit.places(func, around, writers)
@@ -44,10 +45,13 @@ def _moved(old: StoreBlock, loop: For, region: regions.Region, index: int) -> Ed
         raise Refusal(f"The index is {index}.", f"Give -1, -2, or a position from {first} to {last}.")
     block = old.block.but(guard=regions.guard_in_axes(old.block))
     after = edit.insert(func, around, place, region.around(block, around))
-    return Edit(after, rounds=motion.check_move(old, after, block))
+    return Edit(after, rounds=max(motion.check_move(each, after, block) for each in outputs))
 
 
-@primitive(needs=[*motion.MOVE, motion.ordered_terms, partner_inside], exact=False)
+CONDITIONS = (motion.plain_outputs, *motion.MOVE, motion.ordered_terms, partner_inside)
+
+
+@primitive(needs=CONDITIONS, exact=False)
 def compute_at(
     func: Func, block: Block, loop: For | Location, preserve_unit_loops: bool = False, index: int = -1
 ) -> Edit:
@@ -59,8 +63,8 @@ def compute_at(
     """
     if isinstance(loop, Location):
         return compute_inline(func, block) if loop is Location.INLINE else Edit(func)
-    old = motion.pure(func, block)
-    reads = under(old.readers, loop)
+    old, *_ = outputs = motion.pure_outputs(func, block)
+    reads = under((read for each in outputs for read in each.readers), loop)
     partner_inside(reads, block, loop)
     around = [*edit.loops_around(func, loop), loop]
     inner = inner_vars(reads, len(around))
@@ -72,17 +76,17 @@ def compute_at(
     box = regions.axis_window(axes, [(read, list(values.values())) for read, values in wanted], inner)
     # An axis that no index uses, such as a reduce axis, keeps its whole extent.
     sides = dict(zip([*block.axes, *axes], [*regions.whole(block.axes), *box], strict=True))
-    return _moved(old, loop, regions.boxed(Namer(func), tuple(sides.values()), preserve_unit_loops), index)
+    return _moved(outputs, loop, regions.boxed(Namer(func), tuple(sides.values()), preserve_unit_loops), index)
 
 
-@primitive(needs=[*motion.MOVE, motion.ordered_terms, partner_inside], exact=False)
+@primitive(needs=CONDITIONS, exact=False)
 def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops: bool = False, index: int = -1) -> Edit:
     """Compute, in each iteration of a producer's loop, the part of a block whose inputs have just become ready.
 
     The block gets a new loop for each axis or, where no box fits the producer's tile, copies of the producer's loops.
     Under a reduce loop it waits for the last iteration. `index` and rounding are as for `compute_at`.
     """
-    old = motion.pure(func, block)
+    old, *_ = outputs = motion.pure_outputs(func, block)
     inputs, inside = {access.buffer for access in old.inputs}, under(accesses(func), loop)
     writes = [access for access in inside if access.writes and access.buffer in inputs]
     partner_inside([access for access in inside if access not in old.own], block, loop)
@@ -90,7 +94,7 @@ def reverse_compute_at(func: Func, block: Block, loop: For, preserve_unit_loops:
     waits = [test for write in writes for test in _last_terms(write, depth)]
     found = _ready_regions(old, writes, depth, preserve_unit_loops)
     waiting = (replace(region, conditions=[*region.conditions, *waits]) for region in found)
-    return first_accepted(partial(_moved, old, loop, region, index) for region in waiting)
+    return first_accepted(partial(_moved, outputs, loop, region, index) for region in waiting)
 
 
 def _last_terms(write: Access, depth: int) -> list[Expr]:

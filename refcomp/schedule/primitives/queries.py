@@ -10,7 +10,7 @@ from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, Location, Refusal, primitive
 from refcomp.schedule.primitives.placement import compute_at
 from refcomp.spec.expr import Const
-from refcomp.spec.ir import Block, For, Func, statements, written
+from refcomp.spec.ir import Block, For, Func, inner, statements, written
 
 query = primitive(query=True)
 MAX_TILES = 32
@@ -63,7 +63,7 @@ def get_output_blocks(func: Func, scope_block: Block | Func) -> Edit:
     inside = {block.name for block in edit.blocks_in(scope_block)}
     outside = [x for x in edit.blocks_in(func) if x.name not in inside and scope_block not in statements(x)]
     kept = {*func.params, *(buffer for block in outside for buffer in edit.touched(block, writes=False))}
-    return Edit(func, [block for block in edit.children_of(scope_block) if written(block) & kept])
+    return Edit(func, [block for block in edit.blocks_in(inner(scope_block)) if written(block) & kept])
 
 
 @query

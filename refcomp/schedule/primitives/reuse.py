@@ -9,6 +9,7 @@ from dataclasses import replace
 from refcomp.analysis.dataflow import StoreBlock, common_depth
 from refcomp.analysis.dependence import conflict
 from refcomp.analysis.order import later, runs_before
+from refcomp.analysis.solver import prove
 from refcomp.lowering import edit
 from refcomp.schedule.primitive import Edit, condition, primitive
 from refcomp.schedule.primitives import motion, regions
@@ -16,7 +17,7 @@ from refcomp.schedule.primitives.layouts import plain_accesses
 from refcomp.schedule.primitives.operands import Which, pick, scope_named, scratch_only
 from refcomp.spec.access import Access, inner_vars, reads_memory, window
 from refcomp.spec.dtypes import INDEX
-from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Load, Op, all_of, any_of, variables
+from refcomp.spec.expr import ZERO, Buffer, Const, Expr, Layout, Load, Op, all_of, any_of, substitute, variables
 from refcomp.spec.ir import Block, Body, Func, Store
 from refcomp.spec.names import Namer
 from refcomp.spec.node import Node, find, map_children
@@ -32,6 +33,11 @@ def _overlaps(found: StoreBlock) -> list[tuple[int, int, Expr]]:
         if sliding and isinstance(extent, Const) and (overlap := extent.value - min(sliding)[0]) > 0:
             at = min(sliding)[1]
             slides.append((at, axis, any_of([write.loops[at].var < 1, write.indices[axis] - origin >= overlap])))
+        elif not sliding and isinstance(extent, Const):  # a window that moves by uneven steps, as in upsampling
+            for at, loop in [(at, x) for at, x in enumerate(write.loops[:depth]) if x.var in variables(origin)][-1:]:
+                end = substitute(origin, {loop.var: loop.var - 1}) + extent
+                if prove(all_of([origin < end, origin + extent >= end]), write.loops):
+                    slides.append((at, axis, any_of([loop.var < 1, write.indices[axis] >= end])))
     return sorted(slides, key=lambda slide: slide[:2])
 
 
@@ -43,7 +49,9 @@ def sliding_window(found: StoreBlock) -> str | None:
     return f"No two iterations of a shared loop compute one element of {found.store.buffer.name}."
 
 
-@condition("a ring that is long enough", "Apply rolling_buffer before reordering the loops that slide the window.")
+@condition(
+    "a ring that is long enough", "Leave the buffer whole, or write the loops so that the window only moves forward."
+)
 def live_elements(found: StoreBlock, axis: int, length: int, depth: int) -> object:
     """Nothing is written to an element's place in the ring before the last use of that element."""
     write = found.write
