@@ -267,6 +267,15 @@ def test_control_flow_becomes_regions():
         assert_agrees(kernel, lambda x, want=(y * 2**count * count, sums[-1], (sums - x) * x): want, x, tolerance=1e-4)
 
 
+def test_map_is_a_loop():
+    def function(x, y, layer):
+        return torch._higher_order_ops.map(lambda row, y: (layer(row) + y, row.sum()), x, y)
+
+    model, x, y = Call(function, layer=nn.Linear(3, 2)), torch.randn(6, 3), torch.randn(2)
+    kernel = refcomp.build(exported(model, torch.ones(4, 3), y, dims=({0: Dim("n", max=9)}, None)), "cpu")
+    assert_agrees(kernel, lambda x, y: (model.parts.layer(x) + y, x.sum(1)), x, y)
+
+
 def test_sizes_from_the_data():
     def function(x, n):
         count = n.item()

@@ -17,8 +17,8 @@ from refcomp.ops.base import Shape, axis_of, put, wide
 from refcomp.spec.dtypes import BOOL, F32, HALVES, INDEX, DType, convert
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.identifiers import Names
-from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, as_shape, product, surely
-from refcomp.spec.tensor import Tensor
+from refcomp.spec.scalar import Dim, Scalar, as_dim, as_expr, as_shape, greatest_of, product, surely
+from refcomp.spec.tensor import DataSize, Tensor
 
 Operand = Tensor | Scalar | float
 """A tensor, a size, or one of Python's numbers."""
@@ -92,10 +92,15 @@ class Call:
             self.check(ops.equal(total, expected), "shape mismatch: a mask does not select as many elements as it must")
             return expected
         # Memory is planned for the bound. Asking how large a symbolic mask is narrows its sizes to one range.
-        size, bound = product(mask.shape), 1
+        # Nothing narrows a size from the data, so its own bound counts.
+        size, bound = product(greatest_of(n) if _is_from_data(n) else n for n in mask.shape), 1
         while size > bound:
             bound = size if isinstance(size, int) else size_range(bound + 1)[1]
         return ops.data_size(total, bound, self.fresh("count"))
+
+
+def _is_from_data(extent: Dim) -> bool:
+    return any(isinstance(var, DataSize) for var in variables(as_expr(extent)))
 
 
 def typed(x: Operand, dtype: DType) -> Tensor:

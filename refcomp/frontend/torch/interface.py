@@ -21,7 +21,7 @@ from refcomp.frontend.torch.reading import rehearse
 from refcomp.frontend.torch.records import Step
 from refcomp.frontend.torch.symbols import SYMBOLIC, Symbols, guard_signs
 from refcomp.ops.memo import remembering
-from refcomp.spec.expr import Buffer, Var, variables
+from refcomp.spec.expr import Buffer, Var
 from refcomp.spec.graph import Graph
 from refcomp.spec.identifiers import Names
 from refcomp.spec.limits import bounded
@@ -48,9 +48,9 @@ def decompositions() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
 @lru_cache(maxsize=4096)
 def _refusal(step: Step, unbacked: frozenset[Var]) -> str | None:
     try:
-        rehearse(step)
-    except Undecided as undecided:  # narrower ranges will settle it, unless the data decides
-        return f"it depends on {undecided.expr}, from the data" if variables(undecided.expr) & unbacked else None
+        rehearse(step, unbacked)
+    except Undecided:  # narrower ranges will settle it
+        return None
     except InvalidProgram as error:
         return str(error).partition(": ")[2]
     return None

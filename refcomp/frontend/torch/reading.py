@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial, reduce
 
 from refcomp import ops
@@ -133,10 +133,17 @@ class Reading:
         return outputs or self.checks
 
 
-def rehearse(step: Step) -> None:
-    """Read one step on placeholders, which raises what reading it in a graph would."""
+def rehearse(step: Step, from_data: Container[Var]) -> None:
+    """Read one step on placeholders, which raises what reading it in a graph would. Some sizes are `from_data`."""
     reading, given = Reading({}, Names(())), (step.arguments, step.keywords)
     for var in variables([*leaves(given, Expr), *(n for x in leaves(given, Buffer) for n in x.shape)]):
-        reading.values[var] = var if var.is_size else Tensor((), var.dtype, var.name)[()].expr
-    reading.tensors = {x.name: Tensor.like(x) for x in leaves(given, Buffer)}
+        value = Tensor((), var.dtype, var.name)
+        if var.bound is not None and var in from_data:
+            reading.values[var] = as_expr(
+                as_dim(ops.data_size(value, max(var.bound - var.least, 1), var.name) + var.least)
+            )
+        else:
+            reading.values[var] = var if var.is_size else value[()].expr
+    for x in leaves(given, Buffer):
+        reading.tensors[x.name] = Tensor(as_shape(substitute(x.shape, reading.values)), x.dtype, x.name)
     reading.run(step)
