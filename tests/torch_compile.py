@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -224,6 +225,16 @@ def test_a_written_input_may_share_memory_with_another(device, order):
             same(use(function, kind), use(step, kind))
 
 
+def test_a_written_input_may_share_memory_with_a_weight(device):
+    def step(x, weight):
+        return x.add_(1) * weight
+
+    function, weight = compiled(step, fallback=True), nn.Parameter(torch.arange(4.0, device=device))
+    assert function(torch.ones(4, device=device), weight).tolist() == [0, 2, 4, 6]
+    with pytest.warns(UserWarning, match="share memory"):
+        assert function(weight.data, weight).tolist() == [1, 4, 9, 16]
+
+
 def test_lengths_share_a_few_builds(device, builds):
     project = nn.Linear(16, 48).to(device)
 
@@ -263,6 +274,19 @@ def test_sizes_from_the_data(device):
         same(function(x), positive(x))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_of_what_a_mask_chose(device, dynamic):
+    def suppress(boxes, scores):
+        kept = boxes[scores > 0]
+        close = (kept[:, None] - kept).abs().sum(2) < 1
+        return kept[~close.triu(1).any(0)], close.nonzero()
+
+    function = compiled(suppress, dynamic)
+    for shift in (0, 9, -9):
+        args = torch.randn(12, 2, device=device), torch.randn(12, device=device) + shift
+        same(function(*args), suppress(*args))
+
+
 def test_empty_tensors(device):
     model, x = mlp(device), torch.ones(0, 24, device=device)
     same(compiled(model)(x), model(x))
@@ -293,6 +317,14 @@ def test_no_write_to_a_weight_is_missed(device, builds):
     assert len(builds) == 1
 
 
+def test_a_weight_may_change_its_type_and_layout(device):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3)).to(device), torch.randn(1, 3, 5, 5, device=device)
+    function = compiled(lambda x: model(x.to(model[0].weight.dtype)))
+    for change in ({}, {}, {"memory_format": torch.channels_last}, {"dtype": torch.float64}):
+        model.to(**change)
+        same(function(x), model(x.to(change.get("dtype"))))
+
+
 def test_frozen_weights_are_each_models_own(device, builds):
     """A model that is made after another is deleted often gets the same addresses."""
     first, x = mlp(device), torch.randn(4, 24, device=device)
@@ -320,6 +352,30 @@ def test_freeze_leaves_state_alone(device):
         torch._dynamo.mark_static_address(cache)
         for count in (1, 2, 3):
             assert function(torch.zeros(3, device=device), cache.add_(10)).tolist() == [11 * count] * 3
+
+
+@pytest.mark.parametrize("change", ["written", "replaced"])
+def test_a_frozen_weight_that_keeps_changing_becomes_an_input(device, builds, change):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device).eval()
+    function, x, norm = compiled(model, freeze=True), torch.randn(3, 4, device=device), model[1]
+    for step in range(6):
+        if change == "written":
+            norm.running_mean.add_(1)
+        else:
+            norm.running_mean = None  # so that the next may get its address
+            norm.running_mean = torch.full((4,), float(step), device=device)
+        same(function(x), model(x))
+    assert [len(variant.program.inputs) for variant in builds] == [1, 1, 2]
+
+
+def test_a_deleted_model_frees_its_weights_and_its_builds(device, builds):
+    for freeze in (False, True):
+        model = mlp(device)
+        compiled(model, freeze=freeze)(torch.ones(4, 24, device=device))
+        weight, build = weakref.ref(model[0].weight.untyped_storage()), weakref.ref(builds.pop())
+        del model
+        gc.collect()
+        assert weight() is None and (build() is None) == freeze
 
 
 def test_what_refcomp_lacks_is_left_to_torch_with_one_warning(device):
@@ -379,6 +435,19 @@ def test_training_follows_eager(device, freeze):
                 optimizer.zero_grad()
                 forward(x).add_(1).square().mean().backward()
             optimizer.step()
+    same(ours.state_dict(), eager.state_dict())
+
+
+def test_an_optimisers_step(device):
+    ours = nn.Linear(3, 2).to(device)
+    eager = copy.deepcopy(ours)
+    for model in (ours, eager):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
+        step = torch.compile(optimizer.step, backend="refcomp") if model is ours else optimizer.step
+        for gradient in (-0.5, 0.25, 2):
+            for x in model.parameters():
+                x.grad = torch.full_like(x, gradient)
+            step()
     same(ours.state_dict(), eager.state_dict())
 
 

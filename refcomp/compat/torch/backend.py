@@ -51,7 +51,7 @@ class _Compilation:
         written = [at for at, x in enumerate(metadata.input_info) if x.mutates_data]
         if len(inputs) != len(metadata.input_info) or len(inputs) != len(self.of_module):
             # Positions no longer tell which argument an input is.
-            self.merged, self.written = True, [at for at, own in enumerate(self.of_module) if written and not own]
+            self.merged, self.written = True, list(range(len(self.of_module))) if written else []
             return make_boxed_func(self.compile(module).forward)
         self.written = written
         fixed = [x for at, x in enumerate(inputs) if self.of_module[at] and at not in written]
@@ -81,7 +81,8 @@ class _Compilation:
         """Dynamo does not guard which arguments share memory, and a functional graph is right for one way only."""
         if not self.written:
             return run
-        watched = [at for at, own in enumerate(self.of_module) if not own or at in self.written]
+        plain = {at: x for at, x in enumerate(examples) if type(x) in (torch.Tensor, torch.nn.Parameter)}
+        watched = [at for at, x in plain.items() if isinstance(x, torch.Tensor) and x.layout is torch.strided]
         pattern = partial(sharing, watched, self.written, self.merged)
         traced = pattern(examples)
 
@@ -115,6 +116,9 @@ class Backend:
     ) -> Callable[..., object]:
         """A `mode` is one of Inductor's. Libraries pass one whatever the back end, so it is ignored."""
         chosen = Options.read({} if options is None else options)
+        if torch.__version__ < "2.13":
+            # Its guards skip a parameter whose module still has it, even after `half()`. Kernels read by address.
+            torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
         function = getattr(CompileContext.current_compile_id(), "frame_id", None)
         job = _Compilation(module, examples, chosen, self._told[function])
         run = aot_autograd(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from refcomp.compat.torch.calls import Argument, BoundCall, Feed, Result, memory_of
+from refcomp.compat.torch.freezing import Freezer
 from refcomp.compat.torch.layouts import Layout, as_stored
 from refcomp.compat.torch.options import Options
 from refcomp.compat.torch.partition import Cut, tensors_of
@@ -44,9 +44,9 @@ class _Build(NamedTuple):
 
 @dataclass
 class _Builds:
-    """What is compiled for any weights, or for the frozen ones at some `versions`."""
+    """What is compiled for any weights, or with those at the positions `fixed` as constants."""
 
-    versions: Sequence[int] = ()
+    fixed: Sequence[int] = ()
     builds: deque[_Build] = field(default_factory=lambda: deque(maxlen=MAX_VARIANTS))
     calls: dict[Hashable, Run] = field(default_factory=dict)
 
@@ -78,7 +78,7 @@ class CompiledRegion:
         self.backend = self._compiler(torch.get_num_threads()).backend
         self.device = memory_of(self.backend, cut.device)
         self.weights = cut.weights if self.frozen or self.device == cut.device else 0
-        self._any, self._by_address = _Builds(), dict[tuple[int, ...], _Builds]()
+        self._any, self._frozen = _Builds(), Freezer(_Builds)
 
     def __call__(self, *args: Argument) -> Sequence[torch.Tensor]:
         if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
@@ -91,27 +91,14 @@ class CompiledRegion:
         if (call := builds.calls.get(key)) is None:
             if len(builds.calls) >= _MOST_CALLS:
                 builds.calls.clear()
-            call = builds.calls[key] = self._bind(builds.builds, threads, args)
+            call = builds.calls[key] = self._bind(builds, threads, args)
         return call(() if self.frozen else addresses, args)
-
-    def _frozen(self, weights: Sequence[torch.Tensor], addresses: tuple[int, ...]) -> _Builds:
-        """The builds for these weights. Models of one class share a graph, and one may get a dead one's memory."""
-        try:
-            versions = [x._version for x in weights]
-        except RuntimeError:  # a tensor that was made in inference mode has none
-            versions = [0 if x.is_inference() else x._version for x in weights]
-        if (found := self._by_address.get(addresses)) is None:
-            for x in weights:
-                weakref.finalize(x.untyped_storage(), _forget, weakref.ref(self), addresses).atexit = False
-        if found is None or found.versions != versions:
-            found = self._by_address[addresses] = _Builds(versions)
-        return found
 
     def _feeds(self, ports: Sequence[Buffer], args: Sequence[Argument]) -> list[Feed]:
         return [Feed.of(x, at := self.places[x.name], args[at], self.device) for x in ports]
 
-    def _bind(self, builds: deque[_Build], threads: int, args: Sequence[Argument]) -> Run:
-        for variant, own_threads, ports, layouts in tuple(builds):
+    def _bind(self, kept: _Builds, threads: int, args: Sequence[Argument]) -> Run:
+        for variant, own_threads, ports, layouts in tuple(kept.builds):
             feeds = self._feeds(ports, args)
             if (own_threads, layouts) == (threads, [feed.layout for feed in feeds]):
                 try:
@@ -121,19 +108,19 @@ class CompiledRegion:
                 return BoundCall(variant, sizes, feeds, self.results, self.device)
         (compiler := self._compiler(threads)).require_present()
         try:
-            if (build := self._build(compiler, threads, args)) is None:
+            if (build := self._build(compiler, threads, args, kept.fixed)) is None:
                 return lambda weights, args: ()
         except (InvalidProgram, TargetError) as error:
             self.leave(str(error))
             return self._in_torch
-        builds.appendleft(build)
+        kept.builds.appendleft(build)
         sizes = _sizes(build.ports, feeds := self._feeds(build.ports, args), build.variant.program)
         return BoundCall(build.variant, sizes, feeds, self.results, self.device)
 
     @building()
-    def _build(self, compiler: Compiler, threads: int, args: Sequence[Argument]) -> _Build | None:
+    def _build(self, compiler: Compiler, threads: int, args: Sequence[Argument], fixed: Sequence[int]) -> _Build | None:
         """It reads the graph each time, so that no plain copy of frozen weights stays in memory."""
-        constants = dict(zip(self.names, args[: self.weights * self.frozen], strict=False))
+        constants = {self.names[at]: args[at] for at in fixed}
         aliases = {len(self.results) + at: self.names[x] for at, x in enumerate(self.cut.updated)}
         if not (graph := read(self.cut.module, constants, aliases)).outputs:
             return None
@@ -167,8 +154,3 @@ def _specialized(graph: Graph, feeds: Sequence[Feed]) -> Graph:
         narrow = around(graph, _sizes(_ports(graph), feeds, graph))
     merged = duck_sizes(narrow.inputs, _sizes(_ports(narrow), feeds, narrow))
     return narrow.like(*trace(narrow, sizes=merged)) if merged else narrow
-
-
-def _forget(region: weakref.ref[CompiledRegion], addresses: tuple[int, ...]) -> None:
-    if alive := region():
-        alive._by_address.pop(addresses, None)

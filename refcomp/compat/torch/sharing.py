@@ -24,10 +24,13 @@ def sharing(
 
     If the graph takes such arguments `merged`, as their one storage, any two in a storage count, with their offsets.
     """
+    starts = [args[at].untyped_storage().data_ptr() for at in watched]
+    if len(set(starts)) == len(starts):
+        return set()
     owners = defaultdict[int, dict[int, torch.Tensor]](dict)
-    for at in watched:
-        if type(x := args[at]) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided and x.numel():
-            owners[x.untyped_storage().data_ptr()][at] = x
+    for at, start in zip(watched, starts, strict=True):
+        if args[at].numel():
+            owners[start][at] = args[at]
     return {
         (a, b, x.storage_offset(), y.storage_offset())
         for group in owners.values()
