@@ -29,6 +29,12 @@ def test_the_answer_is_tvms(kind, text, answer):
 VIEW = "for i in range(1, 4):\n    B = T.decl_buffer((2,), 'float32', data=f32.data, {})\n    Y[i] = B[1]"
 
 
+@pytest.mark.parametrize(("layout", "first"), [("elem_offset=i", 2), ("strides=[i]", 1)])
+def test_a_view_may_move_with_a_loop(layout, first):
+    ((_, _, values),) = PROBER.answer("statements", VIEW.format(layout))
+    assert values[1:4] == inputs("f32")["f32"][first : first + 3].tolist()
+
+
 @pytest.mark.parametrize(
     ("kind", "text", "message"),
     [
@@ -48,8 +54,6 @@ VIEW = "for i in range(1, 4):\n    B = T.decl_buffer((2,), 'float32', data=f32.d
         ("graph", "R.nn.layer_norm(f32_2x4, f32_4, f32b_4, 0)", "shape of the axes"),
         ("graph", "R.broadcast_to(f32_2x3, (2, 1))", "does not broadcast"),
         ("graph", "R.strided_slice(f32_3x4, [0, 1], [1], [2])", "for each axis"),
-        ("statements", VIEW.format("elem_offset=i"), "start at its first element"),
-        ("statements", VIEW.format("strides=[i]"), "row-major"),
         ("statements", "with T.attr(0, 'pragma_debug_skip_region', 1):\n    Y[0] = 1", "cannot read the attribute"),
     ],
 )
