@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from refcomp.spec.access import Access
-from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder
+from refcomp.spec.affine import Linear, Simplifier, quotient_or_remainder, simplify
 from refcomp.spec.expr import ZERO, Expr, Op, Var, only_sizes, substitute, variables
 
 
@@ -79,6 +79,13 @@ def _value_of(values: Mapping[Expr, Expr], unknowns: Collection[Var], atom: Expr
     return substitute(atom, {var: values[var] for var in needed}) if needed <= values.keys() else None
 
 
+def _joined(quotient: Expr, remainder: Expr, size: Expr) -> Expr:
+    """The number with these digits. Where they were taken from one, that is used, since a product may overflow."""
+    quotient, remainder = simplify(quotient, {}), simplify(remainder, {})
+    sides = _by_size(remainder, "floormod")
+    return sides[0] if sides and sides[1] == size and quotient == sides[0] // size else quotient * size + remainder
+
+
 def invert(
     indices: Sequence[Expr], targets: Sequence[Expr], unknowns: Collection[Var], rules: Simplifier
 ) -> dict[Var, Expr]:
@@ -117,7 +124,7 @@ def invert(
             high = sum((value * factor for value, factor in known if value is not None), start=ZERO + quotient.offset)
             solve(rules.linear(parts[0]), high * parts[1] + values[atom])
         elif (sides := _by_size(atom, "floormod")) and (force or sides[0] // sides[1] in values):
-            solve(rules.linear(sides[0]), values.get(sides[0] // sides[1], ZERO) * sides[1] + values[atom])
+            solve(rules.linear(sides[0]), _joined(values.get(sides[0] // sides[1], ZERO), values[atom], sides[1]))
         elif force and (parts := quotient_or_remainder(atom, "floordiv")):
             solve(rules.linear(parts[0]), values[atom] * parts[1])
         else:
