@@ -213,6 +213,15 @@ def test_sizes_stay_symbolic():
     assert refcomp.build(derived, "interp")(np.ones(6, np.float32)).tolist() == [2, 2, 2]
 
 
+def test_a_size_of_one_that_a_kernel_reads():
+    def function(x):
+        return x * (x.shape[0] / 3)
+
+    kernel = refcomp.build(exported(Call(function), torch.ones(4), dims=({0: Dim("n")},)), "cpu")
+    for size in (1, 5, 0):
+        assert_agrees(kernel, function, torch.randn(size))
+
+
 def test_sizes_that_ranges_do_not_settle(tmp_path):
     def function(x, y, table):
         return torch.cat([x, y]) + table.weight[: x.shape[0] + y.shape[0]]

@@ -76,7 +76,12 @@ def narrowed(var: Var, sizes: Mapping[str, int]) -> Var:
 def around(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """The graph with each of its size parameters `narrowed`."""
     ranges = {var: narrowed(var, sizes) for var in graph.sizes}
-    return graph if tuple(ranges.values()) == graph.sizes else graph.like(*trace(graph, sizes=ranges))
+    if tuple(ranges.values()) == graph.sizes:
+        return graph
+    # An extent with one value becomes a constant, and would then no longer decide its size for the kernels.
+    shaping = variables([extent for x in graph.inputs for extent in x.shape])
+    fixed = {var: Const(new.least) for var, new in ranges.items() if var in shaping and new.least == new.bound}
+    return graph.like(*trace(graph, sizes={**ranges, **fixed}))
 
 
 def duck_sizes(inputs: Sequence[Buffer], sizes: Sizes) -> dict[Var, Expr]:
