@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import refcomp
@@ -264,6 +265,15 @@ def test_numbers_that_change(device):
         same(function(x, scale, shift), x * scale + shift)
 
 
+def test_an_int_that_is_both_a_size_and_a_value(device):
+    def tail(x, n):
+        return x[n:], x.new_full((n,), n / 3)
+
+    function, x = compiled(tail, dynamic=True), torch.randn(7, device=device)
+    for n in (3, 9, 1, 0):
+        same(function(x, n), tail(x, n))
+
+
 def test_sizes_from_the_data(device):
     def positive(x):
         places = (x > 0).nonzero()
@@ -449,6 +459,19 @@ def test_an_optimisers_step(device):
                 x.grad = torch.full_like(x, gradient)
             step()
     same(ours.state_dict(), eager.state_dict())
+
+
+def test_forward_mode_gradients_are_not_lost(device):
+    def double(x):
+        return x.sin() * 2
+
+    function, x = compiled(double, fallback=True), torch.randn(3, device=device)
+    function(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        with pytest.warns(UserWarning, match="forward-mode"):
+            same(forward_ad.unpack_dual(function(dual)).tangent, x.cos() * 2)
+        assert "forward-mode" in refusal(lambda: compiled(double)(dual))
 
 
 def test_gradients_that_torch_must_compute(device):

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import CompileContext, TracingContext
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from refcomp.compat.torch.layouts import is_dense, is_static
@@ -78,21 +79,26 @@ class _Compilation:
         return whole
 
     def guarded(self, run: Callable[..., object], examples: Sequence[object]) -> Callable[..., object]:
-        """Dynamo does not guard which arguments share memory, and a functional graph is right for one way only."""
-        if not self.written:
-            return run
+        """Dynamo guards neither tangents nor shared memory, and a functional graph is right for one way to share."""
         plain = {at: x for at, x in enumerate(examples) if type(x) in (torch.Tensor, torch.nn.Parameter)}
         watched = [at for at, x in plain.items() if isinstance(x, torch.Tensor) and x.layout is torch.strided]
         pattern = partial(sharing, watched, self.written, self.merged)
-        traced = pattern(examples)
+        traced = pattern(examples) if self.written else None
 
         def call(*args: object) -> object:
-            if pattern(args) == traced:
+            if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+                self.leave(["a call on dual tensors: it needs forward-mode gradients"])
+            elif self.written and pattern(args) != traced:
+                self.leave(["a call whose arguments share memory otherwise than when it was traced: it writes one"])
+            else:
                 return run(*args)
-            self.leave(["a call whose arguments share memory otherwise than when it was traced: it writes one of them"])
             return self.module(*args)
 
         return call
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 def _is_plain(fake: torch.Tensor) -> bool:
