@@ -11,17 +11,20 @@ import re
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch.testing._internal import common_methods_invocations
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import refcomp
 
 LEAST_RIGHT = 500
 """Of all the float32 entries."""
-TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+ROUGH = re.compile(r"special\.bessel_[jy]|(special\.)?polygamma")
+"""In float64, eager's own answers are off by up to 1e-6, as mpmath shows."""
 HALVES = torch.float16, torch.bfloat16
 UNDEFINED = re.compile(r"(new_)?empty|resize_")
 """Their results' elements are whatever the memory held."""
@@ -47,17 +50,22 @@ def samples(entry, dtype, count, seed):
     return random.Random(f"{seed} {title(entry)}").sample(every, min(count, len(every)))
 
 
-def agree(entry, sample, got, want):
-    if entry.name in TIES:
-        got, want = got[0], want[0]
+def defined(entry, sample, results):
+    """The parts of an entry's results that have one right answer."""
+    results = results[0] if entry.name in TIES else results
     if entry.name == "topk" and sample.args[3:] == (False,):  # in any order
-        got, want = (y.sort(sample.args[1]).values for y in (got, want))
-    for y, expected in zip(tree_flatten(got)[0], tree_flatten(want)[0], strict=True):
-        tolerance = TOLERANCES.get(getattr(expected, "dtype", torch.float32), 0)
-        finite = torch.as_tensor(expected).double().nan_to_num(0, 0, 0).abs() if tolerance > 1e-3 else torch.ones(1)
-        # Eager may round a 16-bit float after each term of a sum, so those are held to a share of the largest result.
-        scale = max(finite.max().item(), 1) if finite.numel() else 1
-        torch.testing.assert_close(y, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+        results = results.sort(sample.args[1]).values
+    return tree_flatten(results)[0]
+
+
+def agree(got, want, exact, least=0):
+    """Eager may round a 16-bit float on the way, so an element may also lie between its and the `exact` answer."""
+    tolerance = max(TOLERANCES.get(getattr(want, "dtype", torch.float32), 0), least)
+    if getattr(want, "dtype", None) in HALVES and (got.dtype, got.shape) == (want.dtype, want.shape):
+        exact = exact.to(want.dtype)
+        between = got.clamp(torch.fmin(want, exact), torch.fmax(want, exact))
+        want = torch.where(got.isnan() & (want.isnan() | exact.isnan()) | ~got.isnan(), between, want)
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=min(tolerance, 1e-3), equal_nan=True)
 
 
 def verdict(entry, sample, compile):
@@ -72,31 +80,40 @@ def verdict(entry, sample, compile):
 
     try:
         torch.manual_seed(0)
-        want = function(*copy.deepcopy(tensors))
+        want = function(*(eagers := copy.deepcopy(tensors)))
     except Exception as error:
         return "untraced", f"eager raises {error}"
     try:
         torch.manual_seed(0)
-        got = compile(function)(*tensors)
+        got = compile(function)(*(ours := copy.deepcopy(tensors)))
     except Exception as error:
         inner = getattr(error, "inner_exception", error)
         if isinstance(inner, refcomp.Error) and not isinstance(inner, refcomp.CompilerBug | refcomp.Trap):
-            return "refused" if re.search(r"\b(aten|prims|higher_order|torch)\S*\.\w", str(inner)) else "crashed", str(
-                inner
-            )
-        return "crashed" if _passes_through_refcomp(inner) else "untraced", repr(inner)
-    fault = difference(entry, sample, got, want)
-    if fault and any(x.dtype in HALVES for x in tensors):  # eager may round or overflow on the way
-        exact = function(*(x.float() if x.dtype in HALVES else x for x in tensors))
-        fault = difference(entry, sample, got, tree_map(torch.Tensor.type_as, exact, want)) and fault
-    return ("wrong", f"{fault} for {sample.summary()}") if fault else ("right", "")
-
-
-def difference(*compared):
+            is_named = re.search(r"\b(aten|prims|higher_order|torch)\S*\.\w", str(inner))
+            return "refused" if is_named else "crashed", str(inner)
+        is_ours = _passes_through_refcomp(inner) or _is_traceable(function, tensors)
+        return "crashed" if is_ours else "untraced", repr(inner)
+    exact = want
+    if any(x.dtype in HALVES for x in tensors):
+        with suppress(RuntimeError):  # its arguments name a 16-bit type
+            exact = function(*(x.float() if x.dtype in HALVES else x for x in copy.deepcopy(tensors)))
     try:
-        return agree(*compared)
+        for results in zip(*(defined(entry, sample, y) for y in (got, want, exact)), strict=True):
+            agree(*results, 1e-6 if ROUGH.match(entry.name) else 0)
+        for results in zip(ours, eagers, eagers, strict=True):  # an operator may write its inputs
+            agree(*results)
     except (AssertionError, TypeError, ValueError) as error:
-        return str(error)
+        return "wrong", f"{error} for {sample.summary()}"
+    return "right", ""
+
+
+def _is_traceable(function, tensors):
+    """Whether torch's own simplest back end runs it."""
+    torch._dynamo.reset()
+    with suppress(Exception):
+        torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)(*copy.deepcopy(tensors))
+        return True
+    return False
 
 
 def _passes_through_refcomp(error):
