@@ -126,6 +126,8 @@ def _read(text: str, names: Mapping[str, Var], buffers: Sequence[Buffer], how: C
 
 
 class _Watcher(Extension):
+    instruments = True
+
     def __init__(self, func: ir.Func, buffer: Buffer, indices: tuple[int, ...]) -> None:
         self.buffer, self.indices = buffer, indices
         self.lets = {stmt.var for stmt in ir.statements_of(func, ir.Let)}

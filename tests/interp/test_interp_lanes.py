@@ -15,6 +15,7 @@ from refcomp import te
 from refcomp.gate.subjects import Subject
 from refcomp.interp import Program, debugger, reference
 from refcomp.interp.vectorized import loops, plan
+from refcomp.interp.vectorized.accessors import Accessor
 from refcomp.spec.dtypes import F32, I32, I64
 from refcomp.spec.expr import Buffer, Const, Load, Var, cast, op
 from refcomp.spec.ir import Alloc, Assert, Axis, Block, For, Func, If, Let, LoopKind, Store, While
@@ -209,3 +210,11 @@ def test_the_terms_of_an_integer_sum_run_as_lanes_and_still_wrap_and_trap(dtype)
     for first in (1, 23):
         with pytest.raises(refcomp.Trap, match=rf"\[0, {50 + first}\]"):
             kernel(data, np.where(np.arange(40) < first, places, 50 + np.arange(40)))
+
+
+def test_an_integer_sum_takes_far_fewer_steps_than_it_has_terms(monkeypatch):
+    stores, real = [], Accessor.store
+    monkeypatch.setattr(Accessor, "store", lambda *args: stores.append(1) or real(*args))
+    x, k = te.placeholder((500,), "int32"), te.reduce_axis((0, 500))
+    kernel = refcomp.build(te.create_prim_func([x, te.compute((1,), lambda i: te.sum(x[k], k))]), "interp")
+    assert kernel(np.arange(500, dtype=np.int32)) == 124750 and len(stores) < 5

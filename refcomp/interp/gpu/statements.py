@@ -28,13 +28,13 @@ class Gpu(Extension):
     """Gives the engine GPU threads. What it compiles must run on a `GpuMachine`."""
 
     def __init__(self, func: ir.Func) -> None:
-        self.has_hazards = bool(ir.statements_of(func, ir.Wait)) or has_threads(func)
+        self.instruments = bool(ir.statements_of(func, ir.Wait)) or has_threads(func)
 
     def statement(self, stmt: ir.Stmt, scope: Scope) -> Step | None:
         return cast(Step | None, _statement(stmt, scope))
 
     def instrument(self, accessor: Accessor, indices: Sequence[Expr], scope: Scope) -> None:
-        if self.has_hazards and not scope.peeks:
+        if not scope.peeks:
             accessor.before = Hazards(accessor, indices, scope).check
 
 

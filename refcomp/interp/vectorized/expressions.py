@@ -28,6 +28,8 @@ class Extension:
 
     stops = False
     """Whether it may stop the program. It then sees whole buffers, and hears of no race."""
+    instruments = False
+    """Whether `instrument` is called. Its hooks must see every access as the serial loops make it."""
 
     def start(self) -> None:
         """Forget what has run: the program starts, or starts again."""
@@ -111,7 +113,8 @@ class Scope(NamedTuple):
         storage, reduces = self.place.buffers[buffer], buffer == self.accumulating
         accessor = Accessor(buffer, storage, sums, prelude, self.place, reduces, self.peeks)
         for extension in self.frame.extensions:
-            extension.instrument(accessor, indices, self)
+            if extension.instruments:
+                extension.instrument(accessor, indices, self)
         return accessor
 
     def compute(self, expr: Expr) -> Compute:

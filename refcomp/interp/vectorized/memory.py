@@ -19,6 +19,7 @@ from refcomp.spec.arithmetic import apply, settled
 from refcomp.spec.dtypes import DType
 from refcomp.spec.expr import Buffer, Op
 from refcomp.spec.ir import For, Stmt
+from refcomp.support.pages import on_small_pages
 
 Value = Any
 """An array or a scalar. Hot paths test `type(x) is np.ndarray`, which does not narrow a union for mypy."""
@@ -139,7 +140,8 @@ class Memory:
     @cached_property
     def owners(self) -> np.ndarray:
         """The shadow array of the race check, with a lane for each element. Each check clears just what it looks at."""
-        return np.empty(self.data.size, np.int64)
+        on_small_pages(owners := np.empty(self.data.size, np.int64))
+        return owners
 
     def name(self, address: int, lane: Lane) -> str:
         """The element that a lane finds at `address`."""

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import log2, prod
 
+import numpy as np
+
 from refcomp.interp.reference import is_reduction
 from refcomp.spec import ir
 from refcomp.spec.access import Access, accesses, inner_vars, window
@@ -15,6 +17,7 @@ from refcomp.spec.affine import Interval, greatest
 from refcomp.spec.arithmetic import evaluate
 from refcomp.spec.expr import ZERO, Buffer, Expr, Var, variables
 from refcomp.spec.fragments import HOLDERS
+from refcomp.support.pages import on_small_pages
 
 LANES = 1 << 15
 """How many lanes to aim for: enough to hide Python's overhead, and few enough to stay in the cache."""
@@ -129,6 +132,13 @@ class Plan:
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """A buffer's extents at these sizes."""
         return shape_at(buffer, self._named)
+
+    def zeros(self, size: int, dtype: np.dtype[np.generic]) -> np.ndarray:
+        """Memory for a buffer. A slice may touch one column of a large one, and should not pay for the rest."""
+        array = np.zeros(size, dtype)
+        if self.only:
+            on_small_pages(array)
+        return array
 
     def private_to(self, loop: ir.For) -> list[Buffer]:
         """The buffers that are guessed to be private to the iterations of `loop`."""

@@ -79,8 +79,8 @@ def _foreign(memory: Memory, entries: dict[Entry, Place]) -> Iterator[tuple[Entr
     """
     owners = memory.owners
     numbers = {level: _number(level.chain[memory.depth :]) for level in {entry[3] for entry in entries}}
-    for site, offset, writes, _ in entries:
-        if not writes:
+    for site, offset, writes, level in entries:
+        if not writes and (site, offset, True, level) not in entries:  # an update's write marks them anyway
             site.put(owners, offset, -1)
     for site, offset, writes, level in entries:
         if writes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from refcomp.interp.traps import element
 from refcomp.interp.vectorized.accessors import Prelude
-from refcomp.interp.vectorized.expressions import Extension, Scope, Step, after, either
+from refcomp.interp.vectorized.expressions import Scope, Step, after, either
 from refcomp.interp.vectorized.loops import LONG, IntegerSum, Loop
 from refcomp.interp.vectorized.machine import Machine
 from refcomp.interp.vectorized.memory import Lane, Memory, Storage, Value, pick
@@ -17,6 +17,7 @@ from refcomp.interp.vectorized.plan import loop_key
 from refcomp.spec.access import inline_call, reads_memory, update_of
 from refcomp.spec.affine import greatest, ranges_of, simplifier
 from refcomp.spec.arithmetic import settled
+from refcomp.spec.dtypes import BOOL
 from refcomp.spec.expr import Buffer, Expr, Var, conjuncts, substitute, variables
 from refcomp.spec.fragments import alignments, group_of
 from refcomp.spec.ir import Alloc, Assert, Block, Body, Call, For, If, Let, Stmt, Store, Tile, While
@@ -102,7 +103,7 @@ def _loop(loop: For, scope: Scope) -> Step:
 def _integer_update(loop: For, scope: Scope) -> tuple[Store, Expr] | None:
     """The store and its term, if each iteration after the first adds an integer to one element and does no more."""
     plan, around = scope.frame.plan, [each for each, _ in scope.place.loops]
-    hooks = any(type(each).instrument is not Extension.instrument for each in scope.frame.extensions)
+    hooks = any(each.instruments for each in scope.frame.extensions)
     watched = hooks or plan.stops or probe(scope, entering=False) or any(each.thread for each in around)
     if watched or loop.concurrent or plan.private_to(loop) or len(loop.body) != 1:
         return None
@@ -191,9 +192,9 @@ def _allocate(buffer: Buffer, scope: Scope) -> tuple[Storage, Step]:
         level, dtype = machine.level, buffer.dtype
         machine.slots[storage.copy], copies, shared = _copies(machine, placement.invariant, group)
         size = copies * stride
-        data = np.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
+        data = frame.plan.zeros(size, machine.floats.storage(dtype) if dtype.is_float else dtype.numpy)
         starts = [machine.value_of(origin) for origin in origins]
-        memory = Memory(buffer, data, storage, starts, len(level.chain), shared, np.zeros(size, bool))
+        memory = Memory(buffer, data, storage, starts, len(level.chain), shared, frame.plan.zeros(size, BOOL.numpy))
         machine.slots[storage.memory] = memory
 
     return storage, after(prelude, run)
