@@ -105,7 +105,9 @@ def draw(shape: tuple[int, ...], dtype: DType, kind: str, limit: Limit, seed: in
 
 def _repeated(flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A read-only input that holds `flat` as often as it fits."""
-    array = (flat if len(flat) == prod(shape) else np.resize(flat, prod(shape))).reshape(shape)
+    array = (flat if len(flat) == prod(shape) else np.tile(flat, -(-prod(shape) // len(flat)))[: prod(shape)]).reshape(
+        shape
+    )
     array.flags.writeable = False
     return array
 

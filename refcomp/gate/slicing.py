@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 from math import prod
 from operator import and_
+from typing import NamedTuple
 
 import numpy as np
 
+from refcomp.gate.marks import Marks, project
 from refcomp.interp.vectorized.memory import Value
 from refcomp.interp.vectorized.plan import Plan
 from refcomp.spec.access import Access, accesses
@@ -36,10 +38,10 @@ class Slice:
 
     def __init__(self, plan: Plan, wanted: Elements, depth: int | None = None) -> None:
         self.plan, self.found = plan, accesses(plan.func)
-        self.wanted = {x.buffer: np.zeros(plan.shape(x.buffer), bool) for x in self.found if x.writes}
+        self.wanted = {x.buffer: Marks.empty(plan.shape(x.buffer)) for x in self.found if x.writes}
         for at, places in wanted.items():
             if plan.func.params[at] in self.wanted:
-                self.wanted[plan.func.params[at]].reshape(-1)[places] = True
+                self.wanted[plan.func.params[at]].add_flat(places)
         self.counts: dict[tuple[int, Var], int] = {}
         self.kept: dict[Var, np.ndarray] = {}
         for access in self.found:
@@ -55,7 +57,7 @@ class Slice:
         while [access for access in self.found[::-1] if access.buffer in self.wanted and self._visit(access, seen)]:
             # Widening. A recurrence would take a pass for each of its iterations.
             for marks in self.wanted.values() if (passes := passes + 1) == MOST_PASSES else ():
-                marks[...] = True
+                marks.add([])
 
     def _divisible(self, loop: For) -> bool:
         """Whether a loop still means the same with iterations left out. One whose threads meet does not."""
@@ -75,11 +77,11 @@ class Slice:
 
     def footprint(self, writes: bool) -> dict[int, np.ndarray]:
         """For each parameter, the elements that the kept iterations write, or read, or a few more."""
-        marks = {param: np.zeros(self.plan.shape(param), bool) for param in self.plan.func.params}
+        marks = {param: Marks.empty(self.plan.shape(param)) for param in self.plan.func.params}
         for access in self.found:
             if access.writes == writes and access.buffer in marks:
                 self._mark(access, self._iterations(access), marks[access.buffer])
-        return dict(enumerate(marks.values()))
+        return {at: each.dense() for at, each in enumerate(marks.values())}
 
     def _iterations(self, access: Access, free_from: int | None = None) -> Values:
         """The kept values of each loop around an access, but all values of the loops from `free_from` in."""
@@ -96,7 +98,7 @@ class Slice:
         placement = self.plan.placements.get(access.buffer)
         values = self._iterations(access, (placement.depth if placement else 0) if access.writes else None)
         # The sets only grow, so equal counts mean that nothing has changed.
-        state = [*map(len, values.values()), access.writes and np.count_nonzero(self.wanted[access.buffer])]
+        state = [*map(len, values.values()), access.writes and self.wanted[access.buffer].count]
         if seen.get(access.order) == state:
             return False
         seen[access.order] = state
@@ -110,33 +112,37 @@ class Slice:
 
     def _writers(self, access: Access, values: Values) -> Values:
         """The values that each loop has in the iterations that write a wanted element."""
-        wanted = self.wanted[access.buffer]
-        # One axis at a time first. That is cheap, and leaves few points for the grid over all of them.
-        for axis, index in enumerate(access.indices):
-            if access.is_static(index):
-                line = wanted.any(tuple(other for other in range(wanted.ndim) if other != axis))
-                self._filter(values, [index], partial(_lookup, line))
-        conditions = self._conditions(access, values)
-        if all(map(access.is_static, access.indices)):
-            rank = len(access.indices)
-            exprs = [*access.indices, *conditions]
-            self._filter(values, exprs, lambda *at: _all(_lookup(wanted, *at[:rank]), *at[rank:]))
+        wanted, conditions = self.wanted[access.buffer], self._conditions(access, values)
+        combinations = 1
+        # One axis at a time first, and then one factor. That is cheap, and leaves few points for the grid over all.
+        for factor in _factors(access, conditions, values):
+            shadow = wanted.projected(factor.axes)
+            for at, index in enumerate(factor.indices):
+                self._filter(values, [index], shadow.projected([at]).holds)
+            if len(factor.exprs) > 1:
+                self._filter(values, factor.exprs, partial(_hits, shadow))
+            combinations *= shadow.count
+        if all(map(access.is_static, access.indices)) and wanted.count < combinations:
+            self._filter(values, [*access.indices, *conditions], partial(_hits, wanted))
         return values if all(map(len, values.values())) else {}
 
-    def _mark(self, access: Access, values: Values, marks: np.ndarray) -> None:
+    def _mark(self, access: Access, values: Values, marks: Marks) -> None:
         """Set `marks` at every element that an access touches in some iterations."""
         conditions = self._conditions(access, values)
         if not all(map(len, values.values())):
             return
-        static = [index for index in access.indices if access.is_static(index)]
-        if (grid := self._grid(values, [*static, *conditions])) is None:
-            marks[...] = True
-            return
-        places = {axis: evaluate(index, grid) for axis, index in enumerate(access.indices) if access.is_static(index)}
-        inside = [(place >= 0) & (place < marks.shape[axis]) for axis, place in places.items()]
-        chosen, *spots = np.broadcast_arrays(_all(*inside, *(evaluate(x, grid) for x in conditions)), *places.values())
-        if chosen.any():
-            np.moveaxis(marks, list(places), range(len(places)))[tuple(spot[chosen] for spot in spots)] = True
+        found = []
+        for factor in _factors(access, conditions, values):
+            if (grid := self._grid(values, factor.exprs)) is not None:
+                places = [evaluate(index, grid) for index in factor.indices]
+                inside = [(at >= 0) & (at < marks.shape[axis]) for axis, at in zip(factor.axes, places, strict=True)]
+                chosen, *spots = np.broadcast_arrays(
+                    _all(*inside, *(evaluate(x, grid) for x in factor.conditions)), *places
+                )
+                if not chosen.any():
+                    return
+                found.append({axis: spot[chosen] for axis, spot in zip(factor.axes, spots, strict=True)})
+        marks.add(found)
 
     def _conditions(self, access: Access, values: Values) -> list[Expr]:
         """Narrow `values` by each condition alone. Returns those over the variables of the indices."""
@@ -164,17 +170,47 @@ class Slice:
         if not holds.any():
             values[Var("#never")] = np.arange(0)  # an empty loop, even if `exprs` use none
         elif not holds.all():
-            for var, hits in zip(used, np.nonzero(holds), strict=True):
-                values[var] = values[var][np.unique(hits)]
+            for axis, var in enumerate(used):
+                values[var] = values[var][project(holds, [axis])]
+
+
+class _Factor(NamedTuple):
+    """Some axes of an access, with their indices and conditions, which share no loop with the other axes."""
+
+    axes: list[int]
+    indices: list[Expr]
+    conditions: list[Expr]
+
+    @property
+    def exprs(self) -> list[Expr]:
+        return self.indices + self.conditions
+
+
+def _factors(access: Access, conditions: Sequence[Expr], values: Values) -> list[_Factor]:
+    """The elements that an access touches are the Cartesian product of these, so each can be enumerated alone.
+
+    For `A[i // 8, k, i % 8]` that takes a point for each `i` and one for each `k`, and not one for each pair.
+    """
+    exprs, rank = [*access.indices, *conditions], len(access.indices)
+    groups: list[tuple[set[Var], list[int]]] = []
+    for at, expr in enumerate(exprs):
+        if access.is_static(expr):
+            loops, members = values.keys() & variables(expr), [at]
+            for other in [group for group in groups if group[0] & loops]:
+                groups.remove(other)
+                loops, members = loops | other[0], members + other[1]
+            groups.append((loops, sorted(members)))
+    split = (([at for at in members if at < rank], members) for _, members in groups)
+    return [_Factor(axes, [exprs[at] for at in axes], [exprs[at] for at in own[len(axes) :]]) for axes, own in split]
+
+
+def _hits(marks: Marks, *values: Value) -> Value:
+    """Where an index for each axis of `marks` finds a mark, and the conditions after those hold."""
+    return _all(marks.holds(*values[: len(marks.shape)]), *values[len(marks.shape) :])
 
 
 def _all(*conditions: Value) -> Value:
     return reduce(and_, conditions, True)
-
-
-def _lookup(marks: Value, *places: Value) -> Value:
-    """`marks` at some places, each moved to the nearest edge if it is outside, so that a stray write is kept too."""
-    return marks[tuple(np.clip(place, 0, extent - 1) for place, extent in zip(places, marks.shape, strict=True))]
 
 
 def choose_sample(plan: Plan, budget: int, suspects: Mapping[int, int] | None = None) -> Sample:
@@ -197,4 +233,6 @@ def choose_sample(plan: Plan, budget: int, suspects: Mapping[int, int] | None = 
     cut = cache(lambda depth: thinnest if depth == deepest else Slice(plan, seeds, depth))
     depth = bisect_left(range(deepest), True, min(1, deepest), key=lambda n: cut(n).work <= max(budget, thinnest.work))
     written = cut(depth).footprint(writes=True)
-    return {at: np.union1d(places, np.flatnonzero(written[at])) for at, places in seeds.items()}
+    for at, own in seeds.items():
+        written[at].reshape(-1)[own] = True
+    return {at: np.flatnonzero(written[at]) for at in seeds}
