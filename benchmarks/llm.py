@@ -4,7 +4,7 @@ Usage: python benchmarks/llm.py FOLDER [logits] [bits] [speed] [context] [start]
 
 FOLDER is what examples/chat.py takes, and both libraries are driven by that program's `Decoder`: with each past and its
 present bound to one buffer where the model allows it, as onnxruntime-genai does. They take turns, and each figure is
-the best round's. `check` takes minutes, and runs only if it is named.
+the best round's. `check` is slow, and runs only if it is named.
 """
 
 from __future__ import annotations

@@ -17,6 +17,7 @@ from refcomp.spec.graph import Graph, trace
 from refcomp.spec.ir import Func
 from refcomp.spec.text import Module, as_program
 from refcomp.support.errors import Error, ScheduleError
+from refcomp.support.findings import Findings, collect, note
 from refcomp.support.locks import lazy_import
 from refcomp.support.signatures import check_arguments
 
@@ -43,8 +44,11 @@ def build(
         case Graph() | Entry():
             return _build_graph(compiler, x)
         case Func():
-            return compiler.until_built(lambda each: each.lower(x), partial(compile_func, compiler, written=x))
-    return compile_func(compiler, compiler.lower(func := _scheduled(x, compiler), scheduled=True), func)
+            return compiler.until_built(
+                lambda each: collect(partial(each.lower, x)), lambda made: compile_func(compiler, made[0], x, made[1])
+            )
+    lowered, replays = collect(partial(compiler.lower, func := _scheduled(x, compiler), scheduled=True))
+    return compile_func(compiler, lowered, func, replays)
 
 
 @building()
@@ -73,11 +77,13 @@ def lower(
 
 
 @building()
-def compile_func(compiler: Compiler, lowered: Scheduled, written: Func | None = None) -> Kernel:
+def compile_func(compiler: Compiler, lowered: Scheduled, written: Func | None = None, replays: Findings = ()) -> Kernel:
     """The kernel of a func that needs no more passes, and that was made from `written`."""
     func = lowered.func
-    variant = variant_of(compiler, Lowered(func, {func.name: lowered.outcomes}, {func.name: written or func}))
-    rebuild = partial(compile_func, compiler, Scheduled(func, lowered.report), written)
+    note(*replays)
+    own = Lowered(func, {func.name: lowered.outcomes}, {func.name: written or func}, {func.name: replays})
+    variant = variant_of(compiler, own)
+    rebuild = partial(compile_func, compiler, Scheduled(func, lowered.report), written, replays)
     return Kernel(FuncEntry(func), compiler, lambda _: variant, rebuild)
 
 

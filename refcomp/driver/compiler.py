@@ -15,7 +15,7 @@ from refcomp.driver.backends import find_target
 from refcomp.driver.records import Record
 from refcomp.driver.settings import Settings, thread_count
 from refcomp.driver.tuned import tuned, winners
-from refcomp.graph.checks import replay
+from refcomp.graph.checks import replay_steps
 from refcomp.runtime import kernel_cache
 from refcomp.runtime.device import Device
 from refcomp.runtime.kernel import building
@@ -82,12 +82,14 @@ class Compiler(Settings):
         """Everything but the program that decides what `lower` returns. It is the same in every process."""
         fields = [sorted(value) if isinstance(value, frozenset) else value for value in vars(self.target).values()]
         tuned = [(x.program, x.result, x.trace, x.decisions) for x in self.winners.values()]
-        return repr((type(self.backend).__module__, fields, self.strict, self.fast_math, tuned, self.trials))
+        return repr(
+            (type(self.backend).__module__, fields, self.strict, self.check, self.fast_math, tuned, self.trials)
+        )
 
     def caches(self, funcs: Iterable[Func]) -> bool:
-        """A check has to run, and the cache cannot tell when a user's instruction or back end has changed."""
+        """The cache cannot tell when a user's instruction or back end has changed."""
         own = type(self.backend).__module__.startswith("refcomp.") and not self.backend.interprets
-        return own and not self.check and not any(map(foreign, funcs))
+        return own and not any(map(foreign, funcs))
 
     def with_workers(self, funcs: Iterable[Func]) -> AbstractContextManager[None]:
         """Around a graph's build. Another process may make what the cache may hold, unless a record's steps apply,
@@ -149,7 +151,7 @@ class Compiler(Settings):
         validate(func)
         if self.backend.interprets:  # it traps where compiled targets prove
             return Scheduled(func, ("interpreted as it stands",))
-        if not self.caches([func]):
+        if self.check or not self.caches([func]):  # these entries have no room for a check's findings
             return make()
         key = f"{stage} {self.key}\n{func}"
         result = _decode(kernel_cache.load(key))
@@ -227,10 +229,16 @@ class Compiler(Settings):
     def _run_passes(self, func: Func, written: Func) -> Func:
         """Lower a func that the rules made from `written`, or that is `written` itself."""
         untried = func != written and self.trials is Trials.NONE and not is_scheduled(written)
-        for step in self.passes(func):
-            before, func = func, step.run(func)
-            if self.check and func != before:
-                replay(before, func, f"the pass {step.name}", step.exact)
+        start, done = func, list[tuple[str, Func, bool]]()
+        try:
+            for step in self.passes(func):
+                done.append((f"the pass {step.name}", func := step.run(func), step.exact))
+        except Exception:
+            if self.check:  # it may have tripped over an earlier pass's fault
+                replay_steps(start, done)
+            raise
+        if self.check:
+            replay_steps(start, done)
         if untried:
             _require_modest_scratch(func, written)
         return func

@@ -15,6 +15,7 @@ from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import Body, Func
 from refcomp.spec.limits import measure
 from refcomp.support import progress, workers
+from refcomp.support.findings import Findings, collect, note
 
 _Call = tuple[Func, frozenset[str]]
 """A kernel, and those of its parameters that are constants."""
@@ -29,6 +30,8 @@ class KernelStages:
     scheduled: Func
     lowered: Func
     report: tuple[Outcome, ...]
+    findings: Findings = ()
+    """With `check`, those of the replays that lead from `source` to `lowered`."""
 
     def named(self, name: str) -> KernelStages:
         """The same stages for a kernel of another name."""
@@ -55,7 +58,11 @@ def _stages(func: Func, fixed: frozenset[str], by_hand: bool, compiler: Compiler
 
 def _cached_stages(func: Func, fixed: frozenset[str], by_hand: bool, compiler: Compiler) -> KernelStages:
     """Any model that has this kernel, under any name, finds it in the cache."""
-    make = partial(compiler.until_lowered, partial(_stages, func, fixed, by_hand))
+
+    def make() -> KernelStages:
+        stages, found = collect(lambda: compiler.until_lowered(partial(_stages, func, fixed, by_hand)))
+        return replace(stages, findings=found)
+
     if not compiler.caches([func]):
         return make()
     keyed = func if compiler.winners else func.but(name="")
@@ -72,6 +79,7 @@ def _distinct_stages(
     for (func, fixed), stages in zip(distinct, made, strict=True):
         found[func, fixed] = replace(stages, source=func).named(fresh(func.name) if func in seen else func.name)
         seen.add(func)
+        note(*stages.findings)
     return found
 
 

@@ -2,6 +2,7 @@
 
 Each result has a recipe: a digest of the kernels that make it and of the contents of the constants that they read.
 What has the same recipe is the same tensor, so it is taken from another variant, or from the disk, if one has it.
+A checked build takes only what a checked build has made.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _MOST_PARTS = 16
 _PACKED: WeakValueDictionary[str, Data] = WeakValueDictionary()
 
 
-def _recipes(early: Graph) -> list[str]:
+def _recipes(early: Graph, checked: bool) -> list[str]:
     def digest(item: object) -> str:
         return hashlib.sha256(repr(item).encode(errors="surrogatepass")).hexdigest()
 
@@ -38,7 +39,7 @@ def _recipes(early: Graph) -> list[str]:
     for node in early.nodes:
         call = digest((code(node.callee), mapped(node.arguments, Buffer, found.__getitem__)))
         found.update((y, (f"{call} {at}", y.shape, y.dtype)) for at, y in enumerate(node.results))
-    return [digest(found[y]) for y in early.outputs]
+    return [digest((found[y], checked)) for y in early.outputs]
 
 
 def _compute(early: Graph, outputs: Sequence[Buffer], arrays: Sequence[np.ndarray], host: Compiler) -> None:
@@ -74,7 +75,7 @@ def _made(early: Graph, wanted: Mapping[str, Buffer], host: Compiler, cached: bo
 @progress.doing("packing the weights")
 def fold(early: Graph, late: Graph, host: Compiler, cached: bool) -> Graph:
     """`late` with the outputs of `early` as constants. Unless they may be `cached`, `host` computes them all."""
-    recipes = _recipes(early)
+    recipes = _recipes(early, host.check)
     pages.release((data.array for _, data in early.constants), ())  # a rewrite may have read them
     found = {recipe: data for recipe in recipes if cached and (data := _PACKED.get(recipe))}
     if wanted := {recipe: y for recipe, y in zip(recipes, early.outputs, strict=True) if recipe not in found}:

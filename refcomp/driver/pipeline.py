@@ -30,12 +30,14 @@ from refcomp.spec.identifiers import Names
 from refcomp.spec.ir import Body, Func
 from refcomp.support import progress, workers
 from refcomp.support.errors import InvalidProgram, Trap
+from refcomp.support.findings import Findings, collect, note
 from refcomp.support.locks import lazy_import
 
 SMALL_GRAPH = 1 << 18
 """The interpreter is quick on a graph whose calls touch fewer bytes than this, and starts sooner than a compiler."""
 _SECONDS_A_CALL = 0.03
 """About how long the kernels take to build, for each call that is unlike the others."""
+_CHECK_FACTOR = 5
 
 
 class _Translation(NamedTuple):
@@ -46,6 +48,7 @@ class _Translation(NamedTuple):
     rewrites: Counter[str]
     report: Report
     sources: dict[str, Func]
+    replays: dict[str, Findings]
 
 
 @building()
@@ -53,6 +56,7 @@ class _Translation(NamedTuple):
 def lower_graph(graph: Graph, compiler: Compiler) -> Lowered:
     """The graph of lowered kernels, views and control flow."""
     rewrites, report, sources, fresh = Counter[str](), dict[str, Sequence[Outcome]](), dict[str, Func](), Names(())
+    replays = dict[str, Findings]()
 
     def lower_block(block: Graph) -> Graph:
         _require_buildable(block, compiler)
@@ -71,16 +75,18 @@ def lower_graph(graph: Graph, compiler: Compiler) -> Lowered:
         rewrites.update(made.rewrites)
         report.update((names[name], outcomes) for name, outcomes in made.report.items())
         sources.update((names[name], func) for name, func in made.sources.items())
+        replays.update((names[name], found) for name, found in made.replays.items())
         return block.with_funcs({x: x.but(name=names[x.name]) for x in block.funcs if x.name != names[x.name]})
 
     lowered = _with_copies(map_blocks(_values(graph, compiler), lower_block).but(aliases=graph.aliases), compiler)
     applied = {f"rewrite {name}": (Outcome(f"applied to {count}"),) for name, count in rewrites.items()}
-    return Lowered(lowered, {**applied, **report}, sources)
+    return Lowered(lowered, {**applied, **report}, sources, replays)
 
 
 def _translate(graph: Graph, compiler: Compiler, fold: bool = True) -> _Translation:
     # Workers start while the graph's passes run.
-    workers.expect(_SECONDS_A_CALL * len({(node.callee, node.results[0].shape) for node in graph.nodes}))
+    seconds = _SECONDS_A_CALL * (_CHECK_FACTOR if compiler.check else 1)
+    workers.expect(seconds * len({(node.callee, node.results[0].shape) for node in graph.nodes}))
     graph, by_hand, rewrites = fused(graph, compiler)
     graph, kernels = schedule_kernels(graph, compiler, by_hand)
     early, late = split_constants(graph) if fold else (Graph("constants", (), (), (), (), (), ()), graph)
@@ -89,7 +95,7 @@ def _translate(graph: Graph, compiler: Compiler, fold: bool = True) -> _Translat
         _replayed(graph, _folded(early, late, compiler), "folding", compiler)
     report, sources = ({x.scheduled.name: x.report for x in kernels}, {x.scheduled.name: x.source for x in kernels})
     compiler.anticipate((late := lower_kernels(late, compiler, kernels)).funcs)
-    return _Translation(early, late, rewrites, report, sources)
+    return _Translation(early, late, rewrites, report, sources, {x.scheduled.name: x.findings for x in kernels})
 
 
 def fused(graph: Graph, compiler: Compiler) -> tuple[Graph, set[Body], Counter[str]]:
@@ -150,10 +156,14 @@ def _require_buildable(graph: Graph, compiler: Compiler) -> None:
 
 
 def _cached(graph: Graph, compiler: Compiler) -> _Translation:
-    if not compiler.caches(graph.funcs):
-        return _translate(graph, compiler)
-    weights = [data for _, data in graph.constants]
-    return memoized(f"graph {compiler.key}\n{graph!r}", weights, partial(_translate, graph, compiler))
+    translate = partial(collect, partial(_translate, graph, compiler), shared=True)
+    if compiler.caches(graph.funcs):
+        weights = [data for _, data in graph.constants]
+        made, found = memoized(f"graph {compiler.key}\n{graph!r}", weights, translate)
+    else:
+        made, found = translate()
+    note(*found)
+    return made
 
 
 def _is_small(graph: Graph) -> bool:

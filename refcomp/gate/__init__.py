@@ -3,19 +3,20 @@
 - `compare` is the plan of a test, and `tester` runs both sides on each input and keeps the verdict.
 - `inputs` and `sizes` generate the inputs. `search` directs them at the branches that `coverage` finds.
 - `numbers` tells rounding from a change of meaning, by polynomial identity testing and by error bounds.
-- `slicing` cuts a program that is too large to interpret down to a sample of its outputs.
+- `slicing` cuts a program that is too large to interpret down to a sample of its outputs, with the sets of `marks`.
 """
 
 from __future__ import annotations
 
 import difflib
 import tempfile
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,11 +34,13 @@ from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.spec.limits import bounded
 from refcomp.spec.validity import validate
-from refcomp.support import progress
+from refcomp.support import findings, progress
 from refcomp.support.errors import CompilerBug, Error, Trap
+from refcomp.support.findings import Finding
 from refcomp.support.locks import compiling, lazy_import
 
-__all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "replay_if_quick", "trap_unwritten", "verify"]
+__all__ = ["Verdict", "Witness", "beyond_rounding", "match", "replay", "replay_if_quick", "replay_steps"]
+__all__ += ["trap_unwritten", "verify"]
 
 REPLAY = Policy(exact=True, trusts_first=True, budget=1 << 21, ceiling=1 << 29)
 VERIFY = Policy(exact=False, trusts_first=False, budget=1 << 24, ceiling=1 << 31)
@@ -70,11 +73,46 @@ def replay(
     It warns if the verdict is undecided, as when `before` traps on every input or is too large to interpret.
     With a way to `compile` both, large programs run whole to choose the sample.
     """
-    if (verdict := _compare([before, after], replace(REPLAY, exact=exact, compile=compile))).witness:
+    return _judge(_compare([before, after], replace(REPLAY, exact=exact, compile=compile)), before, after, exact, what)
+
+
+@progress.doing("replaying steps")
+def replay_steps(start: Func, steps: Iterable[tuple[str, Func, bool]]) -> None:
+    """`replay` for some steps, each given as its name, the func after it, and whether it is exact.
+
+    A run of exact steps is replayed end to end, and so is a run of rounding ones. The two kinds stay apart, since only
+    bits can show that an exact step has rounded. A run goes step by step only if it is not found equal.
+    """
+    for exact, group in groupby(_changes(start, steps), lambda change: change.exact):
+        run = list(group)
+        names = run[0].what if len(run) == 1 else f"{run[0].what} to {run[-1].what}"
+        first, last = run[0].before, run[-1].after
+        verdict = _compare([first, last], replace(REPLAY, exact=exact))
+        for change in run if len(run) > 1 and not verdict else ():
+            replay(*change)
+        if verdict or verdict.witness or len(run) == 1:
+            _judge(verdict, first, last, exact, names)
+
+
+class _Change(NamedTuple):
+    before: Func
+    after: Func
+    exact: bool
+    what: str
+
+
+def _changes(before: Func, steps: Iterable[tuple[str, Func, bool]]) -> Iterator[_Change]:
+    for what, after, exact in steps:
+        if after != before:
+            yield _Change(before, after, exact, what)
+        before = after
+
+
+def _judge(verdict: Verdict, before: Func | Graph, after: Func | Graph, exact: bool, what: str) -> Verdict:
+    if verdict.witness:
         changed = f"{what} changed the {'bits' if exact else 'meaning'} of {before.name}"
         raise CompilerBug(f"{changed}: {verdict.witness}\n{_reproducer(before, after)}")
-    if not verdict:
-        warnings.warn(f"the replay of {what} in {before.name} is {verdict}", stacklevel=2)
+    findings.note(Finding(verdict.extent, f"the replay of {what} in {before.name} is {verdict}"))
     return verdict
 
 
@@ -118,8 +156,9 @@ def match(
         expected = Outcome(subject.run(given))
     except Trap as trap:
         expected = Outcome(trap=trap)
-    # The inputs are compared too, in full: a kernel must leave them as they were.
-    compared = {at: (subject.sample or {}).get(at, slice(None)) for at in range(len(func.params))}
+    # The inputs are compared too, in full, unless they are the very same arrays: a kernel must leave them alone.
+    touched = [at for at, param in enumerate(func.params) if param in func.outputs or after[at] is not before[at]]
+    compared = {at: (subject.sample or {}).get(at, slice(None)) for at in touched}
     pair = Pair(Draw("the given", given.copy), [Outcome(got), expected], compared)
     fault = f"the interpreter traps: {expected.trap}" if expected.trap else pair.differs
     witness = pair.witness(func, sizes, fault) if expected.trap or pair.differs.any() else None
@@ -145,7 +184,7 @@ def trap_unwritten(func: Func, arguments: Arrays | None, sizes: Mapping[str, int
     subject = whole(func, *((var.name, sizes[var.name]) for var in func.sizes))
     if arguments is None or subject.program.plan.cost.work > VERIFY.ceiling:
         names = ", ".join(buffer.name for buffer in doubtful)
-        warnings.warn(f"it is undecided whether {func.name} reads {names} before writing it", stacklevel=2)
+        findings.note(Finding("undecided", f"it is undecided whether {func.name} reads {names} before writing it"))
     else:
         subject.run(list(map(np.reshape, arguments, subject.shapes)))
 

@@ -58,11 +58,19 @@ class Verdict:
     witness: Witness | None = None
     sampled: bool = False
     """Whether the interpreter ran only some iterations."""
+    kernel: str = ""
+    replayed: str = ""
+    """After a checked call: the kernel's name, and the weakest `extent` among the replays of its rules and passes."""
 
     @property
     def equal(self) -> bool:
         """Whether the status is "proved" or "tested"."""
         return self.status in ("proved", "tested")
+
+    @property
+    def extent(self) -> str:
+        """The status, with "tested" told apart into "whole" and "sampled"."""
+        return ("sampled" if self.sampled else "whole") if self.status == "tested" else self.status
 
     def __bool__(self) -> bool:
         return self.equal

@@ -24,6 +24,7 @@ from refcomp.spec.expr import Buffer, Const, Layout, variables
 from refcomp.spec.graph import Graph
 from refcomp.spec.ir import Func
 from refcomp.support.errors import Error, Trap
+from refcomp.support.findings import Findings
 
 if TYPE_CHECKING:
     from refcomp.gate import Verdict
@@ -36,11 +37,13 @@ _WORTH_A_PROOF = 16 << 10  # a smaller output is zeroed without asking whether i
 
 @dataclass(frozen=True)
 class Lowered:
-    """A program as code is generated from it. By the name of each kernel: its rules' outcomes, and what they got."""
+    """A program as code is generated from it. By the name of each kernel: its rules' outcomes, what they got, and
+    with `check` what the replays of its rules and passes found."""
 
     program: Func | Graph
     report: Report = field(default_factory=dict)
     sources: Mapping[str, Func] = field(default_factory=dict)
+    replays: Mapping[str, Findings] = field(default_factory=dict)
 
 
 class Call(NamedTuple):

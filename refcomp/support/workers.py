@@ -145,6 +145,9 @@ _AT_WORK: dict[str, _Team] = {}
 @contextmanager
 def allowed(prepare: Job[object] | None) -> Iterator[None]:
     """Around a build, which has workers only if it can `prepare` them. One in which that fails is given no job."""
+    if prepare and _TEAM.get():  # a build that packs its weights makes a checked call
+        yield
+        return
     token = _TEAM.set(team := _Team(prepare) if prepare else None)
     try:
         yield

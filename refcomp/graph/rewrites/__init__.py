@@ -29,8 +29,8 @@ from refcomp.graph.rewrites import (
     scores,
     winograd,
 )
-from refcomp.spec.expr import Const
-from refcomp.spec.graph import Graph, collect_traces, resized, trace
+from refcomp.spec.expr import Buffer, Const
+from refcomp.spec.graph import Apply, Graph, collect_traces, mapped, resized, trace
 from refcomp.spec.tensor import Origin, Tensor, in_order
 
 REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
@@ -51,9 +51,22 @@ REWRITES: Mapping[str, Callable[..., Tensor | None]] = {
 """The closed list, in the order in which they are tried."""
 
 
+def _form(graph: Graph) -> object:
+    """What a graph is, whatever its tensors are called and its weights hold. The values of scalars count."""
+    numbers: dict[Buffer, int] = {}
+
+    def numbered(x: Buffer) -> Buffer:
+        return x.but(name=f"x{numbers.setdefault(x, len(numbers))}")
+
+    inputs = mapped(graph.inputs, Buffer, numbered)
+    nodes = tuple(Apply(x.callee, *mapped((x.arguments, x.results), Buffer, numbered)) for x in graph.nodes)
+    scalars = tuple((numbered(x), data.digest) for x, data in graph.constants if not x.shape)
+    return inputs, nodes, scalars, mapped(graph.outputs, Buffer, numbered)
+
+
 def _unseen(pair: tuple[Graph, Graph], seen: set[object]) -> list[tuple[Graph, Graph]]:
     """A change of layout to replay, on a few rows; or none if it has been, with other weights."""
-    if (form := tuple((graph.inputs, graph.nodes) for graph in pair)) in seen:
+    if (form := tuple(map(_form, pair))) in seen:
         return []
     seen.add(form)
     few = {size: Const(max(size.least, min(size.bound or 0, 2))) for size in pair[0].sizes}

@@ -19,6 +19,7 @@ from refcomp.spec.names import unique_names
 from refcomp.spec.nests import counter_as_size, most
 from refcomp.spec.node import find
 from refcomp.support.errors import ScheduleError
+from refcomp.support.locks import lazy_import
 
 T = TypeVar("T", bound=Target)
 Found = TypeVar("Found")
@@ -45,6 +46,7 @@ class RuleRunner:
 
     def __init__(self, func: Func, options: Options) -> None:
         self.sch, self.options = Schedule(func, strict=options.strict, replay=options.check), options
+        self.sch.replay = False  # `result` replays the steps that were kept
         self._outcomes: dict[str, list[Outcome]] = {}
         self.sch.within_build = True
         if not statements_of(func, Block):
@@ -91,6 +93,10 @@ class RuleRunner:
             self._outcomes.setdefault(name, []).append(Outcome(AS_WRITTEN, name))
 
     def result(self) -> Scheduled:
+        if self.options.check:
+            with lazy_import():  # slow to import, and only a check needs it
+                from refcomp.gate import replay_steps
+            replay_steps(self.sch.trace.start, ((str(step), step.func, step.exact) for step in self.sch.trace))
         report = tuple(outcome for outcomes in self._outcomes.values() for outcome in outcomes)
         return Scheduled(self.sch.func, report or (Outcome(AS_WRITTEN),), self.sch.trace)
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +19,9 @@ from refcomp.support.tables import table
 from refcomp.tools.cli import common
 from refcomp.tools.cli.inputs import Workload, add_workload, draw, read_workload
 from refcomp.tools.cli.outputs import require_place, save_arrays
+
+if TYPE_CHECKING:
+    from refcomp.gate import Verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,9 +70,17 @@ def main(options: argparse.Namespace) -> int:
         chosen = "".join(f", {name}={size}" for name, size in work.sizes.items())
         print(f"Random inputs (seed {options.seed}{chosen}): {', '.join(work.drawn)}.")
     if matched:
+        print(table(("kernel", "calls", "rules and passes", "code"), _checks(kernel.verdicts)), end="")
         share = f", {sampled} of them on a sample" if sampled else ""
         print(f"Checked: {matched} kernel{'s' * (matched > 1)} gave the interpreter's bits{share}.")
     return 0
+
+
+def _checks(verdicts: Sequence[Verdict]) -> list[list[str]]:
+    """A row for each kernel: how far its replays went, and how far its matches."""
+    words = {"": "unchanged", "whole": "tested whole"}
+    calls = Counter((verdict.kernel, verdict.replayed, verdict.extent) for verdict in verdicts)
+    return [[name, str(count), *(words.get(x, x) for x in extents)] for (name, *extents), count in calls.items()]
 
 
 def _arrays(names: Sequence[str], results: Sequence[np.ndarray | list[np.ndarray] | None]) -> dict[str, np.ndarray]:
