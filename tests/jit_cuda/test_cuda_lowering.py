@@ -321,3 +321,15 @@ def test_scratch_that_may_be_read_unwritten_is_zeroed_by_many_threads():
     kernel = refcomp.build(func('At: T.Buffer((1,), "int32"), B: T.Buffer((3, 100), "int32")', body), "cuda")
     np.testing.assert_array_equal(run(kernel, np.int32([2])).ravel(), [0] * 299 + [5])
     assert [loop.extent.value for loop in statements(kernel.program.body[:1]) if isinstance(loop, For)] == [2, 256]
+
+
+def test_a_choice_between_an_input_and_what_the_kernel_writes_is_no_read_only_load():
+    """NVVM would load either through the read-only cache, and so move that load above the store before it."""
+    params = 'A: T.Buffer((9,), "int32"), C: T.Buffer((9,), "int32"), B: T.Buffer((10,), "int32")'
+    body = (
+        'for _ in T.thread_binding(1, "threadIdx.x"):\n  for i in range(9):\n    B[i + 1] = A[i] if C[i] > 0 else B[i]'
+    )
+    kernel = refcomp.build(func(params, body), "cuda")
+    assert "__restrict__" not in kernel.source
+    given = np.arange(1, 10, dtype=np.int32), np.int32([0, 1, 0, 0, 1, 1, 0, 0, 0])
+    np.testing.assert_array_equal(run(kernel, *given), [0, 0, 2, 2, 2, 5, 6, 6, 6, 6])

@@ -151,8 +151,13 @@ class _Printer:
         every, used = (*self.func.params, *self.func.scratch), {access.buffer for access in accesses(stmt)}
         buffers, stored = {at: buffer for at, buffer in enumerate(every) if buffer in used}, ir.written(stmt)
         params = [f"const __grid_constant__ TensorMap {label}" for label in self.calls.maps.values()]
+        # NVVM 13.0 turns `c ? a[i] : b[j]` into one load from either address, and if `a` is restricted, takes that for
+        # a load of what never changes, even where the kernel writes `b`.
+        rereads = any(not x.writes and x.buffer in stored and x.buffer in every for x in accesses(stmt))
         for buffer in buffers.values():
-            pointer = f"{buffer.dtype}*" if buffer in stored else f"const {buffer.dtype}* __restrict__"
+            pointer = (
+                f"{buffer.dtype}*" if buffer in stored else f"const {buffer.dtype}*{' __restrict__' * (not rereads)}"
+            )
             params.append(f"{pointer} {c.name(buffer)}")
         params += [*(f"int64 size{place}" for place in range(len(sizes))), "int* status"]
         bounds = f"{max(threads, ir.WARP)}"  # told of one thread, ptxas 13.0 loses packed halves
