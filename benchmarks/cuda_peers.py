@@ -108,7 +108,7 @@ OPERATORS: dict[str, Callable[..., Results]] = {
     "Gelu": functional.gelu,
     "Softplus": functional.softplus,
     "Cast": lambda x, to: x.long(),
-    "Mod": torch.remainder,
+    "Mod": lambda x, y, fmod=0: (torch.fmod if fmod else torch.remainder)(x, y),
     "ReduceSum": reduction(torch.sum),
     "ReduceMean": reduction(torch.mean),
     "ReduceMax": reduction(torch.amax),

@@ -32,6 +32,7 @@ def test_an_activation_is_within_a_little_over_half_a_step(name, dtype):
         FUNCTIONS[name],
         np.arange(0, 1 << 16, 1 if SCALE > 1 else 32, dtype=np.uint16).view(dtype),
     )
+    values = values[values.astype(np.float32) > -np.inf]  # the others give NaN, whose bits are any
     x = te.placeholder(values.shape, values.dtype, "x")
     kernel = refcomp.build(Graph.of(x, operator(x)), "cuda")
     assert "_approx" in str(kernel.program)

@@ -104,9 +104,13 @@ def parallelize(outputs: Sequence[Tensor], exact: bool, check: bool = False) -> 
 
 
 def _sources(origin: Origin) -> list[Tensor]:
-    """A call's tensors. An expansion may look through a broadcast, so that counts as part of the call."""
-    calls = [(x, producer(x)) for x in origin.inputs]
-    return [made.inputs[0] if made and made.callee is ops.expand else x for x, made in calls]
+    """A call's tensors. An expansion may look through a broadcast or a view, and count on a constant number's value."""
+
+    def source(x: Tensor) -> Tensor:
+        made = producer(x)
+        return source(made.inputs[0]) if made and made.callee in (ops.expand, ops.reshape) else x
+
+    return [source(x) for x in origin.inputs if x.ndim or x.varies]
 
 
 def expanded(graph: Graph) -> Graph:
