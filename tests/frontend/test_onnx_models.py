@@ -38,7 +38,7 @@ def test_every_length_to_256_compiles_four_variants():
     assert session.kernel.compiled == 4
 
 
-def test_generating_64_tokens_with_a_cache_compiles_three_variants():
+def test_generating_64_tokens_with_a_cache_compiles_two_variants():
     model = models.gpt2(1, 16, 2, 50)
     session, empty = InferenceSession(model, threads=1), np.zeros((1, 2, 0, 8), np.float32)
     feeds = {"input_ids": np.arange(5)[None], "past_key_values.0.key": empty, "past_key_values.0.value": empty}
@@ -48,7 +48,7 @@ def test_generating_64_tokens_with_a_cache_compiles_three_variants():
         if total in (5, 6, 33, 34, 68):
             assert_agrees([logits, key, value], model, feeds)
         feeds = {"input_ids": logits[:, -1:].argmax(-1), "past_key_values.0.key": key, "past_key_values.0.value": value}
-    assert session.kernel.compiled == 3
+    assert session.kernel.compiled == 2
 
 
 @pytest.mark.parametrize("make", [convnet, encoder])

@@ -55,7 +55,7 @@ def test_weights_stay_packed_in_the_built_kernel(dtype, bits, rows):
     blocks = weights.size // BLOCK
     assert (
         sum(data.array.nbytes for _, data in kernel.program.constants)
-        == (weights.size + blocks) * bits // 8 + 4 * blocks
+        == (weights.size + blocks) * bits // 8 + 2 * blocks  # these scales are exact in 16 bits
     )
     assert sum(not isinstance(node.callee, str) for node in kernel.program.nodes) == 1
 
