@@ -38,8 +38,6 @@ class _Place:
     fixed: bool
 
     def store(self, name: str, result: Output) -> None:
-        if result is self.value.contents:
-            return
         made = OrtValue(result)
         if made.is_tensor() and self.value.is_tensor() and _described(made) == _described(self.value):
             self.value.update_inplace(made)
@@ -69,10 +67,13 @@ class IOBinding:
         self._output_names = dict.fromkeys(port.name for port in session.get_outputs())
         self._inputs: dict[str, object] = {}
         self._outputs: dict[str, _Place] = {}
+        self._offered: dict[str, np.ndarray] = {}
+        """The outputs' arrays that a call may write. A decoder has many, too many to gather again at each step."""
 
     def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
         """Bind what `run` would take. A call reads an array as it then is."""
-        self._inputs[_known(name, "input", self._input_names)] = arr_on_cpu
+        held = arr_on_cpu.contents if isinstance(arr_on_cpu, OrtValue) else None
+        self._inputs[_known(name, "input", self._input_names)] = held if type(held) is np.ndarray else arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, require_value("an input", ortvalue))
@@ -101,7 +102,7 @@ class IOBinding:
         """Bind to the memory at `buffer_ptr`, or without one to memory that the next call allocates on the device."""
         device = OrtDevice.make(device_type, device_id)
         if buffer_ptr is None:
-            self._outputs[_known(name, "output", self._output_names)] = _Place(device, OrtValue(None), False)
+            self._place(name, _Place(device, OrtValue(None), False))
         elif element_type is None or shape is None:
             raise Error("an output that is bound to a buffer_ptr needs its element_type and shape")
         else:
@@ -109,19 +110,27 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         device = OrtDevice(require_value("an output", ortvalue).device_name() == "cuda")
-        self._outputs[_known(name, "output", self._output_names)] = _Place(device, ortvalue, True)
+        self._place(name, _Place(device, ortvalue, True))
+
+    def _place(self, name: str, place: _Place) -> None:
+        self._outputs[_known(name, "output", self._output_names)], array = place, place.value.contents
+        # A present that an earlier call allocated may be this one's past, but the caller did not ask to share it.
+        asked = place.fixed or name not in self.session.kernel.entry.caches
+        here = place.device.on_gpu == self.session.ort_device.on_gpu
+        if asked and here and array is not None and not isinstance(array, list):
+            self._offered[name] = array
+        else:
+            self._offered.pop(name, None)
 
     def fill(self, call: Call) -> None:
         """Make a call on the bound inputs, and leave each output where it is bound."""
         if not (outputs := self._outputs):
             raise Error("no output is bound; call bind_output first")
-        on_gpu, caches = self.session.ort_device.on_gpu, self.session.kernel.entry.caches
-        # A present that an earlier call allocated may be this one's past, but the caller did not ask to share it.
-        places = ((name, y) for name, y in outputs.items() if y.device.on_gpu == on_gpu)
-        offered = ((name, y.value.contents) for name, y in places if y.fixed or name not in caches)
-        into = {name: array for name, array in offered if array is not None and not isinstance(array, list)}
-        for (name, output), result in zip(outputs.items(), call(list(outputs), self._inputs, into), strict=True):
-            output.store(name, result)
+        results = call(list(outputs), self._inputs, self._offered)
+        for (name, output), result in zip(outputs.items(), results, strict=True):
+            if result is not output.value.contents:
+                output.store(name, result)
+                self._place(name, output)
 
     def get_outputs(self) -> list[OrtValue]:
         """The outputs, in the order in which they were first bound."""
@@ -135,6 +144,7 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
+        self._offered.clear()
 
     def synchronize_inputs(self) -> None:
         """Wait for all that any library has queued on the GPU."""
