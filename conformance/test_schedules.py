@@ -65,7 +65,8 @@ def test_an_unsound_step_is_shrunk_to_a_case(monkeypatch):
 
 
 def test_a_wrong_result_fails_even_if_the_gate_misses_it(monkeypatch):
-    monkeypatch.setattr("refcomp.gate.replay", lambda *_: None)
+    for name in ("replay", "replay_steps"):
+        monkeypatch.setattr(f"refcomp.gate.{name}", lambda *_: None)
     assert not trial().fault
     monkeypatch.setattr("refcomp.lowering.simplify_func", lambda func: func.but(body=()))
     assert "D is wrong" in trial().detail

@@ -9,9 +9,10 @@ import mmap
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -29,6 +30,8 @@ except ImportError as missing:
 FILES = ("model.onnx", "onnx/model_q4.onnx", "onnx/model_q4f16.onnx", "onnx/model.onnx", "decoder_model_merged.onnx")
 """Where a model may be, best first, unless a genai_config.json says."""
 CONTEXT = 4096
+COMPILED = hasattr(Tokenizer, "compile")
+"""Whether this is tokenizers 1, which pip installs, or an earlier one, which transformers asks for."""
 PIECE = 256
 """A prompt goes in pieces of so many tokens, which bounds the memory of its logits and changes none of their bits."""
 DTYPES = {"tensor(float)": "f4", "tensor(float16)": "f2", "tensor(int64)": "i8", "tensor(int32)": "i4"}
@@ -95,7 +98,8 @@ class Files:
         if (text := self.text("tokenizer.json")) is None:
             raise ChatError(f"there is no tokenizer.json beside {self.model}")
         try:
-            return Tokenizer.from_str(text)
+            loaded = Tokenizer.from_str(text)
+            return loaded.compile() if COMPILED else loaded
         except Exception as error:  # which is the class that it raises
             raise ChatError(f"tokenizer.json cannot be read: {error}") from None
 
@@ -219,6 +223,13 @@ def questions(given: Sequence[str]) -> Iterator[str]:
                 yield line
 
 
+def speller(tokenizer: Tokenizer) -> Callable[[int], str | None]:
+    """Gives the text that each token of a reply completes."""
+    if COMPILED:
+        return DecodeStream(tokenizer, skip_special_tokens=True).step
+    return partial(DecodeStream(skip_special_tokens=True).step, tokenizer)
+
+
 def encoded(files: Files, tokenizer: Tokenizer, messages: list[dict[str, str]], room: int) -> list[int]:
     """The conversation's tokens. Its oldest turns are dropped from `messages` while there are more than `room`."""
     first = int(messages[0]["role"] == "system")
@@ -246,12 +257,12 @@ def chat(library: ModuleType, options: argparse.Namespace) -> None:
     for question in questions(options.prompt):
         messages.append({"role": "user", "content": question})
         tokens = encoded(files, tokenizer, messages, room)
-        began, stream, reply = time.perf_counter(), DecodeStream(skip_special_tokens=True), list[int]()
+        began, spell, reply = time.perf_counter(), speller(tokenizer), list[int]()
         logits = decoder.continue_with(tokens)
         first = time.perf_counter()
         with suppress(*[] if options.prompt else [KeyboardInterrupt]):  # at the terminal, Ctrl-C ends only the reply
             for token in generate(decoder, logits, stops, options):
-                print(stream.step(tokenizer, token) or "", end="", flush=True)
+                print(spell(token) or "", end="", flush=True)
                 reply.append(token)
         rate = (len(decoder.tokens) - len(tokens)) / (time.perf_counter() - first)
         print(flush=True)

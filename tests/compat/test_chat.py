@@ -115,8 +115,16 @@ def test_ctrl_c_ends_a_reply_and_not_the_conversation(tmp_path, capsys):
 )
 def test_a_prompt_has_its_first_token_once(tmp_path, template, want):
     write(tmp_path, decoder(), chat_template=template, bos_token={"content": "w4"})
+    first, text = {"SpecialToken": {"id": "w3", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    adding = {
+        "type": "TemplateProcessing",
+        "single": [first, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+    }
+    adding["special_tokens"] = {"w3": {"id": "w3", "ids": [3], "tokens": ["w3"]}}
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": adding}))
     tokenizer = (files := CHAT["Files"](tmp_path / "model.onnx")).tokenizer()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w3 $A", special_tokens=[("w3", 3)])
     assert CHAT["encoded"](files, tokenizer, [{"role": "user", "content": "w5 \udcff"}], 9) == want
 
 
