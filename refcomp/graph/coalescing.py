@@ -6,20 +6,20 @@ engine can move, where before a tile could straddle two samples.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from refcomp import ops
 from refcomp.graph.checks import replay_change
-from refcomp.graph.matching import producer
+from refcomp.ops.base import Operator
 from refcomp.schedule.library.contractions import as_contraction
 from refcomp.schedule.library.patterns import Stage, is_fixed, stages
 from refcomp.spec import ir
 from refcomp.spec.affine import simplify
 from refcomp.spec.expr import ONE, Buffer, Const, Load, Var, variables
-from refcomp.spec.graph import Graph, call, freeze, mapped, trace
+from refcomp.spec.graph import Graph, call, freeze, leaves, trace
 from refcomp.spec.nests import volume
 from refcomp.spec.node import Node, rewrite
-from refcomp.spec.tensor import Tensor, in_order
+from refcomp.spec.tensor import Tensor
 
 
 def _coalesced_stage(stage: Stage, merged: dict[Buffer, Buffer]) -> ir.Body | None:
@@ -69,16 +69,16 @@ def coalesce_rows(graph: Graph, by_hand: Collection[ir.Body], check: bool) -> Gr
     changed = {old: new for old in products if (new := _coalesced(old)) != old}
     if not changed:
         return graph
-    (inputs, outputs), made = trace(graph), dict[Tensor, Tensor]()
-    for step in in_order(outputs, producer):
-        arguments = mapped(step.arguments, Tensor, lambda x: made.get(x, x))
-        if not isinstance(step.callee, ir.Func) or step.callee not in changed:
-            made.update(zip(step.outputs, call(step.callee, arguments), strict=True))
-            continue
-        made.update(zip(step.outputs, _call_on_views(changed[step.callee], arguments, step.outputs), strict=True))
+
+    def rule(callee: Operator | ir.Func, arguments: Sequence[object]) -> Sequence[Tensor]:
+        results = call(callee, arguments)
+        if not isinstance(callee, ir.Func) or callee not in changed:
+            return results
         if check:
-            _replay(step.callee, changed[step.callee], len(arguments))
-    return graph.like(inputs, [made.get(y, y) for y in outputs])
+            _replay(callee, changed[callee], len(arguments))
+        return _call_on_views(changed[callee], tuple(leaves(arguments, Tensor)), tuple(results))
+
+    return graph.like(*trace(graph, rule))
 
 
 def _replay(old: ir.Func, new: ir.Func, count: int) -> None:
